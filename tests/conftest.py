@@ -11,9 +11,21 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture
-def silicon():
-    """The folder of measurements from real TPUs, which the repository does not hold."""
-    folder = Path(os.environ.get("TPUSIM_DATA", "")) / "silicon"
-    if "TPUSIM_DATA" not in os.environ or not folder.is_dir():
-        pytest.skip("set TPUSIM_DATA to a folder that holds silicon/ (see docs/contributing.md)")
+def public_data():
+    """Gives a folder of public data by name. The repository holds none of it."""
+
+    def folder(name):
+        path = Path(os.environ.get("TPUSIM_DATA", "")) / name
+        if "TPUSIM_DATA" not in os.environ or not path.is_dir():
+            pytest.skip(
+                f"set TPUSIM_DATA to a folder that holds {name}/ (see docs/contributing.md)"
+            )
+        return path
+
     return folder
+
+
+@pytest.fixture
+def silicon(public_data):
+    """Measurements from real TPUs."""
+    return public_data("silicon")

@@ -53,7 +53,7 @@ _HOMES = {
     "ir.types": ("Shape",),
     "numerics.casts": ("cast",),
 }
-_PACKAGES = ("kernels", "lang", "mxu")
+_PACKAGES = ("fleet", "kernels", "lang", "mxu", "nn", "pod", "sparsecore")
 
 
 def __getattr__(name: str) -> Any:

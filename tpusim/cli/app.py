@@ -9,6 +9,10 @@ import typer
 from typer import Argument, Option
 
 from tpusim import __version__
+from tpusim.cli import pod
+from tpusim.cli.embedding import embed
+from tpusim.cli.goodput import goodput
+from tpusim.cli.placing import place
 from tpusim.cli.terminal import rendered, show, show_json, tell
 from tpusim.cli.tuning import tune
 from tpusim.errors import Error
@@ -166,6 +170,12 @@ def step(
 
 
 app.command()(tune)
+app.command()(embed)
+app.add_typer(pod.app, name="pod")
+fleet = typer.Typer(rich_markup_mode=None, help="Many jobs: goodput under faults, and placement.")
+fleet.command()(goodput)
+fleet.command()(place)
+app.add_typer(fleet, name="fleet")
 
 
 @app.command()

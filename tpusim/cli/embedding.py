@@ -1,0 +1,5 @@
+"""`tpusim embed`."""
+
+
+def embed() -> None:
+    """Cost embedding lookups on the SparseCores."""

@@ -1,0 +1,5 @@
+"""`tpusim goodput`."""
+
+
+def goodput() -> None:
+    """Simulate a long job under faults."""

@@ -1,0 +1,5 @@
+"""`tpusim place`."""
+
+
+def place() -> None:
+    """Place jobs on a cluster."""

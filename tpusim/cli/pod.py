@@ -1,0 +1,5 @@
+"""`tpusim pod`."""
+
+import typer
+
+app = typer.Typer(rich_markup_mode=None, help="Many chips: collectives and sharding plans.")

@@ -1,0 +1,1 @@
+"""Groups a graph's ops, and turns each group into an ordinary kernel."""

@@ -1,0 +1,1 @@
+"""Rewrites of a whole graph. Each takes a region and gives one that means the same."""

@@ -1,0 +1,1 @@
+"""Many jobs and their faults: goodput and placement. Event-level, not clocked."""

@@ -1,0 +1,1 @@
+"""How much of the time of a long job survives faults."""

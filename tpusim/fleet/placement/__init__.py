@@ -1,0 +1,1 @@
+"""Where jobs go in a cluster, and what they leave stranded."""

@@ -1,0 +1,1 @@
+"""Programs from JAX functions, with their Pallas kernels."""

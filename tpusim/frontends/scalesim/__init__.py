@@ -1,0 +1,1 @@
+"""Topologies and configs in the formats of SCALE-Sim."""

@@ -1,0 +1,1 @@
+"""Programs from StableHLO, as text or bytecode."""

@@ -1,0 +1,1 @@
+"""The usual layers, composed from ops. Each works on plain arrays too."""

@@ -1,0 +1,1 @@
+"""The SparseCores, which look embeddings up beside the TensorCores."""
