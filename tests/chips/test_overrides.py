@@ -59,7 +59,8 @@ def test_push_and_pop_slots_follow_the_mxus_until_they_are_set():
 @pytest.mark.parametrize("key", [key for key in FIGURES if key != "cores_share_hbm"])
 def test_every_number_is_checked(key):
     bad = [-1, float("nan"), float("inf"), 1e30, 10**400, 10**5000, True, np.True_, "4", None, [4]]
-    if not key.endswith(("cmem_bytes", "hbm_run_bytes", "_seconds", "_joules", "_watts")):
+    may_be_zero = ("cmem_bytes", "hbm_run_bytes", "ici_dimensions")
+    if not key.endswith((*may_be_zero, "_seconds", "_joules", "_watts")):
         bad.append(0)
     for value in bad:
         with pytest.raises(Error, match=rf"^chip v5e: {key} is [^\n]{{1,60}}; it must be a .*\Z"):

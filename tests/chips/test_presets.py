@@ -83,6 +83,17 @@ def test_the_manual_lists_every_figure():
     assert [key for key in FIGURES if f"`{key}`" not in manual] == []
 
 
+def test_the_interconnects():
+    presets = [chip(name) for name in preset_names()]
+    assert [c.ici_dimensions for c in presets] == [0, 2, 2, 3, 2, 3, 2, 3]
+    assert [c.pod_chips for c in presets] == [1, 256, 1024, 4096, 256, 8960, 256, 9216]
+    for preset in presets[1:]:
+        assert preset.pod_chips % preset.ici_wrap_chips**preset.ici_dimensions == 0
+    assert chip("v5e", ici_link_bandwidth=1e9, pod_chips=4).accuracy == chip("v5e").accuracy
+    with pytest.raises(Error, match="ici_dimensions is 1; it must be 2 or 3, or 0"):
+        chip("v5e", ici_dimensions=1)
+
+
 def test_which_chips_share_their_hbm():
     assert [name for name in preset_names() if not chip(name).cores_share_hbm] == ["v2", "v3", "v7"]
 

@@ -108,6 +108,12 @@ class Chip:
     cmem_write_bandwidth: Bandwidth
     smem_bytes: Annotated[int, Field(ge=2**10, le=2**30)]
 
+    ici_link_bandwidth: Bandwidth
+    ici_hop_seconds: Latency
+    ici_dimensions: Annotated[int, Field(ge=0, le=3)]
+    ici_wrap_chips: Annotated[int, Field(ge=2, le=1024)]
+    pod_chips: Annotated[int, Field(ge=1, le=2**20)]
+
     float_mac_joules: Joules
     int8_mac_joules: Joules
     vector_op_joules: Joules
@@ -130,6 +136,8 @@ class Chip:
             )
         if self.hbm_bandwidth * self.hbm_efficiency < 1e3:
             raise Error("hbm_efficiency leaves under 1000 bytes/s of hbm_bandwidth; raise either")
+        if self.ici_dimensions == 1:
+            raise Error("ici_dimensions is 1; it must be 2 or 3, or 0 for no interconnect")
         widened = [name for name in DTYPES if self.dtypes[name] == "widened"]
         if widened and self.dtypes["bf16"] not in ("native", "double"):
             raise Error(
@@ -145,7 +153,8 @@ class Chip:
         edited = any(
             source.basis == "user"
             for key, source in self.sources.items()
-            if key != "vmem_limit_bytes" and not key.endswith(("_joules", "_watts"))
+            if not key.startswith(("vmem_limit_bytes", "ici_", "pod_"))
+            and not key.endswith(("_joules", "_watts"))
         )
         if not self.silicon:
             return f"{self.name} is not checked against silicon"
