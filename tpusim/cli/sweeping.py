@@ -1,0 +1,71 @@
+"""What the `tpusim fleet` commands share: one run or a sweep, its workers, and its reports."""
+
+import sys
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from tpusim.cli.terminal import show, show_json, status
+from tpusim.cli.tuning import MOST_JOBS, _executor, _spaces
+from tpusim.errors import Error
+
+Sweeps = Annotated[
+    list[str] | None,
+    Option(
+        "--sweep", metavar="NAME=A,B", help="Run each of these values of an option. Repeatable."
+    ),
+]
+Jobs = Annotated[
+    int | None,
+    Option("--jobs", metavar="N", min=1, max=MOST_JOBS, help="Run a sweep in N processes."),
+]
+Scheduler = Annotated[
+    str | None, Option("--scheduler", metavar="ADDRESS", help="Run a sweep on this Dask scheduler.")
+]
+AsJson = Annotated[bool, Option("--json", help="Print JSON alone.")]
+Plot = Annotated[Path | None, Option("--plot", metavar="FILE", help="Save a plot: .png or .svg.")]
+
+_PICTURES = (".png", ".svg")
+
+
+def swept_space(texts: list[str] | None) -> dict[str, list[Any]]:
+    """The values of each `--sweep`, by keyword. A name may be spelled as its option is."""
+    named = (text.partition("=") for text in texts or [])
+    return _spaces(
+        "--sweep", [name.lstrip("-").replace("-", "_") + sign + rest for name, sign, rest in named]
+    )
+
+
+def run_and_report(
+    function: Callable[..., Any],
+    settings: dict[str, Any],
+    space: dict[str, list[Any]],
+    *,
+    jobs: int | None,
+    scheduler: str | None,
+    as_json: bool,
+    plot: Path | None,
+) -> None:
+    """Call `function` once, or over `space`, whose values take the place of those in `settings`."""
+    from tpusim.fleet.sweeping import sweep
+    from tpusim.frontends.outputs import require_writable, whole_file
+
+    if scheduler is not None and jobs is not None:
+        raise Error("--scheduler and --jobs both say where a sweep runs; leave one of them out")
+    if not space and (scheduler is not None or jobs is not None):
+        raise Error("--jobs and --scheduler run a sweep; add --sweep NAME=A,B, or leave them out")
+    if plot:
+        require_writable(plot, _PICTURES)
+    fixed = {name: value for name, value in settings.items() if name not in space}
+    with status("simulating"), redirect_stdout(sys.stderr), _executor(scheduler, jobs) as executor:
+        found = sweep(function, space, executor=executor, **fixed) if space else function(**fixed)
+    if plot:
+        with whole_file(plot, _PICTURES) as file:
+            found.plot().savefig(file, format=plot.suffix[1:].lower(), dpi=150)
+    if as_json:
+        show_json(found.to_dict())
+    else:
+        show(repr(found))
