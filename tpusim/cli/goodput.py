@@ -1,5 +1,48 @@
-"""`tpusim goodput`."""
+"""`tpusim fleet goodput`. Each setting of a `Scenario` is one of its options."""
+
+from dataclasses import Field, fields
+from inspect import Parameter, signature
+from typing import Annotated, Any
+
+from typer import Option
+
+from tpusim.cli.sweeping import AsJson, Jobs, Plot, Scheduler, Sweeps, run_and_report, swept_space
+from tpusim.fleet.faults.scenario import Scenario
+
+_METAVARS = {int: "N", float: "X", str: "FILE"}
 
 
-def goodput() -> None:
-    """Simulate a long job under faults."""
+def goodput(
+    *,
+    sweep: Sweeps = None,
+    jobs: Jobs = None,
+    scheduler: Scheduler = None,
+    as_json: AsJson = False,
+    plot: Plot = None,
+    **settings: Any,
+) -> None:
+    """Simulate a long job under faults, and report how much of its time survives.
+
+    Try: tpusim fleet goodput --chips 16384 --step 6
+    """
+    from tpusim.fleet.faults import running
+
+    space = swept_space(sweep)
+    run_and_report(
+        running.goodput, settings, space, jobs=jobs, scheduler=scheduler, as_json=as_json, plot=plot
+    )
+
+
+def _option(setting: Field[Any]) -> Parameter:
+    kind, choices = setting.metadata["kind"], setting.metadata.get("choices")
+    option = Option(metavar="|".join(choices or [_METAVARS[kind]]), help=setting.metadata["help"])
+    annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
+    return Parameter(
+        setting.name, Parameter.KEYWORD_ONLY, default=setting.default, annotation=annotation
+    )
+
+
+*_own, _ = signature(goodput).parameters.values()
+goodput.__signature__ = signature(goodput).replace(  # type: ignore[attr-defined]
+    parameters=[*map(_option, fields(Scenario)), *_own]
+)

@@ -4,12 +4,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from tpusim.fleet.faults.result import Goodput
+    from tpusim.fleet.faults.running import goodput
     from tpusim.fleet.sweeping import Sweep, sweep
 
-__all__ = ["Sweep", "sweep"]
+__all__ = ["Goodput", "Sweep", "goodput", "sweep"]
 
 # Names are imported on first use, so that each simulation loads only what it needs.
 _HOMES = {
+    "faults.result": ("Goodput",),
+    "faults.running": ("goodput",),
     "placement": ("place",),
     "sweeping": ("Sweep", "sweep"),
 }
