@@ -14,8 +14,10 @@ from tpusim.cli.embedding import embed
 from tpusim.cli.goodput import goodput
 from tpusim.cli.placing import place
 from tpusim.cli.terminal import rendered, show, show_json, tell
+from tpusim.cli.topology import require_whole_chip, run_layers
 from tpusim.cli.tuning import tune
 from tpusim.errors import Error
+from tpusim.frontends.scalesim import is_topology
 
 CHECK_FAILED, BAD_INPUT, OUR_FAULT = 1, 2, 70
 
@@ -27,7 +29,12 @@ app = typer.Typer(
 
 AsJson = Annotated[bool, Option("--json", help="Print JSON alone.")]
 Program = Annotated[
-    str, Argument(metavar="PROGRAM", help="A library kernel (matmul), or file.py:function.")
+    str,
+    Argument(
+        metavar="PROGRAM",
+        help="A library kernel (matmul), file.py:function, StableHLO (.mlir, .mlirbc) or a graph "
+        "(.graph). `run` also takes a SCALE-Sim topology (.csv).",
+    ),
 ]
 Inputs = Annotated[
     list[str] | None,
@@ -38,7 +45,12 @@ Inputs = Annotated[
     ),
 ]
 Chip = Annotated[
-    str, Option("--chip", metavar="CHIP", help="A name from `tpusim chips`, or a TOML file.")
+    str,
+    Option(
+        "--chip",
+        metavar="CHIP",
+        help="A name from `tpusim chips`, a TOML file or, for a topology, a SCALE-Sim .cfg.",
+    ),
 ]
 Dtype = Annotated[
     str | None,
@@ -94,6 +106,7 @@ def _root(
 
 @app.command()
 def run(
+    context: typer.Context,
     program: Program,
     inputs: Inputs = None,
     chip: Chip = "v5e",
@@ -137,6 +150,11 @@ def run(
     as_json: AsJson = False,
 ) -> None:
     """Run a program on a simulated chip, and report where the cycles went."""
+    if is_topology(program):
+        run_layers(context)
+        return
+    require_whole_chip(chip)
+
     from tpusim.cli.loading import Job
     from tpusim.cli.running import Request, run_and_report
     from tpusim.cli.studying import Studies
@@ -161,6 +179,10 @@ def step(
     cores: Cores = None,
 ) -> None:
     """Step through a program, with commands from the terminal or a pipe. Type help for them."""
+    if is_topology(program):
+        raise Error(f"a topology has no program to step through; use `tpusim run {program}`")
+    require_whole_chip(chip)
+
     from tpusim.cli.loading import Job
     from tpusim.cli.stepping import step_through
 
@@ -190,6 +212,7 @@ def chips(
     from tpusim.chips import chip, preset_names
     from tpusim.report.chips import chip_dict, chip_list, chip_sheet
 
+    require_whole_chip(*names or ())
     chosen = [chip(name) for name in names or preset_names()]
     if as_json:
         show_json([chip_dict(each) for each in chosen])

@@ -29,7 +29,7 @@ _PROGRESS_FIELDS = (
     *("cycle", "drain_cycles", "rows_in_mesh"),
     *("streamed", "transferred", "switched", "collected", "to_collect"),  # over all tiles
 )
-_PROGRESS = np.dtype([(name, np.int64) for name in _PROGRESS_FIELDS])
+PROGRESS = np.dtype([(name, np.int64) for name in _PROGRESS_FIELDS])
 
 
 class Job(NamedTuple):
@@ -52,7 +52,7 @@ def make_job(mesh: Mesh, a: Words, b: Words, overlap: bool, is_integer: bool) ->
     left = a if weights_stay else a.T
     row_tiles = -(-left.shape[1] // rows)
     tiles = row_tiles * -(-b.shape[1] // cols)
-    progress = np.zeros(1, _PROGRESS)
+    progress = np.zeros(1, PROGRESS)
     progress["to_collect"] = tiles * (len(a) if weights_stay else rows)
     return Job(
         left=np.ascontiguousarray(left),

@@ -1,0 +1,101 @@
+"""A topology's run as plain text: a row for each layer, the totals, and the conventions.
+
+It renders the data of `TopologyResult.to_dict()`.
+"""
+
+import textwrap
+from collections.abc import Callable
+from typing import Any
+
+from tpusim.errors import format_bytes
+from tpusim.report.summary import Record, scaled
+
+_WIDTH = 80
+_MOST_NAME_CHARACTERS = 48
+_COUNT, _SHARE = "{:,}".format, "{:.1%}".format
+
+# The columns after the name. One appears if the layers have its figure.
+_COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "m": ("M", str),
+    "n": ("N", str),
+    "k": ("K", str),
+    "products": ("Products", _COUNT),
+    "tiles": ("Tiles", _COUNT),
+    "mapping_efficiency": ("Mapped", _SHARE),
+    "utilization": ("Util.", _SHARE),
+    "cycles": ("Cycles", _COUNT),
+    "drain_cycles": ("Drain", _COUNT),
+    "scalesim_cycles": ("SCALE-Sim", _COUNT),
+    "seconds": ("Time", lambda seconds: scaled(seconds * 1e9, ("ns", "us", "ms", "s"))),
+    "hbm_bytes": ("HBM", format_bytes),
+    "bound": ("Bound by", str),
+}
+_STATIONARY = {"ws": "weight", "is": "input", "os": "output"}
+_CHIP_CONVENTION = "Each layer is a program of its own, from HBM to HBM, timed from its shapes."
+
+
+def topology_report(run: Record) -> str:
+    is_bare = "dataflow" in run
+    remarks = [_array_convention(run) if is_bare else _CHIP_CONVENTION, *run["notes"]]
+    if any(layer["kind"] == "depthwise" for layer in run["layers"]):
+        remarks.insert(1, "DP in a name means depthwise: one product for each channel.")
+    heading = [_array_heading(run)] if is_bare else [_chip_heading(run), run["accuracy"]]
+    return "\n".join([*map(_paragraph, heading), "", *_table(run), "", *map(_paragraph, remarks)])
+
+
+def _array_heading(run: Record) -> str:
+    return (
+        f"{run['topology']} on {run['chip']}: {run['rows']}x{run['cols']} PEs, "
+        f"{_STATIONARY[run['dataflow']]}-stationary, no overlap, no memory stalls"
+    )
+
+
+def _chip_heading(run: Record) -> str:
+    return (
+        f"{run['topology']} on {run['chip']}: {run['cores']} core{'s' * (run['cores'] > 1)} at "
+        f"{run['clock_hz'] / 1e9:g} GHz, {run['dtype']}, {run['precision']} precision"
+    )
+
+
+def _array_convention(run: Record) -> str:
+    drains = run["dataflow"] == "os"
+    return (
+        f"SCALE-Sim = Cycles{' - Drain' * drains} - 1 for each product: its stall-free compute "
+        f"cycles. It reports the index of the last cycle{', and drains for free' * drains}."
+    )
+
+
+def _table(run: Record) -> list[str]:
+    layers = run["layers"]
+    dull = {"products": 1, "drain_cycles": 0}  # a column of nothing else is left out
+    shown = [
+        key
+        for key in _COLUMNS
+        if any(each.get(key) not in (None, dull.get(key)) for each in layers)
+    ]
+
+    def cells(name: str, figures: Record) -> list[str]:
+        return [name, *(_COLUMNS[key][1](figures[key]) if key in figures else "" for key in shown)]
+
+    rows = [
+        ["Layer", *(_COLUMNS[key][0] for key in shown)],
+        *(cells(_short(_printable(layer["name"])), layer) for layer in layers),
+        cells("Total", run),
+    ]
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    lines = ["  ".join([name.ljust(first), *map(str.rjust, rest, widths)]) for name, *rest in rows]
+    rule = "-" * len(lines[0])
+    return [lines[0], rule, *lines[1:-1], rule, lines[-1].rstrip()]
+
+
+def _short(name: str) -> str:
+    return name if len(name) <= _MOST_NAME_CHARACTERS else f"{name[: _MOST_NAME_CHARACTERS - 3]}..."
+
+
+def _paragraph(text: str) -> str:
+    return textwrap.fill(_printable(text), _WIDTH, break_on_hyphens=False)
+
+
+def _printable(text: str) -> str:
+    """A file's words must not steer the terminal."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
