@@ -83,6 +83,17 @@ def test_the_manual_lists_every_figure():
     assert [key for key in FIGURES if f"`{key}`" not in manual] == []
 
 
+def test_the_sparsecores():
+    presets = [c for c in map(chip, preset_names()) if c.sparse_cores]
+    assert {c.name: (c.sparse_cores, c.sparse_tiles, c.sparse_lanes) for c in presets} == {
+        "v4": (4, 16, 8),
+        "v5p": (4, 16, 8),
+        "v6e": (2, 16, 8),
+        "v7": (4, 16, 16),
+    }
+    assert [c.sources["sparse_requests"].basis for c in presets] == [*["assumed"] * 3, "fitted"]
+
+
 def test_the_interconnects():
     presets = [chip(name) for name in preset_names()]
     assert [c.ici_dimensions for c in presets] == [0, 2, 2, 3, 2, 3, 2, 3]

@@ -108,6 +108,14 @@ class Chip:
     cmem_write_bandwidth: Bandwidth
     smem_bytes: Annotated[int, Field(ge=2**10, le=2**30)]
 
+    sparse_cores: Annotated[int, Field(ge=0, le=16)]
+    sparse_tiles: Slots
+    sparse_lanes: Annotated[int, Field(ge=1, le=1024)]
+    sparse_requests: Annotated[int, Field(ge=1, le=256)]
+    sparse_sort_cycles: Cycles
+    spmem_bytes: Annotated[int, Field(ge=2**10, le=2**30)]
+    spmem_latency_cycles: Cycles
+
     ici_link_bandwidth: Bandwidth
     ici_hop_seconds: Latency
     ici_dimensions: Annotated[int, Field(ge=0, le=3)]
@@ -153,7 +161,7 @@ class Chip:
         edited = any(
             source.basis == "user"
             for key, source in self.sources.items()
-            if not key.startswith(("vmem_limit_bytes", "ici_", "pod_"))
+            if not key.startswith(("vmem_limit_bytes", "sparse_", "spmem_", "ici_", "pod_"))
             and not key.endswith(("_joules", "_watts"))
         )
         if not self.silicon:
