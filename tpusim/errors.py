@@ -8,6 +8,10 @@ class Error(Exception):
     """Base of every error that a user can cause. The message names the cause and the fix."""
 
 
+class CheckFailed(Error):
+    """A program's own check of its results did not hold."""
+
+
 def suggest(name: str, known: Iterable[str], most: int = 12) -> str:
     """The end of a message about an unknown name: the nearest known one, and the choices."""
     choices = list(known)

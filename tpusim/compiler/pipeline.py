@@ -7,17 +7,17 @@ first starts the copies for later steps, and only then waits for its own.
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
-from operator import or_
+from operator import mul, or_
 from typing import Any
 
 import numpy as np
 
 from tpusim.compiler.spans import split_axis
 from tpusim.ir.builder import active, constant, inline, recording, sourced_from
+from tpusim.ir.control import while_loop
 from tpusim.ir.graph import Buffer, Kernel, Op, Operand, Region, Space, Value, Window
 from tpusim.ir.tracer import Array, as_value
 from tpusim.ir.types import Shape
-from tpusim.lang.control import while_loop
 from tpusim.lang.operands import INDEX
 from tpusim.lang.refs import whole
 from tpusim.numerics.formats import BOOL, INT32
@@ -65,7 +65,7 @@ class _Copier:
     def start(self, indices: Indices, count: Any, enabled: Any, ahead: int = 0) -> None:
         sizes = self.operand.block_sizes
         block = self.block_at(indices, ahead)
-        starts = [index * size for index, size in zip(block, sizes, strict=True)]
+        starts = block if self.operand.by_element else list(map(mul, block, sizes))
         far = replace(whole(self.operand.array), starts=tuple(s.value for s in starts), sizes=sizes)
         near = self.in_slot(whole(self.operand.block), count)
         self._issue(

@@ -60,6 +60,10 @@ class Builder:
         return known[0]
 
 
+def is_tracing() -> bool:
+    return _active.get(None) is not None
+
+
 def active() -> Builder:
     builder = _active.get(None)
     if builder is None:
@@ -73,6 +77,7 @@ def recording(
 ) -> Iterator[Region]:
     """Trace into a new region. A `nested` one may use the values of the region around it."""
     region = Region(tuple(Value(kind) for kind in parameter_types))
+    in_kernel = active().in_kernel if nested else in_kernel
     token = _active.set(Builder(region, active() if nested else None, in_kernel))
     try:
         yield region

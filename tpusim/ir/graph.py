@@ -120,6 +120,7 @@ class Operand:
     index_map: Region  # from grid indices to block indices
     depth: int  # its buffers; 0 if it stays in HBM, or is copied once before the grid starts
     source: Source | None
+    by_element: bool = False  # its index map counts elements, and an input may overhang any edge
 
 
 @dataclass(frozen=True, eq=False)

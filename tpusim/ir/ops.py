@@ -7,10 +7,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tpusim.errors import Error
+from tpusim.ir import graph_ops
 from tpusim.ir.graph import Op, Value
+from tpusim.ir.graph_ops import accumulator_format
 from tpusim.ir.types import Shape
 from tpusim.numerics import alu
-from tpusim.numerics.formats import BOOL, F32, INT8, INT32, Format
+from tpusim.numerics.formats import BOOL
 
 COMPARISONS = frozenset({"equal", "not_equal", "less", "less_equal"})
 # The ALU's other functions are steps of `select` and `convert`.
@@ -48,14 +50,6 @@ def _reformatted(op: Op) -> list[Shape]:
 
 def _stated(op: Op) -> list[Shape]:
     return [op.attributes["type"]]
-
-
-def accumulator_format(a: Format, b: Format) -> Format:
-    """What a dot of these operands gives."""
-    for fmt in (a, b):
-        if fmt in (INT32, BOOL):
-            raise Error(f"the MXU takes no {fmt} operands; cast them to int8, bf16 or f32")
-    return INT32 if a is b is INT8 else F32
 
 
 def _dot(op: Op) -> list[Shape]:
@@ -120,7 +114,7 @@ OPS: dict[str, Rule] = {
     "broadcast": Rule(_reshaped),  # of a scalar, or of a block with as many dimensions
     "reshape": Rule(_reshaped),
     "slice": Rule(_reshaped),  # from `starts`, by `steps`
-    "transpose": Rule(_transposed),  # leaves the last axis alone, or swaps only the last two
+    "transpose": Rule(_transposed),  # leaves the last axis alone, or swaps the last two
     "concatenate": Rule(_concatenated),
     "reduce": Rule(lambda op: [_with_size(op.operands[0].type, op.attributes["axis"], 1)]),
     "bitcast": Rule(_reformatted),
@@ -140,6 +134,18 @@ OPS: dict[str, Rule] = {
     # Operands, and the body's results: whether to run the body (again), then what it carries.
     "loop": Rule(_loop, has_effect=True),
     "kernel": Rule(lambda op: [out.array.type for out in op.attributes["kernel"].outputs]),
+    # Only in a graph, where a transpose may also take its axes in any order.
+    "dot_general": Rule(graph_ops.dot_general),
+    "convolution": Rule(graph_ops.convolution),
+    "reduce_window": Rule(graph_ops.reduce_window),
+    "pad": Rule(graph_ops.pad),
+    "dynamic_slice": Rule(graph_ops.dynamic_slice),
+    "dynamic_update_slice": Rule(graph_ops.dynamic_update_slice),
+    "gather": Rule(graph_ops.gather),
+    "scatter": Rule(graph_ops.scatter),
+    "expect": Rule(graph_ops.expect, has_effect=True),
+    "call": Rule(graph_ops.call, has_effect=True),
+    "fusion": Rule(graph_ops.call, has_effect=True),  # a call that runs as one kernel
     # What the compiler turns arithmetic into: one ALU function, and a cast that keeps each word.
     "alu": Rule(_reformatted),
     "widen": Rule(_reformatted),

@@ -58,7 +58,7 @@ def transpose(x: Any, axes: Any = None) -> Array:
     if len(order) != x.ndim:
         raise Error(f"cannot transpose {x.type} with axes {axes}")
     last = x.ndim - 1
-    if not order or order[-1] == last:
+    if not order or order[-1] == last or not active().in_kernel:
         return _permute(x, order)
     # Only the XLU moves data between sublanes and lanes, and it swaps just the last two axes.
     others = [axis for axis in order if axis not in (order[-1], last)]
@@ -203,8 +203,14 @@ def split(x: Array, indices_or_sections: Any, axis: int = 0) -> list[Array]:
         raise Error(f"cannot split {x.type} by {indices_or_sections} along axis {axis}") from None
 
 
-def pad(x: Array, pad_width: Any, *, constant_values: Any = 0) -> Array:
-    for axis, widths in enumerate(np.broadcast_to(pad_width, (x.ndim, 2)).tolist()):
+def pad(x: Array, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Array:
+    if mode != "constant":
+        raise Error(f"np.pad fills with a constant here, and has no mode {mode!r}")
+    pairs = tuple(map(tuple, np.broadcast_to(pad_width, (x.ndim, 2)).tolist()))
+    if not active().in_kernel and any(map(any, pairs)):
+        fill = as_value(constant_values, x.type.format, ())
+        return Array(emit("pad", x.value, fill, widths=pairs))
+    for axis, widths in enumerate(pairs):
         shapes = [(*x.shape[:axis], width, *x.shape[axis + 1 :]) for width in widths]
         before, after = (
             [as_value(constant_values, x.type.format, s)] if s[axis] else [] for s in shapes

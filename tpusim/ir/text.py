@@ -80,7 +80,8 @@ class _Printer:
         )
         for operand in kernel.operands:
             title = f"{_buffer(operand.block)} of {operand.array.type} by {operand.block_sizes}"
-            self.region(f"{title}, {operand.depth} deep, at ", operand.index_map, depth + 1)
+            at = "from element" if operand.by_element else "at"
+            self.region(f"{title}, {operand.depth} deep, {at} ", operand.index_map, depth + 1)
         for buffer in kernel.scratch:
             self.line(depth + 1, _buffer(buffer))
         self.region("body", kernel.body, depth + 1)

@@ -25,6 +25,7 @@ from tpusim.numerics.formats import BF16, BOOL, F32, INT8, INT32, Format, format
 
 # NumPy's functions and ufuncs by name, where they are not one elementwise op.
 NUMPY_RULES: dict[str, Callable[..., Any]] = {}
+GRAPH_RULES: dict[str, Callable[..., Any]] = {}  # outside a kernel, these come first
 
 # Gives the value of a NumPy array that the code being traced has captured.
 CAPTURE: ContextVar[Callable[[NDArray[Any]], Value]] = ContextVar("capture")
@@ -73,9 +74,9 @@ class Traced:
         if "out" in options and _is_an_operator(sys._getframe(1)):
             del options["out"]  # `zeros += x` binds the name to the sum, as in JAX
         if method != "__call__":
-            raise Error(f"np.{name}.{method} is not available in a kernel; use np.sum or the like")
+            raise Error(f"np.{name}.{method} is not available {_here()}; use np.sum or the like")
         if options:
-            raise Error(f"np.{name} in a kernel takes no keywords, such as {min(options)}=")
+            raise Error(f"np.{name} {_here()} takes no keywords, such as {min(options)}=")
         if name in ELEMENTWISE and name not in NUMPY_RULES:
             return elementwise(name, *args)
         return _rule(name)(*args)
@@ -181,7 +182,7 @@ class Array(Traced):
 
     def __getattr__(self, name: str) -> Any:
         """Methods such as `sum` are the NumPy functions of the same name."""
-        if name not in NUMPY_RULES or not hasattr(np.ndarray, name):
+        if name not in NUMPY_RULES | GRAPH_RULES or not hasattr(np.ndarray, name):
             hint = "; store to a ref, or use np.where" if name == "at" else ""
             raise AttributeError(f"a traced array has no attribute {name!r}{hint}")
         return partial(_call, name, self)
@@ -198,9 +199,15 @@ class Array(Traced):
         return f"Array({self.type})"
 
 
+def _here() -> str:
+    return "in a kernel" if active().in_kernel else "in a program"
+
+
 def _rule(name: str) -> Callable[..., Any]:
+    if name in GRAPH_RULES and not active().in_kernel:
+        return GRAPH_RULES[name]
     if name not in NUMPY_RULES:
-        raise Error(f"np.{name} is not available in a kernel; the language reference lists what is")
+        raise Error(f"np.{name} is not available {_here()}; the language reference lists what is")
     return NUMPY_RULES[name]
 
 
@@ -209,7 +216,7 @@ def _call(name: str, /, *args: Any, **options: Any) -> Any:
     try:
         inspect.signature(rule).bind(*args, **options)
     except TypeError as problem:
-        raise Error(f"np.{name} in a kernel: {problem}") from None
+        raise Error(f"np.{name} {_here()}: {problem}") from None
     return rule(*args, **options)
 
 
@@ -270,7 +277,8 @@ def _broadcast_shapes(shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
 def _is_uniform(array: NDArray[Any]) -> bool:
     if array.size == 0:
         raise Error(f"an array of shape {array.shape} is empty")
-    return not array.ndim or array.tobytes() == array.flat[:1].tobytes() * array.size
+    first = array.flat[:1].tobytes()
+    return all(part.tobytes() == first * part.size for part in (array.flat[:64], array))
 
 
 def _scalar(array: NDArray[Any], fmt: Format | None) -> Value:

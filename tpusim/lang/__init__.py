@@ -1,9 +1,9 @@
 """The kernel language. It mirrors Pallas: `from tpusim import lang as tl`."""
 
-from tpusim.ir import arithmetic, contractions, reductions, shaping  # noqa: F401  (NumPy's rules)
+from tpusim.ir import rules  # noqa: F401
+from tpusim.ir.control import cond, fori_loop, when, while_loop
 from tpusim.ir.tracer import Array
 from tpusim.lang.call import kernel, with_reference
-from tpusim.lang.control import cond, fori_loop, when, while_loop
 from tpusim.lang.copies import (
     async_copy,
     make_async_copy,

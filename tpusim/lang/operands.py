@@ -8,11 +8,11 @@ from typing import Any
 from tpusim.errors import Error
 from tpusim.ir.builder import constant, recording
 from tpusim.ir.citing import citing
+from tpusim.ir.control import as_index
 from tpusim.ir.graph import Buffer, Operand, Region, Source, Space
 from tpusim.ir.tracer import CAPTURE, Array
 from tpusim.ir.types import Shape
 from tpusim.ir.verify import verify
-from tpusim.lang.control import as_index
 from tpusim.lang.primitives import setting
 from tpusim.lang.refs import Ref
 from tpusim.lang.specs import BlockSpec, block_shapes

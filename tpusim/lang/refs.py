@@ -9,11 +9,11 @@ import numpy as np
 
 from tpusim.errors import Error
 from tpusim.ir.builder import active, constant
+from tpusim.ir.control import as_index
 from tpusim.ir.graph import Buffer, Op, Space, Value, Window
 from tpusim.ir.shaping import expand_index, getitem, reshape, static_range
 from tpusim.ir.tracer import Array, Traced, as_value
 from tpusim.ir.types import Shape, dimensions
-from tpusim.lang.control import as_index
 from tpusim.numerics.formats import BOOL, INT32
 
 

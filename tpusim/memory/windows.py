@@ -20,7 +20,7 @@ _LANE_BITS, _SUBLANE_BITS = LANES.bit_length() - 1, SUBLANES.bit_length() - 1
 WRITES = 1
 MANUAL = 2  # the body's own access, not the pipeline's
 WATCHED = 4  # its buffer is an end of a manual DMA or is shared, so it is checked for hazards
-CLIPS = 8  # it may reach past the array's edge
+CLIPS = 8  # it may overhang the array's edges, if some of it is inside
 RELEASES = 16  # once it has been copied out, it counts as unwritten
 ALIGNED = 32  # it must start at a multiple of 128 lanes
 WHOLE_LANES = 64  # and end at one, or at the edge
@@ -63,7 +63,7 @@ def is_inside(window: Any, origin: Any) -> bool:
     inside = True
     for axis in range(window.first_axis, MAX_RANK):
         reach = 1 if window.flags & CLIPS else window.sizes[axis]
-        inside &= 0 <= origin[axis] <= window.shape[axis] - reach
+        inside &= reach - window.sizes[axis] <= origin[axis] <= window.shape[axis] - reach
     return inside
 
 
@@ -85,20 +85,20 @@ def overlap(window: Any, origin: Any, other: Any, other_origin: Any) -> Any:
 
 @inlined
 def extent(window: Any, origin: Any, axis: Any) -> Any:
-    """How much of the window is inside the buffer along an axis."""
+    """Where, within the window, the buffer ends along an axis."""
     return min(window.sizes[axis], window.shape[axis] - origin[axis])
 
 
 @jitable
 def buffer_row(window: Any, origin: Any, row: int) -> int:
-    """Which of the buffer's rows the window's `row` is, or -1 past the buffer's edge."""
+    """Which of the buffer's rows the window's `row` is, or -1 outside the buffer."""
     found, stride = 0, 1
     for axis in range(LAST - 1, window.first_axis - 1, -1):
         size, index = window.sizes[axis], row
         row = 0
         if index >= size:
             row, index = index // size, index % size
-        if origin[axis] + index >= window.shape[axis]:
+        if not 0 <= origin[axis] + index < window.shape[axis]:
             return -1
         found += (origin[axis] + index) * stride
         stride *= window.shape[axis]
@@ -117,7 +117,7 @@ def hbm_tiles(window: Any, origin: Any) -> Any:
     tiles, runs, first, stride, contiguous = 1, 1, 0, 1, True
     for axis in range(LAST, window.first_axis - 1, -1):
         shift = _LANE_BITS if axis == LAST else _SUBLANE_BITS if axis == LAST - 1 else 0
-        start, whole = origin[axis] >> shift, ((window.shape[axis] - 1) >> shift) + 1
+        start, whole = max(origin[axis], 0) >> shift, ((window.shape[axis] - 1) >> shift) + 1
         count = ((origin[axis] + extent(window, origin, axis) - 1) >> shift) + 1 - start
         tiles, runs = tiles * count, runs if contiguous else runs * count
         first, stride = first + start * stride, stride * whole

@@ -78,14 +78,13 @@ def copy_window(
         here = starts[source.buffer] + read
         there = starts[-1] if target.space == HBM else starts[target.buffer] + write
         if source.space == HBM:
-            here = there
-            decode_run(
-                source.format, addresses[source.base] + read * source.itemsize, words, here, count
-            )
-            fill(poison, here, count, 0)
-            if count < width:
-                fill(words, here + count, width - count, POISON_WORD)
-                fill(poison, here + count, width - count, PADDING)
+            here, early = there, min(max(-origins[0, LAST], 0), count)
+            if count - early < width:
+                fill(words, here, width, POISON_WORD)
+                fill(poison, here, width, PADDING)
+            address = addresses[source.base] + (read + early) * source.itemsize
+            decode_run(source.format, address, words, here + early, count - early)
+            fill(poison, here + early, count - early, 0)
         if target.space == HBM:
             worst = max(worst, worst_poison(poison, here, count))
             encode_run(

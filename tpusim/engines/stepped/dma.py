@@ -58,6 +58,7 @@ def land(dma: Any, core: int, control: Any, memories: Any, words: Any, poison: A
         for left in range(0, source.sizes[LAST], LANES):
             lanes = min(source.sizes[LAST] - left, LANES)
             count = min(max(inside - left, 0), LANES) if min(rows[0], rows[1]) >= 0 else 0
+            early = min(max(-dma.origins[0, LAST] - left, 0), count)
             # Read the source, write the target, and perhaps leave the source unwritten.
             for turn in range(3 if source.flags & RELEASES else 2):
                 side = turn % 2
@@ -65,7 +66,7 @@ def land(dma: Any, core: int, control: Any, memories: Any, words: Any, poison: A
                 for i in range(lanes if turn != 1 else 0):
                     words[i], poison[i] = (
                         POISON_WORD,
-                        UNWRITTEN if turn else 0 if i < count else PADDING,
+                        UNWRITTEN if turn else 0 if early <= i < count else PADDING,
                     )
                 if window.space != HBM:
                     flat = memories.cmem if window.space == CMEM else smem
@@ -74,7 +75,8 @@ def land(dma: Any, core: int, control: Any, memories: Any, words: Any, poison: A
                 element = rows[side] * window.shape[LAST] + column
                 address = memories.addresses[window.base] + element * window.itemsize
                 if side == 0:
-                    decode_run(window.format, address, words, 0, count)
+                    address += early * window.itemsize
+                    decode_run(window.format, address, words, early, count - early)
                     continue
                 encode_run(window.format, words, 0, address, count)
                 for i in range(count):

@@ -1,4 +1,4 @@
-"""Branches and loops on the scalar unit."""
+"""Branches and loops: on the scalar unit in a kernel, and over kernels in a graph."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
