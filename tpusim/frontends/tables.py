@@ -202,7 +202,9 @@ def read_table(
         sheet.positions[name] = position
     missing = [name for name in required if name not in sheet.positions]
     if missing or not sheet.positions:
-        needs = [" or ".join((name, *wanted[name])) for name in missing] or [" or ".join(wanted)]
+        needs = [" or ".join((name, *wanted[name])) for name in missing] or [
+            f"such as {' or '.join(islice(wanted, 8))}"
+        ]
         found = ", ".join(cell[:40] for cell in header.cells[:20])
         raise header.error(f"the header needs a column {'; and '.join(needs)}. It has: {found}")
 

@@ -1,0 +1,43 @@
+"""Why accelerators are idle while jobs wait."""
+
+import numpy as np
+
+from tpusim.fleet.placement.cluster import SLACK, Cluster, Floats, Indices
+from tpusim.fleet.placement.resources import ACCELERATORS, RESOURCES
+
+# As a cause, "accelerators" means that the idle ones are too few, or in too small pieces.
+CAUSES = (*RESOURCES, "model", "policy")
+_MODEL, _POLICY = CAUSES.index("model"), CAUSES.index("policy")
+_MOST_KINDS = (
+    128  # a longer queue is stood for by this many kinds, from the smallest to the largest
+)
+
+
+def stranded_by_cause(cluster: Cluster, waiting: Indices) -> Floats:
+    """The idle accelerators, split over `CAUSES`. `waiting` counts the jobs of each kind.
+
+    Each waiting job that a node has accelerators for blames what the node lacks most.
+    """
+    kinds = np.flatnonzero((waiting > 0) & (cluster.asked > 0))
+    if len(kinds) > _MOST_KINDS:
+        by_size = kinds[np.argsort(cluster.asked[kinds], kind="stable")]
+        kinds = by_size[np.linspace(0, len(kinds) - 1, _MOST_KINDS).astype(int)]
+    idle = cluster.devices.sum(1)
+    served, nodes = np.nonzero(cluster.has_accelerators(kinds[:, None], slice(None)))
+    kinds = kinds[served]
+
+    causes, scarcest = np.full(len(nodes), _POLICY), np.full(len(nodes), np.inf)
+    for row in cluster.demand_rows:
+        free, need = cluster.free[row][nodes], cluster.need(row, kinds, nodes)
+        met = np.divide(free, need, out=np.full(len(nodes), np.inf), where=free + SLACK < need)
+        causes[met < scarcest] = row
+        scarcest = np.minimum(met, scarcest)
+    causes[~cluster.has_model(kinds, nodes)] = _MODEL
+
+    smallest = np.full(len(idle), np.inf)
+    np.minimum.at(smallest, nodes, np.minimum(cluster.asked[kinds], 1))
+    usable = (cluster.devices * (cluster.devices + SLACK >= smallest[:, None])).sum(1)
+    votes = waiting[kinds] / np.bincount(nodes, waiting[kinds], len(idle))[nodes]
+    stranded = np.bincount(causes, votes * usable[nodes], len(CAUSES)).astype(float)
+    stranded[ACCELERATORS] = (idle - usable).sum()
+    return np.where(stranded > SLACK * len(idle), stranded, 0)
