@@ -1,0 +1,122 @@
+"""Turns rows to move into tasks, priced for a chip, and files them by phase and tile."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tpusim.chips import Chip
+from tpusim.errors import Error
+from tpusim.memory.pipes import HBM_ROUTE, cycles_to_move, make_pipes
+from tpusim.numerics.formats import F32, format_of
+from tpusim.sparsecore import tasks
+from tpusim.sparsecore.job import Job, Lookup
+from tpusim.sparsecore.sharding import Ints, run_starts, scrambled, stable_order
+from tpusim.sparsecore.tasks import GRANULE_BYTES, NOTHING, Hardware, Schedule, array_of
+
+BLOCK_IDS = 128  # that a tile fetches at once
+MOST_CYCLES = 1 << 50
+_SCALE_PASSES = 4  # a square, an add, a root and a division
+
+
+class Rows(NamedTuple):
+    """One end of some tasks. Either field may be one number for them all."""
+
+    array: Any = NOTHING
+    row: Any = 0
+
+
+NO_ROWS = Rows()
+
+
+class Scheduler:
+    def __init__(self, job: Job, chip: Chip, cores: int) -> None:
+        pipes = 1 if chip.cores_share_hbm else chip.cores
+        self._core_pipe = np.arange(cores) * pipes // chip.sparse_cores
+        self._hardware = Hardware(
+            cores=cores,
+            tiles=chip.sparse_tiles,
+            requests=chip.sparse_requests,
+            barrier_cycles=chip.signal_cycles,
+            pipes=int(self._core_pipe[-1]) + 1,
+            channels=chip.hbm_channels,
+        )
+        self.arrays = _arrays(job, chip)
+        self._op_cycles = _op_cycles(job, chip, self.arrays)
+        self._tasks: list[NDArray[Any]] = []
+        self._lists: list[Ints] = []
+
+    def add(
+        self, op: Any, phase: Any, tile: Ints, source: Rows, target: Rows = NO_ROWS, gain: Any = 1
+    ) -> None:
+        """A task for each entry of `tile`. A tile runs a phase's tasks in the order added."""
+        hardware, made = self._hardware, np.empty(len(tile), tasks.TASK)
+        made["op"], made["gain"] = op, gain
+        made["cycles"] = self._op_cycles[op, target.array if source is NO_ROWS else source.array]
+        first_channel = np.repeat(self._core_pipe * hardware.channels, hardware.tiles)
+        for side, (array, row) in enumerate((source, target)):
+            made["array"][:, side], made["row"][:, side], made["channel"][:, side] = array, row, -1
+            array, row = (np.broadcast_to(each, len(tile)) for each in (array, row))
+            far = np.flatnonzero((self.arrays["channel_cycles"][:, side] > 0)[array])
+            turn = scrambled(row[far] ^ array[far] << 40, salt=2) % hardware.channels
+            made["channel"][far, side] = first_channel[tile[far]] + turn
+        self._tasks.append(made)
+        self._lists.append(phase * hardware.cores * hardware.tiles + tile)
+
+    def finish(self, kinds: list[str]) -> Schedule:
+        """`kinds` names each phase. Those with no task are dropped."""
+        tiles = self._hardware.cores * self._hardware.tiles
+        lists = np.concatenate(self._lists)
+        order = stable_order(lists)
+        lists = lists[order]
+        phases = lists // tiles
+        phases = phases[run_starts(phases)]
+        edges = np.searchsorted(lists, phases[:, None] * tiles + np.arange(tiles + 1))
+        slowest = sum(int(self.arrays[key].max()) for key in ("latency_cycles", "channel_cycles"))
+        if len(lists) * 2 * slowest > MOST_CYCLES:
+            raise Error(
+                f"the job could take over {MOST_CYCLES:,} cycles; check the chip's clock_hz, "
+                "hbm_bandwidth and dma_latency_seconds"
+            )
+        # As raw bytes, since NumPy copies records a field at a time.
+        raw = np.concatenate([made.view(f"V{made.itemsize}") for made in self._tasks])
+        named = tuple(kinds[phase] for phase in phases)
+        return Schedule(self._hardware, self.arrays, raw.take(order).view(tasks.TASK), named, edges)
+
+
+def _arrays(job: Job, chip: Chip) -> NDArray[Any]:
+    pipes, routes = make_pipes(chip, 1)
+    hbm = pipes.view(np.recarray)[routes[0, HBM_ROUTE]]
+    near = (chip.spmem_latency_cycles,) * 2, (0, 0)
+
+    def describe(lookup: Lookup, role: int) -> tuple[Any, ...]:
+        is_stored = role == tasks.TABLE or (role == tasks.SPMEM and not job.updates)
+        fmt = format_of(lookup.table.dtype) if is_stored else F32
+        width = lookup.table.shape[1]
+        moved_bytes = -(-width // 8) * 8 * fmt.itemsize
+        moved_bytes += -moved_bytes % GRANULE_BYTES
+        if role == tasks.SPMEM:
+            return fmt.code, width, GRANULE_BYTES, moved_bytes, *near
+        if role == tasks.IDS:
+            width, moved_bytes = 0, BLOCK_IDS * (4 if lookup.weights is None else 8)
+        latencies = max(hbm.latency_cycles, 1), max(hbm.write_latency_cycles, 1)
+        costs_bytes = moved_bytes, round(moved_bytes * hbm.write_cost)
+        cycles = tuple(cycles_to_move(hbm, cost + hbm.run_bytes) for cost in costs_bytes)
+        return fmt.code, width, width * fmt.itemsize, moved_bytes, latencies, cycles
+
+    roles = range(len(tasks.ROLES))
+    described = [describe(lookup, role) for lookup in job.lookups for role in roles]
+    return np.array([(F32.code, 0, 0, 0, *near), *described], tasks.ARRAY)
+
+
+def _op_cycles(job: Job, chip: Chip, arrays: NDArray[Any]) -> Ints:
+    """[op, array]: the time of the SIMD unit. Only a copy can use bf16's doubled lanes."""
+    lanes = chip.sparse_lanes
+    cycles = np.tile(-(-arrays["width"] // lanes), (len(tasks.OPS), 1))
+    cycles[tasks.SCALE] *= _SCALE_PASSES
+    for table, lookup in enumerate(job.lookups):
+        row_bytes = lookup.table.shape[1] * lookup.table.dtype.itemsize
+        cycles[tasks.COPY, array_of(table, tasks.TABLE)] = -(-row_bytes // (4 * lanes))
+    passes = 1 if job.options.sharding == "replicated" else chip.sparse_sort_cycles
+    cycles[tasks.SORT] = -(-BLOCK_IDS // lanes) * passes
+    return cycles
