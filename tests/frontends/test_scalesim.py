@@ -109,6 +109,8 @@ def test_a_second_stride_counts_if_it_is_named(saved):
         (f"{CONVS}c, 8, 8, 3, 3, 1, 1, 1, 2", "line 4, column 9: 2 is one number too many"),
         ("Layer,M,N,K\ng,1,024,8,8", "line 2, column 5: 8 is one number too many"),
         ("Layer,M,N,K\ng,1e12,8,8", "line 2.*too large"),
+        ("Layer,M,N,K\ng,#REF!,8,8", "line 2.*'#REF!' is not a number"),
+        ("Layer,M,N,K\ng,8,8,8\nTotal,8,8,8", "line 3: this looks like a row of totals"),
         ("c,1,2,3,4,5", "line 1: this is neither"),
         (CONVS.replace("IFMAP Height", "Batch, IFMAP H8"), "line 1: column 4 is 'IFMAP Width'"),
     ],

@@ -25,6 +25,7 @@ MOST_SIZE = 2**31 - 1
 
 _FORMS = f"name, {', '.join(CONV)}; or name, {', '.join(GEMM)}"
 _MOST_LISTED = 8
+_COMMENT = re.compile(r"([\d.:]*)\s*#(?![A-Z/0#]{3,}[!?]?$)")  # but not a spreadsheet's #REF!
 
 
 class Topology(NamedTuple):
@@ -70,7 +71,7 @@ def read_topology(path: str | Path) -> Topology:
 
 def _without_comment(row: Row) -> Row:
     for at, cell in enumerate(row.cells[1:], 1):
-        if comment := re.match(r"([\d.:]*)\s*#", cell):
+        if comment := _COMMENT.match(cell):
             return replace(row, cells=[*row.cells[:at], comment[1]])
     return row
 
@@ -95,6 +96,8 @@ def _layer(row: Row, columns: Columns) -> Layer:
         return row.integer(at, default=default, least=1, most=MOST_SIZE, name=field)
 
     name = row.text(columns.positions.get(NAME, len(row.cells))) or f"line {row.line}"
+    if name.casefold() in ("total", "totals"):
+        raise row.error("this looks like a row of totals; remove it, or rename the layer")
     if columns.sizes is GEMM:
         m, n, k = map(size, GEMM)
         return Layer(name, row.line, "gemm", Slide(m, 1), Slide(1, 1), k, n)
