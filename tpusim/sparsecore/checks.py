@@ -13,7 +13,7 @@ from tpusim.numerics.formats import BF16, F32, format_of
 
 MOST_ROWS = 1 << 40
 MOST_WIDTH = 1 << 16
-MOST_IDS = 1 << 26  # in a job, and as many bags
+MOST_IDS = 1 << 24  # in a job, and as many bags
 
 Operand = NDArray[Any] | Shape
 
@@ -32,19 +32,21 @@ def checked_table(table: Any) -> Operand:
     return found
 
 
-def checked_ids(ids: Any, rows: int) -> NDArray[np.int64]:
+def checked_bags(ids: Any, offsets: Any, rows: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     found = _integers(ids, "ids")
+    edges = _checked_offsets(offsets, len(found))
     if found.size and not 0 <= int(found.min()) <= int(found.max()) < rows:
         bad = np.flatnonzero((found < 0) | (found >= rows))
         others = f" ({len(bad):,} ids are outside it)" if len(bad) > 1 else ""
+        bag = np.searchsorted(edges, bad[0], "right") - 1
         raise Error(
-            f"ids[{bad[0]}] is {found[bad[0]]}, and the table has {rows:,} rows; "
+            f"ids[{bad[0]}] is {found[bad[0]]}, in bag {bag}, and the table has {rows:,} rows; "
             f"keep ids in the range 0 to {rows - 1}{others}"
         )
-    return found.astype(np.int64)
+    return found.astype(np.int64), edges
 
 
-def checked_offsets(offsets: Any, ids: int) -> NDArray[np.int64]:
+def _checked_offsets(offsets: Any, ids: int) -> NDArray[np.int64]:
     found = _integers(offsets, "offsets")
     rule = "bag i is ids[offsets[i]:offsets[i + 1]]"
     if not found.size or found[0] != 0:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tpusim.errors import Error, suggest
+from tpusim.host import require_memory
 from tpusim.ir.types import Shape
 from tpusim.sparsecore import checks
 from tpusim.sparsecore.checks import MOST_IDS, Operand
@@ -32,8 +33,8 @@ class Lookup:
 
     def __post_init__(self) -> None:
         _keep(self, table=checks.checked_table(self.table))
-        _keep(self, ids=checks.checked_ids(self.ids, self.table.shape[0]))
-        _keep(self, offsets=checks.checked_offsets(self.offsets, len(self.ids)))
+        ids, offsets = checks.checked_bags(self.ids, self.offsets, self.table.shape[0])
+        _keep(self, ids=ids, offsets=offsets)
         _keep(self, combiner=checks.checked_word(self.combiner, "combiner", COMBINERS))
         if self.weights is not None:
             why = "one for each id"
@@ -101,6 +102,8 @@ class Update:
 
     def state(self) -> tuple[NDArray[Any], ...]:
         """Fresh copies of what the update changes: the table, and Adagrad's accumulator."""
+        copies = 1 + (self.optimizer == "adagrad")
+        require_memory(4 * copies * self.lookup.table.size, "the updated table")
         table = np.array(self.lookup.table)
         if self.optimizer == "sgd":
             return (table,)

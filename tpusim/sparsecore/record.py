@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from tpusim.chips import Chip
 from tpusim.sparsecore import tasks
+from tpusim.sparsecore.checks import checked_count
 from tpusim.sparsecore.job import LIMITS, Job
 from tpusim.sparsecore.sharding import Ints
 from tpusim.sparsecore.sharing import Taken
@@ -61,7 +62,7 @@ class Record:
 
     def intervals(self, most: int = 20_000) -> list[Interval]:
         """When each tile was at work. Phases merge to leave `most`, or one for each tile."""
-        groups = max(most // self.ids_per_tile.size, 1)
+        groups = max(checked_count(most, "most", 1) // self.ids_per_tile.size, 1)
         merged, found = max(-(-len(self._phases) // groups), 1), []
         for first in range(0, len(self._phases), merged):
             group = slice(first, first + merged)

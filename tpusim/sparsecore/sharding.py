@@ -66,10 +66,11 @@ def shard(job: Job, cores: int, tiles: int) -> Batch:
 
 def _owners(sharding: str, ids: Ints, heights: Ints, cores: int, tiles: int) -> Ints:
     if sharding == "block":
-        core, local = np.divmod(ids, -(-heights // cores))
+        core = ids // -(-heights // cores)
     else:
-        local, core = np.divmod(scrambled(ids) if sharding == "hash" else ids, cores)
-    owners: Ints = core * tiles + local % tiles
+        core = (scrambled(ids) if sharding == "hash" else ids) % cores
+    # How tiles share a core's rows is unpublished. A hash invents no hot spot of its own.
+    owners: Ints = core * tiles + scrambled(ids, salt=3) % tiles
     return owners
 
 
