@@ -1,0 +1,34 @@
+"""A logical mesh, laid out on a slice: it turns a collective over named axes into a task."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from tpusim.pod.ici.collectives import simulate
+from tpusim.pod.ici.mesh import factor_name, lay_mesh
+from tpusim.pod.ici.topology import Slice
+from tpusim.pod.timeline import Task
+
+
+class Fabric:
+    def __init__(self, slice_: Slice, mesh: Mapping[str, int]) -> None:
+        self.slice, self.mesh = slice_, dict(mesh)
+        self._factors = lay_mesh(slice_, mesh)
+
+    def chips(self, axes: Sequence[str]) -> int:
+        return math.prod(self.mesh[axis] for axis in axes)
+
+    def placement(self) -> dict[str, str]:
+        """The physical axes of each mesh axis, as `collective` takes them."""
+        return {
+            axis: ",".join(factor_name(self.slice, factor) for factor in factors)
+            for axis, factors in self._factors.items()
+            if factors
+        }
+
+    def task(self, op: str, nbytes: float, axes: Sequence[str]) -> Task:
+        """`nbytes` is the whole array of a group. A permute moves each shard one chip on."""
+        factors = [factor for axis in axes for factor in self._factors[axis]]
+        pairs = [(at, at + 1) for at in range(self.chips(axes) - 1)] if op == "permute" else None
+        done = simulate(op, nbytes, self.slice, factors, pairs)
+        track = "+".join(axis for axis in axes if self.mesh[axis] > 1)
+        return Task(op, f"links: {track}", done.seconds, loads=done.axis_loads)

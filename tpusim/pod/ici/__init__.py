@@ -1,0 +1,1 @@
+"""The interconnect: slices, their links, and collectives as transfers on them."""

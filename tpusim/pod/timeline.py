@@ -1,0 +1,90 @@
+"""Tasks in time: computing and communicating side by side, with the links shared."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+COMPUTE = "compute"  # the track of a chip's own programs
+
+
+class Task(NamedTuple):
+    """A track runs its tasks in order, each once those that it comes `after` have ended."""
+
+    name: str
+    track: str
+    seconds: float  # when it has the links to itself
+    after: tuple[int, ...] = ()  # the numbers of earlier tasks
+    loads: tuple[float, ...] = ()  # on the links of each physical axis, from 0 to 1
+
+
+class Span(NamedTuple):
+    name: str
+    track: str
+    start: float
+    end: float
+    group: str = "each chip"
+    kind: str = "compute"  # or communication, idle or step, as in `report.style.COLOURS`
+
+
+def play(tasks: Sequence[Task]) -> list[Span]:
+    """When each task runs. Those that together overload an axis slow down in proportion."""
+    followers: list[list[int]] = [[] for _ in tasks]
+    waits, last_on = [], dict[str, int]()
+    for number, task in enumerate(tasks):
+        earlier = {*task.after, last_on.get(task.track, -1)} - {-1}
+        for other in earlier:
+            followers[other].append(number)
+        waits.append(len(earlier))
+        last_on[task.track] = number
+
+    now, starts, ends = 0.0, [0.0] * len(tasks), [0.0] * len(tasks)
+    left = {number: tasks[number].seconds for number, count in enumerate(waits) if not count}
+    while left:
+        stretches = _stretches({n: tasks[n].loads for n in left if tasks[n].loads})
+        needs = {n: seconds * stretches.get(n, 1) for n, seconds in left.items()}
+        passed = min(needs.values())
+        now += passed
+        for number, needed in needs.items():
+            if needed > passed:
+                left[number] = (needed - passed) / stretches.get(number, 1)
+                continue
+            ends[number] = now
+            del left[number]
+            for follower in followers[number]:
+                waits[follower] -= 1
+                if not waits[follower]:
+                    starts[follower], left[follower] = now, tasks[follower].seconds
+    return [
+        Span(task.name, task.track, start, end, kind="communication" if task.loads else "compute")
+        for task, start, end in zip(tasks, starts, ends, strict=True)
+    ]
+
+
+def _stretches(loads: dict[int, tuple[float, ...]]) -> dict[int, float]:
+    if len(loads) < 2:
+        return {}
+    totals = [sum(axis) for axis in zip(*loads.values(), strict=True)]
+    return {
+        number: max([1, *(total for total, load in zip(totals, own, strict=True) if load)])
+        for number, own in loads.items()
+    }
+
+
+def length(spans: Iterable[Span]) -> float:
+    return max((span.end for span in spans), default=0.0)
+
+
+def busy_seconds(spans: Iterable[Span], kind: str) -> float:
+    return sum(span.end - span.start for span in spans if span.kind == kind)
+
+
+def by_track(spans: Iterable[Span]) -> dict[tuple[str, str], list[Span]]:
+    """By group and track. Groups keep their order, and each has its computing on top."""
+    groups: dict[str, dict[str, list[Span]]] = defaultdict(lambda: defaultdict(list))
+    for span in spans:
+        groups[span.group][span.track].append(span)
+    return {
+        (group, track): tracks[track]
+        for group, tracks in groups.items()
+        for track in sorted(tracks, key=lambda track: (track != COMPUTE, track))
+    }
