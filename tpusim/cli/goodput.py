@@ -35,11 +35,14 @@ def goodput(
 
 def _option(setting: Field[Any]) -> Parameter:
     kind, choices = setting.metadata["kind"], setting.metadata.get("choices")
-    option = Option(metavar="|".join(choices or [_METAVARS[kind]]), help=setting.metadata["help"])
-    annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
-    return Parameter(
-        setting.name, Parameter.KEYWORD_ONLY, default=setting.default, annotation=annotation
+    meaning, default = setting.metadata["help"], setting.default
+    if default:
+        meaning += f"  [default: {default:g}]" if kind is float else f"  [default: {default}]"
+    option = Option(
+        metavar="|".join(choices or [_METAVARS[kind]]), help=meaning, show_default=False
     )
+    annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
+    return Parameter(setting.name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 
 *_own, _ = signature(goodput).parameters.values()

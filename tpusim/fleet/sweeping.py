@@ -1,7 +1,8 @@
 """`sweep`: a fleet's simulation for each combination of settings, here or on many workers.
 
 A result needs only `to_dict()`. If it also has `_headline()`, a dict of a few figures by name,
-those are its columns in the table and the plot; otherwise the numbers of `to_dict()` are.
+those are its columns in the table and the plot; otherwise the numbers of `to_dict()` are. Columns
+named `low` and `high` bound the first one. A result's `notes` follow the table.
 """
 
 import inspect
@@ -9,7 +10,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from itertools import product
+from itertools import islice, product
 from typing import TYPE_CHECKING, Any
 
 from tpusim.analysis.tuning.space import listed
@@ -24,6 +25,8 @@ FORMAT = 1
 MOST_RUNS = 10_000
 
 _MOST_LINES_NAMED = 12
+_MOST_NOTES = 6
+_LOG_SPAN = 30  # values further apart than this ratio get a logarithmic axis
 
 
 @dataclass(frozen=True, repr=False)
@@ -56,18 +59,27 @@ class Sweep:
 
         x = _chosen("keyword", x, self.settings[0])
         y = _chosen("column", y, _figures(self.results[0]))
-        is_numeric = all(type(setting[x]) in (int, float) for setting in self.settings)
-        lines: dict[str, list[tuple[Any, Any]]] = {}
+        values = [setting[x] for setting in self.settings]
+        is_numeric = all(type(value) in (int, float) for value in values)
+        lines: dict[str, list[tuple[Any, dict[str, Any]]]] = {}
         for setting, result in self:
             rest = assignments({name: value for name, value in setting.items() if name != x})
             place = setting[x] if is_numeric else _literal(label(setting[x]))
-            lines.setdefault(rest, []).append((place, _figures(result).get(y)))
+            lines.setdefault(rest, []).append((place, _figures(result)))
 
         figure = _Figure(figsize=(7, 4), dpi=110, layout="constrained")
         axes = figure.subplots()
         for name, points in lines.items():
             points = sorted(points, key=lambda point: point[0]) if is_numeric else points
-            axes.plot(*zip(*points, strict=True), "o-" if is_numeric else "o", label=_literal(name))
+            places, rows = zip(*points, strict=True)
+            style = "o-" if is_numeric else "o"
+            (line,) = axes.plot(places, [row.get(y) for row in rows], style, label=_literal(name))
+            bounds = [(row.get("low"), row.get("high")) for row in rows]
+            if y == next(iter(rows[0])) and all(None not in pair for pair in bounds):
+                lows, highs = zip(*bounds, strict=True)
+                axes.vlines(places, lows, highs, color=line.get_color())
+        if is_numeric and 0 < _LOG_SPAN * min(values) < max(values):
+            axes.set_xscale("log")
         axes.set(xlabel=_literal(x), ylabel=_literal(y))
         axes.grid(alpha=0.3)
         if 1 < len(lines) <= _MOST_LINES_NAMED:
@@ -75,7 +87,8 @@ class Sweep:
         return figure
 
     def __repr__(self) -> str:
-        return self.table()
+        notes = dict.fromkeys(note for each in self.results for note in getattr(each, "notes", ()))
+        return "\n".join([self.table(), *islice(notes, _MOST_NOTES)])
 
 
 def sweep(

@@ -17,6 +17,7 @@ from tpusim.fleet.faults.scenario import Scenario
 # In the order in which they apply at one instant, so that a spell may have no length.
 FAULT, REPAIR, SLOWING, RECOVERY = range(4)
 MOST_SPELLS = 5_000_000  # in all the runs together
+MOST_HOSTS = 50_000_000  # likewise
 
 Floats = NDArray[np.float64]
 Event = tuple[float, int, int]  # seconds, kind, host
@@ -40,8 +41,10 @@ class Spells(NamedTuple):
         return float(np.max(self.start_seconds + np.nan_to_num(self.length_seconds, posinf=0)))
 
 
-def require_few_spells(scenario: Scenario, trace: Spells | None) -> None:
+def require_within_limits(scenario: Scenario, trace: Spells | None) -> None:
     s = scenario
+    if (hosts := max(s.all_hosts, s.trace_hosts or 0)) * s.runs > MOST_HOSTS:
+        raise Error(f"{hosts:,} hosts allow at most {MOST_HOSTS // hosts} runs; give fewer runs")
     rate = s.faults_per_host_day + s.faults_per_rack_day + s.stragglers_per_host_day
     replayed = len(trace.hosts) * _copies(s) if trace else 0
     if (count := (rate * s.all_hosts * s.days + replayed) * s.runs) > MOST_SPELLS:

@@ -20,7 +20,8 @@ _CAUSES = {
     "stragglers": ("held back by a slow host", "#c9a227"),
 }
 _GREEN = "#2e9e5b"
-_MOST_BARS = 120
+_BARS = 60
+_LEAST_DRAWN = 0.001  # of the best goodput, which spares the curve a long flat tail
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -63,7 +64,8 @@ class Goodput:
         kept = ("goodput", self.goodput, _GREEN, f"{self.goodput:.2%}")
         _bars(causes, "Where the time went", [kept, *rows])
 
-        curve.semilogx(*zip(*self.curve, strict=True), color=_GREEN, lw=2)
+        points = [(x, y) for x, y in self.curve if y >= _LEAST_DRAWN * self.best_goodput]
+        curve.semilogx(*zip(*points, strict=True), color=_GREEN, lw=2)
         curve.plot(self.interval_seconds, self.goodput, "o", color="black", clip_on=False)
         curve.set(xlabel="seconds of work between checkpoints", ylim=(0, 1))
         curve.minorticks_off()
@@ -71,23 +73,25 @@ class Goodput:
         _tidy(curve, f"Best interval: {_span(self.best_interval_seconds)}", "bottom", "left")
 
         days = self.settings["days"]
-        width = 1 + days // _MOST_BARS if days > 5 else 1 / 24
         struck = [seconds / DAY_SECONDS for seconds in self._first_interruption_seconds]
-        edges = [width * n for n in range(int(-(-days // width)) + 1)]
-        timeline.hist(struck, edges, color=_CAUSES["rework"][1])
+        timeline.hist(struck, _BARS, range=(0, days), color=_CAUSES["rework"][1])
+        timeline.locator_params("y", integer=True)
         timeline.set(xlabel="day of the first run", xlim=(0, days), ylim=(0, None))
-        _tidy(timeline, f"Interruptions in each {_span(width * DAY_SECONDS)}", "bottom", "left")
+        heading = f"Interruptions in each {_span(days * DAY_SECONDS / _BARS)}"
+        _tidy(timeline, heading, "bottom", "left")
         return figure
 
     def __repr__(self) -> str:
         runs, bounds = self.settings["runs"], self.confidence_interval
         best = f"the best is {_span(self.best_interval_seconds)}, for {self.best_goodput:.2%}"
         is_best = self.interval_seconds == self.best_interval_seconds
+        saves = f"after each {_span(self.interval_seconds)} of work"
+        if self.interval_seconds + self.settings["step"] > self.settings["days"] * DAY_SECONDS:
+            saves = "none"
         rows = {
             "95% interval": bounds and f"{bounds[0]:.2%} to {bounds[1]:.2%}, from {runs} runs",
             "steps": f"{_figure(self.steps_per_day)} a day, of {_figure(self.settings['step'])} s",
-            "checkpoints": f"after each {_span(self.interval_seconds)} of work; "
-            + ("that is the best" if is_best else best),
+            "checkpoints": f"{saves}; {'that is the best' if is_best else best}",
             "interruptions": f"{_figure(self.interruptions_per_day)} a day, "
             f"{_figure(self.interruptions_per_1000_chip_hours)} per 1,000 chip-hours",
             "with spares": self.settings["spare_chips"]

@@ -11,7 +11,7 @@ import numpy as np
 
 from tpusim.errors import Error
 from tpusim.fleet.faults.checkpoints import Stretches, margin, search
-from tpusim.fleet.faults.events import Floats, Spells, events_of, require_few_spells
+from tpusim.fleet.faults.events import Floats, Spells, events_of, require_within_limits
 from tpusim.fleet.faults.job import History, simulate
 from tpusim.fleet.faults.result import Goodput
 from tpusim.fleet.faults.scenario import DAY_SECONDS, Scenario
@@ -30,7 +30,7 @@ def goodput(step: Any = 1.0, **settings: Any) -> Goodput:
     scenario = Scenario.of({"step": step, **settings})
     trace = None if scenario.trace is None else read_trace(scenario.trace)
     scenario = _completed(scenario, trace)
-    require_few_spells(scenario, trace)
+    require_within_limits(scenario, trace)
     runs = range(scenario.runs)
     histories = [simulate(scenario, events_of(scenario, trace, run)) for run in runs]
     return _summary(scenario, trace, histories)
@@ -54,10 +54,16 @@ def _completed(s: Scenario, trace: Spells | None) -> Scenario:
             "trace_hosts to the number that it watched, with those that never failed"
         )
     if s.days is None:
-        s = replace(s, days=trace.last_seconds / DAY_SECONDS if trace else _DEFAULT_DAYS)
+        s = replace(s, days=_days_to(trace.last_seconds) if trace else _DEFAULT_DAYS)
     if s.step > s.seconds:
         raise Error(f"a step of {s.step:g} s does not fit in {s.days:g} days; give more days")
     return s
+
+
+def _days_to(seconds: float) -> float:
+    """Rounded up, so that a fault at the very end still falls in the run."""
+    days = seconds / DAY_SECONDS
+    return days if days * DAY_SECONDS >= seconds else math.nextafter(days, math.inf)
 
 
 def _summary(s: Scenario, trace: Spells | None, histories: list[History]) -> Goodput:
@@ -109,6 +115,7 @@ def _notes(s: Scenario, trace: Spells | None, rollbacks: int) -> list[str]:
         "repair_seconds": s.spare_chips is None and "spare_chips",
         "storage_bytes_per_second": not s.checkpoint_bytes and "checkpoint_bytes",
         "memory_bytes_per_second": not s.checkpoint_bytes and "checkpoint_bytes",
+        "replicas": s.groups == 1 and s.spare_chips is None and "recovery by replica",
         "offender_factor": not s.offender_share and "offender_share",
         "hosts_per_rack": not s.faults_per_rack_day and "faults_per_rack_day",
         "straggler_slowdown": not s.stragglers_per_host_day and "stragglers_per_host_day",
@@ -122,11 +129,13 @@ def _notes(s: Scenario, trace: Spells | None, rollbacks: int) -> list[str]:
     ]
     if rollbacks < _FEW_ROLLBACKS:
         notes.append(
-            f"Faults that sent the job back to a checkpoint: {rollbacks} in all. That is too few "
-            "to fix the best interval."
+            f"The job went back to a checkpoint under {_FEW_ROLLBACKS} times in all the runs, too "
+            "seldom to fix the best interval."
         )
     if trace and trace.last_seconds < 0.9 * s.seconds:
         notes.append(f"The trace covers only {trace.last_seconds / s.seconds:.0%} of a run.")
+    if trace and (endless := np.isnan(trace.length_seconds).sum()):
+        notes.append(f"The trace gives no end for {endless:,} faults: see repair_seconds.")
     if trace and s.trace_hosts is None:
         notes.append(f"The trace is taken to have watched {s.all_hosts:,} hosts: see trace_hosts.")
     return notes

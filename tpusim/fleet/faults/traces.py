@@ -1,22 +1,26 @@
-"""Reads a trace of faults: a table, a JSON list, or tuples. docs/goodput.md gives the columns."""
+"""Reads a trace of faults: a table, JSON, or a Python list. docs/goodput.md gives the columns."""
 
 import json
 import math
 import os
 import re
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tpusim.errors import Error
+from tpusim.fleet.faults.dates import date_seconds, is_day_first
 from tpusim.fleet.faults.events import Spells
 from tpusim.fleet.faults.scenario import DAY_SECONDS, MOST_DAYS
 from tpusim.frontends.numerals import is_number
 from tpusim.frontends.tables import Row, read_table, read_text
+
+MOST_ROWS = 500_000
+MOST_TABLE_BYTES = 12 << 20
 
 _UNITS = {
     "seconds": (1, ("s", "sec", "secs", "second")),
@@ -46,6 +50,8 @@ _SCALES = {
 }
 _SCALES["start"]["event_time"] = DAY_SECONDS
 _STARTS, _ENDS = ("fault_start", "start", "down"), ("fault_end", "end", "up")
+_TOTALS = ("total", "totals", "grand total", "sum", "average", "mean")
+_DATED = re.compile(r"\d[-/]\d+[-/]\d|\d:\d\d")
 _MOST_SECONDS = MOST_DAYS * DAY_SECONDS
 
 
@@ -59,7 +65,7 @@ _IS_END = {_plain(word): word in _ENDS for word in (*_STARTS, *_ENDS)}
 
 @dataclass
 class _Entry:
-    """A JSON object or a tuple, read as a table's row is."""
+    """An object or a tuple, read as a table's row is."""
 
     where: str
     values: dict[str, Any]
@@ -89,7 +95,10 @@ class _Fault(NamedTuple):
 
 def read_trace(source: Any) -> Spells:
     """The faults in order, on hosts numbered from 0."""
-    faults = list(_faults(_rows(source)))
+    rows = list(islice(_rows(source), MOST_ROWS + 1))
+    if len(rows) > MOST_ROWS:
+        raise rows[-1].error(f"a trace may have {MOST_ROWS:,} rows; replay a part of it")
+    faults = list(_faults(rows))
     if not faults:
         name = source if isinstance(source, str | os.PathLike) else "the trace"
         raise Error(f"{name} holds no faults; give at least one")
@@ -112,16 +121,32 @@ def _rows(source: Any) -> Iterable[Row | _Entry]:
         text = read_text(path)
         if re.match(r'\s*(\[\s*[\[{\]]|\{\s*")', text) or path.lower().endswith(".json"):
             return _objects(path, text)
-        return read_table(path, _HOST, _COLUMNS).rows
-    if not isinstance(source, Iterable):
-        raise Error(f"trace is {source!r}; give a file, or (host, start_seconds, end_seconds)s")
-    return (_tuple(f"trace[{number}]", fault) for number, fault in enumerate(source))
+        return read_table(path, _HOST, _COLUMNS, most_bytes=MOST_TABLE_BYTES).rows
+    if not isinstance(source, Iterable) or isinstance(source, bytes | Mapping):
+        raise Error(f"trace is {source!r:.60}; give a file, or a list of faults")
+    return (_listed(f"trace[{number}]", fault) for number, fault in enumerate(source))
 
 
-def _tuple(where: str, fault: Any) -> _Entry:
-    if not isinstance(fault, tuple | list | np.ndarray) or len(fault) not in (2, 3):
+def _listed(where: str, fault: Any) -> _Entry:
+    if isinstance(fault, Mapping):
+        return _keyed(where, fault)
+    if isinstance(fault, np.ndarray | np.void):
+        fault = fault.tolist()
+    if not isinstance(fault, tuple | list) or len(fault) not in (2, 3):
         raise Error(f"{where} is {fault!r:.60}; give (host, start_seconds, end_seconds)")
     return _Entry(where, dict(zip(("host", "start_seconds", "end_seconds"), fault, strict=False)))
+
+
+def _keyed(where: str, found: Any) -> _Entry:
+    entry = _Entry(where, {})
+    if not isinstance(found, Mapping):
+        raise entry.error("this is no object; give a list of objects, one for each event")
+    for key, value in found.items():
+        if name := _NAMES.get(_plain(str(key))):
+            if name in entry.values:
+                raise entry.error(f"two keys give {name}; keep one")
+            entry.values[name] = value
+    return entry
 
 
 def _objects(path: str, text: str) -> Iterator[_Entry]:
@@ -140,25 +165,20 @@ def _objects(path: str, text: str) -> Iterator[_Entry]:
         except (ValueError, RecursionError) as error:
             where = f"{path}, line {getattr(error, 'lineno', line)}"
             raise Error(f"{where}: it is not JSON ({getattr(error, 'msg', 'too large')})") from None
-        entry = _Entry(f"{path}, line {line}", {})
-        if not isinstance(found, dict):
-            raise entry.error("this is no object; give a list of objects, one for each event")
-        for key, value in found.items():
-            if name := _NAMES.get(_plain(key)):
-                if name in entry.values:
-                    raise entry.error(f"two keys give {name}; keep one")
-                entry.values[name] = value
-        yield entry
+        yield _keyed(f"{path}, line {line}", found)
     if is_list:
         raise Error(f"{path}, line {line}: the list does not end; is the file cut short?")
 
 
-def _faults(rows: Iterable[Row | _Entry]) -> Iterator[_Fault]:
+def _faults(rows: list[Row | _Entry]) -> Iterator[_Fault]:
+    day_first = is_day_first(row.text(x) for row in rows for x in ("start", "end", "event_time"))
     events = []
     for row in rows:
         if not (host := row.text("host").casefold()):
             raise row.error("it names no host; give one, as host or node_id")
-        start, end, duration = (_seconds(row, time) for time in _TIMES)
+        if host.rstrip(":") in _TOTALS:
+            raise row.error("this looks like a row of totals, not a fault; drop it")
+        start, end, duration = (_seconds(row, time, day_first) for time in _TIMES)
         if start is None:
             raise row.error("it has no start; give one, such as start_hours or event_time")
         if end is None and duration is not None:
@@ -188,24 +208,21 @@ def _paired(events: list[tuple[float, bool, str, Row | _Entry]]) -> Iterator[_Fa
         yield from faults
 
 
-def _seconds(row: Row | _Entry, time: str) -> float | None:
+def _seconds(row: Row | _Entry, time: str, day_first: bool | None) -> float | None:
     if not (columns := [column for column in _SCALES[time] if row.text(column)]):
         return None
     column, text = columns[0], row.text(columns[0])
     scale = _SCALES[time][column]
     if len(columns) > 1:
         raise row.error(f"it gives its {time} twice, as {' and '.join(columns)}; keep one")
-    if time != "duration" and re.match(r"\d{4}[-/]\d\d[-/]\d\d", text):
+    if time != "duration" and (scale is None or _DATED.search(text)) and not is_number(text):
         try:
-            date = datetime.fromisoformat(text.replace("/", "-").removesuffix(" UTC"))
-            return (date if date.tzinfo else date.replace(tzinfo=UTC)).timestamp()
-        except ValueError:
-            scale = None
+            return date_seconds(text, day_first)
+        except Error as error:
+            raise row.error(str(error), column) from None
     if scale is None:
-        if is_number(text) or time == "duration":
-            fix = f"give a number, and put the unit in the column's name, such as {time}_hours"
-            raise row.error(f"the unit of {text[:40]!r} is not known; {fix}", column)
-        raise row.error(f"{text[:40]!r} is no clear date; write 2025-01-31 14:05:00", column)
+        fix = f"give a number, and put the unit in the column's name, such as {time}_hours"
+        raise row.error(f"the unit of {text[:40]!r} is not known; {fix}", column)
     if not 0 <= (seconds := row.number(column) * scale) < math.inf:
         raise row.error(f"{text[:40]} is out of range; give a time, 0 or more", column)
     return seconds
