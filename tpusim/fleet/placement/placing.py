@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import islice
 from numbers import Integral
 from pathlib import Path
@@ -46,8 +47,8 @@ def place(
     load_rng, policy_rng = np.random.default_rng(seed).spawn(2)
     if is_made_up := nodes is None and jobs is None:
         nodes, jobs = io_heavy(load_rng)
-    machines = _gathered(nodes, Node, read_nodes, MOST_NODES)
-    load = _gathered(jobs, Job, lambda path: read_jobs(path, timed=fill is None), MOST_JOBS)
+    machines, notes = _gathered(nodes, Node, read_nodes, MOST_NODES)
+    load, more_notes = _gathered(jobs, Job, partial(read_jobs, timed=fill is None), MOST_JOBS)
     if not (accelerators := sum(node.accelerators for node in machines)):
         raise Error("no node has accelerators; give the nodes first, and then the jobs")
 
@@ -62,6 +63,11 @@ def place(
 
     reserve_io = bool(name == "ragp_io" if reserve_io is None else reserve_io)
     cluster = Cluster(machines, load, reserve_io)
+    if not any(map(cluster.could_fit, range(len(cluster.asked)))):
+        raise Error(
+            "no job fits any node, even an empty one; check their units and models, "
+            "and give the nodes first"
+        )
     scheduler = Scheduler(cluster, policy if callable(policy) else name, policy_rng)
     log = run_filling(scheduler) if arrivals is None else TimedRun(scheduler, arrivals).run()
     settings = {
@@ -73,7 +79,7 @@ def place(
         "dollars_per_hour": float(dollars_per_hour),
         "seed": int(seed),
     }
-    return summarise(settings, cluster, log, arrivals)
+    return summarise(settings, cluster, log, arrivals, notes + more_notes)
 
 
 def _check_settings(fill: Any, speedup: Any, reserve_io: Any, price: Any, seed: Any) -> None:
@@ -87,17 +93,17 @@ def _check_settings(fill: Any, speedup: Any, reserve_io: Any, price: Any, seed: 
 
 
 def _gathered(
-    given: Any, kind: type[Item], read: Callable[[Path], list[Item]], most: int
-) -> list[Item]:
+    given: Any, kind: type[Item], read: Callable[[Path], tuple[list[Item], list[str]]], most: int
+) -> tuple[list[Item], list[str]]:
     noun = f"{kind.__name__.lower()}s"
     if isinstance(given, str | os.PathLike):
-        given = read(Path(given))
+        return read(Path(given))
     items = list(islice(given, most + 1)) if isinstance(given, Iterable) else []
     if not items or not all(isinstance(item, kind) for item in items):
         raise Error(f"give the {noun} as a file, or as a list of tpusim.fleet.{kind.__name__}")
     if len(items) > most:
         raise Error(f"there are more than {most:,} {noun}; give fewer")
-    return items
+    return items, []
 
 
 def _have_durations(jobs: list[Job]) -> bool:

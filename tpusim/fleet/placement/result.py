@@ -41,10 +41,11 @@ class Placement:
     oversized_jobs: int  # those of the unplaced that no node could take, even when empty
     allocation: float  # the share of the accelerators that jobs hold
     allocation_by_resource: dict[str, float]  # I/O that is promised twice can pass 1
-    stranded_accelerators: dict[str, float]  # idle while a job waits for some, by cause
+    stranded_accelerators: dict[str, float]  # idle, and wanted by waiting jobs; by cause
     stalled_accelerators: float  # held, but waiting for I/O
     waste_dollars_per_year: float  # of the stranded and the stalled
     timeline: dict[str, list[float]]
+    notes: list[str]  # what the files hold that was ignored
     assignments: list[Assignment]
     # Only where jobs leave:
     makespan_seconds: float | None = None
@@ -70,7 +71,11 @@ class Placement:
 
 
 def summarise(
-    settings: dict[str, Any], cluster: Cluster, log: Log, arrivals: list[float] | None
+    settings: dict[str, Any],
+    cluster: Cluster,
+    log: Log,
+    arrivals: list[float] | None,
+    notes: list[str],
 ) -> Placement:
     placed, kinds = log.nodes >= 0, np.array(cluster.kind_of)
     held, stalled = np.ones(placed.sum()), 0.0  # the share of the run for which each job is there
@@ -109,6 +114,7 @@ def summarise(
         stalled_accelerators=stalled,
         waste_dollars_per_year=dollars_per_hour * HOURS_PER_YEAR,
         timeline=_timeline(log, "seconds" if times else "accelerators_asked"),
+        notes=notes,
         assignments=_assignments(cluster, log),
         **times,
     )

@@ -10,7 +10,7 @@ import numpy as np
 from tpusim.fleet.placement.cluster import SLACK, Floats, Indices
 from tpusim.fleet.placement.policies import Scheduler
 from tpusim.fleet.placement.resources import IO
-from tpusim.fleet.placement.stranding import CAUSES, stranded_by_cause
+from tpusim.fleet.placement.stranding import CAUSES, shares_of_blame, stranded_total
 
 # The causes of stranding are looked into whenever its total has grown by this share.
 _BLAME_STEP = 0.01
@@ -36,7 +36,7 @@ def run_filling(scheduler: Scheduler) -> Log:
     """Offer each job once. The accelerators asked for so far stand in for time."""
     cluster = scheduler.cluster
     log, waiting = _blank_log(len(cluster.jobs)), np.zeros(len(cluster.asked), np.intp)
-    asked, allocated, refused, is_wanted = 0.0, 0.0, 0, False
+    asked, allocated, wanted, stranded, refused = 0.0, 0.0, 0.0, 0.0, 0
     for number, job in enumerate(cluster.jobs):
         asked += job.accelerators
         if seat := scheduler.start(number):
@@ -46,12 +46,11 @@ def run_filling(scheduler: Scheduler) -> Log:
             refused += 1
             if cluster.could_fit(kind := cluster.kind_of[number]):
                 waiting[kind] += 1
-                is_wanted |= bool(job.accelerators)
-        log.states.append(
-            (asked, allocated, is_wanted * (cluster.accelerators - allocated), refused)
-        )
-    if is_wanted:
-        log.stranded = stranded_by_cause(cluster, waiting)
+                wanted += job.accelerators
+        stranded = stranded_total(cluster, allocated, wanted)
+        log.states.append((asked, allocated, stranded, refused))
+    if stranded:
+        log.stranded = stranded * shares_of_blame(cluster, waiting)
     return log
 
 
@@ -63,7 +62,7 @@ class _Running:
 
 
 class TimedRun:
-    """Jobs are in order of arrival. The oldest that fits starts, so a small one may pass a large."""
+    """Jobs come in order. The oldest that fits starts, so a small one may pass a large one."""
 
     def __init__(self, scheduler: Scheduler, arrival_seconds: list[float]) -> None:
         self._scheduler, self._cluster = scheduler, scheduler.cluster
@@ -78,8 +77,9 @@ class TimedRun:
         self._queues: dict[int, deque[int]] = {}  # by kind
         self._waiting = np.zeros(len(self._cluster.asked), np.intp)
         self._oldest = np.zeros(len(self._cluster.asked), np.intp)
-        self._queued = self._wanting = 0  # all waiting jobs, and those that want accelerators
-        self._allocated = self._unblamed = self._blamed = 0.0
+        self._queued = 0
+        self._allocated = self._wanted = 0.0  # accelerators, of running and of waiting jobs
+        self._blamed = self._unblamed = 0.0  # stranded accelerator-seconds
         self._blame = np.zeros(len(CAUSES))
 
     def run(self) -> Log:
@@ -112,17 +112,15 @@ class TimedRun:
         return math.inf
 
     def _stranded(self) -> float:
-        return max(self._cluster.accelerators - self._allocated, 0) if self._wanting else 0
+        return stranded_total(self._cluster, self._allocated, self._wanted)
 
     def _advance(self, seconds: float) -> None:
         self._unblamed += (added := self._stranded() * (seconds - self._now))
         self._now = seconds
         if added and self._unblamed > _BLAME_STEP * self._blamed:
-            causes = stranded_by_cause(self._cluster, self._waiting)
-            if causes.any():
-                self._blame = causes / causes.sum()
-                self._log.stranded += self._unblamed * self._blame
-                self._blamed, self._unblamed = self._blamed + self._unblamed, 0
+            self._blame = shares_of_blame(self._cluster, self._waiting)
+            self._log.stranded += self._unblamed * self._blame
+            self._blamed, self._unblamed = self._blamed + self._unblamed, 0
 
     def _arrive(self, job: int) -> None:
         kind = self._cluster.kind_of[job]
@@ -133,7 +131,7 @@ class TimedRun:
     def _count(self, kind: int, change: int) -> None:
         self._waiting[kind] += change
         self._queued += change
-        self._wanting += change * bool(self._cluster.asked[kind])
+        self._wanted += change * float(self._cluster.asked[kind])
         if self._waiting[kind]:
             self._oldest[kind] = self._queues[kind][0]
 
@@ -188,7 +186,7 @@ class TimedRun:
 
 
 def _fair_speeds(demands: list[float], capacity: float) -> list[float]:
-    """The share of its demand that each gets: the modest get all, and the rest split what is left."""
+    """The share of its demand that each gets: the modest get all, and the others split the rest."""
     for served, demand in enumerate(sorted(demands)):
         level = capacity / (len(demands) - served)
         if demand > level * (1 + SLACK):

@@ -11,10 +11,17 @@ _MODEL, _POLICY = CAUSES.index("model"), CAUSES.index("policy")
 _MOST_KINDS = (
     128  # a longer queue is stood for by this many kinds, from the smallest to the largest
 )
+_LEAST_STRANDED = 1e-6  # below this is the rounding of sums of shares
 
 
-def stranded_by_cause(cluster: Cluster, waiting: Indices) -> Floats:
-    """The idle accelerators, split over `CAUSES`. `waiting` counts the jobs of each kind.
+def stranded_total(cluster: Cluster, allocated: float, wanted: float) -> float:
+    """The idle accelerators, up to what waiting jobs want: no placement could use the others."""
+    stranded = min(cluster.accelerators - allocated, wanted)
+    return stranded if stranded > _LEAST_STRANDED else 0.0
+
+
+def shares_of_blame(cluster: Cluster, waiting: Indices) -> Floats:
+    """How the idle accelerators split over `CAUSES`. `waiting` counts the jobs of each kind.
 
     Each waiting job that a node has accelerators for blames what the node lacks most.
     """
@@ -40,4 +47,5 @@ def stranded_by_cause(cluster: Cluster, waiting: Indices) -> Floats:
     votes = waiting[kinds] / np.bincount(nodes, waiting[kinds], len(idle))[nodes]
     stranded = np.bincount(causes, votes * usable[nodes], len(CAUSES)).astype(float)
     stranded[ACCELERATORS] = (idle - usable).sum()
-    return np.where(stranded > SLACK * len(idle), stranded, 0)
+    shares = stranded / stranded.sum()
+    return np.where(shares > SLACK, shares, 0)

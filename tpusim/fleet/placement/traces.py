@@ -18,13 +18,22 @@ _RATES = {"bandwidth": 1, "gbps": 1e9 / 8, "mbps": 1e6 / 8} | {
     f"{unit}_{per}": size for unit, size in _BYTES.items() for per in ("per_s", "s", "per_second")
 }
 _SECONDS = {"": 1, "time": 1, "s": 1, "seconds": 1, "minutes": 60, "hours": 3600}
+_ACCELERATORS = tuple(
+    f"{prefix}{word}{plural}"
+    for prefix in ("", "num_")
+    for word in ("accelerator", "gpu", "tpu", "chip")
+    for plural in ("s", "")
+)
+# Letter case counts only where it tells bytes from bits.
+_CASED_UNITS = {r"[GM]Bps": 8, r"[GM]b/s": 1 / 8}
+_MOST_LISTED = 8
 
 # A column's name is one of a quantity's words and then one of its units.
 _Quantities = dict[str, tuple[tuple[str, ...], dict[str, Any]]]
 _AMOUNTS: _Quantities = {
-    "cpu_cores": (("cpu", "cpus", "num_cpu"), _CORES),
+    "cpu_cores": (("cpu", "cpus", "num_cpu", "num_cpus", "cores", "vcpu", "vcpus"), _CORES),
     "ram_bytes": (("ram", "memory", "mem"), _BYTES),
-    "accelerators": (("accelerators", "accelerator", "gpu", "gpus", "num_gpu", "chips"), {"": 1}),
+    "accelerators": (_ACCELERATORS, {"": 1, "count": 1}),
     "hbm_bytes": (("hbm", "gpu_memory"), _BYTES),
     "network_bandwidth": (("network", "net"), _RATES),
     "storage_bandwidth": (("storage", "disk"), _RATES),
@@ -38,20 +47,26 @@ _TIMES: _Quantities = {
 }
 
 
-def read_nodes(path: Path) -> list[Node]:
-    sheet = _Sheet(path, _AMOUNTS, {"name": ("sn", "node"), "model": ("gpu_model",)})
+def read_nodes(path: Path) -> tuple[list[Node], list[str]]:
+    """The nodes, and notes on what was passed over."""
+    sheet = _Sheet(path, _AMOUNTS, {"name": ("sn", "node"), "model": ("gpu_model", "gpu_type")})
+    for spelled in sheet.unused:
+        if re.match(r"duration|runtime|deletion|gpu.?milli", spelled, re.IGNORECASE):
+            raise Error(f"{path} has {spelled!r}, a column of jobs; give the file of nodes first")
 
     def fields(row: Row) -> dict[str, Any]:
         return sheet.amounts(row) | {"model": row.text("model")}
 
-    return sheet.items(Node, fields, MOST_NODES)
+    return sheet.items(Node, fields, MOST_NODES), sheet.notes()
 
 
-def read_jobs(path: Path, timed: bool) -> list[Job]:
-    """Unless `timed`, the jobs' times are not read."""
-    others = {"name": ("job",), "models": ("model", "gpu_spec"), "gpu_milli": ()}
+def read_jobs(path: Path, timed: bool) -> tuple[list[Job], list[str]]:
+    """The jobs, and notes on what was passed over. Unless `timed`, their times are not read."""
+    others = {"name": ("job",), "models": ("model", "gpu_spec", "gpu_type"), "gpu_milli": ()}
     sheet = _Sheet(path, _AMOUNTS | _TIMES, others)
-    timed = timed and (sheet.has("duration") or sheet.has("end"))
+    ends = sheet.has("duration") or sheet.has("end")
+    if timed and not ends and (sheet.has("arrival") or sheet.has("start")):
+        raise Error(f"{path} says when jobs come, but not when they leave; add duration_seconds")
 
     def fields(row: Row) -> dict[str, Any]:
         given = sheet.amounts(row)
@@ -62,9 +77,9 @@ def read_jobs(path: Path, timed: bool) -> list[Job]:
                 raise row.error("a job can share only one accelerator; give 1000", "gpu_milli")
             given["accelerators"] = count * milli / 1000
         given["models"] = tuple(model.strip() for model in row.text("models").split("|"))
-        return given | _times(sheet, row) if timed else given
+        return given | _times(sheet, row) if timed and ends else given
 
-    return sheet.items(Job, fields, MOST_JOBS)
+    return sheet.items(Job, fields, MOST_JOBS), sheet.notes()
 
 
 def _times(sheet: "_Sheet", row: Row) -> dict[str, Any]:
@@ -95,14 +110,21 @@ class _Sheet:
                 if quantity in self._found:
                     first = self._table.columns[self._found[quantity][0]]
                     raise Error(f"{path}: {first!r} and {spelled!r} both give {quantity}; keep one")
-                self._found[quantity] = column, size
-        for spelled in self._table.unused:
+                cased = (by for unit, by in _CASED_UNITS.items() if re.search(unit, spelled))
+                self._found[quantity] = column, size * next(cased, 1)
+        self.unused = self._table.unused
+        for spelled in self.unused:
             self._refuse_near_miss(spelled, quantities)
         if not self._found.keys() & _AMOUNTS.keys() and "gpu_milli" not in self._table.columns:
             raise Error(f"{path} has no column for a resource; add some of {', '.join(_AMOUNTS)}")
 
     def has(self, quantity: str) -> bool:
         return quantity in self._found
+
+    def notes(self) -> list[str]:
+        names = ", ".join(repr(name[:40]) for name in self.unused[:_MOST_LISTED])
+        more = " and more" * (len(self.unused) > _MOST_LISTED)
+        return [f"Columns of {self._path.name!r} ignored: {names}{more}."] if names else []
 
     def value(self, row: Row, quantity: str, default: float | None = None) -> float:
         """`default` stands for an empty cell. Without the column, the value is that or 0."""
@@ -123,6 +145,8 @@ class _Sheet:
         if len(self._table.rows) > most:
             raise Error(f"{self._path} lists more than {most:,} {noun}; give fewer")
         for row in self._table.rows:
+            if {row.text("name").casefold(), row.text(0).casefold()} & {"total", "totals"}:
+                raise row.error("this looks like a row of totals; remove it, or rename it")
             given, count = fields(row), row.integer("count", default=1, least=0)
             if len(items) + count > most:
                 raise row.error(f"that makes more than {most:,} {noun}; give fewer")
@@ -130,6 +154,8 @@ class _Sheet:
                 items += [make(**given)] * count
             except Error as error:
                 raise row.error(str(error)) from None
+        if not items:
+            raise Error(f"{self._path} has no {noun}, since every count is 0; raise one")
         return items
 
     def _refuse_near_miss(self, spelled: str, quantities: _Quantities) -> None:

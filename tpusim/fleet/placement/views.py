@@ -11,6 +11,8 @@ if TYPE_CHECKING:
 
 Record = dict[str, Any]
 
+_LIGHT_LOAD = 0.1
+_LEAST_SHOWN = 0.05  # accelerators: a cause that would print as 0.0 is left to the JSON
 _UNITS = (("days", 2 * 86400, 86400), ("h", 2 * 3600, 3600), ("min", 120, 60), ("s", 0, 1))
 _LABELS = {
     "cpu": "CPU",
@@ -53,7 +55,10 @@ def text(run: Record) -> str:
 
     width = max(len(name) for name, _ in rows)
     when = "At the end, as no job leaves:" if span is None else f"Means over {_time(span)}:"
-    return "\n".join([_title(run), when, *(f"  {name:{width}}  {value}" for name, value in rows)])
+    lines = [_title(run), when, *(f"  {name:{width}}  {value}" for name, value in rows)]
+    if run["allocation"] < _LIGHT_LOAD and not run["unplaced_jobs"]:
+        lines += ["The load is too light to tell policies apart. To fill the nodes, try fill 1.3."]
+    return "\n".join(lines + run["notes"])
 
 
 def headline(run: Record) -> dict[str, float]:
@@ -83,8 +88,10 @@ def figure(run: Record) -> "Figure":
     parts = {"allocated": COLOURS["compute"], "stranded": COLOURS["idle"]}
     shares = [np.array(line[name]) * percent for name in parts]
     axes["U"].stackplot(x, *shares, labels=list(parts), colors=list(parts.values()), alpha=0.85)
-    axes["U"].set(ylabel="Accelerators (%)", ylim=(0, 100))
-    axes["U"].legend(loc="lower center", ncols=2)
+    axes["U"].set(
+        ylabel="Accelerators (%)", ylim=(0, 100 if run["allocation"] >= _LIGHT_LOAD else None)
+    )
+    axes["U"].legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2, frameon=False)
     axes["U"].margins(x=0)
     axes["Q"].sharex(axes["U"])
     axes["Q"].fill_between(x, line["waiting_jobs"], color=COLOURS["step"])
@@ -95,8 +102,11 @@ def figure(run: Record) -> "Figure":
 
     waste = [(cause, amount, COLOURS["idle"]) for cause, amount in _causes(run)]
     waste += [("stalled on I/O", run["stalled_accelerators"], COLOURS["communication"])]
-    title = f"Accelerators wasted: {run['waste_dollars_per_year']:,.0f} dollars a year"
-    _bars(axes["W"], title, [(*row, f"{row[1]:,.1f}") for row in waste])
+    _bars(axes["W"], "Accelerators wasted", [(*row, f"{row[1]:,.1f}") for row in waste])
+    axes["W"].set_xlabel(f"${run['waste_dollars_per_year']:,.0f} a year", parse_math=False)
+    if not any(amount for _, amount, _ in waste):
+        axes["W"].set_yticks([])
+        axes["W"].text(0.5, 0.5, "none", ha="center", transform=axes["W"].transAxes)
     return whole
 
 
@@ -114,7 +124,7 @@ def _causes(run: Record) -> list[tuple[str, float]]:
     return [
         (words.get(cause) or f"for {_LABELS.get(cause, cause)}", amount)
         for cause, amount in ranked
-        if amount
+        if amount >= _LEAST_SHOWN
     ]
 
 
