@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tpusim.errors import Error
 from tpusim.ir.citing import user_source
@@ -27,7 +28,7 @@ class Builder:
 
     def __init__(self, region: Region, enclosing: Builder | None, in_kernel: bool) -> None:
         self.region, self.in_kernel = region, in_kernel
-        self.known: dict[Any, tuple[Value, ...]] = dict(enclosing.known) if enclosing else {}
+        self.known: dict[Any, tuple[Value, ...]] = enclosing.known if enclosing else {}
         # Set while compiling: ops then keep this line, and do not look for the caller's.
         self.pinned: list[Source | None] = list(enclosing.pinned) if enclosing else []
 
@@ -78,11 +79,14 @@ def recording(
     """Trace into a new region. A `nested` one may use the values of the region around it."""
     region = Region(tuple(Value(kind) for kind in parameter_types))
     in_kernel = active().in_kernel if nested else in_kernel
-    token = _active.set(Builder(region, active() if nested else None, in_kernel))
+    builder = Builder(region, active() if nested else None, in_kernel)
+    token, known_outside = _active.set(builder), len(builder.known)
     try:
         yield region
     finally:
         _active.reset(token)
+        for _ in range(len(builder.known) - known_outside if nested else 0):
+            builder.known.popitem()
 
 
 @contextmanager
@@ -108,6 +112,11 @@ def constant(number: Any, fmt: Format = INT32) -> Value:
         with np.errstate(over="ignore"):
             word = int(np.float32(number).view(np.int32)) if number == number else NAN_WORD
     return active().constant(fmt, word)
+
+
+def literal(array: NDArray[Any]) -> Value:
+    """An array in HBM that is part of the program."""
+    return emit("literal", type=Shape(array.shape, array.dtype), array=array)
 
 
 def _loads_a_fixed_scalar(op: Op) -> bool:
@@ -150,7 +159,7 @@ def inline(
     """Trace `region` again, here, on `arguments`.
 
     `rewrite` sees each new op but a constant before it is added. It may edit the op, or trace
-    others in its place and return their results.
+    others in its place and return their results. It does not see inside a fusion.
     """
     values = {} if values is None else values
     values.update(zip(region.parameters, arguments, strict=True))
@@ -158,6 +167,11 @@ def inline(
     def retraced(inner: Region) -> Region:
         with recording([value.type for value in inner.parameters], nested=True) as copy:
             copy.results = inline(inner, copy.parameters, rewrite, values)
+        return copy
+
+    def closed(inner: Region) -> Region:
+        with recording([value.type for value in inner.parameters], in_kernel=False) as copy:
+            copy.results = inline(inner, copy.parameters)
         return copy
 
     builder = active()
@@ -168,7 +182,9 @@ def inline(
                 (old,) = op.results
                 values[old] = builder.constant(old.type.format, op.attributes["word"])
                 continue
-            regions = tuple(map(retraced, op.regions)) if op.regions else ()
+            regions = op.regions
+            if regions:
+                regions = tuple(map(closed if op.name == "fusion" else retraced, regions))
             operands = tuple([values.get(value, value) for value in op.operands])
             copy = Op(op.name, (), (), dict(op.attributes), op.windows, regions)
             if op.windows:
@@ -177,4 +193,4 @@ def inline(
             results = rewrite(copy)
             results = builder.add(copy) if results is None else results
             values.update(zip(op.results, results, strict=True))
-    return tuple(values[result] for result in region.results)
+    return tuple(values.get(result, result) for result in region.results)

@@ -86,6 +86,15 @@ class Op:
     def uses(self) -> tuple[Value, ...]:
         return (*self.operands, *(start for window in self.windows for start in window.starts))
 
+    @property
+    def reads(self) -> Iterator[Value]:
+        """What it uses, and all that its regions use or give."""
+        yield from self.uses
+        for region in self.regions:
+            yield from region.results
+            for op in region.ops:
+                yield from op.reads
+
     def rename(self, values: Mapping[Value, Value]) -> None:
         """Use other values in place of some that it uses."""
         self.operands = tuple(values.get(value, value) for value in self.operands)

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tpusim.errors import Error
-from tpusim.ir.builder import active, constant, emit
+from tpusim.ir.builder import active, constant, emit, literal
 from tpusim.ir.graph import Value
 from tpusim.ir.ops import COMPARISONS, ELEMENTWISE
 from tpusim.ir.types import Shape
@@ -27,7 +27,7 @@ from tpusim.numerics.formats import BF16, BOOL, F32, INT8, INT32, Format, format
 NUMPY_RULES: dict[str, Callable[..., Any]] = {}
 GRAPH_RULES: dict[str, Callable[..., Any]] = {}  # outside a kernel, these come first
 
-# Gives the value of a NumPy array that the code being traced has captured.
+# Gives the value of a NumPy array that the code being traced has captured; by default a literal.
 CAPTURE: ContextVar[Callable[[NDArray[Any]], Value]] = ContextVar("capture")
 
 _KEEP_BOOL = COMPARISONS | {"bitwise_and", "bitwise_or", "bitwise_xor", "maximum", "minimum"}
@@ -247,7 +247,7 @@ def as_value(thing: Any, fmt: Format | None = None, shape: tuple[int, ...] | Non
         _require_broadcast(array.shape, shape)
     else:
         active()
-        value = CAPTURE.get()(admit(array))
+        value = CAPTURE.get(literal)(admit(array))
     if fmt is not None and value.type.format is not fmt:
         value = emit("convert", value, format=fmt)
     if shape is not None and value.type.shape != shape:

@@ -8,18 +8,29 @@ from tpusim.ir.ops import OPS
 
 def verify(region: Region, outer: frozenset[Value] = frozenset()) -> None:
     """Every value is made before it is used, where the use can see it, and has its op's type."""
-    visible = {*outer, *region.parameters}
+    _verify(region, dict.fromkeys(outer))
+
+
+def _verify(region: Region, visible: dict[Value, None]) -> None:
+    """`visible` is a set that keeps its order, so that the region's own values can be popped."""
+    outside = len(visible)
+    visible.update(dict.fromkeys(region.parameters))
     for op in region.ops:
         _require_visible(op.uses, visible, op.source)
         for inner in op.regions:
-            verify(inner, frozenset(visible))
+            _verify(inner, {} if op.name == "fusion" else visible)
         if list(OPS[op.name].result_types(op)) != [result.type for result in op.results]:
             raise cite(Error(f"the results of {op.name} have the wrong types"), op.source)
-        visible.update(op.results)
+        for result in op.results:
+            visible[result] = None
     _require_visible(region.results, visible, None)
+    for _ in range(len(visible) - outside):
+        visible.popitem()
 
 
-def _require_visible(uses: tuple[Value, ...], visible: set[Value], source: Source | None) -> None:
-    if not visible.issuperset(uses):
+def _require_visible(
+    uses: tuple[Value, ...], visible: dict[Value, None], source: Source | None
+) -> None:
+    if not all(map(visible.__contains__, uses)):
         problem = "a value is used outside the branch, loop or kernel that made it"
         raise cite(Error(f"{problem}; pass it on through a ref"), source)
