@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 CAUSES = ("sort", *tasks.STATES, "barrier")
 _SATURATED = 0.75  # the share of its time from which a channel counts as the bound
+_BALANCED = 2 / 3  # the share of its time that the mean tile of a balanced job is at work
 
 
 class Interval(NamedTuple):
@@ -145,7 +146,7 @@ def _bound(breakdown: dict[str, int], busy: NDArray[Any], share_at_work: float) 
         return "hbm_bandwidth"
     if busy.max() >= _SATURATED:
         return "hot_channel"
-    if 0 < share_at_work < 0.5:
+    if 0 < share_at_work < _BALANCED:
         return "imbalance"
     waits = {"hbm_wait": "hbm_latency", "spmem_wait": "spmem_latency", "flush_wait": "flush"}
     cause = max(breakdown, key=breakdown.__getitem__)
