@@ -158,8 +158,8 @@ def inline(
 ) -> tuple[Value, ...]:
     """Trace `region` again, here, on `arguments`.
 
-    `rewrite` sees each new op but a constant before it is added. It may edit the op, or trace
-    others in its place and return their results. It does not see inside a fusion.
+    `rewrite` sees each new op but a constant before it is added, with its old results. It may edit
+    the op, or trace others in its place and return their results. It does not see inside a fusion.
     """
     values = {} if values is None else values
     values.update(zip(region.parameters, arguments, strict=True))
@@ -186,7 +186,7 @@ def inline(
             if regions:
                 regions = tuple(map(closed if op.name == "fusion" else retraced, regions))
             operands = tuple([values.get(value, value) for value in op.operands])
-            copy = Op(op.name, (), (), dict(op.attributes), op.windows, regions)
+            copy = Op(op.name, (), op.results, dict(op.attributes), op.windows, regions)
             if op.windows:
                 copy.rename(values)
             copy.operands = operands

@@ -31,10 +31,11 @@ class Rule:
 
 
 def _common_type(op: Op, values: Sequence[Value]) -> Shape:
-    types = {value.type for value in values}
-    if len(types) != 1:
+    """Of one value, or of two."""
+    first, last = values[0].type, values[-1].type
+    if first is not last and first != last:
         raise Error(f"{op.name} needs operands of one type, not {[v.type for v in values]}")
-    return types.pop()
+    return first
 
 
 def _elementwise(op: Op) -> list[Shape]:

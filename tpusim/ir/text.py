@@ -1,11 +1,35 @@
-"""Prints regions and kernels as text. Programs that print alike behave alike."""
+"""Prints graphs, regions and kernels as text. Kernels that print alike behave alike."""
 
+import base64
+import json
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tpusim.ir.graph import Buffer, Kernel, Op, Region, Value, Window
+from tpusim.numerics.formats import format_of
+
+HEADER, VERSION = "tpusim graph", 1
+REGION_TITLES = {
+    "cond": ("then", "else"),
+    "loop": ("body",),
+    "call": ("body",),
+    "fusion": ("body",),
+}
+
+_IN_THE_RESULT_TYPE = ("type", "shape", "format")
+_LISTED_ELEMENTS = 16
+_BRIEF_BYTES = 256
+
+
+def graph_text(region: Region, *, brief: bool = False) -> str:
+    """What `parse_graph` reads. With `brief`, for a person, large literals leave out their data."""
+    printer = _GraphPrinter(brief)
+    printer.line(0, f"{HEADER} {VERSION}")
+    printer.region("main", region, 0)
+    return "\n".join(printer.lines) + "\n"
 
 
 def region_text(region: Region) -> str:
@@ -85,6 +109,56 @@ class _Printer:
         for buffer in kernel.scratch:
             self.line(depth + 1, _buffer(buffer))
         self.region("body", kernel.body, depth + 1)
+
+
+class _GraphPrinter(_Printer):
+    def __init__(self, brief: bool) -> None:
+        super().__init__()
+        self.brief = brief
+
+    def op(self, op: Op, depth: int) -> None:
+        if op.name == "constant":
+            return
+        arguments = [*map(self.name, op.operands)] + [
+            f"{key}={self.attribute(key, value)}"
+            for key, value in sorted(op.attributes.items())
+            if key not in (*_IN_THE_RESULT_TYPE, "kernel")
+        ]
+        results = f"{self.declared(op.results)} = " if op.results else ""
+        self.line(depth, f"{results}{op.name} {', '.join(arguments)}".rstrip())
+        for title, region in zip(REGION_TITLES.get(op.name, ()), op.regions, strict=True):
+            self.region(title, region, depth + 1)
+        if op.name == "kernel":
+            for line in kernel_text(op.attributes["kernel"]).split("\n"):
+                self.line(depth + 1, line)
+
+    def attribute(self, key: str, value: Any) -> str:
+        if key == "array":
+            return self.elements(value)
+        if key == "function":
+            return str(getattr(value, "name", value))
+        if key == "name":
+            return json.dumps(value)
+        return _nested(value)
+
+    def elements(self, array: NDArray[Any]) -> str:
+        if self.brief and array.nbytes > _BRIEF_BYTES:
+            return "..."
+        is_float = format_of(array.dtype).is_float
+        if array.size <= _LISTED_ELEMENTS and not _has_unusual_nan(array):
+            return _nested(list(array.astype(np.float32 if is_float else array.dtype).flat))
+        bits = array.view(f"u{array.itemsize}").astype(f"<u{array.itemsize}", copy=False)
+        return f'"{base64.b64encode(bits.tobytes()).decode()}"'
+
+
+def _has_unusual_nan(array: NDArray[Any]) -> bool:
+    with np.errstate(invalid="ignore"):
+        nans = array[array != array]
+    return nans.tobytes() != np.full(nans.size, np.nan, np.float32).astype(array.dtype).tobytes()
+
+
+def _nested(value: Any) -> str:
+    return f"[{', '.join(map(_nested, value))}]" if isinstance(value, tuple | list) else str(value)
 
 
 def _buffer(buffer: Buffer) -> str:

@@ -1,0 +1,47 @@
+"""Common subexpressions: what is computed twice, or captured twice, is kept once.
+
+The tracer shares ops that are alike in every way, so tracing a graph again does most of this.
+"""
+
+import hashlib
+from collections import Counter
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+
+from tpusim.ir.builder import active, inline, recording
+from tpusim.ir.graph import Op, Region, Value
+
+# Not `maximum` or `minimum`, which give the second of two zeros.
+_COMMUTATIVE = frozenset(
+    {"add", "multiply", "equal", "not_equal", "bitwise_and", "bitwise_or", "bitwise_xor"}
+)
+_SAMPLED_ELEMENTS = 64
+
+
+def share_common_ops(region: Region) -> Region:
+    samples = Counter(_sample(op) for op in region.walk() if op.name == "literal")
+
+    def share(op: Op) -> Sequence[Value] | None:
+        key: Hashable
+        if op.name in _COMMUTATIVE:
+            key = op.name, frozenset(op.operands)
+        elif op.name == "literal" and samples[sample := _sample(op)] > 1:
+            bits = np.ascontiguousarray(op.attributes["array"]).reshape(-1).view(np.uint8)
+            key = sample, hashlib.sha256(bits.data).digest()
+        else:
+            return None
+        builder = active()
+        if key not in builder.known:
+            builder.known[key] = builder.add(op)
+        return builder.known[key]
+
+    with recording([value.type for value in region.parameters], in_kernel=False) as new:
+        new.results = inline(region, new.parameters, share)
+    return new
+
+
+def _sample(literal: Op) -> Hashable:
+    """Tells most literals apart without reading them whole."""
+    array = literal.attributes["array"]
+    return literal.result.type, array.flat[:: array.size // _SAMPLED_ELEMENTS + 1].tobytes()
