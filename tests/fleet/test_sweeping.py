@@ -55,8 +55,8 @@ def test_the_table_and_json_have_a_row_for_each_setting(swept):
 
 
 def test_sweeping_a_setting_with_no_effect_says_so_once():
-    found = fleet.sweep(fleet.goodput, {"repair_seconds": [1, 2]}, chips=64, **JOB)
-    assert repr(found).count("repair_seconds changes nothing") == 1
+    found = fleet.sweep(fleet.goodput, {"repair_seconds": [1, 2, 86_400]}, chips=64, **JOB)
+    assert repr(found).count("In 2 of the 3 rows: repair_seconds changes nothing") == 1
 
 
 def test_the_plot_has_a_line_for_each_other_setting_with_its_bounds(swept):

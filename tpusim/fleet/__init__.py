@@ -6,15 +6,16 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from tpusim.fleet.faults.result import Goodput
     from tpusim.fleet.faults.running import goodput
+    from tpusim.fleet.placement import Job, Node, Placement, place
     from tpusim.fleet.sweeping import Sweep, sweep
 
-__all__ = ["Goodput", "Sweep", "goodput", "sweep"]
+__all__ = ["Goodput", "Job", "Node", "Placement", "Sweep", "goodput", "place", "sweep"]
 
 # Names are imported on first use, so that each simulation loads only what it needs.
 _HOMES = {
     "faults.result": ("Goodput",),
     "faults.running": ("goodput",),
-    "placement": ("place",),
+    "placement": ("Job", "Node", "Placement", "place"),
     "sweeping": ("Sweep", "sweep"),
 }
 

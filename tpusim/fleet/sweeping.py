@@ -7,10 +7,11 @@ named `low` and `high` bound the first one. A result's `notes` follow the table.
 
 import inspect
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice, product
+from itertools import product
 from typing import TYPE_CHECKING, Any
 
 from tpusim.analysis.tuning.space import listed
@@ -87,8 +88,13 @@ class Sweep:
         return figure
 
     def __repr__(self) -> str:
-        notes = dict.fromkeys(note for each in self.results for note in getattr(each, "notes", ()))
-        return "\n".join([self.table(), *islice(notes, _MOST_NOTES)])
+        rows = len(self.results)
+        counts = Counter(note for each in self.results for note in getattr(each, "notes", ()))
+        notes = [
+            note if count == rows else f"In {count} of the {rows} rows: {note}"
+            for note, count in counts.most_common(_MOST_NOTES)
+        ]
+        return "\n".join([self.table(), *notes])
 
 
 def sweep(

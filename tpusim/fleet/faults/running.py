@@ -72,7 +72,8 @@ def _summary(s: Scenario, trace: Spells | None, histories: list[History]) -> Goo
     @cache
     def shares(steps: float) -> Floats:
         """A row for each part of `Work`, and a column for each run."""
-        return np.array([each.work(steps) for each in stretches]).T / s.seconds
+        table: Floats = np.array([each.work(steps) for each in stretches]).T / s.seconds
+        return table
 
     best, tried = search(lambda steps: shares(steps)[0], s.seconds // s.step)
     steps = best if s.interval_seconds is None else max(round(s.interval_seconds / s.step), 1)
@@ -136,6 +137,8 @@ def _notes(s: Scenario, trace: Spells | None, rollbacks: int) -> list[str]:
         notes.append(f"The trace covers only {trace.last_seconds / s.seconds:.0%} of a run.")
     if trace and (endless := np.isnan(trace.length_seconds).sum()):
         notes.append(f"The trace gives no end for {endless:,} faults: see repair_seconds.")
+    if trace and s.runs > 1 and not (s.faults_per_host_day or s.faults_per_rack_day):
+        notes.append("Every run replays one trace, so the 95% interval leaves out its luck.")
     if trace and s.trace_hosts is None:
         notes.append(f"The trace is taken to have watched {s.all_hosts:,} hosts: see trace_hosts.")
     return notes

@@ -20,8 +20,9 @@ from tpusim.frontends.numerals import is_number
 from tpusim.frontends.tables import Row, read_table, read_text
 
 MOST_ROWS = 500_000
-MOST_TABLE_BYTES = 12 << 20
+MOST_TABLE_BYTES = 32 << 20
 
+_TOO_LONG = f"a trace may have {MOST_ROWS:,} rows; replay a part of it"
 _UNITS = {
     "seconds": (1, ("s", "sec", "secs", "second")),
     "minutes": (60, ("min", "mins", "minute")),
@@ -97,13 +98,14 @@ def read_trace(source: Any) -> Spells:
     """The faults in order, on hosts numbered from 0."""
     rows = list(islice(_rows(source), MOST_ROWS + 1))
     if len(rows) > MOST_ROWS:
-        raise rows[-1].error(f"a trace may have {MOST_ROWS:,} rows; replay a part of it")
+        raise rows[-1].error(_TOO_LONG)
     faults = list(_faults(rows))
     if not faults:
         name = source if isinstance(source, str | os.PathLike) else "the trace"
         raise Error(f"{name} holds no faults; give at least one")
     faults.sort(key=lambda fault: (fault.start_seconds, fault.host))
-    starts, ends = np.array([fault[:2] for fault in faults]).T
+    starts = np.array([fault.start_seconds for fault in faults])
+    ends = np.array([fault.end_seconds for fault in faults])
     origin = starts[0] if starts[0] > _MOST_SECONDS else 0  # dates, or seconds since 1970
     latest = np.where(np.isfinite(ends), ends, starts)
     if latest.max() - origin > _MOST_SECONDS:
@@ -121,6 +123,8 @@ def _rows(source: Any) -> Iterable[Row | _Entry]:
         text = read_text(path)
         if re.match(r'\s*(\[\s*[\[{\]]|\{\s*")', text) or path.lower().endswith(".json"):
             return _objects(path, text)
+        if max(map(text.count, "\r\n")) > MOST_ROWS:  # sooner than parsing them would tell
+            raise Error(f"{path}: {_TOO_LONG}")
         return read_table(path, _HOST, _COLUMNS, most_bytes=MOST_TABLE_BYTES).rows
     if not isinstance(source, Iterable) or isinstance(source, bytes | Mapping):
         raise Error(f"trace is {source!r:.60}; give a file, or a list of faults")
