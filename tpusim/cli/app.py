@@ -16,7 +16,7 @@ from tpusim.cli.placing import place
 from tpusim.cli.terminal import rendered, show, show_json, tell
 from tpusim.cli.topology import require_whole_chip, run_layers
 from tpusim.cli.tuning import tune
-from tpusim.errors import Error
+from tpusim.errors import CheckFailed, Error
 from tpusim.frontends.scalesim import is_topology
 
 CHECK_FAILED, BAD_INPUT, OUR_FAULT = 1, 2, 70
@@ -64,6 +64,7 @@ Precision = Annotated[
     str, Option(metavar="default|high|highest", help="1, 3 or 6 passes for f32 operands.")
 ]
 Cores = Annotated[int | None, Option(metavar="N", help="TensorCores to use; all by default.")]
+NoFuse = Annotated[bool, Option("--no-fuse", help="Run each op of a graph as its own kernel.")]
 
 
 def exit_code(arguments: Sequence[str]) -> int:
@@ -77,6 +78,7 @@ def exit_code(arguments: Sequence[str]) -> int:
         tell(f"error: {usage} (see `{context.command_path if context else 'tpusim'} --help`)")
     except Error as error:
         tell(f"error: {error}")
+        return CHECK_FAILED if isinstance(error, CheckFailed) else BAD_INPUT
     except MemoryError:
         tell("error: this computer ran out of memory; use smaller arrays, or --timing-only")
     except Exception:
@@ -123,6 +125,7 @@ def run(
     ] = "fast",
     precision: Precision = "default",
     cores: Cores = None,
+    no_fuse: NoFuse = False,
     profile: Annotated[
         bool, Option("--profile", help="Show the cycles of each source line.")
     ] = False,
@@ -159,7 +162,13 @@ def run(
     from tpusim.cli.running import Request, run_and_report
     from tpusim.cli.studying import Studies
 
-    options = {"chip": chip, "engine": engine, "precision": precision, "cores": cores}
+    options = {
+        "chip": chip,
+        "engine": engine,
+        "precision": precision,
+        "cores": cores,
+        "fuse": not no_fuse,
+    }
     job = Job(program, inputs or [], settings or [], dtype, options)
     request = Request(
         job, check, timing_only, profile or bundles, bundles, out, as_json, trace, html
@@ -177,6 +186,7 @@ def step(
     settings: Settings = None,
     precision: Precision = "default",
     cores: Cores = None,
+    no_fuse: NoFuse = False,
 ) -> None:
     """Step through a program, with commands from the terminal or a pipe. Type help for them."""
     if is_topology(program):
@@ -186,7 +196,7 @@ def step(
     from tpusim.cli.loading import Job
     from tpusim.cli.stepping import step_through
 
-    options = {"chip": chip, "precision": precision, "cores": cores}
+    options = {"chip": chip, "precision": precision, "cores": cores, "fuse": not no_fuse}
     if not step_through(Job(program, inputs or [], settings or [], dtype, options)):
         raise typer.Exit(BAD_INPUT)
 

@@ -12,7 +12,9 @@ from tpusim.chips import chip
 from tpusim.cli.programs import Program, bind, citing, find_program, parse_settings
 from tpusim.cli.terminal import status, tell
 from tpusim.frontends.inputs import Input, find_input, named_format
-from tpusim.numerics.formats import INT32
+from tpusim.frontends.programs import LoadedProgram
+from tpusim.ir.types import Shape
+from tpusim.numerics.formats import INT32, Format
 
 _MOST_INDICES = 1 << 22
 
@@ -39,8 +41,11 @@ class Job:
         default = None if self.dtype is None else named_format(self.dtype)
         inputs = [find_input(spec, position, default) for position, spec in enumerate(self.inputs)]
         with self.working("loading"):
-            program = bind(self.program, find_program(self.program), len(inputs), settings)
-            if default is not None:
+            program = find_program(self.program)
+            if isinstance(program, LoadedProgram):
+                inputs = self._typed_by(program, default)
+            program = bind(self.program, program, len(inputs), settings)
+            if default is not None and not isinstance(program, LoadedProgram):
                 inputs = self._sparing_indices(inputs, program, options)
             if shapes_only:
                 return Loaded(program, list(map(_shape_unless_it_steers, inputs)), options, None)
@@ -51,6 +56,22 @@ class Job:
         was_cast = any(each.original.dtype != each.array.dtype for each in loaded)
         originals = [each.original for each in loaded] if keep_originals and was_cast else None
         return Loaded(program, [each.array for each in loaded], options, originals)
+
+    def _typed_by(self, program: LoadedProgram, default: Format | None) -> list[Input]:
+        """Each input takes the format that the program states. With none given, all are random."""
+        types = program.input_types
+        if default and default not in {kind.format for kind in types}:
+            raise tpusim.Error(f"{self.program} states its own dtypes; leave out --dtype")
+        if not self.inputs:
+            return [_random(kind, position) for position, kind in enumerate(types)]
+        program.require_count(len(self.inputs))
+        inputs = [find_input(x, at, types[at].format) for at, x in enumerate(self.inputs)]
+        inputs = [
+            _as_scalar(given) if given.shape == (1,) and not kind.shape else given
+            for given, kind in zip(inputs, types, strict=True)
+        ]
+        program.require_inputs(list(map(_shape, inputs)))
+        return inputs
 
     def _sparing_indices(
         self, cast: list[Input], program: Program, options: dict[str, Any]
@@ -76,8 +97,17 @@ class Job:
             yield
 
 
+def _random(kind: Shape, position: int) -> Input:
+    given = find_input(f"{'x'.join(map(str, kind.shape or (1,)))}:{kind.format}", position)
+    return given if kind.shape else _as_scalar(given)
+
+
+def _as_scalar(given: Input) -> Input:
+    return Input(given.spec, (), given.format, lambda: given.load().original.reshape(()))
+
+
 def _shape(given: Input) -> Any:
-    return tpusim.Shape(given.shape, given.format.dtype)
+    return Shape(given.shape, given.format.dtype)
 
 
 def _shape_unless_it_steers(given: Input) -> Any:

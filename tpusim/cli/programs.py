@@ -13,17 +13,22 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from tpusim.errors import Error, suggest
+from tpusim.errors import CheckFailed, Error, suggest
+from tpusim.frontends.programs import LoadedProgram, load
 
 Program = Callable[..., Any]
 
+_LOADABLE = (".mlir", ".mlirbc", ".bc", ".stablehlo", ".graph")
+_ARRAYS = (".npy", ".npz", ".safetensors")
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _NAMEABLE = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 
 
 def find_program(spec: str) -> Program:
-    """A library kernel, or a function of a Python file, which is run to define it."""
+    """A library kernel, a file that `load` reads, or a function of a Python file, which is run."""
     path, name = _split(spec)
+    if path is None and _is_loadable(spec):
+        return load(spec)
     if path is None:
         library = import_module("tpusim.kernels")
         programs = {name: getattr(library, name) for name in library.__all__}
@@ -52,6 +57,10 @@ def parse_settings(texts: Sequence[str]) -> dict[str, Any]:
 
 def bind(spec: str, program: Program, input_count: int, settings: dict[str, Any]) -> Program:
     """`program` with its settings, once they and the number of inputs fit its signature."""
+    if isinstance(program, LoadedProgram):
+        program.require_count(input_count)
+        for name in settings:
+            raise Error(f"{spec} has no parameters; leave out --set {name}")
     with suppress(ValueError):  # some functions written in C have no signature
         parameters = list(inspect.signature(program).parameters.values())
         _require_fit(spec, parameters, input_count, settings)
@@ -76,7 +85,15 @@ def citing(spec: str) -> Iterator[None]:
         if not lines or (isinstance(error, Error) and f"{path.name}:" in message):
             raise
         cause = str(error) if isinstance(error, Error) else f"{type(error).__name__}: {message}"
-        raise Error(f"{path}:{lines[-1]}: {cause.removesuffix(': ')}") from None
+        kind = CheckFailed if isinstance(error, CheckFailed) else Error
+        raise kind(f"{path}:{lines[-1]}: {cause.removesuffix(': ')}") from None
+
+
+def _is_loadable(spec: str) -> bool:
+    """By its suffix or, since no kernel's name has a dot or a slash, by being a file at all."""
+    if spec.lower().endswith(_LOADABLE):
+        return True
+    return not spec.isidentifier() and os.path.isfile(spec) and not spec.lower().endswith(_ARRAYS)
 
 
 def _split(spec: str) -> tuple[Path | None, str]:

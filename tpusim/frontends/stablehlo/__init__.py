@@ -1,1 +1,1 @@
-"""Programs from StableHLO, as text or bytecode."""
+"""StableHLO, as text or bytecode. jaxlib parses it, and a table of rules traces it."""

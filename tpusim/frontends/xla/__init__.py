@@ -1,6 +1,7 @@
 """XLA's operations on traced arrays, composed from the graph's ops, for the importers to share.
 
-The modules are `arithmetic`, `bits`, `special`, `reducing`, `windows`, `indexing` and `sorting`.
+`arithmetic`, `bits` and `special` work element by element. The others are `products`, `reducing`,
+`windows`, `indexing` and `sorting`.
 """
 
 import tpusim.ir.rules  # noqa: F401  (these modules call NumPy on traced arrays)

@@ -76,6 +76,13 @@ def reduce(
     return list(combine([broadcast_to(first, shape) for first in initials], [x[0] for x in xs]))
 
 
+def extreme(x: Any, indices: Any, function: str, axes: Sequence[int]) -> list[Any]:
+    """The maximum or the minimum, which a NaN always is, and the least index that goes with it."""
+    best = _REDUCTIONS[function](x, axis=tuple(axes), keepdims=True)
+    found = np.where((x == best) | (x != x), indices, neutral("minimum", indices))
+    return [np.squeeze(best, tuple(axes)), np.min(found, axis=tuple(axes)).astype(indices.dtype)]
+
+
 def with_initial(folded: Any, initial: Any, function: str, x: Any) -> Any:
     """Finish a fold of `x` that was made in 32 bits."""
     if not is_identity(initial, function, x):

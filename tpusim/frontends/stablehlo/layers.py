@@ -1,0 +1,101 @@
+"""The rules of dots, convolutions and batch normalisation."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tpusim.errors import Error
+from tpusim.frontends.stablehlo.folding import strides_and_padding
+from tpusim.frontends.stablehlo.module import Operation
+from tpusim.frontends.stablehlo.walking import Rule, Walk
+from tpusim.frontends.xla import arithmetic, special, windows
+from tpusim.frontends.xla.products import at_precision
+from tpusim.ir import hlo
+from tpusim.ir.shaping import broadcast_to
+from tpusim.numerics.formats import BF16, E4M3, E5M2, F32
+
+# An algorithm's operand type and its count of dots, as a format to cast to and a precision.
+_ALGORITHMS = {
+    ("bf16", 1): (BF16, None),
+    ("f8E4M3FN", 1): (E4M3, None),
+    ("f8E5M2", 1): (E5M2, None),
+    ("bf16", 3): (F32, "high"),
+    ("bf16", 6): (F32, "highest"),
+    ("f32", 1): (F32, "highest"),
+}
+
+
+def dot_general(walk: Walk, op: Operation, a: Any, b: Any) -> Any:
+    return _multiplied(op, partial(hlo.dot_general, **op.attributes["dot_dimension_numbers"]), a, b)
+
+
+def dot(walk: Walk, op: Operation, a: Any, b: Any) -> Any:
+    return _multiplied(op, np.dot, a, b)
+
+
+def convolution(walk: Walk, op: Operation, x: Any, w: Any) -> Any:
+    given, layouts = op.attributes, op.attributes["dimension_numbers"]
+    strides, padding = strides_and_padding(op, len(layouts[0]) - 2)
+    product = partial(
+        windows.convolution,
+        layouts=layouts,
+        strides=strides,
+        padding=padding,
+        lhs_dilation=given.get("lhs_dilation", ()),
+        rhs_dilation=given.get("rhs_dilation", ()),
+        feature_groups=given["feature_group_count"],
+        batch_groups=given["batch_group_count"],
+        reversal=given.get("window_reversal", ()),
+    )
+    return _multiplied(op, product, x, w)
+
+
+def _multiplied(op: Operation, product: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
+    if a is None or b is None:
+        return broadcast_to(0, op.type.shape)
+    stated = op.attributes.get("precision_config", [])
+    precision = next((name.lower() for name in ("HIGHEST", "HIGH") if name in stated), None)
+    if algorithm := op.attributes.get("algorithm"):
+        left, right, accumulator, count = algorithm
+        if accumulator != "f32" or not {(left, count), (right, count)} <= _ALGORITHMS.keys():
+            raise Error(
+                f"the algorithm {left}_{right}_{accumulator}_x{count} is not supported; the MXU "
+                "multiplies FP8, or bf16 in 1, 3 or 6 passes, and adds in f32"
+            )
+        (first, precision), (second, _) = _ALGORITHMS[left, count], _ALGORITHMS[right, count]
+        a, b = a.astype(first), b.astype(second)
+    return arithmetic.convert(at_precision(product, a, b, precision), op.type.format)
+
+
+def batch_norm_inference(walk: Walk, op: Operation, x: Any, *features: Any) -> Any:
+    scale, offset, mean, variance = (_spread(op, feature) for feature in features)
+    return (x - mean) * (scale * special.rsqrt(variance + op.attributes["epsilon"])) + offset
+
+
+def batch_norm_training(walk: Walk, op: Operation, x: Any, scale: Any, offset: Any) -> list[Any]:
+    moments = [moment(x.astype(F32), axis=_batch_axes(op)) for moment in (np.mean, np.var)]
+    return [batch_norm_inference(walk, op, x, scale, offset, *moments), *moments]
+
+
+def batch_norm_grad(walk: Walk, op: Operation, x: Any, *others: Any) -> list[Any]:
+    scale, mean, variance = (_spread(op, feature) for feature in others[:3])
+    gradient, inverse = others[3].astype(F32), special.rsqrt(variance + op.attributes["epsilon"])
+    normal = (x - mean) * inverse
+    of_scale, of_offset = (np.sum(y, axis=_batch_axes(op)) for y in (gradient * normal, gradient))
+    shared = (_spread(op, of_offset) + normal * _spread(op, of_scale)) / (x.size // scale.size)
+    return [(gradient - shared) * (scale * inverse), of_scale, of_offset]
+
+
+def _batch_axes(op: Operation) -> tuple[int, ...]:
+    return tuple(i for i in range(len(op.type.shape)) if i != op.attributes["feature_index"])
+
+
+def _spread(op: Operation, feature: Any) -> Any:
+    """In f32, and ready to broadcast over the batch."""
+    return np.expand_dims(feature.astype(F32), _batch_axes(op))
+
+
+_NORMS = (batch_norm_inference, batch_norm_training, batch_norm_grad)
+RULES = {rule.__name__: Rule(rule) for rule in (dot_general, dot, convolution, *_NORMS)}

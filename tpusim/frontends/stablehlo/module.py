@@ -1,0 +1,56 @@
+"""A StableHLO module as plain data, which needs no MLIR to walk or to send to another process."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from tpusim.ir.graph import Source
+from tpusim.numerics.formats import Format
+
+
+class Tensor(NamedTuple):
+    shape: tuple[int, ...]
+    format: Format
+
+    @property
+    def is_empty(self) -> bool:
+        return 0 in self.shape
+
+
+@dataclass(frozen=True, eq=False)
+class Variable:
+    type: Any  # a `Tensor`, a list of types for a tuple, or `None` for a token
+
+
+@dataclass(frozen=True)
+class Operation:
+    name: str  # without "stablehlo."; a custom call's is "@" and its target
+    operands: tuple[Variable, ...]
+    results: tuple[Variable, ...]
+    attributes: dict[str, Any]
+    blocks: tuple[Block, ...]  # its regions, or the function that it calls
+    source: Source
+
+    @property
+    def type(self) -> Tensor:
+        kind: Tensor = self.results[0].type
+        return kind
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    parameters: tuple[Variable, ...]
+    operations: tuple[Operation, ...]
+    results: tuple[Variable, ...]
+    size: int  # its operations, with those of the regions and the functions under them
+
+
+def tensors(kind: Any) -> Iterator[Tensor]:
+    """The tensors of a type, in order."""
+    if isinstance(kind, list):
+        for part in kind:
+            yield from tensors(part)
+    elif kind is not None:
+        yield kind

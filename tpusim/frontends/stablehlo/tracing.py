@@ -1,0 +1,35 @@
+"""A module's main function, on a flat list of traced arrays."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from tpusim.frontends.stablehlo.module import Block, tensors
+from tpusim.frontends.stablehlo.rules import RULES
+from tpusim.frontends.stablehlo.walking import Walk
+from tpusim.ir.tracer import Array
+from tpusim.ir.types import Shape
+
+
+def input_types(main: Block) -> list[Shape]:
+    """Tuples are flattened. Tokens and empty tensors are left out, as they are of the results."""
+    kinds = tensors([parameter.type for parameter in main.parameters])
+    return [Shape(*kind) for kind in kinds if not kind.is_empty]
+
+
+def trace(main: Block, inputs: Sequence[Array]) -> list[Array]:
+    arguments = _nested([parameter.type for parameter in main.parameters], iter(inputs))
+    return list(_flat(Walk(RULES).run(main, arguments)))
+
+
+def _nested(kind: Any, inputs: Iterator[Array]) -> Any:
+    if isinstance(kind, list):
+        return tuple(_nested(part, inputs) for part in kind)
+    return None if kind is None or kind.is_empty else next(inputs)
+
+
+def _flat(values: Sequence[Any]) -> Iterator[Array]:
+    for value in values:
+        if isinstance(value, tuple):
+            yield from _flat(value)
+        elif value is not None:
+            yield value
