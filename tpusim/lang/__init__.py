@@ -33,6 +33,7 @@ from tpusim.lang.specs import (
     BlockSpec,
     Buffered,
     CostEstimate,
+    Element,
     SemaphoreType,
 )
 
@@ -46,6 +47,7 @@ __all__ = [
     "BlockSpec",
     "Buffered",
     "CostEstimate",
+    "Element",
     "Ref",
     "SemaphoreType",
     "async_copy",

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from tpusim.errors import Error, suggest
 from tpusim.ir.builder import active, recording
-from tpusim.ir.citing import citing, user_source
+from tpusim.ir.citing import citing
 from tpusim.ir.graph import Buffer, Kernel, Op, Operand, Region, Source, Space, Value
 from tpusim.ir.tracer import CAPTURE, Array
 from tpusim.ir.types import Shape, dimensions
@@ -17,7 +17,7 @@ from tpusim.ir.verify import verify
 from tpusim.lang.operands import INDEX, blocked, checked, resident, spec_list
 from tpusim.lang.primitives import GRID, setting
 from tpusim.lang.refs import Ref
-from tpusim.lang.specs import BlockSpec, CostEstimate, Scratch
+from tpusim.lang.specs import BlockSpec, CostEstimate, Scratch, line_in_force
 from tpusim.numerics.casts import admit
 
 Program = TypeVar("Program", bound=Callable[..., Any])
@@ -49,7 +49,7 @@ def kernel(
     anything with a shape and a dtype, or a sequence of those. The first `num_scalar_prefetch`
     inputs have no spec: they are copied to SMEM before the grid starts, for index maps to read.
     """
-    source, several = user_source(), isinstance(out_shape, tuple | list)
+    source, several = line_in_force(), isinstance(out_shape, tuple | list)
     sizes = dimensions(grid, "a grid")
     if math.prod(sizes) > MAX_GRID_STEPS:
         raise Error(f"the grid {sizes} has more than {MAX_GRID_STEPS:,} steps; use larger blocks")

@@ -15,7 +15,7 @@ from tpusim.ir.types import Shape
 from tpusim.ir.verify import verify
 from tpusim.lang.primitives import setting
 from tpusim.lang.refs import Ref
-from tpusim.lang.specs import BlockSpec, block_shapes
+from tpusim.lang.specs import BlockSpec, Element, block_shapes
 from tpusim.memory.layout import MAX_RANK
 from tpusim.numerics.formats import INT32
 
@@ -48,8 +48,14 @@ def blocked(array: Buffer, spec: BlockSpec, axes: int, prefetched: Sequence[Oper
             return resident(array, space, axes, spec.source)
         sizes, kind = block_shapes(spec, checked(array).type, array.name)
         block = checked(replace(array, type=kind, space=space))
-        index_map = _trace_index_map(spec, array, axes, [Ref(p.block) for p in prefetched])
-        return Operand(array, block, sizes, index_map, spec.pipeline_mode.buffer_count, spec.source)
+        exact = [isinstance(size, Element) for size in spec.block_shape or ()]
+        if any(exact) and array.role != "input":
+            raise Error(f"tl.Element is for inputs, and {array.name} is an output; count blocks")
+        # If any index counts elements, they all must.
+        scales = [1 if not any(exact) or exact[axis] else n for axis, n in enumerate(sizes)]
+        index_map = _trace_index_map(spec, array, axes, [Ref(p.block) for p in prefetched], scales)
+        depth = spec.pipeline_mode.buffer_count
+        return Operand(array, block, sizes, index_map, depth, spec.source, any(exact))
 
 
 def spec_list(specs: Any, count: int, role: str) -> list[BlockSpec]:
@@ -60,7 +66,9 @@ def spec_list(specs: Any, count: int, role: str) -> list[BlockSpec]:
     return [spec or BlockSpec() for spec in specs]
 
 
-def _trace_index_map(spec: BlockSpec, array: Buffer, axes: int, refs: list[Ref]) -> Region:
+def _trace_index_map(
+    spec: BlockSpec, array: Buffer, axes: int, refs: list[Ref], scales: list[int]
+) -> Region:
     def refuse(_: Any) -> Any:
         raise Error("an index map cannot capture an array; pass it with num_scalar_prefetch")
 
@@ -79,6 +87,10 @@ def _trace_index_map(spec: BlockSpec, array: Buffer, axes: int, refs: list[Ref])
         indices = indices if isinstance(indices, tuple | list) else [indices]
         if len(indices) != array.type.ndim:
             raise Error(f"the index map of {array.name} must give {array.type.ndim} indices")
-        region.results = tuple(as_index(index, "a block's index") for index in indices)
+        starts = [Array(as_index(index, "a block's index")) for index in indices]
+        region.results = tuple(
+            (start if scale == 1 else start * scale).value
+            for start, scale in zip(starts, scales, strict=True)
+        )
     verify(region)
     return region

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tpusim.errors import Error
+from tpusim.ir.builder import active, is_tracing
 from tpusim.ir.citing import citing, user_source
 from tpusim.ir.graph import Source, Space
 from tpusim.ir.types import Shape, dimensions
@@ -67,6 +68,19 @@ class Buffered:
 
 
 @dataclass(frozen=True)
+class Element:
+    """A size in an input's `block_shape`, along which the index map counts elements."""
+
+    block_size: int
+
+
+def line_in_force() -> Source | None:
+    """The line that an importer or a pass is tracing for, or else the user's own."""
+    pinned = active().pinned if is_tracing() else []
+    return pinned[-1] if pinned and pinned[-1] else user_source()
+
+
+@dataclass(frozen=True)
 class BlockSpec:
     """The block of an array that each grid step sees.
 
@@ -76,7 +90,7 @@ class BlockSpec:
     whole array, to copy from or to by itself.
     """
 
-    block_shape: Sequence[int | None] | None = None
+    block_shape: Sequence[int | Element | None] | None = None
     index_map: Callable[..., Any] | None = None
     memory_space: MemorySpace = field(default=VMEM, kw_only=True)
     pipeline_mode: Buffered = field(default=Buffered(2), kw_only=True)
@@ -84,7 +98,7 @@ class BlockSpec:
 
     @citing()
     def __post_init__(self) -> None:
-        object.__setattr__(self, "source", user_source())
+        object.__setattr__(self, "source", line_in_force())
         if not isinstance(self.block_shape, Iterable | None) or not callable(self.index_map or id):
             raise Error("a block spec is a shape, then a function: tl.BlockSpec((8,), lambda i: i)")
         if self.memory_space not in (VMEM, SMEM, HBM):
@@ -109,7 +123,8 @@ class CostEstimate:
 
 def block_shapes(spec: BlockSpec, array: Shape, name: str) -> tuple[tuple[int, ...], Shape]:
     """A block's size along each of the array's dimensions, and its type as the body sees it."""
-    given = array.shape if spec.block_shape is None else tuple(spec.block_shape)
+    stated = array.shape if spec.block_shape is None else spec.block_shape
+    given = tuple(size.block_size if isinstance(size, Element) else size for size in stated)
     if len(given) != array.ndim:
         raise Error(f"the block shape {given} of {name} needs a size for each dimension of {array}")
     sizes = dimensions([1 if size is None else size for size in given], f"the block of {name}")

@@ -1,0 +1,135 @@
+"""The primitives that combine many elements: reductions, scans, windows and sorting."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+
+from tpusim.frontends.jaxpr.values import format_for, is_empty, reshaped
+from tpusim.frontends.jaxpr.walking import GRAPH_RULES, RULES, SIGN_BLIND, Rule, walk
+from tpusim.frontends.xla import reducing, sorting, windows
+from tpusim.frontends.xla.reducing import Reducer
+from tpusim.ir.builder import active
+from tpusim.ir.shaping import broadcast_to
+from tpusim.ir.tracer import Array
+
+_FOLDS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
+_NATIVE = {"add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
+_SELECTS = {"ge": np.greater_equal, "le": np.less_equal}
+
+
+def reducer_of(jaxpr: Any, constants: Sequence[Any] = ()) -> Reducer:
+    """A jaxpr on scalars, as the machine's own fold or as a function of whole arrays."""
+    closed = jaxpr if isinstance(jaxpr, ClosedJaxpr) else ClosedJaxpr(jaxpr, constants)
+    body = closed.jaxpr
+    if len(body.eqns) == 1 and closed.out_avals[0].dtype != np.uint32:
+        (only,) = body.eqns
+        whole = list(only.invars) == list(body.invars) and list(only.outvars) == list(body.outvars)
+        if whole and only.primitive.name in _NATIVE:
+            return _NATIVE[only.primitive.name]
+
+    def combine(lefts: Sequence[Any], rights: Sequence[Any]) -> list[Any]:
+        shape = np.broadcast_shapes(*(x.shape for x in (*lefts, *rights)))
+        function = jaxpr_as_fun(closed)
+        for _ in shape:
+            function = jax.vmap(function)
+        types = [jax.ShapeDtypeStruct(shape, aval.dtype) for aval in closed.in_avals]
+        operands = [broadcast_to(x, shape) for x in (*lefts, *rights)]
+        return walk(jax.make_jaxpr(function)(*types), operands)
+
+    return combine
+
+
+def _along_axes(reduction: Any, x: Array, axes: Sequence[int], out: Any) -> Any:
+    if not active().in_kernel:
+        return reduction(x, axis=axes)
+    kept = reduction(x, axis=axes, keepdims=True)
+    return reshaped(kept.astype(format_for(out.dtype)), out.shape)
+
+
+def _reduction(name: str, x: Any, *, axes: Sequence[int], out: Any, **_: Any) -> Any:
+    if is_empty(x):
+        return reducing.neutral(_FOLDS[name], broadcast_to(np.zeros((), x.dtype), ()))
+    return _along_axes(getattr(np, name), x, axes, out)
+
+
+def _bitwise(name: str, x: Any, *, axes: Sequence[int], out: Any, **_: Any) -> Any:
+    initial = np.array(-(name == "and")).astype(format_for(out.dtype).dtype)
+    if is_empty(x):
+        return initial
+    if out.dtype == np.bool_ and name != "xor":
+        return _along_axes(np.all if name == "and" else np.any, x, axes, out)
+    return reducing.reduce([x], [initial], f"bitwise_{name}", axes)[0]
+
+
+def reduce(*operands: Any, jaxpr: Any, dimensions: Sequence[int], **_: Any) -> Sequence[Any]:
+    xs, initials = operands[: len(operands) // 2], operands[len(operands) // 2 :]
+    if is_empty(xs[0]):
+        return initials
+    return reducing.reduce(xs, initials, reducer_of(jaxpr), dimensions)
+
+
+def _cumulative(function: str, x: Array, *, axis: int, reverse: bool, **_: Any) -> Any:
+    return reducing.cumulative(x, function, axis, reverse)
+
+
+def _window(parameters: dict[str, Any]) -> list[Any]:
+    names = ("window_dimensions", "window_strides", "padding", "base_dilation", "window_dilation")
+    return [parameters[name] for name in names if name in parameters]
+
+
+def _pool(function: str, x: Array, **parameters: Any) -> Any:
+    return windows.reduce_window([x], [None], function, *_window(parameters))[0]
+
+
+def reduce_window(*operands: Any, jaxpr: Any, consts: Any, **parameters: Any) -> list[Any]:
+    xs, initials = operands[: len(operands) // 2], operands[len(operands) // 2 :]
+    return windows.reduce_window(xs, initials, reducer_of(jaxpr, consts), *_window(parameters))
+
+
+def select_and_scatter_add(source: Array, x: Array, *, select_prim: Any, **parameters: Any) -> Any:
+    """The gradient of max or min pooling."""
+    select = _SELECTS[select_prim.name]
+    return windows.select_and_scatter(x, source, 0, select, "add", *_window(parameters))
+
+
+def select_and_gather_add(tangents: Array, x: Array, *, select_prim: Any, **parameters: Any) -> Any:
+    """The same in forward mode: the tangent of the element that each window selects."""
+
+    def combine(held: Sequence[Any], following: Sequence[Any]) -> list[Any]:
+        keeps = _SELECTS[select_prim.name](held[0], following[0])
+        return [np.where(keeps, *pair) for pair in zip(held, following, strict=True)]
+
+    worst = np.array(-np.inf if select_prim.name == "ge" else np.inf, x.dtype)
+    initials = [worst, np.zeros((), tangents.dtype)]
+    return windows.reduce_window([x, tangents], initials, combine, *_window(parameters))[1]
+
+
+def sort(*operands: Array, dimension: int, is_stable: bool, num_keys: int, **_: Any) -> list[Any]:
+    """Among keys alone, no one can tell which of two equals came first."""
+    stable = is_stable and len(operands) > num_keys
+    return sorting.sort(operands, dimension, sorting.by_keys(num_keys), stable)
+
+
+_RULES: dict[str, Rule] = {
+    **{f"reduce_{name}": partial(_reduction, name) for name in _FOLDS},
+    **{f"reduce_{name}": partial(_bitwise, name) for name in ("and", "or", "xor")},
+    "argmax": lambda x, axes, out, **_: _along_axes(np.argmax, x, axes, out),
+    "argmin": lambda x, axes, out, **_: _along_axes(np.argmin, x, axes, out),
+    "reduce": reduce,
+}
+RULES.update(_RULES)
+GRAPH_RULES.update(
+    {f"cum{name}": partial(_cumulative, fold) for name, fold in _FOLDS.items()},
+    **{f"reduce_window_{name}": partial(_pool, _FOLDS[name]) for name in ("sum", "max", "min")},
+    **{r.__name__: r for r in (reduce_window, select_and_scatter_add, select_and_gather_add, sort)},
+    cumlogsumexp=partial(_cumulative, "logaddexp"),
+    top_k=lambda x, k, axis, **_: sorting.top_k(x, k, axis),
+)
+SIGN_BLIND.update(
+    (f"reduce_{name}" for name in ("sum", "prod", "and", "or", "xor", "window_sum", "window")),
+    ("reduce", "cumsum", "cumprod"),
+)

@@ -1,0 +1,109 @@
+"""JAX's random numbers, bit for bit, and the uint32 arithmetic that they are made with."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from tpusim.frontends.jaxpr.elementwise import plain
+from tpusim.frontends.jaxpr.values import Key, format_for
+from tpusim.frontends.jaxpr.walking import (
+    GRAPH_RULES,
+    RULES,
+    SIGN_BLIND,
+    UNSIGNED_RULES,
+    Rule,
+    unsupported,
+)
+from tpusim.frontends.xla.bits import MAGNITUDE, SIGN
+from tpusim.ir import hlo
+from tpusim.ir.shaping import as_array, reshape
+from tpusim.ir.tracer import Array
+
+# Threefry-2x32 with 20 rounds: Salmon et al., "Parallel random numbers: as easy as 1, 2, 3", 2011.
+_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+_PARITY = 0x1BD11BDA
+
+
+def threefry(high: Any, low: Any, x: Any, y: Any) -> Key:
+    schedule = (high, low, high ^ low ^ _PARITY)
+    x, y = x + high, y + low
+    for number in range(1, 6):
+        for by in _ROTATIONS[(number - 1) % 2]:
+            x = x + y
+            y = (y << by | y >> 32 - by & 2**by - 1) ^ x
+        x, y = x + schedule[number % 3], y + (schedule[(number + 1) % 3] + number)
+    return Key(x, y)
+
+
+def _counted(key: Key, shape: Sequence[int]) -> Key:
+    """For each key, the hash of each element's number in an array of `shape`."""
+    if not jax.config.values["jax_threefry_partitionable"] or math.prod(shape) > MAGNITUDE:
+        raise unsupported(
+            "this way of counting random numbers",
+            "leave jax_threefry_partitionable on, and draw under 2**31 at a time",
+        )
+    number: Any = 0
+    for axis, size in enumerate(shape):
+        number = number * size + hlo.iota(shape, axis)
+    high, low = (reshape(x, x.shape + (1,) * len(shape)) if x.ndim else x for x in key)
+    return threefry(high, low, 0, number)
+
+
+def random_bits(key: Key, *, shape: Sequence[int], bit_width: int, **_: Any) -> Any:
+    if bit_width != 32:
+        raise unsupported(f"drawing {bit_width} random bits", "draw float32 or int32, and cast")
+    high, low = _counted(key, shape)
+    return high ^ low
+
+
+def _in_signed_order(name: str) -> Rule:
+    """With its top bit flipped, a uint32 sorts as an int32 does."""
+
+    def rule(*operands: Array, out: Any, **parameters: Any) -> Any:
+        result = RULES[name](*(x ^ SIGN for x in operands), out=out, **parameters)
+        return result ^ SIGN if out.dtype == np.uint32 else result
+
+    return rule
+
+
+def _divide(x: Array, y: Array) -> Any:
+    """Half of `x` has no sign, and doubling its quotient falls short by one at most."""
+    guess = np.where(y < 0, 0, (x >> 1 & MAGNITUDE) // y << 1)
+    return np.where(y == 0, -1, guess + ((x - guess * y) ^ SIGN >= y ^ SIGN))
+
+
+def _convert(x: Array, out: Any, **_: Any) -> Any:
+    if not format_for(out.dtype).is_float:
+        return x
+    return (x >> 16 & 0xFFFF).astype(np.float32) * 65536 + (x & 0xFFFF)
+
+
+def _sort(*operands: Array, given: Sequence[Any], **parameters: Any) -> list[Any]:
+    def flipped(arrays: Sequence[Any]) -> list[Any]:
+        return [x ^ SIGN if a.dtype == np.uint32 else x for x, a in zip(arrays, given, strict=True)]
+
+    return flipped(GRAPH_RULES["sort"](*flipped(operands), **parameters))
+
+
+_RULES: dict[str, Rule] = {
+    "random_seed": lambda seed, **_: Key(0, as_array(seed).astype(np.int32)),
+    "random_wrap": lambda words, **_: Key(words[..., 0], words[..., 1]),
+    "random_unwrap": lambda key, **_: np.stack(key, -1),
+    "random_split": lambda key, shape, **_: _counted(key, shape),
+    "random_fold_in": lambda key, number, **_: threefry(*key, 0, number),
+    "random_bits": random_bits,
+    "threefry2x32": plain(threefry),
+}
+_ORDERED = "lt le gt ge max min clamp reduce_max reduce_min argmax argmin"
+RULES.update(_RULES)
+SIGN_BLIND.update(_RULES)
+UNSIGNED_RULES.update(
+    {name: _in_signed_order(name) for name in _ORDERED.split()},
+    div=plain(_divide),
+    rem=plain(lambda x, y: x - _divide(x, y) * y),
+    convert_element_type=_convert,
+    sort=_sort,
+)

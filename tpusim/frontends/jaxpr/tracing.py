@@ -1,0 +1,88 @@
+"""Calls a JAX function: on traced arrays by way of its jaxpr, and on plain ones as it is."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental.pallas import tpu as pltpu
+from jax.extend.core import ClosedJaxpr
+from jax.interpreters.partial_eval import dce_jaxpr
+from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
+
+from tpusim.errors import Error
+from tpusim.frontends.jaxpr import rules  # noqa: F401
+from tpusim.frontends.jaxpr.sources import raised_at
+from tpusim.frontends.jaxpr.trees import Typed
+from tpusim.frontends.jaxpr.values import Key, is_empty, is_key
+from tpusim.frontends.jaxpr.walking import walk
+from tpusim.ir.builder import sourced_from
+from tpusim.ir.citing import cite, user_source
+from tpusim.ir.tracer import Array
+from tpusim.lang.primitives import TARGET
+
+_DEVICE_KINDS = {"v7": "TPU7x"}  # where JAX's name for a chip is not "TPU " and ours
+
+
+def interpret(fn: Callable[..., Any], args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    with pltpu.force_tpu_interpret_mode(), _on_device("v5e", 1):
+        return fn(*args, **keywords)
+
+
+def trace(fn: Callable[..., Any], args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    """Traced leaves become the jaxpr's inputs, and all others are fixed."""
+    leaves, structure = jax.tree.flatten((args, keywords))
+    traced = {at: leaf for at, leaf in enumerate(leaves) if isinstance(leaf, Array | Typed)}
+
+    def of_leaves(*tracers: Any) -> Any:
+        given = dict(enumerate(leaves)) | dict(zip(traced, tracers, strict=True))
+        args, keywords = structure.unflatten(given.values())
+        return fn(*args, **keywords)
+
+    jaxpr, returned = _jaxpr_of(of_leaves, list(map(_type_of, traced.values())))
+    with sourced_from(user_source()):
+        results = walk(jaxpr, list(map(_entering, traced.values())))
+        return jax.tree.structure(returned).unflatten(map(_leaving, results, jaxpr.out_avals))
+
+
+def _jaxpr_of(fn: Callable[..., Any], types: list[Any]) -> tuple[ClosedJaxpr, Any]:
+    """Without what no result needs, such as the residuals that a gradient leaves unused."""
+    target = TARGET.get(None)
+    try:
+        with _on_device(target.chip.name, target.cores) if target else _on_device("v5e", 1):
+            closed, returned = jax.make_jaxpr(fn, return_shape=True)(*types)
+    except Error:
+        raise
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        problem = Error(f"JAX cannot trace the function: {type(error).__name__}: {reason}")
+        raise cite(problem, raised_at(error)) from error
+    jaxpr, _ = dce_jaxpr(closed.jaxpr, True, instantiate=True)
+    return ClosedJaxpr(jaxpr, closed.consts), returned
+
+
+def _on_device(chip: str, cores: int) -> Any:
+    """So that `pltpu.get_tpu_info` describes the chip."""
+    device = AbstractDevice(_DEVICE_KINDS.get(chip, f"TPU {chip}"), cores, "tpu")
+    return use_abstract_mesh(AbstractMesh((), (), abstract_device=device))
+
+
+def _type_of(leaf: Array | Typed) -> jax.ShapeDtypeStruct:
+    if not isinstance(leaf, Typed):
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
+    shape = leaf.array.shape[:-1] if is_key(leaf.dtype) else leaf.array.shape
+    return jax.ShapeDtypeStruct(shape, leaf.dtype, weak_type=leaf.weak)
+
+
+def _entering(leaf: Array | Typed) -> Any:
+    if not isinstance(leaf, Typed):
+        return leaf
+    return Key(leaf.array[..., 0], leaf.array[..., 1]) if is_key(leaf.dtype) else leaf.array
+
+
+def _leaving(result: Any, aval: Any) -> Any:
+    if is_empty(result):
+        raise Error(f"the function returns an array of shape {aval.shape}, which is empty")
+    if isinstance(result, Key):
+        return Typed(np.stack(result, -1), aval.dtype)
+    return Typed(result, aval.dtype) if aval.dtype == np.uint32 else result
