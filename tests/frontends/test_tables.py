@@ -102,6 +102,15 @@ def test_a_missing_or_oversized_file_is_refused(saved, tmp_path):
         read_rows(saved(CLEAN), most_bytes=10)
 
 
+@pytest.mark.parametrize(
+    ("piece", "count", "cause"),
+    [("1\n", 2**20, "1,048,576 lines"), (",", 2**24, "16,777,216 cells"), (",", 2**14, "line 4")],
+)
+def test_too_many_lines_or_cells_are_refused(saved, piece, count, cause):
+    with pytest.raises(Error, match=cause):
+        values(saved(f"{CLEAN}c,1,1{piece * count}"))
+
+
 @settings(max_examples=150, derandomize=True, deadline=None)
 @given(st.integers(0, len(CLEAN)), st.binary(max_size=6) | st.text(',;"\n\t .e-1#').map(str.encode))
 def test_damage_gives_values_or_an_error(saved, position, noise):

@@ -18,6 +18,9 @@ from tpusim.errors import Error, format_bytes
 from tpusim.frontends.numerals import decimal_mark, is_number, parse_number
 
 MOST_BYTES = 64 << 20
+# Short lines and cells take far more memory than their text, so they have limits of their own.
+MOST_LINES, MOST_CELLS = 1 << 22, 1 << 24
+MOST_TABLE_LINES, MOST_TABLE_COLUMNS = 1 << 20, 1 << 14  # as in a spreadsheet
 _SAMPLE_LINES = 200  # the separator is judged, and the header sought, in this many lines
 _SEPARATORS = "\t;|,"  # the comma loses ties, since it may be a decimal mark
 _ODD_SPACES = {0xA0: " ", 0x2007: " ", 0x2009: " ", 0x202F: " ", 0x200B: None, 0xFEFF: None}
@@ -157,7 +160,7 @@ def read_text(path: str | Path, most_bytes: int = MOST_BYTES) -> str:
 
 def read_rows(path: str | Path, *, most_bytes: int = MOST_BYTES) -> list[Row]:
     """Every row that holds something, titles and header too, without empty cells at its end."""
-    sheet = _read_sheet(path, most_bytes)
+    sheet = _read_sheet(path, most_bytes, MOST_LINES)
     for _, cells in sheet.lines:
         while not cells[-1]:
             cells.pop()
@@ -181,12 +184,14 @@ def read_table(
 
     Only the letters and digits of a name count, in any case. Lines above the header are titles.
     """
-    sheet = _read_sheet(path, most_bytes)
+    sheet = _read_sheet(path, most_bytes, MOST_TABLE_LINES)
     wanted = {**required, **(optional or {})}
     names = {_plain(other): name for name, others in wanted.items() for other in (name, *others)}
     rows = [Row(line, cells, sheet) for line, cells in sheet.lines]
     if not rows:
         raise Error(f"{path} is empty; it needs a header, such as {','.join(required or wanted)}")
+    if len((widest := max(rows, key=lambda row: len(row.cells))).cells) > MOST_TABLE_COLUMNS:
+        raise widest.error(f"it has over {MOST_TABLE_COLUMNS:,} cells; give each row its own line")
 
     def likeness(row: Row) -> tuple[int, int]:
         found = {names.get(_plain(cell)) for cell in row.cells} - {None}
@@ -227,15 +232,20 @@ def _plain(name: str) -> str:
     return re.sub(r"[\W_]", "", name).casefold()
 
 
-def _read_sheet(path: str | Path, most_bytes: int) -> _Sheet:
+def _read_sheet(path: str | Path, most_bytes: int, most_lines: int) -> _Sheet:
     text = read_text(path, most_bytes).rstrip("\x1a")  # the end-of-file mark of DOS
     if not text.isascii():
         text = text.translate(_ODD_SPACES)
-    lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    if text.count("\n") > most_lines:
+        raise Error(f"{path} has over {most_lines:,} lines; shorten it")
+    lines = text.split("\n")
     if declared := re.fullmatch(r'"?sep=([^\w"])"?\W*', lines[0], re.IGNORECASE):
         lines[0] = ""
     lines = ["" if line.lstrip().startswith("#") else line for line in lines]
     separator = declared[1] if declared else _likeliest_separator(lines)
+    if text.count(separator) > MOST_CELLS:
+        raise Error(f"{path} has over {MOST_CELLS:,} cells; shorten it")
     if separator == " ":
         lines = [line.replace("\t", " ").strip() for line in lines]
     return _Sheet(Path(path), separator, list(_split(path, lines, separator)))
