@@ -35,7 +35,7 @@ def test_json(cli):
 
 def test_policies_are_compared(cli):
     lines = cli(f"{PLACE} --policy all,mine.py:spread").out.splitlines()
-    assert [line.split()[1] for line in lines] == ["allocation", *["0.5"] * 8]
+    assert [line.split()[1] for line in lines] == ["completion_s", *["5,400"] * 8]
     assert "spread" in lines[-1]
 
 

@@ -77,5 +77,12 @@ def place(
             "dollars_per_hour": dollars_per_hour,
             "seed": seed,
         }
-        reporting = {"jobs": jobs, "scheduler": scheduler, "as_json": as_json, "plot": plot}
-        run_and_report(placement.place, settings, space, **reporting)
+        run_and_report(
+            placement.place,
+            settings,
+            space,
+            jobs=jobs,
+            scheduler=scheduler,
+            as_json=as_json,
+            plot=plot,
+        )

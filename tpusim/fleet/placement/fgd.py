@@ -70,7 +70,7 @@ class FragmentationGradient:
         return np.where(is_open, points(1 / (1 + np.exp(growth))), -np.inf)
 
     def _usable(self, free: Floats) -> Floats:
-        return free * (free + SLACK >= np.minimum(self._sizes, 1))
+        return np.where(free + SLACK >= np.minimum(self._sizes, 1), free, 0)
 
     def _expected(self, usable: Floats, nodes: Indices, taken: Floats) -> Floats:
         """The accelerators that a typical job could use, once `taken` is gone from each node."""

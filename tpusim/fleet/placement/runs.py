@@ -73,7 +73,7 @@ class TimedRun:
         self._running: dict[int, _Running] = {}
         self._readers: dict[int, set[int]] = {}  # by node, the jobs that use its I/O
         self._saturated: set[int] = set()
-        self._uses_io = self._cluster.demand[IO].any(0)
+        self._uses_io = self._cluster.demand[IO].sum(0) > 0
         self._queues: dict[int, deque[int]] = {}  # by kind
         self._waiting = np.zeros(len(self._cluster.asked), np.intp)
         self._oldest = np.zeros(len(self._cluster.asked), np.intp)

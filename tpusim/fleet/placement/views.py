@@ -62,14 +62,15 @@ def text(run: Record) -> str:
 
 
 def headline(run: Record) -> dict[str, float]:
-    figures = {
-        "allocation": run["allocation"],
-        "stranded": sum(run["stranded_accelerators"].values()) / run["accelerators"],
-    }
+    """The first is what a sweep plots. Where jobs leave, a stalled one raises the allocation."""
+    figures = {}
+    if run["waiting_seconds"]:
+        figures["completion_s"] = run["completion_seconds"]["mean"]
+        figures["waiting_s"] = run["waiting_seconds"]["mean"]
+    figures["allocation"] = run["allocation"]
+    figures["stranded"] = sum(run["stranded_accelerators"].values()) / run["accelerators"]
     if run["waiting_seconds"]:
         figures["stalled"] = run["stalled_accelerators"] / run["accelerators"]
-        figures["waiting_s"] = run["waiting_seconds"]["mean"]
-        figures["completion_s"] = run["completion_seconds"]["mean"]
     return figures | {"unplaced": run["unplaced_jobs"], "waste_$/yr": run["waste_dollars_per_year"]}
 
 
