@@ -22,7 +22,7 @@ from benchmarks.scalesim_peer import ARRAY_SIZE, CONFIG
 from benchmarks.timing import PEER_SCRIPT
 from tpusim.api.topologies import run_topology
 
-TINY = dict(layers=slice(1, 3), rounds=1)
+TINY = dict(layers=slice(1, 3), patience=150, rounds=1)
 HEADER = "Layer,IFMAP Height,IFMAP Width,Filter Height,Filter Width,Channels,Num Filter,Strides,\n"
 
 
@@ -53,7 +53,7 @@ def resnet50() -> Iterator[str]:
 
 
 def measure(
-    layers: slice = slice(None), patience: float | None = 150, rounds: int = 5
+    layers: slice = slice(None), patience: float | None = 1000, rounds: int = 5
 ) -> Iterator[Row]:
     """With `patience=None`, SCALE-Sim runs to the end."""
     text = HEADER + "".join(list(resnet50())[layers])

@@ -190,7 +190,7 @@ def _program(layer: Layer) -> tuple[Callable[..., Any], tuple[int, ...], tuple[i
 
 def _layer_run(layer: Layer, **figures: Any) -> LayerRun:
     m, n, k = layer.shape
-    sizes = {"m": m, "n": n, "k": k, "products": layer.products}
+    sizes: dict[str, Any] = {"m": m, "n": n, "k": k, "products": layer.products}
     flops = 2 * math.prod(sizes.values())
     return LayerRun(
         name=layer.name, line=layer.line, kind=layer.kind, flops=flops, **sizes, **figures
