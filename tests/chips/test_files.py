@@ -163,3 +163,8 @@ def test_bad_files_get_one_line(save, content, message):
 def test_a_folder_is_no_chip_file(tmp_path):
     with pytest.raises(Error, match="there is no chip file"):
         chip(tmp_path)
+
+
+def test_a_file_that_says_nothing_of_sparsecores_has_those_of_its_parent(save):
+    assert chip(save(f"format = 1\n{HEADLINES}")).sparse_cores == 0
+    assert chip(save(SAMPLE.replace("v5e", "v5p"))).sparse_cores == 4

@@ -108,6 +108,8 @@ def embed(
     bag_size, bags, stride = map(_count, (bag_size, bags, stride), ("bag_size", "bags", "stride"))
     if (bags or stride) and not any(map(_law, ids)):
         raise Error("bags and stride are for drawn ids; leave them out, or use uniform or zipf")
+    if padding is not None and all(map(_law, ids)):
+        raise Error("padding is for ids that are given, and these are drawn; leave it out")
     rng, tables = np.random.default_rng(checked_count(seed, "seed", 0)), []
     sizes = zip(_for_each(rows, "rows", len(ids)), _for_each(width, "width", len(ids)), strict=True)
     for number, (source, (height, breadth)) in enumerate(zip(ids, sizes, strict=True)):
@@ -190,7 +192,7 @@ def _alternatives(job: Job, chip: chips.Chip) -> Iterator[tuple[str, Record | st
     ]
     if not job.updates:
         widest = max(x.table.shape[1] * x.table.dtype.itemsize for x in job.lookups) + GRANULE_BYTES
-        fit = chip.spmem_bytes * chip.sparse_tiles // 2 // widest  # half of SPMEM, or a bit less
+        fit = chip.spmem_bytes * chip.sparse_tiles // 2 // widest  # in half of SPMEM
         changes += [{"hot_rows": 0}, {"hot_rows": 1 << fit.bit_length() >> 1}]
         changes += [{"deduplicate": not options.deduplicate}] * (options.sharding != "replicated")
     for change in changes:

@@ -2,7 +2,7 @@
 
 import os
 import re
-import zipfile
+from array import array
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -27,7 +27,8 @@ _BAGS = re.compile(r"(bag|sample|example)s?(ids?|index)?")
 _WEIGHTS = re.compile(r"(persample)?weights?")
 _OFFSETS = re.compile(r"offsets?|indptr|rowsplits")
 _LENGTHS = re.compile(r"(row|bag)?(lengths?|sizes?)")
-_LIST = re.compile(r"[\[({]?\s*(-?[0-9]+(\s*[,;|]\s*|\s+|(?=[\])}]?$)))*[\])}]?")
+_LIST = re.compile(r"[\[({]?\s*(-?[0-9]{1,18}(\s*[,;|]\s*|\s+|(?=[\])}]?$)))*[\])}]?")
+_BROKEN_CELL = re.compile(r"(?<![^\r\n])#(DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!)")
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,30 +80,31 @@ def read_ids(spec: str) -> Bags:
     return _from_text(name, key)
 
 
-def array_bags(array: NDArray[Any], name: str) -> Bags:
+def array_bags(values: NDArray[Any], name: str) -> Bags:
     """A flat list, or a bag in each row. Errors leave it to the caller to name the array."""
-    if array.ndim not in (1, 2) or not 0 < array.size <= MOST_IDS:
-        raise Error(f"its shape is {array.shape}; give 1 to {MOST_IDS:,} ids, flat or a bag a row")
-    is_flat = array.ndim == 1 or array.shape[1] == 1
-    offsets = None if is_flat else np.arange(0, array.size + 1, array.shape[1])
-    return Bags(_whole(array), offsets, lambda at: f"{name}{_index(at, array)}")
+    if values.ndim not in (1, 2) or not 0 < values.size <= MOST_IDS:
+        raise Error(f"its shape is {values.shape}; give 1 to {MOST_IDS:,} ids, flat or a bag a row")
+    is_flat = values.ndim == 1 or values.shape[1] == 1
+    offsets = None if is_flat else np.arange(0, values.size + 1, values.shape[1])
+    return Bags(_whole(values), offsets, lambda at: f"{name}{_index(at, values)}")
 
 
-def _index(at: int, array: NDArray[Any]) -> str:
-    return str([int(each) for each in np.unravel_index(at, array.shape)])
+def _index(at: int, values: NDArray[Any]) -> str:
+    return str([int(each) for each in np.unravel_index(at, values.shape)])
 
 
-def _whole(array: NDArray[Any]) -> NDArray[Any]:
-    if array.dtype.kind in "iu":
-        return array.ravel()
-    if array.dtype not in (np.float32, np.float64):
-        raise Error(f"it holds {array.dtype.name} values; save ids as integers")
+def _whole(values: NDArray[Any]) -> NDArray[Any]:
+    if values.dtype.kind in "iu":
+        return values.ravel()
+    if values.dtype not in (np.float32, np.float64):
+        raise Error(f"it holds {values.dtype.name} values; save ids as integers")
     # Past this size a float may be another id, rounded.
-    is_exact = (abs(array) < 2.0 ** (np.finfo(array.dtype).nmant + 1)) & (array == np.rint(array))
+    most = 2.0 ** (np.finfo(values.dtype).nmant + 1)
+    is_exact = (abs(values) < most) & (values == np.rint(values))
     if not is_exact.all():
         at = int(is_exact.argmin())
-        raise Error(f"{_index(at, array)} is {array.flat[at]}, no exact id; save ids as integers")
-    return array.astype(np.int64).ravel()
+        raise Error(f"{_index(at, values)} is {values.flat[at]}, no exact id; save ids as integers")
+    return values.astype(np.int64).ravel()
 
 
 def _read(stored: Stored) -> NDArray[Any]:
@@ -152,72 +154,90 @@ def _from_npz(path: Path, key: str) -> Bags:
 
 
 def _from_text(path: str, key: str) -> Bags:
+    header, rows, notes = _sheet(path)
+    columns, bag_column = _columns(path, key, header, rows)
+    flat, lines, places, are_lists = _entries(rows, columns)
+    if not flat.size:
+        raise Error(f"{path} holds no ids; give whole numbers, with a bag on each line")
+    if (bare := np.flatnonzero(np.bincount(lines, minlength=len(rows)) == 0)).size:
+        notes.append(f"lines with no id: {len(bare):,}, from line {rows[bare[0]].line}")
+    bag = np.arange(len(rows))
+    if bag_column is not None:
+        if nameless := next((row for row in rows if not row.text(bag_column)), None):
+            raise nameless.error("it is empty; name the bag of every line", bag_column)
+        labels: dict[str, int] = {}
+        bag = np.array([labels.setdefault(row.text(bag_column), len(labels)) for row in rows])
+    order = np.argsort(bag[lines], kind="stable")
+    sizes = np.bincount(bag[lines], minlength=bag.max() + 1)
+
+    def place(at: int) -> str:
+        return f"{path}, line {rows[lines[order[at]]].line}, column {places[order[at]] + 1}"
+
+    is_flat = bag_column is None and not are_lists and (sizes == 1).all()
+    offsets = None if is_flat else np.append(0, np.cumsum(sizes))
+    return Bags(flat[order], offsets, place, bool(_named(_WEIGHTS, header)), "; ".join(notes))
+
+
+def _sheet(path: str) -> tuple[Sequence[str], list[Row], list[str]]:
+    """The header, the rows below it, and any doubts. It is the fullest line above the numbers."""
     text = read_text(path, MOST_TEXT_BYTES)
     if max(text.count("\n"), text.count("\r")) > MOST_LINES:
         raise Error(f"{path} has over {MOST_LINES:,} lines; shorten it, or save it with np.save")
-    header, rows = _header_and_rows(read_rows(path, most_bytes=MOST_TEXT_BYTES))
-    if not rows:
+    if broken := _BROKEN_CELL.search(text):  # its line would pass for a comment
+        line = len(text[: broken.end()].splitlines())
+        raise Error(f"{path}, line {line}: {broken[0]} is a spreadsheet's error; correct it")
+    rows = read_rows(path, most_bytes=MOST_TEXT_BYTES)
+    # pandas heads an array's columns with their numbers, after an empty cell for the index.
+    numeric = (
+        at
+        for at, row in enumerate(rows)
+        if any(map(_holds_ids, row.cells)) and (at or row.cells[0] or not _counts(row.cells[1:]))
+    )
+    if (first := next(numeric, None)) is None:
         raise Error(f"{path} holds no ids; give whole numbers, with a bag on each line")
-    columns, bag_column = _columns(path, key, header, rows)
+    top = max(reversed(range(first)), key=lambda at: sum(map(bool, rows[at].cells)), default=-1)
+    notes = [f"the ids are read from below line {rows[first - 1].line}"] * (first > 1)
+    if top < 0 or len(rows[top].cells) < len(rows[first].cells):
+        if _counts(rows[first].cells):
+            notes.append(f"line {rows[first].line} is read as ids; delete it if it is a header")
+        return [], rows[first:], notes
+    header = rows[top].cells
+    notes = [f"the header is line {rows[top].line}"] * (top > 0)
+    return header, [row for row in rows[top:] if row.cells != header], notes
+
+
+def _counts(cells: Sequence[str]) -> bool:
+    return all(cell == str(at) for at, cell in enumerate(cells))
+
+
+def _holds_ids(cell: str) -> bool:
+    return bool(cell and (is_number(cell) or _LIST.fullmatch(cell)))
+
+
+def _entries(rows: list[Row], columns: Collection[int]) -> tuple[Any, Any, Any, bool]:
+    """Every id, its row and its column; and whether the cells are lists."""
 
     def cells(row: Row) -> Iterator[tuple[int, str]]:
-        return ((at, row.cells[at]) for at in columns if at < len(row.cells) and row.cells[at])
+        return ((at, text) for at, text in enumerate(row.cells) if text and at in columns)
 
-    # "1 234" is one id, unless other cells show that the cells are lists.
-    texts = (text for row in rows for _, text in cells(row))
-    are_lists = any(not t.isdecimal() and _LIST.fullmatch(t) and not is_number(t) for t in texts)
-    found: list[tuple[int, int, int]] = []  # an id, its row and its column
+    # "1 234" is one id, unless other cells show that they are all lists.
+    texts = (text for row in rows for _, text in cells(row) if not text.isdecimal())
+    are_lists = any(_LIST.fullmatch(text) and not is_number(text) for text in texts)
+    found = array("q")
     for number, row in enumerate(rows):
         for at, text in cells(row):
-            is_list = are_lists and _LIST.fullmatch(text) and not re.search("[0-9]{19}", text)
-            ids = re.findall("-?[0-9]+", text) if is_list else [_integer(row, at)]
-            found += [(int(each), number, at) for each in ids]
-    flat, lines, places = np.array(found, np.int64).reshape(-1, 3).T
-    bag = np.arange(len(rows))
-    if bag_column is not None:
-        labels: dict[str, int] = {}
-        bag = np.array([labels.setdefault(row.text(bag_column), len(labels)) for row in rows])
-    order, sizes = (
-        np.argsort(bag[lines], kind="stable"),
-        np.bincount(bag[lines], None, bag.max() + 1),
-    )
-
-    def place(at: int) -> str:
-        entry = order[at] if len(order) else None
-        return (
-            path
-            if entry is None
-            else f"{path}, line {rows[lines[entry]].line}, column {places[entry] + 1}"
-        )
-
-    is_flat = bag_column is None and not are_lists and (sizes == 1).all()
-    counts_up = not header and list(rows[0].cells) == list(map(str, range(len(rows[0].cells))))
-    note = f"line {rows[0].line} is read as ids; delete it if it is a header" * counts_up
-    offsets = None if is_flat else np.append(0, np.cumsum(sizes))
-    return Bags(flat[order], offsets, place, bool(_named(_WEIGHTS, header)), note)
-
-
-def _integer(row: Row, column: int) -> int:
-    return row.integer(column, least=-(2**63), most=2**63 - 1)
-
-
-def _header_and_rows(rows: list[Row]) -> tuple[Sequence[str], list[Row]]:
-    """The header is the line above the first that holds a number, if it is wide enough."""
-
-    def is_data(row: Row) -> bool:
-        numbered = ["", *map(str, range(len(row.cells) - 1))]  # as pandas heads an array
-        filled = filter(None, row.cells)
-        return row.cells != numbered and any(is_number(c) or _LIST.fullmatch(c) for c in filled)
-
-    first = next((at for at, row in enumerate(rows) if is_data(row)), len(rows))
-    header = rows[first - 1].cells if first else []
-    rows = [row for row in rows[first:] if row.cells != header]
-    return header if all(len(row.cells) <= len(header) for row in rows[:1]) else [], rows
+            if are_lists and _LIST.fullmatch(text):
+                for each in re.findall("-?[0-9]+", text):
+                    found.extend((int(each), number, at))
+            else:
+                found.extend((row.integer(at, least=-(2**63), most=2**63 - 1), number, at))
+    ids, lines, places = np.array(found, np.int64).reshape(-1, 3).T
+    return ids, lines, places, are_lists
 
 
 def _columns(
     path: str, key: str, header: Sequence[str], rows: list[Row]
-) -> tuple[Sequence[int], int | None]:
+) -> tuple[Collection[int], int | None]:
     """The columns of ids, and the one that names each line's bag."""
     width = max(len(row.cells) for row in rows)
     if not header or (width == 1 and not key):
@@ -227,17 +247,20 @@ def _columns(
             raise Error(f"{path} has no header; pick a column by its number, from 1 to {width}")
         return range(width), None
     if wide := next((row for row in rows if len(row.cells) > len(header)), None):
-        raise wide.error(f"the header has only {len(header)} cells; quote a cell that is a list")
+        raise wide.error("it has more cells than the header; quote a cell that is a list")
     bag = next((header.index(name) for name in _named(_BAGS, header)), None)
     # pandas' index has no name.
     others = [at for at, name in enumerate(header) if name and not _named(_WEIGHTS, [name])]
     others = [at for at in others if at != bag]
     if chosen := [at for at, name in enumerate(header) if key and _plain(name) == _plain(key)]:
         return chosen[:1], None if bag in chosen else bag
+    if not key:  # columns of words do not compete with one that is named for ids
+        numeric = [at for at in others if any(_holds_ids(row.text(at)) for row in rows[:1000])]
+        others = numeric if len(numeric) == 1 and _named(_IDS, [header[numeric[0]]]) else others
     stems = {_plain(header[at]).rstrip("0123456789") for at in others}
     is_one_table = len(stems) == 1 and (stems == {""} or _named(_IDS, stems))
     if others and (key == "all" or (not key and (len(others) == 1 or is_one_table))):
-        return others, bag
+        return set(others), bag
     raise Error(
         f"{path}: end its name with :COLUMN to pick the ids, or with :all for a bag on each line; "
         f"{suggest(key, [ascii(name[:40])[1:-1] for name in header if name])}"

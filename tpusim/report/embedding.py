@@ -10,6 +10,7 @@ from tpusim.report.summary import Record, _bar, _row, scaled
 from tpusim.report.topology import _paragraph, _printable, _short
 
 HOT = 1.25  # a core with this much of the mean load is a hot spot
+_FEW = 8  # rows a tile, below which chance alone would make one
 
 CAUSES = {
     "sort": "sorting the ids",
@@ -87,14 +88,12 @@ def _totals(run: Record) -> list[str]:
         limits += f"; under yours it runs as {minibatches} minibatches"
     if run["options"]["sharding"] == "replicated":
         limits = "none apply, since replicated tables have no partitions"
+    rates = f"{run['deduplication_rate']:.1%} de-duplicated, {run['spmem_hit_rate']:.1%} SPMEM hits"
     size = f"{format_bytes(run['table_bytes'])}, {'in' if run['fits_hbm'] else 'TOO LARGE for'}"
     return [
         *_row("Time", f"{_time(run['seconds'])}, {run['cycles']:,} cycles"),
-        *_row(
-            "Rows",
-            f"{run['rows_fetched']:,} fetched for {run['ids']:,} ids: "
-            f"{run['deduplication_rate']:.1%} de-duplicated, {run['spmem_hit_rate']:.1%} SPMEM hits",
-        ),
+        *_row("Rows", f"{run['rows_fetched']:,} fetched for {run['ids']:,} ids"),
+        *_row("Spared", rates),
         *_row(
             "HBM",
             f"{format_bytes(traffic['hbm_read'])} read, {format_bytes(traffic['hbm_write'])} "
@@ -133,7 +132,7 @@ def _hot_spot(run: Record) -> list[str]:
     """The cause and the cure, where one core or tile has far more than its share."""
     fetched, ids = np.array(run["rows_per_tile"]), np.array(run["ids_per_tile"])
     cores, sharding = fetched.sum(axis=1), run["options"]["sharding"]
-    if fetched.mean() >= 1 and run["imbalance"]["core"] >= HOT:
+    if fetched.mean() >= _FEW and run["imbalance"]["core"] >= HOT:
         text = f"SparseCore {cores.argmax()} fetches {cores.max() / cores.sum():.0%} of the rows."
         strides = [t["stride"] for t in run["tables"] if t["stride"]]
         shared = max((math.gcd(stride, len(cores)) for stride in strides), default=1)

@@ -1,6 +1,7 @@
 """A costed lookup as one matplotlib figure."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -27,7 +28,8 @@ def plot_embedding(run: Record, intervals: Sequence[Interval]) -> Figure:
     figure = _Figure(figsize=(11, 8), dpi=110, layout="constrained")
     headline = f"{heading(run)}: {time_text(run['seconds'])}, bound by {run['bound']}"
     figure.suptitle(headline, x=0.008, ha="left", size=13, weight="bold", parse_math=False)
-    top, middle, bottom = figure.subfigures(3, 1, height_ratios=(1.2, 1, 0.85))
+    parts = figure.add_gridspec(3, 1, height_ratios=(1.2, 1, 0.85))
+    top, middle, bottom = (figure.add_subfigure(parts[row]) for row in range(3))
     _timeline(top.subplots(), run, intervals)
 
     cores, tiles, channels = middle.subplots(1, 3, width_ratios=(1, 2, 2))
@@ -72,7 +74,11 @@ def _timeline(axes: Axes, run: Record, intervals: Sequence[Interval]) -> None:
     axes.set_xlabel("µs", color=_MUTED, labelpad=0)
     _tidy(axes, "When each tile is at work", "bottom")
     if intervals:
-        corner = {"loc": "lower right", "bbox_to_anchor": (1, 1), "borderaxespad": 0}
+        corner: dict[str, Any] = {
+            "loc": "lower right",
+            "bbox_to_anchor": (1, 1),
+            "borderaxespad": 0,
+        }
         for line in axes.legend(ncols=4, frameon=False, fontsize=9, **corner).get_lines():
             line.set_linewidth(6)
 

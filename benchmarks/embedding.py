@@ -1,0 +1,115 @@
+"""Lookups on the SparseCores beside NumPy, their memory, and two gathers measured on a real v7.
+
+The gathers are those of JAX's guide to SparseCore kernels: 4,194,304 random rows of 128 int32 from
+a table of 4,096, on one core, timed from the host. Both matches are fitted, so neither is a check:
+the SparseCores' by `sparse_requests`, and the TensorCore's by `UNROLL`.
+"""
+
+import tracemalloc
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import tpusim
+from benchmarks.fairness import best_seconds, on_threads
+from benchmarks.rows import MEBIBYTES, MILLISECONDS, Row, Target, at_most, table
+from tpusim import Shape, sparsecore
+from tpusim import lang as tl
+from tpusim.sparsecore import Job, Lookup, Options
+from tpusim.sparsecore.drawing import zipf_ids
+
+TINY = dict(ids=2048, rows=1000, gathered=2048, rounds=1)
+WIDTH = 128
+CASES = (("uniform", 0, 32), ("Zipf", 1, 32), ("uniform", 0, 1))  # a law, its exponent, a bag
+
+MEASURED_IDS, MEASURED_ROWS = 1 << 22, 4096
+SPARSECORE_SECONDS, TENSORCORE_SECONDS = 4.05e-3, 18.1e-3
+UNROLL = 3  # fitted to TENSORCORE_SECONDS: how XLA gathers is unpublished
+WITHIN_15_PERCENT = Target("within 15%", lambda ours, real: abs(ours / real - 1) <= 0.15)
+
+_STEP_ROWS = 1024
+
+
+def measure(
+    ids: int = 1 << 20, rows: int = 1 << 20, gathered: int = MEASURED_IDS, rounds: int = 3
+) -> Iterator[Row]:
+    rng = np.random.default_rng(0)
+    values = rng.random((rows, WIDTH), np.float32)
+    for law, exponent, size in CASES:
+        bags = zipf_ids(ids, rows, exponent, rng), np.arange(0, ids + 1, size)
+        with on_threads(1):
+            ours, peer = best_seconds([partial(f, values, *bags) for f in (_run, _numpy)], rounds)
+        name = f"{ids:,} {law} lookups of {WIDTH} f32 in bags of {size}, vs take + add.reduceat"
+        yield Row(name, MILLISECONDS, ours, peer, at_most(2))
+
+    huge, small = (_peak_bytes(ids, height) for height in (10**9, rows))
+    name = f"{ids:,} lookups, timing only, peak memory with 10⁹ rows vs {rows:,}"
+    yield Row(name, MEBIBYTES, huge, small, at_most(1.25))
+
+    for unit, seconds, real in (
+        ("SparseCores", sparsecore_gather_seconds(gathered), SPARSECORE_SECONDS),
+        ("TensorCore", tensorcore_gather_seconds(gathered), TENSORCORE_SECONDS),
+    ):
+        name = f"v7 gather on the {unit}, simulated time vs silicon (fitted)"
+        yield Row(name, MILLISECONDS, seconds, real * gathered / MEASURED_IDS, WITHIN_15_PERCENT)
+
+
+def sparsecore_gather_seconds(count: int = MEASURED_IDS, chip: Any = "v7") -> float:
+    """A bag for each id, and no de-duplication. One core of v7 has two SparseCores."""
+    rows = Lookup(Shape((MEASURED_ROWS, WIDTH), "f32"), _random_rows(count), np.arange(count + 1))
+    options = Options(sharding="replicated", deduplicate=False, sparse_cores=2)
+    return sparsecore.run(Job([rows], options), chip).record.seconds
+
+
+def tensorcore_gather_seconds(count: int = MEASURED_IDS, unroll: int = UNROLL) -> float:
+    """A DMA for each row, `unroll` of them to an iteration."""
+
+    def body(ids_ref: Any, table_ref: Any, out_ref: Any, semaphore: Any) -> None:
+        def copy(at: Any) -> Any:
+            source, target = table_ref.at[tl.ds(ids_ref[at], 1)], out_ref.at[tl.ds(at, 1)]
+            return tl.make_async_copy(source, target, semaphore)
+
+        tl.fori_loop(0, _STEP_ROWS, lambda at, _: copy(at).start(), None, unroll=unroll)
+        tl.fori_loop(0, _STEP_ROWS, lambda at, _: copy(at).wait(), None, unroll=unroll)
+
+    gather = tl.kernel(
+        body,
+        Shape((count, WIDTH), "int32"),
+        grid=count // _STEP_ROWS,
+        in_specs=[
+            tl.BlockSpec((_STEP_ROWS,), lambda i: (i,), memory_space=tl.SMEM),
+            tl.BlockSpec(memory_space=tl.HBM),
+        ],
+        out_specs=tl.BlockSpec((_STEP_ROWS, WIDTH), lambda i: (i, 0)),
+        scratch_shapes=[tl.SemaphoreType.DMA],
+    )
+    rows = Shape((MEASURED_ROWS, WIDTH), "int32")
+    return tpusim.run(gather, _random_rows(count), rows, chip="v7", cores=1).seconds
+
+
+def _random_rows(count: int) -> Any:
+    return np.random.default_rng(0).integers(0, MEASURED_ROWS, count, np.int32)
+
+
+def _run(values: Any, ids: Any, offsets: Any) -> object:
+    return sparsecore.run(Job([Lookup(values, ids, offsets)]))
+
+
+def _numpy(values: Any, ids: Any, offsets: Any) -> object:
+    return np.add.reduceat(values.take(ids, axis=0), offsets[:-1])
+
+
+def _peak_bytes(count: int, rows: int) -> int:
+    ids = np.random.default_rng(0).integers(0, rows, count)
+    tracemalloc.start()
+    try:
+        _run(Shape((rows, WIDTH), "f32"), ids, np.arange(0, count + 1, 32))
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+if __name__ == "__main__":
+    print(table(measure()))
