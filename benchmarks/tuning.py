@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import tpusim
 from benchmarks.fairness import on_threads
 from benchmarks.rows import MILLISECONDS, Row, Target
-from tpusim.api.tracing import _compile_once
+from tpusim.api.compiling import _compile_once
 
 IN_TEN_SECONDS = Target("<= 10 s", lambda ours, _: ours <= 10)
 

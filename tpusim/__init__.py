@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from tpusim.api.debugging import Debugger, debug
     from tpusim.api.result import Result
     from tpusim.api.running import run
-    from tpusim.api.tracing import compile
+    from tpusim.api.compiling import compile
     from tpusim.api.tuning import Trial, Tuning, tune
     from tpusim.api.validating import Validation, validate
     from tpusim.chips import Chip, chip
@@ -46,7 +46,7 @@ _HOMES = {
     "api.debugging": ("Debugger", "debug"),
     "api.result": ("Result",),
     "api.running": ("run",),
-    "api.tracing": ("compile",),
+    "api.compiling": ("compile",),
     "api.tuning": ("Trial", "Tuning", "tune"),
     "api.validating": ("Validation", "validate"),
     "chips": ("Chip", "chip"),

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from functools import partial
+from itertools import accumulate
 from typing import Any, Self
 
 import numpy as np
@@ -11,7 +12,9 @@ from tpusim.api import views, waiting
 from tpusim.api.execution import Execution
 from tpusim.api.result import Result
 from tpusim.api.stepper import Stepper
-from tpusim.api.tracing import admit_arguments, check_options, compile_for
+from tpusim.api.arguments import admit_arguments, flat_program
+from tpusim.api.options import check_options
+from tpusim.api.compiling import compile_for
 from tpusim.engines import seeking
 from tpusim.engines.diagnosis import NeedsValues
 from tpusim.engines.state import NEVER
@@ -26,6 +29,7 @@ _HAND_OVER_CYCLES, _FAST_CYCLES_A_STEP = 1000, 50
 
 def debug(fn: Callable[..., Any], *args: Any, **run_options: Any) -> "Debugger":
     """The stepped machine at cycle 0 of `fn(*args)`. The options are those of `run`."""
+    fn, args = flat_program(fn, args)
     options, admitted = check_options(**run_options), admit_arguments(args)
     return Debugger(partial(Execution, compile_for(fn, admitted, options), admitted, options))
 
@@ -58,8 +62,9 @@ class Debugger:
         """Go to a cycle, forwards or backwards, by the quickest way. Nothing is printed."""
         cycle = _count(cycle, "a cycle")
         if cycle < self.cycle:
-            while cycle < _cycles(self._execution):
-                self._execution.records.pop()
+            if cycle < _cycles(self._execution):  # the arrays of earlier kernels are gone
+                ends = accumulate(record.cycles for record in self._execution.records)
+                self._execution = self._run_fast(sum(end <= cycle for end in ends))
             self._hand_over(0)
         self._run_to(cycle, seeks=True)
         return self
@@ -70,10 +75,11 @@ class Debugger:
         `kernel` counts the program's kernels from 0, and is the current one by default.
         """
         kernel = self.kernel if kernel is None else _count(kernel, "a kernel's number")
-        if kernel >= (count := len(self._execution.compiled._programs)):
-            raise Error(f"there is no kernel {kernel}; the program has {count}, counted from 0")
         indices = tuple(_count(index, "a grid index") for index in indices)
         execution = self._run_fast(kernel)
+        if execution.done:
+            count = len(execution.records)
+            raise Error(f"there is no kernel {kernel}; the program has {count}, counted from 0")
         launch = partial(execution.launch, zeros_for_shapes=True)
         cycle, core = seeking.cycle_of_step(launch, indices)
         self.seek(_cycles(execution) + cycle).core = core
@@ -223,7 +229,7 @@ class Debugger:
                 raise
             if not self._machine.done:
                 return
-            self._execution.records.append(self._machine.record())
+            self._execution.finish(self._machine.record())
             if not self.done:
                 self._hand_over(0)
 

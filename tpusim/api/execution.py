@@ -1,102 +1,174 @@
-"""A program part of the way through: its arrays in HBM, and the records of its kernels so far."""
+"""A program part of the way through: its arrays in HBM, and the records of its kernels so far.
 
+The host walks the graph. It takes branches, goes round loops and checks expectations, none of
+which costs the chip a cycle; all arithmetic, on a flag too, is in kernels.
+"""
+
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from tpusim import host
+from tpusim.api.compiling import Compiled, peak_bytes
+from tpusim.api.options import Options
 from tpusim.api.rerun import Rerun
 from tpusim.api.result import Result, summarize
-from tpusim.api.tracing import Compiled, Options
+from tpusim.compiler.lifetimes import last_reads, steering_values
 from tpusim.compiler.program import Program
 from tpusim.compiler.spans import Span, core_spans
 from tpusim.engines import fast
+from tpusim.engines.diagnosis import NeedsValues
 from tpusim.engines.record import Record
 from tpusim.engines.replay import Replay, make_replay, share_aliases
-from tpusim.ir.graph import Value
+from tpusim.errors import Error
+from tpusim.ir.citing import cite
+from tpusim.ir.evaluation import check_expectation, evaluate_op
+from tpusim.ir.graph import Kernel, Op, Region, Space, Value
 from tpusim.ir.types import Shape
+
+MOST_LAUNCHES = 1 << 18  # and turns of a loop, so that one that never ends is stopped
 
 
 class Execution:
     def __init__(self, compiled: Compiled, args: list[Any], options: Options) -> None:
-        self.compiled, self.options, region = compiled, options, compiled._region
+        self.compiled, self.options, region = compiled, options, compiled._optimized
         self.records: list[Record] = []
         self.timing_only = any(isinstance(arg, Shape) for arg in args)
+        self._replays: list[Replay] = []
         self._rerun = Rerun(compiled._fn, args, options)
-        self._calls = [op for op in region.ops if op.name == "kernel"]
-        self._makers = {result: op for op in region.ops for result in op.results}
-        self._arrays = {
-            value: arg
-            for value, arg in zip(region.parameters, args, strict=True)
-            if not isinstance(arg, Shape)
-        }
+        self._timed: dict[Kernel, Record] = {}
+        self._steering = steering_values(region, compiled._launches) if self.timing_only else None
+        self._arrays: dict[Value, Any] = {}  # None where there is no data
         if not self.timing_only:
-            values = [*region.parameters, *(result for op in self._calls for result in op.results)]
-            needed = sum(value.type.size * value.type.format.itemsize for value in values)
+            needed = peak_bytes(region, lambda kind: kind.size * kind.format.itemsize)
             host.require_memory(needed, "holding the inputs and results")
+        self._ops = self._walk(region, [None if isinstance(x, Shape) else x for x in args])
+        self._turns = 0
+        self.op = next(self._ops, None)  # that launches the next kernel
 
     @property
     def done(self) -> bool:
-        return len(self.records) == len(self._calls)
+        return self.op is None
 
     def launch(self, *, zeros_for_shapes: bool = False) -> tuple[Program, list[Span], list[Any]]:
         """What an engine needs for the next kernel. Each call makes its outputs afresh."""
-        call, program = self._calls[len(self.records)], self.compiled._programs[len(self.records)]
-        arrays = [self._array(value) for value in call.operands]
-        computes = self._has_values()
-        arrays += [_zeros(value) if computes else None for value in call.results]
+        assert self.op
+        program, arrays, computes = self._program(), self._inputs(), self._computes()
+        kernel, inputs = program.kernel, len(arrays)
+        arrays += [_zeros(out.array.type) if computes else None for out in kernel.outputs]
         if zeros_for_shapes:
-            pairs = zip(arrays, (*call.operands, *call.results), strict=True)
-            arrays = [_zeros(value) if array is None else array for array, value in pairs]
-        share_aliases(program.kernel.aliases, arrays, len(call.operands))
-        if computes:
-            self._arrays.update(zip(call.results, arrays[len(call.operands) :], strict=True))
-        return program, core_spans(program.kernel, self.options.cores), arrays
+            pairs = zip(arrays, kernel.operands, strict=True)
+            arrays = [_zeros(operand.array.type) if x is None else x for x, operand in pairs]
+        share_aliases(kernel.aliases, arrays, inputs)
+        for value, array in zip(self.op.results, arrays[inputs:], strict=True):
+            self._arrays[value] = array.reshape(value.type.shape) if computes else None
+        return program, core_spans(kernel, self.options.cores), arrays
+
+    def finish(self, record: Record) -> None:
+        """The kernel last launched has run: go on to the next."""
+        program = self._program()
+        spans = core_spans(program.kernel, self.options.cores)
+        self._replays.append(make_replay(program, spans, self._inputs()))
+        self.records.append(record)
+        self.op = next(self._ops, None)
 
     def run_kernel(self, engine: str | None = None) -> None:
+        computes = self._computes()
         if (engine or self.options.engine) == "fast":
-            self.records.append(fast.run(*self.launch()))
-            return
+            return self.finish(fast.run(*self.launch()) if computes else self._timing())
         from tpusim.engines import stepped
 
-        computes = self._has_values()
         if not computes:  # the stepped machine always moves data: zeros must not steer it
-            fast.run(*self.launch())
-        self.records.append(stepped.run(*self.launch(zeros_for_shapes=True), prints=computes))
+            self._timing()
+        return self.finish(stepped.run(*self.launch(zeros_for_shapes=True), prints=computes))
 
     def result(self) -> Result:
-        results = self.compiled._region.results
-        output = (
-            None if self.timing_only else self.compiled._rebuild(list(map(self._array, results)))
-        )
+        results, output = self.compiled._optimized.results, None
+        if not self.timing_only:
+            made = {value for op in self.compiled._launches for value in op.results}
+            arrays = (self._arrays[x] if x in made else self._arrays[x].copy() for x in results)
+            output = self.compiled._rebuild(list(arrays))
         types = tuple(value.type for value in results)
-        return summarize(output, types, self.options, self._replays(), self.records, self._rerun)
+        return summarize(output, types, self.options, self._replays, self.records, self._rerun)
 
-    def _has_values(self) -> bool:
-        """Whether the next kernel has all its inputs. One that plans for another needs to run."""
-        operands = self._calls[len(self.records)].operands
-        return all(self._array(value) is not None for value in operands)
+    def _program(self) -> Program:
+        assert self.op
+        return self.compiled._programs[self.compiled._launches[self.op].kernel]
 
-    def _replays(self) -> list[Replay]:
-        return [
-            make_replay(
-                program,
-                core_spans(program.kernel, self.options.cores),
-                list(map(self._array, call.operands)),
-            )
-            for call, program in zip(self._calls, self.compiled._programs, strict=True)
-        ]
+    def _inputs(self) -> list[Any]:
+        """Where a gather's or a scatter's indices are shapes, uniform ones stand in."""
+        assert self.op
+        kernel, places, lengths = self.compiled._launches[self.op]
+        given = [self._arrays[self.op.operands[place]] for place in places]
+        for place, length in enumerate(lengths, -len(lengths)):
+            if given[place] is None:
+                count = kernel.inputs[place].array.type.size
+                host.require_memory(4 * count, "drawing indices")
+                given[place] = np.random.default_rng(0).integers(length, size=count, dtype=np.int32)
+        pairs = zip(given, kernel.inputs, strict=True)
+        return [x if x is None else x.reshape(operand.array.type.shape) for x, operand in pairs]
 
-    def _array(self, value: Value) -> Any:
-        maker = self._makers.get(value)
-        if maker is None or maker.name == "kernel":
-            return self._arrays.get(value)
-        if maker.name == "literal":
-            return maker.attributes["array"]
-        source = self._array(maker.operands[0])
-        return None if source is None else source.reshape(value.type.shape)
+    def _computes(self) -> bool:
+        """Whether the next kernel gives values. One that plans for another needs to."""
+        assert self.op
+        if self._steering is None:
+            return True
+        is_wanted = self.op.name == "kernel" or not self._steering.isdisjoint(self.op.results)
+        return is_wanted and all(self._arrays[value] is not None for value in self.op.operands)
+
+    def _timing(self) -> Record:
+        """A kernel that reads no scalars takes the same time whenever it runs."""
+        program, spans, arrays = self.launch()
+        reads_scalars = any(buffer.space is Space.SMEM for buffer in program.symbols.buffers)
+        if reads_scalars or program.kernel not in self._timed:
+            self._timed[program.kernel] = fast.run(program, spans, arrays)
+        return self._timed[program.kernel]
+
+    def _walk(self, region: Region, arguments: Sequence[Any]) -> Iterator[Op]:
+        """Gives each op that launches a kernel, and goes on once that has run."""
+        arrays, dying = self._arrays, last_reads(region)
+        arrays.update(zip(region.parameters, arguments, strict=True))
+        for op in region.ops:
+            if op in self.compiled._launches:
+                self._count_turn(op)
+                yield op
+            elif op.name == "cond":
+                side = op.regions[0 if self._flag(op.operands[0], op) else 1]
+                yield from self._walk(side, ())
+                arrays.update(zip(op.results, [arrays[x] for x in side.results], strict=True))
+            elif op.name == "loop":
+                yield from self._loop(op)
+            elif any(arrays[x] is None for x in op.operands):
+                arrays.update(dict.fromkeys(op.results))
+            elif op.name == "expect":
+                check_expectation(op, *(arrays[x] for x in op.operands))
+            else:  # a constant, a literal or a view
+                arrays[op.result] = evaluate_op(op, [arrays[x] for x in op.operands])
+            for value in dying[op]:
+                del arrays[value]
+
+    def _loop(self, op: Op) -> Iterator[Op]:
+        (body,), (flag, *values) = op.regions, op.operands
+        while self._flag(flag, op):
+            self._count_turn(op)
+            yield from self._walk(body, [self._arrays[x] for x in values])
+            flag, *values = body.results
+        self._arrays.update(zip(op.results, [self._arrays[x] for x in values], strict=True))
+
+    def _flag(self, flag: Value, op: Op) -> bool:
+        if self._arrays[flag] is None:
+            problem = f"this {op.name} depends on an input that is only a shape; pass its values"
+            raise cite(NeedsValues(problem), op.source)
+        return bool(self._arrays[flag])
+
+    def _count_turn(self, op: Op) -> None:
+        self._turns += 1
+        if self._turns > MOST_LAUNCHES:
+            problem = f"the program has launched {MOST_LAUNCHES:,} kernels; does a loop never end?"
+            raise cite(Error(problem), op.source)
 
 
-def _zeros(value: Value) -> Any:
-    host.require_memory(value.type.size * value.type.format.itemsize, f"an array of {value.type}")
-    return np.zeros(value.type.shape, value.type.dtype)
+def _zeros(kind: Shape) -> Any:
+    host.require_memory(kind.size * kind.format.itemsize, f"an array of {kind}")
+    return np.zeros(kind.shape, kind.dtype)

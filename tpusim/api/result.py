@@ -14,7 +14,7 @@ from tpusim.analysis.profile import Profile, listing_of, make_profile
 from tpusim.analysis.roofline import Roofline, make_roofline
 from tpusim.analysis.timeline import make_timeline
 from tpusim.api.rerun import Rerun, timed
-from tpusim.api.tracing import Options
+from tpusim.api.options import Options
 from tpusim.chips import Chip
 from tpusim.compiler.program import Program
 from tpusim.core.units import CAUSES

@@ -5,14 +5,12 @@ from typing import Any
 
 from tpusim.api.execution import Execution
 from tpusim.api.result import Result
-from tpusim.api.tracing import (
-    ChipLike,
-    Compiled,
-    Options,
-    admit_arguments,
-    check_options,
-    compile_for,
-)
+from tpusim.api.options import ChipLike
+from tpusim.api.compiling import Compiled
+from tpusim.api.options import Options
+from tpusim.api.arguments import admit_arguments, flat_program
+from tpusim.api.options import check_options
+from tpusim.api.compiling import compile_for
 
 
 def run(
@@ -27,9 +25,12 @@ def run(
     """Run `fn(*args)` on a simulated chip.
 
     `engine` is "fast" or "stepped", and they agree in every bit and cycle. `precision` is
-    "default", "high" or "highest": 1, 3 or 6 bf16 passes for f32 operands. `cores` is the number
-    of TensorCores to use, all by default. If an argument is a `Shape`, the run gives timing alone.
+    "default", "high" or "highest": 1, 3 or 6 bf16 passes for f32 operands. Without `fuse`, each op
+    of a NumPy function is a kernel of its own. `cores` is the number of TensorCores to use, all by
+    default. An argument may be a tuple, list or dict of arrays. If any array is a `Shape`, the run
+    gives timing alone.
     """
+    fn, args = flat_program(fn, args)
     options, admitted = check_options(chip, engine, precision, fuse, cores), admit_arguments(args)
     return execute(compile_for(fn, admitted, options), admitted, options)
 

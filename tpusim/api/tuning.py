@@ -21,15 +21,12 @@ from tpusim.analysis.tuning.trials import Trial as Trial
 from tpusim.analysis.tuning.trials import by_setting, key_of, ranked
 from tpusim.analysis.tuning.workers import Workers, unpacked
 from tpusim.api.running import execute
-from tpusim.api.tracing import (
-    Compiled,
-    Options,
-    admit_arguments,
-    check_options,
-    kernels_of,
-    trace_for,
-    with_programs,
-)
+from tpusim.api.compiling import Compiled
+from tpusim.api.options import Options
+from tpusim.api.arguments import admit_arguments, flat_program
+from tpusim.api.options import check_options
+from tpusim.api.compiling import lower_for
+from tpusim.api.compiling import with_programs
 from tpusim.chips import Chip
 from tpusim.engines.diagnosis import NeedsValues
 from tpusim.errors import Error, suggest
@@ -137,6 +134,7 @@ def tune(
     if not isinstance(space, Mapping | None):
         raise Error(f"space maps keywords to values, such as {{'bm': [128, 256]}}, not {space!r}")
     chip = check_options(**run_options).chip
+    fn, args = flat_program(fn, args)
     keywords, axes = _parted(fn, len(args), space or {})
     inputs_for = partial(settings.array_inputs, admit_arguments(args))
     swept = settings.settings_of(axes, chip, inputs_for)
@@ -239,12 +237,12 @@ def _plans(
 
 
 def _probe(fn: Program, arguments: list[Any], options: Options, params: dict[str, Any]) -> Traced:
-    traced = trace_for(partial(fn, **params), arguments, options)
-    return Traced(kernels_of(traced._region), _digest(traced))
+    traced = lower_for(partial(fn, **params), arguments, options)
+    return Traced(traced._kernels, _digest(traced))
 
 
 def _digest(traced: Compiled) -> str:
-    text = "\n".join(map(kernel_text, kernels_of(traced._region)))
+    text = "\n".join(traced.kernels)
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
@@ -259,7 +257,7 @@ def _run_trial(
     program, options = partial(unpacked(fn), **unpacked(params)), check_options(chip, **run_options)
     trial = Trial()
     try:
-        traced = trace_for(program, arguments, options)
+        traced = lower_for(program, arguments, options)
         trial = Trial(_digest=_digest(traced))
         compiled = with_programs(traced, options)
         try:

@@ -12,7 +12,11 @@ from tpusim.analysis.validation import Verdict, judge
 from tpusim.api.execution import Execution
 from tpusim.api.result import Result
 from tpusim.api.running import execute
-from tpusim.api.tracing import Compiled, Options, admit_arguments, check_options, compile_for
+from tpusim.api.compiling import Compiled
+from tpusim.api.options import Options
+from tpusim.api.arguments import admit_arguments
+from tpusim.api.options import check_options
+from tpusim.api.compiling import compile_for
 from tpusim.engines.fast.census import Census, Tally
 from tpusim.errors import Error
 from tpusim.ir.graph import Region
@@ -107,7 +111,7 @@ def take_census(
     census, execution = Census(), Execution(compiled, args, options)
     census.add_inputs(args, originals)
     while not execution.done:
-        execution.records.append(census.run(*execution.launch()))
+        execution.finish(census.run(*execution.launch()))
     return census.tallies, execution.result()
 
 

@@ -1,1 +1,1 @@
-"""Groups a graph's ops, and turns each group into an ordinary kernel."""
+"""Groups a graph's ops into fusions, each of which runs as one kernel."""

@@ -1,0 +1,112 @@
+"""A program's arguments and results: arrays, or tuples, lists and dicts of them."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tpusim.errors import Error
+from tpusim.ir.tracer import Array
+from tpusim.ir.types import Shape
+from tpusim.numerics.casts import admit
+
+Program = Callable[..., Any]
+Rebuild = Callable[[Sequence[Any]], Any]
+
+
+def admit_arguments(args: Sequence[Any]) -> list[Any]:
+    """Each argument as a `Shape`, or as an array in a format of the machine."""
+    admitted = [arg if isinstance(arg, Shape) else admit(arg) for arg in args]
+    for number, arg in enumerate(admitted, 1):
+        if arg.size == 0:
+            raise Error(f"input {number} has shape {arg.shape}, which is empty")
+    return admitted
+
+
+def flat_program(fn: Program, args: Sequence[Any]) -> tuple[Program, tuple[Any, ...]]:
+    """The same program on plain arguments, one for each array in `args`, and those."""
+    if not callable(fn) or all(isinstance(arg, Shape | np.ndarray) for arg in args):
+        return fn, tuple(args)
+    leaves, rebuild = flatten(fn, [np.asarray(x) if _is_numbers(x) else x for x in args])
+    if len(leaves) == len(args) and not any(isinstance(x, Mapping | list | tuple) for x in args):
+        return fn, tuple(leaves)
+    if isinstance(fn, partial):
+        return partial(_Flat(partial(fn.func, *fn.args), rebuild), **fn.keywords), tuple(leaves)
+    return _Flat(fn, rebuild), tuple(leaves)
+
+
+def flatten(fn: Program, tree: Any) -> tuple[list[Any], Rebuild]:
+    """The leaves of a tree, and what puts others in their places. A program may know more trees."""
+    leaves: list[Any] = []
+    if own := getattr(_innermost(fn), "flatten_tree", None):
+        leaves, rebuild = own(tree)
+        return list(leaves), rebuild
+    outline = _mapped(tree, lambda leaf: leaves.append(leaf) or ...)  # type: ignore[func-returns-value]
+    return leaves, partial(_filled, outline)
+
+
+def _filled(outline: Any, leaves: Sequence[Any]) -> Any:
+    rest: Iterator[Any] = iter(leaves)
+    return _mapped(outline, lambda _: next(rest))
+
+
+def _mapped(tree: Any, change: Callable[[Any], Any]) -> Any:
+    if isinstance(tree, Mapping):
+        return {key: _mapped(branch, change) for key, branch in tree.items()}
+    if isinstance(tree, tuple | list):
+        return getattr(tree, "_make", type(tree))([_mapped(branch, change) for branch in tree])
+    return None if tree is None else change(tree)
+
+
+def _is_numbers(thing: Any) -> bool:
+    """Nested lists of numbers are one array, as they are to NumPy."""
+    if type(thing) not in (list, tuple) or not thing:
+        return False
+    with suppress(ValueError):
+        first = thing
+        while type(first) in (list, tuple) and first:
+            first = first[0]
+        return np.isscalar(first) and np.asarray(thing).dtype.kind not in "OSU"
+    return False
+
+
+def _innermost(fn: Any) -> Any:
+    while isinstance(fn, partial | _Flat):
+        fn = fn.func
+    return fn
+
+
+class _Flat:
+    def __init__(self, func: Program, rebuild: Rebuild) -> None:
+        self.func, self._rebuild = func, rebuild
+        with suppress(ValueError):
+            keywords = [
+                parameter.replace(kind=parameter.KEYWORD_ONLY)
+                if parameter.kind is parameter.POSITIONAL_OR_KEYWORD
+                else parameter
+                for parameter in inspect.signature(func).parameters.values()
+                if parameter.kind not in (parameter.POSITIONAL_ONLY, parameter.VAR_POSITIONAL)
+            ]
+            optional = [p if p.default is not p.empty or p.kind is p.VAR_KEYWORD else p.replace(default=None) for p in keywords]
+            arrays = inspect.Parameter("_arrays", inspect.Parameter.VAR_POSITIONAL)
+            self.__signature__ = inspect.Signature([arrays, *optional])
+        if reference := getattr(_innermost(func), "reference", None):
+            self.reference = _Flat(partial(reference, *getattr(func, "args", ())), rebuild)
+
+    def __call__(self, *leaves: Any, **keywords: Any) -> Any:
+        args = self._rebuild(leaves)
+        try:
+            return self.func(*args, **keywords)
+        except (AttributeError, TypeError, Error) as problem:
+            # A list of rows may have been meant as one array.
+            with suppress(AttributeError, TypeError, ValueError, Error):
+                if any(map(_is_rows, args)):
+                    return self.func(*(np.stack(x) if _is_rows(x) else x for x in args), **keywords)
+            raise problem from None
+
+
+def _is_rows(arg: Any) -> bool:
+    return type(arg) in (list, tuple) and all(isinstance(x, Array | np.ndarray) for x in arg)

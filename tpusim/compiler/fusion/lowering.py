@@ -1,0 +1,137 @@
+"""Gives each fusion its kernel. Fusions that are alike, as a model's layers are, share one."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from typing import NamedTuple, Protocol
+
+from tpusim.chips import Chip
+from tpusim.compiler.fusion.grouping import INDEXED, Reasons, fuse
+from tpusim.compiler.tiling import gathers
+from tpusim.compiler.tiling.emitting import Tiling, emit_kernel
+from tpusim.compiler.tiling.plans import Plan
+from tpusim.compiler.tiling.rules import RULES
+from tpusim.compiler.tiling.search import choose_tiling
+from tpusim.errors import Error
+from tpusim.ir.builder import recording
+from tpusim.ir.citing import cite
+from tpusim.ir.graph import Kernel, Op, Region, Value
+from tpusim.ir.tracer import Array
+
+
+class Timer(Protocol):
+    """Simulates a kernel. It can be hashed, and equal ones give equal answers."""
+
+    @property
+    def chip(self) -> Chip: ...
+    @property
+    def cores(self) -> int: ...
+    def cycles(self, kernel: Kernel) -> int: ...
+
+
+class Launch(NamedTuple):
+    kernel: Kernel
+    operands: tuple[int, ...]  # which of the op's operands each of the kernel's inputs is
+    lengths: tuple[int, ...] = ()  # of the axes that its last inputs index, if they are indices
+
+
+def lower(region: Region, timer: Timer, reasons: Reasons) -> dict[Op, Launch]:
+    """What each op launches. A fusion that fits in no tiles is taken apart, in place."""
+    launches: dict[Op, Launch] = {}
+    waiting, region.ops = region.ops[::-1], []
+    while waiting:
+        op = waiting.pop()
+        if op.name == "kernel":
+            launches[op] = Launch(op.attributes["kernel"], tuple(range(len(op.operands))))
+        elif op.name == "fusion":
+            try:
+                launches[op] = _launch(_Alike(_signature(op, True), op), timer)
+            except Error as error:
+                parts = _taken_apart(op, timer.chip)
+                if sum(part.name == "fusion" for part in parts) < 2:
+                    raise cite(error, op.source) from None
+                reasons.update(dict.fromkeys(parts[:-1], "fused, it would not fit in VMEM"))
+                waiting += parts[::-1]
+                continue
+        else:
+            for inner in op.regions:
+                launches |= lower(inner, timer, reasons)
+        region.ops.append(op)
+    return launches
+
+
+@dataclass(frozen=True)
+class _Alike:
+    signature: Hashable
+    fusion: Op = field(compare=False)
+
+
+def _signature(fusion: Op, with_sources: bool) -> Hashable:
+    (body,) = fusion.regions
+    values = (*body.parameters, *(x for op in body.ops for x in op.results))
+    numbers = {value: number for number, value in enumerate(values)}
+    ops = (
+        (op.name, *map(numbers.get, op.operands), *op.attributes.items(), with_sources and op.source)
+        for op in (*body.ops, replace(fusion, operands=body.results))
+    )
+    return *(value.type for value in body.parameters), *ops
+
+
+@lru_cache(maxsize=256)
+def _launch(alike: _Alike, timer: Timer) -> Launch:
+    fusion = alike.fusion
+    working = [op for op in fusion.regions[0].ops if op.name != "constant"]
+    if len(working) == 1 and working[0].name in INDEXED:
+        return _indexed(working[0], fusion.regions[0], timer.chip)
+    for op in working:
+        if op.name not in RULES:
+            raise Error(f"a fusion cannot hold a {op.name} op")
+    return _tiled(fusion, _tiling(_Alike(_signature(fusion, False), fusion), timer), timer.chip)
+
+
+@lru_cache(maxsize=1024)
+def _tiling(alike: _Alike, timer: Timer) -> Tiling:
+    def cycles(tiling: Tiling) -> int:
+        return timer.cycles(_tiled(alike.fusion, tiling, timer.chip).kernel)
+
+    return choose_tiling(alike.fusion.regions[0], timer.chip, timer.cores, cycles)
+
+
+def _tiled(fusion: Op, tiling: Tiling, chip: Chip) -> Launch:
+    kernel, operands = emit_kernel(fusion, tiling, Plan.of(fusion.regions[0], tiling.sizes, chip))
+    return Launch(kernel, tuple(operands))
+
+
+def _indexed(op: Op, body: Region, chip: Chip) -> Launch:
+    with recording([x.type for x in op.operands], in_kernel=False) as graph:
+        arrays = list(map(Array, graph.parameters))
+        if op.name == "gather":
+            gathers.gather(chip, *arrays)
+        else:
+            gathers.scatter(chip, op.attributes["function"], *arrays)
+    kernel: Kernel = graph.ops[-1].attributes["kernel"]
+    # The lines that traced it are the compiler's, and the user knows only their own.
+    for inner in (*kernel.body.walk(), *(x for o in kernel.operands for x in o.index_map.ops)):
+        inner.source = op.source
+    inputs, outputs = (
+        tuple(replace(operand, source=op.source) for operand in side)
+        for side in (kernel.inputs, kernel.outputs)
+    )
+    kernel = replace(kernel, inputs=inputs, outputs=outputs, source=op.source)
+    indices = len(op.operands) - (1 if op.name == "gather" else 2)
+    operands = tuple(map(body.parameters.index, op.operands))
+    return Launch(kernel, operands, op.operands[0].type.shape[:indices])
+
+
+def _taken_apart(fusion: Op, chip: Chip) -> list[Op]:
+    (body,) = fusion.regions
+    outer: dict[Value, Value] = dict(zip(body.parameters, fusion.operands, strict=True))
+    outer |= zip(body.results, fusion.results, strict=True)
+    return [
+        replace(
+            op,
+            operands=tuple(outer.get(x, x) for x in op.operands),
+            results=tuple(outer.get(x, x) for x in op.results),
+        )
+        for op in fuse(body, chip, merge=False)[0].ops
+    ]

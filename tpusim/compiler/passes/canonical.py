@@ -1,0 +1,57 @@
+"""Leaves each op in the one form that has a rule for its tiles."""
+
+import math
+
+from tpusim.compiler.passes.rewriting import Rewriter
+from tpusim.ir import hlo, shaping
+from tpusim.ir.graph import Op, Region, Value
+from tpusim.ir.graph_ops import free_axes
+from tpusim.ir.tracer import Array
+
+_MOST_PARTS = 16  # of a concatenate
+
+
+def canonicalize(region: Region) -> Region:
+    return _Canonical().run(region)
+
+
+class _Canonical(Rewriter):
+    def replace(self, op: Op) -> Value | None:
+        if op.name == "dot_general":
+            return _dot(op)
+        if op.name == "convolution" and op.attributes["groups"] > 1:
+            return _grouped(op)
+        if op.name == "concatenate" and len(op.operands) > _MOST_PARTS:
+            parts = (
+                self.emit(op.name, *op.operands[first : first + _MOST_PARTS], **op.attributes)
+                for first in range(0, len(op.operands), _MOST_PARTS)
+            )
+            return self.emit(op.name, *parts, **op.attributes)
+        return None
+
+
+def _dot(op: Op) -> Value:
+    """As [*batch, *rows, k] times [*batch, k, n]."""
+    a, b = map(Array, op.operands)
+    (a_batch, b_batch), (a_inner, b_inner) = op.attributes["batch"], op.attributes["contracting"]
+    batch, k = [a.shape[axis] for axis in a_batch], math.prod(a.shape[axis] for axis in a_inner)
+    rows = [a.shape[axis] for axis in free_axes(op, 0)] or [1]
+    a = shaping.transpose(a, [*a_batch, *free_axes(op, 0), *a_inner]).reshape(*batch, *rows, k)
+    b = shaping.transpose(b, [*b_batch, *b_inner, *free_axes(op, 1)]).reshape(*batch, k, -1)
+    product = hlo.dot_general(a, b, ([a.ndim - 1], [len(batch)]), [range(len(batch))] * 2)
+    return shaping.reshape(product, op.result.type.shape).value
+
+
+def _grouped(op: Op) -> Value:
+    """Only a convolution with one channel in each group, in and out, keeps its groups."""
+    (x, w), slides = map(Array, op.operands), dict(op.attributes)
+    groups = slides.pop("groups")
+    if w.shape[-2] == 1:
+        x = shaping.repeat(x, w.shape[-1] // groups, -1)
+        return hlo.convolution(x, w, groups=w.shape[-1], **slides).value
+    pairs = zip(shaping.split(x, groups, -1), shaping.split(w, groups, -1), strict=True)
+    parts = [hlo.convolution(*pair, **slides) for pair in pairs]
+    while len(parts) > 1:
+        cuts = range(0, len(parts), _MOST_PARTS)
+        parts = [shaping.concatenate(parts[at : at + _MOST_PARTS], -1) for at in cuts]
+    return parts[0].value
