@@ -8,13 +8,16 @@ from tpusim.errors import Error
 if TYPE_CHECKING:
     from tpusim.api.arrays import record_array
     from tpusim.api.comparing import compare_dtypes
+    from tpusim.api.compiling import compile
     from tpusim.api.debugging import Debugger, debug
     from tpusim.api.result import Result
     from tpusim.api.running import run
-    from tpusim.api.compiling import compile
+    from tpusim.api.topologies import run_topology
     from tpusim.api.tuning import Trial, Tuning, tune
     from tpusim.api.validating import Validation, validate
     from tpusim.chips import Chip, chip
+    from tpusim.frontends.jaxpr import from_jax
+    from tpusim.frontends.programs import load
     from tpusim.ir.types import Shape
     from tpusim.numerics.casts import cast
 
@@ -33,8 +36,11 @@ __all__ = [
     "compare_dtypes",
     "compile",
     "debug",
+    "from_jax",
+    "load",
     "record_array",
     "run",
+    "run_topology",
     "tune",
     "validate",
 ]
@@ -47,9 +53,12 @@ _HOMES = {
     "api.result": ("Result",),
     "api.running": ("run",),
     "api.compiling": ("compile",),
+    "api.topologies": ("run_topology",),
     "api.tuning": ("Trial", "Tuning", "tune"),
     "api.validating": ("Validation", "validate"),
     "chips": ("Chip", "chip"),
+    "frontends.jaxpr": ("from_jax",),
+    "frontends.programs": ("load",),
     "ir.types": ("Shape",),
     "numerics.casts": ("cast",),
 }

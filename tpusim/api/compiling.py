@@ -79,11 +79,20 @@ def lower_for(fn: Callable[..., Any], args: list[Any], options: Options) -> Comp
     if not all(op.name in ("kernel", "literal") or is_view(op) for op in region.ops):
         region = canonicalize(optimize(region))
         region, reasons = fuse(region, options.chip, merge=options.fuse)
-    if not any(op.name in ("kernel", "fusion") for op in region.ops):
+    if not _always_launches(region):
         region = stored_copy(region)
     launches = lower(region, _Timer(options.chip, options.precision, options.cores), reasons)
     _require_hbm(region, options.chip)
     return Compiled(traced, region, launches, reasons, {}, rebuild, fn)
+
+
+def _always_launches(region: Region) -> bool:
+    return any(
+        op.name in ("kernel", "fusion")
+        or (op.name == "cond" and all(map(_always_launches, op.regions)))
+        or (op.name == "loop" and op.operands[0].constant and _always_launches(op.regions[0]))
+        for op in region.ops
+    )
 
 
 def with_programs(lowered: Compiled, options: Options) -> Compiled:
