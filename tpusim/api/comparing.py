@@ -12,10 +12,9 @@ from tpusim.analysis.bounds import Array
 from tpusim.analysis.quantising import SCALINGS, noise, quantise, scale_for
 from tpusim.analysis.references import check_shapes, listed, plain_results
 from tpusim.analysis.ulps import for_json
-from tpusim.api.options import Options
 from tpusim.api.arguments import admit_arguments
-from tpusim.api.options import check_options
 from tpusim.api.compiling import compile_for
+from tpusim.api.options import Options, check_options
 from tpusim.api.validating import own_reference, require_values, take_census
 from tpusim.errors import Error
 from tpusim.ir.types import Shape

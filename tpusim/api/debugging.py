@@ -9,12 +9,12 @@ from typing import Any, Self
 import numpy as np
 
 from tpusim.api import views, waiting
+from tpusim.api.arguments import admit_arguments, flat_program
+from tpusim.api.compiling import compile_for
 from tpusim.api.execution import Execution
+from tpusim.api.options import check_options
 from tpusim.api.result import Result
 from tpusim.api.stepper import Stepper
-from tpusim.api.arguments import admit_arguments, flat_program
-from tpusim.api.options import check_options
-from tpusim.api.compiling import compile_for
 from tpusim.engines import seeking
 from tpusim.engines.diagnosis import NeedsValues
 from tpusim.engines.state import NEVER

@@ -4,7 +4,7 @@ The host walks the graph. It takes branches, goes round loops and checks expecta
 which costs the chip a cycle; all arithmetic, on a flag too, is in kernels.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -35,6 +35,9 @@ class Execution:
         self.compiled, self.options, region = compiled, options, compiled._optimized
         self.records: list[Record] = []
         self.timing_only = any(isinstance(arg, Shape) for arg in args)
+        # Called as each kernel finishes, with its op and that op's operands and results.
+        self.watch: Callable[[Op, list[Any], list[Any]], None] | None = None
+        self._launched: list[Op] = []
         self._replays: list[Replay] = []
         self._rerun = Rerun(compiled._fn, args, options)
         self._timed: dict[Kernel, Record] = {}
@@ -67,6 +70,11 @@ class Execution:
 
     def finish(self, record: Record) -> None:
         """The kernel last launched has run: go on to the next."""
+        assert self.op
+        if self.watch:
+            operands = [self._arrays[x] for x in self.op.operands]
+            self.watch(self.op, operands, [self._arrays[x] for x in self.op.results])
+        self._launched.append(self.op)
         program = self._program()
         spans = core_spans(program.kernel, self.options.cores)
         self._replays.append(make_replay(program, spans, self._inputs()))
@@ -89,8 +97,8 @@ class Execution:
             made = {value for op in self.compiled._launches for value in op.results}
             arrays = (self._arrays[x] if x in made else self._arrays[x].copy() for x in results)
             output = self.compiled._rebuild(list(arrays))
-        types = tuple(value.type for value in results)
-        return summarize(output, types, self.options, self._replays, self.records, self._rerun)
+        runs = tuple(zip(self._replays, self.records, strict=True))
+        return summarize(output, self.compiled, self.options, self._launched, runs, self._rerun)
 
     def _program(self) -> Program:
         assert self.op

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tpusim.analysis.advice import Timed
-from tpusim.api.options import Options
 from tpusim.api.compiling import compile_for
+from tpusim.api.options import Options
 from tpusim.ir.types import Shape
 from tpusim.numerics.formats import Format
 

@@ -13,8 +13,9 @@ from tpusim.analysis.energy import count_work, estimate_energy
 from tpusim.analysis.profile import Profile, listing_of, make_profile
 from tpusim.analysis.roofline import Roofline, make_roofline
 from tpusim.analysis.timeline import make_timeline
-from tpusim.api.rerun import Rerun, timed
+from tpusim.api.compiling import Compiled
 from tpusim.api.options import Options
+from tpusim.api.rerun import Rerun, timed
 from tpusim.chips import Chip
 from tpusim.compiler.program import Program
 from tpusim.core.units import CAUSES
@@ -22,6 +23,7 @@ from tpusim.engines.record import Record
 from tpusim.engines.replay import Replay
 from tpusim.errors import Error
 from tpusim.frontends.outputs import whole_file
+from tpusim.ir.graph import Op
 from tpusim.ir.types import Shape
 from tpusim.report import PAGE_SUFFIXES, TRACE_SUFFIXES
 
@@ -181,12 +183,13 @@ class Result:
 
 def summarize(
     output: Any,
-    output_types: tuple[Shape, ...],
+    compiled: Compiled,
     options: Options,
-    replays: Sequence[Replay],
-    records: Sequence[Record],
+    launched: Sequence[Op],
+    runs: tuple[tuple[Replay, Record], ...],
     rerun: Rerun,
 ) -> Result:
+    replays, records = zip(*runs, strict=True)
     programs, cycles = [replay.program for replay in replays], sum(r.cycles for r in records)
     flops, peak_cycles = map(sum, zip(*map(_useful_work, programs, records), strict=True))
     return Result(
@@ -202,8 +205,8 @@ def summarize(
         engine=options.engine,
         precision=options.precision,
         kernels=tuple(map(_kernel_run, programs, records)),
-        _output_types=output_types,
-        _runs=tuple(zip(replays, records, strict=True)),
+        _output_types=tuple(value.type for value in compiled._optimized.results),
+        _runs=runs,
         _rerun=rerun,
     )
 

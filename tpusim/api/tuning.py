@@ -20,18 +20,14 @@ from tpusim.analysis.tuning.sweep import Plan, Sweep, WantsValues, count_trials
 from tpusim.analysis.tuning.trials import Trial as Trial
 from tpusim.analysis.tuning.trials import by_setting, key_of, ranked
 from tpusim.analysis.tuning.workers import Workers, unpacked
-from tpusim.api.running import execute
-from tpusim.api.compiling import Compiled
-from tpusim.api.options import Options
 from tpusim.api.arguments import admit_arguments, flat_program
-from tpusim.api.options import check_options
-from tpusim.api.compiling import lower_for
-from tpusim.api.compiling import with_programs
+from tpusim.api.compiling import Compiled, lower_for, with_programs
+from tpusim.api.options import Options, check_options
+from tpusim.api.running import execute
 from tpusim.chips import Chip
 from tpusim.engines.diagnosis import NeedsValues
 from tpusim.errors import Error, suggest
 from tpusim.frontends.outputs import whole_file
-from tpusim.ir.text import kernel_text
 from tpusim.report import tuning as views
 
 if TYPE_CHECKING:

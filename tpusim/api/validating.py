@@ -9,14 +9,12 @@ from typing import Any
 import numpy as np
 
 from tpusim.analysis.validation import Verdict, judge
+from tpusim.api.arguments import admit_arguments
+from tpusim.api.compiling import Compiled, compile_for
 from tpusim.api.execution import Execution
+from tpusim.api.options import Options, check_options
 from tpusim.api.result import Result
 from tpusim.api.running import execute
-from tpusim.api.compiling import Compiled
-from tpusim.api.options import Options
-from tpusim.api.arguments import admit_arguments
-from tpusim.api.options import check_options
-from tpusim.api.compiling import compile_for
 from tpusim.engines.fast.census import Census, Tally
 from tpusim.errors import Error
 from tpusim.ir.graph import Region
