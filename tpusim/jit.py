@@ -3,7 +3,9 @@
 Importing this module imports Numba, which is slow, so nothing that `--help` needs may import it.
 """
 
+import gc
 import hashlib
+import logging
 import os
 import re
 import sys
@@ -11,7 +13,8 @@ import tempfile
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from types import CodeType
+from typing import Any, ClassVar, TypeVar, cast
 
 import numba
 import numpy as np
@@ -57,12 +60,53 @@ class _HelperLibrary(JITCodeLibrary):  # type: ignore[misc]
         self._final_module = whole
 
 
-class _HelperCompiler(Compiler):  # type: ignore[misc]
+class _LeanCompiler(Compiler):  # type: ignore[misc]
+    """Leaves out the passes that would find nothing to do, but be slow to find it."""
+
+    def define_pipelines(self) -> Any:
+        needless = {"nopython_rewrites", "inline_overloads"}  # for whole-array arithmetic
+        if not any(isinstance(x, CodeType) for x in self.state.func_id.code.co_consts):
+            needless.add("inline_closure_likes")
+        pipelines = super().define_pipelines()
+        for pipeline in pipelines:
+            pipeline.passes = [x for x in pipeline.passes if x[0].name() not in needless]
+            pipeline.finalize()
+        return pipelines
+
+
+class _HelperCompiler(_LeanCompiler):
+    # Numba would compile a helper again for each set of options that a caller has.
+    _compiled: ClassVar[dict[Any, Any]] = {}
+
     def compile_extra(self, function: Any) -> Any:
-        self.state.library = _HelperLibrary(self.state.targetctx.codegen(), function.__qualname__)
-        return super().compile_extra(function)
+        key = function, tuple(self.state.args)
+        if key not in self._compiled:
+            codegen = self.state.targetctx.codegen()
+            self.state.library = _HelperLibrary(codegen, function.__qualname__)
+            self._compiled[key] = super().compile_extra(function)
+        return self._compiled[key]._replace(metadata={})  # where each caller notes its timings
 
 
+class _EntryCompiler(_LeanCompiler):
+    def compile_extra(self, function: Any) -> Any:
+        _announce()
+        collects = gc.isenabled()
+        gc.disable()  # collections find little here, and take a tenth of the time
+        try:
+            return super().compile_extra(function)
+        finally:
+            if collects:
+                gc.enable()
+
+
+@cache
+def _announce() -> None:
+    logging.getLogger("tpusim").warning(
+        "tpusim: compiling the simulator with Numba, for up to 20 seconds; later runs reuse it"
+    )
+
+
+_ENTRY_OPTIONS = {**_OPTIONS, "pipeline_class": _EntryCompiler, "no_cfunc_wrapper": True}
 _HELPER_OPTIONS = {**_OPTIONS, "pipeline_class": _HelperCompiler, "no_cfunc_wrapper": True}
 
 
@@ -72,7 +116,7 @@ def jit(function: Function) -> Function:
     previous = numba.config.CACHE_DIR
     numba.config.CACHE_DIR = folder or previous
     try:
-        compiled = numba.njit(cache=bool(folder), nogil=True, no_cfunc_wrapper=True, **_OPTIONS)
+        compiled = numba.njit(cache=bool(folder), nogil=True, **_ENTRY_OPTIONS)
         return cast(Function, compiled(function))
     finally:
         numba.config.CACHE_DIR = previous
