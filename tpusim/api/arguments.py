@@ -90,7 +90,12 @@ class _Flat:
                 for parameter in inspect.signature(func).parameters.values()
                 if parameter.kind not in (parameter.POSITIONAL_ONLY, parameter.VAR_POSITIONAL)
             ]
-            optional = [p if p.default is not p.empty or p.kind is p.VAR_KEYWORD else p.replace(default=None) for p in keywords]
+            optional = [
+                p
+                if p.default is not p.empty or p.kind is p.VAR_KEYWORD
+                else p.replace(default=None)
+                for p in keywords
+            ]
             arrays = inspect.Parameter("_arrays", inspect.Parameter.VAR_POSITIONAL)
             self.__signature__ = inspect.Signature([arrays, *optional])
         if reference := getattr(_innermost(func), "reference", None):

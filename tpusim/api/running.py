@@ -3,14 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from tpusim.api.execution import Execution
-from tpusim.api.result import Result
-from tpusim.api.options import ChipLike
-from tpusim.api.compiling import Compiled
-from tpusim.api.options import Options
 from tpusim.api.arguments import admit_arguments, flat_program
-from tpusim.api.options import check_options
-from tpusim.api.compiling import compile_for
+from tpusim.api.compiling import Compiled, compile_for
+from tpusim.api.execution import Execution
+from tpusim.api.options import ChipLike, Options, check_options
+from tpusim.api.result import Result
 
 
 def run(

@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import tpusim
+from tpusim.api.options import ChipLike, check_options
 from tpusim.api.result import FORMAT
 from tpusim.api.running import run
-from tpusim.api.options import ChipLike
-from tpusim.api.options import check_options
 from tpusim.errors import Error
 from tpusim.frontends.scalesim import is_config
 from tpusim.frontends.scalesim.config import Config, read_config

@@ -6,13 +6,12 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tpusim.api.arguments import Rebuild, flatten
 from tpusim.api.options import Options
 from tpusim.errors import Error, suggest
 from tpusim.ir.builder import recording
-from tpusim.ir.graph import Region, Value
+from tpusim.ir.graph import Region
 from tpusim.ir.tracer import CAPTURE, Array, as_value
 from tpusim.ir.types import Shape
 from tpusim.lang.call import literal

@@ -19,7 +19,7 @@ from tpusim.frontends.stored import Stored
 from tpusim.frontends.tables import Row, _plain, read_rows, read_text
 from tpusim.sparsecore.checks import MOST_IDS, MOST_ROWS
 
-MOST_TEXT_BYTES, MOST_LINES = 32 << 20, 1 << 22
+MOST_TEXT_BYTES, MOST_LINES = 32 << 20, 1 << 21
 
 # The names of keys and columns, in their letters and digits alone.
 _IDS = re.compile(r"(item|token|input|embedding|feature)?(ids?|indices)|items?|tokens?|values")

@@ -61,6 +61,10 @@ class Builder:
         return known[0]
 
 
+def active_or_none() -> Builder | None:
+    return _active.get(None)
+
+
 def is_tracing() -> bool:
     return _active.get(None) is not None
 

@@ -77,7 +77,7 @@ def reduce_window(
     """
     x = pad(x, 0, [(min(lo, 0), min(hi, 0)) for lo, hi in padding])
     if not x.ndim:
-        return x
+        return as_array(x)
     zeros = [(max(lo, 0), max(hi, 0)) for lo, hi in padding]
     slides = _slides(strides, zeros, dilations or [1] * x.ndim)
     wide = as_value(x, x.type.format.wide)

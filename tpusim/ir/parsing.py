@@ -57,7 +57,8 @@ class _Parser:
 
     def advance(self, wanted: str | None) -> Tokens:
         """The next line that holds anything. If nothing is `wanted`, there need be none."""
-        for self.line, text in self.lines:
+        for number, text in self.lines:
+            self.line = number
             if (tokens := Tokens(text)).next:
                 return tokens
         if wanted:

@@ -14,7 +14,7 @@ from tpusim.ir.tracer import GRAPH_RULES, Array, common_shape
 Term = tuple[Array, str]  # an operand, and a label for each of its axes
 
 
-def matmul(a: Any, b: Any) -> Array:
+def matmul(a: Any, b: Any) -> Any:
     a, b = as_array(a), as_array(b)
     if not (a.ndim and b.ndim):
         raise Error(f"cannot multiply {a.type} by {b.type} with @; use * for a scalar")
@@ -119,6 +119,6 @@ GRAPH_RULES.update(
     dot=dot,
     tensordot=tensordot,
     einsum=einsum,
-    inner=lambda a, b: tensordot(a, b, (-1, -1)),
+    inner=lambda a, b: tensordot(a, b, (-1, -1)) if np.ndim(a) and np.ndim(b) else a * b,
     vdot=lambda a, b: dot(reshape(a, -1), reshape(b, -1)),
 )

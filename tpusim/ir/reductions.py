@@ -44,9 +44,25 @@ def _mean(x: Array, axes: tuple[int, ...]) -> Any:
     return _as_float_of(x, total / (x.size // total.size))
 
 
-def _variance(x: Array, axes: tuple[int, ...]) -> Any:
+def _variance(ddof: float, x: Array, axes: tuple[int, ...]) -> Any:
     centred = x.astype(F32) - _mean(x.astype(F32), axes)
-    return _as_float_of(x, _mean(centred * centred, axes))
+    total = _fold("add", centred * centred, axes)
+    return _as_float_of(x, total / max(x.size // total.size - ddof, 0))
+
+
+def var(
+    x: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False
+) -> Any:
+    return _reduction(partial(_variance, ddof), x, axis, dtype, keepdims=keepdims)
+
+
+def std(
+    x: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False
+) -> Any:
+    def root(x: Array, axes: tuple[int, ...]) -> Any:
+        return np.sqrt(_variance(ddof, x, axes))
+
+    return _reduction(root, x, axis, dtype, keepdims=keepdims)
 
 
 def _as_float_of(x: Array, result: Array) -> Array:
@@ -70,9 +86,8 @@ _COMPUTE: dict[str, Callable[[Array, tuple[int, ...]], Any]] = {
     "any": lambda x, axes: _fold("maximum", x.astype(BOOL), axes),
     "all": lambda x, axes: _fold("minimum", x.astype(BOOL), axes),
     "mean": _mean,
-    "var": _variance,
-    "std": lambda x, axes: np.sqrt(_variance(x, axes)),
     "argmax": partial(_first_extreme, "maximum"),
     "argmin": partial(_first_extreme, "minimum"),
 }
 NUMPY_RULES.update({name: partial(_reduction, compute) for name, compute in _COMPUTE.items()})
+NUMPY_RULES.update(var=var, std=std)

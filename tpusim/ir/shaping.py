@@ -11,17 +11,22 @@ from tpusim.errors import Error
 from tpusim.ir.builder import active, constant, emit
 from tpusim.ir.graph import Buffer, Op, Space, Window
 from tpusim.ir.tracer import NUMPY_RULES, Array, Traced, as_value, common_format
-from tpusim.ir.types import Shape, dimensions
+from tpusim.ir.types import EmptyError, Shape, dimensions
 
 
 def as_array(thing: Any) -> Array:
     return Array(as_value(thing))
 
 
+def _listed(numbers: Any) -> Sequence[Any]:
+    numbers = numbers.tolist() if isinstance(numbers, np.ndarray) else numbers
+    return numbers if isinstance(numbers, Sequence) else [numbers]
+
+
 def axes_of(axis: Any, ndim: int) -> tuple[int, ...]:
     """An axis, or several, counted from the front."""
     try:
-        axes = tuple(map(operator.index, axis if isinstance(axis, Sequence) else [axis]))
+        axes = tuple(map(operator.index, _listed(axis)))
     except TypeError:
         raise Error(f"an axis is a whole number, not {axis!r}") from None
     if not all(-ndim <= one < ndim for one in axes) or len({a % ndim for a in axes}) < len(axes):
@@ -30,8 +35,7 @@ def axes_of(axis: Any, ndim: int) -> tuple[int, ...]:
 
 
 def reshape(x: Any, shape: Any) -> Array:
-    x, sizes = as_array(x), list(shape) if isinstance(shape, Sequence) else [shape]
-    sizes = list(map(operator.index, sizes))
+    x, sizes = as_array(x), list(map(operator.index, _listed(shape)))
     if sizes.count(-1) == 1:
         sizes[sizes.index(-1)] = max(x.size // max(-math.prod(sizes), 1), 1)
     shape = dimensions(sizes, "a shape")
@@ -100,7 +104,9 @@ def static_range(item: Any, size: int) -> range:
     parts = (item.start, item.stop, item.step) if isinstance(item, slice) else (item,)
     if any(isinstance(part, Traced) for part in parts):
         if isinstance(item, slice):
-            raise Error("a slice cannot have traced bounds; index a ref with tl.ds(start, size)")
+            fix = "index a ref with tl.ds(start, size)"
+            fix = fix if active().in_kernel else "use nn.dynamic_slice or nn.dynamic_update_slice"
+            raise Error(f"a slice cannot have traced bounds; {fix}")
         raise Error("only a ref takes a traced index; store the block in scratch, or use np.where")
     try:
         if isinstance(item, bool):
@@ -114,7 +120,7 @@ def static_range(item: Any, size: int) -> range:
             f"cannot index with {given}; use integers, slices and, on a ref, tl.ds"
         ) from None
     if isinstance(picked, range) and not picked:
-        raise Error(f"the slice {item.start}:{item.stop} of a dimension of {size} is empty")
+        raise EmptyError(f"the slice {item.start}:{item.stop} of a dimension of {size} is empty")
     return picked if isinstance(picked, range) else range(picked, picked + 1)
 
 

@@ -154,7 +154,8 @@ class _GraphPrinter(_Printer):
 def _has_unusual_nan(array: NDArray[Any]) -> bool:
     with np.errstate(invalid="ignore"):
         nans = array[array != array]
-    return nans.tobytes() != np.full(nans.size, np.nan, np.float32).astype(array.dtype).tobytes()
+    usual = np.full(nans.size, np.nan, np.float32).astype(array.dtype)
+    return bool(nans.tobytes() != usual.tobytes())
 
 
 def _nested(value: Any) -> str:

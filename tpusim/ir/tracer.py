@@ -7,7 +7,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from functools import partial
+from functools import cache, partial
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -15,21 +15,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tpusim.errors import Error
-from tpusim.ir.builder import active, constant, emit, literal
+from tpusim.ir.builder import active, active_or_none, constant, emit, literal
 from tpusim.ir.graph import Value
 from tpusim.ir.ops import COMPARISONS, ELEMENTWISE
-from tpusim.ir.types import Shape
+from tpusim.ir.types import EmptyError, Shape
 from tpusim.numerics import alu
 from tpusim.numerics.casts import admit
 from tpusim.numerics.formats import BF16, BOOL, F32, INT8, INT32, Format, format_of
 
-# NumPy's functions and ufuncs by name, where they are not one elementwise op.
+# NumPy's functions and ufuncs by name.
 NUMPY_RULES: dict[str, Callable[..., Any]] = {}
 GRAPH_RULES: dict[str, Callable[..., Any]] = {}  # outside a kernel, these come first
 
 # Gives the value of a NumPy array that the code being traced has captured; by default a literal.
 CAPTURE: ContextVar[Callable[[NDArray[Any]], Value]] = ContextVar("capture")
 
+_METHODS = frozenset(dir(np.ndarray)) - {"sort"}  # that one works in place, unlike np.sort
 _KEEP_BOOL = COMPARISONS | {"bitwise_and", "bitwise_or", "bitwise_xor", "maximum", "minimum"}
 
 
@@ -73,12 +74,12 @@ class Traced:
         name = ufunc.__name__
         if "out" in options and _is_an_operator(sys._getframe(1)):
             del options["out"]  # `zeros += x` binds the name to the sum, as in JAX
+        if not _in_kernel() and f"{name}.{method}" in GRAPH_RULES:
+            return _call(f"{name}.{method}", *args, **options)
         if method != "__call__":
             raise Error(f"np.{name}.{method} is not available {_here()}; use np.sum or the like")
         if options:
             raise Error(f"np.{name} {_here()} takes no keywords, such as {min(options)}=")
-        if name in ELEMENTWISE and name not in NUMPY_RULES:
-            return elementwise(name, *args)
         return _rule(name)(*args)
 
     def __array_function__(self, func: Any, _: Any, args: Any, options: Any) -> Any:
@@ -88,9 +89,11 @@ class Traced:
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
         self.require_value()
-        raise Error(
-            "a traced value cannot become or index a NumPy array; use .astype to cast it, "
-            "np.broadcast_to or np.stack to make a block of it, and a ref to look it up in"
+        _refuse(
+            "a traced value cannot become or index a NumPy array; use .astype to cast it, ",
+            "np.broadcast_to or np.stack to make a block of it, and a ref to look it up in",
+            "np.stack to join several, np.zeros(..., like=x) for an array to assign it to, and "
+            "nn.embedding(table, ids) to look it up in a table",
         )
 
     def require_value(self) -> None:
@@ -109,17 +112,18 @@ class Traced:
 
     def __bool__(self) -> NoReturn:
         self.require_value()
-        raise Error(
-            "a traced value is not known until it runs; use tl.when or np.where for `if`, "
-            "& | ~ for `and` `or` `not`, and np.maximum or np.minimum for max or min"
+        others = "& | ~ for `and` `or` `not`, and np.maximum or np.minimum for max or min"
+        _refuse(
+            "a traced value is not known until it runs; use ",
+            f"tl.when or np.where for `if`, {others}",
+            f"nn.cond or np.where for `if`, nn.while_loop for `while`, {others}",
         )
 
     def __index__(self) -> NoReturn:
         self.require_value()
-        raise Error(
-            "a traced value is not known until it runs, so it cannot be a Python number; use "
-            "tl.fori_loop for range, .astype for int or float, and NumPy for math"
-        )
+        others = "fori_loop for range, .astype for int or float, and NumPy for math"
+        problem = "a traced value is not known until it runs, so it cannot be a Python number; use "
+        _refuse(problem, f"tl.{others}", f"nn.embedding to index a NumPy array, nn.{others}")
 
     __int__ = __float__ = __index__
     __divmod__, __rdivmod__ = _both_ways(np.divmod)
@@ -150,7 +154,7 @@ class Array(Traced):
     """A block or a scalar whose values exist only when the machine runs."""
 
     def __init__(self, value: Value) -> None:
-        self.value = value
+        self.value, self.builder = value, active_or_none()
 
     @property
     def type(self) -> Shape:
@@ -172,7 +176,7 @@ class Array(Traced):
         return _rule("reshape")(self, shape[0] if len(shape) == 1 else shape)
 
     def transpose(self, *axes: Any) -> Any:
-        return _rule("transpose")(self, (axes[0] if len(axes) == 1 else axes) or None)
+        return _rule("transpose")(self, axes[0] if len(axes) == 1 else axes or None)
 
     T = property(transpose)
     mT = property(lambda self: self.swapaxes(-1, -2))
@@ -182,13 +186,23 @@ class Array(Traced):
 
     def __getattr__(self, name: str) -> Any:
         """Methods such as `sum` are the NumPy functions of the same name."""
-        if name not in NUMPY_RULES | GRAPH_RULES or not hasattr(np.ndarray, name):
-            hint = "; store to a ref, or use np.where" if name == "at" else ""
+        if name == "value":  # see `assigning`
+            raise Error(
+                "this array shares its memory with one that has since been assigned to; take a "
+                ".copy() of one of them, or index once, as in x[i, j] = value"
+            )
+        if name in ("item", "tolist"):
+            return self.__index__
+        if not (name in NUMPY_RULES or name in GRAPH_RULES) or name not in _METHODS:
+            fix = "store to a ref" if _in_kernel() else "write x[index] = value"
+            hint = f"; {fix}, or use np.where" if name == "at" else ""
             raise AttributeError(f"a traced array has no attribute {name!r}{hint}")
         return partial(_call, name, self)
 
-    def __setitem__(self, index: Any, value: Any) -> NoReturn:
-        raise Error("a value cannot be changed in place; store to a ref, or use np.where")
+    def __setitem__(self, index: Any, value: Any) -> None:
+        if _in_kernel():
+            raise Error("a value cannot be changed in place; store to a ref, or use np.where")
+        _rule("setitem")(self, index, value)
 
     def __format__(self, spec: str) -> str:
         if spec:
@@ -199,6 +213,15 @@ class Array(Traced):
         return f"Array({self.type})"
 
 
+def _in_kernel() -> bool:
+    builder = active_or_none()
+    return builder is None or builder.in_kernel
+
+
+def _refuse(problem: str, fix_in_a_kernel: str, fix_in_a_program: str) -> NoReturn:
+    raise Error(problem + (fix_in_a_kernel if _in_kernel() else fix_in_a_program))
+
+
 def _here() -> str:
     return "in a kernel" if active().in_kernel else "in a program"
 
@@ -207,14 +230,18 @@ def _rule(name: str) -> Callable[..., Any]:
     if name in GRAPH_RULES and not active().in_kernel:
         return GRAPH_RULES[name]
     if name not in NUMPY_RULES:
-        raise Error(f"np.{name} is not available {_here()}; the language reference lists what is")
+        problem = f"np.{name} is not available {_here()}; "
+        _refuse(problem, "the language reference lists what is", "docs/graph-text.md lists what is")
     return NUMPY_RULES[name]
+
+
+_signature = cache(inspect.signature)
 
 
 def _call(name: str, /, *args: Any, **options: Any) -> Any:
     rule = _rule(name)
     try:
-        inspect.signature(rule).bind(*args, **options)
+        _signature(rule).bind(*args, **options)
     except TypeError as problem:
         raise Error(f"np.{name} {_here()}: {problem}") from None
     return rule(*args, **options)
@@ -276,7 +303,7 @@ def _broadcast_shapes(shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
 
 def _is_uniform(array: NDArray[Any]) -> bool:
     if array.size == 0:
-        raise Error(f"an array of shape {array.shape} is empty")
+        raise EmptyError(f"an array of shape {array.shape} is empty")
     first = array.flat[:1].tobytes()
     return all(part.tobytes() == first * part.size for part in (array.flat[:64], array))
 
@@ -324,3 +351,6 @@ def elementwise(name: str, *operands: Any) -> Array:
     elif fmt is BOOL and name not in _KEEP_BOOL:
         fmt = INT32
     return Array(emit(name, *(as_value(operand, fmt, shape) for operand in operands)))
+
+
+NUMPY_RULES.update({name: partial(elementwise, name) for name in ELEMENTWISE})

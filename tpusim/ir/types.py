@@ -12,6 +12,10 @@ from tpusim.errors import Error
 from tpusim.numerics.formats import Format, format_of
 
 
+class EmptyError(Error):
+    """An array would have no elements."""
+
+
 @dataclass(frozen=True, init=False, repr=False)
 class Shape:
     """Stands for an array. A run on shapes gives timing alone."""
@@ -53,5 +57,5 @@ def dimensions(sizes: Any, what: str) -> tuple[int, ...]:
     if found and min(found) < 0:
         raise Error(f"{what} cannot be {found}; every dimension must be at least 1")
     if found and min(found) < 1:
-        raise Error(f"{what} of {found} is empty; every dimension must be at least 1")
+        raise EmptyError(f"{what} of {found} is empty; every dimension must be at least 1")
     return found

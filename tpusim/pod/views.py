@@ -1,7 +1,12 @@
-"""A collective on one screen, from the data of its `to_dict()`."""
+"""Collectives, runs, steps and plans on one screen, from the data of their `to_dict()`."""
+
+from collections import defaultdict
+from collections.abc import Sequence
 
 from tpusim.errors import format_bytes
 from tpusim.report.summary import Record, scaled
+
+MOST_LISTED = 10
 
 
 def seconds_text(seconds: float) -> str:
@@ -37,7 +42,109 @@ def collective_text(run: Record) -> str:
     ]  # fmt: skip
     for rank, link in enumerate(run["busiest_links"]):
         rows.append(("" if rank else "busiest", _link_text(link)))
-    return "\n".join([headline(run), *(f"  {label:<10}{text}" for label, text in rows)])
+    return _sheet(headline(run), rows)
+
+
+def run_text(run: Record) -> str:
+    title = f"{_slice_text(run)}: {_speed_text(run)}"
+    rows = [*_common_rows(run), ("HBM", f"{format_bytes(run['hbm_bytes'])} on each chip")]
+    rows.append(("results", "  ".join(f"[{spec}]" for spec in run["out_specs"][:MOST_LISTED])))
+    rows += _labelled("links", _collective_lines(run["collectives"]))
+    gathered = [f"{name} has no rule, so every chip runs all of it" for name in run["unsharded"]]
+    return _sheet(title, rows + _labelled("gathered", gathered))
+
+
+def step_text(step: Record) -> str:
+    title = f"{_model_text(step)} on {_slice_text(step)}: {_speed_text(step)}"
+    parts = ", ".join(f"{name} {format_bytes(size)}" for name, size in step["memory"].items())
+    limit = format_bytes(step["hbm_limit_bytes"])
+    rows = [
+        *_common_rows(step),
+        ("batch", f"{_batch_text(step)}, {step['tokens_per_second']:,.0f} tokens/s"),
+        ("passes", f"{step['microbatches']:,} of {_counted(step['microbatch'], 'sequence')}"
+                   + ", with each layer recomputed" * step["recompute"]),
+        ("HBM", f"{format_bytes(step['hbm_bytes'])} of {limit}"
+                + ": DOES NOT FIT" * (not step["fits"])),
+        ("", parts),
+    ]  # fmt: skip
+    return _sheet(title, rows)
+
+
+def plan_text(plan: Record, most: int) -> str:
+    steps, best = plan["steps"], plan["steps"][0]
+    axes = [axis for axis in best["mesh"] if any(step["mesh"][axis] > 1 for step in steps)]
+    heading = [*axes, "passes", "recompute", "step", "of peak", "HBM", "links", "bubble"]
+    table = [heading] + [
+        [
+            *(str(step["mesh"][axis]) for axis in axes),
+            f"{step['microbatches']}x{step['microbatch']}",
+            "yes" if step["recompute"] else "no",
+            seconds_text(step["seconds"]),
+            f"{step['utilization']:.1%}",
+            f"{step['hbm_bytes'] / 2**30:.1f} GiB",
+            *(f"{step['breakdown'][c] / step['seconds']:.0%}" for c in ("communication", "bubble")),
+        ]
+        for step in steps[:most]
+    ]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return "\n".join([
+        f"{_model_text(best)} on {_slice_text(best)}, {_batch_text(best)}",
+        *("  ".join(map(str.rjust, row, widths)) for row in table),
+        f"{len(table) - 1} shown of the {_counted(len(steps), 'layout')} that fit in HBM; "
+        f"{len(plan['too_large']):,} do not",
+    ])  # fmt: skip
+
+
+def mesh_text(mesh: Record) -> str:
+    return ", ".join(f"{axis} {size}" for axis, size in mesh.items() if size > 1) or "one chip"
+
+
+def _sheet(title: str, rows: Sequence[tuple[str, str]]) -> str:
+    return "\n".join([title, *(f"  {label:<10}{text}" for label, text in rows)])
+
+
+def _labelled(label: str, lines: Sequence[str]) -> list[tuple[str, str]]:
+    more = [f"and {len(lines) - MOST_LISTED:,} more"] * (len(lines) > MOST_LISTED)
+    return [("" if n else label, line) for n, line in enumerate([*lines[:MOST_LISTED], *more])]
+
+
+def _common_rows(run: Record) -> list[tuple[str, str]]:
+    axes = (f"{axis} {run['mesh'][axis]} along {at}" for axis, at in run["placement"].items())
+    names = {"communication": "waiting for links"}
+    times = (
+        f"{names.get(cause, cause)} {seconds_text(seconds)}"
+        for cause, seconds in run["breakdown"].items()
+        if seconds > 1e-9 * run["seconds"]
+    )
+    return [("mesh", "; ".join(axes) or "one chip"), ("time", ", ".join(times) or "none")]
+
+
+def _collective_lines(collectives: Sequence[Record]) -> list[str]:
+    """Those that are alike share a line, and the longest come first."""
+    alike: dict[str, list[float]] = defaultdict(list)
+    for each in collectives:
+        text = f"{each['op']} of {format_bytes(each['bytes'])} over {'+'.join(each['axes'])}"
+        alike[text + f" at {each['source']}" * bool(each["source"])].append(each["seconds"])
+    return [
+        f"{len(times)} x " * (len(times) > 1) + f"{text}: {seconds_text(sum(times))}"
+        for text, times in sorted(alike.items(), key=lambda item: -sum(item[1]))
+    ]
+
+
+def _slice_text(run: Record) -> str:
+    return f"{run['chip']} {run['topology']}"
+
+
+def _speed_text(run: Record) -> str:
+    return f"{seconds_text(run['seconds'])}, {run['utilization']:.1%} of the MXUs' peak"
+
+
+def _model_text(step: Record) -> str:
+    return f"{step['model']} of {scaled(step['parameters'] / 1e6, ('M', 'B', 'T'))} parameters"
+
+
+def _batch_text(step: Record) -> str:
+    return f"{_counted(step['batch'], 'sequence')} of {step['sequence']:,} tokens"
 
 
 def _link_text(link: Record) -> str:

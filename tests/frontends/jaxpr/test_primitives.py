@@ -220,7 +220,8 @@ QUICK = ("binary", "by constants", "unsigned", "empty", "gathers", "scan", "swit
 
 
 @pytest.mark.parametrize(
-    "name", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in CASES]
+    "name",
+    [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in CASES],
 )
 def test_a_graph_means_what_jax_does(name):
     function, *arrays = CASES[name]

@@ -27,7 +27,9 @@ def find_epilogues(region: Region) -> dict[Op, Op]:
     """
     users: dict[Value, list[int]] = defaultdict(list)
     for position, op in enumerate(region.ops):
-        for value in dict.fromkeys(value for inner in (op, *_within(op)) for value in inner.operands):
+        for value in dict.fromkeys(
+            value for inner in (op, *_within(op)) for value in inner.operands
+        ):
             users[value].append(position)
     leaving = {*region.results, *(x for op in region.walk() for r in op.regions for x in r.results)}
     claimed: set[int] = set()
@@ -38,7 +40,11 @@ def find_epilogues(region: Region) -> dict[Op, Op]:
             for position in users[op.result]:
                 if position not in waiting:
                     heapq.heappush(waiting, position)
-            if not waiting or waiting[0] in claimed or region.ops[waiting[0]].name not in ELEMENTWISE:
+            if (
+                not waiting
+                or waiting[0] in claimed
+                or region.ops[waiting[0]].name not in ELEMENTWISE
+            ):
                 break
             taken.append(heapq.heappop(waiting))
             op = region.ops[taken[-1]]

@@ -30,14 +30,18 @@ def stored_copy(region: Region) -> Region:
     copy = Op("reshape", (first,), (Value(first.type),), {"shape": first.type.shape})
     results = (copy.result, *region.results[1:]) if region.results else ()
     fusion = _outlined([copy], [copy.result], None)
-    return Region(region.parameters, [*region.ops, replace(fusion, attributes={"name": "copy"})], results)
+    return Region(
+        region.parameters, [*region.ops, replace(fusion, attributes={"name": "copy"})], results
+    )
 
 
 def is_view(op: Op) -> bool:
     """Whether it is a reshape that leaves every element where it is in HBM."""
     if op.name != "reshape":
         return False
-    (_, old, old_columns), (_, new, columns) = (as_matrices(x.type.shape) for x in (*op.operands, op.result))
+    (_, old, old_columns), (_, new, columns) = (
+        as_matrices(x.type.shape) for x in (*op.operands, op.result)
+    )
     return columns == old_columns and (new == old or new % SUBLANES == old % SUBLANES == 0)
 
 

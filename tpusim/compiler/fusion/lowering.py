@@ -71,7 +71,12 @@ def _signature(fusion: Op, with_sources: bool) -> Hashable:
     values = (*body.parameters, *(x for op in body.ops for x in op.results))
     numbers = {value: number for number, value in enumerate(values)}
     ops = (
-        (op.name, *map(numbers.get, op.operands), *op.attributes.items(), with_sources and op.source)
+        (
+            op.name,
+            *map(numbers.get, op.operands),
+            *op.attributes.items(),
+            with_sources and op.source,
+        )
         for op in (*body.ops, replace(fusion, operands=body.results))
     )
     return *(value.type for value in body.parameters), *ops

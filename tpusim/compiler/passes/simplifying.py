@@ -81,7 +81,7 @@ def _divide(graph: Rewriter, op: Op) -> Value | None:
 
 def _negative(graph: Rewriter, op: Op) -> Value | None:
     inner = graph.maker(op.operands[0], "negative")
-    return inner and _copy(graph, inner.operands[0])
+    return _copy(graph, inner.operands[0]) if inner else None
 
 
 def _convert(graph: Rewriter, op: Op) -> Value | None:

@@ -71,7 +71,9 @@ def _axes(tile: Tile) -> set[int]:
 def _traffic(value: Value, tile: Tile, grid: dict[int, int], depth: int, chip: Chip) -> _Traffic:
     kind, axes = value.type, _axes(tile)
     tiles, runs, contiguous = 1, 1, True
-    for (start, size), length, unit in reversed([*zip(tile, kind.shape, units_of(kind.shape), strict=True)]):
+    for (start, size), length, unit in reversed(
+        [*zip(tile, kind.shape, units_of(kind.shape), strict=True)]
+    ):
         slack = unit - math.gcd(start.multiple, unit)
         count = min(ceil_div(size + slack, unit), ceil_div(length, unit))
         tiles, runs = tiles * count, runs if contiguous else runs * count

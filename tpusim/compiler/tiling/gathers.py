@@ -46,7 +46,9 @@ def gather(chip: Chip, x: Array, *indices: Array) -> Any:
             tl.fori_loop(0, here, lambda row, _: copy(row).wait())
 
         # A DMA of our own cannot overhang, so the ragged end of each axis has its own branch.
-        for lengths in product(*({n, length % n or n} for n, length in zip(part, out.shape[1:], strict=True))):
+        for lengths in product(
+            *({n, length % n or n} for n, length in zip(part, out.shape[1:], strict=True))
+        ):
             axes = enumerate(zip(lengths, part, out.shape[1:], strict=True), 1)
             ends = [
                 (tl.program_id(axis) == grid[axis] - 1) == (n < size)

@@ -98,7 +98,9 @@ class Plan:
                 continue
             term = next(part.start.leaves(), None)
             count = unused.pop(term.axis, 0) if isinstance(term, Counter) else 0
-            follows = isinstance(term, Counter) and part.start == counter(term.axis, count) * part.size
+            follows = (
+                isinstance(term, Counter) and part.start == counter(term.axis, count) * part.size
+            )
             if not follows or count != ceil_div(length, part.size) or part.size % unit:
                 return False
         return not unused

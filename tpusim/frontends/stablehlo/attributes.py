@@ -50,15 +50,16 @@ def plain(attribute: Any, resources: Resources) -> Any:
         case ir.ArrayAttr():
             return [plain(item, resources) for item in attribute]
         case ir.DictAttr():
-            return {item.name: plain(item.attr, resources) for item in attribute}
+            items = (attribute[i] for i in range(len(attribute)))
+            return {item.name: plain(item.attr, resources) for item in items}
         case ir.DenseElementsAttr():
             return _elements(attribute)
-        case ir.DenseResourceElementsAttr():
-            return _from_bytes(resources(str(attribute).split("<")[1].split(">")[0]), attribute)
     for name, fields in _STRUCTURES.items():
         if (kind := getattr(stablehlo, name)).isinstance(attribute):
             return fields(kind(attribute))
-    return str(attribute)
+    if resource := re.match(r"dense_resource<(.*?)> :", text := str(attribute)):
+        return _from_bytes(resources(resource[1]), attribute)
+    return text
 
 
 def _elements(attribute: Any) -> NDArray[Any]:

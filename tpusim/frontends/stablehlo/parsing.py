@@ -18,6 +18,8 @@ try:
 except ImportError:
     raise Error("reading StableHLO needs JAX; run: pip install 'tpusim[jax]'") from None
 
+__all__ = ["ir", "parsed", "source_of", "stablehlo", "text_of_bytecode"]
+
 DEEPEST = 100  # brackets within brackets: MLIR's parser recurses, with no limit of its own
 BYTECODE_SECONDS = 120
 
@@ -41,7 +43,8 @@ def parsed(text: str, path: Path) -> Iterator[Any]:
 
 
 def source_of(location: Any, path: Path) -> Source:
-    return Source(str(path), getattr(location, "start_line", 1))
+    found = re.search(r":(\d+):", str(location))
+    return Source(str(path), int(found[1]) if found else 1)
 
 
 def text_of_bytecode(path: Path) -> str:

@@ -84,7 +84,7 @@ def bitcast(x: Any, dtype: Any) -> Any:
 
 def reduce_precision(x: Any, exponent_bits: int, mantissa_bits: int) -> Any:
     """Round to nearest even. What the exponent cannot hold becomes zero or infinite."""
-    x, own = as_array(x), ml_dtypes.finfo(x.dtype)
+    x, own = as_array(x), ml_dtypes.finfo(x.dtype)  # type: ignore[no-untyped-call]
     bits = word(x) & MAGNITUDE
     if mantissa_bits < own.nmant:
         dropped = 23 - mantissa_bits

@@ -49,7 +49,7 @@ def gather(x: Any, indices: Any, numbers: Dimensions, sizes: Axes, fill: Any = N
         picked = _with_batch(picked, len(batch), np.argsort(moving + others).tolist())
     if fill is not None:
         fits = reshape(_fits(starts, x.shape, sizes, batch), (*batch, *[1] * x.ndim))
-        picked = np.where(fits, picked, as_array(fill).astype(x.dtype))
+        picked = as_array(np.where(fits, picked, as_array(fill).astype(x.dtype)))
     kept = [sizes[axis] for axis in _window_axes(x.ndim, numbers)]
     picked = reshape(picked, (*batch, *kept))
     return transpose(picked, np.argsort(_batch_first(picked.ndim, numbers)).tolist())

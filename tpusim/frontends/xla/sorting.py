@@ -31,7 +31,7 @@ def _key(x: Any) -> Any:
 
 def sort(operands: Sequence[Any], axis: int, before: Before, stable: bool = True) -> list[Any]:
     """By Batcher's merge exchange (Knuth, The Art of Computer Programming, algorithm 5.2.2M)."""
-    xs = list(map(as_array, operands))
+    xs: list[Any] = list(map(as_array, operands))
     count, shape, axis = len(xs), xs[0].shape, axis % xs[0].ndim
     place = hlo.iota(shape, axis)
     xs += [place] * stable
@@ -65,7 +65,8 @@ def top_k(x: Any, k: int, axis: int = -1) -> tuple[Any, Any]:
     """The `k` greatest along an axis, and their indices. Of equals, the first comes first."""
     x = as_array(x)
     axis %= x.ndim
-    key, place, size = bits.ordered(x), hlo.iota(x.shape, axis), x.shape[axis]
+    key, size = bits.ordered(x), x.shape[axis]
+    place: Any = hlo.iota(x.shape, axis)
     if k > len(list(_exchanges(size))):
         ranked = sort([key, place], axis, _greater_or_earlier, stable=False)
         keys, places = (part[(*[slice(None)] * axis, slice(k))] for part in ranked)

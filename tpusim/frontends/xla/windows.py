@@ -129,7 +129,8 @@ def select_and_scatter(
     x, source = as_array(x), as_array(source)
     padded = hlo.pad(x, 0, padding)
     boxes = list(_boxes(padded.shape, window, strides, [1] * x.ndim))
-    held, chosen = padded[boxes[0]], broadcast_to(-1, source.shape)
+    held = padded[boxes[0]]
+    chosen: Any = broadcast_to(-1, source.shape)
     for number, box in enumerate(boxes):
         taken = (chosen < 0) | ~select(held, padded[box])
         for axis, (part, (before, after)) in enumerate(zip(box, padding, strict=True)):
@@ -137,10 +138,7 @@ def select_and_scatter(
                 place = hlo.iota(source.shape, axis) * part.step + (part.start - before)
                 taken = taken & (place >= 0) & (place < x.shape[axis])
         held, chosen = np.where(taken, padded[box], held), np.where(taken, number, chosen)
-    result, combine = (
-        broadcast_to(as_array(initial).astype(source.dtype), x.shape),
-        combining(reducer),
-    )
+    result: Any = broadcast_to(as_array(initial).astype(source.dtype), x.shape)
     for number, box in reversed(list(enumerate(boxes))):  # so sources arrive in their own order
         widths = [
             (
@@ -158,7 +156,7 @@ def select_and_scatter(
         if reducer == "add" and source.type.format is not BOOL:
             result = result + hlo.pad(np.where(chosen == number, source, 0), 0, widths)
         else:
-            (folded,) = combine([result], [hlo.pad(source, 0, widths)])
+            (folded,) = combining(reducer)([result], [hlo.pad(source, 0, widths)])
             result = np.where(hlo.pad(chosen == number, False, widths), folded, result)
     return result
 

@@ -8,7 +8,7 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import product
+from itertools import combinations_with_replacement, product
 from typing import Any
 
 import numpy as np
@@ -169,3 +169,14 @@ def _parse(topology: Any) -> tuple[tuple[int, ...], bool]:
             "such as 8x16, 4x4x4 or 4x4x8_twisted"
         )
     return tuple(map(int, lengths)), twisted
+
+
+def compact_shape(chip: Chip, chips: int) -> tuple[int, ...]:
+    """The slice of so many chips that is nearest to a square or a cube."""
+    sides = [side for side in range(1, LONGEST_AXIS + 1) if chips % side == 0]
+    shapes = combinations_with_replacement(sides, chip.ici_dimensions)
+    return min(
+        (shape for shape in shapes if math.prod(shape) == chips),
+        key=lambda shape: (any(side % chip.ici_wrap_chips for side in shape), sum(shape)),
+        default=(chips,),
+    )

@@ -1,0 +1,181 @@
+"""The rest of NumPy's functions that move elements, which only a graph has."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tpusim.errors import Error
+from tpusim.ir import hlo, indexing, shaping
+from tpusim.ir.shaping import along, as_array, axes_of, broadcast_to, flip, reshape, transpose
+from tpusim.ir.tracer import GRAPH_RULES, Array, as_value, common_format, common_shape, named_format
+from tpusim.ir.types import Shape, dimensions
+
+_COPYING_MODES = ("edge", "reflect", "symmetric", "wrap")
+
+
+def concatenate(arrays: Sequence[Any], axis: int | None = 0) -> Array:
+    if axis is None:
+        arrays, axis = [np.ravel(x) for x in arrays], 0
+    filled, fmt = [x for x in arrays if np.size(x)], common_format(arrays)
+    if len(filled) < len(arrays):
+        (axis,) = axes_of(axis, min(map(np.ndim, arrays)))
+        if len({(*np.shape(x)[:axis], *np.shape(x)[axis + 1 :]) for x in arrays}) > 1:
+            raise Error(f"cannot concatenate shapes {[*map(np.shape, arrays)]} along axis {axis}")
+    return shaping.concatenate([Array(as_value(x, fmt)) for x in filled], axis)
+
+
+def split(divide: Callable[..., Any], x: Array, indices_or_sections: Any, axis: int = 0) -> Any:
+    (axis,) = axes_of(axis, x.ndim)
+    try:
+        parts = divide(np.arange(x.shape[axis]), indices_or_sections)
+    except (ValueError, TypeError, ZeroDivisionError):
+        raise Error(f"cannot split {x.type} by {indices_or_sections} along axis {axis}") from None
+    cuts = (slice(part[0], part[-1] + 1) if part.size else slice(0) for part in parts)
+    return [x[(*[slice(None)] * axis, cut)] for cut in cuts]
+
+
+def moveaxis(x: Array, source: Any, destination: Any) -> Array:
+    moved, places = axes_of(source, x.ndim), axes_of(destination, x.ndim)
+    if len(moved) != len(places):
+        raise Error(f"cannot move the axes {source} to {destination}")
+    order = [axis for axis in range(x.ndim) if axis not in moved]
+    for place, axis in sorted(zip(places, moved, strict=True)):
+        order.insert(place, axis)
+    return transpose(x, order)
+
+
+def roll(x: Array, shift: Any, axis: Any = None) -> Array:
+    if axis is None:
+        return reshape(roll(reshape(x, -1), shift, 0), x.shape)
+    if not isinstance(shift, Array):
+        return shaping.roll(x, shift, [axis] if np.ndim(shift) > np.ndim(axis) else axis)
+    (axis,) = axes_of(axis, x.ndim)
+    starts = [-shift % size if i == axis else 0 for i, size in enumerate(x.shape)]
+    return hlo.dynamic_slice(concatenate([x, x], axis), starts, x.shape)
+
+
+def repeat(x: Array, repeats: Any, axis: int | None = None) -> Array:
+    x, axis = (reshape(x, -1), 0) if axis is None else (x, axes_of(axis, x.ndim)[0])
+    if not np.ndim(repeats):
+        return shaping.repeat(x, repeats, axis)
+    return indexing.take(x, np.repeat(np.arange(x.shape[axis]), repeats), axis)
+
+
+def tile(x: Array, reps: Any) -> Array:
+    counts = dimensions(reps, "a count of tiles")
+    sizes, counts = (1,) * (len(counts) - x.ndim) + x.shape, (1,) * (x.ndim - len(counts)) + counts
+    x = reshape(x, sizes)
+    for axis, count in enumerate(counts):
+        if sizes[axis] == 1:
+            x = broadcast_to(x, (*x.shape[:axis], count, *x.shape[axis + 1 :]))
+        else:
+            x = concatenate([x] * count, axis)
+    return x
+
+
+def pad(x: Array, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Array:
+    if mode != "constant" and mode not in _COPYING_MODES:
+        raise Error(f"np.pad has the modes constant, {', '.join(_COPYING_MODES)}, and not {mode!r}")
+    widths = np.asarray(pad_width)
+    if widths.dtype.kind not in "iu" or widths.min() < 0:
+        raise Error(f"np.pad takes whole widths from 0, not {pad_width!r}")
+    if mode == "constant" and not np.ndim(constant_values):
+        return shaping.pad(as_array(x), widths, constant_values=constant_values)
+    fills = np.broadcast_to(constant_values, (x.ndim, 2))
+    for axis, (lo, hi) in enumerate(np.broadcast_to(widths, (x.ndim, 2)).tolist()):
+        if mode != "constant":
+            x = _copied(x, axis, np.pad(np.arange(x.shape[axis]), (lo, hi), mode))  # type: ignore[call-overload]
+            continue
+        for fill, edge in zip(fills[axis], ((lo, 0), (0, hi)), strict=True):
+            x = hlo.pad(x, fill, [edge if i == axis else (0, 0) for i in range(x.ndim)])
+    return x
+
+
+def _copied(x: Array, axis: int, picked: Any) -> Array:
+    """Elements that are known to lie in a few runs, as slices and not as a gather."""
+    steps, parts, start = np.diff(picked).tolist(), [], 0
+    while start < len(picked):
+        step, end = steps[start] if start < len(steps) else 0, start + 1
+        while end < len(picked) and steps[end - 1] == step:
+            end += 1
+        part = along(
+            along(x, axis, slice(picked[start], None, step or 1)),
+            axis,
+            slice(end - start if step else 1),
+        )
+        parts.append(broadcast_to(part, (*x.shape[:axis], end - start, *x.shape[axis + 1 :])))
+        start = end
+    return concatenate(parts, axis)
+
+
+def diagonal(x: Array, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
+    x = moveaxis(x, (axis1, axis2), (-2, -1))[..., max(-offset, 0) :, max(offset, 0) :]
+    count, columns = min(x.shape[-2:]), x.shape[-1]
+    return x.reshape(*x.shape[:-2], -1)[..., : count * (columns + 1) : columns + 1]
+
+
+def diag(x: Array, k: int = 0) -> Any:
+    if x.ndim != 1:
+        if x.ndim != 2:
+            raise Error(f"np.diag takes a vector or a matrix, not {x.type}")
+        return diagonal(x, k)
+    square = (x.size, x.size)
+    matrix = np.where(hlo.iota(square, 0) == hlo.iota(square, 1), x, np.zeros((), x.dtype))
+    return hlo.pad(matrix, 0, [(max(-k, 0), max(k, 0)), (max(k, 0), max(-k, 0))])
+
+
+def rot90(x: Array, k: int = 1, axes: Any = (0, 1)) -> Array:
+    for _ in range(k % 4):
+        x = shaping.swapaxes(flip(x, axes[1]), *axes)
+    return as_array(x)
+
+
+def _at_least(ndim: int, x: Any) -> Array:
+    shape = np.shape(x)
+    if ndim == 3 and len(shape) in (1, 2):
+        shape += (1,)
+    return reshape(x, (1,) * (ndim - len(shape)) + shape)
+
+
+def _full(shape: Any, fill_value: Any, dtype: Any = None, **_: Any) -> Array:
+    fmt = None if dtype is None else named_format(dtype)
+    return Array(as_value(fill_value, fmt, dimensions(shape, "a shape")))
+
+
+def _arange(*bounds: Any, dtype: Any = None) -> Any:
+    numbers = np.arange(*bounds)
+    if numbers.dtype.kind != "i":
+        return as_array(numbers).astype(dtype or float)
+    first, *rest = numbers[:2].tolist() or [0]
+    steps = hlo.iota(Shape(numbers.size, int).shape, 0) * (rest[0] - first if rest else 1)
+    return (steps + first).astype(dtype or int)
+
+
+GRAPH_RULES.update(
+    {rule.__name__: rule for rule in (concatenate, moveaxis, roll, repeat, tile, pad)},
+    **{rule.__name__: rule for rule in (diagonal, diag, rot90)},
+    **{f"atleast_{ndim}d": partial(_at_least, ndim) for ndim in (1, 2, 3)},
+    split=partial(split, np.split),
+    array_split=partial(split, np.array_split),
+    hsplit=lambda x, parts: split(np.split, x, parts, int(x.ndim > 1)),
+    vsplit=lambda x, parts: split(np.split, x, parts),
+    unstack=lambda x, axis=0: tuple(moveaxis(x, axis, 0)),
+    append=lambda x, values, axis=None: concatenate([x, values], axis),
+    vstack=lambda arrays: concatenate([np.atleast_2d(x) for x in arrays]),
+    hstack=lambda arrays: concatenate([*map(np.atleast_1d, arrays)], int(np.ndim(arrays[0]) > 1)),
+    dstack=lambda arrays: concatenate([np.atleast_3d(x) for x in arrays], 2),
+    column_stack=lambda arrays: concatenate([np.atleast_2d(np.transpose(x)).T for x in arrays], 1),
+    fliplr=lambda x: flip(x, 1),
+    flipud=lambda x: flip(x, 0),
+    matrix_transpose=lambda x: shaping.swapaxes(x, -1, -2),
+    broadcast_arrays=lambda *arrays: tuple(broadcast_to(x, common_shape(arrays)) for x in arrays),
+    empty_like=np.zeros_like,
+    # NumPy's `like=` leads here.
+    full=_full,
+    arange=_arange,
+    **dict.fromkeys(("zeros", "empty"), lambda shape, dtype=float: _full(shape, 0, dtype)),
+    ones=lambda shape, dtype=float, **_: _full(shape, 1, dtype),
+    **dict.fromkeys(("array", "asarray"), lambda x, dtype=None: _full(np.shape(x), x, dtype)),
+)

@@ -1,0 +1,72 @@
+"""An op on one chip's shards. Most need only their shapes cut; some must know where they are."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tpusim.ir.builder import emit
+from tpusim.ir.graph import Op, Value
+from tpusim.ir.shaping import as_array, reshape
+from tpusim.ir.tracer import Array
+from tpusim.pod.spmd.resharding import Resharder, Sharded
+from tpusim.pod.spmd.specs import Axes, Spec
+
+
+def on_shards(op: Op, operands: Sequence[Sharded], spec: Spec, chip: Resharder) -> Value:
+    """The chip's part of the result, which `spec` cuts."""
+    return _PLACED.get(op.name, _anywhere)(op, operands, spec, chip)
+
+
+def _anywhere(op: Op, operands: Sequence[Sharded], spec: Spec, chip: Resharder) -> Value:
+    kind = chip.mesh.shard_type(op.result.type, spec)
+    cut: dict[str, Any] = {"shape": kind.shape, "type": kind}
+    attributes = {name: cut.get(name, value) for name, value in op.attributes.items()}
+    return emit(op.name, *(x.value for x in operands), **attributes)
+
+
+def _iota(op: Op, operands: Sequence[Sharded], spec: Spec, chip: Resharder) -> Value:
+    counts, dim = Array(_anywhere(op, operands, spec, chip)), op.attributes["axis"]
+    if not spec[dim]:
+        return counts.value
+    return as_array(counts + chip.position(spec[dim]) * counts.shape[dim]).value
+
+
+def _gather(op: Op, operands: Sequence[Sharded], spec: Spec, chip: Resharder) -> Value:
+    """A chip gives the rows that it has, and zeros for the others."""
+    table, *indices = operands
+    local, owned = [], None
+    for dim, index in enumerate(indices):
+        ids, axes, rows = Array(index.value), table.spec[dim], table.value.type.shape[dim]
+        if axes:
+            clamped = np.clip(ids, 0, op.operands[0].type.shape[dim] - 1)
+            ids = _from_own_start(clamped, axes, rows, chip)
+            inside = (ids >= 0) & (ids < rows)
+            owned = inside if owned is None else owned & inside
+        local.append(ids.value)
+    picked = Array(emit("gather", table.value, *local))
+    if owned is None:
+        return picked.value
+    mask = reshape(owned, (-1, *[1] * (picked.ndim - 1)))
+    return as_array(np.where(mask, picked, np.zeros((), picked.dtype))).value
+
+
+def _scatter(op: Op, operands: Sequence[Sharded], spec: Spec, chip: Resharder) -> Value:
+    """Every chip sees every update, and drops those for rows that it lacks."""
+    table, updates, *indices = operands
+    local = [
+        _from_own_start(Array(index.value), axes, rows, chip)
+        for index, axes, rows in zip(indices, spec, table.value.type.shape, strict=False)
+    ]
+    return emit("scatter", table.value, updates.value, *(x.value for x in local), **op.attributes)
+
+
+def _from_own_start(ids: Any, axes: Axes, rows: int, chip: Resharder) -> Array:
+    return as_array(ids - chip.position(axes) * rows if axes else ids)
+
+
+_PLACED: dict[str, Callable[[Op, Sequence[Sharded], Spec, Resharder], Value]] = {
+    "iota": _iota,
+    "gather": _gather,
+    "scatter": _scatter,
+}

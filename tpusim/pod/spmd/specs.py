@@ -1,0 +1,161 @@
+"""Meshes and partition specs: reading them, and what they make of a shape or an array."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tpusim.errors import Error, suggest
+from tpusim.ir.types import Shape
+from tpusim.pod.ici.topology import MOST_CHIPS, Ints, is_whole
+
+Axes = tuple[str, ...]
+Spec = tuple[Axes, ...]  # for each dimension, the mesh axes that cut it, the coarsest first
+Plain = NDArray[Any]
+
+MOST_AXES = 16
+
+_WHOLE = ("", "_", "-", "none")
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """Named axes of chips, which are numbered in row-major order."""
+
+    sizes: dict[str, int]
+
+    @classmethod
+    def of(cls, sizes: Any) -> "Mesh":
+        if not isinstance(sizes, Mapping) or not 1 <= len(sizes) <= MOST_AXES:
+            raise Error(
+                f"the mesh is {sizes!r:.60}; map from 1 to {MOST_AXES} names to their chips, "
+                "such as {'data': 4, 'model': 2}"
+            )
+        for name, size in sizes.items():
+            if not isinstance(name, str) or not name.isidentifier() or name.lower() in _WHOLE:
+                raise Error(f"{name!r:.40} cannot name a mesh axis; use a word, such as data")
+            if not (is_whole(size) and size > 0):
+                raise Error(f"mesh axis {name} has size {size!r:.40}; give a whole number from 1")
+        mesh = cls({name: int(size) for name, size in sizes.items()})
+        if mesh.chips > MOST_CHIPS:
+            raise Error(f"the mesh has {mesh.chips:,} chips; keep to {MOST_CHIPS:,}")
+        return mesh
+
+    @property
+    def chips(self) -> int:
+        return self.size(self.sizes)
+
+    def size(self, axes: Iterable[str]) -> int:
+        return math.prod(self.sizes[axis] for axis in axes)
+
+    def axes(self, given: Any, what: str) -> Axes:
+        """A name, several, or none. Axes of one chip cut nothing, and are left out."""
+        if isinstance(given, str):
+            given = [
+                name.strip() for name in given.split("+") if name.strip().lower() not in _WHOLE
+            ]
+        names = [] if given is None else list(given) if isinstance(given, Sequence) else [given]
+        for name in names:
+            if not isinstance(name, str) or name not in self.sizes:
+                hint = suggest(str(name), self.sizes)
+                raise Error(f"{what} names the mesh axis {name!r:.40}, which is not there; {hint}")
+        return tuple(name for name in names if self.sizes[name] > 1)
+
+    def spec(self, given: Any, ndim: int, what: str) -> Spec:
+        """From `("data", None)` or `"data,_"`. Dimensions that are left out stay whole."""
+        entries = given.split(",") if isinstance(given, str) else [] if given is None else given
+        if not hasattr(entries, "__iter__") or isinstance(entries, Mapping | set):
+            raise Error(f"the spec of {what} is {given!r:.40}; give one such as ('data', None)")
+        spec = tuple(self.axes(entry, f"the spec of {what}") for entry in entries)
+        if any(spec[ndim:]):
+            raise Error(f"the spec {spec_text(spec)} is too long: {what} has {ndim} dimensions")
+        if len(set(used(spec))) < len(used(spec)):
+            raise Error(f"the spec {spec_text(spec)} of {what} repeats an axis; name each once")
+        return (*spec, *whole(ndim))[:ndim]
+
+    def fitted(self, given: Any, kind: Shape, what: str) -> Spec:
+        """A spec that cuts `kind` evenly."""
+        spec = self.spec(given, kind.ndim, what)
+        for dim, (length, axes) in enumerate(zip(kind.shape, spec, strict=True)):
+            if length % self.size(axes):
+                raise Error(
+                    f"{what} is {kind}, and the {self.size(axes)} chips of {'+'.join(axes)} do "
+                    f"not divide its dimension {dim}; pad it, or cut another"
+                )
+        return spec
+
+    def specs(self, given: Any, count: int, noun: str) -> list[Any]:
+        """An unread spec for each of `count` arrays."""
+        if given is None:
+            return [None] * count
+        if isinstance(given, str) or not isinstance(given, Sequence) or len(given) != count:
+            raise Error(
+                f"give a list with one spec for each {noun}, {count} in all, not {given!r:.60}; "
+                "None keeps an array whole on every chip"
+            )
+        return list(given)
+
+    def shard_type(self, kind: Shape, spec: Spec) -> Shape:
+        pairs = zip(kind.shape, spec, strict=True)
+        return Shape([length // self.size(axes) for length, axes in pairs], kind.format)
+
+    def whole_type(self, shard: Shape, spec: Spec) -> Shape:
+        pairs = zip(shard.shape, spec, strict=True)
+        return Shape([length * self.size(axes) for length, axes in pairs], shard.format)
+
+    def groups(self, axes: Axes) -> Ints:
+        """The chips that differ only along `axes`, as `[group, member]`."""
+        chips, names = np.arange(self.chips).reshape(*self.sizes.values()), list(self.sizes)
+        last = np.moveaxis(chips, [*map(names.index, axes)], range(-len(axes), 0))
+        return last.reshape(-1, self.size(axes))
+
+    def positions(self, axes: Axes) -> Ints:
+        """Which member of its group each chip is."""
+        return np.argsort(self.groups(axes), axis=None) % self.size(axes)
+
+    def cut(self, array: Plain, spec: Spec) -> list[Plain]:
+        """Each chip's shard. Chips that hold the same part share one object."""
+        positions = self.positions(used(spec)).tolist()
+        boxes = dict(zip(positions, self._boxes(array.shape, spec), strict=True))
+        shards = {position: array[*box, ...] for position, box in boxes.items()}
+        return [shards[position] for position in positions]
+
+    def joined(self, shards: Sequence[Plain], spec: Spec) -> Plain:
+        kind = self.whole_type(Shape(shards[0].shape, shards[0].dtype), spec)
+        array = np.empty(kind.shape, kind.dtype)
+        for box, shard in zip(self._boxes(kind.shape, spec), shards, strict=True):
+            array[box] = shard
+        return array
+
+    def _boxes(self, shape: tuple[int, ...], spec: Spec) -> list[tuple[slice, ...]]:
+        sides = [
+            (length // self.size(axes), self.positions(axes).tolist())
+            for length, axes in zip(shape, spec, strict=True)
+        ]
+        return [
+            tuple(slice(at[chip] * side, (at[chip] + 1) * side) for side, at in sides)
+            for chip in range(self.chips)
+        ]
+
+
+def whole(ndim: int) -> Spec:
+    return ((),) * ndim
+
+
+def used(spec: Spec) -> Axes:
+    return tuple(axis for axes in spec for axis in axes)
+
+
+def without(spec: Spec, unwanted: Axes) -> Spec:
+    return tuple(tuple(axis for axis in axes if axis not in unwanted) for axes in spec)
+
+
+def with_dim(spec: Spec, dim: int, axes: Axes) -> Spec:
+    return (*spec[:dim], axes, *spec[dim + 1 :])
+
+
+def spec_text(spec: Spec) -> str:
+    return ",".join("+".join(axes) or "_" for axes in spec)

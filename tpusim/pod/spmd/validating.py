@@ -1,0 +1,63 @@
+"""`pod.validate`: a sharded run, judged against the same program on one chip."""
+
+import math
+from collections.abc import Callable
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+import tpusim
+from tpusim.api.arguments import admit_arguments, flat_program, flatten
+from tpusim.api.options import check_options
+from tpusim.api.tracing import trace
+from tpusim.api.validating import require_values
+from tpusim.errors import Error
+from tpusim.numerics.formats import format_of
+from tpusim.pod.spmd.result import Comparison
+from tpusim.pod.spmd.running import run
+from tpusim.pod.spmd.specs import Plain
+
+# Sharding reorders sums, and so tips some later roundings the other way.
+NARROW_TOLERANCE = 2**-6  # two steps of bf16
+F32_TOLERANCE = 2**-15
+
+_RUN_OPTIONS = ("chip", "engine", "precision", "fuse", "cores")
+
+
+def validate(
+    fn: Callable[..., Any], *args: Any, tolerance: float | None = None, **options: Any
+) -> Comparison:
+    """Run `fn(*args)` as `pod.run` does, with its options, and compare that with `tpusim.run`.
+
+    Integers must be equal. A float may differ by `tolerance` times the largest value of its output.
+    """
+    if tolerance is not None and not (isinstance(tolerance, Real) and 0 <= tolerance < math.inf):
+        raise Error(f"tolerance is {tolerance!r:.40}; give a share from 0, such as 0.001")
+    fn, args = flat_program(fn, args)
+    require_values(admitted := admit_arguments(args))
+    sharded = run(fn, *admitted, **options)
+    own = {name: value for name, value in options.items() if name in _RUN_OPTIONS}
+    alone = tpusim.run(fn, *admitted, **own)
+    if tolerance is None:
+        checked = check_options(**own)
+        graph = trace(fn, admitted, checked).region
+        values = (*graph.parameters, *(value for op in graph.walk() for value in op.results))
+        narrow = any(x.type.format.is_float and x.type.format.packing > 1 for x in values)
+        rounds = narrow or (alone.flops and checked.precision == "default")
+        tolerance = NARROW_TOLERANCE if rounds else F32_TOLERANCE
+    errors = list(map(_errors, flatten(fn, sharded.output)[0], flatten(fn, alone.output)[0]))
+    absolute, relative = map(max, zip(*errors, strict=True))
+    return Comparison(absolute, relative, float(tolerance), sharded)
+
+
+def _errors(ours: Plain, theirs: Plain) -> tuple[float, float]:
+    """The largest error, and that over the largest value."""
+    if ours.shape != theirs.shape:
+        return math.inf, math.inf
+    a, b = ours.astype(np.float64), theirs.astype(np.float64)
+    with np.errstate(invalid="ignore"):
+        gaps = np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, abs(a - b))
+    worst = float(np.where(np.isnan(gaps), np.inf, gaps).max())
+    scale = float(np.where(np.isfinite(b), abs(b), 0).max()) * format_of(theirs.dtype).is_float
+    return worst, worst / scale if scale else math.inf if worst else 0.0
