@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import tpusim
 from tests.strategies import OPERANDS, assert_engines_agree, chips, random_array
 from tpusim import kernels
-from tpusim.api import tracing
+from tpusim.api import compiling
 from tpusim.chips import preset_names
 from tpusim.compiler import backend, dots
 from tpusim.compiler import program as compiler
@@ -67,9 +67,9 @@ def test_every_preset_and_dtype(name):
 class TestMutations:
     @pytest.fixture(autouse=True)
     def compile_afresh(self):
-        tracing._compile_once.cache_clear()
+        compiling._compile_once.cache_clear()
         yield
-        tracing._compile_once.cache_clear()
+        compiling._compile_once.cache_clear()
 
     @staticmethod
     def check(**figures):
@@ -131,7 +131,7 @@ class TestMutations:
             self.check()
 
     def test_a_piece_cut_short(self, monkeypatch):
-        real = tracing.compile_kernel
+        real = compiling.compile_kernel
 
         def compile_kernel(*args):
             program = real(*args)
@@ -139,7 +139,7 @@ class TestMutations:
             pieces["cycles"] -= program.code["op"][pieces["end"] - 1] == isa.BRANCH
             return replace(program, pieces=pieces)
 
-        monkeypatch.setattr(tracing, "compile_kernel", compile_kernel)
+        monkeypatch.setattr(compiling, "compile_kernel", compile_kernel)
         with pytest.raises((ScheduleFault, ValueError)):
             self.check()
 

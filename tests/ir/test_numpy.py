@@ -87,7 +87,8 @@ np.zeros_like(x, shape=2) ; np.full_like(n, k) ; np.zeros((2, 3), like=x) ; np.o
 np.full(3, k, like=x) ; np.arange(2, 11, 3, like=x) ; np.arange(0, 1, 0.25, like=x)
 np.asarray([1, 2], like=x) ; m.astype(np.result_type(m, v)) ; m + np.arange(5) ; np.eye(4) @ m
 np.concatenate([m[:0], m, m[4:] * 2 + v]) ; np.concatenate([np.zeros((4, 0)), n], 1)
-m[:, :0] @ m[:0] + m ; v + m[:0].sum(0) ; np.hstack(np.split(v, [0, 2, 2])) ; v[np.zeros(0, int)].size
+m[:, :0] @ m[:0] + m ; v + m[:0].sum(0) ; np.hstack(np.split(v, [0, 2, 2]))
+v[np.zeros(0, int)].size
 (m[:0] @ m.T).shape[1] ; np.repeat(v, 0).size + np.tile(v, 0).size + np.where(b[:0], v, 1).size
 """
 
@@ -148,7 +149,7 @@ def test_any_index_reads_and_writes_as_in_numpy(data):
         y, z = x.copy(), x.copy()
         y[*items] = x[*items] * 2
         np.add.at(z, tuple(items), 1)
-        return y, z, np.append(x[*items], x), np.array(x[*items].shape + (0,))
+        return y, z, np.append(x[*items], x), np.array((*x[*items].shape, 0))
 
     assert_as_in_numpy(fn, [x])
 

@@ -47,7 +47,7 @@ IN_A_BODY = {
     "np.einsum('ij,jk->ik', x, x)": "do not suit",
     "x.sum(where=x > 0)": "np.sum in a kernel",
     "x.sum(axis=1.0)": "a whole number",
-    "x.item()": "no attribute 'item'",
+    "x.item()": "cannot be a Python number",
     "x.astype(np.uint8)": "no dtype uint8",
     "x.astype('float16')": "no dtype float16",
     "x.astype(complex)": "no dtype complex128",

@@ -9,19 +9,21 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tpusim.analysis.activity import Activity
+from tpusim.compiler.symbols import Symbols, spaces_of
 from tpusim.engines.events import DMA, EVENT, PIECE, STALL, Events
 from tpusim.engines.record import Record
 from tpusim.engines.replay import Replay
 from tpusim.ir.graph import Op, Source, Space
 from tpusim.memory.layout import TILE_BYTES
 from tpusim.memory.pipes import make_pipes
+from tpusim.sparsecore import Record as SparseRecord
 
 _MOST_BINS = 2000
 _MOST_BURSTS = 64  # for one unit in one piece
@@ -78,19 +80,36 @@ class Timeline:
         )
 
 
-def make_timeline(runs: Sequence[tuple[Replay, Record]], most_slices: int) -> Timeline:
-    """It has at most `most_slices` slices, and as many bins over all its tracks."""
-    cycles, cores = sum(r.cycles for _, r in runs), max(len(replay.spans) for replay, _ in runs)
+def make_timeline(
+    runs: Sequence[tuple[Replay, Record]],
+    most_slices: int,
+    starts: Sequence[int] = (),
+    jobs: Sequence[tuple[int, SparseRecord]] = (),
+) -> Timeline:
+    """It has at most `most_slices` slices, and as many bins over all its tracks.
+
+    The kernels follow one another, unless `starts` says when each begins. `jobs` are those of the
+    SparseCores, each with its start.
+    """
+    starts = starts or [0, *accumulate(record.cycles for _, record in runs[:-1])]
+    cycles = max([starts[-1] + runs[-1][1].cycles, *(start + job.cycles for start, job in jobs)])
+    cores = max(len(replay.spans) for replay, _ in runs)
     most_tracks = cores * (runs[0][0].program.chip.mxus + 9) + 2
+    most_tracks += max((record.ids_per_tile.size for _, record in jobs), default=0)
     bins = max(min(_MOST_BINS, most_slices // most_tracks), 1)
     edges = np.append(np.arange(0, cycles, -(-cycles // bins)), cycles)
     sums: dict[Track | str, Any] = defaultdict(lambda: np.zeros(len(edges) - 1))
     slices: dict[Track, list[Slice]] = defaultdict(list)
     stages: list[Stage] = []
-    for replay, record in runs:
-        start = stages[-1].end if stages else 0
-        reader = _Reader(replay, record, start, edges, sums, most_slices // len(runs))
-        stages.append(reader.read(slices))
+    budget = most_slices // (len(runs) + len(jobs))
+    for start, (replay, record) in zip(starts, runs, strict=True):
+        stages.append(_Reader(replay, record, start, edges, sums, budget).read(slices))
+    for track, found in _sparsecore_slices(jobs, budget, stages, cycles):
+        slices[track].append(found)
+        sums[track] += np.diff(np.clip(edges, found.start, found.end))
+    for start, job in jobs:
+        rate = (job.traffic["hbm_read"] + job.traffic["hbm_write"]) / max(job.cycles, 1)
+        sums["hbm"] += rate * np.diff(np.clip(edges, start, start + job.cycles))
 
     tracks = [track for track in sums if isinstance(track, Track)]
     tracks.sort(key=lambda t: (len(t.group), t.group, t.kind == "communication"))
@@ -98,6 +117,21 @@ def make_timeline(runs: Sequence[tuple[Replay, Record]], most_slices: int) -> Ti
     in_flight = np.maximum(sums["in_flight"], 0) / np.diff(edges)
     ordered = {track: slices[track] for track in tracks}
     return Timeline(edges, busy, ordered, stages, np.maximum(sums["hbm"], 0), in_flight)
+
+
+def _sparsecore_slices(
+    jobs: Sequence[tuple[int, SparseRecord]], budget: int, stages: list[Stage], cycles: int
+) -> Iterator[tuple[Track, Slice]]:
+    """Each tile's work, and the TensorCores' waits for it."""
+    for start, record in jobs:
+        for core, tile, first, end, phase in sorted(record.intervals(max(budget, 1))):
+            track = Track(f"SparseCore {core}", f"Tile {tile}", "memory")
+            yield track, Slice(start + first, start + end, phase)
+    ends, starts = [0, *(x.end for x in stages)], [*(x.start for x in stages), cycles]
+    for end, start in zip(ends, starts, strict=True):
+        if end < start:
+            track = Track("Core 0", "SparseCore waits", "communication")
+            yield track, Slice(end, start, "wait for a lookup")
 
 
 class _Reader:
@@ -240,7 +274,7 @@ class _Reader:
                 track = self._stalls(core, self.signalled[what])
                 yield track, Slice(start, end, name, cite(ops[what].source), step)
             else:
-                name, source = _copy_name(ops[what]), cite(ops[what].source)
+                name, source = _copy_name(ops[what], self.program.symbols), cite(ops[what].source)
                 dma = Slice(head, end, name, source, step, 1, size_bytes, head - start)
                 yield self.queues[pipe], dma
 
@@ -262,10 +296,10 @@ def _queues(replay: Replay) -> dict[int, Track]:
     return {pipe: Track("DMA queues", name, "memory") for pipe, name in names.items()}
 
 
-def _copy_name(op: Op) -> str:
+def _copy_name(op: Op, symbols: Symbols) -> str:
     source, target = (window.buffer for window in op.windows[:2])
     name = (target if source.space is Space.HBM else source).name
-    return f"{name}: {source.space.name} to {target.space.name}"
+    return f"{name}: {' to '.join(space.name for space in spaces_of(op, symbols.moved))}"
 
 
 def _title(source: Source | None, op_name: str, is_scalar: bool) -> str:

@@ -92,7 +92,7 @@ def judge(
                     bound_used, worst_output = float(used[worst]), position
                     worst_index = tuple(map(int, np.unravel_index(start + worst, output.shape)))
         for wanted, value in zip(expected, ideal, strict=False):
-            rounding_error = max(rounding_error, _largest_gap(wanted.value, value))
+            rounding_error = max(rounding_error, largest_gap(wanted.value, value))
     bound_used, spread = max(bound_used, 0.0), distribution(all_ulps)
     return Verdict(
         ok=bound_used <= 1,
@@ -144,7 +144,7 @@ def _last_place(value: Array, fmt: Format) -> Array:
     return np.maximum(power, float(info.smallest_normal)) * float(info.eps)
 
 
-def _largest_gap(first: Array, second: Array) -> float:
+def largest_gap(first: Array, second: Array) -> float:
     gap = np.abs(np.subtract(first, second, dtype=np.float64))
     if not math.isnan(largest := float(gap.max(initial=0))):
         return largest

@@ -10,9 +10,9 @@ import numpy as np
 
 from tpusim.analysis.bounds import Array
 from tpusim.analysis.quantising import SCALINGS, noise, quantise, scale_for
-from tpusim.analysis.references import check_shapes, listed, plain_results
+from tpusim.analysis.references import check_shapes, plain_results
 from tpusim.analysis.ulps import for_json
-from tpusim.api.arguments import admit_arguments
+from tpusim.api.arguments import admit_arguments, flat_program, flatten
 from tpusim.api.compiling import compile_for
 from tpusim.api.options import Options, check_options
 from tpusim.api.validating import own_reference, require_values, take_census
@@ -70,6 +70,8 @@ def compare_dtypes(
     that it fills the format's range, and the result is multiplied back.
     """
     formats = _formats(dtypes)
+    reference = reference and flat_program(reference, args)[0]
+    fn, args = flat_program(fn, args)
     study = _Study(fn, args, reference, check_options(**run_options))
     problems = {fmt: study.refusal(fmt) for fmt in formats}
     if all(problems.values()) and not any(map(study.chip_refuses, formats)):
@@ -95,7 +97,7 @@ class _Study:
     ) -> None:
         self.fn, self.options, self.admitted = fn, options, admit_arguments(args)
         require_values(self.admitted)
-        self.reference = reference or own_reference(fn)
+        self.reference = reference or own_reference(fn, self.admitted, options)
         self.floats = {
             position: np.asarray(arg).astype(np.float64)
             for position, arg in enumerate(args)
@@ -132,7 +134,7 @@ class _Study:
             return Row(fmt.name, scaled, str(error))
         compiled = compile_for(self.fn, args, self.options)
         tallies, result = take_census(compiled, args, self._arguments(values), self.options)
-        check_shapes(outputs := listed(result.output), truth)
+        check_shapes(outputs := flatten(self.fn, result.output)[0], truth)
         figures: dict[str, Any] = {kind: tally.count for kind, tally in tallies.items()}
         figures |= noise(outputs, truth, scale)._asdict()
         return Row(fmt.name, scaled, **figures, cycles=result.cycles)

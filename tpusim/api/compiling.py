@@ -1,28 +1,31 @@
 """`compile`: from a program's graph to compiled kernels."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
 
+from tpusim.analysis.ops import OpRow, op_rows
 from tpusim.api.arguments import Rebuild, admit_arguments, flat_program
 from tpusim.api.options import Options, check_options
 from tpusim.api.tracing import trace
 from tpusim.chips import Chip
 from tpusim.compiler.fusion.grouping import Reasons, fuse, is_view, stored_copy
 from tpusim.compiler.fusion.lowering import Launch, lower
-from tpusim.compiler.lifetimes import last_reads
+from tpusim.compiler.hoisting import hoist_lookups
+from tpusim.compiler.memory_plan import MemoryPlan, plan_memory, spare_bytes
 from tpusim.compiler.passes import optimize
 from tpusim.compiler.passes.canonical import canonicalize
 from tpusim.compiler.program import Program, compile_kernel
+from tpusim.compiler.remaking import rematerialize
 from tpusim.compiler.spans import core_spans
 from tpusim.engines import fast
 from tpusim.errors import Error, format_bytes
 from tpusim.ir.graph import Kernel, Op, Region, Source, Space
-from tpusim.ir.text import kernel_text, region_text
-from tpusim.memory.layout import hbm_bytes
+from tpusim.ir.text import graph_text, kernel_text
+from tpusim.report.graph import graph_svg
 
 
 @dataclass(frozen=True)
@@ -33,19 +36,20 @@ class Compiled:
     _optimized: Region = field(repr=False)
     _launches: Mapping[Op, Launch] = field(repr=False)
     _reasons: Reasons = field(repr=False)
-    _programs: Mapping[Kernel, Program] = field(repr=False)
+    _plan: MemoryPlan = field(repr=False)
+    _programs: Mapping[Op, Program] = field(repr=False)
     _rebuild: Rebuild = field(repr=False)
     _fn: Callable[..., Any] = field(repr=False)
 
     @cached_property
     def graph(self) -> str:
-        """The program as it was traced."""
-        return region_text(self._region)
+        """The program as it was traced. `tpusim.load` reads it, unless it calls a kernel."""
+        return graph_text(self._region)
 
     @cached_property
     def optimized(self) -> str:
         """The program after its passes, as fusions."""
-        return region_text(self._optimized)
+        return graph_text(self._optimized, brief=True)
 
     @cached_property
     def kernels(self) -> tuple[str, ...]:
@@ -55,7 +59,25 @@ class Compiled:
 
     @cached_property
     def assembly(self) -> str:
-        return "\n\n".join(f"{p.kernel.name}:\n{p.assembly()}" for p in self._programs.values())
+        programs = {self._launches[op].kernel: program for op, program in self._programs.items()}
+        return "\n\n".join(f"{p.kernel.name}:\n{p.assembly()}" for p in programs.values())
+
+    @property
+    def memory(self) -> dict[str, int]:
+        """The bytes that the program's arrays take in HBM, CMEM and VMEM, beside its kernels'."""
+        return {space.name: size for space, size in self._plan.used_bytes.items()}
+
+    @cached_property
+    def picture(self) -> str:
+        """The fused graph, as SVG."""
+        return graph_svg(list(map(asdict, self._rows.values())))
+
+    def _repr_svg_(self) -> str:
+        return self.picture
+
+    @cached_property
+    def _rows(self) -> dict[Op, OpRow]:
+        return op_rows(self._optimized, self._plan, self._reasons)
 
     @property
     def _kernels(self) -> list[Kernel]:
@@ -79,25 +101,38 @@ def lower_for(fn: Callable[..., Any], args: list[Any], options: Options) -> Comp
     if not all(op.name in ("kernel", "literal") or is_view(op) for op in region.ops):
         region = canonicalize(optimize(region))
         region, reasons = fuse(region, options.chip, merge=options.fuse)
-    if not _always_launches(region):
-        region = stored_copy(region)
-    launches = lower(region, _Timer(options.chip, options.precision, options.cores), reasons)
-    _require_hbm(region, options.chip)
-    return Compiled(traced, region, launches, reasons, {}, rebuild, fn)
+        hoist_lookups(region)
+    spare = spare_bytes(region, options.chip, options.cores) if options.fuse else {}
+    region = rematerialize(region, options.chip.hbm_bytes, spare)
+    timer = _Timer(options.chip, options.precision, options.cores)
+    launches = lower(region, timer, reasons)
+    if not _always_launches(region, launches):
+        launches = lower(region := stored_copy(region), timer, reasons)
+    plan = plan_memory(region, spare)
+    _require_hbm(region, plan, launches, options.chip)
+    return Compiled(traced, region, launches, reasons, plan, {}, rebuild, fn)
 
 
-def _always_launches(region: Region) -> bool:
+def _always_launches(region: Region, launches: Mapping[Op, Launch]) -> bool:
+    def is_entered(op: Op) -> bool:
+        return op.name == "cond" or (op.name == "loop" and bool(op.operands[0].constant))
+
     return any(
-        op.name in ("kernel", "fusion")
-        or (op.name == "cond" and all(map(_always_launches, op.regions)))
-        or (op.name == "loop" and op.operands[0].constant and _always_launches(op.regions[0]))
+        op in launches
+        or (is_entered(op) and all(_always_launches(r, launches) for r in op.regions))
         for op in region.ops
     )
 
 
 def with_programs(lowered: Compiled, options: Options) -> Compiled:
-    kernels = dict.fromkeys(lowered._kernels)
-    programs = {k: _compile_once(_key(k), options.chip, options.precision) for k in kernels}
+    keys = {kernel: _key(kernel) for kernel in dict.fromkeys(lowered._kernels)}
+    programs = {}
+    for op, (kernel, operands, _) in lowered._launches.items():
+        spaces = lowered._plan.spaces([*(op.operands[at] for at in operands), *op.results])
+        if set(spaces) == {Space.HBM}:
+            programs[op] = _compile_once(keys[kernel], options.chip, options.precision)
+        else:
+            programs[op] = _placed(keys[kernel], options.chip, options.precision, spaces)
     return replace(lowered, _programs=programs)
 
 
@@ -133,23 +168,25 @@ def _compile_once(key: _Key, chip: Chip, precision: str) -> Program:
     return compile_kernel(key.kernel, chip, precision)
 
 
-def peak_bytes(region: Region, size: Callable[[Any], int]) -> int:
-    """Of the arrays that are needed at once. The region's inputs stay throughout."""
-    held = peak = sum(size(value.type) for value in region.parameters)
-    dying, free = last_reads(region), set(region.parameters)
-    for op in region.ops:
-        if op.name in ("reshape", "constant"):
-            free.update(op.results, op.operands)
-        else:
-            held += sum(size(value.type) for value in op.results)
-        inner = [peak_bytes(r, size) for r in op.regions if op.name != "fusion"]
-        peak = max(peak, held + max(inner, default=0))
-        held -= sum(size(value.type) for value in dying[op] if value not in free)
-    return peak
+@lru_cache(maxsize=512)
+def _placed(key: _Key, chip: Chip, precision: str, spaces: tuple[Space, ...]) -> Program:
+    """The kernel's program, with each of its arrays in one of these memories."""
+    program = _compile_once(key, chip, precision)
+    pairs = zip(program.kernel.operands, spaces, strict=True)
+    moved = {operand.array: space for operand, space in pairs if space is not Space.HBM}
+    return replace(program, symbols=program.symbols.with_arrays_in(moved))
 
 
-def _require_hbm(region: Region, chip: Chip) -> None:
-    needed = peak_bytes(region, lambda kind: hbm_bytes(kind.shape, kind.format))
+def _require_hbm(
+    region: Region, plan: MemoryPlan, launches: Mapping[Op, Launch], chip: Chip
+) -> None:
+    """A table that only the SparseCores read is stored row by row, and not padded to tiles."""
+    needed = plan.used_bytes[Space.HBM]
+    if needed > chip.hbm_bytes:
+        read = {x for op in launches for x in op.operands}
+        tables = {op.operands[0] for op in region.walk() if op.name == "lookup"} - read
+        needed -= sum(plan.places[x].life.size_bytes for x in tables)
+        needed += sum(x.type.size * x.type.format.itemsize for x in tables)
     if needed > chip.hbm_bytes:
         raise Error(
             f"the arrays take {format_bytes(needed)} of HBM and {chip.name} has "

@@ -3,15 +3,16 @@
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from functools import partial
-from itertools import accumulate
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from tpusim import sparsecore
 from tpusim.api import views, waiting
 from tpusim.api.arguments import admit_arguments, flat_program
 from tpusim.api.compiling import compile_for
 from tpusim.api.execution import Execution
+from tpusim.api.offloading import Offload
 from tpusim.api.options import check_options
 from tpusim.api.result import Result
 from tpusim.api.stepper import Stepper
@@ -22,6 +23,9 @@ from tpusim.engines.stepped.machine import Machine
 from tpusim.errors import Error
 from tpusim.ir.graph import Space
 from tpusim.mxu.probe import Registers, read_registers
+
+if TYPE_CHECKING:
+    from tpusim.sparsecore.stepper import Stepper as SparseStepper
 
 # Roughly, in stepped cycles: what a hand-over costs, and how much faster the fast engine is.
 _HAND_OVER_CYCLES, _FAST_CYCLES_A_STEP = 1000, 50
@@ -44,6 +48,8 @@ class Debugger:
     def __init__(self, start: Callable[[], Execution]) -> None:
         self._start, self._execution, self._core = start, start(), 0
         self._result: Result | None = None
+        self._offloads: list[Offload] | None = None
+        self._waiting_at: int | None = None  # the cycle, while no kernel runs for want of a lookup
         if self._execution.timing_only:  # zeros stand in for shapes, and must not steer the run
             try:
                 self._result = self.result
@@ -52,6 +58,7 @@ class Debugger:
             except Error:
                 pass  # the machine will get there
         self._hand_over(0)
+        self._waiting_at = 0 if self._first_cycle else None
 
     def step(self, n: int = 1) -> Self:
         """Run `n` cycles, one clock at a time. `debug_print` prints."""
@@ -62,10 +69,11 @@ class Debugger:
         """Go to a cycle, forwards or backwards, by the quickest way. Nothing is printed."""
         cycle = _count(cycle, "a cycle")
         if cycle < self.cycle:
-            if cycle < _cycles(self._execution):  # the arrays of earlier kernels are gone
-                ends = accumulate(record.cycles for record in self._execution.records)
+            ends = [ran.start + ran.record.cycles for ran in self._execution.kernels]
+            if ends and cycle < ends[-1]:  # the arrays of earlier kernels are gone
                 self._execution = self._run_fast(sum(end <= cycle for end in ends))
-            self._hand_over(0)
+            if not self._execution.done:
+                self._hand_over(0)
         self._run_to(cycle, seeks=True)
         return self
 
@@ -78,11 +86,11 @@ class Debugger:
         indices = tuple(_count(index, "a grid index") for index in indices)
         execution = self._run_fast(kernel)
         if execution.done:
-            count = len(execution.records)
+            count = len(execution.kernels)
             raise Error(f"there is no kernel {kernel}; the program has {count}, counted from 0")
         launch = partial(execution.launch, zeros_for_shapes=True)
         cycle, core = seeking.cycle_of_step(launch, indices)
-        self.seek(_cycles(execution) + cycle).core = core
+        self.seek(execution.cycle + cycle).core = core
         return self
 
     def run_until(self, predicate: Callable[[Self], Any]) -> Self:
@@ -95,17 +103,19 @@ class Debugger:
 
     @property
     def cycle(self) -> int:
-        """Counted from the start of the program's first kernel."""
+        """Counted from the start of the program."""
+        if self._waiting_at is not None:
+            return self._waiting_at
         return self._first_cycle + self._machine.cycle
 
     @property
     def done(self) -> bool:
-        return self._execution.done
+        return self._execution.done and self._waiting_at is None
 
     @property
     def kernel(self) -> int:
         """Which of the program's kernels is running, from 0."""
-        return len(self._execution.records) - self.done
+        return len(self._execution.kernels) - self._execution.done
 
     @property
     def core(self) -> int:
@@ -136,6 +146,8 @@ class Debugger:
     @property
     def stall(self) -> str | None:
         """Why the bundle cannot issue in this cycle, if it cannot."""
+        if self._waiting_at is not None:
+            return f"waiting for a lookup, which ends in cycle {self._execution.cycle:,}"
         wait = None if self._is_idle else waiting.stalled_on(self._machine, self._core)
         return wait and waiting.stall_text(self._machine, wait, self._first_cycle)
 
@@ -170,6 +182,17 @@ class Debugger:
         return self._memory(Space.CMEM)
 
     @property
+    def sparsecore(self) -> "SparseStepper | None":
+        """The SparseCores in this cycle, if they have a job. It counts from the job's start."""
+        if self._offloads is None:
+            self._offloads = self._run_fast(NEVER).offloads.all
+        for job in (job for job in self._offloads if job.start <= self.cycle < job.end):
+            stepper = sparsecore.debug(job.job, self._execution.options.chip, load=job.load)
+            stepper.seek(self.cycle - job.start)
+            return stepper
+        return None
+
+    @property
     def result(self) -> Result:
         """What `run` gives. Before the end, the fast engine finds it and the debugger stays put."""
         if self._result is None:
@@ -186,7 +209,7 @@ class Debugger:
     @property
     def _is_idle(self) -> bool:
         """Whether this kernel has no work for the core shown."""
-        return self._core >= len(self._machine.cores)
+        return self._core >= len(self._machine.cores) or self._waiting_at is not None
 
     def _memory(self, space: Space) -> views.Memory:
         idle = self._is_idle and space is not Space.CMEM
@@ -203,19 +226,24 @@ class Debugger:
         """Another execution, with its first kernels run in silence."""
         execution = self._start()
         with redirect_stdout(None):
-            while not execution.done and len(execution.records) < kernels:
+            while not execution.done and len(execution.kernels) < kernels:
                 execution.run_kernel("fast")
         return execution
 
     def _hand_over(self, cycle: int) -> None:
         """Take a new machine for the execution's next kernel, not past `cycle`."""
-        first_cycle = _cycles(self._execution)
+        first_cycle = self._execution.cycle
         launch = partial(self._execution.launch, zeros_for_shapes=True)
         self._stepper = Stepper(seeking.machine_before(launch, max(cycle - first_cycle, 0)))
         self._first_cycle = first_cycle
 
     def _run_to(self, cycle: int, *, seeks: bool) -> None:
-        while not self.done:
+        while True:
+            self._waiting_at = cycle if cycle < self._execution.cycle else None
+            if self._execution.done and self._waiting_at is None:
+                self._first_cycle = self._execution.cycle - self._machine.cycle
+            if self._execution.done or self._waiting_at is not None:
+                return
             try:
                 if seeks and self._is_far(cycle):
                     self._hand_over(cycle)
@@ -230,17 +258,13 @@ class Debugger:
             if not self._machine.done:
                 return
             self._execution.finish(self._machine.record())
-            if not self.done:
+            if not self._execution.done:
                 self._hand_over(0)
 
     def _is_far(self, cycle: int) -> bool:
         """Whether the fast engine, which starts from the kernel's first cycle, would be quicker."""
         fast_cycles = (cycle - self._first_cycle) // _FAST_CYCLES_A_STEP + _HAND_OVER_CYCLES
         return cycle - self.cycle > fast_cycles + self._stepper.longest_piece_cycles // 2
-
-
-def _cycles(execution: Execution) -> int:
-    return sum(record.cycles for record in execution.records)
 
 
 def _count(number: Any, what: str) -> int:

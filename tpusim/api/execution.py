@@ -10,22 +10,26 @@ from typing import Any
 import numpy as np
 
 from tpusim import host
-from tpusim.api.compiling import Compiled, peak_bytes
+from tpusim.api.compiling import Compiled
+from tpusim.api.offloading import Awaited, Offloads, Ran
 from tpusim.api.options import Options
 from tpusim.api.rerun import Rerun
 from tpusim.api.result import Result, summarize
 from tpusim.compiler.lifetimes import last_reads, steering_values
+from tpusim.compiler.memory_plan import peak
 from tpusim.compiler.program import Program
 from tpusim.compiler.spans import Span, core_spans
 from tpusim.engines import fast
 from tpusim.engines.diagnosis import NeedsValues
 from tpusim.engines.record import Record
-from tpusim.engines.replay import Replay, make_replay, share_aliases
+from tpusim.engines.replay import make_replay, share_aliases
 from tpusim.errors import Error
 from tpusim.ir.citing import cite
 from tpusim.ir.evaluation import check_expectation, evaluate_op
-from tpusim.ir.graph import Kernel, Op, Region, Space, Value
+from tpusim.ir.graph import Op, Region, Space, Value
 from tpusim.ir.types import Shape
+from tpusim.sparsecore import Lookup
+from tpusim.sparsecore.graph_op import bags_of, options_of
 
 MOST_LAUNCHES = 1 << 18  # and turns of a loop, so that one that never ends is stopped
 
@@ -33,20 +37,21 @@ MOST_LAUNCHES = 1 << 18  # and turns of a loop, so that one that never ends is s
 class Execution:
     def __init__(self, compiled: Compiled, args: list[Any], options: Options) -> None:
         self.compiled, self.options, region = compiled, options, compiled._optimized
-        self.records: list[Record] = []
+        self.kernels: list[Ran] = []
+        self.offloads = Offloads(options, self.kernels)
+        self.cycle = 0  # at which the next kernel starts, or the program ends
         self.timing_only = any(isinstance(arg, Shape) for arg in args)
         # Called as each kernel finishes, with its op and that op's operands and results.
         self.watch: Callable[[Op, list[Any], list[Any]], None] | None = None
-        self._launched: list[Op] = []
-        self._replays: list[Replay] = []
         self._rerun = Rerun(compiled._fn, args, options)
-        self._timed: dict[Kernel, Record] = {}
+        self._timed: dict[int, Record] = {}  # by the program's id
         self._steering = steering_values(region, compiled._launches) if self.timing_only else None
         self._arrays: dict[Value, Any] = {}  # None where there is no data
         if not self.timing_only:
-            needed = peak_bytes(region, lambda kind: kind.size * kind.format.itemsize)
-            host.require_memory(needed, "holding the inputs and results")
-        self._ops = self._walk(region, [None if isinstance(x, Shape) else x for x in args])
+            lives = {place.life for place in compiled._plan.places.values()}
+            sizes = (x.value.type.size * x.value.type.format.itemsize for x in lives)
+            host.require_memory(peak(lives, sizes)[0], "holding the inputs and results")
+        self._ops = self._main(region, [None if isinstance(x, Shape) else x for x in args])
         self._turns = 0
         self.op = next(self._ops, None)  # that launches the next kernel
 
@@ -74,11 +79,11 @@ class Execution:
         if self.watch:
             operands = [self._arrays[x] for x in self.op.operands]
             self.watch(self.op, operands, [self._arrays[x] for x in self.op.results])
-        self._launched.append(self.op)
         program = self._program()
         spans = core_spans(program.kernel, self.options.cores)
-        self._replays.append(make_replay(program, spans, self._inputs()))
-        self.records.append(record)
+        replay = make_replay(program, spans, self._inputs())
+        self.kernels.append(Ran(self.op, self.cycle, replay, record))
+        self.cycle += record.cycles
         self.op = next(self._ops, None)
 
     def run_kernel(self, engine: str | None = None) -> None:
@@ -97,18 +102,21 @@ class Execution:
             made = {value for op in self.compiled._launches for value in op.results}
             arrays = (self._arrays[x] if x in made else self._arrays[x].copy() for x in results)
             output = self.compiled._rebuild(list(arrays))
-        runs = tuple(zip(self._replays, self.records, strict=True))
-        return summarize(output, self.compiled, self.options, self._launched, runs, self._rerun)
+        ran, offloads = self.kernels, self.offloads.all
+        return summarize(output, self.compiled, self.options, ran, offloads, self._rerun)
 
     def _program(self) -> Program:
         assert self.op
-        return self.compiled._programs[self.compiled._launches[self.op].kernel]
+        return self.compiled._programs[self.op]
 
     def _inputs(self) -> list[Any]:
         """Where a gather's or a scatter's indices are shapes, uniform ones stand in."""
         assert self.op
         kernel, places, lengths = self.compiled._launches[self.op]
         given = [self._arrays[self.op.operands[place]] for place in places]
+        if self.op.name == "lookup":  # the host checks the ids, as it does for the SparseCores
+            bags = self._bags(self.op)
+            given[1:3] = bags.ids.astype(np.int32), bags.offsets.astype(np.int32)
         for place, length in enumerate(lengths, -len(lengths)):
             if given[place] is None:
                 count = kernel.inputs[place].array.type.size
@@ -129,18 +137,48 @@ class Execution:
         """A kernel that reads no scalars takes the same time whenever it runs."""
         program, spans, arrays = self.launch()
         reads_scalars = any(buffer.space is Space.SMEM for buffer in program.symbols.buffers)
-        if reads_scalars or program.kernel not in self._timed:
-            self._timed[program.kernel] = fast.run(program, spans, arrays)
-        return self._timed[program.kernel]
+        if reads_scalars or id(program) not in self._timed:
+            self._timed[id(program)] = fast.run(program, spans, arrays)
+        return self._timed[id(program)]
+
+    def _main(self, region: Region, arguments: Sequence[Any]) -> Iterator[Op]:
+        yield from self._walk(region, arguments)
+        self._await(region.results)
+        for offload in self.offloads.all[-1:]:
+            self.cycle = max(self.cycle, self.offloads.finish(offload))
+
+    def _await(self, values: Sequence[Value]) -> None:
+        """The TensorCores wait for those that the SparseCores are making."""
+        for value in values:
+            if isinstance(awaited := self._arrays[value], Awaited):
+                job = awaited.offload
+                self.cycle = max(self.cycle, self.offloads.finish(job))
+                outputs = job.outcome and job.outcome.outputs
+                self._arrays[value] = outputs and outputs[awaited.number]
+                if self.watch and outputs:
+                    op, bags = job.ops[awaited.number], job.lookups[awaited.number]
+                    operands = [bags.table, bags.ids, bags.offsets, bags.weights]
+                    self.watch(op, operands[: len(op.operands)], [self._arrays[value]])
+
+    def _bags(self, op: Op) -> Lookup:
+        try:
+            return bags_of(op, [self._arrays[x] for x in op.operands])
+        except Error as error:
+            raise cite(error, op.source) from None
 
     def _walk(self, region: Region, arguments: Sequence[Any]) -> Iterator[Op]:
         """Gives each op that launches a kernel, and goes on once that has run."""
         arrays, dying = self._arrays, last_reads(region)
         arrays.update(zip(region.parameters, arguments, strict=True))
         for op in region.ops:
+            self._await(op.operands if op.name != "loop" else ())  # a loop may carry one on
             if op in self.compiled._launches:
                 self._count_turn(op)
                 yield op
+            elif op.name == "lookup":
+                layout = options_of(op)
+                assert layout
+                arrays[op.result] = self.offloads.issue(op, self._bags(op), layout, self.cycle)
             elif op.name == "cond":
                 side = op.regions[0 if self._flag(op.operands[0], op) else 1]
                 yield from self._walk(side, ())

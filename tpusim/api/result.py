@@ -2,18 +2,20 @@
 
 import os
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tpusim.analysis.advice import Advice, advise
 from tpusim.analysis.energy import count_work, estimate_energy
+from tpusim.analysis.ops import OpRow
 from tpusim.analysis.profile import Profile, listing_of, make_profile
 from tpusim.analysis.roofline import Roofline, make_roofline
-from tpusim.analysis.timeline import make_timeline
+from tpusim.analysis.timeline import Timeline, make_timeline
 from tpusim.api.compiling import Compiled
+from tpusim.api.offloading import Offload, Ran
 from tpusim.api.options import Options
 from tpusim.api.rerun import Rerun, timed
 from tpusim.chips import Chip
@@ -26,6 +28,7 @@ from tpusim.frontends.outputs import whole_file
 from tpusim.ir.graph import Op
 from tpusim.ir.types import Shape
 from tpusim.report import PAGE_SUFFIXES, TRACE_SUFFIXES
+from tpusim.sparsecore import Record as SparseRecord
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -43,6 +46,12 @@ class KernelRun:
     vmem_limit_bytes: int
 
 
+@dataclass(frozen=True)
+class SparseRun:
+    start: int
+    record: SparseRecord
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Result:
     output: Any = field(repr=False)  # as the program returns it, or None for timing alone
@@ -57,6 +66,9 @@ class Result:
     engine: str
     precision: str
     kernels: tuple[KernelRun, ...] = field(repr=False)
+    ops: tuple[OpRow, ...] = field(repr=False)
+    sparsecore: tuple[SparseRun, ...] = field(repr=False)  # a job for each batch of lookups
+    _starts: tuple[int, ...] = field(repr=False)  # of each kernel
     _output_types: tuple[Shape, ...] = field(repr=False)
     _runs: tuple[tuple[Replay, Record], ...] = field(repr=False)  # for each kernel
     _rerun: Rerun | None = field(repr=False)
@@ -98,7 +110,9 @@ class Result:
 
     @property
     def bound(self) -> str:
-        """What limits the run: a cause of `breakdown`, "hbm_bandwidth" or "dma_latency"."""
+        """What limits the run: a cause of `breakdown`, or HBM, or the SparseCores."""
+        if 2 * sum(kernel.cycles for kernel in self.kernels) < self.cycles:
+            return "sparsecore"
         waiting = self.breakdown["dma_wait"]
         working = {cause: n for cause, n in self.breakdown.items() if cause != "dma_wait"}
         moving = self.hbm_utilization * self.cycles
@@ -132,6 +146,11 @@ class Result:
                 {"shape": list(t.shape), "dtype": t.format.name} for t in self._output_types
             ],
             "kernels": kernels,
+            "ops": [
+                {key: list(x) if isinstance(x, tuple) else x for key, x in asdict(row).items()}
+                for row in self.ops
+            ],
+            "sparsecore": [{"start": job.start} | job.record.to_dict() for job in self.sparsecore],
         }
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
@@ -139,7 +158,7 @@ class Result:
         from tpusim.report.perfetto import MOST_SLICES, write_trace
 
         with whole_file(Path(path), TRACE_SUFFIXES) as stream:
-            write_trace(stream, self.to_dict(), make_timeline(self._runs, MOST_SLICES))
+            write_trace(stream, self.to_dict(), self._timeline(MOST_SLICES))
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Write the whole report as one page, which needs no network."""
@@ -150,19 +169,23 @@ class Result:
                 advice: tuple[Advice, ...] | Error = self.advice
             except Error as reason:
                 advice = reason
-            timeline = make_timeline(self._runs, MOST_SLICES)
+            timeline = self._timeline(MOST_SLICES)
             write_page(stream, self.to_dict(), timeline, self._roofline, self.profile, advice)
 
     def plot(self) -> "Figure":
         """The timeline, where the cycles went, the roofline and the energy, as one figure."""
         from tpusim.report.plots import MOST_SLICES, plot_run
 
-        return plot_run(self.to_dict(), make_timeline(self._runs, MOST_SLICES), self._roofline)
+        return plot_run(self.to_dict(), self._timeline(MOST_SLICES), self._roofline)
 
     def _repr_html_(self) -> str:
         from tpusim.report.page import card
 
         return card(self.to_dict())
+
+    def _timeline(self, most_slices: int) -> Timeline:
+        jobs = [(job.start, job.record) for job in self.sparsecore]
+        return make_timeline(self._runs, most_slices, self._starts, jobs)
 
     @cached_property
     def _work(self) -> Counter[str]:
@@ -185,29 +208,59 @@ def summarize(
     output: Any,
     compiled: Compiled,
     options: Options,
-    launched: Sequence[Op],
-    runs: tuple[tuple[Replay, Record], ...],
+    kernels: Sequence[Ran],
+    offloads: Sequence[Offload],
     rerun: Rerun,
 ) -> Result:
-    replays, records = zip(*runs, strict=True)
-    programs, cycles = [replay.program for replay in replays], sum(r.cycles for r in records)
-    flops, peak_cycles = map(sum, zip(*map(_useful_work, programs, records), strict=True))
+    programs, records = [ran.replay.program for ran in kernels], [ran.record for ran in kernels]
+    cycles = max([kernels[-1].start + records[-1].cycles, *(job.end for job in offloads)])
+    flops, peak_cycles = zip(*map(_useful_work, programs, records), strict=True)
+    breakdown = {cause: sum(r.breakdown[cause] for r in records) for cause in CAUSES}
+    breakdown["sync_wait"] += cycles - sum(breakdown.values())  # for the SparseCores
+    traffics = [record.traffic for record in records] + [job.record.traffic for job in offloads]
+    moving = sum(job.record.hbm_utilization * job.record.cycles for job in offloads)
     return Result(
         output=output,
         cycles=cycles,
-        utilization=peak_cycles / (cycles * options.cores),
-        flops=flops,
-        breakdown={cause: sum(r.breakdown[cause] for r in records) for cause in CAUSES},
-        traffic={name: sum(r.traffic[name] for r in records) for name in records[0].traffic},
-        hbm_utilization=sum(record.pipe_cycles for record in records) / cycles,
+        utilization=sum(peak_cycles) / (cycles * options.cores),
+        flops=sum(flops),
+        breakdown=breakdown,
+        traffic={name: sum(x.get(name, 0) for x in traffics) for name in traffics[0]},
+        hbm_utilization=(moving + sum(record.pipe_cycles for record in records)) / cycles,
         chip=options.chip,
         cores=options.cores,
         engine=options.engine,
         precision=options.precision,
         kernels=tuple(map(_kernel_run, programs, records)),
+        ops=_op_rows(compiled._rows, kernels, flops, offloads),
+        sparsecore=tuple(SparseRun(job.start, job.record) for job in offloads),
+        _starts=tuple(ran.start for ran in kernels),
         _output_types=tuple(value.type for value in compiled._optimized.results),
-        _runs=runs,
+        _runs=tuple((ran.replay, ran.record) for ran in kernels),
         _rerun=rerun,
+    )
+
+
+def _op_rows(
+    rows: Mapping[Op, OpRow], kernels: Sequence[Ran], flops: Sequence[int], jobs: Sequence[Offload]
+) -> tuple[OpRow, ...]:
+    """A job's cost is shared among its lookups by their numbers of ids."""
+    totals: dict[Op, Counter[str]] = {op: Counter() for op in rows}
+
+    def add(op: Op, record: Record | SparseRecord, useful: int, share: float = 1) -> None:
+        moved = record.traffic["hbm_read"] + record.traffic["hbm_write"]
+        cycles, moved = round(record.cycles * share), round(moved * share)
+        totals[op].update(calls=1, cycles=cycles, flops=useful, hbm_bytes=moved)
+
+    for ran, useful in zip(kernels, flops, strict=True):
+        add(ran.op, ran.record, useful)
+    for job in jobs:
+        for op, lookup in zip(job.ops, job.lookups, strict=True):
+            add(op, job.record, 0, len(lookup.ids) / job.record.ids)
+    figures = ("calls", "cycles", "flops", "hbm_bytes")
+    return tuple(
+        replace(row, **dict[str, Any]((x, totals[op][x]) for x in figures))
+        for op, row in rows.items()
     )
 
 

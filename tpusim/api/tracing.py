@@ -11,7 +11,8 @@ from tpusim.api.arguments import Rebuild, flatten
 from tpusim.api.options import Options
 from tpusim.errors import Error, suggest
 from tpusim.ir.builder import recording
-from tpusim.ir.graph import Region
+from tpusim.ir.citing import cite
+from tpusim.ir.graph import Region, Source
 from tpusim.ir.tracer import CAPTURE, Array, as_value
 from tpusim.ir.types import Shape
 from tpusim.lang.call import literal
@@ -36,9 +37,16 @@ def trace(fn: Callable[..., Any], args: Sequence[Any], options: Options) -> Trac
         known = all(isinstance(x, Array | np.ndarray | np.generic | int | float) for x in results)
         traced = any(isinstance(x, Array) for x in results)
         if not known or not (traced or any(op.name == "expect" for op in region.walk())):
-            raise Error(f"the program must return arrays that it computes, not {returned!r}")
+            problem = f"the program must return arrays that it computes, not {returned!r}"
+            hint = "; if it is the body of a kernel, wrap it in tl.kernel" * (returned is None)
+            raise cite(Error(problem + hint), _definition(fn))
         region.results = tuple(map(as_value, results))
     return Traced(region, rebuild)
+
+
+def _definition(fn: Any) -> Source | None:
+    code = getattr(fn.func if isinstance(fn, partial) else fn, "__code__", None)
+    return Source(code.co_filename, code.co_firstlineno) if code else None
 
 
 def _require_callable(fn: Any, inputs: int) -> None:

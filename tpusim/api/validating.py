@@ -1,23 +1,27 @@
 """`validate`: a run, judged against NumPy."""
 
 import inspect
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+import math
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import redirect_stdout
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
+from tpusim.analysis.graph_checks import exact_results, judge_graph, judge_op
 from tpusim.analysis.validation import Verdict, judge
-from tpusim.api.arguments import admit_arguments
+from tpusim.api.arguments import admit_arguments, flat_program, flatten
 from tpusim.api.compiling import Compiled, compile_for
 from tpusim.api.execution import Execution
 from tpusim.api.options import Options, check_options
 from tpusim.api.result import Result
 from tpusim.api.running import execute
+from tpusim.api.tracing import trace
 from tpusim.engines.fast.census import Census, Tally
 from tpusim.errors import Error
-from tpusim.ir.graph import Region
+from tpusim.ir.graph import Op, Region
 from tpusim.ir.types import Shape
 from tpusim.report import numerics
 
@@ -28,6 +32,7 @@ class Validation(Verdict):
 
     result: Result
     _recount: Callable[[], tuple[dict[str, Tally], Result]] = field(compare=False)
+    worst_op: str = ""  # if ops were judged one by one, the one that `worst_index` points into
 
     @property
     def overflows(self) -> Tally:
@@ -42,7 +47,8 @@ class Validation(Verdict):
         return self._tallies["nans"]
 
     def to_dict(self) -> dict[str, Any]:
-        return super().to_dict() | {kind: x.to_dict() for kind, x in self._tallies.items()}
+        tallies = {kind: x.to_dict() for kind, x in self._tallies.items()}
+        return super().to_dict() | tallies | ({"worst_op": self.worst_op} if self.worst_op else {})
 
     def __getstate__(self) -> dict[str, Any]:
         """The counts are taken now, because the program may not be picklable."""
@@ -68,34 +74,78 @@ def validate(
 ) -> Validation:
     """Run `fn(*args)` and compare it with `reference(*args)` in float64.
 
-    Library kernels carry their own reference. `originals` are the arguments before you cast them,
-    so that `rounding_error` and the counts can include the cast.
+    Library kernels carry their own reference, and a NumPy function is its own: each of its ops is
+    judged alone. `originals` are the arguments before you cast them, so that `rounding_error` and
+    the counts can include the cast.
     """
-    options, admitted = check_options(**run_options), admit_arguments(args)
-    require_values(admitted)
     if not isinstance(originals, Sequence | None):
         raise Error("originals must be a list, with one array for each input")
+    originals = None if originals is None else flat_program(fn, originals)[1]
+    reference = reference and flat_program(reference, args)[0]
+    fn, args = flat_program(fn, args)
+    options, admitted = check_options(**run_options), admit_arguments(args)
+    require_values(admitted)
     before = list(map(np.array, args if originals is None else originals))
     if [x.shape for x in before] != [x.shape for x in admitted]:
         raise Error("originals must hold one array for each input, with that input's shape")
     compiled = compile_for(fn, admitted, options)
-    reference = reference or own_reference(fn)
-    result = execute(compiled, admitted, options)
-    inputs, length = _dots(compiled._region)
-    verdict = judge(
-        result.output,
-        reference,
-        admitted,
-        pass_rows=options.chip.mxu_size,
-        precision=options.precision,
-        originals=originals,
-        dot_inputs=inputs,
-        dot_length=length,
-    )
+    machine: dict[str, Any] = {"pass_rows": options.chip.mxu_size, "precision": options.precision}
+    by_op = not (reference or _stated_reference(fn)) and _is_all_graph(compiled._region)
+    if not (reference or by_op):
+        reference = own_reference(fn, admitted, options)
+    result, worst_op = execute(compiled, admitted, options), ""
+    outputs = flatten(fn, result.output)[0]
+    if reference is None:
+        steps = _judged_ops(fn, admitted, options, outputs, machine)
+        worst_op = max(steps, key=lambda step: step[1].bound_used)[0]
+        exact = admitted if originals is None else before
+        verdicts = [verdict for _, verdict in steps]
+        verdict = judge_graph(compiled._region, outputs, admitted, exact, verdicts, **machine)
+    else:
+        inputs, length = _dots(compiled._region)
+        verdict = judge(
+            outputs,
+            _with_flat_results(reference),
+            admitted,
+            originals=originals,
+            dot_inputs=inputs,
+            dot_length=length,
+            **machine,
+        )
     # Copies, since the caller may change its arrays before the census is taken.
     kept = admit_arguments(tuple(before if originals is None else map(np.array, args)))
     recount = partial(take_census, compiled, kept, before, options)
-    return Validation(**vars(verdict), result=result, _recount=recount)
+    return Validation(**vars(verdict), result=result, _recount=recount, worst_op=worst_op)
+
+
+def _judged_ops(
+    fn: Callable[..., Any], args: list[Any], options: Options, fused: list[Any], machine: Any
+) -> list[tuple[str, Verdict]]:
+    """Each op of a run without fusion, and then the fused outputs against that run's."""
+    options, steps = replace(options, fuse=False, engine="fast"), []
+
+    def watch(op: Op, operands: list[Any], results: list[Any]) -> None:
+        name = f"{op.attributes.get('name', op.name)} at {op.source}"
+        steps.append((name, judge_op(op, operands, results, **machine)))
+
+    execution = Execution(compile_for(fn, args, options), args, options)
+    execution.watch = watch
+    with redirect_stdout(None):
+        while not execution.done:
+            execution.run_kernel()
+    unfused = flatten(fn, execution.result().output)[0]
+    pairs = zip(fused, unfused, strict=True)
+    if any(np.asarray(a).tobytes() != np.asarray(b).tobytes() for a, b in pairs):
+        steps.append(("fusion", replace(steps[0][1], ok=False, bound_used=math.inf)))
+    return steps
+
+
+def _with_flat_results(reference: Callable[..., Any]) -> Callable[..., Any]:
+    def flat(*arrays: Any) -> Any:
+        returned = reference(*arrays)
+        return flatten(flat, returned)[0] if isinstance(returned, Mapping | tuple) else returned
+
+    return flat
 
 
 def require_values(args: Sequence[Any]) -> None:
@@ -113,15 +163,29 @@ def take_census(
     return census.tallies, execution.result()
 
 
-def own_reference(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """A program's reference, with those of the program's keywords that it takes too."""
-    keywords = fn.keywords if isinstance(fn, partial) else {}
-    reference = getattr(fn.func if isinstance(fn, partial) else fn, "reference", None)
-    if reference is None:
+def own_reference(fn: Callable[..., Any], args: list[Any], options: Options) -> Callable[..., Any]:
+    """The reference that a program states, or else its graph in float64."""
+    if stated := _stated_reference(fn):
+        return stated
+    region = trace(fn, args, options).region
+    if not _is_all_graph(region):
         raise Error(
             "the program has no NumPy reference to check against; pass reference=, or decorate "
             "it with tl.with_reference"
         )
+    return lambda *arrays: exact_results(region, list(map(np.asarray, arrays)))
+
+
+def _is_all_graph(region: Region) -> bool:
+    return all(op.name != "kernel" for op in region.walk())
+
+
+def _stated_reference(fn: Callable[..., Any]) -> Callable[..., Any] | None:
+    """With those of the program's keywords that it takes too."""
+    keywords = fn.keywords if isinstance(fn, partial) else {}
+    reference = getattr(fn.func if isinstance(fn, partial) else fn, "reference", None)
+    if reference is None:
+        return None
     taken = inspect.signature(reference).parameters
     shared = {name: value for name, value in keywords.items() if name in taken}
     return partial(reference, *getattr(fn, "args", ()), **shared)

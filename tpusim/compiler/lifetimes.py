@@ -37,6 +37,8 @@ def steering_values(region: Region, launches: Mapping[Op, Launch]) -> set[Value]
     for op in region.walk():
         if op.name == "kernel":
             waiting += op.operands
+        elif op.name == "lookup":
+            waiting += op.operands[1:3]
         elif op.name == "fusion":
             inputs = zip(launches[op].kernel.inputs, launches[op].operands, strict=True)
             waiting += (op.operands[at] for x, at in inputs if x.block.space is Space.SMEM)

@@ -1,7 +1,9 @@
 """Numbers what a program names, and gives its buffers their places."""
 
+import copy
 import math
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -51,6 +53,7 @@ class Symbols:
         self.words: Counter[Space] = Counter()  # taken in SMEM, in CMEM and of the semaphores
         self.buffers: dict[Buffer, int] = {}
         self.bases: dict[Buffer, int] = {}
+        self.moved: Mapping[Buffer, Space] = {}  # arrays that the memory plan keeps on the chip
         self.ops = list(dict.fromkeys(ops))
         self.sources = {op: number for number, op in enumerate(self.ops)}
         self.sites: dict[tuple[Buffer, Source | None], int] = {}
@@ -103,6 +106,15 @@ class Symbols:
             records += (self._window_record(op, side) for side in range(len(op.windows)))
         self.windows = np.array(records, windows.WINDOW)
 
+    def with_arrays_in(self, moved: Mapping[Buffer, Space]) -> "Symbols":
+        """The same, but for the pipes that the DMAs of these arrays take."""
+        other = copy.copy(self)
+        other.moved, other.windows = moved, self.windows.copy()
+        for op in (op for op in self.ops if op.name == "dma_start"):
+            first = self.first_window[op]
+            other.windows["route"][first : first + 2] = _route(spaces_of(op, moved))
+        return other
+
     def _is_fixed(self, buffer: Buffer) -> bool:
         return buffer.space is Space.HBM and buffer.role == "input" and buffer not in self.aliased
 
@@ -148,7 +160,7 @@ class Symbols:
             self.bases[buffer],
             self._flags(op, side),
             site_tag(site),
-            _route(op),
+            _route(spaces_of(op, self.moved)),
             self.visits.get(buffer, isa.NONE),
             self.cells.get(memory, isa.NONE),
             math.prod(window.sizes[:-1]),
@@ -195,8 +207,12 @@ def cell_count(buffer: Buffer) -> int:
     return math.prod(buffer.type.shape[:-1]) * ceil_div(buffer.type.shape[-1], LANES)
 
 
-def _route(op: Op) -> int:
-    spaces = [window.buffer.space for window in op.windows[:2]]
+def spaces_of(op: Op, moved: Mapping[Buffer, Space]) -> list[Space]:
+    """Where a copy's ends are."""
+    return [moved.get(window.buffer, window.buffer.space) for window in op.windows[:2]]
+
+
+def _route(spaces: list[Space]) -> int:
     if Space.HBM in spaces:
         return pipes.HBM_ROUTE
     if Space.CMEM in spaces:

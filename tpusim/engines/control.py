@@ -13,6 +13,7 @@ from tpusim.engines.state import ADDED, MOST_PENDING, NEVER, POISON, TAKEN, WORD
 from tpusim.jit import inlined, wide
 from tpusim.memory import windows as layout
 from tpusim.memory.layout import LANES, MAX_RANK, SUBLANES
+from tpusim.memory.pipes import HBM_ROUTE, LOCAL_ROUTE
 from tpusim.memory.poison import PADDING
 from tpusim.numerics.alu import SELECT, decides, evaluate
 
@@ -146,8 +147,10 @@ def _start_dma(dma: Any, first_window: Any, core: int, control: Any) -> int:
         in_hbm = window.space == layout.HBM
         if in_hbm or window.space == layout.CMEM or (side == 1 and not tiles):
             count, stretches, first = layout.hbm_tiles(window, origin)
-            if in_hbm or window.space == layout.CMEM:
-                control.traffic[side + (0 if in_hbm else 2)] += count * tile_bytes
+            # The route of an array that the memory plan keeps on the chip is not HBM's.
+            if (in_hbm or window.space == layout.CMEM) and source.route != LOCAL_ROUTE:
+                is_off_chip = in_hbm and source.route == HBM_ROUTE
+                control.traffic[side + (0 if is_off_chip else 2)] += count * tile_bytes
             if in_hbm:  # a copy within HBM crosses the pipe twice
                 written = side * count
                 tiles, runs, dma.first_channel = (

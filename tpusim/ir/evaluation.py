@@ -4,7 +4,8 @@ Every result is rounded to its format as the machine rounds it. Transcendentals 
 are in NumPy's order, and a dot takes f32 operands whole, so those may differ in their last bits.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,8 @@ from tpusim.ir.types import Shape
 from tpusim.numerics.casts import admit
 from tpusim.numerics.formats import BF16, Format, format_of
 
+Meaning = Callable[[Op, Sequence[Plain]], Plain]
+
 
 def evaluate(region: Region, arrays: Sequence[Any]) -> list[Plain]:
     """The results of `region`, given an array for each parameter."""
@@ -24,7 +27,13 @@ def evaluate(region: Region, arrays: Sequence[Any]) -> list[Plain]:
     wanted = [value.type for value in region.parameters]
     if wanted != (given := [Shape(array.shape, array.dtype) for array in arrays]):
         raise Error(f"the graph takes {wanted}, and is given {given}")
-    return [np.array(result, order="C") for result in _run(region, arrays, {})]
+    return evaluate_with(evaluate_op, region, arrays)
+
+
+def evaluate_with(
+    meaning: Meaning, region: Region, arrays: Sequence[Plain], *, expects: bool = True
+) -> list[Plain]:
+    return [np.array(x, order="C") for x in _Walk(meaning, expects).run(region, arrays)]
 
 
 def evaluate_op(op: Op, operands: Sequence[Plain]) -> Plain:
@@ -43,7 +52,7 @@ def evaluate_op(op: Op, operands: Sequence[Plain]) -> Plain:
 def evaluate_in_float64(op: Op, operands: Sequence[Plain]) -> Plain:
     """The result of an op before any rounding. Integers are int32, and wrap."""
     with np.errstate(all="ignore"):
-        words = map(_words, operands)
+        words = (x if x.dtype == np.float64 else _words(x) for x in operands)
         wide = [x.astype(np.float64) if x.dtype.kind == "f" else x for x in words]
         result, fmt = MEANINGS[op.name](*wide, **op.attributes), op.result.type.format
         return np.asarray(result, np.float64) if fmt.is_float else _rounded(result, fmt)
@@ -69,33 +78,40 @@ def check_expectation(op: Op, actual: Plain, expected: Plain) -> None:
         raise cite(CheckFailed(problem + slack), op.source)
 
 
-def _run(region: Region, arguments: Sequence[Plain], known: dict[Value, Plain]) -> list[Plain]:
-    known.update(zip(region.parameters, arguments, strict=True))
-    last_reader = {value: op for op in region.ops for value in op.reads}
-    passing = {result for op in region.ops for result in op.results} - {*region.results}
-    for op in region.ops:
-        results = _results(op, [known[value] for value in op.operands], known)
-        known.update(zip(op.results, results, strict=True))
-        for value in passing.intersection(op.reads):
-            if last_reader[value] is op:
-                del known[value]
-    return [known[value] for value in region.results]
+@dataclass
+class _Walk:
+    meaning: Meaning
+    expects: bool
+    known: dict[Value, Plain] = field(default_factory=dict)
 
+    def run(self, region: Region, arguments: Sequence[Plain]) -> list[Plain]:
+        known = self.known
+        known.update(zip(region.parameters, arguments, strict=True))
+        last_reader = {value: op for op in region.ops for value in op.reads}
+        passing = {result for op in region.ops for result in op.results} - {*region.results}
+        for op in region.ops:
+            results = self.results(op, [known[value] for value in op.operands])
+            known.update(zip(op.results, results, strict=True))
+            for value in passing.intersection(op.reads):
+                if last_reader[value] is op:
+                    del known[value]
+        return [known[value] for value in region.results]
 
-def _results(op: Op, operands: list[Plain], known: dict[Value, Plain]) -> list[Plain]:
-    match op.name:
-        case "call" | "fusion":
-            return _run(op.regions[0], operands, known)
-        case "cond":
-            return _run(op.regions[0 if operands[0] else 1], [], known)
-        case "loop":
-            while operands[0]:
-                operands = _run(op.regions[0], operands[1:], known)
-            return operands[1:]
-        case "expect":
-            check_expectation(op, *operands)
-            return []
-    return [evaluate_op(op, operands)]
+    def results(self, op: Op, operands: list[Plain]) -> list[Plain]:
+        match op.name:
+            case "call" | "fusion":
+                return self.run(op.regions[0], operands)
+            case "cond":
+                return self.run(op.regions[0 if operands[0] else 1], [])
+            case "loop":
+                while operands[0]:
+                    operands = self.run(op.regions[0], operands[1:])
+                return operands[1:]
+            case "expect":
+                if self.expects:
+                    check_expectation(op, *operands)
+                return []
+        return [self.meaning(op, operands)]
 
 
 def _words(x: Plain) -> Plain:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from tpusim.errors import Error
 from tpusim.ir.graph import Op, Value
 from tpusim.ir.types import Shape
-from tpusim.numerics.formats import BOOL, F32, INT8, INT32, Format
+from tpusim.numerics.formats import BF16, BOOL, F32, INT8, INT32, Format
 
 FOLDS = ("add", "multiply", "maximum", "minimum")
 
@@ -119,6 +119,23 @@ def scatter(op: Op) -> list[Shape]:
     if updates.type != (needed := _picked(x.type, indices)):
         raise Error(f"a scatter to {x.type} needs updates of {needed}, not {updates.type}")
     return [x.type]
+
+
+def lookup(op: Op) -> list[Shape]:
+    """Of a table, ids, offsets and perhaps weights: a row for each bag."""
+    table, ids, offsets, *weights = (operand.type for operand in op.operands)
+    if op.attributes["combiner"] not in ("sum", "mean", "sqrtn"):
+        raise Error(f"a lookup takes sum, mean or sqrtn, not {op.attributes['combiner']!r:.40}")
+    if table.ndim != 2 or table.format not in (F32, BF16):
+        raise Error(f"a lookup's table is a matrix of f32 or bf16, not {table}")
+    if any(x.ndim != 1 or x.format is not INT32 for x in (ids, offsets)) or offsets.size < 2:
+        raise Error(
+            f"a lookup has ids of {ids} and offsets of {offsets}; pass flat arrays of integers, "
+            "with one offset more than there are bags"
+        )
+    if weights not in ([], [Shape(ids.shape, F32)]):
+        raise Error(f"a lookup of {ids} ids takes one f32 weight for each, not {weights}")
+    return [Shape((offsets.size - 1, table.shape[1]), F32)]
 
 
 def _picked(x: Shape, indices: Sequence[Value]) -> Shape:

@@ -15,7 +15,7 @@ from tpusim.ir.shaping import as_array, axes_of, expand_index, reshape, transpos
 from tpusim.ir.tracer import GRAPH_RULES, Array, Traced, common_shape
 from tpusim.ir.types import EmptyError
 
-_ARRAYS = Traced | np.ndarray | list | tuple | range
+_ARRAYS = (Traced, np.ndarray, list, tuple, range)
 
 
 @dataclass(frozen=True)

@@ -136,6 +136,20 @@ def _scatter(x: Plain, updates: Plain, *indices: Plain, function: str) -> Plain:
     return scatter(x, indices, updates[:, 0] if len(indices) == x.ndim else updates, function)
 
 
+def _lookup(
+    table: Plain, ids: Plain, offsets: Plain, *weights: Plain, combiner: str, **_: Any
+) -> Any:
+    bags = np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
+    gains = weights[0] if weights else np.ones(len(ids), table.dtype)
+    if combiner != "sum":
+        totals = (
+            np.bincount(bags, gains) if combiner == "mean" else np.bincount(bags, gains**2) ** 0.5
+        )
+        gains = np.where(totals[bags] == 0, 0, gains / totals[bags]).astype(table.dtype)
+    sums = np.zeros((len(offsets) - 1, table.shape[1]), table.dtype)
+    return scatter(sums, [bags], gains[:, None] * table[ids])
+
+
 # These only move elements, so they take any dtype and keep every bit.
 MOVES: dict[str, Callable[..., Any]] = {
     "broadcast": lambda x, shape: np.broadcast_to(x, shape),
@@ -169,5 +183,6 @@ MEANINGS: dict[str, Callable[..., Any]] = {
     "dot_general": dot_general,
     "convolution": convolution,
     "scatter": _scatter,
+    "lookup": _lookup,
     **MOVES,
 }

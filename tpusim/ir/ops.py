@@ -144,6 +144,7 @@ OPS: dict[str, Rule] = {
     "dynamic_update_slice": Rule(graph_ops.dynamic_update_slice),
     "gather": Rule(graph_ops.gather),
     "scatter": Rule(graph_ops.scatter),
+    "lookup": Rule(graph_ops.lookup),
     "expect": Rule(graph_ops.expect, has_effect=True),
     "call": Rule(graph_ops.call, has_effect=True),
     "fusion": Rule(graph_ops.call, has_effect=True),  # a call that runs as one kernel

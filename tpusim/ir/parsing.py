@@ -29,7 +29,7 @@ _ATTRIBUTES: dict[str, Callable[[Tokens], Any]] = {
     **dict.fromkeys(("axis", "groups"), Tokens.whole),
     "ulps": lambda tokens: tokens.whole(0, 2**64),
     "tolerance": Tokens.real,
-    "name": Tokens.string,
+    **dict.fromkeys(("name", "combiner", "options"), Tokens.string),
 }
 
 

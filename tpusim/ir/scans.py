@@ -24,7 +24,8 @@ def accumulate(function: str, x: Any, axis: int | None = None, dtype: Any = None
     for gap in (1 << r for r in range((size - 1).bit_length())):
         earlier = _padded(along(total, axis, slice(size - gap)), axis, fill, (gap, 0))
         total = getattr(np, function)(earlier, total)
-    return total.astype(fmt if fmt.is_float or function in ("maximum", "minimum") else INT32)
+    kept: Array = total.astype(fmt if fmt.is_float or function in ("maximum", "minimum") else INT32)
+    return kept
 
 
 def diff(x: Any, n: int = 1, axis: int = -1) -> Any:

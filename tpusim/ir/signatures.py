@@ -122,6 +122,7 @@ SIGNATURES: dict[str, Signature] = {
     "dynamic_update_slice": Signature(2, takes_more=True),
     "gather": Signature(2, takes_more=True),
     "scatter": Signature(3, ("function",), takes_more=True),
+    "lookup": Signature(3, ("combiner", "options"), takes_more=True),
     "expect": Signature(2, ("ulps", "tolerance")),
     "call": Signature(0, ("name",), takes_more=True),
     "fusion": Signature(0, ("name",), takes_more=True),

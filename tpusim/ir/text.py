@@ -137,7 +137,7 @@ class _GraphPrinter(_Printer):
             return self.elements(value)
         if key == "function":
             return str(getattr(value, "name", value))
-        if key == "name":
+        if isinstance(value, str):
             return json.dumps(value)
         return _nested(value)
 

@@ -37,11 +37,12 @@ def make_pipes(chip: Chip, cores: int) -> tuple[NDArray[Any], NDArray[np.int64]]
         seconds: float,
         channels: int = 1,
         run_bytes: int = 0,
-        write_seconds: float = 0,
+        write_delay_seconds: float = 0,
         write_cost: float = 1,
     ) -> Any:
         credits = round(bandwidth / chip.clock_hz / channels * _CREDITS_PER_BYTE)
-        latency, write_latency = (round(time * chip.clock_hz) for time in (seconds, write_seconds))
+        latency = round(seconds * chip.clock_hz)
+        write_latency = round((seconds + write_delay_seconds) * chip.clock_hz)
         rate = min(max(credits, 1), 1 << 50)
         return latency, channels, rate, run_bytes, write_latency, write_cost, 0, 0, 0
 
@@ -51,7 +52,7 @@ def make_pipes(chip: Chip, cores: int) -> tuple[NDArray[Any], NDArray[np.int64]]
         chip.dma_latency_seconds,
         chip.hbm_channels,
         chip.hbm_run_bytes,
-        chip.dma_latency_seconds + chip.dma_write_delay_seconds,
+        chip.dma_write_delay_seconds,
         chip.hbm_write_cost,
     )
     cmem = [pipe(chip.cmem_read_bandwidth, near), pipe(chip.cmem_write_bandwidth, near)]

@@ -17,6 +17,7 @@ from tpusim.analysis.roofline import Roofline
 from tpusim.analysis.timeline import Timeline
 from tpusim.errors import Error, format_bytes
 from tpusim.report import style, summary
+from tpusim.report.graph import graph_svg, members_text
 from tpusim.report.summary import Record
 
 MOST_SLICES = 30_000
@@ -47,6 +48,7 @@ def write_page(
             roof=roofline and _roof_geometry(roofline),
             lines=lines,
             fullest=fullest,
+            picture=graph_svg(run["ops"]) if summary.is_graph(run) else "",
             advice=() if isinstance(advice, Error) else advice,
             no_advice=str(advice) if isinstance(advice, Error) else "",
         )
@@ -76,6 +78,7 @@ def _templates() -> Environment:
         bytes=format_bytes,
         count="{:,}".format,
         percent="{:.1%}".format,
+        members=members_text,
         joules=style.energy_text,
         sentence=lambda text: text[:1].upper() + text[1:],
     )

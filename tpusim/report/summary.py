@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tpusim.errors import format_bytes
+from tpusim.report.graph import ops_table
 from tpusim.report.numerics import study_lines
 
 Record = Mapping[str, Any]
@@ -26,7 +27,7 @@ MEANINGS = {
     "mxu_latency": "weights, fill and drain",
     "scalar": "control",
     "dma_wait": "waiting for copies",
-    "sync_wait": "waiting for a signal",
+    "sync_wait": "waiting for other cores",
 }
 BOUNDS = {
     "mxu": "the MXUs. Streaming rows takes the most time, so only less work or padding, fewer "
@@ -41,6 +42,8 @@ BOUNDS = {
     "dtypes, or larger tiles if blocks are fetched more than once.",
     "dma_latency": "DMA latency. The core waits for copies while HBM has time to spare. More "
     "work in each grid step, or a larger problem, would hide the wait.",
+    "sparsecore": "the SparseCores. The TensorCores mostly wait for lookups. `tpusim embed` says "
+    "what bounds those, and a program that takes several batches overlaps them with its layers.",
     "sync_wait": "synchronisation. The core waits for another core's signal. Signalling after "
     "smaller parts of the work, or sharing it more evenly, would let the cores overlap.",
 }
@@ -52,7 +55,7 @@ def summary(
     """The report. `cast` says that the check's rounding error includes a cast of the inputs."""
     sections = [
         _heading(run),
-        [*_totals(run), *(line for kernel in run["kernels"] for line in _kernel(kernel, run))],
+        *_work(run),
         _breakdown(run, ascii_only),
         _row("Bound by", BOUNDS.get(run["bound"]) or run["bound"]),
     ]
@@ -61,8 +64,32 @@ def summary(
     return "\n\n".join("\n".join(lines) for lines in sections)
 
 
+def is_graph(run: Record) -> bool:
+    """Whether the compiler made several kernels of it, so that ops say more than tiles."""
+    ops = run.get("ops", ())
+    return len(ops) > 1 and any(op["members"] for op in ops)
+
+
+def _work(run: Record) -> list[list[str]]:
+    if is_graph(run):
+        return [[*_totals(run), *_lookups(run)], ops_table(run["ops"], run["cycles"])]
+    return [[*_totals(run), *(line for kernel in run["kernels"] for line in _kernel(kernel, run))]]
+
+
+def _lookups(run: Record) -> list[str]:
+    if not (jobs := run["sparsecore"]):
+        return []
+    ids, busy = (sum(job[figure] for job in jobs) for figure in ("ids", "cycles"))
+    waited = run["cycles"] - sum(kernel["cycles"] for kernel in run["kernels"])
+    text = f"{ids:,} ids in {busy:,} cycles, of which the TensorCores waited for {waited:,}"
+    return _row("SparseCores", text)
+
+
 def _heading(run: Record) -> list[str]:
     names = ", ".join(dict.fromkeys(kernel["name"] for kernel in run["kernels"]))
+    if is_graph(run):
+        names = f"A graph of {len(run['ops']):,} kernels and lookups"
+        names = names if run["sparsecore"] else names.removesuffix(" and lookups")
     cores = f"{run['cores']} core{'' if run['cores'] == 1 else 's'}"
     text = (
         f"{names or 'A program'} on {run['chip']}: {cores} at {run['clock_hz'] / 1e9:g} GHz, "
@@ -132,7 +159,8 @@ def _check(check: Record, cast: bool) -> list[str]:
     verdict = "passed" if check["ok"] else "FAILED"
     text = f"{verdict}: the largest error against NumPy in float64 is {error}"
     if _is_finite(used):
-        text += f"; the worst uses {_figure(100 * used)}% of its bound"
+        worst = f"op, {check['worst_op']}," if check.get("worst_op") else ""
+        text += f"; the worst {worst} uses {_figure(100 * used)}% of its bound".replace("  ", " ")
     if not check["ok"] and check["worst_index"] is not None:
         text += f", at index {list(check['worst_index'])}"
         if check["worst_output"]:

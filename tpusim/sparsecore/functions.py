@@ -1,21 +1,27 @@
-"""Embedding bags and their updates on plain arrays, with the bits that the machine gives."""
+"""Embedding bags and their updates as functions, with the bits that the machine gives."""
 
 from typing import Any
 
 from numpy.typing import NDArray
 
 from tpusim.errors import Error
+from tpusim.ir.tracer import Array
+from tpusim.sparsecore.graph_op import layout_of, trace_lookup
 from tpusim.sparsecore.job import Job, Lookup, Options, Update
 
 
 def lookup(
     table: Any, ids: Any, offsets: Any, weights: Any = None, combiner: str = "sum", **options: Any
-) -> NDArray[Any]:
+) -> Any:
     """Row `i` combines the table's rows `ids[offsets[i]:offsets[i + 1]]`, in f32.
 
-    `options` are the fields of `Options`.
+    `options` are the fields of `Options`. In a program it is an op of the graph, which runs on the
+    SparseCores; or on the TensorCores, if the chip has none or `sparse_cores` is 0.
     """
-    return _values(Lookup(table, ids, offsets, weights, combiner), options)[0]
+    operands, layout = [table, ids, offsets, *[weights] * (weights is not None)], layout_of(options)
+    if any(isinstance(x, Array) for x in operands):
+        return trace_lookup(operands, combiner, layout)
+    return _values(Lookup(table, ids, offsets, weights, combiner), options if layout else {})[0]
 
 
 def sgd(
@@ -30,6 +36,7 @@ def sgd(
     **options: Any,
 ) -> NDArray[Any]:
     """A new table, one step of SGD on. `gradients` are those of the lookup's output."""
+    _require_plain(table, ids, offsets, gradients, weights)
     bags = Lookup(table, ids, offsets, weights, combiner)
     return _values(Update(bags, gradients, "sgd", learning_rate), options)[0]
 
@@ -47,10 +54,16 @@ def adagrad(
     **options: Any,
 ) -> tuple[NDArray[Any], NDArray[Any]]:
     """A new table and a new accumulator, one step of Adagrad on."""
+    _require_plain(table, ids, offsets, gradients, weights)
     bags = Lookup(table, ids, offsets, weights, combiner)
     update = Update(bags, gradients, "adagrad", learning_rate, accumulator)
     new_table, new_accumulator = _values(update, options)
     return new_table, new_accumulator
+
+
+def _require_plain(*operands: Any) -> None:
+    if any(isinstance(x, Array) for x in operands):
+        raise Error("an update is not an op of the graph; time it with sparsecore.run(Job([...]))")
 
 
 def _values(work: Any, options: dict[str, Any]) -> tuple[NDArray[Any], ...]:

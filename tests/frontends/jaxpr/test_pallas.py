@@ -79,7 +79,7 @@ def test_rolls_by_fixed_and_traced_shifts():
 
 def test_a_bitcast_packs_rows():
     half = X.astype(jnp.bfloat16)
-    packed = output(on_block(partial(pltpu.bitcast, ty=np.int32), like(16, 128, dtype=int)), half)
+    packed = output(on_block(partial(pltpu.bitcast, ty=np.int32), like(16, 128, dtype="i4")), half)
     assert np.array_equal(packed, half.reshape(16, 2, 128).mT.copy().view(np.int32)[..., 0])
     assert_same_bits(output(on_block(partial(pltpu.bitcast, ty=half.dtype), half), packed), half)
 

@@ -208,9 +208,9 @@ CASES = {
         SEED,
     ),
     "sampling": (
-        lambda x, key=jax.random.key(3): [
-            jax.random.categorical(key, x),
-            jax.random.permutation(key, x),
+        lambda x: [
+            jax.random.categorical(jax.random.key(3), x),
+            jax.random.permutation(jax.random.key(3), x),
         ],
         X,
     ),

@@ -93,7 +93,7 @@ def test_a_program_can_go_to_another_process(loaded, evaluator):
         (
             "    return",
             "%z = stablehlo.iota dim = 0 : tensor<2xui8>\nreturn",
-            "15: the type ui8 is",
+            "16: the type ui8 is",
         ),
         (
             "%scale =",

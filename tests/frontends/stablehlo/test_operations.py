@@ -103,7 +103,8 @@ def test_batch_normalisation_and_its_gradient(loaded, runner):
     body = """
     %y:3 = "stablehlo.batch_norm_training"(%x, %s, %s) {epsilon = 0.5 : f32, feature_index = 1}
       : (!x, !f, !f) -> (!x, !f, !f)
-    %g:3 = "stablehlo.batch_norm_grad"(%x, %s, %y#1, %y#2, %x) {epsilon = 0.5 : f32, feature_index = 1}
+    %g:3 = "stablehlo.batch_norm_grad"(%x, %s, %y#1, %y#2, %x)
+      {epsilon = 0.5 : f32, feature_index = 1}
       : (!x, !f, !f, !f, !x) -> (!x, !f, !f)
     return %y#0, %g#0, %g#1, %g#2 : !x, !x, !f, !f"""
     text = "!x = tensor<2x3xf32>\n!f = tensor<3xf32>\n" + main(
@@ -150,7 +151,8 @@ def test_each_check_on_both_sides_of_its_edge(loaded, runner, check, within, bey
 
 def test_a_region_of_scalars_takes_only_elementwise_operations(loaded, evaluator):
     body = """%y = "stablehlo.map"(%x) ({ ^bb0(%a: tensor<f32>):
-      %b = stablehlo.dot_general %a, %a, contracting_dims = [] x [] : (tensor<f32>, tensor<f32>) -> tensor<f32>
+      %b = stablehlo.dot_general %a, %a, contracting_dims = [] x []
+        : (tensor<f32>, tensor<f32>) -> tensor<f32>
       stablehlo.return %b : tensor<f32>
     }) {dimensions = array<i64: 0>} : (tensor<3xf32>) -> tensor<3xf32>
     return %y : tensor<3xf32>"""

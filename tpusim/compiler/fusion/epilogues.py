@@ -1,4 +1,4 @@
-"""Finds, before any grouping, which ops belong behind a dot, and which are cheap in front of one."""
+"""Finds, before any grouping, which ops belong behind a dot and which are cheap in front of it."""
 
 import heapq
 import math

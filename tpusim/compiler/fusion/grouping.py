@@ -9,7 +9,9 @@ from tpusim.compiler.fusion.epilogues import PRODUCTS, find_epilogues, is_move, 
 from tpusim.compiler.fusion.groups import Group
 from tpusim.compiler.tiling.rules import ELEMENTWISE, RULES
 from tpusim.ir.graph import Op, Region, Value
+from tpusim.ir.types import Shape
 from tpusim.memory.layout import SUBLANES, as_matrices
+from tpusim.numerics.formats import INT32
 
 INDEXED = ("gather", "scatter")  # each has a kernel of its own
 
@@ -26,6 +28,8 @@ def fuse(region: Region, chip: Chip, *, merge: bool = True) -> tuple[Region, Rea
 
 def stored_copy(region: Region) -> Region:
     """For a graph that would run no kernel: the same, with one that copies its first array."""
+    if lookups := [op for op in region.ops if op.name == "lookup"]:
+        return _idling(region, lookups[-1])
     first = next(iter(region.results or region.ops[-1].operands))
     copy = Op("reshape", (first,), (Value(first.type),), {"shape": first.type.shape})
     results = (copy.result, *region.results[1:]) if region.results else ()
@@ -33,6 +37,16 @@ def stored_copy(region: Region) -> Region:
     return Region(
         region.parameters, [*region.ops, replace(fusion, attributes={"name": "copy"})], results
     )
+
+
+def _idling(region: Region, lookup: Op) -> Region:
+    """The SparseCores do all the work, so the kernel only writes a word meanwhile."""
+    word = Value(Shape((), INT32), 0)
+    write = Op(
+        "broadcast", (word,), (Value(Shape(1, INT32)),), {"shape": (1,)}, source=lookup.source
+    )
+    fusion = replace(_outlined([write], [write.result], None), attributes={"name": "idle"})
+    return Region(region.parameters, [*region.ops, fusion], region.results)
 
 
 def is_view(op: Op) -> bool:
@@ -117,7 +131,8 @@ class _Pass:
             self._start(op, position, reason)
 
     def _place(self, op: Op, position: int) -> None:
-        first, *others = sorted(self.readers[op.result], key=lambda g: g.position) or [None]
+        readers = sorted(self.readers[op.result], key=lambda group: group.position)
+        first, others = next(iter(readers), None), readers[1:]
         due = self.due.get(op.result)
         if first is None:
             reason = ""

@@ -1,13 +1,13 @@
 """Gives each fusion its kernel. Fusions that are alike, as a model's layers are, share one."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
-from typing import NamedTuple, Protocol
+from functools import lru_cache, partial
+from typing import Any, NamedTuple, Protocol
 
 from tpusim.chips import Chip
 from tpusim.compiler.fusion.grouping import INDEXED, Reasons, fuse
-from tpusim.compiler.tiling import gathers
+from tpusim.compiler.tiling import bags, gathers
 from tpusim.compiler.tiling.emitting import Tiling, emit_kernel
 from tpusim.compiler.tiling.plans import Plan
 from tpusim.compiler.tiling.rules import RULES
@@ -17,16 +17,19 @@ from tpusim.ir.builder import recording
 from tpusim.ir.citing import cite
 from tpusim.ir.graph import Kernel, Op, Region, Value
 from tpusim.ir.tracer import Array
+from tpusim.sparsecore.graph_op import options_of
 
 
 class Timer(Protocol):
-    """Simulates a kernel. It can be hashed, and equal ones give equal answers."""
+    """Simulates a kernel. Equal ones give equal answers."""
 
     @property
     def chip(self) -> Chip: ...
     @property
     def cores(self) -> int: ...
     def cycles(self, kernel: Kernel) -> int: ...
+
+    def __hash__(self) -> int: ...
 
 
 class Launch(NamedTuple):
@@ -43,6 +46,8 @@ def lower(region: Region, timer: Timer, reasons: Reasons) -> dict[Op, Launch]:
         op = waiting.pop()
         if op.name == "kernel":
             launches[op] = Launch(op.attributes["kernel"], tuple(range(len(op.operands))))
+        elif op.name == "lookup":
+            launches |= _lookup_launch(op, timer.chip)
         elif op.name == "fusion":
             try:
                 launches[op] = _launch(_Alike(_signature(op, True), op), timer)
@@ -108,12 +113,30 @@ def _tiled(fusion: Op, tiling: Tiling, chip: Chip) -> Launch:
 
 
 def _indexed(op: Op, body: Region, chip: Chip) -> Launch:
+    if op.name == "gather":
+        kernel, indices = _traced(op, partial(gathers.gather, chip)), len(op.operands) - 1
+    else:
+        kernel = _traced(op, partial(gathers.scatter, chip, op.attributes["function"]))
+        indices = len(op.operands) - 2
+    operands = tuple(map(body.parameters.index, op.operands))
+    return Launch(kernel, operands, op.operands[0].type.shape[:indices])
+
+
+def _lookup_launch(op: Op, chip: Chip) -> dict[Op, Launch]:
+    """None, if it runs on the SparseCores."""
+    try:
+        if options_of(op) and chip.sparse_cores:
+            return {}
+        kernel = _traced(op, partial(bags.lookup, chip, op.attributes["combiner"]))
+    except Error as error:
+        raise cite(error, op.source) from None
+    return {op: Launch(kernel, tuple(range(len(op.operands))))}
+
+
+def _traced(op: Op, call: Callable[..., Any]) -> Kernel:
+    """The kernel that `call` makes of the op's operands."""
     with recording([x.type for x in op.operands], in_kernel=False) as graph:
-        arrays = list(map(Array, graph.parameters))
-        if op.name == "gather":
-            gathers.gather(chip, *arrays)
-        else:
-            gathers.scatter(chip, op.attributes["function"], *arrays)
+        call(*map(Array, graph.parameters))
     kernel: Kernel = graph.ops[-1].attributes["kernel"]
     # The lines that traced it are the compiler's, and the user knows only their own.
     for inner in (*kernel.body.walk(), *(x for o in kernel.operands for x in o.index_map.ops)):
@@ -122,10 +145,7 @@ def _indexed(op: Op, body: Region, chip: Chip) -> Launch:
         tuple(replace(operand, source=op.source) for operand in side)
         for side in (kernel.inputs, kernel.outputs)
     )
-    kernel = replace(kernel, inputs=inputs, outputs=outputs, source=op.source)
-    indices = len(op.operands) - (1 if op.name == "gather" else 2)
-    operands = tuple(map(body.parameters.index, op.operands))
-    return Launch(kernel, operands, op.operands[0].type.shape[:indices])
+    return replace(kernel, inputs=inputs, outputs=outputs, source=op.source)
 
 
 def _taken_apart(fusion: Op, chip: Chip) -> list[Op]:

@@ -1,6 +1,7 @@
 """Writes a fusion's plan as an ordinary kernel."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,12 +15,14 @@ from tpusim.compiler.tiling.products import useful_flops
 from tpusim.compiler.tiling.tiles import Need, Tile, sizes_of, whole
 from tpusim.ir.builder import active, recording, sourced_from
 from tpusim.ir.control import when
-from tpusim.ir.graph import Buffer, Kernel, Op, Operand, Space, Value
+from tpusim.ir.graph import Buffer, Kernel, Op, Operand, Region, Space, Value
 from tpusim.ir.tracer import Array, as_value
 from tpusim.ir.types import Shape
 from tpusim.lang.operands import INDEX, checked, resident
 from tpusim.lang.primitives import setting
 from tpusim.lang.refs import Ref
+
+AGAIN = "_again"  # ends the name of a fusion that repeats another
 
 
 class Tiling(NamedTuple):
@@ -34,6 +37,11 @@ class Tiling(NamedTuple):
         return {axis: count for axis, count in (*axes, (STREAM, plan.chunks)) if count > 1}
 
 
+def is_repeat(fusion: Op) -> bool:
+    """Whether it makes again what was dropped to save memory, which is no useful work."""
+    return bool(fusion.attributes["name"].endswith(AGAIN))
+
+
 def in_memory(kind: Shape) -> Shape:
     """A kernel sees a scalar as a vector of one."""
     return kind if kind.ndim else Shape(1, kind.format)
@@ -43,9 +51,8 @@ def emit_kernel(fusion: Op, tiling: Tiling, plan: Plan) -> tuple[Kernel, list[in
     """The kernel, and which of the fusion's operands each of its inputs is."""
     (body,) = fusion.regions
     emitter = _Emitter(fusion, tiling, plan)
-    with recording([INDEX] * len(emitter.grid)) as region, sourced_from(fusion.source):
-        with setting(TERMS, partial(emitter.term, region.parameters)):
-            emitter.step(region.parameters)
+    with emitter.on_the_grid() as region:
+        emitter.step(region.parameters)
     kernel = Kernel(
         fusion.attributes["name"],
         tuple(emitter.grid.values()),
@@ -55,7 +62,7 @@ def emit_kernel(fusion: Op, tiling: Tiling, plan: Plan) -> tuple[Kernel, list[in
         tuple(emitter.scratch),
         region,
         None,
-        sum(map(useful_flops, body.ops)) or None,
+        0 if is_repeat(fusion) else sum(map(useful_flops, body.ops)) or None,
         (),
         fusion.source,
     )
@@ -69,6 +76,14 @@ class _Emitter:
         self.inputs: dict[tuple[Value, Tile | None], Operand] = {}  # with no tile, in SMEM
         self.outputs: list[Operand] = []
         self.scratch: list[Buffer] = []
+
+    @contextmanager
+    def on_the_grid(self) -> Iterator[Region]:
+        """Record a function of the grid's indices."""
+        with recording([INDEX] * len(self.grid)) as region, sourced_from(self.source):
+            terms: Callable[[Counter | Given], Any] = partial(self.term, region.parameters)
+            with setting(TERMS, terms):
+                yield region
 
     def step(self, indices: Sequence[Value]) -> None:
         for need, (op, step) in self.plan.steps.items():
@@ -128,9 +143,8 @@ class _Emitter:
         kind, tile = in_memory(value.type), tile or (whole(1),)
         sizes = sizes_of(tile)
         kept = [axis for axis, size in enumerate(sizes) if size > 1 or axis == len(sizes) - 1]
-        with recording([INDEX] * len(self.grid)) as index_map, sourced_from(self.source):
-            with setting(TERMS, partial(self.term, index_map.parameters)):
-                index_map.results = tuple(map(_touching, tile, kind.shape))
+        with self.on_the_grid() as index_map:
+            index_map.results = tuple(map(_touching, tile, kind.shape))
         leaves = [leaf for start, _ in tile for leaf in start.leaves()]
         moves = any(isinstance(leaf, Counter) for leaf in leaves)
         depth = 1 if not moves else self.depth if role == "input" else 2
@@ -149,7 +163,7 @@ class _Emitter:
 
 
 def _touching(part: Any, length: int) -> Value:
-    """Where to fetch a tile from. One that misses its array is all garbage, so any place will do."""
+    """Where to fetch a tile from. One that misses its array is garbage, so any place will do."""
     (low, high), start = part.start.bounds, part.start.traced()
     start = np.maximum(start, 1 - part.size) if low <= -part.size else start
     return as_value(np.minimum(start, length - 1) if high >= length else start)

@@ -90,7 +90,7 @@ def scatter(chip: Chip, function: str, x: Array, updates: Array, *indices: Array
         def _() -> None:
             out_ref[...] = x_ref[...]
 
-        def update(row: Any, _: None) -> None:
+        def update(row: Any, carried: None) -> None:
             ids = [ref[row] for ref in id_refs]
             at = [index - tl.program_id(axis) * sizes[axis] for axis, index in enumerate(ids)]
             tests = zip(ids, at, x.shape, sizes, strict=False)

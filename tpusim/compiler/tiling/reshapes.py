@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import islice
+from typing import Any
 
 import numpy as np
 
@@ -117,7 +118,8 @@ def _folded(block: Block, at: int, rows: int) -> Block:
         return block
     x, axes, place = block.array, block.axes, block.axes.index(at + 1)
     if _has_rows_beside_lanes(axes, place) and rows <= MOST_PARTS:
-        return Block(np.stack(np.split(x, rows, -1)), [at, *axes])  # type: ignore[call-overload]
+        numpy: Any = np  # its stubs know nothing of traced arrays
+        return Block(numpy.stack(numpy.split(x, rows, -1)), [at, *axes])
     x = shaping.reshape(x, (*x.shape[:place], rows, -1, *x.shape[place + 1 :]))
     return Block(x, [*axes[:place], at, *axes[place:]])
 

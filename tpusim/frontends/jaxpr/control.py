@@ -134,7 +134,7 @@ def linear_solve(*operands: Any, const_lengths: Any, jaxprs: Any, **_: Any) -> l
     return walk(jaxprs.solve, [*constants, *operands[sum(const_lengths) :]])
 
 
-_RULES = dict(
+_RULES: dict[str, Any] = dict(
     dict.fromkeys(("jit", "remat2"), lambda *operands, jaxpr, **_: walk(jaxpr, operands)),
     **dict.fromkeys(
         ("call", "closed_call", "custom_jvp_call", "custom_vjp_call"),

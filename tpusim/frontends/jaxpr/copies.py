@@ -9,7 +9,7 @@ import numpy as np
 from tpusim import lang as tl
 from tpusim.errors import Error
 from tpusim.frontends.jaxpr.refs import part
-from tpusim.frontends.jaxpr.walking import KERNEL_RULES, unsupported
+from tpusim.frontends.jaxpr.walking import KERNEL_RULES, SIGN_BLIND, unsupported
 from tpusim.ir.graph import Buffer
 from tpusim.ir.types import Shape
 from tpusim.lang.copies import AsyncCopy
@@ -69,6 +69,8 @@ def _require_local(device: Any) -> None:
         raise Error("a program runs on one chip, so it cannot reach a device_id; see tpusim.pod")
 
 
-KERNEL_RULES.update(
-    {rule.__name__: rule for rule in (dma_start, dma_wait, semaphore_signal, semaphore_wait)}
-)
+_RULES: dict[str, Any] = {
+    rule.__name__: rule for rule in (dma_start, dma_wait, semaphore_signal, semaphore_wait)
+}
+KERNEL_RULES.update(_RULES)
+SIGN_BLIND.update(_RULES)

@@ -61,7 +61,7 @@ def power(x: Array, y: Array, **_: Any) -> Any:
     return arithmetic.power(x, y.astype(np.float32) if x.type.format.is_float else y)
 
 
-def convert(x: Array, out: Any, **_: Any) -> Any:
+def convert(x: Any, out: Any, **_: Any) -> Any:
     if out.dtype != np.uint32 or not x.type.format.is_float:
         return arithmetic.convert(x, format_for(out.dtype))
     x = np.maximum(x.astype(np.float32), 0)
@@ -82,7 +82,7 @@ def _in_total_order(compare: Callable[..., Any]) -> Rule:
     return lambda x, y, **_: compare(bits.ordered(x), bits.ordered(y))
 
 
-_SIGN_BLIND = {
+_SIGN_BLIND: dict[str, Any] = {
     "add": arithmetic.add,
     "add_any": arithmetic.add,
     "sub": np.subtract,
@@ -100,7 +100,7 @@ _SIGN_BLIND = {
     "population_count": bits.population_count,
     "clz": bits.count_leading_zeros,
 }
-_SIGNED = {
+_SIGNED: dict[str, Any] = {
     "abs": np.absolute,
     "max": np.maximum,
     "min": np.minimum,

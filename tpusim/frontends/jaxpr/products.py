@@ -75,10 +75,10 @@ def _block_dot(a: Array, b: Array, contracting: Sequence[Any], batch: Sequence[A
 
 def convolution(x: Array, w: Array, *, precision: Any, **parameters: Any) -> Any:
     names = "dimension_numbers window_strides padding lhs_dilation rhs_dilation"
-    counts = parameters["feature_group_count"], parameters["batch_group_count"]
+    names += " feature_group_count batch_group_count"
 
     def product(x: Array, w: Array) -> Any:
-        return windows.convolution(x, w, *(parameters[name] for name in names.split()), *counts)
+        return windows.convolution(x, w, *(parameters[name] for name in names.split()))
 
     return _in_passes(product, x, w, precision)
 

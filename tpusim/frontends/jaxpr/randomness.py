@@ -93,7 +93,7 @@ _RULES: dict[str, Rule] = {
     "random_wrap": lambda words, **_: Key(words[..., 0], words[..., 1]),
     "random_unwrap": lambda key, **_: np.stack(key, -1),
     "random_split": lambda key, shape, **_: _counted(key, shape),
-    "random_fold_in": lambda key, number, **_: threefry(*key, 0, number),
+    "random_fold_in": lambda key, number, **_: threefry(key[0], key[1], 0, number),
     "random_bits": random_bits,
     "threefry2x32": plain(threefry),
 }

@@ -48,7 +48,8 @@ def named_factors(slice_: Slice, axes: Any) -> Factors:
         name, *parts = text.lower().split(":")
         if name not in numbers or not re.fullmatch(r"\w(:[1-9]\d{0,5}){0,2}", text):
             raise Error(f"the {slice_.name} slice has no axis {text!r:.40}; {choices}")
-        factors.append(Factor(numbers[name], *map(int, parts or [slice_.shape[numbers[name]]])))
+        sizes = [int(part) for part in parts] or [slice_.shape[numbers[name]]]
+        factors.append(Factor(numbers[name], *sizes))
     if not factors:
         raise Error(f"no axis is given; {choices}")
     return tuple(factors)

@@ -88,7 +88,7 @@ class Slice:
                 moves -= turn * self.twist(axis)
             ways.append(np.where(closed, (moves + back) % shape - back, moves))
         best = np.abs(ways).sum(axis=2).argmin(axis=0)
-        return np.array(ways)[best, np.arange(len(sources))]
+        return np.asarray(np.array(ways)[best, np.arange(len(sources))])
 
     def neighbours(self) -> Ints:
         """The chip at the far end of each link, or -1 where an open end has no link."""

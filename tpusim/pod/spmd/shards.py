@@ -39,7 +39,7 @@ def _gather(op: Op, operands: Sequence[Sharded], spec: Spec, chip: Resharder) ->
     for dim, index in enumerate(indices):
         ids, axes, rows = Array(index.value), table.spec[dim], table.value.type.shape[dim]
         if axes:
-            clamped = np.clip(ids, 0, op.operands[0].type.shape[dim] - 1)
+            clamped: Any = np.clip(ids, 0, op.operands[0].type.shape[dim] - 1)
             ids = _from_own_start(clamped, axes, rows, chip)
             inside = (ids >= 0) & (ids < rows)
             owned = inside if owned is None else owned & inside
