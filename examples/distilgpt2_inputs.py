@@ -49,15 +49,15 @@ def mlp_input(tensor: Callable[[str], Array], ids: list[int]) -> Array:
     return norm(x + linear(heads, "attn.c_proj"), "ln_2")
 
 
-def download(filename: str) -> Path:
+def download(filename: str, model: str = MODEL) -> Path:
     from huggingface_hub import hf_hub_download
 
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)  # it logs every retry
     try:
-        return Path(hf_hub_download(MODEL, filename)).resolve()
+        return Path(hf_hub_download(model, filename)).resolve()
     except Exception as error:  # its errors and its HTTP client's have no common base
         cause = type(error).__name__
-        sys.exit(f"error: cannot download {filename} of {MODEL} ({cause}); check the network")
+        sys.exit(f"error: cannot download {filename} of {model} ({cause}); check the network")
 
 
 def write_inputs(folder: Path) -> None:

@@ -168,7 +168,8 @@ def _block_spec(mapping: Any, scalars: Sequence[Any]) -> tl.BlockSpec:
             refs = map(as_declared, given[first:], scalars)
             indices = walk(mapping.index_map_jaxpr, [*given[:first], *refs])
             pairs = zip(indices, mapping.block_shape, strict=True)
-            return [index - getattr(size, "padding", (0,))[0] for index, size in pairs]
+            lows = [(index, getattr(size, "padding", (0,))[0]) for index, size in pairs]
+            return [index - low if low else index for index, low in lows]
 
     buffers = tl.Buffered(mapping.pipeline_mode.buffer_count if mapping.pipeline_mode else 2)
     return tl.BlockSpec(_block_shape(mapping), index_map, memory_space=space, pipeline_mode=buffers)
