@@ -33,10 +33,10 @@ def measure(size: int = 2048, cases: Sequence[Case] = CASES) -> Iterator[Row]:
 
 def _peak_bytes(case: Case, size: int) -> int:
     case.run(*operands(WARM_UP_SIZE))
-    before = _status_bytes("VmRSS")
+    before = status_bytes("VmRSS")
     case.run(*operands(size))
-    return _status_bytes("VmHWM") - before
+    return status_bytes("VmHWM") - before
 
 
-def _status_bytes(field: str) -> int:
+def status_bytes(field: str) -> int:
     return 1024 * int(re.findall(rf"{field}:\s*(\d+) kB", STATUS.read_text())[0])

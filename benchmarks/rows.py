@@ -22,6 +22,10 @@ def at_most(ratio: float) -> Target:
     return Target(f"<= {_ratio(ratio)}", lambda ours, peer: ours <= ratio * peer)
 
 
+def within(limit: float, text: str) -> Target:
+    return Target(f"<= {text}", lambda ours, _: ours <= limit)
+
+
 def at_least(ratio: float) -> Target:
     return Target(f">= {_ratio(ratio)}", lambda ours, peer: ours >= ratio * peer)
 
