@@ -20,6 +20,7 @@ from tpusim.host import thread_count
 
 LESS = Target("< 1", lambda ours, peer: ours < peer)
 PALLAS_BLOCK = 512
+TINY = dict(heads=1, seq=128, rounds=1)
 
 
 def measure(heads: int = 8, seq: int = 2048, dim: int = 128, rounds: int = 5) -> Iterator[Row]:

@@ -3,7 +3,10 @@
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
+from multiprocessing import get_context
+from typing import Any
 from unittest.mock import patch
 
 from threadpoolctl import threadpool_limits
@@ -22,6 +25,12 @@ def best_seconds(works: Sequence[Callable[[], object]], rounds: int) -> list[flo
         work()
     times = [[seconds(work) for work in works] for _ in range(rounds)]
     return [min(column) for column in zip(*times, strict=True)]
+
+
+def in_a_fresh_process(work: Callable[..., Any], *args: Any) -> Any:
+    """So that nothing is cached but Numba's machine code, and the peak of memory is its own."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as child:
+        return child.submit(work, *args).result()
 
 
 def seconds(work: Callable[[], object]) -> float:

@@ -6,11 +6,11 @@ The time is the processor's, so that other work on the computer does not count.
 import time
 from collections.abc import Iterator
 
-from benchmarks.rows import MILLISECONDS, Row, Target
+from benchmarks.rows import MILLISECONDS, Row, within
 from tpusim.fleet import goodput
 
 TINY = dict(chips=1024, days=2, rounds=1)
-IN_FIVE_SECONDS = Target("<= 5 s", lambda ours, _: ours <= 5)
+IN_FIVE_SECONDS = within(5, "5 s")
 
 _OFTEN = dict(faults_per_host_day=0.015)
 CASES = {

@@ -19,6 +19,7 @@ from tpusim.host import thread_count
 REST_SECONDS = 0.2
 
 Floats = NDArray[np.float32]
+TINY = dict(size=136, rounds=1)
 
 
 @dataclass(frozen=True)

@@ -6,16 +6,16 @@ operands and their casts too.
 
 import re
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 from pathlib import Path
 
+from benchmarks.fairness import in_a_fresh_process
 from benchmarks.matmul import CASES, Case, operands
 from benchmarks.rows import MEBIBYTES, Row, at_most
 
 WARM_UP_SIZE = 128
 # Not getrusage, whose peak a child inherits from its parent.
 STATUS = Path("/proc/self/status")
+TINY = dict(size=136, cases=[Case("e4m3")])
 
 
 def measure(size: int = 2048, cases: Sequence[Case] = CASES) -> Iterator[Row]:
@@ -26,8 +26,7 @@ def measure(size: int = 2048, cases: Sequence[Case] = CASES) -> Iterator[Row]:
             yield Row(name, MEBIBYTES, skipped="needs Linux")
             continue
         case.run(*operands(WARM_UP_SIZE))  # fills Numba's cache, so that the child compiles nothing
-        with ProcessPoolExecutor(1, get_context("spawn")) as child:
-            peak_bytes = child.submit(_peak_bytes, case, size).result()
+        peak_bytes = in_a_fresh_process(_peak_bytes, case, size)
         yield Row(name, MEBIBYTES, peak_bytes, arrays_bytes, at_most(3))
 
 

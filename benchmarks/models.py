@@ -2,15 +2,13 @@
 
 import time
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from multiprocessing import get_context
 from typing import Any
 
 import numpy as np
 
 import tpusim
-from benchmarks.fairness import best_seconds, on_threads
+from benchmarks.fairness import best_seconds, in_a_fresh_process, on_threads
 from benchmarks.memory import STATUS, status_bytes
 from benchmarks.rows import MEBIBYTES, MILLISECONDS, Row, at_most, within
 from examples import gpt2, llama
@@ -36,14 +34,14 @@ def measure(
     yield Row(name, MILLISECONDS, ours, peer, at_most(3))
 
     _time_llama(1, 8)  # fills Numba's cache
-    seconds, peak_bytes = _in_a_fresh_process(_time_llama, llama_layers, llama_tokens)
+    seconds, peak_bytes = in_a_fresh_process(_time_llama, llama_layers, llama_tokens)
     name = f"Llama-3-8B, {llama_tokens:,} tokens, timing with compilation"
     yield Row(name, MILLISECONDS, seconds, target=within(10, "10 s"))
     if peak_bytes:
         yield Row(f"{name}, peak memory", MEBIBYTES, peak_bytes, target=within(1e9, "1 GB"))
 
     many, few = (
-        _in_a_fresh_process(_compile_seconds, count * llama_layers, llama_tokens)
+        in_a_fresh_process(_compile_seconds, count * llama_layers, llama_tokens)
         for count in (10, 1)
     )
     name = f"compiling {10 * llama_layers} layers vs {llama_layers}, tiles already chosen"
@@ -65,11 +63,6 @@ def _checkpoint(layers: int, words: int) -> dict[str, Any]:
         f"transformer.{name}": (rng.random(size, np.float32) - 0.5) / 8
         for name, size in sizes.items()
     }
-
-
-def _in_a_fresh_process(work: Any, *args: int) -> Any:
-    with ProcessPoolExecutor(1, get_context("spawn")) as child:
-        return child.submit(work, *args).result()
 
 
 def _time_llama(layers: int, tokens: int) -> tuple[float, int]:

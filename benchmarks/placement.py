@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import mean
 
 from benchmarks.fairness import seconds
-from benchmarks.rows import MILLISECONDS, Row, Target, Unit, table
+from benchmarks.rows import MILLISECONDS, Row, Target, Unit, table, within
 from tpusim.fleet.placement import Placement, place
 from tpusim.fleet.placement.policies import NAMES
 
@@ -22,7 +22,7 @@ FILL = 1.3
 # The share of the GPUs allocated, in Weng et al. (ATC 2023).
 PUBLISHED = {"random": 0.8747, "dot_product": 0.9085, "best_fit": 0.9308, "fgd": 0.9539}
 
-IN_TEN_SECONDS = Target("<= 10 s", lambda ours, _: ours <= 10)
+IN_TEN_SECONDS = within(10, "10 s")
 WITHIN_HALF_A_POINT = Target("± 0.5 points", lambda ours, peer: abs(ours - peer) <= 0.005)
 PERCENT: Unit = ("%", 0.01)
 MINUTES: Unit = ("min", 60)

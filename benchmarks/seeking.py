@@ -12,6 +12,8 @@ from benchmarks.matmul import operands
 from benchmarks.rows import MILLISECONDS, Row, at_most
 from tpusim.host import thread_count
 
+TINY = dict(size=136, rounds=1)
+
 
 def measure(size: int = 4096, rounds: int = 3) -> Iterator[Row]:
     problem = tpusim.kernels.matmul, *(tpusim.cast(x, "bf16") for x in operands(size))

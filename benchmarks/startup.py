@@ -21,6 +21,7 @@ def double(x):
 
 double(1.0)
 """
+TINY = dict(size=8, rounds=1)
 
 
 def measure(size: int = 256, rounds: int = 5) -> Iterator[Row]:

@@ -21,6 +21,7 @@ FILL_CYCLES = 3 * SIZE
 UPDATES_PER_SECOND: Unit = ("G PE updates/s", 1e9)
 
 Floats = NDArray[np.float32]
+TINY = dict(round_cycles=10, rounds=1)
 
 
 class RegisterStepper:

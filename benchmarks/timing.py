@@ -19,6 +19,7 @@ from tpusim.api.compiling import _compile_once
 
 UNDER_A_SECOND = Target("< 1 s", lambda ours, _: ours < 1)
 PEER_SCRIPT = Path(__file__).with_name("scalesim_peer.py")
+TINY = dict(huge=256, modest=128, rounds=1)
 
 
 def measure(huge: int = 16384, modest: int = 1024, rounds: int = 5) -> Iterator[Row]:

@@ -8,14 +8,15 @@ from collections.abc import Iterator
 
 import tpusim
 from benchmarks.fairness import on_threads
-from benchmarks.rows import MILLISECONDS, Row, Target
+from benchmarks.rows import MILLISECONDS, Row, within
 from tpusim.api.compiling import _compile_once
 
-IN_TEN_SECONDS = Target("<= 10 s", lambda ours, _: ours <= 10)
+IN_TEN_SECONDS = within(10, "10 s")
 
 _WIDE = [128, 256, 384, 512, 768, 1024, 2048, 4096]
 _FITTING = [128, 256, 384, 512, 640, 768, 896, 1024]  # no trial is spared by not fitting
 SPACES = [dict.fromkeys(("bm", "bk", "bn"), sizes) for sizes in (_WIDE, _FITTING)]
+TINY = dict(size=256, spaces=[{"bm": [128, 256]}], rounds=1)
 
 
 def measure(size: int = 4096, spaces: list[dict] = SPACES, rounds: int = 2) -> Iterator[Row]:

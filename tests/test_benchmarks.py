@@ -10,25 +10,17 @@ from benchmarks.__main__ import main
 from benchmarks.matmul import Case
 from benchmarks.rows import MILLISECONDS, Row, at_least, at_most, table
 
-TINY = {
-    "matmul": dict(size=136, rounds=1),
-    "attention": dict(heads=1, seq=128, rounds=1),
-    "memory": dict(size=136, cases=[Case("e4m3")]),
-    "timing": dict(huge=256, modest=128, rounds=1),
-    "stepping": dict(round_cycles=10, rounds=1),
-    "seeking": dict(size=136, rounds=1),
-    "tuning": dict(size=256, spaces=[{"bm": [128, 256]}], rounds=1),
-    "startup": dict(size=8, rounds=1),
-}
+SLOW = ("startup", "models", "pod", "scaling", "placement")
 
 
 @pytest.mark.parametrize(
     "family",
-    [pytest.param(name, marks=[pytest.mark.slow] * (name == "startup")) for name in FAMILIES],
+    [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in FAMILIES],
 )
 def test_a_tiny_size_runs(family, monkeypatch):
     monkeypatch.delenv("SCALESIM_PYTHON", raising=False)
-    rows = list(import_module(f"benchmarks.{family}").measure(**TINY[family]))
+    module = import_module(f"benchmarks.{family}")
+    rows = list(module.measure(**module.TINY))
     assert any(row.target or row.skipped for row in rows)
     assert all(row.skipped or row.ours >= 0 for row in rows)
     assert len(table(rows).splitlines()) == 2 + len(rows)
@@ -48,7 +40,7 @@ def test_peak_memory_counts_the_operands_and_the_result():
 )
 def test_a_missing_peer_is_skipped_with_the_reason(monkeypatch, python, reason):
     monkeypatch.setenv("SCALESIM_PYTHON", python)
-    *_, row = timing.measure(**TINY["timing"])
+    *_, row = timing.measure(**timing.TINY)
     assert row.verdict.startswith("skipped: ")
     assert reason in row.verdict
 

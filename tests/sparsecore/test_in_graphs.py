@@ -74,7 +74,7 @@ def test_a_loop_carries_a_lookup_that_is_still_running():
     def pipelined(table, ids, offsets, x):
         def step(i, carried):
             rows, x = carried
-            return lookup(table, ids, offsets), np.tanh(x @ x + rows[3, 0])
+            return lookup(table, (ids + i) % 300, offsets), np.tanh(x @ x + rows[3, 0])
 
         return nn.fori_loop(0, 3, step, (lookup(table, ids, offsets), x))[1]
 

@@ -11,7 +11,7 @@ import numpy as np
 from tpusim import chips, sparsecore
 from tpusim.errors import Error
 from tpusim.frontends.ids import Bags, array_bags, read_ids
-from tpusim.frontends.inputs import _naming
+from tpusim.frontends.inputs import naming_file
 from tpusim.ir.types import Shape
 from tpusim.numerics.formats import F32, format_of
 from tpusim.report.embedding import embedding_report
@@ -176,7 +176,7 @@ def _drawn(
 def _given(source: Any, name: str) -> Bags:
     if isinstance(source, str | os.PathLike):
         return read_ids(name)
-    with _naming(name):
+    with naming_file(name):
         try:
             array = np.asarray(source)
         except (TypeError, ValueError):

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
-from tpusim.cli.sweeping import _PICTURES, AsJson, Plot
+from tpusim.cli.sweeping import PICTURES, AsJson, Plot
 from tpusim.cli.terminal import show, show_json, status
 from tpusim.cli.topology import require_whole_chip
 from tpusim.errors import Error
@@ -82,7 +82,7 @@ def embed(
 
     require_whole_chip(chip)
     if plot:
-        require_writable(plot, _PICTURES)
+        require_writable(plot, PICTURES)
     with status("simulating (a first run takes some seconds to compile with Numba)"):
         found = embedding.embed(
             *ids,
@@ -107,7 +107,7 @@ def embed(
             sparse_cores=sparse_cores,
         )
     if plot:
-        with whole_file(plot, _PICTURES) as file:
+        with whole_file(plot, PICTURES) as file:
             found.plot().savefig(file, format=plot.suffix[1:].lower())
     if as_json:
         show_json(found.to_dict())

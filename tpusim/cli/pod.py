@@ -1,5 +1,224 @@
-"""`tpusim pod`."""
+"""`tpusim pod`: a collective, a training step, and a ranking of the ways to shard one."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
+from typer import Argument, Option
+
+from tpusim.cli.sweeping import (
+    AsJson,
+    Jobs,
+    Plot,
+    Scheduler,
+    Sweeps,
+    report,
+    run_and_report,
+    swept_space,
+)
+from tpusim.cli.terminal import status
+from tpusim.cli.workers import executor_for
+from tpusim.errors import Error
 
 app = typer.Typer(rich_markup_mode=None, help="Many chips: collectives and sharding plans.")
+
+Config = Annotated[
+    str, Argument(metavar="CONFIG", help="A Hugging Face config.json, or its folder.")
+]
+Chip = Annotated[str, Option("--chip", metavar="CHIP", help="A preset's name, or a chip file.")]
+Topology = Annotated[
+    str | None, Option(metavar="SLICE", help="Such as 8x16, 4x4x8 or 4x4x8_twisted.")
+]
+DeadLinks = Annotated[
+    list[str] | None, Option("--dead-link", metavar="LINK", help="Such as 0,3+x. Repeatable.")
+]
+SlowLinks = Annotated[
+    list[str] | None,
+    Option("--slow-link", metavar="LINK=SHARE", help="Such as 0,3+x=0.5. Repeatable."),
+]
+Batch = Annotated[int | None, Option(metavar="N", help="Sequences in a step: one for each chip.")]
+Sequence = Annotated[int | None, Option(metavar="N", help="Tokens in a sequence.")]
+Microbatch = Annotated[int | None, Option(metavar="N", help="Sequences in a pass: the fastest.")]
+Recompute = Annotated[
+    bool | None, Option(help="Run each layer again in the backward pass, to save memory.")
+]
+Overlap = Annotated[bool, Option(help="Communicate while computing.")]
+Size = Annotated[int | None, Option(metavar="N", help="The chips along this axis of the mesh.")]
+Sizes = Annotated[str | None, Option(metavar="N,N", help="The sizes to try for this axis.")]
+
+
+@app.command()
+def collective(
+    op: Annotated[
+        str, Argument(help="all_gather, reduce_scatter, all_reduce, all_to_all or permute.")
+    ],
+    size: Annotated[str, Argument(help="Of the whole array, such as 64MiB or 1e9.")],
+    chip: Chip = "v5e",
+    topology: Topology = None,
+    axes: Annotated[
+        str | None, Option(metavar="AXES", help="Such as xy or x:4. All by default.")
+    ] = None,
+    dead_links: DeadLinks = None,
+    slow_links: SlowLinks = None,
+    sweep: Sweeps = None,
+    jobs: Jobs = None,
+    scheduler: Scheduler = None,
+    as_json: AsJson = False,
+    plot: Plot = None,
+) -> None:
+    """Time a collective as transfers on the links of a slice.
+
+    Try: tpusim pod collective all_reduce 64MiB --chip v5p --topology 4x4x4
+    """
+    from tpusim import pod
+
+    settings = {"op": op, "nbytes": _bytes(size), "axes": axes}
+    settings |= _slice(chip, topology, dead_links, slow_links)
+    space = swept_space(sweep)
+    if "size" in space:
+        space["nbytes"] = [_bytes(str(each)) for each in space.pop("size")]
+    run_and_report(
+        pod.collective, settings, space, jobs=jobs, scheduler=scheduler, as_json=as_json, plot=plot
+    )
+
+
+@app.command()
+def step(
+    config: Config,
+    chip: Chip = "v5e",
+    topology: Topology = None,
+    batch: Batch = None,
+    sequence: Sequence = None,
+    data: Size = None,
+    fsdp: Size = None,
+    tensor: Size = 1,
+    pipeline: Size = 1,
+    expert: Size = 1,
+    microbatch: Microbatch = None,
+    recompute: Recompute = None,
+    overlap: Overlap = True,
+    dead_links: DeadLinks = None,
+    slow_links: SlowLinks = None,
+    trace: Annotated[Path | None, Option(metavar="FILE", help="Save a trace for Perfetto.")] = None,
+    sweep: Sweeps = None,
+    jobs: Jobs = None,
+    scheduler: Scheduler = None,
+    as_json: AsJson = False,
+    plot: Plot = None,
+) -> None:
+    """Simulate one training step of a transformer. Spare chips go to --fsdp.
+
+    Try: tpusim pod step config.json --chip v5p --topology 4x4x8 --tensor 4
+    """
+    from tpusim import pod
+
+    settings = _slice(chip, topology, dead_links, slow_links) | dict(
+        config=config, batch=batch, sequence=sequence, data=data, fsdp=fsdp, tensor=tensor
+    )
+    settings |= dict(
+        pipeline=pipeline,
+        expert=expert,
+        microbatch=microbatch,
+        recompute=recompute,
+        overlap=overlap,
+    )
+    space = swept_space(sweep)
+    if trace and space:
+        raise Error("--trace saves one step; leave out --sweep")
+    function = _tracing_to(trace, pod.step) if trace else pod.step
+    run_and_report(
+        function, settings, space, jobs=jobs, scheduler=scheduler, as_json=as_json, plot=plot
+    )
+
+
+@app.command()
+def plan(
+    config: Config,
+    chip: Chip = "v5e",
+    topology: Topology = None,
+    batch: Batch = None,
+    sequence: Sequence = None,
+    data: Sizes = None,
+    fsdp: Sizes = None,
+    tensor: Sizes = None,
+    pipeline: Sizes = None,
+    expert: Sizes = None,
+    microbatch: Microbatch = None,
+    recompute: Recompute = None,
+    overlap: Overlap = True,
+    dead_links: DeadLinks = None,
+    slow_links: SlowLinks = None,
+    by: Annotated[
+        str, Option(metavar="seconds|utilization|hbm_bytes", help="The order.")
+    ] = "seconds",
+    jobs: Jobs = None,
+    scheduler: Scheduler = None,
+    as_json: AsJson = False,
+    plot: Plot = None,
+) -> None:
+    """Rank the ways to shard a transformer's training over a slice.
+
+    Try: tpusim pod plan config.json --chip v5p --topology 256
+    """
+    from tpusim import pod
+
+    pod.Plan([], []).ranked(by)  # refuses a wrong order before the search
+    axes = dict(data=data, fsdp=fsdp, tensor=tensor, pipeline=pipeline, expert=expert)
+    settings = {axis: _sizes(axis, text) for axis, text in axes.items() if text is not None}
+    passes = dict(microbatch=microbatch, recompute=recompute, overlap=overlap)
+    given: dict[str, Any] = _slice(chip, topology, dead_links, slow_links) | settings | passes
+
+    def search() -> Any:
+        with status("simulating layouts"), executor_for(scheduler, jobs) as executor:
+            found = pod.plan(config, batch=batch, sequence=sequence, executor=executor, **given)
+        return found.ranked(by)
+
+    report(search, as_json=as_json, plot=plot)
+
+
+def _slice(
+    chip: str, topology: str | None, dead: list[str] | None, slow: list[str] | None
+) -> dict[str, Any]:
+    shares = {}
+    for text in slow or []:
+        link, _, share = text.rpartition("=")
+        try:
+            shares[link] = float(share)
+        except ValueError:
+            raise Error(
+                f"--slow-link is {text!r:.40}; give a link and a share, as in 0,3+x=0.5"
+            ) from None
+    return dict(chip=chip, topology=topology, dead_links=dead or (), slow_links=shares)
+
+
+def _bytes(text: str) -> float:
+    from pydantic import ByteSize, TypeAdapter, ValidationError
+
+    try:
+        return float(text)
+    except ValueError:
+        try:
+            return int(TypeAdapter(ByteSize).validate_python(text))
+        except ValidationError:
+            raise Error(f"the size is {text!r:.40}; give bytes, such as 64MiB or 1e9") from None
+
+
+def _sizes(axis: str, text: str) -> list[int]:
+    try:
+        return [int(size) for size in text.split(",")]
+    except ValueError:
+        raise Error(f"--{axis} is {text!r:.40}; give whole numbers, such as 1,4,8") from None
+
+
+def _tracing_to(path: Path, simulate: Callable[..., Any]) -> Callable[..., Any]:
+    from tpusim.frontends.outputs import require_writable
+    from tpusim.report import TRACE_SUFFIXES
+
+    require_writable(path, TRACE_SUFFIXES)
+
+    def traced(**settings: Any) -> Any:
+        (found := simulate(**settings)).save_trace(path)
+        return found
+
+    return traced

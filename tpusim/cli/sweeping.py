@@ -1,4 +1,4 @@
-"""What the `tpusim fleet` commands share: one run or a sweep, its workers, and its reports."""
+"""What the `pod` and `fleet` commands share: one run or a sweep, its workers, and its reports."""
 
 import sys
 from collections.abc import Callable
@@ -8,8 +8,9 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from tpusim.cli.spaces import parse_spaces
 from tpusim.cli.terminal import show, show_json, status
-from tpusim.cli.tuning import MOST_JOBS, _executor, _spaces
+from tpusim.cli.workers import MOST_JOBS, executor_for
 from tpusim.errors import Error
 
 Sweeps = Annotated[
@@ -28,13 +29,13 @@ Scheduler = Annotated[
 AsJson = Annotated[bool, Option("--json", help="Print JSON alone.")]
 Plot = Annotated[Path | None, Option("--plot", metavar="FILE", help="Save a plot: .png or .svg.")]
 
-_PICTURES = (".png", ".svg")
+PICTURES = (".png", ".svg")
 
 
 def swept_space(texts: list[str] | None) -> dict[str, list[Any]]:
     """The values of each `--sweep`, by keyword. A name may be spelled as its option is."""
     named = (text.partition("=") for text in texts or [])
-    return _spaces(
+    return parse_spaces(
         "--sweep", [name.lstrip("-").replace("-", "_") + sign + rest for name, sign, rest in named]
     )
 
@@ -51,19 +52,29 @@ def run_and_report(
 ) -> None:
     """Call `function` once, or over `space`, whose values take the place of those in `settings`."""
     from tpusim.fleet.sweeping import sweep
-    from tpusim.frontends.outputs import require_writable, whole_file
 
-    if scheduler is not None and jobs is not None:
-        raise Error("--scheduler and --jobs both say where a sweep runs; leave one of them out")
     if not space and (scheduler is not None or jobs is not None):
         raise Error("--jobs and --scheduler run a sweep; add --sweep NAME=A,B, or leave them out")
-    if plot:
-        require_writable(plot, _PICTURES)
     fixed = {name: value for name, value in settings.items() if name not in space}
-    with status("simulating"), redirect_stdout(sys.stderr), _executor(scheduler, jobs) as executor:
-        found = sweep(function, space, executor=executor, **fixed) if space else function(**fixed)
+
+    def work() -> Any:
+        with status("simulating"), executor_for(scheduler, jobs) as executor:
+            return (
+                sweep(function, space, executor=executor, **fixed) if space else function(**fixed)
+            )
+
+    report(work, as_json=as_json, plot=plot)
+
+
+def report(work: Callable[[], Any], *, as_json: bool, plot: Path | None) -> None:
+    from tpusim.frontends.outputs import require_writable, whole_file
+
     if plot:
-        with whole_file(plot, _PICTURES) as file:
+        require_writable(plot, PICTURES)
+    with redirect_stdout(sys.stderr):
+        found = work()
+    if plot:
+        with whole_file(plot, PICTURES) as file:
             found.plot().savefig(file, format=plot.suffix[1:].lower(), dpi=150)
     if as_json:
         show_json(found.to_dict())

@@ -1,11 +1,8 @@
-"""`tpusim tune`: its options, its inputs, its workers and its reports."""
+"""`tpusim tune`: its options, its inputs and its reports."""
 
 import os
-import re
-import signal
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
+from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,13 +10,10 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from tpusim.cli.programs import bind, citing, find_program, parse_settings
-from tpusim.cli.terminal import show, show_json, tell
+from tpusim.cli.spaces import parse_spaces, split_values
+from tpusim.cli.terminal import show, show_json
+from tpusim.cli.workers import MOST_JOBS, executor_for
 from tpusim.errors import Error, suggest
-
-CONNECT_SECONDS = 10
-MOST_JOBS = 256
-
-_BYTES = {"kib": 2**10, "mib": 2**20, "gib": 2**30}
 
 
 def _many(flag: str, metavar: str, meaning: str) -> Any:
@@ -77,30 +71,30 @@ def tune(
     from tpusim.frontends.outputs import require_writable
     from tpusim.report.tuning import Progress
 
-    if scheduler is not None and jobs is not None:
-        raise Error("--scheduler and --jobs both say where trials run; leave one of them out")
     for path, suffixes in ((csv, (".csv",)), (plot, (".png", ".svg"))):
         if path:
             require_writable(path, suffixes)
             if resume and os.path.realpath(resume) == os.path.realpath(path):
                 raise Error(f"{path} is also the --resume file; give each a name of its own")
-    fixed, keywords = parse_settings(settings or []), _spaces("--space", space or [])
+    fixed, keywords = parse_settings(settings or []), parse_spaces("--space", space or [])
     for name in fixed.keys() & keywords.keys():
         raise Error(f"{name} is in both --set and --space; leave one of them out")
-    sets = ([inputs] if inputs else []) + [_split("--shapes", [text]) for text in shapes or []]
+    sets = ([inputs] if inputs else []) + [
+        split_values("--shapes", [text]) for text in shapes or []
+    ]
     if len(set(map(len, sets))) > 1:
         raise Error("each --shapes lists all of the inputs, such as --shapes 512x768,768x768")
-    axes = _axes(_split("--chip", chip), _split("--dtype", dtype), chip_set or [])
+    axes = _axes(split_values("--chip", chip), split_values("--dtype", dtype), chip_set or [])
     axes |= {"shapes": sets} if shapes else {}
     swept = settings_of(
-        axes, (_split("--chip", chip) or ["v5e"])[0], partial(_inputs, inputs or [])
+        axes, (split_values("--chip", chip) or ["v5e"])[0], partial(_inputs, inputs or [])
     )
 
     with citing(program), redirect_stdout(sys.stderr):
         function, count = find_program(program), len(swept[0].inputs.arguments)
         bind(program, function, count, _stand_ins(function, count, keywords) | fixed)
         bound, options = partial(function, **fixed), {"precision": precision, "cores": cores}
-        with _executor(scheduler, jobs) as executor, Progress(True, 0) as progress:
+        with executor_for(scheduler, jobs) as executor, Progress(True, 0) as progress:
             found = sweep(bound, swept, keywords, executor, budget, seed, resume, progress, options)
 
     if csv:
@@ -125,7 +119,7 @@ def _axes(chips: list[str], dtypes: list[str], chip_set: list[str]) -> dict[str,
     from tpusim.chips.model import FIGURES
     from tpusim.frontends.inputs import named_format
 
-    axes = _spaces("--chip-set", chip_set)
+    axes = parse_spaces("--chip-set", chip_set)
     for name in axes.keys() - set(FIGURES):
         raise Error(f"a chip has no figure {name!r}; {suggest(name, FIGURES)}")
     if len(chips) > 1:
@@ -133,36 +127,6 @@ def _axes(chips: list[str], dtypes: list[str], chip_set: list[str]) -> dict[str,
     if dtypes:
         axes["dtype"] = list(map(named_format, dtypes))
     return axes
-
-
-def _spaces(flag: str, texts: list[str]) -> dict[str, list[Any]]:
-    from tpusim.analysis.tuning.space import listed
-
-    found: dict[str, list[Any]] = {}
-    for text in texts:
-        name, _, values = (part.strip() for part in text.partition("="))
-        if not name or not values:
-            raise Error(f"{flag} takes a name, =, and values with commas between, not {text!r}")
-        found.setdefault(name, []).extend(map(_value, _split(flag, [values])))
-    return {name: listed(name, values) for name, values in found.items()}
-
-
-def _value(text: str) -> Any:
-    if size := re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?) ?([kmg]ib)", text.lower()):
-        return int(float(size[1]) * _BYTES[size[2]])
-    return parse_settings([f"value={text}"])["value"]
-
-
-def _split(flag: str, texts: Sequence[str] | None) -> list[str]:
-    """A file's name may hold a comma."""
-    parts = [
-        part.strip()
-        for text in texts or []
-        for part in ([text] if os.path.isfile(text) else text.split(","))
-    ]
-    if not all(parts):
-        raise Error(f"{flag} has an empty value; put one comma between values, and no space")
-    return parts
 
 
 def _inputs(given: list[str], specs: list[str] | None, fmt: Any) -> Any:
@@ -182,54 +146,3 @@ def _inputs(given: list[str], specs: list[str] | None, fmt: Any) -> Any:
         x.load().array if may_steer(x.shape, x.format) else Shape(x.shape, x.format) for x in found
     ]
     return Inputs(arguments, lambda: [x.load().array for x in found])
-
-
-@contextmanager
-def _executor(scheduler: str | None, jobs: int | None) -> Iterator[Any]:
-    if scheduler is not None:
-        with _connect(scheduler) as client:
-            if not client.nthreads():
-                tell(f"warning: {scheduler} has no workers yet; waiting for one")
-            yield client
-    elif jobs and jobs > 1:
-        from concurrent.futures import ProcessPoolExecutor
-        from multiprocessing import get_context
-
-        with ProcessPoolExecutor(jobs, get_context("spawn"), _start_worker) as pool:
-            yield pool
-    else:
-        yield None
-
-
-def _connect(address: str) -> Any:
-    try:
-        from distributed import Client
-        from distributed.comm.addressing import get_address_host_port
-    except ImportError:
-        raise Error("--scheduler needs Dask; install it with: pip install 'tpusim[dask]'") from None
-    try:
-        get_address_host_port(address)  # a client that fails on this leaves a traceback behind
-    except (ValueError, NotImplementedError, ImportError):
-        raise Error(f"--scheduler is {address!r}; give one like tcp://127.0.0.1:8786") from None
-    try:
-        return Client(address, timeout=CONNECT_SECONDS, set_as_default=False)  # type: ignore[no-untyped-call]
-    except (OSError, ValueError, TypeError, RuntimeError) as error:
-        raise Error(
-            f"cannot reach a Dask scheduler at {address} ({' '.join(str(error).split())}); check "
-            "the address, and that `dask scheduler` is running"
-        ) from None
-
-
-def _start_worker() -> None:
-    """A worker leaves Ctrl-C and stdout to its parent, and does not outlive it."""
-    from multiprocessing import parent_process
-    from threading import Thread
-
-    def follow_parent() -> None:
-        if parent := parent_process():
-            parent.join()
-            os._exit(1)
-
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    sys.stdout = sys.stderr
-    Thread(target=follow_parent, daemon=True).start()

@@ -60,7 +60,8 @@ def plan_memory(region: Region, spare: Mapping[Space, int]) -> MemoryPlan:
     for space, capacity in spare.items():
         movable = [life for life in waiting if life.only_fusions and life not in found]
         found |= _packed(movable, space, capacity)
-    rest = sorted((life for life in waiting if life not in found), key=lambda x: -x.size_bytes)
+    rest = [life for life in waiting if life not in found]
+    rest.sort(key=lambda life: (-life.size_bytes, life.first))
     # A program's inputs stay throughout, so they go first, in a row.
     inputs, offset = {lives[value] for value in region.parameters}, 0
     for life in (life for life in rest if life in inputs):

@@ -56,7 +56,7 @@ class Sweep:
 
     def plot(self, x: str | None = None, y: str | None = None) -> "Figure":
         """The column `y` over the keyword `x`, a line for each setting of the other keywords."""
-        from tpusim.report.plots import _Figure  # matplotlib is slow to import
+        from tpusim.report.plots import ReportFigure  # matplotlib is slow to import
 
         x = _chosen("keyword", x, self.settings[0])
         y = _chosen("column", y, _figures(self.results[0]))
@@ -68,7 +68,7 @@ class Sweep:
             place = setting[x] if is_numeric else _literal(label(setting[x]))
             lines.setdefault(rest, []).append((place, _figures(result)))
 
-        figure = _Figure(figsize=(7, 4), dpi=110, layout="constrained")
+        figure = ReportFigure(figsize=(7, 4), dpi=110, layout="constrained")
         axes = figure.subplots()
         for name, points in lines.items():
             points = sorted(points, key=lambda point: point[0]) if is_numeric else points

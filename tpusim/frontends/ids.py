@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 
 from tpusim.errors import Error, suggest
 from tpusim.frontends import npy
-from tpusim.frontends.inputs import _naming
+from tpusim.frontends.inputs import naming_file
 from tpusim.frontends.numerals import is_number
 from tpusim.frontends.stored import Stored
-from tpusim.frontends.tables import Row, _plain, read_rows, read_text
+from tpusim.frontends.tables import Row, plain_name, read_rows, read_text
 from tpusim.sparsecore.checks import MOST_IDS, MOST_ROWS
 
 MOST_TEXT_BYTES, MOST_LINES = 32 << 20, 1 << 21
@@ -66,7 +66,7 @@ def read_ids(spec: str) -> Bags:
     while not os.path.exists(name) and ":" in name:
         name = name.rpartition(":")[0]
         key = os.path.expanduser(spec)[len(name) + 1 :]
-    with _naming(spec):
+    with naming_file(spec):
         if not os.path.isfile(name):
             raise Error("no such file; give a .npy, .npz or CSV file, or uniform, or zipf:1.1")
         with open(name, "rb") as stream:
@@ -114,7 +114,7 @@ def _read(stored: Stored) -> NDArray[Any]:
 
 
 def _named(pattern: re.Pattern[str], names: Collection[str]) -> list[str]:
-    return [name for name in names if pattern.fullmatch(_plain(name))]
+    return [name for name in names if pattern.fullmatch(plain_name(name))]
 
 
 def _from_npz(path: Path, key: str) -> Bags:
@@ -252,12 +252,14 @@ def _columns(
     # pandas' index has no name.
     others = [at for at, name in enumerate(header) if name and not _named(_WEIGHTS, [name])]
     others = [at for at in others if at != bag]
-    if chosen := [at for at, name in enumerate(header) if key and _plain(name) == _plain(key)]:
+    if chosen := [
+        at for at, name in enumerate(header) if key and plain_name(name) == plain_name(key)
+    ]:
         return chosen[:1], None if bag in chosen else bag
     if not key:  # columns of words do not compete with one that is named for ids
         numeric = [at for at in others if any(_holds_ids(row.text(at)) for row in rows[:1000])]
         others = numeric if len(numeric) == 1 and _named(_IDS, [header[numeric[0]]]) else others
-    stems = {_plain(header[at]).rstrip("0123456789") for at in others}
+    stems = {plain_name(header[at]).rstrip("0123456789") for at in others}
     is_one_table = len(stems) == 1 and (stems == {""} or _named(_IDS, stems))
     if others and (key == "all" or (not key and (len(others) == 1 or is_one_table))):
         return set(others), bag

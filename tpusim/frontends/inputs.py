@@ -42,7 +42,7 @@ class Input:
     _read: Callable[[], NDArray[Any]]
 
     def load(self) -> Loaded:
-        with _naming(self.spec):
+        with naming_file(self.spec):
             # Making or casting an array goes through 32-bit words.
             require_memory(math.prod(self.shape) * (4 + self.format.itemsize), "loading it")
             original = self._read()
@@ -64,7 +64,7 @@ class Input:
 
 def find_input(spec: str, position: int = 0, default: Format | None = None) -> Input:
     """The input that `spec` names. `position` seeds random data; `default` is `--dtype`."""
-    with _naming(spec):
+    with naming_file(spec):
         if (match := _RANDOM.fullmatch(spec)) and not os.path.isfile(spec):
             shape = checked_shape([int(size) for size in re.findall("[0-9]+", match[1])])
             fmt = named_format(match[2]) if match[2] else default or BF16
@@ -90,7 +90,7 @@ def named_format(name: str) -> Format:
 
 
 @contextmanager
-def _naming(spec: str) -> Iterator[None]:
+def naming_file(spec: str) -> Iterator[None]:
     name = spec if spec and spec.isprintable() else repr(spec)
     try:
         yield

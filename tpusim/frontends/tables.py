@@ -186,7 +186,9 @@ def read_table(
     """
     sheet = _read_sheet(path, most_bytes, MOST_TABLE_LINES)
     wanted = {**required, **(optional or {})}
-    names = {_plain(other): name for name, others in wanted.items() for other in (name, *others)}
+    names = {
+        plain_name(other): name for name, others in wanted.items() for other in (name, *others)
+    }
     rows = [Row(line, cells, sheet) for line, cells in sheet.lines]
     if not rows:
         raise Error(f"{path} is empty; it needs a header, such as {','.join(required or wanted)}")
@@ -194,12 +196,12 @@ def read_table(
         raise widest.error(f"it has over {MOST_TABLE_COLUMNS:,} cells; give each row its own line")
 
     def likeness(row: Row) -> tuple[int, int]:
-        found = {names.get(_plain(cell)) for cell in row.cells} - {None}
+        found = {names.get(plain_name(cell)) for cell in row.cells} - {None}
         return len(found & required.keys()), len(found)
 
     header = max(rows[:_SAMPLE_LINES], key=likeness)
     for position, cell in enumerate(header.cells):
-        if (name := names.get(_plain(cell))) is None:
+        if (name := names.get(plain_name(cell))) is None:
             continue
         if name in sheet.positions:
             first = header.cells[sheet.positions[name]]
@@ -224,11 +226,11 @@ def read_table(
             )
     columns = {name: header.cells[position] for name, position in sheet.positions.items()}
     return Table(
-        rows, columns, [cell for cell in header.cells if cell and _plain(cell) not in names]
+        rows, columns, [cell for cell in header.cells if cell and plain_name(cell) not in names]
     )
 
 
-def _plain(name: str) -> str:
+def plain_name(name: str) -> str:
     return re.sub(r"[\W_]", "", name).casefold()
 
 

@@ -10,7 +10,7 @@ from matplotlib.ticker import EngFormatter, PercentFormatter
 
 from tpusim.pod.ici.topology import AXIS_NAMES, Floats
 from tpusim.pod.timeline import Span, by_track
-from tpusim.report.plots import _Figure
+from tpusim.report.plots import ReportFigure
 from tpusim.report.style import COLOURS
 from tpusim.report.summary import Record
 
@@ -84,7 +84,7 @@ def plot_ranking(title: str, steps: Sequence[Record], names: Sequence[str]) -> F
 
 
 def _titled(title: str, height: float) -> Figure:
-    figure = _Figure(figsize=(11, height), dpi=110, layout="constrained")
+    figure = ReportFigure(figsize=(11, height), dpi=110, layout="constrained")
     figure.suptitle(title, x=0.008, ha="left", weight="bold", parse_math=False)
     return figure
 

@@ -36,15 +36,15 @@ class Timed:
         return repr(self).partition("\n")[0]
 
     def _events(self) -> Iterator[dict[str, Any]]:
-        from tpusim.report.perfetto import _named
+        from tpusim.report.perfetto import name_events
 
         tracks = by_track(self.spans())
         groups = {group: pid for pid, group in enumerate(dict(tracks.keys()), 1)}
         for group, pid in groups.items():
-            yield from _named("process", {"pid": pid}, group, pid)
+            yield from name_events("process", {"pid": pid}, group, pid)
         for tid, ((group, track), spans) in enumerate(tracks.items(), len(groups) + 1):
             place = {"pid": groups[group], "tid": tid}
-            yield from _named("thread", place, track, tid)
+            yield from name_events("thread", place, track, tid)
             for span in spans:
                 start_ns, end_ns = round(span.start * 1e9), round(span.end * 1e9)
                 times = {"ts": start_ns / 1000, "dur": (end_ns - start_ns) / 1000}

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from tpusim.errors import format_bytes
-from tpusim.report.summary import Record, _bar, _row, scaled
-from tpusim.report.topology import _paragraph, _printable, _short
+from tpusim.report.summary import Record, labelled, scaled, text_bar
+from tpusim.report.topology import paragraph, printable, shortened
 
 HOT = 1.25  # a core with this much of the mean load is a hot spot
 _FEW = 8  # rows a tile, below which chance alone would make one
@@ -37,12 +37,12 @@ BOUNDS = {
 
 def embedding_report(run: Record) -> str:
     sections = [
-        [_paragraph(heading(run)), _paragraph(run["accuracy"])],
+        [paragraph(heading(run)), paragraph(run["accuracy"])],
         _tables(run),
         _totals(run),
         _loads(run),
         _breakdown(run),
-        [*_row("Bound by", BOUNDS[run["bound"]]), *_hot_spot(run)],
+        [*labelled("Bound by", BOUNDS[run["bound"]]), *_hot_spot(run)],
         _alternatives(run),
     ]
     return "\n\n".join("\n".join(lines) for lines in sections if lines)
@@ -74,9 +74,9 @@ def _tables(run: Record) -> list[str]:
     for table, *limits in zip(run["tables"], *run["limits_needed"].values(), strict=True):
         shape = f"{table['dtype']}[{table['rows']},{table['width']}]"
         counts = (f"{count:,}" for count in (table["bags"], table["ids"], *limits))
-        rows.append([_short(_printable(table["name"])), shape, *counts])
+        rows.append([shortened(printable(table["name"])), shape, *counts])
         if table["note"]:
-            notes += _row("Note", _printable(f"{table['name']}: {table['note']}."))
+            notes += labelled("Note", printable(f"{table['name']}: {table['note']}."))
     return _aligned(rows) + notes
 
 
@@ -91,16 +91,16 @@ def _totals(run: Record) -> list[str]:
     rates = f"{run['deduplication_rate']:.1%} de-duplicated, {run['spmem_hit_rate']:.1%} SPMEM hits"
     size = f"{format_bytes(run['table_bytes'])}, {'in' if run['fits_hbm'] else 'TOO LARGE for'}"
     return [
-        *_row("Time", f"{_time(run['seconds'])}, {run['cycles']:,} cycles"),
-        *_row("Rows", f"{run['rows_fetched']:,} fetched for {run['ids']:,} ids"),
-        *_row("Spared", rates),
-        *_row(
+        *labelled("Time", f"{_time(run['seconds'])}, {run['cycles']:,} cycles"),
+        *labelled("Rows", f"{run['rows_fetched']:,} fetched for {run['ids']:,} ids"),
+        *labelled("Spared", rates),
+        *labelled(
             "HBM",
             f"{format_bytes(traffic['hbm_read'])} read, {format_bytes(traffic['hbm_write'])} "
             f"written, channels {run['hbm_utilization']:.0%} busy",
         ),
-        *_row("Tables", f"{size} {format_bytes(run['hbm_bytes'])} of HBM"),
-        *_row("Limits", limits),
+        *labelled("Tables", f"{size} {format_bytes(run['hbm_bytes'])} of HBM"),
+        *labelled("Limits", limits),
     ]
 
 
@@ -123,7 +123,7 @@ def _loads(run: Record) -> list[str]:
 def _breakdown(run: Record) -> list[str]:
     shares = {cause: cycles / run["cycles"] for cause, cycles in run["breakdown"].items() if cycles}
     return [
-        f"{cause:13}{_bar(share, ascii_only=True)} {share:6.1%}  {CAUSES[cause]}"
+        f"{cause:13}{text_bar(share, ascii_only=True)} {share:6.1%}  {CAUSES[cause]}"
         for cause, share in shares.items()
     ]
 
@@ -143,7 +143,7 @@ def _hot_spot(run: Record) -> list[str]:
             text += " The ids crowd into its block. Shard by mod or by hash."
         elif sharding == "mod":
             text += " Shard by hash."
-        return _row("Hot spot", text)
+        return labelled("Hot spot", text)
     if run["bound"] == "imbalance" and ids.mean() >= 1 and ids.max() >= 2 * ids.mean():
         core, tile = np.unravel_index(ids.argmax(), ids.shape)
         text = f"Tile {tile} of SparseCore {core} has {ids.max() / ids.sum():.1%} of the ids."
@@ -153,7 +153,7 @@ def _hot_spot(run: Record) -> list[str]:
             text += " De-duplicate them, or keep hot rows in SPMEM."
         else:  # a tile's ids are then not its work
             return []
-        return _row("Hot spot", text)
+        return labelled("Hot spot", text)
     return []
 
 
@@ -161,7 +161,7 @@ def _alternatives(run: Record) -> list[str]:
     rows, refusals = [["With", "Time", "Speed-up", "Bound by"]], []
     for other in run["alternatives"]:
         if "refused" in other:
-            refusals += _row("Refused", f"{other['change']}: {other['refused']}")
+            refusals += labelled("Refused", f"{other['change']}: {other['refused']}")
         else:
             gain = run["cycles"] / max(other["cycles"], 1)
             rows.append([other["change"], _time(other["seconds"]), f"{gain:.2f}x", other["bound"]])

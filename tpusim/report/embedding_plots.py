@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from tpusim.report.embedding import heading
-from tpusim.report.plots import _MUTED, _bars, _Figure, _tidy
+from tpusim.report.plots import MUTED, ReportFigure, draw_bars, tidy_axes
 from tpusim.report.style import COLOURS, time_text
 from tpusim.report.summary import Record
 from tpusim.sparsecore.record import Interval
@@ -25,7 +25,7 @@ _CAUSE_COLOURS = {"sort": COLOURS["step"], "barrier": COLOURS["step"], "simd": C
 
 
 def plot_embedding(run: Record, intervals: Sequence[Interval]) -> Figure:
-    figure = _Figure(figsize=(11, 8), dpi=110, layout="constrained")
+    figure = ReportFigure(figsize=(11, 8), dpi=110, layout="constrained")
     headline = f"{heading(run)}: {time_text(run['seconds'])}, bound by {run['bound']}"
     figure.suptitle(headline, x=0.008, ha="left", size=13, weight="bold", parse_math=False)
     parts = figure.add_gridspec(3, 1, height_ratios=(1.2, 1, 0.85))
@@ -46,17 +46,17 @@ def plot_embedding(run: Record, intervals: Sequence[Interval]) -> Figure:
         for cause, cycles in run["breakdown"].items()
         if cycles
     ]
-    _bars(causes, "Where the cycles went", shares)
+    draw_bars(causes, "Where the cycles went", shares)
     rates = [
         ("fetched", run["rows_fetched"] / max(run["ids"], 1), COLOURS["memory"]),
         ("de-duplicated", run["deduplication_rate"], COLOURS["compute"]),
         ("SPMEM hit", run["spmem_hit_rate"], COLOURS["communication"]),
     ]
-    _bars(sources, "The row of each id", [(*rate, f"{rate[1]:.0%}") for rate in rates])
+    draw_bars(sources, "The row of each id", [(*rate, f"{rate[1]:.0%}") for rate in rates])
     for axes in others:
         times = [("as given", run["seconds"], COLOURS["memory"])]
         times += [(other["change"], other["seconds"], COLOURS["step"]) for other in timed]
-        _bars(axes, "With one option changed", [(*time, time_text(time[1])) for time in times])
+        draw_bars(axes, "With one option changed", [(*time, time_text(time[1])) for time in times])
     return figure
 
 
@@ -71,8 +71,8 @@ def _timeline(axes: Axes, run: Record, intervals: Sequence[Interval]) -> None:
     middles = np.arange(cores) * (tiles + 1) + (tiles - 1) / 2
     axes.set_yticks(middles, [f"core {core}" for core in range(cores)])
     axes.set(xlim=(0, 1e6 * run["seconds"] or 1), ylim=(cores * (tiles + 1) - 1, -1))
-    axes.set_xlabel("µs", color=_MUTED, labelpad=0)
-    _tidy(axes, "When each tile is at work", "bottom")
+    axes.set_xlabel("µs", color=MUTED, labelpad=0)
+    tidy_axes(axes, "When each tile is at work", "bottom")
     if intervals:
         corner: dict[str, Any] = {
             "loc": "lower right",
@@ -87,7 +87,7 @@ def _load(axes: Axes, load: np.ndarray, title: str) -> None:
     """A bar for each unit, in a shade for each group of them, and a line at the mean."""
     shades = np.resize([COLOURS["memory"], "#8fbcec"], len(load)).repeat(load.shape[1])
     axes.bar(np.arange(load.size), load.ravel(), color=shades, width=0.8)
-    axes.axhline(load.mean(), color=_MUTED, linewidth=1, linestyle="--")
+    axes.axhline(load.mean(), color=MUTED, linewidth=1, linestyle="--")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.set(xlim=(-0.6, load.size - 0.4), ylim=(0, 1.05 * load.max() or 1))
-    _tidy(axes, title, "bottom")
+    tidy_axes(axes, title, "bottom")

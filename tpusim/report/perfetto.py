@@ -33,10 +33,10 @@ def _events(timeline: Timeline, clock_hz: float) -> Iterator[dict[str, Any]]:
     tracks = {_KERNELS: kernels} | timeline.slices
     groups = {group: pid for pid, group in enumerate(dict.fromkeys(t.group for t in tracks), 1)}
     for group, pid in groups.items():
-        yield from _named("process", {"pid": pid}, group, pid)
+        yield from name_events("process", {"pid": pid}, group, pid)
     for tid, (track, slices) in enumerate(tracks.items(), len(groups) + 1):
         place = {"pid": groups[track.group], "tid": tid}
-        yield from _named("thread", place, track.name, tid)
+        yield from name_events("thread", place, track.name, tid)
         merged = [] if track is _KERNELS else _merged(timeline, track)
         for each in sorted([*slices, *merged], key=lambda each: each[:2]):
             # Perfetto rounds to nanoseconds. Doing that first keeps neighbours from overlapping.
@@ -46,7 +46,7 @@ def _events(timeline: Timeline, clock_hz: float) -> Iterator[dict[str, Any]]:
             yield names | place | times | {"args": _details(each)}
 
 
-def _named(what: str, place: dict[str, int], name: str, rank: int) -> Iterator[dict[str, Any]]:
+def name_events(what: str, place: dict[str, int], name: str, rank: int) -> Iterator[dict[str, Any]]:
     yield {"ph": "M", "name": f"{what}_name", **place, "args": {"name": name}}
     yield {"ph": "M", "name": f"{what}_sort_index", **place, "args": {"sort_index": rank}}
 

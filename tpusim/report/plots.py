@@ -24,10 +24,10 @@ from tpusim.report.summary import Record
 
 MOST_SLICES = 30_000  # only the bins are drawn, and this leaves room for them
 
-_INK, _MUTED, _PAPER = "#1d2733", "#5d6b7c", "#f3f5f8"
+_INK, MUTED, _PAPER = "#1d2733", "#5d6b7c", "#f3f5f8"
 
 
-class _Figure(Figure):
+class ReportFigure(Figure):
     def _repr_png_(self) -> bytes:
         """A notebook shows a plain Figure only once pyplot has been used."""
         self.savefig(buffer := io.BytesIO(), format="png")
@@ -36,7 +36,7 @@ class _Figure(Figure):
 
 def plot_run(run: Record, timeline: Timeline, roofline: Roofline | None) -> Figure:
     tall = min(0.23 * len(timeline.busy), 30)
-    figure = _Figure(figsize=(11, tall + 3.9), dpi=110, layout="constrained")
+    figure = ReportFigure(figsize=(11, tall + 3.9), dpi=110, layout="constrained")
     parts = figure.add_gridspec(2, 1, height_ratios=(tall + 0.9, 2.6))
     top, bottom = figure.add_subfigure(parts[0]), figure.add_subfigure(parts[1])
     headline = (
@@ -51,13 +51,13 @@ def plot_run(run: Record, timeline: Timeline, roofline: Roofline | None) -> Figu
         (cause, cycles, CAUSE_COLOURS[cause], f"{cycles / run['cycles']:.0%}")
         for cause, cycles in run["breakdown"].items()
     ]
-    _bars(causes, "Where the cycles went", rows)
+    draw_bars(causes, "Where the cycles went", rows)
     _roofline(roofs, roofline)
     rows = [
         (COMPONENTS[part][0], joules, COMPONENTS[part][1], energy_text(joules))
         for part, joules in run["estimated_energy_joules"].items()
     ]
-    _bars(energy, f"Energy (estimate): {energy_text(sum(row[1] for row in rows))}", rows)
+    draw_bars(energy, f"Energy (estimate): {energy_text(sum(row[1] for row in rows))}", rows)
     return figure
 
 
@@ -79,27 +79,27 @@ def _timeline(axes: Axes, timeline: Timeline, clock_hz: float) -> None:
     ]
     axes.set_yticks(range(len(tracks)), names)
     axes.set(xlim=(0, microseconds[-1]), ylim=(len(tracks) - 0.4, -0.6))
-    axes.set_xlabel("µs", color=_MUTED, labelpad=0)
-    _tidy(axes, "Timeline", "bottom")
+    axes.set_xlabel("µs", color=MUTED, labelpad=0)
+    tidy_axes(axes, "Timeline", "bottom")
     keys = [Patch(color=colour, label=kind) for kind, colour in COLOURS.items() if kind != "step"]
     place: dict[str, Any] = {"loc": "lower right", "bbox_to_anchor": (1, 1), "borderaxespad": 0}
     axes.legend(handles=keys, ncols=4, frameon=False, fontsize=9, handlelength=1, **place)
 
 
-def _bars(axes: Axes, heading: str, rows: Sequence[tuple[str, float, str, str]]) -> None:
+def draw_bars(axes: Axes, heading: str, rows: Sequence[tuple[str, float, str, str]]) -> None:
     rows = [row for row in rows if row[1]]
     names, sizes, colours, labels = ([row[column] for row in rows] for column in range(4))
     bars = axes.barh(np.array(names), np.array(sizes), color=colours, height=0.66)
     axes.bar_label(bars, list(map(str, labels)), padding=4, size=9, color=_INK)
     axes.set(xticks=[], ylim=(max(len(rows), 5) - 0.5, -0.5))
     axes.margins(x=0.22)
-    _tidy(axes, heading)
+    tidy_axes(axes, heading)
 
 
 def _roofline(axes: Axes, roofline: Roofline | None) -> None:
-    _tidy(axes, "Roofline", "bottom", "left")
+    tidy_axes(axes, "Roofline", "bottom", "left")
     if roofline is None:
-        axes.text(0.5, 0.5, "no arithmetic", ha="center", color=_MUTED)
+        axes.text(0.5, 0.5, "no arithmetic", ha="center", color=MUTED)
         axes.set(xticks=[], yticks=[])
         return
     (low, high), ridge, peak = roofline.span, roofline.ridge, roofline.peak / 1e12
@@ -109,15 +109,15 @@ def _roofline(axes: Axes, roofline: Roofline | None) -> None:
     axes.plot(*point, "o", color=_INK)
     label = rate_text(roofline.rate, roofline.unit)
     axes.annotate(label, point, xytext=(6, -12), textcoords="offset points", size=9, color=_INK)
-    axes.set_xlabel(f"{roofline.unit}s for each byte of HBM traffic", size=9, color=_MUTED)
-    axes.set_ylabel(f"T{roofline.unit}/s", size=9, color=_MUTED)
+    axes.set_xlabel(f"{roofline.unit}s for each byte of HBM traffic", size=9, color=MUTED)
+    axes.set_ylabel(f"T{roofline.unit}/s", size=9, color=MUTED)
     axes.margins(x=0, y=0.12)
     axes.minorticks_off()
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter("{x:g}")
 
 
-def _tidy(axes: Axes, heading: str, *spines: str) -> None:
+def tidy_axes(axes: Axes, heading: str, *spines: str) -> None:
     axes.set_title(heading, loc="left", size=10, weight="bold", color=_INK)
     for side, spine in axes.spines.items():
         spine.set(visible=side in spines, color="#c5cdd8")

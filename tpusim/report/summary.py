@@ -57,7 +57,7 @@ def summary(
         _heading(run),
         *_work(run),
         _breakdown(run, ascii_only),
-        _row("Bound by", BOUNDS.get(run["bound"]) or run["bound"]),
+        labelled("Bound by", BOUNDS.get(run["bound"]) or run["bound"]),
     ]
     if check is not None:
         sections.append(_check(check, cast))
@@ -82,7 +82,7 @@ def _lookups(run: Record) -> list[str]:
     ids, busy = (sum(job[figure] for job in jobs) for figure in ("ids", "cycles"))
     waited = run["cycles"] - sum(kernel["cycles"] for kernel in run["kernels"])
     text = f"{ids:,} ids in {busy:,} cycles, of which the TensorCores waited for {waited:,}"
-    return _row("SparseCores", text)
+    return labelled("SparseCores", text)
 
 
 def _heading(run: Record) -> list[str]:
@@ -104,13 +104,13 @@ def _totals(run: Record) -> list[str]:
     uses_cmem = run["traffic"].get("cmem_read") or run["traffic"].get("cmem_write")
     busy = f"busy {run['hbm_utilization']:.0%} of the time"
     return [
-        *_row("Output", outputs),
-        *_row("Cycles", f"{run['cycles']:,}"),
-        *_row("Time", scaled(run["seconds"] * 1e9, ("ns", "us", "ms", "s"))),
-        *_row("Utilisation", f"{run['utilization']:.1%} of the MXUs' peak, {rate}"),
-        *_row("HBM traffic", f"{_traffic(run, 'hbm')}; {busy}"),
-        *(_row("CMEM traffic", _traffic(run, "cmem")) if uses_cmem else []),
-        *_row("Energy", _energy(run)),
+        *labelled("Output", outputs),
+        *labelled("Cycles", f"{run['cycles']:,}"),
+        *labelled("Time", scaled(run["seconds"] * 1e9, ("ns", "us", "ms", "s"))),
+        *labelled("Utilisation", f"{run['utilization']:.1%} of the MXUs' peak, {rate}"),
+        *labelled("HBM traffic", f"{_traffic(run, 'hbm')}; {busy}"),
+        *(labelled("CMEM traffic", _traffic(run, "cmem")) if uses_cmem else []),
+        *labelled("Energy", _energy(run)),
     ]
 
 
@@ -134,10 +134,13 @@ def _kernel(kernel: Record, run: Record) -> list[str]:
     )
     grid = f"grid{_KEEP_TOGETHER}{_sizes(kernel['grid']) if kernel['grid'] else 'of one step'}"
     used, limit = format_bytes(kernel["vmem_bytes"]), format_bytes(kernel["vmem_limit_bytes"])
-    lines = [*_row("Tiles", f"{blocks}; {grid}"), *_row("VMEM", f"{used} of the {limit} allowed")]
+    lines = [
+        *labelled("Tiles", f"{blocks}; {grid}"),
+        *labelled("VMEM", f"{used} of the {limit} allowed"),
+    ]
     if len(run["kernels"]) == 1:
         return lines
-    return [*_row("Kernel", f"{kernel['name']}, {kernel['cycles']:,} cycles"), *lines]
+    return [*labelled("Kernel", f"{kernel['name']}, {kernel['cycles']:,} cycles"), *lines]
 
 
 def _breakdown(run: Record, ascii_only: bool) -> list[str]:
@@ -147,7 +150,7 @@ def _breakdown(run: Record, ascii_only: bool) -> list[str]:
         if cause == "sync_wait" and not cycles:  # few kernels signal at all
             continue
         share = cycles / max(run["cycles"], 1)
-        figures = f"{_bar(share, ascii_only)} {share:6.1%}  {cycles:>{digits},}"
+        figures = f"{text_bar(share, ascii_only)} {share:6.1%}  {cycles:>{digits},}"
         line = f"  {cause:<{_LABEL_WIDTH - 2}}  {figures}"
         explained = f"{line}  {MEANINGS.get(cause, '')}".rstrip()
         lines.append(explained if len(explained) <= _WIDTH else line)
@@ -172,10 +175,10 @@ def _check(check: Record, cast: bool) -> list[str]:
     effect = f"moves the exact result by up to {_figure(moved)}, apart from the error above"
     rounding = f"{cause} for the MXU {'changes nothing' if moved == 0 else effect}"
     label = "Cast" if cast else "Rounding"
-    return [*_row("Check", text), *_row(label, rounding), *study_lines(check)]
+    return [*labelled("Check", text), *labelled(label, rounding), *study_lines(check)]
 
 
-def _row(label: str, text: str) -> list[str]:
+def labelled(label: str, text: str) -> list[str]:
     indent = " " * _LABEL_WIDTH
     first = label.ljust(_LABEL_WIDTH)
     lines = textwrap.wrap(text, _WIDTH, initial_indent=first, subsequent_indent=indent)
@@ -190,7 +193,7 @@ def _sizes(shape: Iterable[int]) -> str:
     return "x".join(map(str, shape)) or "scalar"
 
 
-def _bar(share: float, ascii_only: bool) -> str:
+def text_bar(share: float, ascii_only: bool) -> str:
     if ascii_only:
         return ("#" * round(share * _BAR_WIDTH)).ljust(_BAR_WIDTH)
     whole, eighths = divmod(round(share * _BAR_WIDTH * 8), 8)

@@ -40,7 +40,7 @@ def topology_report(run: Record) -> str:
     if any(layer["kind"] == "depthwise" for layer in run["layers"]):
         remarks.insert(1, "DP in a name means depthwise: one product for each channel.")
     heading = [_array_heading(run)] if is_bare else [_chip_heading(run), run["accuracy"]]
-    return "\n".join([*map(_paragraph, heading), "", *_table(run), "", *map(_paragraph, remarks)])
+    return "\n".join([*map(paragraph, heading), "", *_table(run), "", *map(paragraph, remarks)])
 
 
 def _array_heading(run: Record) -> str:
@@ -79,7 +79,7 @@ def _table(run: Record) -> list[str]:
 
     rows = [
         ["Layer", *(_COLUMNS[key][0] for key in shown)],
-        *(cells(_short(_printable(layer["name"])), layer) for layer in layers),
+        *(cells(shortened(printable(layer["name"])), layer) for layer in layers),
         cells("Total", run),
     ]
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
@@ -88,14 +88,14 @@ def _table(run: Record) -> list[str]:
     return [lines[0], rule, *lines[1:-1], rule, lines[-1].rstrip()]
 
 
-def _short(name: str) -> str:
+def shortened(name: str) -> str:
     return name if len(name) <= _MOST_NAME_CHARACTERS else f"{name[: _MOST_NAME_CHARACTERS - 3]}..."
 
 
-def _paragraph(text: str) -> str:
-    return textwrap.fill(_printable(text), _WIDTH, break_on_hyphens=False)
+def paragraph(text: str) -> str:
+    return textwrap.fill(printable(text), _WIDTH, break_on_hyphens=False)
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """A file's words must not steer the terminal."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

@@ -55,14 +55,18 @@ class Goodput:
 
     def plot(self) -> "Figure":
         """Where the time went, goodput over the checkpoint interval, and when faults struck."""
-        from tpusim.report.plots import _bars, _Figure, _tidy  # matplotlib is slow to import
+        from tpusim.report.plots import (  # matplotlib is slow to import
+            ReportFigure,
+            draw_bars,
+            tidy_axes,
+        )
 
-        figure = _Figure(figsize=(11, 3.6), dpi=110, layout="constrained")
+        figure = ReportFigure(figsize=(11, 3.6), dpi=110, layout="constrained")
         figure.suptitle(self._title(), x=0.008, ha="left", size=13, weight="bold")
         causes, curve, timeline = figure.subplots(1, 3)
         rows = [(name, x, _CAUSES[name][1], f"{x:.2%}") for name, x in self._losses()]
         kept = ("goodput", self.goodput, _GREEN, f"{self.goodput:.2%}")
-        _bars(causes, "Where the time went", [kept, *rows])
+        draw_bars(causes, "Where the time went", [kept, *rows])
 
         points = [(x, y) for x, y in self.curve if y >= _LEAST_DRAWN * self.best_goodput]
         curve.semilogx(*zip(*points, strict=True), color=_GREEN, lw=2)
@@ -70,7 +74,7 @@ class Goodput:
         curve.set(xlabel="seconds of work between checkpoints", ylim=(0, 1))
         curve.minorticks_off()
         curve.yaxis.set_major_formatter("{x:.0%}")
-        _tidy(curve, f"Best interval: {_span(self.best_interval_seconds)}", "bottom", "left")
+        tidy_axes(curve, f"Best interval: {_span(self.best_interval_seconds)}", "bottom", "left")
 
         days = self.settings["days"]
         struck = [seconds / DAY_SECONDS for seconds in self._first_interruption_seconds]
@@ -78,7 +82,7 @@ class Goodput:
         timeline.locator_params("y", integer=True)
         timeline.set(xlabel="day of the first run", xlim=(0, days), ylim=(0, None))
         heading = f"Interruptions in each {_span(days * DAY_SECONDS / _BARS)}"
-        _tidy(timeline, heading, "bottom", "left")
+        tidy_axes(timeline, heading, "bottom", "left")
         return figure
 
     def __repr__(self) -> str:

@@ -75,9 +75,9 @@ def headline(run: Record) -> dict[str, float]:
 
 
 def figure(run: Record) -> "Figure":
-    from tpusim.report.plots import _bars, _Figure  # matplotlib is slow to import
+    from tpusim.report.plots import ReportFigure, draw_bars  # matplotlib is slow to import
 
-    whole = _Figure(figsize=(11, 4.6), dpi=110, layout="constrained")
+    whole = ReportFigure(figsize=(11, 4.6), dpi=110, layout="constrained")
     whole.suptitle(_title(run), x=0.008, ha="left", size=13, weight="bold", parse_math=False)
     axes = whole.subplot_mosaic("UW;QW", height_ratios=(2.2, 1), width_ratios=(2, 1))
     line, percent = run["timeline"], 100 / run["accelerators"]
@@ -103,7 +103,7 @@ def figure(run: Record) -> "Figure":
 
     waste = [(cause, amount, COLOURS["idle"]) for cause, amount in _causes(run)]
     waste += [("stalled on I/O", run["stalled_accelerators"], COLOURS["communication"])]
-    _bars(axes["W"], "Accelerators wasted", [(*row, f"{row[1]:,.1f}") for row in waste])
+    draw_bars(axes["W"], "Accelerators wasted", [(*row, f"{row[1]:,.1f}") for row in waste])
     axes["W"].set_xlabel(f"${run['waste_dollars_per_year']:,.0f} a year", parse_math=False)
     if not any(amount for _, amount, _ in waste):
         axes["W"].set_yticks([])

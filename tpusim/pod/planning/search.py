@@ -1,5 +1,6 @@
 """`step` simulates one way to shard a transformer's training, and `plan` ranks many."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
@@ -13,7 +14,7 @@ from tpusim.analysis.tuning.workers import Workers
 from tpusim.api.options import ChipLike
 from tpusim.errors import Error, format_bytes
 from tpusim.pod.ici.faults import Link, with_faults
-from tpusim.pod.ici.topology import Topology, is_whole, make_slice
+from tpusim.pod.ici.topology import Topology, compact_shape, is_whole, make_slice
 from tpusim.pod.planning.choices import meshes, variants
 from tpusim.pod.planning.layout import Job, Layout
 from tpusim.pod.planning.model import Config, read_model
@@ -48,9 +49,10 @@ def step(
 ) -> Step:
     """Simulate one training step of a Hugging Face `config.json` on a slice.
 
-    `batch` is in sequences, one for each chip by default. The chips that the other axes leave go
-    to `fsdp`, or to `data` if `fsdp` is given. Where `microbatch` (in sequences) or `recompute` is
-    left open, the fastest that fits is chosen. A layout that cannot fit has `.fits` false.
+    `topology` may be a number of chips. `batch` is in sequences, one for each chip by default. The
+    chips that the other axes leave go to `fsdp`, or to `data` if `fsdp` is given. Where
+    `microbatch` (in sequences) or `recompute` is left open, the fastest that fits is chosen. A
+    layout that cannot fit has `.fits` false.
     """
     job = _job(config, chip, topology, batch, sequence, overlap, dead_links, slow_links)
     sizes = {"tensor": tensor, "pipeline": pipeline, "expert": expert}
@@ -130,6 +132,10 @@ def _job(
     *faults: Any,
 ) -> Job:
     model, machine = read_model(config), chips.chip(chip)
+    if isinstance(topology, str) and re.fullmatch(r"\s*\d{1,9}\s*", topology):
+        topology = int(topology)
+    if isinstance(topology, int) and topology > 0:
+        topology = compact_shape(machine, topology)
     slice_ = with_faults(make_slice(machine, topology), *faults)
     batch = slice_.chips if batch is None else _count("batch", batch)
     sequence = min(model.positions, DEFAULT_SEQUENCE) if sequence is None else sequence

@@ -98,6 +98,12 @@ def _gather(op: Op) -> Rule:
     return Rule([table, *[("ids",)] * count], ("ids", *(table[count:] or (None,))), fold, table)
 
 
+def _lookup(op: Op) -> Rule:
+    """Every chip sees every bag. Only a plain sum can be put together from sums over some rows."""
+    table = ("rows" if op.attributes["combiner"] == "sum" else None, "width")
+    return Rule([table, *[(None,)] * (len(op.operands) - 1)], (None, "width"), fixed=table)
+
+
 def _scatter(op: Op) -> Rule:
     table, count = tuple(range(op.operands[0].type.ndim)), len(op.operands) - 2
     updates = (None, *(table[count:] or (None,)))
@@ -116,6 +122,7 @@ RULES: dict[str, Callable[[Op], Rule]] = {
     "dot_general": _dot,
     "convolution": _convolution,
     "gather": _gather,
+    "lookup": _lookup,
     "scatter": _scatter,
 }
 

@@ -12,6 +12,8 @@ from tpusim.ir.tracer import Array
 from tpusim.pod.spmd.resharding import Resharder, Sharded
 from tpusim.pod.spmd.specs import Axes, Spec
 
+_STAND_IN_ROWS = 64  # few enough to be fetched once, and one for each tile of the SparseCores
+
 
 def on_shards(op: Op, operands: Sequence[Sharded], spec: Spec, chip: Resharder) -> Value:
     """The chip's part of the result, which `spec` cuts."""
@@ -51,6 +53,20 @@ def _gather(op: Op, operands: Sequence[Sharded], spec: Spec, chip: Resharder) ->
     return as_array(np.where(mask, picked, np.zeros((), picked.dtype))).value
 
 
+def _lookup(op: Op, operands: Sequence[Sharded], spec: Spec, chip: Resharder) -> Value:
+    """An id of another chip's row takes one of this chip's first rows, with a weight of 0."""
+    table, ids, offsets, *weights = operands
+    if not (axes := table.spec[0]):
+        return _anywhere(op, operands, spec, chip)
+    rows, given = table.value.type.shape[0], Array(ids.value)
+    own = _from_own_start(given, axes, rows, chip)
+    is_valid = (given >= 0) & (given < op.operands[0].type.shape[0])
+    is_away = ((own < 0) | (own >= rows)) & is_valid
+    local = as_array(np.where(is_away, given % min(rows, _STAND_IN_ROWS), own))
+    gains = as_array(np.where(is_away, 0, Array(weights[0].value) if weights else np.float32(1)))
+    return emit("lookup", table.value, local.value, offsets.value, gains.value, **op.attributes)
+
+
 def _scatter(op: Op, operands: Sequence[Sharded], spec: Spec, chip: Resharder) -> Value:
     """Every chip sees every update, and drops those for rows that it lacks."""
     table, updates, *indices = operands
@@ -68,5 +84,6 @@ def _from_own_start(ids: Any, axes: Axes, rows: int, chip: Resharder) -> Array:
 _PLACED: dict[str, Callable[[Op, Sequence[Sharded], Spec, Resharder], Value]] = {
     "iota": _iota,
     "gather": _gather,
+    "lookup": _lookup,
     "scatter": _scatter,
 }
