@@ -26,10 +26,9 @@ LENGTHS = np.array([20, 0, 64, 33], np.int32)
 PAGES = np.random.default_rng(0).permutation(16).reshape(4, 4).astype(np.int32)
 
 
-def assert_interpreted(function, *arrays, within=2e-5, **options):
-    program = from_jax(function)
-    result = tpusim.run(program, *arrays, precision="highest", **options)
-    theirs = jax.tree.leaves(program(*arrays))
+def assert_interpreted(function, *arrays, within=2e-5, like=None, **options):
+    result = tpusim.run(from_jax(function), *arrays, precision="highest", **options)
+    theirs = jax.tree.leaves(from_jax(like or function)(*arrays))
     for ours, expected in zip(jax.tree.leaves(result.output), theirs, strict=True):
         assert (ours.shape, ours.dtype) == (expected.shape, expected.dtype)
         np.testing.assert_allclose(np.float32(ours), np.float32(expected), within, within)
@@ -118,7 +117,8 @@ def paged_inputs(heads):
 )
 def test_paged_attention(heads, chip, options):
     function = partial(paged_attention, pages_per_compute_block=2, **options)
-    assert_interpreted(function, *paged_inputs(heads), chip=chip)
+    one_core = partial(function, megacore_mode=None)  # the interpreter can deadlock on two
+    assert_interpreted(function, *paged_inputs(heads), like=one_core, chip=chip)
 
 
 @slow

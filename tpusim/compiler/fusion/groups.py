@@ -97,7 +97,7 @@ class Group:
     ) -> None:
         repeats = probe.repeats(op.result, list(steps))
         tiles = [tile for step in steps.values() for _, tile in step.needs]
-        work = max(math.prod(size for _, size in tile) for tile in (*steps, *tiles))
+        work = max(math.prod(size for _, size in tile) for tile in (*steps, *tiles, ()))
         is_slight = work * len(steps) <= max(math.prod(probe.sizes) // 4, 1) and not hero
         if (repeats > _MOST_REPEATS and not is_slight) or (hero and len(steps) > 1):
             raise Untileable("its user would compute each element of it several times")

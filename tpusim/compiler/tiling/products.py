@@ -32,6 +32,7 @@ from tpusim.ir.tracer import Array
 from tpusim.memory.layout import LANES, SUBLANES, ceil_div
 
 _MOST_TAPS = 49  # in one step
+_USUAL_EDGE = 1024  # of a dot's tile
 
 
 def useful_flops(op: Op) -> int:
@@ -47,12 +48,25 @@ def _depth(length: int, most: int, chip: Chip) -> int:
     return even_size(length, max(most // unit, 1) * unit, unit)
 
 
+def _halving_pays(op: Op, depth_bytes: int, chip: Chip) -> bool:
+    """A result of few tiles needs more chunks to fill its pipeline, while each hides a latency.
+
+    A chunk's depth sets the order of the sums, so it depends on the op alone and never on its tile.
+    """
+    columns = op.result.type.shape[-1]
+    edges = min(op.result.type.size // columns, _USUAL_EDGE) + min(columns, _USUAL_EDGE)
+    in_flight_bytes = chip.hbm_bandwidth * chip.dma_latency_seconds
+    return op.result.type.size <= _USUAL_EDGE**2 and edges * depth_bytes >= in_flight_bytes
+
+
 def dot(op: Op, tile: Tile, chip: Chip) -> Step:
     """Of [*batch, *rows, k] and [*batch, k, n], as the `canonical` pass leaves it."""
     a, b = op.operands
     k, batch = a.type.shape[-1], b.type.ndim - 2
     itemsize = max(a.type.format.itemsize, b.type.format.itemsize)
     most = min(8 * most_vregs(chip), 4096) // itemsize
+    if k > most >= 2 * _USUAL_EDGE and _halving_pays(op, most // 2 * itemsize, chip):
+        most //= 2
     (chunk,), chunks = streamed([k], [_depth(k, most, chip)])
     left, right = (*tile[:-1], chunk), (*tile[:batch], chunk, tile[-1])
     sizes = sizes_of(tile)

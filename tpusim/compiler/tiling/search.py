@@ -13,7 +13,9 @@ from tpusim.errors import Error
 from tpusim.ir.graph import Region
 
 _CLIMBS = 2  # from the best of the least tiles
-_MOST_TIMED, _MOST_TRIED = 4, 10
+_MOST_TRIED = 10
+# The estimate is roughest for a short kernel, where the ends of the pipeline matter.
+_TIMED_IF_SHORT, _TIMED_IF_LONG, _SHORT_CYCLES = 8, 3, 40  # the last in DMA latencies
 _NEAR = 1.15  # a tiling that is estimated this much slower than the best is not simulated
 _SMALL_CYCLES = 3  # in DMA latencies; a kernel this short has nothing to gain
 
@@ -34,7 +36,8 @@ def choose_tiling(body: Region, chip: Chip, cores: int, cycles: Callable[[Tiling
     failures = 0
     for tiling in ranked:
         guess, vmem_bytes = space.scores[tiling][1], space.vmem_bytes[tiling]
-        enough = len(timed) == _MOST_TIMED or guess > first * _NEAR
+        most = _TIMED_IF_SHORT if first < _SHORT_CYCLES * latency else _TIMED_IF_LONG
+        enough = len(timed) == most or guess > first * _NEAR
         if failures == _MOST_TRIED or (timed and (enough or first < _SMALL_CYCLES * latency)):
             break
         if vmem_bytes <= room:
