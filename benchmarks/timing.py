@@ -15,7 +15,7 @@ import tpusim
 from benchmarks.fairness import best_seconds, on_threads
 from benchmarks.matmul import Case
 from benchmarks.rows import MILLISECONDS, Row, Target, at_most
-from tpusim.api.compiling import _compile_once
+from tpusim.api.compiling import forget_compiled
 
 UNDER_A_SECOND = Target("< 1 s", lambda ours, _: ours < 1)
 PEER_SCRIPT = Path(__file__).with_name("scalesim_peer.py")
@@ -44,7 +44,7 @@ def _run(case: Case, size: int) -> tpusim.Result:
 
 
 def _compile_and_run(case: Case, size: int) -> tpusim.Result:
-    _compile_once.cache_clear()
+    forget_compiled()
     return _run(case, size)
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import tpusim
 from benchmarks.fairness import on_threads
 from benchmarks.rows import MILLISECONDS, Row, within
-from tpusim.api.compiling import _compile_once
+from tpusim.api.compiling import forget_compiled
 
 IN_TEN_SECONDS = within(10, "10 s")
 
@@ -25,7 +25,7 @@ def measure(size: int = 4096, spaces: list[dict] = SPACES, rounds: int = 2) -> I
     for space in spaces:
         times = []
         for _ in range(rounds):
-            _compile_once.cache_clear()
+            forget_compiled()
             start = time.process_time()
             with on_threads(1):
                 found = tpusim.tune(

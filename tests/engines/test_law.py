@@ -67,9 +67,9 @@ def test_every_preset_and_dtype(name):
 class TestMutations:
     @pytest.fixture(autouse=True)
     def compile_afresh(self):
-        compiling._compile_once.cache_clear()
+        compiling.forget_compiled()
         yield
-        compiling._compile_once.cache_clear()
+        compiling.forget_compiled()
 
     @staticmethod
     def check(**figures):

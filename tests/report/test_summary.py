@@ -95,7 +95,7 @@ def test_signals_and_cmem_are_shown_only_where_they_are_used():
         return words(RUN | {"breakdown": breakdown, "traffic": traffic})
 
     assert report(0) == words(RUN)
-    assert "2,048 waiting for a signal" in report(2048)
+    assert "2,048 waiting for other cores" in report(2048)
     assert "CMEM traffic 0 B read, 2 KiB written" in report(2048)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from tpusim.analysis.ops import OpRow, op_rows
 from tpusim.api.arguments import Rebuild, admit_arguments, flat_program
 from tpusim.api.options import Options, check_options
-from tpusim.api.tracing import trace
+from tpusim.api.tracing import trace, trace_library
 from tpusim.chips import Chip
 from tpusim.compiler.fusion.grouping import Reasons, fuse, is_view, stored_copy
 from tpusim.compiler.fusion.lowering import Launch, lower
@@ -158,6 +158,7 @@ class _Key:
     kernel: Kernel = field(compare=False)
 
 
+@lru_cache(maxsize=128)
 def _key(kernel: Kernel) -> _Key:
     parts: list[Any] = [kernel, *kernel.operands, *kernel.body.walk()]
     return _Key(kernel_text(kernel), tuple(part.source for part in parts), kernel)
@@ -175,6 +176,12 @@ def _placed(key: _Key, chip: Chip, precision: str, spaces: tuple[Space, ...]) ->
     pairs = zip(program.kernel.operands, spaces, strict=True)
     moved = {operand.array: space for operand, space in pairs if space is not Space.HBM}
     return replace(program, symbols=program.symbols.with_arrays_in(moved))
+
+
+def forget_compiled() -> None:
+    """So that the next run of a kernel pays for all of its compilation."""
+    for cache in (trace_library, _key, _compile_once, _placed):
+        cache.cache_clear()
 
 
 def _require_hbm(

@@ -2,7 +2,8 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,8 @@ from tpusim.ir.types import Shape
 from tpusim.lang.call import literal
 from tpusim.lang.primitives import TARGET, Target, setting
 
+_SETTINGS = (int, str, type, np.dtype, type(None))  # whose equal values trace alike
+
 
 class Traced(NamedTuple):
     region: Region
@@ -25,11 +28,28 @@ class Traced(NamedTuple):
 
 
 def trace(fn: Callable[..., Any], args: Sequence[Any], options: Options) -> Traced:
-    _require_callable(fn, len(args))
-    types = [Shape(arg.shape, arg.dtype) for arg in args]
+    """A user's function may read anything, so it is traced each time. The library's are pure."""
+    types = tuple(Shape(arg.shape, arg.dtype) for arg in args)
+    target = Target(options.chip, options.cores)
+    function, keywords = (fn.func, fn.keywords) if type(fn) is partial and not fn.args else (fn, {})
+    is_ours = isinstance(function, FunctionType) and function.__globals__["__name__"].startswith(
+        "tpusim.kernels."
+    )
+    if is_ours and all(isinstance(x, _SETTINGS) for x in keywords.values()):
+        return trace_library(function, types, target, **keywords)
+    return _traced(fn, types, target)
+
+
+@lru_cache(maxsize=64, typed=True)
+def trace_library(fn: Any, types: tuple[Shape, ...], target: Target, /, **keywords: Any) -> Traced:
+    return _traced(partial(fn, **keywords), types, target)
+
+
+def _traced(fn: Callable[..., Any], types: Sequence[Shape], target: Target) -> Traced:
+    _require_callable(fn, len(types))
     with (
         recording(types, in_kernel=False) as region,
-        setting(TARGET, Target(options.chip, options.cores)),
+        setting(TARGET, target),
         setting(CAPTURE, literal),
     ):
         returned = fn(*map(Array, region.parameters))

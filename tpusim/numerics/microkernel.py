@@ -39,6 +39,7 @@ TILE_COLUMNS = tile_columns(
 )
 TILE_ROWS = 6
 SHORT_TILE_ROWS = 4  # the fewest that hide an FMA's latency
+_UNROLL = 4  # values of k to a turn of the inner loop
 LINE_WORDS = 16  # in a cache line
 
 
@@ -136,6 +137,14 @@ def pack_row(_: Any, target: Any, source: Any, count: Any, integer: Any) -> Any:
 
 
 @llvm
+def prefetch_line(_: Any, address: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        _Rows(builder).prefetch(builder.inttoptr(args[0], ir.IntType(8).as_pointer()))
+
+    return types.void(types.int64), emit
+
+
+@llvm
 def prefetch_tile(_: Any, address: Any, stride: Any) -> Any:
     """Ask the cache for a tile's worth of words, ahead of their use."""
 
@@ -189,11 +198,18 @@ def _emit_tile(builder: Any, tile_rows: int, *args: Any) -> None:
     inputs = [rows.at(strip, _FLOAT, index, strip_stride) for index in indices]
     weights = builder.inttoptr(panel, rows.floats.as_pointer())
 
-    with cgutils.for_range(builder, depth) as loop:
-        weight = builder.load(builder.gep(weights, [loop.index]), align=4)
+    def multiply(k: Any) -> None:
+        weight = builder.load(builder.gep(weights, [k]), align=4)
         for row_input, row_sum in zip(inputs, sums, strict=True):
-            value = rows.splat(builder.load(builder.gep(row_input, [loop.index])))
+            value = rows.splat(builder.load(builder.gep(row_input, [k])))
             builder.store(rows.fma(value, weight, builder.load(row_sum)), row_sum)
+
+    even = builder.and_(depth, _INDEX(-_UNROLL))
+    with cgutils.for_range_slice(builder, _INDEX(0), even, _INDEX(_UNROLL)) as (k, _):
+        for ahead in range(_UNROLL):
+            multiply(builder.add(k, _INDEX(ahead)))
+    with cgutils.for_range(builder, depth, start=even) as loop:
+        multiply(loop.index)
 
     def add_to_out(height: Any, width: Any, integer: Any) -> None:
         for index, row_sum in zip(indices, sums, strict=True):

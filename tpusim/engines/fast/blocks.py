@@ -17,6 +17,9 @@ from tpusim.memory.poison import PADDING, POISON_WORD, UNWRITTEN
 from tpusim.memory.windows import HBM, LAST, RELEASES, buffer_row, element_number, extent
 from tpusim.numerics.alu import AND, LOGICAL_OR, SELECT, decides
 from tpusim.numerics.codec import decode_run, encode_run
+from tpusim.numerics.microkernel import LINE_WORDS, prefetch_line
+
+_PREFETCH_BYTES = 2048
 
 
 @inlined
@@ -83,6 +86,10 @@ def copy_window(
                 fill(words, here, width, POISON_WORD)
                 fill(poison, here, width, PADDING)
             address = addresses[source.base] + (read + early) * source.itemsize
+            # The host does not foresee the jump to the next row of a wider array.
+            ahead = address + source.shape[LAST] * source.itemsize
+            for offset in range(0, min(count * source.itemsize, _PREFETCH_BYTES), 4 * LINE_WORDS):
+                prefetch_line(ahead + offset)
             decode_run(source.format, address, words, here + early, count - early)
             fill(poison, here + early, count - early, 0)
         if target.space == HBM:
