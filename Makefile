@@ -26,10 +26,10 @@ demo: $(INSTALLED)
 		--chip v5e --dtype bf16 --set bm=256 --check
 
 test: $(INSTALLED)
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4
 
 test-slow: $(INSTALLED)
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest --numprocesses auto --maxprocesses 2 -m slow
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

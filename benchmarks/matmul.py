@@ -1,4 +1,4 @@
-"""Values and cycles of a matmul, from float32 arrays and casts included, beside NumPy's `@`."""
+"""Values and cycles of a matmul, beside NumPy's `@` on float32."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -56,8 +56,26 @@ def measure(size: int = 2048, rounds: int = 9) -> Iterator[Row]:
         with on_threads(threads):
             *ours, peer, _ = best_seconds([*works, partial(time.sleep, REST_SECONDS)], rounds)
         for case, seconds in zip(CASES, ours, strict=True):
-            name = f"{size}³ {case}, {threads} thread{'s' * (threads > 1)}, vs NumPy f32"
+            name = f"{size}³ {case}, {_threads(threads)}, with casts, vs NumPy f32"
             yield Row(name, MILLISECONDS, seconds, peer, at_most(4 if case.tile else 1.5))
+    for (m, k, n), dtype, target in (
+        ((size, size, size), "bf16", 1.15),
+        ((size, size, size), "int8", 2),
+        ((8, 2 * size, 2 * size), "bf16", 2),
+        ((size // 8,) * 3, "bf16", 5),
+    ):
+        a, b = (
+            np.random.default_rng(0).standard_normal(x, np.float32) * 20 for x in ((m, k), (k, n))
+        )
+        ours = partial(tpusim.run, kernels.matmul, tpusim.cast(a, dtype), tpusim.cast(b, dtype))
+        with on_threads(1):
+            seconds, peer = best_seconds([ours, partial(np.matmul, a, b)], 2 * rounds)
+        name = f"{m}×{k}×{n} {dtype}, 1 thread, vs NumPy f32"
+        yield Row(name, MILLISECONDS, seconds, peer, at_most(target))
+
+
+def _threads(count: int) -> str:
+    return f"{count} thread{'s' * (count > 1)}"
 
 
 def _check(case: Case, a: Floats, b: Floats, thread_counts: list[int]) -> None:

@@ -9,8 +9,8 @@ from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
-from benchmarks.fairness import best_seconds
-from benchmarks.rows import MILLISECONDS, MODULES, Row, Target
+from benchmarks.fairness import best_seconds, seconds
+from benchmarks.rows import MILLISECONDS, MODULES, Row, Target, within
 
 PEER_SCRIPT = """
 import numba
@@ -33,6 +33,11 @@ def measure(size: int = 256, rounds: int = 5) -> Iterator[Row]:
         # A second run finds its bytecode cached, even where the environment has turned that off.
         with patch.dict(os.environ, PYTHONDONTWRITEBYTECODE="", PYTHONPYCACHEPREFIX=folder):
             ours, peer = best_seconds(works, rounds)
+            with patch.dict(os.environ, NUMBA_CACHE_DIR=str(Path(folder, "empty"))):
+                first = seconds(works[0])
+    yield Row(
+        f"tpusim run, {size}³, the very first time", MILLISECONDS, first, target=within(20, "20 s")
+    )
     target = Target("<= peer + 1 s", lambda ours, peer: ours <= peer + 1)
     yield Row(f"tpusim run, {size}³, vs a cached Numba call", MILLISECONDS, ours, peer, target)
 

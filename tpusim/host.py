@@ -42,6 +42,11 @@ def memory_bytes() -> int | None:
     limits = []
     with suppress(AttributeError, ValueError, OSError):
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    with suppress(ImportError):
+        import resource
+
+        if (cap := resource.getrlimit(resource.RLIMIT_AS)[0]) > 0:
+            limits.append(cap)
     for path in _CGROUP_LIMITS:
         with suppress(ValueError, OSError):
             limits.append(int(Path(path).read_text()))

@@ -70,7 +70,9 @@ class _Parser:
         if not all(map(tokens.accept, HEADER.split())):
             raise Error(f"this is not a graph's text, which starts with {first}")
         if (version := tokens.whole()) != VERSION:
-            raise Error(f"the text has format {version}, and this tpusim reads {VERSION}")
+            raise Error(
+                f"the text has format {version}, and this tpusim reads {VERSION}; upgrade tpusim"
+            )
         tokens.expect("")
         region = self.region("main", {}, 0)
         if (tokens := self.advance(None)).next:
