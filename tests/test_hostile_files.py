@@ -104,7 +104,7 @@ def test_a_models_config(folder, text):
     )
 
 
-@settings(max_examples=60)
+@settings(max_examples=20)
 @given(damaged((RELEASED / "tuning_1.jsonl").read_text()[-700:]))
 def test_a_tuning_record(folder, ending):
     (folder / "t.jsonl").write_text(

@@ -79,7 +79,8 @@ def test_a_read_only_wheel_with_the_newest_dependencies_from_two_processes(sourc
         outputs = [process.communicate() for process in [install.start(MAIN_JOB) for _ in range(2)]]
         assert [json.loads(out)["cycles"] for out, _ in outputs] == [expected_cycles()] * 2
         assert any("compiling the simulator" in err for _, err in outputs)
-        assert "compiling" not in install.run("run softmax 8x128 --chip v7 --html run.html")
+        assert "compiling" not in install.run(MAIN_JOB)
+        assert "softmax on v7" in install.run("run softmax 8x128 --chip v7 --html run.html")
         assert (
             set(package.rglob("*")) == files
         )  # which holds even for a user who can write anywhere
