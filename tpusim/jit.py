@@ -44,12 +44,16 @@ class _HelperLibrary(JITCodeLibrary):  # type: ignore[misc]
 
     _final_module: Any
 
-    def _optimize_final_module(self) -> None:
+    def add_ir_module(self, module: Any) -> None:
         # LLVM would copy a small loop into each caller, and vectorise every copy.
-        for function in self._final_module.functions:
-            is_own = not function.is_declaration and function.linkage.name == "external"
-            if is_own and not any(b"alwaysinline" in words for words in function.attributes):
-                function.add_function_attribute("noinline")
+        for function in module.functions:
+            is_own = not function.is_declaration and function.linkage in ("", "external")
+            if is_own and "alwaysinline" not in function.attributes:
+                function.attributes.add("noinline")
+        super().add_ir_module(module)
+
+    def _optimize_final_module(self) -> None:
+        pass
 
     def _finalize_final_module(self) -> None:
         whole, self._final_module = self._final_module, self._final_module.clone()
