@@ -27,20 +27,31 @@ class Span(NamedTuple):
 
 
 def play(tasks: Sequence[Task]) -> list[Span]:
+    return [
+        Span(task.name, task.track, start, end, kind="communication" if task.loads else "compute")
+        for task, start, end in zip(tasks, *starts_and_ends(tasks), strict=True)
+    ]
+
+
+def starts_and_ends(tasks: Iterable[Task]) -> tuple[list[float], list[float]]:
     """When each task runs. Those that together overload an axis slow down in proportion."""
-    followers: list[list[int]] = [[] for _ in tasks]
-    waits, last_on = [], dict[str, int]()
+    # Only numbers and plain tuples are kept: the garbage collector would scan anything else
+    # again and again, and a long pipeline would take more than linear time.
+    durations, loads, waits, last_on = [], [], [], dict[str, int]()
+    followers: dict[int, tuple[int, ...]] = defaultdict(tuple)
     for number, task in enumerate(tasks):
         earlier = {*task.after, last_on.get(task.track, -1)} - {-1}
         for other in earlier:
-            followers[other].append(number)
+            followers[other] += (number,)
+        durations.append(task.seconds)
+        loads.append(task.loads)
         waits.append(len(earlier))
         last_on[task.track] = number
 
-    now, starts, ends = 0.0, [0.0] * len(tasks), [0.0] * len(tasks)
-    left = {number: tasks[number].seconds for number, count in enumerate(waits) if not count}
+    now, starts, ends = 0.0, [0.0] * len(waits), [0.0] * len(waits)
+    left = {number: durations[number] for number, count in enumerate(waits) if not count}
     while left:
-        stretches = _stretches({n: tasks[n].loads for n in left if tasks[n].loads})
+        stretches = _stretches({n: loads[n] for n in left if loads[n]})
         needs = {n: seconds * stretches.get(n, 1) for n, seconds in left.items()}
         passed = min(needs.values())
         now += passed
@@ -50,14 +61,11 @@ def play(tasks: Sequence[Task]) -> list[Span]:
                 continue
             ends[number] = now
             del left[number]
-            for follower in followers[number]:
+            for follower in followers.pop(number, ()):
                 waits[follower] -= 1
                 if not waits[follower]:
-                    starts[follower], left[follower] = now, tasks[follower].seconds
-    return [
-        Span(task.name, task.track, start, end, kind="communication" if task.loads else "compute")
-        for task, start, end in zip(tasks, starts, ends, strict=True)
-    ]
+                    starts[follower], left[follower] = now, durations[follower]
+    return starts, ends
 
 
 def _stretches(loads: dict[int, tuple[float, ...]]) -> dict[int, float]:

@@ -8,7 +8,7 @@ from tpusim.pod.fabric import Fabric
 from tpusim.pod.planning.layout import Layout
 from tpusim.pod.planning.passes import Pass, Passes
 from tpusim.pod.planning.work import size_bytes, updating_seconds
-from tpusim.pod.timeline import COMPUTE, Span, Task, length, play
+from tpusim.pod.timeline import COMPUTE, Span, Task, starts_and_ends
 
 MOST_PASSES = 2**16
 MOST_SPANS = 100_000
@@ -43,8 +43,8 @@ class Training:
                 extras = (turn.microbatch > 0, syncs) if turn.backward else (False, False)
                 self._passes[turn] = passes.get(layers, turn.backward, *extras)
         self._updates = [updating_seconds(layout.held(each), layout.job.chip) for each in stages]
-        self._spans = play(self._tasks(layout))
-        self.seconds = length(self._spans)
+        self._starts, self._ends = starts_and_ends(self._tasks(layout))
+        self.seconds = max(self._ends)
 
     def breakdown(self) -> dict[str, float]:
         """On the stage that is busy longest."""
@@ -62,7 +62,7 @@ class Training:
     def spans(self) -> list[Span]:
         """Passes are shown in detail while there is room, the earliest first."""
         found, room = [], MOST_SPANS
-        starts = {turn: self._spans[3 * number].start for number, turn in enumerate(self._passes)}
+        starts = {turn: self._starts[3 * number] for number, turn in enumerate(self._passes)}
         detailed = {
             turn
             for turn in sorted(starts, key=starts.__getitem__)
@@ -70,10 +70,11 @@ class Training:
         }
         free = [0.0] * len(self._updates)
         for number, (turn, each) in enumerate(self._passes.items()):
-            group, start, send = f"stage {turn.stage}", starts[turn], self._spans[3 * number + 1]
+            group, start = f"stage {turn.stage}", starts[turn]
+            sent, arrived = self._starts[3 * number + 1], self._ends[3 * number + 1]
             if start > free[turn.stage]:
                 found.append(Span("bubble", COMPUTE, free[turn.stage], start, group, "idle"))
-            free[turn.stage] = end = self._spans[3 * number + 2].end
+            free[turn.stage] = end = self._ends[3 * number + 2]
             if turn in detailed:
                 found += [
                     Span(f"{turn.name}: {name}", track, start + first, start + last, group, kind)
@@ -81,19 +82,18 @@ class Training:
                 ]
             else:
                 found.append(Span(turn.name, COMPUTE, start, end, group, "step"))
-            if send.end > send.start:
+            if arrived > sent:
                 track = f"links: pipeline, {'back' if turn.backward else 'on'}"
-                found.append(Span(turn.name, track, send.start, send.end, group, "communication"))
-        for stage, update in enumerate(self._spans[-len(self._updates) :]):
-            found.append(update._replace(track=COMPUTE, group=f"stage {stage}"))
-            if update.end < self.seconds:
-                found.append(
-                    Span("bubble", COMPUTE, update.end, self.seconds, found[-1].group, "idle")
-                )
+                found.append(Span(turn.name, track, sent, arrived, group, "communication"))
+        for stage, number in enumerate(range(-len(self._updates), 0)):
+            group, end = f"stage {stage}", self._ends[number]
+            found.append(Span("update", COMPUTE, self._starts[number], end, group))
+            if end < self.seconds:
+                found.append(Span("bubble", COMPUTE, end, self.seconds, group, "idle"))
         return found
 
-    def _tasks(self, layout: Layout) -> list[Task]:
-        stages, tasks = len(self._updates), []
+    def _tasks(self, layout: Layout) -> Iterator[Task]:
+        stages = len(self._updates)
         numbers = {turn: 3 * number for number, turn in enumerate(self._passes)}
         nbytes = stages * size_bytes(layout.layers.stream)
         sending = self.fabric.task("permute", nbytes, ["pipeline"]).seconds if stages > 1 else 0
@@ -102,12 +102,11 @@ class Training:
             before = numbers.get(_Turn(turn.stage - onward, turn.microbatch, turn.backward))
             send = sending * (0 <= turn.stage + onward < stages)
             blocked = () if layout.job.overlap else (numbers[turn] + 1,)
-            tasks += [
-                Task("pass", own, each.handover, () if before is None else (before + 1,)),
-                Task("send", f"{own} by {onward}", send, (numbers[turn],)),
-                Task("rest", own, each.seconds - each.handover, blocked),
-            ]
-        return tasks + [Task("update", f"{n}", seconds) for n, seconds in enumerate(self._updates)]
+            yield Task("pass", own, each.handover, () if before is None else (before + 1,))
+            yield Task("send", f"{own} by {onward}", send, (numbers[turn],))
+            yield Task("rest", own, each.seconds - each.handover, blocked)
+        for stage, seconds in enumerate(self._updates):
+            yield Task("update", f"{stage}", seconds)
 
 
 def _turns(stage: int, stages: int, count: int) -> Iterator[_Turn]:
