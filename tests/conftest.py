@@ -29,3 +29,15 @@ def public_data():
 def silicon(public_data):
     """Measurements from real TPUs."""
     return public_data("silicon")
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """Writes text or bytes over one file, and gives its path. Hypothesis needs the wide scope."""
+    path = tmp_path_factory.mktemp("saved") / "table.csv"
+
+    def save(content):
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return path
+
+    return save

@@ -19,17 +19,6 @@ CONFIG = "[general]\nrun_name = x\n\n[architecture_presets]\n"
 CONFIG += "ArrayHeight: 12\nArrayWidth:  14\nDataflow : os\n"
 
 
-@pytest.fixture(scope="module")
-def saved(tmp_path_factory):
-    path = tmp_path_factory.mktemp("scalesim") / "file"
-
-    def save(text):
-        path.write_bytes(text if isinstance(text, bytes) else text.encode())
-        return path
-
-    return save
-
-
 def shapes(topology):
     return [(layer.name, layer.shape) for layer in topology.layers]
 

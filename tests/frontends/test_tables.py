@@ -13,17 +13,6 @@ CLEAN = "name,cpu_cores,share\nrené,12,0.5\nb,3000,1.25\n"
 COLUMNS = {"name": (), "cpu_cores": ("cpus",)}, {"share": (), "absent": ()}
 
 
-@pytest.fixture(scope="module")
-def saved(tmp_path_factory):
-    path = tmp_path_factory.mktemp("tables") / "t.csv"
-
-    def save(content):
-        path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return path
-
-    return save
-
-
 def values(path):
     rows = read_table(path, *COLUMNS).rows
     return [(row.text("name"), row.integer("cpu_cores"), row.number("share")) for row in rows]
@@ -55,7 +44,10 @@ def test_a_table_reads_the_same_however_it_is_saved(saved, content):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (CLEAN.replace("3000", "many"), r"t.csv, line 3, column 'cpu_cores': 'many' is not a num"),
+        (
+            CLEAN.replace("3000", "many"),
+            r"table.csv, line 3, column 'cpu_cores': 'many' is not a num",
+        ),
         ("\n# x\n" + CLEAN.replace("12", "1.5"), "line 4, .* is a fraction"),
         (CLEAN.replace("0.5", "nan"), "line 2, column 'share'"),
         (CLEAN.replace("0.5", "1e999"), "too large"),

@@ -19,17 +19,6 @@ JOBS = (
 )
 
 
-@pytest.fixture(scope="module")
-def saved(tmp_path_factory):
-    path = tmp_path_factory.mktemp("placement") / "table.csv"
-
-    def save(text):
-        path.write_bytes(text if isinstance(text, bytes) else text.encode())
-        return path
-
-    return save
-
-
 @pytest.mark.parametrize(
     "text",
     [
