@@ -22,6 +22,11 @@ def test_a_collective_with_faults_is_the_librarys(cli):
     assert json.loads(cli(f"{line} --json").out) == expected.to_dict()
 
 
+def test_a_sweep_says_in_words_whether_a_step_fits(cli):
+    rows = cli(f"{STEP} --sweep batch=4,40000 --microbatch 10000").out.splitlines()
+    assert [row.split()[-1] for row in rows] == ["fits", "True", "False"]
+
+
 def test_sweeps_plots_and_traces(cli):
     assert (
         cli("pod collective all_gather 1 --topology 4x4 --sweep size=1MiB,2MB --plot a.png").code
@@ -42,7 +47,8 @@ def test_sweeps_plots_and_traces(cli):
         ("pod collective allgathr 1 --topology 4", "all_gather"),
         ("pod collective all_gather lots --topology 4", "64MiB"),
         ("pod collective all_gather nan --topology 4", "nan"),
-        ("pod collective all_gather 8", "topology"),
+        ("pod collective all_gather 8", "the topology is missing"),
+        (f"{STEP} --slow-link 0.5", "a link and a share"),
         (f"{STEP} --slow-link 0,0+x", "a link and a share"),
         (f"{STEP} --trace t.json --sweep tensor=1,2", "one step"),
         ("pod step gone.json --topology 4", "gone.json"),

@@ -62,6 +62,20 @@ def test_recomputing_trades_time_for_memory(even_work):
     assert again.memory["activations"] < kept.memory["activations"] / 2
 
 
+def test_a_microbatch_is_no_larger_than_a_replicas_share(even_work):
+    found = step(batch=8, microbatch=64)
+    assert (found.microbatch, found.memory) == (2, step(batch=8, microbatch=2).memory)
+
+
+def test_numpys_count_of_chips_is_a_compact_slice_too(even_work):
+    assert step(topology=np.int64(4)).topology == "2x2"
+
+
+def test_a_plans_table_tells_small_sizes_apart(even_work):
+    plan = pod.plan(SMALL, topology="2x2", tensor=1, pipeline=1)
+    assert f"{plan.best.hbm_bytes / 2**20:.2f} MiB" in plan.table()
+
+
 def test_experts_exchange_their_tokens(even_work):
     found = pod.step(MIXTRAL, topology="2x2", expert=4)
     assert sum("all_to_all" in span.name for span in found.spans()) == 8 * 4

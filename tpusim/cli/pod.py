@@ -182,7 +182,7 @@ def _slice(
 ) -> dict[str, Any]:
     shares = {}
     for text in slow or []:
-        link, _, share = text.rpartition("=")
+        link, _, share = text.partition("=")
         try:
             shares[link] = float(share)
         except ValueError:

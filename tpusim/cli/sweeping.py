@@ -21,10 +21,10 @@ Sweeps = Annotated[
 ]
 Jobs = Annotated[
     int | None,
-    Option("--jobs", metavar="N", min=1, max=MOST_JOBS, help="Run a sweep in N processes."),
+    Option("--jobs", metavar="N", min=1, max=MOST_JOBS, help="Sweep or search in N processes."),
 ]
 Scheduler = Annotated[
-    str | None, Option("--scheduler", metavar="ADDRESS", help="Run a sweep on this Dask scheduler.")
+    str | None, Option("--scheduler", metavar="ADDRESS", help="Or on this Dask scheduler.")
 ]
 AsJson = Annotated[bool, Option("--json", help="Print JSON alone.")]
 Plot = Annotated[Path | None, Option("--plot", metavar="FILE", help="Save a plot: .png or .svg.")]

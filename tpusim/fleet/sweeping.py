@@ -1,4 +1,4 @@
-"""`sweep`: a fleet's simulation for each combination of settings, here or on many workers.
+"""`sweep`: a simulation for each combination of settings, here or on many workers.
 
 A result needs only `to_dict()`. If it also has `_headline()`, a dict of a few figures by name,
 those are its columns in the table and the plot; otherwise the numbers of `to_dict()` are. Columns
@@ -102,8 +102,8 @@ def sweep(
 ) -> Sweep:
     """Call `function(**fixed, **setting)` for each combination of the values in `space`.
 
-    `function` is `goodput` or `place`. `executor` is a `concurrent.futures.Executor` or a Dask
-    client, as for `tune`; the results do not depend on it.
+    `function` is `goodput`, `place`, `pod.step` or `pod.collective`. `executor` is a
+    `concurrent.futures.Executor` or a Dask client, as for `tune`; the results do not depend on it.
     """
     _check_names(function, space, fixed)
     values = [listed(name, given) for name, given in space.items()]
@@ -159,7 +159,7 @@ def _figures(result: Any) -> dict[str, Any]:
 
 
 def _cell(value: Any) -> str:
-    if isinstance(value, int | float):
+    if isinstance(value, int | float) and not isinstance(value, bool):
         return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
     return "-" if value is None else str(value)
 

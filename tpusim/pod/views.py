@@ -81,7 +81,7 @@ def plan_text(plan: Record, most: int) -> str:
             "yes" if step["recompute"] else "no",
             seconds_text(step["seconds"]),
             f"{step['utilization']:.1%}",
-            f"{step['hbm_bytes'] / 2**30:.1f} GiB",
+            format_bytes(step["hbm_bytes"]),
             *(f"{step['breakdown'][c] / step['seconds']:.0%}" for c in ("communication", "bubble")),
         ]
         for step in steps[:most]
@@ -144,7 +144,7 @@ def _model_text(step: Record) -> str:
 
 
 def _batch_text(step: Record) -> str:
-    return f"{_counted(step['batch'], 'sequence')} of {step['sequence']:,} tokens"
+    return f"{_counted(step['batch'], 'sequence')} of {_counted(step['sequence'], 'token')}"
 
 
 def _link_text(link: Record) -> str:

@@ -164,8 +164,9 @@ def _parse(topology: Any) -> tuple[tuple[int, ...], bool]:
     elif isinstance(topology, Sequence) or np.ndim(topology) == 1:
         lengths = list(topology)
     if not lengths or not all(is_whole(length) and length > 0 for length in lengths):
+        given = "missing" if topology is None else repr(topology)
         raise Error(
-            f"the topology is {topology!r:.60}; give the chips on each axis, at least 1, "
+            f"the topology is {given:.60}; give the chips on each axis, at least 1, "
             "such as 8x16, 4x4x4 or 4x4x8_twisted"
         )
     return tuple(map(int, lengths)), twisted

@@ -50,7 +50,10 @@ def variants(mesh: Layout, microbatch: int | None, recompute: bool | None) -> li
     """
     sequence = mesh.job.sequence
     most = max(MOST_MICROBATCH_TOKENS // sequence, 1)
-    sizes = [microbatch] if microbatch else [n for n in divisors(mesh.sequences) if n <= most]
+    if microbatch:
+        sizes = [min(microbatch, mesh.sequences)]
+    else:
+        sizes = [n for n in divisors(mesh.sequences) if n <= most]
     found: list[Layout] = []
     for again in (False, True) if recompute is None else (recompute,):
         layouts = [replace(mesh, microbatch=size, recompute=again) for size in sizes]

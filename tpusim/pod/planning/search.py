@@ -56,9 +56,8 @@ def step(
     """
     job = _job(config, chip, topology, batch, sequence, overlap, dead_links, slow_links)
     sizes = {"tensor": tensor, "pipeline": pipeline, "expert": expert}
-    sizes |= {axis: n for axis, n in (("data", data), ("fsdp", fsdp)) if n is not None} or {
-        "data": 1
-    }
+    replicas = {axis: n for axis, n in (("data", data), ("fsdp", fsdp)) if n is not None}
+    sizes |= replicas or {"data": 1}
     (mesh,) = meshes(job, {axis: [_count(axis, size)] for axis, size in sizes.items()})
     layouts = variants(mesh, *_passes(microbatch, recompute))
     return min(map(Step, layouts), key=lambda each: each.seconds)
@@ -134,8 +133,8 @@ def _job(
     model, machine = read_model(config), chips.chip(chip)
     if isinstance(topology, str) and re.fullmatch(r"\s*\d{1,9}\s*", topology):
         topology = int(topology)
-    if isinstance(topology, int) and topology > 0:
-        topology = compact_shape(machine, topology)
+    if isinstance(topology, int | np.integer) and is_whole(topology) and topology > 0:
+        topology = compact_shape(machine, int(topology))
     slice_ = with_faults(make_slice(machine, topology), *faults)
     batch = slice_.chips if batch is None else _count("batch", batch)
     sequence = min(model.positions, DEFAULT_SEQUENCE) if sequence is None else sequence
