@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 import tpusim
@@ -34,3 +35,49 @@ def test_one_op_that_is_slightly_off_is_named(monkeypatch, name):
 def test_formats_are_compared_against_the_graph():
     rows = tpusim.compare_dtypes(lambda x, w: x @ w, X, W, dtypes=["bf16", "int8"]).rows
     assert rows["bf16"].snr_db > rows["int8 scaled"].snr_db > 30
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "e4m3"])
+def test_a_narrow_float_that_becomes_an_integer_is_truncated_in_the_reference_too(dtype):
+    x = tpusim.cast(np.array([1.5, -2.75, 300]), dtype)
+    check = tpusim.validate(lambda x: x.astype(np.int8), x)
+    assert check.ok
+    assert check.result.output[:2].tolist() == [1, -2]
+
+
+def test_the_bits_of_an_integer_can_be_read_as_a_float():
+    bits = X.view(np.int32)
+    check = tpusim.validate(lambda bits: bits.view(np.float32), bits)
+    assert (check.ok, check.max_abs_error) == (True, 0)
+
+
+def test_a_loop_that_only_rounding_ends_is_validated():
+    def thirds(step):
+        return nn.while_loop(lambda total: total != 1, lambda total: total + step, step * 0)
+
+    check = tpusim.validate(thirds, np.float32(1 / 3))
+    assert (check.ok, check.result.output) == (True, 1)
+
+
+@pytest.mark.filterwarnings("error")
+def test_infinities_raise_no_warning():
+    assert tpusim.validate(lambda x: x + 1, np.array([np.inf, 1], np.float32)).rounding_error == 0
+
+
+def test_a_references_results_are_matched_by_key_at_any_depth():
+    def program(x):
+        return [x, {"a": x * 2, "b": x + 1}]
+
+    assert tpusim.validate(program, X, reference=lambda x: [x, {"b": x + 1, "a": x * 2}]).ok
+    assert not tpusim.validate(program, X, reference=lambda x: [x, {"b": x * 2, "a": x + 1}]).ok
+    with pytest.raises(tpusim.Error, match=r"its keys are \['a', 'c'\]"):
+        tpusim.validate(program, X, reference=lambda x: [x, {"a": x * 2, "c": x + 1}])
+
+
+def test_a_reference_is_given_the_dicts_that_jax_sorts():
+    pytest.importorskip("jax")
+
+    def gap(pair):
+        return {"z": pair["b"] - pair["a"], "c": pair["a"] * 2}
+
+    assert tpusim.validate(tpusim.from_jax(gap), {"b": X, "a": X * 3}, reference=gap).ok

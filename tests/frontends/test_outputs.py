@@ -74,3 +74,13 @@ def test_bad_destinations(tmp_path, name, message):
 def test_asking_leaves_nothing_behind(tmp_path):
     require_writable(tmp_path / "y.npy")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["y.npz", "y.safetensors"])
+def test_dicts_and_nested_outputs_are_saved_by_name(tmp_path, name):
+    x = np.arange(3, dtype=np.float32)
+    save_outputs(tmp_path / name, {"file": x, "grads": (x + 1, {"w": x + 2}), "state": None})
+    for key, expected in {"file": x, "grads.0": x + 1, "grads.1.w": x + 2}.items():
+        assert_reads_back(f"{tmp_path / name}:{key}", expected)
+    with pytest.raises(Error, match=r"two outputs would be named 'a\.0'"):
+        save_outputs(tmp_path / name, {"a": [x], "a.0": x})

@@ -145,3 +145,11 @@ def test_it_survives_as_text(tmp_path):
 def test_misuse(fn, message):
     with pytest.raises(tpusim.Error, match=message):
         tpusim.run(fn, *BAGS, chip="v5p")
+
+
+def test_a_lookup_of_no_ids_still_has_its_offsets_and_combiner_checked():
+    table = np.ones((4, 8), np.float32)
+    with pytest.raises(tpusim.Error, match="offsets"):
+        tpusim.run(lambda table: sparsecore.lookup(table, [], [0, 4]), table)
+    with pytest.raises(tpusim.Error, match="combiner"):
+        tpusim.run(lambda table: sparsecore.lookup(table, [], [0, 0], combiner="max"), table)

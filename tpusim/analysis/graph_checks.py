@@ -20,10 +20,16 @@ from tpusim.numerics.casts import cast
 from tpusim.numerics.formats import F32
 
 _PRODUCTS = ("dot_general", "convolution")
+_SPARE_TURNS = 64  # for a loop that converges later in float64
 
 
-def exact_results(region: Region, args: Sequence[Any], mxu: Mxu | None = None) -> list[Plain]:
-    """With no rounding at all; or with none but that of the operands which `mxu` takes."""
+def exact_results(
+    region: Region, args: Sequence[Any], most_turns: int, mxu: Mxu | None = None
+) -> list[Plain]:
+    """With no rounding at all; or with none but that of the operands which `mxu` takes.
+
+    A loop that only rounding ends would go on for ever, so each is cut off at `most_turns`.
+    """
 
     def meaning(op: Op, operands: Sequence[Plain]) -> Plain:
         if mxu and op.name in _PRODUCTS:
@@ -31,7 +37,7 @@ def exact_results(region: Region, args: Sequence[Any], mxu: Mxu | None = None) -
             operands = [_held(mxu, array, value) for array, value in pairs]
         return evaluate_in_float64(op, operands)
 
-    return evaluate_with(meaning, region, args, expects=False)
+    return evaluate_with(meaning, region, args, expects=False, most_turns=most_turns)
 
 
 def judge_op(op: Op, operands: list[Any], results: list[Any], **machine: Any) -> Verdict:
@@ -60,7 +66,9 @@ def judge_graph(
 ) -> Verdict:
     """The errors of `outputs` from end to end, with the verdict of the worst of the `steps`."""
     mxu = Mxu(machine["pass_rows"], PRECISIONS[machine["precision"]])
-    expected, ideal = exact_results(region, args, mxu), exact_results(region, originals)
+    most_turns = len(steps) + _SPARE_TURNS  # each of the machine's turns took a step or more
+    expected = exact_results(region, args, most_turns, mxu)
+    ideal = exact_results(region, originals, most_turns)
     whole = judge(outputs, lambda: expected, [], **machine)
     worst = max(steps, key=lambda verdict: verdict.bound_used)
     return replace(

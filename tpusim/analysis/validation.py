@@ -145,7 +145,8 @@ def _last_place(value: Array, fmt: Format) -> Array:
 
 
 def largest_gap(first: Array, second: Array) -> float:
-    gap = np.abs(np.subtract(first, second, dtype=np.float64))
+    with np.errstate(invalid="ignore"):  # two like infinities
+        gap = np.abs(np.subtract(first, second, dtype=np.float64))
     if not math.isnan(largest := float(gap.max(initial=0))):
         return largest
     if (np.isnan(first) != np.isnan(second)).any():

@@ -26,11 +26,17 @@ def admit_arguments(args: Sequence[Any]) -> list[Any]:
     return admitted
 
 
-def flat_program(fn: Program, args: Sequence[Any]) -> tuple[Program, tuple[Any, ...]]:
-    """The same program on plain arguments, one for each array in `args`, and those."""
+def flat_program(
+    fn: Program, args: Sequence[Any], order_of: Program | None = None
+) -> tuple[Program, tuple[Any, ...]]:
+    """The same program on plain arguments, one for each array in `args`, and those.
+
+    They come in the order in which `order_of` would take them, if that is given.
+    """
     if not callable(fn) or all(isinstance(arg, Shape | np.ndarray) for arg in args):
         return fn, tuple(args)
-    leaves, rebuild = flatten(fn, [np.asarray(x) if _is_numbers(x) else x for x in args])
+    trees = [np.asarray(x) if _is_numbers(x) else x for x in args]
+    leaves, rebuild = flatten(order_of or fn, trees)
     if len(leaves) == len(args) and not any(isinstance(x, Mapping | list | tuple) for x in args):
         return fn, tuple(leaves)
     if isinstance(fn, partial):

@@ -14,7 +14,7 @@ from tpusim.analysis.graph_checks import exact_results, judge_graph, judge_op
 from tpusim.analysis.validation import Verdict, judge
 from tpusim.api.arguments import admit_arguments, flat_program, flatten
 from tpusim.api.compiling import Compiled, compile_for
-from tpusim.api.execution import Execution
+from tpusim.api.execution import MOST_LAUNCHES, Execution
 from tpusim.api.options import Options, check_options
 from tpusim.api.result import Result
 from tpusim.api.running import execute
@@ -24,6 +24,8 @@ from tpusim.errors import Error
 from tpusim.ir.graph import Op, Region
 from tpusim.ir.types import Shape
 from tpusim.report import numerics
+
+_TREES = (Mapping, tuple, list)
 
 
 @dataclass(frozen=True, repr=False)
@@ -81,7 +83,7 @@ def validate(
     if not isinstance(originals, Sequence | None):
         raise Error("originals must be a list, with one array for each input")
     originals = None if originals is None else flat_program(fn, originals)[1]
-    reference = reference and flat_program(reference, args)[0]
+    reference = reference and flat_program(reference, args, order_of=fn)[0]
     fn, args = flat_program(fn, args)
     options, admitted = check_options(**run_options), admit_arguments(args)
     require_values(admitted)
@@ -105,7 +107,7 @@ def validate(
         inputs, length = _dots(compiled._region)
         verdict = judge(
             outputs,
-            _with_flat_results(reference),
+            _with_flat_results(reference, result.output),
             admitted,
             originals=originals,
             dot_inputs=inputs,
@@ -140,12 +142,24 @@ def _judged_ops(
     return steps
 
 
-def _with_flat_results(reference: Callable[..., Any]) -> Callable[..., Any]:
+def _with_flat_results(reference: Callable[..., Any], output: Any) -> Callable[..., Any]:
+    """The reference, with its results in the order of the leaves of the program's `output`."""
+
     def flat(*arrays: Any) -> Any:
-        returned = reference(*arrays)
-        return flatten(flat, returned)[0] if isinstance(returned, Mapping | tuple) else returned
+        returned = _keyed_like(output, reference(*arrays))
+        return flatten(flat, returned)[0] if isinstance(returned, _TREES) else returned
 
     return flat
+
+
+def _keyed_like(model: Any, tree: Any) -> Any:
+    """`tree`, with the keys of its dicts in the order that they have in `model`."""
+    if isinstance(model, Mapping) and isinstance(tree, Mapping):
+        if model.keys() != tree.keys():
+            raise ValueError(f"its keys are {list(tree)}, and the program's are {list(model)}")
+        return {key: _keyed_like(branch, tree[key]) for key, branch in model.items()}
+    are_rows = isinstance(model, tuple | list) and isinstance(tree, tuple | list)
+    return list(map(_keyed_like, model, tree)) if are_rows and len(model) == len(tree) else tree
 
 
 def require_values(args: Sequence[Any]) -> None:
@@ -173,7 +187,7 @@ def own_reference(fn: Callable[..., Any], args: list[Any], options: Options) -> 
             "the program has no NumPy reference to check against; pass reference=, or decorate "
             "it with tl.with_reference"
         )
-    return lambda *arrays: exact_results(region, list(map(np.asarray, arrays)))
+    return lambda *arrays: exact_results(region, list(map(np.asarray, arrays)), MOST_LAUNCHES)
 
 
 def _is_all_graph(region: Region) -> bool:

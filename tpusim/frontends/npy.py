@@ -67,8 +67,11 @@ def write_npy(stream: IO[bytes], arrays: Mapping[str, NDArray[Any]]) -> None:
 
 
 def write_npz(stream: IO[bytes], arrays: Mapping[str, NDArray[Any]]) -> None:
-    members: dict[str, Any] = {key: _self_describing(array) for key, array in arrays.items()}
-    np.savez(stream, **members)
+    """Not `np.savez`, which would take an array named `file` for its own parameter."""
+    with zipfile.ZipFile(stream, "w") as archive:
+        for key, array in arrays.items():
+            with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
+                np.save(member, _self_describing(array), allow_pickle=False)
 
 
 def _self_describing(array: NDArray[Any]) -> NDArray[Any]:

@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -23,14 +23,29 @@ def require_writable(path: Path, suffixes: Collection[str] = _WRITERS) -> None:
         draft.touch(exist_ok=False)
 
 
-def save_outputs(path: Path, output: NDArray[Any] | Sequence[NDArray[Any]]) -> None:
-    """Save one array under the key `output`, or several as `output0`, `output1`, ..."""
-    if isinstance(output, Sequence):
-        arrays = {f"output{index}": np.asarray(array) for index, array in enumerate(output)}
-    else:
-        arrays = {"output": np.asarray(output)}
+def save_outputs(path: Path, output: Any) -> None:
+    """Save one array as `output`, a tuple's as `output0`, `output1`, ..., and a dict's by its keys.
+
+    The names of nested ones are joined with dots, as in `grads.0`.
+    """
+    arrays: dict[str, NDArray[Any]] = {}
     with whole_file(path, _WRITERS) as stream:
+        for name, array in _named(output):
+            if name in arrays:
+                raise Error(f"two outputs would be named {name!r}; rename one")
+            arrays[name] = array
         _WRITERS[path.suffix.lower()](stream, arrays)
+
+
+def _named(tree: Any, *path: str) -> Iterator[tuple[str, NDArray[Any]]]:
+    if isinstance(tree, Mapping):
+        for key, branch in tree.items():
+            yield from _named(branch, *path, str(key))
+    elif isinstance(tree, Sequence):
+        for index, branch in enumerate(tree):
+            yield from _named(branch, *path, str(index) if path else f"output{index}")
+    elif tree is not None:
+        yield ".".join(path) or "output", np.asarray(tree)
 
 
 @contextmanager

@@ -4,6 +4,7 @@ Every result is rounded to its format as the machine rounds it. Transcendentals 
 are in NumPy's order, and a dot takes f32 operands whole, so those may differ in their last bits.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -31,9 +32,16 @@ def evaluate(region: Region, arrays: Sequence[Any]) -> list[Plain]:
 
 
 def evaluate_with(
-    meaning: Meaning, region: Region, arrays: Sequence[Plain], *, expects: bool = True
+    meaning: Meaning,
+    region: Region,
+    arrays: Sequence[Plain],
+    *,
+    expects: bool = True,
+    most_turns: float = math.inf,
 ) -> list[Plain]:
-    return [np.array(x, order="C") for x in _Walk(meaning, expects).run(region, arrays)]
+    """A loop is left after `most_turns`, with what it then carries."""
+    walk = _Walk(meaning, expects, most_turns)
+    return [np.array(x, order="C") for x in walk.run(region, arrays)]
 
 
 def evaluate_op(op: Op, operands: Sequence[Plain]) -> Plain:
@@ -82,6 +90,7 @@ def check_expectation(op: Op, actual: Plain, expected: Plain) -> None:
 class _Walk:
     meaning: Meaning
     expects: bool
+    most_turns: float
     known: dict[Value, Plain] = field(default_factory=dict)
 
     def run(self, region: Region, arguments: Sequence[Plain]) -> list[Plain]:
@@ -104,8 +113,9 @@ class _Walk:
             case "cond":
                 return self.run(op.regions[0 if operands[0] else 1], [])
             case "loop":
-                while operands[0]:
-                    operands = self.run(op.regions[0], operands[1:])
+                turns = 0
+                while operands[0] and turns < self.most_turns:
+                    operands, turns = self.run(op.regions[0], operands[1:]), turns + 1
                 return operands[1:]
             case "expect":
                 if self.expects:

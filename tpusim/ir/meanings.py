@@ -118,13 +118,13 @@ def _slice(x: Plain, starts: Axes, steps: Axes, shape: Axes) -> Plain:
 
 
 def _convert(x: Plain, format: Format) -> Plain:
-    if format.is_float or format is BOOL or x.dtype.kind != "f":
+    if format.is_float or format is BOOL or x.dtype.kind in "iub":
         return x
     return np.clip(np.nan_to_num(x.astype(np.float64)), -(2**31), 2**31 - 1).astype(np.int32)
 
 
 def _bitcast(x: Plain, format: Format) -> Plain:
-    return (x.astype(np.float32) if x.dtype.kind == "f" else x).view(format.dtype)
+    return x.astype(np.int32 if x.dtype.kind in "iu" else np.float32).view(format.dtype)
 
 
 def _gather(x: Plain, *indices: Plain) -> Plain:

@@ -31,15 +31,19 @@ def layout_of(keywords: dict[str, Any]) -> Options | None:
 def trace_lookup(operands: Sequence[Any], combiner: str, layout: Options | None) -> Any:
     """`operands` are the table, the ids, the offsets and perhaps the weights."""
     table, ids, offsets, *weights = operands
+    combiner = checks.checked_word(combiner, "combiner", COMBINERS)
     if not isinstance(ids, Array) and not np.size(ids):
-        return np.zeros((len(offsets) - 1, table.shape[1]), np.float32, like=as_array(table))
+        table = as_array(table)
+        checks.checked_table(table.type)
+        if not isinstance(offsets, Array):
+            checks.checked_bags(ids, offsets, table.shape[0])
+        return np.zeros((len(offsets) - 1, table.shape[1]), np.float32, like=table)
     arrays = [*map(as_array, (table, ids, offsets)), *(as_array(x).astype("f32") for x in weights)]
     checks.checked_table(arrays[0].type)
     text = _ON_TENSORCORES
     if layout:
         usual = asdict(Options())
         text = " ".join(f"{key}={x}" for key, x in asdict(layout).items() if x != usual[key])
-    combiner = checks.checked_word(combiner, "combiner", COMBINERS)
     return Array(emit("lookup", *(x.value for x in arrays), combiner=combiner, options=text))
 
 
