@@ -60,8 +60,15 @@ def test_a_loop_that_only_rounding_ends_is_validated():
 
 
 @pytest.mark.filterwarnings("error")
-def test_infinities_raise_no_warning():
-    assert tpusim.validate(lambda x: x + 1, np.array([np.inf, 1], np.float32)).rounding_error == 0
+@pytest.mark.parametrize("values", [[np.inf, 1], [np.nan]])
+def test_infinities_and_nans_raise_no_warning(values):
+    assert tpusim.validate(lambda x: x + 1, np.array(values, np.float32)).rounding_error == 0
+
+
+@pytest.mark.parametrize("dtype", ["f32", "bf16", "int32"])
+def test_any_number_but_zero_is_true_in_the_reference(dtype):
+    check = tpusim.validate(lambda x: x.astype(bool), tpusim.cast(np.array([-3, 0, 256]), dtype))
+    assert (check.ok, check.result.output.tolist()) == (True, [True, False, True])
 
 
 def test_a_references_results_are_matched_by_key_at_any_depth():

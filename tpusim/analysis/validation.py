@@ -151,4 +151,4 @@ def largest_gap(first: Array, second: Array) -> float:
         return largest
     if (np.isnan(first) != np.isnan(second)).any():
         return math.inf
-    return float(np.nanmax(gap, initial=0))
+    return float(np.fmax.reduce(gap, axis=None, initial=0))

@@ -118,7 +118,9 @@ def _slice(x: Plain, starts: Axes, steps: Axes, shape: Axes) -> Plain:
 
 
 def _convert(x: Plain, format: Format) -> Plain:
-    if format.is_float or format is BOOL or x.dtype.kind in "iub":
+    if format is BOOL:
+        return np.not_equal(x, 0)
+    if format.is_float or x.dtype.kind in "iub":
         return x
     return np.clip(np.nan_to_num(x.astype(np.float64)), -(2**31), 2**31 - 1).astype(np.int32)
 
