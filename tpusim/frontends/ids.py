@@ -16,7 +16,8 @@ from tpusim.frontends import npy
 from tpusim.frontends.inputs import naming_file
 from tpusim.frontends.numerals import is_number
 from tpusim.frontends.stored import Stored
-from tpusim.frontends.tables import Row, plain_name, read_rows, read_text
+from tpusim.frontends.tables import Row, plain_name, read_rows
+from tpusim.frontends.text_files import read_text
 from tpusim.sparsecore.checks import MOST_IDS, MOST_ROWS
 
 MOST_TEXT_BYTES, MOST_LINES = 32 << 20, 1 << 21

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tpusim.errors import Error, format_bytes
-from tpusim.frontends.tables import read_text
+from tpusim.frontends.text_files import read_text
 from tpusim.host import require_memory
 
 if TYPE_CHECKING:  # the graph imports Numba, and the command line starts without it

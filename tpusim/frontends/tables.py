@@ -4,9 +4,7 @@
 on request, with errors that name the file, the line and the column.
 """
 
-import codecs
 import csv
-import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,8 +12,9 @@ from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
-from tpusim.errors import Error, format_bytes
+from tpusim.errors import Error
 from tpusim.frontends.numerals import decimal_mark, is_number, parse_number
+from tpusim.frontends.text_files import read_text
 
 MOST_BYTES = 64 << 20
 # Short lines and cells take far more memory than their text, so they have limits of their own.
@@ -131,31 +130,6 @@ class Table:
     rows: list[Row]
     columns: dict[str, str]  # each name that was found, and how the file spells it
     unused: list[str]  # the header's other cells
-
-
-def read_text(path: str | Path, most_bytes: int = MOST_BYTES) -> str:
-    """A file's text, from UTF-8, UTF-16 or UTF-32 with a byte order mark, or Windows-1252."""
-    try:
-        with open(os.path.expanduser(path), "rb") as stream:
-            data = stream.read(most_bytes + 1)
-    except (OSError, ValueError) as error:
-        raise Error(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
-    if len(data) > most_bytes:
-        raise Error(f"{path} is larger than the limit of {format_bytes(most_bytes)}; shorten it")
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encodings = ["utf-32"]
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encodings = ["utf-16"]
-    else:
-        encodings = ["utf-8-sig", "cp1252"]
-    for encoding in encodings:
-        try:
-            text = data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            return text
-    raise Error(f"{path} is not text in a known encoding; unpack it, or save it as UTF-8 text")
 
 
 def read_rows(path: str | Path, *, most_bytes: int = MOST_BYTES) -> list[Row]:

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from tpusim.errors import format_bytes
-from tpusim.report.summary import Record, labelled, scaled, text_bar
+from tpusim.report.lines import labelled
+from tpusim.report.summary import Record, scaled, text_bar
 from tpusim.report.topology import paragraph, printable, shortened
 
 HOT = 1.25  # a core with this much of the mean load is a hot spot

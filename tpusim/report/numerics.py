@@ -1,17 +1,16 @@
 """Validations and comparisons of formats, as text and as HTML, from their `to_dict()`."""
 
-import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from typing import Any
 
+from tpusim.report.lines import LABEL_WIDTH, labelled, listed
+
 Record = Mapping[str, Any]
 
-_WIDTH, _LABEL_WIDTH = 80, 13
 _MOST_BINS = 5  # in text, where they take one line
 _KINDS = {"overflows": "Overflows", "underflows": "Underflows", "nans": "NaNs"}
 _COLUMNS = ("Format", "Max error", "RMS rel.", "SNR dB", "Overflow", "Underflow", "NaN", "Cycles")
-_TOGETHER = "\N{NO-BREAK SPACE}"
 
 
 def _study_rows(check: Record) -> list[tuple[str, str]]:
@@ -19,18 +18,19 @@ def _study_rows(check: Record) -> list[tuple[str, str]]:
     levels = check["ulps"]["percentiles"]
     names = {"50": "median", "100": "max"}
     spread = (f"{names.get(p, f'p{p}')} {_figure(x)}" for p, x in levels.items())
-    rows = [("Error, ULPs", _listed(spread)), ("Histogram", _bins(check["ulps"]["histogram"]))]
+    rows = [("Error, ULPs", listed(spread)), ("Histogram", _bins(check["ulps"]["histogram"]))]
     if not any(check[kind]["count"] for kind in _KINDS):
         return [*rows, ("Range", "no overflows, underflows or NaNs")]
     return rows + [(label, _tally(check[kind])) for kind, label in _KINDS.items()]
 
 
 def study_lines(check: Record) -> list[str]:
-    return [_wrapped(*row) for row in _study_rows(check)]
+    return [line for row in _study_rows(check) for line in labelled(*row)]
 
 
 def validation_text(check: Record) -> str:
-    return "\n".join([*(_wrapped(*row) for row in _verdict_rows(check)), *study_lines(check)])
+    verdict = [line for row in _verdict_rows(check) for line in labelled(*row)]
+    return "\n".join(verdict + study_lines(check))
 
 
 def validation_html(check: Record) -> str:
@@ -54,9 +54,7 @@ def comparison_text(comparison: Record) -> str:
     lines = [_caption(comparison)]
     for name, *rest in rows:
         figures = "  ".join(map(str.rjust, rest, widths[1:]))
-        lines.append(
-            _wrapped(name, *rest) if len(rest) == 1 else name.ljust(_LABEL_WIDTH) + figures
-        )
+        lines += labelled(name, *rest) if len(rest) == 1 else [name.ljust(LABEL_WIDTH) + figures]
     return "\n".join(lines)
 
 
@@ -94,9 +92,7 @@ def _bins(histogram: Sequence[Record]) -> str:
     }
     shares[next(iter(shares))] += sum(counts[:start])
     shares["more"] = sum(counts[start + _MOST_BINS :])
-    return _listed(
-        f"{name} {_figure(100 * n / sum(counts), 2)}%" for name, n in shares.items() if n
-    )
+    return listed(f"{name} {_figure(100 * n / sum(counts), 2)}%" for name, n in shares.items() if n)
 
 
 def _tally(tally: Record) -> str:
@@ -128,16 +124,6 @@ def _table(rows: Iterable[str]) -> str:
 
 def _cell(text: str, tag: str = "td", columns: int = 1) -> str:
     return f'<{tag} colspan="{columns}" style="text-align:left">{escape(text)}</{tag}>'
-
-
-def _wrapped(label: str, text: str) -> str:
-    first, indent = label.ljust(_LABEL_WIDTH), " " * _LABEL_WIDTH
-    lines = textwrap.fill(text, _WIDTH, initial_indent=first, subsequent_indent=indent)
-    return lines.replace(_TOGETHER, " ")
-
-
-def _listed(items: Iterable[str]) -> str:
-    return ", ".join(item.replace(" ", _TOGETHER) for item in items)
 
 
 def _figure(value: float | None, digits: int = 3) -> str:

@@ -10,16 +10,14 @@ from typing import Any
 
 from tpusim.errors import format_bytes
 from tpusim.report.graph import ops_table
+from tpusim.report.lines import LABEL_WIDTH, TOGETHER, WIDTH, labelled, listed
 from tpusim.report.numerics import study_lines
 
 Record = Mapping[str, Any]
 
-_WIDTH = 80
-_LABEL_WIDTH = 13
 _BAR_WIDTH = 16
 _EIGHTHS = " ▏▎▍▌▋▊▉"
 _RATE_UNITS = tuple(f"{prefix}FLOP/s" for prefix in ("", "k", "M", "G", "T", "P"))
-_KEEP_TOGETHER = "\N{NO-BREAK SPACE}"
 
 MEANINGS = {
     "mxu": "rows streaming",
@@ -95,11 +93,11 @@ def _heading(run: Record) -> list[str]:
         f"{names or 'A program'} on {run['chip']}: {cores} at {run['clock_hz'] / 1e9:g} GHz, "
         f"{run['engine']} engine, {run['precision']} precision"
     )
-    return [*textwrap.wrap(text, _WIDTH), *textwrap.wrap(run["accuracy"], _WIDTH)]
+    return [*textwrap.wrap(text, WIDTH), *textwrap.wrap(run["accuracy"], WIDTH)]
 
 
 def _totals(run: Record) -> list[str]:
-    outputs = _listed(f"{out['dtype']} {_sizes(out['shape'])}" for out in run["outputs"])
+    outputs = listed(f"{out['dtype']} {_sizes(out['shape'])}" for out in run["outputs"])
     rate = scaled(run["flops"] / run["seconds"] if run["seconds"] else 0, _RATE_UNITS)
     uses_cmem = run["traffic"].get("cmem_read") or run["traffic"].get("cmem_write")
     busy = f"busy {run['hbm_utilization']:.0%} of the time"
@@ -129,10 +127,10 @@ def _traffic(run: Record, memory: str) -> str:
 
 
 def _kernel(kernel: Record, run: Record) -> list[str]:
-    blocks = _listed(
+    blocks = listed(
         f"{name.removesuffix('_ref')} {_sizes(shape)}" for name, shape in kernel["blocks"].items()
     )
-    grid = f"grid{_KEEP_TOGETHER}{_sizes(kernel['grid']) if kernel['grid'] else 'of one step'}"
+    grid = f"grid{TOGETHER}{_sizes(kernel['grid']) if kernel['grid'] else 'of one step'}"
     used, limit = format_bytes(kernel["vmem_bytes"]), format_bytes(kernel["vmem_limit_bytes"])
     lines = [
         *labelled("Tiles", f"{blocks}; {grid}"),
@@ -151,9 +149,9 @@ def _breakdown(run: Record, ascii_only: bool) -> list[str]:
             continue
         share = cycles / max(run["cycles"], 1)
         figures = f"{text_bar(share, ascii_only)} {share:6.1%}  {cycles:>{digits},}"
-        line = f"  {cause:<{_LABEL_WIDTH - 2}}  {figures}"
+        line = f"  {cause:<{LABEL_WIDTH - 2}}  {figures}"
         explained = f"{line}  {MEANINGS.get(cause, '')}".rstrip()
-        lines.append(explained if len(explained) <= _WIDTH else line)
+        lines.append(explained if len(explained) <= WIDTH else line)
     return lines
 
 
@@ -176,17 +174,6 @@ def _check(check: Record, cast: bool) -> list[str]:
     rounding = f"{cause} for the MXU {'changes nothing' if moved == 0 else effect}"
     label = "Cast" if cast else "Rounding"
     return [*labelled("Check", text), *labelled(label, rounding), *study_lines(check)]
-
-
-def labelled(label: str, text: str) -> list[str]:
-    indent = " " * _LABEL_WIDTH
-    first = label.ljust(_LABEL_WIDTH)
-    lines = textwrap.wrap(text, _WIDTH, initial_indent=first, subsequent_indent=indent)
-    return [line.replace(_KEEP_TOGETHER, " ") for line in lines]
-
-
-def _listed(items: Iterable[str]) -> str:
-    return ", ".join(item.replace(" ", _KEEP_TOGETHER) for item in items)
 
 
 def _sizes(shape: Iterable[int]) -> str:

@@ -1,7 +1,9 @@
 """The value pass: runs the table over the grid, with threads on its independent parts."""
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from queue import SimpleQueue
 from threading import Event
 from typing import Any
@@ -26,20 +28,37 @@ _SPANS_A_THREAD = 4  # evens out threads that run at different speeds
 # Threads are limited so that their arenas take no more than this for each element of the arrays.
 _BUDGET_BYTES_AN_ELEMENT, _LEAST_BUDGET_BYTES = 7, 1 << 25
 
+_MOST_KEPT_BYTES = 1 << 25
+_spare_rooms: deque[NDArray[np.uint8]] = deque(maxlen=4)
 _tables: WeakKeyDictionary[Any, Table] = WeakKeyDictionary()
 
 
 class Arena:
     """Room for the buffers and blocks of some workers, who share the first one's CMEM."""
 
-    def __init__(self, program: Program, workers: int = 1) -> None:
+    def __init__(self, program: Program, workers: int = 1, room: Any = None) -> None:
         self.table = table_of(program)
+        self.is_seen = True  # by a print or the debugger, which show the words under poison
         size = workers * self.table.arena_words
         host.require_memory(5 * size, f"computing the blocks of {program.kernel.name}")
-        spare = np.empty(size + 16, np.int32)
-        self.words = spare[-spare.ctypes.data % 64 // 4 :][:size]
-        self.poison = np.empty(size, np.uint8)
+        fits = room is not None and len(room) >= 5 * size + 64
+        self.room = room if fits else np.empty(5 * size + 64, np.uint8)
+        aligned = self.room[-self.room.ctypes.data % 64 :]
+        self.words, self.poison = aligned[: 4 * size].view(np.int32), aligned[4 * size : 5 * size]
         self.workspace = np.empty(self.table.workspace_words, np.int32)
+
+
+@contextmanager
+def _borrowed(program: Program) -> Iterator[Arena]:
+    """Fresh pages are slow to touch, so a few modest arenas pass from one kernel to the next."""
+    room = None
+    with suppress(IndexError):
+        room = _spare_rooms.pop()
+    arena = Arena(program, room=room)
+    arena.is_seen = False
+    yield arena
+    if len(arena.room) <= _MOST_KEPT_BYTES:
+        _spare_rooms.append(arena.room)
 
 
 class Worker:
@@ -55,7 +74,9 @@ class Worker:
         self.starts = table.buffer_starts + np.where([*shared, False], 0, offset)
         for buffer in table.places:
             words, poison = self.memory(buffer)
-            words[:], poison[:] = POISON_WORD, UNWRITTEN
+            poison[:] = UNWRITTEN
+            if arena.is_seen:
+                words[:] = POISON_WORD
         self.blocks = table.blocks.copy()
         self.blocks["start"] += offset
         self.blocks["own"] += offset
@@ -121,9 +142,9 @@ def run_values(program: Program, spans: list[Span], arrays: Sequence[Any]) -> No
         parts = [part for span in spans for part in subdivide(program.kernel, span, each)]
         if len(parts) > 1 and _in_threads(program, parts, arrays, min(threads, len(parts))):
             return
-    arena = Arena(program)
-    for core in range(len(spans)):
-        Worker(program, spans, core, arrays, arena).run()
+    with _borrowed(program) as arena:
+        for core in range(len(spans)):
+            Worker(program, spans, core, arrays, arena).run()
 
 
 def _in_threads(program: Program, spans: list[Span], arrays: Sequence[Any], threads: int) -> bool:
@@ -138,12 +159,13 @@ def _in_threads(program: Program, spans: list[Span], arrays: Sequence[Any], thre
         waiting.put(number)
 
     def work() -> int:
-        arena, written = Arena(program), 0
+        written = 0
         try:
-            while (number := waiting.get()) is not None and not stop.is_set():
-                worker = Worker(program, spans, number, arrays, arena)
-                worker.run(stop=stop)
-                written += int(worker.cursor["written_blocks"][0])
+            with _borrowed(program) as arena:
+                while (number := waiting.get()) is not None and not stop.is_set():
+                    worker = Worker(program, spans, number, arrays, arena)
+                    worker.run(stop=stop)
+                    written += int(worker.cursor["written_blocks"][0])
         except Error:
             stop.set()
         return written

@@ -17,7 +17,8 @@ from tpusim.fleet.faults.dates import date_seconds, is_day_first
 from tpusim.fleet.faults.events import Spells
 from tpusim.fleet.faults.scenario import DAY_SECONDS, MOST_DAYS
 from tpusim.frontends.numerals import is_number
-from tpusim.frontends.tables import Row, read_table, read_text
+from tpusim.frontends.tables import Row, read_table
+from tpusim.frontends.text_files import read_text
 
 MOST_ROWS = 500_000
 MOST_TABLE_BYTES = 32 << 20

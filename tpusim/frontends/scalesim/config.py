@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tpusim.errors import Error, suggest
-from tpusim.frontends.tables import read_text
+from tpusim.frontends.text_files import read_text
 
 MOST_BYTES = 1 << 20
 MOST_SIDE = 4096

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tpusim.errors import Error, suggest
-from tpusim.frontends.tables import read_text
+from tpusim.frontends.text_files import read_text
 
 Config = str | os.PathLike[str] | Mapping[str, Any]
 
