@@ -17,7 +17,7 @@ from tpusim.fleet.faults.dates import date_seconds, is_day_first
 from tpusim.fleet.faults.events import Spells
 from tpusim.fleet.faults.scenario import DAY_SECONDS, MOST_DAYS
 from tpusim.frontends.numerals import is_number
-from tpusim.frontends.tables import Row, read_table
+from tpusim.frontends.tables import MOST_BYTES, Row, read_table
 from tpusim.frontends.text_files import read_text
 
 MOST_ROWS = 500_000
@@ -121,7 +121,7 @@ def read_trace(source: Any) -> Spells:
 def _rows(source: Any) -> Iterable[Row | _Entry]:
     if isinstance(source, str | os.PathLike):
         path = os.fspath(source)
-        text = read_text(path)
+        text = read_text(path, MOST_BYTES)
         if re.match(r'\s*(\[\s*[\[{\]]|\{\s*")', text) or path.lower().endswith(".json"):
             return _objects(path, text)
         if max(map(text.count, "\r\n")) > MOST_ROWS:  # sooner than parsing them would tell
