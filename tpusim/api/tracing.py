@@ -32,9 +32,9 @@ def trace(fn: Callable[..., Any], args: Sequence[Any], options: Options) -> Trac
     types = tuple(Shape(arg.shape, arg.dtype) for arg in args)
     target = Target(options.chip, options.cores)
     function, keywords = (fn.func, fn.keywords) if type(fn) is partial and not fn.args else (fn, {})
-    is_ours = isinstance(function, FunctionType) and function.__globals__["__name__"].startswith(
-        "tpusim.kernels."
-    )
+    # Not `__module__`, which `functools.wraps` would copy to a user's wrapper.
+    module = function.__globals__.get("__name__") if isinstance(function, FunctionType) else None
+    is_ours = str(module).startswith("tpusim.kernels.")
     if is_ours and all(isinstance(x, _SETTINGS) for x in keywords.values()):
         return trace_library(function, types, target, **keywords)
     return _traced(fn, types, target)
