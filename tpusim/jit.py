@@ -106,7 +106,7 @@ class _EntryCompiler(_LeanCompiler):
 @cache
 def _announce() -> None:
     logging.getLogger("tpusim").warning(
-        "tpusim: compiling the simulator with Numba, for about 20 seconds; later runs reuse it"
+        "tpusim: compiling the simulator with Numba, for about 30 seconds; later runs reuse it"
     )
 
 
