@@ -18,6 +18,7 @@ from tpusim.frontends.outputs import whole_file
 from tpusim.mxu import SystolicArray
 from tpusim.mxu.history import History
 from tpusim.mxu.probe import Registers
+from tpusim.numerics.whole import is_whole
 
 MOST_CYCLES, MOST_PE_CYCLES = 1 << 14, 1 << 23
 
@@ -118,8 +119,7 @@ def _window(name: str, given: Any, size: int) -> range:
 
 
 def _cycles(given: Any, now: int) -> range:
-    is_count = isinstance(given, int | np.integer) and not isinstance(given, bool)
-    cycles = range(now, now + int(given)) if is_count else given
+    cycles = range(now, now + int(given)) if is_whole(given) else given
     if not (isinstance(cycles, range) and cycles and cycles.step == 1 and cycles.start >= 0):
         raise Error(f"cycles is {given!r}; give a count of 1 or more, or range(first, stop)")
     return cycles

@@ -5,8 +5,6 @@ from contextlib import redirect_stdout
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
-import numpy as np
-
 from tpusim import sparsecore
 from tpusim.api import views, waiting
 from tpusim.api.arguments import admit_arguments, flat_program
@@ -23,6 +21,7 @@ from tpusim.engines.stepped.machine import Machine
 from tpusim.errors import Error
 from tpusim.ir.graph import Space
 from tpusim.mxu.probe import Registers, read_registers
+from tpusim.numerics.whole import is_whole
 
 if TYPE_CHECKING:
     from tpusim.sparsecore.stepper import Stepper as SparseStepper
@@ -268,6 +267,6 @@ class Debugger:
 
 
 def _count(number: Any, what: str) -> int:
-    if isinstance(number, bool) or not isinstance(number, int | np.integer) or number < 0:
+    if not is_whole(number) or number < 0:
         raise Error(f"{what} must be a whole number, 0 or more, not {number!r}")
     return min(int(number), NEVER // 2)

@@ -14,6 +14,7 @@ from tpusim.frontends.ids import Bags, array_bags, read_ids
 from tpusim.frontends.inputs import naming_file
 from tpusim.ir.types import Shape
 from tpusim.numerics.formats import F32, format_of
+from tpusim.numerics.whole import is_whole
 from tpusim.report.embedding import embedding_report
 from tpusim.sparsecore import Job, Lookup, Options, Record, Update
 from tpusim.sparsecore.checks import MOST_IDS, MOST_ROWS, checked_count, checked_word
@@ -101,9 +102,7 @@ def embed(
     optimizer = None if update is None else checked_word(update, "update", OPTIMIZERS)
     if not ids:
         raise Error("there are no ids; give a .npy, .npz or CSV file, or uniform, or zipf:1.1")
-    if padding is not None and (
-        isinstance(padding, bool) or not isinstance(padding, int | np.integer)
-    ):
+    if padding is not None and not is_whole(padding):
         raise Error(f"padding is {padding!r}; it must be the whole number that fills short bags")
     bag_size, bags, stride = map(_count, (bag_size, bags, stride), ("bag_size", "bags", "stride"))
     if (bags or stride) and not any(map(_law, ids)):

@@ -10,8 +10,6 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-import numpy as np
-
 from tpusim.analysis.tuning import settings, space
 from tpusim.analysis.tuning.record import Record, read_record
 from tpusim.analysis.tuning.settings import Setting
@@ -28,6 +26,7 @@ from tpusim.chips import Chip
 from tpusim.engines.diagnosis import NeedsValues
 from tpusim.errors import Error, suggest
 from tpusim.frontends.outputs import whole_file
+from tpusim.numerics.whole import is_whole
 from tpusim.report import tuning as views
 
 if TYPE_CHECKING:
@@ -272,7 +271,7 @@ def _run_trial(
 
 
 def _whole(name: str, value: Any, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
+    if not is_whole(value) or value < least:
         raise Error(f"{name} must be a whole number, {least} or more, not {value!r}")
     return int(value)
 

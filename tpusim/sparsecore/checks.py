@@ -10,6 +10,7 @@ from tpusim.errors import Error, suggest
 from tpusim.ir.types import Shape
 from tpusim.numerics.casts import admit
 from tpusim.numerics.formats import BF16, F32, format_of
+from tpusim.numerics.whole import is_whole
 
 MOST_ROWS = 1 << 40
 MOST_WIDTH = 1 << 16
@@ -80,7 +81,7 @@ def checked_word(word: Any, name: str, choices: tuple[str, ...]) -> str:
 
 
 def checked_count(count: Any, name: str, least: int) -> int:
-    if isinstance(count, bool) or not isinstance(count, int | np.integer) or count < least:
+    if not is_whole(count) or count < least:
         raise Error(f"{name} is {count!r}; it must be a whole number, {least} or more")
     return operator.index(count)
 

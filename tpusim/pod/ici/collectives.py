@@ -12,12 +12,13 @@ import numpy as np
 
 from tpusim import chips
 from tpusim.errors import Error, suggest
+from tpusim.numerics.whole import is_whole
 from tpusim.pod import views
 from tpusim.pod.ici.faults import Link, with_faults
 from tpusim.pod.ici.mesh import Factor, Factors, check_factors, factor_name, named_factors
 from tpusim.pod.ici.network import Network, Outcome, run
 from tpusim.pod.ici.schedules import Lattice, Streams, permute
-from tpusim.pod.ici.topology import AXIS_NAMES, Floats, Slice, Topology, is_whole, make_slice
+from tpusim.pod.ici.topology import AXIS_NAMES, Floats, Slice, Topology, make_slice
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

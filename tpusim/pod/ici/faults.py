@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tpusim.errors import Error
-from tpusim.pod.ici.topology import AXIS_NAMES, Ints, Slice, is_whole
+from tpusim.numerics.whole import is_whole
+from tpusim.pod.ici.topology import AXIS_NAMES, Ints, Slice
 
 # A name such as `0,3+x`, or the coordinates of the chips at its two ends.
 Link = str | tuple[Sequence[int], Sequence[int]]

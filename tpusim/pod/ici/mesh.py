@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tpusim.errors import Error
-from tpusim.pod.ici.topology import AXIS_NAMES, Ints, Slice, is_whole
+from tpusim.numerics.whole import is_whole
+from tpusim.pod.ici.topology import AXIS_NAMES, Ints, Slice
 
 
 class Factor(NamedTuple):

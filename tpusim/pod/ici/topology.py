@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from tpusim.chips import Chip
 from tpusim.errors import Error
+from tpusim.numerics.whole import is_whole
 
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
@@ -121,10 +122,6 @@ class Slice:
         """Such as `0,3,1+x`: the link that leaves chip (0, 3, 1) up the x axis."""
         chip, port = divmod(link, self.ports)
         return f"{self.chip_name(chip)}{'+-'[port % 2]}{AXIS_NAMES[port // 2]}"
-
-
-def is_whole(value: Any) -> bool:
-    return isinstance(value, int | np.integer) and not isinstance(value, bool)
 
 
 def make_slice(chip: Chip, topology: Topology | None) -> Slice:

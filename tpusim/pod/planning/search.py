@@ -13,8 +13,9 @@ from tpusim.analysis.tuning.space import listed
 from tpusim.analysis.tuning.workers import Workers
 from tpusim.api.options import ChipLike
 from tpusim.errors import Error, format_bytes
+from tpusim.numerics.whole import is_whole
 from tpusim.pod.ici.faults import Link, with_faults
-from tpusim.pod.ici.topology import Topology, compact_shape, is_whole, make_slice
+from tpusim.pod.ici.topology import Topology, compact_shape, make_slice
 from tpusim.pod.planning.choices import meshes, variants
 from tpusim.pod.planning.layout import Job, Layout
 from tpusim.pod.planning.model import Config, read_model
@@ -133,7 +134,7 @@ def _job(
     model, machine = read_model(config), chips.chip(chip)
     if isinstance(topology, str) and re.fullmatch(r"\s*\d{1,9}\s*", topology):
         topology = int(topology)
-    if isinstance(topology, int | np.integer) and is_whole(topology) and topology > 0:
+    if is_whole(topology) and topology > 0:
         topology = compact_shape(machine, int(topology))
     slice_ = with_faults(make_slice(machine, topology), *faults)
     batch = slice_.chips if batch is None else _count("batch", batch)

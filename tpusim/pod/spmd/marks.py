@@ -13,7 +13,7 @@ from tpusim.ir.graph import Op, Region, Value
 from tpusim.ir.tracer import Array, as_value
 from tpusim.ir.types import Shape
 from tpusim.lang.primitives import setting
-from tpusim.pod.ici.topology import is_whole
+from tpusim.numerics.whole import is_whole
 from tpusim.pod.spmd.specs import Mesh
 
 MARKS = ("constrain", "per_chip", "pipeline")

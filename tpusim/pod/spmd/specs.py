@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from tpusim.errors import Error, suggest
 from tpusim.ir.types import Shape
-from tpusim.pod.ici.topology import MOST_CHIPS, Ints, is_whole
+from tpusim.numerics.whole import is_whole
+from tpusim.pod.ici.topology import MOST_CHIPS, Ints
 
 Axes = tuple[str, ...]
 Spec = tuple[Axes, ...]  # for each dimension, the mesh axes that cut it, the coarsest first
