@@ -3,11 +3,16 @@ from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[*HealthCheck]
 )
+settings.register_profile("search", settings.get_profile("seeded"), derandomize=False)
 settings.load_profile("seeded")
+# Hypothesis also draws the literals of the modules imported so far, and which those are depends on
+# the order of the tests. It has no setting for that.
+providers.is_local_module_file = lambda path: False
 
 
 @pytest.fixture

@@ -103,7 +103,7 @@ def test_too_many_lines_or_cells_are_refused(saved, piece, count, cause):
         values(saved(f"{CLEAN}c,1,1{piece * count}"))
 
 
-@settings(max_examples=150, derandomize=True, deadline=None)
+@settings(max_examples=150)
 @given(st.integers(0, len(CLEAN)), st.binary(max_size=6) | st.text(',;"\n\t .e-1#').map(str.encode))
 def test_damage_gives_values_or_an_error(saved, position, noise):
     clean = CLEAN.encode()

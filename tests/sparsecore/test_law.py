@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import tpusim
@@ -16,8 +16,12 @@ from tpusim.sparsecore import Job, Lookup, Options, fast, planning, values
 
 
 def check_a_random_case(data):
-    chip = data.draw(jobs.chips())
-    record = assert_engines_agree(data.draw(jobs.jobs()), chip, data.draw(jobs.loads(chip))).record
+    chip, job = data.draw(jobs.chips()), data.draw(jobs.jobs())
+    try:
+        record = assert_engines_agree(job, chip, data.draw(jobs.loads(chip))).record
+    except tpusim.Error as error:
+        assume("even in the smallest minibatches" not in str(error))  # a limit that no split meets
+        raise
     assert sum(record.breakdown.values()) == sum(record.phase_cycles.values()) == record.cycles
 
 

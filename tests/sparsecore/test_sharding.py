@@ -143,3 +143,11 @@ def test_timing_needs_no_memory_for_the_table():
 
 def test_keys_too_large_to_pack_still_sort_stably():
     assert sharding.stable_order(np.array([2**62, 1, 2**62, 1])).tolist() == [1, 3, 0, 2]
+
+
+def test_ids_of_one_bucket_cannot_be_split_either():
+    buckets = sharding.scrambled(np.arange(1000), salt=1) % limits.BUCKETS
+    bag = shaped(np.flatnonzero(buckets == 0)[:10], 1000, 10)
+    with pytest.raises(Error, match=r"smallest minibatches.*set max_unique_ids_per_partition=10$"):
+        record(bag, sparse_cores=1, max_unique_ids_per_partition=9)
+    assert record(bag, sparse_cores=1, max_unique_ids_per_partition=10).minibatches == 1

@@ -113,7 +113,7 @@ JOBS = st.builds(
 )
 
 
-@settings(max_examples=100, derandomize=True, deadline=None)
+@settings(max_examples=100)
 @given(st.lists(JOBS, min_size=1, max_size=12), st.sampled_from(NAMES))
 def test_every_job_runs_and_no_node_gives_more_than_it_has(jobs, policy):
     nodes = [NODE, replace(NODE, accelerators=2)]

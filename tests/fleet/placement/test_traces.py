@@ -105,7 +105,7 @@ def test_bad_jobs_are_refused(saved, text, cause):
         read_jobs(saved(text), timed=True)
 
 
-@settings(max_examples=200, derandomize=True, deadline=None)
+@settings(max_examples=200)
 @given(st.data())
 def test_a_damaged_file_is_placed_or_refused(saved, data):
     text = original = data.draw(st.sampled_from([NODES, JOBS]))
