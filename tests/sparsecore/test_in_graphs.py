@@ -37,6 +37,22 @@ def test_values_and_the_law(chip, combiner, weights):
     assert_same_bits(stepped.output, check.result.output)
 
 
+@pytest.mark.parametrize("chip", ["v5p", "v5e"], ids=["SparseCores", "TensorCore"])
+def test_a_mean_validates_when_its_weights_nearly_cancel(chip):
+    weights = normal(10, 4)
+    weights[:, 3] = 1e-4 - weights[:, :3].sum(axis=1)
+    bags = TABLE, IDS[:40], np.arange(0, 41, 4, dtype=np.int32), weights.ravel()
+    check = tpusim.validate(partial(lookup, combiner="mean"), *bags, chip=chip)
+    assert check.ok
+    assert not check.unchecked
+
+
+def test_a_wrong_weighted_mean_fails_validation(monkeypatch):
+    gains = Lookup.gains
+    monkeypatch.setattr(Lookup, "gains", lambda self: gains(self) * np.float32(1.001))
+    assert not tpusim.validate(partial(lookup, combiner="mean"), *BAGS, WEIGHTS, chip="v5p").ok
+
+
 def test_a_lookup_alone_costs_what_its_job_does():
     result = tpusim.run(partial(lookup, sharding="hash", hot_rows=4), *BAGS, chip="v5p")
     job = sparsecore.run(Job([Lookup(*BAGS)], Options(sharding="hash", hot_rows=4))).record

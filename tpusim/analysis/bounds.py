@@ -214,6 +214,15 @@ def summed(x: Bounded, **axes: Any) -> Bounded:
     return accumulated(value, carried + gamma(additions) * size, size)
 
 
+def summed_bags(x: Bounded, sizes: Array) -> Bounded:
+    """The f32 sum of each run of `sizes` rows, in any order. Each term may round once more."""
+    x, bags = settled(x), np.repeat(np.arange(len(sizes)), sizes)
+    value, carried, size = totals = np.zeros((3, len(sizes), *x.value.shape[1:]))
+    for total, terms in zip(totals, (x.value, x.errors(), x.magnitude()), strict=True):
+        np.add.at(total, bags, terms)
+    return accumulated(value, carried + gamma(int(sizes.max(initial=0))) * size, size)
+
+
 def accumulated(value: Array, error: Array, size: Array) -> Bounded:
     """An f32 sum whose terms' magnitudes add up to `size`.
 

@@ -11,7 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from tpusim.analysis.bounds import summed_bags
 from tpusim.analysis.dots import PRECISIONS, Mxu
+from tpusim.analysis.tracking import Tracked
 from tpusim.analysis.validation import Verdict, judge, largest_gap
 from tpusim.ir.evaluation import evaluate_in_float64, evaluate_with
 from tpusim.ir.graph import Op, Region, Value
@@ -42,6 +44,8 @@ def exact_results(
 
 def judge_op(op: Op, operands: list[Any], results: list[Any], **machine: Any) -> Verdict:
     """`op` is a lookup, or a fusion that holds one op and the moves in front of it."""
+    if op.name == "lookup" and op.attributes["combiner"] == "mean" and len(operands) > 3:
+        return judge(results, _weighted_means, operands, **machine)
     body = op.regions[0] if op.regions else Region(op.operands, [op], op.results)
 
     def reference(*arrays: Any) -> list[Any]:
@@ -80,6 +84,15 @@ def judge_graph(
         rounding_error=max(map(largest_gap, expected, ideal), default=0.0),
         unchecked=sum(verdict.unchecked for verdict in steps),
     )
+
+
+def _weighted_means(table: Any, ids: Any, offsets: Any, weights: Any) -> Any:
+    """Tracked, since weights that nearly cancel magnify the rounding of their sum."""
+    sizes, gains = np.diff(np.asarray(offsets)), weights[:, None]
+    sums, totals = (
+        Tracked(summed_bags(x.bounded, sizes), x.mxu) for x in (gains * table[ids], gains)
+    )
+    return np.where(totals == 0, 0, sums / totals)
 
 
 def _held(mxu: Mxu, array: Plain, value: Value) -> Plain:
