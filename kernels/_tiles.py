@@ -93,8 +93,8 @@ def matmul_bytes(a: Any, b: Any, out: Any, bm: int, bk: int, bn: int) -> int:
     bm, bk, bn = round_up(bm, 32), round_up(bk, LANES), round_up(bn, LANES)
     blocks = 2 * (bm * bk * a.dtype.itemsize + bk * bn * b.dtype.itemsize)
     blocks += bm * bn * (2 * out.dtype.itemsize + 4)
-    # Converted or masked operands, and a strip of partial sums.
-    spills = 2 * bm * bk + 4 * bm * max(tl.target().chip.mxu_size, LANES) * 2
+    # Converted operands, or the vregs that mask a ragged K; and a strip of partial sums.
+    spills = max(2 * bm, 4 * LANES) * bk + 4 * bm * max(tl.target().chip.mxu_size, LANES) * 2
     if 4 in (a.dtype.itemsize, b.dtype.itemsize):
         spills += 6 * (bm * bk + bk * bn) + 8 * bm * bn
     return int(blocks + spills)

@@ -2,7 +2,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from ml_dtypes import bfloat16
 
@@ -112,14 +112,19 @@ def test_any_shape(sizes, dtype, tile, chip):
     assert check.result.flops == 2 * m * k * n
 
 
+SMALL_VMEM = tpusim.chip("v5e", vmem_bytes=2 << 20)
+
+
 @settings(max_examples=60)
 @given(
     st.tuples(*[st.sampled_from([1, 100, 1000, 1024, 3000, 4099])] * 3),
     st.tuples(*[st.sampled_from(OPERANDS)] * 2),
     st.sampled_from(["default", "high", "highest"]),
     st.sampled_from([None, 256]),
-    st.sampled_from(["v4", "v5e", "v6e", tpusim.chip("v5e", vmem_bytes=2 << 20)]),
+    st.sampled_from(["v4", "v5e", "v6e", SMALL_VMEM]),
 )
+@example((1, 3000, 1000), ("e4m3", "e4m3"), "default", None, SMALL_VMEM)
+@example((8, 3000, 1000), ("bf16", "e5m2"), "highest", None, SMALL_VMEM)
 def test_the_default_tiles_fit(sizes, dtypes, precision, bm, chip):
     m, k, n = sizes
     a, b = Shape((m, k), dtypes[0]), Shape((k, n), dtypes[1])
