@@ -110,3 +110,11 @@ def test_damage_gives_values_or_an_error(saved, position, noise):
     with suppress(Error):
         for _, cores, share in values(saved(clean[:position] + noise + clean[position:])):
             assert (type(cores), type(share)) == (int, float)
+
+
+def test_only_rows_of_data_count_towards_the_limit(saved):
+    header, _, rows = CLEAN.partition("\n")
+    padded = f'Nodes\n{header}\n\n# remark\n,,\n"a\nb",1,1\n{header}\n{rows}'
+    assert len(read_table(saved(padded), *COLUMNS, most_rows=3).rows) == 3
+    with pytest.raises(Error, match="over 2 rows"):
+        read_table(saved(padded), *COLUMNS, most_rows=2)

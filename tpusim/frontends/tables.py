@@ -6,7 +6,7 @@ on request, with errors that name the file, the line and the column.
 
 import csv
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
@@ -35,9 +35,17 @@ class _Sheet:
 
     path: Path
     separator: str
-    lines: list[tuple[int, list[str]]]
+    texts: list[str]
     positions: dict[str, int] = field(default_factory=dict)
     header: Sequence[str] = ()
+
+    def split(self) -> Iterator[tuple[int, list[str]]]:
+        return _split(self.path, self.texts, self.separator)
+
+    @cached_property
+    def lines(self) -> list[tuple[int, list[str]]]:
+        lines, self.texts = list(self.split()), []
+        return lines
 
     @cached_property
     def decimal_mark(self) -> str | None:
@@ -153,6 +161,7 @@ def read_table(
     optional: Spellings | None = None,
     *,
     most_bytes: int = MOST_BYTES,
+    most_rows: int = MOST_TABLE_LINES,
 ) -> Table:
     """The rows below the header. Each column is given as its name and its other spellings.
 
@@ -163,7 +172,7 @@ def read_table(
     names = {
         plain_name(other): name for name, others in wanted.items() for other in (name, *others)
     }
-    rows = [Row(line, cells, sheet) for line, cells in sheet.lines]
+    rows = [Row(line, cells, sheet) for line, cells in islice(sheet.split(), _SAMPLE_LINES)]
     if not rows:
         raise Error(f"{path} is empty; it needs a header, such as {','.join(required or wanted)}")
     if len((widest := max(rows, key=lambda row: len(row.cells))).cells) > MOST_TABLE_COLUMNS:
@@ -173,7 +182,7 @@ def read_table(
         found = {names.get(plain_name(cell)) for cell in row.cells} - {None}
         return len(found & required.keys()), len(found)
 
-    header = max(rows[:_SAMPLE_LINES], key=likeness)
+    header = max(rows, key=likeness)
     for position, cell in enumerate(header.cells):
         if (name := names.get(plain_name(cell))) is None:
             continue
@@ -189,8 +198,14 @@ def read_table(
         found = ", ".join(cell[:40] for cell in header.cells[:20])
         raise header.error(f"the header needs a column {'; and '.join(needs)}. It has: {found}")
 
+    def below(lines: Iterable[tuple[int, list[str]]]) -> Iterator[tuple[int, list[str]]]:
+        return (each for each in lines if each[0] > header.line and each[1] != header.cells)
+
+    # Counting rows is several times quicker than keeping them.
+    if len(sheet.texts) > most_rows and any(islice(below(sheet.split()), most_rows, None)):
+        raise Error(f"{path} has over {most_rows:,} rows; shorten it")
     sheet.header = header.cells
-    rows = [row for row in rows if row.line > header.line and row.cells != header.cells]
+    rows = [Row(line, cells, sheet) for line, cells in below(sheet.lines)]
     width = max(position for position, cell in enumerate(header.cells) if cell) + 1
     for row in rows:
         if len(row.cells) < width or any(row.cells[width:]):
@@ -224,7 +239,7 @@ def _read_sheet(path: str | Path, most_bytes: int, most_lines: int) -> _Sheet:
         raise Error(f"{path} has over {MOST_CELLS:,} cells; shorten it")
     if separator == " ":
         lines = [line.replace("\t", " ").strip() for line in lines]
-    return _Sheet(Path(path), separator, list(_split(path, lines, separator)))
+    return _Sheet(Path(path), separator, lines)
 
 
 def _likeliest_separator(lines: Sequence[str]) -> str:

@@ -49,7 +49,8 @@ _TIMES: _Quantities = {
 
 def read_nodes(path: Path) -> tuple[list[Node], list[str]]:
     """The nodes, and notes on what was passed over."""
-    sheet = _Sheet(path, _AMOUNTS, {"name": ("sn", "node"), "model": ("gpu_model", "gpu_type")})
+    others = {"name": ("sn", "node"), "model": ("gpu_model", "gpu_type")}
+    sheet = _Sheet(path, _AMOUNTS, others, MOST_NODES)
     for spelled in sheet.unused:
         if re.match(r"duration|runtime|deletion|gpu.?milli", spelled, re.IGNORECASE):
             raise Error(f"{path} has {spelled!r}, a column of jobs; give the file of nodes first")
@@ -57,13 +58,13 @@ def read_nodes(path: Path) -> tuple[list[Node], list[str]]:
     def fields(row: Row) -> dict[str, Any]:
         return sheet.amounts(row) | {"model": row.text("model")}
 
-    return sheet.items(Node, fields, MOST_NODES), sheet.notes()
+    return sheet.items(Node, fields), sheet.notes()
 
 
 def read_jobs(path: Path, timed: bool) -> tuple[list[Job], list[str]]:
     """The jobs, and notes on what was passed over. Unless `timed`, their times are not read."""
     others = {"name": ("job",), "models": ("model", "gpu_spec", "gpu_type"), "gpu_milli": ()}
-    sheet = _Sheet(path, _AMOUNTS | _TIMES, others)
+    sheet = _Sheet(path, _AMOUNTS | _TIMES, others, MOST_JOBS)
     ends = sheet.has("duration") or sheet.has("end")
     if timed and not ends and (sheet.has("arrival") or sheet.has("start")):
         raise Error(f"{path} says when jobs come, but not when they leave; add duration_seconds")
@@ -79,7 +80,7 @@ def read_jobs(path: Path, timed: bool) -> tuple[list[Job], list[str]]:
         given["models"] = tuple(model.strip() for model in row.text("models").split("|"))
         return given | _times(sheet, row) if timed and ends else given
 
-    return sheet.items(Job, fields, MOST_JOBS), sheet.notes()
+    return sheet.items(Job, fields), sheet.notes()
 
 
 def _times(sheet: "_Sheet", row: Row) -> dict[str, Any]:
@@ -94,7 +95,9 @@ def _times(sheet: "_Sheet", row: Row) -> dict[str, Any]:
 class _Sheet:
     """A table, and the column and unit in which it gives each quantity."""
 
-    def __init__(self, path: Path, quantities: _Quantities, others: dict[str, Any]) -> None:
+    def __init__(
+        self, path: Path, quantities: _Quantities, others: dict[str, Any], most: int
+    ) -> None:
         known = {
             f"{word}_{unit}".rstrip("_"): (quantity, size)
             for quantity, (words, units) in quantities.items()
@@ -102,7 +105,8 @@ class _Sheet:
             for unit, size in units.items()
         }
         columns = dict.fromkeys([*_AMOUNTS, *known], ()) | others | {"count": ()}
-        self._path, self._table = path, read_table(path, {}, columns)
+        self._path, self._most = path, most
+        self._table = read_table(path, {}, columns, most_rows=most)
         self._found: dict[str, tuple[str, float]] = {}
         for column, spelled in self._table.columns.items():
             if column in known:
@@ -136,14 +140,10 @@ class _Sheet:
     def amounts(self, row: Row) -> dict[str, Any]:
         return {"name": row.text("name")} | {name: self.value(row, name, 0) for name in _AMOUNTS}
 
-    def items(
-        self, make: type[Item], fields: Callable[[Row], dict[str, Any]], most: int
-    ) -> list[Item]:
-        noun, items = f"{make.__name__.lower()}s", list[Item]()
+    def items(self, make: type[Item], fields: Callable[[Row], dict[str, Any]]) -> list[Item]:
+        noun, items, most = f"{make.__name__.lower()}s", list[Item](), self._most
         if not self._table.rows:
             raise Error(f"{self._path} has a header but no {noun}; add a row for each")
-        if len(self._table.rows) > most:
-            raise Error(f"{self._path} lists more than {most:,} {noun}; give fewer")
         for row in self._table.rows:
             if {row.text("name").casefold(), row.text(0).casefold()} & {"total", "totals"}:
                 raise row.error("this looks like a row of totals; remove it, or rename it")
