@@ -201,6 +201,20 @@ def test_edited_text_gives_its_declared_types_or_an_error(loaded, evaluator, cha
         assert (result.shape, result.dtype) == ((2,), np.float32)
 
 
+@pytest.mark.parametrize("name", [r'"\FF"', r'"\C3x\A9"', r'"\C3\A9"', r'"\\FF"'])
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("@sum", "@NAME"),
+        ("%x, %wide :", "%x, %wide {NAME = 1} :"),
+        ("%x, %wide :", "%x, %wide {a = {NAME = 1}} :"),
+    ],
+)
+def test_a_name_may_hold_any_bytes(loaded, evaluator, name, old, new):
+    program = loaded(TEXT.replace(old, new.replace("NAME", name)))
+    assert evaluator(program, X)[0].tolist() == SUMS
+
+
 @pytest.mark.slow
 @settings(max_examples=15)
 @given(st.integers(4, 10_000), st.integers(1, 255))

@@ -24,6 +24,7 @@ DEEPEST = 100  # brackets within brackets: MLIR's parser recurses, with no limit
 BYTECODE_SECONDS = 120
 
 _TOKEN = re.compile(r'"(?:[^"\\\n]++|\\.)*+"|//.*|->|(?:#[\w.$-]++\s*=\s*)?\bloc\(|[(\[{<>}\])]')
+_ESCAPES = re.compile(r"\\(?:\\|[89a-fA-F][0-9a-fA-F](?:\\[89a-fA-F][0-9a-fA-F])*+)")
 _CHILD = "from tpusim.frontends.stablehlo.parsing import _print_bytecode; _print_bytecode()"
 
 
@@ -32,7 +33,7 @@ def parsed(text: str, path: Path) -> Iterator[Any]:
     """The verified module, in which each operation's location is its line of `text`."""
     with _context():
         try:
-            module = ir.Module.parse(_without_locations(text, path))
+            module = ir.Module.parse(_without_locations(_with_readable_names(text), path))
         except ir.MLIRError as error:
             first = error.error_diagnostics[0]
             problem = " ".join(first.message.split())[:300]
@@ -90,6 +91,19 @@ def _context() -> Any:
     for dialect in (stablehlo, chlo, sdy):
         dialect.register_dialect(context)
     return context
+
+
+def _with_readable_names(text: str) -> str:
+    """Escaped bytes that are not UTF-8 become text: in a name, they can abort the bindings."""
+
+    def readable(escapes: re.Match[str]) -> str:
+        try:
+            bytes.fromhex(escapes[0].replace("\\", "")).decode()
+        except UnicodeDecodeError:
+            return escapes[0].replace("\\", "\\\\")
+        return escapes[0]
+
+    return _ESCAPES.sub(readable, text)
 
 
 def _without_locations(text: str, path: Path) -> str:
