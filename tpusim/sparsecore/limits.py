@@ -46,14 +46,13 @@ def split(job: Job, batch: Batch) -> Split:
 
 def _counts(batch: Batch, row_bucket: Ints, tables: int) -> Ints:
     """[bucket, limit, table, partition]. Repeats of an id within a bag count once."""
-    order, partitions = batch.by_row, batch.cores**2
-    row, sender = batch.row[order], batch.sender[order]
+    (_, row, bag, sender, owner_tile), partitions = batch.by_row, batch.cores**2
     cell = (row_bucket * tables + batch.row_table)[row] * partitions
-    cell += sender * batch.cores + batch.owner_tile[order] // batch.tiles
+    cell += sender * batch.cores + owner_tile // batch.tiles
     is_new_row = run_starts(row)
     counts = [
         np.bincount(cell[is_new_row | run_starts(within)], minlength=BUCKETS * tables * partitions)
-        for within in (batch.bag[order], sender)
+        for within in (bag, sender)
     ]
     return np.stack([count.reshape(BUCKETS, tables, partitions) for count in counts], axis=1)
 

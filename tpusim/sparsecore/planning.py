@@ -37,7 +37,7 @@ def make_plan(job: Job, chip: Chip) -> Plan:
     planner = _Planner(job, chip, cores)
     planner.sort()
     kinds = planner.update() if job.updates else planner.look_up()
-    ids_per_tile = np.bincount(planner.batch.owner_tile, minlength=cores * chip.sparse_tiles)
+    ids_per_tile = np.bincount(planner.batch.by_row.owner_tile, minlength=cores * chip.sparse_tiles)
     return Plan(
         planner.scheduler.finish(["sort", *kinds]),
         planner.split,
@@ -91,7 +91,7 @@ class _Planner:
         if self.job.options.sharding == "replicated":
             wave = np.zeros_like(granule)
         else:
-            wave = self._gather(table, ids, granule)
+            wave = self._gather(table, granule)
         is_near = granule >= 0
         source = Rows(
             array_of(table, np.where(is_near, tasks.SPMEM, tasks.TABLE)),
@@ -117,14 +117,14 @@ class _Planner:
         row, ends = np.repeat(np.arange(len(counts)), counts), np.cumsum(counts)
         table, op = batch.row_table[row], np.full(len(row), tasks.ADD)
         op[ends[is_adagrad[batch.row_table]] - 2], op[ends - 1] = tasks.SCALE, tasks.STEP
-        adds, bags = op == tasks.ADD, batch.bag[batch.by_row]
+        adds, bags = op == tasks.ADD, batch.by_row.bag
         array = array_of(table, np.where(op == tasks.SCALE, tasks.ACCUMULATOR, tasks.TABLE))
         target = Rows(np.where(adds, NOTHING, array), batch.row_id[row])
         source, gain = Rows(array, batch.row_id[row]), rates[table]
         source.array[adds], source.row[adds] = gradients.array[bags], gradients.row[bags]
-        gain[adds] = self.gains[batch.by_row]
+        gain[adds] = self.gains[batch.by_row.entry]
         row_tile = np.empty_like(counts)
-        row_tile[batch.row] = batch.owner_tile
+        row_tile[batch.by_row.row] = batch.by_row.owner_tile
         phase = 2 + self.split.row_minibatch[row]
         self.scheduler.add(op, phase, row_tile[row], source, target, gain)
         return ["spread"] + ["update"] * self.split.minibatches
@@ -148,24 +148,24 @@ class _Planner:
         self.hot_hits, self.hot_granules = int(batch.row_uses[hot].sum()), int(sizes.sum())
         return granule
 
-    def _gather(self, table: Ints, ids: Ints, granule: Ints) -> Ints:
+    def _gather(self, table: Ints, granule: Ints) -> Ints:
         """Bring every entry's row to a `granule` of its sender. Gives the wave of each."""
-        batch, sizes = self.batch, self.table_granules[table]
-        copy = np.arange(len(ids))  # entries with the same number can share a copy of their row
+        batch, by_row, sizes = self.batch, self.batch.by_row, self.table_granules[table]
+        copy = np.arange(len(table))  # entries with the same number can share a copy of their row
         if self.job.options.deduplicate:
-            pairs = (batch.row * batch.cores + batch.sender)[batch.by_row]
-            copy[batch.by_row] = np.cumsum(run_starts(pairs)) - 1
-        wave, is_new = np.empty_like(copy), np.zeros(len(ids), bool)
-        copies, cores = np.full((len(ids), 2), -1), np.zeros((batch.cores, 2), np.int64)
+            is_first = run_starts(by_row.row) | run_starts(by_row.sender)
+            copy[by_row.entry] = by_row.entry[is_first][np.cumsum(is_first) - 1]
+        wave, is_new = np.empty_like(copy), np.zeros(len(table), bool)
+        copies, cores = np.full((len(table), 2), -1), np.zeros((batch.cores, 2), np.int64)
         room = self.hot_granules, self.granules
         _fill_waves(batch.sender, copy, sizes, room, copies, cores, wave, granule, is_new)
-        new = batch.by_row[is_new[batch.by_row]]
-        source = Rows(array_of(table[new], tasks.TABLE), ids[new])
-        place = batch.sender[new] * self.granules + granule[new]
-        target = Rows(array_of(table[new], tasks.SPMEM), place)
-        phase = 1 + wave[new] * (self.split.minibatches + 1)
-        phase += self.split.row_minibatch[batch.row[new]]
-        self.scheduler.add(tasks.COPY, phase, batch.owner_tile[new], source, target)
+        is_new = is_new[by_row.entry]
+        new, row = by_row.entry[is_new], by_row.row[is_new]
+        source = Rows(array_of(batch.row_table[row], tasks.TABLE), batch.row_id[row])
+        place = by_row.sender[is_new] * self.granules + granule[new]
+        target = Rows(array_of(batch.row_table[row], tasks.SPMEM), place)
+        phase = 1 + wave[new] * (self.split.minibatches + 1) + self.split.row_minibatch[row]
+        self.scheduler.add(tasks.COPY, phase, by_row.owner_tile[is_new], source, target)
         return wave
 
     def _spread(self) -> Rows:

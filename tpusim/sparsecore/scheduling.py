@@ -7,11 +7,12 @@ from numpy.typing import NDArray
 
 from tpusim.chips import Chip
 from tpusim.errors import Error
+from tpusim.jit import jit
 from tpusim.memory.pipes import HBM_ROUTE, cycles_to_move, make_pipes
 from tpusim.numerics.formats import F32, format_of
 from tpusim.sparsecore import tasks
 from tpusim.sparsecore.job import Job, Lookup
-from tpusim.sparsecore.sharding import Ints, run_starts, scrambled, stable_order
+from tpusim.sparsecore.sharding import Ints, scrambled
 from tpusim.sparsecore.tasks import GRANULE_BYTES, NOTHING, Hardware, Schedule, array_of
 
 BLOCK_IDS = 128  # that a tile fetches at once
@@ -43,8 +44,7 @@ class Scheduler:
         )
         self.arrays = _arrays(job, chip)
         self._op_cycles = _op_cycles(job, chip, self.arrays)
-        self._tasks: list[NDArray[Any]] = []
-        self._lists: list[Ints] = []
+        self._added: list[tuple[NDArray[Any], Ints, Ints]] = []  # tasks, phases and tiles
 
     def add(
         self, op: Any, phase: Any, tile: Ints, source: Rows, target: Rows = NO_ROWS, gain: Any = 1
@@ -60,28 +60,38 @@ class Scheduler:
             far = np.flatnonzero((self.arrays["channel_cycles"][:, side] > 0)[array])
             turn = scrambled(row[far] ^ array[far] << 40, salt=2) % hardware.channels
             made["channel"][far, side] = first_channel[tile[far]] + turn
-        self._tasks.append(made)
-        self._lists.append(phase * hardware.cores * hardware.tiles + tile)
+        self._added.append((made, np.broadcast_to(phase, len(tile)), tile))
 
     def finish(self, kinds: list[str]) -> Schedule:
         """`kinds` names each phase. Those with no task are dropped."""
         tiles = self._hardware.cores * self._hardware.tiles
-        lists = np.concatenate(self._lists)
-        order = stable_order(lists)
-        lists = lists[order]
-        phases = lists // tiles
-        phases = phases[run_starts(phases)]
-        edges = np.searchsorted(lists, phases[:, None] * tiles + np.arange(tiles + 1))
+        is_used = np.zeros(len(kinds), bool)
+        for _, phase, _ in self._added:
+            is_used[phase] = True
+        firsts = (np.cumsum(is_used) - 1) * tiles
+        lists = [firsts[phase] + tile for _, phase, tile in self._added]
+        phases, count = np.flatnonzero(is_used), sum(map(len, lists))
+        sizes = sum(np.bincount(each, minlength=len(phases) * tiles) for each in lists)
+        starts = np.cumsum(np.append(0, sizes))
+        edges = starts[np.arange(len(phases))[:, None] * tiles + np.arange(tiles + 1)]
         slowest = sum(int(self.arrays[key].max()) for key in ("latency_cycles", "channel_cycles"))
-        if len(lists) * 2 * slowest > MOST_CYCLES:
+        if count * 2 * slowest > MOST_CYCLES:
             raise Error(
                 f"the job could take over {MOST_CYCLES:,} cycles; check the chip's clock_hz, "
                 "hbm_bandwidth and dma_latency_seconds"
             )
-        # As raw bytes, since NumPy copies records a field at a time.
-        raw = np.concatenate([made.view(f"V{made.itemsize}") for made in self._tasks])
-        named = tuple(kinds[phase] for phase in phases)
-        return Schedule(self._hardware, self.arrays, raw.take(order).view(tasks.TASK), named, edges)
+        filed = np.empty(count, tasks.TASK)
+        for (made, _, _), each in zip(self._added, lists, strict=True):
+            _file(made, each, starts, filed)
+        return Schedule(self._hardware, self.arrays, filed, tuple(kinds[x] for x in phases), edges)
+
+
+@jit
+def _file(made: Any, lists: Ints, ends: Ints, filed: Any) -> None:
+    """Put each task at the end of its list. Unlike a sort, this takes memory in order."""
+    for at, number in enumerate(lists):
+        filed[ends[number]] = made[at]
+        ends[number] += 1
 
 
 def _arrays(job: Job, chip: Chip) -> NDArray[Any]:

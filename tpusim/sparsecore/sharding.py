@@ -1,7 +1,7 @@
 """Where each id of a job comes from and where its row lives, over all the tables at once."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +9,19 @@ from numpy.typing import NDArray
 from tpusim.sparsecore.job import Job
 
 Ints = NDArray[np.int64]
+
+
+class Sorted(NamedTuple):
+    """The entries in the order of their rows, and then of their positions.
+
+    Reordering a column misses the host's caches, so each is reordered once.
+    """
+
+    entry: Ints
+    row: Ints
+    bag: Ints
+    sender: Ints
+    owner_tile: Ints
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,11 +40,10 @@ class Batch:
     row_id: Ints
     row_uses: Ints
 
-    bag: Ints  # of each entry, as are the rest
+    bag: Ints  # of each entry, as are the next two
     row: Ints
     sender: Ints  # the core of its bag
-    owner_tile: Ints
-    by_row: Ints  # the entries in the order of their rows, and then of their positions
+    by_row: Sorted
 
 
 def shard(job: Job, cores: int, tiles: int) -> Batch:
@@ -48,20 +60,23 @@ def shard(job: Job, cores: int, tiles: int) -> Batch:
     bases = np.cumsum(heights) - heights
     keys = np.concatenate([lookup.ids + base for lookup, base in zip(lookups, bases, strict=True)])
     by_row = stable_order(keys)
-    is_first = run_starts(keys[by_row])
-    row = np.empty_like(by_row)
-    row[by_row] = np.cumsum(is_first) - 1
-    distinct = keys[by_row[is_first]]
+    keys, sorted_bag = keys[by_row], bag[by_row]
+    is_first = run_starts(keys)
+    row, sorted_row = np.empty_like(by_row), np.cumsum(is_first) - 1
+    row[by_row] = sorted_row
+    distinct = keys[is_first]
     row_table = np.searchsorted(bases, distinct, "right") - 1
     row_id = distinct - bases[row_table]
 
     if job.options.sharding == "replicated":
-        owner_tile = bag_tile[bag]
+        owner_tile = bag_tile[sorted_bag]
     else:
-        owner_tile = _owners(job.options.sharding, row_id, heights[row_table], cores, tiles)[row]
+        owners = _owners(job.options.sharding, row_id, heights[row_table], cores, tiles)
+        owner_tile = owners[sorted_row]
     bags = bag_table, bag_index, bag_tile, bag_size
-    rows = row_table, row_id, np.bincount(row)
-    return Batch(cores, tiles, *bags, *rows, bag, row, bag_core[bag], owner_tile, by_row)
+    rows = row_table, row_id, np.bincount(sorted_row)
+    by_rows = Sorted(by_row, sorted_row, sorted_bag, bag_core[sorted_bag], owner_tile)
+    return Batch(cores, tiles, *bags, *rows, bag, row, bag_core[bag], by_rows)
 
 
 def _owners(sharding: str, ids: Ints, heights: Ints, cores: int, tiles: int) -> Ints:
