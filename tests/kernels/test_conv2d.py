@@ -33,7 +33,8 @@ def plain(x, w, stride, padding):
     st.sampled_from(["bf16", "int8"]),
 )
 def test_any_shape(images, filters, stride, padding, tiles, channels, dtype):
-    assume(padding != "valid" or (filters[0] <= images[1] and filters[1] <= images[2]))
+    overhang = max(filters[0] - images[1], filters[1] - images[2])
+    assume(padding == "same" or overhang <= (0 if padding == "valid" else 2 * padding))
     x, w = random_array((*images, filters[2]), dtype), random_array(filters, dtype, 1)
     expected = plain(x, w, stride, padding)
     keywords = dict(stride=stride, padding=padding, bk=channels, bn=channels, **tiles)
