@@ -12,6 +12,7 @@ from tpusim.ir.graph import Op, Value
 from tpusim.ir.shaping import as_array, broadcast_to, getitem, reshape, transpose
 from tpusim.ir.tracer import Array, as_value, common_format, common_shape
 from tpusim.ir.types import Shape
+from tpusim.memory.layout import MAX_RANK
 from tpusim.numerics.formats import BOOL, INT32
 
 Axes = Sequence[int]
@@ -54,6 +55,11 @@ def _integer_dot(a: Array, b: Array, contracting: Sequence[Axes], batch: Sequenc
     rows, columns = a.ndim - lead - inner, b.ndim - lead - inner
     if a.shape[lead + rows :] != b.shape[lead + columns :]:
         raise Error(f"cannot multiply {a.type} by {b.type}: the contracted axes differ")
+    if a.ndim + columns >= MAX_RANK:  # the products would have more axes than an array may
+        shape = a.shape[: lead + rows] + b.shape[lead : lead + columns]
+        batches, k = math.prod(shape[:lead]), math.prod(a.shape[lead + rows :])
+        a, b = a.reshape(batches, -1, 1, k), b.reshape(batches, 1, -1, k)
+        return as_array((a * b).sum(axis=3).reshape(shape))
     a = getitem(a, (*[slice(None)] * (lead + rows), *[None] * columns))
     b = getitem(b, (*[slice(None)] * lead, *[None] * rows))
     return as_array((a * b).sum(axis=tuple(range(a.ndim - inner, a.ndim))))

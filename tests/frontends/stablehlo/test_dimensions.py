@@ -253,6 +253,18 @@ def test_pad(meets_the_specification, seed):
     meets_the_specification(program("pad", [x], attributes, tensor(shape), constant=fill), x)
 
 
+def test_an_integer_dot_whose_products_have_more_axes_than_an_array_may(meets_the_specification):
+    rng = np.random.default_rng(0)
+    arrays = [numbers(rng, shape, "i32") for shape in ([4, 2, 3, 3, 2], [4, 3, 2, 1, 1])]
+    attributes = (
+        "dot_dimension_numbers = #stablehlo.dot<lhs_batching_dimensions = [0], "
+        "rhs_batching_dimensions = [0], lhs_contracting_dimensions = [3, 4], "
+        "rhs_contracting_dimensions = [1, 2]>"
+    )
+    result = tensor([4, 2, 3, 1, 1], "i32")
+    meets_the_specification(program("dot_general", arrays, attributes, result), *arrays)
+
+
 @randomly
 @given(seeds, st.sampled_from(list(ELEMENTS)))
 def test_dot_general(meets_the_specification, seed, element):
