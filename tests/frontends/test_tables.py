@@ -118,3 +118,8 @@ def test_only_rows_of_data_count_towards_the_limit(saved):
     assert len(read_table(saved(padded), *COLUMNS, most_rows=3).rows) == 3
     with pytest.raises(Error, match="over 2 rows"):
         read_table(saved(padded), *COLUMNS, most_rows=2)
+
+
+def test_a_row_of_too_many_cells_is_refused_far_below_the_header(saved):
+    with pytest.raises(Error, match="line 304: it has over 16,384 cells"):
+        values(saved(CLEAN + "c,1,1\n" * 300 + "d,1,1" + "," * 20_000))

@@ -44,6 +44,7 @@ class _Sheet:
 
     @cached_property
     def lines(self) -> list[tuple[int, list[str]]]:
+        """The last `split`, after which the text is let go."""
         lines, self.texts = list(self.split()), []
         return lines
 
@@ -175,8 +176,7 @@ def read_table(
     rows = [Row(line, cells, sheet) for line, cells in islice(sheet.split(), _SAMPLE_LINES)]
     if not rows:
         raise Error(f"{path} is empty; it needs a header, such as {','.join(required or wanted)}")
-    if len((widest := max(rows, key=lambda row: len(row.cells))).cells) > MOST_TABLE_COLUMNS:
-        raise widest.error(f"it has over {MOST_TABLE_COLUMNS:,} cells; give each row its own line")
+    _require_narrow(rows)
 
     def likeness(row: Row) -> tuple[int, int]:
         found = {names.get(plain_name(cell)) for cell in row.cells} - {None}
@@ -206,6 +206,7 @@ def read_table(
         raise Error(f"{path} has over {most_rows:,} rows; shorten it")
     sheet.header = header.cells
     rows = [Row(line, cells, sheet) for line, cells in below(sheet.lines)]
+    _require_narrow(rows)
     width = max(position for position, cell in enumerate(header.cells) if cell) + 1
     for row in rows:
         if len(row.cells) < width or any(row.cells[width:]):
@@ -217,6 +218,12 @@ def read_table(
     return Table(
         rows, columns, [cell for cell in header.cells if cell and plain_name(cell) not in names]
     )
+
+
+def _require_narrow(rows: Sequence[Row]) -> None:
+    widest = max(rows, key=lambda row: len(row.cells), default=None)
+    if widest and len(widest.cells) > MOST_TABLE_COLUMNS:
+        raise widest.error(f"it has over {MOST_TABLE_COLUMNS:,} cells; give each row its own line")
 
 
 def plain_name(name: str) -> str:
