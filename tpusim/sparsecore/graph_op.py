@@ -13,6 +13,7 @@ from tpusim.ir.graph import Op
 from tpusim.ir.shaping import as_array
 from tpusim.ir.tracer import Array
 from tpusim.ir.types import Shape
+from tpusim.numerics.whole import is_whole
 from tpusim.sparsecore import checks
 from tpusim.sparsecore.job import COMBINERS, Lookup, Options
 
@@ -22,7 +23,7 @@ _ON_TENSORCORES = "sparse_cores=0"
 def layout_of(keywords: dict[str, Any]) -> Options | None:
     """None if they ask for no SparseCores."""
     cores = keywords.get("sparse_cores")
-    if isinstance(cores, int | np.integer) and cores is not False and cores == 0:
+    if is_whole(cores) and cores == 0:
         Options.of(keywords | {"sparse_cores": None})
         return None
     return Options.of(keywords)

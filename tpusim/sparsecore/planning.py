@@ -161,9 +161,10 @@ class _Planner:
         _fill_waves(batch.sender, copy, sizes, room, copies, cores, wave, granule, is_new)
         is_new = is_new[by_row.entry]
         new, row = by_row.entry[is_new], by_row.row[is_new]
-        source = Rows(array_of(batch.row_table[row], tasks.TABLE), batch.row_id[row])
+        row_table = batch.row_table[row]
+        source = Rows(array_of(row_table, tasks.TABLE), batch.row_id[row])
         place = by_row.sender[is_new] * self.granules + granule[new]
-        target = Rows(array_of(batch.row_table[row], tasks.SPMEM), place)
+        target = Rows(array_of(row_table, tasks.SPMEM), place)
         phase = 1 + wave[new] * (self.split.minibatches + 1) + self.split.row_minibatch[row]
         self.scheduler.add(tasks.COPY, phase, by_row.owner_tile[is_new], source, target)
         return wave
