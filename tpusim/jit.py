@@ -10,18 +10,23 @@ import os
 import re
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
+from io import BytesIO
 from pathlib import Path
 from types import CodeType
-from typing import Any, ClassVar, TypeVar, cast
+from typing import Any, ClassVar, NoReturn, TypeVar, cast
 
 import numba
 import numpy as np
 from numba import types
+from numba.core.caching import IndexDataCacheFile
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
 from numba.extending import intrinsic, register_jitable
+
+from tpusim.errors import Error
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -29,6 +34,7 @@ _PACKAGE = Path(__file__).parent
 _IMPORT = re.compile(r"^from (tpusim[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
 # Jitted code never allocates, so it can skip reference counts, which are atomic and slow.
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
 # A helper is compiled again for each integer type that it is called with. This makes them one type.
@@ -103,6 +109,53 @@ class _EntryCompiler(_LeanCompiler):
                 gc.enable()
 
 
+class _CheckedFiles(IndexDataCacheFile):  # type: ignore[misc]
+    """A function's cache files, each of which ends in a checksum. A damaged one is a miss.
+
+    Numba would raise on a file that is cut off, and run the machine code in one that is garbled.
+    """
+
+    def load(self, key: Any) -> Any:
+        # A new index numbers the data files afresh, so one of them may hold another signature.
+        stored_key, data = super().load(key) or (None, None)
+        return data if stored_key == key else None
+
+    def save(self, key: Any, data: Any) -> None:
+        with suppress(OSError):  # a full disk costs the next run a compilation, and no more
+            super().save(key, (key, data))
+
+    def _load_index(self) -> Any:
+        return super()._load_index() if _is_intact(self._index_path) else {}
+
+    def _load_data(self, name: str) -> Any:
+        return super()._load_data(name) if _is_intact(self._data_path(name)) else None
+
+    @contextmanager
+    def _open_for_write(self, path: str) -> Iterator[BytesIO]:
+        yield (content := BytesIO())
+        with super()._open_for_write(path) as file:
+            file.write(content.getvalue() + _checksum(path, content.getvalue()))
+
+
+def _checksum(path: str, content: bytes) -> bytes:
+    return hashlib.sha256(Path(path).name.encode() + content).digest()
+
+
+def _is_intact(path: str) -> bool:
+    try:
+        stored = Path(path).read_bytes()
+    except OSError:
+        return False
+    return stored[-_CHECKSUM_BYTES:] == _checksum(path, stored[:-_CHECKSUM_BYTES])
+
+
+def _needs_jit(*_: Any) -> NoReturn:
+    raise Error(
+        "tpusim needs Numba's JIT compiler, which NUMBA_DISABLE_JIT has turned off; unset that "
+        "variable, or set it to 0"
+    )
+
+
 @cache
 def _announce() -> None:
     logging.getLogger("tpusim").warning(
@@ -116,14 +169,18 @@ _HELPER_OPTIONS = {**_OPTIONS, "pipeline_class": _HelperCompiler, "no_cfunc_wrap
 
 def jit(function: Function) -> Function:
     """Compile an entry point: called from Python, cached on disk, run without the GIL."""
+    if numba.config.DISABLE_JIT:  # jitted code uses raw pointers, so it cannot run as Python
+        return cast(Function, _needs_jit)
     folder = _cache_folder(function.__module__)
     previous = numba.config.CACHE_DIR
     numba.config.CACHE_DIR = folder or previous
     try:
-        compiled = numba.njit(cache=bool(folder), nogil=True, **_ENTRY_OPTIONS)
-        return cast(Function, compiled(function))
+        compiled = numba.njit(cache=bool(folder), nogil=True, **_ENTRY_OPTIONS)(function)
     finally:
         numba.config.CACHE_DIR = previous
+    if folder:
+        compiled._cache._cache_file.__class__ = _CheckedFiles  # Numba has no hook for this
+    return cast(Function, compiled)
 
 
 def jitable(function: Function) -> Function:

@@ -81,7 +81,7 @@ def test_bad_input(refusal, options, cause):
 
 def test_without_dask_the_extra_is_named(refusal, monkeypatch):
     monkeypatch.setitem(sys.modules, "distributed", None)
-    assert "pip install 'tpusim[dask]'" in refusal(f"{TUNE} --scheduler tcp://127.0.0.1:8786")
+    assert "pip install 'dask[distributed]'" in refusal(f"{TUNE} --scheduler tcp://127.0.0.1:8786")
 
 
 def test_a_scheduler_that_is_not_there(refusal, monkeypatch):

@@ -38,7 +38,7 @@ def _connect(address: str) -> Any:
         from distributed import Client
         from distributed.comm.addressing import get_address_host_port
     except ImportError:
-        raise Error("--scheduler needs Dask; install it with: pip install 'tpusim[dask]'") from None
+        raise Error("--scheduler needs Dask; run: pip install 'dask[distributed]'") from None
     try:
         get_address_host_port(address)  # a client that fails on this leaves a traceback behind
     except (ValueError, NotImplementedError, ImportError):
