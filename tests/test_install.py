@@ -88,7 +88,9 @@ def test_a_read_only_wheel_with_the_newest_dependencies_from_two_processes(sourc
         subprocess.run(["chmod", "-R", "u+w", package], check=True)
     (tmp_path / "model.mlir").write_text("module {}")
     assert "pip install" in install.run("run model.mlir", 2)
-    assert "pip install 'dask[distributed]'" in install.run("tune matmul 8x8 8x8 --scheduler none", 2)
+    assert "pip install 'dask[distributed]'" in install.run(
+        "tune matmul 8x8 8x8 --scheduler none", 2
+    )
 
 
 @pytest.mark.slow

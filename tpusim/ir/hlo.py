@@ -66,12 +66,23 @@ def _integer_dot(a: Array, b: Array, contracting: Sequence[Axes], batch: Sequenc
 
 
 def convolution(
-    x: Any, w: Any, strides: Axes, padding: Padding, dilations: Axes, groups: int = 1
+    x: Any,
+    w: Any,
+    strides: Axes,
+    padding: Padding,
+    dilations: Axes,
+    groups: int = 1,
+    **optional: int,
 ) -> Array:
-    """Images [batch, *space, in] correlated with filters [*space, in / groups, out]."""
+    """Images [batch, *space, in] correlated with filters [*space, in / groups, out].
+
+    Where zeros were put between the pixels, `useful_taps` says how many taps meet the others.
+    """
     x = pad(x, 0, [(0, 0), *((min(lo, 0), min(hi, 0)) for lo, hi in padding), (0, 0)])
     slides = _slides(strides, [(max(lo, 0), max(hi, 0)) for lo, hi in padding], dilations)
-    return Array(emit("convolution", x.value, as_value(w), **slides, groups=int(groups)))
+    return Array(
+        emit("convolution", x.value, as_value(w), **slides, groups=int(groups), **optional)
+    )
 
 
 def reduce_window(

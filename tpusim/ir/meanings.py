@@ -39,7 +39,7 @@ def dot_general(a: Plain, b: Plain, contracting: Sequence[Axes], batch: Sequence
 
 
 def convolution(
-    x: Plain, w: Plain, strides: Axes, padding: Padding, dilations: Axes, groups: int = 1
+    x: Plain, w: Plain, strides: Axes, padding: Padding, dilations: Axes, groups: int = 1, **_: int
 ) -> Plain:
     x = pad(x, 0, [(0, 0), *padding, (0, 0)])
     taps = _under(x, (1, *w.shape[:-2], 1), (1, *strides, 1), (1, *dilations, 1))

@@ -28,6 +28,7 @@ _ATTRIBUTES: dict[str, Callable[[Tokens], Any]] = {
     **dict.fromkeys(("contracting", "batch"), lambda t: t.pair(t.wholes)),
     **dict.fromkeys(("axis", "groups"), Tokens.whole),
     "ulps": lambda tokens: tokens.whole(0, 2**64),
+    "useful_taps": lambda tokens: tokens.whole(1, 2**64),
     "tolerance": Tokens.real,
     **dict.fromkeys(("name", "combiner", "options"), Tokens.string),
 }
@@ -158,7 +159,8 @@ def _arguments(tokens: Tokens, operand: Callable[[], Value], types: list[Shape])
         raise Error(f"unknown op {shown(name)}; {suggest(name[:40], sorted(SIGNATURES))}")
     if name not in (*REGION_TITLES, "expect") and len(types) != 1:
         raise Error(f"{name} has one result, as in '%y: f32[8] = {name} ...'")
-    keys, operands, found = SIGNATURES[name].attributes, [], {}
+    required, operands, found = SIGNATURES[name].attributes, [], {}
+    keys = (*required, *SIGNATURES[name].optional)
     for kind in types[:1]:
         found = {"type": kind, "shape": kind.shape, "format": kind.format}
 
@@ -179,9 +181,9 @@ def _arguments(tokens: Tokens, operand: Callable[[], Value], types: list[Shape])
             found[key] = _ATTRIBUTES[key](tokens)
 
     tokens.separated(argument, "")
-    if missing := [f"{key}=" for key in keys if key not in found]:
+    if missing := [f"{key}=" for key in required if key not in found]:
         raise Error(f"{name} needs {' and '.join(missing)}")
-    return Op(name, tuple(operands), attributes={key: found[key] for key in keys})
+    return Op(name, tuple(operands), attributes={key: found[key] for key in keys if key in found})
 
 
 def _function(tokens: Tokens, op: str, kind: Shape) -> Any:

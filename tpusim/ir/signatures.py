@@ -25,6 +25,7 @@ class Signature(NamedTuple):
     takes_more: bool = False  # operands
     needs: str = ""
     holds: Callable[..., bool] = lambda *_, **__: True  # of the op, its operands' types, attributes
+    optional: tuple[str, ...] = ()  # attributes
 
 
 def _broadcasts(op: Op, x: Shape, shape: tuple[int, ...]) -> bool:
@@ -111,7 +112,7 @@ SIGNATURES: dict[str, Signature] = {
         2, ("widths",), needs="an array with an axis", holds=lambda op, x, _, widths: x.ndim > 0
     ),
     "dot_general": Signature(2, ("contracting", "batch")),
-    "convolution": Signature(2, (*_SLIDES, "groups")),
+    "convolution": Signature(2, (*_SLIDES, "groups"), optional=("useful_taps",)),
     "reduce_window": Signature(
         1,
         ("function", "window", *_SLIDES),

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tpusim.compiler.flops import useful_flops
 from tpusim.compiler.tiling.blocks import Block
 from tpusim.compiler.tiling.folds import identity
 from tpusim.compiler.tiling.indices import STREAM, TERMS, Counter, Given
 from tpusim.compiler.tiling.plans import Plan, Sizes
-from tpusim.compiler.tiling.products import useful_flops
 from tpusim.compiler.tiling.tiles import Need, Tile, sizes_of, whole
 from tpusim.ir.builder import active, recording, sourced_from
 from tpusim.ir.control import when

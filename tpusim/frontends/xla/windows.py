@@ -40,17 +40,38 @@ def convolution(
     if batch_groups > 1:  # each group of the batch becomes a group of features
         x = moveaxis(reshape(x, (batch_groups, -1, *x.shape[1:])), 0, -2)
         x = reshape(x, (*x.shape[:-2], -1))
+    groups, dilations = feature_groups * batch_groups, rhs_dilation or [1] * len(space)
+    work = {}
     if _needs_spreading(padding, lhs_dilation):
+        spreads = lhs_dilation or [1] * len(space)
+        counts = map(_useful_taps, x.shape[1:-1], w.shape, strides, padding, spreads, dilations)
+        work["useful_taps"] = max(math.prod(counts), 1)
         x = hlo.pad(x, 0, [(0, 0), *_widths(padding, lhs_dilation), (0, 0)])
         padding = [(0, 0)] * len(space)
-    groups, dilations = feature_groups * batch_groups, rhs_dilation or [1] * len(space)
     if not space:
         y = _by_taps(x, w, (), (), (), groups)
     elif {x.type.format, w.type.format} & {INT32, BOOL}:
         y = _by_taps(x, w, strides, padding, dilations, groups)
     else:
-        y = hlo.convolution(x, w, strides, padding, dilations, groups)
+        y = hlo.convolution(x, w, strides, padding, dilations, groups, **work)
     return transpose(y, np.argsort([out_batch, *out_space, out_feature]).tolist())
+
+
+def _useful_taps(size: int, taps: int, stride: int, edges: Axes, spread: int, gap: int) -> int:
+    """Along one axis, the taps that are not spent on the zeros put between the pixels.
+
+    Each pixel counts with every tap that the stride lets it meet, as each output does in the
+    convolution that this one transposes.
+    """
+    length = (size - 1) * spread + 1 + sum(edges)
+    outputs = (length - (taps - 1) * gap - 1) // stride + 1
+    if spread == 1:
+        return taps * min(outputs, size)
+    places = np.arange(size) * spread + edges[0]
+    places = places[(places >= 0) & (places < length)]
+    in_phase = np.bincount(places % stride, minlength=stride)[np.arange(taps) * gap % stride]
+    pixels_in_window = min(-(-taps * math.gcd(spread, gap) // spread), len(places))
+    return min(int(in_phase.sum()), outputs * pixels_in_window)
 
 
 def _by_taps(x: Any, w: Any, strides: Axes, padding: Padding, gaps: Axes, groups: int) -> Any:

@@ -11,6 +11,7 @@ from tpusim import host
 from tpusim.api.arguments import admit_arguments, flat_program
 from tpusim.api.options import ChipLike, check_options
 from tpusim.api.tracing import trace
+from tpusim.compiler.flops import useful_flops
 from tpusim.errors import Error, format_bytes
 from tpusim.ir import rules  # noqa: F401
 from tpusim.ir.builder import inline
@@ -162,22 +163,16 @@ def _useful_seconds(made: Partition, costs: Mapping[Step, Cost]) -> float:
     total = 0.0
     for step, cost in costs.items():
         ops = step.region.ops if isinstance(step, Segment) else []
-        products = {op: sum(map(_products, Region((), [op]).walk())) for op in ops}
+        products = {op: sum(map(_flops, Region((), [op]).walk())) for op in ops}
         useful = sum(count * made.useful.get(op, 1) for op, count in products.items())
         total += cost.mxu_seconds * useful / (sum(products.values()) or 1)
     return total
 
 
-def _products(op: Op) -> float:
-    match op.name:
-        case "dot_general":
-            inner = (op.operands[0].type.shape[dim] for dim in op.attributes["contracting"][0])
-            return float(op.result.type.size * np.prod([*inner], dtype=float))
-        case "convolution":
-            return op.result.type.size * op.operands[1].type.size / op.result.type.shape[-1]
-        case "kernel":  # one that does not state its FLOPs counts only where it is alone
-            return float(op.attributes["kernel"].useful_flops or 2) / 2
-    return 0
+def _flops(op: Op) -> int:
+    if op.name == "kernel":  # one that does not state its FLOPs counts only where it is alone
+        return int(op.attributes["kernel"].useful_flops or 2)
+    return useful_flops(op)
 
 
 def _in_order(program: Region, steps: Sequence[Step]) -> Region:
