@@ -2,6 +2,7 @@ import csv
 import json
 import random
 import statistics
+from contextlib import suppress
 from functools import partial
 from itertools import product
 
@@ -12,7 +13,9 @@ import tpusim
 from tpusim import Error, Shape, Trial, Tuning, kernels, tune
 from tpusim import lang as tl
 from tpusim.analysis.tuning.search import search
+from tpusim.analysis.tuning.settings import Inputs, settings_of
 from tpusim.analysis.tuning.space import _candidates
+from tpusim.chips.model import FIGURES
 
 X = Shape((512, 512), "bf16")
 SPACE = {"bm": [128, 256], "bn": [128, 512]}
@@ -154,11 +157,43 @@ def test_chips_are_ranked_by_time_and_not_by_cycles():
     assert found.best.cycles > found.trials[1].cycles
 
 
-def test_more_vmem_admits_larger_tiles():
+def chain(x, w):
+    return np.tanh(np.tanh(x @ w) @ w) @ w
+
+
+@pytest.mark.parametrize(
+    "space",
+    [
+        {"vmem_bytes": [1 << 20, 16 << 20, 64 << 20]},
+        {"vmem_limit_bytes": [1 << 20, 128 << 20]},
+        {"mxus": [1, 8]},  # which other figures follow
+    ],
+    ids=lambda space: next(iter(space)),
+)
+def test_a_swept_figure_gives_what_run_does_on_that_chip(space):
+    a, w = Shape((1024, 128), "bf16"), Shape((128, 128), "bf16")
+    trials = tune(chain, a, w, space=space).trials
+    for trial in trials:
+        result = tpusim.run(chain, a, w, chip=tpusim.chip("v5e", **trial.setting))
+        assert (trial.cycles, trial.vmem_bytes) == (result.cycles, result.vmem_bytes)
+    assert trials[0].cycles < trials[-1].cycles
+
+
+@pytest.mark.parametrize("name", ["v4", "v5e"])
+def test_sweeping_any_figure_changes_what_an_override_does(name):
+    for figure in FIGURES:
+        value = getattr(tpusim.chip("v7" if name == "v4" else "v3"), figure)
+        with suppress(Error):  # the figure does not suit the chip
+            expected = tpusim.chip(name, **{figure: value})
+            (setting,) = settings_of({figure: [value]}, name, lambda *_: Inputs([], None))
+            assert setting.chip == expected, figure
+
+
+def test_a_higher_vmem_limit_admits_larger_tiles():
     big = Shape((2048, 2048), "bf16")
-    space = {"bm": 2048, "bn": 1024, "bk": 128, "vmem_bytes": [2**24, 2**26]}
+    space = {"bm": 2048, "bn": 1024, "bk": 128, "vmem_limit_bytes": [2**24, 2**26]}
     assert [t.setting for t in tune(kernels.matmul, big, big, space=space).bests] == [
-        {"vmem_bytes": 2**26}
+        {"vmem_limit_bytes": 2**26}
     ]
 
 

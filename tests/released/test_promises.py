@@ -57,7 +57,7 @@ def test_a_tuning_record_is_read_and_resumed(tmp_path):
     assert {(t.params["bm"], t.cycles) for t in found.trials} == {
         (line["params"]["bm"], line["cycles"]) for line in stored
     }
-    assert record.read_bytes() == (HERE / "tuning_1.jsonl").read_bytes()
+    assert record.read_bytes().startswith((HERE / "tuning_1.jsonl").read_bytes())
 
 
 @pytest.mark.parametrize(

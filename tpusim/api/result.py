@@ -68,6 +68,7 @@ class Result:
     kernels: tuple[KernelRun, ...] = field(repr=False)
     ops: tuple[OpRow, ...] = field(repr=False)
     sparsecore: tuple[SparseRun, ...] = field(repr=False)  # a job for each batch of lookups
+    _resident_bytes: dict[str, int] = field(repr=False)  # for arrays kept in VMEM and in CMEM
     _starts: tuple[int, ...] = field(repr=False)  # of each kernel
     _output_types: tuple[Shape, ...] = field(repr=False)
     _runs: tuple[tuple[Replay, Record], ...] = field(repr=False)  # for each kernel
@@ -106,7 +107,8 @@ class Result:
 
     @property
     def vmem_bytes(self) -> int:
-        return max(kernel.vmem_bytes for kernel in self.kernels)
+        """Reserved in a core: the largest kernel's buffers, and the arrays kept between kernels."""
+        return max(kernel.vmem_bytes for kernel in self.kernels) + self._resident_bytes["vmem"]
 
     @property
     def bound(self) -> str:
@@ -141,6 +143,7 @@ class Result:
             "traffic": dict(self.traffic),
             "hbm_utilization": self.hbm_utilization,
             "vmem_bytes": self.vmem_bytes,
+            "resident_bytes": dict(self._resident_bytes),
             "estimated_energy_joules": self.energy,
             "outputs": [
                 {"shape": list(t.shape), "dtype": t.format.name} for t in self._output_types
@@ -234,6 +237,7 @@ def summarize(
         kernels=tuple(map(_kernel_run, programs, records)),
         ops=_op_rows(compiled._rows, kernels, flops, offloads),
         sparsecore=tuple(SparseRun(job.start, job.record) for job in offloads),
+        _resident_bytes={name.lower(): compiled.memory[name] for name in ("VMEM", "CMEM")},
         _starts=tuple(ran.start for ran in kernels),
         _output_types=tuple(value.type for value in compiled._optimized.results),
         _runs=tuple((ran.replay, ran.record) for ran in kernels),

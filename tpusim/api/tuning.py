@@ -42,7 +42,7 @@ PathLike = str | os.PathLike[str]
 class Tuning:
     trials: list[Trial]  # fastest first; those that cannot run come last
     untuned: list[Trial]  # with the program's own tiles, for each setting with a default space
-    accuracy: list[str]  # which of the chips have been checked against real ones
+    accuracy: list[str]  # which chips have been checked against real ones, and what is stale
 
     @property
     def best(self) -> Trial:
@@ -58,17 +58,24 @@ class Tuning:
 
     @classmethod
     def load(cls, path: PathLike) -> Self:
-        """The trials in a resume file, whether or not its sweep has finished."""
-        sweep, recorded = read_record(Path(os.path.expanduser(path)))
-        is_default = bool(sweep and sweep.get("default_space"))
-        trials, untuned = dict[str, Trial](), {}
-        for trial in sorted(recorded, key=lambda t: [_order(x) for x in t.params.values()]):
-            if is_default and not trial.params and trial.error is None:
-                untuned[key_of(trial.setting)] = trial
-            else:
-                kernel = (is_default and trial._digest) or trial.params
-                trials.setdefault(key_of([trial.setting, kernel]), trial)
-        return cls(ranked(trials.values()), list(untuned.values()), [])
+        """The trials in a resume file, whether or not its sweep has finished.
+
+        Those that another version of tpusim timed rank after the rest, and `accuracy` says so.
+        """
+        found = read_record(Path(os.path.expanduser(path)))
+        is_default = bool(found.sweep and found.sweep.get("default_space"))
+        trials, untuned = dict[str, Trial](), dict[str, Trial]()
+        for part in (found.trusted, found.stale):
+            in_order = sorted(part.values(), key=lambda t: [_order(x) for x in t.params.values()])
+            for trial in ranked(in_order):
+                if is_default and not trial.params and trial.error is None:
+                    untuned.setdefault(key_of(trial.setting), trial)
+                else:
+                    kernel = (is_default and trial._digest) or trial.params
+                    trials.setdefault(key_of([trial.setting, kernel]), trial)
+        running_first = sorted(trials.values(), key=lambda trial: trial.error is not None)
+        notes = [views.stale_note(len(found.stale))] if found.stale else []
+        return cls(running_first, list(untuned.values()), notes)
 
     def to_dict(self) -> dict[str, Any]:
         listed = {"bests": self.bests, "untuned": self.untuned, "trials": self.trials}
@@ -155,16 +162,20 @@ def sweep(
     plans = _plans(fn, swept, keywords, options)
     count_trials(plans, budget)
     function = fn.func if isinstance(fn, partial) else fn
-    identity = {
+    chosen = {
         "program": getattr(function, "__name__", type(function).__name__),
         "keywords": sorted(fn.keywords.items()) if isinstance(fn, partial) else [],
         "space": sorted(keywords.items()),
         "default_space": plans[0].is_default,
         "precision": options[0].precision,
+        "fuse": options[0].fuse,
+        "settings": [setting.identity(only_chosen=True) for setting in swept],
+    }
+    identity = chosen | {
         "cores": [each.cores for each in options],
         "settings": [setting.identity() for setting in swept],
     }
-    driver = Sweep(partial(_run_trial, run_options), workers, Record(resume, identity))
+    driver = Sweep(partial(_run_trial, run_options), workers, Record(resume, identity, chosen))
     with _old_objects_frozen():
         driver.run(plans, budget, seed, progress.show)
     own = [(plan.setting, dict[str, Any]()) for plan in plans if plan.is_default and plan.space]

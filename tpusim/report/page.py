@@ -104,9 +104,10 @@ def _script_data(run: Record, timeline: Timeline) -> dict[str, Any]:
         ]
         busy = np.round(100 * timeline.busy[track], 1).tolist()
         tracks.append(track._asdict() | {"slices": rows, "busy": busy})
+    reserved = (x["vmem_bytes"] + summary.resident_bytes(run, "vmem") for x in run["kernels"])
     stages = [
-        (number(stage.name), stage.start, stage.sliced_until, stage.end, kernel["vmem_bytes"])
-        for stage, kernel in zip(timeline.stages, run["kernels"], strict=True)
+        (number(stage.name), stage.start, stage.sliced_until, stage.end, vmem_bytes)
+        for stage, vmem_bytes in zip(timeline.stages, reserved, strict=True)
     ]
     rates = timeline.hbm_bytes / np.diff(timeline.edges) * run["clock_hz"] / 1e9
     return {

@@ -70,8 +70,26 @@ def is_graph(run: Record) -> bool:
 
 def _work(run: Record) -> list[list[str]]:
     if is_graph(run):
-        return [[*_totals(run), *_lookups(run)], ops_table(run["ops"], run["cycles"])]
+        return [
+            [*_totals(run), *_on_chip(run), *_lookups(run)],
+            ops_table(run["ops"], run["cycles"]),
+        ]
     return [[*_totals(run), *(line for kernel in run["kernels"] for line in _kernel(kernel, run))]]
+
+
+def resident_bytes(run: Record, memory: str) -> int:
+    """For the arrays that stay on the chip between kernels. Stored results may lack the figure."""
+    return int(run.get("resident_bytes", {}).get(memory, 0))
+
+
+def _on_chip(run: Record) -> list[str]:
+    vmem, cmem = (resident_bytes(run, memory) for memory in ("vmem", "cmem"))
+    kept = "for arrays kept between kernels"
+    text = f"{format_bytes(run['vmem_bytes'] - vmem)} for the largest kernel"
+    if vmem:
+        text = f"{format_bytes(run['vmem_bytes'])}: {text}, and {format_bytes(vmem)} {kept}"
+    in_cmem = labelled("CMEM", f"{format_bytes(cmem)} {kept}") if cmem else []
+    return [*labelled("VMEM", text), *in_cmem]
 
 
 def _lookups(run: Record) -> list[str]:

@@ -19,6 +19,10 @@ Rows = list[list[str]]  # the first holds the headings
 _FIGURES = ("cycles", "seconds", "utilization", "vmem_bytes", "bound", "error")
 _HEADINGS = ["cycles", "time", "vs best", "util", "VMEM", "bound"]
 _MOST_REASONS = 4
+_VMEM_NOTE = (
+    "VMEM above vmem_limit_bytes only holds arrays between kernels. For larger tiles, sweep the "
+    "limit too."
+)
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
@@ -69,6 +73,13 @@ def why_none_runs(trials: list[Trial]) -> str:
     first = trials[0]
     which = assignments(first.setting | first.params) or "the program"
     return f"no choice fits or runs, of {len(trials):,}; {which}: {_first_line(first.error or '')}"
+
+
+def stale_note(count: int) -> str:
+    return (
+        f"This version of tpusim did not time {count:,} of these trials, which rank after any that "
+        "it did; resume the sweep to run them again"
+    )
 
 
 def duration(seconds: float) -> str:
@@ -126,7 +137,9 @@ def _sections(
         title = f"{assignments(setting)}: {title}" if setting else title
         yield title, _rows(running[:top], []), notes
     if len(groups) > 1 and (bests := [group[0] for group in groups if group[0].error is None]):
-        yield "The best for each setting", _rows(bests, _names(bests, "setting")), []
+        swept = _names(bests, "setting")
+        notes = [_VMEM_NOTE] if "vmem_bytes" in swept and "vmem_limit_bytes" not in swept else []
+        yield "The best for each setting", _rows(bests, swept), notes
 
 
 def _rows(trials: list[Trial], settings: list[str]) -> Rows:

@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import product
 from typing import Any, NamedTuple
@@ -32,9 +32,11 @@ class Setting:
     inputs: Inputs
     chip: Chip
 
-    def identity(self) -> dict[str, Any]:
-        """All that its timings depend on, for a record to be checked against."""
-        figures = {name: getattr(self.chip, name) for name in (*FIGURES, "dtypes")}
+    def identity(self, *, only_chosen: bool = False) -> dict[str, Any]:
+        """All that its timings depend on, or that less the figures which the chip inherits."""
+        chosen = [name for name in FIGURES if self.chip.sources[name].basis == "user"]
+        names = chosen if only_chosen else (*FIGURES, "dtypes")
+        figures = {name: getattr(self.chip, name) for name in names}
         inputs = [
             repr(x) if isinstance(x, Shape) else f"{Shape(x.shape, x.dtype)} {_hash(x)}"
             for x in self.inputs.arguments
@@ -56,7 +58,7 @@ def settings_of(
         for name, base in _named(axes.get("chip", [chip])).items()
         for values in product(*figures.values())
     ]
-    changed = [(named | change, _changed(base, change)) for named, base, change in machines]
+    changed = [(named | change, chips.chip(base, **change)) for named, base, change in machines]
     settings = {}
     for shapes, fmt in product(axes.get("shapes", [None]), formats):
         inputs, labels = inputs_for(shapes, fmt), {}
@@ -120,12 +122,6 @@ def _named(given: list[Any]) -> dict[str, Chip]:
         counts[chip.name] += 1
         named[chip.name + (f" #{counts[chip.name]}" if counts[chip.name] > 1 else "")] = chip
     return named
-
-
-def _changed(chip: Chip, figures: Mapping[str, Any]) -> Chip:
-    # More VMEM under the old limit would change nothing.
-    limit = {"vmem_limit_bytes": figures["vmem_bytes"]} if "vmem_bytes" in figures else {}
-    return chips.chip(chip, **{**figures, **limit, **figures})
 
 
 def _hash(array: Any) -> str:

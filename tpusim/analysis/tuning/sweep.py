@@ -107,7 +107,7 @@ class Sweep:
         return partial(self._runner, program, keywords, setting.chip, *arrays)
 
     def _check_record(self, plans: list[Plan]) -> None:
-        """No header can say whether the code or the data has changed, so run a trial again."""
+        """No header can say whether the program or its data has changed, so run a trial again."""
         if self._record.path is None:
             return
         for name, values in plans[0].space.items():
@@ -119,10 +119,10 @@ class Sweep:
                 params = {n: given.get((n, key_of(x)), x) for n, x in old.params.items()}
                 ((_, new),) = self._simulate({0: (plan.setting, params)})
                 if (new.cycles, new.vmem_bytes) != (old.cycles, old.vmem_bytes):
-                    raise self._record.refusal(
-                        f"{assignments(old.params) or 'a trial'} now gives another result, so the "
-                        "program, its data or tpusim has changed"
-                    )
+                    change = f"{assignments(old.params) or 'a trial'} now gives another result"
+                    if new._digest != old._digest:
+                        raise self._record.refusal(f"{change}, so the program has changed")
+                    self._record.start_again(f"is out of date, as {change}")
                 return
 
 
