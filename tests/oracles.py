@@ -26,11 +26,16 @@ def exact_fma(a, b, c):
     return a * b + c
 
 
+def flush(value):
+    return math.copysign(0.0, value) if abs(value) < 2.0**-126 else value
+
+
 def exact_dot(a, b, pass_rows):
     """`a @ b` for 2-D float32 arrays, in the machine's order of accumulation.
 
     Each pass of `pass_rows` values of k starts at +0 and takes its products by fused multiply-add.
-    The total starts at +0 and adds the passes. Every NaN has the bits 0x7FC00000.
+    The total starts at +0 and adds the passes, flushing subnormals.
+    Every NaN has the bits 0x7FC00000.
     """
     out = np.empty((a.shape[0], b.shape[1]), np.float32)
     columns = b.T.tolist()
@@ -42,7 +47,7 @@ def exact_dot(a, b, pass_rows):
                 partial = 0.0
                 for x, y in pairs[start : start + pass_rows]:
                     partial = exact_fma(x, y, partial)
-                total = exact_fma(1.0, partial, total)
+                total = flush(exact_fma(1.0, flush(partial) or 0.0, total))
             out[i, j] = total
     out.view(np.int32)[np.isnan(out)] = 0x7FC00000
     return out

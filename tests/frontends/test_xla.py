@@ -9,6 +9,7 @@ from tpusim.frontends.xla import arithmetic, bits, indexing, sorting, special
 from tpusim.ir.builder import recording
 from tpusim.ir.evaluation import evaluate
 from tpusim.ir.tracer import Array
+from tpusim.numerics.casts import flushed
 
 scipy = pytest.importorskip("scipy.special")
 
@@ -59,7 +60,7 @@ def test_a_special_function_is_within_its_bound(name):
         finite = np.isfinite(exact.astype(np.float32))
         np.testing.assert_array_equal(ours[~finite], exact[~finite].astype(np.float32))
     unit = np.spacing(np.maximum(abs(exact[finite]), floor).astype(np.float32))
-    assert (abs(ours[finite] - exact[finite]) / unit).max() <= ulps
+    assert (abs(ours[finite] - flushed(exact[finite])) / unit).max() <= ulps
 
 
 def test_atan2_in_every_quadrant_and_at_the_edges():
@@ -68,9 +69,10 @@ def test_atan2_in_every_quadrant_and_at_the_edges():
 
 
 def test_a_remainder_of_floats_is_exact():
-    x, y = any_floats(0), any_floats(1)
+    x, y = flushed(any_floats(0)), flushed(any_floats(1))
     with np.errstate(all="ignore"):
-        np.testing.assert_array_equal(evaluated(arithmetic.remainder, x, y), np.fmod(x, y))
+        exact = flushed(np.fmod(x, y))
+    np.testing.assert_array_equal(evaluated(arithmetic.remainder, x, y), exact)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, bfloat16])

@@ -34,13 +34,12 @@ def results(entry, a, b, c):
     return out
 
 
-def rounded_to(dtype):
-    def rounded(words):
-        x = words.view(np.float32)
-        flushed = np.where(abs(x) < 2.0**-126, np.copysign(np.float32(0), x), x)
-        return flushed.astype(dtype).astype(np.float32)
+def flush(x):
+    return np.where(abs(x) < 2.0**-126, np.copysign(np.float32(0), x), x)
 
-    return rounded
+
+def rounded_to(dtype):
+    return lambda words: flush(words.view(np.float32)).astype(dtype).astype(np.float32)
 
 
 def truncated(x):
@@ -75,9 +74,12 @@ EXACT = [entry for entry in alu.FUNCTIONS if entry not in APPROXIMATE]
 @np.errstate(all="ignore")
 def reference(entry, operands):
     values = [x.view(np.float32) if entry.on_floats else x for x in operands[: entry.arity]]
+    flushes = entry.on_floats and entry.name not in ("copy", "negative", "absolute")
+    values = list(map(flush, values)) if flushes else values
     if entry in APPROXIMATE:
         values = [x.astype(np.float64) for x in values]
-    return (REFERENCES.get(entry.name) or getattr(np, entry.name))(*values)
+    result = (REFERENCES.get(entry.name) or getattr(np, entry.name))(*values)
+    return flush(result) if flushes and result.dtype.kind == "f" else result
 
 
 def words_of(values):
@@ -90,6 +92,11 @@ def words_of(values):
 def worst_ulps(entry, operands):
     """The largest error. Signs, NaNs and infinities must be just as in the rounded truth."""
     words, truth = results(entry, *operands), reference(entry, operands)
+    # Within rounding of the smallest normal number, a result may be flushed or not.
+    size = abs(words.view(np.float32))
+    edge = (size + abs(truth) < 2.0**-126 * (1 + 2.0**-22)) & (size + abs(truth) > 0)
+    words, truth = words[~edge], truth[~edge]
+    assert not ((size > 0) & (size < 2.0**-126)).any()
     nearest = truth.astype(np.float32)
     finite = np.isfinite(nearest)
     exact = ~finite | (truth == 0)
@@ -120,7 +127,8 @@ def test_exact_functions_have_numpys_bits(entry, operands):
     expected = words_of(reference(entry, operands))
     if entry.on_floats and entry.name in ("maximum", "minimum"):
         # Between zeros of two signs NumPy's choice depends on the host; ours is the second.
-        expected = np.where((operands[0] | operands[1]) << 1 == 0, operands[1], expected)
+        first, second = (flush(x.view(np.float32)).view(np.int32) for x in operands[:2])
+        expected = np.where((first | second) << 1 == 0, second, expected)
     np.testing.assert_array_equal(results(entry, *operands), expected)
 
 

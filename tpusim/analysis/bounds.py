@@ -13,7 +13,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from tpusim.numerics.casts import cast
+from tpusim.numerics.casts import SMALLEST_NORMAL, cast
 from tpusim.numerics.formats import BF16, BOOL, E4M3, F32, INT32, Format, format_of
 
 Array = NDArray[Any]
@@ -94,13 +94,22 @@ def overflow_limit(fmt: Format) -> float:
 def rounding_bound(magnitude: Array, fmt: Format) -> Array:
     """The most that rounding to nearest changes a number no larger than `magnitude`."""
     info = float_info(fmt)
-    underflow = float(info.smallest_normal) if fmt is BF16 else float(info.smallest_subnormal) / 2
+    underflow = SMALLEST_NORMAL if fmt in (F32, BF16) else float(info.smallest_subnormal) / 2
     return np.maximum(magnitude * (float(info.eps) / 2), np.minimum(magnitude, underflow))
 
 
 def rounded(x: Bounded, fmt: Format) -> Bounded:
     """`x`, with room in its bound for one more rounding."""
     return Bounded(x.value, np.asarray(x.errors() + rounding_bound(x.magnitude(), fmt)), fmt)
+
+
+def flushable(x: Bounded) -> Bounded:
+    """`x` as an operand of arithmetic, which reads a subnormal as zero."""
+    if x.fmt is not F32:
+        return x
+    size = np.abs(x.value)
+    tiny = (size < SMALLEST_NORMAL) & (size > 0)
+    return replace(x, error=np.maximum(x.errors(), np.where(tiny, size, 0))) if tiny.any() else x
 
 
 def settled(x: Bounded) -> Bounded:
@@ -115,6 +124,7 @@ def converted(x: Bounded, fmt: Format) -> Bounded:
     if fmt is x.fmt:
         return x
     if fmt is BOOL:
+        x = flushable(x)
         error = None if x.error is None else np.asarray(may_be_zero(x.value, x.error), np.float64)
         return Bounded(np.asarray(x.value != 0), error, BOOL)
     if not fmt.is_float:
@@ -168,7 +178,7 @@ def _distance(found: Array, value: Array) -> Array:
 def elementwise(function: Callable[..., Any], operands: Sequence[Bounded], ulps: float) -> Bounded:
     """An op that is good to `ulps` in f32, and rounds again if its operands are narrower."""
     formats = {x.fmt for x in operands if x.fmt.is_float}
-    result = monotone(function, operands)
+    result = monotone(function, list(map(flushable, operands)))
     for x in operands:
         if x.error is not None:
             result.error = unbounded(result.errors(), np.isinf(x.error))
@@ -196,7 +206,7 @@ def selected(condition: Bounded, x: Bounded, y: Bounded) -> Bounded:
 
 def extremum(function: Callable[..., Any], x: Bounded, **axes: Any) -> Bounded:
     """`np.max` or `np.min`."""
-    result = monotone(lambda value: function(value, **axes), [x])
+    result = monotone(lambda value: function(value, **axes), [flushable(x)])
     if x.error is not None:
         result.error = unbounded(result.errors(), np.any(np.isinf(x.error), **axes))
     return replace(result, fmt=x.fmt)
@@ -204,14 +214,19 @@ def extremum(function: Callable[..., Any], x: Bounded, **axes: Any) -> Bounded:
 
 def summed(x: Bounded, **axes: Any) -> Bounded:
     """A sum in f32 or int32, in any order."""
-    x = settled(x)
+    x = flushable(settled(x))
     value = np.asarray(np.sum(x.value, **axes))
     carried = np.asarray(np.sum(x.errors(), **axes))
     if not x.fmt.is_float:
         return Bounded(widened(value.astype(np.int32)), None if x.is_exact else carried, INT32)
     size = np.sum(x.magnitude(), **axes)
     additions = max(x.value.size // max(value.size, 1) - 1, 0)
-    return accumulated(value, carried + gamma(additions) * size, size)
+    return accumulated(value, carried + gamma(additions) * size + _lost(additions, size), size)
+
+
+def _lost(additions: Any, size: Array) -> Array:
+    """The most that is flushed from the partial sums of terms whose magnitudes add up to `size`."""
+    return np.asarray(np.minimum(additions * SMALLEST_NORMAL, size))
 
 
 def summed_bags(x: Bounded, sizes: Array) -> Bounded:

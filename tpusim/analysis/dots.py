@@ -19,14 +19,12 @@ from tpusim.analysis.bounds import (
     unbounded,
     widened,
 )
-from tpusim.numerics.casts import cast
+from tpusim.numerics.casts import SMALLEST_NORMAL, cast
 from tpusim.numerics.formats import BF16, F32, INT32
 
 Contraction = Callable[[Array, Array], Array]
 
 _SHORTEST_BLOCK = 128  # of K, in a kernel
-_BF16_SMALLEST_NORMAL = 2.0**-126
-_F32_UNDERFLOW = 2.0**-150  # the most that one rounding loses among the subnormals
 
 
 class Precision(NamedTuple):
@@ -59,7 +57,7 @@ class Mxu:
         return self.precision.growth * (gamma(depth) + both_split * self.precision.dropped)
 
     def underflow_error(self, length: int) -> float:
-        return 2 * _F32_UNDERFLOW * length * self.precision.dots
+        return 2 * SMALLEST_NORMAL * length * self.precision.dots
 
     def held(self, value: Array) -> Array:
         """The sum of an exact operand's bf16 terms."""
@@ -93,7 +91,7 @@ class Mxu:
         if x.fmt.itemsize < 4:
             return wide
         size = wide.magnitude()
-        flushed = np.minimum(size, _BF16_SMALLEST_NORMAL)
+        flushed = np.minimum(size, SMALLEST_NORMAL)
         error = wide.errors() + size * 2.0 ** (-8 * self.precision.terms) + flushed
         return settled(Bounded(wide.value, np.asarray(error), BF16))
 

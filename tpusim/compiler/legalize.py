@@ -85,7 +85,7 @@ def _on_words(op: Op) -> Sequence[Value] | None:
         return [_convert(op.operands[0], op.attributes["format"])]
     if op.name == "bitcast":
         (bits,), fmt = op.operands, op.attributes["format"]
-        return [_alu("maximum", fmt.is_float, fmt, bits, bits)]  # a copy that makes NaNs canonical
+        return [_alu("copy", fmt.is_float, fmt, bits)]  # which makes NaNs canonical
     if op.name == "select":
         return [_alu("select", False, op.operands[1].type.format, *op.operands)]
     if op.name not in ELEMENTWISE:

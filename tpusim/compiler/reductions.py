@@ -25,6 +25,9 @@ def lower_reduce(op: Op, block: Block) -> Block:
     parts = list(np.moveaxis(vregs, axis - len(shape), 0))
     if used := shape[axis] % width:
         parts[-1] = _masked(stream, parts[-1], width, used, identity_word(function))
+    if shape[axis] == width == 1 and function.on_floats:  # one term is still flushed
+        identity = stream.emit(op=isa.SPLAT, s=stream.symbols.sreg(identity_word(function)))
+        parts.append(identity)
     total = reduce(combine, parts)
     if width == LANES:
         total = stream.emit(total.shape, op=isa.REDUCE, imm=function.code, a=total)

@@ -7,6 +7,7 @@ are in NumPy's order, and a dot takes f32 operands whole, so those may differ in
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,10 +17,13 @@ from tpusim.ir.citing import cite
 from tpusim.ir.graph import Op, Region, Value
 from tpusim.ir.meanings import MEANINGS, MOVES, Plain
 from tpusim.ir.types import Shape
-from tpusim.numerics.casts import admit
+from tpusim.numerics.alu import KEEPS_SUBNORMALS
+from tpusim.numerics.casts import admit, flushed
 from tpusim.numerics.formats import BF16, Format, format_of
 
 Meaning = Callable[[Op, Sequence[Plain]], Plain]
+
+_KEEPING = KEEPS_SUBNORMALS | {"bitcast"}
 
 
 def evaluate(region: Region, arrays: Sequence[Any]) -> list[Plain]:
@@ -54,7 +58,21 @@ def evaluate_op(op: Op, operands: Sequence[Plain]) -> Plain:
         words = list(map(_words, operands))
         if op.name == "scatter":  # which rounds after each update
             words = [word.astype(x.dtype) for word, x in zip(words, operands, strict=True)]
-        return _rounded(MEANINGS[op.name](*words, **op.attributes), op.result.type.format)
+        return _rounded(_flushing(op, words), op.result.type.format)
+
+
+def _flushing(op: Op, words: Sequence[Plain]) -> Any:
+    """The op's meaning, with subnormals as zeros in the operands and results of arithmetic."""
+    meaning = partial(MEANINGS[op.name], **op.attributes)
+    is_copy = op.name == "convert" and op.result.type.format.is_float
+    if is_copy or op.name in _KEEPING or op.attributes.get("function") == "copy":
+        return meaning(*words)
+    result = flushed(np.asarray(meaning(*map(flushed, words))))
+    if op.name != "scatter":
+        return result
+    table, updates, *indices = words
+    marks = np.zeros(table.shape, bool), np.ones(updates.shape, bool)
+    return np.where(meaning(*marks, *indices, function="copy"), result, table)
 
 
 def evaluate_in_float64(op: Op, operands: Sequence[Plain]) -> Plain:
@@ -128,18 +146,14 @@ def _words(x: Plain) -> Plain:
     """As the units see it: f32 or int32."""
     fmt = format_of(x.dtype)
     wide = x.astype(fmt.wide.dtype, copy=False)
-    return _one_nan(_flushed(wide) if fmt is BF16 else wide) if fmt.is_float else wide
+    return _one_nan(flushed(wide) if fmt is BF16 else wide) if fmt.is_float else wide
 
 
 def _rounded(x: Any, fmt: Format) -> Plain:
     if not fmt.is_float:
         return np.asarray(x).astype(fmt.dtype, copy=False)
     wide = np.asarray(x).astype(np.float32, copy=False)
-    return _one_nan((_flushed(wide) if fmt is BF16 else wide).astype(fmt.dtype, copy=False))
-
-
-def _flushed(x: Plain) -> Plain:
-    return np.where(abs(x) < np.finfo(np.float32).tiny, np.copysign(np.float32(0), x), x)
+    return _one_nan((flushed(wide) if fmt is BF16 else wide).astype(fmt.dtype, copy=False))
 
 
 def _one_nan(x: Plain) -> Plain:

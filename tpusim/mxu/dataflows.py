@@ -10,7 +10,6 @@ import numpy as np
 
 from tpusim.jit import inlined, jit
 from tpusim.mxu.mesh import tick
-from tpusim.mxu.pe import emit
 from tpusim.mxu.ports import (
     enter_row,
     enter_top,
@@ -23,7 +22,7 @@ from tpusim.mxu.ports import (
 )
 from tpusim.mxu.runs import copy_run, zero_run
 from tpusim.mxu.state import HOLD_WEIGHTS, Mesh, Records, Words
-from tpusim.numerics.codec import as_float
+from tpusim.numerics.codec import as_float, canonical, flushed
 
 _PROGRESS_FIELDS = (
     *("cycle", "drain_cycles", "rows_in_mesh"),
@@ -163,7 +162,7 @@ def _add_pass(mesh: Mesh, job: Job) -> None:
         if job.is_integer:
             output[c] += np.int32(as_float(sums[c]))
         else:
-            output[c] = emit(as_float(output[c]) + as_float(sums[c]))
+            output[c] = canonical(flushed(as_float(output[c]) + as_float(sums[c])))
     job.progress[0]["collected"] += 1
 
 

@@ -5,7 +5,7 @@ import numpy as np
 from tpusim.jit import inlined
 from tpusim.mxu.runs import copy_run, fma_run
 from tpusim.mxu.state import ACTIVE, HOLD_SUMS, HOLD_WEIGHTS, MOVING, SHADOW, Floats
-from tpusim.numerics.codec import as_float, as_word, canonical
+from tpusim.numerics.codec import as_float, as_word, canonical, flushed
 
 
 @inlined
@@ -36,5 +36,5 @@ def switch(mode: int, pes: Floats, k: int, c: int) -> None:
 
 @inlined
 def emit(value: np.float32) -> np.int32:
-    """The word for a sum that leaves the mesh: zero is +0, and NaN is canonical."""
-    return np.int32(canonical(value + np.float32(0)))
+    """The word for a sum that leaves the mesh: zero or a subnormal is +0, and NaN is canonical."""
+    return np.int32(canonical(flushed(value) + np.float32(0)))

@@ -17,7 +17,7 @@ from numba.core import cgutils
 
 from tpusim.jit import inlined, jitable, llvm
 from tpusim.numerics import transcendental
-from tpusim.numerics.codec import as_float, canonical, decode, encode, float_to_int
+from tpusim.numerics.codec import as_float, canonical, decode, encode, float_to_int, flushed
 from tpusim.numerics.formats import BF16_CODE, E4M3_CODE, E5M2_CODE, INT8_CODE
 
 # A built-in or a ufunc is best, as Numba takes tens of milliseconds over each Python function.
@@ -42,7 +42,11 @@ _TRANSCENDENTAL_RULES: dict[str, Rule] = {
 }
 TRANSCENDENTAL = frozenset(_TRANSCENDENTAL_RULES)
 
-# On float32 values. A rule that gives a float gives its canonical word.
+# These touch only the sign bit, if that, so they keep subnormals.
+KEEPS_SUBNORMALS = frozenset({"copy", "negative", "absolute"})
+
+# On float32 values. A rule that gives a float gives its canonical word. All but those above read a
+# subnormal as zero, and give zero for one.
 _FLOAT_RULES: dict[str, Rule] = {
     "add": operator.add,
     "subtract": operator.sub,
@@ -60,6 +64,7 @@ _FLOAT_RULES: dict[str, Rule] = {
     "rint": np.rint,
     "trunc": np.trunc,
     "to_int": lambda x: float_to_int(x),
+    "copy": operator.pos,
     **_TRANSCENDENTAL_RULES,
 }
 
@@ -122,6 +127,7 @@ FUNCTIONS = tuple(  # indexed by code
 )
 _BY_NAME = {(entry.name, entry.on_floats): entry for entry in FUNCTIONS}
 
+FLOAT_CODES = len(_FLOAT_RULES)  # the functions of floats come first
 SELECT, AND, LOGICAL_OR = (_BY_NAME[x, False].code for x in ("select", "bitwise_and", "logical_or"))
 
 
@@ -212,9 +218,12 @@ def _emit_rule(context: Any, builder: Any, entry: Function, words: Any) -> Any:
         return context.get_function(kind, signature)(builder, values), signature.return_type
 
     operands = [(word, types.int32) for word in words[: entry.arity]]
+    flushes = entry.on_floats and entry.name not in KEEPS_SUBNORMALS
     if entry.on_floats:
         operands = [call(as_float, operand) for operand in operands]
+    if flushes:
+        operands = [call(flushed, operand) for operand in operands]
     result = call(entry.rule, *operands)
     if result[1] == types.float32:
-        result = call(canonical, result)
+        result = call(canonical, call(flushed, result) if flushes else result)
     return context.cast(builder, *result, types.int32)

@@ -43,7 +43,7 @@ def of_elementwise(name: str, result: Array, operands: Sequence[Array]) -> Masks
     if result.dtype.kind != "f":
         return _of_integers(name, result, operands)
     masks: Masks = {}
-    if name in ("select", "maximum", "minimum"):
+    if name in ("select", "copy", "maximum", "minimum"):
         return masks
     if not np.isfinite(result).all():
         finite, numbers = np.isfinite(operands).all(axis=0), ~np.isnan(operands).any(axis=0)
@@ -52,6 +52,8 @@ def of_elementwise(name: str, result: Array, operands: Sequence[Array]) -> Masks
         for position, x in enumerate(operands):
             lost &= np.isfinite(x) & (x != 0) if position < _FACTORS[name] else np.isfinite(x)
         masks[UNDERFLOWS] = lost & (operands[0] > _MASKED_BELOW) if "exp" in name else lost
+    elif name in ("add", "subtract") and (lost := result == 0).any():  # but not by cancellation
+        masks[UNDERFLOWS] = lost & (getattr(np, name)(*operands) != 0)
     return masks
 
 

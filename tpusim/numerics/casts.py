@@ -9,6 +9,8 @@ from tpusim.errors import Error
 from tpusim.host import in_threads, require_memory
 from tpusim.numerics.formats import INT32, Format, format_of
 
+SMALLEST_NORMAL = 2.0**-126  # of f32 and bf16
+
 _CHUNK_ELEMENTS = 1 << 20  # a thread's share at a time: under a millisecond
 
 
@@ -46,6 +48,14 @@ def cast(array: ArrayLike, dtype: Any, *, saturate: bool = False) -> NDArray[Any
     if array.size:
         in_threads(lambda pair: _cast_chunk(*pair, source, target, saturate), _split(array, result))
     return result
+
+
+def flushed(array: NDArray[Any]) -> NDArray[Any]:
+    """With a zero of its sign for each float below f32's normal range. Copies only if need be."""
+    if array.dtype not in (np.float32, np.float64):
+        return array
+    tiny = (np.abs(array) < SMALLEST_NORMAL) & (array != 0)
+    return np.where(tiny, np.copysign(array.dtype.type(0), array), array) if tiny.any() else array
 
 
 def _as_array(array: ArrayLike) -> NDArray[Any]:

@@ -79,6 +79,13 @@ def canonical(value: Any) -> Any:
 
 
 @inlined
+def flushed(value: Any) -> Any:
+    """A float32 as arithmetic reads it and writes it: a subnormal is a zero of its sign."""
+    word = as_word(value)
+    return as_float(_select(np.int32(word & _INFINITY) == 0, word & _SIGN, word))
+
+
+@inlined
 def float_to_int(value: Any) -> Any:
     """A float32 as an int32: truncated toward zero and saturated, and 0 for NaN."""
     fits = abs(value) < np.float32(2.0**31)

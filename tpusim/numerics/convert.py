@@ -15,6 +15,7 @@ from tpusim.numerics.codec import (
     decode_run,
     encode_run,
     float_to_int,
+    flushed,
 )
 from tpusim.numerics.formats import BOOL_CODE, INT8, Format
 
@@ -55,7 +56,7 @@ def _convert(
         decode_run(source_code, source_address + start * source_itemsize, scratch, 0, count)
         if from_float and target_code == BOOL_CODE:
             for i in range(count):
-                words[i] = as_float(words[i]) != 0
+                words[i] = flushed(as_float(words[i])) != 0
         elif from_float and not to_float:
             for i in range(count):
                 words[i] = float_to_int(as_float(words[i]))

@@ -1,7 +1,8 @@
 """A matrix product with the bits of the systolic array, at the speed of BLAS.
 
 A pass is `pass_rows` consecutive values of k. Its sum starts at +0 and takes its products by fused
-multiply-add, in k order. The result starts at +0 and adds the passes, in k order.
+multiply-add, in k order. The result starts at +0 and adds the passes, in k order. A subnormal is
+flushed when it leaves a pass, and after each of those additions.
 
 A *block* of `b`, a whole number of passes deep, is packed into *panels* as wide as a tile, and
 stays in the L2 cache. A *strip* of `a`, as tall as a tile, stays in L1 and meets each panel.

@@ -18,6 +18,7 @@ from tpusim.jit import llvm
 from tpusim.numerics.formats import NAN_WORD
 
 _INDEX, _WORD, _FLOAT = ir.IntType(64), ir.IntType(32), ir.FloatType()
+_SIGN, _EXPONENT = -0x80000000, 0x7F800000
 
 
 def tile_columns(machine: str, features: str) -> int:
@@ -99,7 +100,9 @@ class _Rows:
             with as_integers:
                 builder.store(builder.add(total, builder.fptosi(sums, self.words)), result)
             with as_floats:
+                sums = self._flushed(sums, keeps=0)
                 added = builder.fadd(builder.bitcast(total, self.floats), sums)
+                added = self._flushed(added, keeps=_SIGN)
                 is_nan = builder.fcmp_unordered("uno", added, added)
                 nan = self.splat(_WORD(NAN_WORD))
                 builder.store(
@@ -110,6 +113,14 @@ class _Rows:
     def fills(self, count: Any) -> Any:
         """Whether `count` words are a whole row."""
         return self.builder.icmp_signed(">=", count, _INDEX(TILE_COLUMNS))
+
+    def _flushed(self, floats: Any, keeps: int) -> Any:
+        """Of a zero or a subnormal, only the bits in `keeps` stay."""
+        builder, words = self.builder, self.builder.bitcast(floats, self.words)
+        exponents = builder.and_(words, self.splat(_WORD(_EXPONENT)))
+        is_tiny = builder.icmp_signed("==", exponents, self.words(None))
+        zeros = builder.and_(words, self.splat(_WORD(keeps)))
+        return builder.bitcast(builder.select(is_tiny, zeros, words), self.floats)
 
     def _mask(self, count: Any) -> Any:
         lanes = self.words(list(range(TILE_COLUMNS)))

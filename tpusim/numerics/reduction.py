@@ -8,7 +8,8 @@ along the one before it, and 1 along the others.
 import numpy as np
 
 from tpusim.jit import inlined, pointer
-from tpusim.numerics.alu import Function, evaluate_run
+from tpusim.numerics.alu import FLOAT_CODES, Function, evaluate_run
+from tpusim.numerics.codec import flushed
 
 _IDENTITIES = {  # for floats, and for integers; adding −0 changes nothing, not even a zero's sign
     "add": (-0.0, 0),
@@ -44,5 +45,7 @@ def reduce_words(
     while chunk > inner:
         total, chunk = min(total, chunk), chunk // 2
         evaluate_run(code, room, room, room + 4 * chunk, room, max(total - chunk, 0))
+    for i in range(inner if length == 1 and code < FLOAT_CODES else 0):  # it has met no ALU
+        pointer(room, np.float32)[i] = flushed(pointer(room, np.float32)[i])
     for i in range(inner):
         pointer(out, np.int32)[i] = pointer(room, np.int32)[i]

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tpusim.jit import inlined, jit, jitable
-from tpusim.numerics.codec import as_float, canonical, decode_run, encode_run
+from tpusim.numerics.codec import as_float, canonical, decode_run, encode_run, flushed
 from tpusim.sparsecore import tasks
 from tpusim.sparsecore.tasks import FETCH, FLUSH, NOTHING, Hardware
-from tpusim.sparsecore.values import adagrad_step
+from tpusim.sparsecore.values import adagrad_step, add_product
 
 # A request is on its way, then in a channel's queue if it is for HBM, and a fetch then holds a row.
 SLOT_STATES = ("free", "travelling", "queued", "arrived")
@@ -124,12 +124,12 @@ def _execute(task: Any, row: Any, sums: Any, out: Any) -> None:
         if task.op == tasks.ZERO:
             value = np.float32(0)
         elif task.op == tasks.ADD:
-            value = sums[i] + task.gain * value
+            value = add_product(sums[i], task.gain, value)
             sums[i] = value if task.array[FLUSH] == NOTHING else np.float32(0)
         elif task.op == tasks.SCALE:
             sums[i], value = adagrad_step(sums[i], value)
         elif task.op == tasks.STEP:
-            sums[i], value = np.float32(0), value - task.gain * sums[i]
+            sums[i], value = np.float32(0), add_product(flushed(value), -task.gain, sums[i])
         if task.array[FLUSH] != NOTHING:
             out[i] = canonical(value)
 

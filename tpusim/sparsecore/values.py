@@ -9,12 +9,14 @@ from numpy.typing import NDArray
 
 from tpusim.host import in_threads, require_memory
 from tpusim.jit import inlined, jit
-from tpusim.numerics.codec import as_float, canonical, decode_run, encode_run
+from tpusim.numerics.codec import as_float, canonical, decode_run, encode_run, flushed
 from tpusim.numerics.formats import format_of
+from tpusim.numerics.microkernel import LINE_WORDS, prefetch_line
 from tpusim.sparsecore.job import Job, Lookup, Update
 from tpusim.sparsecore.sharding import run_starts, stable_order
 
 _CHUNK_ELEMENTS = 1 << 23  # a thread's share at a time: a few milliseconds
+_ROWS_AHEAD, _PREFETCH_BYTES = 8, 1024  # the host cannot foresee which row comes next
 
 
 def compute(job: Job) -> tuple[NDArray[Any], ...]:
@@ -32,10 +34,16 @@ def blank_output(lookup: Lookup) -> NDArray[np.float32]:
 
 
 @inlined
+def add_product(total: Any, gain: Any, value: Any) -> Any:
+    """`total + gain * value`, each step rounded and flushed. `total` is already flushed."""
+    return flushed(total + flushed(flushed(gain) * flushed(value)))
+
+
+@inlined
 def adagrad_step(gradient: Any, accumulator: Any) -> tuple[Any, Any]:
     """The scaled gradient, and the new accumulator."""
-    total = accumulator + gradient * gradient
-    return np.float32(0) if total == 0 else gradient / np.sqrt(total), total
+    total = add_product(flushed(accumulator), gradient, gradient)
+    return np.float32(0) if total == 0 else flushed(gradient / np.sqrt(total)), total
 
 
 def _affordable(rows: int, width: int) -> tuple[int, int]:
@@ -91,10 +99,13 @@ def _add_rows(
     for bag in range(len(sums)):
         total = sums[bag]
         for entry in range(offsets[bag], offsets[bag + 1]):
+            ahead = address + ids[min(entry + _ROWS_AHEAD, len(ids) - 1)] * stride
+            for offset in range(0, min(stride, _PREFETCH_BYTES), 4 * LINE_WORDS):
+                prefetch_line(ahead + offset)
             decode_run(code, address + ids[entry] * stride, words, 0, len(words))
             gain = gains[entry]
             for i in range(len(words)):
-                total[i] += gain * as_float(words[i])
+                total[i] = add_product(total[i], gain, as_float(words[i]))
         for i in range(len(words)):
             total[i] = as_float(canonical(total[i]))
 
@@ -117,5 +128,5 @@ def _descend(
             if len(accumulator):
                 step, total = adagrad_step(step, accumulator[row, i])
                 accumulator[row, i] = as_float(canonical(total))
-            words[i] = canonical(as_float(words[i]) - rate * step)
+            words[i] = canonical(add_product(flushed(as_float(words[i])), -rate, step))
         encode_run(code, words, 0, address + row * stride, len(words))

@@ -8,9 +8,13 @@ from tpusim.ir.evaluation import evaluate_op
 from tpusim.ir.graph import Op, Region, Value
 from tpusim.ir.meanings import MEANINGS, MOVES, Plain
 from tpusim.ir.ops import ELEMENTWISE, OPS
+from tpusim.numerics.alu import KEEPS_SUBNORMALS
+from tpusim.numerics.formats import F32
 
-# Their results are rounded: no NaN but the machine's own, and no subnormal in bf16.
+# Their results are rounded: no NaN but the machine's own, and no subnormal in f32 or bf16.
 _ROUNDING = ELEMENTWISE | {"convert", "reduce", "reduce_window", "dot_general", "convolution"}
+# But from f32 to f32 these may pass a subnormal on, as a window of one element does.
+_PASSING = KEEPS_SUBNORMALS | {"convert", "reduce_window"}
 
 
 class Rewriter:
@@ -57,8 +61,9 @@ class Rewriter:
 
     def is_rounded(self, value: Value) -> bool:
         """Whether the ALU would copy `value` bit for bit, as it need not an input."""
-        exact = not value.type.format.is_float or value.constant is not None
-        return exact or value in self._rounded
+        if value.type.format.is_float and value.constant is not None:
+            return not 0 < value.constant & 0x7FFFFFFF < 1 << 23
+        return not value.type.format.is_float or value in self._rounded
 
     def _rewrite(self, op: Op) -> Sequence[Value]:
         found = self.replace(op)
@@ -66,7 +71,10 @@ class Rewriter:
 
     def _note(self, op: Op) -> None:
         self._makers[op.result] = op
-        if op.name in _ROUNDING or (op.name in MOVES and all(map(self.is_rounded, op.operands))):
+        passes = op.name in MOVES or (
+            op.name in _PASSING and op.operands[0].type.format is op.result.type.format is F32
+        )
+        if all(map(self.is_rounded, op.operands)) if passes else op.name in _ROUNDING:
             self._rounded.add(op.result)
         spreads = op.name in ("broadcast", "reshape", "transpose", "slice", "convert")
         if spreads and (scalar := self.uniform(op.operands[0])) is not None:

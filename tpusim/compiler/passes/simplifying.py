@@ -1,7 +1,7 @@
 """Algebra that changes no bit.
 
 So `x + 0.0` stays, since it turns −0 into +0, and `x * 1` stays where `x` is an input, since the
-ALU makes every NaN the same and reads a bf16 subnormal as zero.
+ALU makes every NaN the same and reads a subnormal as zero.
 """
 
 import math

@@ -96,7 +96,7 @@ class _Counter(Worker):
         if op.name == "dot":
             name, masks = "dot", anomalies.of_dot(result, *operands)
         elif op in self.merges:
-            name, masks = "dot", anomalies.of_elementwise("add", result, operands[2:])
+            name, masks = "dot", anomalies.of_elementwise("dot", result, operands[2:])
         elif op.name == "reduce":
             name = op.attributes["function"].name
             masks = anomalies.of_reduction(name, result, operands[0], op.attributes["axis"])
