@@ -2,7 +2,7 @@
 
     python -m examples.llama
 
-The training step takes its gradients from JAX, so it needs `tpusim[jax]`.
+The training step takes its gradients from JAX, so it needs the `jax` extra.
 """
 
 from typing import Any

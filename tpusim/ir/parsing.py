@@ -1,4 +1,4 @@
-"""Reads the text that `graph_text` prints. docs/graph-text.md describes it."""
+"""Reads the text that `graph_text` prints. docs/graphs.md describes it."""
 
 import base64
 from collections.abc import Callable

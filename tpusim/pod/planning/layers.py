@@ -129,7 +129,8 @@ class _Share:
         model, dim, seq = self.model, self.model.head_dim, ceil_div(self.sequence, LANES) * LANES
         heads, kv_heads = model.heads // self.tensor, ceil_div(model.kv_heads, self.tensor)
         layer.exchange("all_gather", self.all, "tensor")
-        layer.linear("qkv", self.all, (heads + 2 * kv_heads) * dim, bias=model.classic)
+        layer.linear("qkv", self.all, (heads + 2 * kv_heads) * dim, bias="qkv" in model.biased)
+        layer.weights[DENSE] += model.qk_norm_scales
         if not model.classic:
             turned, angles = bf16(self.batch, heads + kv_heads, seq, dim), Shape((seq, dim), F32)
             rotation = work("rotate", programs.rotate, turned, angles, angles)
@@ -145,21 +146,22 @@ class _Share:
             saved=(q, k, k, row),
         )
         layer.flops += 2 * heads * dim * self.tokens * (self.sequence + 1)
-        layer.linear("out", bf16(self.tokens, heads * dim), model.hidden, bias=model.classic)
+        mixed = bf16(self.tokens, heads * dim)
+        layer.linear("out", mixed, model.hidden, bias="out" in model.biased)
         layer.exchange("reduce_scatter", self.all, "tensor")
 
     def _mlp(self, layer: Layer, x: Shape, used: int | None = None) -> None:
         classic, width = self.model.classic, ceil_div(self.model.mlp, self.tensor)
-        inner = bf16(*x.shape[:-1], width)
+        inner, bias = bf16(*x.shape[:-1], width), "mlp" in self.model.biased
         layer.exchange("all_gather", x, "tensor")
-        up = layer.linear("up", x, width * (2 - classic), bias=classic, used=used)
+        up = layer.linear("up", x, width * (2 - classic), bias=bias, used=used)
         if classic:
             backward = work("gelu dx", programs.gelu_gradient, inner, inner)
             layer.add(work("gelu", nn.gelu, inner), backward, saved=(up,))
         else:
             backward = work("gate dx", programs.gate_gradients, inner, inner, inner)
             layer.add(work("gate", programs.gate, inner, inner), backward, saved=(up,))
-        layer.linear("down", inner, self.model.hidden, bias=classic, used=used)
+        layer.linear("down", inner, self.model.hidden, bias=bias, used=used)
         layer.exchange("reduce_scatter", x, "tensor")
 
     def _experts(self, layer: Layer) -> None:

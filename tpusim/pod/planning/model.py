@@ -1,5 +1,6 @@
 """A transformer's sizes, from a Hugging Face `config.json`."""
 
+import difflib
 import json
 import os
 from collections.abc import Mapping
@@ -9,6 +10,8 @@ from typing import Any
 
 from tpusim.errors import Error, suggest
 from tpusim.frontends.text_files import read_text
+from tpusim.pod.planning import families
+from tpusim.pod.planning.families import FAMILIES
 
 Config = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -16,13 +19,7 @@ MOST_BYTES = 2**22
 MOST_LAYERS = 512
 MOST_SIZE = 2**24
 
-# Each family with Llama's layers, and the key for its number of experts if it has any.
-_LIKE_LLAMA = {
-    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "gemma", "phi3")),
-    "mixtral": "num_local_experts",
-    **dict.fromkeys(("qwen3_moe", "olmoe"), "num_experts"),
-}
-_LIKE_GPT2 = ("gpt2", "gpt_bigcode")
+_SIZES = (*families.LLAMA_SIZES, *families.GPT2_SIZES, *families.MLP_SIZES)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +37,8 @@ class Model:
     classic: bool  # GPT-2's layers: learned positions, layer norm, biases and an ungated MLP
     experts: int = 1
     active_experts: int = 1
+    biased: frozenset[str] = frozenset()  # of "qkv", "out" and "mlp"
+    qk_norm_scales: int = 0  # in one layer, for the norms of its queries and keys
 
 
 def read_model(config: Config) -> Model:
@@ -74,15 +73,21 @@ def _model(given: Any) -> Model:
     if not isinstance(given, Mapping):
         raise Error("a config is one JSON object, with keys such as model_type and hidden_size")
     config = _unambiguous(given.items())
-    family, known = str(config.get("model_type")).strip().lower(), [*_LIKE_LLAMA, *_LIKE_GPT2]
-    if config.get("model_type") is None:
+    family = str(config.get("model_type")).strip().lower()
+    if is_guessed := config.get("model_type") is None:
         family = "gpt2" if "n_embd" in config else "llama"
         family = "mixtral" if "num_local_experts" in config else family
-    if family not in known:
+    if family not in FAMILIES:
         raise Error(
-            f"the layers of model_type {family!r:.40} are unknown; {suggest(family, known)}"
+            f"the layers of model_type {family!r:.40} are unknown; {suggest(family, FAMILIES)}"
         )
-    model = (_gpt2 if family in _LIKE_GPT2 else _llama)(config, family)
+    defaults = FAMILIES[family].defaults
+    if is_guessed:  # a guess is no ground for taking a model's sizes
+        defaults = {key: value for key, value in defaults.items() if key not in _SIZES}
+    for key in sorted((defaults.keys() & _SIZES) - config.keys()):
+        for typed in difflib.get_close_matches(key, config.keys() - _SIZES, cutoff=0.85):
+            raise Error(f"the config has no {key}, but has {typed!r:.40}; correct its spelling")
+    model = (_gpt2 if FAMILIES[family].classic else _llama)(config, defaults, family)
     if model.layers > MOST_LAYERS:
         raise Error(f"the model has {model.layers:,} layers; keep to {MOST_LAYERS}")
     if model.heads % model.kv_heads:
@@ -92,47 +97,72 @@ def _model(given: Any) -> Model:
     return model
 
 
-def _llama(config: dict[str, Any], family: str) -> Model:
+def _llama(given: dict[str, Any], defaults: dict[str, Any], family: str) -> Model:
+    config = defaults | given  # a null stays, and stands for the size that follows from the others
     hidden, heads = _size(config, "hidden_size"), _size(config, "num_attention_heads")
-    experts_key, own_width = _LIKE_LLAMA[family], family == "qwen3_moe"
-    for key in {"num_local_experts", "num_experts", "n_routed_experts"} - {experts_key}:
-        if config.get(key) not in (None, 0, 1) and config[key] != config.get(experts_key or ""):
+    has_experts = "num_experts" in defaults
+    experts = _aliased(given, defaults, *families.EXPERT_COUNTS) if has_experts else 1
+    for key in (*families.EXPERT_COUNTS, "n_routed_experts"):
+        if given.get(key) not in (None, 0, 1) and _size(given, key) != experts:
             raise Error(f"a {family} model has no {key}; remove it, or make model_type mixtral")
     if config.get("mlp_only_layers") or config.get("decoder_sparse_step") not in (None, 1):
         raise Error("only some layers have experts, and the planner takes all layers to be alike")
-    stated = config.get("head_dim") is not None
+    kv_heads, stated = _size(config, "num_key_value_heads", heads), config.get("head_dim")
+    head_dim = _head_dim(hidden, heads) if stated is None else _size(config, "head_dim")
+    biased = {"qkv"} if FAMILIES[family].qkv_bias else set()
+    for key, parts in (("attention_bias", {"qkv", "out"}), ("mlp_bias", {"mlp"})):
+        if key in defaults and _flag(config, key, False):
+            biased |= parts
+    normed_heads = {None: 0, "head": 2, "all": heads + kv_heads}[FAMILIES[family].qk_norm]
+    own_width = "moe_intermediate_size" in defaults
     return Model(
         family=family,
         layers=_size(config, "num_hidden_layers"),
         hidden=hidden,
         heads=heads,
-        kv_heads=_size(config, "num_key_value_heads", heads),
-        head_dim=_size(config, "head_dim") if stated else _head_dim(hidden, heads),
+        kv_heads=kv_heads,
+        head_dim=head_dim,
         mlp=_size(config, "moe_intermediate_size" if own_width else "intermediate_size"),
         vocabulary=_size(config, "vocab_size"),
-        positions=_size(config, "max_position_embeddings", 2048),
-        tied=_flag(config, "tie_word_embeddings", family == "gemma"),
+        positions=_aliased(given, defaults, "max_position_embeddings"),
+        tied=_flag(config, "tie_word_embeddings", defaults.get("tie_word_embeddings", False)),
         classic=False,
-        experts=_size(config, experts_key) if experts_key else 1,
-        active_experts=_size(config, "num_experts_per_tok") if experts_key else 1,
+        experts=experts,
+        active_experts=_size(config, "num_experts_per_tok") if has_experts else 1,
+        biased=frozenset(biased),
+        qk_norm_scales=normed_heads * head_dim,
     )
 
 
-def _gpt2(config: dict[str, Any], family: str) -> Model:
-    hidden, heads = _size(config, "n_embd"), _size(config, "n_head")
+def _gpt2(given: dict[str, Any], defaults: dict[str, Any], family: str) -> Model:
+    layers, hidden, heads, positions = (
+        _aliased(given, defaults, *names) for names in families.GPT2_ALIASES.items()
+    )
+    multi_query = "multi_query" in defaults and _flag(given, "multi_query", True)
     return Model(
         family=family,
-        layers=_size(config, "n_layer"),
+        layers=layers,
         hidden=hidden,
         heads=heads,
-        kv_heads=1 if _flag(config, "multi_query", family == "gpt_bigcode") else heads,
+        kv_heads=1 if multi_query else heads,
         head_dim=_head_dim(hidden, heads),
-        mlp=_size(config, "n_inner", 4 * hidden),
-        vocabulary=_size(config, "vocab_size"),
-        positions=_size(config, "n_positions", 1024),
-        tied=_flag(config, "tie_word_embeddings", True),
+        mlp=_size(given, "n_inner", 4 * hidden),
+        vocabulary=_aliased(given, defaults, "vocab_size"),
+        positions=positions,
+        tied=_flag(given, "tie_word_embeddings", True),
         classic=True,
+        biased=frozenset({"qkv", "out", "mlp"}),
     )
+
+
+def _aliased(given: dict[str, Any], defaults: dict[str, Any], *names: str) -> int:
+    """A size that may go by any of `names`."""
+    sizes = {_size(given, name) for name in names if given.get(name) is not None}
+    if len(sizes) > 1:
+        raise Error(f"{' and '.join(names)} are one size, but differ; remove one")
+    if sizes:
+        return sizes.pop()
+    return _size(defaults, next((name for name in names if name in defaults), names[0]))
 
 
 def _head_dim(hidden: int, heads: int) -> int:

@@ -1,0 +1,65 @@
+"""What each family of transformer takes for a key that its `config.json` leaves out.
+
+The figures are the defaults of the config classes in transformers 5.27. A key with no default here
+follows from the others, or is one that the family does not read.
+"""
+
+from typing import Any, NamedTuple
+
+LLAMA_SIZES = ("num_hidden_layers", "hidden_size", "num_attention_heads", "vocab_size")
+GPT2_SIZES = ("n_layer", "n_embd", "n_head", "vocab_size")
+MLP_SIZES = ("intermediate_size", "moe_intermediate_size")
+EXPERT_COUNTS = ("num_local_experts", "num_experts")  # two names for one number
+
+# The other name under which GPT-2's families take a size.
+GPT2_ALIASES = {
+    "n_layer": "num_hidden_layers",
+    "n_embd": "hidden_size",
+    "n_head": "num_attention_heads",
+    "n_positions": "max_position_embeddings",
+}
+
+
+class Family(NamedTuple):
+    defaults: dict[str, Any]
+    classic: bool = False  # it has GPT-2's layers, and not Llama's
+    qkv_bias: bool = False  # whatever the config says
+    qk_norm: str | None = None  # its scales are one "head" long, or as long as "all" of the heads
+
+
+def _llama(*sizes: int, mlp: int, positions: int, **others: Any) -> dict[str, Any]:
+    named = dict(zip(LLAMA_SIZES, sizes, strict=True))
+    return named | {"intermediate_size": mlp, "max_position_embeddings": positions} | others
+
+
+_MISTRAL = _llama(32, 4096, 32, 32000, mlp=14336, positions=131072, num_key_value_heads=8)
+_QWEN = _llama(32, 4096, 32, 151936, mlp=22016, positions=32768, num_key_value_heads=32)
+_GPT2 = dict(n_layer=12, n_embd=768, n_head=12, vocab_size=50257, n_positions=1024)
+
+FAMILIES = {
+    "llama": Family(
+        _llama(32, 4096, 32, 32000, mlp=11008, positions=2048, attention_bias=False, mlp_bias=False)
+    ),
+    "mistral": Family(_MISTRAL),
+    "qwen2": Family(_QWEN, qkv_bias=True),
+    "qwen3": Family(_QWEN | dict(head_dim=128, attention_bias=False), qk_norm="head"),
+    "gemma": Family(
+        _llama(28, 3072, 16, 256000, mlp=24576, positions=8192, num_key_value_heads=16)
+        | dict(head_dim=256, tie_word_embeddings=True, attention_bias=False)
+    ),
+    "phi3": Family(_llama(32, 3072, 32, 32064, mlp=8192, positions=4096)),
+    "mixtral": Family(_MISTRAL | dict(num_experts=8, num_experts_per_tok=2)),
+    "qwen3_moe": Family(
+        _llama(24, 2048, 32, 151936, mlp=6144, positions=32768, num_key_value_heads=4)
+        | dict(num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768)
+        | dict(attention_bias=False),
+        qk_norm="head",
+    ),
+    "olmoe": Family(
+        _llama(16, 2048, 16, 50304, mlp=2048, positions=4096)
+        | dict(num_experts=64, num_experts_per_tok=8, attention_bias=False),
+        qk_norm="all",
+    ),
+    "gpt2": Family(_GPT2, classic=True),
+    "gpt_bigcode": Family(_GPT2 | dict(multi_query=True), classic=True),
+}
