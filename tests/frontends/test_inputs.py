@@ -270,3 +270,32 @@ def test_other_values_must_be_quantised(value):
 def test_overflow_is_counted(dtype, fits, overflows, becomes):
     np.save("a.npy", [fits, overflows, np.inf, np.nan])
     assert f"1 of 4 values into {becomes}" in load("a.npy", dtype).warning
+
+
+def write_index(shards):
+    index = {"metadata": {"total_size": 48}, "weight_map": shards}
+    Path("model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+
+
+def test_a_sharded_checkpoint_is_read_from_the_shard_that_has_the_key():
+    save_file({"h.0": VALUES}, "model-1.safetensors")
+    write_index({"h.0": "model-1.safetensors", "h.1": "model-2.safetensors"})
+    assert_reads("model.safetensors.index.json:h.0", np.float32)
+    assert_reads("model.safetensors.index.json:h.0:bf16", bfloat16)
+
+
+@pytest.mark.parametrize(
+    ("shards", "message"),
+    [
+        ({"h.1": "a.safetensors"}, "no key 'h.0'; did you mean 'h.1'"),
+        ({"h.0": "b.safetensors"}, "shard b.safetensors, which is missing"),
+        ({"h.0": "a.safetensors"}, "its shard a.safetensors: it has no key 'h.0'"),
+        ({"h.0": "../a.safetensors"}, "is not in its folder"),
+        ({"h.0": 3}, "does not name files"),
+    ],
+)
+def test_a_bad_index_is_named(shards, message):
+    save_file({"other": VALUES}, "a.safetensors")
+    write_index(shards)
+    with pytest.raises(Error, match=message):
+        load("model.safetensors.index.json:h.0")

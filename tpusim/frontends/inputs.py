@@ -1,6 +1,7 @@
 """Inputs as a user names them: `a.npy`, `a.npz:key`, `model.safetensors:key` or `1024x768`.
 
-Each may end in `:dtype`. Finding an input reads headers only; the data waits until it is loaded.
+A sharded checkpoint is named by its index, as in `model.safetensors.index.json:key`. Each may end
+in `:dtype`. Finding an input reads headers only; the data waits until it is loaded.
 """
 
 import math
@@ -24,7 +25,7 @@ from tpusim.numerics.casts import admit, cast
 from tpusim.numerics.formats import BF16, BOOL, E4M3, E5M2, FORMATS, Format, format_of
 
 _RANDOM = re.compile(r"([0-9]{1,30}(?:[x×][0-9]{1,30})*)(?::(\w*))?", re.IGNORECASE)
-_UP_TO_SUFFIX = re.compile(r".*?\.(?:npy|npz|safetensors)(?=:|$)", re.IGNORECASE)
+_UP_TO_SUFFIX = re.compile(r".*?\.(?:npy|npz|safetensors|json)(?=:|$)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,13 @@ class Input:
     shape: tuple[int, ...]
     format: Format
     _read: Callable[[], NDArray[Any]]
+    own_dtype: np.dtype[Any] | None = None  # the file's, unless a cast was asked for
+
+    def as_bits(self) -> "Input":
+        """A uint32 as the int32 with the same bits, for a program that knows it as such."""
+        if self.own_dtype != np.uint32:
+            return self
+        return replace(self, _read=lambda: self._read().view(np.int32))
 
     def load(self) -> Loaded:
         with naming_file(self.spec):
@@ -77,7 +85,8 @@ def find_input(spec: str, position: int = 0, default: Format | None = None) -> I
                     "the file does not name its 8-bit format; end the input with :e4m3 or :e5m2"
                 )
             stored = replace(stored, dtype=wanted.dtype)
-        return Input(spec, stored.shape, wanted or format_of(stored.dtype), stored.read)
+        fmt, own_dtype = (wanted, None) if wanted else (format_of(stored.dtype), stored.dtype)
+        return Input(spec, stored.shape, fmt, stored.read, own_dtype)
 
 
 def named_format(name: str) -> Format:
@@ -134,6 +143,9 @@ def _find_stored(path: Path, rest: str) -> tuple[Stored, Format | None]:
     if start[4:9] == b"\0\0\0\0{":
         key, own = _choose_key(rest, safetensors.safetensors_keys(path))
         return safetensors.find_in_safetensors(path, key), own
+    if path.suffix.lower() == ".json" and b"git-lfs" not in start:
+        key, own = _choose_key(rest, list(shards := safetensors.shard_names(path)))
+        return safetensors.find_in_shard(path, shards[key], key), own
     if b"version https://git-lfs" in start:
         raise Error("it is a Git LFS pointer, not the data; fetch that with `git lfs pull`")
     if re.match(rb"\x80[\2-\5]", start):

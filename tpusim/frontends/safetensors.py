@@ -1,7 +1,7 @@
 """Safetensors files: the length of a header, the header in JSON, then each tensor's bytes.
 
 The header is parsed here because the library's NumPy loader refuses FP8, and its `deserialize`
-reads the whole model to give one tensor.
+reads the whole model to give one tensor. A sharded checkpoint has an index, which is JSON too.
 """
 
 import json
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from tpusim.errors import Error
 from tpusim.frontends.stored import Stored, checked_shape, damaged, require_length
+from tpusim.frontends.text_files import read_text
 from tpusim.numerics.formats import BF16, E4M3, E5M2
 
 _MOST_HEADER_BYTES = 100_000_000  # the format's own limit
@@ -43,6 +44,32 @@ def find_in_safetensors(path: Path, key: str) -> Stored:
     if stored.nbytes != end - start:
         raise damaged("a tensor's shape and its size disagree")
     return stored
+
+
+def shard_names(index: Path) -> dict[str, str]:
+    """The file that holds each tensor of a sharded checkpoint."""
+    try:
+        names = json.loads(read_text(index, _MOST_HEADER_BYTES))["weight_map"]
+    except (ValueError, RecursionError):
+        raise damaged("its JSON cannot be read") from None
+    except (KeyError, TypeError):
+        raise Error("it has no weight_map; give a model.safetensors.index.json") from None
+    if not isinstance(names, dict) or not all(isinstance(x, str) for x in names.values()):
+        raise damaged("its weight_map does not name files")
+    return names
+
+
+def find_in_shard(index: Path, name: str, key: str) -> Stored:
+    if Path(name).is_absolute() or ".." in Path(name).parts or not name.isprintable():
+        raise damaged(f"the shard {name!r:.80} is not in its folder")
+    if not (shard := index.parent / name).is_file():
+        raise Error(f"the array is in the shard {name}, which is missing; put it beside the index")
+    try:
+        if key not in safetensors_keys(shard):
+            raise Error(f"it has no key {key!r}; download the checkpoint again")
+        return find_in_safetensors(shard, key)
+    except Error as error:
+        raise Error(f"its shard {name}: {error}") from None
 
 
 def write_safetensors(stream: IO[bytes], arrays: Mapping[str, NDArray[Any]]) -> None:
