@@ -1,4 +1,4 @@
-"""Programs from files: StableHLO, as text or bytecode, and tpusim's own graph text."""
+"""Programs from files: StableHLO, as text, bytecode or `jax.export`'s, and tpusim's graph text."""
 
 from __future__ import annotations
 
@@ -56,17 +56,17 @@ class LoadedProgram:
 
 
 def load(path: str | os.PathLike[str]) -> LoadedProgram:
-    """The program in a StableHLO file, text or bytecode, or in a `.graph` file.
+    """The program in a StableHLO file (text, bytecode or `jax.export`'s) or in a `.graph` file.
 
     Pass it to `run`, `compile` or the like, with arrays or shapes that match its `input_types`.
     """
     if not isinstance(path, str | os.PathLike):
         raise Error(f"load takes the path of a file, not {type(path).__name__}")
     path = Path(os.path.expanduser(os.fsdecode(path)))
-    is_bytecode = _start(path) == _BYTECODE
+    start = _start(path)
     if path.suffix.lower() == ".graph":
         return _load_graph(path)
-    return _load_stablehlo(path, is_bytecode)
+    return _load_stablehlo(path, start)
 
 
 def _load_graph(path: Path) -> LoadedProgram:
@@ -84,11 +84,17 @@ def _replayed(region: Region, inputs: Sequence[Array]) -> list[Array]:
     return list(map(Array, replay(region, [array.value for array in inputs])))
 
 
-def _load_stablehlo(path: Path, is_bytecode: bool) -> LoadedProgram:
-    from tpusim.frontends.stablehlo import parsing, reading, tracing  # these import jaxlib
+def _load_stablehlo(path: Path, start: bytes) -> LoadedProgram:
+    from tpusim.frontends.stablehlo import exported, parsing, reading, tracing  # they need jaxlib
 
-    text = parsing.text_of_bytecode(path) if is_bytecode else _text(path)
-    main = reading.read_main(text, path)
+    if start == _BYTECODE:
+        main = reading.read_main(parsing.text_of_bytecode(path.read_bytes(), path), path)
+    elif start.endswith(b"\0\0") and _BYTECODE in path.read_bytes():  # an offset, and no magic
+        export = exported.read_exported(path)
+        main = reading.read_main(parsing.text_of_bytecode(export.bytecode, path), path)
+        main = exported.with_its_arguments(main, export, path)
+    else:
+        main = reading.read_main(_text(path), path)
     return LoadedProgram(path.name, tuple(tracing.input_types(main)), partial(tracing.trace, main))
 
 

@@ -8,6 +8,7 @@ from tpusim.ir.types import Shape
 from tpusim.numerics.formats import BF16, BOOL, F32, INT8, INT32, Format
 
 FOLDS = ("add", "multiply", "maximum", "minimum")
+LOW_PASS = "low pass"  # the scope of a dot of f32 operands' low terms, which is no useful work
 
 
 def accumulator_format(a: Format, b: Format) -> Format:

@@ -21,7 +21,7 @@ def from_jax(fn: Callable[..., Any]) -> Callable[..., Any]:
     try:
         from tpusim.frontends.jaxpr import tracing, trees
     except ImportError as error:
-        raise Error(f"from_jax needs JAX 0.10: pip install 'tpusim[jax]' ({error})") from error
+        raise Error(f"from_jax needs JAX; run: pip install 'jax==0.10.*' ({error})") from error
 
     @wraps(fn, updated=())
     def program(*args: Any, **keywords: Any) -> Any:

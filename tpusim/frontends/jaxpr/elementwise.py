@@ -1,13 +1,14 @@
 """The primitives that work element by element."""
 
 from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
 import numpy as np
 from jax import lax
 
-from tpusim.frontends.jaxpr.values import Reshaped, format_for, origin_of, reshaped
-from tpusim.frontends.jaxpr.walking import MOVES, RULES, SIGN_BLIND, Rule
+from tpusim.frontends.jaxpr.values import Reshaped, format_for, is_unsigned, origin_of, reshaped
+from tpusim.frontends.jaxpr.walking import MOVES, RULES, SIGN_BLIND, Rule, unsupported
 from tpusim.frontends.xla import arithmetic, bits, special
 from tpusim.ir.tracer import Array
 
@@ -15,6 +16,7 @@ from tpusim.ir.tracer import Array
 def on_columns(rule: Rule) -> Rule:
     """In a kernel, arithmetic on the results of reductions keeps them as the columns they are."""
 
+    @wraps(rule)
     def apply(*operands: Any, out: Any, **parameters: Any) -> Any:
         column = (*out.shape, 1)
         if any(isinstance(x, Reshaped) for x in operands):
@@ -28,7 +30,7 @@ def on_columns(rule: Rule) -> Rule:
 
 
 def plain(function: Callable[..., Any]) -> Rule:
-    """For a primitive whose parameters, such as a sharding, do not bear on its value."""
+    """For a primitive that has no parameter to read."""
     return lambda *operands, **_: function(*operands)
 
 
@@ -41,8 +43,10 @@ def select_n(which: Array, *cases: Any, **_: Any) -> Any:
     return chosen
 
 
-def multiply(x: Array, y: Array, out: Any, **_: Any) -> Any:
+def multiply(x: Array, y: Array, given: Any, out: Any, **_: Any) -> Any:
     fmt = format_for(out.dtype)
+    if fmt.is_float and any(map(is_unsigned, given)):
+        raise unsupported("a product of uint32 with a float out_dtype", "cast the operands first")
     return arithmetic.multiply(x.astype(fmt), y.astype(fmt))
 
 

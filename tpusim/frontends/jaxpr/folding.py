@@ -1,7 +1,7 @@
 """The primitives that combine many elements: reductions, scans, windows and sorting."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import jax
@@ -76,27 +76,43 @@ def _cumulative(function: str, x: Array, *, axis: int, reverse: bool, **_: Any) 
     return reducing.cumulative(x, function, axis, reverse)
 
 
-def _window(parameters: dict[str, Any]) -> list[Any]:
-    names = ("window_dimensions", "window_strides", "padding", "base_dilation", "window_dilation")
-    return [parameters[name] for name in names if name in parameters]
+def _windowed(rule: Rule) -> Rule:
+    """Gives a rule the parameters of its window together, in the order that `windows` takes."""
+
+    @wraps(rule)
+    def apply(
+        *operands: Any,
+        window_dimensions: Any,
+        window_strides: Any,
+        padding: Any,
+        base_dilation: Any = (),
+        window_dilation: Any = (),
+        **others: Any,
+    ) -> Any:
+        window = window_dimensions, window_strides, padding, base_dilation, window_dilation
+        return rule(*operands, window=window, **others)
+
+    return apply
 
 
-def _pool(function: str, x: Array, **parameters: Any) -> Any:
-    return windows.reduce_window([x], [None], function, *_window(parameters))[0]
+def _pool(function: str, x: Array, *, window: Any, **_: Any) -> Any:
+    return windows.reduce_window([x], [None], function, *window)[0]
 
 
-def reduce_window(*operands: Any, jaxpr: Any, consts: Any, **parameters: Any) -> list[Any]:
+@_windowed
+def reduce_window(*operands: Any, jaxpr: Any, consts: Any, window: Any, **_: Any) -> list[Any]:
     xs, initials = operands[: len(operands) // 2], operands[len(operands) // 2 :]
-    return windows.reduce_window(xs, initials, reducer_of(jaxpr, consts), *_window(parameters))
+    return windows.reduce_window(xs, initials, reducer_of(jaxpr, consts), *window)
 
 
-def select_and_scatter_add(source: Array, x: Array, *, select_prim: Any, **parameters: Any) -> Any:
+@_windowed
+def select_and_scatter_add(source: Any, x: Any, *, select_prim: Any, window: Any, **_: Any) -> Any:
     """The gradient of max or min pooling."""
-    select = _SELECTS[select_prim.name]
-    return windows.select_and_scatter(x, source, 0, select, "add", *_window(parameters))
+    return windows.select_and_scatter(x, source, 0, _SELECTS[select_prim.name], "add", *window[:3])
 
 
-def select_and_gather_add(tangents: Array, x: Array, *, select_prim: Any, **parameters: Any) -> Any:
+@_windowed
+def select_and_gather_add(tangents: Any, x: Any, *, select_prim: Any, window: Any, **_: Any) -> Any:
     """The same in forward mode: the tangent of the element that each window selects."""
 
     def combine(held: Sequence[Any], following: Sequence[Any]) -> list[Any]:
@@ -105,12 +121,13 @@ def select_and_gather_add(tangents: Array, x: Array, *, select_prim: Any, **para
 
     worst = np.array(-np.inf if select_prim.name == "ge" else np.inf, x.dtype)
     initials = [worst, np.zeros((), tangents.dtype)]
-    return windows.reduce_window([x, tangents], initials, combine, *_window(parameters))[1]
+    return windows.reduce_window([x, tangents], initials, combine, *window)[1]
 
 
 def sort(*operands: Array, dimension: int, is_stable: bool, num_keys: int, **_: Any) -> list[Any]:
-    """Among keys alone, no one can tell which of two equals came first."""
-    stable = is_stable and len(operands) > num_keys
+    """Among integer keys alone, no one can tell which of two equals came first. Zeros differ."""
+    has_floats = any(x.type.format.is_float for x in operands)
+    stable = is_stable and (len(operands) > num_keys or has_floats)
     return sorting.sort(operands, dimension, sorting.by_keys(num_keys), stable)
 
 
@@ -124,7 +141,7 @@ _RULES: dict[str, Rule] = {
 RULES.update(_RULES)
 GRAPH_RULES.update(
     {f"cum{name}": partial(_cumulative, fold) for name, fold in _FOLDS.items()},
-    **{f"reduce_window_{name}": partial(_pool, _FOLDS[name]) for name in ("sum", "max", "min")},
+    **{f"reduce_window_{n}": _windowed(partial(_pool, _FOLDS[n])) for n in ("sum", "max", "min")},
     **{r.__name__: r for r in (reduce_window, select_and_scatter_add, select_and_gather_add, sort)},
     cumlogsumexp=partial(_cumulative, "logaddexp"),
     top_k=lambda x, k, axis, **_: sorting.top_k(x, k, axis),

@@ -4,7 +4,7 @@ import inspect
 import math
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from functools import reduce
+from functools import reduce, wraps
 from operator import and_, or_
 from typing import Any
 
@@ -14,6 +14,7 @@ from jax.extend.core import Jaxpr
 
 from tpusim import lang as tl
 from tpusim.compiler.spans import core_spans
+from tpusim.frontends.jaxpr.parameters import require_known_fields
 from tpusim.frontends.jaxpr.refs import (
     allocate,
     as_declared,
@@ -26,9 +27,11 @@ from tpusim.frontends.jaxpr.walking import (
     GRAPH_RULES,
     KERNEL_RULES,
     SIGN_BLIND,
+    Rule,
     unsupported,
     walk,
 )
+from tpusim.frontends.xla.signed_zeros import with_ordered_zeros
 from tpusim.ir.builder import active, sourced_from
 from tpusim.ir.graph import Kernel, Region
 from tpusim.ir.shaping import reshape
@@ -41,18 +44,43 @@ _AXES: ContextVar[dict[Any, int]] = ContextVar("axes")
 Refs = list[tl.Ref]
 
 
+def _kernel_rule(rule: Rule) -> Rule:
+    """Gives a rule, as `options`, what both kinds of call ask of `tl.kernel`."""
+
+    @wraps(rule)
+    def apply(
+        *operands: Any, name: Any, compiler_params: Any, cost_estimate: Any, **others: Any
+    ) -> Any:
+        require_known_fields(compiler_params)
+        require_known_fields(cost_estimate)
+        # An estimate that gives only bytes leaves the FLOPs to be counted.
+        flops = cost_estimate and cost_estimate.flops
+        options = {
+            "name": name,
+            "vmem_limit_bytes": getattr(compiler_params, "vmem_limit_bytes", None),
+            "cost_estimate": tl.CostEstimate(flops) if flops else None,
+        }
+        return rule(*operands, compiler_params=compiler_params, options=options, **others)
+
+    return apply
+
+
+@_kernel_rule
 def pallas_call(
     *operands: Any,
     jaxpr: Jaxpr,
     grid_mapping: Any,
     input_output_aliases: Sequence[tuple[int, int]],
-    **parameters: Any,
+    out_avals: Sequence[Any],
+    compiler_params: Any,
+    options: dict[str, Any],
+    **_: Any,
 ) -> list[Any]:
     if grid_mapping.num_dynamic_grid_bounds:
         raise unsupported("a grid whose size is traced", "give it the most, and skip with pl.when")
     grid, prefetched = grid_mapping.grid, grid_mapping.num_index_operands
     own = [axis for axis in range(len(grid)) if axis not in grid_mapping.vmapped_dims]
-    words = getattr(parameters["compiler_params"], "dimension_semantics", None) or ()
+    words = getattr(compiler_params, "dimension_semantics", None) or ()
     shared = {axis for axis, word in zip(own, words, strict=False) if _is_parallel(word)}
     parallel = tuple(axis in shared or axis not in own for axis in range(len(grid)))
     axes = dict(enumerate(own)) | dict(zip(grid_mapping.grid_names or (), own, strict=False))
@@ -75,24 +103,28 @@ def pallas_call(
         axes,
         dict(input_output_aliases),
         prepare,
-        parameters,
+        out_avals,
+        **options,
         grid=grid,
         dimension_semantics=["parallel" if flag else "arbitrary" for flag in parallel],
     )
 
 
+@_kernel_rule
 def mpmd_map(
     *operands: Any,
     meshes: Sequence[Any],
     jaxprs: Sequence[Jaxpr],
     input_output_aliases: Any,
-    **parameters: Any,
+    out_avals: Sequence[Any],
+    options: dict[str, Any],
+    **_: Any,
 ) -> list[Any]:
     """`pl.kernel`: one step for each core of its mesh, on whole arrays."""
     if len(meshes) > 1 or type(meshes[0]).__name__ != "TensorCoreMesh":
         raise unsupported("a kernel for SparseCores", "use tpusim.sparsecore.lookup")
     (jaxpr,), sizes = jaxprs, meshes[0].shape
-    count = len(operands) + len(parameters["out_avals"])
+    count = len(operands) + len(out_avals)
     return _launch(
         jaxpr,
         operands,
@@ -100,7 +132,8 @@ def mpmd_map(
         {name: axis for axis, name in enumerate(sizes)},
         dict(input_output_aliases),
         lambda refs: refs,
-        parameters,
+        out_avals,
+        **options,
         grid=tuple(sizes.values()),
         dimension_semantics=["parallel"] * len(sizes),
     )
@@ -113,11 +146,12 @@ def _launch(
     axes: dict[Any, int],
     aliases: dict[int, int],
     prepare: Callable[[Refs], Refs],
-    parameters: dict[str, Any],
+    outs: Sequence[Any],
+    name: str | None,
     **options: Any,
 ) -> list[Any]:
     """`specs` are those of the inputs that are not prefetched, and then of the outputs."""
-    outs, avals = parameters["out_avals"], [variable.aval for variable in jaxpr.invars]
+    avals = [variable.aval for variable in jaxpr.invars]
     inputs, source = len(operands), active().pinned[-1]
     prefetched = inputs + len(outs) - len(specs)
     spaces: list[MemorySpace] = [tl.SMEM] * prefetched + [spec.memory_space for spec in specs]
@@ -128,10 +162,11 @@ def _launch(
             for number, output in aliases.items():
                 if spaces[number] is spaces[inputs + output] is tl.HBM:  # one memory, by two names
                     refs[number] = refs[inputs + output]
-            walk(jaxpr, list(map(as_declared, prepare(refs), avals)))
+            declared = list(map(as_declared, prepare(refs), avals))
+            with_ordered_zeros(lambda: walk(jaxpr, declared), [])
 
     positional = inspect.Parameter.POSITIONAL_ONLY
-    names = [inspect.Parameter(name, positional) for name in ref_names(jaxpr)]
+    names = [inspect.Parameter(ref, positional) for ref in ref_names(jaxpr)]
     vars(body)["__signature__"] = inspect.Signature(names)
     types = list(map(stored_type, operands, spaces))
     results = tl.kernel(
@@ -142,8 +177,7 @@ def _launch(
         scratch_shapes=list(map(scratch_for, avals[len(spaces) :])),
         num_scalar_prefetch=prefetched,
         input_output_aliases=aliases,
-        vmem_limit_bytes=getattr(parameters["compiler_params"], "vmem_limit_bytes", None),
-        name=parameters["name"] or jaxpr.debug_info.func_name,
+        name=name or jaxpr.debug_info.func_name,
         **options,
     )(*(reshape(x, t.shape).astype(t.format) for x, t in zip(operands, types, strict=True)))
     return [reshape(result, aval.shape) for result, aval in zip(results, outs, strict=True)]
@@ -154,6 +188,8 @@ def _is_parallel(word: Any) -> bool:
 
 
 def _block_spec(mapping: Any, scalars: Sequence[Any]) -> tl.BlockSpec:
+    require_known_fields(mapping)
+    require_known_fields(mapping.pipeline_mode)
     space = space_of(mapping.transformed_block_aval)
     if space is tl.HBM and not mapping.has_trivial_window():
         raise unsupported("a block of an array that stays in HBM", "slice the whole array's ref")

@@ -9,7 +9,15 @@ from jax import lax
 
 from tpusim.frontends.jaxpr.folding import reducer_of
 from tpusim.frontends.jaxpr.values import format_for, is_empty, is_unsigned, reshaped, zeros
-from tpusim.frontends.jaxpr.walking import GRAPH_RULES, MOVES, RULES, SIGN_BLIND, Rule, unsupported
+from tpusim.frontends.jaxpr.walking import (
+    GRAPH_RULES,
+    INDICES,
+    MOVES,
+    RULES,
+    SIGN_BLIND,
+    Rule,
+    unsupported,
+)
 from tpusim.frontends.xla import bits, indexing
 from tpusim.ir import hlo, shaping
 from tpusim.ir.builder import active
@@ -108,19 +116,29 @@ def gather(
 
 
 def _scatter(function: str | None) -> Rule:
-    def rule(x: Array, indices: Any, updates: Any, *, mode: Any, **parameters: Any) -> Any:
+    def rule(
+        x: Array,
+        indices: Any,
+        updates: Any,
+        *,
+        dimension_numbers: Any,
+        mode: Any,
+        unique_indices: bool,
+        update_jaxpr: Any,
+        update_consts: Any,
+        **_: Any,
+    ) -> Any:
         if is_empty(updates):
             return x
-        jaxpr = parameters["update_jaxpr"]
         reducer: Any = function or "copy"
-        if function is None and jaxpr is not None:
-            reducer = reducer_of(jaxpr, parameters["update_consts"])
+        if function is None and update_jaxpr is not None:
+            reducer = reducer_of(update_jaxpr, update_consts)
         elif function == "subtract":
             reducer, updates = "add", -updates
-        indices, numbers = _index_vectors(indices, parameters["dimension_numbers"])
-        overhang, unique = "clip" if mode == _MODE.CLIP else "drop", parameters["unique_indices"]
+        indices, numbers = _index_vectors(indices, dimension_numbers)
+        overhang = "clip" if mode == _MODE.CLIP else "drop"
         return indexing.scatter(
-            [x], indices, [updates], numbers, reducer, overhang=overhang, unique=unique
+            [x], indices, [updates], numbers, reducer, overhang=overhang, unique=unique_indices
         )[0]
 
     return rule
@@ -156,4 +174,9 @@ _FOLDS = {"add": "add", "sub": "subtract", "mul": "multiply", "min": "minimum", 
 RULES.update(_RULES, bitcast=packed_bitcast)
 GRAPH_RULES.update(_GRAPH_RULES, **{f"scatter-{n}": _scatter(fold) for n, fold in _FOLDS.items()})
 MOVES.update(_RULES, _GRAPH_RULES)
+INDICES.update(
+    dict.fromkeys(("gather", "scatter", *(f"scatter-{name}" for name in _FOLDS)), slice(1, 2)),
+    dynamic_slice=slice(1, None),
+    dynamic_update_slice=slice(2, None),
+)
 SIGN_BLIND.update(("bitcast", "scatter-add", "scatter-sub", "scatter-mul"))

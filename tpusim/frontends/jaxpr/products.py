@@ -1,67 +1,59 @@
 """The primitives that run on the MXUs."""
 
-from collections.abc import Callable, Sequence
-from functools import partial, reduce
-from operator import add
+import math
+from collections.abc import Sequence
+from functools import partial
 from string import ascii_letters
 from typing import Any
 
 import numpy as np
+from jax import lax
 
-from tpusim.frontends.jaxpr.values import is_empty
+from tpusim.frontends.jaxpr.values import format_for, is_empty
 from tpusim.frontends.jaxpr.walking import GRAPH_RULES, RULES, unsupported
 from tpusim.frontends.xla import windows
+from tpusim.frontends.xla.products import Algorithm, multiplied
 from tpusim.ir import hlo
 from tpusim.ir.builder import active
 from tpusim.ir.tracer import Array
-from tpusim.numerics.formats import BF16, F32
 from tpusim.numerics.precision import PASSES
 
-# By the names of JAX's precisions and dot algorithms. `None` leaves it to the run.
-_PRECISIONS = {
-    "DEFAULT": None,
-    "BF16_BF16_F32": "default",
-    **dict.fromkeys(("HIGH", "BF16_BF16_F32_X3"), "high"),
-    **dict.fromkeys(("HIGHEST", "BF16_BF16_F32_X6", "F32_F32_F32"), "highest"),
+_PRESETS: dict[str, str | Algorithm] = {
+    **dict.fromkeys(("DEFAULT", "ANY_F8_ANY_F8_F32", "ANY_F8_ANY_F8_F32_FAST_ACCUM"), "default"),
+    "BF16_BF16_F32": Algorithm("bf16", "bf16", "f32", 1),
+    "BF16_BF16_F32_X3": Algorithm("bf16", "bf16", "f32", 3),
+    "BF16_BF16_F32_X6": Algorithm("bf16", "bf16", "f32", 6),
+    "F32_F32_F32": Algorithm("f32", "f32", "f32", 1),
 }
+_MLIR_TYPES = dict(float32="f32", bfloat16="bf16", float8_e4m3fn="f8E4M3FN", float8_e5m2="f8E5M2")
 
 
-def _precision_of(asked: Any) -> str | None:
-    """The higher of what the two operands ask for."""
-    names = [getattr(x, "name", str(x)) for x in (asked if type(asked) is tuple else [asked]) if x]
-    for name in names:
-        if name not in _PRECISIONS:
-            raise unsupported(f"the dot algorithm {name}", f"use one of {', '.join(_PRECISIONS)}")
-    return max(filter(None, map(_PRECISIONS.get, names)), key=list(PASSES).index, default=None)
+def _precision_of(asked: Any) -> str | Algorithm | None:
+    """Of two precisions, one for each operand, the higher."""
+    if asked is None:
+        return None
+    if isinstance(asked, lax.DotAlgorithm):
+        names = (np.dtype(dtype).name for dtype in asked[:3])
+        lhs, rhs, accumulator = (_MLIR_TYPES.get(name, name) for name in names)
+        return Algorithm(lhs, rhs, accumulator, asked.num_primitive_operations)
+    if isinstance(asked, lax.DotAlgorithmPreset):
+        if asked.name not in _PRESETS:
+            raise unsupported(f"the dot algorithm {asked.name}", f"use {', '.join(_PRESETS)}")
+        return _PRESETS[asked.name]
+    pair = asked if isinstance(asked, tuple) else (asked,)
+    return max((str(each.name).lower() for each in pair), key=list(PASSES).index)
 
 
-def _in_passes(product: Callable[[Any, Any], Any], a: Array, b: Array, precision: Any) -> Any:
-    """A product that names its precision is made of bf16 terms here, whatever the run's is."""
-    own = _precision_of(precision)
-    if own is None or F32 not in (a.type.format, b.type.format):
-        return product(a, b)
-    count = 1 + max(map(max, PASSES[own]))
-    left, right = _bf16_terms(a, count), _bf16_terms(b, count)
-    pairs = [(left[i], right[j]) for i, j in PASSES[own] if i < len(left) and j < len(right)]
-    *small, leading = (product(*pair) for pair in pairs)
-    if not small:
-        return leading
-    return np.where(np.isfinite(leading), reduce(add, [*small, leading]), leading)
-
-
-def _bf16_terms(x: Array, count: int) -> list[Array]:
-    if x.type.format is not F32:
-        return [x]
-    rounded = x.astype(BF16)
-    return [rounded, *_bf16_terms(x - rounded, count - 1)] if count > 1 else [rounded]
-
-
-def dot_general(a: Any, b: Any, *, dimension_numbers: Any, precision: Any, **_: Any) -> Any:
+def dot_general(
+    a: Any, b: Any, *, dimension_numbers: Any, precision: Any, out: Any, **_: Any
+) -> Any:
     if is_empty(a):
         return 0
     contracting, batch = dimension_numbers
-    product = _block_dot if active().in_kernel else hlo.dot_general
-    return _in_passes(partial(product, contracting=contracting, batch=batch), a, b, precision)
+    dot = _block_dot if active().in_kernel else hlo.dot_general
+    product = partial(dot, contracting=contracting, batch=batch)
+    terms = math.prod(a.shape[axis] for axis in contracting[0])
+    return multiplied(product, a, b, format_for(out.dtype), terms, _precision_of(precision))
 
 
 def _block_dot(a: Array, b: Array, contracting: Sequence[Any], batch: Sequence[Any]) -> Any:
@@ -73,14 +65,28 @@ def _block_dot(a: Array, b: Array, contracting: Sequence[Any], batch: Sequence[A
     return np.einsum(f"{''.join(left)},{''.join(right)}->{''.join(made)}", a, b)
 
 
-def convolution(x: Array, w: Array, *, precision: Any, **parameters: Any) -> Any:
-    names = "dimension_numbers window_strides padding lhs_dilation rhs_dilation"
-    names += " feature_group_count batch_group_count"
-
+def convolution(
+    x: Array,
+    w: Array,
+    *,
+    dimension_numbers: Any,
+    window_strides: Sequence[int],
+    padding: Any,
+    lhs_dilation: Sequence[int],
+    rhs_dilation: Sequence[int],
+    feature_group_count: int,
+    batch_group_count: int,
+    precision: Any,
+    out: Any,
+    **_: Any,
+) -> Any:
     def product(x: Array, w: Array) -> Any:
-        return windows.convolution(x, w, *(parameters[name] for name in names.split()))
+        slides = window_strides, padding, lhs_dilation, rhs_dilation
+        groups = feature_group_count, batch_group_count
+        return windows.convolution(x, w, dimension_numbers, *slides, *groups)
 
-    return _in_passes(product, x, w, precision)
+    terms = w.size // w.shape[dimension_numbers.rhs_spec[0]]
+    return multiplied(product, x, w, format_for(out.dtype), terms, _precision_of(precision))
 
 
 RULES.update(dot_general=dot_general)

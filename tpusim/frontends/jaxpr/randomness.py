@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from tpusim.frontends.jaxpr.elementwise import plain
@@ -38,9 +37,9 @@ def threefry(high: Any, low: Any, x: Any, y: Any) -> Key:
     return Key(x, y)
 
 
-def _counted(key: Key, shape: Sequence[int]) -> Key:
+def _counted(key: Key, shape: Sequence[int], context: Any) -> Key:
     """For each key, the hash of each element's number in an array of `shape`."""
-    if not jax.config.values["jax_threefry_partitionable"] or math.prod(shape) > MAGNITUDE:
+    if not context.threefry_partitionable or math.prod(shape) > MAGNITUDE:
         raise unsupported(
             "this way of counting random numbers",
             "leave jax_threefry_partitionable on, and draw under 2**31 at a time",
@@ -52,10 +51,15 @@ def _counted(key: Key, shape: Sequence[int]) -> Key:
     return threefry(high, low, 0, number)
 
 
-def random_bits(key: Key, *, shape: Sequence[int], bit_width: int, **_: Any) -> Any:
+def random_seed(seed: Any, given: Sequence[Any], **_: Any) -> Key:
+    low = as_array(seed).astype(np.int32)
+    return Key(low >> 31 if given[0].dtype == np.int64 else 0, low)
+
+
+def random_bits(key: Key, *, shape: Sequence[int], bit_width: int, context: Any, **_: Any) -> Any:
     if bit_width != 32:
         raise unsupported(f"drawing {bit_width} random bits", "draw float32 or int32, and cast")
-    high, low = _counted(key, shape)
+    high, low = _counted(key, shape, context)
     return high ^ low
 
 
@@ -89,10 +93,10 @@ def _sort(*operands: Array, given: Sequence[Any], **parameters: Any) -> list[Any
 
 
 _RULES: dict[str, Rule] = {
-    "random_seed": lambda seed, **_: Key(0, as_array(seed).astype(np.int32)),
+    "random_seed": random_seed,
     "random_wrap": lambda words, **_: Key(words[..., 0], words[..., 1]),
     "random_unwrap": lambda key, **_: np.stack(key, -1),
-    "random_split": lambda key, shape, **_: _counted(key, shape),
+    "random_split": lambda key, shape, context, **_: _counted(key, shape, context),
     "random_fold_in": lambda key, number, **_: threefry(key[0], key[1], 0, number),
     "random_bits": random_bits,
     "threefry2x32": plain(threefry),

@@ -1,6 +1,7 @@
 """Calls a JAX function: on traced arrays by way of its jaxpr, and on plain ones as it is."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -16,6 +17,8 @@ from tpusim.frontends.jaxpr.sources import raised_at
 from tpusim.frontends.jaxpr.trees import Typed
 from tpusim.frontends.jaxpr.values import Key, is_empty, is_key
 from tpusim.frontends.jaxpr.walking import walk
+from tpusim.frontends.jaxpr.widths import STAND_INS, needs_stand_ins, warn_of_64_bits
+from tpusim.frontends.xla.signed_zeros import with_ordered_zeros
 from tpusim.ir.builder import sourced_from
 from tpusim.ir.citing import cite, user_source
 from tpusim.ir.tracer import Array
@@ -39,10 +42,22 @@ def trace(fn: Callable[..., Any], args: tuple[Any, ...], keywords: dict[str, Any
         args, keywords = structure.unflatten(given.values())
         return fn(*args, **keywords)
 
-    jaxpr, returned = _jaxpr_of(of_leaves, list(map(_type_of, traced.values())))
-    with sourced_from(user_source()):
-        results = walk(jaxpr, list(map(_entering, traced.values())))
-        return jax.tree.structure(returned).unflatten(map(_leaving, results, jaxpr.out_avals))
+    inputs = [x if isinstance(x, Typed) else Typed(x, x.dtype) for x in traced.values()]
+    jaxpr, returned = _jaxpr_of(of_leaves, list(map(_type_of, inputs)))
+    caller = user_source()
+    if needs_stand_ins(jaxpr.jaxpr, caller):
+        inputs = [
+            replace(x, dtype=x.array.dtype) if x.dtype.name in STAND_INS else x for x in inputs
+        ]
+        jaxpr, returned = _jaxpr_of(of_leaves, list(map(_type_of, inputs)))
+    warn_of_64_bits(jaxpr.jaxpr, caller)
+
+    def walked(*arrays: Array) -> list[Any]:
+        return list(map(_leaving, walk(jaxpr, list(map(_entering, arrays, inputs)))))
+
+    with sourced_from(caller):
+        results = with_ordered_zeros(walked, [x.array for x in inputs])
+    return jax.tree.structure(returned).unflatten(map(_typed, results, jaxpr.out_avals))
 
 
 def _jaxpr_of(fn: Callable[..., Any], types: list[Any]) -> tuple[ClosedJaxpr, Any]:
@@ -67,22 +82,20 @@ def _on_device(chip: str, cores: int) -> Any:
     return use_abstract_mesh(AbstractMesh((), (), abstract_device=device))
 
 
-def _type_of(leaf: Array | Typed) -> jax.ShapeDtypeStruct:
-    if not isinstance(leaf, Typed):
-        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
+def _type_of(leaf: Typed) -> jax.ShapeDtypeStruct:
     shape = leaf.array.shape[:-1] if is_key(leaf.dtype) else leaf.array.shape
     return jax.ShapeDtypeStruct(shape, leaf.dtype, weak_type=leaf.weak)
 
 
-def _entering(leaf: Array | Typed) -> Any:
-    if not isinstance(leaf, Typed):
-        return leaf
-    return Key(leaf.array[..., 0], leaf.array[..., 1]) if is_key(leaf.dtype) else leaf.array
+def _entering(array: Array, leaf: Typed) -> Any:
+    return Key(array[..., 0], array[..., 1]) if is_key(leaf.dtype) else array
 
 
-def _leaving(result: Any, aval: Any) -> Any:
+def _leaving(result: Any) -> Any:
     if is_empty(result):
-        raise Error(f"the function returns an array of shape {aval.shape}, which is empty")
-    if isinstance(result, Key):
-        return Typed(np.stack(result, -1), aval.dtype)
-    return Typed(result, aval.dtype) if aval.dtype == np.uint32 else result
+        raise Error(f"the function returns an array of shape {result.shape}, which is empty")
+    return np.stack(result, -1) if isinstance(result, Key) else result
+
+
+def _typed(result: Array, aval: Any) -> Any:
+    return Typed(result, aval.dtype) if is_key(aval.dtype) or aval.dtype == np.uint32 else result

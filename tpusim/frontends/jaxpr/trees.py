@@ -7,16 +7,20 @@ from typing import Any
 import jax
 import numpy as np
 
-from tpusim.frontends.jaxpr.values import format_for, is_key, require_threefry
+from tpusim.frontends.jaxpr.values import is_key, require_threefry
+from tpusim.frontends.jaxpr.widths import STAND_INS
 from tpusim.ir.tracer import Traced
 from tpusim.ir.types import Shape
+from tpusim.numerics.formats import format_of
 
 _NUMBERS = (bool, int, float)
+# The dtypes that the machine holds as another.
+_FOREIGN = {*STAND_INS, "uint32", "int64", "float64"}
 
 
 @dataclass(frozen=True)
 class Typed:
-    """A traced leaf that is more to JAX than to the machine: a uint32, a key or a Python number."""
+    """A traced leaf that is more to JAX than to the machine, such as a uint32 or a key."""
 
     array: Any
     dtype: Any
@@ -39,27 +43,34 @@ def _lowered(leaf: Any) -> tuple[Any, Typed | None]:
     if isinstance(leaf, Typed):
         return leaf.array, Typed(None, leaf.dtype, leaf.weak)
     if type(leaf) in _NUMBERS:
-        return leaf, Typed(None, None, weak=True)
+        return leaf, Typed(None, jax.dtypes.canonicalize_dtype(type(leaf)), type(leaf) is not bool)
     if not isinstance(leaf, jax.Array | jax.ShapeDtypeStruct | np.ndarray | np.generic):
         return leaf, None
-    dtype = leaf.dtype
-    if is_key(dtype):
-        require_threefry(dtype)
-    kind = Typed(None, dtype) if is_key(dtype) or dtype == np.uint32 else None
+    if is_key(leaf.dtype):
+        require_threefry(leaf.dtype)
+        if isinstance(leaf, jax.ShapeDtypeStruct):
+            return Shape((*leaf.shape, 2), np.int32), Typed(None, leaf.dtype)
+        return np.asarray(jax.random.key_data(leaf)).view(np.int32), Typed(None, leaf.dtype)
+    dtype, weak = leaf.dtype, getattr(leaf, "weak_type", False)
+    if dtype.name in _FOREIGN:
+        dtype = jax.dtypes.canonicalize_dtype(dtype.name)  # of 32 bits, unless x64 is on
+    kind = Typed(None, dtype, weak) if weak or dtype.name in _FOREIGN else None
     if isinstance(leaf, jax.ShapeDtypeStruct):
-        if is_key(dtype):
-            return Shape((*leaf.shape, 2), np.int32), kind
-        return Shape(leaf.shape, format_for(dtype)), kind
-    array = np.asarray(jax.random.key_data(leaf) if is_key(dtype) else leaf)
-    return array.view(np.int32) if kind else array, kind
+        return Shape(leaf.shape, dtype), kind
+    if dtype == np.uint32:
+        return np.asarray(leaf).astype(dtype, copy=False).view(np.int32), kind
+    return np.asarray(leaf), kind
 
 
 def _raised(leaf: Any, kind: Typed | None) -> Any:
     if kind is None or leaf is None or isinstance(leaf, Shape):
         return leaf
     if isinstance(leaf, Traced):
-        return Typed(leaf, kind.dtype or leaf.dtype, kind.weak)
-    if kind.weak:
-        return np.asarray(leaf).item()
-    words = np.asarray(leaf).astype(np.uint32)
-    return jax.random.wrap_key_data(words, impl="threefry2x32") if is_key(kind.dtype) else words
+        is_recast = not is_key(kind.dtype) and format_of(kind.dtype) is not leaf.type.format
+        return Typed(leaf, leaf.dtype if is_recast else kind.dtype, kind.weak)
+    array = np.asarray(leaf)
+    if is_key(kind.dtype):
+        return jax.random.wrap_key_data(array.astype(np.uint32), impl="threefry2x32")
+    if kind.weak and not array.ndim:
+        return array.item()
+    return array if kind.dtype.kind == "f" else array.astype(kind.dtype)

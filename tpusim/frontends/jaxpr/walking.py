@@ -1,17 +1,22 @@
 """Walks a jaxpr, tracing each equation with the rule for its primitive.
 
 A rule takes the equation's operands and then, as keywords, its parameters, `given` (the types of
-its operands) and `out` (that of its first result). What it gives is cast to the result's dtype.
+its operands), `out` (that of its first result) and `context` (JAX's settings as it was traced).
+What it gives is cast to the result's dtype. A parameter that it does not name is an error, unless
+`parameters` lists it as harmless.
 """
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
 from tpusim.errors import Error
+from tpusim.frontends.jaxpr.parameters import require_known
 from tpusim.frontends.jaxpr.sources import source_of
 from tpusim.frontends.jaxpr.values import Key, conformed, from_constant, is_empty, is_unsigned
+from tpusim.frontends.xla.bits import MAGNITUDE
 from tpusim.ir.builder import active, sourced_from
 from tpusim.ir.citing import cite
 
@@ -23,6 +28,7 @@ KERNEL_RULES: dict[str, Rule] = {}  # for inside one only
 UNSIGNED_RULES: dict[str, Rule] = {}  # for uint32 operands, where int32's rule would be wrong
 SIGN_BLIND: set[str] = set()  # the primitives for which it is right
 MOVES: set[str] = set()  # those that only move elements, so that they suit keys too
+INDICES: dict[str, slice] = {}  # which of a primitive's operands are indices
 
 
 def walk(jaxpr: Jaxpr | ClosedJaxpr, arguments: Sequence[Any]) -> list[Any]:
@@ -58,13 +64,19 @@ def _apply(equation: JaxprEqn, operands: list[Any]) -> list[Any]:
     if made and all(map(is_empty, made)) and not equation.effects:
         return [conformed(None, aval) for aval in made]
     rule = _rule_for(name)
+    require_known(name, rule, equation.params)
+    for at in range(len(given))[INDICES.get(name, slice(0))]:
+        if is_unsigned(given[at]) and not is_empty(given[at]):  # from 2**31, it is past any end
+            operands[at] = np.where(operands[at] < 0, MAGNITUDE, operands[at])
+            given[at] = given[at].update(dtype=np.dtype(np.int32))
     if name not in SIGN_BLIND and name not in MOVES and any(map(is_unsigned, given)):
         if name not in UNSIGNED_RULES:
             raise unsupported(f"the JAX primitive {name} on uint32", "cast to int32 first")
         rule = UNSIGNED_RULES[name]
 
     def traced(*values: Any) -> Any:
-        results = rule(*values, **equation.params, given=given, out=made[0] if made else None)
+        own = {"given": given, "out": made[0] if made else None, "context": equation.ctx}
+        results = rule(*values, **equation.params, **own)
         return results if equation.primitive.multiple_results else [results]
 
     if name in MOVES and any(isinstance(x, Key) for x in operands):

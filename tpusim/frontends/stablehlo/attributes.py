@@ -12,6 +12,7 @@ from tpusim.errors import Error
 from tpusim.frontends.stablehlo.module import Tensor
 from tpusim.frontends.stablehlo.parsing import ir, stablehlo
 from tpusim.frontends.xla.indexing import Dimensions
+from tpusim.frontends.xla.products import Algorithm
 from tpusim.numerics.casts import admit
 from tpusim.numerics.formats import BF16, BOOL, E4M3, E5M2, F32, INT8, INT32
 
@@ -41,7 +42,7 @@ def plain_type(kind: Any) -> Any:
 
 
 def plain(attribute: Any, resources: Resources) -> Any:
-    """One that no rule reads stays text."""
+    """One of any other kind stays text."""
     match attribute:
         case ir.BoolAttr() | ir.IntegerAttr() | ir.FloatAttr():
             return attribute.value
@@ -49,9 +50,6 @@ def plain(attribute: Any, resources: Resources) -> Any:
             return list(attribute)
         case ir.ArrayAttr():
             return [plain(item, resources) for item in attribute]
-        case ir.DictAttr():
-            items = (attribute[i] for i in range(len(attribute)))
-            return {item.name: plain(item.attr, resources) for item in items}
         case ir.DenseElementsAttr():
             return _elements(attribute)
     for name, fields in _STRUCTURES.items():
@@ -120,9 +118,9 @@ def _dot(n: Any) -> dict[str, Any]:
     }
 
 
-def _algorithm(a: Any) -> tuple[str, str, str, int]:
+def _algorithm(a: Any) -> Algorithm:
     types = a.lhs_precision_type, a.rhs_precision_type, a.accumulation_type
-    return str(types[0]), str(types[1]), str(types[2]), a.num_primitive_operations
+    return Algorithm(str(types[0]), str(types[1]), str(types[2]), a.num_primitive_operations)
 
 
 _STRUCTURES: dict[str, Callable[[Any], Any]] = {

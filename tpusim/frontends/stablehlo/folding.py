@@ -87,7 +87,7 @@ def sort(walk: Walk, op: Operation, *xs: Any) -> list[Any]:
 
 
 def top_k(walk: Walk, op: Operation, x: Any) -> list[Any]:
-    return list(sorting.top_k(x, op.attributes["k"]))
+    return list(sorting.top_k(x, op.attributes["k"], largest=op.attributes.get("largest", True)))
 
 
 def map_scalars(walk: Walk, op: Operation, *xs: Any) -> Any:

@@ -1,38 +1,33 @@
 """The rules of dots, convolutions and batch normalisation."""
 
-from collections.abc import Callable
+import math
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from tpusim.errors import Error
 from tpusim.frontends.stablehlo.folding import strides_and_padding
 from tpusim.frontends.stablehlo.module import Operation
 from tpusim.frontends.stablehlo.walking import Rule, Walk
-from tpusim.frontends.xla import arithmetic, special, windows
-from tpusim.frontends.xla.products import at_precision
+from tpusim.frontends.xla import special, windows
+from tpusim.frontends.xla.products import Product, multiplied
 from tpusim.ir import hlo
 from tpusim.ir.shaping import broadcast_to
-from tpusim.numerics.formats import BF16, E4M3, E5M2, F32
-
-# An algorithm's operand type and its count of dots, as a format to cast to and a precision.
-_ALGORITHMS = {
-    ("bf16", 1): (BF16, None),
-    ("f8E4M3FN", 1): (E4M3, None),
-    ("f8E5M2", 1): (E5M2, None),
-    ("bf16", 3): (F32, "high"),
-    ("bf16", 6): (F32, "highest"),
-    ("f32", 1): (F32, "highest"),
-}
+from tpusim.numerics.formats import F32
 
 
 def dot_general(walk: Walk, op: Operation, a: Any, b: Any) -> Any:
-    return _multiplied(op, partial(hlo.dot_general, **op.attributes["dot_dimension_numbers"]), a, b)
+    numbers = op.attributes["dot_dimension_numbers"]
+    terms = math.prod(op.operands[0].type.shape[axis] for axis in numbers["contracting"][0])
+    return _multiplied(op, partial(hlo.dot_general, **numbers), a, b, terms)
 
 
 def dot(walk: Walk, op: Operation, a: Any, b: Any) -> Any:
-    return _multiplied(op, np.dot, a, b)
+    return _multiplied(op, _dot, a, b, op.operands[0].type.shape[-1])
+
+
+def _dot(a: Any, b: Any) -> Any:
+    return hlo.dot_general(a, b, ([a.ndim - 1], [0]))
 
 
 def convolution(walk: Walk, op: Operation, x: Any, w: Any) -> Any:
@@ -49,24 +44,18 @@ def convolution(walk: Walk, op: Operation, x: Any, w: Any) -> Any:
         batch_groups=given["batch_group_count"],
         reversal=given.get("window_reversal", ()),
     )
-    return _multiplied(op, product, x, w)
+    terms = math.prod(op.operands[1].type.shape[axis] for axis in layouts[1][1:])
+    return _multiplied(op, product, x, w, terms)
 
 
-def _multiplied(op: Operation, product: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
+def _multiplied(op: Operation, product: Product, a: Any, b: Any, terms: int) -> Any:
+    """`DEFAULT` is left to the run: JAX writes it also where no precision was asked for."""
     if a is None or b is None:
         return broadcast_to(0, op.type.shape)
     stated = op.attributes.get("precision_config", [])
     precision = next((name.lower() for name in ("HIGHEST", "HIGH") if name in stated), None)
-    if algorithm := op.attributes.get("algorithm"):
-        left, right, accumulator, count = algorithm
-        if accumulator != "f32" or not {(left, count), (right, count)} <= _ALGORITHMS.keys():
-            raise Error(
-                f"the algorithm {left}_{right}_{accumulator}_x{count} is not supported; the MXU "
-                "multiplies FP8, or bf16 in 1, 3 or 6 passes, and adds in f32"
-            )
-        (first, precision), (second, _) = _ALGORITHMS[left, count], _ALGORITHMS[right, count]
-        a, b = a.astype(first), b.astype(second)
-    return arithmetic.convert(at_precision(product, a, b, precision), op.type.format)
+    asked = op.attributes.get("algorithm", precision)
+    return multiplied(product, a, b, op.type.format, terms, asked)
 
 
 def batch_norm_inference(walk: Walk, op: Operation, x: Any, *features: Any) -> Any:

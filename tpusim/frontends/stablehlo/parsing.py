@@ -16,7 +16,7 @@ try:
     from jaxlib.mlir._mlir_libs import _jax_mlir_ext
     from jaxlib.mlir.dialects import chlo, sdy, stablehlo
 except ImportError:
-    raise Error("reading StableHLO needs JAX; run: pip install 'tpusim[jax]'") from None
+    raise Error("reading StableHLO needs JAX; run: pip install 'jax==0.10.*'") from None
 
 __all__ = ["ir", "parsed", "source_of", "stablehlo", "text_of_bytecode"]
 
@@ -48,11 +48,13 @@ def source_of(location: Any, path: Path) -> Source:
     return Source(str(path), int(found[1]) if found else 1)
 
 
-def text_of_bytecode(path: Path) -> str:
+def text_of_bytecode(bytecode: bytes, path: Path) -> str:
     """Another process converts it, because MLIR's reader can crash on a damaged file."""
-    command = [sys.executable, "-P", "-c", _CHILD, str(path)]
+    command = [sys.executable, "-P", "-c", _CHILD]
     try:
-        done = subprocess.run(command, capture_output=True, timeout=BYTECODE_SECONDS)
+        done = subprocess.run(
+            command, input=bytecode, capture_output=True, timeout=BYTECODE_SECONDS
+        )
     except subprocess.TimeoutExpired:
         problem = f"it took over {BYTECODE_SECONDS} s"
     else:
@@ -74,9 +76,7 @@ def _print_bytecode() -> None:
         problems: list[str] = []
         context.attach_diagnostic_handler(stop)
         try:
-            module = stablehlo.deserialize_portable_artifact(
-                context, Path(sys.argv[1]).read_bytes()
-            )
+            module = stablehlo.deserialize_portable_artifact(context, sys.stdin.buffer.read())
         except ValueError:
             sys.exit(problems[0] if problems else "the file is damaged")
         module.operation.print(file=sys.stdout.buffer, binary=True)

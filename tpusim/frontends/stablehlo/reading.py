@@ -6,17 +6,31 @@ from pathlib import Path
 from typing import Any
 
 from tpusim.errors import Error
+from tpusim.frontends.stablehlo.attribute_names import names_to_read
 from tpusim.frontends.stablehlo.attributes import plain, plain_type
 from tpusim.frontends.stablehlo.module import Block, Operation, Variable
 from tpusim.frontends.stablehlo.parsing import ir, parsed, source_of
 from tpusim.frontends.stablehlo.rules import RULES
+from tpusim.frontends.xla.narrowing import warn_of_type
 from tpusim.ir.citing import citing
+from tpusim.ir.graph import Source
 
 MOST_OPERATIONS = 1_000_000  # with each call written out
 DEEPEST = 50  # calls and regions within one another
 
 # These depend on how many bits a number has, so they cannot take an i64 narrowed to 32.
 _ON_BITS = ("bitcast_convert", "count_leading_zeros", "popcnt", "shift_left", "shift_right_logical")
+# These may give an i64 that does not fit in 32 bits, from operands that do.
+_GROWING = (
+    "add",
+    "subtract",
+    "multiply",
+    "power",
+    "dot",
+    "dot_general",
+    "convolution",
+    "chlo.square",
+)
 _OWN_COMPOSITES = ("chlo.erf", "chlo.top_k")  # the machine has a shorter way than their bodies
 _NESTED_ATTRIBUTES = ("composite_attributes", "mhlo.attributes")
 
@@ -33,7 +47,14 @@ def read_main(text: str, path: Path) -> Block:
         if "main" not in reader.functions and len(public) != 1:
             others = f"{len(public)} public functions" if public else "no public function"
             raise Error(f"{path} has {others}, and no @main; give that name to the one to run")
-        return reader.function("main" if "main" in reader.functions else public[0])
+        main = reader.function("main" if "main" in reader.functions else public[0])
+    if reader.narrowed:
+        warn_of_type(
+            reader.narrowed,
+            "this computes in i64, which the machine narrows to i32, so a value past 2^31 comes "
+            "out wrong; cast to i32 before you export",
+        )
+    return main
 
 
 class _Reader:
@@ -48,6 +69,7 @@ class _Reader:
         self.depths: dict[Block, int] = {}
         self.variables: dict[Any, Variable] = {}
         self.depth = 0
+        self.narrowed: Source | None = None  # the first operation that needs its 64 bits
 
     def function(self, name: str) -> Block:
         if name not in self.read:
@@ -82,13 +104,13 @@ class _Reader:
     def operation(self, op: Any) -> Operation:
         source = source_of(op.location, self.path)
         with citing(source):
-            name, given = _name(op), dict(op.attributes)
+            name, results = _name(op), self.defined(op.results)
             if name in _ON_BITS and any("i64>" in str(x.type) for x in (*op.operands, *op.results)):
                 raise Error(f"{op.name} is not supported on i64, which narrows to 32 bits; use i32")
-            results = self.defined(op.results)
-            attributes = {key: plain(value, self.resource) for key, value in given.items()}
-            for key in _NESTED_ATTRIBUTES:
-                attributes |= attributes.get(key, {})
+            if _may_outgrow_32_bits(name, op):
+                self.narrowed = self.narrowed or source
+            given = _attributes(name, op)
+            attributes = {x: plain(given[x], self.resource) for x in names_to_read(name, given)}
             if name in ("func.call", "composite"):
                 callee = given["callee" if name == "func.call" else "decomposition"].value
                 blocks: tuple[Block, ...] = (self.function(callee),)
@@ -125,8 +147,23 @@ def _name(op: Any) -> str:
     elif name == "composite" and op.attributes["name"].value in _OWN_COMPOSITES:
         name = op.attributes["name"].value
     if name not in RULES:
-        raise Error(f"{shown} is not supported; docs/stablehlo.md lists the operations that are")
+        raise Error(f"{shown} is not supported; docs/importing.md lists the operations that are")
     return str(name)
+
+
+def _attributes(name: str, op: Any) -> dict[str, Any]:
+    """With those of the operation that a custom call, or a composite with a rule, stands for."""
+    given = dict(op.attributes)
+    for key in _NESTED_ATTRIBUTES if name != "composite" else ():
+        if isinstance(nested := given.get(key), ir.DictAttr):
+            given |= {nested[i].name: nested[i].attr for i in range(len(nested))}
+    return given
+
+
+def _may_outgrow_32_bits(name: str, op: Any) -> bool:
+    if name not in (*_GROWING, "convert") or "i64>" not in str(op.results[0].type):
+        return False
+    return name != "convert" or bool(plain_type(op.operands[0].type).format.is_float)
 
 
 def _require_shallow(depth: int) -> None:

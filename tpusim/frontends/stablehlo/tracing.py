@@ -6,6 +6,7 @@ from typing import Any
 from tpusim.frontends.stablehlo.module import Block, tensors
 from tpusim.frontends.stablehlo.rules import RULES
 from tpusim.frontends.stablehlo.walking import Walk
+from tpusim.frontends.xla.signed_zeros import with_ordered_zeros
 from tpusim.ir.tracer import Array
 from tpusim.ir.types import Shape
 
@@ -17,8 +18,11 @@ def input_types(main: Block) -> list[Shape]:
 
 
 def trace(main: Block, inputs: Sequence[Array]) -> list[Array]:
-    arguments = _nested([parameter.type for parameter in main.parameters], iter(inputs))
-    return list(_flat(Walk(RULES).run(main, arguments)))
+    def walked(*arrays: Array) -> list[Array]:
+        arguments = _nested([parameter.type for parameter in main.parameters], iter(arrays))
+        return list(_flat(Walk(RULES).run(main, arguments)))
+
+    return with_ordered_zeros(walked, inputs)
 
 
 def _nested(kind: Any, inputs: Iterator[Array]) -> Any:

@@ -61,24 +61,26 @@ def _exchanges(size: int) -> Iterator[tuple[int, int, int]]:
         yield from ((bit, bit, higher - bit) for higher in powers if higher > bit)
 
 
-def top_k(x: Any, k: int, axis: int = -1) -> tuple[Any, Any]:
-    """The `k` greatest along an axis, and their indices. Of equals, the first comes first."""
+def top_k(x: Any, k: int, axis: int = -1, *, largest: bool = True) -> tuple[Any, Any]:
+    """The `k` greatest, or least, along an axis, and their indices. Equals keep their order."""
     x = as_array(x)
-    axis %= x.ndim
-    key, size = bits.ordered(x), x.shape[axis]
-    place: Any = hlo.iota(x.shape, axis)
+    keys, places = _greatest(bits.ordered(x) if largest else ~bits.ordered(x), k, axis % x.ndim)
+    return bits.from_ordered(keys if largest else ~keys, x.dtype), places
+
+
+def _greatest(key: Any, k: int, axis: int) -> list[Any]:
+    size = key.shape[axis]
+    place: Any = hlo.iota(key.shape, axis)
     if k > len(list(_exchanges(size))):
         ranked = sort([key, place], axis, _greater_or_earlier, stable=False)
-        keys, places = (part[(*[slice(None)] * axis, slice(k))] for part in ranked)
-        return bits.from_ordered(keys, x.dtype), places
+        return [part[(*[slice(None)] * axis, slice(k))] for part in ranked]
     found = []
     for _ in range(k):  # fewer passes than a sort has stages
         best = np.max(key, axis=axis, keepdims=True)
         first = np.min(np.where(key == best, place, size), axis=axis, keepdims=True)
         found.append((best, first))
         key, place = np.where(place == first, bits.SIGN, key), np.where(place == first, size, place)
-    keys, places = (concatenate(parts, axis) for parts in zip(*found, strict=True))
-    return bits.from_ordered(keys, x.dtype), places
+    return [concatenate(parts, axis) for parts in zip(*found, strict=True)]
 
 
 def _greater_or_earlier(lefts: Sequence[Any], rights: Sequence[Any]) -> Any:

@@ -1,0 +1,121 @@
+"""Holds that no parameter of a primitive is dropped unseen.
+
+A rule reads the parameters that its signature names. Any other must be listed here, as one that
+cannot change a value, or it is an error.
+"""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import Any
+
+from tpusim.errors import Error
+
+_CALLS = "jit remat2 call closed_call custom_jvp_call custom_vjp_call custom_vmap_call composite"
+_SCATTERS = "scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max"
+_TRANSCENDENTALS = "cbrt cos exp exp2 expm1 log log1p logistic rsqrt sin sqrt tan tanh"
+
+# Primitives, and parameters of theirs.
+_IN_THE_RESULTS_TYPE = {
+    "argmax argmin": "index_dtype",
+    "bitcast": "ty",
+    "bitcast_convert_type convert_element_type": "new_dtype weak_type",
+    "broadcast_in_dim broadcast_to empty empty2 iota": "shape dtype",
+    "conv_general_dilated dot_general": "preferred_element_type",
+    "dynamic_slice": "slice_sizes",
+    "mul": "out_dtype",
+    "random_seed random_wrap": "impl",
+    "reshape": "new_sizes",
+    "squeeze": "dimensions",
+}
+_FOR_TRANSFORMATIONS = {  # such as grad and vmap, which are done by now
+    "cond": "branches_platforms",
+    "custom_jvp_call": "jvp_jaxpr_fun num_consts symbolic_zeros",
+    "custom_vjp_call": "fwd_jaxpr_thunk bwd num_consts out_trees symbolic_zeros",
+    "custom_vmap_call": "rule in_tree out_tree",
+    "reduce": "computation",
+    "remat2": "differentiated policy prevent_cse",
+    "run_scoped": "ref_transforms",
+    "scan": "linear _split_transpose",
+}
+_PLACEMENTS = {
+    "broadcast_in_dim convert_element_type iota reshape": "sharding",
+    "conv_general_dilated dot_general empty reduce_sum": "out_sharding",
+    "device_put": "devices srcs copy_semantics",
+    "dma_start dma_wait semaphore_signal": "device_id_type insert_dummy_device",
+    "empty2 with_memory_space_constraint": "memory_space",
+    "jit": "in_shardings out_shardings in_layouts out_layouts ctx_mesh donated_invars",
+    "layout_constraint sharding_constraint": "layout sharding context_mesh unconstrained_dims",
+    "reshard": "dst_sharding concrete_mesh",
+}
+_HINTS = {  # names, promises, and advice to another compiler
+    f"{_CALLS} name": "name",
+    f"{_SCATTERS} gather": "indices_are_sorted unique_indices",
+    _TRANSCENDENTALS: "accuracy",  # the machine has one way to compute each
+    "composite": "attributes version",
+    "debug_print": "has_placeholders logging_record np_printoptions ordered partitioned",
+    "dma_start": "priority",
+    "jit": "inline keep_unused compiler_options_kvs",
+    "masked_load masked_swap": "cache_modifier eviction_policy is_volatile",
+    "multiple_of": "values",
+    "pallas_call mpmd_map": "debug interpret metadata",
+    "reciprocal": "approx full_range",
+}
+_ONLY_UNSET = {
+    "mpmd_map": "external_meshes",
+    "pallas_call": "mesh",
+    "run_scoped": "collective_axes",
+    "semaphore_signal semaphore_wait": "memory_scope",
+}
+
+# The fields of Pallas' own parameters: those that a rule reads, and then the hints.
+_FIELDS = {
+    "CompilerParams": "dimension_semantics vmem_limit_bytes "
+    "allow_input_fusion collective_id has_side_effects flags internal_scratch_in_bytes "
+    "serialization_format disable_bounds_checks disable_semaphore_checks skip_device_barrier "
+    "allow_collective_id_without_custom_barrier shape_invariant_numerics use_tc_tiling_on_sc "
+    "needs_layout_passes fuse_transposed_lhs_in_matmul kernel_type",
+    "CostEstimate": "flops transcendentals bytes_accessed remote_bytes_transferred",
+    "Buffered": "buffer_count revisit use_lookahead",  # a block that is revisited stops the run
+    "BlockMapping": "block_shape transformed_block_aval index_map_jaxpr pipeline_mode "
+    "index_map_out_tree array_aval origin debug",
+}
+
+
+def require_known(primitive: str, rule: Callable[..., Any], parameters: Mapping[str, Any]) -> None:
+    for name in sorted(parameters.keys() - _known(primitive, rule)):
+        if name not in _listed(primitive, _ONLY_UNSET) or parameters[name]:
+            raise _unknown(name, f"the JAX primitive {primitive}")
+
+
+def require_known_fields(record: Any) -> None:
+    """Any other field of one of Pallas' dataclasses must have its default."""
+    kind = type(record).__name__
+    for field in dataclasses.fields(record) if dataclasses.is_dataclass(record) else ():
+        is_known = field.name in _FIELDS.get(kind, "").split()
+        if not is_known and (value := getattr(record, field.name)) and value != field.default:
+            raise _unknown(field.name, f"Pallas' {kind}")
+
+
+def _unknown(name: str, owner: str) -> Error:
+    return Error(
+        f"the parameter {name} of {owner} is not supported, and may change the result; leave it "
+        "out, or use a release of JAX 0.10 that does not set it"
+    )
+
+
+@cache
+def _known(primitive: str, rule: Callable[..., Any]) -> set[str]:
+    tables = _IN_THE_RESULTS_TYPE, _FOR_TRANSFORMATIONS, _PLACEMENTS, _HINTS
+    return _read_by(rule).union(*(_listed(primitive, table) for table in tables))
+
+
+def _read_by(rule: Callable[..., Any]) -> set[str]:
+    own = set(inspect.signature(rule, follow_wrapped=False).parameters)
+    return own | _read_by(rule.__wrapped__) if hasattr(rule, "__wrapped__") else own
+
+
+def _listed(primitive: str, table: dict[str, str]) -> set[str]:
+    rows = (names for primitives, names in table.items() if primitive in primitives.split())
+    return {name for names in rows for name in names.split()}

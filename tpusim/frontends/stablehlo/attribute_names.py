@@ -1,0 +1,74 @@
+"""Which attributes of an operation its rule reads, and which cannot change a value.
+
+Any other is an error, so that none is dropped unseen.
+"""
+
+from collections.abc import Iterable
+
+from tpusim.errors import Error
+
+_WINDOW = "window_dimensions window_strides padding"
+_READ = {
+    "batch_norm_grad batch_norm_inference batch_norm_training": "epsilon feature_index",
+    "broadcast_in_dim dynamic_broadcast_in_dim": "broadcast_dimensions",
+    "chlo.top_k @mhlo.topk": "k largest",
+    "compare": "comparison_direction compare_type",
+    "concatenate get_dimension_size": "dimension",
+    "constant chlo.constant": "value",
+    "convolution": "dimension_numbers window_strides padding lhs_dilation rhs_dilation "
+    "window_reversal feature_group_count batch_group_count precision_config",
+    "dot": "precision_config",
+    "dot_general": "dot_dimension_numbers precision_config algorithm",
+    "gather": "dimension_numbers slice_sizes",
+    "get_tuple_element": "index",
+    "iota dynamic_iota": "iota_dimension",
+    "pad": "edge_padding_low edge_padding_high interior_padding",
+    "reduce reverse": "dimensions",
+    "reduce_precision": "exponent_bits mantissa_bits",
+    "reduce_window": f"{_WINDOW} base_dilations window_dilations",
+    "scatter": "scatter_dimension_numbers unique_indices",
+    "select_and_scatter": _WINDOW,
+    "slice": "start_indices limit_indices strides",
+    "sort": "dimension is_stable",
+    "transpose": "permutation",
+}
+# The types or the callee say as much, or they are advice to another compiler.
+_HARMLESS = {
+    "broadcast": "broadcast_sizes",
+    "cbrt cosine exponential exponential_minus_one log log_plus_one logistic rsqrt sine sqrt tan "
+    "tanh": "result_accuracy",
+    "chlo.top_k @mhlo.topk": "is_stable",  # ours is
+    "composite chlo.erf chlo.top_k": "name version decomposition composite_attributes",
+    "dynamic_broadcast_in_dim": "known_expanding_dimensions known_nonexpanding_dimensions",
+    "dynamic_slice": "slice_sizes",
+    "func.call": "callee no_inline arg_attrs res_attrs",
+    "gather scatter": "indices_are_sorted",
+    "map": "dimensions",
+    "sdy.sharding_constraint": "sharding",
+}
+_OF_A_CUSTOM_CALL = (
+    "call_target_name api_version backend_config called_computations has_side_effect "
+    "operand_layouts result_layouts output_operand_aliases"
+)
+_LAYOUTS = "result_layout source_layout xla_shape layout minor_to_major"  # as XLA's export has them
+
+
+def names_to_read(operation: str, given: Iterable[str]) -> list[str]:
+    """A name with a dialect's prefix, as in `mhlo.sharding`, is one that MLIR lets a pass discard.
+
+    So is one of XLA's own annotations, which start with an underscore.
+    """
+    read, harmless = (_listed(operation, table) for table in (_READ, _HARMLESS))
+    harmless += _LAYOUTS.split() + _OF_A_CUSTOM_CALL.split() * operation.startswith("@")
+    for name in (names := list(given)):
+        if name not in read + harmless and "." not in name and not name.startswith("_"):
+            raise Error(
+                f"the attribute {name!r:.60} of {operation} is not supported, and may change the "
+                "result; remove it if it is only a hint"
+            )
+    return [name for name in names if name in read]
+
+
+def _listed(operation: str, table: dict[str, str]) -> list[str]:
+    rows = (names for operations, names in table.items() if operation in operations.split())
+    return [name for names in rows for name in names.split()]
