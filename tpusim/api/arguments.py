@@ -12,9 +12,13 @@ from tpusim.errors import Error
 from tpusim.ir.tracer import Array
 from tpusim.ir.types import Shape
 from tpusim.numerics.casts import admit
+from tpusim.numerics.formats import FORMATS
 
 Program = Callable[..., Any]
 Rebuild = Callable[[Sequence[Any]], Any]
+
+_TREES = (Mapping, list, tuple)
+_MACHINE_DTYPES = {fmt.dtype for fmt in FORMATS}
 
 
 def admit_arguments(args: Sequence[Any]) -> list[Any]:
@@ -33,15 +37,31 @@ def flat_program(
 
     They come in the order in which `order_of` would take them, if that is given.
     """
-    if not callable(fn) or all(isinstance(arg, Shape | np.ndarray) for arg in args):
+    is_typed = has_own_types(order_of or fn)
+    if not callable(fn) or all(_is_plain(arg, is_typed) for arg in args):
         return fn, tuple(args)
     trees = [np.asarray(x) if _is_numbers(x) else x for x in args]
     leaves, rebuild = flatten(order_of or fn, trees)
-    if len(leaves) == len(args) and not any(isinstance(x, Mapping | list | tuple) for x in args):
+    is_bare = len(leaves) == len(args) and not any(isinstance(x, _TREES) for x in args)
+    if is_bare and not is_typed:
         return fn, tuple(leaves)
-    if isinstance(fn, partial):
-        return partial(_Flat(partial(fn.func, *fn.args), rebuild), **fn.keywords), tuple(leaves)
-    return _Flat(fn, rebuild), tuple(leaves)
+    flat = _Flat(partial(fn.func, *fn.args) if isinstance(fn, partial) else fn, rebuild)
+    if is_bare and hasattr(_innermost(fn), "__name__"):
+        vars(flat)["__name__"] = _innermost(fn).__name__  # a tuning record knows it by this
+    return partial(flat, **fn.keywords) if isinstance(fn, partial) else flat, tuple(leaves)
+
+
+def has_own_types(fn: Program) -> bool:
+    """Whether its arguments may be more to it than to the machine, as a uint32 is to JAX."""
+    while isinstance(fn, partial):
+        fn = fn.func
+    return hasattr(fn, "flatten_tree")
+
+
+def _is_plain(arg: Any, is_typed: bool) -> bool:
+    if isinstance(arg, np.ndarray):
+        return not is_typed or arg.dtype in _MACHINE_DTYPES
+    return isinstance(arg, Shape)
 
 
 def flatten(fn: Program, tree: Any) -> tuple[list[Any], Rebuild]:

@@ -70,7 +70,7 @@ def compare_dtypes(
     that it fills the format's range, and the result is multiplied back.
     """
     formats = _formats(dtypes)
-    reference = reference and flat_program(reference, args)[0]
+    reference = reference and flat_program(reference, args, order_of=fn)[0]
     fn, args = flat_program(fn, args)
     study = _Study(fn, args, reference, check_options(**run_options))
     problems = {fmt: study.refusal(fmt) for fmt in formats}

@@ -2,12 +2,16 @@
 
 import math
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 import tpusim
+from tpusim.api.arguments import flat_program, has_own_types
 from tpusim.chips import chip
 from tpusim.cli.programs import Program, bind, citing, find_program, parse_settings
 from tpusim.cli.terminal import status, tell
@@ -47,6 +51,7 @@ class Job:
             program = bind(self.program, program, len(inputs), settings)
             if default is not None and not isinstance(program, LoadedProgram):
                 inputs = self._sparing_indices(inputs, program, options)
+            program, inputs = with_own_dtypes(program, inputs)
             if shapes_only:
                 return Loaded(program, list(map(_shape_unless_it_steers, inputs)), options, None)
             loaded = [each.load() for each in inputs]
@@ -85,7 +90,9 @@ class Job:
         if [each.format for each in spared] != [each.format for each in cast]:
             for inputs in (cast, spared):
                 with suppress(tpusim.Error):
-                    tpusim.compile(program, *map(_shape, inputs), **options)
+                    tpusim.compile(
+                        with_own_dtypes(program, inputs)[0], *map(_shape, inputs), **options
+                    )
                     return inputs
         return cast
 
@@ -93,8 +100,24 @@ class Job:
     def working(self, doing: str) -> Iterator[None]:
         """Around any code of the user's, whose prints must stay out of the report."""
         text = f"{doing} (a first run takes some seconds to compile with Numba)"
-        with status(text), citing(self.program), redirect_stdout(sys.stderr):
+        with (
+            status(text),
+            citing(self.program),
+            redirect_stdout(sys.stderr),
+            warnings.catch_warnings(),
+        ):
+            warnings.showwarning = lambda message, *_, **__: tell(f"warning: {message}")
             yield
+
+
+def with_own_dtypes(program: Program, inputs: list[Input]) -> tuple[Program, list[Input]]:
+    """A JAX program sees each file's own dtype, such as uint32, as it would see an array's."""
+    if not has_own_types(program):
+        return program, inputs
+    examples = [
+        np.zeros((), x.format.dtype if x.own_dtype is None else x.own_dtype) for x in inputs
+    ]
+    return flat_program(program, examples)[0], [x.as_bits() for x in inputs]
 
 
 def _random(kind: Shape, position: int) -> Input:

@@ -68,6 +68,7 @@ def tune(
     """Find the fastest tile sizes, on any number of shapes, dtypes and chips."""
     from tpusim.analysis.tuning.settings import settings_of
     from tpusim.api.tuning import sweep
+    from tpusim.cli.loading import with_own_dtypes
     from tpusim.frontends.outputs import require_writable
     from tpusim.report.tuning import Progress
 
@@ -86,14 +87,16 @@ def tune(
         raise Error("each --shapes lists all of the inputs, such as --shapes 512x768,768x768")
     axes = _axes(split_values("--chip", chip), split_values("--dtype", dtype), chip_set or [])
     axes |= {"shapes": sets} if shapes else {}
-    swept = settings_of(
-        axes, (split_values("--chip", chip) or ["v5e"])[0], partial(_inputs, inputs or [])
-    )
+    first_chip = (split_values("--chip", chip) or ["v5e"])[0]
 
     with citing(program), redirect_stdout(sys.stderr):
-        function, count = find_program(program), len(swept[0].inputs.arguments)
+        function = find_program(program)
+        swept = settings_of(axes, first_chip, partial(_inputs, function, inputs or []))
+        count = len(swept[0].inputs.arguments)
         bind(program, function, count, _stand_ins(function, count, keywords) | fixed)
-        bound, options = partial(function, **fixed), {"precision": precision, "cores": cores}
+        found_inputs = _found(sets[0] if sets else [], axes.get("dtype", [None])[0])
+        bound, _ = with_own_dtypes(partial(function, **fixed), found_inputs)
+        options = {"precision": precision, "cores": cores}
         with executor_for(scheduler, jobs) as executor, Progress(True, 0) as progress:
             found = sweep(bound, swept, keywords, executor, budget, seed, resume, progress, options)
 
@@ -129,20 +132,28 @@ def _axes(chips: list[str], dtypes: list[str], chip_set: list[str]) -> dict[str,
     return axes
 
 
-def _inputs(given: list[str], specs: list[str] | None, fmt: Any) -> Any:
+def _inputs(function: Any, given: list[str], specs: list[str] | None, fmt: Any) -> Any:
     """Only headers are read, but for arrays that may steer the kernel."""
-    from tpusim.analysis.tuning.settings import Inputs, holds_indices, may_steer
-    from tpusim.frontends.inputs import find_input
+    from tpusim.analysis.tuning.settings import Inputs, may_steer
+    from tpusim.cli.loading import with_own_dtypes
     from tpusim.ir.types import Shape
 
+    _, found = with_own_dtypes(function, _found(specs or given, fmt))
+    arguments = [
+        x.load().array if may_steer(x.shape, x.format) else Shape(x.shape, x.format) for x in found
+    ]
+    return Inputs(arguments, lambda: [x.load().array for x in found])
+
+
+def _found(specs: list[str], fmt: Any) -> list[Any]:
+    from tpusim.analysis.tuning.settings import holds_indices
+    from tpusim.frontends.inputs import find_input
+
     found = []
-    for position, spec in enumerate(specs or given):
+    for position, spec in enumerate(specs):
         try:
             own = find_input(spec, position)
         except Error:  # an FP8 file needs to be told its format
             own = find_input(spec, position, fmt)
         found.append(own if holds_indices(own.format) else find_input(spec, position, fmt))
-    arguments = [
-        x.load().array if may_steer(x.shape, x.format) else Shape(x.shape, x.format) for x in found
-    ]
-    return Inputs(arguments, lambda: [x.load().array for x in found])
+    return found

@@ -1,0 +1,41 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+pytest.importorskip("jax")
+
+PROGRAMS = """import jax, tpusim
+halved = tpusim.from_jax(lambda x: x >> 1)
+draw = tpusim.from_jax(lambda key, size=4: jax.random.bits(key, (size,)))
+"""
+WORDS = np.uint32([2**32 - 1, 2**31])
+
+
+@pytest.fixture(autouse=True)
+def _files(cli):
+    Path("p.py").write_text(PROGRAMS)
+    np.save("words.npy", WORDS)
+
+
+def test_a_file_of_uint32_stays_unsigned(cli):
+    assert cli("run p.py:halved words.npy --out y.npy").code == 0
+    assert np.load("y.npy").dtype == np.uint32
+    assert np.array_equal(np.load("y.npy"), WORDS >> 1)
+
+
+@pytest.mark.slow
+def test_a_file_may_hold_a_raw_key(cli):
+    ran = json.loads(cli("run p.py:draw words.npy --set size=8 --timing-only --json").out)
+    tuned = json.loads(cli("tune p.py:draw words.npy --space size=8 --json").out)
+    assert ran["cycles"] == tuned["best"]["cycles"]
+    assert cli("run p.py:draw words.npy --check").code == 0
+
+
+@pytest.mark.filterwarnings("default")
+def test_a_warning_is_one_line(cli):
+    np.save("bytes.npy", np.uint8([200]))
+    code, _, err = cli("run p.py:halved bytes.npy")
+    assert (code, err.count("\n")) == (0, 1)
+    assert err.startswith("warning: p.py:2: the machine has no uint8")
