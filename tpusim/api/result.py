@@ -26,6 +26,7 @@ from tpusim.engines.replay import Replay
 from tpusim.errors import Error
 from tpusim.frontends.outputs import whole_file
 from tpusim.ir.graph import Op
+from tpusim.ir.graph_ops import is_low_pass
 from tpusim.ir.types import Shape
 from tpusim.report import PAGE_SUFFIXES, TRACE_SUFFIXES
 from tpusim.sparsecore import Record as SparseRecord
@@ -275,7 +276,7 @@ def _useful_work(program: Program, record: Record) -> tuple[Any, Any]:
         program.flat.pieces, record.piece_runs.sum(axis=0).tolist(), strict=True
     ):
         for op in piece:
-            if op.name == "dot" and op.attributes["useful"]:
+            if op.name == "dot" and op.attributes["useful"] and not is_low_pass(op.source):
                 products = runs * op.result.type.size * op.operands[0].type.shape[1]
                 flops += 2 * products
                 cycles += products / (pes * op.attributes["rows_per_cycle"])

@@ -3,9 +3,12 @@
 import math
 
 from tpusim.ir.graph import Op
+from tpusim.ir.graph_ops import is_low_pass
 
 
 def useful_flops(op: Op) -> int:
+    if is_low_pass(op.source):
+        return 0
     if op.name == "dot_general":
         depths = (op.operands[0].type.shape[axis] for axis in op.attributes["contracting"][0])
         return 2 * op.result.type.size * math.prod(depths)

@@ -9,7 +9,6 @@ import numpy as np
 from tpusim.chips import Chip
 from tpusim.ir.builder import emit, inline, recording
 from tpusim.ir.graph import Op, Region, Value
-from tpusim.ir.graph_ops import LOW_PASS
 from tpusim.ir.ops import COMPARISONS, ELEMENTWISE
 from tpusim.ir.tracer import Array, as_value
 from tpusim.numerics import alu
@@ -29,8 +28,7 @@ def legalize(region: Region, chip: Chip, precision: str) -> Region:
             return _on_words(op)
         with recording([x.type for x in op.operands], nested=True) as passes:
             a, b = map(Array, passes.parameters)
-            is_useful = not (op.source and op.source.scope.endswith(LOW_PASS))
-            passes.results = (_dot(a, b, chip, precision, is_useful).value,)
+            passes.results = (_dot(a, b, chip, precision).value,)
         return inline(passes, op.operands, _on_words)
 
     with recording([value.type for value in region.parameters]) as legal:
@@ -38,7 +36,7 @@ def legalize(region: Region, chip: Chip, precision: str) -> Region:
     return legal
 
 
-def _dot(a: Array, b: Array, chip: Chip, precision: str, is_useful: bool) -> Array:
+def _dot(a: Array, b: Array, chip: Chip, precision: str) -> Array:
     formats = [chip.operand_format(x.type.format) for x in _floats_if_mixed(a, b)]
     if formats[0] is not formats[1] and BF16 in formats:
         formats = [BF16, BF16]
@@ -54,7 +52,7 @@ def _dot(a: Array, b: Array, chip: Chip, precision: str, is_useful: bool) -> Arr
                 b_terms[j].value,
                 formats=tuple(formats),
                 rows_per_cycle=rate,
-                useful=is_useful and i == j == 0,
+                useful=i == j == 0,
             )
         )
         for i, j in order

@@ -3,12 +3,16 @@
 from collections.abc import Sequence
 
 from tpusim.errors import Error
-from tpusim.ir.graph import Op, Value
+from tpusim.ir.graph import Op, Source, Value
 from tpusim.ir.types import Shape
 from tpusim.numerics.formats import BF16, BOOL, F32, INT8, INT32, Format
 
 FOLDS = ("add", "multiply", "maximum", "minimum")
 LOW_PASS = "low pass"  # the scope of a dot of f32 operands' low terms, which is no useful work
+
+
+def is_low_pass(source: Source | None) -> bool:
+    return source is not None and source.scope.endswith(LOW_PASS)
 
 
 def accumulator_format(a: Format, b: Format) -> Format:

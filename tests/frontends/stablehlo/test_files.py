@@ -170,7 +170,7 @@ def test_without_jax_the_error_says_what_to_install(loaded, monkeypatch):
     monkeypatch.setitem(sys.modules, "jaxlib.mlir", None)
     monkeypatch.delitem(sys.modules, "tpusim.frontends.stablehlo.parsing")
     monkeypatch.delattr(stablehlo, "parsing")
-    with pytest.raises(tpusim.Error, match=re.escape("pip install 'tpusim[jax]'")):
+    with pytest.raises(tpusim.Error, match=re.escape("pip install 'jax==0.10.*'")):
         loaded(TEXT)
 
 
@@ -206,12 +206,12 @@ def test_edited_text_gives_its_declared_types_or_an_error(loaded, evaluator, cha
     ("old", "new"),
     [
         ("@sum", "@NAME"),
-        ("%x, %wide :", "%x, %wide {NAME = 1} :"),
-        ("%x, %wide :", "%x, %wide {a = {NAME = 1}} :"),
+        ("%x, %wide :", '%x, %wide {"hint.NAME = 1} :'),
+        ("%x, %wide :", "%x, %wide {hint.a = {NAME = 1}} :"),
     ],
 )
 def test_a_name_may_hold_any_bytes(loaded, evaluator, name, old, new):
-    program = loaded(TEXT.replace(old, new.replace("NAME", name)))
+    program = loaded(TEXT.replace(old, new.replace("NAME", name).replace('."', ".")))
     assert evaluator(program, X)[0].tolist() == SUMS
 
 

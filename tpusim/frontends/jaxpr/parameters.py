@@ -75,7 +75,8 @@ _FIELDS = {
     "allow_input_fusion collective_id has_side_effects flags internal_scratch_in_bytes "
     "serialization_format disable_bounds_checks disable_semaphore_checks skip_device_barrier "
     "allow_collective_id_without_custom_barrier shape_invariant_numerics use_tc_tiling_on_sc "
-    "needs_layout_passes fuse_transposed_lhs_in_matmul kernel_type",
+    "needs_layout_passes fuse_transposed_lhs_in_matmul kernel_type "
+    "num_warps num_stages",  # a GPU's
     "CostEstimate": "flops transcendentals bytes_accessed remote_bytes_transferred",
     "Buffered": "buffer_count revisit use_lookahead",  # a block that is revisited stops the run
     "BlockMapping": "block_shape transformed_block_aval index_map_jaxpr pipeline_mode "

@@ -81,6 +81,8 @@ def _sign(makers: dict[Value, Op], value: Value) -> int | None:
         return -1 if value.constant < 0 else 1
     if (op := makers.get(value)) is None or not value.type.format.is_float:
         return None
+    if op.name in ("reduce", "reduce_window") and _function(op):
+        return _sign(makers, op.operands[0])
     bounds = (_origin(makers, x).constant for x in op.operands)
     is_relu = op.name == "maximum" and any(x is not None and x >= 0 for x in bounds)
     is_square = op.name == "multiply" and op.operands[0] is op.operands[1]
