@@ -40,7 +40,7 @@ def flat_program(
     is_typed = has_own_types(order_of or fn)
     if not callable(fn) or all(_is_plain(arg, is_typed) for arg in args):
         return fn, tuple(args)
-    trees = [np.asarray(x) if _is_numbers(x) else x for x in args]
+    trees = [np.asarray(x) if _is_numbers(x, is_typed) else x for x in args]
     leaves, rebuild = flatten(order_of or fn, trees)
     is_bare = len(leaves) == len(args) and not any(isinstance(x, _TREES) for x in args)
     if is_bare and not is_typed:
@@ -87,10 +87,12 @@ def _mapped(tree: Any, change: Callable[[Any], Any]) -> Any:
     return None if tree is None else change(tree)
 
 
-def _is_numbers(thing: Any) -> bool:
+def _is_numbers(thing: Any, is_typed: bool) -> bool:
     """Nested lists of numbers are one array, as they are to NumPy."""
     if type(thing) not in (list, tuple) or not thing:
         return False
+    if is_typed and type(thing) is tuple and set(map(type, thing)) <= {bool, int, float}:
+        return False  # such as a rate and a count, each with its own weak type
     with suppress(ValueError):
         first = thing
         while type(first) in (list, tuple) and first:
@@ -135,9 +137,14 @@ class _Flat:
             # A list of rows may have been meant as one array.
             with suppress(AttributeError, TypeError, ValueError, Error):
                 if any(map(_is_rows, args)):
-                    return self.func(*(np.stack(x) if _is_rows(x) else x for x in args), **keywords)
+                    return self.func(*map(self._stacked, args), **keywords)
             raise problem from None
+
+    def _stacked(self, arg: Any) -> Any:
+        return np.stack(flatten(self.func, arg)[0]) if _is_rows(arg) else arg
 
 
 def _is_rows(arg: Any) -> bool:
-    return type(arg) in (list, tuple) and all(isinstance(x, Array | np.ndarray) for x in arg)
+    return type(arg) in (list, tuple) and all(
+        isinstance(x, Array | np.ndarray | int | float) or getattr(x, "weak", False) for x in arg
+    )

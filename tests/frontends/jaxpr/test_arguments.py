@@ -48,10 +48,12 @@ CASES = {
     "uint64": (halved, WORDS.astype(np.uint64)),
     "key": (lambda key: jax.random.bits(key, (4,)), jax.random.key(3)),
     "raw key": (lambda key: jax.random.bits(key, (4,)), jax.random.PRNGKey(3)),
+    "keys": (lambda a, b: (a == b, a != b), jax.random.key(3), jax.vmap(jax.random.key)(WORDS % 4)),
     "weak float": (jnp.multiply, HALF, 2.0),
     "weak int": (jnp.add, np.int8([100, -3]), 100),
     "weak int and uint32": (jnp.floor_divide, WORDS, 3),
     "weak array": (jnp.multiply, HALF, jnp.full(8, 2.0)),
+    "weak tuple": (lambda x, pair: (x * pair[0], pair[1] // 2), HALF, (2.0, 2**24 + 3)),
     "strong float": (jnp.multiply, HALF, np.float32(2)),
     "bool": (jnp.add, np.int8([100, -3]), True),
     "float64 without x64": (jnp.multiply, HALF, np.full(8, 2.0)),
@@ -68,6 +70,36 @@ def test_an_argument_has_the_type_that_jax_gives_it(name):
     expected = [np.asarray(x) for x in jax.tree.leaves(theirs)]
     assert_same_bits(evaluated(function, *args), expected)
     assert_same_bits(evaluated(lambda tree: function(*tree["all"]), {"all": args}), expected)
+
+
+@pytest.mark.parametrize("numbers", [[1, 2.5, True], (1, 2.5, True)])
+def test_numbers_may_stand_for_one_array(numbers):
+    assert evaluated(jnp.sum, numbers) == 4.5
+
+
+def windows(x):
+    return [
+        jax.lax.reduce_window(x, np.uint32(initial), fold, (3,), (2,), "SAME")
+        for fold, initial in ((jax.lax.max, 0), (jax.lax.min, 2**32 - 1))
+    ]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: [jax.lax.cummax(x), jax.lax.cummin(x[::-1]), jnp.sign(x)],
+        lambda x: [*jax.lax.top_k(x, 6), *jax.lax.sort((x, x.view("i4")))],
+        lambda x: [jnp.searchsorted(jnp.sort(x), x, side) for side in ("left", "right")],
+        lambda x: [x.at[x % 3].max(x[::-1]), x.at[x % 5].min(x), x.at[x[:0]].max(x[:0])],
+        lambda x: [x @ x, x * x, jax.lax.conv(x[None, None], x[None, None, 2:5], (1,), "SAME")],
+        lambda x: [jnp.dot(x[3:4], x[6:7], preferred_element_type="f4"), jnp.float32(0.5) ** x],
+        windows,
+    ],
+)
+def test_a_uint32_has_no_sign_in_any_primitive(function):
+    assert_same_bits(
+        evaluated(function, WORDS), [np.asarray(x) for x in function(jnp.array(WORDS))]
+    )
 
 
 def test_every_way_of_running_sees_a_bare_uint32():
@@ -88,8 +120,7 @@ def test_a_bare_key_can_be_debugged_and_tuned():
         return jax.random.bits(key, (size,))
 
     key = jax.random.key(1)
-    debugger = tpusim.debug(from_jax(draw), key)
-    debugger.run()
+    debugger = tpusim.debug(from_jax(draw), key).run_until(lambda machine: machine.done)
     assert_same_bits(debugger.result.output, np.asarray(draw(key)))
     (trial,) = tpusim.tune(from_jax(draw), key, space={"size": [8]}, progress=False).trials
     assert trial.cycles == tpusim.run(partial(from_jax(draw), size=8), key).cycles

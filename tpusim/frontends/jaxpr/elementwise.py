@@ -7,8 +7,14 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from tpusim.frontends.jaxpr.values import Reshaped, format_for, is_unsigned, origin_of, reshaped
-from tpusim.frontends.jaxpr.walking import MOVES, RULES, SIGN_BLIND, Rule, unsupported
+from tpusim.frontends.jaxpr.values import (
+    Key,
+    Reshaped,
+    format_for,
+    origin_of,
+    reshaped,
+)
+from tpusim.frontends.jaxpr.walking import MOVES, RULES, SIGN_BLIND, Rule
 from tpusim.frontends.xla import arithmetic, bits, special
 from tpusim.ir.tracer import Array
 
@@ -43,10 +49,8 @@ def select_n(which: Array, *cases: Any, **_: Any) -> Any:
     return chosen
 
 
-def multiply(x: Array, y: Array, given: Any, out: Any, **_: Any) -> Any:
+def multiply(x: Array, y: Array, out: Any, **_: Any) -> Any:
     fmt = format_for(out.dtype)
-    if fmt.is_float and any(map(is_unsigned, given)):
-        raise unsupported("a product of uint32 with a float out_dtype", "cast the operands first")
     return arithmetic.multiply(x.astype(fmt), y.astype(fmt))
 
 
@@ -77,6 +81,10 @@ def rounded(x: Array, rounding_method: Any, **_: Any) -> Any:
     return arithmetic.round_away(x) if away else np.rint(x)
 
 
+def _equal(x: Any, y: Any) -> Any:
+    return (x.high == y.high) & (x.low == y.low) if isinstance(x, Key) else x == y
+
+
 def _in_f32(function: Callable[..., Any]) -> Rule:
     """A function that is composed of several ops rounds once, at its end."""
     return lambda *operands, **_: function(*(x.astype(np.float32) for x in operands))
@@ -92,8 +100,8 @@ _SIGN_BLIND: dict[str, Any] = {
     "sub": np.subtract,
     "neg": np.negative,
     "square": np.square,
-    "eq": np.equal,
-    "ne": np.not_equal,
+    "eq": _equal,
+    "ne": lambda x, y: ~_equal(x, y) if isinstance(x, Key) else x != y,
     "and": np.bitwise_and,
     "or": np.bitwise_or,
     "xor": np.bitwise_xor,
@@ -141,5 +149,5 @@ _RULES: dict[str, Rule] = {
 }
 RULES.update({name: on_columns(rule) for name, rule in _RULES.items()})
 RULES["bitcast_convert_type"] = lambda x, out, **_: bits.bitcast(x, format_for(out.dtype))
-SIGN_BLIND.update(_SIGN_BLIND, ("mul", "integer_pow", "bitcast_convert_type"))
+SIGN_BLIND.update(_SIGN_BLIND, ("integer_pow", "bitcast_convert_type"))
 MOVES.add("select_n")

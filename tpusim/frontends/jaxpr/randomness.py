@@ -1,4 +1,4 @@
-"""JAX's random numbers, bit for bit, and the uint32 arithmetic that they are made with."""
+"""JAX's random numbers, bit for bit."""
 
 import math
 from collections.abc import Sequence
@@ -7,19 +7,11 @@ from typing import Any
 import numpy as np
 
 from tpusim.frontends.jaxpr.elementwise import plain
-from tpusim.frontends.jaxpr.values import Key, format_for
-from tpusim.frontends.jaxpr.walking import (
-    GRAPH_RULES,
-    RULES,
-    SIGN_BLIND,
-    UNSIGNED_RULES,
-    Rule,
-    unsupported,
-)
-from tpusim.frontends.xla.bits import MAGNITUDE, SIGN
+from tpusim.frontends.jaxpr.values import Key
+from tpusim.frontends.jaxpr.walking import RULES, SIGN_BLIND, Rule, unsupported
+from tpusim.frontends.xla.bits import MAGNITUDE
 from tpusim.ir import hlo
 from tpusim.ir.shaping import as_array, reshape
-from tpusim.ir.tracer import Array
 
 # Threefry-2x32 with 20 rounds: Salmon et al., "Parallel random numbers: as easy as 1, 2, 3", 2011.
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
@@ -63,35 +55,6 @@ def random_bits(key: Key, *, shape: Sequence[int], bit_width: int, context: Any,
     return high ^ low
 
 
-def _in_signed_order(name: str) -> Rule:
-    """With its top bit flipped, a uint32 sorts as an int32 does."""
-
-    def rule(*operands: Array, out: Any, **parameters: Any) -> Any:
-        result = RULES[name](*(x ^ SIGN for x in operands), out=out, **parameters)
-        return result ^ SIGN if out.dtype == np.uint32 else result
-
-    return rule
-
-
-def _divide(x: Array, y: Array) -> Any:
-    """Half of `x` has no sign, and doubling its quotient falls short by one at most."""
-    guess = np.where(y < 0, 0, (x >> 1 & MAGNITUDE) // y << 1)
-    return np.where(y == 0, -1, guess + ((x - guess * y) ^ SIGN >= y ^ SIGN))
-
-
-def _convert(x: Array, out: Any, **_: Any) -> Any:
-    if not format_for(out.dtype).is_float:
-        return x
-    return (x >> 16 & 0xFFFF).astype(np.float32) * 65536 + (x & 0xFFFF)
-
-
-def _sort(*operands: Array, given: Sequence[Any], **parameters: Any) -> list[Any]:
-    def flipped(arrays: Sequence[Any]) -> list[Any]:
-        return [x ^ SIGN if a.dtype == np.uint32 else x for x, a in zip(arrays, given, strict=True)]
-
-    return flipped(GRAPH_RULES["sort"](*flipped(operands), **parameters))
-
-
 _RULES: dict[str, Rule] = {
     "random_seed": random_seed,
     "random_wrap": lambda words, **_: Key(words[..., 0], words[..., 1]),
@@ -101,13 +64,5 @@ _RULES: dict[str, Rule] = {
     "random_bits": random_bits,
     "threefry2x32": plain(threefry),
 }
-_ORDERED = "lt le gt ge max min clamp reduce_max reduce_min argmax argmin"
 RULES.update(_RULES)
 SIGN_BLIND.update(_RULES)
-UNSIGNED_RULES.update(
-    {name: _in_signed_order(name) for name in _ORDERED.split()},
-    div=plain(_divide),
-    rem=plain(lambda x, y: x - _divide(x, y) * y),
-    convert_element_type=_convert,
-    sort=_sort,
-)

@@ -10,6 +10,7 @@ from tpusim.frontends.jaxpr import (
     products,
     randomness,
     refs,
+    unsigned,
 )
 
 __all__ = [
@@ -22,4 +23,5 @@ __all__ = [
     "products",
     "randomness",
     "refs",
+    "unsigned",
 ]

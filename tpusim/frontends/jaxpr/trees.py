@@ -13,7 +13,6 @@ from tpusim.ir.tracer import Traced
 from tpusim.ir.types import Shape
 from tpusim.numerics.formats import format_of
 
-_NUMBERS = (bool, int, float)
 # The dtypes that the machine holds as another.
 _FOREIGN = {*STAND_INS, "uint32", "int64", "float64"}
 
@@ -42,8 +41,8 @@ def flatten_tree(tree: Any) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
 def _lowered(leaf: Any) -> tuple[Any, Typed | None]:
     if isinstance(leaf, Typed):
         return leaf.array, Typed(None, leaf.dtype, leaf.weak)
-    if type(leaf) in _NUMBERS:
-        return leaf, Typed(None, jax.dtypes.canonicalize_dtype(type(leaf)), type(leaf) is not bool)
+    if type(leaf) in (int, float):
+        return leaf, Typed(None, jax.dtypes.canonicalize_dtype(type(leaf)), weak=True)
     if not isinstance(leaf, jax.Array | jax.ShapeDtypeStruct | np.ndarray | np.generic):
         return leaf, None
     if is_key(leaf.dtype):

@@ -63,7 +63,7 @@ def _apply(equation: JaxprEqn, operands: list[Any]) -> list[Any]:
     given, made = ([atom.aval for atom in side] for side in (equation.invars, equation.outvars))
     if made and all(map(is_empty, made)) and not equation.effects:
         return [conformed(None, aval) for aval in made]
-    rule = _rule_for(name)
+    rule = rule_for(name)
     require_known(name, rule, equation.params)
     for at in range(len(given))[INDICES.get(name, slice(0))]:
         if is_unsigned(given[at]) and not is_empty(given[at]):  # from 2**31, it is past any end
@@ -85,7 +85,7 @@ def _apply(equation: JaxprEqn, operands: list[Any]) -> list[Any]:
     return list(map(conformed, traced(*operands) or (), made))
 
 
-def _rule_for(name: str) -> Rule:
+def rule_for(name: str) -> Rule:
     in_kernel = active().in_kernel
     here, elsewhere = (KERNEL_RULES, GRAPH_RULES) if in_kernel else (GRAPH_RULES, KERNEL_RULES)
     if rule := here.get(name) or RULES.get(name):
