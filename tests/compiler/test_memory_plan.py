@@ -65,9 +65,10 @@ def test_what_stays_on_the_chip_does_not_cross_hbm(name, in_cmem):
 @settings(max_examples=60)
 @given(programs(8), shapes)
 def test_arrays_that_live_together_share_no_byte(lines, shape):
-    region = canonicalize(optimize(graph_of(function_of(lines), Shape(shape, "f32"))))
+    v4 = chip("v4")
+    region = canonicalize(optimize(graph_of(function_of(lines), Shape(shape, "f32"))), v4)
     spare = {Space.VMEM: 20_000, Space.CMEM: 80_000}
-    plan = plan_memory(fuse(region, chip("v4"), merge=False)[0], spare)
+    plan = plan_memory(fuse(region, v4, merge=False)[0], spare)
     assert all(plan.used_bytes[space] <= size for space, size in spare.items())
     for a, b in combinations(set(plan.places.values()), 2):
         if a.space is b.space and a.life.first <= b.life.last and b.life.first <= a.life.last:

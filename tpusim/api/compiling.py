@@ -99,7 +99,7 @@ def lower_for(fn: Callable[..., Any], args: list[Any], options: Options) -> Comp
     traced, rebuild = trace(fn, args, options)
     region, reasons = replace(traced), Reasons()
     if not all(op.name in ("kernel", "literal") or is_view(op) for op in region.ops):
-        region = canonicalize(optimize(region))
+        region = canonicalize(optimize(region), options.chip)
         region, reasons = fuse(region, options.chip, merge=options.fuse)
         hoist_lookups(region)
     spare = spare_bytes(region, options.chip, options.cores) if options.fuse else {}

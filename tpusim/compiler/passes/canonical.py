@@ -1,8 +1,13 @@
 """Leaves each op in the one form that has a rule for its tiles."""
 
 import math
+from contextlib import suppress
 
+from tpusim.chips import Chip
 from tpusim.compiler.passes.rewriting import Rewriter
+from tpusim.compiler.tiling import reshapes
+from tpusim.compiler.tiling.plans import Plan, least_sizes
+from tpusim.compiler.tiling.tiles import Untileable
 from tpusim.ir import hlo, shaping
 from tpusim.ir.graph import Op, Region, Value
 from tpusim.ir.graph_ops import free_axes
@@ -11,8 +16,11 @@ from tpusim.ir.tracer import Array
 _MOST_PARTS = 16  # of a concatenate
 
 
-def canonicalize(region: Region) -> Region:
-    return _Canonical().run(region)
+def canonicalize(region: Region, chip: Chip) -> Region:
+    region = _Canonical().run(region)
+    if all(_has_tiles(op, chip) for op in region.walk() if op.name == "reshape"):
+        return region
+    return _Reshapes(chip).run(region)
 
 
 class _Canonical(Rewriter):
@@ -28,6 +36,28 @@ class _Canonical(Rewriter):
             )
             return self.emit(op.name, *parts, **op.attributes)
         return None
+
+
+class _Reshapes(Rewriter):
+    """A reshape that no tile suits becomes a chain of simpler ones, which can each be a kernel."""
+
+    def __init__(self, chip: Chip) -> None:
+        super().__init__()
+        self.chip = chip
+
+    def replace(self, op: Op) -> Value | None:
+        if op.name != "reshape" or _has_tiles(op, self.chip):
+            return None
+        halfway = self.emit("reshape", *op.operands, shape=reshapes.halfway(op))
+        return self.emit("reshape", halfway, **op.attributes)
+
+
+def _has_tiles(op: Op, chip: Chip) -> bool:
+    shape = op.result.type.shape
+    for sizes in least_sizes(shape, chip):
+        with suppress(Untileable):
+            return bool(Plan(shape, sizes, chip).steps_for(op, is_output=True))
+    return False
 
 
 def _dot(op: Op) -> Value:

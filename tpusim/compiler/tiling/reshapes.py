@@ -36,16 +36,28 @@ def reshape(op: Op, tile: Tile, _: Chip) -> Step:
     return Step(needs, relabelled, passes=0 if keeps_lanes else 2 * len(needs))
 
 
+def halfway(op: Op) -> tuple[int, ...]:
+    """A shape between those of a reshape of several links: the one before its last link."""
+    old, new = ([n for n in x.type.shape if n > 1] for x in (*op.operands, op.result))
+    return tuple(_last_link(old, new)[1])
+
+
+def _last_link(old: Sequence[int], new: Sequence[int]) -> tuple[int, list[int]]:
+    """The dimension that it merges or splits, and the shape that it starts from."""
+    at = next(axis for axis, pair in enumerate(zip(old, new, strict=False)) if pair[0] != pair[1])
+    if new[at] % old[at] == 0:
+        return at, [*new[:at], old[at], new[at] // old[at], *new[at + 1 :]]
+    return at, [*new[:at], new[at] * new[at + 1], *new[at + 2 :]]
+
+
 def _chain(old: Sequence[int], new: Sequence[int], tile: Tile) -> Link:
     """From the last link back. No dimension has size 1."""
     if old == new:
         return [tile], lambda block: block
-    at = next(axis for axis, pair in enumerate(zip(old, new, strict=False)) if pair[0] != pair[1])
-    if new[at] % old[at] == 0:
-        before = [*new[:at], old[at], new[at] // old[at], *new[at + 1 :]]
+    at, before = _last_link(old, new)
+    if len(before) > len(new):
         tiles, finish = _merge(at, before[at + 1], tile)
     else:
-        before = [*new[:at], new[at] * new[at + 1], *new[at + 2 :]]
         tiles, finish = _split(at, new[at + 1], tile)
     links = [_chain(old, before, part) for part in tiles]
     needs = [part for parts, _ in links for part in parts]
