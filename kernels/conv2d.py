@@ -84,9 +84,9 @@ def conv2d(
             inside = (y >= 0) & (y < down.size)
             if bw < across.outputs:
                 at = positions(line, 1) + (j * bw * stride + pieces[0].start)
-                inside &= (at >= 0) & (at < across.size)
+                inside = inside & ((at >= 0) & (at < across.size))
             if k % bk:
-                inside &= positions(line, 2) < k - step * bk
+                inside = inside & (positions(line, 2) < k - step * bk)
             skip = -across.before - pieces[0].start
             zeros = (max(-skip, 0), max(skip + across.span(wide) - line.shape[1], 0))
             line = np.pad(np.where(inside, line, 0), ((0, 0), zeros, (0, 0)))[:, max(skip, 0) :]

@@ -96,7 +96,7 @@ def matmul(
         def _() -> None:
             result = acc_ref[...].astype(result_dtype)
             if biases:
-                result += bias_ref[...]
+                result = result + bias_ref[...]
             out_ref[...] = activate(result).astype(out.dtype)
 
     def spec(x: Any, sizes: tuple[int, int], at: tuple[int, int], flip: bool) -> tl.BlockSpec:

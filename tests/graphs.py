@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from tpusim.ir import rules  # noqa: F401
-from tpusim.ir.builder import recording
+from tpusim.api.tracing import tracing
 from tpusim.ir.evaluation import evaluate
 from tpusim.ir.tracer import Array, as_value
 from tpusim.ir.types import Shape
@@ -16,7 +15,8 @@ def listed(returned):
 
 def graph_of(fn, *args):
     """`args` are arrays or `Shape`s."""
-    with recording([Shape(x.shape, x.dtype) for x in args], in_kernel=False) as region:
+    types = [Shape(x.shape, x.dtype) for x in args]
+    with tracing(types) as region:
         region.results = tuple(map(as_value, listed(fn(*map(Array, region.parameters)))))
     verify(region)
     return region

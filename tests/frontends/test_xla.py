@@ -5,7 +5,8 @@ import pytest
 from ml_dtypes import bfloat16
 
 import tpusim
-from tpusim.frontends.xla import arithmetic, bits, indexing, sorting, special
+from tpusim.frontends.xla import arithmetic, bits, indexing, sorting
+from tpusim.ir import special
 from tpusim.ir.builder import recording
 from tpusim.ir.evaluation import evaluate
 from tpusim.ir.tracer import Array

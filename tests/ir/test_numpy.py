@@ -25,6 +25,7 @@ ARRAYS = {
     "k": np.int32(1),
     "n": np.arange(-7, 13, dtype=np.int32).reshape(4, 5) * 7 % 11 - 3,
     "b": normal(4, 5, seed=1) > 0,
+    "g": np.where(np.tri(4, 5, -1, bool).T[::-1].T | np.eye(4, 5, -1, bool), normal(4, 5), np.nan),
     "e": np.float32([1, np.nan, -np.inf, 0, -0.0, np.inf, -2, 1, 1e-40]),
 }
 
@@ -90,6 +91,56 @@ np.concatenate([m[:0], m, m[4:] * 2 + v]) ; np.concatenate([np.zeros((4, 0)), n]
 m[:, :0] @ m[:0] + m ; v + m[:0].sum(0) ; np.hstack(np.split(v, [0, 2, 2]))
 v[np.zeros(0, int)].size
 (m[:0] @ m.T).shape[1] ; np.repeat(v, 0).size + np.tile(v, 0).size + np.where(b[:0], v, 1).size
+np.linalg.trace(x) ; np.linalg.trace(x, offset=1) ; np.linalg.diagonal(x) ; np.linalg.outer(v, v)
+np.linalg.matrix_norm(x) ; np.linalg.matrix_power(s, 3) ; np.linalg.matrix_power(s, 0)
+np.linalg.multi_dot([s, m, v]) ; np.linalg.vecdot(m, m, axis=0) ; np.cross(x, x[::-1], axis=0)
+np.kron(m, v) ; np.trace(n, dtype=np.float32) ; np.einsum('iji->ij', x[..., :3])
+b + b[::-1] ; b * b[::-1] ; b + True ; b + 1 ; abs(b) ; b @ b.T ; np.dot(b[0], b[1])
+np.outer(b, b) ; np.einsum('ij,kj', b, b) ; np.einsum('ij->i', b)
+np.tensordot(b, b) ; (b**2).astype(int)
+np.reciprocal(n | 1) ; np.round(n * 100_000_001, -1) ; np.round(n * 50, -2) ; np.round(n, -12)
+round(v[0]) ; round(v[0], 1) ; np.cosh(v * 0 + 89) ; np.sinh(v * 0 - 89.4)
+(n * 17).sum(dtype=np.int8) ; m.sum(0, dtype=np.int32) ; n.sum(1, dtype=bool) ; b.sum(dtype='f4')
+n.mean(1, dtype=np.int32) ; (-m * 9).mean(dtype=int) ; n.mean(dtype='f4') ; n.prod(1, dtype=np.int8)
+(n * 17).cumsum(dtype=np.int8) ; n.cumsum(0, bool) ; np.add.reduce(n, 1, np.int8)
+m.sum(1, where=b) ; m.max(0, where=b, initial=-9) ; m.mean(where=b) ; n.prod(0, initial=2)
+np.add(n, n, dtype=np.float32) ; np.multiply(b, b, dtype=int) ; np.less(m, 0, dtype=bool)
+m % 0.3 ; m // -0.3 ; 7 % v ; n % 2.5 ; divmod(m * 100, v) ; np.fmod(m, v) ; np.fmod(n, -3)
+e[:8, None] % e[:8] ; e[:8, None] // e[:8] ; np.signbit(np.nan_to_num(e[:8, None] % e[:8]))
+np.arctan2(m, v) ; np.arctan2(e[:8, None], e[:8]) ; np.hypot(e[:8, None], e[:8] * 1e30)
+np.arcsin(x / 4) ; np.arccos(x / 4) ; np.arctan(x) ; np.arcsinh(x) ; np.arccosh(abs(x) + 1)
+np.cbrt(x) ; np.deg2rad(n) ; np.degrees(v) ; np.heaviside(e[:8], 0.5) ; np.float_power(n, 2)
+np.isposinf(e) ; np.isneginf(e) ; np.isclose(e, e, equal_nan=True) ; m.real ; m.conjugate()
+np.nansum(g, 0) ; np.nanprod(g) ; np.nanmax(g, 1) ; np.nanmin(g, 0, keepdims=True) ; np.nanmax(n)
+np.nanmean(g, 1) ; np.nanvar(g, 1, ddof=1) ; np.nanstd(g) ; np.nanmean(n, 0) ; np.nanargmax(g, 0)
+np.nanargmin(g) ; np.nancumsum(g, 1) ; np.nancumprod(g) ; np.nanmedian(g, 1) ; np.nanmedian(g)
+np.nanpercentile(g, [30, 100], 1) ; np.nanquantile(g, 0.4, 0, method='lower')
+np.median(x) ; np.median(x, (0, 2)) ; np.median(n, 1, keepdims=True) ; np.median(g, 0)
+np.percentile(x, [[0, 35.5]], -1) ; np.quantile(m, 0.3, method='nearest') ; np.quantile(g, 0.5, 0)
+np.searchsorted(np.sort(n[0]), n) ; np.searchsorted(np.sort(e), e, 'right') ; np.isin(n, i)
+np.searchsorted([-1, 0, 1], m) ; np.searchsorted(v, 0.1, sorter=v.argsort()) ; np.isin(n, [1, 2])
+np.searchsorted(np.arange(3000) // 7, n * 60, 'right') ; np.searchsorted(v[:0], m)
+np.digitize(n, [0, 2, 5]) ; np.digitize(n, [5, 2, 0], right=True) ; np.partition(v, 2)[2]
+np.eye(3)[i] ; np.eye(4, dtype='f4')[k] ; (np.identity(3) * 0.9 + 0.1)[i] ; np.eye(3).take(i, 0)
+np.eye(3)[i[0], i[1]] + np.eye(3).sum() ; np.eye(2, 3, like=x) ; np.array([k, 2], like=x)
+v.take(n, mode='wrap') ; v.take(n, mode='clip') ; v.take(b) ; np.diff(m, prepend=0, append=m[:, :2])
+x.reshape(5, -1, order='F') ; x.ravel('F') ; m.flatten('F') ; np.meshgrid(v, m[:, 0], v[:2])
+np.atleast_2d(v, k) ; np.dsplit(x, [2]) ; np.maximum.outer(v, v) ; np.size(x, 1)
+np.convolve(v, [1, 2, 3]) ; np.convolve(s[0], v, 'same') ; np.convolve(n[0], n[1, :2], 'valid')
+np.correlate(v, s[0], 'same') ; np.correlate(s[0], v, 'full') ; np.correlate(v[:2], s[0], 'same')
+np.gradient(x) ; np.gradient(n, 0.5, axis=1) ; np.gradient(m, 2, 3) ; np.gradient(v[:2])
+np.trapezoid(m) ; np.trapezoid(m, v) ; np.trapezoid(x, x * x, axis=1)
+np.trapezoid(n, dx=2, axis=0)
+np.interp(x, [-1, 0, 2], v[:3]) ; np.interp(n, np.sort(n[0]), v, -1, 9) ; np.polyval(v, m)
+np.histogram(x) ; np.histogram(n, 4, (0, 4)) ; np.histogram(m, [-1, 0, 2], weights=m * m)
+np.linspace(v, 3, 4) ; np.linspace(0, k, 5, False) ; np.polyval([1, 2], n) ; np.sinc(n / 3)
+np.cov(m) ; np.cov(m, rowvar=False, ddof=0) ; np.cov(v) ; np.corrcoef(v, m[0]) ; np.corrcoef(n)
+np.logaddexp2(m, v) ; np.modf(e[:8] * 1.5) ; np.fix(m * 3) ; np.matvec(x, v) ; np.vecmat(v, y)
+np.delete(m, 1, 0) ; np.delete(m, [0, -1], 1) ; np.delete(x, slice(3, 40, 2)) ; np.resize(v, (3, 4))
+np.block([[m, s], [v, s[0]]]) ; np.block([v, 1]) ; np.block([[x], [x]]) ; np.diagflat(s[:2], 1)
+np.apply_along_axis(np.sum, 1, x) ; np.apply_along_axis(lambda r: np.outer(r, r[:2]), 1, x)
+np.unravel_index(x.argmax(), x.shape) ; np.rollaxis(x, 2) ; np.rollaxis(x, 0, 3) ; np.ediff1d(m)
+np.rollaxis(x, 0, -1) ; np.rollaxis(x, -1, -2) ; np.imag(v)
 """
 
 STATEMENTS = """
@@ -101,6 +152,22 @@ v[i[1]] = v[:3] ; m[:0] = 1 ; m[[]] = v ; b[k] = True ; m.fill(k) ; v[1:] *= 2
 np.add.at(v, i, 1) ; np.add.at(x, i, m) ; np.add.at(m, (i, i), v[:3]) ; np.add.at(n, k, 2)
 np.maximum.at(x, (slice(None), i[1]), v) ; np.multiply.at(n, i, 2) ; np.subtract.at(v, i[1], v[:3])
 np.put_along_axis(m, m.argmax(1, keepdims=True), 9, 1)
+for w in (m, v): w -= 0.5
+top = m[:1]; top *= 3 ; m[0][1] = 2 ; w = m.T; m[0] = 1; w += v[:, None] ; w = m; w **= 2
+w, _ = np.split(m, 2); w[0] = 1 ; w = x[k]; w += m; x *= 2; m[:] = w ; w = x[::-1, ::2]; w /= v
+w = m.reshape(2, 10); w[:, 3] = 0 ; w = m.T.reshape(-1); w += 1 ; w = m[::2].ravel(); w += 1
+w = (m.T * 2); w.reshape(-1)[0] = 9; m[:] = w.T ; w = m.T.copy(); w.ravel()[1] = 9; m[:] = w.T
+w = m.view(np.int32); w &= 0x7FFFFFFF ; w = m.view(); w += 1 ; w = np.einsum('ij->ji', m); w *= 2
+np.einsum('ii->i', s)[:] = 0 ; w = np.diagonal(s); s += 1; v[:4] = w ; np.fill_diagonal(m, v[:4])
+w = m.astype(np.float32, copy=False); w += 1 ; w = m.astype(np.float32); w += 1 ; w = +m; w += 1
+w = np.clip(m, None, None); w += 1 ; w = m.flatten(); w += 1 ; w = np.roll(m, 0, 0); w += 1
+w = m[0, 0]; w += 1 ; w = m[0, 0, ...]; w += 1 ; w = k; w += 1 ; w = m[[0, 1]]; w += 1
+m += m[::-1]
+n //= 2 ; n <<= 1 ; n %= 3 ; b ^= True ; b += b[::-1] ; s @= s ; m %= 0.7 ; m += n ; m.sort(0)
+np.exp(m, out=m) ; np.add(v, 1, m[2]) ; np.sqrt(m, out=m, where=m > 0) ; np.sum(x, 0, out=m)
+np.matmul(s, m, out=m) ; m.clip(0, 1, out=m) ; np.divmod(n, 3, out=(n, m))
+np.copyto(m, v, where=b)
+np.multiply(m, 9, out=n, casting='unsafe') ; np.take(v, [4, 0], out=v[:2]) ; m[2:2] += v
 """
 
 
@@ -111,8 +178,10 @@ def cases(text):
 def as_function(code, returned):
     names = [name for name in ARRAYS if re.search(rf"\b{name}\b", code)]
     scope = {"np": np, "nn": nn}
-    body = f"return {code}" if returned is None else f"{code}; return {returned or ','.join(names)}"
-    exec(f"def fn({', '.join(names)}): {body}", scope)
+    body = (
+        f"return {code}" if returned is None else f"{code}\n return {returned or ','.join(names)}"
+    )
+    exec(f"def fn({', '.join(names)}):\n {body}", scope)
     return scope["fn"], [ARRAYS[name].copy() for name in names]
 
 
@@ -196,21 +265,31 @@ def test_a_view_whose_source_is_gone_can_be_assigned_to():
         ("range(k)", "nn.fori_loop"),
         ("k.item()", "not known until it runs"),
         ("v[k:]", "nn.dynamic_slice"),
-        ("np.eye(3)[i]", "nn.embedding"),
-        ("np.eye(3)[k]", "nn.embedding"),
+        ("np.ones(3)[i]", "nn.embedding"),
+        ("np.ones(3)[k]", "nn.embedding"),
+        ("np.ones(5)[0] = v[0]", "cannot be a Python number"),
         ("np.eye(5)[0] = v", "like=x"),
-        ("np.add.at(np.zeros(3), i, 1)", "like=x"),
         ("np.asarray(v)", "cannot become"),
-        ("m[0][1] = 2", "shares its memory.*copy"),
-        ("w = m.T; m[0] = 1; w + 1", "shares its memory"),
-        ("w, _ = np.split(m, 2); w[0] = 1", "shares its memory"),
-        ("nn.cond(k, lambda: v.fill(0), lambda: None)", "from outside"),
-        ("np.linalg.inv(s)", "np.inv is not available in a program"),
+        ("np.broadcast_to(v, (2, 5))[0] = 1", "read-only"),
+        ("np.diagonal(s).fill(1)", "read-only"),
+        ("np.add(n, 0.5, out=n)", "f32 cannot be stored in an array of int32"),
+        ("np.add(m, 1, out=v)", "does not fit"),
+        ("np.add(m, 1, order='F')", "order"),
+        ("m.reshape(-1, order='A')", "'C' or 'F'"),
+        ("np.linalg.inv(s)", "np.linalg.inv is not available in a program"),
+        ("np.linalg.solve(s, s)", "np.linalg.solve is not available"),
+        ("np.fft.rfft(v)", "np.fft.rfft is not available"),
+        ("np.emath.sqrt(v)", "np.lib.scimath.sqrt is not available"),
+        ("np.quantile(v, 2)", "from 0 to 1"),
+        ("m.flat[0]", "no attribute 'flat'"),
+        ("m.tobytes()", "no attribute 'tobytes'"),
+        ("m.shape = 20", "shape"),
+        ("np.ptp(m, 0, None, True)", "np.ptp in a program"),
         ("np.linalg.norm(s, 2)", "no ord=2"),
         ("np.add.reduceat(v, [0])", "not available"),
         ("np.pad(v, 1, 'mean')", "modes"),
         ("np.pad(v, -1)", "widths from 0"),
-        ("v.sum(where=True)", "where"),
+        ("m.max(where=b)", "initial="),
         ("v[[5]]", "out of bounds"),
         ("v[[True, False]]", "a mask of 2"),
         ("v[v]", "must hold integers"),
@@ -227,5 +306,7 @@ def test_a_view_whose_source_is_gone_can_be_assigned_to():
 )
 def test_what_a_graph_cannot_do_is_named(code, message):
     fn, args = as_function(code, "")
-    with pytest.raises(Error, match=message):
+    with pytest.raises(Error, match=message) as caught:
         graph_of(fn, *args)
+    assert str(caught.value).startswith("<string>:2: ")
+    assert not isinstance(caught.value, AttributeError)

@@ -108,7 +108,7 @@ def test_a_partial_body_with_starred_refs_and_squeezed_blocks():
         def _():
             sums[...] = np.zeros_like(sums)
 
-        sums[...] += x[...].sum(axis=0, keepdims=True)
+        sums[...] = sums[...] + x[...].sum(axis=0, keepdims=True)
 
     x, batch = X.reshape(2, 8, 128), tl.BlockSpec((None, 8, 128), lambda b: (b, 0, 0))
     kernel = tl.kernel(

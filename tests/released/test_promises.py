@@ -1,6 +1,7 @@
 """What a release promised. The files beside this one are never changed: a new format adds one."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -17,7 +18,9 @@ A = Shape((256, 256), "bf16")
 
 def test_the_public_api_and_the_flags_are_those_pinned():
     pinned, found = set(PINNED.read_text().splitlines()), set(surface())
-    assert not pinned - found, "these were released, and must keep working"
+    # A parameter may gain a default.
+    kept = found | {re.sub(r"=.*\)", ")", line) for line in found}
+    assert not pinned - kept, "these were released, and must keep working"
     assert not found - pinned, "if these are meant to be public: python -m tests.released.surface"
 
 

@@ -74,6 +74,20 @@ def flatten(fn: Program, tree: Any) -> tuple[list[Any], Rebuild]:
     return leaves, partial(_filled, outline)
 
 
+def without_empty(leaves: Sequence[Any], rebuild: Rebuild) -> tuple[list[Any], Rebuild]:
+    """An empty array holds no data, so the machine never sees it, and `rebuild` puts it back."""
+    empty = {at: x for at, x in enumerate(leaves) if isinstance(x, np.ndarray) and not x.size}
+    others = [x for at, x in enumerate(leaves) if at not in empty]
+    return others, partial(_with_empty, rebuild, empty) if empty else rebuild
+
+
+def _with_empty(rebuild: Rebuild, empty: Mapping[int, Any], leaves: Sequence[Any]) -> Any:
+    filled = list(leaves)
+    for at, array in empty.items():
+        filled.insert(at, admit(array).copy())
+    return rebuild(filled)
+
+
 def _filled(outline: Any, leaves: Sequence[Any]) -> Any:
     rest: Iterator[Any] = iter(leaves)
     return _mapped(outline, lambda _: next(rest))

@@ -11,6 +11,7 @@ import numpy as np
 
 from tpusim import host
 from tpusim.api.compiling import Compiled
+from tpusim.api.index_checks import check_indices
 from tpusim.api.offloading import Awaited, Offloads, Ran
 from tpusim.api.options import Options
 from tpusim.api.rerun import Rerun
@@ -100,8 +101,11 @@ class Execution:
         results, output = self.compiled._optimized.results, None
         if not self.timing_only:
             made = {value for op in self.compiled._launches for value in op.results}
-            arrays = (self._arrays[x] if x in made else self._arrays[x].copy() for x in results)
-            output = self.compiled._rebuild(list(arrays))
+            arrays = []
+            for value in results:  # each owns its memory, even if two are equal
+                arrays.append(self._arrays[value] if value in made else self._arrays[value].copy())
+                made.discard(value)
+            output = self.compiled._rebuild(arrays)
         ran, offloads = self.kernels, self.offloads.all
         return summarize(output, self.compiled, self.options, ran, offloads, self._rerun)
 
@@ -174,6 +178,8 @@ class Execution:
             self._await(op.operands if op.name != "loop" else ())  # a loop may carry one on
             if op in self.compiled._launches:
                 self._count_turn(op)
+                if op.name == "fusion":
+                    check_indices(op, arrays)
                 yield op
             elif op.name == "lookup":
                 layout = options_of(op)

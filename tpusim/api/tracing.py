@@ -1,22 +1,24 @@
 """From a Python function and its arguments to a graph."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import lru_cache, partial
 from types import FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tpusim.api.arguments import Rebuild, flatten
+from tpusim.api.arguments import Rebuild, flatten, without_empty
 from tpusim.api.options import Options
 from tpusim.errors import Error, suggest
-from tpusim.ir.builder import recording
-from tpusim.ir.citing import cite
+from tpusim.ir import captures
+from tpusim.ir.builder import literal, recording
+from tpusim.ir.citing import cite, citing
 from tpusim.ir.graph import Region, Source
+from tpusim.ir.one_hot import indexable_tables
 from tpusim.ir.tracer import CAPTURE, Array, as_value
 from tpusim.ir.types import Shape
-from tpusim.lang.call import literal
 from tpusim.lang.primitives import TARGET, Target, setting
 
 _SETTINGS = (int, str, type, np.dtype, type(None))  # whose equal values trace alike
@@ -45,21 +47,31 @@ def trace_library(fn: Any, types: tuple[Shape, ...], target: Target, /, **keywor
     return _traced(partial(fn, **keywords), types, target)
 
 
-def _traced(fn: Callable[..., Any], types: Sequence[Shape], target: Target) -> Traced:
-    _require_callable(fn, len(types))
+@contextmanager
+def tracing(types: Sequence[Shape], definition: Source | None = None) -> Iterator[Region]:
+    """Record a user's program. An error with no line of its own cites the `definition`."""
     with (
         recording(types, in_kernel=False) as region,
-        setting(TARGET, target),
         setting(CAPTURE, literal),
+        citing(definition),
+        captures.scope(),
+        indexable_tables(),
     ):
+        yield region
+
+
+def _traced(fn: Callable[..., Any], types: Sequence[Shape], target: Target) -> Traced:
+    _require_callable(fn, len(types))
+    with tracing(types, _definition(fn)) as region, setting(TARGET, target):
         returned = fn(*map(Array, region.parameters))
         results, rebuild = flatten(fn, returned)
         known = all(isinstance(x, Array | np.ndarray | np.generic | int | float) for x in results)
-        traced = any(isinstance(x, Array) for x in results)
-        if not known or not (traced or any(op.name == "expect" for op in region.walk())):
+        arrays = any(isinstance(x, Array | np.ndarray | np.generic) for x in results)
+        if not known or not (arrays or any(op.name == "expect" for op in region.walk())):
             problem = f"the program must return arrays that it computes, not {returned!r}"
             hint = "; if it is the body of a kernel, wrap it in tl.kernel" * (returned is None)
             raise cite(Error(problem + hint), _definition(fn))
+        results, rebuild = without_empty(results, rebuild)
         region.results = tuple(map(as_value, results))
     return Traced(region, rebuild)
 

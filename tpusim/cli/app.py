@@ -1,6 +1,7 @@
 """The commands, their options, and the exit codes."""
 
 import traceback
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
@@ -71,7 +72,9 @@ def exit_code(arguments: Sequence[str]) -> int:
     """Run one command line."""
     try:
         command = typer.main.get_command(app)
-        return command.main(list(arguments) or ["--help"], "tpusim", standalone_mode=False) or 0
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: tell(f"warning: {message}")
+            return command.main(list(arguments) or ["--help"], "tpusim", standalone_mode=False) or 0
     except typer.TyperException as error:
         context = getattr(error, "ctx", None)
         usage = " ".join(error.format_message().split()).rstrip(".")

@@ -7,9 +7,9 @@ import numpy as np
 
 from tpusim.errors import Error
 from tpusim.ir.builder import emit
+from tpusim.ir.dispatch import NUMPY_RULES
 from tpusim.ir.shaping import as_array, axes_of
 from tpusim.ir.tracer import (
-    NUMPY_RULES,
     Array,
     Traced,
     as_value,
@@ -30,6 +30,7 @@ def where(condition: Any, x: Any, y: Any) -> Array:
 
 def power(x: Any, exponent: Any) -> Any:
     """A whole exponent multiplies out, on the VPU, if it is small or the base is an integer."""
+    x = _number(x)
     on_integers = not common_format([x, exponent]).is_float
     if isinstance(exponent, int | np.integer) and exponent >= 0 and (on_integers or exponent <= 8):
         if exponent < 2:
@@ -41,6 +42,23 @@ def power(x: Any, exponent: Any) -> Any:
     if type(x) is int and x == 2:
         return 1 << exponent
     raise Error("a power of an integer needs a fixed exponent of 0 or more; cast to f32 first")
+
+
+def _number(x: Any) -> Any:
+    """Bools multiply as logic does, which a power of one does not."""
+    return x.astype(INT32) if isinstance(x, Array) and x.type.format is BOOL else x
+
+
+def reciprocal(x: Array) -> Any:
+    return 1 / x if x.type.format.is_float else where(abs(_number(x)) == 1, _number(x), 0)
+
+
+def astype(x: Any, dtype: Any, *, copy: bool = True, order: str = "K") -> Array:
+    return Array(as_value(x, named_format(dtype)))
+
+
+def copy(a: Any, order: str = "K") -> Array:
+    return as_array(a)
 
 
 def rounded(name: str, x: Any) -> Array:
@@ -67,10 +85,18 @@ def triangle(keeps: Any, x: Array, k: int = 0) -> Array:
     return where(keeps(columns, rows + k), x, np.zeros((), x.dtype))
 
 
-def full_like(like: Traced, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Array:
+def full_like(
+    like: Traced, fill_value: Any, dtype: Any = None, order: str = "K", *, shape: Any = None
+) -> Array:
     fmt = like.type.format if dtype is None else named_format(dtype)
     sizes = like.shape if shape is None else dimensions(shape, "a shape")
     return Array(as_value(fill_value, fmt, sizes))
+
+
+def _filled_like(
+    fill_value: int, like: Traced, dtype: Any = None, order: str = "K", *, shape: Any = None
+) -> Array:
+    return full_like(like, fill_value, dtype, shape=shape)
 
 
 def _truth(x: Any) -> Array:
@@ -83,11 +109,11 @@ NUMPY_RULES.update(
     tril=lambda x, k=0: triangle(np.less_equal, x, k),
     triu=lambda x, k=0: triangle(np.greater_equal, x, k),
     full_like=full_like,
-    zeros_like=lambda like, *args, **options: full_like(like, 0, *args, **options),
-    ones_like=lambda like, *args, **options: full_like(like, 1, *args, **options),
-    astype=lambda x, dtype: as_array(x).astype(dtype),
-    copy=as_array,
-    size=lambda x: x.size,
+    **dict.fromkeys(("zeros_like", "empty_like"), partial(_filled_like, 0)),
+    ones_like=partial(_filled_like, 1),
+    astype=astype,
+    **dict.fromkeys(("copy", "ndarray.copy"), copy),
+    size=lambda x, axis=None: x.size if axis is None else x.shape[axis],
     shape=lambda x: x.shape,
     ndim=lambda x: x.ndim,
     greater=lambda x, y: elementwise("less", y, x),
@@ -102,10 +128,9 @@ NUMPY_RULES.update(
     logical_xor=lambda x, y: _truth(x) ^ _truth(y),
     positive=as_array,
     sign=lambda x: where(x > 0, 1, where(x < 0, -1, x)),
-    reciprocal=lambda x: 1 / x,
-    round=partial(rounded, "rint"),
+    reciprocal=reciprocal,
     **{name: partial(rounded, name) for name in ("floor", "ceil", "trunc")},
     divmod=lambda x, y: (x // y, x % y),
-    square=lambda x: x * x,
+    square=lambda x: _number(x) * x,
     clip=clip,
 )

@@ -1,5 +1,6 @@
 """The rest of NumPy's functions that move elements, which only a graph has."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -8,9 +9,10 @@ import numpy as np
 
 from tpusim.errors import Error
 from tpusim.ir import hlo, indexing, shaping
+from tpusim.ir.dispatch import GRAPH_RULES
 from tpusim.ir.shaping import along, as_array, axes_of, broadcast_to, flip, reshape, transpose
-from tpusim.ir.tracer import GRAPH_RULES, Array, as_value, common_format, common_shape, named_format
-from tpusim.ir.types import Shape, dimensions
+from tpusim.ir.tracer import Array, common_shape
+from tpusim.ir.types import dimensions
 
 _COPYING_MODES = ("edge", "reflect", "symmetric", "wrap")
 
@@ -18,12 +20,7 @@ _COPYING_MODES = ("edge", "reflect", "symmetric", "wrap")
 def concatenate(arrays: Sequence[Any], axis: int | None = 0) -> Array:
     if axis is None:
         arrays, axis = [np.ravel(x) for x in arrays], 0
-    filled, fmt = [x for x in arrays if np.size(x)], common_format(arrays)
-    if len(filled) < len(arrays):
-        (axis,) = axes_of(axis, min(map(np.ndim, arrays)))
-        if len({(*np.shape(x)[:axis], *np.shape(x)[axis + 1 :]) for x in arrays}) > 1:
-            raise Error(f"cannot concatenate shapes {[*map(np.shape, arrays)]} along axis {axis}")
-    return shaping.concatenate([Array(as_value(x, fmt)) for x in filled], axis)
+    return shaping.concatenate(arrays, axis)
 
 
 def split(divide: Callable[..., Any], x: Array, indices_or_sections: Any, axis: int = 0) -> Any:
@@ -120,7 +117,7 @@ def diag(x: Array, k: int = 0) -> Any:
     if x.ndim != 1:
         if x.ndim != 2:
             raise Error(f"np.diag takes a vector or a matrix, not {x.type}")
-        return diagonal(x, k)
+        return np.diagonal(x, k)
     square = (x.size, x.size)
     matrix = np.where(hlo.iota(square, 0) == hlo.iota(square, 1), x, np.zeros((), x.dtype))
     return hlo.pad(matrix, 0, [(max(-k, 0), max(k, 0)), (max(k, 0), max(-k, 0))])
@@ -132,31 +129,90 @@ def rot90(x: Array, k: int = 1, axes: Any = (0, 1)) -> Array:
     return as_array(x)
 
 
-def _at_least(ndim: int, x: Any) -> Array:
+def delete(arr: Array, obj: Any, axis: int | None = None) -> Array:
+    x, axis = (reshape(arr, -1), 0) if axis is None else (arr, axes_of(axis, arr.ndim)[0])
+    return _copied(x, axis, np.delete(np.arange(x.shape[axis]), _fixed(obj)))
+
+
+def _fixed(places: Any) -> Any:
+    if isinstance(places, Array):
+        raise Error("these places decide a shape, so they cannot be traced; mask with np.where")
+    return places
+
+
+def block(arrays: Any) -> Array:
+    def depth(part: Any) -> int:
+        return 1 + depth(part[0]) if isinstance(part, list) else 0
+
+    def rank(part: Any) -> int:
+        return max(map(rank, part)) if isinstance(part, list) else np.ndim(part)
+
+    def joined(part: Any) -> Array:
+        if isinstance(part, list):
+            return concatenate([*map(joined, part)], -depth(part))
+        return reshape(
+            part, (1,) * (max(rank(arrays), depth(arrays)) - rank(part)) + np.shape(part)
+        )
+
+    return joined(arrays)
+
+
+def apply_along_axis(function: Any, axis: int, arr: Array, *args: Any, **options: Any) -> Array:
+    """It traces `function` once for each vector."""
+    (axis,), vectors = axes_of(axis, arr.ndim), moveaxis(arr, axis, -1)
+    others = vectors.shape[:-1]
+    found = as_array(
+        np.stack([function(vectors[at], *args, **options) for at in np.ndindex(others)])
+    )
+    new = range(found.ndim - 1)
+    found = reshape(found, others + found.shape[1:])
+    return moveaxis(found, [len(others) + i for i in new], [axis + i for i in new])
+
+
+def unravel_index(indices: Any, shape: Any) -> tuple[Any, ...]:
+    sizes = dimensions(shape, "a shape")
+    return tuple(indices // math.prod(sizes[axis + 1 :]) % n for axis, n in enumerate(sizes))
+
+
+def _rolled(ndim: int, axis: int, start: int) -> tuple[int, ...]:
+    """The order of axes after `np.rollaxis`, read off an array whose sizes name them."""
+    return np.rollaxis(np.empty(range(ndim)), axis, start).shape
+
+
+def resize(x: Array, new_shape: Any) -> Array:
+    size = math.prod(dimensions(new_shape, "a shape"))
+    return reshape(along(tile(reshape(x, -1), -(-size // x.size)), 0, slice(size)), new_shape)
+
+
+def _at_least(ndim: int, x: Any, *others: Any) -> Any:
+    if others:
+        return tuple(_at_least(ndim, each) for each in (x, *others))
     shape = np.shape(x)
     if ndim == 3 and len(shape) in (1, 2):
         shape += (1,)
-    return reshape(x, (1,) * (ndim - len(shape)) + shape)
+    return np.reshape(x, (1,) * (ndim - len(shape)) + shape)
 
 
-def _full(shape: Any, fill_value: Any, dtype: Any = None, **_: Any) -> Array:
-    fmt = None if dtype is None else named_format(dtype)
-    return Array(as_value(fill_value, fmt, dimensions(shape, "a shape")))
+def broadcast_arrays(*arrays: Any) -> tuple[Any, ...]:
+    shape = common_shape(arrays)
+    return tuple(x if np.shape(x) == shape else np.broadcast_to(x, shape) for x in arrays)
 
 
-def _arange(*bounds: Any, dtype: Any = None) -> Any:
-    numbers = np.arange(*bounds)
-    if numbers.dtype.kind != "i":
-        return as_array(numbers).astype(dtype or float)
-    first, *rest = numbers[:2].tolist() or [0]
-    steps = hlo.iota(Shape(numbers.size, int).shape, 0) * (rest[0] - first if rest else 1)
-    return (steps + first).astype(dtype or int)
+def meshgrid(*vectors: Any, indexing: str = "xy", sparse: bool = False) -> tuple[Array, ...]:
+    axes = list(range(len(vectors)))
+    axes[:2] = axes[1::-1] if indexing == "xy" else axes[:2]
+    pairs = zip(vectors, axes, strict=True)
+    lines = [reshape(x, [-1 if i == axis else 1 for i in range(len(axes))]) for x, axis in pairs]
+    return tuple(lines if sparse else (broadcast_to(x, common_shape(lines)) for x in lines))
 
 
 GRAPH_RULES.update(
     {rule.__name__: rule for rule in (concatenate, moveaxis, roll, repeat, tile, pad)},
-    **{rule.__name__: rule for rule in (diagonal, diag, rot90)},
+    **{rule.__name__: rule for rule in (diagonal, diag, rot90, broadcast_arrays, meshgrid)},
     **{f"atleast_{ndim}d": partial(_at_least, ndim) for ndim in (1, 2, 3)},
+    **{rule.__name__: rule for rule in (delete, resize, block, apply_along_axis, unravel_index)},
+    rollaxis=lambda x, axis, start=0: np.transpose(x, _rolled(x.ndim, axis, start)),
+    diagflat=lambda x, k=0: diag(reshape(x, -1), k),
     split=partial(split, np.split),
     array_split=partial(split, np.array_split),
     hsplit=lambda x, parts: split(np.split, x, parts, int(x.ndim > 1)),
@@ -170,12 +226,5 @@ GRAPH_RULES.update(
     fliplr=lambda x: flip(x, 1),
     flipud=lambda x: flip(x, 0),
     matrix_transpose=lambda x: shaping.swapaxes(x, -1, -2),
-    broadcast_arrays=lambda *arrays: tuple(broadcast_to(x, common_shape(arrays)) for x in arrays),
-    empty_like=np.zeros_like,
-    # NumPy's `like=` leads here.
-    full=_full,
-    arange=_arange,
-    **dict.fromkeys(("zeros", "empty"), lambda shape, dtype=float: _full(shape, 0, dtype)),
-    ones=lambda shape, dtype=float, **_: _full(shape, 1, dtype),
-    **dict.fromkeys(("array", "asarray"), lambda x, dtype=None: _full(np.shape(x), x, dtype)),
+    dsplit=lambda x, parts: split(np.split, x, parts, 2),
 )

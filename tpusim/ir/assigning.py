@@ -1,56 +1,78 @@
-"""`x[index] = value` and `np.add.at` in a graph. They make a new value, which `x` then stands for.
+"""What changes an array in place: `x[index] = value`, `x += y`, `out=`, `np.add.at` and the like.
 
-In NumPy the write would show in every view of `x` too. Here those become unusable, so that a
-program cannot silently mean something else. A traced index that is out of bounds writes nothing.
+A traced index that is out of bounds writes nothing.
 """
 
-import weakref
 from collections.abc import Callable
-from functools import partial, reduce, wraps
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from tpusim.errors import Error
-from tpusim.ir import hlo, indexing, shaping
+from tpusim.ir import captures, hlo, indexing, shaping, strides, views
 from tpusim.ir.builder import active
+from tpusim.ir.citing import warn
+from tpusim.ir.dispatch import GRAPH_RULES, NUMPY_RULES
 from tpusim.ir.graph_ops import FOLDS
 from tpusim.ir.indexing import Picks
 from tpusim.ir.shaping import as_array, reshape, transpose
-from tpusim.ir.tracer import GRAPH_RULES, Array, as_value
+from tpusim.ir.tracer import Array, as_value
 from tpusim.ir.types import EmptyError
-
-
-def viewing(rule: Callable[..., Any], is_view: Callable[..., bool]) -> Callable[..., Any]:
-    """`rule`, whose results in NumPy share the memory of its first argument if `is_view`."""
-
-    @wraps(rule)
-    def linked(x: Any, *args: Any, **options: Any) -> Any:
-        result = rule(x, *args, **options)
-        if isinstance(x, Array) and is_view(*args):
-            family = vars(x).setdefault("views", [weakref.ref(x)])
-            for view in result if isinstance(result, list | tuple) else [result]:
-                if isinstance(view, Array) and view.ndim:
-                    vars(view)["views"] = family
-                    family.append(weakref.ref(view))
-        return result
-
-    return linked
+from tpusim.numerics.formats import BOOL, Format, format_of
 
 
 def assign(function: str, x: Any, index: Any, value: Any) -> None:
-    if not isinstance(x, Array):
-        raise Error("a NumPy array cannot take traced values; start from np.zeros(..., like=x)")
-    if x.builder is not active():
-        raise Error("a branch or a loop cannot change an array from outside; .copy() it first")
+    x = _target(x)
     try:
-        x.value = _assigned(function, x, index, value).value
+        views.write(x, _assigned(function, x, index, value))
     except EmptyError:
         if np.broadcast_to(0, x.shape)[indexing.with_zeros(index)].size:
             raise
-    for reference in vars(x).pop("views", ()):
-        if (view := reference()) is not None and view is not x:
-            vars(view).pop("value", None)
+
+
+def store(out: Any, result: Any, *, casting: str = "same_kind", is_update: bool = False) -> Any:
+    """What a function with `out=` does with its result. An update is an operator, such as `+=`."""
+    if not isinstance(out, Array | np.ndarray):
+        raise Error(f"out= takes an array, not {type(out).__name__}; store to a ref with ref[...]")
+    if problem := _unsuited(out, result, casting):
+        if not is_update:
+            raise Error(f"{problem}; leave out= out, or cast with .astype")
+        warn(f"{problem}, so this makes a new array, where NumPy would fail; write x = x + y")
+        return result
+    if not out.size:
+        return out
+    target = _target(out)
+    views.write(target, _fitted(result, target, out.shape))
+    return target
+
+
+def _unsuited(out: Any, result: Any, casting: str) -> str:
+    if not (out.layout.writable if isinstance(out, Array) else out.flags.writeable):
+        return "the array is read-only"
+    shape, made, wanted = np.shape(result), format_of(result.dtype), format_of(out.dtype)
+    pairs = zip(shape[::-1], out.shape[::-1], strict=False)
+    if len(shape) > out.ndim or any(size not in (1, room) for size, room in pairs):
+        return f"a result of shape {shape} does not fit in an array of shape {out.shape}"
+    if casting != "unsafe" and _kind(made) > _kind(wanted):
+        return f"a result of {made} cannot be stored in an array of {wanted}"
+    return ""
+
+
+def _kind(fmt: Format) -> int:
+    return (fmt is not BOOL) + fmt.is_float
+
+
+def _target(x: Any) -> Array:
+    """A traced array takes over from a NumPy array that is to hold traced values."""
+    if isinstance(x, Array):
+        return x
+    if not isinstance(x, np.ndarray) or not x.flags.writeable:
+        raise Error("only a writable array can be changed in place; change a .copy() of it")
+    if (storage := captures.successor(x)) is None:
+        storage = as_array(x).storage
+        captures.hand_over(x, storage)
+    return Array(storage.read(), storage, strides.layout_like(x))
 
 
 def _assigned(function: str, x: Array, index: Any, value: Any) -> Array:
@@ -63,11 +85,23 @@ def _assigned(function: str, x: Array, index: Any, value: Any) -> Array:
             )
         mask = reshape(index, index.shape + (1,) * len(rest))
         return as_array(np.where(mask, _combined(function, x, value), x))
+    if function == "copy" and _is_already_there(x, index, value):
+        return x
+    if indexing.is_basic(index) or active().in_kernel:
+        ranges, shape = shaping.sliced(x.shape, index)
+        if function == "copy":
+            return views.with_slice(x, ranges, _fitted(value, x, shape))
+        return views.with_slice(x, ranges, _combined(function, shaping.getitem(x, index), value))
     slices, picks = indexing.separated(x.shape, index)
-    part = shaping.getitem(x, slices)
-    if picks.indices:
-        return _put_back(x, slices, _scattered(function, part, picks, value))
-    return _put_back(x, slices, _combined(function, part, value))
+    with indexing.checked():
+        part = _scattered(function, shaping.getitem(x, slices), picks, value)
+    return views.with_slice(x, shaping.sliced(x.shape, slices)[0], part)
+
+
+def _is_already_there(x: Array, index: Any, value: Any) -> bool:
+    """`x[index] += y` changes a view, and then assigns the view to itself."""
+    is_view = isinstance(value, Array) and value.storage is x.storage
+    return is_view and x[index].value is x.storage.read(value.layout.moves)
 
 
 def _fitted(value: Any, like: Array, shape: tuple[int, ...]) -> Array:
@@ -88,13 +122,8 @@ def _scattered(function: str, x: Array, picks: Picks, value: Any) -> Array:
     rest = tuple(x.shape[axis] for axis in others)
     if not picks.shape:
         starts, sizes = picks.box(x.shape)
-        old = hlo.dynamic_slice(x, starts, sizes)
-        new = reshape(_combined(function, reshape(old, rest), value), sizes)
-        traced = [(at, n) for at, n in zip(starts, x.shape, strict=True) if isinstance(at, Array)]
-        if traced:
-            inside = reduce(np.logical_and, [(at >= 0) & (at < size) for at, size in traced])
-            new = as_array(np.where(inside, new, old))
-        return hlo.dynamic_update_slice(x, new, starts)
+        old = reshape(hlo.dynamic_slice(x, starts, sizes), rest)
+        return views.with_box(x, starts, reshape(_combined(function, old, value), sizes))
     updates = _fitted(value, x, (*rest[: picks.place], *picks.shape, *rest[picks.place :]))
     updates = transpose(updates, np.argsort(picks.order(updates.ndim)))
     order = [*picks.indices, *others]
@@ -102,44 +131,37 @@ def _scattered(function: str, x: Array, picks: Picks, value: Any) -> Array:
     return transpose(written, np.argsort(order))
 
 
-def _put_back(x: Array, slices: tuple[Any, ...], part: Array) -> Array:
-    kept = [item for item in slices if item is not None]
-    ranges = [range(size)[item] for item, size in zip(kept, x.shape, strict=True)]
-    part = reshape(part, [*map(len, ranges)])
-    part = shaping.flip(part, [axis for axis, r in enumerate(ranges) if r.step < 0])
-    ranges = [r if r.step > 0 else r[::-1] for r in ranges]
-    if part.shape == x.shape:
-        return part
-    if all(r.step == 1 or len(r) == 1 for r in ranges):
-        return hlo.dynamic_update_slice(x, part, [r[0] for r in ranges])
-    widths = [(r[0], size - 1 - r[-1], r.step - 1) for r, size in zip(ranges, x.shape, strict=True)]
-    written = reduce(
-        np.logical_and,
-        [
-            _among(hlo.iota(x.shape, axis), r)
-            for axis, r in enumerate(ranges)
-            if len(r) < x.shape[axis]
-        ],
-    )
-    return as_array(np.where(written, hlo.pad(part, 0, widths), x))
-
-
-def _among(index: Array, picked: range) -> Any:
-    return (
-        (index >= picked[0])
-        & (index <= picked[-1])
-        & (index % picked.step == picked[0] % picked.step)
-    )
-
-
 def put_along_axis(x: Any, indices: Any, values: Any, axis: int) -> None:
     assign("copy", x, tuple(indexing.along_axis(x, indices, axis)), values)
 
 
+def copyto(dst: Any, src: Any, casting: str = "same_kind", where: Any = True) -> None:
+    if not isinstance(dst, Array) and casting == "unsafe":  # how np.full fills its array
+        src.__array__()
+    store(dst, as_array(src if where is True else np.where(where, src, dst)), casting=casting)
+
+
+def fill_diagonal(a: Any, val: Any) -> None:
+    if a.ndim != 2:
+        raise Error(f"np.fill_diagonal takes a matrix here, not {a.type}")
+    count, on = min(a.shape), hlo.iota(a.shape, 0) == hlo.iota(a.shape, 1)
+    row = hlo.pad(_fitted(val, a, (count,)), 0, [(0, a.shape[1] - count)])
+    assign("copy", a, ..., np.where(on, row, a))
+
+
+def _in_place(function: Callable[..., Any], x: Array, *args: Any, **options: Any) -> None:
+    views.write(x, function(x, *args, **options))
+
+
+NUMPY_RULES.update(
+    {"ndarray.fill": lambda x, value: assign("copy", x, ..., value)},
+    setitem=partial(assign, "copy"),
+    copyto=copyto,
+)
 GRAPH_RULES.update(
     {f"{function}.at": partial(assign, function) for function in FOLDS},
     **{"subtract.at": lambda x, index, value: assign("add", x, index, np.negative(value))},
-    setitem=partial(assign, "copy"),
-    fill=lambda x, value: assign("copy", x, ..., value),
+    **{f"ndarray.{f.__name__}": partial(_in_place, f) for f in (np.sort, np.partition)},
     put_along_axis=put_along_axis,
+    fill_diagonal=fill_diagonal,
 )

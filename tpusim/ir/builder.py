@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,10 @@ from tpusim.ir.ops import ELEMENTWISE, OPS
 from tpusim.ir.types import Shape
 from tpusim.numerics.formats import BOOL, FORMATS, INT32, NAN_WORD, Format
 
+if TYPE_CHECKING:
+    from tpusim.ir.storage import Storage
+
+_VIEW_MOVES = frozenset({"reshape", "transpose", "slice", "dynamic_slice", "broadcast", "bitcast"})
 _IDENTITIES = {"add": 0, "multiply": 1, "bitwise_or": 0, "bitwise_xor": 0}
 _SCALARS = {fmt: Shape((), fmt) for fmt in FORMATS}
 
@@ -29,6 +33,8 @@ class Builder:
     def __init__(self, region: Region, enclosing: Builder | None, in_kernel: bool) -> None:
         self.region, self.in_kernel = region, in_kernel
         self.known: dict[Any, tuple[Value, ...]] = enclosing.known if enclosing else {}
+        self.moves: dict[Value, Op] = enclosing.moves if enclosing else {}  # by their results
+        self.changed: dict[Storage, Value] = {}  # arrays from outside, with what they held before
         # Set while compiling: ops then keep this line, and do not look for the caller's.
         self.pinned: list[Source | None] = list(enclosing.pinned) if enclosing else []
 
@@ -46,6 +52,8 @@ class Builder:
         op.results = tuple(map(Value, types))
         op.source = self.pinned[-1] if self.pinned else user_source()
         self.region.ops.append(op)
+        if op.name in _VIEW_MOVES:
+            self.moves[op.results[0]] = op
         if key:
             self.known[key] = op.results
         return op.results

@@ -2,10 +2,12 @@
 
 import sys
 import traceback
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from types import FrameType
+from typing import Any
 
 from tpusim.errors import Error
 from tpusim.ir.graph import Source
@@ -15,6 +17,7 @@ SCOPE: ContextVar[str] = ContextVar("scope", default="")
 _NOT_USER_CODE = frozenset({"tpusim", "numpy", "contextlib", "inspect"})
 # What Python and NumPy raise when a function is called wrongly.
 _MISUSE = (TypeError, AttributeError, ValueError, LookupError, ArithmeticError)
+_warned: dict[Any, Any] = {}  # so that a line in a loop warns once
 
 
 def is_user_code(frame: FrameType) -> bool:
@@ -38,6 +41,12 @@ def cite(error: Error, source: Source | None) -> Error:
     return error
 
 
+def warn(problem: str, source: Source | None = None) -> None:
+    """Of something that runs, though perhaps not as its author meant."""
+    path, line, _ = source = source or user_source() or Source("tpusim", 0)
+    warnings.warn_explicit(f"{source}: {problem}", UserWarning, path, line, registry=_warned)
+
+
 @contextmanager
 def citing(fallback: Source | None = None) -> Iterator[None]:
     """Whatever misuse of the language happens inside becomes an `Error` with the user's line."""
@@ -47,9 +56,11 @@ def citing(fallback: Source | None = None) -> Iterator[None]:
         frames = list(traceback.walk_tb(error.__traceback__))
         lines = [Source(f.f_code.co_filename, line) for f, line in frames if is_user_code(f)]
         source = lines[-1] if lines else fallback or user_source()
-        if isinstance(error, Error):
+        if isinstance(error, Error) and not isinstance(error, AttributeError):
             cite(error, source)
             raise
+        if type(error) is ValueError and isinstance(error.__cause__, Error):  # NumPy wraps it
+            raise cite(error.__cause__, source) from None
         # A call that does not suit its function fails in the caller's frame, with one of these.
         if is_user_code(frames[-1][0]) and not isinstance(error, TypeError | AttributeError):
             raise

@@ -8,12 +8,15 @@ import numpy as np
 
 from tpusim.errors import Error
 from tpusim.ir.builder import emit
+from tpusim.ir.dispatch import NUMPY_RULES
 from tpusim.ir.shaping import as_array, broadcast_to, concatenate, getitem, reshape, transpose
-from tpusim.ir.tracer import NUMPY_RULES, Array, common_shape
+from tpusim.ir.tracer import Array, common_shape
 
 
 def matmul(a: Any, b: Any) -> Array:
     a, b = as_array(a), as_array(b)
+    if a.dtype == b.dtype == np.bool_:
+        return matmul(a.astype("bf16"), b.astype("bf16")).astype(np.bool_)
     if a.ndim == b.ndim == 2 or 0 in (a.ndim, b.ndim):
         return Array(emit("dot", a.value, b.value))
     if b.ndim == 1:

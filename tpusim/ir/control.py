@@ -1,13 +1,18 @@
 """Branches and loops: on the scalar unit in a kernel, and over kernels in a graph."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
+
 from tpusim.errors import Error
+from tpusim.ir import captures
 from tpusim.ir.builder import active, recording
 from tpusim.ir.graph import Op, Region, Value
+from tpusim.ir.storage import Storage
 from tpusim.ir.tracer import Array, as_value, common_format, common_shape
-from tpusim.ir.types import dimensions
+from tpusim.ir.types import Shape, dimensions
 from tpusim.numerics.formats import BOOL, INT32
 
 
@@ -29,20 +34,48 @@ def cond(
     """`if_true(*args)` or `if_false(*args)`, which must give values of the same types."""
     flag = _as_flag(condition)
     if flag.constant is not None:
-        return (if_true if flag.constant else if_false)(*args)
+        return copied((if_true if flag.constant else if_false)(*args))
     regions: list[Region] = []
-    trees, sides = [], []
+    trees, sides, changes = [], [], []
     for side in (if_true, if_false):
-        with recording(nested=True) as region:
+        with _nested() as (region, changed):
             trees.append(side(*args))
             sides.append([x if _is_weak(x) else Array(as_value(x)) for x in _leaves(trees[-1])])
         regions.append(region)
+        changes.append(changed)
     if _structure(trees[0]) != _structure(trees[1]):
         raise Error("both sides of a branch must return as many values, nested alike")
-    for region, ours, theirs in zip(regions, sides, sides[::-1], strict=True):
-        region.results = tuple(map(_adapted, ours, theirs))
-    results = active().add(Op("cond", (flag,), regions=tuple(regions)))
-    return _rebuilt(trees[0], map(Array, results))
+    outer = list(changes[0] | changes[1])
+    for region, ours, theirs, changed in zip(regions, sides, sides[::-1], changes, strict=True):
+        region.results = (*map(_adapted, ours, theirs), *(changed.get(x, x.value) for x in outer))
+    return _results(Op("cond", (flag,), regions=tuple(regions)), trees[0], outer)
+
+
+@contextmanager
+def _nested(types: Sequence[Shape] = ()) -> Iterator[tuple[Region, dict[Storage, Value]]]:
+    """A region, and afterwards what it leaves in the arrays from outside that it changes."""
+    changed: dict[Storage, Value] = {}
+    with recording(types, nested=True) as region, captures.scope(is_control_flow=True):
+        yield region, changed
+        for storage, before in active().changed.items():
+            changed[storage], storage.value = storage.value, before
+
+
+def _results(op: Op, like: Any, outer: Sequence[Storage]) -> Any:
+    """Add a branch or a loop, whose last results are those of the arrays that it changes."""
+    results = active().add(op)
+    for storage, value in zip(outer, results[len(results) - len(outer) :], strict=True):
+        storage.rebind(value)
+    return _rebuilt(like, map(Array, results))
+
+
+def copied(tree: Any) -> Any:
+    """Branches and loops pass on values, so that these share memory with no other array."""
+    if isinstance(tree, dict):
+        return {key: copied(branch) for key, branch in tree.items()}
+    if isinstance(tree, tuple | list):
+        return getattr(tree, "_make", type(tree))([*map(copied, tree)])
+    return tree.copy() if isinstance(tree, Array | np.ndarray) else tree
 
 
 def while_loop(condition: Callable[[Any], Any], body: Callable[[Any], Any], initial: Any) -> Any:
@@ -50,6 +83,13 @@ def while_loop(condition: Callable[[Any], Any], body: Callable[[Any], Any], init
 
     A Python number in `initial` takes on the type that the body gives it.
     """
+    return _loop(condition, body, initial, [])
+
+
+def _loop(
+    condition: Callable[[Any], Any], body: Callable[[Any], Any], initial: Any, outer: list[Storage]
+) -> Any:
+    """It also carries the `outer` arrays. The body is traced again if it changes any other."""
 
     def shaped(values: Sequence[Value]) -> Any:
         return _rebuilt(initial, map(Array, values))
@@ -57,21 +97,27 @@ def while_loop(condition: Callable[[Any], Any], body: Callable[[Any], Any], init
     given = _leaves(initial)
     first = list(map(as_value, given))
     enter = _as_flag(condition(shaped(first)))
-    with recording([value.type for value in first], nested=True) as region:
+    operands = [*first, *(storage.value for storage in outer)]
+    with _nested([value.type for value in operands]) as (region, written):
+        for storage, value in zip(outer, region.parameters[len(first) :], strict=True):
+            storage.rebind(value)
         returned = body(shaped(region.parameters))
         if _structure(returned) != _structure(initial):
             raise Error("a loop's body must return as many values as it carries, nested alike")
         carried = list(map(_adapted, _leaves(returned), map(Array, first)))
-        region.results = (_as_flag(condition(shaped(carried))), *carried)
+        again = _as_flag(condition(shaped(carried)))
+    if len(written) > len(outer):
+        return _loop(condition, body, initial, list(written))
+    region.results = (again, *carried, *written.values())
     changed = [place for place, value in enumerate(carried) if value.type != first[place].type]
     if not changed:
-        return shaped(active().add(Op("loop", (enter, *first), regions=(region,))))
+        return _results(Op("loop", (enter, *operands), regions=(region,)), initial, outer)
     if not (weak := [place for place in changed if _is_weak(given[place])]):
         old, new = first[changed[0]].type, carried[changed[0]].type
         raise Error(f"a loop's body must keep the types that it carries, and {old} became {new}")
     for place in weak:
         given[place] = Array(_adapted(given[place], Array(carried[place])))
-    return while_loop(condition, body, _rebuilt(initial, iter(given)))
+    return _loop(condition, body, _rebuilt(initial, iter(given)), outer)
 
 
 def fori_loop(
@@ -106,8 +152,8 @@ def fori_loop(
         init_val = fori_loop(0, len(indices) // unroll, several, init_val)
         indices = indices[len(indices) // unroll * unroll :]
     for index in indices:
-        init_val = body(index, init_val)
-    return init_val
+        init_val = body(index, copied(init_val))
+    return copied(init_val)
 
 
 def as_index(thing: Any, what: str) -> Value:

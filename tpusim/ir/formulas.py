@@ -1,4 +1,4 @@
-"""NumPy's functions that a graph has as short formulas of the others."""
+"""NumPy's functions that are short formulas of the others."""
 
 import math
 from collections.abc import Callable
@@ -9,17 +9,18 @@ import ml_dtypes
 import numpy as np
 
 from tpusim.errors import Error
-from tpusim.ir import arithmetic
+from tpusim.ir import arithmetic, floats, special
+from tpusim.ir.dispatch import GRAPH_RULES, NUMPY_RULES
 from tpusim.ir.indexing import with_zeros
-from tpusim.ir.shaping import as_array, axes_of, reshape
-from tpusim.ir.tracer import GRAPH_RULES, Array, as_value, common_format
-from tpusim.numerics.formats import F32
+from tpusim.ir.shaping import as_array, reshape
+from tpusim.ir.tracer import Array, as_value, common_format, elementwise
+from tpusim.numerics.formats import F32, INT32
 
 _REDUCTIONS = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min"}
 _REDUCTIONS |= {"logical_and": "all", "logical_or": "any"}
 
 
-def _in_f32(formula: Callable[..., Any], operands: int = 1) -> Callable[..., Array]:
+def in_f32(formula: Callable[..., Any], operands: int = 1) -> Callable[..., Array]:
     """So that a narrow float is rounded once, at the end."""
 
     @wraps(formula)
@@ -31,40 +32,41 @@ def _in_f32(formula: Callable[..., Any], operands: int = 1) -> Callable[..., Arr
     return rule
 
 
-def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
-    axes = tuple(range(x.ndim)) if axis is None else axes_of(axis, x.ndim)
-    if ord is None or (ord == "fro" and len(axes) == 2):
-        return vector_norm(x, axis=axes, keepdims=keepdims)
-    if len(axes) == 1 and not isinstance(ord, str):
-        return vector_norm(x, axis=axes, keepdims=keepdims, ord=ord)
-    if len(axes) != 2 or ord not in (1, -1, np.inf, -np.inf):
-        raise Error(f"np.linalg.norm has no ord={ord!r} over {len(axes)} axes in a program")
-    sums = abs(x).sum(axes[abs(ord) != 1], keepdims=True)
-    return (sums.max if ord > 0 else sums.min)(axes, keepdims=keepdims)
+def _remainder_or_quotient(name: str, x: Any, y: Any) -> Any:
+    if not common_format([x, y]).is_float:
+        return elementwise(name, x, y)
+    return in_f32(lambda x, y: floats.floor_divmod(x, y)[name == "remainder"], 2)(x, y)
 
 
-def vector_norm(x: Any, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Any:
-    if abs(ord) == np.inf:
-        return (abs(x).max if ord > 0 else abs(x).min)(axis, keepdims=keepdims)
-    if ord == 0:
-        return (x != 0).sum(axis, keepdims=keepdims)
-    total = (x * x if ord == 2 else abs(x) ** ord).sum(axis, keepdims=keepdims)
-    return total if ord == 1 else np.sqrt(total) if ord == 2 else total ** (1 / ord)
+def fmod(x: Any, y: Any) -> Any:
+    if common_format([x, y]).is_float:
+        return in_f32(floats.fmod, 2)(x, y)
+    rest = np.remainder(x, y)
+    return np.where((rest != 0) & (np.less(x, 0) != np.less(y, 0)), rest - y, rest)
 
 
-def average(x: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = False) -> Any:
-    if weights is None:
-        return x.mean(axis, keepdims=keepdims)
-    if np.shape(weights) != x.shape:
-        if axis is None or np.shape(weights) != (x.shape[axis],):
-            raise Error(f"np.average needs weights like {x.type}, or a vector along its axis")
-        weights = reshape(weights, [-1 if i == axis % x.ndim else 1 for i in range(x.ndim)])
-    weights = as_array(weights).astype(F32)
-    return (x * weights).sum(axis, keepdims=keepdims) / weights.sum(axis, keepdims=keepdims)
+def hypot(x: Any, y: Any) -> Any:
+    """Scaled, so that no square overflows."""
+    high, low = np.maximum(abs(x), abs(y)), np.minimum(abs(x), abs(y))
+    ratio = np.where(high == 0, 0, low / high)
+    return np.where(np.isinf(x) | np.isinf(y), np.inf, high * np.sqrt(1 + ratio * ratio))
 
 
 def logaddexp(x: Any, y: Any) -> Any:
     return np.maximum(x, y) + np.log1p(np.exp(np.where(x == y, 0, -abs(x - y))))
+
+
+def logaddexp2(x: Any, y: Any) -> Any:
+    return np.maximum(x, y) + np.log1p(np.exp2(np.where(x == y, 0, -abs(x - y)))) / math.log(2)
+
+
+def modf(x: Any) -> tuple[Any, Any]:
+    fraction = in_f32(lambda x: floats.copysign(np.where(np.isinf(x), 0, x - np.trunc(x)), x))
+    return fraction(x), in_f32(np.trunc)(x)
+
+
+def sinc(x: Any) -> Any:
+    return np.where(x == 0, 1, np.sin(math.pi * x) / (math.pi * x))
 
 
 def nan_to_num(x: Any, *, nan: float = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
@@ -76,17 +78,28 @@ def nan_to_num(x: Any, *, nan: float = 0.0, posinf: Any = None, neginf: Any = No
     return fixed.astype(x.dtype)
 
 
-def isclose(x: Any, y: Any, rtol: float = 1e-5, atol: float = 1e-8) -> Any:
+def isclose(x: Any, y: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Any:
     x, y = (Array(as_value(side, F32)) for side in (x, y))
-    return (x == y) | ((abs(x - y) <= atol + rtol * abs(y)) & np.isfinite(y))
+    close = (x == y) | ((abs(x - y) <= atol + rtol * abs(y)) & np.isfinite(y))
+    return close | (x != x) & (y != y) if equal_nan else close
 
 
 def round_(x: Any, decimals: int = 0) -> Any:
     if not decimals or (decimals > 0 and not x.type.format.is_float):
         return arithmetic.rounded("rint", x)
+    if not x.type.format.is_float:
+        return _round_integer(x.astype(INT32), 10**-decimals).astype(x.dtype)
     wide, scale = x.astype(F32), 10.0 ** abs(decimals)
     rounded = np.rint(wide * scale) / scale if decimals > 0 else np.rint(wide / scale) * scale
     return rounded.astype(x.dtype)
+
+
+def _round_integer(x: Any, unit: int) -> Any:
+    """To the nearest even multiple of `unit`. An f32 could not hold every digit."""
+    if unit >= 2**31:
+        return np.zeros_like(x)
+    count, rest = divmod(x, unit)
+    return (count + (rest + (count & 1) > unit // 2)) * unit
 
 
 def select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
@@ -101,41 +114,56 @@ def where(condition: Any, *sides: Any) -> Array:
     return arithmetic.where(condition, *sides)
 
 
+def _reduce(rule: Callable[..., Any], array: Any, axis: Any = 0, *args: Any, **options: Any) -> Any:
+    return rule(array, axis, *args, **options)
+
+
 def _outer(ufunc: np.ufunc, x: Any, y: Any) -> Any:
     return ufunc(reshape(x, np.shape(x) + (1,) * np.ndim(y)), y)
 
 
 def _signbit(x: Any) -> Any:
-    return Array(as_value(x, F32)).view(np.int32) < 0
+    return floats.word(x) < 0
 
 
-GRAPH_RULES.update(
-    {f"{name}.reduce": partial(getattr(np, rule), axis=0) for name, rule in _REDUCTIONS.items()},
-    **{
-        f"{ufunc.__name__}.outer": partial(_outer, ufunc)
-        for ufunc in (np.add, np.subtract, np.multiply, np.equal, np.less, np.greater)
-    },
-    **{rule.__name__: _in_f32(rule) for rule in (norm, vector_norm, average)},
-    **{rule.__name__: rule for rule in (nan_to_num, isclose, select, where)},
+_SPECIAL = {name: name for name in ("tan", "sinh", "cosh", "cbrt")}
+_SPECIAL |= {f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")}
+_BINARY = "add subtract multiply divide maximum minimum equal not_equal less less_equal greater"
+_BINARY += " greater_equal logical_and logical_or"
+
+NUMPY_RULES.update(
+    {name: in_f32(special.FUNCTIONS[theirs]) for name, theirs in _SPECIAL.items()},
+    **{name: partial(_remainder_or_quotient, name) for name in ("remainder", "floor_divide")},
+    **{rule.__name__: in_f32(rule, 2) for rule in (logaddexp, logaddexp2, hypot, floats.copysign)},
+    **{rule.__name__: rule for rule in (nan_to_num, isclose, select, where, fmod, modf)},
     **dict.fromkeys(("round", "around"), round_),
-    logaddexp=_in_f32(logaddexp, 2),
-    copysign=_in_f32(lambda x, y: np.where(_signbit(y), -abs(x), abs(x)), 2),
-    fabs=_in_f32(np.abs),
-    log10=_in_f32(lambda x: np.log2(x) * math.log10(2)),
-    sinh=_in_f32(lambda x: (np.expm1(x) - np.expm1(-x)) * 0.5),
-    cosh=_in_f32(lambda x: (np.exp(x) + np.exp(-x)) * 0.5),
-    tan=_in_f32(lambda x: np.sin(x) / np.cos(x)),
-    arctanh=_in_f32(lambda x: (np.log1p(x) - np.log1p(-x)) * 0.5),
+    **dict.fromkeys(("deg2rad", "radians"), in_f32(lambda x: x * (math.pi / 180))),
+    **dict.fromkeys(("rad2deg", "degrees"), in_f32(lambda x: x * (180 / math.pi))),
+    **dict.fromkeys(("real", "conjugate"), lambda x: x),
+    arctan2=in_f32(special.atan2, 2),
+    float_power=lambda x, y: as_array(x).astype(F32) ** y,
+    heaviside=in_f32(lambda x, y: np.where(x == 0, y, np.where(x != x, x, x > 0)), 2),
+    fabs=in_f32(np.abs),
+    sinc=in_f32(sinc),
+    fix=np.trunc,
+    imag=np.zeros_like,
+    iscomplexobj=lambda x: False,
+    isrealobj=lambda x: True,
+    log10=in_f32(lambda x: np.log2(x) * math.log10(2)),
     signbit=_signbit,
+    isposinf=lambda x: x.astype(F32) == np.inf,
+    isneginf=lambda x: x.astype(F32) == -np.inf,
     fmax=lambda x, y: np.where((x >= y) | (y != y), x, y),
     fmin=lambda x, y: np.where((x <= y) | (y != y), x, y),
-    allclose=lambda x, y, rtol=1e-5, atol=1e-8: isclose(x, y, rtol, atol).all(),
+    result_type=lambda *things: np.result_type(*with_zeros(things)),
+)
+GRAPH_RULES.update(
+    {f"{name}.reduce": partial(_reduce, getattr(np, rule)) for name, rule in _REDUCTIONS.items()},
+    **{f"{name}.outer": partial(_outer, getattr(np, name)) for name in _BINARY.split()},
+    allclose=lambda x, y, *args, **options: isclose(x, y, *args, **options).all(),
     array_equal=lambda x, y: np.shape(x) == np.shape(y) and (x == y).all(),
     count_nonzero=lambda x, axis=None, *, keepdims=False: (x != 0).sum(axis, keepdims=keepdims),
     ptp=lambda x, axis=None, *, keepdims=False: (
         x.max(axis, keepdims=keepdims) - x.min(axis, keepdims=keepdims)
     ),
-    trace=lambda x, offset=0, axis1=0, axis2=1: np.diagonal(x, offset, axis1, axis2).sum(-1),
-    vecdot=lambda x, y: np.einsum("...i,...i", x, y),
-    result_type=lambda *things: np.result_type(*with_zeros(things)),
 )

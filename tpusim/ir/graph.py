@@ -23,6 +23,10 @@ class Source(NamedTuple):
         return f"{Path(self.path).name}:{self.line}"
 
 
+class IndexingSource(Source):
+    """A line that indexes as NumPy does, where an index out of bounds is a mistake to report."""
+
+
 class Space(IntEnum):
     HBM = windows.HBM
     VMEM = windows.VMEM

@@ -1,8 +1,10 @@
 """NumPy's indexing of a graph's arrays, with indices that may be traced or arrays themselves.
 
-A traced index counts from the end if it is negative, and is then clamped, as in JAX.
+A traced index counts from the end if it is negative, and is then clamped, as in JAX. A run that
+meets one out of bounds warns of it.
 """
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
@@ -11,8 +13,12 @@ import numpy as np
 
 from tpusim.errors import Error
 from tpusim.ir import hlo, shaping
+from tpusim.ir.builder import active, sourced_from
+from tpusim.ir.citing import user_source, warn
+from tpusim.ir.dispatch import GRAPH_RULES
+from tpusim.ir.graph import IndexingSource
 from tpusim.ir.shaping import as_array, axes_of, expand_index, reshape, transpose
-from tpusim.ir.tracer import GRAPH_RULES, Array, Traced, common_shape
+from tpusim.ir.tracer import Array, Traced, common_shape
 from tpusim.ir.types import EmptyError
 
 _ARRAYS = (Traced, np.ndarray, list, tuple, range)
@@ -42,6 +48,40 @@ def is_basic(index: Any) -> bool:
     return not any(isinstance(item, _ARRAYS) for item in _items(index))
 
 
+def gives_view(index: Any, ndim: int) -> bool:
+    """In NumPy, for a result of `ndim` dimensions. A single element is a copy."""
+    items = _items(index)
+    picks = (x for x in items if isinstance(x, _ARRAYS))
+    is_plain = all(isinstance(x, Array) and x.is_scalar for x in picks)
+    return is_plain and (ndim > 0 or any(x is ... for x in items))
+
+
+def at_the_start(index: Any) -> tuple[Any, ...]:
+    """An index of the same kind that suits any array."""
+    return tuple(
+        slice(None) if isinstance(x, slice) else _as_index_array(x) if _picks(x) else x
+        for x in _items(index)
+    )
+
+
+def _as_index_array(item: Any) -> Any:
+    return item if isinstance(item, Array) else np.asarray(with_zeros(item))
+
+
+def checked() -> AbstractContextManager[None]:
+    """Marks the ops traced inside, so that a run checks their indices."""
+    pinned = active().pinned
+    source = pinned[-1] if pinned else user_source()
+    return sourced_from(source if pinned or not source else IndexingSource(*source))
+
+
+def out_of_bounds(index: int, size: int) -> str:
+    return (
+        f"index {index} is out of bounds for a dimension of {size}, where NumPy would fail; here a "
+        "read takes the nearest element and a write is dropped. Correct the index, or np.clip it"
+    )
+
+
 def getitem(x: Any, index: Any) -> Array:
     x = as_array(x)
     if is_basic(index):
@@ -49,9 +89,10 @@ def getitem(x: Any, index: Any) -> Array:
     slices, picks = separated(x.shape, index)
     x = shaping.getitem(x, slices)
     others = [axis for axis in range(x.ndim) if axis not in picks.indices]
-    if not picks.shape:
-        return reshape(hlo.dynamic_slice(x, *picks.box(x.shape)), [x.shape[i] for i in others])
-    picked = hlo.gather(transpose(x, [*picks.indices, *others]), [*picks.indices.values()])
+    with checked():
+        if not picks.shape:
+            return reshape(hlo.dynamic_slice(x, *picks.box(x.shape)), [x.shape[i] for i in others])
+        picked = hlo.gather(transpose(x, [*picks.indices, *others]), [*picks.indices.values()])
     return transpose(picked, picks.order(picked.ndim))
 
 
@@ -111,6 +152,8 @@ def _from_the_front(index: Any, size: int) -> Any:
                 "the shape of x[mask] depends on the data, and a program's shapes are fixed; "
                 "use np.where(mask, x, 0)"
             )
+        if (known := index.value.constant) is not None and not -size <= known < size:
+            warn(out_of_bounds(known, size))
         whole = np.issubdtype(index.dtype, np.integer)
         return np.where(index < 0, index.astype(np.int32) + size, index) if whole else index
     index = np.asarray(index)
@@ -123,14 +166,25 @@ def _from_the_front(index: Any, size: int) -> Any:
     return index.astype(np.int64) % size
 
 
-def take(x: Any, indices: Any, axis: int | None = None) -> Array:
-    x = reshape(x, -1) if axis is None else as_array(x)
-    return getitem(x, (*[slice(None)] * axes_of(axis or 0, x.ndim)[0], indices))
+def take(a: Any, indices: Any, axis: int | None = None, *, mode: str = "raise") -> Array:
+    x = reshape(a, -1) if axis is None else as_array(a)
+    (axis,) = axes_of(axis or 0, x.ndim)
+    if mode == "wrap":
+        indices = np.remainder(indices, x.shape[axis])
+    elif mode == "clip":
+        indices = np.clip(indices, 0, x.shape[axis] - 1)
+    elif mode != "raise":
+        raise Error(f"np.take has the modes raise, wrap and clip, and not {mode!r}")
+    if _as_index_array(indices).dtype == np.bool_:  # numbers here, not a mask
+        indices = _as_index_array(indices).astype(np.int32)
+    return getitem(x, (*[slice(None)] * axis, indices))
 
 
 def take_along_axis(x: Any, indices: Any, axis: int | None = -1) -> Array:
     x = reshape(x, -1) if axis is None else as_array(x)
-    return hlo.gather(x, along_axis(x, indices, axis or 0))
+    places = along_axis(x, indices, axis or 0)
+    with checked():
+        return hlo.gather(x, places)
 
 
 def along_axis(x: Any, indices: Any, axis: int) -> list[Any]:

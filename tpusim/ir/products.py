@@ -8,8 +8,11 @@ import numpy as np
 
 from tpusim.errors import Error
 from tpusim.ir import hlo
+from tpusim.ir.arranging import diagonal
+from tpusim.ir.dispatch import GRAPH_RULES
 from tpusim.ir.shaping import as_array, axes_of, broadcast_to, reshape, transpose
-from tpusim.ir.tracer import GRAPH_RULES, Array, common_shape
+from tpusim.ir.tracer import Array, common_shape
+from tpusim.numerics.formats import BF16
 
 Term = tuple[Array, str]  # an operand, and a label for each of its axes
 
@@ -22,24 +25,32 @@ def matmul(a: Any, b: Any) -> Any:
         return dot(a, b)
     batch = common_shape([np.empty((*x.shape[:-2], 0)) for x in (a, b)])[:-1]
     a, b = (broadcast_to(x, batch + x.shape[-2:]) for x in (a, b))
-    return hlo.dot_general(a, b, ([a.ndim - 1], [b.ndim - 2]), [range(len(batch))] * 2)
+    return _dot_general(a, b, ([a.ndim - 1], [b.ndim - 2]), [range(len(batch))] * 2)
+
+
+def _dot_general(a: Any, b: Any, *axes: Any) -> Array:
+    """Of bools it is whether any pair holds, which the MXU can count."""
+    a, b = as_array(a), as_array(b)
+    if a.dtype == b.dtype == np.bool_:
+        return hlo.dot_general(a.astype(BF16), b.astype(BF16), *axes).astype(np.bool_)
+    return hlo.dot_general(a, b, *axes)
 
 
 def dot(a: Any, b: Any) -> Any:
     if not (np.ndim(a) and np.ndim(b)):
         return a * b
-    return hlo.dot_general(a, b, ([np.ndim(a) - 1], [max(np.ndim(b) - 2, 0)]))
+    return _dot_general(a, b, ([np.ndim(a) - 1], [max(np.ndim(b) - 2, 0)]))
 
 
 def tensordot(a: Any, b: Any, axes: Any = 2) -> Array:
     pairs = (range(-axes, 0), range(axes)) if isinstance(axes, int | np.integer) else axes
-    return hlo.dot_general(a, b, list(map(axes_of, pairs, (np.ndim(a), np.ndim(b)))))
+    return _dot_general(a, b, list(map(axes_of, pairs, (np.ndim(a), np.ndim(b)))))
 
 
 def einsum(subscripts: str, *operands: Any, optimize: Any = False) -> Array:
     """The operands are multiplied from left to right, whatever `optimize` says."""
     terms, out = _parsed(subscripts, list(map(as_array, operands)))
-    left, *rest = terms
+    left, *rest = (_diagonal(*term) for term in terms)
     while rest:
         right, *rest = rest
         wanted = out + "".join(labels for _, labels in rest)
@@ -47,6 +58,11 @@ def einsum(subscripts: str, *operands: Any, optimize: Any = False) -> Array:
         left = _product(left, right, wanted)
     x, labels = _summed(left, out)
     return transpose(x, [labels.index(label) for label in out])
+
+
+def only_moves(subscripts: str, x: Array) -> bool:
+    ((_, labels),), out = _parsed(subscripts, [x])
+    return set(labels) == set(out) and bool(out)
 
 
 def _parsed(subscripts: str, operands: list[Array]) -> tuple[list[Term], str]:
@@ -74,15 +90,15 @@ def _parsed(subscripts: str, operands: list[Array]) -> tuple[list[Term], str]:
     if len(set(out) & set(sizes)) < len(out):
         raise unsuited
     spread = (broadcast_to(x, [*map(sizes.get, p)]) for x, p in zip(operands, parts, strict=True))
-    return list(map(_diagonal, spread, parts)), out
+    return list(zip(spread, parts, strict=True)), out
 
 
 def _diagonal(x: Array, labels: str) -> Term:
     """A label that comes twice picks a diagonal."""
     for axis in reversed(range(len(labels))):
         if (first := labels.index(labels[axis])) < axis:
-            on = hlo.iota(x.shape, first) == hlo.iota(x.shape, axis)
-            x, labels = as_array(np.where(on, x, 0).sum(axis)), labels[:axis] + labels[axis + 1 :]
+            rest = "".join(label for at, label in enumerate(labels) if at not in (first, axis))
+            return _diagonal(diagonal(x, 0, first, axis), rest + labels[axis])
     return x, labels
 
 
@@ -90,7 +106,9 @@ def _summed(term: Term, wanted: str) -> Term:
     x, labels = term
     unwanted = tuple(axis for axis, label in enumerate(labels) if label not in wanted)
     kept = "".join(label for label in labels if label in wanted)
-    return (x.sum(axis=unwanted), kept) if unwanted else term
+    if not unwanted:
+        return term
+    return (x.any if x.dtype == np.bool_ else x.sum)(axis=unwanted), kept
 
 
 def _product(left: Term, right: Term, wanted: str) -> Term:
@@ -107,7 +125,7 @@ def _product(left: Term, right: Term, wanted: str) -> Term:
         [[own.index(label) for label in group] for _, own in (left, right)]
         for group in (inner, batch)
     )
-    return hlo.dot_general(left[0], right[0], inner_axes, batch_axes), labels
+    return _dot_general(left[0], right[0], inner_axes, batch_axes), labels
 
 
 def _sizes_in(labels: str, x: Array, own: str) -> list[int]:

@@ -6,27 +6,48 @@ from typing import Any
 
 import numpy as np
 
+from tpusim.errors import Error
 from tpusim.ir.builder import emit
-from tpusim.ir.shaping import as_array, axes_of, reshape
-from tpusim.ir.tracer import NUMPY_RULES, Array
+from tpusim.ir.dispatch import NUMPY_RULES
+from tpusim.ir.shaping import as_array, axes_of, broadcast_to, reshape
+from tpusim.ir.tracer import Array, as_value, named_format
 from tpusim.ir.types import Shape
 from tpusim.numerics import alu
 from tpusim.numerics.formats import BOOL, F32, INT32
 
+Compute = Callable[[Array, tuple[int, ...]], Any]  # it keeps the axes that it reduces
+
 
 def _reduction(
-    compute: Callable[[Array, tuple[int, ...]], Any],
-    x: Any,
+    compute: Compute, a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False
+) -> Array:
+    x = as_array(a) if dtype is None else as_array(a).astype(dtype)
+    axes = tuple(sorted(range(x.ndim) if axis is None else axes_of(axis, x.ndim)))
+    kept = compute(x, axes)
+    return reshape(kept, [n for i, n in enumerate(kept.shape) if keepdims or i not in axes])
+
+
+def _folded(
+    name: str,
+    a: Any,
     axis: Any = None,
     dtype: Any = None,
     *,
     keepdims: bool = False,
+    initial: Any = None,
+    where: Any = True,
 ) -> Array:
-    """`compute` keeps the axes that it reduces."""
-    x = as_array(x) if dtype is None else as_array(x).astype(dtype)
-    axes = tuple(sorted(range(x.ndim) if axis is None else axes_of(axis, x.ndim)))
-    kept = compute(x, axes)
-    return reshape(kept, [n for i, n in enumerate(kept.shape) if keepdims or i not in axes])
+    """A sum, a product or an extreme. `dtype` is that of its terms and of its result."""
+    x = as_array(a) if dtype is None else as_array(a).astype(dtype)
+    if where is not True:
+        if initial is None and name in ("maximum", "minimum"):
+            raise Error("an extreme with where= needs initial=, for where it picks nothing")
+        neutral = {"add": 0, "multiply": 1}.get(name, initial)
+        x = as_array(np.where(where, x, Array(as_value(neutral, x.type.format))))
+    result = _reduction(partial(_fold, name), x, axis, keepdims=keepdims)
+    if initial is not None:
+        result = getattr(np, name)(Array(as_value(initial, result.type.format)), result)
+    return result if dtype is None else result.astype(dtype)
 
 
 def _fold(name: str, x: Array, axes: tuple[int, ...]) -> Array:
@@ -44,6 +65,23 @@ def _mean(x: Array, axes: tuple[int, ...]) -> Any:
     return _as_float_of(x, total / (x.size // total.size))
 
 
+def mean(
+    a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, where: Any = True
+) -> Any:
+    is_whole = dtype is not None and not named_format(dtype).is_float
+    if where is True and not is_whole:
+        return _reduction(_mean, a, axis, dtype, keepdims=keepdims)
+    x = as_array(a) if dtype is None else as_array(a).astype(dtype)
+    total = _folded("add", x, axis, dtype if is_whole else F32, keepdims=keepdims, where=where)
+    count: Any = x.size // total.size
+    if where is not True:
+        count = _folded("add", broadcast_to(where, x.shape), axis, keepdims=keepdims)
+    if not is_whole or x.type.format is BOOL:
+        return total if is_whole else _as_float_of(x, total / count)
+    floor, rest = divmod(total, count)
+    return (floor + ((total < 0) & (rest != 0))).astype(dtype)  # toward zero
+
+
 def _variance(ddof: float, x: Array, axes: tuple[int, ...]) -> Any:
     centred = x.astype(F32) - _mean(x.astype(F32), axes)
     total = _fold("add", centred * centred, axes)
@@ -53,7 +91,7 @@ def _variance(ddof: float, x: Array, axes: tuple[int, ...]) -> Any:
 def var(
     x: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False
 ) -> Any:
-    return _reduction(partial(_variance, ddof), x, axis, dtype, keepdims=keepdims)
+    return _reduction(partial(_variance, ddof), x, axis, _float(dtype), keepdims=keepdims)
 
 
 def std(
@@ -62,7 +100,13 @@ def std(
     def root(x: Array, axes: tuple[int, ...]) -> Any:
         return np.sqrt(_variance(ddof, x, axes))
 
-    return _reduction(root, x, axis, dtype, keepdims=keepdims)
+    return _reduction(root, x, axis, _float(dtype), keepdims=keepdims)
+
+
+def _float(dtype: Any) -> Any:
+    if dtype is not None and not named_format(dtype).is_float:
+        raise Error(f"a variance is a float, not {named_format(dtype)}; leave dtype= out")
+    return dtype
 
 
 def _as_float_of(x: Array, result: Array) -> Array:
@@ -78,16 +122,14 @@ def _first_extreme(name: str, x: Array, axes: tuple[int, ...]) -> Array:
     return _fold("minimum", as_array(np.where(found, index, x.size)), axes)
 
 
-_COMPUTE: dict[str, Callable[[Array, tuple[int, ...]], Any]] = {
-    "sum": partial(_fold, "add"),
-    "prod": partial(_fold, "multiply"),
-    **dict.fromkeys(("max", "amax"), partial(_fold, "maximum")),
-    **dict.fromkeys(("min", "amin"), partial(_fold, "minimum")),
+_FOLDS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
+_FOLDS |= {"amax": "maximum", "amin": "minimum"}
+_COMPUTE: dict[str, Compute] = {
     "any": lambda x, axes: _fold("maximum", x.astype(BOOL), axes),
     "all": lambda x, axes: _fold("minimum", x.astype(BOOL), axes),
-    "mean": _mean,
     "argmax": partial(_first_extreme, "maximum"),
     "argmin": partial(_first_extreme, "minimum"),
 }
 NUMPY_RULES.update({name: partial(_reduction, compute) for name, compute in _COMPUTE.items()})
-NUMPY_RULES.update(var=var, std=std)
+NUMPY_RULES.update({name: partial(_folded, fold) for name, fold in _FOLDS.items()})
+NUMPY_RULES.update(mean=mean, var=var, std=std)

@@ -1,15 +1,17 @@
 """Running sums and sorts along an axis of a graph's array, in rounds of shifts and arithmetic."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from tpusim.ir import hlo, shaping
+from tpusim.ir.dispatch import GRAPH_RULES
 from tpusim.ir.graph_ops import FOLDS
 from tpusim.ir.meanings import identity
 from tpusim.ir.shaping import along, as_array, axes_of, reshape
-from tpusim.ir.tracer import GRAPH_RULES, Array
+from tpusim.ir.tracer import Array
 from tpusim.numerics.formats import INT32
 
 _LARGEST = 2**31 - 1
@@ -24,12 +26,16 @@ def accumulate(function: str, x: Any, axis: int | None = None, dtype: Any = None
     for gap in (1 << r for r in range((size - 1).bit_length())):
         earlier = _padded(along(total, axis, slice(size - gap)), axis, fill, (gap, 0))
         total = getattr(np, function)(earlier, total)
-    kept: Array = total.astype(fmt if fmt.is_float or function in ("maximum", "minimum") else INT32)
+    keeps_format = fmt.is_float or dtype is not None or function in ("maximum", "minimum")
+    kept: Array = total.astype(fmt if keeps_format else INT32)
     return kept
 
 
-def diff(x: Any, n: int = 1, axis: int = -1) -> Any:
+def diff(x: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Any:
     before = [slice(None)] * axes_of(axis, x.ndim)[0]
+    edge = x[(*before, slice(1))].shape
+    parts = [part for part in (prepend, x, append) if part is not None] if n else [x]
+    x = np.concatenate([p if np.ndim(p) else np.full(edge, p, like=x) for p in parts], axis)
     for _ in range(n):
         later, earlier = x[(*before, slice(1, None))], x[(*before, slice(-1))]
         x = later != earlier if x.dtype == np.bool_ else later - earlier
@@ -46,12 +52,17 @@ def sort(x: Any, axis: int | None = -1, kind: Any = None, *, stable: Any = None)
     return _sorted(x, axis, x)[2]
 
 
+def _partition(rule: Callable[..., Array], a: Any, kth: Any, axis: int | None = -1) -> Array:
+    """NumPy leaves the order on each side open, so a sort will do."""
+    return rule(a, axis)
+
+
 def _sorted(x: Array, axis: int, *carried: Array) -> list[Array]:
     """A bitonic network. It gives the keys, their old places and what they carry, all in order."""
     size = x.shape[axis]
     rounds = (size - 1).bit_length()
     spare = (0, (1 << rounds) - size)
-    keys = _padded(_as_ordered_integers(x), axis, _LARGEST, spare)
+    keys = _padded(as_ordered_integers(x), axis, _LARGEST, spare)
     place = hlo.iota(keys.shape, axis)
     ours = [keys, place, *(_padded(part, axis, 0, spare) for part in carried)]
     for run in range(1, rounds + 1):
@@ -67,7 +78,7 @@ def _sorted(x: Array, axis: int, *carried: Array) -> list[Array]:
     return [along(part, axis, slice(size)) for part in ours]
 
 
-def _as_ordered_integers(x: Array) -> Array:
+def as_ordered_integers(x: Array) -> Array:
     """Both zeros are equal, and the machine's NaN is last."""
     if not x.type.format.is_float:
         return x.astype(INT32)
@@ -88,6 +99,9 @@ GRAPH_RULES.update(
     cumsum=partial(accumulate, "add"),
     cumprod=partial(accumulate, "multiply"),
     diff=diff,
+    ediff1d=lambda x: diff(reshape(x, -1)),
     sort=sort,
     argsort=argsort,
+    partition=partial(_partition, sort),
+    argpartition=partial(_partition, argsort),
 )

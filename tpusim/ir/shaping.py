@@ -9,8 +9,9 @@ import numpy as np
 
 from tpusim.errors import Error
 from tpusim.ir.builder import active, constant, emit
+from tpusim.ir.dispatch import NUMPY_RULES
 from tpusim.ir.graph import Buffer, Op, Space, Window
-from tpusim.ir.tracer import NUMPY_RULES, Array, Traced, as_value, common_format
+from tpusim.ir.tracer import Array, Traced, as_value, common_format, named_format
 from tpusim.ir.types import EmptyError, Shape, dimensions
 
 
@@ -34,6 +35,14 @@ def axes_of(axis: Any, ndim: int) -> tuple[int, ...]:
     return tuple(one % ndim for one in axes)
 
 
+def reshape_in_order(a: Any, shape: Any, order: str = "C") -> Array:
+    if order not in ("C", "F"):
+        raise Error(f"a traced array is read in order 'C' or 'F', not {order!r}")
+    if order == "C":
+        return reshape(a, shape)
+    return transpose(reshape(transpose(a), _listed(shape)[::-1]))
+
+
 def reshape(x: Any, shape: Any) -> Array:
     x, sizes = as_array(x), list(map(operator.index, _listed(shape)))
     if sizes.count(-1) == 1:
@@ -54,6 +63,15 @@ def _to_scalar(x: Array) -> Array:
     whole, element = (Window(buffer, (constant(0),), (1,), kept) for kept in ((0,), ()))
     active().add(Op("store", (reshape(x, 1).value,), windows=(whole,)))
     return Array(active().add(Op("load", windows=(element,)))[0])
+
+
+def bitcast(x: Array, dtype: Any) -> Array:
+    fmt = named_format(dtype)
+    if fmt is x.type.format:
+        return x
+    if fmt.packing != 1 or x.type.format.packing != 1:
+        raise Error(f"only f32 and int32 can be viewed as each other, not {x.type} as {fmt}")
+    return Array(emit("bitcast", x.value, format=fmt))
 
 
 def transpose(x: Any, axes: Any = None) -> Array:
@@ -124,15 +142,21 @@ def static_range(item: Any, size: int) -> range:
     return picked if isinstance(picked, range) else range(picked, picked + 1)
 
 
+def sliced(shape: Sequence[int], index: Any) -> tuple[list[range], tuple[int, ...]]:
+    """What an index of integers and slices picks along each axis, and the shape that it gives."""
+    ranges: list[range] = []
+    sizes = []
+    for item in expand_index(index, len(shape)):
+        if item is not None:
+            ranges.append(static_range(item, shape[len(ranges)]))
+        if item is None or isinstance(item, slice):
+            sizes.append(1 if item is None else len(ranges[-1]))
+    return ranges, tuple(sizes)
+
+
 def getitem(x: Array, index: Any) -> Array:
     x = as_array(x)
-    ranges: list[range] = []
-    shape = []
-    for item in expand_index(index, x.ndim):
-        if item is not None:
-            ranges.append(static_range(item, x.shape[len(ranges)]))
-        if item is None or isinstance(item, slice):
-            shape.append(1 if item is None else len(ranges[-1]))
+    ranges, shape = sliced(x.shape, index)
     if ranges != list(map(range, x.shape)):
         starts, steps, sizes = zip(*((r.start, r.step, len(r)) for r in ranges), strict=True)
         x = Array(emit("slice", x.value, starts=starts, steps=steps, shape=sizes))
@@ -144,8 +168,12 @@ def along(x: Array, axis: int, item: Any) -> Array:
 
 
 def concatenate(arrays: Sequence[Any], axis: int = 0) -> Array:
-    values = [as_value(array, common_format(arrays)) for array in arrays]
-    (axis,) = axes_of(axis, min(value.type.ndim for value in values))
+    fmt = common_format(arrays)
+    values = [as_value(x, fmt) for x in arrays if isinstance(x, Traced) or np.size(x)]
+    shapes = [x.shape if isinstance(x, Traced) else np.shape(x) for x in arrays]
+    (axis,) = axes_of(axis, min(map(len, shapes)))
+    if len(values) < len(arrays) and len({(*s[:axis], *s[axis + 1 :]) for s in shapes}) > 1:
+        raise Error(f"cannot concatenate shapes {shapes} along axis {axis}")
     return Array(values[0] if len(values) == 1 else emit("concatenate", *values, axis=axis))
 
 
@@ -225,8 +253,14 @@ def pad(x: Array, pad_width: Any, mode: str = "constant", *, constant_values: An
     return x
 
 
+def _ravel(a: Any, order: str = "C") -> Array:
+    return reshape_in_order(a, -1, order)
+
+
 NUMPY_RULES.update(
-    {rule.__name__: rule for rule in (reshape, transpose, swapaxes, getitem, concatenate)},
+    {rule.__name__: rule for rule in (transpose, swapaxes, getitem, concatenate)},
+    **{"ndarray.view": bitcast, "ndarray.flatten": _ravel},
+    reshape=reshape_in_order,
     **{rule.__name__: rule for rule in (expand_dims, squeeze, broadcast_to, flip, roll, repeat)},
     moveaxis=moveaxis,
     vstack=lambda arrays: concatenate(
@@ -236,7 +270,6 @@ NUMPY_RULES.update(
     tile=tile,
     split=split,
     pad=pad,
-    ravel=lambda x: reshape(x, -1),
-    flatten=lambda x: reshape(x, -1),
+    ravel=_ravel,
     stack=lambda arrays, axis=0: concatenate([expand_dims(x, axis) for x in arrays], axis),
 )

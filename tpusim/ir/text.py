@@ -3,6 +3,7 @@
 import base64
 import json
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -28,20 +29,28 @@ def graph_text(region: Region, *, brief: bool = False) -> str:
     """What `parse_graph` reads. With `brief`, for a person, large literals leave out their data."""
     printer = _GraphPrinter(brief)
     printer.line(0, f"{HEADER} {VERSION}")
-    printer.region("main", region, 0)
+    with _plain_numbers():
+        printer.region("main", region, 0)
     return "\n".join(printer.lines) + "\n"
 
 
 def region_text(region: Region) -> str:
     printer = _Printer()
-    printer.region("program", region, 0)
+    with _plain_numbers():
+        printer.region("program", region, 0)
     return "\n".join(printer.lines)
 
 
 def kernel_text(kernel: Kernel) -> str:
     printer = _Printer()
-    printer.kernel(kernel, 0)
+    with _plain_numbers():
+        printer.kernel(kernel, 0)
     return "\n".join(printer.lines)
+
+
+def _plain_numbers() -> AbstractContextManager[object]:
+    """A user's print options could drop digits, and the text keys the cache of compiled kernels."""
+    return np.printoptions(legacy=False)
 
 
 class _Printer:

@@ -2,36 +2,36 @@
 
 from __future__ import annotations
 
-import dis
-import inspect
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from functools import cache, partial
-from types import FrameType
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tpusim.errors import Error
-from tpusim.ir.builder import active, active_or_none, constant, emit, literal
+from tpusim.ir import captures
+from tpusim.ir.builder import active, constant, emit, literal
+from tpusim.ir.dispatch import NUMPY_RULES, call, has_rule, name_of, refuse
 from tpusim.ir.graph import Value
 from tpusim.ir.ops import COMPARISONS, ELEMENTWISE
+from tpusim.ir.storage import Layout, Storage
 from tpusim.ir.types import EmptyError, Shape
 from tpusim.numerics import alu
-from tpusim.numerics.casts import admit
 from tpusim.numerics.formats import BF16, BOOL, F32, INT8, INT32, Format, format_of
-
-# NumPy's functions and ufuncs by name.
-NUMPY_RULES: dict[str, Callable[..., Any]] = {}
-GRAPH_RULES: dict[str, Callable[..., Any]] = {}  # outside a kernel, these come first
 
 # Gives the value of a NumPy array that the code being traced has captured; by default a literal.
 CAPTURE: ContextVar[Callable[[NDArray[Any]], Value]] = ContextVar("capture")
 
-_METHODS = frozenset(dir(np.ndarray)) - {"sort"}  # that one works in place, unlike np.sort
+_METHODS = frozenset(dir(np.ndarray))
+_IN_C_ORDER = Layout()
 _KEEP_BOOL = COMPARISONS | {"bitwise_and", "bitwise_or", "bitwise_xor", "maximum", "minimum"}
+_ON_BOOLS = {"add": "bitwise_or", "multiply": "bitwise_and"}
+
+
+class UnknownAttribute(Error, AttributeError):
+    """Also an `AttributeError`, for the sake of `hasattr`."""
 
 
 def _operator(ufunc: np.ufunc) -> Callable[..., Any]:
@@ -42,9 +42,15 @@ def _both_ways(ufunc: np.ufunc) -> tuple[Callable[..., Any], Callable[..., Any]]
     return _operator(ufunc), lambda right, left: ufunc(left, right)
 
 
-def _is_an_operator(frame: FrameType) -> bool:
-    """Whether a frame is in the middle of an operator, such as `+=`, and not of a call."""
-    return dis.opname[frame.f_code.co_code[frame.f_lasti]] == "BINARY_OP"
+def _update(ufunc: np.ufunc) -> Callable[..., Any]:
+    """An operator such as `+=`. A scalar never changes, as in NumPy: its name is bound anew."""
+
+    def update(x: Array, y: Any) -> Any:
+        if x.is_scalar:
+            return ufunc(x, y)
+        return call(ufunc.__name__, x, y, out=(x,), is_update=True)
+
+    return update
 
 
 class Traced:
@@ -71,25 +77,15 @@ class Traced:
         return self.type.size
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **options: Any) -> Any:
-        name = ufunc.__name__
-        if "out" in options and _is_an_operator(sys._getframe(1)):
-            del options["out"]  # `zeros += x` binds the name to the sum, as in JAX
-        if not _in_kernel() and f"{name}.{method}" in GRAPH_RULES:
-            return _call(f"{name}.{method}", *args, **options)
-        if method != "__call__":
-            raise Error(f"np.{name}.{method} is not available {_here()}; use np.sum or the like")
-        if options:
-            raise Error(f"np.{name} {_here()} takes no keywords, such as {min(options)}=")
-        return _rule(name)(*args)
+        name = name_of(ufunc)
+        return call(name if method == "__call__" else f"{name}.{method}", *args, **options)
 
     def __array_function__(self, func: Any, _: Any, args: Any, options: Any) -> Any:
-        if func is np.copyto:  # how np.full fills its array
-            self.__array__()
-        return _call(func.__name__, *args, **options)
+        return call(name_of(func), *args, **options)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
         self.require_value()
-        _refuse(
+        refuse(
             "a traced value cannot become or index a NumPy array; use .astype to cast it, ",
             "np.broadcast_to or np.stack to make a block of it, and a ref to look it up in",
             "np.stack to join several, np.zeros(..., like=x) for an array to assign it to, and "
@@ -105,7 +101,7 @@ class Traced:
         return self.shape[0]
 
     def __getitem__(self, index: Any) -> Any:
-        return _rule("getitem")(self, index)
+        return call("getitem", self, index)
 
     def __iter__(self) -> Iterator[Any]:
         return map(self.__getitem__, range(len(self)))
@@ -113,7 +109,7 @@ class Traced:
     def __bool__(self) -> NoReturn:
         self.require_value()
         others = "& | ~ for `and` `or` `not`, and np.maximum or np.minimum for max or min"
-        _refuse(
+        refuse(
             "a traced value is not known until it runs; use ",
             f"tl.when or np.where for `if`, {others}",
             f"nn.cond or np.where for `if`, nn.while_loop for `while`, {others}",
@@ -123,7 +119,7 @@ class Traced:
         self.require_value()
         others = "fori_loop for range, .astype for int or float, and NumPy for math"
         problem = "a traced value is not known until it runs, so it cannot be a Python number; use "
-        _refuse(problem, f"tl.{others}", f"nn.embedding to index a NumPy array, nn.{others}")
+        refuse(problem, f"tl.{others}", f"nn.embedding to index a NumPy array, nn.{others}")
 
     __int__ = __float__ = __index__
     __divmod__, __rdivmod__ = _both_ways(np.divmod)
@@ -151,58 +147,77 @@ class Traced:
 
 
 class Array(Traced):
-    """A block or a scalar whose values exist only when the machine runs."""
+    """A block or a scalar whose values exist only when the machine runs.
 
-    def __init__(self, value: Value) -> None:
-        self.value, self.builder = value, active_or_none()
+    A view has the `storage` of the array that it was made from.
+    """
+
+    def __init__(
+        self, value: Value, storage: Storage | None = None, layout: Layout = _IN_C_ORDER
+    ) -> None:
+        self.storage, self.layout = storage or Storage(value), layout
+        self.is_scalar = storage is None and not value.type.shape  # and not a 0-d array
+        self._value, self._stored = value, self.storage.value
+
+    @property
+    def value(self) -> Value:
+        """What it holds at this point of the program."""
+        if self._stored is self.storage.value and not self.storage.is_stale:
+            return self._value
+        return self.storage.read(self.layout.moves)
+
+    @value.setter
+    def value(self, value: Value) -> None:
+        """It was just given this value, which so need not be read back from its storage."""
+        self._value, self._stored = value, self.storage.value
 
     @property
     def type(self) -> Shape:
-        return self.value.type
+        return self._value.type
 
     def require_value(self) -> None:
         pass
 
-    def astype(self, dtype: Any, *, copy: bool = True) -> Array:
-        return Array(as_value(self, named_format(dtype)))
+    def astype(self, dtype: Any, *, copy: bool = True, **options: Any) -> Array:
+        cast: Array = call("astype", self, dtype, copy=copy, **options)
+        return cast
 
-    def view(self, dtype: Any) -> Array:
-        fmt = named_format(dtype)
-        if fmt.packing != 1 or self.type.format.packing != 1:
-            raise Error(f"only f32 and int32 can be viewed as each other, not {self.type} as {fmt}")
-        return Array(emit("bitcast", self.value, format=fmt))
+    def view(self, dtype: Any = None) -> Array:
+        view: Array = call("ndarray.view", self, self.dtype if dtype is None else dtype)
+        return view
 
-    def reshape(self, *shape: Any) -> Any:
-        return _rule("reshape")(self, shape[0] if len(shape) == 1 else shape)
+    def reshape(self, *shape: Any, **options: Any) -> Any:
+        return call("reshape", self, shape[0] if len(shape) == 1 else shape, **options)
 
     def transpose(self, *axes: Any) -> Any:
-        return _rule("transpose")(self, axes[0] if len(axes) == 1 else axes or None)
+        return call("transpose", self, axes[0] if len(axes) == 1 else axes or None)
 
     T = property(transpose)
     mT = property(lambda self: self.swapaxes(-1, -2))
+    real = property(lambda self: self)
 
     itemsize = property(lambda self: self.dtype.itemsize)
     nbytes = property(lambda self: self.size * self.itemsize)
 
     def __getattr__(self, name: str) -> Any:
-        """Methods such as `sum` are the NumPy functions of the same name."""
-        if name == "value":  # see `assigning`
-            raise Error(
-                "this array shares its memory with one that has since been assigned to; take a "
-                ".copy() of one of them, or index once, as in x[i, j] = value"
-            )
+        """A method such as `sum` is the function of the same name, unless it has its own rule."""
         if name in ("item", "tolist"):
             return self.__index__
-        if not (name in NUMPY_RULES or name in GRAPH_RULES) or name not in _METHODS:
-            fix = "store to a ref" if _in_kernel() else "write x[index] = value"
-            hint = f"; {fix}, or use np.where" if name == "at" else ""
-            raise AttributeError(f"a traced array has no attribute {name!r}{hint}")
-        return partial(_call, name, self)
+        for rule in (f"ndarray.{name}", name) if name in _METHODS else ():
+            if has_rule(rule) and callable(getattr(np.ndarray, name)):
+                return partial(call, rule, self)
+        at = "write x[index] = value, or use np.where"
+        fix = at if name == "at" else "compute it with NumPy's functions"
+        raise UnknownAttribute(f"a traced array has no attribute {name!r}; {fix}")
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        if _in_kernel():
-            raise Error("a value cannot be changed in place; store to a ref, or use np.where")
-        _rule("setitem")(self, index, value)
+        call("setitem", self, index, value)
+
+    def __copy__(self, _: object = None) -> Any:
+        return call("copy", self) if self.ndim else self.copy()
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return np.round(self).astype(INT32) if digits is None else np.round(self, digits)
 
     def __format__(self, spec: str) -> str:
         if spec:
@@ -212,39 +227,12 @@ class Array(Traced):
     def __repr__(self) -> str:
         return f"Array({self.type})"
 
-
-def _in_kernel() -> bool:
-    builder = active_or_none()
-    return builder is None or builder.in_kernel
-
-
-def _refuse(problem: str, fix_in_a_kernel: str, fix_in_a_program: str) -> NoReturn:
-    raise Error(problem + (fix_in_a_kernel if _in_kernel() else fix_in_a_program))
-
-
-def _here() -> str:
-    return "in a kernel" if active().in_kernel else "in a program"
-
-
-def _rule(name: str) -> Callable[..., Any]:
-    if name in GRAPH_RULES and not active().in_kernel:
-        return GRAPH_RULES[name]
-    if name not in NUMPY_RULES:
-        problem = f"np.{name} is not available {_here()}; "
-        _refuse(problem, "the language reference lists what is", "docs/graph-text.md lists what is")
-    return NUMPY_RULES[name]
-
-
-_signature = cache(inspect.signature)
-
-
-def _call(name: str, /, *args: Any, **options: Any) -> Any:
-    rule = _rule(name)
-    try:
-        _signature(rule).bind(*args, **options)
-    except TypeError as problem:
-        raise Error(f"np.{name} {_here()}: {problem}") from None
-    return rule(*args, **options)
+    __deepcopy__ = __copy__
+    __iadd__, __isub__, __imul__ = map(_update, (np.add, np.subtract, np.multiply))
+    __itruediv__, __ifloordiv__, __imod__ = map(_update, (np.divide, np.floor_divide, np.remainder))
+    __ipow__, __imatmul__ = _update(np.power), _update(np.matmul)
+    __iand__, __ior__, __ixor__ = map(_update, (np.bitwise_and, np.bitwise_or, np.bitwise_xor))
+    __ilshift__, __irshift__ = map(_update, (np.left_shift, np.right_shift))
 
 
 def named_format(dtype: Any) -> Format:
@@ -268,13 +256,15 @@ def as_value(thing: Any, fmt: Format | None = None, shape: tuple[int, ...] | Non
     """`thing` as a value, cast to `fmt` and broadcast to `shape` where those are given."""
     if isinstance(thing, Array):
         value = thing.value
-    elif _is_uniform(array := _as_numbers(thing)):
+    elif successor := captures.successor(thing):
+        value = successor.read()
+    elif _is_uniform(array := captures.current(thing, _as_numbers(thing))):
         value = _scalar(array, fmt)
         shape = array.shape if shape is None else shape
         _require_broadcast(array.shape, shape)
     else:
         active()
-        value = CAPTURE.get(literal)(admit(array))
+        value = CAPTURE.get(literal)(captures.snapshot(array))
     if fmt is not None and value.type.format is not fmt:
         value = emit("convert", value, format=fmt)
     if shape is not None and value.type.shape != shape:
@@ -346,6 +336,9 @@ def common_shape(things: Sequence[Any]) -> tuple[int, ...]:
 
 def elementwise(name: str, *operands: Any) -> Array:
     fmt, shape = common_format(operands), common_shape(operands)
+    if fmt is BOOL and name == "absolute":
+        return Array(as_value(*operands))
+    name = _ON_BOOLS.get(name, name) if fmt is BOOL else name
     if not fmt.is_float and not alu.has_function(name, on_floats=False):
         fmt = F32
     elif fmt is BOOL and name not in _KEEP_BOOL:

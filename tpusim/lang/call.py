@@ -8,10 +8,11 @@ from typing import Any, TypeVar
 from numpy.typing import NDArray
 
 from tpusim.errors import Error, suggest
-from tpusim.ir.builder import active, recording
+from tpusim.ir import captures
+from tpusim.ir.builder import active, literal, recording
 from tpusim.ir.citing import citing
 from tpusim.ir.graph import Buffer, Kernel, Op, Operand, Region, Source, Space, Value
-from tpusim.ir.tracer import CAPTURE, Array
+from tpusim.ir.tracer import CAPTURE, Array, as_value
 from tpusim.ir.types import Shape, dimensions
 from tpusim.ir.verify import verify
 from tpusim.lang.operands import INDEX, blocked, checked, resident, spec_list
@@ -72,7 +73,7 @@ def kernel(
     def call(*arrays: Any) -> Any:
         if active().in_kernel:
             raise Error("a kernel cannot be called from inside a kernel")
-        values = [x.value if isinstance(x, Array) else literal(admit(x)) for x in arrays]
+        values = list(map(_operand, arrays))
         if num_scalar_prefetch not in range(len(values) + 1):
             raise Error(f"num_scalar_prefetch is {num_scalar_prefetch}, of {len(values)} inputs")
         names = iter(_ref_names(body, len(values) + len(out_types) + len(scratch_shapes)))
@@ -108,10 +109,11 @@ def kernel(
     return call
 
 
-def literal(array: NDArray[Any]) -> Value:
-    """An array in HBM that is part of the program."""
-    attributes = {"type": Shape(array.shape, array.dtype), "array": array}
-    return active().add(Op("literal", attributes=attributes))[0]
+def _operand(x: Any) -> Value:
+    """An array in HBM, even if all its elements are the same."""
+    if isinstance(x, Array) or captures.successor(x):
+        return as_value(x)
+    return literal(captures.snapshot(captures.current(x, admit(x))))
 
 
 def with_reference(reference: Callable[..., Any]) -> Callable[[Program], Program]:
@@ -189,7 +191,7 @@ def _trace_body(
         loaded: Array = Ref(operand.block)[...]
         return loaded.value
 
-    with recording([INDEX] * len(grid)) as region, setting(CAPTURE, capture):
+    with recording([INDEX] * len(grid)) as region, setting(CAPTURE, capture), captures.scope():
         with setting(GRID, list(zip(region.parameters, grid, strict=True))):
             returned = body(*map(Ref, buffers))
         if returned is not None:

@@ -12,7 +12,7 @@ from tpusim.ir.builder import active, constant
 from tpusim.ir.control import as_index
 from tpusim.ir.graph import Buffer, Op, Space, Value, Window
 from tpusim.ir.shaping import expand_index, getitem, reshape, static_range
-from tpusim.ir.tracer import Array, Traced, as_value
+from tpusim.ir.tracer import Array, Traced, UnknownAttribute, as_value
 from tpusim.ir.types import Shape, dimensions
 from tpusim.numerics.formats import BOOL, INT32
 
@@ -75,7 +75,7 @@ class Ref(Traced):
             copy_and_wait(target, window)
 
     def __getattr__(self, name: str) -> Any:
-        raise AttributeError(f"a ref has no attribute {name!r}; read its value with ref[...]")
+        raise UnknownAttribute(f"a ref has no attribute {name!r}; read its value with ref[...]")
 
     def __repr__(self) -> str:
         return f"Ref({self.buffer.name}: {self.type})"

@@ -13,16 +13,16 @@ def cond(
     """`if_true(*args)` or `if_false(*args)`, which must give the same types."""
     if is_tracing():
         return control.cond(condition, if_true, if_false, *args)
-    return (if_true if condition else if_false)(*args)
+    return control.copied((if_true if condition else if_false)(*args))
 
 
 def while_loop(condition: Callable[[Any], Any], body: Callable[[Any], Any], initial: Any) -> Any:
     """`carry = body(carry)` while `condition(carry)` holds. The carry keeps its types."""
     if is_tracing():
         return control.while_loop(condition, body, initial)
-    carry = initial
+    carry = control.copied(initial)
     while condition(carry):
-        carry = body(carry)
+        carry = control.copied(body(carry))
     return carry
 
 

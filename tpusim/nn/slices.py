@@ -23,7 +23,9 @@ def scatter_add(x: Any, ids: Any, updates: Any) -> Any:
 
 def dynamic_slice(x: Any, starts: Sequence[Any], shape: Sequence[int]) -> Any:
     """The part of `x` that has `shape`, from `starts`, moved if need be to lie inside it."""
-    return (hlo if any_traced(x, *starts) else meanings).dynamic_slice(x, starts, shape)
+    if any_traced(x, *starts):
+        return hlo.dynamic_slice(x, starts, shape)
+    return meanings.dynamic_slice(x, starts, shape).copy()
 
 
 def dynamic_update_slice(x: Any, update: Any, starts: Sequence[Any]) -> Any:

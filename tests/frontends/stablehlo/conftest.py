@@ -5,10 +5,9 @@ import pytest
 
 import tpusim
 from tpusim.frontends.programs import load
-from tpusim.ir.builder import recording
+from tpusim.ir.builder import literal, recording
 from tpusim.ir.evaluation import evaluate
 from tpusim.ir.tracer import CAPTURE, Array
-from tpusim.lang.call import literal
 from tpusim.lang.primitives import setting
 
 jax = pytest.importorskip("jax")

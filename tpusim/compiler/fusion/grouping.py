@@ -8,7 +8,7 @@ from tpusim.chips import Chip
 from tpusim.compiler.fusion.epilogues import PRODUCTS, find_epilogues, is_move, weigh_prologues
 from tpusim.compiler.fusion.groups import Group
 from tpusim.compiler.tiling.rules import ELEMENTWISE, RULES
-from tpusim.ir.graph import Op, Region, Value
+from tpusim.ir.graph import Op, Region, Source, Value
 from tpusim.ir.types import Shape
 from tpusim.memory.layout import SUBLANES, as_matrices
 from tpusim.numerics.formats import INT32
@@ -29,7 +29,9 @@ def fuse(region: Region, chip: Chip, *, merge: bool = True) -> tuple[Region, Rea
 def stored_copy(region: Region) -> Region:
     """For a graph that would run no kernel: the same, with one that copies its first array."""
     if lookups := [op for op in region.ops if op.name == "lookup"]:
-        return _idling(region, lookups[-1])
+        return _idling(region, lookups[-1].source)
+    if not (region.results or any(op.name == "expect" for op in region.ops)):
+        return _idling(region, None)
     first = next(iter(region.results or region.ops[-1].operands))
     copy = Op("reshape", (first,), (Value(first.type),), {"shape": first.type.shape})
     results = (copy.result, *region.results[1:]) if region.results else ()
@@ -39,12 +41,10 @@ def stored_copy(region: Region) -> Region:
     )
 
 
-def _idling(region: Region, lookup: Op) -> Region:
-    """The SparseCores do all the work, so the kernel only writes a word meanwhile."""
+def _idling(region: Region, source: Source | None) -> Region:
+    """The SparseCores do all the work, or there is none, so the kernel only writes a word."""
     word = Value(Shape((), INT32), 0)
-    write = Op(
-        "broadcast", (word,), (Value(Shape(1, INT32)),), {"shape": (1,)}, source=lookup.source
-    )
+    write = Op("broadcast", (word,), (Value(Shape(1, INT32)),), {"shape": (1,)}, source=source)
     fusion = replace(_outlined([write], [write.result], None), attributes={"name": "idle"})
     return Region(region.parameters, [*region.ops, fusion], region.results)
 

@@ -7,15 +7,10 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from tpusim.frontends.jaxpr.values import (
-    Key,
-    Reshaped,
-    format_for,
-    origin_of,
-    reshaped,
-)
+from tpusim.frontends.jaxpr.values import Key, Reshaped, format_for, origin_of, reshaped
 from tpusim.frontends.jaxpr.walking import MOVES, RULES, SIGN_BLIND, Rule
-from tpusim.frontends.xla import arithmetic, bits, special
+from tpusim.frontends.xla import arithmetic, bits
+from tpusim.ir import special
 from tpusim.ir.tracer import Array
 
 

@@ -9,8 +9,8 @@ import numpy as np
 from tpusim.frontends.jaxpr.elementwise import plain
 from tpusim.frontends.jaxpr.values import Key
 from tpusim.frontends.jaxpr.walking import RULES, SIGN_BLIND, Rule, unsupported
-from tpusim.frontends.xla.bits import MAGNITUDE
 from tpusim.ir import hlo
+from tpusim.ir.floats import MAGNITUDE
 from tpusim.ir.shaping import as_array, reshape
 
 # Threefry-2x32 with 20 rounds: Salmon et al., "Parallel random numbers: as easy as 1, 2, 3", 2011.

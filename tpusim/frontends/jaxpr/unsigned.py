@@ -14,9 +14,9 @@ from jax import lax
 from tpusim.frontends.jaxpr.elementwise import plain
 from tpusim.frontends.jaxpr.values import format_for, is_empty, is_unsigned
 from tpusim.frontends.jaxpr.walking import UNSIGNED_RULES, rule_for
-from tpusim.frontends.xla.bits import MAGNITUDE, SIGN
 from tpusim.frontends.xla.narrowing import warn_of_type
 from tpusim.ir.builder import active
+from tpusim.ir.floats import MAGNITUDE, SIGN
 from tpusim.ir.tracer import Array
 
 

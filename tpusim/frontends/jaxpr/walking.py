@@ -16,9 +16,9 @@ from tpusim.errors import Error
 from tpusim.frontends.jaxpr.parameters import require_known
 from tpusim.frontends.jaxpr.sources import source_of
 from tpusim.frontends.jaxpr.values import Key, conformed, from_constant, is_empty, is_unsigned
-from tpusim.frontends.xla.bits import MAGNITUDE
 from tpusim.ir.builder import active, sourced_from
 from tpusim.ir.citing import cite
+from tpusim.ir.floats import MAGNITUDE
 
 Rule = Callable[..., Any]
 

@@ -7,7 +7,8 @@ import numpy as np
 
 from tpusim.frontends.stablehlo.module import Operation
 from tpusim.frontends.stablehlo.walking import Rule, Walk
-from tpusim.frontends.xla import arithmetic, bits, special
+from tpusim.frontends.xla import arithmetic, bits
+from tpusim.ir import special
 
 _NAMED_ALIKE = ("ceil", "floor", "log", "maximum", "minimum", "sign", "sqrt", "subtract", "tanh")
 _COMPOSED = ("add", "clamp", "divide", "multiply", "power", "remainder")

@@ -9,9 +9,9 @@ import numpy as np
 from tpusim.frontends.stablehlo.folding import strides_and_padding
 from tpusim.frontends.stablehlo.module import Operation
 from tpusim.frontends.stablehlo.walking import Rule, Walk
-from tpusim.frontends.xla import special, windows
+from tpusim.frontends.xla import windows
 from tpusim.frontends.xla.products import Product, multiplied
-from tpusim.ir import hlo
+from tpusim.ir import hlo, special
 from tpusim.ir.shaping import broadcast_to
 from tpusim.numerics.formats import F32
 

@@ -4,12 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from tpusim.frontends.xla.bits import MAGNITUDE, copysign, word
+from tpusim.ir.floats import fmod
 from tpusim.ir.shaping import as_array
 from tpusim.ir.tracer import elementwise
 from tpusim.numerics.formats import BOOL, F32, INT8, INT32, format_of
-
-_SPARE_BITS = 7  # how far a 24-bit significand can shift left in an int32
 
 
 def convert(x: Any, dtype: Any) -> Any:
@@ -40,20 +38,7 @@ def divide(x: Any, y: Any) -> Any:
 def remainder(x: Any, y: Any) -> Any:
     """With the sign of `x`, as C's `%` and `fmod`."""
     x, y = as_array(x), as_array(y)
-    if not x.type.format.is_float:
-        return x - divide(x, y) * y
-    (rest, high), (divisor, low) = _significand_and_exponent(x), _significand_and_exponent(y)
-    # Long division of the significands, which is exact, over the widest gap between exponents.
-    for done in range(0, 254, _SPARE_BITS):
-        rest = (rest << clamp(0, high - low - done, _SPARE_BITS)) % divisor
-    exact = copysign(rest.astype(F32) * 2.0**-23 * (low << 23).view(F32), x).astype(x.dtype)
-    return np.where(np.isfinite(x) & (abs(y) > 0), np.where(abs(x) < abs(y), x, exact), np.nan)
-
-
-def _significand_and_exponent(x: Any) -> tuple[Any, Any]:
-    bits = word(x) & MAGNITUDE
-    exponent = np.maximum(bits >> 23, 1)
-    return bits - (exponent - 1 << 23), exponent
+    return fmod(x, y) if x.type.format.is_float else x - divide(x, y) * y
 
 
 def clamp(low: Any, x: Any, high: Any) -> Any:

@@ -6,20 +6,10 @@ import ml_dtypes
 import numpy as np
 
 from tpusim.errors import Error
+from tpusim.ir.floats import MAGNITUDE, copysign, word
+from tpusim.ir.floats import SIGN as SIGN
 from tpusim.ir.shaping import as_array
 from tpusim.numerics.formats import BOOL, F32, INT8, INT32, Format, format_of
-
-SIGN, MAGNITUDE = -(2**31), 2**31 - 1
-
-
-def word(x: Any) -> Any:
-    """The bits of a float, as an f32."""
-    return as_array(x).astype(F32).view(INT32)
-
-
-def copysign(magnitude: Any, sign: Any) -> Any:
-    """In f32."""
-    return (word(magnitude) & MAGNITUDE | word(sign) & SIGN).view(F32)
 
 
 def ordered(x: Any) -> Any:

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from tpusim.frontends.xla.bits import word
 from tpusim.ir.builder import active, emit, inline, recording
+from tpusim.ir.floats import word
 from tpusim.ir.graph import Buffer, Op, Region, Value
 from tpusim.ir.ops import COMPARISONS
 from tpusim.ir.tracer import Array, as_value

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tpusim.frontends.xla.bits import copysign, word
+from tpusim.ir.floats import copysign, word
 from tpusim.ir.shaping import as_array
 from tpusim.ir.tracer import elementwise
 from tpusim.numerics.formats import F32
