@@ -1,4 +1,4 @@
-"""Values and cycles of flash attention, beside NumPy's attention and Pallas' interpret mode.
+"""Values and cycles of flash attention, beside NumPy's attention and Pallas' interpreters.
 
 Each side starts from float32 arrays, and is timed once it has compiled.
 """
@@ -14,12 +14,11 @@ import numpy as np
 import tpusim
 from benchmarks.fairness import best_seconds, on_threads
 from benchmarks.matmul import REST_SECONDS, Floats
-from benchmarks.rows import MILLISECONDS, Row, Target, at_most
+from benchmarks.rows import MILLISECONDS, Row, Target, at_most, beside
 from tpusim import kernels
 from tpusim.host import thread_count
 
 LESS = Target("< 1", lambda ours, peer: ours < peer)
-PALLAS_BLOCK = 512
 TINY = dict(heads=1, seq=128, rounds=1)
 
 
@@ -35,13 +34,17 @@ def measure(heads: int = 8, seq: int = 2048, dim: int = 128, rounds: int = 5) ->
         label = f"{name}, {threads} thread{'s' * (threads > 1)}, vs NumPy f32"
         yield Row(label, MILLISECONDS, *times, at_most(2))
 
-    label = f"{name}, vs Pallas' interpret mode"
     if find_spec("jax") is None:
-        yield Row(label, MILLISECONDS, skipped="needs JAX: pip install '.[bench]'")
+        yield Row(f"{name}, vs Pallas", MILLISECONDS, skipped="needs JAX: pip install '.[bench]'")
         return
-    pallas = in_pallas(q, k, v)
-    _check("Pallas", pallas(), expected)
-    yield Row(label, MILLISECONDS, *best_seconds([ours, pallas], min(rounds, 2)), LESS)
+    peers = {
+        "Pallas' TPU interpret mode": in_pallas(q, k, v, simulates_memory=True),
+        "Pallas' interpret=True": in_pallas(q, k, v, simulates_memory=False),
+    }
+    for peer, work in peers.items():
+        _check(peer, work(), expected)
+    own, *times = best_seconds([ours, *peers.values()], min(rounds, 3))  # each on all the cores
+    yield from beside(name, MILLISECONDS, own, dict(zip(peers, times, strict=True)), LESS)
 
 
 def simulated(*arrays: Floats) -> Floats:
@@ -59,14 +62,14 @@ def in_numpy(q: Floats, k: Floats, v: Floats) -> Floats:
     return out
 
 
-def in_pallas(q: Floats, k: Floats, v: Floats) -> Callable[[], Floats]:
-    """JAX's own TPU kernel, with large blocks: its default of 128 is far slower to interpret."""
+def in_pallas(q: Floats, k: Floats, v: Floats, *, simulates_memory: bool) -> Callable[[], Floats]:
+    """JAX's own TPU kernel, with a block for each head, which is the fastest to interpret."""
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
     import jax
     from jax.experimental.pallas import tpu as pltpu
     from jax.experimental.pallas.ops.tpu import flash_attention as peer
 
-    size = min(PALLAS_BLOCK, q.shape[2])
+    size = q.shape[2]
     blocks = peer.BlockSizes(block_q=size, block_k_major=size, block_k=size, block_b=1)
 
     @jax.jit
@@ -75,7 +78,7 @@ def in_pallas(q: Floats, k: Floats, v: Floats) -> Callable[[], Floats]:
         return peer.flash_attention(*narrow, sm_scale=q.shape[-1] ** -0.5, block_sizes=blocks)
 
     def run() -> Floats:
-        with pltpu.force_tpu_interpret_mode():
+        with pltpu.force_tpu_interpret_mode(pltpu.InterpretParams() if simulates_memory else True):
             return np.asarray(attention(q, k, v))
 
     return run

@@ -1,12 +1,12 @@
 """Lookups on the SparseCores beside NumPy, their memory, and two gathers measured on a real v7.
 
 The gathers are those of JAX's guide to SparseCore kernels: 4,194,304 random rows of 128 int32 from
-a table of 4,096, on one core, timed from the host. Both matches are fitted, so neither is a check:
-the SparseCores' by `sparse_requests`, and the TensorCore's by `UNROLL`.
+a table of 4,096, on one core, timed from the host. Both matches are fitted, the SparseCores' by
+`sparse_requests` and the TensorCore's by `UNROLL`, so neither has a target.
 """
 
 import tracemalloc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,7 @@ import numpy as np
 
 import tpusim
 from benchmarks.fairness import best_seconds, on_threads
-from benchmarks.rows import MEBIBYTES, MILLISECONDS, Row, Target, at_most, table
+from benchmarks.rows import MEBIBYTES, MILLISECONDS, Row, at_most, beside, table
 from tpusim import Shape, sparsecore
 from tpusim import lang as tl
 from tpusim.sparsecore import Job, Lookup, Options
@@ -27,9 +27,9 @@ CASES = (("uniform", 0, 32), ("Zipf", 1, 32), ("uniform", 0, 1))  # a law, its e
 MEASURED_IDS, MEASURED_ROWS = 1 << 22, 4096
 SPARSECORE_SECONDS, TENSORCORE_SECONDS = 4.05e-3, 18.1e-3
 UNROLL = 3  # fitted to TENSORCORE_SECONDS: how XLA gathers is unpublished
-WITHIN_15_PERCENT = Target("within 15%", lambda ours, real: abs(ours / real - 1) <= 0.15)
 
 _STEP_ROWS = 1024
+_BLOCK_ROWS = 1024  # that stay in the host's cache between their take and their sum
 
 
 def measure(
@@ -38,11 +38,17 @@ def measure(
     rng = np.random.default_rng(0)
     values = rng.random((rows, WIDTH), np.float32)
     for law, exponent, size in CASES:
-        bags = zipf_ids(ids, rows, exponent, rng), np.arange(0, ids + 1, size)
+        bags = zipf_ids(ids, rows, exponent, rng).reshape(-1, size)
+        peers = {"take + sum": _summed, "take + sum in blocks": _summed_in_blocks}
+        peers = peers if size > 1 else {"take": _taken}
+        works = [partial(work, values, bags) for work in (_run, *peers.values())]
+        _check(*works)
         with on_threads(1):
-            ours, peer = best_seconds([partial(f, values, *bags) for f in (_run, _numpy)], rounds)
-        name = f"{ids:,} {law} lookups of {WIDTH} f32 in bags of {size}, vs take + add.reduceat"
-        yield Row(name, MILLISECONDS, ours, peer, at_most(2))
+            ours, *times = best_seconds(works, rounds)
+        name = f"{ids:,} {law} lookups of {WIDTH} f32 in bags of {size}"
+        yield from beside(
+            name, MILLISECONDS, ours, dict(zip(peers, times, strict=True)), at_most(2)
+        )
 
     huge, small = (_peak_bytes(ids, height) for height in (10**9, rows))
     name = f"{ids:,} lookups, timing only, peak memory with 10⁹ rows vs {rows:,}"
@@ -53,7 +59,7 @@ def measure(
         ("TensorCore", tensorcore_gather_seconds(gathered), TENSORCORE_SECONDS),
     ):
         name = f"v7 gather on the {unit}, simulated time vs silicon (fitted)"
-        yield Row(name, MILLISECONDS, seconds, real * gathered / MEASURED_IDS, WITHIN_15_PERCENT)
+        yield Row(name, MILLISECONDS, seconds, real * gathered / MEASURED_IDS)
 
 
 def sparsecore_gather_seconds(count: int = MEASURED_IDS, chip: Any = "v7") -> float:
@@ -93,19 +99,37 @@ def _random_rows(count: int) -> Any:
     return np.random.default_rng(0).integers(0, MEASURED_ROWS, count, np.int32)
 
 
-def _run(values: Any, ids: Any, offsets: Any) -> object:
-    return sparsecore.run(Job([Lookup(values, ids, offsets)]))
+def _run(values: Any, bags: Any) -> Any:
+    offsets = np.arange(0, bags.size + 1, bags.shape[1])
+    return sparsecore.run(Job([Lookup(values, bags.ravel(), offsets)]))
 
 
-def _numpy(values: Any, ids: Any, offsets: Any) -> object:
-    return np.add.reduceat(values.take(ids, axis=0), offsets[:-1])
+def _taken(values: Any, bags: Any) -> Any:
+    return values.take(bags.ravel(), axis=0)
+
+
+def _summed(values: Any, bags: Any) -> Any:
+    return _taken(values, bags).reshape(*bags.shape, -1).sum(1)
+
+
+def _summed_in_blocks(values: Any, bags: Any) -> Any:
+    sums, step = np.empty((len(bags), WIDTH), np.float32), _BLOCK_ROWS // bags.shape[1]
+    for at in range(0, len(bags), step):
+        values.take(bags[at : at + step], axis=0).sum(1, out=sums[at : at + step])
+    return sums
+
+
+def _check(ours: Callable[[], Any], *peers: Callable[[], Any]) -> None:
+    (found,) = ours().outputs
+    if not all(np.allclose(found, peer(), rtol=1e-5) for peer in peers):
+        raise AssertionError("the lookups give different sums")
 
 
 def _peak_bytes(count: int, rows: int) -> int:
     ids = np.random.default_rng(0).integers(0, rows, count)
     tracemalloc.start()
     try:
-        _run(Shape((rows, WIDTH), "f32"), ids, np.arange(0, count + 1, 32))
+        _run(Shape((rows, WIDTH), "f32"), ids.reshape(-1, 32))
         return tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

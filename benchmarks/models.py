@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 import tpusim
-from benchmarks.fairness import best_seconds, in_a_fresh_process, on_threads
+from benchmarks.fairness import best_seconds, in_a_fresh_process, on_threads, seconds
 from benchmarks.memory import STATUS, status_bytes
-from benchmarks.rows import MEBIBYTES, MILLISECONDS, Row, at_most, within
+from benchmarks.rows import MEBIBYTES, MILLISECONDS, Row, at_most, beside, within
 from examples import gpt2, llama
+from tpusim.api.compiling import forget_compiled
 
 TINY = dict(tokens=8, layers=1, words=64, llama_layers=1, llama_tokens=8, rounds=1)
 WIDTH = 768
@@ -27,16 +28,26 @@ def measure(
 ) -> Iterator[Row]:
     tensors, ids = _checkpoint(layers, words), np.arange(tokens, dtype=np.int32) % words
     narrow, wide = (gpt2.build(tensors, dtype, layers) for dtype in ("bf16", "f32"))
+    ours = partial(tpusim.run, gpt2.prefill, narrow, ids)
+    peers = {
+        "the same function in NumPy f32": lambda: gpt2.prefill(wide, ids)[0],
+        "NumPy f32 in place": partial(_prefill_in_place, wide, ids),
+    }
+    if not np.allclose(*(work() for work in peers.values()), atol=1e-3):
+        raise AssertionError("the two NumPy models give different logits")
+    tpusim.run(np.tanh, np.ones(8, np.float32))  # loads what Numba has compiled
+    forget_compiled()
     with on_threads(1):
-        works = [partial(tpusim.run, gpt2.prefill, narrow, ids), partial(gpt2.prefill, wide, ids)]
-        ours, peer = best_seconds(works, rounds)
-    name = f"distilgpt2, {tokens} tokens, values and cycles, vs NumPy in f32"
-    yield Row(name, MILLISECONDS, ours, peer, at_most(3))
+        first = seconds(ours)
+        warm, *times = best_seconds([ours, *peers.values()], rounds)
+    name = f"distilgpt2, {tokens} tokens, values and cycles"
+    yield from beside(name, MILLISECONDS, warm, dict(zip(peers, times, strict=True)), at_most(3))
+    yield Row(f"{name}, with compilation, vs the faster of those", MILLISECONDS, first, min(times))
 
     _time_llama(1, 8)  # fills Numba's cache
-    seconds, peak_bytes = in_a_fresh_process(_time_llama, llama_layers, llama_tokens)
+    took, peak_bytes = in_a_fresh_process(_time_llama, llama_layers, llama_tokens)
     name = f"Llama-3-8B, {llama_tokens:,} tokens, timing with compilation"
-    yield Row(name, MILLISECONDS, seconds, target=within(10, "10 s"))
+    yield Row(name, MILLISECONDS, took, target=within(10, "10 s"))
     if peak_bytes:
         yield Row(f"{name}, peak memory", MEBIBYTES, peak_bytes, target=within(1e9, "1 GB"))
 
@@ -46,6 +57,40 @@ def measure(
     )
     name = f"compiling {10 * llama_layers} layers vs {llama_layers}, tiles already chosen"
     yield Row(name, MILLISECONDS, many, few, at_most(12))
+
+
+def _prefill_in_place(model: Any, ids: Any) -> Any:
+    """`gpt2.prefill`'s logits with few temporaries, and attention a head at a time."""
+
+    def dense(x: Any, weights: Any) -> Any:
+        y = x @ weights["values"]
+        y += weights["bias"]
+        return y
+
+    def norm(x: Any, scale: Any, bias: Any = 0) -> Any:
+        y = x - x.mean(axis=1, keepdims=True)
+        y /= np.sqrt(np.einsum("ij,ij->i", y, y) / WIDTH + 1e-5)[:, None]
+        y *= scale
+        y += bias
+        return y
+
+    x = model["tokens"][ids] + model["places"][: len(ids)]
+    mask = np.triu(np.full((len(x), len(x)), -np.inf, np.float32), 1)
+    for layer in model["layers"]:
+        qkv = dense(norm(x, *layer["ln_1"]), layer["attn.c_attn"])
+        heads = []
+        for q, k, v in qkv.reshape(len(x), 3, gpt2.HEADS, -1).transpose(2, 1, 0, 3):
+            scores = (q * q.shape[1] ** -0.5) @ k.T
+            scores += mask
+            scores -= scores.max(axis=1, keepdims=True)
+            np.exp(scores, out=scores)
+            heads.append(scores @ v / scores.sum(axis=1, keepdims=True))
+        x += dense(np.hstack(heads), layer["attn.c_proj"])
+        hidden = dense(norm(x, *layer["ln_2"]), layer["mlp.c_fc"])
+        for row in np.array_split(hidden, -(-len(x) // 16)):  # so that each stays in the cache
+            row *= 0.5 + 0.5 * np.tanh((2 / np.pi) ** 0.5 * row * (1 + 0.044715 * row * row))
+        x += dense(hidden, layer["mlp.c_proj"])
+    return dense(norm(x, model["ln_f"]), model["head"])
 
 
 def _checkpoint(layers: int, words: int) -> dict[str, Any]:

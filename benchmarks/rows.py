@@ -1,6 +1,6 @@
 """A measurement, its target, and the table that shows them."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from math import isnan, nan
 
@@ -38,6 +38,7 @@ class Row:
     peer: float = nan
     target: Target | None = None
     skipped: str = ""  # the reason
+    timed_out: bool = False  # the peer was stopped, so its time and the ratio are only bounds
 
     @property
     def verdict(self) -> str:
@@ -49,11 +50,22 @@ class Row:
 
     def cells(self) -> tuple[str, ...]:
         unit, scale = self.unit
-        figures = (
+        ours, peer = (
             "" if isnan(x) else f"{_number(x / scale)} {unit}" for x in (self.ours, self.peer)
         )
-        target = self.target.text if self.target else ""
-        return self.name, *figures, _ratio(self.ours / self.peer), target, self.verdict
+        ratio, target = _ratio(self.ours / self.peer), self.target.text if self.target else ""
+        if self.timed_out:
+            peer, ratio = f"> {peer} (timed out)", f"< {ratio}"
+        return self.name, ours, peer, ratio, target, self.verdict
+
+
+def beside(
+    name: str, unit: Unit, ours: float, peers: Mapping[str, float], target: Target, best=min
+) -> Iterator[Row]:
+    """A row for each peer. The target hangs on the strongest: for a rate, `best` is `max`."""
+    strongest = best(peers, key=peers.get)
+    for peer, figure in peers.items():
+        yield Row(f"{name}, vs {peer}", unit, ours, figure, target if peer == strongest else None)
 
 
 def table(rows: Iterable[Row]) -> str:

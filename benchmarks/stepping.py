@@ -12,8 +12,8 @@ from ml_dtypes import bfloat16
 from numpy.typing import NDArray
 
 import tpusim
-from benchmarks.fairness import best_seconds
-from benchmarks.rows import KILOCYCLES_PER_SECOND, Row, Unit, at_least
+from benchmarks.fairness import best_seconds, on_threads
+from benchmarks.rows import KILOCYCLES_PER_SECOND, Row, Unit, at_least, beside
 from tpusim.mxu import SystolicArray
 
 SIZE = 128
@@ -86,7 +86,8 @@ def _core(rows: int, rounds: int) -> Row:
     a = rng.standard_normal((rows, 8 * SIZE)).astype(bfloat16)
     b = rng.standard_normal((8 * SIZE, 8 * SIZE)).astype(bfloat16)
     core = partial(tpusim.run, tpusim.kernels.matmul, a, b, chip="v5e", engine="stepped")
-    times = best_seconds([core, partial(SystolicArray(SIZE, SIZE).run, a, b)], rounds)
+    with on_threads(1):
+        times = best_seconds([core, partial(SystolicArray(SIZE, SIZE).run, a, b)], rounds)
     ours, bare = (rows * b.size / seconds for seconds in times)
     name = f"stepped v5e core, {rows}×{len(b)}×{len(b)} bf16, vs the bare array"
     return Row(name, UPDATES_PER_SECOND, ours, bare, at_least(0.5))
@@ -109,6 +110,6 @@ def _array(round_cycles: int, rounds: int) -> Iterator[Row]:
     if any(peer.output().tobytes() != ours.result.output.tobytes() for peer in peers):
         raise AssertionError("the steppers give different outputs")
     stepped, registers, window = (round_cycles / seconds for seconds in times)
-    name = f"stepped {SIZE}×{SIZE} array, vs NumPy"
-    yield Row(f"{name} registers", KILOCYCLES_PER_SECOND, stepped, registers, at_least(3))
-    yield Row(f"{name} sliding window", KILOCYCLES_PER_SECOND, stepped, window)
+    rates = {"NumPy registers": registers, "NumPy sliding window": window}
+    name = f"stepped {SIZE}×{SIZE} array"
+    yield from beside(name, KILOCYCLES_PER_SECOND, stepped, rates, at_least(3), max)

@@ -34,8 +34,12 @@ def measure(huge: int = 16384, modest: int = 1024, rounds: int = 5) -> Iterator[
 
     peer, skipped = _scalesim_seconds(modest)
     name = f"{modest}³ bf16, timing only"
-    yield Row(f"{name}, vs SCALE-Sim", MILLISECONDS, warm, peer, at_most(1 / 1000), skipped)
-    yield Row(f"{name}, with compilation, vs SCALE-Sim", MILLISECONDS, cold, peer, None, skipped)
+    # SCALE-Sim keeps nothing between runs, so the target is on the run in which we keep nothing.
+    for how, ours, target in (
+        ("already compiled", warm, None),
+        ("with compilation", cold, at_most(1 / 1000)),
+    ):
+        yield Row(f"{name}, {how}, vs SCALE-Sim", MILLISECONDS, ours, peer, target, skipped)
 
 
 def _run(case: Case, size: int) -> tpusim.Result:

@@ -1,9 +1,12 @@
 """ResNet-50's topology on a 128×128 weight-stationary array, beside SCALE-Sim.
 
-SCALE-Sim needs many minutes, so it is stopped once it has taken `patience` times our time. Its
-whole run can only take longer, so the ratio is a bound. `python -m benchmarks.topology` lets it
-finish. Our time includes reading the files; both leave out imports and a first run. The cycles of
-every layer that SCALE-Sim finishes must equal ours.
+SCALE-Sim needs many minutes, so it is stopped once it has taken `patience` times our time. The
+ratio is then that time-out, and only a bound. `python -m benchmarks.topology` lets it finish. Our
+time includes reading the files; both leave out imports and a first run. The cycles of every layer
+that SCALE-Sim finishes must equal ours.
+
+The cycles are the same, but the work is not: we step one tile's control and multiply by the number
+of tiles, where SCALE-Sim generates the addresses of every cycle.
 """
 
 import json
@@ -65,7 +68,8 @@ def measure(
         (ours,) = best_seconds([work], rounds)
         cycles = [layer.scalesim_cycles for layer in work().layers]
 
-    name, target = f"ResNet-50's topology, {len(cycles)} layers, vs SCALE-Sim", at_most(1 / 100)
+    name = f"ResNet-50's topology, {len(cycles)} layers, one tile stepped and multiplied"
+    name, target = f"{name}, vs SCALE-Sim", at_most(1 / 100)
     try:
         peer, theirs, finished = ask_peer(topology=text, most_seconds=patience and patience * ours)
     except PeerMissingError as reason:
@@ -74,8 +78,8 @@ def measure(
     if theirs != cycles[: len(theirs)]:
         raise AssertionError(f"SCALE-Sim counts {theirs}, and we count {cycles}")
     if not finished:
-        name += f" stopped in layer {len(theirs) + 1} (a bound)"
-    yield Row(name, MILLISECONDS, ours, peer, target)
+        name += f" stopped in layer {len(theirs) + 1}"
+    yield Row(name, MILLISECONDS, ours, peer, target, timed_out=not finished)
 
 
 def ask_peer(**request: Any) -> Any:

@@ -1,13 +1,17 @@
 """The accuracy benchmark: its reader, its fit, and our error against real TPUs."""
 
+import re
+from dataclasses import replace
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 from benchmarks.accuracy import fitting
 from benchmarks.accuracy.__main__ import against_targets, main
 from benchmarks.accuracy.measurements import read, read_all
-from benchmarks.accuracy.predictions import roofline, simulated
-from tpusim import Error
+from benchmarks.accuracy.predictions import baseline, roofline, simulated, without_copies
+from tpusim import Error, chip
 
 CLEAN = "chip,cores,bytes,seconds,source\nv7,1,2097152,3.5e-06,mine\n"
 
@@ -76,21 +80,38 @@ def test_the_command(tmp_path, capsys):
     assert capsys.readouterr().err.startswith("error: timings.csv:2: unknown chip")
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        *("matmul_tiled", "vector_tiled", "hbm_copy"),
-        *(
-            pytest.param(name, marks=pytest.mark.slow)
-            for name in ("attention_tiled", "matmul_compiled")
-        ),
-    ],
-)
-def test_errors_against_real_tpus_meet_their_targets(silicon, name):
-    ours = {row: simulated(row) for row in read_all([silicon / f"{name}.csv"])}
-    _, *results = against_targets(ours, {})
-    assert [result for result in results if result[-1] != "met"] == []
-    assert (
-        np.mean([abs(ours[r] / r.seconds - 1) < abs(roofline(r) / r.seconds - 1) for r in ours])
-        > 0.8
-    )
+def test_the_roofline_gets_the_copies_that_we_do(tmp_path):
+    header = "chip,batch,heads,seq,dim,causal,bq,bk,bk_inner,seconds\n"
+    (row,) = rows_of(tmp_path, header + "v6e,1,2,128,128,0,128,128,128,1\n")
+    moved, bare = 4 * 2 * (2 * 128 * 128 * 2), without_copies(row)
+    assert roofline(row) - roofline(bare) == pytest.approx(moved / chip("v6e").hbm_bandwidth)
+    assert simulated(row) - simulated(bare) > roofline(row) - roofline(bare)
+
+
+def test_a_held_out_prediction_has_not_seen_its_own_measurement(tmp_path):
+    lines = (f"v7,{1 << n},{2e-6 + 2**n / 1.4e12}\n" for n in range(18, 26))
+    first, *rest = rows_of(tmp_path, "chip,bytes,seconds\n" + "".join(lines))
+    slower = replace(first, seconds=3 * first.seconds)
+    before, after = fitting.held_out([first, *rest]), fitting.held_out([slower, *rest])
+    assert after[slower] == before[first] != simulated(first)
+    assert after[rest[0]] != before[rest[0]]
+
+
+def test_held_out_copies_meet_their_target(silicon):
+    held_out = fitting.held_out(read(silicon / "hbm_copy.csv"))
+    _, (*_, verdict) = against_targets(held_out, held_out)
+    assert verdict == "met"
+
+
+@pytest.mark.slow
+def test_held_out_errors_against_real_tpus_are_those_published(silicon):
+    """A target that the page shows as missed may stay so, but its error may not grow."""
+    held_out = fitting.held_out(rows := read_all([silicon]))
+    _, *results = against_targets(held_out, held_out)
+    page = (Path(__file__).parents[1] / "docs" / "accuracy.md").read_text("utf-8")
+    for name, error, target, verdict in results:
+        published = re.search(rf"^\| {name} \| ([\d.]+)% \| {target} \| {verdict} \|", page, re.M)
+        assert published, f"{name} is {error}: {verdict}"
+        assert float(error[:-1]) == pytest.approx(float(published[1]), abs=0.5), name
+    nearer = [abs(held_out[row] - row.seconds) < abs(baseline(row) - row.seconds) for row in rows]
+    assert np.mean(nearer) > 0.8

@@ -5,10 +5,10 @@ from importlib import import_module
 
 import pytest
 
-from benchmarks import FAMILIES, memory, timing
+from benchmarks import FAMILIES, memory, timing, topology
 from benchmarks.__main__ import main
 from benchmarks.matmul import Case
-from benchmarks.rows import MILLISECONDS, Row, at_least, at_most, table
+from benchmarks.rows import MILLISECONDS, Row, at_least, at_most, beside, table
 
 SLOW = ("startup", "models", "pod", "scaling", "placement")
 
@@ -56,6 +56,37 @@ def test_a_missing_peer_is_skipped_with_the_reason(monkeypatch, python, reason):
 )
 def test_a_row_is_judged_against_its_target(ours, target, cells):
     assert Row("name", MILLISECONDS, ours, 2, target).cells() == ("name", *cells)
+
+
+@pytest.mark.parametrize(
+    ("target", "best", "verdicts"),
+    [(at_most(2), min, ["MISSED", ""]), (at_least(2), max, ["", "MISSED"])],
+)
+def test_the_target_hangs_on_the_strongest_peer(target, best, verdicts):
+    rows = beside("job", MILLISECONDS, 3, {"one": 1, "other": 2}, target, best)
+    assert [row.verdict for row in rows] == verdicts
+
+
+@pytest.mark.parametrize("family", ["stepping", "embedding"])
+def test_no_row_of_a_job_has_a_stronger_peer_than_the_one_with_its_target(family):
+    module, best = import_module(f"benchmarks.{family}"), max if family == "stepping" else min
+    rows = list(module.measure(**module.TINY))
+    for row in (row for row in rows if row.target):
+        job = row.name.partition(", vs ")[0]
+        assert row.peer == best(x.peer for x in rows if x.name.partition(", vs ")[0] == job)
+
+
+def test_a_peer_that_was_stopped_is_shown_as_a_time_out(monkeypatch):
+    monkeypatch.setattr(topology, "ask_peer", lambda most_seconds, **_: (most_seconds, [], False))
+    (row,) = topology.measure(**topology.TINY)
+    name, _, peer, ratio, *_ = row.cells()
+    assert "one tile stepped and multiplied" in name
+    assert (peer[0], peer.endswith("(timed out)"), ratio) == (">", True, "< 1/150")
+
+
+def test_the_target_beside_scalesim_includes_our_compilation():
+    *_, warm, cold = timing.measure(**timing.TINY)
+    assert "with compilation" in cold.name and cold.target and not warm.target
 
 
 def test_the_command_measures_what_is_named(capsys):

@@ -11,7 +11,7 @@ import numpy as np
 
 from benchmarks.accuracy import fitting
 from benchmarks.accuracy.measurements import Measurement, read_all
-from benchmarks.accuracy.predictions import roofline, simulated
+from benchmarks.accuracy.predictions import baseline, simulated, without_copies
 from benchmarks.rows import markdown
 from tpusim import Error
 
@@ -26,7 +26,7 @@ def errors(rows: list[Measurement], seconds: Seconds) -> np.ndarray:
 
 
 def scores(rows: list[Measurement], ours: Seconds, held_out: Seconds) -> dict[str, float]:
-    found, plain = errors(rows, ours), errors(rows, {row: roofline(row) for row in rows})
+    found, plain = errors(rows, ours), errors(rows, {row: baseline(row) for row in rows})
     return {
         "Mean": np.abs(found).mean(),
         **({"Held out": np.abs(errors(rows, held_out)).mean()} if held_out else {}),
@@ -73,7 +73,7 @@ def against_targets(ours: Seconds, held_out: Seconds) -> Iterator[tuple[str, ...
     others = (row for row in ours if not any(row in rows for rows in swept.values()))
     for kind, rows in grouped(others, lambda row: row.kind).items():
         figures.append((f"{kind.name}: mean", np.abs(errors(rows, seconds)).mean(), kind.target))
-    yield "What", "Error", "Target", "Result"
+    yield "What", "Held out" if held_out else "Error of the presets", "Target", "Result"
     for name, figure, target in figures:
         yield name, f"{figure:.1%}", f"{target:.1%}", "met" if figure <= target else "MISSED"
 
@@ -91,10 +91,12 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("paths", nargs="+", type=Path, metavar="FILE_OR_FOLDER")
     parser.add_argument("--rows", action="store_true", help="show every measurement too")
     parser.add_argument("--cross-validate", action="store_true", help="refit on half, test on half")
+    parser.add_argument("--no-copies", action="store_true", help="replay attention's kernel alone")
     parser.add_argument("--fit", action="store_true", help="only print each chip's best figures")
     options = parser.parse_args(arguments)
     try:
         rows = read_all(options.paths)
+        rows = list(map(without_copies, rows)) if options.no_copies else rows
         if options.fit:
             for chip in dict.fromkeys(row.chip for row in rows):
                 own = [row for row in rows if row.chip == chip]

@@ -6,7 +6,7 @@ import numpy as np
 
 import tpusim
 from benchmarks.accuracy.measurements import Measurement
-from benchmarks.accuracy.predictions import simulated
+from benchmarks.accuracy.predictions import simulated, with_tiles
 
 # Each figure that may be fitted: a plain first guess, which no fit has touched, and its range.
 _RANGES = {
@@ -57,12 +57,17 @@ def fit(rows: Sequence[Measurement], names: Sequence[str]) -> dict[str, float]:
 
 
 def held_out(rows: Sequence[Measurement]) -> dict[Measurement, float]:
-    """Each row's seconds, simulated with figures that were fitted without it."""
+    """Each row's seconds, simulated with figures that were fitted without it.
+
+    The presets have seen every row, so tiles are tuned on the first guesses instead.
+    """
     predicted = {}
     for chip in dict.fromkeys(row.chip for row in rows):
         own = sorted((row for row in rows if row.chip == chip), key=lambda row: row.kind.name)
+        guesses = {name: _RANGES[name][0] for name in free_figures(chip)}
+        tiled = {row: with_tiles(row, **guesses) for row in own}
         for fold in range(FOLDS):
-            training = [row for place, row in enumerate(own) if place % FOLDS != fold]
-            figures = fit(training, free_figures(chip)) if training else {}
-            predicted |= {row: simulated(row, figures) for row in own[fold::FOLDS]}
+            training = [tiled[row] for place, row in enumerate(own) if place % FOLDS != fold]
+            figures = fit(training, list(guesses)) if training else guesses
+            predicted |= {row: simulated(tiled[row], figures) for row in own[fold::FOLDS]}
     return predicted

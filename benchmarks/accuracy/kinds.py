@@ -19,6 +19,7 @@ class Replay:
     flops: int  # on the MXUs
     least_bytes: int  # each input read once, and the output written once
     tuned: bool = False  # the tiles are the tuner's, within the chip's usual VMEM limit
+    copied_bytes: int = 0  # read and written by the copies that the timing is assumed to include
 
 
 @dataclass(frozen=True)
@@ -82,8 +83,8 @@ def _copy(row: Fields) -> Replay:
 
 
 def _attention(row: Fields) -> Replay:
-    """Models keep heads beside the head dimension, so the timings take in four changes of layout:
-    of q, k, v and the result. Each is replayed as one copy in HBM."""
+    """Models keep heads beside the head dimension, so the timings are assumed to take in four
+    changes of layout: of q, k, v and the result. Each is replayed as one copy in HBM."""
     tiles = {name: row[name] for name in ("bq", "bk", "bk_inner")}
     q = _bf16(row["batch"], row["heads"], row["seq"], row["dim"])
 
@@ -92,7 +93,8 @@ def _attention(row: Fields) -> Replay:
         return out, *map(_copied, relaid)
 
     flops = 4 * q.size * row["seq"] // (2 if row["causal"] else 1)
-    return Replay(program, (q, *[_plain_bytes(2 * q.size)] * 4), flops, 8 * q.size)
+    copies = [_plain_bytes(2 * q.size)] * row.get("copies", 4)
+    return Replay(program, (q, *copies), flops, 8 * q.size, copied_bytes=4 * q.size * len(copies))
 
 
 # A file is of the first kind whose columns it has.

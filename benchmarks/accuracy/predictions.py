@@ -1,8 +1,9 @@
 """What tpusim, and a plain roofline, say that a measurement should have been."""
 
-from collections.abc import Mapping
-from functools import cache, partial
-from typing import Any
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache
 
 import tpusim
 from benchmarks.accuracy.measurements import Measurement
@@ -12,24 +13,41 @@ _TUNING_BUDGET = 100  # for large matmuls, over half of these do not fit
 
 def simulated(row: Measurement, figures: Mapping[str, float] | None = None) -> float:
     """Seconds, on the row's chip with some `figures` changed."""
-    try:
-        replay, chip = row.kind.replay(row.fields), tpusim.chip(row.chip, **(figures or {}))
-        program = partial(replay.program, **_tuned_tiles(row)) if replay.tuned else replay.program
+    with _naming(row):
+        chip = tpusim.chip(row.chip, **(figures or {}))
         # Whoever chose the tiles raised the VMEM limit where they needed to.
-        chip = tpusim.chip(chip, vmem_limit_bytes=chip.vmem_bytes)
-        result = tpusim.run(program, *replay.inputs, chip=chip, cores=row.cores)
-    except tpusim.Error as error:
-        raise tpusim.Error(f"{row.place}: {str(error).splitlines()[0]}") from None
-    return result.seconds + chip.launch_seconds
+        running = tpusim.chip(chip, vmem_limit_bytes=chip.vmem_bytes, launch_seconds=0)
+        return _seconds(with_tiles(row), running) + chip.launch_seconds
 
 
 @cache
-def _tuned_tiles(row: Measurement) -> dict[str, Any]:
+def with_tiles(row: Measurement, **figures: float) -> Measurement:
+    """A row that names no tiles gets the tuner's, for its chip with these `figures`."""
+    with _naming(row):
+        if not (replay := row.kind.replay(row.fields)).tuned:
+            return row
+        options = {"chip": tpusim.chip(row.chip, **figures), "cores": row.cores, "progress": False}
+        found = tpusim.tune(replay.program, *replay.inputs, budget=_TUNING_BUDGET, **options)
+        return replace(row, fields=row.fields | found.best.params)
+
+
+def without_copies(row: Measurement) -> Measurement:
+    return replace(row, fields=row.fields | {"copies": 0}) if row.kind.name == "attention" else row
+
+
+@cache
+def _seconds(row: Measurement, chip: tpusim.Chip) -> float:
     replay = row.kind.replay(row.fields)
-    options = {"chip": row.chip, "cores": row.cores}
-    return tpusim.tune(
-        replay.program, *replay.inputs, budget=_TUNING_BUDGET, progress=False, **options
-    ).best.params
+    return tpusim.run(replay.program, *replay.inputs, chip=chip, cores=row.cores).seconds
+
+
+@contextmanager
+def _naming(row: Measurement) -> Iterator[None]:
+    try:
+        yield
+    except tpusim.Error as error:
+        cause = str(error).splitlines()[0].removeprefix(f"{row.place}: ")
+        raise tpusim.Error(f"{row.place}: {cause}") from None
 
 
 def roofline(row: Measurement) -> float:
@@ -38,4 +56,9 @@ def roofline(row: Measurement) -> float:
     share = row.cores / chip.cores
     bandwidth = chip.hbm_bandwidth * (1 if chip.cores_share_hbm else share)
     computing = replay.flops and replay.flops / (chip.peak_flops() * share)
-    return max(computing, replay.least_bytes / bandwidth)
+    return max(computing, replay.least_bytes / bandwidth) + replay.copied_bytes / bandwidth
+
+
+def baseline(row: Measurement) -> float:
+    """The roofline, with the time to launch that our own replays are given."""
+    return roofline(row) + tpusim.chip(row.chip).launch_seconds

@@ -22,5 +22,6 @@ def test_the_match_depends_on_the_fitted_figure():
 
 def test_the_benchmark_runs_at_a_tiny_size():
     rows = list(embedding.measure(**embedding.TINY))
-    assert len(rows) == 6
-    assert all(row.ours > 0 and row.target for row in rows)
+    assert all(row.ours > 0 for row in rows)
+    assert sum(row.target is not None for row in rows) == 4
+    assert not any(row.target for row in rows if "fitted" in row.name)

@@ -13,7 +13,7 @@ from tpusim.api.options import Options, check_options
 from tpusim.api.tracing import trace, trace_library
 from tpusim.chips import Chip
 from tpusim.compiler.fusion.grouping import Reasons, fuse, is_view, stored_copy
-from tpusim.compiler.fusion.lowering import Launch, lower
+from tpusim.compiler.fusion.lowering import Launch, forget_tilings, lower
 from tpusim.compiler.hoisting import hoist_lookups
 from tpusim.compiler.memory_plan import MemoryPlan, plan_memory, spare_bytes
 from tpusim.compiler.passes import optimize
@@ -179,7 +179,8 @@ def _placed(key: _Key, chip: Chip, precision: str, spaces: tuple[Space, ...]) ->
 
 
 def forget_compiled() -> None:
-    """So that the next run of a kernel pays for all of its compilation."""
+    """So that the next run of a program pays for all of its compilation."""
+    forget_tilings()
     for cache in (trace_library, _key, _compile_once, _placed):
         cache.cache_clear()
 

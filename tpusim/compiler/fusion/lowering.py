@@ -107,6 +107,11 @@ def _tiling(alike: _Alike, timer: Timer) -> Tiling:
     return choose_tiling(alike.fusion.regions[0], timer.chip, timer.cores, cycles)
 
 
+def forget_tilings() -> None:
+    _launch.cache_clear()
+    _tiling.cache_clear()
+
+
 def _tiled(fusion: Op, tiling: Tiling, chip: Chip) -> Launch:
     kernel, operands = emit_kernel(fusion, tiling, Plan.of(fusion.regions[0], tiling.sizes, chip))
     return Launch(kernel, tuple(operands))
