@@ -12,7 +12,7 @@ from tests.sparsecore import jobs
 from tests.sparsecore.jobs import assert_engines_agree, random_lookup, random_update
 from tests.strategies import bits
 from tpusim import sparsecore
-from tpusim.sparsecore import Job, Lookup, Options, fast, planning, values
+from tpusim.sparsecore import Job, Lookup, Options, fast, planning, values, waves
 
 
 def check_a_random_case(data):
@@ -133,13 +133,14 @@ class TestMutations:
 
     def test_a_plan_that_overwrites_rows_still_in_use(self, monkeypatch):
         """The engines share the plan, but only the stepped one takes its values by way of it."""
-        real = planning._fill_waves
+        real = waves.fill_waves
 
-        def one_wave(senders, copy, sizes, room, copies, cores, wave, *rest):
-            real(senders, copy, sizes, room, copies, cores, wave, *rest)
-            wave[:] = 0
+        def one_wave(*arguments):
+            real(*arguments)
+            *_, places, _ = arguments
+            places["wave"] = 0
 
-        monkeypatch.setattr(planning, "_fill_waves", one_wave)
+        monkeypatch.setattr(waves, "fill_waves", one_wave)
         with pytest.raises(AssertionError, match="Mismatched elements"):
             self.check()
 

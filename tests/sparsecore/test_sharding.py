@@ -8,7 +8,7 @@ import pytest
 
 from tests.sparsecore.jobs import random_lookup, random_update
 from tpusim import Error, Shape, sparsecore
-from tpusim.sparsecore import Job, Lookup, Options, limits, sharding
+from tpusim.sparsecore import Job, Lookup, Options, limits, sharding, sorting
 
 BAGS = random_lookup(1000, 16, 400)
 SENDERS = (BAGS.bags() // 100).tolist()  # v5p's four cores take runs of bags
@@ -110,7 +110,7 @@ def test_every_minibatch_keeps_within_both_limits():
     split = limits.split(job, batch)
     assert split.minibatches > 4
     for minibatch in range(split.minibatches):
-        own = np.flatnonzero(split.row_minibatch[batch.row] == minibatch)
+        own = np.sort(batch.by_row.entry[split.row_minibatch[batch.by_row.row] == minibatch])
         ids, unique = needed([ENTRIES[entry] for entry in own])
         assert ids <= 45
         assert unique <= 9
@@ -141,12 +141,17 @@ def test_timing_needs_no_memory_for_the_table():
     assert not found.fits_hbm
 
 
-def test_keys_too_large_to_pack_still_sort_stably():
-    assert sharding.stable_order(np.array([2**62, 1, 2**62, 1])).tolist() == [1, 3, 0, 2]
+@pytest.mark.parametrize("bits", [0, 1, 11, 12, 23, 50, 62])
+def test_keys_of_any_width_sort_stably(bits):
+    rng = np.random.default_rng(bits)
+    keys = rng.choice(rng.integers(0, 1 << bits, 50), 300)
+    found, order = sorting.sort_stably(keys.copy())
+    assert order.tolist() == np.argsort(keys, kind="stable").tolist()
+    assert found.tolist() == sorted(keys)
 
 
 def test_ids_of_one_bucket_cannot_be_split_either():
-    buckets = sharding.scrambled(np.arange(1000), salt=1) % limits.BUCKETS
+    buckets = sharding.hashed(np.arange(1000), sharding.BUCKET_SALT, limits.BUCKETS)
     bag = shaped(np.flatnonzero(buckets == 0)[:10], 1000, 10)
     with pytest.raises(Error, match=r"smallest minibatches.*set max_unique_ids_per_partition=10$"):
         record(bag, sparse_cores=1, max_unique_ids_per_partition=9)

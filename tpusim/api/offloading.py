@@ -19,7 +19,7 @@ from tpusim.errors import Error
 from tpusim.ir.citing import cite
 from tpusim.ir.graph import Op
 from tpusim.sparsecore.record import Outcome
-from tpusim.sparsecore.sharding import Ints
+from tpusim.sparsecore.tasks import Ints
 
 
 class Ran(NamedTuple):

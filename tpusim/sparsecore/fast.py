@@ -7,13 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tpusim.jit import inlined, jit, jitable
+from tpusim.jit import inlined, jit
 from tpusim.sparsecore import tasks
+from tpusim.sparsecore.filing import task_at
 from tpusim.sparsecore.sharing import Taken
 from tpusim.sparsecore.tasks import FETCH, FLUSH, NOTHING, Schedule, Tally
 
 _EVENTS_AT_ONCE = 1 << 20  # so that Ctrl-C is heard
 _NO_EVENT = np.iinfo(np.int64).max
+_TILE_BITS = 10  # hold the number of any tile
 
 _TILE = np.dtype(
     [(name, np.int64) for name in ("first", "tasks", "worked", "fetch_free", "simd_free", "end")]
@@ -22,7 +24,7 @@ _TILE = np.dtype(
 )
 # `cycle` is when a request arrives; once settled, when it ends; for a fetch, at last, when the SIMD
 # unit has done with it. So it always ends as the cycle from which the slot is free.
-_SLOT = np.dtype([("task", np.int64), ("cycle", np.int64)])
+_SLOT = np.dtype([("cycle", np.int64), ("channel", np.int32), ("array", np.int32)])
 _CHANNEL = np.dtype([("free", np.int64), ("stretch", np.int64)])
 
 
@@ -31,11 +33,12 @@ class _State(NamedTuple):
     arrays: Any
     stretches: Any
     tiles: Any
-    slots: Any  # [tile, side, request]
+    depth: int  # the requests that a side may have in flight
+    slots: Any  # [tile, side, request]: rings, whose size is a power of two to save a division
     channels: Any
     served: Any
-    # A tournament tree. A leaf is the next request of one side of a tile, as
-    # `cycle * leaves + 2 * tile + side`, so the root is the request to serve next.
+    # A tournament tree. A leaf is a tile's next request, with its cycle, tile and side as the bits
+    # of one number, so the root is the request to serve next.
     events: Any
 
 
@@ -45,11 +48,10 @@ def simulate(schedule: Schedule, load: Taken) -> Tally:
     count = hardware.cores * hardware.tiles
     channels = np.zeros(len(served), _CHANNEL)
     channels["stretch"] = np.repeat(load.firsts, hardware.channels)
-    tiles, slots = np.zeros(count, _TILE), np.zeros((count, 2, hardware.requests), _SLOT)
-    events = np.full(4 * count, _NO_EVENT)
-    state = _State(
-        schedule.tasks, schedule.arrays, load.stretches, tiles, slots, channels, served, events
-    )
+    tiles, events = np.zeros(count, _TILE), np.full(2 * count, _NO_EVENT)
+    slots = np.zeros((count, 2, 1 << (hardware.requests - 1).bit_length()), _SLOT)
+    given = schedule.tasks, schedule.arrays, load.stretches
+    state = _State(*given, tiles, hardware.requests, slots, channels, served, events)
     now = 0
     for edges, counts in zip(schedule.edges, spent, strict=True):
         tiles["first"], tiles["tasks"] = edges[:-1], np.diff(edges)
@@ -65,22 +67,25 @@ def simulate(schedule: Schedule, load: Taken) -> Tally:
 
 @jit
 def _play(state: _State, spent: Any, is_new_phase: bool) -> None:
-    for number in range(len(state.tiles) if is_new_phase else 0):
-        _advance(state, number, spent[number])
-    leaves = len(state.events) // 2
-    for _ in range(_EVENTS_AT_ONCE):
-        if state.events[1] == _NO_EVENT:
+    for turn in range(-len(state.tiles) if is_new_phase else 0, _EVENTS_AT_ONCE):
+        if turn >= 0 and state.events[1] == _NO_EVENT:
             return
-        number, side = divmod(state.events[1] % leaves, 2)
-        tile = state.tiles[number]
-        slot = state.slots[number, side, tile.settled[side] % state.slots.shape[2]]
-        task = state.tasks[slot.task]
-        cycles = state.arrays[task.array[side]].channel_cycles[side]
-        slot.cycle = _serve(state.channels[task.channel[side]], state.stretches, slot.cycle, cycles)
-        state.served[task.channel[side]] += cycles
-        tile.settled[side] += 1
-        tile.end = max(tile.end, slot.cycle)
-        _advance(state, number, spent[number])
+        number = ~turn if turn < 0 else _serve_next(state)
+        _post(state.events, number, _advance(state, number, spent[number]))
+
+
+@inlined
+def _serve_next(state: _State) -> Any:
+    """Settle the earliest request. Gives its tile."""
+    number, side = state.events[1] >> 1 & (1 << _TILE_BITS) - 1, state.events[1] & 1
+    tile = state.tiles[number]
+    slot = _slot(state, number, side, tile.settled[side])
+    cycles = state.arrays[slot.array].channel_cycles[side]
+    slot.cycle = _serve(state.channels[slot.channel], state.stretches, slot.cycle, cycles)
+    state.served[slot.channel] += cycles
+    tile.settled[side] += 1
+    tile.end = max(tile.end, slot.cycle)
+    return number
 
 
 @inlined
@@ -95,43 +100,54 @@ def _serve(channel: Any, stretches: Any, arrival: int, cycles: int) -> Any:
     return channel.free
 
 
-@jitable
-def _advance(state: _State, number: int, spent: Any) -> None:
-    """Take a tile as far as it can go without a channel, and post its next requests."""
-    tile, slots, depth = state.tiles[number], state.slots[number], state.slots.shape[2]
+@inlined
+def _advance(state: _State, number: int, spent: Any) -> Any:
+    """Take a tile as far as it can go without a channel. Gives the event of its next request."""
+    tile, depth = state.tiles[number], state.depth
     while True:
         while tile.issued[FETCH] < min(tile.tasks, tile.worked + depth):
-            cycle = max(tile.fetch_free, slots[FETCH, tile.issued[FETCH] % depth].cycle)
-            _issue(state, tile, slots, FETCH, tile.first + tile.issued[FETCH], cycle)
+            task = task_at(state.tasks, tile.first + tile.issued[FETCH])
+            cycle = max(tile.fetch_free, _free_from(state, number, FETCH))
+            _issue(state, number, FETCH, task, cycle)
             tile.fetch_free = cycle + 1
-        events = _settle(state, number, FETCH), _settle(state, number, FLUSH)
+        event = min(_settle(state, number, FETCH), _settle(state, number, FLUSH))
         if tile.worked == tile.settled[FETCH]:
-            break
-        fetch = slots[FETCH, tile.worked % depth]
-        task = state.tasks[fetch.task]
+            return event
+        fetch = _slot(state, number, FETCH, tile.worked)
+        task = state.tasks[tile.first + tile.worked]
         flushes = task.array[FLUSH] != NOTHING
         if flushes and tile.issued[FLUSH] == tile.settled[FLUSH] + depth:
-            break
+            return event
         ready = start = max(tile.simd_free, fetch.cycle)
         if flushes:
-            start = max(ready, slots[FLUSH, tile.issued[FLUSH] % depth].cycle)
-            _issue(state, tile, slots, FLUSH, fetch.task, start + task.cycles)
-        wait = tasks.SPMEM_WAIT if task.channel[FETCH] < 0 else tasks.HBM_WAIT
+            start = max(ready, _free_from(state, number, FLUSH))
+            _issue(state, number, FLUSH, task, start + task.cycles)
+        wait = tasks.SPMEM_WAIT if fetch.channel < 0 else tasks.HBM_WAIT
         spent[wait] += ready - tile.simd_free
         spent[tasks.FLUSH_WAIT] += start - ready
         spent[tasks.WORKING] += task.cycles
         tile.simd_free = fetch.cycle = start + task.cycles
         tile.end = max(tile.end, tile.simd_free)
         tile.worked += 1
-    for side in range(2):
-        _post(state.events, 2 * number + side, events[side])
 
 
 @inlined
-def _issue(state: _State, tile: Any, slots: Any, side: int, task: int, cycle: int) -> None:
-    slot = slots[side, tile.issued[side] % slots.shape[1]]
-    slot.task = task
-    slot.cycle = cycle + state.arrays[state.tasks[task].array[side]].latency_cycles[side]
+def _slot(state: _State, number: int, side: int, request: int) -> Any:
+    return state.slots[number, side, np.uint64(request & state.slots.shape[2] - 1)]
+
+
+@inlined
+def _free_from(state: _State, number: int, side: int) -> Any:
+    """The cycle from which a side has room for its next request."""
+    return _slot(state, number, side, state.tiles[number].issued[side] - state.depth).cycle
+
+
+@inlined
+def _issue(state: _State, number: int, side: int, task: Any, cycle: int) -> None:
+    tile = state.tiles[number]
+    slot = _slot(state, number, side, tile.issued[side])
+    slot.channel, slot.array = task.channel[side], task.array[side]
+    slot.cycle = cycle + state.arrays[task.array[side]].latency_cycles[side]
     tile.issued[side] += 1
 
 
@@ -140,9 +156,9 @@ def _settle(state: _State, number: int, side: int) -> Any:
     """Pass the requests to SPMEM, which end as they arrive. Gives the event of the next to HBM."""
     tile = state.tiles[number]
     while tile.settled[side] < tile.issued[side]:
-        slot = state.slots[number, side, tile.settled[side] % state.slots.shape[2]]
-        if state.tasks[slot.task].channel[side] >= 0:
-            return slot.cycle * (len(state.events) // 2) + 2 * number + side
+        slot = _slot(state, number, side, tile.settled[side])
+        if slot.channel >= 0:
+            return (slot.cycle << _TILE_BITS | number) << 1 | side
         tile.settled[side] += 1
         tile.end = max(tile.end, slot.cycle)
     return _NO_EVENT
@@ -150,7 +166,8 @@ def _settle(state: _State, number: int, side: int) -> Any:
 
 @inlined
 def _post(events: Any, leaf: int, event: int) -> None:
-    node = len(events) // 2 + leaf
-    while node and events[node] != event:
-        events[node], event = event, min(event, events[node ^ 1])
-        node >>= 1
+    """Always up to the root, since the host could not foresee where to stop."""
+    node, one = np.uint64(len(events) // 2 + leaf), np.uint64(1)
+    while node:
+        events[node], event = event, min(event, events[node ^ one])
+        node >>= one

@@ -9,8 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from tpusim.errors import Error
+from tpusim.jit import jit
 from tpusim.sparsecore.job import LIMITS, Job
-from tpusim.sparsecore.sharding import Batch, Ints, run_starts, scrambled
+from tpusim.sparsecore.sharding import BUCKET_SALT, Batch, hashed
+from tpusim.sparsecore.tasks import Indices, Ints
 
 BUCKETS = 64
 
@@ -18,13 +20,14 @@ BUCKETS = 64
 class Split(NamedTuple):
     needed: Ints  # [limit, table]: what would let the whole batch run at once
     minibatches: int
-    row_minibatch: Ints
+    row_minibatch: Indices
 
 
 def split(job: Job, batch: Batch) -> Split:
     """Group the buckets of ids, in order, into as few minibatches as the limits allow."""
-    row_bucket = scrambled(batch.row_id, salt=1) % BUCKETS
-    counts = _counts(batch, row_bucket, len(job.work))
+    row_bucket = np.empty_like(batch.rows.table)
+    counts = np.zeros((BUCKETS, len(LIMITS), len(job.work), batch.cores**2), np.int64)
+    _count(batch, np.repeat(np.arange(batch.cores), batch.tiles), row_bucket, counts)
     needed = counts.sum(axis=0).max(axis=2)
     limits = np.array([min(getattr(job.options, name) or math.inf, 2**62) for name in LIMITS])
     is_over = (needed.max(axis=1) > limits).any()
@@ -35,7 +38,7 @@ def split(job: Job, batch: Batch) -> Split:
     least = counts.max(axis=(0, 3))
     if (least.max(axis=1) > limits).any():
         raise _refusal(job, least, " even in the smallest minibatches", "")
-    bucket_minibatch, minibatch, held = np.zeros(BUCKETS, np.int64), 0, np.zeros_like(counts[0])
+    bucket_minibatch, minibatch, held = np.zeros(BUCKETS, np.int32), 0, np.zeros_like(counts[0])
     for bucket, more in enumerate(counts):
         held += more
         if (held.max(axis=(1, 2)) > limits).any():
@@ -44,17 +47,20 @@ def split(job: Job, batch: Batch) -> Split:
     return Split(needed, minibatch + 1, bucket_minibatch[row_bucket])
 
 
-def _counts(batch: Batch, row_bucket: Ints, tables: int) -> Ints:
-    """[bucket, limit, table, partition]. Repeats of an id within a bag count once."""
-    (_, row, bag, sender, owner_tile), partitions = batch.by_row, batch.cores**2
-    cell = (row_bucket * tables + batch.row_table)[row] * partitions
-    cell += sender * batch.cores + owner_tile // batch.tiles
-    is_new_row = run_starts(row)
-    counts = [
-        np.bincount(cell[is_new_row | run_starts(within)], minlength=BUCKETS * tables * partitions)
-        for within in (bag, sender)
-    ]
-    return np.stack([count.reshape(BUCKETS, tables, partitions) for count in counts], axis=1)
+@jit
+def _count(batch: Batch, tile_core: Ints, row_bucket: Indices, counts: Ints) -> None:
+    """`counts` is [bucket, limit, table, partition]. Repeats of an id within a bag count once."""
+    rows, by_row = batch.rows, batch.by_row
+    for row, number in enumerate(rows.id):
+        row_bucket[row] = hashed(number, BUCKET_SALT, BUCKETS)
+    last_row = last_bag = last_sender = -1
+    for at, row in enumerate(by_row.row):
+        bag, sender = by_row.bag[at], by_row.sender[at]
+        bucket, table = row_bucket[row], rows.table[row]
+        partition = sender * batch.cores + tile_core[by_row.owner_tile[at]]
+        counts[bucket, 0, table, partition] += (row != last_row) | (bag != last_bag)
+        counts[bucket, 1, table, partition] += (row != last_row) | (sender != last_sender)
+        last_row, last_bag, last_sender = row, bag, sender
 
 
 def _refusal(job: Job, needed: Ints, when: str, other_fix: str) -> Error:

@@ -9,13 +9,12 @@ from numpy.typing import NDArray
 from tpusim.chips import Chip
 from tpusim.errors import Error, format_bytes
 from tpusim.host import require_memory
-from tpusim.jit import jit
-from tpusim.sparsecore import tasks
+from tpusim.sparsecore import tasks, waves
 from tpusim.sparsecore.job import Job
 from tpusim.sparsecore.limits import Split, split
 from tpusim.sparsecore.scheduling import BLOCK_IDS, NO_ROWS, Rows, Scheduler
-from tpusim.sparsecore.sharding import Batch, Ints, places_among_equals, run_starts, shard
-from tpusim.sparsecore.tasks import GRANULE_BYTES, NOTHING, Schedule, array_of
+from tpusim.sparsecore.sharding import Batch, first_bag, joined, shard
+from tpusim.sparsecore.tasks import GRANULE_BYTES, NOTHING, Ints, Schedule, array_of
 
 _PLANNING_BYTES_PER_ID = 400
 
@@ -67,7 +66,7 @@ class _Planner:
         self.job, self.scheduler = job, Scheduler(job, chip, cores)
         self.batch: Batch = shard(job, cores, chip.sparse_tiles)
         self.split = split(job, self.batch)
-        self.gains = np.concatenate([lookup.gains() for lookup in job.lookups])
+        self.gains = joined([lookup.gains() for lookup in job.lookups])
         spmem = self.scheduler.arrays[array_of(np.arange(len(job.work)), tasks.SPMEM)]
         self.table_granules = spmem["moved_bytes"] // GRANULE_BYTES  # of one row
         self.granules = chip.spmem_bytes * chip.sparse_tiles // GRANULE_BYTES
@@ -75,36 +74,32 @@ class _Planner:
 
     def sort(self) -> None:
         """Each core's tiles take the blocks of its ids in turn."""
-        batch, tables = self.batch, len(self.job.work)
-        cells = batch.bag_tile // batch.tiles * tables + batch.bag_table
-        blocks = -(-np.bincount(cells, batch.bag_size).astype(np.int64) // BLOCK_IDS)
-        core, table = np.divmod(np.repeat(np.arange(len(blocks)), blocks), tables)
-        tile = core * batch.tiles + places_among_equals(core) % batch.tiles
-        source = Rows(array_of(table, tasks.IDS), np.arange(len(tile)))
-        self.scheduler.add(tasks.SORT, 0, tile, source)
+        cores, tiles, tables = self.batch.cores, self.batch.tiles, len(self.job.work)
+        edges = [
+            x.offsets[first_bag(np.arange(cores + 1), cores, len(x.offsets) - 1)]
+            for x in self.job.lookups
+        ]
+        ids = np.diff(edges).T.ravel()
+        core, table = np.divmod(np.repeat(np.arange(len(ids)), -(-ids // BLOCK_IDS)), tables)
+        block = np.arange(len(core))
+        tile = core * tiles + (block - np.searchsorted(core, core)) % tiles
+        self.scheduler.add(tasks.SORT, 0, tile, Rows(array_of(table, tasks.IDS), block))
 
     def look_up(self) -> list[str]:
         """In each wave, owners gather rows into the senders' SPMEM, and the senders add them."""
-        batch, stride = self.batch, self.split.minibatches + 1
-        table, ids = batch.row_table[batch.row], batch.row_id[batch.row]
-        granule = self._keep_hot_rows()[batch.row]
-        if self.job.options.sharding == "replicated":
-            wave = np.zeros_like(granule)
-        else:
-            wave = self._gather(table, granule)
-        is_near = granule >= 0
-        source = Rows(
-            array_of(table, np.where(is_near, tasks.SPMEM, tasks.TABLE)),
-            np.where(is_near, batch.sender * self.granules + granule, ids),
-        )
-        is_last = np.roll(run_starts(batch.bag), -1)
-        outputs = np.where(is_last, array_of(table, tasks.OUTPUT), NOTHING)
-        target, tile = Rows(outputs, batch.bag_index[batch.bag]), batch.bag_tile[batch.bag]
-        self.scheduler.add(tasks.ADD, (wave + 1) * stride, tile, source, target, self.gains)
-        empty = np.flatnonzero(batch.bag_size == 0)
-        target = Rows(array_of(batch.bag_table[empty], tasks.OUTPUT), batch.bag_index[empty])
-        self.scheduler.add(tasks.ZERO, stride, batch.bag_tile[empty], NO_ROWS, target)
-        return (["gather"] * (stride - 1) + ["combine"]) * (int(wave.max(initial=0)) + 1)
+        bags, stride = self.batch.bags, self.split.minibatches + 1
+        ids = joined([lookup.ids for lookup in self.job.lookups])
+        places = np.zeros(len(ids), waves.PLACE)
+        places["granule"] = -1
+        self._keep_hot_rows(places)
+        if self.job.options.sharding != "replicated":
+            self._gather(places, stride)
+        spmem = places, stride, self.granules
+        self.scheduler.add_from(waves.put_adds, bags, ids, self.gains, *spmem)
+        empty = np.flatnonzero(bags.size == 0)
+        target = Rows(array_of(bags.table[empty], tasks.OUTPUT), bags.number[empty])
+        self.scheduler.add(tasks.ZERO, stride, bags.tile[empty], NO_ROWS, target)
+        return (["gather"] * (stride - 1) + ["combine"]) * (int(places["wave"].max(initial=0)) + 1)
 
     def update(self) -> list[str]:
         """Each owner adds up a row's gradients, and then rewrites the row."""
@@ -113,104 +108,70 @@ class _Planner:
         is_adagrad = np.array([update.optimizer == "adagrad" for update in updates])
         rates = np.array([update.learning_rate for update in updates], np.float32)
         # A row's tasks: an add for each of its entries, a scale under Adagrad, and a step.
-        counts = batch.row_uses + is_adagrad[batch.row_table] + 1
+        counts = batch.rows.uses + is_adagrad[batch.rows.table] + 1
         row, ends = np.repeat(np.arange(len(counts)), counts), np.cumsum(counts)
-        table, op = batch.row_table[row], np.full(len(row), tasks.ADD)
-        op[ends[is_adagrad[batch.row_table]] - 2], op[ends - 1] = tasks.SCALE, tasks.STEP
+        table, op = batch.rows.table[row], np.full(len(row), tasks.ADD)
+        op[ends[is_adagrad[batch.rows.table]] - 2], op[ends - 1] = tasks.SCALE, tasks.STEP
         adds, bags = op == tasks.ADD, batch.by_row.bag
         array = array_of(table, np.where(op == tasks.SCALE, tasks.ACCUMULATOR, tasks.TABLE))
-        target = Rows(np.where(adds, NOTHING, array), batch.row_id[row])
-        source, gain = Rows(array, batch.row_id[row]), rates[table]
+        target = Rows(np.where(adds, NOTHING, array), batch.rows.id[row])
+        source, gain = Rows(array, batch.rows.id[row]), rates[table]
         source.array[adds], source.row[adds] = gradients.array[bags], gradients.row[bags]
         gain[adds] = self.gains[batch.by_row.entry]
-        row_tile = np.empty_like(counts)
+        row_tile = np.empty_like(batch.rows.table)
         row_tile[batch.by_row.row] = batch.by_row.owner_tile
         phase = 2 + self.split.row_minibatch[row]
         self.scheduler.add(op, phase, row_tile[row], source, target, gain)
         return ["spread"] + ["update"] * self.split.minibatches
 
-    def _keep_hot_rows(self) -> Ints:
-        """Put the most used rows at the start of every SPMEM. Gives each row's granule, or -1."""
+    def _keep_hot_rows(self, places: NDArray[Any]) -> None:
+        """Put the most used rows at the start of every SPMEM, and tell their entries where."""
         batch, wanted = self.batch, self.job.options.hot_rows
-        granule, widest = np.full(len(batch.row_id), -1), int(self.table_granules.max())
+        widest = int(self.table_granules.max())
         spmem = f"a SparseCore's SPMEM ({format_bytes(self.granules * GRANULE_BYTES)})"
         if widest > self.granules:
             raise Error(f"a row does not fit in {spmem}; narrow the table, or raise spmem_bytes")
         if not wanted:
-            return granule
-        hot = np.argsort(-batch.row_uses, kind="stable")[:wanted]
-        sizes = self.table_granules[batch.row_table[hot]]
+            return
+        hot = np.argsort(-batch.rows.uses, kind="stable")[:wanted]
+        sizes = self.table_granules[batch.rows.table[hot]]
         ends = np.cumsum(sizes)
         if (most := np.count_nonzero(ends + widest <= self.granules)) < len(hot):
             raise Error(f"{wanted} hot rows overfill {spmem}; set hot_rows to at most {most}")
+        granule = np.full(len(batch.rows.id), -1)
         granule[hot] = ends - sizes
-        self.hot_rows = np.stack([batch.row_table[hot], batch.row_id[hot], granule[hot]], axis=1)
-        self.hot_hits, self.hot_granules = int(batch.row_uses[hot].sum()), int(sizes.sum())
-        return granule
+        places["granule"][batch.by_row.entry] = granule[batch.by_row.row]
+        self.hot_rows = np.stack([batch.rows.table[hot], batch.rows.id[hot], granule[hot]], axis=1)
+        self.hot_hits, self.hot_granules = int(batch.rows.uses[hot].sum()), int(sizes.sum())
 
-    def _gather(self, table: Ints, granule: Ints) -> Ints:
-        """Bring every entry's row to a `granule` of its sender. Gives the wave of each."""
-        batch, by_row, sizes = self.batch, self.batch.by_row, self.table_granules[table]
-        copy = np.arange(len(table))  # entries with the same number can share a copy of their row
+    def _gather(self, places: NDArray[Any], stride: int) -> None:
+        """Bring every entry's row to its sender, and note when and where in `places`."""
+        batch, by_row = self.batch, self.batch.by_row
+        firsts, is_new = np.arange(len(places), dtype=np.int32), np.zeros(len(places), bool)
         if self.job.options.deduplicate:
-            is_first = run_starts(by_row.row) | run_starts(by_row.sender)
-            copy[by_row.entry] = by_row.entry[is_first][np.cumsum(is_first) - 1]
-        wave, is_new = np.empty_like(copy), np.zeros(len(table), bool)
-        copies, cores = np.full((len(table), 2), -1), np.zeros((batch.cores, 2), np.int64)
+            waves.find_firsts(by_row, firsts)
         room = self.hot_granules, self.granules
-        _fill_waves(batch.sender, copy, sizes, room, copies, cores, wave, granule, is_new)
-        is_new = is_new[by_row.entry]
-        new, row = by_row.entry[is_new], by_row.row[is_new]
-        row_table = batch.row_table[row]
-        source = Rows(array_of(row_table, tasks.TABLE), batch.row_id[row])
-        place = by_row.sender[is_new] * self.granules + granule[new]
-        target = Rows(array_of(row_table, tasks.SPMEM), place)
-        phase = 1 + wave[new] * (self.split.minibatches + 1) + self.split.row_minibatch[row]
-        self.scheduler.add(tasks.COPY, phase, by_row.owner_tile[is_new], source, target)
-        return wave
+        state = np.empty_like(places), np.zeros((batch.cores, 2), np.int64)
+        waves.fill_waves(batch.bags, self.table_granules, room, firsts, *state, places, is_new)
+        new, spare = firsts, state[0]  # both are done with, and fresh memory is slow
+        count = waves.list_new(by_row.entry, is_new, places, new, spare)
+        copies = batch.rows, by_row, new[:count], spare, self.split.row_minibatch
+        self.scheduler.add_from(waves.put_copies, *copies, stride, self.granules)
 
     def _spread(self) -> Rows:
         """Copy the bags' gradients to SPMEM, as far as they fit. Gives where each is then."""
-        batch = self.batch
-        core = batch.bag_tile // batch.tiles
-        sizes = np.where(batch.bag_size > 0, self.table_granules[batch.bag_table], 0)
+        batch, core = self.batch, self.batch.bags.core.astype(np.int64)
+        sizes = np.where(batch.bags.size > 0, self.table_granules[batch.bags.table], 0)
         ends = np.empty_like(sizes)
         for each in range(batch.cores):
             ends[core == each] = np.cumsum(sizes[core == each])
         fits = np.flatnonzero((ends <= self.granules) & (sizes > 0))
-        found = Rows(array_of(batch.bag_table, tasks.GRADIENTS), batch.bag_index.copy())
+        found = Rows(
+            array_of(batch.bags.table, tasks.GRADIENTS), batch.bags.number.astype(np.int64)
+        )
         source = Rows(found.array[fits], found.row[fits])
         place = core[fits] * self.granules + (ends - sizes)[fits]
-        target = Rows(array_of(batch.bag_table[fits], tasks.SPMEM), place)
-        self.scheduler.add(tasks.COPY, 1, batch.bag_tile[fits], source, target)
+        target = Rows(array_of(batch.bags.table[fits], tasks.SPMEM), place)
+        self.scheduler.add(tasks.COPY, 1, batch.bags.tile[fits], source, target)
         found.array[fits], found.row[fits] = target
         return found
-
-
-@jit
-def _fill_waves(
-    senders: Ints,
-    copy: Ints,
-    sizes: Ints,
-    room: tuple[int, int],
-    copies: Any,
-    cores: Any,
-    wave: Ints,
-    granule: Ints,
-    is_new: NDArray[np.bool_],
-) -> None:
-    """A core starts a new wave when the next row that it needs would overfill its SPMEM.
-
-    `copies` holds the wave and granule of each copy; `cores` the wave and the granules filled.
-    """
-    first, end = room
-    for entry, core in enumerate(senders):
-        held = copies[copy[entry]]
-        if granule[entry] < 0:
-            if held[0] != cores[core, 0]:
-                if first + cores[core, 1] + sizes[entry] > end:
-                    cores[core, 0], cores[core, 1] = cores[core, 0] + 1, 0
-                held[0], held[1], is_new[entry] = cores[core, 0], first + cores[core, 1], True
-                cores[core, 1] += sizes[entry]
-            granule[entry] = held[1]
-        wave[entry] = cores[core, 0]

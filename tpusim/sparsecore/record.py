@@ -10,9 +10,8 @@ from tpusim.chips import Chip
 from tpusim.sparsecore import tasks
 from tpusim.sparsecore.checks import checked_count
 from tpusim.sparsecore.job import LIMITS, Job
-from tpusim.sparsecore.sharding import Ints
 from tpusim.sparsecore.sharing import Taken
-from tpusim.sparsecore.tasks import FETCH, FLUSH, Schedule, Tally
+from tpusim.sparsecore.tasks import FETCH, FLUSH, Ints, Schedule, Tally
 
 if TYPE_CHECKING:
     from tpusim.sparsecore.planning import Plan
@@ -97,7 +96,7 @@ def make_record(job: Job, chip: Chip, plan: "Plan", load: Taken, tally: Tally) -
     for kind, span in zip(schedule.phases, spans.tolist(), strict=True):
         phase_cycles[kind] += span
     breakdown = _breakdown(schedule, tally)
-    rows_per_tile = _rows_per_tile(schedule).reshape(hardware.cores, -1)
+    rows_per_tile = schedule.rows_per_tile.reshape(hardware.cores, -1)
     cycles_per_tile = lengths.sum(axis=0).reshape(hardware.cores, -1)
     served, cycles = tally.served.reshape(hardware.pipes, -1), max(tally.cycles, 1)
     busy = (served + load.cycles_before(tally.cycles)[:, None]) / cycles
@@ -156,19 +155,11 @@ def _bound(breakdown: dict[str, int], busy: NDArray[Any], share_at_work: float) 
 def _traffic(schedule: Schedule) -> dict[str, int]:
     arrays, traffic = schedule.arrays, {}
     for side, verb in ((FETCH, "read"), (FLUSH, "write")):
-        counts = np.bincount(schedule.tasks["array"][:, side], minlength=len(arrays))
-        moved, in_hbm = counts * arrays["moved_bytes"], arrays["channel_cycles"][:, side] > 0
+        moved = schedule.uses[side] * arrays["moved_bytes"]
+        in_hbm = arrays["channel_cycles"][:, side] > 0
         traffic[f"hbm_{verb}"] = int(moved[in_hbm].sum())
         traffic[f"spmem_{verb}"] = int(moved[~in_hbm].sum())
     return dict(sorted(traffic.items()))
-
-
-def _rows_per_tile(schedule: Schedule) -> Ints:
-    """The rows of tables that each tile fetches from HBM."""
-    is_table = tasks.role_of(np.arange(len(schedule.arrays)))[1] == tasks.TABLE
-    fetches = np.flatnonzero(is_table[schedule.tasks["array"][:, FETCH]])
-    counts: Ints = np.diff(np.searchsorted(fetches, schedule.edges)).sum(axis=0)
-    return counts
 
 
 def _table_bytes(job: Job, schedule: Schedule) -> int:

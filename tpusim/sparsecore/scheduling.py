@@ -1,5 +1,6 @@
 """Turns rows to move into tasks, priced for a chip, and files them by phase and tile."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,13 +8,12 @@ from numpy.typing import NDArray
 
 from tpusim.chips import Chip
 from tpusim.errors import Error
-from tpusim.jit import jit
 from tpusim.memory.pipes import HBM_ROUTE, cycles_to_move, make_pipes
 from tpusim.numerics.formats import F32, format_of
 from tpusim.sparsecore import tasks
+from tpusim.sparsecore.filing import Columns, Filing, put_columns
 from tpusim.sparsecore.job import Job, Lookup
-from tpusim.sparsecore.sharding import Ints, scrambled
-from tpusim.sparsecore.tasks import GRANULE_BYTES, NOTHING, Hardware, Schedule, array_of
+from tpusim.sparsecore.tasks import GRANULE_BYTES, NOTHING, Hardware, Ints, Schedule, array_of
 
 BLOCK_IDS = 128  # that a tile fetches at once
 MOST_CYCLES = 1 << 50
@@ -44,54 +44,55 @@ class Scheduler:
         )
         self.arrays = _arrays(job, chip)
         self._op_cycles = _op_cycles(job, chip, self.arrays)
-        self._added: list[tuple[NDArray[Any], Ints, Ints]] = []  # tasks, phases and tiles
+        self._makers: list[tuple[Callable[..., None], tuple[Any, ...]]] = []
 
     def add(
-        self, op: Any, phase: Any, tile: Ints, source: Rows, target: Rows = NO_ROWS, gain: Any = 1
+        self, op: Any, phase: Any, tile: Any, source: Rows, target: Rows = NO_ROWS, gain: Any = 1
     ) -> None:
         """A task for each entry of `tile`. A tile runs a phase's tasks in the order added."""
-        hardware, made = self._hardware, np.empty(len(tile), tasks.TASK)
-        made["op"], made["gain"] = op, gain
-        made["cycles"] = self._op_cycles[op, target.array if source is NO_ROWS else source.array]
-        first_channel = np.repeat(self._core_pipe * hardware.channels, hardware.tiles)
-        for side, (array, row) in enumerate((source, target)):
-            made["array"][:, side], made["row"][:, side], made["channel"][:, side] = array, row, -1
-            array, row = (np.broadcast_to(each, len(tile)) for each in (array, row))
-            far = np.flatnonzero((self.arrays["channel_cycles"][:, side] > 0)[array])
-            turn = scrambled(row[far] ^ array[far] << 40, salt=2) % hardware.channels
-            made["channel"][far, side] = first_channel[tile[far]] + turn
-        self._added.append((made, np.broadcast_to(phase, len(tile)), tile))
+        whole = (np.ascontiguousarray(x, np.int64) for x in (op, phase, tile, *source, *target))
+        self.add_from(put_columns, Columns._make([*whole, np.ascontiguousarray(gain, np.float32)]))
+
+    def add_from(self, maker: Callable[..., None], *arguments: Any) -> None:
+        """The tasks that `maker(filing, *arguments)` puts."""
+        self._makers.append((maker, arguments))
 
     def finish(self, kinds: list[str]) -> Schedule:
         """`kinds` names each phase. Those with no task are dropped."""
-        tiles = self._hardware.cores * self._hardware.tiles
-        is_used = np.zeros(len(kinds), bool)
-        for _, phase, _ in self._added:
-            is_used[phase] = True
-        firsts = (np.cumsum(is_used) - 1) * tiles
-        lists = [firsts[phase] + tile for _, phase, tile in self._added]
-        phases, count = np.flatnonzero(is_used), sum(map(len, lists))
-        sizes = sum(np.bincount(each, minlength=len(phases) * tiles) for each in lists)
-        starts = np.cumsum(np.append(0, sizes))
-        edges = starts[np.arange(len(phases))[:, None] * tiles + np.arange(tiles + 1)]
+        hardware = self._hardware
+        sizes = np.zeros((len(kinds), hardware.cores * hardware.tiles), np.int64)
+        self._file(0, sizes)
+        count, phases = int(sizes.sum()), np.flatnonzero(sizes.any(axis=1))
         slowest = sum(int(self.arrays[key].max()) for key in ("latency_cycles", "channel_cycles"))
         if count * 2 * slowest > MOST_CYCLES:
             raise Error(
                 f"the job could take over {MOST_CYCLES:,} cycles; check the chip's clock_hz, "
                 "hbm_bandwidth and dma_latency_seconds"
             )
-        filed = np.empty(count, tasks.TASK)
-        for (made, _, _), each in zip(self._added, lists, strict=True):
-            _file(made, each, starts, filed)
-        return Schedule(self._hardware, self.arrays, filed, tuple(kinds[x] for x in phases), edges)
+        ends = np.cumsum(sizes).reshape(sizes.shape)
+        starts = ends - sizes
+        edges = np.hstack([starts[phases], ends[phases, -1:]])
+        filed, names = self._file(count, starts), tuple(kinds[phase] for phase in phases)
+        return Schedule(
+            hardware, self.arrays, filed.tasks, names, edges, filed.uses, filed.rows_per_tile
+        )
 
-
-@jit
-def _file(made: Any, lists: Ints, ends: Ints, filed: Any) -> None:
-    """Put each task at the end of its list. Unlike a sort, this takes memory in order."""
-    for at, number in enumerate(lists):
-        filed[ends[number]] = made[at]
-        ends[number] += 1
+    def _file(self, count: int, ends: Ints) -> Filing:
+        hardware, arrays = self._hardware, self.arrays
+        filing = Filing(
+            tasks=np.empty(count, tasks.TASK),
+            ends=ends,
+            uses=np.zeros((2, len(arrays)), np.int64),
+            rows_per_tile=np.zeros(ends.shape[1], np.int64),
+            arrays=arrays,
+            is_table=tasks.role_of(np.arange(len(arrays)))[1] == tasks.TABLE,
+            op_cycles=self._op_cycles,
+            first_channels=np.repeat(self._core_pipe * hardware.channels, hardware.tiles),
+            channels=hardware.channels,
+        )
+        for maker, arguments in self._makers:
+            maker(filing, *arguments)
+        return filing
 
 
 def _arrays(job: Job, chip: Chip) -> NDArray[Any]:

@@ -1,14 +1,37 @@
-"""Where each id of a job comes from and where its row lives, over all the tables at once."""
+"""Where each id of a job comes from and where its row lives, over all the tables at once.
 
-from dataclasses import dataclass
+A job has millions of ids, so each column is as narrow as it can be, and one pass fills many.
+"""
+
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from tpusim.jit import inlined, jit
 from tpusim.sparsecore.job import Job
+from tpusim.sparsecore.sorting import sort_stably
+from tpusim.sparsecore.tasks import Indices, Ints
 
-Ints = NDArray[np.int64]
+# Each use of the hash has a salt of its own, so that no two of them agree.
+CORE_SALT, BUCKET_SALT, CHANNEL_SALT, TILE_SALT = (
+    np.uint64(turn * 0x9E3779B97F4A7C15 % 2**64) for turn in range(1, 5)
+)
+
+
+class Bags(NamedTuple):
+    table: Indices
+    number: Indices  # within its table
+    size: Indices
+    tile: Indices  # which adds it up
+    core: Indices  # of that tile
+
+
+class Distinct(NamedTuple):
+    """The rows that are used, in the order of their tables and ids."""
+
+    table: Indices
+    id: Ints
+    uses: Indices
 
 
 class Sorted(NamedTuple):
@@ -17,109 +40,119 @@ class Sorted(NamedTuple):
     Reordering a column misses the host's caches, so each is reordered once.
     """
 
-    entry: Ints
-    row: Ints
-    bag: Ints
-    sender: Ints
-    owner_tile: Ints
+    entry: Indices
+    row: Indices
+    bag: Indices
+    sender: Indices  # the core of its bag
+    owner_tile: Indices
 
 
-@dataclass(frozen=True, eq=False)
-class Batch:
+class Batch(NamedTuple):
     """An *entry* is one id of one bag. Bags and distinct rows are numbered through the job."""
 
     cores: int
-    tiles: int  # in a core; below, a tile is numbered through the chip
-
-    bag_table: Ints
-    bag_index: Ints  # within its table
-    bag_tile: Ints  # which adds it up
-    bag_size: Ints
-
-    row_table: Ints
-    row_id: Ints
-    row_uses: Ints
-
-    bag: Ints  # of each entry, as are the next two
-    row: Ints
-    sender: Ints  # the core of its bag
+    tiles: int  # in a core; elsewhere, a tile is numbered through the chip
+    bags: Bags
+    rows: Distinct
     by_row: Sorted
 
 
 def shard(job: Job, cores: int, tiles: int) -> Batch:
-    lookups = job.lookups
+    lookups, sharding = job.lookups, job.options.sharding
     counts = np.array([lookup.output_shape[0] for lookup in lookups])
-    bag_table = np.repeat(np.arange(len(lookups)), counts)
-    bag_index = np.concatenate([np.arange(count) for count in counts])
-    bag_size = np.concatenate([np.diff(lookup.offsets) for lookup in lookups])
-    bag_core = bag_index * cores // counts[bag_table]
-    bag_tile = bag_core * tiles + places_among_equals(bag_core) % tiles
-    bag = np.repeat(np.arange(len(bag_size)), bag_size)
-
     heights = np.array([lookup.table.shape[0] for lookup in lookups])
-    bases = np.cumsum(heights) - heights
-    keys = np.concatenate([lookup.ids + base for lookup, base in zip(lookups, bases, strict=True)])
-    by_row = stable_order(keys)
-    keys, sorted_bag = keys[by_row], bag[by_row]
-    is_first = run_starts(keys)
-    row, sorted_row = np.empty_like(by_row), np.cumsum(is_first) - 1
-    row[by_row] = sorted_row
-    distinct = keys[is_first]
-    row_table = np.searchsorted(bases, distinct, "right") - 1
-    row_id = distinct - bases[row_table]
+    bases = np.cumsum(np.append(0, heights))
+    keys = joined([x.ids + base for x, base in zip(lookups, bases[:-1], strict=True)])
 
-    if job.options.sharding == "replicated":
-        owner_tile = bag_tile[sorted_bag]
+    bags, bag = Bags(*np.empty((5, counts.sum()), np.int32)), np.empty(len(keys), np.int32)
+    np.concatenate([np.diff(lookup.offsets) for lookup in lookups], out=bags.size)
+    _deal_bags(counts, tiles, np.zeros(cores, np.int64), bags, bag)
+
+    keys, order = sort_stably(keys)
+    by_row = Sorted(order, *np.empty((4, len(keys)), np.int32))
+    _reorder(bag, order, by_row.bag)
+    _reorder(bags.core, by_row.bag, by_row.sender)
+    rows = Distinct(np.empty_like(bag), keys, np.empty_like(bag))
+    count = _number_rows(bases, rows, by_row.row)
+    rows = Distinct(rows.table[:count], rows.id[:count], rows.uses[:count])
+
+    if sharding == "replicated":
+        _reorder(bags.tile, by_row.bag, by_row.owner_tile)
     else:
-        owners = _owners(job.options.sharding, row_id, heights[row_table], cores, tiles)
-        owner_tile = owners[sorted_row]
-    bags = bag_table, bag_index, bag_tile, bag_size
-    rows = row_table, row_id, np.bincount(sorted_row)
-    by_rows = Sorted(by_row, sorted_row, sorted_bag, bag_core[sorted_bag], owner_tile)
-    return Batch(cores, tiles, *bags, *rows, bag, row, bag_core[bag], by_rows)
+        blocks = -(-heights // cores) if sharding == "block" else heights[:0]
+        _find_owners(rows, by_row, cores, tiles, blocks, sharding == "hash")
+    return Batch(cores, tiles, bags, rows, by_row)
 
 
-def _owners(sharding: str, ids: Ints, heights: Ints, cores: int, tiles: int) -> Ints:
-    if sharding == "block":
-        core = ids // -(-heights // cores)
-    else:
-        core = (scrambled(ids) if sharding == "hash" else ids) % cores
-    # How tiles share a core's rows is unpublished. A hash invents no hot spot of its own.
-    owners: Ints = core * tiles + scrambled(ids, salt=3) % tiles
-    return owners
+def joined(columns: list[Any]) -> Any:
+    """One table's column is not copied."""
+    if len(columns) == 1:
+        return np.require(columns[0], requirements=["C", "W"])  # any other would compile again
+    return np.concatenate(columns)
 
 
-def scrambled(numbers: Ints, salt: int = 0) -> Ints:
-    """A 32-bit hash of each number, from the mixing function of SplitMix64."""
-    bits = numbers.astype(np.uint64) + np.uint64((salt + 1) * 0x9E3779B97F4A7C15 % 2**64)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        bits ^= bits >> np.uint64(shift)
-        bits *= np.uint64(factor)
-    return (bits >> np.uint64(32)).view(np.int64)
+@inlined
+def first_bag(core: Any, cores: int, count: int) -> Any:
+    """The cores take equal runs of a table's `count` bags."""
+    return -(-core * count // cores)
 
 
-def stable_order(keys: Ints) -> Ints:
-    """A stable argsort of keys that are not negative."""
-    bits = len(keys).bit_length()
-    if int(keys.max(initial=0)).bit_length() + bits > 63:
-        return np.argsort(keys, kind="stable")
-    # NumPy sorts plain numbers several times faster than it sorts indices.
-    packed: Ints = keys << bits | np.arange(len(keys))
-    packed.sort()
-    packed &= (1 << bits) - 1
-    return packed
+@jit
+def _deal_bags(counts: Ints, tiles: int, turns: Ints, bags: Bags, entry_bag: Indices) -> None:
+    """A core's tiles take its bags in turn."""
+    cores, bag, entry = len(turns), 0, 0
+    for table, count in enumerate(counts):
+        for core in range(cores):
+            turn = turns[core]
+            for number in range(first_bag(core, cores, count), first_bag(core + 1, cores, count)):
+                bags.table[bag], bags.number[bag] = table, number
+                bags.core[bag], bags.tile[bag] = core, core * tiles + turn
+                for _ in range(bags.size[bag]):
+                    entry_bag[entry] = bag
+                    entry += 1
+                bag, turn = bag + 1, turn + 1 if turn + 1 < tiles else 0
+            turns[core] = turn
 
 
-def run_starts(values: NDArray[Any]) -> NDArray[np.bool_]:
-    """Whether each value differs from the one before it."""
-    starts = np.ones(len(values), bool)
-    starts[1:] = values[1:] != values[:-1]
-    return starts
+@jit
+def _reorder(column: Indices, order: Indices, found: Indices) -> None:
+    """NumPy's `take` would first widen the indices."""
+    for at, index in enumerate(order):
+        found[at] = column[index]
 
 
-def places_among_equals(keys: Ints) -> Ints:
-    """For each key, how many equal ones come before it."""
-    order, counts = stable_order(keys), np.bincount(keys)
-    places = np.empty_like(order)
-    places[order] = np.arange(len(keys)) - np.repeat(np.cumsum(counts) - counts, counts)
-    return places
+@jit
+def _number_rows(bases: Ints, rows: Distinct, entry_row: Indices) -> int:
+    """Turn the sorted keys in `rows.id` into the distinct rows, in place. Gives their count."""
+    row, table, last, uses = -1, 0, -1, 0
+    for at, key in enumerate(rows.id):
+        while key >= bases[table + 1]:
+            table += 1
+        row, uses, last = row + (key != last), uses * (key == last) + 1, key
+        rows.table[row], rows.id[row], rows.uses[row] = table, key - bases[table], uses
+        entry_row[at] = row
+    return row + 1
+
+
+@jit
+def _find_owners(
+    rows: Distinct, by_row: Sorted, cores: int, tiles: int, blocks: Ints, is_hashed: bool
+) -> None:
+    """Under block sharding, `blocks` has the rows of each table that a core owns."""
+    for at, row in enumerate(by_row.row):
+        number = rows.id[row]
+        if len(blocks):
+            core = number // blocks[rows.table[row]]
+        else:
+            core = hashed(number, CORE_SALT, cores) if is_hashed else number % cores
+        # How tiles share a core's rows is unpublished. A hash invents no hot spot of its own.
+        by_row.owner_tile[at] = core * tiles + hashed(number, TILE_SALT, tiles)
+
+
+@inlined
+def hashed(numbers: Any, salt: np.uint64, count: int) -> Any:
+    """Deal a number, or each in an array, to one of `count`, by SplitMix64's mixing function."""
+    bits = np.uint64(numbers) + salt
+    bits = (bits ^ bits >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ bits >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return np.int64((bits >> np.uint64(32)) % np.uint32(count))

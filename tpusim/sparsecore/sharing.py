@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from tpusim.chips import Chip
 from tpusim.errors import Error
-from tpusim.sparsecore.sharding import Ints
+from tpusim.sparsecore.tasks import Ints
 
 _NEVER = 1 << 62
 _MOST_CYCLES = 1 << 48

@@ -9,6 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+Ints = NDArray[np.int64]
+Indices = NDArray[np.int32]  # of ids, bags and the like, where there are millions
+
 # What the SIMD unit does. A tile has one running sum.
 OPS = ("sort", "copy", "zero", "add", "scale", "step")
 (
@@ -78,6 +81,8 @@ class Schedule:
     tasks: NDArray[Any]
     phases: tuple[str, ...]  # the kind of each
     edges: NDArray[np.int64]  # [phase, tile + 1]: where each tile's tasks begin, and the last's end
+    uses: Ints  # [side, array]: how many tasks move one of its rows
+    rows_per_tile: Ints  # of tables, that it fetches from HBM
 
 
 class Tally(NamedTuple):

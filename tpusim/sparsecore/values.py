@@ -5,18 +5,22 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
 from numpy.typing import NDArray
 
 from tpusim.host import in_threads, require_memory
-from tpusim.jit import inlined, jit
-from tpusim.numerics.codec import as_float, canonical, decode_run, encode_run, flushed
-from tpusim.numerics.formats import format_of
-from tpusim.numerics.microkernel import LINE_WORDS, prefetch_line
+from tpusim.jit import inlined, jit, llvm, pointer
+from tpusim.numerics.codec import address_of, as_float, canonical, decode_run, encode_run, flushed
+from tpusim.numerics.formats import F32_CODE, format_of
+from tpusim.numerics.microkernel import LINE_WORDS
 from tpusim.sparsecore.job import Job, Lookup, Update
-from tpusim.sparsecore.sharding import run_starts, stable_order
+from tpusim.sparsecore.sorting import run_starts, sort_stably
 
 _CHUNK_ELEMENTS = 1 << 23  # a thread's share at a time: a few milliseconds
-_ROWS_AHEAD, _PREFETCH_BYTES = 8, 1024  # the host cannot foresee which row comes next
+_LINE_BYTES = 4 * LINE_WORDS
+_ROWS_AHEAD, _PREFETCH_BYTES = 32, 1024  # the host cannot foresee which row comes next
 
 
 def compute(job: Job) -> tuple[NDArray[Any], ...]:
@@ -54,9 +58,9 @@ def _affordable(rows: int, width: int) -> tuple[int, int]:
 def _updated(update: Update) -> tuple[NDArray[Any], ...]:
     """The gradient of a row is itself a bag: of the gradients of the bags that hold it."""
     lookup, state = update.lookup, update.state()
-    order = stable_order(lookup.ids)
-    starts = np.flatnonzero(run_starts(lookup.ids[order]))
-    rows, offsets = lookup.ids[order[starts]], np.append(starts, len(order))
+    ids, order = sort_stably(lookup.ids.copy())
+    starts = np.flatnonzero(run_starts(ids))
+    rows, offsets = ids[starts], np.append(starts, len(order))
     sums = _sums(update.gradients, lookup.bags()[order], offsets, lookup.gains()[order])
     table, rate = state[0], np.float32(update.learning_rate)
     accumulator = state[1] if len(state) > 1 else np.empty((0, 0), np.float32)
@@ -75,7 +79,8 @@ def _sums(
     gains = np.require(gains, requirements="W")  # a read-only array would compile again
 
     def add(first: int, last: int, words: NDArray[np.int32]) -> None:
-        _add_rows(*_place(table), ids, offsets[first : last + 1], gains, sums[first:last], words)
+        bags, total = offsets[first : last + 1], np.zeros(len(words), np.float32)
+        _add_rows(*_place(table), ids, bags, gains, sums[first:last], total, words)
 
     _in_chunks(add, offsets, table.shape[1])
     return sums
@@ -92,22 +97,49 @@ def _place(table: NDArray[Any]) -> tuple[int, int, int]:
     return format_of(table.dtype).code, table.ctypes.data, table.shape[1] * table.itemsize
 
 
+@llvm
+def _prefetch_far(_: Any, address: Any) -> Any:
+    """Start to bring a line into the host's L2, which can wait for more lines at once than L1."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        line = builder.inttoptr(args[0], cgutils.voidptr_t)
+        for_reading, into_l2, as_data = map(cgutils.int32_t, (0, 2, 1))
+        kind = ir.FunctionType(ir.VoidType(), [line.type, *[cgutils.int32_t] * 3])
+        prefetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(prefetch, [line, for_reading, into_l2, as_data])
+
+    return types.void(types.int64), emit
+
+
 @jit
 def _add_rows(
-    code: int, address: int, stride: int, ids: Any, offsets: Any, gains: Any, sums: Any, words: Any
+    code: int,
+    address: int,
+    stride: int,
+    ids: Any,
+    offsets: Any,
+    gains: Any,
+    sums: Any,
+    total: Any,
+    words: Any,
 ) -> None:
+    """`total` stays in the cache, and `sums` is only written: reading a fresh page faults twice."""
     for bag in range(len(sums)):
-        total = sums[bag]
         for entry in range(offsets[bag], offsets[bag + 1]):
             ahead = address + ids[min(entry + _ROWS_AHEAD, len(ids) - 1)] * stride
-            for offset in range(0, min(stride, _PREFETCH_BYTES), 4 * LINE_WORDS):
-                prefetch_line(ahead + offset)
-            decode_run(code, address + ids[entry] * stride, words, 0, len(words))
-            gain = gains[entry]
+            line, end = ahead & -_LINE_BYTES, ahead + min(stride, _PREFETCH_BYTES)
+            while line < end:
+                _prefetch_far(line)
+                line += _LINE_BYTES
+            source = address + ids[entry] * stride
+            if code != F32_CODE:
+                decode_run(code, source, words, 0, len(words))
+                source = address_of(words, 0)
+            row, gain = pointer(source, np.float32), gains[entry]
             for i in range(len(words)):
-                total[i] = add_product(total[i], gain, as_float(words[i]))
+                total[i] = add_product(total[i], gain, row[i])
         for i in range(len(words)):
-            total[i] = as_float(canonical(total[i]))
+            sums[bag, i], total[i] = as_float(canonical(total[i])), 0
 
 
 @jit

@@ -1,0 +1,116 @@
+"""The tasks of a lookup. In each wave, owners copy rows to the senders' SPMEM, which add them.
+
+Each function is one pass over the entries. A wave has `stride` phases: one for each minibatch of
+copies, and one of adds.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tpusim.jit import jit, wide
+from tpusim.sparsecore import tasks
+from tpusim.sparsecore.filing import Filing, array_of, put
+from tpusim.sparsecore.sharding import Bags, Distinct, Sorted
+from tpusim.sparsecore.tasks import NOTHING, Indices, Ints
+
+# When an entry is added, and where its row is then in the sender's SPMEM; -1 if it is not there.
+PLACE = np.dtype([("wave", np.int32), ("granule", np.int32)])
+
+
+@jit
+def find_firsts(by_row: Sorted, firsts: Indices) -> None:
+    """For each entry, the first with the same row and sender. They can share a copy of the row."""
+    row, sender, first = -1, -1, 0
+    for at, entry in enumerate(by_row.entry):
+        is_same = (by_row.row[at] == row) & (by_row.sender[at] == sender)
+        row, sender = by_row.row[at], by_row.sender[at]
+        firsts[entry] = first = first if is_same else entry
+
+
+@jit
+def fill_waves(
+    bags: Bags,
+    sizes: Ints,
+    room: tuple[int, int],
+    firsts: Indices,
+    copies: Any,
+    cores: Ints,
+    places: Any,
+    is_new: NDArray[np.bool_],
+) -> None:
+    """A core starts a new wave when the next row that it needs would overfill its SPMEM.
+
+    `copies` holds the place of each first entry's latest copy; `cores` the wave, and the granules
+    that are filled. A hot row comes with its granule.
+    """
+    (start, end), entry = room, 0
+    for bag, core in enumerate(bags.core):
+        size, wave, filled = sizes[bags.table[bag]], cores[core, 0], cores[core, 1]
+        for _ in range(bags.size[bag]):
+            place, copy = places[entry], copies[firsts[entry]]
+            if place.granule < 0:
+                if firsts[entry] == entry or copy.wave != wave:
+                    if start + filled + size > end:
+                        wave, filled = wave + 1, 0
+                    copy.wave, copy.granule, is_new[entry] = wave, start + filled, True
+                    filled += size
+                place.granule = copy.granule
+            place.wave = wave
+            entry += 1
+        cores[core, 0], cores[core, 1] = wave, filled
+
+
+@jit
+def list_new(
+    entries: Indices, is_new: NDArray[np.bool_], places: Any, new: Indices, new_places: Any
+) -> int:
+    """Pick the sorted entries that need a copy, with the place of each. Gives their count."""
+    count = 0
+    for at, entry in enumerate(entries):
+        new[count] = at
+        count += is_new[entry]
+    for number in range(count):
+        new_places[number] = places[entries[new[number]]]
+    return count
+
+
+@jit
+def put_copies(
+    filing: Filing,
+    rows: Distinct,
+    by_row: Sorted,
+    new: Indices,
+    places: Any,
+    row_minibatch: Indices,
+    stride: int,
+    granules: int,
+) -> None:
+    """`new` and `places` are what `list_new` picked."""
+    for number, at in enumerate(new):
+        row, place = by_row.row[at], places[number]
+        source = array_of(rows.table[row], tasks.TABLE), rows.id[row]
+        granule = by_row.sender[at] * granules + place.granule
+        target = array_of(rows.table[row], tasks.SPMEM), granule
+        phase = 1 + place.wave * stride + row_minibatch[row]
+        put(filing, tasks.COPY, phase, by_row.owner_tile[at], source, target, 1)
+
+
+@jit
+def put_adds(
+    filing: Filing, bags: Bags, ids: Ints, gains: Any, places: Any, stride: int, granules: int
+) -> None:
+    """A bag's last add flushes its sum."""
+    entry = 0
+    for bag, table in enumerate(bags.table):
+        for left in range(bags.size[bag], 0, -1):
+            place = places[entry]
+            if place.granule < 0:
+                source = array_of(table, tasks.TABLE), ids[entry]
+            else:
+                source = array_of(table, tasks.SPMEM), bags.core[bag] * granules + place.granule
+            output = array_of(table, tasks.OUTPUT) if left == 1 else NOTHING
+            target, phase = (output, wide(bags.number[bag])), (place.wave + 1) * stride
+            put(filing, tasks.ADD, phase, bags.tile[bag], source, target, gains[entry])
+            entry += 1
