@@ -73,4 +73,5 @@ class Stepper:
                 written[:] = 0
                 tiles = memories.tiles[core, self._first_spill :]
                 tiles[:, BITS], tiles.view(np.uint8)[:, CODES] = POISON_WORD, UNWRITTEN
-                machine.mxus.mesh.pes[core * mxus : (core + 1) * mxus] = 0
+                for registers in (machine.mxus.mesh.pes, machine.mxus.mesh.weights):
+                    registers[core * mxus : (core + 1) * mxus] = 0

@@ -73,5 +73,6 @@ def _without_pes(stages: int, mode: int) -> Mesh:
     """A mesh whose wavefronts cross all their stages, past registers of no width."""
     return make_mesh(1, stages, 0, 1, (1, 0), mode)._replace(
         pes=np.zeros((1, MOVING + 1, 1, 0), np.float32),
-        activations=np.zeros((1, 1, 0, 0), np.float32),
+        weights=np.zeros((1, 0, 0), np.uint16),
+        activations=np.zeros((1, 1, 0, 0), np.uint16),
     )

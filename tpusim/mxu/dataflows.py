@@ -56,7 +56,7 @@ def make_job(mesh: Mesh, a: Words, b: Words, overlap: bool, is_integer: bool) ->
     return Job(
         left=np.ascontiguousarray(left),
         top=np.ascontiguousarray(b),
-        output=np.zeros((len(a), b.shape[1]), np.int32),
+        output=np.full((len(a), b.shape[1]), 0, np.int32),  # a lazy zero page would fault twice
         left_row=np.zeros(rows, np.int32),
         top_row=np.zeros((1, cols), np.int32),
         progress=progress,

@@ -1,7 +1,7 @@
 """One clock of a mesh of PEs. Every wavefront moves on by one anti-diagonal."""
 
 from tpusim.jit import inlined, jitable
-from tpusim.mxu.pe import emit, multiply_add, switch
+from tpusim.mxu.pe import emit, hold_sums, pass_sums, switch
 from tpusim.mxu.skew import deskew_bottom, skew_top, slot_at
 from tpusim.mxu.state import HOLD_SUMS, HOLD_WEIGHTS, MOVING, SHADOW, Mesh
 from tpusim.numerics.codec import as_float, as_word
@@ -41,7 +41,7 @@ def _obey_commands(mesh: Mesh, unit: int) -> None:
         control = mesh.control[unit, slot]
         if control["switch"]:
             for k in range(max(stage - cols + 1, 0), min(stage + 1, rows)):
-                switch(mode, pes, k, stage - k)
+                switch(mode, pes, mesh.weights[unit], k, stage - k)
         if control["rows"]:
             block, row, col = mesh.transfers[unit, slot], control["row"], control["col"]
             diagonal = stage - row - col
@@ -77,11 +77,14 @@ def _clock_lane(mesh: Mesh, unit: int, lane: int) -> None:
     while mesh.control[unit, slot_at(head, old, slots)]["lanes"] <= lane:
         old -= 1
 
-    if mode != HOLD_WEIGHTS:
-        skew_top(edge, head, young, old, pes[MOVING + lane, 0])
+    rings, weights = mesh.activations[unit, lane], mesh.weights[unit]
     # From the bottom up, so that each row reads what the one above held in the last cycle.
-    for k in range(min(old, rows - 1), max(young - cols, -1), -1):
-        first, stop = max(young - k, 0), min(old - k + 1, cols)
-        multiply_add(mode, pes, lane, k, first, stop, mesh.activations[unit, lane, k, head + k :])
+    upwards = range(min(old, rows - 1), max(young - cols, -1), -1)
     if mode == HOLD_WEIGHTS:
+        for k in upwards:
+            pass_sums(pes, weights, rings, lane, k, head, max(young - k, 0), min(old - k + 1, cols))
         deskew_bottom(edge, head, young, old, pes[MOVING + lane, rows])
+    else:
+        skew_top(edge, head, young, old, pes[MOVING + lane, 0])
+        for k in upwards:
+            hold_sums(mode, pes, rings, lane, k, head, max(young - k, 0), min(old - k + 1, cols))

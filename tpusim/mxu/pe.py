@@ -4,34 +4,46 @@ import numpy as np
 
 from tpusim.jit import inlined
 from tpusim.mxu.runs import copy_run, fma_run
-from tpusim.mxu.state import ACTIVE, HOLD_SUMS, HOLD_WEIGHTS, MOVING, SHADOW, Floats
+from tpusim.mxu.state import ACTIVE, HOLD_SUMS, HOLD_WEIGHTS, MOVING, SHADOW, Floats, Halves
 from tpusim.numerics.codec import as_float, as_word, canonical, flushed
 
 
 @inlined
-def multiply_add(
-    mode: int, pes: Floats, lane: int, k: int, first: int, stop: int, activations: Floats
+def pass_sums(
+    pes: Floats, weights: Halves, rings: Halves, lane: int, k: int, head: int, first: int, stop: int
 ) -> None:
-    """Clock one lane of PE(k, first) to PE(k, stop − 1), before the row above is clocked."""
-    held, above, moving = pes[ACTIVE, k + 1], pes[MOVING + lane, k], pes[MOVING + lane, k + 1]
-    if mode == HOLD_WEIGHTS:
-        fma_run(moving, activations, held, above, first, stop)
-        return
-    copy_run(above, first, moving, first, stop - first)
-    if mode == HOLD_SUMS:
-        fma_run(held, activations, moving, held, first, stop)
-    else:
-        # An unsigned index needs no test for wrapping round, which lets the loop vectorise.
-        for c in range(np.uint64(first), np.uint64(stop)):
-            held[c] = as_float(as_word(held[c]) + np.int32(activations[c] * moving[c]))
+    """Where weights stay, clock one lane of PE(k, first) to PE(k, stop − 1).
+
+    The row above must not have been clocked yet.
+    """
+    # An unsigned index needs no test for wrapping round.
+    sums, row, below = pes[MOVING + lane], np.uint64(k), np.uint64(k + 1)
+    fma_run(sums[below], rings[row], head + k, weights[row], sums[row], first, stop)
 
 
 @inlined
-def switch(mode: int, pes: Floats, k: int, c: int) -> None:
+def hold_sums(
+    mode: int, pes: Floats, rings: Halves, lane: int, k: int, head: int, first: int, stop: int
+) -> None:
+    """The same, where sums stay."""
+    held, above, moving = pes[ACTIVE, k + 1], pes[MOVING + lane, k], pes[MOVING + lane, k + 1]
+    copy_run(above, first, moving, first, stop - first)
+    if mode == HOLD_SUMS:
+        fma_run(held, rings[k], head + k, moving, held, first, stop)
+        return
+    activations = rings[k, head + k :]
+    for c in range(np.uint64(first), np.uint64(stop)):
+        product = as_float(np.int32(activations[c]) << 16) * moving[c]
+        held[c] = as_float(as_word(held[c]) + np.int32(product))
+
+
+@inlined
+def switch(mode: int, pes: Floats, weights: Halves, k: int, c: int) -> None:
     """Take up the next weight from the shadow register, or leave the finished sum there."""
-    source, target = (SHADOW, ACTIVE) if mode == HOLD_WEIGHTS else (ACTIVE, SHADOW)
-    pes[target, k + 1, c] = pes[source, k + 1, c]
-    pes[source, k + 1, c] = 0
+    if mode == HOLD_WEIGHTS:
+        weights[k, c], pes[SHADOW, k + 1, c] = as_word(pes[SHADOW, k + 1, c]) >> 16, 0
+    else:
+        pes[SHADOW, k + 1, c], pes[ACTIVE, k + 1, c] = pes[ACTIVE, k + 1, c], 0
 
 
 @inlined

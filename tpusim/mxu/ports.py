@@ -6,9 +6,11 @@ A cycle has room for a row on each lane, a switch, and one transfer: a write or 
 from typing import Any
 
 from tpusim.jit import inlined
+from tpusim.mxu.pe import emit
 from tpusim.mxu.runs import copy_run
 from tpusim.mxu.skew import skew_left, slot_at
 from tpusim.mxu.state import Mesh, Words
+from tpusim.numerics.codec import as_float
 
 
 @inlined
@@ -61,7 +63,9 @@ def leaving(mesh: Mesh, unit: int) -> Any:
 @inlined
 def read_result(mesh: Mesh, unit: int, lane: int, row: Words) -> None:
     """Fill `row` with the de-skewed sums of one of the `leaving` lanes."""
-    copy_run(mesh.edge[unit, lane, _leaving_slot(mesh, unit)], 0, row, 0, mesh.edge.shape[3])
+    sums = mesh.edge[unit, lane, _leaving_slot(mesh, unit)]
+    for c in range(len(sums)):
+        row[c] = emit(as_float(sums[c]))
 
 
 @inlined

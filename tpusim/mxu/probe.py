@@ -13,6 +13,7 @@ from tpusim.mxu.state import (
     MOVING,
     SHADOW,
     Floats,
+    Halves,
     Mesh,
 )
 
@@ -28,15 +29,19 @@ class Registers:
     valid: NDArray[np.bool_]  # [lane, R, C]: where a row is passing
 
 
+def _widened(halves: Halves) -> Floats:
+    return (halves.astype(np.uint32) << 16).view(np.float32)
+
+
 def read_registers(mesh: Mesh, unit: int) -> Registers:
     mode, head = mesh.clock[unit]["mode"], mesh.clock[unit]["head"]
     pes = mesh.pes[unit, :, 1:]
     lane, k, c = np.ix_(*map(np.arange, pes[MOVING:].shape))
     slot = (head + 1 + k + c) % mesh.control.shape[1]  # the head has already moved on
     valid = mesh.control[unit]["lanes"][slot] > lane
-    activations = np.where(valid, mesh.activations[unit][lane, k, slot], np.float32(0))
+    activations = np.where(valid, _widened(mesh.activations[unit][lane, k, slot]), np.float32(0))
     moving = np.where(valid, pes[MOVING:], np.float32(0))
     held = pes[:MOVING].view(np.int32 if mode == HOLD_INT32_SUMS else np.float32).copy()
     if mode == HOLD_WEIGHTS:
-        return Registers(held[ACTIVE], held[SHADOW], activations, moving, valid)
+        return Registers(_widened(mesh.weights[unit]), held[SHADOW], activations, moving, valid)
     return Registers(moving[0], held[SHADOW], activations, held[ACTIVE][np.newaxis], valid)

@@ -3,6 +3,7 @@
 Written as Numba loops, these would run slower and take seconds to compile.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -41,26 +42,46 @@ def zero_run(_: Any, target: Any, to: Any, count: Any) -> Any:
 
 
 @llvm
-def fma_run(_: Any, target: Any, a: Any, b: Any, c: Any, first: Any, stop: Any) -> Any:
-    """`target[i] = fma(a[i], b[i], c[i])` for i from `first` to `stop`, in float32."""
-    arrays = target, a, b, c
+def fma_run(_: Any, target: Any, a: Any, start: Any, b: Any, c: Any, first: Any, stop: Any) -> Any:
+    """`target[i] = fma(a[start + i], b[i], c[i])` for i from `first` to `stop`, in float32.
+
+    An operand of uint16 holds the bits of bf16 values.
+    """
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        rows = [_data(context, builder, *pair) for pair in zip(arrays, args[:4], strict=True)]
-        begin, end = args[4:]
-        for width in _VECTOR_WIDTHS:
-            vector = ir.VectorType(ir.FloatType(), width)
-            fma = cgutils.get_or_insert_function(
-                builder.module, ir.FunctionType(vector, [vector] * 3), f"llvm.fma.v{width}f32"
-            )
-            limit = builder.sub(end, builder.srem(builder.sub(end, begin), end.type(width)))
-            with cgutils.for_range_slice(builder, begin, limit, end.type(width)) as (i, _):
-                at = [builder.bitcast(builder.gep(row, [i]), vector.as_pointer()) for row in rows]
-                operands = [builder.load(address, align=4) for address in at[1:]]
-                builder.store(builder.call(fma, operands), at[0], align=4)
-            begin = limit
+        arrays = zip((target, a, b, c), (*args[:2], *args[3:5]), strict=True)
+        rows = [_data(context, builder, *pair) for pair in arrays]
+        rows[1] = builder.gep(rows[1], [args[2]])
+        _fma_loops(builder, rows, args[5], args[6], _VECTOR_WIDTHS)
 
-    return types.void(*arrays, types.intp, types.intp), emit
+    return types.void(target, a, types.intp, b, c, types.intp, types.intp), emit
+
+
+def _fma_loops(builder: Any, rows: list[Any], begin: Any, end: Any, widths: Sequence[int]) -> None:
+    """As many of the widest vectors as fit, and then narrower ones for any rest."""
+    floats, step = ir.VectorType(ir.FloatType(), widths[0]), end.type(widths[0])
+    fma = cgutils.get_or_insert_function(
+        builder.module, ir.FunctionType(floats, [floats] * 3), f"llvm.fma.v{widths[0]}f32"
+    )
+    limit = builder.sub(end, builder.urem(builder.sub(end, begin), step))
+    with cgutils.for_range_slice(builder, begin, limit, step) as (i, _):
+        target, *sources = (builder.gep(row, [i]) for row in rows)
+        sums = builder.call(fma, [_load(builder, source, floats) for source in sources])
+        builder.store(sums, builder.bitcast(target, floats.as_pointer()), align=4)
+    if widths[1:]:
+        with builder.if_then(builder.icmp_signed("<", limit, end), likely=False):
+            _fma_loops(builder, rows, limit, end, widths[1:])
+
+
+def _load(builder: Any, source: Any, floats: Any) -> Any:
+    stored = ir.VectorType(source.type.pointee, floats.count)
+    found = builder.load(builder.bitcast(source, stored.as_pointer()), align=2)
+    if stored == floats:
+        return found
+    words = ir.VectorType(ir.IntType(32), floats.count)
+    return builder.bitcast(
+        builder.shl(builder.zext(found, words), words([16] * words.count)), floats
+    )
 
 
 def _data(context: Any, builder: Any, array_type: Any, array: Any) -> Any:

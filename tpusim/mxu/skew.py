@@ -4,10 +4,11 @@ Each row of PEs has one ring of activations. Its first k stages are the skew of 
 C are the activation registers of the PEs themselves.
 """
 
+import numpy as np
+
 from tpusim.jit import inlined
-from tpusim.mxu.pe import emit
 from tpusim.mxu.state import Floats, Mesh, Words
-from tpusim.numerics.codec import as_float
+from tpusim.numerics.codec import as_float, as_word
 
 
 @inlined
@@ -21,8 +22,8 @@ def slot_at(head: int, stage: int, slots: int) -> int:
 def skew_left(mesh: Mesh, unit: int, lane: int, row: Words) -> None:
     """Put element k of `row` at stage 0 of the ring of PE row k."""
     rings, head, slots = mesh.activations[unit, lane], mesh.clock[unit]["head"], mesh.edge.shape[2]
-    for k in range(len(rings)):
-        rings[k, head] = rings[k, head + slots] = as_float(row[k])
+    for k in range(np.uint64(len(rings))):
+        rings[k, np.uint64(head)] = rings[k, np.uint64(head + slots)] = row[k] >> 16
 
 
 @inlined
@@ -37,4 +38,5 @@ def deskew_bottom(edge: Words, head: int, young: int, old: int, bottom: Floats) 
     """Add each sum of the last row of PEs to its wavefront's result row."""
     last_row = len(edge) - len(bottom) - 1
     for c in range(max(young - last_row, 0), old - last_row + 1):
-        edge[slot_at(head, last_row + c, len(edge)), c] = emit(bottom[c])
+        slot, column = np.uint64(slot_at(head, last_row + c, len(edge))), np.uint64(c)
+        edge[slot, column] = as_word(bottom[column])

@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float32]
 Words = NDArray[np.int32]
+# Every operand is exact in bf16. Keeping only those bits halves what a clock reads of them.
+Halves = NDArray[np.uint16]
 Records = NDArray[Any]
 
 # Up to this size, a column's sum of int8 products is at most 2²⁴, and so exact in float32.
@@ -22,7 +24,7 @@ MAX_SIZE = 1024
 # What stays in a PE. The other one of weight and sum moves down a row each cycle.
 HOLD_WEIGHTS, HOLD_SUMS, HOLD_INT32_SUMS = range(3)
 
-# The planes of `Mesh.pes`: the register that stays, its shadow, and for each lane the one that
+# The planes of `Mesh.pes`: the sum that stays, the shadow register, and for each lane the one that
 # moves. PE(k, c) is at [k + 1, c], and row 0 is the top edge.
 ACTIVE, SHADOW, MOVING = range(3)
 
@@ -36,14 +38,15 @@ _CLOCK = np.dtype(
     [(name, np.int64) for name in ("mode", "head", "cycles_to_idle", "lanes", "command_stage")]
 )
 
-_LINE_FLOATS = 16  # in a line of the host's cache
+_LINE_BYTES = 64  # of the host's cache
 
 
 class Mesh(NamedTuple):
     clock: Records  # [unit]
     control: Records  # [unit, slot]
     pes: Floats  # [unit, plane, R + 1, C]
-    activations: Floats  # [unit, lane, R, slot]; the ring lies twice, so that no window wraps
+    weights: Halves  # [unit, R, C]: those that stay
+    activations: Halves  # [unit, lane, R, slot]; the ring lies twice, so that no window wraps
     edge: Words  # [unit, lane, slot, C]: rows being de-skewed below, or skewed above
     transfers: Words  # [unit, slot, row, column]: on their way to or from the shadow registers
 
@@ -61,18 +64,19 @@ def make_mesh(
     clock = np.zeros(count, _CLOCK)
     clock["mode"], clock["command_stage"] = mode, slots
     # An odd number of cache lines, or the rings of all the rows fall in the same few cache sets.
-    ring_floats = (-(-2 * slots // _LINE_FLOATS) | 1) * _LINE_FLOATS
+    ring_halves = (-(-4 * slots // _LINE_BYTES) | 1) * _LINE_BYTES // 2
     return Mesh(
         clock=clock,
         control=np.zeros((count, slots), _CONTROL),
-        pes=_aligned_zeros(count, MOVING + lanes, rows + 1, cols),
-        activations=np.zeros((count, lanes, rows, ring_floats), np.float32),
+        pes=_aligned_zeros((count, MOVING + lanes, rows + 1, cols), np.float32),
+        weights=_aligned_zeros((count, rows, cols), np.uint16),
+        activations=np.zeros((count, lanes, rows, ring_halves), np.uint16),
         edge=np.zeros((count, lanes, slots, cols), np.int32),
         transfers=np.zeros((count, slots, *transfer_shape), np.int32),
     )
 
 
-def _aligned_zeros(*shape: int) -> Floats:
-    spare = np.zeros(math.prod(shape) + _LINE_FLOATS, np.float32)
-    start = -(spare.ctypes.data // spare.itemsize) % _LINE_FLOATS
-    return spare[start : start - _LINE_FLOATS].reshape(shape)
+def _aligned_zeros(shape: tuple[int, ...], dtype: type[np.generic]) -> NDArray[Any]:
+    spare = np.zeros(math.prod(shape) * np.dtype(dtype).itemsize + _LINE_BYTES, np.uint8)
+    start = -spare.ctypes.data % _LINE_BYTES
+    return spare[start : start - _LINE_BYTES].view(dtype).reshape(shape)
