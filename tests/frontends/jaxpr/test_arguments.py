@@ -58,6 +58,7 @@ CASES = {
     "bool": (jnp.add, np.int8([100, -3]), True),
     "float64 without x64": (jnp.multiply, HALF, np.full(8, 2.0)),
     "uint8 that is cast": (lambda x: x.astype("f4") + jnp.iinfo(x.dtype).max, np.uint8([0, 255])),
+    "uint8 that is moved": (lambda x: x.T.reshape(-1)[1:] * 2.0, np.uint8([[0, 255], [7, 200]])),
     "a tree of one leaf": (lambda box: box.words >> 1, Box(WORDS)),
 }
 
@@ -142,8 +143,9 @@ def test_the_philox_kernel_has_jaxs_values():
 
 @pytest.mark.parametrize("dtype", ["uint8", "int16", "float16"])
 def test_arithmetic_in_a_dtype_that_the_machine_lacks_warns(dtype):
-    with pytest.warns(UserWarning, match=rf"test_arguments.py:\d+: the machine has no {dtype}"):
-        assert evaluated(lambda x: x + x, np.array([200], dtype)) == 400
+    for function in (lambda x: x + x, lambda x: jax.jit(lambda y: y)(x).astype("f4") * 2):
+        with pytest.warns(UserWarning, match=rf"test_arguments.py:\d+: the machine has no {dtype}"):
+            assert evaluated(function, np.array([200], dtype)) == 400
 
 
 @pytest.mark.parametrize(
@@ -152,6 +154,9 @@ def test_arithmetic_in_a_dtype_that_the_machine_lacks_warns(dtype):
         (lambda x: x.astype(jnp.int64) * x, np.int32([3]), "int64"),
         (lambda x: jax.lax.fori_loop(0, 2, lambda _, y: y * y, x), np.int64([3]), "int64"),
         (lambda x: x + 1e-10, np.float64([1]), "float64"),
+        (lambda x: x > 1, np.float64([1 + 1e-10]), "float64"),
+        (lambda x: x.astype(jnp.int32), np.float64([2**24 + 1]), "float64"),
+        (lambda x: x.astype(jnp.int64) > 1, WORDS, "int64"),
         (lambda x: (x.astype(jnp.float64) / 3).astype("f4"), np.float32([1]), "float64"),
     ],
 )

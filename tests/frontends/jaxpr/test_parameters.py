@@ -53,6 +53,13 @@ def test_an_unknown_field_of_a_kernels_parameters_must_keep_its_default():
         graph_of(squaring(compiler_params=unknown), X)
 
 
+def test_a_gpus_hints_are_let_through():
+    from jax._src.pallas.triton.core import CompilerParams
+
+    hinted = squaring(compiler_params=CompilerParams(num_warps=4, num_stages=2))
+    assert tpusim.compile(hinted, X).graph == tpusim.compile(squaring(), X).graph
+
+
 def test_a_cost_estimate_gives_the_useful_flops():
     def flops(stated):
         estimate = pl.CostEstimate(flops=stated, transcendentals=0, bytes_accessed=1)

@@ -15,9 +15,9 @@ from tpusim.errors import Error
 from tpusim.frontends.jaxpr import rules  # noqa: F401
 from tpusim.frontends.jaxpr.sources import raised_at
 from tpusim.frontends.jaxpr.trees import Typed
-from tpusim.frontends.jaxpr.values import Key, is_empty, is_key
+from tpusim.frontends.jaxpr.values import STAND_INS, Key, is_empty, is_key
 from tpusim.frontends.jaxpr.walking import walk
-from tpusim.frontends.jaxpr.widths import STAND_INS, needs_stand_ins, warn_of_64_bits
+from tpusim.frontends.jaxpr.widths import needs_stand_ins, warn_of_64_bits
 from tpusim.frontends.xla.signed_zeros import with_ordered_zeros
 from tpusim.ir.builder import sourced_from
 from tpusim.ir.citing import cite, user_source

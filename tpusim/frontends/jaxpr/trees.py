@@ -7,8 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from tpusim.frontends.jaxpr.values import is_key, require_threefry
-from tpusim.frontends.jaxpr.widths import STAND_INS
+from tpusim.frontends.jaxpr.values import STAND_INS, is_key, require_threefry
 from tpusim.ir.tracer import Traced
 from tpusim.ir.types import Shape
 from tpusim.numerics.formats import format_of

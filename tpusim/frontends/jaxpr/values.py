@@ -19,6 +19,11 @@ from tpusim.numerics.formats import FORMATS, Format, format_of
 _NARROWED = ("float64", "int64", "uint32")
 _FORMATS = {fmt.dtype.name: fmt for fmt in FORMATS} | {name: format_of(name) for name in _NARROWED}
 
+# The dtypes that only an argument may have, and what stands in for each.
+STAND_INS = {"float16": "float32", **dict.fromkeys(("uint8", "int16", "uint16", "uint64"), "int32")}
+# Such an argument may pass through these on its way to a cast.
+LAYOUTS = {"reshape", "squeeze", "transpose", "rev", "slice", "broadcast_in_dim", "concatenate"}
+
 
 class Key(NamedTuple):
     """The two words of each Threefry key in an array."""
@@ -69,6 +74,14 @@ def format_for(dtype: Any) -> Format:
             "float8_e5m2, int32, int8 or bool"
         )
     return _FORMATS[dtype.name]
+
+
+def as_held(aval: Any) -> Any:
+    return (
+        aval.update(dtype=np.dtype(STAND_INS[aval.dtype.name]))
+        if aval.dtype.name in STAND_INS
+        else aval
+    )
 
 
 def require_threefry(dtype: Any) -> None:

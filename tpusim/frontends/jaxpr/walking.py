@@ -15,7 +15,15 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 from tpusim.errors import Error
 from tpusim.frontends.jaxpr.parameters import require_known
 from tpusim.frontends.jaxpr.sources import source_of
-from tpusim.frontends.jaxpr.values import Key, conformed, from_constant, is_empty, is_unsigned
+from tpusim.frontends.jaxpr.values import (
+    LAYOUTS,
+    Key,
+    as_held,
+    conformed,
+    from_constant,
+    is_empty,
+    is_unsigned,
+)
 from tpusim.ir.builder import active, sourced_from
 from tpusim.ir.citing import cite
 from tpusim.ir.floats import MAGNITUDE
@@ -61,6 +69,8 @@ def unsupported(what: str, fix: str) -> Error:
 def _apply(equation: JaxprEqn, operands: list[Any]) -> list[Any]:
     name = equation.primitive.name
     given, made = ([atom.aval for atom in side] for side in (equation.invars, equation.outvars))
+    if name in LAYOUTS:
+        made = list(map(as_held, made))
     if made and all(map(is_empty, made)) and not equation.effects:
         return [conformed(None, aval) for aval in made]
     rule = rule_for(name)

@@ -1,19 +1,19 @@
 """Finds where a jaxpr computes in a type that the machine holds in another width."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jax._src.core import jaxprs_in_params
-from jax.extend.core import Jaxpr, JaxprEqn
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from tpusim.frontends.jaxpr.sources import source_of
+from tpusim.frontends.jaxpr.values import LAYOUTS, STAND_INS
 from tpusim.frontends.jaxpr.walking import MOVES
 from tpusim.frontends.xla.narrowing import warn_of_type
 from tpusim.ir.graph import Source
 
-# The dtypes that only an argument may have, and what stands in for each.
-STAND_INS = {"float16": "float32", **dict.fromkeys(("uint8", "int16", "uint16", "uint64"), "int32")}
-
+# An int64 that does not fit has been refused, or warned of, where it was made.
+_FIT_IN_INT32 = ("bool", "int8", "uint8", "int16", "uint16", "int32", "int64")
 # Of integers that fit in 32 bits, these give others that do.
 _EXACT_ON_INTEGERS = {"argmax", "argmin", "max", "min", "clamp", "reduce_max", "reduce_min", "sort"}
 _EXACT_ON_INTEGERS |= {"and", "or", "xor", "not", "sign", "rem", "shift_right_arithmetic", "get"}
@@ -23,8 +23,9 @@ def warn_of_64_bits(jaxpr: Jaxpr, caller: Source | None) -> None:
     """Once for each type, at the first line whose value may change."""
     lines: dict[str, Source | None] = {}
     for equation, source in _equations(jaxpr, caller):
-        for dtype in map(_dtype, equation.outvars):
-            if dtype in ("float64", "int64") and not _is_exact(equation, dtype):
+        made, taken = (set(map(_dtype, atoms)) for atoms in (equation.outvars, equation.invars))
+        for dtype in sorted(made & {"float64", "int64"} | taken & {"float64"}):
+            if not _is_exact(equation, dtype):
                 lines.setdefault(dtype, source)
     if "float64" in map(_dtype, jaxpr.outvars):
         lines.setdefault("float64", caller)
@@ -40,10 +41,7 @@ def warn_of_64_bits(jaxpr: Jaxpr, caller: Source | None) -> None:
 def needs_stand_ins(jaxpr: Jaxpr, caller: Source | None) -> bool:
     """Whether an argument whose dtype the machine lacks meets more than a cast. If so, it warns."""
     lacking = STAND_INS.keys() & map(_dtype, jaxpr.invars)
-    uses = [
-        (equation.invars * (equation.primitive.name != "convert_element_type"), source)
-        for equation, source in (_equations(jaxpr, caller) if lacking else ())
-    ]
+    uses = [(_needed(x), source) for x, source in (_equations(jaxpr, caller) if lacking else ())]
     for atoms, source in (*uses, (jaxpr.outvars, caller)):
         for dtype in sorted(lacking.intersection(map(_dtype, atoms))):
             warn_of_type(
@@ -55,25 +53,38 @@ def needs_stand_ins(jaxpr: Jaxpr, caller: Source | None) -> bool:
     return False
 
 
+def _needed(equation: JaxprEqn) -> Sequence[Any]:
+    """The operands and results whose own dtype it needs."""
+    if _bodies(equation):
+        return equation.outvars
+    if equation.primitive.name in (*LAYOUTS, "convert_element_type"):
+        return [x for x in equation.invars if isinstance(x, Literal)]
+    return equation.invars
+
+
 def _is_exact(equation: JaxprEqn, dtype: str) -> bool:
     name = equation.primitive.name
-    if dtype == "float64":  # a Python number on its way to an array of another type
-        is_weak = getattr(equation.outvars[0].aval, "weak_type", False)
-        return is_weak and (name in MOVES or name == "convert_element_type")
+    if _bodies(equation):
+        return True
     if name == "convert_element_type":
-        return _dtype(equation.invars[0]) in ("bool", "int8", "int32", "int64")
+        given, made = _dtype(equation.invars[0]), _dtype(equation.outvars[0])
+        return "float" in made if dtype == "float64" else given in _FIT_IN_INT32
+    if dtype == "float64":  # a move loses nothing that the cast or the result after it would keep
+        return name in MOVES
     return name in MOVES or name in _EXACT_ON_INTEGERS
 
 
 def _equations(jaxpr: Jaxpr, caller: Source | None) -> Iterator[tuple[JaxprEqn, Source | None]]:
-    """With the equations of each call, loop or kernel in its place."""
+    """With the equations of each call, loop or kernel before it."""
     for equation in jaxpr.eqns:
         source = source_of(equation, caller)
-        if bodies := list(jaxprs_in_params(equation.params)):
-            for body in bodies:
-                yield from _equations(body, source)
-        else:
-            yield equation, source
+        for body in _bodies(equation):
+            yield from _equations(body, source)
+        yield equation, source
+
+
+def _bodies(equation: JaxprEqn) -> list[Jaxpr]:
+    return list(jaxprs_in_params(equation.params))
 
 
 def _dtype(atom: Any) -> str:
