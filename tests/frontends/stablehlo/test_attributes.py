@@ -1,5 +1,7 @@
 """An attribute is read, or is known to be a hint, or is refused. Nor is a type changed unseen."""
 
+import inspect
+import re
 from pathlib import Path
 
 import numpy as np
@@ -39,6 +41,32 @@ def test_a_hint_loads_whatever_its_type(loaded, evaluator, hint):
 def test_an_unknown_attribute_is_refused_with_its_line(loaded):
     with pytest.raises(tpusim.Error, match=r"model.mlir:2: the attribute 'conjugate' of transpose"):
         loaded(transposing("conjugate = true"))
+
+
+def test_every_attribute_that_a_supported_operation_defines_is_known():
+    pytest.importorskip("jax")
+    from tpusim.frontends.stablehlo import attribute_names, parsing, rules
+
+    defined = {
+        name: re.findall(r'attributes\["(\w+)"\]', inspect.getsource(op.__init__))
+        for dialect in (parsing.stablehlo, parsing.chlo)
+        for title, op in vars(dialect).items()
+        if title.endswith("Op")
+        and (name := op.OPERATION_NAME.removeprefix("stablehlo.")) in rules.RULES
+    }
+    assert "window_reversal" in defined["convolution"]
+    for name, attributes in defined.items():
+        attribute_names.names_to_read(name, attributes)
+
+
+def test_the_manual_lists_the_supported_operations():
+    pytest.importorskip("jax")
+    from tpusim.frontends.stablehlo.rules import RULES
+
+    page = (Path(__file__).parents[3] / "docs" / "importing.md").read_text("utf-8")
+    table = page.partition("### Operations")[2].partition("\n## ")[0]
+    listed = set(re.findall(r"`(\S+\w)`", table))
+    assert listed == {name.removeprefix("chlo.") for name in RULES}
 
 
 @pytest.mark.parametrize(("largest", "values"), [("true", [3, 2]), ("false", [1, 2])])
