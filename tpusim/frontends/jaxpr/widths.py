@@ -56,10 +56,10 @@ def needs_stand_ins(jaxpr: Jaxpr, caller: Source | None) -> bool:
 def _needed(equation: JaxprEqn) -> Sequence[Any]:
     """The operands and results whose own dtype it needs."""
     if _bodies(equation):
-        return equation.outvars
+        return list(equation.outvars)
     if equation.primitive.name in (*LAYOUTS, "convert_element_type"):
         return [x for x in equation.invars if isinstance(x, Literal)]
-    return equation.invars
+    return list(equation.invars)
 
 
 def _is_exact(equation: JaxprEqn, dtype: str) -> bool:
