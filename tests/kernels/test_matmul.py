@@ -170,7 +170,7 @@ def test_a_refused_dtype():
     [
         (((4, 5), (6, 7)), {}, r"not \(4, 5\) and \(6, 7\)"),
         (((4,), (4, 7)), {}, r"not \(4,\) and"),
-        (((0, 5), (5, 7)), {}, "input 1 has shape .* empty"),
+        (((0, 5), (5, 7)), {}, "is empty; every dimension"),
         (((200, 5), (5, 7)), {"bm": 100}, "bm=100 must be a multiple of 8"),
         (((8, 5), (5, 7)), {"bn": 0}, "bn must be a positive whole number"),
         (((8, 5), (5, 7)), {"bk": "big"}, "bk must be a positive whole number"),

@@ -23,11 +23,7 @@ _MACHINE_DTYPES = {fmt.dtype for fmt in FORMATS}
 
 def admit_arguments(args: Sequence[Any]) -> list[Any]:
     """Each argument as a `Shape`, or as an array in a format of the machine."""
-    admitted = [arg if isinstance(arg, Shape) else admit(arg) for arg in args]
-    for number, arg in enumerate(admitted, 1):
-        if arg.size == 0:
-            raise Error(f"input {number} has shape {arg.shape}, which is empty")
-    return admitted
+    return [arg if isinstance(arg, Shape) else admit(arg) for arg in args]
 
 
 def flat_program(
@@ -43,8 +39,10 @@ def flat_program(
     trees = [np.asarray(x) if _is_numbers(x, is_typed) else x for x in args]
     leaves, rebuild = flatten(order_of or fn, trees)
     is_bare = len(leaves) == len(args) and not any(isinstance(x, _TREES) for x in args)
-    if is_bare and not is_typed:
+    if is_bare and not is_typed and not any(map(_is_empty_or_0d, leaves)):
         return fn, tuple(leaves)
+    are_arrays = [isinstance(leaf, np.ndarray) for leaf in leaves]
+    leaves, rebuild = without_empty(leaves, partial(_with_0d_arrays, are_arrays, rebuild))
     flat = _Flat(partial(fn.func, *fn.args) if isinstance(fn, partial) else fn, rebuild)
     if is_bare and hasattr(_innermost(fn), "__name__"):
         vars(flat)["__name__"] = _innermost(fn).__name__  # a tuning record knows it by this
@@ -60,8 +58,20 @@ def has_own_types(fn: Program) -> bool:
 
 def _is_plain(arg: Any, is_typed: bool) -> bool:
     if isinstance(arg, np.ndarray):
-        return not is_typed or arg.dtype in _MACHINE_DTYPES
+        return (not is_typed or arg.dtype in _MACHINE_DTYPES) and not _is_empty_or_0d(arg)
     return isinstance(arg, Shape)
+
+
+def _is_empty_or_0d(leaf: Any) -> bool:
+    return isinstance(leaf, np.ndarray) and not (leaf.size and leaf.ndim)
+
+
+def _with_0d_arrays(are_arrays: Sequence[bool], rebuild: Rebuild, leaves: Sequence[Any]) -> Any:
+    """The machine holds one as it does a scalar, but to NumPy only an array can be updated."""
+    for is_array, leaf in zip(are_arrays, leaves, strict=True):
+        if is_array and isinstance(leaf, Array):
+            leaf.is_scalar = False
+    return rebuild(leaves)
 
 
 def flatten(fn: Program, tree: Any) -> tuple[list[Any], Rebuild]:

@@ -53,11 +53,15 @@ def trace(fn: Callable[..., Any], args: tuple[Any, ...], keywords: dict[str, Any
     warn_of_64_bits(jaxpr.jaxpr, caller)
 
     def walked(*arrays: Array) -> list[Any]:
-        return list(map(_leaving, walk(jaxpr, list(map(_entering, arrays, inputs)))))
+        found = walk(jaxpr, list(map(_entering, arrays, inputs)))
+        return [_leaving(x) for x in found if not is_empty(x)]
 
     with sourced_from(caller):
-        results = with_ordered_zeros(walked, [x.array for x in inputs])
-    return jax.tree.structure(returned).unflatten(map(_typed, results, jaxpr.out_avals))
+        results = iter(with_ordered_zeros(walked, [x.array for x in inputs]))
+    return jax.tree.structure(returned).unflatten(
+        np.empty(aval.shape, aval.dtype) if is_empty(aval) else _typed(next(results), aval)
+        for aval in jaxpr.out_avals
+    )
 
 
 def _jaxpr_of(fn: Callable[..., Any], types: list[Any]) -> tuple[ClosedJaxpr, Any]:
@@ -92,8 +96,6 @@ def _entering(array: Array, leaf: Typed) -> Any:
 
 
 def _leaving(result: Any) -> Any:
-    if is_empty(result):
-        raise Error(f"the function returns an array of shape {result.shape}, which is empty")
     return np.stack(result, -1) if isinstance(result, Key) else result
 
 
