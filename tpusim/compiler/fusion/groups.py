@@ -9,7 +9,7 @@ from collections import Counter
 
 from tpusim.chips import Chip
 from tpusim.compiler.fusion.epilogues import PRODUCTS, is_move
-from tpusim.compiler.tiling.plans import Plan, least_sizes
+from tpusim.compiler.tiling.plans import Plan, least_plans, least_sizes
 from tpusim.compiler.tiling.rules import RULES
 from tpusim.compiler.tiling.tiles import Step, Tile, Untileable, most_vregs, vregs_of
 from tpusim.ir.graph import Op, Value
@@ -29,9 +29,11 @@ class Group:
         self.prologue: set[Value] = set()  # what only the hero's operands are made from
         self.probes = [Plan(shape, sizes, chip) for sizes in least_sizes(shape, chip)]
         self.reason = ""  # why its root did not join a user
-        if self.join(root, is_output=True, product=product):
-            del self.probes[1:]  # the least tile is the best hope
-            self.probes[0].add(root, self.probes[0].steps_for(root, True), True)
+        if refusal := self.join(root, is_output=True, product=product):
+            plan = next(least_plans(root, chip), None)  # the least tile is the best hope
+            if plan is None:
+                raise Untileable(refusal)
+            self.probes = [plan]
             self._note(root, True, product or (root if self.probes[0].chunks > 1 else None))
 
     def join(self, op: Op, *, is_output: bool, product: Op | None = None) -> str:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 from tpusim.chips import Chip
 from tpusim.compiler.fusion.grouping import INDEXED, Reasons, fuse
+from tpusim.compiler.fusion.ranks import exceeds_rank, within_rank
 from tpusim.compiler.tiling import bags, gathers
 from tpusim.compiler.tiling.emitting import Tiling, emit_kernel
 from tpusim.compiler.tiling.plans import Plan
@@ -48,6 +49,9 @@ def lower(region: Region, timer: Timer, reasons: Reasons) -> dict[Op, Launch]:
             launches[op] = Launch(op.attributes["kernel"], tuple(range(len(op.operands))))
         elif op.name == "lookup":
             launches |= _lookup_launch(op, timer.chip)
+        elif op.name == "fusion" and exceeds_rank(op):
+            waiting += within_rank(op)[::-1]
+            continue
         elif op.name == "fusion":
             try:
                 launches[op] = _launch(_Alike(_signature(op, True), op), timer)

@@ -1,13 +1,13 @@
 """Leaves each op in the one form that has a rule for its tiles."""
 
 import math
-from contextlib import suppress
 
 from tpusim.chips import Chip
 from tpusim.compiler.passes.rewriting import Rewriter
 from tpusim.compiler.tiling import reshapes
-from tpusim.compiler.tiling.plans import Plan, least_sizes
-from tpusim.compiler.tiling.tiles import Untileable
+from tpusim.compiler.tiling.emitting import Tiling
+from tpusim.compiler.tiling.estimates import estimate
+from tpusim.compiler.tiling.plans import least_plans
 from tpusim.ir import hlo, shaping
 from tpusim.ir.graph import Op, Region, Value
 from tpusim.ir.graph_ops import free_axes
@@ -53,11 +53,10 @@ class _Reshapes(Rewriter):
 
 
 def _has_tiles(op: Op, chip: Chip) -> bool:
-    shape = op.result.type.shape
-    for sizes in least_sizes(shape, chip):
-        with suppress(Untileable):
-            return bool(Plan(shape, sizes, chip).steps_for(op, is_output=True))
-    return False
+    return reshapes.is_one_link(op) or any(
+        estimate(plan, Tiling(plan.sizes, False, 2), 1)[1] <= chip.vmem_limit_bytes
+        for plan in least_plans(op, chip)
+    )
 
 
 def _dot(op: Op) -> Value:

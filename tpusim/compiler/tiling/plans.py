@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from itertools import product
+from itertools import islice, product
 
 from tpusim.chips import Chip
 from tpusim.compiler.tiling.indices import Counter, counter
@@ -13,6 +13,8 @@ from tpusim.memory.layout import LANES, SUBLANES, ceil_div
 
 Sizes = tuple[int, ...]
 
+_MOST_LEAST_TILES = 256  # each dimension doubles their number
+
 
 def units_of(shape: Sizes) -> Sizes:
     """What a block that is written to HBM must be a multiple of, unless it is whole."""
@@ -22,8 +24,20 @@ def units_of(shape: Sizes) -> Sizes:
 def least_sizes(shape: Sizes, chip: Chip) -> list[Sizes]:
     """Tiles in which each dimension is as small as it can be, or whole. The smallest is first."""
     choices = [sorted({min(unit, n), n}) for unit, n in zip(units_of(shape), shape, strict=True)]
-    least, *others = product(*choices)
+    least, *others = islice(product(*choices), _MOST_LEAST_TILES)
     return [least, *(s for s in others if vregs_of(_tile(shape, s)) <= most_vregs(chip))]
+
+
+def least_plans(op: Op, chip: Chip) -> Iterator["Plan"]:
+    """For each of the least tiles of its result that `op` can give."""
+    shape = op.result.type.shape
+    for sizes in least_sizes(shape, chip):
+        plan = Plan(shape, sizes, chip)
+        try:
+            plan.add(op, plan.steps_for(op, True), True)
+        except Untileable:
+            continue
+        yield plan
 
 
 def _tile(shape: Sizes, sizes: Sizes) -> Tile:

@@ -36,10 +36,19 @@ def reshape(op: Op, tile: Tile, _: Chip) -> Step:
     return Step(needs, relabelled, passes=0 if keeps_lanes else 2 * len(needs))
 
 
+def is_one_link(op: Op) -> bool:
+    """Whether it merges or splits at most once. Then its least tile always suits it."""
+    old, new = _squeezed(op)
+    return old == new or old == _last_link(old, new)[1]
+
+
 def halfway(op: Op) -> tuple[int, ...]:
     """A shape between those of a reshape of several links: the one before its last link."""
-    old, new = ([n for n in x.type.shape if n > 1] for x in (*op.operands, op.result))
-    return tuple(_last_link(old, new)[1])
+    return tuple(_last_link(*_squeezed(op))[1])
+
+
+def _squeezed(op: Op) -> list[list[int]]:
+    return [[n for n in x.type.shape if n > 1] for x in (*op.operands, op.result)]
 
 
 def _last_link(old: Sequence[int], new: Sequence[int]) -> tuple[int, list[int]]:
