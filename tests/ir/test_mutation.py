@@ -73,6 +73,15 @@ def test_a_training_step_updates_its_weights_and_not_the_callers():
     np.testing.assert_array_equal(ws, [X, -X])
 
 
+def test_an_array_of_no_dimensions_is_updated_and_a_scalar_is_not():
+    def step(ws):
+        for w in ws:
+            w -= 1
+        return ws
+
+    assert on_the_machine(step, [np.zeros(()), np.float32(0), np.zeros(1)]) == [-1, 0, -1]
+
+
 def test_an_update_keeps_the_dtype_and_rounds_once():
     def fn(y, x):
         y += x
