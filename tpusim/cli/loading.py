@@ -2,7 +2,6 @@
 
 import math
 import sys
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass
@@ -100,13 +99,7 @@ class Job:
     def working(self, doing: str) -> Iterator[None]:
         """Around any code of the user's, whose prints must stay out of the report."""
         text = f"{doing} (a first run takes some seconds to compile with Numba)"
-        with (
-            status(text),
-            citing(self.program),
-            redirect_stdout(sys.stderr),
-            warnings.catch_warnings(),
-        ):
-            warnings.showwarning = lambda message, *_, **__: tell(f"warning: {message}")
+        with status(text), citing(self.program), redirect_stdout(sys.stderr):
             yield
 
 

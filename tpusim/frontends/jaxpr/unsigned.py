@@ -14,8 +14,8 @@ from jax import lax
 from tpusim.frontends.jaxpr.elementwise import plain
 from tpusim.frontends.jaxpr.values import format_for, is_empty, is_unsigned
 from tpusim.frontends.jaxpr.walking import UNSIGNED_RULES, rule_for
-from tpusim.frontends.xla.narrowing import warn_of_type
 from tpusim.ir.builder import active
+from tpusim.ir.citing import warn
 from tpusim.ir.floats import MAGNITUDE, SIGN
 from tpusim.ir.tracer import Array
 
@@ -52,7 +52,7 @@ def _divide(x: Array, y: Array) -> Any:
 
 
 def _debug_print(*operands: Any, **parameters: Any) -> Any:
-    warn_of_type(active().pinned[-1], "this prints a uint32 as the int32 with the same bits")
+    warn("this prints a uint32 as the int32 with the same bits", active().pinned[-1])
     return rule_for("debug_print")(*operands, **parameters)
 
 

@@ -9,7 +9,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal
 from tpusim.frontends.jaxpr.sources import source_of
 from tpusim.frontends.jaxpr.values import LAYOUTS, STAND_INS
 from tpusim.frontends.jaxpr.walking import MOVES
-from tpusim.frontends.xla.narrowing import warn_of_type
+from tpusim.ir.citing import warn
 from tpusim.ir.graph import Source
 
 # An int64 that does not fit has been refused, or warned of, where it was made.
@@ -31,10 +31,10 @@ def warn_of_64_bits(jaxpr: Jaxpr, caller: Source | None) -> None:
         lines.setdefault("float64", caller)
     for dtype, source in lines.items():
         narrow = dtype.replace("64", "32")
-        warn_of_type(
-            source,
+        warn(
             f"this computes in {dtype}, which the machine narrows to {narrow}, so its values may "
             f"differ from JAX's; cast to {narrow}, or turn jax_enable_x64 off",
+            source,
         )
 
 
@@ -44,10 +44,10 @@ def needs_stand_ins(jaxpr: Jaxpr, caller: Source | None) -> bool:
     uses = [(_needed(x), source) for x, source in (_equations(jaxpr, caller) if lacking else ())]
     for atoms, source in (*uses, (jaxpr.outvars, caller)):
         for dtype in sorted(lacking.intersection(map(_dtype, atoms))):
-            warn_of_type(
-                source,
+            warn(
                 f"the machine has no {dtype}, so this takes the argument as {STAND_INS[dtype]}, "
                 f"and its values may differ from JAX's; cast it to {STAND_INS[dtype]} first",
+                source,
             )
             return True
     return False

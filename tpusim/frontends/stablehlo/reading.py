@@ -11,8 +11,7 @@ from tpusim.frontends.stablehlo.attributes import plain, plain_type
 from tpusim.frontends.stablehlo.module import Block, Operation, Variable
 from tpusim.frontends.stablehlo.parsing import ir, parsed, source_of
 from tpusim.frontends.stablehlo.rules import RULES
-from tpusim.frontends.xla.narrowing import warn_of_type
-from tpusim.ir.citing import citing
+from tpusim.ir.citing import citing, warn
 from tpusim.ir.graph import Source
 
 MOST_OPERATIONS = 1_000_000  # with each call written out
@@ -49,10 +48,10 @@ def read_main(text: str, path: Path) -> Block:
             raise Error(f"{path} has {others}, and no @main; give that name to the one to run")
         main = reader.function("main" if "main" in reader.functions else public[0])
     if reader.narrowed:
-        warn_of_type(
-            reader.narrowed,
+        warn(
             "this computes in i64, which the machine narrows to i32, so a value past 2^31 comes "
             "out wrong; cast to i32 before you export",
+            reader.narrowed,
         )
     return main
 
