@@ -5,7 +5,7 @@ import pytest
 from ml_dtypes import bfloat16, float8_e4m3fn
 
 from tpusim.analysis.dots import PRECISIONS, Mxu
-from tpusim.analysis.references import _tracked
+from tpusim.analysis.references import tracked_results
 from tpusim.analysis.validation import judge
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -91,7 +91,7 @@ def test_a_reference_is_tracked_and_its_bound_is_tight(name):
     reference, *args = CASES[name]
     output = reference(*args)
     assert output.dtype == f32
-    (expected,) = _tracked([output], reference, args, args, Mxu(128, PRECISIONS["highest"]))
+    (expected,) = tracked_results([output], reference, args, args, Mxu(128, PRECISIONS["highest"]))
     assert not expected.is_exact
     verdict = check(output, reference, *args)
     assert verdict.ok and verdict.unchecked == 0
@@ -152,7 +152,7 @@ def test_a_step_goes_either_way_only_near_its_edge():
 def test_a_pole_within_the_bound_leaves_an_element_unchecked():
     x = f32([1 / 3, 0.5])
     verdict = check(1 / (x * 3 - 1), lambda x: 1 / (x * 3 - 1), x)
-    assert verdict.ok and verdict.unchecked == 1
+    assert not verdict.ok and verdict.unchecked == 1
 
 
 def test_a_reference_cannot_change_the_inputs():
@@ -176,6 +176,6 @@ def test_a_computed_infinity_becomes_nan_in_e4m3():
 
 def test_a_computed_exponent_may_round_to_a_whole_number():
     x = f32([1 / 3])
-    assert check(f32([-2]), lambda x: (-2.0) ** (x * 3), x).ok
-    assert check(f32([1]), lambda x: np.nan ** (x * 3 - 1), x).ok
-    assert check(f32([1]), lambda x: (x * 3) ** np.nan, x).ok
+    assert check(f32([-2]), lambda x: (-2.0) ** (x * 3), x).bound_used == 0
+    assert check(f32([1]), lambda x: np.nan ** (x * 3 - 1), x).bound_used == 0
+    assert check(f32([1]), lambda x: (x * 3) ** np.nan, x).bound_used == 0

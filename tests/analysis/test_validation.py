@@ -101,10 +101,10 @@ ANY_FLOAT = (
     st.sampled_from([f32, bfloat16, float8_e4m3fn, float8_e5m2]),
     st.sampled_from(list(TERMS)),
 )
-def test_any_values_pass(a, b, dtype, out_dtype, precision):
+def test_any_values_are_within_their_bounds(a, b, dtype, out_dtype, precision):
     a, b = a.astype(dtype), b.astype(dtype)  # keeps bf16 subnormals
     output = cast(machine(a, b, precision, pass_rows=2), out_dtype)
-    assert check(output, a, b, precision=precision, pass_rows=2).ok
+    assert check(output, a, b, precision=precision, pass_rows=2).bound_used <= 1
 
 
 def test_the_worst_case_nearly_uses_up_the_bound():
@@ -180,12 +180,13 @@ def test_special_values_must_match(row, right, wrongs):
     assert not any(check(f32([[wrong]]), a, b).ok for wrong in wrongs)
 
 
-def test_a_partial_sum_may_overflow():
+def test_a_partial_sum_that_overflows_has_no_bound_and_does_not_pass():
     a, b = f32([[3e38, 3e38, -3e38], [1, 2, 3]]), np.ones((3, 1), f32)
     output = machine(a, b)
     verdict = check(output, a, b)
-    assert np.isinf(output[0, 0]) and verdict.ok and verdict.unchecked == 1
-    assert not check(f32([[np.inf], [7]]), a, b).ok
+    assert np.isinf(output[0, 0]) and not verdict.ok and verdict.unchecked == 1
+    assert check(f32([[0], [6]]), a, b).unchecked == 1
+    assert check(f32([[bfloat16(3e38)], [6]]), a, b).ok
 
 
 def test_e4m3_overflows_to_nan_only_past_its_range():
@@ -289,4 +290,4 @@ def test_a_bad_reference_is_a_clear_error(reference, message):
 def test_the_high_terms_may_overflow_alone():
     a = f32([[2.0**64 * (1 - 2.0**-10)]])
     output = machine(a, a, "high")
-    assert np.isinf(output[0, 0]) and check(output, a, a, precision="high").ok
+    assert np.isinf(output[0, 0]) and check(output, a, a, precision="high").unchecked == 1

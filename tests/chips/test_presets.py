@@ -48,7 +48,8 @@ def test_a_dtype_with_no_published_peak_is_refused(name):
 @pytest.mark.parametrize("name", PUBLISHED_PEAKS)
 def test_every_figure_has_a_source(name):
     preset = chip(name)
-    assert set(preset.sources) == {*FIGURES, *(f"dtypes.{dtype}" for dtype in DTYPES)}
+    tables = [f"dtypes.{dtype}" for dtype in DTYPES] + [f"ulps.{name}" for name in preset.ulps]
+    assert set(preset.sources) == {*FIGURES, *tables}
     for basis, source in preset.sources.values():
         assert basis in ("published", "derived", "fitted", "assumed")
         assert source not in ("", "the default", f"{name}.toml")

@@ -27,7 +27,7 @@ def fused(fn, *args):
 
 
 def test_every_op_of_a_graph_has_a_meaning():
-    of_kernels = "alu check dma_start dma_wait dot kernel load print signal store wait widen"
+    of_kernels = "alu check dma_start dma_wait kernel load print signal store wait widen"
     assert {*of_kernels.split(), "call", "cond", "expect", "fusion", "loop"} == {*OPS} - {*MEANINGS}
 
 

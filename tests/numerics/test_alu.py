@@ -133,13 +133,13 @@ def test_exact_functions_have_numpys_bits(entry, operands):
 
 
 @pytest.mark.parametrize("entry", APPROXIMATE, ids=repr)
-def test_approximate_functions_are_within_two_ulps(entry, operands):
-    assert worst_ulps(entry, operands) <= 2
+def test_approximate_functions_are_within_their_stated_ulps(entry, operands):
+    assert worst_ulps(entry, operands) <= entry.ulps
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("entry", APPROXIMATE, ids=repr)
-def test_every_61st_float32_is_within_two_ulps(entry):
+def test_every_61st_float32_is_within_the_stated_ulps(entry):
     rng = np.random.default_rng(0)
     worst = 0
     for start in range(-(2**31), 2**31, 2**22):
@@ -151,7 +151,7 @@ def test_every_61st_float32_is_within_two_ulps(entry):
                 y = np.where(x < 0, y.round(), y).view(np.int32)
         worst = max(worst, worst_ulps(entry, [x, y, x]))
     print(f"{entry.name}: {worst:.3f} ULP")
-    assert worst <= 2
+    assert worst <= entry.ulps
 
 
 @pytest.mark.parametrize("entry", alu.FUNCTIONS, ids=repr)

@@ -19,7 +19,6 @@ from tpusim.numerics.formats import BF16, BOOL, E4M3, F32, INT32, Format, format
 Array = NDArray[Any]
 
 F32_ROUNDOFF = 2.0**-24
-TRANSCENDENTAL_ULPS = 4
 
 
 @dataclass
@@ -49,6 +48,10 @@ def widened(array: Array) -> Array:
     return array.astype(np.float64 if fmt.is_float else np.bool_ if fmt is BOOL else np.int64)
 
 
+def floats_widened(array: Array) -> Array:
+    return array.astype(np.float64, copy=False) if format_of(array.dtype).is_float else array
+
+
 def constant(array: Array, fmt: Format) -> Bounded:
     """A value from outside the machine, which holds the nearest that `fmt` has."""
     if not fmt.is_float:
@@ -75,7 +78,7 @@ def may_be_zero(value: Array, error: Array) -> Array:
     return (error > 0) & (error >= np.abs(value))
 
 
-def gamma(roundings: int) -> float:
+def gamma(roundings: float) -> float:
     """The relative error after so many f32 roundings in a row."""
     return float(np.expm1(roundings * np.log1p(F32_ROUNDOFF)))
 
@@ -212,8 +215,8 @@ def extremum(function: Callable[..., Any], x: Bounded, **axes: Any) -> Bounded:
     return replace(result, fmt=x.fmt)
 
 
-def summed(x: Bounded, **axes: Any) -> Bounded:
-    """A sum in f32 or int32, in any order."""
+def summed(x: Bounded, depth: float, **axes: Any) -> Bounded:
+    """A sum in f32 or int32, in any order that takes no term through over `depth` additions."""
     x = flushable(settled(x))
     value = np.asarray(np.sum(x.value, **axes))
     carried = np.asarray(np.sum(x.errors(), **axes))
@@ -221,7 +224,8 @@ def summed(x: Bounded, **axes: Any) -> Bounded:
         return Bounded(widened(value.astype(np.int32)), None if x.is_exact else carried, INT32)
     size = np.sum(x.magnitude(), **axes)
     additions = max(x.value.size // max(value.size, 1) - 1, 0)
-    return accumulated(value, carried + gamma(additions) * size + _lost(additions, size), size)
+    own = gamma(min(additions, depth)) * size + _lost(additions, size)
+    return accumulated(value, carried + own, size)
 
 
 def _lost(additions: Any, size: Array) -> Array:

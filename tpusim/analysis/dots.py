@@ -1,7 +1,8 @@
 """The error bound of a dot: operands as the MXU rounds them, and the depth of its sums."""
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +21,7 @@ from tpusim.analysis.bounds import (
     widened,
 )
 from tpusim.numerics.casts import SMALLEST_NORMAL, cast
-from tpusim.numerics.formats import BF16, F32, INT32
+from tpusim.numerics.formats import BF16, F32, INT32, Format
 
 Contraction = Callable[[Array, Array], Array]
 
@@ -44,11 +45,14 @@ PRECISIONS = {
 
 @dataclass
 class Mxu:
-    """What the bound needs to know of the MXU, and whether it has had to round an operand."""
+    """What the bound needs to know of the machine, and what a reference has had it round."""
 
     pass_rows: int
     precision: Precision
-    has_rounded: bool = False
+    sum_depth: float = math.inf  # of the program's sums on the vector unit
+    has_rounded: bool = False  # an exact value
+    has_cast: bool = False  # one, because the reference said so
+    formats: set[Format] = field(default_factory=set)  # to which the reference rounds its results
 
     def relative_error(self, length: int, *, both_split: bool = True) -> float:
         """The error of a dot of `length` products, over the sum of their magnitudes."""

@@ -1,45 +1,35 @@
-"""The reference for a program that has none: its own graph, in float64.
+"""The reference for a program that has none: its own graph in float64, and its own function.
 
 A bound carried through a whole model grows until it says nothing. So each op is judged alone, on
-the operands that the machine really gave it, and the error from end to end is only measured.
+the operands that the machine really gave it. That cannot show a fault in the graph itself, so the
+graph must also give what the function gives when NumPy or JAX runs it.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tpusim.analysis.bounds import summed_bags
-from tpusim.analysis.dots import PRECISIONS, Mxu
+from tpusim.analysis.arithmetics import exact
+from tpusim.analysis.bounds import Bounded, summed_bags
+from tpusim.analysis.rules import apply_ufunc
+from tpusim.analysis.scrutiny import Opaque, Scrutiny
+from tpusim.analysis.sums import product_length
 from tpusim.analysis.tracking import Tracked
-from tpusim.analysis.validation import Verdict, judge, largest_gap
-from tpusim.ir.evaluation import evaluate_in_float64, evaluate_with
-from tpusim.ir.graph import Op, Region, Value
-from tpusim.ir.meanings import MEANINGS, Plain
-from tpusim.numerics.casts import cast
-from tpusim.numerics.formats import F32
-
-_PRODUCTS = ("dot_general", "convolution")
-_SPARE_TURNS = 64  # for a loop that converges later in float64
+from tpusim.analysis.validation import Verdict, judge, largest_gap, measured, overruled
+from tpusim.errors import Error
+from tpusim.ir.graph import Op, Region
+from tpusim.ir.meanings import MEANINGS
+from tpusim.numerics.alu import TRANSCENDENTAL
+from tpusim.numerics.formats import format_of
 
 
-def exact_results(
-    region: Region, args: Sequence[Any], most_turns: int, mxu: Mxu | None = None
-) -> list[Plain]:
-    """With no rounding at all; or with none but that of the operands which `mxu` takes.
+class Function(NamedTuple):
+    """The user's own, and the ways to run it. It is enough that one of them agrees."""
 
-    A loop that only rounding ends would go on for ever, so each is cut off at `most_turns`.
-    """
-
-    def meaning(op: Op, operands: Sequence[Plain]) -> Plain:
-        if mxu and op.name in _PRODUCTS:
-            pairs = zip(operands, op.operands, strict=True)
-            operands = [_held(mxu, array, value) for array, value in pairs]
-        return evaluate_in_float64(op, operands)
-
-    return evaluate_with(meaning, region, args, expects=False, most_turns=most_turns)
+    runner: str
+    ways: Sequence[Opaque]
 
 
 def judge_op(op: Op, operands: list[Any], results: list[Any], **machine: Any) -> Verdict:
@@ -51,39 +41,74 @@ def judge_op(op: Op, operands: list[Any], results: list[Any], **machine: Any) ->
     def reference(*arrays: Any) -> list[Any]:
         known = dict(zip(body.parameters, arrays, strict=True))
         for inner in body.ops:
-            given = (known[x] for x in inner.operands)
-            known[inner.result] = MEANINGS[inner.name](*given, **inner.attributes)
+            known[inner.result] = _meaning(inner, [known[x] for x in inner.operands])
         return [known[x] for x in body.results]
 
-    length = max(map(_length, body.ops))
+    length = max(map(product_length, body.ops))
     inputs = range(len(operands)) if length else ()
     return judge(results, reference, operands, dot_inputs=inputs, dot_length=length, **machine)
 
 
 def judge_graph(
-    region: Region,
-    outputs: Sequence[Plain],
-    args: Sequence[Any],
-    originals: Sequence[Any],
-    steps: Sequence[Verdict],
-    **machine: Any,
+    scrutiny: Scrutiny, originals: Sequence[Any] | None, steps: Sequence[Verdict]
 ) -> Verdict:
-    """The errors of `outputs` from end to end, with the verdict of the worst of the `steps`."""
-    mxu = Mxu(machine["pass_rows"], PRECISIONS[machine["precision"]])
-    most_turns = len(steps) + _SPARE_TURNS  # each of the machine's turns took a step or more
-    expected = exact_results(region, args, most_turns, mxu)
-    ideal = exact_results(region, originals, most_turns)
-    whole = judge(outputs, lambda: expected, [], **machine)
-    worst = max(steps, key=lambda verdict: verdict.bound_used)
+    """The errors of the outputs from end to end, with the verdict of the worst of the `steps`."""
+    expected = scrutiny.held
+    ideal = scrutiny.exact if originals is None else scrutiny.shadow.run(exact, originals)
+    with np.errstate(all="ignore"):
+        whole = measured(scrutiny.outputs, [Bounded(x, None, format_of(x.dtype)) for x in expected])
+    worst = max(steps, key=severity, default=replace(whole, ok=True, bound_used=0.0))
     return replace(
         whole,
         ok=worst.ok,
         bound_used=worst.bound_used,
         worst_index=worst.worst_index,
         worst_output=worst.worst_output,
+        problem=worst.problem,
         rounding_error=max(map(largest_gap, expected, ideal), default=0.0),
         unchecked=sum(verdict.unchecked for verdict in steps),
     )
+
+
+def severity(verdict: Verdict) -> tuple[bool, float]:
+    return not verdict.ok, verdict.bound_used
+
+
+def judge_function(verdict: Verdict, scrutiny: Scrutiny, function: Function) -> tuple[Verdict, str]:
+    """The verdict, failed if the graph is not the function; and what came of running that."""
+    subject, findings, errors = f"the function, run by {function.runner},", [], []
+    scrutiny.exact  # noqa: B018  # shows whether its loops end in float64
+    for way in function.ways:
+        if way.takes_float64 and scrutiny.shadow.was_cut_off:
+            continue
+        try:
+            wanted = way.run(scrutiny.shadow.args)
+        except Error as error:
+            errors.append(error)
+            continue
+        with np.errstate(all="ignore"):
+            findings.append(scrutiny.opaque_formula(wanted, way))
+        if findings[-1].ok:
+            return verdict, f"{subject} agrees"
+        if len(findings) == 2 and way.takes_float64:  # a coarser run could only hide the fault
+            break
+    if findings:
+        failed = overruled(verdict, min(findings), f"it differs from {subject[:-1]}")
+        return failed if verdict.ok else verdict, f"{subject} gives other results"
+    outcome = f"{subject} {errors[0]}"
+    # The machine clamps an index that NumPy refuses, and other shapes are other results.
+    if verdict.ok and all(isinstance(x.__cause__, IndexError | None) for x in errors):
+        return replace(verdict, ok=False, problem=outcome), outcome
+    return verdict, outcome if not verdict.ok else f"not compared: {outcome}"
+
+
+def _meaning(op: Op, operands: list[Any]) -> Any:
+    """So that each function of the ALU answers for its own error, and a sum for its own depth."""
+    tracked = [x for x in operands if isinstance(x, Tracked)]
+    if tracked and op.name in TRANSCENDENTAL:
+        given = (x.bounded if isinstance(x, Tracked) else x for x in operands)
+        return Tracked(apply_ufunc(op.name, MEANINGS[op.name], *given), tracked[0].mxu)
+    return MEANINGS[op.name](*operands, **op.attributes)
 
 
 def _weighted_means(table: Any, ids: Any, offsets: Any, weights: Any) -> Any:
@@ -93,17 +118,3 @@ def _weighted_means(table: Any, ids: Any, offsets: Any, weights: Any) -> Any:
         Tracked(summed_bags(x.bounded, sizes), x.mxu) for x in (gains * table[ids], gains)
     )
     return np.where(totals == 0, 0, sums / totals)
-
-
-def _held(mxu: Mxu, array: Plain, value: Value) -> Plain:
-    fmt = value.type.format
-    return mxu.held(array) if fmt is F32 else cast(cast(np.asarray(array), fmt), fmt.wide)
-
-
-def _length(op: Op) -> int:
-    """How many products are in each of its sums, if it uses the MXU."""
-    if op.name not in _PRODUCTS:
-        return 0
-    weights = op.operands[1].type.shape
-    axes = op.attributes["contracting"][1] if op.name == "dot_general" else range(len(weights) - 1)
-    return math.prod(weights[axis] for axis in axes)

@@ -1,7 +1,9 @@
 """Run a reference: on tracked arrays where it lets itself be tracked, and otherwise plainly."""
 
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -29,39 +31,60 @@ Reference = Callable[..., Any]
 _PLAIN_ROUNDINGS = 16  # assumed of the ops around the dot, in a reference that cannot be tracked
 
 
-def expectations(
-    outputs: Sequence[Array],
-    reference: Reference,
-    args: Sequence[Array],
-    originals: Sequence[Any] | None,
-    mxu: Mxu,
-    dot_inputs: Collection[int],
-    dot_length: int,
-) -> tuple[list[Bounded], list[Array]]:
-    """What each output should be; and its value with no operand rounded, if any was."""
-    args = [np.asarray(x) for x in args]
-    originals = args if originals is None else [np.asarray(x) for x in originals]
-    # The machine reads a bf16 subnormal as zero.
-    inputs = [cast(x, F32) if x.dtype == BF16.dtype else x for x in args]
-    narrowed = any(map(_differ, inputs, originals))
-    try:
-        expected = _tracked(outputs, reference, inputs, args, mxu)
-        again = narrowed or mxu.has_rounded
-        ideal = _tracked(outputs, reference, originals, args, None) if again else []
-    except Exception:  # if the reference itself is at fault, it fails again and says why
-        expected = _plain(outputs, reference, inputs, mxu, dot_inputs, dot_length)
-        again = narrowed or mxu.has_rounded
-        ideal = _evaluate(outputs, reference, map(widened, originals)) if again else []
-    check_shapes(outputs, [x.value for x in expected])
+class Expectation:
+    """What each output should be. Its bound is a proof if `is_tracked`, and else an estimate."""
 
-    only_integers = not any(format_of(x.dtype).is_float for x in args)
-    for i, (output, x) in enumerate(zip(outputs, expected, strict=True)):
-        fmt = format_of(output.dtype)
-        if not fmt.is_float and (only_integers or x.fmt.is_float):
-            expected[i] = replace(x, error=None)
-        elif x.fmt not in (F32, fmt):
-            expected[i] = settled(x)
-    return expected, [x.value for x in ideal]
+    def __init__(
+        self,
+        outputs: Sequence[Array],
+        reference: Reference,
+        args: Sequence[Array],
+        mxu: Mxu,
+        dot_inputs: Collection[int],
+        dot_length: int,
+    ) -> None:
+        self._outputs, self._reference, self._args = outputs, reference, list(map(np.asarray, args))
+        # The machine reads a bf16 subnormal as zero.
+        inputs = self._inputs = [cast(x, F32) if x.dtype == BF16.dtype else x for x in self._args]
+        try:
+            self.results, self.is_tracked = (
+                tracked_results(outputs, reference, inputs, args, mxu),
+                True,
+            )
+        except Exception:  # if the reference itself is at fault, it fails again and says why
+            mxu.has_cast, mxu.formats = False, set()
+            results = _plain(outputs, reference, inputs, mxu, dot_inputs, dot_length)
+            self.results, self.is_tracked = results, False
+        self._has_rounded = mxu.has_rounded
+        check_shapes(outputs, [x.value for x in self.results])
+
+        only_integers = not any(format_of(x.dtype).is_float for x in args)
+        for i, (output, x) in enumerate(zip(outputs, self.results, strict=True)):
+            fmt = format_of(output.dtype)
+            if not fmt.is_float and (only_integers or x.fmt.is_float):
+                self.results[i] = replace(x, error=None)
+            elif x.fmt not in (F32, fmt):
+                self.results[i] = settled(x)
+
+    @cached_property
+    def ideal(self) -> list[Bounded]:
+        """With no operand rounded."""
+        if self.is_tracked and not self._has_rounded:
+            return self.results
+        return self.ideal_of(self._inputs)
+
+    def ideal_of(self, values: Sequence[Array]) -> list[Bounded]:
+        if self.is_tracked:
+            with suppress(Exception):
+                return tracked_results(self._outputs, self._reference, values, self._args, None)
+        return _evaluate(self._outputs, self._reference, map(widened, values))
+
+    def before_rounding(self, originals: Sequence[Any] | None) -> list[Bounded]:
+        """With no operand rounded, and no input narrowed; or nothing, if none was."""
+        given = [] if originals is None else list(map(np.asarray, originals))
+        if any(map(_differ, self._inputs, given)):
+            return self.ideal_of(given)
+        return self.ideal if self._has_rounded else []
 
 
 def _differ(array: Array, original: Array) -> bool:
@@ -71,7 +94,7 @@ def _differ(array: Array, original: Array) -> bool:
     return not (np.array_equal(array, original) or np.array_equal(array, original, equal_nan=True))
 
 
-def _tracked(
+def tracked_results(
     outputs: Sequence[Array],
     reference: Reference,
     values: Sequence[Array],

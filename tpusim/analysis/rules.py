@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from tpusim.analysis.bounds import (
-    TRANSCENDENTAL_ULPS,
     Bounded,
     constant,
     converted,
@@ -19,6 +18,7 @@ from tpusim.analysis.bounds import (
 )
 from tpusim.analysis.dots import Contraction
 from tpusim.ir.arithmetic import clip
+from tpusim.numerics import alu
 from tpusim.numerics.formats import BOOL, F32, INT32, Format, format_of
 
 
@@ -26,16 +26,11 @@ class Untrackable(Exception):
     """The reference did something that has no rule."""
 
 
-# Ufuncs go by name, so that SciPy's need no import.
-_EXACT = """negative positive absolute fabs maximum minimum floor ceil rint trunc sign
-    less less_equal greater greater_equal equal not_equal isfinite isinf isnan"""
-_ROUNDED = "add subtract multiply divide square reciprocal"
-_TRANSCENDENTAL = "exp exp2 expm1 log log2 log1p tanh sqrt power erf erfc expit"
-UFUNC_ULPS = {
-    **dict.fromkeys(_EXACT.split(), 0.0),
-    **dict.fromkeys(_ROUNDED.split(), 0.5),
-    **dict.fromkeys(_TRANSCENDENTAL.split(), TRANSCENDENTAL_ULPS),
-}
+# Ufuncs go by name, so that SciPy's need no import. Those that the ALU has take its errors.
+UFUNC_ULPS = {entry.name: entry.ulps for entry in alu.FUNCTIONS if entry.on_floats}
+_EXACT = "positive fabs sign greater greater_equal isfinite isinf isnan"
+UFUNC_ULPS |= dict.fromkeys(_EXACT.split(), 0) | dict(square=0.5, reciprocal=0.5, erfc=4, expit=4)
+_OF_FLOATS = alu.TRANSCENDENTAL - {"power"} | {"erfc", "expit"}
 LOGIC = {
     **dict.fromkeys(("logical_and", "bitwise_and"), np.logical_and),
     **dict.fromkeys(("logical_or", "bitwise_or"), np.logical_or),
@@ -69,8 +64,8 @@ def _format(x: Any) -> Format:
     return x.fmt if isinstance(x, Bounded) else format_of(x.dtype)
 
 
-def apply_ufunc(ufunc: np.ufunc, *inputs: Any) -> Bounded:
-    name, operands = ufunc.__name__, promoted(*inputs)
+def apply_ufunc(name: str, ufunc: Callable[..., Any], *inputs: Any) -> Bounded:
+    operands = promoted(*inputs)
     if name in LOGIC and operands[0].fmt is BOOL:
         return elementwise(LOGIC[name], operands, 0)
     if name not in UFUNC_ULPS:
@@ -82,7 +77,7 @@ def apply_ufunc(ufunc: np.ufunc, *inputs: Any) -> Bounded:
         return exact
     if name == "divide" and _divide_evenly(*operands):  # as `np.arange` does with a length
         return constant(np.asarray(operands[0].value // operands[1].value), F32)
-    if name == "divide" or (UFUNC_ULPS[name] == TRANSCENDENTAL_ULPS and name != "power"):
+    if name in _OF_FLOATS:
         operands = [x if x.fmt.is_float else converted(x, F32) for x in operands]
     result = elementwise(ufunc, operands, UFUNC_ULPS[name])
     if result.error is None:
@@ -91,6 +86,8 @@ def apply_ufunc(ufunc: np.ufunc, *inputs: Any) -> Bounded:
     first, last = operands[0], operands[-1]
     if name in ("divide", "reciprocal"):
         result.error = unbounded(result.error, may_be_zero(last.value, last.errors()))
+    elif name in ("sin", "cos"):  # a peak inside it is within half the square of its radius
+        result.error = np.asarray(result.error + np.square(first.errors()) / 2)
     elif name == "power":
         pole = may_be_zero(first.value, first.errors()) & (last.value < 0)
         # NaN may become a number: the exponent may round to a whole one, or the base to 1.

@@ -13,8 +13,7 @@ from tpusim.analysis.dots import Mxu, integer_dot
 from tpusim.analysis.rules import COMPOSITES, DOTS, MOVES, Untrackable, apply_ufunc, moved, promoted
 from tpusim.numerics.formats import BOOL, F32, format_of
 
-_REDUCTIONS: dict[Any, Callable[..., Bounded]] = {
-    np.sum: summed,
+_EXTREMES: dict[Any, Callable[..., Bounded]] = {
     **dict.fromkeys((np.max, np.amax), partial(extremum, np.max)),
     **dict.fromkeys((np.min, np.amin), partial(extremum, np.min)),
 }
@@ -30,6 +29,8 @@ class Tracked(NDArrayOperatorsMixin):
     def __init__(self, bounded: Bounded, mxu: Mxu | None) -> None:
         self.bounded = bounded if mxu else replace(bounded, error=None)
         self.mxu = mxu
+        if mxu and bounded.error is not None and bounded.fmt.is_float and bounded.fmt is not F32:
+            mxu.formats.add(bounded.fmt)
         self.shape, self.ndim, self.size = (
             np.shape(bounded.value),
             bounded.value.ndim,
@@ -38,16 +39,24 @@ class Tracked(NDArrayOperatorsMixin):
         self.dtype = bounded.fmt.dtype
 
     def __array_ufunc__(
-        self, ufunc: np.ufunc, method: str, *inputs: Any, out: Any = None, dtype: Any = None
+        self,
+        ufunc: np.ufunc,
+        method: str,
+        *inputs: Any,
+        out: Any = None,
+        dtype: Any = None,
+        **axes: Any,
     ) -> Any:
-        if method != "__call__":
+        if method == "reduce" and ufunc is np.add:
+            return np.sum(*inputs, **{"axis": 0, **axes})
+        if method != "__call__" or axes:
             raise Untrackable
         if dtype is not None:
             inputs = tuple(x.astype(dtype) if isinstance(x, Tracked) else x for x in inputs)
         if ufunc in DOTS:
             result = self._dot(*DOTS[ufunc](*inputs))
         else:
-            result = self._like(apply_ufunc(ufunc, *_unwrapped(inputs)))
+            result = self._like(apply_ufunc(ufunc.__name__, ufunc, *_unwrapped(inputs)))
         if out is None:
             return result
         if isinstance(out[0], Tracked):
@@ -65,8 +74,11 @@ class Tracked(NDArrayOperatorsMixin):
         if function in DOTS:
             kwargs.pop("dtype", None)
             return self._dot(*DOTS[function](*args, **kwargs))
-        if function in _REDUCTIONS:
-            return self._reduce(_REDUCTIONS[function], *args, **kwargs)
+        if function is np.sum:
+            depth = self.mxu.sum_depth if self.mxu else 0
+            return self._reduce(partial(summed, depth=depth), *args, **kwargs)
+        if function in _EXTREMES:
+            return self._reduce(_EXTREMES[function], *args, **kwargs)
         if function in _FILLS:
             return self._filled(args[0], _FILLS[function], *args[1:], **kwargs)
         if function is np.full_like:
@@ -87,8 +99,10 @@ class Tracked(NDArrayOperatorsMixin):
         if np.dtype(dtype) != fmt.dtype and np.dtype(dtype).itemsize <= 4:
             raise Untrackable  # such as float16: a rounding that the machine does not have
         result = converted(x, F32 if fmt.is_float and not self.mxu else fmt)
-        if self.mxu and fmt.is_float and fmt not in (F32, x.fmt) and x.is_exact:
-            self.mxu.has_rounded |= not np.array_equal(result.value, x.value, equal_nan=True)
+        narrows = fmt.is_float and fmt not in (F32, x.fmt) and x.is_exact
+        if self.mxu and narrows and not np.array_equal(result.value, x.value, equal_nan=True):
+            self.mxu.has_rounded = self.mxu.has_cast = True
+            self.mxu.formats.add(fmt)
         return Tracked(moved(np.copy, replace(result, fmt=fmt)), self.mxu)
 
     def __getitem__(self, index: Any) -> "Tracked":

@@ -17,12 +17,16 @@ from tpusim.analysis.bounds import (
     widened,
 )
 from tpusim.analysis.dots import PRECISIONS, Mxu
-from tpusim.analysis.references import expectations
+from tpusim.analysis.references import Expectation
+from tpusim.analysis.scrutiny import Opaque, Scrutiny
+from tpusim.analysis.shadow import Shadow
+from tpusim.analysis.tolerances import Finding
 from tpusim.analysis.ulps import Ulps, distribution, for_json
 from tpusim.errors import Error, suggest
 from tpusim.numerics.formats import E4M3, Format, format_of
 
 _CHUNK_ELEMENTS = 1 << 14  # a chunk's temporaries stay in the cache
+_UNBOUNDED_ULPS = 0.5  # an element with no bound must be correctly rounded
 _EXPONENT_BITS = 0x7FF << 52  # of a float64
 
 
@@ -40,8 +44,10 @@ class Verdict:
     worst_output: int  # the output that `worst_index` points into
     bound_used: float  # the largest error over its bound: at most 1 if `ok`
     rounding_error: float  # the most that rounding the operands moves the reference
-    unchecked: int  # elements with no bound, as where a partial sum may overflow
+    unchecked: int  # elements that differ and have no bound, as where a partial sum may overflow
     ulps: Ulps
+    non_finite: int  # elements of the outputs that are NaN or infinite, rightly or not
+    problem: str  # what is wrong, unless it is just that an element is beyond its bound
 
     def to_dict(self) -> dict[str, Any]:
         """For strict JSON: an infinite figure is `None`."""
@@ -61,49 +67,95 @@ def judge(
     originals: Sequence[Any] | None = None,
     dot_inputs: Collection[int] = (),
     dot_length: int = 0,
+    sum_depth: float = math.inf,
+    program: Shadow | None = None,
 ) -> Verdict:
     """Compare `outputs`, which the machine made from `args`, with `reference(*args)`.
 
     `originals` are the inputs before they were narrowed to `args`. `dot_inputs` (the positions of
     the inputs that feed a dot) and `dot_length` (the largest K) serve only a reference that cannot
-    be tracked.
+    be tracked. With no `program` to look into, the worst-case bound alone decides.
     """
     if precision not in PRECISIONS:
         raise Error(f"unknown precision {precision!r}; {suggest(precision, PRECISIONS)}")
     arrays = [np.asarray(x) for x in (outputs if isinstance(outputs, list | tuple) else [outputs])]
-    mxu = Mxu(pass_rows, PRECISIONS[precision])
-    max_abs_error = rounding_error = 0.0
-    all_ulps, filled = np.empty(sum(x.size for x in arrays)), 0
-    bound_used, worst_output, unchecked = -1.0, 0, 0
-    worst_index: tuple[int, ...] = ()
+    mxu = Mxu(pass_rows, PRECISIONS[precision], sum_depth)
     with np.errstate(all="ignore"):
-        expected, ideal = expectations(
-            arrays, reference, args, originals, mxu, dot_inputs, dot_length
+        expected = Expectation(
+            arrays, reference, list(map(np.asarray, args)), mxu, dot_inputs, dot_length
         )
-        for position, (output, wanted) in enumerate(zip(arrays, expected, strict=True)):
-            for start, part, wanted_part in _chunks(output, wanted):
-                error, ulps, bound = _compare(part, wanted_part)
-                used = np.fmax(error / bound, 0)  # 0/0 and inf/inf are within the bound
-                max_abs_error = max(max_abs_error, float(error.max()))
-                all_ulps[filled : filled + part.size] = ulps
-                filled += part.size
-                unchecked += int(np.count_nonzero(np.isinf(bound)))
-                if used[worst := int(used.argmax())] > bound_used:
-                    bound_used, worst_output = float(used[worst]), position
-                    worst_index = tuple(map(int, np.unravel_index(start + worst, output.shape)))
-        for wanted, value in zip(expected, ideal, strict=False):
-            rounding_error = max(rounding_error, largest_gap(wanted.value, value))
-    bound_used, spread = max(bound_used, 0.0), distribution(all_ulps)
+        pairs = zip(expected.results, expected.before_rounding(originals), strict=False)
+        moved = max((largest_gap(a.value, b.value) for a, b in pairs), default=0.0)
+        verdict = replace(measured(arrays, expected.results), rounding_error=moved)
+        # A cast that the reference spells out is part of what the program must do.
+        if program is None or (mxu.has_cast and verdict.bound_used > 1):
+            return verdict
+        return _scrutinised(verdict, expected, Scrutiny(arrays, program, mxu))
+
+
+def measured(outputs: Sequence[Array], expected: Sequence[Bounded]) -> Verdict:
+    """The errors, and each one's share of its bound."""
+    max_abs_error, all_ulps, filled = 0.0, np.empty(sum(x.size for x in outputs)), 0
+    worst, unchecked, non_finite = Finding(-1.0), 0, 0
+    for position, (output, wanted) in enumerate(zip(outputs, expected, strict=True)):
+        for start, part, wanted_part in _chunks(output, wanted):
+            error, ulps, bound = _compare(part, wanted_part)
+            used = np.fmax(error / bound, 0)  # 0/0 and inf/inf are not beyond the bound
+            max_abs_error = max(max_abs_error, float(error.max()))
+            all_ulps[filled : filled + part.size] = ulps
+            filled += part.size
+            unchecked += int(np.count_nonzero(np.isinf(bound) & (ulps > _UNBOUNDED_ULPS)))
+            non_finite += part.size - int(np.count_nonzero(np.isfinite(part)))
+            if used[at := int(used.argmax())] > worst.used:
+                index = tuple(map(int, np.unravel_index(start + at, output.shape)))
+                worst = Finding(float(used[at]), position, index)
+    spread = distribution(all_ulps)
     return Verdict(
-        ok=bound_used <= 1,
+        ok=worst.ok and not unchecked,
         max_abs_error=max_abs_error,
         max_ulp=spread.percentiles[100],
-        worst_index=worst_index,
-        worst_output=worst_output,
-        bound_used=bound_used,
-        rounding_error=rounding_error,
+        worst_index=worst.index,
+        worst_output=worst.output,
+        bound_used=max(worst.used, 0.0),
+        rounding_error=0.0,
         unchecked=unchecked,
         ulps=spread,
+        non_finite=non_finite,
+        problem="",
+    )
+
+
+def overruled(verdict: Verdict, finding: Finding, problem: str) -> Verdict:
+    """With a closer look's finding in place of the bound's."""
+    if finding.bias:
+        problem += f", by {finding.bias:+.2%} as a whole"
+    return replace(
+        verdict,
+        ok=finding.ok,
+        bound_used=finding.used,
+        worst_output=finding.output,
+        worst_index=finding.index,
+        unchecked=0,
+        problem="" if finding.ok else problem,
+    )
+
+
+def _scrutinised(verdict: Verdict, expected: Expectation, scrutiny: Scrutiny) -> Verdict:
+    if verdict.ok and scrutiny.is_plainly_right(expected.results):
+        return verdict
+    outputs, formats = scrutiny.outputs, scrutiny.mxu.formats
+    if expected.is_tracked:
+        bounds = list(map(_bound, outputs, expected.results))
+        formula = scrutiny.formula(expected.ideal, bounds)
+    else:
+        bounds = [np.full(output.shape, np.inf) for output in outputs]
+        formula = scrutiny.opaque_formula(expected.ideal, Opaque(expected.ideal_of, True))
+        formats = scrutiny.formats_shown_by(expected.ideal)
+    if not formula.ok:
+        return overruled(verdict, formula, "even with no rounding, it differs from the reference")
+    rounding = scrutiny.rounding([x.value for x in expected.results], formats, bounds)
+    return overruled(
+        verdict, rounding, "its formula is right, but it loses more than rounding should"
     )
 
 
@@ -116,7 +168,7 @@ def _chunks(output: Array, wanted: Bounded) -> Iterator[tuple[int, Array, Bounde
 
 def _compare(output: Array, wanted: Bounded) -> tuple[Array, Array, Array]:
     """Each element's error, the same in units in the last place, and its bound."""
-    fmt, bound = format_of(output.dtype), wanted.errors()
+    fmt, bound = format_of(output.dtype), _bound(output, wanted)
     if not fmt.is_float:
         value = wanted.value
         if fmt.dtype.kind == "i":  # whole numbers wrap
@@ -128,14 +180,19 @@ def _compare(output: Array, wanted: Bounded) -> tuple[Array, Array, Array]:
     found, value = widened(output), wanted.value.astype(np.float64, copy=False)
     error = np.abs(found - value)
     if not np.isfinite(error.max()):
-        reach = (np.abs(value) if fmt is E4M3 else np.sign(found) * value) + bound
+        reach = (np.abs(value) if fmt is E4M3 else np.sign(found) * value) + wanted.errors()
         is_overflow = np.isnan(found) if fmt is E4M3 else np.isinf(found)
         allowed = (found == value) | np.isnan(found) & np.isnan(value)
-        allowed |= is_overflow & (reach >= overflow_limit(fmt)) | np.isinf(bound)
+        allowed |= is_overflow & (reach >= overflow_limit(fmt)) & np.isfinite(bound)
         error = np.where(np.isfinite(error), error, np.where(allowed, 0, np.inf))
-    if wanted.fmt is not fmt:
-        bound = bound + rounding_bound(wanted.magnitude(), fmt)
     return error, error / _last_place(value, fmt), bound
+
+
+def _bound(output: Array, wanted: Bounded) -> Array:
+    fmt = format_of(output.dtype)
+    if not fmt.is_float or wanted.fmt is fmt:
+        return wanted.errors()
+    return np.asarray(wanted.errors() + rounding_bound(wanted.magnitude(), fmt))
 
 
 def _last_place(value: Array, fmt: Format) -> Array:

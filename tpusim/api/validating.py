@@ -10,22 +10,30 @@ from typing import Any
 
 import numpy as np
 
-from tpusim.analysis.graph_checks import exact_results, judge_graph, judge_op
+from tpusim.analysis.arithmetics import exact
+from tpusim.analysis.dots import PRECISIONS, Mxu
+from tpusim.analysis.graph_checks import judge_function, judge_graph, judge_op, severity
+from tpusim.analysis.scrutiny import Scrutiny
+from tpusim.analysis.shadow import Shadow
+from tpusim.analysis.silicon import silicon_errors
+from tpusim.analysis.sums import sum_depth
 from tpusim.analysis.validation import Verdict, judge
-from tpusim.api.arguments import admit_arguments, flat_program, flatten
+from tpusim.api.arguments import admit_arguments, flat_program, flatten, has_own_types
 from tpusim.api.compiling import Compiled, compile_for
 from tpusim.api.execution import MOST_LAUNCHES, Execution
+from tpusim.api.functions import own_function, with_flat_results
 from tpusim.api.options import Options, check_options
 from tpusim.api.result import Result
 from tpusim.api.running import execute
 from tpusim.api.tracing import trace
 from tpusim.engines.fast.census import Census, Tally
 from tpusim.errors import Error
+from tpusim.frontends.programs import LoadedProgram
 from tpusim.ir.graph import Op, Region
 from tpusim.ir.types import Shape
 from tpusim.report import numerics
 
-_TREES = (Mapping, tuple, list)
+_SPARE_TURNS = 64  # for a loop that converges later in float64
 
 
 @dataclass(frozen=True, repr=False)
@@ -35,6 +43,9 @@ class Validation(Verdict):
     result: Result
     _recount: Callable[[], tuple[dict[str, Tally], Result]] = field(compare=False)
     worst_op: str = ""  # if ops were judged one by one, the one that `worst_index` points into
+    end_to_end: str = ""  # and then, what came of running the function itself
+    # By format and function, the most that the real chip is off; `None` if that is not known.
+    silicon_ulps: Mapping[str, float | None] = field(default_factory=dict)
 
     @property
     def overflows(self) -> Tally:
@@ -50,7 +61,9 @@ class Validation(Verdict):
 
     def to_dict(self) -> dict[str, Any]:
         tallies = {kind: x.to_dict() for kind, x in self._tallies.items()}
-        return super().to_dict() | tallies | ({"worst_op": self.worst_op} if self.worst_op else {})
+        texts = {"worst_op": self.worst_op, "end_to_end": self.end_to_end}
+        extras = {name: text for name, text in texts.items() if text}
+        return super().to_dict() | tallies | extras | {"silicon_ulps": dict(self.silicon_ulps)}
 
     def __getstate__(self) -> dict[str, Any]:
         """The counts are taken now, because the program may not be picklable."""
@@ -77,13 +90,15 @@ def validate(
     """Run `fn(*args)` and compare it with `reference(*args)` in float64.
 
     Library kernels carry their own reference, and a NumPy function is its own: each of its ops is
-    judged alone. `originals` are the arguments before you cast them, so that `rounding_error` and
+    judged alone, and the whole against the function as NumPy or JAX runs it.
+    `originals` are the arguments before you cast them, so that `rounding_error` and
     the counts can include the cast.
     """
     if not isinstance(originals, Sequence | None):
         raise Error("originals must be a list, with one array for each input")
     originals = None if originals is None else flat_program(fn, originals)[1]
     reference = reference and flat_program(reference, args, order_of=fn)[0]
+    is_jax, is_loaded = has_own_types(fn), isinstance(fn, LoadedProgram)
     fn, args = flat_program(fn, args)
     options, admitted = check_options(**run_options), admit_arguments(args)
     require_values(admitted)
@@ -91,46 +106,72 @@ def validate(
     if [x.shape for x in before] != [x.shape for x in admitted]:
         raise Error("originals must hold one array for each input, with that input's shape")
     compiled = compile_for(fn, admitted, options)
-    machine: dict[str, Any] = {"pass_rows": options.chip.mxu_size, "precision": options.precision}
     by_op = not (reference or _stated_reference(fn)) and _is_all_graph(compiled._region)
     if not (reference or by_op):
         reference = own_reference(fn, admitted, options)
-    result, worst_op = execute(compiled, admitted, options), ""
+    result, worst_op, end_to_end = execute(compiled, admitted, options), "", ""
     outputs = flatten(fn, result.output)[0]
+    # A turn of a loop takes the machine a kernel, or within one a cycle.
+    turns = len(result.kernels) if by_op else result.cycles
+    shadow = Shadow(compiled._region, admitted, options.cores, turns + _SPARE_TURNS)
     if reference is None:
-        steps = _judged_ops(fn, admitted, options, outputs, machine)
-        worst_op = max(steps, key=lambda step: step[1].bound_used)[0]
-        exact = admitted if originals is None else before
-        verdicts = [verdict for _, verdict in steps]
-        verdict = judge_graph(compiled._region, outputs, admitted, exact, verdicts, **machine)
+        steps = _judged_ops(fn, admitted, options, outputs)
+        worst_op = max(steps, key=lambda step: severity(step[1]), default=[""])[0]
+        scrutiny = Scrutiny(
+            outputs, shadow, Mxu(options.chip.mxu_size, PRECISIONS[options.precision])
+        )
+        ops = judge_graph(scrutiny, originals and before, [verdict for _, verdict in steps])
+        verdict, end_to_end = ops, "not compared: a program from a file has no function to run"
+        if not is_loaded:
+            function = own_function(fn, admitted, result.output, is_jax)
+            verdict, end_to_end = judge_function(ops, scrutiny, function)
+        worst_op = worst_op if verdict is ops else ""
     else:
         inputs, length = _dots(compiled._region)
         verdict = judge(
             outputs,
-            _with_flat_results(reference, result.output),
+            with_flat_results(reference, result.output),
             admitted,
+            pass_rows=options.chip.mxu_size,
+            precision=options.precision,
             originals=originals,
             dot_inputs=inputs,
             dot_length=length,
-            **machine,
+            sum_depth=sum(map(sum_depth, compiled._kernels)) + _lookups_depth(compiled._region),
+            program=shadow,
         )
     # Copies, since the caller may change its arrays before the census is taken.
     kept = admit_arguments(tuple(before if originals is None else map(np.array, args)))
     recount = partial(take_census, compiled, kept, before, options)
-    return Validation(**vars(verdict), result=result, _recount=recount, worst_op=worst_op)
+    return Validation(
+        **vars(verdict),
+        result=result,
+        _recount=recount,
+        worst_op=worst_op,
+        end_to_end=end_to_end,
+        silicon_ulps=silicon_errors(compiled._region, options.chip),
+    )
+
+
+def _lookups_depth(region: Region) -> float:
+    """Nothing limits the sums of a graph's loops and bags."""
+    return math.inf if any(op.name in ("loop", "lookup") for op in region.walk()) else 0
 
 
 def _judged_ops(
-    fn: Callable[..., Any], args: list[Any], options: Options, fused: list[Any], machine: Any
+    fn: Callable[..., Any], args: list[Any], options: Options, fused: list[Any]
 ) -> list[tuple[str, Verdict]]:
     """Each op of a run without fusion, and then the fused outputs against that run's."""
     options, steps = replace(options, fuse=False, engine="fast"), []
+    machine: dict[str, Any] = {"pass_rows": options.chip.mxu_size, "precision": options.precision}
+    compiled = compile_for(fn, args, options)
 
     def watch(op: Op, operands: list[Any], results: list[Any]) -> None:
         name = f"{op.attributes.get('name', op.name)} at {op.source}"
-        steps.append((name, judge_op(op, operands, results, **machine)))
+        depth = sum_depth(compiled._launches[op].kernel) if op in compiled._launches else math.inf
+        steps.append((name, judge_op(op, operands, results, sum_depth=depth, **machine)))
 
-    execution = Execution(compile_for(fn, args, options), args, options)
+    execution = Execution(compiled, args, options)
     execution.watch = watch
     with redirect_stdout(None):
         while not execution.done:
@@ -138,28 +179,11 @@ def _judged_ops(
     unfused = flatten(fn, execution.result().output)[0]
     pairs = zip(fused, unfused, strict=True)
     if any(np.asarray(a).tobytes() != np.asarray(b).tobytes() for a, b in pairs):
-        steps.append(("fusion", replace(steps[0][1], ok=False, bound_used=math.inf)))
+        problem = "a run without fusion gives other bits"
+        steps.append(
+            ("fusion", replace(steps[0][1], ok=False, bound_used=math.inf, problem=problem))
+        )
     return steps
-
-
-def _with_flat_results(reference: Callable[..., Any], output: Any) -> Callable[..., Any]:
-    """The reference, with its results in the order of the leaves of the program's `output`."""
-
-    def flat(*arrays: Any) -> Any:
-        returned = _keyed_like(output, reference(*arrays))
-        return flatten(flat, returned)[0] if isinstance(returned, _TREES) else returned
-
-    return flat
-
-
-def _keyed_like(model: Any, tree: Any) -> Any:
-    """`tree`, with the keys of its dicts in the order that they have in `model`."""
-    if isinstance(model, Mapping) and isinstance(tree, Mapping):
-        if model.keys() != tree.keys():
-            raise ValueError(f"its keys are {list(tree)}, and the program's are {list(model)}")
-        return {key: _keyed_like(branch, tree[key]) for key, branch in model.items()}
-    are_rows = isinstance(model, tuple | list) and isinstance(tree, tuple | list)
-    return list(map(_keyed_like, model, tree)) if are_rows and len(model) == len(tree) else tree
 
 
 def require_values(args: Sequence[Any]) -> None:
@@ -187,7 +211,7 @@ def own_reference(fn: Callable[..., Any], args: list[Any], options: Options) -> 
             "the program has no NumPy reference to check against; pass reference=, or decorate "
             "it with tl.with_reference"
         )
-    return lambda *arrays: exact_results(region, list(map(np.asarray, arrays)), MOST_LAUNCHES)
+    return lambda *arrays: Shadow(region, arrays, options.cores, MOST_LAUNCHES).run(exact)
 
 
 def _is_all_graph(region: Region) -> bool:

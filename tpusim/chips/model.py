@@ -14,6 +14,8 @@ Value = TypeVar("Value")
 
 DTYPES = ("bf16", "e4m3", "e5m2", "int8")
 SUPPORTS = ("native", "double", "widened", "refused")
+_FUNCTIONS = "reciprocal sqrt rsqrt exp exp2 expm1 log log2 log1p tanh erf sin cos power"
+MEASURED = tuple(f"{fmt}.{name}" for fmt in (F32, BF16) for name in _FUNCTIONS.split())  # in `ulps`
 BASES = ("published", "derived", "fitted", "assumed", "user")
 
 
@@ -131,6 +133,8 @@ class Chip:
     idle_watts: Annotated[float, Field(ge=0, le=1e5)]
 
     dtypes: FrozenMap[str]
+    # The most that the real chip's functions are off. The simulation does not depend on it.
+    ulps: FrozenMap[float] = field(default=FrozenMap({}), repr=False)
     silicon: str = field(default="", repr=False)  # the real timings that it was checked against
     notes: str = field(default="", repr=False)
     # By field name, and by "dtypes.bf16" and so on.
@@ -161,7 +165,9 @@ class Chip:
         edited = any(
             source.basis == "user"
             for key, source in self.sources.items()
-            if not key.startswith(("vmem_limit_bytes", "sparse_", "spmem_", "ici_", "pod_"))
+            if not key.startswith(
+                ("vmem_limit_bytes", "sparse_", "spmem_", "ici_", "pod_", "ulps.")
+            )
             and not key.endswith(("_joules", "_watts"))
         )
         if not self.silicon:
@@ -206,5 +212,7 @@ def _entry(fmt: Format) -> str:
 
 # The fields that hold one number or switch.
 FIGURES = tuple(
-    f.name for f in fields(Chip) if f.name not in ("name", "dtypes", "silicon", "notes", "sources")
+    f.name
+    for f in fields(Chip)
+    if f.name not in ("name", "dtypes", "ulps", "silicon", "notes", "sources")
 )

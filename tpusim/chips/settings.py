@@ -7,11 +7,11 @@ from typing import Any, get_type_hints
 import numpy as np
 from pydantic import ValidationError
 
-from tpusim.chips.model import BASES, DTYPES, FIGURES, SUPPORTS, Chip, FrozenMap, Source
+from tpusim.chips.model import BASES, DTYPES, FIGURES, MEASURED, SUPPORTS, Chip, FrozenMap, Source
 from tpusim.errors import Error, suggest
 from tpusim.numerics.formats import format_of
 
-KEYS = ("name", *FIGURES, "dtypes", "silicon", "notes")
+KEYS = ("name", *FIGURES, "dtypes", "ulps", "silicon", "notes")
 
 # Values or sources by field name, with each dtype apart as "dtypes.bf16" and so on.
 Figures = tuple[dict[str, Any], dict[str, Source]]
@@ -21,8 +21,9 @@ _SLOT_FOR_EACH_MXU = Source("assumed", "one for each MXU")
 
 def figures_of(chip: Chip) -> Figures:
     """The figures of a chip, to build another on."""
-    values = {key: getattr(chip, key) for key in KEYS if key != "dtypes"}
+    values = {key: getattr(chip, key) for key in KEYS if key not in ("dtypes", "ulps")}
     values |= {f"dtypes.{name}": support for name, support in chip.dtypes.items()}
+    values |= {f"ulps.{name}": most for name, most in chip.ulps.items()}
     return values, dict(chip.sources)
 
 
@@ -34,6 +35,9 @@ def parse(settings: Mapping[str, Any], origin: str) -> Figures:
     }
     entries |= _dtype_entries(entries.pop("dtypes", {}))
     sources = {}
+    for key, entry in _ulps_entries(entries.pop("ulps", {})).items():
+        value, sources[key] = _split(key, entry, origin)
+        values[key] = _ulps(key, value)
     for key, entry in entries.items():
         value, sources[key] = _split(key, entry, origin)
         values[key] = _figure(key, value) if key in FIGURES else _word(key, value, SUPPORTS)
@@ -54,8 +58,9 @@ def build(inherited: Figures, given: Figures) -> Chip:
     if not re.fullmatch(r"[^\x00-\x1f\x7f-\x9f\u2028\u2029]+", values["name"]):
         raise Error(f"name is {shown(values['name'])}; it must be one line of text")
     dtypes = FrozenMap({name: values.pop(f"dtypes.{name}") for name in DTYPES})
+    ulps = FrozenMap({x: values.pop(f"ulps.{x}") for x in MEASURED if f"ulps.{x}" in values})
     try:
-        return Chip(**values, dtypes=dtypes, sources=FrozenMap(sources))
+        return Chip(**values, dtypes=dtypes, ulps=ulps, sources=FrozenMap(sources))
     except ValidationError as error:
         key = str(error.errors()[0]["loc"][0])
         raise _bad_figure(key, values[key]) from None
@@ -100,6 +105,26 @@ def _dtype_entries(table: Any) -> dict[str, Any]:
             raise Error(f"{name} is given twice in dtypes; keep one")
         entries[f"dtypes.{name}"] = entry
     return entries
+
+
+def _ulps_entries(table: Any) -> dict[str, Any]:
+    """A table for each format, or keys such as "f32.exp" as a `Chip` has them."""
+    if not isinstance(table, Mapping):
+        raise Error(f"ulps is {shown(table)}; it must be a table, such as f32.exp = 116")
+    flat: dict[str, Any] = {}
+    for written, entry in table.items():
+        if isinstance(entry, Mapping) and "." not in str(written):
+            flat |= {f"{written}.{name}": each for name, each in entry.items()}
+        else:
+            flat[written] = entry
+    return {f"ulps.{key}": x for key, x in fold_keys(flat, MEASURED, " in ulps").items()}
+
+
+def _ulps(key: str, value: Any) -> float:
+    is_number = isinstance(value, int | float | np.number) and not isinstance(value, bool)
+    if not (is_number and 0 <= value <= 2**32):
+        raise Error(f"{key} is {shown(value)}; it must be a number from 0 to 2**32")
+    return float(value)
 
 
 def _split(key: str, entry: Any, origin: str) -> tuple[Any, Source]:

@@ -4,8 +4,7 @@ Every result is rounded to its format as the machine rounds it. Transcendentals 
 are in NumPy's order, and a dot takes f32 operands whole, so those may differ in their last bits.
 """
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -21,8 +20,6 @@ from tpusim.numerics.alu import KEEPS_SUBNORMALS
 from tpusim.numerics.casts import admit, flushed
 from tpusim.numerics.formats import BF16, Format, format_of
 
-Meaning = Callable[[Op, Sequence[Plain]], Plain]
-
 _KEEPING = KEEPS_SUBNORMALS | {"bitcast"}
 
 
@@ -32,20 +29,7 @@ def evaluate(region: Region, arrays: Sequence[Any]) -> list[Plain]:
     wanted = [value.type for value in region.parameters]
     if wanted != (given := [Shape(array.shape, array.dtype) for array in arrays]):
         raise Error(f"the graph takes {wanted}, and is given {given}")
-    return evaluate_with(evaluate_op, region, arrays)
-
-
-def evaluate_with(
-    meaning: Meaning,
-    region: Region,
-    arrays: Sequence[Plain],
-    *,
-    expects: bool = True,
-    most_turns: float = math.inf,
-) -> list[Plain]:
-    """A loop is left after `most_turns`, with what it then carries."""
-    walk = _Walk(meaning, expects, most_turns)
-    return [np.array(x, order="C") for x in walk.run(region, arrays)]
+    return [np.array(x, order="C") for x in _Walk().run(region, arrays)]
 
 
 def evaluate_op(op: Op, operands: Sequence[Plain]) -> Plain:
@@ -106,9 +90,6 @@ def check_expectation(op: Op, actual: Plain, expected: Plain) -> None:
 
 @dataclass
 class _Walk:
-    meaning: Meaning
-    expects: bool
-    most_turns: float
     known: dict[Value, Plain] = field(default_factory=dict)
 
     def run(self, region: Region, arguments: Sequence[Plain]) -> list[Plain]:
@@ -131,15 +112,13 @@ class _Walk:
             case "cond":
                 return self.run(op.regions[0 if operands[0] else 1], [])
             case "loop":
-                turns = 0
-                while operands[0] and turns < self.most_turns:
-                    operands, turns = self.run(op.regions[0], operands[1:]), turns + 1
+                while operands[0]:
+                    operands = self.run(op.regions[0], operands[1:])
                 return operands[1:]
             case "expect":
-                if self.expects:
-                    check_expectation(op, *operands)
+                check_expectation(op, *operands)
                 return []
-        return [self.meaning(op, operands)]
+        return [evaluate_op(op, operands)]
 
 
 def _words(x: Plain) -> Plain:

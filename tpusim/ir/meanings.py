@@ -182,6 +182,7 @@ MEANINGS: dict[str, Callable[..., Any]] = {
         x, axis, x.dtype, keepdims=True
     ),
     "reduce_window": reduce_window,
+    "dot": np.matmul,
     "dot_general": dot_general,
     "convolution": convolution,
     "scatter": _scatter,

@@ -23,22 +23,22 @@ from tpusim.numerics.formats import BF16_CODE, E4M3_CODE, E5M2_CODE, INT8_CODE
 # A built-in or a ufunc is best, as Numba takes tens of milliseconds over each Python function.
 Rule = Callable[..., Any]
 
-# The functions of floats that run on the transcendental unit.
-_TRANSCENDENTAL_RULES: dict[str, Rule] = {
-    "divide": lambda x, y: x / y,
-    "sqrt": np.sqrt,
-    "rsqrt": lambda x: np.float32(1) / np.sqrt(x),
-    "exp": transcendental.exp,
-    "exp2": transcendental.exp2,
-    "expm1": transcendental.expm1,
-    "log": transcendental.log,
-    "log2": transcendental.log2,
-    "log1p": transcendental.log1p,
-    "tanh": transcendental.tanh,
-    "erf": transcendental.erf,
-    "sin": transcendental.sin,
-    "cos": transcendental.cos,
-    "power": transcendental.power,
+# The functions of floats that run on the transcendental unit, each with the most ULPs it is off.
+_TRANSCENDENTAL_RULES: dict[str, tuple[Rule, float]] = {
+    "divide": (lambda x, y: x / y, 0.5),
+    "sqrt": (np.sqrt, 0.5),
+    "rsqrt": (lambda x: np.float32(1) / np.sqrt(x), 1.5),
+    "exp": (transcendental.exp, 1),
+    "exp2": (transcendental.exp2, 1),
+    "expm1": (transcendental.expm1, 1),
+    "log": (transcendental.log, 1),
+    "log2": (transcendental.log2, 1),
+    "log1p": (transcendental.log1p, 1),
+    "tanh": (transcendental.tanh, 1.5),
+    "erf": (transcendental.erf, 1),
+    "sin": (transcendental.sin, 1),
+    "cos": (transcendental.cos, 1),
+    "power": (transcendental.power, 1),
 }
 TRANSCENDENTAL = frozenset(_TRANSCENDENTAL_RULES)
 
@@ -47,24 +47,24 @@ KEEPS_SUBNORMALS = frozenset({"copy", "negative", "absolute"})
 
 # On float32 values. A rule that gives a float gives its canonical word. All but those above read a
 # subnormal as zero, and give zero for one.
-_FLOAT_RULES: dict[str, Rule] = {
-    "add": operator.add,
-    "subtract": operator.sub,
-    "multiply": operator.mul,
-    "negative": operator.neg,
-    "absolute": abs,
-    "maximum": lambda x, y: x if (x > y) | (x != x) else y,
-    "minimum": lambda x, y: x if (x < y) | (x != x) else y,
-    "equal": operator.eq,
-    "not_equal": operator.ne,
-    "less": operator.lt,
-    "less_equal": operator.le,
-    "floor": np.floor,
-    "ceil": np.ceil,
-    "rint": np.rint,
-    "trunc": np.trunc,
-    "to_int": lambda x: float_to_int(x),
-    "copy": operator.pos,
+_FLOAT_RULES: dict[str, tuple[Rule, float]] = {
+    "add": (operator.add, 0.5),
+    "subtract": (operator.sub, 0.5),
+    "multiply": (operator.mul, 0.5),
+    "negative": (operator.neg, 0),
+    "absolute": (abs, 0),
+    "maximum": (lambda x, y: x if (x > y) | (x != x) else y, 0),
+    "minimum": (lambda x, y: x if (x < y) | (x != x) else y, 0),
+    "equal": (operator.eq, 0),
+    "not_equal": (operator.ne, 0),
+    "less": (operator.lt, 0),
+    "less_equal": (operator.le, 0),
+    "floor": (np.floor, 0),
+    "ceil": (np.ceil, 0),
+    "rint": (np.rint, 0),
+    "trunc": (np.trunc, 0),
+    "to_int": (lambda x: float_to_int(x), 0),
+    "copy": (operator.pos, 0),
     **_TRANSCENDENTAL_RULES,
 }
 
@@ -105,6 +105,7 @@ class Function:
     on_floats: bool
     code: int
     rule: Rule
+    ulps: float  # the most that its result is off; `validate` allows it no more
 
     @cached_property
     def arity(self) -> int:
@@ -119,11 +120,11 @@ class Function:
         return f"{self.name}.f32" if self.on_floats else self.name
 
 
-_ENTRIES = [(name, True, rule) for name, rule in _FLOAT_RULES.items()]
-_ENTRIES += [(name, False, rule) for name, rule in _WORD_RULES.items()]
+_ENTRIES = [(name, True, rule, ulps) for name, (rule, ulps) in _FLOAT_RULES.items()]
+_ENTRIES += [(name, False, rule, 0) for name, rule in _WORD_RULES.items()]
 FUNCTIONS = tuple(  # indexed by code
-    Function(name, on_floats, code, inlined(rule) if inspect.isfunction(rule) else rule)
-    for code, (name, on_floats, rule) in enumerate(_ENTRIES)
+    Function(name, on_floats, code, inlined(rule) if inspect.isfunction(rule) else rule, ulps)
+    for code, (name, on_floats, rule, ulps) in enumerate(_ENTRIES)
 )
 _BY_NAME = {(entry.name, entry.on_floats): entry for entry in FUNCTIONS}
 

@@ -64,6 +64,7 @@ def chip_sheet(chip: Chip) -> RenderableType:
     table.add_column("source", overflow="fold")
     values = {key: _in_units(key, getattr(chip, key)) for key in FIGURES}
     values |= {f"dtypes.{name}": chip.dtypes[name] for name in DTYPES}
+    values |= {f"ulps.{name}": f"{most:g}" for name, most in chip.ulps.items()}
     for key, value in values.items():
         table.add_row(key, value, *map(_text, chip.sources[key]))
     for name, flops in _peaks(chip).items():
@@ -83,6 +84,7 @@ def chip_dict(chip: Chip) -> dict[str, Any]:
         "name": chip.name,
         **{key: getattr(chip, key) for key in FIGURES},
         "dtypes": dict(chip.dtypes),
+        "ulps": dict(chip.ulps),
         "peak_flops": _peaks(chip),
         "accuracy": chip.accuracy,
         "notes": chip.notes,

@@ -1,6 +1,7 @@
 """Validations and comparisons of formats, as text and as HTML, from their `to_dict()`."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from html import escape
 from typing import Any
 
@@ -19,9 +20,13 @@ def _study_rows(check: Record) -> list[tuple[str, str]]:
     names = {"50": "median", "100": "max"}
     spread = (f"{names.get(p, f'p{p}')} {_figure(x)}" for p, x in levels.items())
     rows = [("Error, ULPs", listed(spread)), ("Histogram", _bins(check["ulps"]["histogram"]))]
-    if not any(check[kind]["count"] for kind in _KINDS):
-        return [*rows, ("Range", "no overflows, underflows or NaNs")]
-    return rows + [(label, _tally(check[kind])) for kind, label in _KINDS.items()]
+    if any(check[kind]["count"] for kind in _KINDS):
+        rows += [(label, _tally(check[kind])) for kind, label in _KINDS.items()]
+    else:
+        rows.append(("Range", "no overflows, underflows or NaNs"))
+    rows = [("End to end", check.get("end_to_end", "")), *rows]
+    rows.append(("On silicon", _silicon(check.get("silicon_ulps", {}))))
+    return [(label, text) for label, text in rows if text]
 
 
 def study_lines(check: Record) -> list[str]:
@@ -67,17 +72,42 @@ def comparison_html(comparison: Record) -> str:
     return f"<p>{escape(_caption(comparison))}</p>{_table(rows)}"
 
 
-def _verdict_rows(check: Record) -> list[tuple[str, str]]:
-    used = check["bound_used"]
-    text = (
-        f"{'passed' if check['ok'] else 'FAILED'}: the largest error is "
-        f"{_figure(check['max_abs_error'])}; the worst, at index {check['worst_index']} of output "
-        f"{check['worst_output']}, uses {_figure(used and 100 * used)}% of its bound"
-    )
+def verdict_text(check: Record, figure: Callable[[Any], str]) -> str:
+    """An op's share of its own bound is not that of the outputs' error, so they are told apart."""
+    used, op = check["bound_used"], check.get("worst_op")
+    text = "passed: " if check["ok"] else "FAILED: "
+    text += f"{check['problem']}; " if check.get("problem") else ""
+    count = sum(each["count"] for each in check["ulps"]["histogram"])
+    special = check.get("non_finite", 0)
+    if special == count and check["max_abs_error"] == 0:
+        text += "every element is NaN or infinite, as it is in float64"
+    else:
+        text += f"the largest error against NumPy in float64 is {figure(check['max_abs_error'])}"
+        text += f", and {special:,} elements are NaN or infinite" * bool(special)
+    if used is not None and math.isfinite(used):
+        worst = f". Judged one by one, the worst op, {op}," if op else "; the worst"
+        text += f"{worst} uses {figure(100 * used)}% of its {'own ' * bool(op)}bound"
+    elif op:
+        text += f". The worst op is {op}"
+    if not check["ok"] and check["worst_index"] and not (used is not None and used <= 1):
+        text += f", at index {list(check['worst_index'])}"
+        text += f" of output {check['worst_output']}" * bool(check["worst_output"])
     if check["unchecked"]:
-        text += f"; {check['unchecked']:,} elements have no bound and were not judged"
+        text += f"; {check['unchecked']:,} elements have no bound, and differ"
+    return text
+
+
+def _verdict_rows(check: Record) -> list[tuple[str, str]]:
     moved = f"moves the exact result by up to {_figure(check['rounding_error'])}"
-    return [("Check", text), ("Rounding", f"rounding the operands {moved}")]
+    return [("Check", verdict_text(check, _figure)), ("Rounding", f"rounding the operands {moved}")]
+
+
+def _silicon(ulps: Mapping[str, float | None]) -> str:
+    known = sorted(((x, name) for name, x in ulps.items() if x is not None), reverse=True)
+    unknown = listed(name for name, x in ulps.items() if x is None)
+    figures = listed(f"{name} {x:,g}" for x, name in known)
+    parts = [f"the real chip is off by up to, in ULPs: {figures}"] * bool(known)
+    return "; ".join(parts + [f"the real chip's error is not known for {unknown}"] * bool(unknown))
 
 
 def _bins(histogram: Sequence[Record]) -> str:

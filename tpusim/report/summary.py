@@ -11,7 +11,7 @@ from typing import Any
 from tpusim.errors import format_bytes
 from tpusim.report.graph import ops_table
 from tpusim.report.lines import LABEL_WIDTH, TOGETHER, WIDTH, labelled, listed
-from tpusim.report.numerics import study_lines
+from tpusim.report.numerics import study_lines, verdict_text
 
 Record = Mapping[str, Any]
 
@@ -174,18 +174,7 @@ def _breakdown(run: Record, ascii_only: bool) -> list[str]:
 
 
 def _check(check: Record, cast: bool) -> list[str]:
-    error, used = _figure(check["max_abs_error"]), check["bound_used"]
-    verdict = "passed" if check["ok"] else "FAILED"
-    text = f"{verdict}: the largest error against NumPy in float64 is {error}"
-    if _is_finite(used):
-        worst = f"op, {check['worst_op']}," if check.get("worst_op") else ""
-        text += f"; the worst {worst} uses {_figure(100 * used)}% of its bound".replace("  ", " ")
-    if not check["ok"] and check["worst_index"] is not None:
-        text += f", at index {list(check['worst_index'])}"
-        if check["worst_output"]:
-            text += f" of output {check['worst_output']}"
-    if check["unchecked"]:
-        text += f"; {check['unchecked']:,} elements have no bound and were not judged"
+    text = verdict_text(check, _figure)
     cause = "casting the inputs and rounding" if cast else "rounding the operands"
     moved = check["rounding_error"]
     effect = f"moves the exact result by up to {_figure(moved)}, apart from the error above"

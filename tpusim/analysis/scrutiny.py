@@ -1,0 +1,248 @@
+"""Two questions that a bound on the outputs cannot settle, since rounding hides small faults.
+
+Is the formula right? The program, run with no rounding, must give what the reference gives.
+Is the rounding honest? The machine must be as near to that as its formats allow.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import count
+
+import numpy as np
+
+from tpusim.analysis.arithmetics import Noisy, Rounding, exact, noise_of
+from tpusim.analysis.bounds import (
+    Array,
+    Bounded,
+    finite_part,
+    float_info,
+    floats_widened,
+    overflow_limit,
+    rounding_bound,
+    widened,
+)
+from tpusim.analysis.dots import Mxu
+from tpusim.analysis.shadow import Arithmetic, Shadow
+from tpusim.analysis.sums import PRODUCTS, all_ops, has_narrow_sums
+from tpusim.analysis.tolerances import Draw, Finding, Trial, agreement, gap, rms
+from tpusim.errors import Error
+from tpusim.ir.graph import Region, Value
+from tpusim.ir.meanings import MOVES
+from tpusim.numerics.casts import SMALLEST_NORMAL, cast
+from tpusim.numerics.formats import BF16, E4M3, E5M2, F32, Format, format_of
+
+NARROW = (BF16, E4M3, E5M2)
+
+_COPIES = {*MOVES, "load", "kernel", "call", "cond", "loop"}
+
+_FINE = 2.0**-20  # a few roundings of constants to f32
+_COARSE = 2.0**-11  # what a reference's own f32 sums may lose
+_NUDGE = 2.0**-6  # of the inputs: enough to change how they and their results round
+
+
+@dataclass(frozen=True)
+class Opaque:
+    """A function whose roundings cannot be seen, such as one that JAX runs."""
+
+    run: Callable[[Sequence[Array]], list[Bounded]]
+    takes_float64: bool
+
+
+@dataclass
+class Scrutiny:
+    outputs: Sequence[Array]
+    shadow: Shadow
+    mxu: Mxu
+
+    @cached_property
+    def exact(self) -> list[Array]:
+        return self.shadow.run(exact)
+
+    @cached_property
+    def held(self) -> list[Array]:
+        """With no rounding but that of the MXU's operands."""
+        return self.shadow.run(Rounding(self.mxu, (), self._multiplied))
+
+    @cached_property
+    def _multiplied(self) -> set[Value]:
+        """These are rounded where they are made, which a program that splits an f32 relies on."""
+        products = (op for op in all_ops(self.shadow.region) if op.name in PRODUCTS)
+        return {x for op in products for x in op.operands if x.type.format is BF16}
+
+    def is_plainly_right(self, wanted: Sequence[Bounded]) -> bool:
+        """Whether the outputs are `wanted` to within f32's noise, and their own rounding."""
+        for output, x in zip(self.outputs, wanted, strict=True):
+            error, typical = np.abs(_output_gap(output, x.value)), rms(x.value)
+            if (fmt := format_of(output.dtype)) in NARROW:
+                error = np.maximum(error - _half_step(x.value, fmt), 0)
+            most = 16 * _FINE * typical if fmt.is_float else 0
+            if error.max(initial=0) > most or rms(error) > _FINE / 2 * typical:
+                return False
+        return True
+
+    def formula(self, wanted: Sequence[Bounded], bounds: Sequence[Array]) -> Finding:
+        """Against a reference in which nothing was rounded. `bounds` are those of the machine."""
+        trials = self._trials(self.exact, [replace(x, fmt=x.fmt.wide) for x in wanted], _FINE)
+        for trial, bound in zip(trials, bounds, strict=True):
+            trial.ceiling = 8 * bound + trial.floor
+        return agreement(trials, self._draws(self.exact, None))
+
+    def opaque_formula(self, wanted: Sequence[Bounded], function: Opaque) -> Finding:
+        """A difference may be the function's own rounding, if it is small and does not persist."""
+        if (finding := agreement(self._trials(self.exact, wanted, _FINE))).ok:
+            return finding
+        trials = self._trials(self.exact, wanted, _COARSE, _COARSE)
+        finding = agreement(trials, self._draws(self.exact, self.mxu, NARROW))
+        if not finding.ok or not any(format_of(x.dtype).is_float for x in self.shadow.args):
+            return finding
+        finding = self._persistence(wanted, function, exact)
+        # What no nudge reaches, such as a captured array, may be rounded in the function too.
+        if not finding.ok and (fixed := _narrow_constants(self.shadow.region)):
+            return min(finding, self._persistence(wanted, function, Rounding(None, (), fixed)))
+        return finding
+
+    def formats_shown_by(self, wanted: Sequence[Bounded]) -> set[Format]:
+        """A reference that is right, and yet far from exact, rounds to some narrow format."""
+        pairs = zip(self.exact, wanted, strict=True)
+        rounds = any(rms(gap(ours, x.value)) > 2**-14 * rms(ours) for ours, x in pairs)
+        return set(NARROW) if rounds and not has_narrow_sums(self.shadow.region) else set()
+
+    def rounding(
+        self, wanted: Sequence[Array], formats: set[Format], bounds: Sequence[Array]
+    ) -> Finding:
+        """The machine may round results to the reference's `formats`, and to those of its inputs.
+
+        It may also give the MXU other operands than the reference does, or leave it out.
+        """
+        own, trials = self._own_formats(), []
+        for i, (output, bound) in enumerate(zip(self.outputs, bounds, strict=True)):
+            held, fmt = self.held[i], format_of(output.dtype)
+            gaps = (_output_gap(output, x) for x in (held, self.exact[i], wanted[i]))
+            nearest = min(gaps, key=lambda x: (np.isinf(x).sum(), rms(x)))
+            # The bound follows the reference's formula, so it is what an unstable one exceeds.
+            slack = max((8 * float(float_info(x).eps) for x in own), default=4 * _FINE)
+            ceiling = bound + _floor(held, fmt, slack, slack)
+            trials.append(Trial(held, [nearest], _floor(held, fmt, _FINE, _FINE), ceiling))
+        return agreement(trials, self._draws(self.held, self.mxu, formats | own))
+
+    def _own_formats(self) -> set[Format]:
+        """The narrow formats of the inputs, if the program computes in them and keeps its sums."""
+        region = self.shadow.region
+        given = {format_of(x.dtype) for x in self.shadow.args} & set(NARROW)
+        is_wide = any(format_of(x.dtype) is F32 for x in self.outputs)
+        if has_narrow_sums(region, even_once=is_wide):
+            return set()
+        return given & {
+            x.type.format for op in all_ops(region) if op.name not in _COPIES for x in op.results
+        }
+
+    def _trials(
+        self,
+        found: Sequence[Array],
+        wanted: Sequence[Bounded],
+        share: float,
+        typical: float = 2**-36,
+    ) -> list[Trial]:
+        """An element that the machine itself got right is right, whatever float64 made of it."""
+        return [
+            Trial(
+                x.value,
+                [
+                    _wrapped_gap(ours, x.value, output),
+                    _wrapped_gap(widened(output), x.value, output),
+                ],
+                _floor(x.value, x.fmt, share, typical),
+            )
+            for ours, x, output in zip(found, wanted, self.outputs, strict=True)
+        ]
+
+    def _draws(
+        self, centre: Sequence[Array], mxu: Mxu | None, formats: Collection[Format] = ()
+    ) -> Iterator[Draw]:
+        for draw in count():
+            noisy = self.shadow.run(Noisy(mxu, formats, self._multiplied if mxu else (), draw))
+            yield [list(map(gap, noisy, centre))]
+
+    def _persistence(
+        self, wanted: Sequence[Bounded], function: Opaque, arithmetic: Arithmetic
+    ) -> Finding:
+        """Nudging the inputs leaves a fault much as it was, and changes a rounding error wholly."""
+        trials = self._trials(self.shadow.run(arithmetic), wanted, _FINE)
+
+        def draws() -> Iterator[Draw]:
+            for seed, (constants,) in enumerate(self._draws(self.exact, None)):
+                args = [_nudged(x, seed, function.takes_float64) for x in self.shadow.args]
+                ours = self.shadow.run(arithmetic, args)
+                try:  # if our loops do not end on these inputs, nor may the function's
+                    theirs = wanted if self.shadow.was_cut_off else function.run(args)
+                except Error:
+                    theirs = wanted
+                if theirs is wanted:
+                    yield [constants]
+                    continue
+                triples = zip(ours, theirs, trials, strict=True)
+                yield [constants, [gap(gap(a, b.value), trial.gaps[0]) for a, b, trial in triples]]
+
+        return agreement(trials, draws())
+
+
+def _narrow_constants(region: Region) -> set[Value]:
+    """The narrow floats that are made from nothing but constants and whole numbers."""
+    fixed: set[Value] = set()
+
+    def is_fixed(x: Value) -> bool:
+        return x in fixed or not x.type.format.is_float
+
+    for op in all_ops(region):
+        if op.name == "call":
+            pairs = zip(op.regions[0].parameters, op.operands, strict=True)
+            fixed.update(inner for inner, outer in pairs if is_fixed(outer))
+        elif not (op.windows or op.regions) and all(map(is_fixed, op.operands)):
+            fixed.update(op.results)
+    return {x for x in fixed if x.type.format in NARROW}
+
+
+def _nudged(x: Array, seed: int, to_float64: bool) -> Array:
+    if not (fmt := format_of(x.dtype)).is_float:
+        return x
+    amount = _NUDGE if to_float64 else max(_NUDGE, float(float_info(fmt).eps))
+    moved = floats_widened(x) * (1 + amount * noise_of(x, seed))
+    return (
+        np.asarray(moved)
+        if to_float64
+        else np.where(np.isfinite(x), cast(moved, fmt, saturate=True), x)
+    )
+
+
+def _floor(value: Array, fmt: Format, share: float, typical: float) -> Array:
+    """A share of each element and of the typical one, and the rounding to `fmt`."""
+    if not fmt.is_float:
+        return np.zeros(value.shape)
+    size = finite_part(np.abs(value, dtype=np.float64))
+    return np.asarray(share * size + typical * rms(size) + _half_step(value, fmt) + SMALLEST_NORMAL)
+
+
+def _half_step(value: Array, fmt: Format) -> Array:
+    """Half the distance between the numbers of `fmt` that are around `value`."""
+    size = finite_part(np.abs(value, dtype=np.float64))
+    return rounding_bound(
+        size if fmt is F32 else np.ldexp(0.5 * (size > 0), np.frexp(size)[1]), fmt
+    )
+
+
+def _wrapped_gap(found: Array, wanted: Array, output: Array) -> Array:
+    """Whole numbers wrap, as the output's type does."""
+    if output.dtype.kind == "i":
+        wanted = np.where(wanted % 1 == 0, wanted.astype(np.int64).astype(output.dtype), wanted)
+    return gap(found, wanted)
+
+
+def _output_gap(output: Array, wanted: Array) -> Array:
+    """An output may overflow where it should be beyond the range of its format."""
+    fmt, difference = format_of(output.dtype), _wrapped_gap(widened(output), wanted, output)
+    if not fmt.is_float or np.isfinite(difference).all():
+        return difference
+    is_beyond = np.abs(wanted) >= overflow_limit(fmt) * (1 - float(float_info(fmt).eps))
+    overflowed = widened(cast(np.copysign(np.inf, wanted), fmt))
+    return np.where(is_beyond & (gap(widened(output), overflowed) == 0), 0, difference)

@@ -1,0 +1,118 @@
+"""Whether two results agree, to within the noise that some trial runs show.
+
+A worst-case bound grows by about √K at each layer. Noise that is sent through the program itself
+grows as real errors do, and keeps their correlations.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+
+from tpusim.analysis.bounds import Array, finite_part
+
+MARGIN = 5  # times the noise
+
+_MOST_DRAWS = 8
+_HOPELESS = {2: 64, 4: 4, 6: 2}  # after so many draws: the share of many elements' tolerances
+
+
+@dataclass(frozen=True, order=True)
+class Finding:
+    used: float  # the largest error over its tolerance
+    output: int = 0
+    index: tuple[int, ...] = ()
+    bias: float = 0.0  # if that error is in the scale of the whole output, its relative size
+
+    @property
+    def ok(self) -> bool:
+        return self.used <= 1
+
+
+@dataclass
+class Trial:
+    """One output. At each element it takes the best of `gaps`, which are from `wanted`."""
+
+    wanted: Array
+    gaps: Sequence[Array]
+    floor: Array  # what is allowed with no noise at all
+    ceiling: Array | float = np.inf  # and what no noise excuses
+
+    def __post_init__(self) -> None:
+        self._error = np.minimum.reduce([np.abs(gap) for gap in self.gaps])
+        self._size = finite_part(np.abs(self.wanted, dtype=np.float64))
+        self._norm = float(np.vdot(self._size, self._size)) or np.inf
+        self._signed = np.copysign(self._size, self.wanted)
+        self._bias = min(map(self._slope, self.gaps), key=abs)
+        self._spread: Array | None = None
+        self._bias_spread = 0.0
+
+    def add(self, deviations: Sequence[Array]) -> None:
+        """What noise did to this output in one draw, from each of its sources."""
+        spread = sum(finite_part(np.abs(x)) for x in deviations)
+        self._spread = np.asarray(spread if self._spread is None else np.fmax(self._spread, spread))
+        self._bias_spread = max(self._bias_spread, sum(abs(self._slope(x)) for x in deviations))
+
+    def shares(self) -> Array:
+        """Each element's error over its tolerance."""
+        noise = 0 if self._spread is None else MARGIN * self._pooled(self._spread)
+        tolerance = np.fmin(self.floor + noise, self.ceiling)
+        return np.where(np.isinf(self._error), np.inf, np.fmax(self._error / tolerance, 0))
+
+    def finding(self, output: int, shares: Array) -> Finding:
+        if not shares.size:
+            return Finding(0.0)
+        index = tuple(map(int, np.unravel_index(shares.argmax(), shares.shape)))
+        allowed = float(np.sum(self.floor * self._size)) / self._norm + MARGIN * self._bias_spread
+        if self._spread is not None:
+            allowed += MARGIN * float(np.linalg.norm(self._spread * self._size)) / self._norm
+        if self.wanted.dtype.kind == "f" and abs(self._bias) > allowed * max(shares[index], 1):
+            return Finding(abs(self._bias) / allowed, output, index, self._bias)
+        return Finding(float(shares[index]), output, index)
+
+    def _slope(self, gap: Array) -> float:
+        """How much of the output itself is in a gap. Noise averages out, and a bias does not."""
+        return float(np.vdot(np.where(np.isfinite(gap), gap, 0), self._signed)) / self._norm
+
+    def _pooled(self, spread: Array) -> Array:
+        """One draw may miss an element, so it also gets the noise of its row, column and size."""
+        squares = np.square(spread)
+        pooled = np.maximum(squares, np.square(self._size) * (squares.sum() / self._norm))
+        for axis in (None, *range(spread.ndim)):
+            pooled = np.maximum(pooled, squares.mean(axis, keepdims=True))
+        return np.asarray(np.sqrt(pooled))
+
+
+# For each source of noise, its effect on each output.
+Draw = Sequence[Sequence[Array]]
+
+
+def agreement(trials: Sequence[Trial], draws: Iterable[Draw] = ()) -> Finding:
+    """The worst of the outputs. Noise is drawn only for as long as they disagree."""
+    remaining = islice(draws, _MOST_DRAWS)
+    for count in range(_MOST_DRAWS + 1):
+        shares = [trial.shares() for trial in trials]
+        findings = [trial.finding(i, shares[i]) for i, trial in enumerate(trials)]
+        worst = max(findings, default=Finding(0.0))
+        is_hopeless = any(np.mean(x > _HOPELESS.get(count, np.inf)) > 0.05 for x in shares)
+        if worst.ok or is_hopeless or (draw := next(remaining, None)) is None:
+            break
+        for i, trial in enumerate(trials):
+            trial.add([source[i] for source in draw])
+    return worst
+
+
+def gap(found: Array, wanted: Array) -> Array:
+    """Their difference: infinite for a NaN or an infinity out of place."""
+    difference = np.asarray(np.subtract(found, wanted, dtype=np.float64))
+    if np.isfinite(difference).all():
+        return difference
+    same = (found == wanted) | (np.isnan(found) & np.isnan(wanted))
+    return np.where(same, 0, np.where(np.isnan(difference), np.inf, difference))
+
+
+def rms(x: Array) -> float:
+    """Of the finite elements, counting the others as zeros."""
+    size = finite_part(np.abs(x, dtype=np.float64))
+    return float(np.sqrt(np.vdot(size, size) / max(size.size, 1)))
