@@ -8,7 +8,8 @@ import tpusim
 from tests.graphs import normal
 from tpusim import nn
 from tpusim.analysis.rules import UFUNC_ULPS
-from tpusim.ir import tracer
+from tpusim.ir.dispatch import GRAPH_RULES
+from tpusim.ir.tracer import elementwise
 from tpusim.numerics import alu
 
 X, W = normal(32, 200), normal(200, 200) / 14
@@ -24,11 +25,7 @@ def mlp(x, w, tanh=np.tanh):
 def test_a_fault_in_a_rule_of_the_tracer_fails(monkeypatch, dtype):
     args = [tpusim.cast(x, dtype) for x in (X, W)]
     assert tpusim.validate(mlp, *args).end_to_end == "the function, run by NumPy, agrees"
-    monkeypatch.setitem(
-        tracer.NUMPY_RULES,
-        np.tanh if np.tanh in tracer.NUMPY_RULES else "tanh",
-        lambda x: tracer.elementwise("tanh", x * 1.001),
-    )
+    monkeypatch.setitem(GRAPH_RULES, "tanh", lambda x: elementwise("tanh", x * 1.001))
     check = tpusim.validate(mlp, *args)
     assert not check.ok
     assert "differs from the function, run by NumPy" in " ".join(str(check).split())

@@ -88,3 +88,15 @@ def test_a_reference_is_given_the_dicts_that_jax_sorts():
         return {"z": pair["b"] - pair["a"], "c": pair["a"] * 2}
 
     assert tpusim.validate(tpusim.from_jax(gap), {"b": X, "a": X * 3}, reference=gap).ok
+
+
+def test_empty_results_are_validated():
+    check = tpusim.validate(lambda x: (x[:0], x * 3), X)
+    assert check.ok and "passed" in str(tpusim.validate(lambda x: x[:0], X))
+    wrong = tpusim.validate(lambda x: (x[:0], x * 3), X, reference=lambda x: (x[:0], x * 3.1))
+    assert (wrong.ok, wrong.worst_output) == (False, 1)
+
+
+def test_a_scatter_in_bf16_may_round_after_each_update():
+    table, rows = (tpusim.cast(x, "bf16") for x in (W[:2], X))
+    assert tpusim.validate(nn.scatter_add, table, np.arange(32) % 2, rows).ok

@@ -97,7 +97,8 @@ class Noisy(Rounding):
         if op.name in PRODUCTS:
             relative = mxu.relative_error(product_length(op))
         elif depth := fold_depth(op, operands):
-            relative = depth * F32_ROUNDOFF
+            fmt = op.result.type.format
+            relative = depth * (_roundoff(fmt) if fmt in self.formats else F32_ROUNDOFF)
         else:
             return 0.0
         size = exact(op, [finite_part(abs(x)) if x.dtype.kind == "f" else x for x in operands])

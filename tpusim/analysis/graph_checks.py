@@ -14,11 +14,12 @@ import numpy as np
 from tpusim.analysis.arithmetics import exact
 from tpusim.analysis.bounds import Bounded, summed_bags
 from tpusim.analysis.rules import apply_ufunc
-from tpusim.analysis.scrutiny import Opaque, Scrutiny
+from tpusim.analysis.scrutiny import NARROW, Opaque, Scrutiny
 from tpusim.analysis.sums import product_length
 from tpusim.analysis.tracking import Tracked
 from tpusim.analysis.validation import Verdict, judge, largest_gap, measured, overruled
 from tpusim.errors import Error
+from tpusim.ir.evaluation import evaluate
 from tpusim.ir.graph import Op, Region
 from tpusim.ir.meanings import MEANINGS
 from tpusim.numerics.alu import TRANSCENDENTAL
@@ -37,6 +38,10 @@ def judge_op(op: Op, operands: list[Any], results: list[Any], **machine: Any) ->
     if op.name == "lookup" and op.attributes["combiner"] == "mean" and len(operands) > 3:
         return judge(results, _weighted_means, operands, **machine)
     body = op.regions[0] if op.regions else Region(op.operands, [op], op.results)
+    if any(x.name == "scatter" and x.result.type.format in NARROW for x in body.ops):
+        return judge(
+            results, lambda: evaluate(body, operands), [], **machine
+        )  # it rounds each turn
 
     def reference(*arrays: Any) -> list[Any]:
         known = dict(zip(body.parameters, arrays, strict=True))

@@ -6,7 +6,7 @@ has no races, and a copy may as well happen at the moment that it starts.
 
 import math
 from collections import Counter
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -29,12 +29,16 @@ class Shadow:
     args: Sequence[Any]
     cores: int
     most_turns: int
+    empty: Mapping[int, Array] = field(default_factory=dict)  # results that are not in the graph
     was_cut_off: bool = False
 
     def run(self, arithmetic: Arithmetic, args: Sequence[Any] | None = None) -> list[Array]:
         given = [floats_widened(np.asarray(x)) for x in (self.args if args is None else args)]
         with np.errstate(all="ignore"):
-            return list(map(widened, _finished(_Core(self, arithmetic).run(self.region, given))))
+            results = list(_finished(_Core(self, arithmetic).run(self.region, given)))
+        for place, array in self.empty.items():
+            results.insert(place, array)
+        return list(map(widened, results))
 
 
 @dataclass

@@ -61,8 +61,6 @@ class Trial:
         return np.where(np.isinf(self._error), np.inf, np.fmax(self._error / tolerance, 0))
 
     def finding(self, output: int, shares: Array) -> Finding:
-        if not shares.size:
-            return Finding(0.0)
         index = tuple(map(int, np.unravel_index(shares.argmax(), shares.shape)))
         allowed = float(np.sum(self.floor * self._size)) / self._norm + MARGIN * self._bias_spread
         if self._spread is not None:
@@ -90,15 +88,16 @@ Draw = Sequence[Sequence[Array]]
 
 def agreement(trials: Sequence[Trial], draws: Iterable[Draw] = ()) -> Finding:
     """The worst of the outputs. Noise is drawn only for as long as they disagree."""
+    filled = {i: trial for i, trial in enumerate(trials) if trial.wanted.size}
     remaining = islice(draws, _MOST_DRAWS)
     for count in range(_MOST_DRAWS + 1):
-        shares = [trial.shares() for trial in trials]
-        findings = [trial.finding(i, shares[i]) for i, trial in enumerate(trials)]
+        shares = {i: trial.shares() for i, trial in filled.items()}
+        findings = [filled[i].finding(i, x) for i, x in shares.items()]
         worst = max(findings, default=Finding(0.0))
-        is_hopeless = any(np.mean(x > _HOPELESS.get(count, np.inf)) > 0.05 for x in shares)
+        is_hopeless = any(np.mean(x > _HOPELESS.get(count, np.inf)) > 0.05 for x in shares.values())
         if worst.ok or is_hopeless or (draw := next(remaining, None)) is None:
             break
-        for i, trial in enumerate(trials):
+        for i, trial in filled.items():
             trial.add([source[i] for source in draw])
     return worst
 

@@ -113,7 +113,8 @@ def validate(
     outputs = flatten(fn, result.output)[0]
     # A turn of a loop takes the machine a kernel, or within one a cycle.
     turns = len(result.kernels) if by_op else result.cycles
-    shadow = Shadow(compiled._region, admitted, options.cores, turns + _SPARE_TURNS)
+    empty = {place: x for place, x in enumerate(outputs) if not x.size}
+    shadow = Shadow(compiled._region, admitted, options.cores, turns + _SPARE_TURNS, empty)
     if reference is None:
         steps = _judged_ops(fn, admitted, options, outputs)
         worst_op = max(steps, key=lambda step: severity(step[1]), default=[""])[0]

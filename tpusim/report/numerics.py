@@ -42,7 +42,7 @@ def validation_html(check: Record) -> str:
     rows = [row for row in (*_verdict_rows(check), *_study_rows(check)) if row[0] != "Histogram"]
     facts = (_cell(label, "th") + _cell(text) for label, text in rows)
     bins = check["ulps"]["histogram"]
-    tallest = max(each["count"] for each in bins)
+    tallest = max((each["count"] for each in bins), default=1)
     bars = (
         f"<td>{_figure(each['up_to'], 8)}</td><td>{each['count']:,}</td><td>"
         f'<div style="background:#3b7dd8;height:1em;width:{1 + 200 * each["count"] // tallest}px">'
@@ -79,7 +79,7 @@ def verdict_text(check: Record, figure: Callable[[Any], str]) -> str:
     text += f"{check['problem']}; " if check.get("problem") else ""
     count = sum(each["count"] for each in check["ulps"]["histogram"])
     special = check.get("non_finite", 0)
-    if special == count and check["max_abs_error"] == 0:
+    if 0 < special == count and check["max_abs_error"] == 0:
         text += "every element is NaN or infinite, as it is in float64"
     else:
         text += f"the largest error against NumPy in float64 is {figure(check['max_abs_error'])}"
@@ -115,6 +115,8 @@ def _bins(histogram: Sequence[Record]) -> str:
     counts = [each["count"] for each in histogram]
     starts = range(max(len(counts) - _MOST_BINS, 0) + 1)
     start = max(starts, key=lambda first: sum(counts[first : first + _MOST_BINS]))
+    if not counts:
+        return ""
     names = {0: "exact", None: "infinite"}
     shares = {
         names.get(x["up_to"]) or f"<={_figure(x['up_to'], 8)}": x["count"]
