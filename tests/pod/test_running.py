@@ -54,3 +54,13 @@ def test_a_table_of_bags_is_sharded(combiner, spec, sent):
     )
     assert check.ok
     assert [each["op"] for each in check.result.collectives] == sent
+
+
+def test_an_output_that_is_one_per_cent_off_fails(monkeypatch):
+    def spoiled(fn, *args, **options):
+        return pod.run(lambda *xs: fn(*xs) * 1.01, *args, **options)
+
+    monkeypatch.setattr("tpusim.pod.spmd.validating.run", spoiled)
+    check = pod.validate(mlp, X, W1, W2, mesh=MESH, specs=MEGATRON)
+    assert check.relative_error < check.tolerance and not check.ok
+    assert check.bias == pytest.approx(0.01, abs=0.001)

@@ -20,7 +20,7 @@ _TREES = (Mapping, tuple, list)
 
 
 def own_function(fn: Program, args: Sequence[Array], output: Any, is_jax: bool) -> Function:
-    """NumPy sums narrow floats and multiplies int8 in their own types, so several are tried."""
+    """A CPU may sum narrow floats or int8 in their own types, so it is tried in wider ones too."""
     outputs = flatten(fn, output)[0]
 
     def run(prepare: Callable[[Array], Array], values: Sequence[Array]) -> list[Bounded]:
@@ -32,7 +32,7 @@ def own_function(fn: Program, args: Sequence[Array], output: Any, is_jax: bool) 
 
     as_given = Opaque(partial(run, np.asarray), takes_float64=False)
     if is_jax:
-        return Function("JAX", [as_given])
+        return Function("JAX", [as_given, Opaque(partial(run, _in_f32), takes_float64=False)])
     in_float64, in_64_bits = (Opaque(partial(run, x), True) for x in (floats_widened, widened))
     in_32_bits = Opaque(partial(run, _in_32_bits), takes_float64=False)
     ways = [in_float64, Opaque(run_unrounded, True), as_given, in_32_bits, in_64_bits]
@@ -47,6 +47,10 @@ def with_flat_results(reference: Program, output: Any) -> Program:
         return flatten(flat, returned)[0] if isinstance(returned, _TREES) else returned
 
     return flat
+
+
+def _in_f32(x: Array) -> Array:
+    return x.astype(np.float32) if format_of(x.dtype).is_float else x
 
 
 def _in_32_bits(x: Array) -> Array:

@@ -28,6 +28,8 @@ _DEVICE_KINDS = {"v7": "TPU7x"}  # where JAX's name for a chip is not "TPU " and
 
 
 def interpret(fn: Callable[..., Any], args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    # Or `x.sum()` and `x @ w` would be NumPy's.
+    args = jax.tree.map(lambda x: jax.numpy.asarray(x) if isinstance(x, np.ndarray) else x, args)
     with pltpu.force_tpu_interpret_mode(), _on_device("v5e", 1):
         return fn(*args, **keywords)
 

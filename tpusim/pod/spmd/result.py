@@ -46,17 +46,20 @@ class Comparison:
     relative_error: float  # in the worst output, its largest error over its largest value
     tolerance: float
     result: Run = field(compare=False)
+    bias: float = 0.0  # how far a whole output is off in scale, if rounding cannot explain it
 
     @property
     def ok(self) -> bool:
-        return self.relative_error <= self.tolerance
+        return self.relative_error <= self.tolerance and not self.bias
 
     def to_dict(self) -> dict[str, Any]:
-        names = ("ok", "max_abs_error", "relative_error", "tolerance")
+        names = ("ok", "max_abs_error", "relative_error", "tolerance", "bias")
         return {name: getattr(self, name) for name in names}
 
     def __repr__(self) -> str:
         return (
             f"{'matches' if self.ok else 'DIFFERS from'} the run on one chip: the largest error is "
             f"{self.relative_error:.2g} of the largest value, and {self.tolerance:.2g} is allowed"
+            + f"; but a whole output is off by {self.bias:+.2%}"
+            * bool(self.bias)
         )

@@ -30,7 +30,8 @@ def validate(
 ) -> Comparison:
     """Run `fn(*args)` as `pod.run` does, with its options, and compare that with `tpusim.run`.
 
-    Integers must be equal. A float may differ by `tolerance` times the largest value of its output.
+    Integers must be equal. A float may differ by `tolerance` times the largest value of its output,
+    and the scale of a whole output by about a quarter of that.
     """
     if tolerance is not None and not (isinstance(tolerance, Real) and 0 <= tolerance < math.inf):
         raise Error(f"tolerance is {tolerance!r:.40}; give a share from 0, such as 0.001")
@@ -46,9 +47,23 @@ def validate(
         narrow = any(x.type.format.is_float and x.type.format.packing > 1 for x in values)
         rounds = narrow or (alone.flops and checked.precision == "default")
         tolerance = NARROW_TOLERANCE if rounds else F32_TOLERANCE
-    errors = list(map(_errors, flatten(fn, sharded.output)[0], flatten(fn, alone.output)[0]))
-    absolute, relative = map(max, zip(*errors, strict=True))
-    return Comparison(absolute, relative, float(tolerance), sharded)
+    pairs = list(zip(flatten(fn, sharded.output)[0], flatten(fn, alone.output)[0], strict=True))
+    absolute, relative = map(max, zip(*(_errors(*pair) for pair in pairs), strict=True))
+    bias = max((_bias(*pair, tolerance) for pair in pairs), key=abs)
+    return Comparison(absolute, relative, float(tolerance), sharded, bias)
+
+
+def _bias(ours: Plain, theirs: Plain, tolerance: float) -> float:
+    """How far an output is off in scale, if that is more than its roundings could average to."""
+    if ours.shape != theirs.shape:
+        return 0.0
+    a, b = ours.astype(np.float64), theirs.astype(np.float64)
+    known = np.isfinite(a) & np.isfinite(b)
+    a, b = a[known], b[known]
+    if not b.any():
+        return 0.0
+    bias = float((a - b) @ b / (b @ b))
+    return bias if abs(bias) > tolerance * (1 / 4 + len(np.unique(b)) ** -0.5) else 0.0
 
 
 def _errors(ours: Plain, theirs: Plain) -> tuple[float, float]:
@@ -58,6 +73,8 @@ def _errors(ours: Plain, theirs: Plain) -> tuple[float, float]:
     a, b = ours.astype(np.float64), theirs.astype(np.float64)
     with np.errstate(invalid="ignore"):
         gaps = np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, abs(a - b))
-    worst = float(np.where(np.isnan(gaps), np.inf, gaps).max())
-    scale = float(np.where(np.isfinite(b), abs(b), 0).max()) * format_of(theirs.dtype).is_float
+    worst = float(np.where(np.isnan(gaps), np.inf, gaps).max(initial=0))
+    scale = (
+        float(np.where(np.isfinite(b), abs(b), 0).max(initial=0)) * format_of(theirs.dtype).is_float
+    )
     return worst, worst / scale if scale else math.inf if worst else 0.0
