@@ -77,38 +77,56 @@ def test_an_array_with_one_name_is_simply_replaced():
     np.testing.assert_array_equal(evaluated(fn, X), [np.nan, 2, 6])
 
 
-def test_a_buffer_that_numpy_fills_again_is_numpys_again():
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int32])
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda t: t / 2,
+        lambda t: t[:1],
+        lambda t: t.max() > 0,
+        lambda t: int(t.argmax()),
+        lambda t: np.nan_to_num(t),
+        lambda t: np.where(t, 1, 2),
+        lambda t: t.fill(0),
+        lambda t: add_to(t, 1),
+        lambda t: t.base.sum(),
+    ],
+)
+def test_numpy_alone_cannot_compute_on_traced_values(dtype, use):
+    total = np.zeros(6, dtype).reshape(2, 3)
+
     def fn(x):
-        buffer = np.zeros(3)
-        add_to(buffer, x)
-        first = x * buffer
-        buffer[:] = [1, 0, 1]
-        return first, x * buffer
-
-    np.testing.assert_array_equal(evaluated(fn, X), [X * X, [1, 0, 3]])
-
-
-@pytest.mark.parametrize("use", [lambda t: t / 2, lambda t: t[:1], lambda t: float(t.sum())])
-def test_numpy_alone_cannot_compute_on_traced_values(use):
-    total = np.zeros((2, 3))
-
-    def fn(x):
-        add_to(total, x)
+        add_to(total, x > 1)
         return x + use(total)
 
-    with pytest.raises(tpusim.Error, match=r"given traced values at test_captures.py:\d+.*like=x"):
+    with pytest.raises(tpusim.Error, match=r"test_captures.py:\d+: .* given traced values at test"):
         evaluated(fn, X)
-    assert not total.any()
+    total += 1
+    np.testing.assert_array_equal(total.base, np.ones(6, dtype), strict=True)
 
 
-@pytest.mark.parametrize(("dtype", "use"), [(int, lambda t: t * 2), (float, lambda t: t > 0)])
-def test_where_no_nan_would_show_that_it_warns(dtype, use):
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("use", [lambda v: v, lambda v: v * 2, lambda v: add_to(v, 1) or 0])
+@pytest.mark.filterwarnings("ignore:invalid value")
+def test_nor_by_way_of_an_earlier_view(dtype, use):
     def fn(x):
-        add_to(total := np.zeros(3, dtype), x > 1)
-        return x * use(total)
+        top = (total := np.zeros(3, dtype))[:1]
+        add_to(total, x)
+        return x + use(top) + total
 
-    with pytest.warns(UserWarning, match="wrong if NumPy computed it"):
+    with pytest.raises(tpusim.Error, match="given traced values"):
         evaluated(fn, X)
+
+
+def test_other_arrays_are_not_suspected():
+    def fn(x):
+        (rows := list(np.zeros((2, 3))))[0] += x
+        add_to(rows[1], x * 2)
+        steps = np.linspace(0, 1, 3)
+        steps += x
+        return np.where(np.array([True, False, True]), steps + rows[0] + rows[1], float("nan"))
+
+    np.testing.assert_array_equal(evaluated(fn, X), fn(X))
 
 
 def test_a_loop_cannot_change_a_numpy_array():

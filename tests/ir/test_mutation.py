@@ -115,6 +115,25 @@ def test_an_update_that_numpy_refuses_makes_a_new_array_and_warns(start):
         np.testing.assert_array_equal(evaluated(fn, X), start(X) + X / 2)
 
 
+def test_folding_fractions_into_integers_warns():
+    def fn(x):
+        np.multiply.at(counts := x.astype(np.int32), [0], 1.5)
+        return counts
+
+    with pytest.warns(UserWarning, match="casts the values to int32 first"):
+        evaluated(fn, X)
+
+
+def test_what_a_mask_picks_cannot_be_returned():
+    def fn(x):
+        picked = x[x > 2]
+        return picked * 2
+
+    line = fn.__code__.co_firstlineno + 1
+    with pytest.raises(tpusim.Error, match=f"test_mutation.py:{line}: .*depends on the data"):
+        on_the_machine(fn, X)
+
+
 def test_python_copies_are_copies():
     def fn(x):
         y, (z,) = copy.copy(x), copy.deepcopy([x])

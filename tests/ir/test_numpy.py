@@ -141,6 +141,8 @@ np.block([[m, s], [v, s[0]]]) ; np.block([v, 1]) ; np.block([[x], [x]]) ; np.dia
 np.apply_along_axis(np.sum, 1, x) ; np.apply_along_axis(lambda r: np.outer(r, r[:2]), 1, x)
 np.unravel_index(x.argmax(), x.shape) ; np.rollaxis(x, 2) ; np.rollaxis(x, 0, 3) ; np.ediff1d(m)
 np.rollaxis(x, 0, -1) ; np.rollaxis(x, -1, -2) ; np.imag(v)
+m[b].sum() ; np.mean(m[m > 0] ** 2) ; x[:, b].prod() ; m[b[:, 0]].mean(0) ; x[..., v > 0].sum()
+np.quantile(n * 100_000_001, 1, method='lower') % 10 ; np.nanpercentile(n, 30, 0, method='higher')
 """
 
 STATEMENTS = """
@@ -162,7 +164,8 @@ np.einsum('ii->i', s)[:] = 0 ; w = np.diagonal(s); s += 1; v[:4] = w ; np.fill_d
 w = m.astype(np.float32, copy=False); w += 1 ; w = m.astype(np.float32); w += 1 ; w = +m; w += 1
 w = np.clip(m, None, None); w += 1 ; w = m.flatten(); w += 1 ; w = np.roll(m, 0, 0); w += 1
 w = m[0, 0]; w += 1 ; w = m[0, 0, ...]; w += 1 ; w = k; w += 1 ; w = m[[0, 1]]; w += 1
-m += m[::-1]
+m += m[::-1] ; m[m < 0] *= 0.1 ; n[b] += 1 ; x[:, b] = 0 ; x[..., v > 0] -= v[0] ; m[b[:, 0]] /= v
+m[b] = np.exp(m[b]) - n[b] ; w = m[b]; w += 1 ; w = m[b]; m += 1; m[b] = w ; m[m < 0] = -m[m < 0]
 n //= 2 ; n <<= 1 ; n %= 3 ; b ^= True ; b += b[::-1] ; s @= s ; m %= 0.7 ; m += n ; m.sort(0)
 np.exp(m, out=m) ; np.add(v, 1, m[2]) ; np.sqrt(m, out=m, where=m > 0) ; np.sum(x, 0, out=m)
 np.matmul(s, m, out=m) ; m.clip(0, 1, out=m) ; np.divmod(n, 3, out=(n, m))
@@ -255,8 +258,11 @@ def test_a_view_whose_source_is_gone_can_be_assigned_to():
 @pytest.mark.parametrize(
     ("code", "message"),
     [
-        ("m[m > 0]", "depends on the data.*np.where"),
-        ("m[b] *= 2", "depends on the data"),
+        ("m[m > 0].max()", "depends on the data.*np.where"),
+        ("m[b] = m[~b]", "of the same mask"),
+        ("len(m[b])", "depends on the data"),
+        ("m + m[b]", "depends on the data"),
+        ("m[b[0]] = 1", "does not suit"),
         ("m[b] = v", "one value"),
         ("np.where(b)", "depends on the data"),
         ("b.nonzero()", "depends on the data"),

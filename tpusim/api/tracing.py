@@ -17,10 +17,12 @@ from tpusim.ir.builder import literal, recording
 from tpusim.ir.citing import cite, citing
 from tpusim.ir.graph import Region, Source
 from tpusim.ir.one_hot import indexable_tables
+from tpusim.ir.selections import Selection
 from tpusim.ir.tracer import CAPTURE, Array, as_value
 from tpusim.ir.types import Shape
 from tpusim.lang.primitives import TARGET, Target, setting
 
+_ARRAYS = Array | Selection | np.ndarray | np.generic
 _SETTINGS = (int, str, type, np.dtype, type(None))  # whose equal values trace alike
 
 
@@ -65,8 +67,8 @@ def _traced(fn: Callable[..., Any], types: Sequence[Shape], target: Target) -> T
     with tracing(types, _definition(fn)) as region, setting(TARGET, target):
         returned = fn(*map(Array, region.parameters))
         results, rebuild = flatten(fn, returned)
-        known = all(isinstance(x, Array | np.ndarray | np.generic | int | float) for x in results)
-        arrays = any(isinstance(x, Array | np.ndarray | np.generic) for x in results)
+        known = all(isinstance(x, _ARRAYS | int | float) for x in results)
+        arrays = any(isinstance(x, _ARRAYS) for x in results)
         if not known or not (arrays or any(op.name == "expect" for op in region.walk())):
             problem = f"the program must return arrays that it computes, not {returned!r}"
             hint = "; if it is the body of a kernel, wrap it in tl.kernel" * (returned is None)

@@ -57,7 +57,7 @@ def repeat(x: Array, repeats: Any, axis: int | None = None) -> Array:
     x, axis = (reshape(x, -1), 0) if axis is None else (x, axes_of(axis, x.ndim)[0])
     if not np.ndim(repeats):
         return shaping.repeat(x, repeats, axis)
-    return indexing.take(x, np.repeat(np.arange(x.shape[axis]), repeats), axis)
+    return as_array(indexing.take(x, np.repeat(np.arange(x.shape[axis]), repeats), axis))
 
 
 def tile(x: Array, reps: Any) -> Array:

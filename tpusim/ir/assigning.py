@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tpusim.errors import Error
-from tpusim.ir import captures, hlo, indexing, shaping, strides, views
+from tpusim.ir import captures, hlo, indexing, selections, shaping, strides, views
 from tpusim.ir.builder import active
 from tpusim.ir.citing import warn
 from tpusim.ir.dispatch import GRAPH_RULES, NUMPY_RULES
@@ -24,11 +24,19 @@ from tpusim.numerics.formats import BOOL, Format, format_of
 
 def assign(function: str, x: Any, index: Any, value: Any) -> None:
     x = _target(x)
+    if function != "copy" and not x.type.format.is_float and _may_have_fractions(value):
+        warn(f"this casts the values to {x.dtype} first, where NumPy casts each result; cast them")
     try:
         views.write(x, _assigned(function, x, index, value))
     except EmptyError:
         if np.broadcast_to(0, x.shape)[indexing.with_zeros(index)].size:
             raise
+
+
+def _may_have_fractions(value: Any) -> bool:
+    if isinstance(value, Array):
+        return value.type.format.is_float
+    return bool(np.any(np.mod(value, 1)))
 
 
 def store(out: Any, result: Any, *, casting: str = "same_kind", is_update: bool = False) -> Any:
@@ -69,22 +77,23 @@ def _target(x: Any) -> Array:
         return x
     if not isinstance(x, np.ndarray) or not x.flags.writeable:
         raise Error("only a writable array can be changed in place; change a .copy() of it")
-    if (storage := captures.successor(x)) is None:
-        storage = as_array(x).storage
-        captures.hand_over(x, storage)
+    storage = as_array(x).storage
+    captures.hand_over(x, storage)
     return Array(storage.read(), storage, strides.layout_like(x))
 
 
+def taken_over(thing: Any) -> Any:
+    """With each NumPy array that was given traced values replaced by the array that has them."""
+    if type(thing) in (list, tuple):
+        return type(thing)(map(taken_over, thing))
+    storage = captures.successor(thing)
+    return Array(storage.read(), storage, strides.layout_like(thing)) if storage else thing
+
+
 def _assigned(function: str, x: Array, index: Any, value: Any) -> Array:
-    if isinstance(index, Array) and index.dtype == np.bool_:
-        rest = x.shape[index.ndim :]
-        if index.shape != x.shape[: index.ndim] or np.ndim(value) > len(rest):
-            raise Error(
-                f"x[mask] = value needs a mask with the leading sizes of {x.type}, and one value "
-                "for every place that it picks; otherwise use np.where"
-            )
-        mask = reshape(index, index.shape + (1,) * len(rest))
-        return as_array(np.where(mask, _combined(function, x, value), x))
+    if (selection := selections.select(x, index)) is not None:
+        new = _combined(function, x, selection.spread(value))
+        return as_array(np.where(selection.picked, new, x))
     if function == "copy" and _is_already_there(x, index, value):
         return x
     if indexing.is_basic(index) or active().in_kernel:

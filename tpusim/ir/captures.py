@@ -2,8 +2,9 @@
 
 `zeros += x` cannot put traced values in a NumPy array. A traced array takes over instead, and the
 statement binds the name to that. Other names for the NumPy array lead to it too when they meet
-traced values. What NumPy computes from them alone would be out of date, so the array is filled with
-NaNs, which give that away, until the trace ends.
+traced values. What NumPy alone did with them would be wrong, so until the trace ends the array is
+read-only and has a dtype that NumPy cannot compute on. Views that were taken earlier keep their
+dtype, so for their sake it is also filled with a NaN that can be told from others.
 """
 
 import weakref
@@ -24,15 +25,43 @@ from tpusim.numerics.casts import admit
 from tpusim.numerics.formats import format_of
 
 _FIX = "start from a traced array, such as np.zeros(..., like=x), or pass it as an argument"
+_LOCKED = ("traced", "values")  # the fields of that dtype; NumPy would cast a single one
+# By the size of an element. These NaNs signal, so any arithmetic on them changes their bits.
+_POISON = {1: 0xFF, 2: 0xFDBF, 4: 0xFFBFFFFF, 8: 0xFFF7FFFFFFFFFFFF}
+_PAYLOAD = 0x003FFFFF  # of an f32's NaN; NumPy's own have none
+
+
+class _Lock:
+    """Keeps NumPy from an array, and remembers how it was."""
+
+    def __init__(self, array: NDArray[Any]) -> None:
+        self.array, self._was = weakref.ref(array), (array.dtype, array.flags.writeable)
+        layout = np.dtype([*zip(_LOCKED, (f"V{array.itemsize}", "V0"), strict=True)])
+        array.dtype, array.flags.writeable = layout, False  # type: ignore[misc]
+
+    def release(self) -> None:
+        if (array := self.array()) is not None:
+            array.dtype, array.flags.writeable = self._was  # type: ignore[misc]
 
 
 @dataclass
 class _Overwritten:
-    array: "weakref.ref[NDArray[Any]]"
-    view: NDArray[Any] | None  # the array itself if its memory is another's, to restore that
-    original: NDArray[Any]
+    lock: _Lock
+    owner: _Lock  # of the array's memory, which lives as long as any view of it
+    original: NDArray[Any]  # the owner's bits
     successor: Storage
     source: Source | None
+
+    def error(self) -> Error:
+        problem = f"a NumPy array was given traced values at {self.source}"
+        return Error(f"{problem}, so NumPy alone can neither compute on it nor change it; {_FIX}")
+
+    def restore(self) -> None:
+        self.owner.release()
+        self.lock.release()
+        if (owner := self.owner.array()) is not None:
+            owner.flags.writeable, was_writable = True, owner.flags.writeable
+            _bits(owner)[...], owner.flags.writeable = self.original, was_writable
 
 
 @dataclass
@@ -56,13 +85,23 @@ def scope(*, is_control_flow: bool = False) -> Iterator[None]:
     token = _scope.set(own := _Scope(outer.snapshots if outer else {}, [], outer))
     try:
         yield
+    except (Error, TypeError, ValueError) as error:
+        is_locked_out = not isinstance(error, Error) or repr(_LOCKED[0]) in str(error)
+        for entry in _living(own) if is_locked_out else ():
+            raise entry.error().with_traceback(error.__traceback__) from error
+        raise
     finally:
         _scope.reset(token)
-        survivors = [(x, array) for x in own.overwritten[::-1] if (array := x.array()) is not None]
-        for entry, array in survivors:
-            array[...] = entry.original
-    for entry, _ in survivors if is_control_flow else ():
-        warn(f"a change to a NumPy array does not outlast a branch or a loop; {_FIX}", entry.source)
+        for entry in reversed(own.overwritten):
+            entry.restore()
+    for entry in own.overwritten if is_control_flow else ():
+        if entry.owner.array() is not None:
+            problem = "a change to a NumPy array does not outlast a branch or a loop"
+            warn(f"{problem}; {_FIX}", entry.source)
+
+
+def _living(own: _Scope | None) -> Iterator[_Overwritten]:
+    return (entry for entry in own or () if entry.owner.array() is not None)
 
 
 def snapshot(thing: Any) -> NDArray[Any]:
@@ -89,45 +128,49 @@ def _same_bits(a: NDArray[Any], b: NDArray[Any]) -> bool:
 
 
 def _bits(array: NDArray[Any]) -> NDArray[Any]:
-    return array.view(f"u{array.itemsize}")
+    return np.asarray(array).view(f"u{array.itemsize}")
 
 
 def hand_over(array: NDArray[Any], successor: Storage) -> None:
     if (own := _scope.get()) is None:
         return
-    source = user_source()
-
-    def freed(_: object) -> None:
-        if user_source() == source:  # by the statement itself, so it had no other name
-            own.overwritten[:] = [x for x in own.overwritten if x.successor is not successor]
-
-    view = None if array.base is None else array
-    entry = _Overwritten(weakref.ref(array, freed), view, array.copy(), successor, source)
-    own.overwritten.append(entry)
-    _bits(array)[...] = _all_ones(array)  # a NaN in every format
+    owner = array
+    while isinstance(owner.base, np.ndarray):
+        owner = owner.base
+    original = _bits(owner).copy()
+    _bits(array)[...] = _POISON[array.itemsize]
+    lock = _Lock(array)
+    owners = lock if owner is array else _Lock(owner)
+    own.overwritten.append(_Overwritten(lock, owners, original, successor, user_source()))
 
 
-def _all_ones(array: NDArray[Any]) -> int:
-    return (1 << 8 * array.itemsize) - 1
+def has_successors() -> bool:
+    return any(_living(_scope.get()))
 
 
 def successor(thing: Any) -> Storage | None:
-    """What has taken over from a NumPy array, if anything has and NumPy has not written since."""
+    """What has taken over from a NumPy array, if anything has."""
     for entry in _scope.get() or ():
-        if (array := entry.array()) is thing and array is not None:
-            return entry.successor if np.all(_bits(array) == _all_ones(array)) else None
+        if (array := entry.lock.array()) is thing and array is not None:
+            if np.any(_bits(array) != _POISON[array.itemsize]):  # by way of an earlier view
+                raise entry.error()
+            return entry.successor
     return None
 
 
-def current(thing: Any, array: NDArray[Any]) -> NDArray[Any]:
-    """`array`, which is `thing`, unless NumPy computed it from an array that was overwritten."""
-    if thing is np.nan or type(thing) in (int, bool):
-        return array
+def current(thing: Any) -> NDArray[Any]:
+    """As an array, unless NumPy made it from one that was overwritten."""
+    array = np.asarray(thing)
     for entry in _scope.get() or ():
-        problem = f"a NumPy array with another name was given traced values at {entry.source}"
-        if (array != array).any():
-            raise Error(f"{problem}, which NumPy alone cannot compute on; {_FIX}")
-        are_floats = all(format_of(x.dtype).is_float for x in (array, entry.original))
-        if not are_floats and type(thing) is not float:
-            warn(f"{problem}, and this is wrong if NumPy computed it from that one; {_FIX}")
+        overwritten = entry.lock.array()
+        is_view = overwritten is not None and np.shares_memory(array, overwritten)
+        if is_view or array.dtype.names == _LOCKED or _is_poisoned(array):
+            raise entry.error()
     return array
+
+
+def _is_poisoned(array: NDArray[Any]) -> bool:
+    if array.dtype.kind not in "fV" or not format_of(array.dtype).is_float:
+        return False
+    with np.errstate(invalid="ignore"):
+        return bool(np.any(_bits(array[array != array].astype(np.float32)) & _PAYLOAD))

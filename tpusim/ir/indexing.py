@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tpusim.errors import Error
-from tpusim.ir import hlo, shaping
+from tpusim.ir import hlo, selections, shaping
 from tpusim.ir.builder import active, sourced_from
 from tpusim.ir.citing import user_source, warn
 from tpusim.ir.dispatch import GRAPH_RULES
@@ -82,10 +82,12 @@ def out_of_bounds(index: int, size: int) -> str:
     )
 
 
-def getitem(x: Any, index: Any) -> Array:
+def getitem(x: Any, index: Any) -> Any:
     x = as_array(x)
     if is_basic(index):
         return shaping.getitem(x, index)
+    if (selection := selections.select(x, index)) is not None:
+        return selection
     slices, picks = separated(x.shape, index)
     x = shaping.getitem(x, slices)
     others = [axis for axis in range(x.ndim) if axis not in picks.indices]
@@ -148,10 +150,7 @@ def _from_the_front(index: Any, size: int) -> Any:
         index = index.indices
     if isinstance(index, Array):
         if index.dtype == np.bool_:
-            raise Error(
-                "the shape of x[mask] depends on the data, and a program's shapes are fixed; "
-                "use np.where(mask, x, 0)"
-            )
+            raise Error(selections.DATA_DEPENDENT)
         if (known := index.value.constant) is not None and not -size <= known < size:
             warn(out_of_bounds(known, size))
         whole = np.issubdtype(index.dtype, np.integer)
@@ -166,7 +165,7 @@ def _from_the_front(index: Any, size: int) -> Any:
     return index.astype(np.int64) % size
 
 
-def take(a: Any, indices: Any, axis: int | None = None, *, mode: str = "raise") -> Array:
+def take(a: Any, indices: Any, axis: int | None = None, *, mode: str = "raise") -> Any:
     x = reshape(a, -1) if axis is None else as_array(a)
     (axis,) = axes_of(axis or 0, x.ndim)
     if mode == "wrap":

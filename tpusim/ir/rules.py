@@ -18,6 +18,7 @@ from tpusim.ir import (  # noqa: F401
     arithmetic,
     arranging,
     assigning,
+    captures,
     contractions,
     creation,
     formulas,
@@ -58,6 +59,9 @@ _OF_UNKNOWN_SHAPE = """
 
 
 def _call(name: str, rule: Rule, /, *args: Any, **options: Any) -> Any:
+    if captures.has_successors():
+        args = assigning.taken_over(args)
+        options = {key: assigning.taken_over(x) for key, x in options.items()}
     if options and isinstance(function := _numpy_function(name), np.ufunc):
         return _call_ufunc(function, partial(_result, name, rule), *args, **options)
     options.pop("device", None)  # NumPy has only the one

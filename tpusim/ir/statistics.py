@@ -15,7 +15,8 @@ from tpusim.ir.shaping import as_array, axes_of, reshape, transpose
 from tpusim.ir.tracer import Array, as_value, common_format
 from tpusim.numerics.formats import F32
 
-_METHODS = ("linear", "lower", "higher", "nearest", "midpoint")
+_ROUNDINGS = {"lower": np.floor, "higher": np.ceil, "nearest": np.rint}
+_METHODS = ("linear", *_ROUNDINGS, "midpoint")
 _MOST_COMPARED = 2048  # past this many, a binary search by gathers beats comparing with them all
 
 
@@ -82,16 +83,19 @@ def quantile(
         raise Error(f"a quantile's method is one of {', '.join(_METHODS)}, and not {method!r}")
     if isinstance(q, Array) or not np.all(((q := np.divide(q, whole)) >= 0) & (q <= 1)):
         raise Error(f"a quantile needs fixed numbers from 0 to {whole}")
+    fmt = a.type.format
+    skips_nan &= fmt.is_float
+    a = a.astype(F32 if fmt.is_float or method not in _ROUNDINGS else fmt)
     axes = range(a.ndim) if axis is None else axes_of(axis, a.ndim)
     others = [i for i in range(a.ndim) if i not in axes]
     rows: Any = reshape(transpose(a, [*others, *axes]), [*(a.shape[i] for i in others), -1])
     rows = np.sort(rows)
     last = (rows == rows).sum(-1, keepdims=True) - 1 if skips_nan else rows.shape[-1] - 1
     found = np.stack([_interpolated(rows, last * float(one), method) for one in np.ravel(q)])
-    if not skips_nan:
+    if not skips_nan and a.type.format.is_float:
         found = np.where(np.isnan(rows[..., -1:]), np.nan, found)
     kept = [1 if i in axes else n for i, n in enumerate(a.shape) if keepdims or i not in axes]
-    return reshape(found, [*np.shape(q), *kept])
+    return reshape(found, [*np.shape(q), *kept]).astype(fmt if fmt.is_float else a.dtype)
 
 
 def _interpolated(rows: Any, place: Any, method: str) -> Any:
@@ -103,8 +107,8 @@ def _interpolated(rows: Any, place: Any, method: str) -> Any:
         is_there = hlo.iota(rows.shape, rows.ndim - 1) == np.maximum(index, 0)
         return np.where(is_there, rows, -np.inf).max(-1, keepdims=True)
 
-    if method in (roundings := {"lower": np.floor, "higher": np.ceil, "nearest": np.rint}):
-        return at(roundings[method](place))
+    if method in _ROUNDINGS:
+        return at(_ROUNDINGS[method](place))
     low, high, share = at(np.floor(place)), at(np.ceil(place)), place - np.floor(place)
     if method == "midpoint":
         return np.where(low == high, low, (low + high) / 2)
@@ -159,6 +163,6 @@ GRAPH_RULES.update(
 )
 for _prefix in ("", "nan"):
     _quantile = partial(quantile, skips_nan=bool(_prefix))
-    GRAPH_RULES[f"{_prefix}median"] = in_f32(partial(median, skips_nan=bool(_prefix)))
-    GRAPH_RULES[f"{_prefix}quantile"] = in_f32(_quantile)
-    GRAPH_RULES[f"{_prefix}percentile"] = in_f32(partial(_quantile, whole=100))
+    GRAPH_RULES[f"{_prefix}median"] = partial(median, skips_nan=bool(_prefix))
+    GRAPH_RULES[f"{_prefix}quantile"] = _quantile
+    GRAPH_RULES[f"{_prefix}percentile"] = partial(_quantile, whole=100)

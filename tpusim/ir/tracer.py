@@ -258,7 +258,7 @@ def as_value(thing: Any, fmt: Format | None = None, shape: tuple[int, ...] | Non
         value = thing.value
     elif successor := captures.successor(thing):
         value = successor.read()
-    elif _is_uniform(array := captures.current(thing, _as_numbers(thing))):
+    elif _is_uniform(array := captures.current(_as_numbers(thing))):
         value = _scalar(array, fmt)
         shape = array.shape if shape is None else shape
         _require_broadcast(array.shape, shape)

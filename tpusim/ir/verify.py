@@ -33,4 +33,5 @@ def _require_visible(
 ) -> None:
     if not all(map(visible.__contains__, uses)):
         problem = "a value is used outside the branch, loop or kernel that made it"
-        raise cite(Error(f"{problem}; pass it on through a ref"), source)
+        fix = "return it, or pass it on through a ref"
+        raise cite(Error(f"{problem}, or is left from an earlier run; {fix}"), source)

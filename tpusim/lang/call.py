@@ -19,7 +19,6 @@ from tpusim.lang.operands import INDEX, blocked, checked, resident, spec_list
 from tpusim.lang.primitives import GRID, setting
 from tpusim.lang.refs import Ref
 from tpusim.lang.specs import BlockSpec, CostEstimate, Scratch, line_in_force
-from tpusim.numerics.casts import admit
 
 Program = TypeVar("Program", bound=Callable[..., Any])
 
@@ -113,7 +112,7 @@ def _operand(x: Any) -> Value:
     """An array in HBM, even if all its elements are the same."""
     if isinstance(x, Array) or captures.successor(x):
         return as_value(x)
-    return literal(captures.snapshot(captures.current(x, admit(x))))
+    return literal(captures.snapshot(captures.current(x)))
 
 
 def with_reference(reference: Callable[..., Any]) -> Callable[[Program], Program]:
