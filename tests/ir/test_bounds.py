@@ -74,6 +74,7 @@ def test_empty_arguments_and_results(fn):
     found = tpusim.run(fn, EMPTY, X).output
     for ours, theirs in zip(listed(found), listed(fn(EMPTY, X)), strict=True):
         np.testing.assert_array_equal(ours, theirs, strict=True)
+    assert tpusim.validate(lambda e, x: (fn(e, x), x + 1), EMPTY, X).ok
 
 
 def test_empty_arrays_in_a_jax_program():
