@@ -1,6 +1,7 @@
 """Replay timings measured on real TPUs, and print our error beside a plain roofline's."""
 
 import argparse
+import json
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -104,13 +105,16 @@ def main(arguments: list[str]) -> int:
                 print(chip, figures or "has no figure that is marked as fitted", flush=True)
             return 0
         ours = {row: simulated(row) for row in rows}
-        held_out = fitting.held_out(rows) if options.cross_validate else {}
+        folds = fitting.fit_folds(rows) if options.cross_validate else {}
+        held_out = fitting.held_out(rows, folds)
     except Error as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
     if options.rows:
         print(markdown(each_row(ours)), end="\n\n")
     print(*(markdown(view(ours, held_out)) for view in (by_source, against_targets)), sep="\n\n")
+    if folds:
+        print(f"\nThe figures that were fitted without each fold:\n{json.dumps(folds, indent=2)}")
     return 0
 
 

@@ -1,6 +1,6 @@
 """Fits a chip's few free figures to measurements, and cross-validates the fit."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import numpy as np
 
@@ -20,6 +20,8 @@ _RANGES = {
 }
 _ROUNDS = 3
 FOLDS = 2
+
+Folds = dict[str, list[dict[str, float]]]
 
 
 def free_figures(chip: str) -> list[str]:
@@ -56,18 +58,39 @@ def fit(rows: Sequence[Measurement], names: Sequence[str]) -> dict[str, float]:
     return figures(guess)
 
 
-def held_out(rows: Sequence[Measurement]) -> dict[Measurement, float]:
-    """Each row's seconds, simulated with figures that were fitted without it.
-
-    The presets have seen every row, so tiles are tuned on the first guesses instead.
-    """
-    predicted = {}
+def fit_folds(rows: Sequence[Measurement]) -> Folds:
+    """For each chip and fold, the figures that fit the rows outside that fold."""
+    folds: Folds = {}
     for chip in dict.fromkeys(row.chip for row in rows):
-        own = sorted((row for row in rows if row.chip == chip), key=lambda row: row.kind.name)
-        guesses = {name: _RANGES[name][0] for name in free_figures(chip)}
-        tiled = {row: with_tiles(row, **guesses) for row in own}
+        own, guesses = _in_order(rows, chip), _guesses(chip)
+        folds[chip] = []
         for fold in range(FOLDS):
-            training = [tiled[row] for place, row in enumerate(own) if place % FOLDS != fold]
-            figures = fit(training, list(guesses)) if training else guesses
-            predicted |= {row: simulated(tiled[row], figures) for row in own[fold::FOLDS]}
-    return predicted
+            training = [_tiled(row) for place, row in enumerate(own) if place % FOLDS != fold]
+            folds[chip].append(fit(training, list(guesses)) if training else guesses)
+    return folds
+
+
+def held_out(
+    rows: Sequence[Measurement], folds: Folds, wanted: Container[Measurement] | None = None
+) -> dict[Measurement, float]:
+    """The seconds of the `wanted` rows, or of all, with figures that were fitted without each."""
+    return {
+        row: simulated(_tiled(row), figures[place % FOLDS])
+        for chip, figures in folds.items()
+        for place, row in enumerate(_in_order(rows, chip))
+        if wanted is None or row in wanted
+    }
+
+
+def _in_order(rows: Sequence[Measurement], chip: str) -> list[Measurement]:
+    """Folds take a chip's rows in turn, so each gets its share of every kind."""
+    return sorted((row for row in rows if row.chip == chip), key=lambda row: row.kind.name)
+
+
+def _guesses(chip: str) -> dict[str, float]:
+    return {name: _RANGES[name][0] for name in free_figures(chip)}
+
+
+def _tiled(row: Measurement) -> Measurement:
+    """The presets have seen every row, so tiles are tuned on the first guesses instead."""
+    return with_tiles(row, **_guesses(row.chip))
