@@ -31,14 +31,16 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "bound": ("Bound by", str),
 }
 _STATIONARY = {"ws": "weight", "is": "input", "os": "output"}
+_ONE_TILE = "One tile of each layer is stepped, and multiplied by the tiles."
 _CHIP_CONVENTION = "Each layer is a program of its own, from HBM to HBM, timed from its shapes."
 
 
 def topology_report(run: Record) -> str:
     is_bare = "dataflow" in run
-    remarks = [_array_convention(run) if is_bare else _CHIP_CONVENTION, *run["notes"]]
+    remarks = [_array_convention(run), _ONE_TILE] if is_bare else [_CHIP_CONVENTION]
     if any(layer["kind"] == "depthwise" for layer in run["layers"]):
-        remarks.insert(1, "DP in a name means depthwise: one product for each channel.")
+        remarks.append("DP in a name means depthwise: one product for each channel.")
+    remarks += run["notes"]
     heading = [_array_heading(run)] if is_bare else [_chip_heading(run), run["accuracy"]]
     return "\n".join([*map(paragraph, heading), "", *_table(run), "", *map(paragraph, remarks)])
 
