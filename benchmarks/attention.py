@@ -38,8 +38,9 @@ def measure(heads: int = 8, seq: int = 2048, dim: int = 128, rounds: int = 5) ->
         yield Row(f"{name}, vs Pallas", MILLISECONDS, skipped="needs JAX: pip install '.[bench]'")
         return
     peers = {
-        "Pallas' TPU interpret mode": in_pallas(q, k, v, simulates_memory=True),
-        "Pallas' interpret=True": in_pallas(q, k, v, simulates_memory=False),
+        "Pallas' TPU interpret mode, our blocks": in_pallas(q, k, v, _our_blocks(q, k, v), True),
+        "Pallas' TPU interpret mode, a block a head": in_pallas(q, k, v, (seq, seq), True),
+        "Pallas' interpret=True, a block a head": in_pallas(q, k, v, (seq, seq), False),
     }
     for peer, work in peers.items():
         _check(peer, work(), expected)
@@ -62,15 +63,22 @@ def in_numpy(q: Floats, k: Floats, v: Floats) -> Floats:
     return out
 
 
-def in_pallas(q: Floats, k: Floats, v: Floats, *, simulates_memory: bool) -> Callable[[], Floats]:
-    """JAX's own TPU kernel, with a block for each head, which is the fastest to interpret."""
+def _our_blocks(*arrays: Floats) -> tuple[int, int]:
+    shapes = (tpusim.Shape(x.shape, "bf16") for x in arrays)
+    (kernel,) = tpusim.run(kernels.flash_attention, *shapes).to_dict()["kernels"]
+    return kernel["blocks"]["q_ref"][0], kernel["blocks"]["k_ref"][0]
+
+
+def in_pallas(
+    q: Floats, k: Floats, v: Floats, rows: tuple[int, int], simulates_memory: bool
+) -> Callable[[], Floats]:
+    """JAX's own TPU kernel, with these `rows` of q and k. Larger blocks are faster to interpret."""
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
     import jax
     from jax.experimental.pallas import tpu as pltpu
     from jax.experimental.pallas.ops.tpu import flash_attention as peer
 
-    size = q.shape[2]
-    blocks = peer.BlockSizes(block_q=size, block_k_major=size, block_k=size, block_b=1)
+    blocks = peer.BlockSizes(block_q=rows[0], block_k_major=rows[1], block_k=rows[1], block_b=1)
 
     @jax.jit
     def attention(*arrays):

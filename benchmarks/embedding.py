@@ -40,7 +40,7 @@ def measure(
     for law, exponent, size in CASES:
         bags = zipf_ids(ids, rows, exponent, rng).reshape(-1, size)
         peers = {"take + sum": _summed, "take + sum in blocks": _summed_in_blocks}
-        peers = peers if size > 1 else {"take": _taken}
+        peers = peers if size > 1 else {"take + sum": _summed, "take": _taken}
         works = [partial(work, values, bags) for work in (_run, *peers.values())]
         _check(*works)
         with on_threads(1):
