@@ -44,6 +44,27 @@ def test_a_fault_in_a_rule_of_the_importer_fails(monkeypatch, dtype, factor):
     assert not tpusim.validate(program, *args).ok
 
 
+def test_a_cast_that_the_function_does_not_have_fails(monkeypatch):
+    assert tpusim.validate(lambda x: np.tanh(x.astype(bfloat16)).astype(np.float32) * 2, X).ok
+    monkeypatch.setitem(
+        GRAPH_RULES, "tanh", lambda x: elementwise("tanh", x.astype(bfloat16)).astype(x.dtype)
+    )
+    assert "rounds more coarsely" in tpusim.validate(lambda x: np.tanh(x) * 2, X).problem
+
+
+def test_constants_that_jax_has_rounded_pass_and_one_per_cent_does_not():
+    jax = pytest.importorskip("jax")
+
+    def reference(x):
+        return nn.gelu(x.astype(np.float32)) * 0.3
+
+    def check(scale):
+        program = tpusim.from_jax(lambda x: jax.nn.gelu(x) * 0.3 * scale)
+        return tpusim.validate(program, X.astype(bfloat16), reference=reference)
+
+    assert check(1).ok and not check(1.01).ok
+
+
 def test_the_function_gets_copies():
     def clear(x):
         x[0] = 0

@@ -6,7 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tpusim.analysis.bounds import F32_ROUNDOFF, Array, finite_part, float_info, floats_widened
+from tpusim.analysis.bounds import (
+    F32_ROUNDOFF,
+    Array,
+    finite_part,
+    float_info,
+    floats_widened,
+    half_step,
+)
 from tpusim.analysis.dots import Mxu
 from tpusim.analysis.sums import PRODUCTS, fold_depth, product_length
 from tpusim.analysis.tolerances import MARGIN
@@ -64,6 +71,7 @@ class Noisy(Rounding):
     """
 
     draw: int = 0
+    doubts_constants: bool = True  # narrow ones, of which a reference may know more digits
 
     def __call__(self, op: Op, operands: Sequence[Array]) -> Array:
         fmt = op.result.type.format
@@ -76,6 +84,8 @@ class Noisy(Rounding):
         result = exact(op, operands)
         if op.name != "convert":
             result = self._shaken(result, _F32_NOISE)
+        elif self.doubts_constants and op.result.is_scalar and fmt is not F32:
+            result = self._unrounded(result, fmt)
         if self.mxu:
             result = flushed(np.asarray(result + self._drift(self.mxu, op, operands, result)))
         return self._rounded(result, fmt) if self._rounds(op) else result
@@ -106,8 +116,16 @@ class Noisy(Rounding):
 
     def _doubted(self, x: Array, fmt: Format) -> Array:
         """A constant may have been rounded before it was traced, unless it has few digits."""
+        if fmt is not F32 and not self.doubts_constants:
+            return x
         is_long = np.frexp(x)[0] * (256 if fmt is F32 else 8) % 1 != 0
         return np.where(is_long, x * (1 + self._noise(x) * _roundoff(fmt)), x)
+
+    def _unrounded(self, x: Array, fmt: Format) -> Array:
+        """JAX rounds a number before it is traced. That error is bounded, and needs no margin."""
+        if x % 1 == 0 or np.frexp(x)[0] * 8 % 1 == 0 or floats_widened(cast(x, fmt)) != x:
+            return x
+        return np.asarray(x + np.sign(self._noise(x)) * half_step(x, fmt) * (1.25 / MARGIN))
 
     def _shaken(self, x: Array, amount: float) -> Array:
         return np.where(_is_inexact(x), x * (1 + self._noise(x) * amount), x)

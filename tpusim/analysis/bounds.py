@@ -101,6 +101,13 @@ def rounding_bound(magnitude: Array, fmt: Format) -> Array:
     return np.maximum(magnitude * (float(info.eps) / 2), np.minimum(magnitude, underflow))
 
 
+def half_step(value: Array, fmt: Format) -> Array:
+    """Half the distance between the numbers of `fmt` that are around `value`."""
+    size = finite_part(np.abs(value, dtype=np.float64))
+    power = np.ldexp(0.5 * (size > 0), np.frexp(size)[1])
+    return rounding_bound(np.where(size < float(float_info(fmt).smallest_normal), size, power), fmt)
+
+
 def rounded(x: Bounded, fmt: Format) -> Bounded:
     """`x`, with room in its bound for one more rounding."""
     return Bounded(x.value, np.asarray(x.errors() + rounding_bound(x.magnitude(), fmt)), fmt)

@@ -5,6 +5,7 @@ the operands that the machine really gave it. That cannot show a fault in the gr
 graph must also give what the function gives when NumPy or JAX runs it.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from tpusim.analysis.bounds import Bounded, summed_bags
 from tpusim.analysis.rules import apply_ufunc
 from tpusim.analysis.scrutiny import NARROW, Opaque, Scrutiny
 from tpusim.analysis.sums import product_length
+from tpusim.analysis.tolerances import Finding
 from tpusim.analysis.tracking import Tracked
 from tpusim.analysis.validation import Verdict, judge, largest_gap, measured, overruled
 from tpusim.errors import Error
@@ -81,7 +83,9 @@ def severity(verdict: Verdict) -> tuple[bool, float]:
 
 def judge_function(verdict: Verdict, scrutiny: Scrutiny, function: Function) -> tuple[Verdict, str]:
     """The verdict, failed if the graph is not the function; and what came of running that."""
-    subject, findings, errors = f"the function, run by {function.runner},", [], []
+    subject, errors = f"the function, run by {function.runner},", []
+    formulas: list[Finding] = []
+    roundings: list[Finding] = []
     scrutiny.exact  # noqa: B018  # shows whether its loops end in float64
     for way in function.ways:
         if way.takes_float64 and scrutiny.shadow.was_cut_off:
@@ -92,19 +96,35 @@ def judge_function(verdict: Verdict, scrutiny: Scrutiny, function: Function) -> 
             errors.append(error)
             continue
         with np.errstate(all="ignore"):
-            findings.append(scrutiny.opaque_formula(wanted, way))
-        if findings[-1].ok:
+            if not any(x.ok for x in formulas):
+                formulas.append(scrutiny.opaque_formula(wanted, way))
+            if not any(x.ok for x in roundings):
+                roundings.append(_casts(scrutiny, wanted))
+        if min(formulas).ok and min(roundings).ok:
             return verdict, f"{subject} agrees"
-        if len(findings) == 2 and way.takes_float64:  # a coarser run could only hide the fault
-            break
-    if findings:
-        failed = overruled(verdict, min(findings), f"it differs from {subject[:-1]}")
+        if len(formulas) == 2 and way.takes_float64 and not min(formulas).ok:
+            break  # a coarser run could only hide the fault
+    if formulas:
+        finding, fault = min(formulas), "differs from"
+        if finding.ok:
+            finding, fault = min(roundings), "rounds more coarsely than"
+        failed = overruled(verdict, finding, f"it {fault} {subject[:-1]}")
         return failed if verdict.ok else verdict, f"{subject} gives other results"
     outcome = f"{subject} {errors[0]}"
     # The machine clamps an index that NumPy refuses, and other shapes are other results.
     if verdict.ok and all(isinstance(x.__cause__, IndexError | None) for x in errors):
         return replace(verdict, ok=False, problem=outcome), outcome
     return verdict, outcome if not verdict.ok else f"not compared: {outcome}"
+
+
+def _casts(scrutiny: Scrutiny, wanted: Sequence[Bounded]) -> Finding:
+    """A cast changes no formula, so one that the function does not have shows only as noise."""
+    given = {format_of(x.dtype) for x in scrutiny.shadow.args} & set(NARROW)
+    made = {x.type.format for op in scrutiny.shadow.region.walk() for x in op.results}
+    if made & set(NARROW) <= given or scrutiny.is_plainly_right(wanted):
+        return Finding(0.0)
+    values, bounds = [x.value for x in wanted], [math.inf] * len(wanted)
+    return scrutiny.rounding(values, given, bounds, wanted)
 
 
 def _meaning(op: Op, operands: list[Any]) -> Any:

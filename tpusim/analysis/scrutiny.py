@@ -18,14 +18,14 @@ from tpusim.analysis.bounds import (
     finite_part,
     float_info,
     floats_widened,
+    half_step,
     overflow_limit,
-    rounding_bound,
     widened,
 )
 from tpusim.analysis.dots import Mxu
 from tpusim.analysis.shadow import Arithmetic, Shadow
 from tpusim.analysis.sums import PRODUCTS, all_ops, has_narrow_sums
-from tpusim.analysis.tolerances import Draw, Finding, Trial, agreement, gap, rms
+from tpusim.analysis.tolerances import MARGIN, Draw, Finding, Trial, agreement, gap, rms
 from tpusim.errors import Error
 from tpusim.ir.graph import Region, Value
 from tpusim.ir.meanings import MOVES
@@ -54,6 +54,7 @@ class Scrutiny:
     outputs: Sequence[Array]
     shadow: Shadow
     mxu: Mxu
+    shares_constants: bool = False  # with what it is compared to
 
     @cached_property
     def exact(self) -> list[Array]:
@@ -75,24 +76,25 @@ class Scrutiny:
         for output, x in zip(self.outputs, wanted, strict=True):
             error, typical = np.abs(_output_gap(output, x.value)), rms(x.value)
             if (fmt := format_of(output.dtype)) in NARROW:
-                error = np.maximum(error - _half_step(x.value, fmt), 0)
+                error = np.maximum(error - half_step(x.value, fmt), 0)
             most = 16 * _FINE * typical if fmt.is_float else 0
             if error.max(initial=0) > most or rms(error) > _FINE / 2 * typical:
                 return False
         return True
 
-    def formula(self, wanted: Sequence[Bounded], bounds: Sequence[Array]) -> Finding:
+    def formula(self, wanted: Sequence[Bounded], bounds: Sequence[Array | float]) -> Finding:
         """Against a reference in which nothing was rounded. `bounds` are those of the machine."""
         trials = self._trials(self.exact, [replace(x, fmt=x.fmt.wide) for x in wanted], _FINE)
-        for trial, bound in zip(trials, bounds, strict=True):
-            trial.ceiling = 8 * bound + trial.floor
+        for trial, bound in zip(trials, bounds, strict=True):  # for elements that are small
+            trial.ceiling = 8 * bound + _floor(trial.wanted, F32, _FINE, _FINE**2)
+            trial.lift = 4 * MARGIN
         return agreement(trials, self._draws(self.exact, None))
 
     def opaque_formula(self, wanted: Sequence[Bounded], function: Opaque) -> Finding:
         """A difference may be the function's own rounding, if it is small and does not persist."""
         if (finding := agreement(self._trials(self.exact, wanted, _FINE))).ok:
             return finding
-        trials = self._trials(self.exact, wanted, _COARSE, _COARSE)
+        trials = self._trials(self.exact, wanted, _COARSE)
         finding = agreement(trials, self._draws(self.exact, self.mxu, NARROW))
         if not finding.ok or not any(format_of(x.dtype).is_float for x in self.shadow.args):
             return finding
@@ -102,16 +104,14 @@ class Scrutiny:
             return min(finding, self._persistence(wanted, function, Rounding(None, (), fixed)))
         return finding
 
-    def formats_shown_by(self, wanted: Sequence[Bounded]) -> set[Format]:
-        """A reference that is right, and yet far from exact, rounds to some narrow format."""
-        pairs = zip(self.exact, wanted, strict=True)
-        rounds = any(rms(gap(ours, x.value)) > 2**-14 * rms(ours) for ours, x in pairs)
-        return set(NARROW) if rounds and not has_narrow_sums(self.shadow.region) else set()
-
     def rounding(
-        self, wanted: Sequence[Array], formats: set[Format], bounds: Sequence[Array]
+        self,
+        wanted: Sequence[Array],
+        formats: set[Format],
+        bounds: Sequence[Array | float],
+        shown: Sequence[Bounded] = (),
     ) -> Finding:
-        """The machine may round results to the reference's `formats`, and to those of its inputs.
+        """The machine may round results to `formats`, and lose as much as a function has `shown`.
 
         It may also give the MXU other operands than the reference does, or leave it out.
         """
@@ -121,10 +121,14 @@ class Scrutiny:
             gaps = (_output_gap(output, x) for x in (held, self.exact[i], wanted[i]))
             nearest = min(gaps, key=lambda x: (np.isinf(x).sum(), rms(x)))
             # The bound follows the reference's formula, so it is what an unstable one exceeds.
-            slack = max((8 * float(float_info(x).eps) for x in own), default=4 * _FINE)
+            slack = max((8 * float(float_info(x).eps) for x in own), default=_COARSE)
             ceiling = bound + _floor(held, fmt, slack, slack)
             trials.append(Trial(held, [nearest], _floor(held, fmt, _FINE, _FINE), ceiling))
-        return agreement(trials, self._draws(self.held, self.mxu, formats | own))
+        lost = [gap(x.value, ours) for x, ours in zip(shown, self.exact, strict=False)]
+        if any(rms(x) > _COARSE / 8 * rms(y) for x, y in zip(lost, self.exact, strict=False)):
+            own |= {BF16}  # which it must round to, at the least
+        draws = self._draws(self.held, self.mxu, formats | own)
+        return agreement(trials, ([*draw, lost] for draw in draws) if lost else draws)
 
     def _own_formats(self) -> set[Format]:
         """The narrow formats of the inputs, if the program computes in them and keeps its sums."""
@@ -138,11 +142,7 @@ class Scrutiny:
         }
 
     def _trials(
-        self,
-        found: Sequence[Array],
-        wanted: Sequence[Bounded],
-        share: float,
-        typical: float = 2**-36,
+        self, found: Sequence[Array], wanted: Sequence[Bounded], share: float
     ) -> list[Trial]:
         """An element that the machine itself got right is right, whatever float64 made of it."""
         return [
@@ -152,7 +152,7 @@ class Scrutiny:
                     _wrapped_gap(ours, x.value, output),
                     _wrapped_gap(widened(output), x.value, output),
                 ],
-                _floor(x.value, x.fmt, share, typical),
+                _floor(x.value, x.fmt, share, share),
             )
             for ours, x, output in zip(found, wanted, self.outputs, strict=True)
         ]
@@ -161,7 +161,8 @@ class Scrutiny:
         self, centre: Sequence[Array], mxu: Mxu | None, formats: Collection[Format] = ()
     ) -> Iterator[Draw]:
         for draw in count():
-            noisy = self.shadow.run(Noisy(mxu, formats, self._multiplied if mxu else (), draw))
+            values = self._multiplied if mxu else ()
+            noisy = self.shadow.run(Noisy(mxu, formats, values, draw, not self.shares_constants))
             yield [list(map(gap, noisy, centre))]
 
     def _persistence(
@@ -220,15 +221,7 @@ def _floor(value: Array, fmt: Format, share: float, typical: float) -> Array:
     if not fmt.is_float:
         return np.zeros(value.shape)
     size = finite_part(np.abs(value, dtype=np.float64))
-    return np.asarray(share * size + typical * rms(size) + _half_step(value, fmt) + SMALLEST_NORMAL)
-
-
-def _half_step(value: Array, fmt: Format) -> Array:
-    """Half the distance between the numbers of `fmt` that are around `value`."""
-    size = finite_part(np.abs(value, dtype=np.float64))
-    return rounding_bound(
-        size if fmt is F32 else np.ldexp(0.5 * (size > 0), np.frexp(size)[1]), fmt
-    )
+    return np.asarray(share * size + typical * rms(size) + half_step(value, fmt) + SMALLEST_NORMAL)
 
 
 def _wrapped_gap(found: Array, wanted: Array, output: Array) -> Array:

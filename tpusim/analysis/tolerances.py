@@ -38,6 +38,7 @@ class Trial:
     gaps: Sequence[Array]
     floor: Array  # what is allowed with no noise at all
     ceiling: Array | float = np.inf  # and what no noise excuses
+    lift: float = 0  # unless it is the element's own, so many times over
 
     def __post_init__(self) -> None:
         self._error = np.minimum.reduce([np.abs(gap) for gap in self.gaps])
@@ -56,8 +57,11 @@ class Trial:
 
     def shares(self) -> Array:
         """Each element's error over its tolerance."""
-        noise = 0 if self._spread is None else MARGIN * self._pooled(self._spread)
-        tolerance = np.fmin(self.floor + noise, self.ceiling)
+        tolerance, ceiling = self.floor, self.ceiling
+        if self._spread is not None:
+            tolerance = tolerance + MARGIN * self._pooled(self._spread)
+            ceiling = ceiling + self.lift * self._spread
+        tolerance = np.fmin(tolerance, ceiling)
         return np.where(np.isinf(self._error), np.inf, np.fmax(self._error / tolerance, 0))
 
     def finding(self, output: int, shares: Array) -> Finding:

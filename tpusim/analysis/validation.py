@@ -20,6 +20,7 @@ from tpusim.analysis.dots import PRECISIONS, Mxu
 from tpusim.analysis.references import Expectation
 from tpusim.analysis.scrutiny import Opaque, Scrutiny
 from tpusim.analysis.shadow import Shadow
+from tpusim.analysis.sums import has_narrow_sums
 from tpusim.analysis.tolerances import Finding
 from tpusim.analysis.ulps import Ulps, distribution, for_json
 from tpusim.errors import Error, suggest
@@ -143,17 +144,17 @@ def overruled(verdict: Verdict, finding: Finding, problem: str) -> Verdict:
 def _scrutinised(verdict: Verdict, expected: Expectation, scrutiny: Scrutiny) -> Verdict:
     if verdict.ok and scrutiny.is_plainly_right(expected.results):
         return verdict
-    outputs, formats = scrutiny.outputs, scrutiny.mxu.formats
+    bounds: Sequence[Array | float] = [math.inf] * len(scrutiny.outputs)
     if expected.is_tracked:
-        bounds = list(map(_bound, outputs, expected.results))
+        bounds, shown = list(map(_bound, scrutiny.outputs, expected.results)), []
         formula = scrutiny.formula(expected.ideal, bounds)
     else:
-        bounds = [np.full(output.shape, np.inf) for output in outputs]
+        shown = [] if has_narrow_sums(scrutiny.shadow.region) else expected.ideal
         formula = scrutiny.opaque_formula(expected.ideal, Opaque(expected.ideal_of, True))
-        formats = scrutiny.formats_shown_by(expected.ideal)
     if not formula.ok:
         return overruled(verdict, formula, "even with no rounding, it differs from the reference")
-    rounding = scrutiny.rounding([x.value for x in expected.results], formats, bounds)
+    wanted = [x.value for x in expected.results]
+    rounding = scrutiny.rounding(wanted, scrutiny.mxu.formats, bounds, shown)
     return overruled(
         verdict, rounding, "its formula is right, but it loses more than rounding should"
     )

@@ -118,9 +118,8 @@ def validate(
     if reference is None:
         steps = _judged_ops(fn, admitted, options, outputs)
         worst_op = max(steps, key=lambda step: severity(step[1]), default=[""])[0]
-        scrutiny = Scrutiny(
-            outputs, shadow, Mxu(options.chip.mxu_size, PRECISIONS[options.precision])
-        )
+        mxu = Mxu(options.chip.mxu_size, PRECISIONS[options.precision])
+        scrutiny = Scrutiny(outputs, shadow, mxu, shares_constants=True)
         ops = judge_graph(scrutiny, originals and before, [verdict for _, verdict in steps])
         verdict, end_to_end = ops, "not compared: a program from a file has no function to run"
         if not is_loaded:
