@@ -1,7 +1,10 @@
 """One clock of a mesh of PEs. Every wavefront moves on by one anti-diagonal."""
 
+import numpy as np
+
 from tpusim.jit import inlined, jitable
 from tpusim.mxu.pe import emit, hold_sums, pass_sums, switch
+from tpusim.mxu.runs import zero_run
 from tpusim.mxu.skew import deskew_bottom, skew_top, slot_at
 from tpusim.mxu.state import HOLD_SUMS, HOLD_WEIGHTS, MOVING, SHADOW, Mesh
 from tpusim.numerics.codec import as_float, as_word
@@ -23,6 +26,7 @@ def tick(mesh: Mesh, unit: int) -> None:
     for lane in range(clock["lanes"]):
         _clock_lane(mesh, unit, lane)
     clock["head"] = slot_at(clock["head"], slots - 1, slots)
+    clock["turn"] = slot_at(clock["turn"], mesh.pes.shape[2] - 1, mesh.pes.shape[2])
     clock["command_stage"] = min(clock["command_stage"] + 1, slots)
     clock["cycles_to_idle"] -= 1
     fresh = mesh.control[unit, clock["head"]]
@@ -78,13 +82,19 @@ def _clock_lane(mesh: Mesh, unit: int, lane: int) -> None:
         old -= 1
 
     rings, weights = mesh.activations[unit, lane], mesh.weights[unit]
-    # From the bottom up, so that each row reads what the one above held in the last cycle.
-    upwards = range(min(old, rows - 1), max(young - cols, -1), -1)
+    top, bottom = max(young - cols + 1, 0), min(old, rows - 1)
     if mode == HOLD_WEIGHTS:
-        for k in upwards:
-            pass_sums(pes, weights, rings, lane, k, head, max(young - k, 0), min(old - k + 1, cols))
-        deskew_bottom(edge, head, young, old, pes[MOVING + lane, rows])
+        sums, turn = pes[MOVING + lane], mesh.clock[unit]["turn"]
+        zero_run(sums[turn], 0, cols)
+        # Up and down in turn, to start with the rows that are still in the host's L1 cache.
+        k, step = (top, 1) if head & 1 else (bottom, -1)
+        for _ in range(top, bottom + 1):
+            above = sums[np.uint64(slot_at(turn, k, rows + 1))]
+            pass_sums(above, weights, rings, k, head, max(young - k, 0), min(old - k + 1, cols))
+            k += step
+        deskew_bottom(edge, head, young, old, sums[slot_at(turn, max(rows - 1, 0), rows + 1)])
     else:
         skew_top(edge, head, young, old, pes[MOVING + lane, 0])
-        for k in upwards:
+        # From the bottom up, so that each row reads what the one above held in the last cycle.
+        for k in range(bottom, top - 1, -1):
             hold_sums(mode, pes, rings, lane, k, head, max(young - k, 0), min(old - k + 1, cols))

@@ -10,22 +10,21 @@ from tpusim.numerics.codec import as_float, as_word, canonical, flushed
 
 @inlined
 def pass_sums(
-    pes: Floats, weights: Halves, rings: Halves, lane: int, k: int, head: int, first: int, stop: int
+    sums: Floats, weights: Halves, rings: Halves, k: int, head: int, first: int, stop: int
 ) -> None:
     """Where weights stay, clock one lane of PE(k, first) to PE(k, stop − 1).
 
-    The row above must not have been clocked yet.
+    `sums` are those that the row above held, and become this row's.
     """
-    # An unsigned index needs no test for wrapping round.
-    sums, row, below = pes[MOVING + lane], np.uint64(k), np.uint64(k + 1)
-    fma_run(sums[below], rings[row], head + k, weights[row], sums[row], first, stop)
+    row = np.uint64(k)  # an unsigned index needs no test for wrapping round
+    fma_run(sums, rings[row], head + k, weights[row], sums, first, stop)
 
 
 @inlined
 def hold_sums(
     mode: int, pes: Floats, rings: Halves, lane: int, k: int, head: int, first: int, stop: int
 ) -> None:
-    """The same, where sums stay."""
+    """The same, where sums stay. The row above must not have been clocked yet."""
     held, above, moving = pes[ACTIVE, k + 1], pes[MOVING + lane, k], pes[MOVING + lane, k + 1]
     copy_run(above, first, moving, first, stop - first)
     if mode == HOLD_SUMS:

@@ -40,7 +40,8 @@ def read_registers(mesh: Mesh, unit: int) -> Registers:
     slot = (head + 1 + k + c) % mesh.control.shape[1]  # the head has already moved on
     valid = mesh.control[unit]["lanes"][slot] > lane
     activations = np.where(valid, _widened(mesh.activations[unit][lane, k, slot]), np.float32(0))
-    moving = np.where(valid, pes[MOVING:], np.float32(0))
+    turn = mesh.clock[unit]["turn"] if mode == HOLD_WEIGHTS else 0
+    moving = np.where(valid, np.roll(mesh.pes[unit, MOVING:], -turn, 1)[:, 1:], np.float32(0))
     held = pes[:MOVING].view(np.int32 if mode == HOLD_INT32_SUMS else np.float32).copy()
     if mode == HOLD_WEIGHTS:
         return Registers(_widened(mesh.weights[unit]), held[SHADOW], activations, moving, valid)

@@ -25,7 +25,8 @@ MAX_SIZE = 1024
 HOLD_WEIGHTS, HOLD_SUMS, HOLD_INT32_SUMS = range(3)
 
 # The planes of `Mesh.pes`: the sum that stays, the shadow register, and for each lane the one that
-# moves. PE(k, c) is at [k + 1, c], and row 0 is the top edge.
+# moves. PE(k, c) is at [k + 1, c], and row 0 is the top edge. Where sums move, their rows are a
+# ring that starts at the clock's `turn`, so that a sum passes down without being copied.
 ACTIVE, SHADOW, MOVING = range(3)
 
 # A wavefront's control word: the lanes with a row, whether it switches, and its transfer's PEs.
@@ -35,7 +36,10 @@ _CONTROL = np.dtype(
     [(name, np.int32) for name in ("lanes", "switch", "row", "rows", "col", "cols", "gap")]
 )
 _CLOCK = np.dtype(
-    [(name, np.int64) for name in ("mode", "head", "cycles_to_idle", "lanes", "command_stage")]
+    [
+        (name, np.int64)
+        for name in ("mode", "head", "turn", "cycles_to_idle", "lanes", "command_stage")
+    ]
 )
 
 _LINE_BYTES = 64  # of the host's cache
