@@ -1,6 +1,7 @@
 """From a Python function and its arguments to a graph."""
 
 import inspect
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache, partial
@@ -14,7 +15,7 @@ from tpusim.api.options import Options
 from tpusim.errors import Error, suggest
 from tpusim.ir import captures
 from tpusim.ir.builder import literal, recording
-from tpusim.ir.citing import cite, citing
+from tpusim.ir.citing import cite, citing, user_source
 from tpusim.ir.graph import Region, Source
 from tpusim.ir.one_hot import indexable_tables
 from tpusim.ir.selections import Selection
@@ -65,7 +66,8 @@ def tracing(types: Sequence[Shape], definition: Source | None = None) -> Iterato
 def _traced(fn: Callable[..., Any], types: Sequence[Shape], target: Target) -> Traced:
     _require_callable(fn, len(types))
     with tracing(types, _definition(fn)) as region, setting(TARGET, target):
-        returned = fn(*map(Array, region.parameters))
+        with _pointing_to_from_jax():
+            returned = fn(*map(Array, region.parameters))
         results, rebuild = flatten(fn, returned)
         known = all(isinstance(x, _ARRAYS | int | float) for x in results)
         arrays = any(isinstance(x, _ARRAYS) for x in results)
@@ -76,6 +78,21 @@ def _traced(fn: Callable[..., Any], types: Sequence[Shape], target: Target) -> T
         results, rebuild = without_empty(results, rebuild)
         region.results = tuple(map(as_value, results))
     return Traced(region, rebuild)
+
+
+@contextmanager
+def _pointing_to_from_jax() -> Iterator[None]:
+    """JAX strips its frames from the errors that it raises, so there only its words tell."""
+    try:
+        yield
+    except (TypeError, Error) as error:
+        frames = traceback.walk_tb(error.__traceback__)
+        callers = " ".join(str(frame.f_globals.get("__name__")) for frame, _ in frames)
+        is_from_jax = " jax._src." in callers or (repr(Array) in str(error) and "JAX" in str(error))
+        if not is_from_jax or " tpusim.frontends." in callers:
+            raise
+        problem = "JAX was given a value traced for NumPy; pass tpusim.from_jax(function) instead"
+        raise cite(Error(problem), user_source()) from error
 
 
 def _definition(fn: Any) -> Source | None:

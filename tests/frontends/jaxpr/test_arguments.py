@@ -175,3 +175,11 @@ def test_x64_is_silent_where_nothing_is_lost():
         ours, theirs = evaluated(function, HALF, 2.0), function(HALF, 2.0)
     assert ours[1:] == theirs[1:]
     assert ours[0].dtype == HALF.dtype
+
+
+@pytest.mark.parametrize(
+    "fn", [jax.jit(jnp.tanh), jnp.tanh, jax.nn.relu, jax.grad(jnp.sum), jnp.asarray]
+)
+def test_a_jax_function_that_is_run_bare_points_to_from_jax(fn):
+    with pytest.raises(tpusim.Error, match=r"test_arguments\.py:\d+: .* tpusim\.from_jax"):
+        tpusim.run(fn, np.ones((8, 128), np.float32))
