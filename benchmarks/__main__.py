@@ -1,6 +1,7 @@
 """Measure the families that are named, or all, and print a table. A missed target is no error."""
 
 import argparse
+import os
 import platform
 import re
 import sys
@@ -28,10 +29,12 @@ def describe_host() -> str:
         for pool in threadpool_info()
         if pool["user_api"] == "blas"
     ]
+    pinned = "\nOPENBLAS_CORETYPE is set, which may slow NumPy; unset it for fair ratios"
     return (
         f"{cpu} ({platform.machine()}), threads: {thread_count()}\n"
         f"Python {platform.python_version()}, Numba {version('numba')}, NumPy {version('numpy')} "
         f"with {', '.join(blas) or 'a BLAS whose threads cannot be limited'}"
+        f"{pinned if os.environ.get('OPENBLAS_CORETYPE') else ''}"
     )
 
 
