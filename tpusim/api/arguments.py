@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tpusim.errors import Error
+from tpusim.ir.stand_ins import LACKING, following
 from tpusim.ir.tracer import Array
 from tpusim.ir.types import Shape
 from tpusim.numerics.casts import admit
@@ -39,11 +40,13 @@ def flat_program(
     trees = [np.asarray(x) if _is_numbers(x, is_typed) else x for x in args]
     leaves, rebuild = flatten(order_of or fn, trees)
     is_bare = len(leaves) == len(args) and not any(isinstance(x, _TREES) for x in args)
-    if is_bare and not is_typed and not any(map(_is_empty_or_0d, leaves)):
+    lacking = [None if is_typed else _lacking_dtype(leaf) for leaf in leaves]
+    if is_bare and not is_typed and not any(map(_is_empty_or_0d, leaves)) and not any(lacking):
         return fn, tuple(leaves)
     are_arrays = [isinstance(leaf, np.ndarray) for leaf in leaves]
-    leaves, rebuild = without_empty(leaves, partial(_with_0d_arrays, are_arrays, rebuild))
-    flat = _Flat(partial(fn.func, *fn.args) if isinstance(fn, partial) else fn, rebuild)
+    leaves, rebuild = without_empty(leaves, partial(_as_in_numpy, are_arrays, lacking, rebuild))
+    function = partial(fn.func, *fn.args) if isinstance(fn, partial) else fn
+    flat = _Flat(function, rebuild, has_stand_ins=any(lacking))
     if is_bare and hasattr(_innermost(fn), "__name__"):
         vars(flat)["__name__"] = _innermost(fn).__name__  # a tuning record knows it by this
     return partial(flat, **fn.keywords) if isinstance(fn, partial) else flat, tuple(leaves)
@@ -58,19 +61,31 @@ def has_own_types(fn: Program) -> bool:
 
 def _is_plain(arg: Any, is_typed: bool) -> bool:
     if isinstance(arg, np.ndarray):
-        return (not is_typed or arg.dtype in _MACHINE_DTYPES) and not _is_empty_or_0d(arg)
+        is_held = arg.dtype in _MACHINE_DTYPES if is_typed else arg.dtype not in LACKING
+        return is_held and not _is_empty_or_0d(arg)
     return isinstance(arg, Shape)
+
+
+def _lacking_dtype(leaf: Any) -> np.dtype[Any] | None:
+    return (
+        leaf.dtype if isinstance(leaf, np.ndarray | np.generic) and leaf.dtype in LACKING else None
+    )
 
 
 def _is_empty_or_0d(leaf: Any) -> bool:
     return isinstance(leaf, np.ndarray) and not (leaf.size and leaf.ndim)
 
 
-def _with_0d_arrays(are_arrays: Sequence[bool], rebuild: Rebuild, leaves: Sequence[Any]) -> Any:
-    """The machine holds one as it does a scalar, but to NumPy only an array can be updated."""
-    for is_array, leaf in zip(are_arrays, leaves, strict=True):
-        if is_array and isinstance(leaf, Array):
-            leaf.is_scalar = False
+def _as_in_numpy(
+    are_arrays: Sequence[bool],
+    lacking: Sequence[np.dtype[Any] | None],
+    rebuild: Rebuild,
+    leaves: Sequence[Any],
+) -> Any:
+    """The machine holds a 0-d array as it does a scalar, but only the array can be updated."""
+    for is_array, dtype, leaf in zip(are_arrays, lacking, leaves, strict=True):
+        if isinstance(leaf, Array):
+            leaf.is_scalar, leaf.stands_for = leaf.is_scalar and not is_array, dtype
     return rebuild(leaves)
 
 
@@ -132,8 +147,8 @@ def _innermost(fn: Any) -> Any:
 
 
 class _Flat:
-    def __init__(self, func: Program, rebuild: Rebuild) -> None:
-        self.func, self._rebuild = func, rebuild
+    def __init__(self, func: Program, rebuild: Rebuild, has_stand_ins: bool = False) -> None:
+        self.func, self._rebuild, self._has_stand_ins = func, rebuild, has_stand_ins
         with suppress(ValueError):
             keywords = [
                 parameter.replace(kind=parameter.KEYWORD_ONLY)
@@ -156,7 +171,8 @@ class _Flat:
     def __call__(self, *leaves: Any, **keywords: Any) -> Any:
         args = self._rebuild(leaves)
         try:
-            return self.func(*args, **keywords)
+            with following(self._has_stand_ins):
+                return self.func(*args, **keywords)
         except (AttributeError, TypeError, Error) as problem:
             # A list of rows may have been meant as one array.
             with suppress(AttributeError, TypeError, ValueError, Error):

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 from tpusim.errors import Error
 from tpusim.ir.builder import active, active_or_none
+from tpusim.ir.stand_ins import FOLLOWING, followed
 
 # By their names within NumPy: "sum", "linalg.norm", "add.reduce", "ndarray.copy".
 NUMPY_RULES: dict[str, Callable[..., Any]] = {}
@@ -34,12 +35,14 @@ def has_rule(name: str) -> bool:
 
 def call(name: str, /, *args: Any, **options: Any) -> Any:
     if name in GRAPH_RULES and not active().in_kernel:
-        return GRAPH_RULES[name](*args, **options)
-    if name not in NUMPY_RULES:
+        rule = GRAPH_RULES[name]
+    elif name in NUMPY_RULES:
+        rule = NUMPY_RULES[name]
+    else:
         shown = name if name.startswith("scipy.") else f"np.{name}"
         problem = f"{shown} is not available {here()}; "
         refuse(problem, "docs/language.md lists what is", "docs/graphs.md lists what is")
-    return NUMPY_RULES[name](*args, **options)
+    return followed(name, rule, args, options) if FOLLOWING.get() else rule(*args, **options)
 
 
 def in_kernel() -> bool:

@@ -152,6 +152,8 @@ class Array(Traced):
     A view has the `storage` of the array that it was made from.
     """
 
+    stands_for: np.dtype[Any] | None = None  # its dtype in NumPy, if the machine lacks that
+
     def __init__(
         self, value: Value, storage: Storage | None = None, layout: Layout = _IN_C_ORDER
     ) -> None:
