@@ -101,3 +101,19 @@ def test_padding_counts_only_while_it_keeps_the_size():
     x, w = Shape((1, 8, 4), "f32"), Shape((3, 4, 4), "f32")
     same, full = (tpusim.run(lambda x, w, p=p: nn.conv(x, w, padding=p), x, w) for p in (1, 2))
     assert same.flops == full.flops == 2 * 8 * 3 * 4 * 4
+
+
+@pytest.mark.parametrize(("size", "taps"), [(8, 5), (8, 3), (1, 4), (2, 4)])
+def test_a_transposed_convolution_of_stride_1_and_its_gradients_count_alike(size, taps):
+    forward = convolution(window_strides=[1], padding=[(taps - 1, taps - 1)])
+    x, w, dy = operands(forward, (2, size, 3), (taps, 3, 5))
+    assert counted(with_gradients(forward), x, w, dy) == [2 * x.size * taps * 5] * 3
+
+
+def test_graph_text_keeps_the_extra_passes_of_a_dot_out_of_the_count(tmp_path):
+    program = tpusim.from_jax(lambda a, b: jax.numpy.dot(a, b, precision="highest"))
+    a = Shape((128, 128), "f32")
+    (tmp_path / "dot.graph").write_text(text := tpusim.compile(program, a, a).graph)
+    loaded = tpusim.load(tmp_path / "dot.graph")
+    assert tpusim.run(loaded, a, a).flops == tpusim.run(program, a, a).flops == 2 * 128**3
+    assert tpusim.compile(loaded, a, a).graph.count("low_pass=1") == text.count("low_pass=1") == 5

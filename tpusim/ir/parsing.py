@@ -8,7 +8,7 @@ import numpy as np
 
 from tpusim.errors import Error, suggest
 from tpusim.ir.graph import Op, Region, Source, Value
-from tpusim.ir.graph_ops import FOLDS
+from tpusim.ir.graph_ops import FOLDS, LOW_PASS
 from tpusim.ir.meanings import Plain
 from tpusim.ir.ops import OPS
 from tpusim.ir.signatures import SIGNATURES, check_operands
@@ -29,6 +29,7 @@ _ATTRIBUTES: dict[str, Callable[[Tokens], Any]] = {
     **dict.fromkeys(("axis", "groups"), Tokens.whole),
     "ulps": lambda tokens: tokens.whole(0, 2**64),
     "useful_taps": lambda tokens: tokens.whole(1, 2**64),
+    "low_pass": lambda tokens: tokens.whole(0, 1),
     "tolerance": Tokens.real,
     **dict.fromkeys(("name", "combiner", "options"), Tokens.string),
 }
@@ -126,7 +127,9 @@ class _Parser:
         inside = {} if op.name == "fusion" else names
         titles = REGION_TITLES.get(op.name, ())
         op.regions = tuple(self.region(title, inside, depth + 1) for title in titles)
-        self.line, op.source = line, Source(self.name, line)
+        attributes = dict(op.attributes)
+        scope = LOW_PASS if attributes.pop("low_pass", 0) else ""
+        self.line, op.source, op.attributes = line, Source(self.name, line, scope), attributes
         check_operands(op)
         if (given := list(OPS[op.name].result_types(op))) != types:
             raise Error(f"this {op.name} gives {given}, not {types}")

@@ -111,8 +111,8 @@ SIGNATURES: dict[str, Signature] = {
     "pad": Signature(
         2, ("widths",), needs="an array with an axis", holds=lambda op, x, _, widths: x.ndim > 0
     ),
-    "dot_general": Signature(2, ("contracting", "batch")),
-    "convolution": Signature(2, (*_SLIDES, "groups"), optional=("useful_taps",)),
+    "dot_general": Signature(2, ("contracting", "batch"), optional=("low_pass",)),
+    "convolution": Signature(2, (*_SLIDES, "groups"), optional=("useful_taps", "low_pass")),
     "reduce_window": Signature(
         1,
         ("function", "window", *_SLIDES),

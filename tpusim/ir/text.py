@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tpusim.ir.graph import Buffer, Kernel, Op, Region, Value, Window
+from tpusim.ir.graph_ops import is_low_pass
 from tpusim.numerics.formats import format_of
 
 HEADER, VERSION = "tpusim graph", 1
@@ -133,6 +134,8 @@ class _GraphPrinter(_Printer):
             for key, value in sorted(op.attributes.items())
             if key not in (*_IN_THE_RESULT_TYPE, "kernel")
         ]
+        if op.name in ("dot_general", "convolution") and is_low_pass(op.source):
+            arguments.append("low_pass=1")
         results = f"{self.declared(op.results)} = " if op.results else ""
         self.line(depth, f"{results}{op.name} {', '.join(arguments)}".rstrip())
         for title, region in zip(REGION_TITLES.get(op.name, ()), op.regions, strict=True):

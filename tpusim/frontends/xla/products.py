@@ -74,7 +74,7 @@ def _held_in(x: Any, fmt: Format) -> Any:
 
 
 def _at_precision(product: Product, a: Any, b: Any, precision: str | None) -> Any:
-    """The terms are split off and the passes added as the MXU's own are, so the cost is alike."""
+    """The terms are split off and the passes added as the run's own precision would do it."""
     if precision is None:
         return product(a, b)
     lefts, rights = _terms(a, precision), _terms(b, precision)
