@@ -70,3 +70,19 @@ def test_a_null_is_not_an_absent_key():
 def test_what_would_be_a_guess_is_refused(config, message):
     with pytest.raises(tpusim.Error, match=message):
         read_model(config)
+
+
+def test_a_guessed_family_takes_its_heads_from_the_config_alone():
+    gpt2 = dict(n_layer=2, n_embd=256, n_head=4, vocab_size=512)
+    assert [read_model(gpt2 | {"multi_query": x}).kv_heads for x in (True, False)] == [1, 4]
+    assert read_model(SIZES | {"num_local_experts": 4}).kv_heads == 64
+
+
+def test_a_default_that_does_not_divide_the_heads_gives_way_with_a_warning():
+    with pytest.warns(UserWarning, match="qwen2's default of 32 does not divide 4 heads"):
+        assert read_model(SIZES | dict(model_type="qwen2", num_attention_heads=4)).kv_heads == 4
+
+
+def test_a_size_under_another_librarys_name_draws_a_warning():
+    with pytest.warns(UserWarning, match="n_layers is ignored, and num_hidden_layers has its def"):
+        assert read_model({"model_type": "llama", "n_layers": 2}).layers == 32

@@ -19,6 +19,18 @@ GPT2_ALIASES = {
     "n_positions": "max_position_embeddings",
 }
 
+# What other libraries call these sizes.
+_LAYERS, _WIDTH, _HEADS = ("n_layers", "num_layers"), ("dim", "d_model"), ("n_heads", "num_heads")
+FOREIGN_NAMES = {
+    "num_hidden_layers": (*_LAYERS, "n_layer"),
+    "hidden_size": (*_WIDTH, "n_embd"),
+    "num_attention_heads": (*_HEADS, "n_head"),
+    "intermediate_size": ("hidden_dim", "ffn_dim", "d_ff", "n_inner"),
+    "n_layer": _LAYERS,
+    "n_embd": _WIDTH,
+    "n_head": _HEADS,
+}
+
 
 class Family(NamedTuple):
     defaults: dict[str, Any]

@@ -3,13 +3,14 @@
 import difflib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from tpusim.errors import Error, suggest
 from tpusim.frontends.text_files import read_text
+from tpusim.ir.citing import warn
 from tpusim.pod.planning import families
 from tpusim.pod.planning.families import FAMILIES
 
@@ -83,18 +84,37 @@ def _model(given: Any) -> Model:
         )
     defaults = FAMILIES[family].defaults
     if is_guessed:  # a guess is no ground for taking a model's sizes
-        defaults = {key: value for key, value in defaults.items() if key not in _SIZES}
-    for key in sorted((defaults.keys() & _SIZES) - config.keys()):
+        unknown = (*_SIZES, "num_key_value_heads")
+        defaults = {key: value for key, value in defaults.items() if key not in unknown}
+        defaults |= {key: config[key] for key in config.keys() & {"multi_query"}}
+    absent = sorted((defaults.keys() & _SIZES) - config.keys())
+    for key in absent:
         for typed in difflib.get_close_matches(key, config.keys() - _SIZES, cutoff=0.85):
             raise Error(f"the config has no {key}, but has {typed!r:.40}; correct its spelling")
+    _warn_of_other_names(config, absent, defaults)
     model = (_gpt2 if FAMILIES[family].classic else _llama)(config, defaults, family)
     if model.layers > MOST_LAYERS:
         raise Error(f"the model has {model.layers:,} layers; keep to {MOST_LAYERS}")
+    if model.heads % model.kv_heads and "num_key_value_heads" not in config:
+        warn(
+            f"the config has no num_key_value_heads, and {family}'s default of {model.kv_heads} "
+            f"does not divide {model.heads} heads, so each head has its own; add the key"
+        )
+        return _model(config | {"num_key_value_heads": model.heads})
     if model.heads % model.kv_heads:
         raise Error(f"num_key_value_heads is {model.kv_heads}; make it divide {model.heads} heads")
     if model.active_experts > model.experts:
         raise Error(f"num_experts_per_tok is more than the {model.experts} experts; lower it")
     return model
+
+
+def _warn_of_other_names(
+    config: dict[str, Any], absent: Sequence[str], defaults: dict[str, Any]
+) -> None:
+    """transformers would ignore such a key too, but its author surely meant it."""
+    for key in absent:
+        for other in config.keys() & families.FOREIGN_NAMES.get(key, ()):
+            warn(f"{other} is ignored, and {key} has its default of {defaults[key]}; rename it")
 
 
 def _llama(given: dict[str, Any], defaults: dict[str, Any], family: str) -> Model:
