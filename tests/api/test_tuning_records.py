@@ -112,3 +112,13 @@ def test_an_edit_to_any_source_or_preset_changes_the_rules(tmp_path, monkeypatch
             source.write_text(text)
             digests.add(record.timing_rules.__wrapped__())
     assert len(digests) == 2 * len(sources)
+
+
+def test_a_released_sweep_of_vmem_held_its_size_as_the_limit(path, sweep):
+    options = dict(
+        space={"vmem_bytes": [2**26], "bm": [128]}, chip=tpusim.chip("v5e", vmem_limit_bytes=2**25)
+    )
+    first = sweep(**options)
+    edit(path, 0, lambda x: x.pop("rules"))
+    edit(path, 0, lambda x: x["sweep"]["settings"][0]["figures"].update(vmem_limit_bytes=2**26))
+    assert sweep(**options) == first

@@ -35,6 +35,8 @@ class Setting:
     def identity(self, *, only_chosen: bool = False) -> dict[str, Any]:
         """All that its timings depend on, or that less the figures which the chip inherits."""
         chosen = [name for name in FIGURES if self.chip.sources[name].basis == "user"]
+        if "vmem_bytes" in self.labels:  # a record may hold the swept size in place of the limit
+            chosen = [name for name in chosen if name != "vmem_limit_bytes"]
         names = chosen if only_chosen else (*FIGURES, "dtypes")
         figures = {name: getattr(self.chip, name) for name in names}
         inputs = [
