@@ -183,3 +183,16 @@ def test_x64_is_silent_where_nothing_is_lost():
 def test_a_jax_function_that_is_run_bare_points_to_from_jax(fn):
     with pytest.raises(tpusim.Error, match=r"test_arguments\.py:\d+: .* tpusim\.from_jax"):
         tpusim.run(fn, np.ones((8, 128), np.float32))
+
+
+@pytest.mark.parametrize("count", [(), (3,)])
+def test_a_key_is_an_operand_of_a_pallas_kernel(count):
+    from jax.experimental import pallas as pl
+
+    def kernel(x_ref, key_ref, out_ref):
+        out_ref[...] = x_ref[...] + jax.random.uniform(key_ref[(2,) if count else ...], (8, 128))
+
+    x, key = np.zeros((8, 128), np.float32), jax.random.split(jax.random.key(1), count)
+    call = pl.pallas_call(kernel, jax.ShapeDtypeStruct(x.shape, x.dtype))
+    expected = jax.random.uniform(key[2] if count else key, x.shape)
+    assert_same_bits(tpusim.run(from_jax(call), x, key).output, np.asarray(expected))

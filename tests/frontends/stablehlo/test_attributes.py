@@ -96,6 +96,8 @@ def test_i64_warns_where_it_may_outgrow_32_bits(loaded):
     loaded(of_i64("maximum"))
     with pytest.warns(UserWarning, match=r"model.mlir:2: this computes in i64.*cast to i32"):
         loaded(of_i64("multiply"))
+    with pytest.warns(UserWarning, match="this computes in i64"):  # −2³¹ has no opposite in i32
+        loaded(module("stablehlo.negate %x : tensor<2xi64>", "2xi64", "tensor<2xi64>"))
 
 
 def test_a_file_of_jax_export_takes_its_functions_arguments(loaded, evaluator):

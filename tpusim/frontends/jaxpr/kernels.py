@@ -8,6 +8,7 @@ from functools import reduce, wraps
 from operator import and_, or_
 from typing import Any
 
+import numpy as np
 from jax._src.state.types import AccumEffect, WriteEffect
 from jax.experimental import pallas as pl
 from jax.extend.core import Jaxpr
@@ -23,6 +24,7 @@ from tpusim.frontends.jaxpr.refs import (
     space_of,
     stored_type,
 )
+from tpusim.frontends.jaxpr.values import Key
 from tpusim.frontends.jaxpr.walking import (
     GRAPH_RULES,
     KERNEL_RULES,
@@ -154,6 +156,8 @@ def _launch(
     avals = [variable.aval for variable in jaxpr.invars]
     inputs, source = len(operands), active().pinned[-1]
     prefetched = inputs + len(outs) - len(specs)
+    keys = {at for at, x in enumerate(operands) if isinstance(x, Key)}
+    operands, specs = _with_keys_as_words(operands, specs, prefetched)
     spaces: list[MemorySpace] = [tl.SMEM] * prefetched + [spec.memory_space for spec in specs]
 
     def body(*given: tl.Ref) -> None:
@@ -162,7 +166,10 @@ def _launch(
             for number, output in aliases.items():
                 if spaces[number] is spaces[inputs + output] is tl.HBM:  # one memory, by two names
                     refs[number] = refs[inputs + output]
-            declared = list(map(as_declared, prepare(refs), avals))
+            declared = [
+                Key(ref.at[0], ref.at[1]) if at in keys else as_declared(ref, avals[at])
+                for at, ref in enumerate(prepare(refs))
+            ]
             with_ordered_zeros(lambda: walk(jaxpr, declared), [])
 
     positional = inspect.Parameter.POSITIONAL_ONLY
@@ -181,6 +188,21 @@ def _launch(
         **options,
     )(*(reshape(x, t.shape).astype(t.format) for x, t in zip(operands, types, strict=True)))
     return [reshape(result, aval.shape) for result, aval in zip(results, outs, strict=True)]
+
+
+def _with_keys_as_words(
+    operands: Sequence[Any], specs: list[tl.BlockSpec], prefetched: int
+) -> tuple[list[Any], list[tl.BlockSpec]]:
+    """Random keys go whole into SMEM: their high words, and then their low ones."""
+    words, specs = list(operands), list(specs)
+    for at, x in enumerate(operands):
+        if isinstance(x, Key):
+            words[at] = np.stack(x)
+            if at >= prefetched:
+                if specs[at - prefetched].index_map is not None:
+                    raise unsupported("a block of random keys", "pass their jax.random.key_data")
+                specs[at - prefetched] = tl.BlockSpec(memory_space=tl.SMEM)
+    return words, specs
 
 
 def _is_parallel(word: Any) -> bool:

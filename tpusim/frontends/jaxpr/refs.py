@@ -10,7 +10,7 @@ from jax._src.state.types import ReshapeTransform, TransformedRef, TransposeTran
 from jax.experimental import pallas as pl
 
 from tpusim import lang as tl
-from tpusim.frontends.jaxpr.values import format_for, reshaped
+from tpusim.frontends.jaxpr.values import Key, format_for, reshaped
 from tpusim.frontends.jaxpr.walking import KERNEL_RULES, SIGN_BLIND, unsupported, walk
 from tpusim.ir.graph import Buffer, Space
 from tpusim.ir.shaping import along, getitem, transpose
@@ -112,6 +112,13 @@ def part(ref: Any, transforms: Sequence[Any] = ()) -> tl.Ref:
     return found
 
 
+def get(ref: tl.Ref | Key, *indices: Any, tree: Any, **_: Any) -> tl.Array | Key:
+    transforms = tree.unflatten(indices)
+    if isinstance(ref, Key):
+        return Key(load(ref.high, transforms), load(ref.low, transforms))
+    return load(ref, transforms)
+
+
 def load(ref: tl.Ref, transforms: Sequence[Any]) -> tl.Array:
     if transforms and isinstance(last := transforms[-1], ReshapeTransform):
         return reshaped(load(ref, transforms[:-1]), last.shape)
@@ -182,7 +189,7 @@ def debug_print(*operands: Any, fmt: str, in_tree: Any, static_args: Any, **_: A
 
 _RULES = dict(
     {rule.__name__: rule for rule in (swap, masked_load, masked_swap, run_scoped, debug_print)},
-    get=lambda ref, *indices, tree, **_: load(ref, tree.unflatten(indices)),
+    get=get,
     addupdate=add_update,
 )
 KERNEL_RULES.update(_RULES)

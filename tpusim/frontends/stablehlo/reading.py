@@ -20,16 +20,8 @@ DEEPEST = 50  # calls and regions within one another
 # These depend on how many bits a number has, so they cannot take an i64 narrowed to 32.
 _ON_BITS = ("bitcast_convert", "count_leading_zeros", "popcnt", "shift_left", "shift_right_logical")
 # These may give an i64 that does not fit in 32 bits, from operands that do.
-_GROWING = (
-    "add",
-    "subtract",
-    "multiply",
-    "power",
-    "dot",
-    "dot_general",
-    "convolution",
-    "chlo.square",
-)
+_GROWING = {"add", "subtract", "multiply", "power", "negate", "abs", "chlo.square"}
+_GROWING |= {"dot", "dot_general", "convolution"}
 _OWN_COMPOSITES = ("chlo.erf", "chlo.top_k")  # the machine has a shorter way than their bodies
 _NESTED_ATTRIBUTES = ("composite_attributes", "mhlo.attributes")
 
