@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 from ml_dtypes import bfloat16
 
+import tpusim
 from tests.graphs import assert_same_bits, evaluated, graph_of, listed, normal
 from tpusim import nn
 from tpusim.errors import Error
@@ -285,7 +286,7 @@ def test_a_view_whose_source_is_gone_can_be_assigned_to():
         ("np.linalg.inv(s)", "np.linalg.inv is not available in a program"),
         ("np.linalg.solve(s, s)", "np.linalg.solve is not available"),
         ("np.fft.rfft(v)", "np.fft.rfft is not available"),
-        ("np.emath.sqrt(v)", "np.lib.scimath.sqrt is not available"),
+        ("np.emath.logn(2, v)", "np.lib.scimath.logn is not available"),
         ("np.quantile(v, 2)", "from 0 to 1"),
         ("m.flat[0]", "no attribute 'flat'"),
         ("m.tobytes()", "no attribute 'tobytes'"),
@@ -316,3 +317,8 @@ def test_what_a_graph_cannot_do_is_named(code, message):
         graph_of(fn, *args)
     assert str(caught.value).startswith("<string>:2: ")
     assert not isinstance(caught.value, AttributeError)
+
+
+def test_emath_runs_on_real_numbers_with_a_warning():
+    with pytest.warns(UserWarning, match="np.emath.sqrt runs as np.sqrt"):
+        assert tpusim.run(np.emath.sqrt, np.float32([4, 9])).output.tolist() == [2, 3]

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 from tpusim.errors import Error
 from tpusim.ir.builder import active, active_or_none
+from tpusim.ir.citing import warn
 from tpusim.ir.stand_ins import FOLLOWING, followed
 
 # By their names within NumPy: "sum", "linalg.norm", "add.reduce", "ndarray.copy".
@@ -15,6 +16,7 @@ GRAPH_RULES: dict[str, Callable[..., Any]] = {}  # outside a kernel, these come 
 
 # SciPy's ufuncs that mean what a rule of the same name does.
 _FROM_SCIPY = ("erf", "exp2", "expm1", "log1p", "cbrt")
+_EMATH = "lib.scimath."
 
 
 @cache
@@ -34,6 +36,9 @@ def has_rule(name: str) -> bool:
 
 
 def call(name: str, /, *args: Any, **options: Any) -> Any:
+    if name.startswith(_EMATH) and has_rule(name.removeprefix(_EMATH)):
+        name = name.removeprefix(_EMATH)
+        warn(f"np.emath.{name} runs as np.{name}, and gives NaN in place of a complex number")
     if name in GRAPH_RULES and not active().in_kernel:
         rule = GRAPH_RULES[name]
     elif name in NUMPY_RULES:
