@@ -6,10 +6,12 @@ Each side starts from float32 arrays, and is timed once it has compiled.
 import os
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from importlib.util import find_spec
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 import tpusim
 from benchmarks.fairness import best_seconds, on_threads
@@ -25,14 +27,18 @@ TINY = dict(heads=1, seq=128, rounds=1)
 def measure(heads: int = 8, seq: int = 2048, dim: int = 128, rounds: int = 5) -> Iterator[Row]:
     q, k, v = np.random.default_rng(0).standard_normal((3, 1, heads, seq, dim), np.float32)
     name = f"flash attention, {heads} × {seq} × {dim}"
-    ours, plain = partial(simulated, q, k, v), partial(in_numpy, q, k, v)
-    expected = plain()
+    ours, expected = partial(simulated, q, k, v), in_numpy(q, k, v)
     _check("tpusim", ours(), expected)
     for threads in sorted({1, thread_count()}):
+        # BLAS's own threads spin on for a while, so they come last, before the rest.
+        plain = {"NumPy f32, heads on threads": partial(_heads_on_threads, q, k, v)}
+        plain = (plain if threads > 1 else {}) | {"NumPy f32": partial(in_numpy, q, k, v)}
+        rest = partial(time.sleep, REST_SECONDS)
         with on_threads(threads):
-            *times, _ = best_seconds([ours, plain, partial(time.sleep, REST_SECONDS)], rounds)
-        label = f"{name}, {threads} thread{'s' * (threads > 1)}, vs NumPy f32"
-        yield Row(label, MILLISECONDS, *times, at_most(2))
+            own, *times, _ = best_seconds([ours, *plain.values(), rest], rounds)
+        label = f"{name}, {threads} thread{'s' * (threads > 1)}"
+        found = dict(zip(plain, times, strict=True))
+        yield from beside(label, MILLISECONDS, own, found, at_most(2))
 
     if find_spec("jax") is None:
         yield Row(f"{name}, vs Pallas", MILLISECONDS, skipped="needs JAX: pip install '.[bench]'")
@@ -61,6 +67,13 @@ def in_numpy(q: Floats, k: Floats, v: Floats) -> Floats:
         np.exp(scores, out=scores)
         out[head] = scores @ v[head] / scores.sum(axis=1, keepdims=True)
     return out
+
+
+def _heads_on_threads(q: Floats, k: Floats, v: Floats) -> list[Floats]:
+    """Then the softmax is shared out too, and not the products alone."""
+    heads = (np.split(x, x.shape[1], axis=1) for x in (q, k, v))
+    with threadpool_limits(1, "blas"), ThreadPoolExecutor(thread_count()) as pool:
+        return list(pool.map(in_numpy, *heads))
 
 
 def _our_blocks(*arrays: Floats) -> tuple[int, int]:
