@@ -30,6 +30,7 @@ CASES = {
     "maximum": (lambda x: np.maximum(x, -np.inf), FLUSHED),
     "comparison": (lambda x: (x == 0) * np.float32(1), [[1, 1, 0, 0]]),
     "truth": (lambda x: x.astype(bool) * np.float32(1), [[0, 0, 1, 1]]),
+    "sign": (np.sign, [[0.0, -0.0, 1, -1]]),
     "log": (lambda x: np.log(x[:, :2]), [[-np.inf, -np.inf]]),
     "reduction": (lambda x: x.sum(1), [-0.0]),
     "one row": (lambda x: largest(x, 0), FLUSHED),

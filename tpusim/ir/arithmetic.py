@@ -99,6 +99,11 @@ def _filled_like(
     return full_like(like, fill_value, dtype, shape=shape)
 
 
+def _sign(x: Array) -> Any:
+    """A subnormal compares as a zero, and the product makes it one."""
+    return where(x > 0, 1, where(x < 0, -1, x * 0 if x.dtype == np.float32 else x))
+
+
 def _truth(x: Any) -> Array:
     return Array(as_value(x, BOOL))
 
@@ -127,7 +132,7 @@ NUMPY_RULES.update(
     isinf=lambda x: abs(x.astype(np.float32)) == np.inf,
     logical_xor=lambda x, y: _truth(x) ^ _truth(y),
     positive=as_array,
-    sign=lambda x: where(x > 0, 1, where(x < 0, -1, x)),
+    sign=_sign,
     reciprocal=reciprocal,
     **{name: partial(rounded, name) for name in ("floor", "ceil", "trunc")},
     divmod=lambda x, y: (x // y, x % y),
