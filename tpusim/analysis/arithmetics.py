@@ -24,6 +24,7 @@ from tpusim.numerics.casts import cast, flushed
 from tpusim.numerics.formats import BF16, F32, Format
 
 _F32_NOISE = 8 * F32_ROUNDOFF  # covers the ALU's functions, and tips any comparison that they could
+_SUM_NOISE = 2 * F32_ROUNDOFF  # less, since a long chain of them would hide a dropped term
 
 
 def exact(op: Op, operands: Sequence[Array]) -> Array:
@@ -77,13 +78,15 @@ class Noisy(Rounding):
         fmt = op.result.type.format
         if op.name in MOVES or op.name == "bitcast" or not fmt.is_float:
             return exact(op, operands)
+        if _only_picks(op):  # so that `x == x.max()` still holds somewhere
+            return exact(op, list(map(flushed, operands)) if self.mxu else operands)
         if op.name in ("constant", "literal"):
             return self._doubted(exact(op, operands), fmt)
         if self.mxu:
             operands = self._taken(op, list(map(flushed, operands)))
         result = exact(op, operands)
         if op.name != "convert":
-            result = self._shaken(result, _F32_NOISE)
+            result = self._shaken(result, _SUM_NOISE if _function(op) == "add" else _F32_NOISE)
         elif self.doubts_constants and op.result.is_scalar and fmt is not F32:
             result = self._unrounded(result, fmt)
         if self.mxu:
@@ -142,6 +145,17 @@ def noise_of(x: Array, seed: int) -> Array:
         bits *= np.uint32(factor)
     uniform = bits.view(np.int32).reshape(np.shape(x)) * 2.0**-32
     return np.asarray(uniform + np.copysign(0.5, uniform))
+
+
+def _function(op: Op) -> str:
+    """What it applies, or what it folds with."""
+    function = op.attributes.get("function", op.name)
+    return str(getattr(function, "name", function))
+
+
+def _only_picks(op: Op) -> bool:
+    """Whether each result is one of the operands' elements, or that with another sign."""
+    return _function(op) in ("maximum", "minimum", "negative", "absolute", "copy")
 
 
 def _is_inexact(x: Array) -> Array:

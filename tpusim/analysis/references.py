@@ -171,7 +171,7 @@ def plain_results(reference: Reference, values: Any) -> list[Bounded]:
         reason = str(error).partition("\n")[0]
         raise Error(
             f"the reference raised {type(error).__name__}: {reason}; "
-            "it must be a NumPy function of the program's inputs"
+            "it must be a NumPy function of the program's inputs, or a JAX one in tpusim.from_jax"
         ) from error
     return list(map(_exactly, results))
 

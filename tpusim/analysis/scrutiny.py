@@ -24,8 +24,8 @@ from tpusim.analysis.bounds import (
 )
 from tpusim.analysis.dots import Mxu
 from tpusim.analysis.shadow import Arithmetic, Shadow
-from tpusim.analysis.sums import PRODUCTS, all_ops, has_narrow_sums
-from tpusim.analysis.tolerances import MARGIN, Draw, Finding, Trial, agreement, gap, rms
+from tpusim.analysis.sums import PRODUCTS, all_ops, has_narrow_sums, rounds_products
+from tpusim.analysis.tolerances import MARGIN, Draw, Finding, Trial, agreement, gap, rms, typical
 from tpusim.errors import Error
 from tpusim.ir.graph import Region, Value
 from tpusim.ir.meanings import MOVES
@@ -39,6 +39,8 @@ _COPIES = {*MOVES, "load", "kernel", "call", "cond", "loop"}
 _FINE = 2.0**-20  # a few roundings of constants to f32
 _COARSE = 2.0**-11  # what a reference's own f32 sums may lose
 _NUDGE = 2.0**-6  # of the inputs: enough to change how they and their results round
+_SMALL_NUDGE = 2.0**-9  # and still enough for bf16
+_SPARSE = 1 / 32  # of the elements
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,7 @@ class Scrutiny:
     shadow: Shadow
     mxu: Mxu
     shares_constants: bool = False  # with what it is compared to
+    keeps_products: bool = True  # in f32, outside its kernels, unless it gives a narrow float
 
     @cached_property
     def exact(self) -> list[Array]:
@@ -74,11 +77,12 @@ class Scrutiny:
     def is_plainly_right(self, wanted: Sequence[Bounded]) -> bool:
         """Whether the outputs are `wanted` to within f32's noise, and their own rounding."""
         for output, x in zip(self.outputs, wanted, strict=True):
-            error, typical = np.abs(_output_gap(output, x.value)), rms(x.value)
+            error = np.abs(_output_gap(output, x.value))
             if (fmt := format_of(output.dtype)) in NARROW:
                 error = np.maximum(error - half_step(x.value, fmt), 0)
-            most = 16 * _FINE * typical if fmt.is_float else 0
-            if error.max(initial=0) > most or rms(error) > _FINE / 2 * typical:
+            size = finite_part(np.abs(x.value, dtype=np.float64))
+            shares = error / np.maximum(size, typical(size) or SMALLEST_NORMAL)
+            if shares.max(initial=0) > 16 * _FINE * fmt.is_float or rms(shares) > _FINE / 2:
                 return False
         return True
 
@@ -86,7 +90,7 @@ class Scrutiny:
         """Against a reference in which nothing was rounded. `bounds` are those of the machine."""
         trials = self._trials(self.exact, [replace(x, fmt=x.fmt.wide) for x in wanted], _FINE)
         for trial, bound in zip(trials, bounds, strict=True):  # for elements that are small
-            trial.ceiling = 8 * bound + _floor(trial.wanted, F32, _FINE, _FINE**2)
+            trial.ceiling = 8 * bound + _floor(trial.wanted, F32, _FINE, _FINE * rms(trial.wanted))
             trial.lift = 4 * MARGIN
         return agreement(trials, self._draws(self.exact, None))
 
@@ -122,8 +126,9 @@ class Scrutiny:
             nearest = min(gaps, key=lambda x: (np.isinf(x).sum(), rms(x)))
             # The bound follows the reference's formula, so it is what an unstable one exceeds.
             slack = max((8 * float(float_info(x).eps) for x in own), default=_COARSE)
-            ceiling = bound + _floor(held, fmt, slack, slack)
-            trials.append(Trial(held, [nearest], _floor(held, fmt, _FINE, _FINE), ceiling))
+            ceiling = bound + _floor(held, fmt, slack, rms(held))
+            ceiling = np.where(np.abs(_output_gap(output, wanted[i])) <= bound, np.inf, ceiling)
+            trials.append(Trial(held, [nearest], _floor(held, fmt, _FINE, typical(held)), ceiling))
         lost = [gap(x.value, ours) for x, ours in zip(shown, self.exact, strict=False)]
         if any(rms(x) > _COARSE / 8 * rms(y) for x, y in zip(lost, self.exact, strict=False)):
             own |= {BF16}  # which it must round to, at the least
@@ -135,7 +140,7 @@ class Scrutiny:
         region = self.shadow.region
         given = {format_of(x.dtype) for x in self.shadow.args} & set(NARROW)
         is_wide = any(format_of(x.dtype) is F32 for x in self.outputs)
-        if has_narrow_sums(region, even_once=is_wide):
+        if has_narrow_sums(region) or rounds_products(region, self.keeps_products and is_wide):
             return set()
         return given & {
             x.type.format for op in all_ops(region) if op.name not in _COPIES for x in op.results
@@ -152,7 +157,7 @@ class Scrutiny:
                     _wrapped_gap(ours, x.value, output),
                     _wrapped_gap(widened(output), x.value, output),
                 ],
-                _floor(x.value, x.fmt, share, share),
+                _floor(x.value, x.fmt, share, typical(x.value)),
             )
             for ours, x, output in zip(found, wanted, self.outputs, strict=True)
         ]
@@ -170,10 +175,13 @@ class Scrutiny:
     ) -> Finding:
         """Nudging the inputs leaves a fault much as it was, and changes a rounding error wholly."""
         trials = self._trials(self.shadow.run(arithmetic), wanted, _FINE)
+        # A large nudge would change a small element wholly, and its fault with it.
+        is_sparse = all(np.mean(x.shares() > 1) <= _SPARSE for x in trials if x.wanted.size)
+        amount = _SMALL_NUDGE if is_sparse else _NUDGE
 
         def draws() -> Iterator[Draw]:
             for seed, (constants,) in enumerate(self._draws(self.exact, None)):
-                args = [_nudged(x, seed, function.takes_float64) for x in self.shadow.args]
+                args = [_nudged(x, amount, seed, function.takes_float64) for x in self.shadow.args]
                 ours = self.shadow.run(arithmetic, args)
                 try:  # if our loops do not end on these inputs, nor may the function's
                     theirs = wanted if self.shadow.was_cut_off else function.run(args)
@@ -204,10 +212,10 @@ def _narrow_constants(region: Region) -> set[Value]:
     return {x for x in fixed if x.type.format in NARROW}
 
 
-def _nudged(x: Array, seed: int, to_float64: bool) -> Array:
+def _nudged(x: Array, amount: float, seed: int, to_float64: bool) -> Array:
     if not (fmt := format_of(x.dtype)).is_float:
         return x
-    amount = _NUDGE if to_float64 else max(_NUDGE, float(float_info(fmt).eps))
+    amount = amount if to_float64 else max(amount, float(float_info(fmt).eps))
     moved = floats_widened(x) * (1 + amount * noise_of(x, seed))
     return (
         np.asarray(moved)
@@ -216,12 +224,12 @@ def _nudged(x: Array, seed: int, to_float64: bool) -> Array:
     )
 
 
-def _floor(value: Array, fmt: Format, share: float, typical: float) -> Array:
-    """A share of each element and of the typical one, and the rounding to `fmt`."""
+def _floor(value: Array, fmt: Format, share: float, usual: float) -> Array:
+    """A share of each element and of a `usual` one, and the rounding to `fmt`."""
     if not fmt.is_float:
         return np.zeros(value.shape)
     size = finite_part(np.abs(value, dtype=np.float64))
-    return np.asarray(share * size + typical * rms(size) + half_step(value, fmt) + SMALLEST_NORMAL)
+    return np.asarray(share * (size + usual) + half_step(value, fmt) + SMALLEST_NORMAL)
 
 
 def _wrapped_gap(found: Array, wanted: Array, output: Array) -> Array:

@@ -1,12 +1,16 @@
 """What a program's code says of its sums: how deep they are, and in what format they gather."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import reduce
+from operator import or_
+from typing import NamedTuple
 
 import numpy as np
 
 from tpusim.analysis.bounds import Array
-from tpusim.ir.graph import Kernel, Op, Region, Value
+from tpusim.ir.graph import Buffer, Kernel, Op, Region, Value
 from tpusim.numerics.formats import F32
 from tpusim.numerics.reduction import fold_width
 
@@ -63,42 +67,73 @@ def sum_depth(kernel: Kernel) -> float:
     return within + steps * sum(op.name in ("add", "subtract") for op in floats)
 
 
-def has_narrow_sums(region: Region, even_once: bool = False) -> bool:
-    """Whether it adds to a total in a narrow float; or, `even_once`, rounds a product to one."""
-    totals: dict[Value, bool] = {}  # whether each has been narrow
-    products: set[Value] = set()
-    carried: set[Value] = set()  # from another grid step, or another turn of a loop
+class _Total(NamedTuple):
+    """A sum so far. Each set of origins, which are products, folds and buffers, is a bit mask."""
+
+    terms: int  # the origins that it adds up
+    is_narrow: bool = False  # it has been
+    is_carried: bool = False  # from another grid step, or another turn of a loop
+    additions: int = 0  # that were narrow
+
+
+def has_narrow_sums(region: Region) -> bool:
+    """Whether it gathers partial sums in a narrow float: over a loop or grid, or four in a row.
+
+    A residual, whose new term is made from the total so far, is no such sum.
+    """
+    totals: dict[Value, _Total] = {}
+    upstream: defaultdict[Value, int] = defaultdict(int)
+    bits: defaultdict[object, int] = defaultdict(lambda: 1 << len(bits))
+
+    def start(value: Value, origin: object, is_carried: bool) -> None:
+        totals[value] = _Total(bits[origin], is_carried and _is_narrow(value), is_carried)
+        upstream[value] |= bits[origin]
+
     for op in all_ops(region):
-        if op.name == "loop":
-            carried.update(op.regions[0].parameters)
-            totals.update({x: _is_narrow(x) for x in op.regions[0].parameters})
+        for x in op.regions[0].parameters if op.name == "loop" else ():
+            start(x, x, True)
+        for x in op.results:
+            upstream[x] = reduce(or_, (upstream[y] for y in op.operands), 0)
         if len(op.results) != 1 or not op.result.type.format.is_float:
             continue
-        sums = [x for x in op.operands if x in totals]
-        is_narrow = _is_narrow(op.result) or any(totals[x] for x in sums)
+        sums = [totals[x] for x in op.operands if x in totals]
         if op.name == "load" and op.windows[0].buffer.role != "input":
-            carried.add(op.result)
-            totals[op.result] = is_narrow
+            start(op.result, op.windows[0].buffer, True)
         elif op.name in (*PRODUCTS, "reduce"):
-            totals[op.result] = False
-            products.update(op.results if op.name in PRODUCTS else ())
+            start(op.result, op, False)
         elif sums and op.name in (*_PASSING, "add", "multiply"):
-            is_carried = not carried.isdisjoint(sums)
+            is_narrow = _is_narrow(op.result) or any(x.is_narrow for x in sums)
+            is_carried, additions = any(x.is_carried for x in sums), max(x.additions for x in sums)
             if op.name == "add" and is_narrow and (len(sums) == 2 or is_carried):
-                return True
-            if (
-                even_once
-                and op.name == "convert"
-                and is_narrow
-                and (is_carried or sums[0] in products)
-            ):
-                return True
-            if is_carried:
-                carried.add(op.result)
+                pairs = zip(op.operands, reversed(op.operands), strict=True)
+                is_new = not any(x in totals and totals[x].terms & upstream[y] for x, y in pairs)
+                additions += is_new
+                if is_new and (is_carried or additions >= 3):
+                    return True
             if is_carried or op.name != "multiply":
-                totals[op.result] = is_narrow
+                terms = reduce(or_, (x.terms for x in sums))
+                totals[op.result] = _Total(terms, is_narrow, is_carried, additions)
     return False
 
 
-def _is_narrow(value: Value) -> bool:
+def rounds_products(region: Region, outside_kernels: bool) -> bool:
+    """Whether a kernel that gives only f32 rounds a product, or a sum in memory, more coarsely."""
+    kernels = (op.attributes["kernel"] for op in region.walk() if op.name == "kernel")
+    bodies = [x.body for x in kernels if not any(_is_narrow(out.array) for out in x.outputs)]
+    for body in [*bodies, region] if outside_kernels else bodies:
+        products = {x for op in body.walk() if op.name in PRODUCTS for x in op.results}
+        carried = {x for op in body.walk() if op.name == "loop" for x in op.regions[0].parameters}
+        for op in body.walk():
+            is_carried = any(x in carried and x.type.format.is_float for x in op.operands)
+            if op.name == "convert" and _is_narrow(op.result):
+                if is_carried or op.operands[0] in products:
+                    return True
+            elif op.name == "load":
+                carried.update(op.results if op.windows[0].buffer.role != "input" else ())
+            elif is_carried and op.name in (*_PASSING, "add", "multiply"):
+                carried.update(op.results)
+    return False
+
+
+def _is_narrow(value: Value | Buffer) -> bool:
     return value.type.format.is_float and value.type.format is not F32

@@ -14,7 +14,10 @@ from tpusim.analysis.bounds import Array, finite_part
 
 MARGIN = 5  # times the noise
 
+_FLIP_MARGIN = 3  # times the number of whole numbers that noise changes
 _MOST_DRAWS = 8
+_OUTSIZED = 2.0**10  # times the typical element, as a mask of −10⁹ is
+_SAMPLE = 1 << 15  # elements, from which the typical one is found
 _HOPELESS = {2: 64, 4: 4, 6: 2}  # after so many draws: the share of many elements' tolerances
 
 
@@ -43,17 +46,24 @@ class Trial:
     def __post_init__(self) -> None:
         self._error = np.minimum.reduce([np.abs(gap) for gap in self.gaps])
         self._size = finite_part(np.abs(self.wanted, dtype=np.float64))
-        self._norm = float(np.vdot(self._size, self._size)) or np.inf
-        self._signed = np.copysign(self._size, self.wanted)
+        self._scale = np.maximum(self._size, usual := typical(self._size) or 1.0)
+        self._is_usual = self._size <= _OUTSIZED * usual
+        self._signed = np.where(self._is_usual, np.copysign(self._size, self.wanted), 0)
+        self._norm = float(np.vdot(self._signed, self._signed)) or np.inf
         self._bias = min(map(self._slope, self.gaps), key=abs)
         self._spread: Array | None = None
-        self._bias_spread = 0.0
+        self._bias_spread = self._unrelated = 0.0
+        self._flips = 0
 
     def add(self, deviations: Sequence[Array]) -> None:
         """What noise did to this output in one draw, from each of its sources."""
         spread = sum(finite_part(np.abs(x)) for x in deviations)
         self._spread = np.asarray(spread if self._spread is None else np.fmax(self._spread, spread))
         self._bias_spread = max(self._bias_spread, sum(abs(self._slope(x)) for x in deviations))
+        # Where noise takes over, as in a chaotic loop, the result is unrelated and seems to shrink.
+        unrelated = float(np.sum(np.square(spread), where=self._is_usual)) / self._norm
+        self._unrelated = max(self._unrelated, unrelated)
+        self._flips = max(self._flips, np.count_nonzero(spread))
 
     def shares(self) -> Array:
         """Each element's error over its tolerance."""
@@ -66,11 +76,15 @@ class Trial:
 
     def finding(self, output: int, shares: Array) -> Finding:
         index = tuple(map(int, np.unravel_index(shares.argmax(), shares.shape)))
-        allowed = float(np.sum(self.floor * self._size)) / self._norm + MARGIN * self._bias_spread
+        weights = np.abs(self._signed) / self._norm
+        allowed = float(np.sum(self.floor * weights)) + MARGIN * self._bias_spread + self._unrelated
         if self._spread is not None:
-            allowed += MARGIN * float(np.linalg.norm(self._spread * self._size)) / self._norm
+            allowed += MARGIN * float(np.linalg.norm(self._spread * weights))
         if self.wanted.dtype.kind == "f" and abs(self._bias) > allowed * max(shares[index], 1):
             return Finding(abs(self._bias) / allowed, output, index, self._bias)
+        if self.wanted.dtype.kind != "f":  # a few indices that flip far are no excuse for the rest
+            wrong = np.count_nonzero(self._error) / (_FLIP_MARGIN * self._flips + MARGIN)
+            return Finding(max(float(shares[index]), wrong), output, index)
         return Finding(float(shares[index]), output, index)
 
     def _slope(self, gap: Array) -> float:
@@ -78,11 +92,19 @@ class Trial:
         return float(np.vdot(np.where(np.isfinite(gap), gap, 0), self._signed)) / self._norm
 
     def _pooled(self, spread: Array) -> Array:
-        """One draw may miss an element, so it also gets the noise of its row, column and size."""
+        """One draw may miss an element, so it also gets the noise of its row, column and size.
+
+        The noise of an outsized element is no measure of the others'.
+        """
         squares = np.square(spread)
-        pooled = np.maximum(squares, np.square(self._size) * (squares.sum() / self._norm))
+        usual = np.where(self._is_usual, squares, 0)
+        pooled = np.maximum(squares, np.square(self._size) * (usual.sum() / self._norm))
+        outsized = np.square(spread / self._scale)[~self._is_usual]
+        if outsized.size:
+            pooled = np.where(self._is_usual, pooled, pooled + outsized.mean() * self._size**2)
         for axis in (None, *range(spread.ndim)):
-            pooled = np.maximum(pooled, squares.mean(axis, keepdims=True))
+            counts = np.maximum(self._is_usual.sum(axis, keepdims=True), 1)
+            pooled = np.maximum(pooled, usual.sum(axis, keepdims=True) / counts)
         return np.asarray(np.sqrt(pooled))
 
 
@@ -119,3 +141,11 @@ def rms(x: Array) -> float:
     """Of the finite elements, counting the others as zeros."""
     size = finite_part(np.abs(x, dtype=np.float64))
     return float(np.sqrt(np.vdot(size, size) / max(size.size, 1)))
+
+
+def typical(x: Array) -> float:
+    """The RMS, unless most values are far smaller. A mask counts once, however often it occurs."""
+    sample = np.abs(np.ravel(x)[:: np.size(x) // _SAMPLE | 1], dtype=np.float64)
+    sizes = np.unique(sample.astype(np.float32))
+    sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
+    return min(rms(x), 2 * float(sizes[(len(sizes) - 1) // 2])) if len(sizes) else rms(x)

@@ -70,6 +70,7 @@ def judge(
     dot_length: int = 0,
     sum_depth: float = math.inf,
     program: Shadow | None = None,
+    is_imported: bool = False,
 ) -> Verdict:
     """Compare `outputs`, which the machine made from `args`, with `reference(*args)`.
 
@@ -91,7 +92,10 @@ def judge(
         # A cast that the reference spells out is part of what the program must do.
         if program is None or (mxu.has_cast and verdict.bound_used > 1):
             return verdict
-        return _scrutinised(verdict, expected, Scrutiny(arrays, program, mxu))
+        # In JAX a dot of bf16 gives bf16, and an untracked reference may round unseen.
+        keeps_products = expected.is_tracked and not is_imported
+        scrutiny = Scrutiny(arrays, program, mxu, keeps_products=keeps_products)
+        return _scrutinised(verdict, expected, scrutiny)
 
 
 def measured(outputs: Sequence[Array], expected: Sequence[Bounded]) -> Verdict:

@@ -139,6 +139,7 @@ def validate(
             dot_length=length,
             sum_depth=sum(map(sum_depth, compiled._kernels)) + _lookups_depth(compiled._region),
             program=shadow,
+            is_imported=is_jax or is_loaded,
         )
     # Copies, since the caller may change its arrays before the census is taken.
     kept = admit_arguments(tuple(before if originals is None else map(np.array, args)))
@@ -179,7 +180,7 @@ def _judged_ops(
     unfused = flatten(fn, execution.result().output)[0]
     pairs = zip(fused, unfused, strict=True)
     if any(np.asarray(a).tobytes() != np.asarray(b).tobytes() for a, b in pairs):
-        problem = "a run without fusion gives other bits"
+        problem = "a second trace, run without fusion, gives other bits; seed any random numbers"
         steps.append(
             ("fusion", replace(steps[0][1], ok=False, bound_used=math.inf, problem=problem))
         )
