@@ -63,7 +63,7 @@ class Trial:
         # Where noise takes over, as in a chaotic loop, the result is unrelated and seems to shrink.
         unrelated = float(np.sum(np.square(spread), where=self._is_usual)) / self._norm
         self._unrelated = max(self._unrelated, unrelated)
-        self._flips = max(self._flips, np.count_nonzero(spread))
+        self._flips = max(self._flips, int(np.count_nonzero(spread)))
 
     def shares(self) -> Array:
         """Each element's error over its tolerance."""
