@@ -152,13 +152,12 @@ class Array(Traced):
     A view has the `storage` of the array that it was made from.
     """
 
-    stands_for: np.dtype[Any] | None = None  # its dtype in NumPy, if the machine lacks that
-
     def __init__(
         self, value: Value, storage: Storage | None = None, layout: Layout = _IN_C_ORDER
     ) -> None:
         self.storage, self.layout = storage or Storage(value), layout
         self.is_scalar = storage is None and not value.type.shape  # and not a 0-d array
+        self.stands_for: np.dtype[Any] | None = None  # its dtype in NumPy, if the machine lacks it
         self._value, self._stored = value, self.storage.value
 
     @property
