@@ -99,9 +99,8 @@ def test_a_models_config(folder, text):
         model = read_model(folder)
     except tpusim.Error:
         return
-    assert (model.hidden, model.layers) == tuple(
-        map(json.loads(text).get, ("hidden_size", "num_hidden_layers"))
-    )
+    config = {"hidden_size": 4096, "num_hidden_layers": 32} | json.loads(text)  # Llama's defaults
+    assert (model.hidden, model.layers) == (config["hidden_size"], config["num_hidden_layers"])
 
 
 @settings(max_examples=20)

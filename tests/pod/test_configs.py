@@ -83,6 +83,7 @@ def test_a_default_that_does_not_divide_the_heads_gives_way_with_a_warning():
         assert read_model(SIZES | dict(model_type="qwen2", num_attention_heads=4)).kv_heads == 4
 
 
-def test_a_size_under_another_librarys_name_draws_a_warning():
-    with pytest.warns(UserWarning, match="n_layers is ignored, and num_hidden_layers has its def"):
-        assert read_model({"model_type": "llama", "n_layers": 2}).layers == 32
+@pytest.mark.parametrize("name", ["n_layers", "decoder.config.num_hidden_layers"])
+def test_a_size_under_another_name_draws_a_warning(name):
+    with pytest.warns(UserWarning, match=f"{name} is ignored, and num_hidden_layers has its def"):
+        assert read_model({"model_type": "llama", name: 2}).layers == 32

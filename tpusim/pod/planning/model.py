@@ -113,7 +113,8 @@ def _warn_of_other_names(
 ) -> None:
     """transformers would ignore such a key too, but its author surely meant it."""
     for key in absent:
-        for other in config.keys() & families.FOREIGN_NAMES.get(key, ()):
+        longer = (name for name in config.keys() - _SIZES if key in name)
+        for other in sorted(config.keys() & {*longer, *families.FOREIGN_NAMES.get(key, ())}):
             warn(f"{other} is ignored, and {key} has its default of {defaults[key]}; rename it")
 
 
