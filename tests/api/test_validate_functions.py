@@ -65,6 +65,16 @@ def test_constants_that_jax_has_rounded_pass_and_one_per_cent_does_not():
     assert check(1).ok and not check(1.01).ok
 
 
+@pytest.mark.parametrize("dtype", [np.float32, bfloat16])
+def test_a_function_that_treats_numpys_arrays_apart_fails(dtype):
+    def decay(x):
+        return x * 0.99 if isinstance(x, np.ndarray) else x + 0
+
+    x = X.astype(dtype)
+    assert "differs from the function" in tpusim.validate(decay, x).problem
+    assert tpusim.validate(lambda x: x * 0.99, x, reference=decay).ok
+
+
 def test_the_function_gets_copies():
     def clear(x):
         x[0] = 0

@@ -116,3 +116,15 @@ def test_a_jax_reference_may_use_jaxs_own_methods():
     pytest.importorskip("jax")
     program = tpusim.from_jax(lambda x: x.at[0].add(1.0))
     assert tpusim.validate(program, X, reference=program).ok
+
+
+@pytest.mark.parametrize("x", [np.full_like(X, 0.7), abs(X) * 0.88])
+@pytest.mark.parametrize("total", [4.5, 7.5])
+def test_cancellation_hides_no_scale(x, total):
+    def slope(x, w, scale=1):
+        return (1 - np.tanh(x @ w) ** 2) * scale
+
+    w = np.full_like(W, total / 128 / 0.7)
+    for scale in (1, 1.01, -1):
+        verdict = tpusim.validate(partial(slope, scale=scale), x, w, reference=slope)
+        assert verdict.ok == (scale == 1)

@@ -25,6 +25,7 @@ from tpusim.numerics.formats import BF16, F32, Format
 
 _F32_NOISE = 8 * F32_ROUNDOFF  # covers the ALU's functions, and tips any comparison that they could
 _SUM_NOISE = 2 * F32_ROUNDOFF  # less, since a long chain of them would hide a dropped term
+_FLOAT64_NOISE = 2.0**-40  # covers sums in another order
 
 
 def exact(op: Op, operands: Sequence[Array]) -> Array:
@@ -73,6 +74,7 @@ class Noisy(Rounding):
 
     draw: int = 0
     doubts_constants: bool = True  # narrow ones, of which a reference may know more digits
+    doubts_results: bool = True  # as f32s, and not only as float64s
 
     def __call__(self, op: Op, operands: Sequence[Array]) -> Array:
         fmt = op.result.type.format
@@ -86,7 +88,8 @@ class Noisy(Rounding):
             operands = self._taken(op, list(map(flushed, operands)))
         result = exact(op, operands)
         if op.name != "convert":
-            result = self._shaken(result, _SUM_NOISE if _function(op) == "add" else _F32_NOISE)
+            amount = _SUM_NOISE if _function(op) == "add" else _F32_NOISE
+            result = self._shaken(result, amount if self.doubts_results else _FLOAT64_NOISE)
         elif self.doubts_constants and op.result.is_scalar and fmt is not F32:
             result = self._unrounded(result, fmt)
         if self.mxu:

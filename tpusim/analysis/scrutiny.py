@@ -38,6 +38,7 @@ _COPIES = {*MOVES, "load", "kernel", "call", "cond", "loop"}
 
 _FINE = 2.0**-20  # a few roundings of constants to f32
 _COARSE = 2.0**-11  # what a reference's own f32 sums may lose
+_GROSS = 2.0**-9  # what only the rounding of a constant can excuse
 _NUDGE = 2.0**-6  # of the inputs: enough to change how they and their results round
 _SMALL_NUDGE = 2.0**-9  # and still enough for bf16
 _SPARSE = 1 / 32  # of the elements
@@ -88,11 +89,17 @@ class Scrutiny:
 
     def formula(self, wanted: Sequence[Bounded], bounds: Sequence[Array | float]) -> Finding:
         """Against a reference in which nothing was rounded. `bounds` are those of the machine."""
-        trials = self._trials(self.exact, [replace(x, fmt=x.fmt.wide) for x in wanted], _FINE)
+        wanted = [replace(x, fmt=x.fmt.wide) for x in wanted]
+        trials = self._trials(self.exact, wanted, _FINE)
         for trial, bound in zip(trials, bounds, strict=True):  # for elements that are small
             trial.ceiling = 8 * bound + _floor(trial.wanted, F32, _FINE, _FINE * rms(trial.wanted))
             trial.lift = 4 * MARGIN
-        return agreement(trials, self._draws(self.exact, None))
+        finding = agreement(trials, self._draws(self.exact, None))
+        if not finding.ok:
+            return finding
+        # Cancellation, as in 1 − tanh², can magnify f32's noise until it hides even a sign.
+        draws = self._draws(self.exact, None, doubts_results=False)
+        return max(finding, agreement(self._trials(self.exact, wanted, _GROSS), draws))
 
     def opaque_formula(self, wanted: Sequence[Bounded], function: Opaque) -> Finding:
         """A difference may be the function's own rounding, if it is small and does not persist."""
@@ -163,12 +170,16 @@ class Scrutiny:
         ]
 
     def _draws(
-        self, centre: Sequence[Array], mxu: Mxu | None, formats: Collection[Format] = ()
+        self,
+        centre: Sequence[Array],
+        mxu: Mxu | None,
+        formats: Collection[Format] = (),
+        doubts_results: bool = True,
     ) -> Iterator[Draw]:
+        values = self._multiplied if mxu else ()
         for draw in count():
-            values = self._multiplied if mxu else ()
-            noisy = self.shadow.run(Noisy(mxu, formats, values, draw, not self.shares_constants))
-            yield [list(map(gap, noisy, centre))]
+            noisy = Noisy(mxu, formats, values, draw, not self.shares_constants, doubts_results)
+            yield [list(map(gap, self.shadow.run(noisy), centre))]
 
     def _persistence(
         self, wanted: Sequence[Bounded], function: Opaque, arithmetic: Arithmetic

@@ -38,6 +38,11 @@ class Tracked(NDArrayOperatorsMixin):
         )
         self.dtype = bounded.fmt.dtype
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """So that a function that asks `isinstance(x, np.ndarray)` does what it does in NumPy."""
+        return np.ndarray
+
     def __array_ufunc__(
         self,
         ufunc: np.ufunc,
