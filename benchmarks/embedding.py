@@ -18,7 +18,7 @@ from benchmarks.rows import MEBIBYTES, MILLISECONDS, Row, at_most, beside, table
 from tpusim import Shape, sparsecore
 from tpusim import lang as tl
 from tpusim.sparsecore import Job, Lookup, Options
-from tpusim.sparsecore.drawing import zipf_ids
+from tpusim.sparsecore.random_ids import zipf_ids
 
 TINY = dict(ids=2048, rows=1000, gathered=2048, rounds=1)
 WIDTH = 128

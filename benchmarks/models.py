@@ -12,7 +12,7 @@ from benchmarks.fairness import best_seconds, in_a_fresh_process, on_threads, se
 from benchmarks.memory import STATUS, status_bytes
 from benchmarks.rows import MEBIBYTES, MILLISECONDS, Row, at_most, beside, within
 from examples import gpt2, llama
-from tpusim.api.compiling import forget_compiled
+from tpusim.runtime.compiled import forget_compiled
 
 TINY = dict(tokens=8, layers=1, words=64, llama_layers=1, llama_tokens=8, rounds=1)
 WIDTH = 768

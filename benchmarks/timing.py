@@ -15,7 +15,7 @@ import tpusim
 from benchmarks.fairness import best_seconds, on_threads
 from benchmarks.matmul import Case
 from benchmarks.rows import MILLISECONDS, Row, Target, at_most
-from tpusim.api.compiling import forget_compiled
+from tpusim.runtime.compiled import forget_compiled
 
 UNDER_A_SECOND = Target("< 1 s", lambda ours, _: ours < 1)
 PEER_SCRIPT = Path(__file__).with_name("scalesim_peer.py")

@@ -23,7 +23,7 @@ from benchmarks.fairness import best_seconds
 from benchmarks.rows import MILLISECONDS, Row, at_most, table
 from benchmarks.scalesim_peer import ARRAY_SIZE, CONFIG
 from benchmarks.timing import PEER_SCRIPT
-from tpusim.api.topologies import run_topology
+from tpusim.importers.scalesim.run_topology import run_topology
 
 TINY = dict(layers=slice(1, 3), patience=150, rounds=1)
 HEADER = "Layer,IFMAP Height,IFMAP Width,Filter Height,Filter Width,Channels,Num Filter,Strides,\n"

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import tpusim
 from benchmarks.fairness import on_threads
 from benchmarks.rows import MILLISECONDS, Row, within
-from tpusim.api.compiling import forget_compiled
+from tpusim.runtime.compiled import forget_compiled
 
 IN_TEN_SECONDS = within(10, "10 s")
 

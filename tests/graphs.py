@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from tpusim.api.tracing import tracing
-from tpusim.ir.evaluation import evaluate
-from tpusim.ir.tracer import Array, as_value
+from tpusim.ir.evaluator import evaluate
 from tpusim.ir.types import Shape
-from tpusim.ir.verify import verify
+from tpusim.ir.verifier import verify
+from tpusim.trace.graph_tracer import tracing
+from tpusim.trace.tracer import Array, as_value
 
 
 def listed(returned):

@@ -17,10 +17,10 @@ from hypothesis import strategies as st
 import tpusim
 from tests.pod.test_planning import SMALL
 from tpusim.cli.app import exit_code
-from tpusim.frontends.inputs import find_input
-from tpusim.ir.parsing import parse_graph
-from tpusim.ir.text import graph_text
-from tpusim.pod.planning.model import read_model
+from tpusim.io.inputs import find_input
+from tpusim.ir.parser import parse_graph
+from tpusim.ir.printer import graph_text
+from tpusim.pod.planner.transformer import read_model
 
 RELEASED = Path(__file__).parent / "released"
 WORDS = (

@@ -6,20 +6,20 @@ from typing import TYPE_CHECKING, Any
 from tpusim.errors import Error
 
 if TYPE_CHECKING:
-    from tpusim.api.arrays import record_array
-    from tpusim.api.comparing import compare_dtypes
-    from tpusim.api.compiling import compile
-    from tpusim.api.debugging import Debugger, debug
-    from tpusim.api.result import Result
-    from tpusim.api.running import run
-    from tpusim.api.topologies import run_topology
-    from tpusim.api.tuning import Trial, Tuning, tune
-    from tpusim.api.validating import Validation, validate
     from tpusim.chips import Chip, chip
-    from tpusim.frontends.jaxpr import from_jax
-    from tpusim.frontends.programs import load
+    from tpusim.debugger.array_recorder import record_array
+    from tpusim.debugger.debug import Debugger, debug
+    from tpusim.importers.jaxpr import from_jax
+    from tpusim.importers.program_files import load
+    from tpusim.importers.scalesim.run_topology import run_topology
     from tpusim.ir.types import Shape
     from tpusim.numerics.casts import cast
+    from tpusim.runtime.compiled import compile
+    from tpusim.runtime.result import Result
+    from tpusim.runtime.run import run
+    from tpusim.tuner.tune import Trial, Tuning, tune
+    from tpusim.validator.dtype_comparison import compare_dtypes
+    from tpusim.validator.validate import Validation, validate
 
 __version__ = "0.1.0"
 __all__ = [
@@ -47,18 +47,18 @@ __all__ = [
 
 # Names are imported on first use, because Numba takes a second to load.
 _HOMES = {
-    "api.arrays": ("record_array",),
-    "api.comparing": ("compare_dtypes",),
-    "api.debugging": ("Debugger", "debug"),
-    "api.result": ("Result",),
-    "api.running": ("run",),
-    "api.compiling": ("compile",),
-    "api.topologies": ("run_topology",),
-    "api.tuning": ("Trial", "Tuning", "tune"),
-    "api.validating": ("Validation", "validate"),
+    "debugger.array_recorder": ("record_array",),
+    "validator.dtype_comparison": ("compare_dtypes",),
+    "debugger.debug": ("Debugger", "debug"),
+    "runtime.result": ("Result",),
+    "runtime.run": ("run",),
+    "runtime.compiled": ("compile",),
+    "importers.scalesim.run_topology": ("run_topology",),
+    "tuner.tune": ("Trial", "Tuning", "tune"),
+    "validator.validate": ("Validation", "validate"),
     "chips": ("Chip", "chip"),
-    "frontends.jaxpr": ("from_jax",),
-    "frontends.programs": ("load",),
+    "importers.jaxpr": ("from_jax",),
+    "importers.program_files": ("load",),
     "ir.types": ("Shape",),
     "numerics.casts": ("cast",),
 }

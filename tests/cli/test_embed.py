@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tpusim import Error, Shape, chip, sparsecore
-from tpusim.api.embedding import embed
+from tpusim.runtime.embedding import embed
 
 SMALL = "--bags 512 --width 32"
 

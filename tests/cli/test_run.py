@@ -9,7 +9,7 @@ import pytest
 from ml_dtypes import bfloat16
 
 import tpusim
-from tpusim.cli.programs import parse_settings
+from tpusim.cli.program_loader import parse_settings
 
 SMALL = "run matmul 16x128 128x128"
 PROGRAMS = """\

@@ -85,7 +85,7 @@ def test_without_dask_the_extra_is_named(refusal, monkeypatch):
 
 
 def test_a_scheduler_that_is_not_there(refusal, monkeypatch):
-    monkeypatch.setattr("tpusim.cli.workers.CONNECT_SECONDS", 0.2)
+    monkeypatch.setattr("tpusim.cli.executors.CONNECT_SECONDS", 0.2)
     with socket.socket() as ours:
         ours.bind(("127.0.0.1", 0))
         assert "cannot reach" in refusal(f"{TUNE} --scheduler 127.0.0.1:{ours.getsockname()[1]}")

@@ -7,10 +7,10 @@ import pytest
 
 import tpusim
 from tpusim import Shape, nn
-from tpusim.api.arguments import flat_program
-from tpusim.api.options import check_options
-from tpusim.api.tracing import trace
-from tpusim.compiler.flops import useful_flops
+from tpusim.compiler.graph.flops import useful_flops
+from tpusim.runtime.options import check_options
+from tpusim.trace.arguments import flat_program
+from tpusim.trace.graph_tracer import trace
 
 jax = pytest.importorskip("jax")
 LAYOUTS = {3: ("NWC", "WIO", "NWC"), 4: ("NHWC", "HWIO", "NHWC")}
@@ -39,7 +39,7 @@ def operands(forward, *shapes):
 def counted(function, *arguments):
     """Each convolution's count, from the traced graph alone."""
     shapes = tuple(Shape(x.shape, x.dtype) for x in arguments)
-    region, _ = trace(*flat_program(tpusim.from_jax(function), shapes), check_options())
+    region, _ = trace(*flat_program(tpusim.from_jax(function), shapes), check_options().target)
     return [useful_flops(op) for op in region.walk() if op.name == "convolution"]
 
 

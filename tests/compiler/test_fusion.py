@@ -8,8 +8,8 @@ import tpusim
 from tests.graphs import assert_same_bits, graph_of, normal
 from tests.random_graphs import function_of, programs, shapes
 from tpusim import Shape, kernels, nn
-from tpusim.compiler.passes import optimize
-from tpusim.ir.evaluation import evaluate
+from tpusim.compiler.graph.passes import optimize
+from tpusim.ir.evaluator import evaluate
 
 X, W = normal(64, 256), normal(256, 128)
 

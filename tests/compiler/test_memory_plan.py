@@ -8,10 +8,10 @@ import tpusim
 from tests.graphs import assert_same_bits, graph_of, normal
 from tests.random_graphs import function_of, programs, shapes
 from tpusim import Shape, chip, nn
-from tpusim.compiler.fusion.grouping import fuse
-from tpusim.compiler.memory_plan import plan_memory
-from tpusim.compiler.passes import optimize
-from tpusim.compiler.passes.canonical import canonicalize
+from tpusim.compiler.graph.fusion.fusion_pass import fuse
+from tpusim.compiler.graph.memory_plan import plan_memory
+from tpusim.compiler.graph.passes import optimize
+from tpusim.compiler.graph.passes.canonicalize import canonicalize
 from tpusim.ir.graph import Space
 
 X, W = normal(512, 128), normal(128, 128) / 11

@@ -2,10 +2,10 @@
 
 import pytest
 
-from tpusim.compiler import passes
-from tpusim.ir.parsing import parse_graph
+from tpusim.compiler.graph import passes
+from tpusim.ir.parser import parse_graph
+from tpusim.ir.printer import graph_text
 from tpusim.ir.signatures import verify_graph
-from tpusim.ir.text import graph_text
 
 DOT = "batch=[[], []], contracting="
 CASES = {

@@ -6,16 +6,16 @@ import tpusim
 from tests.graphs import assert_same_bits, evaluated, graph_of, normal
 from tpusim import Shape, kernels, nn
 from tpusim.errors import CheckFailed, Error
-from tpusim.ir import hlo
 from tpusim.ir.builder import active, recording
-from tpusim.ir.evaluation import evaluate, evaluate_in_float64
+from tpusim.ir.evaluator import evaluate, evaluate_in_float64
 from tpusim.ir.graph import Op
 from tpusim.ir.meanings import MEANINGS
 from tpusim.ir.ops import OPS
-from tpusim.ir.replay import replay
-from tpusim.ir.tracer import Array
-from tpusim.ir.verify import verify
+from tpusim.ir.verifier import verify
 from tpusim.numerics.formats import FORMATS
+from tpusim.trace import hlo
+from tpusim.trace.retrace import replay
+from tpusim.trace.tracer import Array
 
 EDGES = np.float32([0, -0.0, 1e-40, -1e-40, 2**-126, 1.004, -2.9, 200.7, 465, 7e4, 3e9, -3e9])
 EDGES = np.concatenate([EDGES, np.float32([np.inf, -np.inf, np.nan, -np.nan])])

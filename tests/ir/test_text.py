@@ -4,9 +4,9 @@ from hypothesis import given, settings
 from tests.graphs import assert_same_bits, graph_of, normal
 from tests.random_graphs import function_of, programs, shapes
 from tpusim import Error
-from tpusim.ir.evaluation import evaluate
-from tpusim.ir.parsing import parse_graph
-from tpusim.ir.text import graph_text
+from tpusim.ir.evaluator import evaluate
+from tpusim.ir.parser import parse_graph
+from tpusim.ir.printer import graph_text
 
 TEXT = "tpusim graph 1\nmain(%x: f32[8]) {\n  %y: f32[8] = exp %x\n  return %y\n}\n"
 

@@ -10,7 +10,7 @@ import tpusim
 from tests.strategies import assert_engines_agree
 from tpusim import kernels
 from tpusim.cli.app import exit_code
-from tpusim.frontends.inputs import find_input
+from tpusim.io.inputs import find_input
 
 # A small ragged call of each kernel: its inputs and its keywords.
 CALLS = {

@@ -8,8 +8,8 @@ from tests.graphs import evaluated
 from tests.strategies import assert_engines_agree, bits
 from tpusim import sparsecore
 from tpusim.ir.builder import emit
-from tpusim.ir.tracer import Array
 from tpusim.numerics import alu
+from tpusim.trace.tracer import Array
 
 TINY, LEAST = 1e-40, 2.0**-126
 X = np.float32([[TINY, -TINY, LEAST, -1.5 * LEAST]])

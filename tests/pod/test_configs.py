@@ -3,9 +3,9 @@
 import pytest
 
 import tpusim
-from tpusim.pod.planning.families import FAMILIES
-from tpusim.pod.planning.layout import Job
-from tpusim.pod.planning.model import read_model
+from tpusim.pod.planner.families import FAMILIES
+from tpusim.pod.planner.parallelism import Job
+from tpusim.pod.planner.transformer import read_model
 
 SIZES = dict(
     num_hidden_layers=2,

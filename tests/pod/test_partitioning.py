@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 import tpusim
 from tests.graphs import evaluated, listed
 from tpusim import nn, pod
-from tpusim.ir.evaluation import evaluate
-from tpusim.pod.spmd import running
-from tpusim.pod.spmd.execution import Cost
+from tpusim.ir.evaluator import evaluate
+from tpusim.pod.spmd import sharded_run
+from tpusim.pod.spmd.shard_executor import Cost
 
 MESH = {"a": 2, "b": 2, "c": 2}
 
@@ -23,7 +23,7 @@ def numpy_for_a_chip():
         )
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(running, "_run_segment", runner)
+        patch.setattr(sharded_run, "_run_segment", runner)
         yield
 
 

@@ -9,7 +9,7 @@ import pytest
 import tpusim
 from tests.graphs import normal
 from tpusim import pod
-from tpusim.pod.planning import attention, programs, work
+from tpusim.pod.planner import attention_backward, vector_programs, work
 
 LLAMA_70B = Path(__file__).parents[2] / "examples" / "llama3_70b.json"
 SMALL = json.loads(LLAMA_70B.read_text()) | dict(
@@ -124,10 +124,13 @@ def test_the_backward_programs_are_the_gradients_of_the_forward_ones():
         return jax.vjp(function, *args)[1](d_out)
 
     for ours, theirs in (
-        (programs.gate_gradients(x, up, d_out), gradients(lambda x, u: jax.nn.silu(x) * u, x, up)),
-        ([programs.gelu_gradient(x, d_out)], gradients(jax.nn.gelu, x)),
         (
-            programs.norm_gradients(x, d_out, 0 * x, scale, centred=True),
+            vector_programs.gate_gradients(x, up, d_out),
+            gradients(lambda x, u: jax.nn.silu(x) * u, x, up),
+        ),
+        ([vector_programs.gelu_gradient(x, d_out)], gradients(jax.nn.gelu, x)),
+        (
+            vector_programs.norm_gradients(x, d_out, 0 * x, scale, centred=True),
             gradients(lambda x, scale: jax.nn.standardize(x) * scale, x, scale),
         ),
     ):
@@ -144,9 +147,9 @@ def test_the_attention_kernels_give_its_gradients():
 
     out, backward = jax.vjp(lambda q, k, v: jax.nn.softmax(scores(q, k)) @ v, q, k, v)
     logs = np.asarray(jax.nn.logsumexp(scores(q, k), -1, keepdims=True))
-    dots = programs.row_dots(np.asarray(out), d_out)
+    dots = vector_programs.row_dots(np.asarray(out), d_out)
     run = partial(tpusim.run, precision="highest")
-    dq = run(attention.query_gradients, q, k, v, d_out, logs, dots).output
-    dk, dv = run(attention.key_gradients, q, k, v, d_out, logs.mT, dots.mT).output
+    dq = run(attention_backward.query_gradients, q, k, v, d_out, logs, dots).output
+    dk, dv = run(attention_backward.key_gradients, q, k, v, d_out, logs.mT, dots.mT).output
     for found, expected in zip((dq, dk, dv), backward(d_out), strict=True):
         np.testing.assert_allclose(found, expected, atol=1e-4)

@@ -2,7 +2,7 @@ import gc
 
 import pytest
 
-from tpusim.pod.timeline import Task, play, starts_and_ends
+from tpusim.pod.task_timeline import Task, play, starts_and_ends
 
 
 def times(*tasks):

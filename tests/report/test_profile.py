@@ -55,4 +55,4 @@ def test_the_first_bundles_follow_their_line(profile):
     bundles = profile.lines[0].bundles
     beneath = [row.strip() for row in rows(profile, 1000, bundles=True)[3:8]]
     assert beneath == [*bundles[:4], f"and {len(bundles) - 4} more"]
-    assert not any("piece" in row for row in rows(profile))
+    assert not any("basic_block" in row for row in rows(profile))

@@ -8,7 +8,7 @@ import pytest
 
 from tests.sparsecore.jobs import random_lookup, random_update
 from tpusim import Error, Shape, sparsecore
-from tpusim.sparsecore import Job, Lookup, Options, limits, sharding, sorting
+from tpusim.sparsecore import Job, Lookup, Options, limits, radix_sort, sharding
 
 BAGS = random_lookup(1000, 16, 400)
 SENDERS = (BAGS.bags() // 100).tolist()  # v5p's four cores take runs of bags
@@ -145,7 +145,7 @@ def test_timing_needs_no_memory_for_the_table():
 def test_keys_of_any_width_sort_stably(bits):
     rng = np.random.default_rng(bits)
     keys = rng.choice(rng.integers(0, 1 << bits, 50), 300)
-    found, order = sorting.sort_stably(keys.copy())
+    found, order = radix_sort.sort_stably(keys.copy())
     assert order.tolist() == np.argsort(keys, kind="stable").tolist()
     assert found.tolist() == sorted(keys)
 

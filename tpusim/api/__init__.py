@@ -1,1 +1,1 @@
-"""Wires the layers together. Its names are public as `tpusim.run` and so on."""
+"""Import paths that a release documented. The code is elsewhere."""

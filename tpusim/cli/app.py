@@ -11,14 +11,14 @@ from typer import Argument, Option
 
 from tpusim import __version__
 from tpusim.cli import pod
-from tpusim.cli.embedding import embed
+from tpusim.cli.embed import embed
 from tpusim.cli.goodput import goodput
-from tpusim.cli.placing import place
+from tpusim.cli.place import place
 from tpusim.cli.terminal import rendered, show, show_json, tell
 from tpusim.cli.topology import require_whole_chip, run_layers
-from tpusim.cli.tuning import tune
+from tpusim.cli.tune import tune
 from tpusim.errors import CheckFailed, Error
-from tpusim.frontends.scalesim import is_topology
+from tpusim.importers.scalesim import is_topology
 
 CHECK_FAILED, BAD_INPUT, OUR_FAULT = 1, 2, 70
 
@@ -161,9 +161,9 @@ def run(
         return
     require_whole_chip(chip)
 
-    from tpusim.cli.loading import Job
-    from tpusim.cli.running import Request, run_and_report
-    from tpusim.cli.studying import Studies
+    from tpusim.cli.program_arguments import Job
+    from tpusim.cli.run import Request, run_and_report
+    from tpusim.cli.studies import Studies
 
     options = {
         "chip": chip,
@@ -196,8 +196,8 @@ def step(
         raise Error(f"a topology has no program to step through; use `tpusim run {program}`")
     require_whole_chip(chip)
 
-    from tpusim.cli.loading import Job
-    from tpusim.cli.stepping import step_through
+    from tpusim.cli.program_arguments import Job
+    from tpusim.cli.step import step_through
 
     options = {"chip": chip, "precision": precision, "cores": cores, "fuse": not no_fuse}
     if not step_through(Job(program, inputs or [], settings or [], dtype, options)):

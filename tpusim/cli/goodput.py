@@ -6,7 +6,15 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from tpusim.cli.sweeping import AsJson, Jobs, Plot, Scheduler, Sweeps, run_and_report, swept_space
+from tpusim.cli.sweep_options import (
+    AsJson,
+    Jobs,
+    Plot,
+    Scheduler,
+    Sweeps,
+    run_and_report,
+    swept_space,
+)
 from tpusim.fleet.faults.scenario import Scenario
 
 _METAVARS = {int: "N", float: "X", str: "FILE"}
@@ -25,11 +33,11 @@ def goodput(
 
     Try: tpusim fleet goodput --chips 16384 --step 6
     """
-    from tpusim.fleet.faults import running
+    from tpusim import fleet
 
     space = swept_space(sweep)
     run_and_report(
-        running.goodput, settings, space, jobs=jobs, scheduler=scheduler, as_json=as_json, plot=plot
+        fleet.goodput, settings, space, jobs=jobs, scheduler=scheduler, as_json=as_json, plot=plot
     )
 
 

@@ -7,7 +7,8 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from tpusim.cli.sweeping import (
+from tpusim.cli.executors import executor_for
+from tpusim.cli.sweep_options import (
     AsJson,
     Jobs,
     Plot,
@@ -18,7 +19,6 @@ from tpusim.cli.sweeping import (
     swept_space,
 )
 from tpusim.cli.terminal import status
-from tpusim.cli.workers import executor_for
 from tpusim.errors import Error
 
 app = typer.Typer(rich_markup_mode=None, help="Many chips: collectives and sharding plans.")
@@ -212,7 +212,7 @@ def _sizes(axis: str, text: str) -> list[int]:
 
 
 def _tracing_to(path: Path, simulate: Callable[..., Any]) -> Callable[..., Any]:
-    from tpusim.frontends.outputs import require_writable
+    from tpusim.io.outputs import require_writable
     from tpusim.report import TRACE_SUFFIXES
 
     require_writable(path, TRACE_SUFFIXES)

@@ -4,7 +4,7 @@ import typer
 
 from tpusim.cli.terminal import show, show_json, status
 from tpusim.errors import Error
-from tpusim.frontends.scalesim import is_config
+from tpusim.importers.scalesim import is_config
 
 _ALWAYS = ("program", "chip", "as_json", "timing_only")
 _FOR_A_WHOLE_CHIP = ("dtype", "engine", "precision", "cores")
@@ -38,8 +38,8 @@ def run_layers(context: typer.Context) -> None:
             raise Error(f"{flag} does not apply to a bare array; leave it out, or use --chip v5e")
         options[name] = values[name]
 
-    from tpusim.api.topologies import run_topology
-    from tpusim.frontends.inputs import named_format
+    from tpusim.importers.scalesim.run_topology import run_topology
+    from tpusim.io.inputs import named_format
 
     if "dtype" in options:
         options["dtype"] = named_format(options["dtype"]).dtype

@@ -1,1 +1,1 @@
-"""From a traced kernel to VLIW bundles. `tpusim.compiler.program` lists the stages."""
+"""From a graph to kernels (`graph`), and from a kernel to VLIW bundles (`vliw`)."""

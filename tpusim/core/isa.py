@@ -19,7 +19,7 @@ OPCODES = (
 )
 # Kinds of instruction are ranges, so that a comparison tells them apart.
 SCALAR = 0
-BRANCH, DMA_WAIT, WAIT, PRINT = range(1, 5)  # these end a piece, once all else has landed
+BRANCH, DMA_WAIT, WAIT, PRINT = range(1, 5)  # these end a basic block, once all else has landed
 DMA_START, SIGNAL, SCALAR_LOAD, SCALAR_STORE, CHECK = range(5, 10)  # these keep their order
 LOAD, STORE, TRANSPOSE = range(10, 13)  # all from here on touch vregs, and these touch VMEM
 SPLAT, IOTA, VECTOR, UNPACK, PACK, SHUFFLE, EUP, PERMUTE, REDUCE = range(13, 22)
@@ -33,7 +33,7 @@ FIELDS = (
     *("dst", "a", "b", "c", "s"),
     *("op", "flags", "imm", "format", "unit", "row", "rows", "lane", "lanes", "at", "stride"),
     "source",  # the op that it came from, as an index into the program's list
-    "cycle",  # when it issues, counted from the start of its piece
+    "cycle",  # when it issues, counted from the start of its basic block
 )
 INSTRUCTION = np.dtype([(name, np.int32) for name in FIELDS])
 BLANK = np.array([NONE] * 5 + [0] * (len(FIELDS) - 5), np.int32)

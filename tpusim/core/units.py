@@ -40,7 +40,7 @@ class Units(NamedTuple):
     slot: NDArray[np.int64]  # by opcode
     latency_cycles: NDArray[np.int64]  # by opcode
     slot_count: NDArray[np.int64]  # by slot
-    period_cycles: NDArray[np.int64]  # by slot: it is open in every such cycle of a piece
+    period_cycles: NDArray[np.int64]  # by slot: it is open in every such cycle of a basic block
 
 
 def units_of(chip: Chip) -> Units:

@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from tpusim.compiler.program import Program
-from tpusim.compiler.spans import Span
-from tpusim.compiler.symbols import cell_count
+from tpusim.compiler.vliw.grid_spans import Span
+from tpusim.compiler.vliw.program import Program
+from tpusim.compiler.vliw.symbols import cell_count
 from tpusim.engines import faults
-from tpusim.engines.state import MOST_PENDING, Control, pending_dmas
+from tpusim.engines.shared_state import MOST_PENDING, Control, pending_dmas
 from tpusim.errors import Error
 from tpusim.ir.graph import Op, Source, Space, Window
 from tpusim.memory.layout import LANES, ceil_div
@@ -18,7 +18,7 @@ from tpusim.mxu.unit import REFUSALS
 _SCHEDULE_FAULTS = {
     faults.NOT_READY: "an operand or a target was not ready",
     faults.NO_SLOT: "the bundle had no slot left",
-    faults.NOT_DRAINED: "a piece ended with work in flight",
+    faults.NOT_DRAINED: "a basic block ended with work in flight",
 }
 _PLAIN_FAULTS = {
     faults.MISALIGNED: (

@@ -8,7 +8,7 @@ what is found depends on the program, and not on the luck of its timing.
 from typing import Any
 
 from tpusim.engines import faults
-from tpusim.engines.state import ADDED, MOST_PENDING, TAKEN
+from tpusim.engines.shared_state import ADDED, MOST_PENDING, TAKEN
 from tpusim.jit import inlined, jitable
 from tpusim.memory.layout import LANES
 from tpusim.memory.windows import CMEM, HBM, LAST, MANUAL, WRITES, buffer_row, extent, overlap

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tpusim.compiler.program import Program
-from tpusim.compiler.spans import Span
-from tpusim.engines.events import Sink
+from tpusim.compiler.vliw.grid_spans import Span
+from tpusim.compiler.vliw.program import Program
+from tpusim.engines.event_log import Sink
 from tpusim.engines.fast import keep_in_step
-from tpusim.engines.fast.timing import Timing
+from tpusim.engines.fast.timing_pass import Timing
 from tpusim.ir.graph import Space
 
 
@@ -28,7 +28,7 @@ class Replay:
         if any(array is None for array in self.arrays) or not _reads_computed_scalars(self.program):
             Timing(self.program, self.spans, arrays, sink=sink).advance()
             return
-        from tpusim.engines.fast.values import team
+        from tpusim.engines.fast.value_pass import team
 
         arrays[inputs:] = [
             np.zeros(out.array.type.shape, out.array.type.dtype) for out in kernel.outputs

@@ -4,19 +4,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tpusim.fleet.faults.result import Goodput
-    from tpusim.fleet.faults.running import goodput
+    from tpusim.fleet.faults.goodput import goodput
+    from tpusim.fleet.faults.goodput_result import Goodput
     from tpusim.fleet.placement import Job, Node, Placement, place
-    from tpusim.fleet.sweeping import Sweep, sweep
+    from tpusim.fleet.sweeps import Sweep, sweep
 
 __all__ = ["Goodput", "Job", "Node", "Placement", "Sweep", "goodput", "place", "sweep"]
 
 # Names are imported on first use, so that each simulation loads only what it needs.
 _HOMES = {
-    "faults.result": ("Goodput",),
-    "faults.running": ("goodput",),
+    "faults.goodput_result": ("Goodput",),
+    "faults.goodput": ("goodput",),
     "placement": ("Job", "Node", "Placement", "place"),
-    "sweeping": ("Sweep", "sweep"),
+    "sweeps": ("Sweep", "sweep"),
 }
 
 

@@ -1,1 +1,1 @@
-"""The intermediate representation: ops on whole blocks, and the tracer that records them."""
+"""The intermediate representation: types, ops and graphs; their builder, verifier and text."""

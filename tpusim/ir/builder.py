@@ -11,14 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tpusim.errors import Error
-from tpusim.ir.citing import user_source
 from tpusim.ir.graph import Op, Region, Source, Value
 from tpusim.ir.ops import ELEMENTWISE, OPS
+from tpusim.ir.source_locations import user_source
 from tpusim.ir.types import Shape
 from tpusim.numerics.formats import BOOL, FORMATS, INT32, NAN_WORD, Format
 
 if TYPE_CHECKING:
-    from tpusim.ir.storage import Storage
+    from tpusim.trace.storage import Storage
 
 _VIEW_MOVES = frozenset({"reshape", "transpose", "slice", "dynamic_slice", "broadcast", "bitcast"})
 _IDENTITIES = {"add": 0, "multiply": 1, "bitwise_or": 0, "bitwise_xor": 0}

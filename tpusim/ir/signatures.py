@@ -7,12 +7,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tpusim.errors import Error
-from tpusim.ir.citing import cite
 from tpusim.ir.graph import Op, Region
 from tpusim.ir.graph_ops import FOLDS
 from tpusim.ir.ops import ELEMENTWISE
+from tpusim.ir.source_locations import cite
 from tpusim.ir.types import Shape
-from tpusim.ir.verify import verify
+from tpusim.ir.verifier import verify
 from tpusim.numerics import alu
 from tpusim.numerics.formats import BOOL, INT32
 

@@ -1,8 +1,5 @@
 """The kernel language. It mirrors Pallas: `from tpusim import lang as tl`."""
 
-from tpusim.ir import rules  # noqa: F401
-from tpusim.ir.control import cond, fori_loop, when, while_loop
-from tpusim.ir.tracer import Array
 from tpusim.lang.call import kernel, with_reference
 from tpusim.lang.copies import (
     async_copy,
@@ -11,6 +8,7 @@ from tpusim.lang.copies import (
     semaphore_wait,
     sync_copy,
 )
+from tpusim.lang.debug_prints import debug_print
 from tpusim.lang.primitives import (
     cdiv,
     erf,
@@ -22,7 +20,6 @@ from tpusim.lang.primitives import (
     rsqrt,
     target,
 )
-from tpusim.lang.printing import debug_print
 from tpusim.lang.refs import Ref, ds
 from tpusim.lang.specs import (
     ANY,
@@ -36,6 +33,9 @@ from tpusim.lang.specs import (
     Element,
     SemaphoreType,
 )
+from tpusim.trace import rule_table  # noqa: F401
+from tpusim.trace.control_flow import cond, fori_loop, when, while_loop
+from tpusim.trace.tracer import Array
 
 __all__ = [
     "ANY",

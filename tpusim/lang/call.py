@@ -8,17 +8,18 @@ from typing import Any, TypeVar
 from numpy.typing import NDArray
 
 from tpusim.errors import Error, suggest
-from tpusim.ir import captures
 from tpusim.ir.builder import active, literal, recording
-from tpusim.ir.citing import citing
 from tpusim.ir.graph import Buffer, Kernel, Op, Operand, Region, Source, Space, Value
-from tpusim.ir.tracer import CAPTURE, Array, as_value
+from tpusim.ir.source_locations import citing
 from tpusim.ir.types import Shape, dimensions
-from tpusim.ir.verify import verify
+from tpusim.ir.verifier import verify
 from tpusim.lang.operands import INDEX, blocked, checked, resident, spec_list
-from tpusim.lang.primitives import GRID, setting
+from tpusim.lang.primitives import GRID
 from tpusim.lang.refs import Ref
 from tpusim.lang.specs import BlockSpec, CostEstimate, Scratch, line_in_force
+from tpusim.trace import captures
+from tpusim.trace.context import setting
+from tpusim.trace.tracer import CAPTURE, Array, as_value
 
 Program = TypeVar("Program", bound=Callable[..., Any])
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from tpusim.errors import Error
 from tpusim.ir.builder import active
-from tpusim.ir.control import as_index
 from tpusim.ir.graph import Op, Space, Window
 from tpusim.lang.refs import Ref, copy_and_wait, start_copy, wait_for_copy
+from tpusim.trace.control_flow import as_index
 
 _MEMORIES = (Space.HBM, Space.VMEM, Space.SMEM, Space.CMEM)
 

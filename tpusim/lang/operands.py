@@ -7,17 +7,17 @@ from typing import Any
 
 from tpusim.errors import Error
 from tpusim.ir.builder import constant, recording
-from tpusim.ir.citing import citing
-from tpusim.ir.control import as_index
 from tpusim.ir.graph import Buffer, Operand, Region, Source, Space
-from tpusim.ir.tracer import CAPTURE, Array
+from tpusim.ir.source_locations import citing
 from tpusim.ir.types import Shape
-from tpusim.ir.verify import verify
-from tpusim.lang.primitives import setting
+from tpusim.ir.verifier import verify
 from tpusim.lang.refs import Ref
 from tpusim.lang.specs import BlockSpec, Element, block_shapes
 from tpusim.memory.layout import MAX_RANK
 from tpusim.numerics.formats import INT32
+from tpusim.trace.context import setting
+from tpusim.trace.control_flow import as_index
+from tpusim.trace.tracer import CAPTURE, Array
 
 MAX_LENGTH = 1 << 30  # an index, and the end of its block, must fit in int32
 INDEX = Shape((), INT32)

@@ -3,36 +3,18 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
-from tpusim.chips import Chip
 from tpusim.errors import Error
 from tpusim.ir.builder import active, emit
-from tpusim.ir.citing import SCOPE
 from tpusim.ir.graph import Value
-from tpusim.ir.tracer import Array, elementwise
+from tpusim.ir.source_locations import SCOPE
 from tpusim.ir.types import Shape
 from tpusim.numerics.formats import INT32
-
-Setting = TypeVar("Setting")
-
-
-class Target(NamedTuple):
-    chip: Chip
-    cores: int  # that the run may use
-
+from tpusim.trace.context import TARGET, Target, setting
+from tpusim.trace.tracer import Array, elementwise
 
 GRID: ContextVar[Sequence[tuple[Value, int]]] = ContextVar("grid")  # each axis's index and size
-TARGET: ContextVar[Target] = ContextVar("target")
-
-
-@contextmanager
-def setting(variable: ContextVar[Setting], value: Setting) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
 
 
 def target() -> Target:

@@ -9,12 +9,12 @@ import numpy as np
 
 from tpusim.errors import Error
 from tpusim.ir.builder import active, constant
-from tpusim.ir.control import as_index
 from tpusim.ir.graph import Buffer, Op, Space, Value, Window
-from tpusim.ir.shaping import expand_index, getitem, reshape, static_range
-from tpusim.ir.tracer import Array, Traced, UnknownAttribute, as_value
 from tpusim.ir.types import Shape, dimensions
 from tpusim.numerics.formats import BOOL, INT32
+from tpusim.trace.control_flow import as_index
+from tpusim.trace.data_movement import expand_index, getitem, reshape, static_range
+from tpusim.trace.tracer import Array, Traced, UnknownAttribute, as_value
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,8 +6,8 @@ from typing import Any
 
 from tpusim.errors import Error
 from tpusim.ir.builder import active, is_tracing
-from tpusim.ir.citing import citing, user_source
 from tpusim.ir.graph import Source, Space
+from tpusim.ir.source_locations import citing, user_source
 from tpusim.ir.types import Shape, dimensions
 from tpusim.memory.layout import LANES, SUBLANES
 from tpusim.numerics.formats import INT32

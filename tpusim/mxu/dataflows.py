@@ -20,8 +20,8 @@ from tpusim.mxu.ports import (
     read_drained,
     read_result,
 )
-from tpusim.mxu.runs import copy_run, zero_run
 from tpusim.mxu.state import HOLD_WEIGHTS, Mesh, Records, Words
+from tpusim.mxu.vector_runs import copy_run, zero_run
 from tpusim.numerics.codec import as_float, canonical, flushed
 
 _PROGRESS_FIELDS = (

@@ -4,9 +4,9 @@ import numpy as np
 
 from tpusim.jit import inlined, jitable
 from tpusim.mxu.pe import emit, hold_sums, pass_sums, switch
-from tpusim.mxu.runs import zero_run
 from tpusim.mxu.skew import deskew_bottom, skew_top, slot_at
 from tpusim.mxu.state import HOLD_SUMS, HOLD_WEIGHTS, MOVING, SHADOW, Mesh
+from tpusim.mxu.vector_runs import zero_run
 from tpusim.numerics.codec import as_float, as_word
 
 

@@ -3,8 +3,8 @@
 import numpy as np
 
 from tpusim.jit import inlined
-from tpusim.mxu.runs import copy_run, fma_run
 from tpusim.mxu.state import ACTIVE, HOLD_SUMS, HOLD_WEIGHTS, MOVING, SHADOW, Floats, Halves
+from tpusim.mxu.vector_runs import copy_run, fma_run
 from tpusim.numerics.codec import as_float, as_word, canonical, flushed
 
 

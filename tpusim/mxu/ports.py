@@ -7,9 +7,9 @@ from typing import Any
 
 from tpusim.jit import inlined
 from tpusim.mxu.pe import emit
-from tpusim.mxu.runs import copy_run
 from tpusim.mxu.skew import skew_left, slot_at
 from tpusim.mxu.state import Mesh, Words
+from tpusim.mxu.vector_runs import copy_run
 from tpusim.numerics.codec import as_float
 
 

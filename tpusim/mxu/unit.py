@@ -16,8 +16,8 @@ from tpusim.errors import Error
 from tpusim.jit import inlined, jitable
 from tpusim.mxu.mesh import is_idle, tick
 from tpusim.mxu.ports import enter_row, issue_switch, issue_write, leaving, read_result
-from tpusim.mxu.runs import copy_run, zero_run
 from tpusim.mxu.state import MAX_SIZE, Mesh, Records, Words, make_mesh
+from tpusim.mxu.vector_runs import copy_run, zero_run
 
 Poison = NDArray[np.uint8]
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from tpusim.ir.tracer import elementwise
-from tpusim.nn.operands import any_traced, like, widened
+from tpusim.nn.array_kinds import any_traced, like, widened
+from tpusim.trace.tracer import elementwise
 
 
 def relu(x: Any) -> Any:

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from tpusim.errors import Error
-from tpusim.ir import hlo
 from tpusim.nn.activations import rsqrt, softmax
-from tpusim.nn.operands import any_traced, like, widened
+from tpusim.nn.array_kinds import any_traced, like, widened
+from tpusim.trace import hlo
 
 
 def linear(x: Any, w: Any, bias: Any = None) -> Any:

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from tpusim.ir import hlo, meanings
-from tpusim.nn.operands import any_traced
+from tpusim.ir import meanings
+from tpusim.nn.array_kinds import any_traced
+from tpusim.trace import hlo
 
 
 def embedding(table: Any, ids: Any) -> Any:

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tpusim.pod.ici.collectives import Collective, collective
-    from tpusim.pod.planning.result import Plan, Step
-    from tpusim.pod.planning.search import plan, step
-    from tpusim.pod.spmd.marks import constrain, per_chip, pipeline
-    from tpusim.pod.spmd.result import Comparison, Run
-    from tpusim.pod.spmd.running import run
-    from tpusim.pod.spmd.validating import validate
+    from tpusim.pod.planner.plan_search import plan, step
+    from tpusim.pod.planner.step_result import Plan, Step
+    from tpusim.pod.spmd.constraints import constrain, per_chip, pipeline
+    from tpusim.pod.spmd.sharded_result import Comparison, Run
+    from tpusim.pod.spmd.sharded_run import run
+    from tpusim.pod.spmd.sharded_validation import validate
 
 __all__ = [
     "Collective",
@@ -31,12 +31,12 @@ __all__ = [
 # Names are imported on first use, so that a collective does not wait for the compiler to load.
 _HOMES = {
     "ici.collectives": ("Collective", "collective"),
-    "planning.result": ("Plan", "Step"),
-    "planning.search": ("plan", "step"),
-    "spmd.marks": ("constrain", "per_chip", "pipeline"),
-    "spmd.result": ("Comparison", "Run"),
-    "spmd.running": ("run",),
-    "spmd.validating": ("validate",),
+    "planner.step_result": ("Plan", "Step"),
+    "planner.plan_search": ("plan", "step"),
+    "spmd.constraints": ("constrain", "per_chip", "pipeline"),
+    "spmd.sharded_result": ("Comparison", "Run"),
+    "spmd.sharded_run": ("run",),
+    "spmd.sharded_validation": ("validate",),
 }
 
 

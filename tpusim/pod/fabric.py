@@ -4,9 +4,9 @@ import math
 from collections.abc import Mapping, Sequence
 
 from tpusim.pod.ici.collectives import simulate
-from tpusim.pod.ici.mesh import factor_name, lay_mesh
+from tpusim.pod.ici.logical_mesh import factor_name, lay_mesh
 from tpusim.pod.ici.topology import Slice
-from tpusim.pod.timeline import Task
+from tpusim.pod.task_timeline import Task
 
 
 class Fabric:

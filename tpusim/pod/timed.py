@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tpusim.frontends.outputs import whole_file
-from tpusim.pod.timeline import Span, by_track
+from tpusim.io.outputs import whole_file
+from tpusim.pod.task_timeline import Span, by_track
 from tpusim.report import TRACE_SUFFIXES
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ class Timed:
 
     def plot(self) -> "Figure":
         """The timeline, with a row for a chip's computing and one for each group of links."""
-        from tpusim.pod.plots import plot_timeline  # matplotlib is slow to import
+        from tpusim.report.pod_plots import plot_timeline  # matplotlib is slow to import
 
         return plot_timeline(self._title, self.spans())
 

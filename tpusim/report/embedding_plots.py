@@ -12,7 +12,7 @@ from tpusim.report.embedding import heading
 from tpusim.report.plots import MUTED, ReportFigure, draw_bars, tidy_axes
 from tpusim.report.style import COLOURS, time_text
 from tpusim.report.summary import Record
-from tpusim.sparsecore.record import Interval
+from tpusim.sparsecore.job_record import Interval
 
 _PHASE_COLOURS = {
     "sort": COLOURS["step"],

@@ -10,9 +10,9 @@ from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
-from tpusim.analysis.tuning.trials import Trial, assignments, label
 from tpusim.errors import Error, suggest
 from tpusim.report.tuning import duration
+from tpusim.tuner.trials import Trial, assignments, label
 
 _MOST_LABELLED = 20  # cells along an axis
 _SLOWEST_SHADE = 4  # times the best; a wider scale would blur the choices that matter

@@ -11,13 +11,13 @@ from typing import Any, BinaryIO
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from tpusim.analysis.advice import LEAST_SPEEDUP, Advice
-from tpusim.analysis.profile import Profile
-from tpusim.analysis.roofline import Roofline
-from tpusim.analysis.timeline import Timeline
 from tpusim.errors import Error, format_bytes
+from tpusim.profiler.advice import LEAST_SPEEDUP, Advice
+from tpusim.profiler.line_profile import Profile
+from tpusim.profiler.roofline import Roofline
+from tpusim.profiler.timeline import Timeline
 from tpusim.report import style, summary
-from tpusim.report.graph import graph_svg, members_text
+from tpusim.report.fused_graph import graph_svg, members_text
 from tpusim.report.summary import Record
 
 MOST_SLICES = 30_000

@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from tpusim.analysis.timeline import Slice, Timeline, Track
+from tpusim.profiler.timeline import Slice, Timeline, Track
 from tpusim.report.summary import Record
 
 MOST_SLICES = 100_000

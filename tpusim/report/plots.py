@@ -9,8 +9,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from tpusim.analysis.roofline import Roofline
-from tpusim.analysis.timeline import Timeline
+from tpusim.profiler.roofline import Roofline
+from tpusim.profiler.timeline import Timeline
 from tpusim.report.style import (
     CAUSE_COLOURS,
     COLOURS,

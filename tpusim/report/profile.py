@@ -8,7 +8,7 @@ from pathlib import Path
 from rich.console import Console, ConsoleOptions, RenderableType
 from rich.text import Text
 
-from tpusim.analysis.profile import Line, Profile
+from tpusim.profiler.line_profile import Line, Profile
 
 _BUNDLES_SHOWN = 4
 _SLOTS_SHOWN = 2

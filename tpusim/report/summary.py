@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tpusim.errors import format_bytes
-from tpusim.report.graph import ops_table
+from tpusim.report.fused_graph import ops_table
 from tpusim.report.lines import LABEL_WIDTH, TOGETHER, WIDTH, labelled, listed
 from tpusim.report.numerics import study_lines, verdict_text
 

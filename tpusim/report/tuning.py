@@ -11,8 +11,8 @@ from contextlib import suppress
 from html import escape
 from typing import Any, Self
 
-from tpusim.analysis.tuning.trials import Trial, assignments, by_setting, label, plain
 from tpusim.errors import format_bytes
+from tpusim.tuner.trials import Trial, assignments, by_setting, label, plain
 
 Rows = list[list[str]]  # the first holds the headings
 

@@ -1,10 +1,10 @@
 """The SparseCores, which look embeddings up beside the TensorCores."""
 
-from tpusim.sparsecore.functions import adagrad, lookup, sgd
+from tpusim.sparsecore.embedding_bags import adagrad, lookup, sgd
+from tpusim.sparsecore.hbm_contention import hbm_load
 from tpusim.sparsecore.job import Job, Lookup, Options, Update
-from tpusim.sparsecore.record import Record
-from tpusim.sparsecore.running import debug, run
-from tpusim.sparsecore.sharing import hbm_load
+from tpusim.sparsecore.job_record import Record
+from tpusim.sparsecore.runner import debug, run
 
 __all__ = [
     "Job",

@@ -7,8 +7,8 @@ import numpy as np
 from tpusim.jit import inlined, jit, jitable
 from tpusim.numerics.codec import as_float, canonical, decode_run, encode_run, flushed
 from tpusim.sparsecore import tasks
+from tpusim.sparsecore.fast_values import adagrad_step, add_product
 from tpusim.sparsecore.tasks import FETCH, FLUSH, NOTHING, Hardware
-from tpusim.sparsecore.values import adagrad_step, add_product
 
 # A request is on its way, then in a channel's queue if it is for HBM, and a fetch then holds a row.
 SLOT_STATES = ("free", "travelling", "queued", "arrived")

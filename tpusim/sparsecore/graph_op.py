@@ -10,12 +10,12 @@ from tpusim.errors import Error
 from tpusim.host import require_memory
 from tpusim.ir.builder import emit
 from tpusim.ir.graph import Op
-from tpusim.ir.shaping import as_array
-from tpusim.ir.tracer import Array
 from tpusim.ir.types import Shape
 from tpusim.numerics.whole import is_whole
 from tpusim.sparsecore import checks
 from tpusim.sparsecore.job import COMBINERS, Lookup, Options
+from tpusim.trace.data_movement import as_array
+from tpusim.trace.tracer import Array
 
 _ON_TENSORCORES = "sparse_cores=0"
 

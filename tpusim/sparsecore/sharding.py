@@ -9,7 +9,7 @@ import numpy as np
 
 from tpusim.jit import inlined, jit
 from tpusim.sparsecore.job import Job
-from tpusim.sparsecore.sorting import sort_stably
+from tpusim.sparsecore.radix_sort import sort_stably
 from tpusim.sparsecore.tasks import Indices, Ints
 
 # Each use of the hash has a salt of its own, so that no two of them agree.

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from tpusim.jit import jit, wide
 from tpusim.sparsecore import tasks
-from tpusim.sparsecore.filing import Filing, array_of, put
 from tpusim.sparsecore.sharding import Bags, Distinct, Sorted
+from tpusim.sparsecore.task_lists import Filing, array_of, put
 from tpusim.sparsecore.tasks import NOTHING, Indices, Ints
 
 # When an entry is added, and where its row is then in the sender's SPMEM; -1 if it is not there.

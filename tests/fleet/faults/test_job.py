@@ -10,8 +10,8 @@ from pytest import approx
 
 from tpusim.fleet import goodput
 from tpusim.fleet.faults.checkpoints import margin
-from tpusim.fleet.faults.events import FAULT, RECOVERY, REPAIR, SLOWING
-from tpusim.fleet.faults.job import simulate
+from tpusim.fleet.faults.host_events import FAULT, RECOVERY, REPAIR, SLOWING
+from tpusim.fleet.faults.job_timeline import simulate
 from tpusim.fleet.faults.scenario import Scenario
 
 SECONDS = 675  # 1/128 of a day, which a float holds exactly

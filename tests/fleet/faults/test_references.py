@@ -9,9 +9,9 @@ import pytest
 from pytest import approx
 
 from tpusim.fleet import goodput
-from tpusim.fleet.faults.events import FAULT, events_of
+from tpusim.fleet.faults.fault_traces import read_trace
+from tpusim.fleet.faults.host_events import FAULT, events_of
 from tpusim.fleet.faults.scenario import Scenario
-from tpusim.fleet.faults.traces import read_trace
 
 DAY = 86_400
 

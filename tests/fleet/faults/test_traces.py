@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tpusim import Error
 from tpusim.fleet import goodput
-from tpusim.fleet.faults.traces import read_trace
+from tpusim.fleet.faults.fault_traces import read_trace
 
 CLEAN = "host,start_hours,end_hours\na,0,1.5\nb,24,36\na,48,48\n"
 FAULTS = [(0, 0, 5400), (1, 86_400, 43_200), (0, 172_800, 0)]  # host, start and length

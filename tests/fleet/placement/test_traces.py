@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from tpusim import Error
 from tpusim.fleet.placement import Job, Node, place
-from tpusim.fleet.placement.traces import read_jobs, read_nodes
+from tpusim.fleet.placement.cluster_traces import read_jobs, read_nodes
 
 NODES = "name,count,cpu_cores,ram_gib,accelerators\nsmall,2,48,1.5,4\n"
 SMALL = Node(name="small", cpu_cores=48, ram_bytes=1.5 * 2**30, accelerators=4)

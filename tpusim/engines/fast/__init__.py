@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
 
-from tpusim.compiler.program import Program
-from tpusim.compiler.spans import Span
+from tpusim.compiler.vliw.grid_spans import Span
+from tpusim.compiler.vliw.program import Program
 from tpusim.engines.diagnosis import NeedsValues, PoisonedOutput
-from tpusim.engines.fast.timing import Timing
-from tpusim.engines.record import Record
+from tpusim.engines.fast.timing_pass import Timing
+from tpusim.engines.kernel_record import Record
 
 if TYPE_CHECKING:
-    from tpusim.engines.fast.values import Worker
+    from tpusim.engines.fast.value_pass import Worker
 
 Arrays = Sequence[NDArray[Any] | None]  # a kernel's inputs and outputs; None where there is no data
 
@@ -28,7 +28,7 @@ def run(program: Program, spans: list[Span], arrays: Arrays) -> Record:
     """If any array is missing, this gives timing alone."""
     if any(array is None for array in arrays):
         return Timing(program, spans, arrays).finish()
-    from tpusim.engines.fast import values  # timing alone need not load the value pass
+    from tpusim.engines.fast import value_pass  # timing alone need not load the value pass
 
     if not any(op.name in ("signal", "print") for op in program.symbols.ops):
         try:
@@ -36,11 +36,11 @@ def run(program: Program, spans: list[Span], arrays: Arrays) -> Record:
         except NeedsValues:
             pass
         else:
-            values.run_values(program, spans, arrays)
+            value_pass.run_values(program, spans, arrays)
             return record
     timing, workers = (
         Timing(program, spans, arrays, lockstep=True),
-        values.team(program, spans, arrays),
+        value_pass.team(program, spans, arrays),
     )
     poisoned: dict[int, PoisonedOutput] = {}
     keep_in_step(timing, workers, poisoned=poisoned)

@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from tpusim.compiler.program import Program
-from tpusim.compiler.spans import Span
+from tpusim.compiler.vliw.grid_spans import Span
+from tpusim.compiler.vliw.program import Program
 from tpusim.core import isa
 from tpusim.engines.fast import keep_in_step
 from tpusim.engines.fast.interpreter import AT_EACH_BLOCK
-from tpusim.engines.fast.timing import Timing
-from tpusim.engines.fast.values import Arena, Worker
-from tpusim.engines.record import Record
-from tpusim.engines.state import WORD
+from tpusim.engines.fast.timing_pass import Timing
+from tpusim.engines.fast.value_pass import Arena, Worker
+from tpusim.engines.kernel_record import Record
+from tpusim.engines.shared_state import WORD
 from tpusim.ir.graph import Op, Value
 from tpusim.numerics import anomalies
 from tpusim.numerics.anomalies import Masks

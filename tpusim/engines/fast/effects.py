@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 
 from tpusim.core import isa
-from tpusim.engines.control import (
+from tpusim.engines.control_instructions import (
     newest_dma,
     tagged,
 )
-from tpusim.engines.state import POISON, WORD
+from tpusim.engines.shared_state import POISON, WORD
 from tpusim.jit import inlined, pointer
 from tpusim.memory import windows as layout
 from tpusim.memory.pipes import cycles_to_move, share_bytes

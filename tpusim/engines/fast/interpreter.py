@@ -11,10 +11,10 @@ import numpy as np
 from tpusim.core import isa
 from tpusim.core.units import window_count
 from tpusim.engines import faults
-from tpusim.engines.control import is_skipped, run_scalar, tagged
-from tpusim.engines.fast import blocks as moves
-from tpusim.engines.fast.table import BEGIN, COPY, DEFERRED, DOT, MAY_VIEW, SAME
-from tpusim.engines.state import POISON, WORD
+from tpusim.engines.control_instructions import is_skipped, run_scalar, tagged
+from tpusim.engines.fast import arena as moves
+from tpusim.engines.fast.op_table import BEGIN, COPY, DEFERRED, DOT, MAY_VIEW, SAME
+from tpusim.engines.shared_state import POISON, WORD
 from tpusim.jit import inlined, jit, wide
 from tpusim.memory.layout import MAX_RANK
 from tpusim.memory.windows import LAST, OPAQUE, RELEASES, element_number, locate
@@ -25,8 +25,8 @@ from tpusim.numerics.gemm import gemm
 from tpusim.numerics.reduction import reduce_words
 
 CURSOR = np.dtype(
-    [(name, np.int64) for name in ("pc", "pieces", "written_blocks")]
-    + [(name, np.int64) for name in ("most_pieces", "pausing", "remaining_sreg")]
+    [(name, np.int64) for name in ("pc", "basic_blocks", "written_blocks")]
+    + [(name, np.int64) for name in ("most_basic_blocks", "pausing", "remaining_sreg")]
 )
 # For each semaphore, the deferred DMA on it, as 1 + its first window. The last is for any other.
 REQUEST = np.dtype([("window", np.int64), ("origins", np.int64, (3, MAX_RANK))])
@@ -59,9 +59,9 @@ def interpret(
             return True
         ins, op = code[cursor.pc], code[cursor.pc].op
         if op == BEGIN:
-            if cursor.pieces == cursor.most_pieces:
+            if cursor.basic_blocks == cursor.most_basic_blocks:
                 return False
-            cursor.pieces += 1
+            cursor.basic_blocks += 1
         cursor.pc, work = cursor.pc + 1, work + 16
         if op == isa.SCALAR:
             run_scalar(ins, sregs)

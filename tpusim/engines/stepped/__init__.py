@@ -9,10 +9,10 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from tpusim.compiler.program import Program
-from tpusim.compiler.spans import Span
+from tpusim.compiler.vliw.grid_spans import Span
+from tpusim.compiler.vliw.program import Program
 from tpusim.engines.diagnosis import PoisonedOutput
-from tpusim.engines.record import Record
+from tpusim.engines.kernel_record import Record
 from tpusim.engines.stepped.machine import Machine
 
 

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tpusim.compiler.symbols import Symbols
-from tpusim.engines.state import Control
+from tpusim.compiler.vliw.symbols import Symbols
+from tpusim.engines.shared_state import Control
 from tpusim.engines.stepped.state import Memories
 from tpusim.ir.graph import Buffer, Space
 from tpusim.memory.layout import LANES, SUBLANES, as_matrices, tile_grid

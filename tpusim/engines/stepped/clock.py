@@ -9,8 +9,14 @@ from typing import Any
 from tpusim.core import isa
 from tpusim.core import units as unit
 from tpusim.engines import faults
-from tpusim.engines.control import execute, is_skipped, note_deadlock, run_scalar, tagged
-from tpusim.engines.state import NEVER, POISON, WORD
+from tpusim.engines.control_instructions import (
+    execute,
+    is_skipped,
+    note_deadlock,
+    run_scalar,
+    tagged,
+)
+from tpusim.engines.shared_state import NEVER, POISON, WORD
 from tpusim.engines.stepped.dma import enqueue, land, serve, touch
 from tpusim.engines.stepped.vector import access_memory, compute, use_mxu
 from tpusim.jit import inlined, jit, wide
@@ -24,7 +30,7 @@ def run_cycles(
     now: int,
     until: int,
     code: Any,
-    pieces: Any,
+    basic_blocks: Any,
     patterns: Any,
     units: Any,
     cores: Any,
@@ -44,9 +50,9 @@ def run_cycles(
         began_running = running = blocked = printed = 0
         for number in range(len(cores)):
             core, sregs, tiles = cores[number], control.sregs[number], memories.tiles[number]
-            began_running += core.piece < len(pieces)
-            if core.piece == len(pieces) or now < core.resumes:
-                running += core.piece < len(pieces)
+            began_running += core.basic_block < len(basic_blocks)
+            if core.basic_block == len(basic_blocks) or now < core.resumes:
+                running += core.basic_block < len(basic_blocks)
                 continue
             sregs_ready, rows_ready = memories.sregs_ready[number], memories.rows_ready[number]
             vregs, vregs_ready = tiles[memories.first_vreg :], rows_ready[memories.first_vreg :, 0]
@@ -54,7 +60,7 @@ def run_cycles(
                 slots_taken[slot] = 0
 
             stall = problem = detail = 0
-            while core.pc < pieces[core.piece].end and code[core.pc].cycle == core.tick:
+            while core.pc < basic_blocks[core.basic_block].end and code[core.pc].cycle == core.tick:
                 ins, op = code[core.pc], code[core.pc].op
                 landed, slot = now + units.latency_cycles[op], units.slot[op]
                 slots_taken[slot] += 1
@@ -116,7 +122,10 @@ def run_cycles(
             causes[number, core.cause] += 1
 
             core.tick += not stall
-            ends, last = core.tick == pieces[core.piece].cycles, pieces[core.piece].end - 1
+            ends, last = (
+                core.tick == basic_blocks[core.basic_block].cycles,
+                basic_blocks[core.basic_block].end - 1,
+            )
             if ends and not problem and (busy or core.landed > now + 1 or core.pc <= last):
                 problem = faults.NOT_DRAINED
             if problem:
@@ -124,12 +133,12 @@ def run_cycles(
                 faults.note(fault, problem, number, source, 0, 0, detail, fault.origin)
                 return now
             if ends:
-                control.runs[number, core.piece] += 1
-                core.piece, core.following, core.tick = core.following, core.following + 1, 0
+                control.runs[number, core.basic_block] += 1
+                core.basic_block, core.following, core.tick = core.following, core.following + 1, 0
                 core.began = now + 1
-                if core.piece < len(pieces):
-                    core.pc = pieces[core.piece].first
-            running += core.piece < len(pieces)
+                if core.basic_block < len(basic_blocks):
+                    core.pc = basic_blocks[core.basic_block].first
+            running += core.basic_block < len(basic_blocks)
 
         for number in range(len(queues)):
             pipe, queue = control.pipes[number], queues[number]
@@ -146,7 +155,7 @@ def run_cycles(
 
         # A core that has just finished may have signalled with its last bundle.
         for number in range(len(cores) if 0 < blocked == began_running else 0):
-            if cores[number].piece < len(pieces):
+            if cores[number].basic_block < len(basic_blocks):
                 note_deadlock(code[cores[number].pc], number, control)
         if fault.kind:
             return now

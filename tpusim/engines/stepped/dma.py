@@ -3,9 +3,9 @@
 from typing import Any
 
 from tpusim.engines import faults
-from tpusim.engines.control import newest_dma
-from tpusim.engines.state import POISON, WORD
-from tpusim.engines.stepped.tiles import read_row, rows_in_tile, write_row
+from tpusim.engines.control_instructions import newest_dma
+from tpusim.engines.shared_state import POISON, WORD
+from tpusim.engines.stepped.tile_rows import read_row, rows_in_tile, write_row
 from tpusim.jit import inlined, jit, jitable
 from tpusim.memory.layout import LANES
 from tpusim.memory.pipes import cycles_to_move, share_bytes

@@ -7,14 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tpusim import host
-from tpusim.compiler.program import Program
-from tpusim.compiler.spans import Span
+from tpusim.compiler.vliw.grid_spans import Span
+from tpusim.compiler.vliw.program import Program
 from tpusim.core import isa
 from tpusim.core.units import CAUSES, SLOTS, units_of
-from tpusim.engines import printing
+from tpusim.engines import print_output
 from tpusim.engines.diagnosis import check_finish, raise_fault
-from tpusim.engines.record import Record, make_record
-from tpusim.engines.state import MOST_PENDING, Control, make_control
+from tpusim.engines.kernel_record import Record, make_record
+from tpusim.engines.shared_state import MOST_PENDING, Control, make_control
 from tpusim.engines.stepped.buffers import Buffers
 from tpusim.engines.stepped.clock import run_cycles
 from tpusim.engines.stepped.state import BITS, CODES, CORE, QUEUE, TICKET, Memories
@@ -63,7 +63,12 @@ class Machine:
             count * chip.mxus, chip.mxu_size, lanes, chip.mxu_weights_per_cycle, chip.mxu_fifo_rows
         )
         self._cycles_a_call = max(_PE_UPDATES_A_CALL // max(pes, 4096), 1)
-        self._tables = program.code, program.pieces, program.symbols.pattern_table(), units_of(chip)
+        self._tables = (
+            program.code,
+            program.basic_blocks,
+            program.symbols.pattern_table(),
+            units_of(chip),
+        )
         self.workspace = (
             np.zeros(len(SLOTS), np.int64),
             np.zeros((OPERAND_ROWS, LANES), np.int32),
@@ -72,7 +77,7 @@ class Machine:
 
     @property
     def done(self) -> bool:
-        return bool(np.all(self.cores["piece"] == len(self.program.pieces)))
+        return bool(np.all(self.cores["basic_block"] == len(self.program.basic_blocks)))
 
     def run_to(self, cycle: int | None) -> None:
         """Run the cycles before `cycle`, or all of them."""
@@ -93,7 +98,7 @@ class Machine:
     def _print(self, core: int) -> None:
         op, self.cores["prints"][core] = self.program.symbols.ops[self.cores["prints"][core] - 1], 0
         if self.prints:
-            printing.show(op, lambda buffer: self.buffers.read(core, buffer)[0])
+            print_output.show(op, lambda buffer: self.buffers.read(core, buffer)[0])
 
     def record(self) -> Record:
         return make_record(self.causes, self.control)

@@ -17,9 +17,14 @@ CORE = np.dtype(
     [
         (name, np.int64)
         for name in (
-            *("piece", "pc", "tick", "following"),  # `tick` counts the piece's cycles, less stalls
+            *(
+                "basic_block",
+                "pc",
+                "tick",
+                "following",
+            ),  # `tick` counts the basic block's cycles, less stalls
             *("landed", "vector_landed", "mxu_landed"),  # when all that is in flight has landed
-            "began",  # the cycle in which the piece began
+            "began",  # the cycle in which the basic block began
             "resumes",  # the cycle in which it takes over from the fast engine
             "cause",  # of its last cycle
             "prints",  # 1 + the op that it printed with in its last cycle, or 0

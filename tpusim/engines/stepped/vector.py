@@ -7,7 +7,7 @@ import numpy as np
 from tpusim.core import isa
 from tpusim.engines import faults
 from tpusim.engines.stepped.state import BITS, CODES
-from tpusim.engines.stepped.tiles import copy_row, read_row, rows_in_tile, write_row
+from tpusim.engines.stepped.tile_rows import copy_row, read_row, rows_in_tile, write_row
 from tpusim.jit import inlined, wide
 from tpusim.memory.layout import LANES, SUBLANES
 from tpusim.mxu.unit import pop, push_rows, push_weights
@@ -26,7 +26,7 @@ def access_memory(
     for row in range(ins.rows):
         tile, place = divmod(address + row * ins.stride, each)
         if not 0 <= tile < len(tiles) - len(vregs):
-            return 0  # the access's own check will fault before this piece ends
+            return 0  # the access's own check will fault before this basic block ends
         if rows_ready[tile, place] > now:
             return faults.NOT_READY
         if ins.op == isa.LOAD:

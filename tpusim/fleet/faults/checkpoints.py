@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tpusim.fleet.faults.events import Floats
-from tpusim.fleet.faults.job import History
+from tpusim.fleet.faults.host_events import Floats
+from tpusim.fleet.faults.job_timeline import History
 from tpusim.fleet.faults.scenario import Scenario
 
 _SLACK = 1e-6  # of a period, so that a checkpoint which ends with the fault survives rounding

@@ -13,12 +13,12 @@ import numpy as np
 from tpusim import chips
 from tpusim.errors import Error, suggest
 from tpusim.numerics.whole import is_whole
-from tpusim.pod import views
-from tpusim.pod.ici.faults import Link, with_faults
-from tpusim.pod.ici.mesh import Factor, Factors, check_factors, factor_name, named_factors
+from tpusim.pod.ici.link_faults import Link, with_faults
+from tpusim.pod.ici.logical_mesh import Factor, Factors, check_factors, factor_name, named_factors
 from tpusim.pod.ici.network import Network, Outcome, run
 from tpusim.pod.ici.schedules import Lattice, Streams, permute
 from tpusim.pod.ici.topology import AXIS_NAMES, Floats, Slice, Topology, make_slice
+from tpusim.report import pod
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -93,13 +93,13 @@ class Collective:
 
     def plot(self) -> "Figure":
         """The steps of each stream in time, and how busy the links of each axis were."""
-        from tpusim.pod.plots import plot_collective  # matplotlib is slow to import
+        from tpusim.report.pod_plots import plot_collective  # matplotlib is slow to import
 
         busy = self._busy_seconds.reshape(self.link_bytes.shape) / (self.seconds or 1)
-        return plot_collective(views.headline(self.to_dict()), self._outcome.spans, busy)
+        return plot_collective(pod.headline(self.to_dict()), self._outcome.spans, busy)
 
     def __repr__(self) -> str:
-        return views.collective_text(self.to_dict())
+        return pod.collective_text(self.to_dict())
 
     def _headline(self) -> dict[str, Any]:
         return {"seconds": self.seconds, "bound": self.bound}

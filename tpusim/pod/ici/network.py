@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tpusim.pod.ici.faults import detours
+from tpusim.pod.ici.link_faults import detours
 from tpusim.pod.ici.topology import Floats, Ints, Slice
 
 

@@ -10,7 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
-from tpusim.pod.ici.mesh import Factor, Factors, groups, is_ring, merged
+from tpusim.pod.ici.logical_mesh import Factor, Factors, groups, is_ring, merged
 from tpusim.pod.ici.network import Network, Routes, Step, route
 from tpusim.pod.ici.topology import Floats, Ints, Slice
 

@@ -7,10 +7,10 @@ import numpy as np
 
 from tpusim.ir.builder import emit
 from tpusim.ir.graph import Op, Value
-from tpusim.ir.shaping import as_array, reshape
-from tpusim.ir.tracer import Array
-from tpusim.pod.spmd.resharding import Resharder, Sharded
-from tpusim.pod.spmd.specs import Axes, Spec
+from tpusim.pod.spmd.partition_specs import Axes, Spec
+from tpusim.pod.spmd.reshard import Resharder, Sharded
+from tpusim.trace.data_movement import as_array, reshape
+from tpusim.trace.tracer import Array
 
 _STAND_IN_ROWS = 64  # few enough to be fetched once, and one for each tile of the SparseCores
 

@@ -11,11 +11,11 @@ import numpy as np
 
 from tpusim.errors import Error
 from tpusim.ir.graph import Op
-from tpusim.ir.shaping import as_array, concatenate, getitem, split
-from tpusim.ir.tracer import Array
 from tpusim.numerics.formats import BOOL
-from tpusim.pod.spmd.resharding import Resharder, Sharded
-from tpusim.pod.spmd.specs import with_dim, without
+from tpusim.pod.spmd.partition_specs import with_dim, without
+from tpusim.pod.spmd.reshard import Resharder, Sharded
+from tpusim.trace.data_movement import as_array, concatenate, getitem, split
+from tpusim.trace.tracer import Array
 
 
 class Tick(NamedTuple):

@@ -1,0 +1,156 @@
+"""Both engines give the same bits and the same cycles, and the check of that can fail."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+import tpusim
+from tests.sparsecore import jobs
+from tests.sparsecore.jobs import assert_engines_agree, random_lookup, random_update
+from tests.strategies import bits
+from tpusim import sparsecore
+from tpusim.sparsecore import Job, Lookup, Options, fast_timing, fast_values, planner, waves
+
+
+def check_a_random_case(data):
+    chip, job = data.draw(jobs.chips()), data.draw(jobs.jobs())
+    try:
+        record = assert_engines_agree(job, chip, data.draw(jobs.loads(chip))).record
+    except tpusim.Error as error:
+        assume("even in the smallest minibatches" not in str(error))  # a limit that no split meets
+        raise
+    assert sum(record.breakdown.values()) == sum(record.phase_cycles.values()) == record.cycles
+
+
+@given(st.data())
+@settings(max_examples=80)
+def test_random_jobs_on_random_chips(data):
+    check_a_random_case(data)
+
+
+@pytest.mark.slow
+@given(st.data())
+@settings(max_examples=1200)
+def test_many_more(data):
+    check_a_random_case(data)
+
+
+@pytest.mark.parametrize("chip", ["v4", "v5p", "v6e", "v7"])
+def test_the_presets(chip):
+    lookup = random_lookup(2000, 128, 200)
+    assert_engines_agree(Job([lookup], Options(hot_rows=8)), chip)
+    assert_engines_agree(Job([random_update(lookup)]), chip)
+
+
+def test_shapes_give_the_same_record_and_no_values():
+    real = random_lookup()
+    shaped = replace(real, table=tpusim.Shape(real.table.shape, np.float32))
+    outputs, record = assert_engines_agree(Job([shaped]))
+    assert outputs is None
+    assert record.to_dict() == sparsecore.run(Job([real])).record.to_dict()
+
+
+@pytest.mark.parametrize("threads", ["2", "5"])
+def test_threads_change_no_bit(monkeypatch, threads):
+    monkeypatch.setattr(fast_values, "_CHUNK_ELEMENTS", 100)
+    monkeypatch.setenv("TPUSIM_THREADS", threads)
+    assert_engines_agree(Job([random_lookup()]))
+    assert_engines_agree(Job([random_update(random_lookup())]))
+
+
+def test_the_stepped_machine_may_pause_anywhere():
+    job = Job([random_lookup()])
+    stepper = sparsecore.debug(job)
+    while not stepper.done:
+        stepper.step(7)
+    ours, theirs = stepper.finish(), sparsecore.run(job)
+    assert ours.record.to_dict() == theirs.record.to_dict()
+    np.testing.assert_array_equal(bits(ours.outputs[0]), bits(theirs.outputs[0]))
+
+
+class TestMutations:
+    CHIP = tpusim.chip("v5p", sparse_tiles=2, sparse_requests=3, spmem_bytes=1024)
+
+    def check(self, job=None):
+        assert_engines_agree(job or Job([random_lookup(200, 40, 80)]), self.CHIP, [(0, 600, 2000)])
+
+    def mutate_timing(self, monkeypatch, change):
+        real = fast_timing.simulate
+        monkeypatch.setattr(fast_timing, "simulate", lambda *given: real(*change(*given)))
+        with pytest.raises(AssertionError, match="the cycles differ"):
+            self.check()
+
+    def test_it_passes_unmutated(self):
+        self.check()
+
+    @pytest.mark.parametrize("side", [0, 1], ids=["fetch", "flush"])
+    @pytest.mark.parametrize("figure", ["latency_cycles", "channel_cycles"])
+    def test_a_request_one_cycle_longer(self, monkeypatch, figure, side):
+        def change(schedule, load):
+            schedule.arrays[figure][:, side] += 1
+            return schedule, load
+
+        self.mutate_timing(monkeypatch, change)
+
+    def test_the_simd_unit_one_cycle_slower(self, monkeypatch):
+        def change(schedule, load):
+            schedule.tasks["cycles"] += 1
+            return schedule, load
+
+        self.mutate_timing(monkeypatch, change)
+
+    @pytest.mark.parametrize("figure", ["requests", "barrier_cycles"])
+    def test_a_figure_one_more(self, monkeypatch, figure):
+        def change(schedule, load):
+            hardware = schedule.hardware._replace(
+                **{figure: getattr(schedule.hardware, figure) + 1}
+            )
+            return replace(schedule, hardware=hardware), load
+
+        self.mutate_timing(monkeypatch, change)
+
+    def test_the_tensorcore_one_cycle_longer(self, monkeypatch):
+        def change(schedule, load):
+            load.stretches[0, 1] += 1
+            return schedule, load
+
+        self.mutate_timing(monkeypatch, change)
+
+    def test_a_bag_added_backwards(self, monkeypatch):
+        real = fast_values._sums
+
+        def backwards(table, ids, offsets, gains):
+            turned = ids[::-1].copy(), offsets[-1] - offsets[::-1], gains[::-1].copy()
+            return real(table, *turned)[::-1].copy()
+
+        monkeypatch.setattr(fast_values, "_sums", backwards)
+        for work in (random_lookup(), random_update(random_lookup())):
+            with pytest.raises(AssertionError, match="Mismatched elements"):
+                self.check(Job([work]))
+
+    def test_a_plan_that_overwrites_rows_still_in_use(self, monkeypatch):
+        """The engines share the plan, but only the stepped one takes its values by way of it."""
+        real = waves.fill_waves
+
+        def one_wave(*arguments):
+            real(*arguments)
+            *_, places, _ = arguments
+            places["wave"] = 0
+
+        monkeypatch.setattr(waves, "fill_waves", one_wave)
+        with pytest.raises(AssertionError, match="Mismatched elements"):
+            self.check()
+
+    def test_a_plan_that_drops_a_bag(self, monkeypatch):
+        real = planner.Scheduler.add
+
+        def add(scheduler, op, *rest):
+            if op != planner.tasks.ZERO:
+                real(scheduler, op, *rest)
+
+        monkeypatch.setattr(planner.Scheduler, "add", add)
+        with pytest.raises(AssertionError, match="Mismatched elements"):
+            self.check(Job([Lookup(np.ones((4, 8)), [1], [0, 0, 1])]))

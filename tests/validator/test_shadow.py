@@ -1,0 +1,23 @@
+"""Kernels from the whole language mean the same in float64 as on the machine."""
+
+import numpy as np
+from hypothesis import given, settings
+
+import tpusim
+from tests.random_kernels import kernels
+from tpusim.validator.arithmetic_models import Rounding
+from tpusim.validator.differential import NARROW
+from tpusim.validator.shadow import Shadow
+
+
+@settings(max_examples=15)
+@given(kernels())
+def test_a_kernel_on_small_whole_numbers_gives_the_machines_values(case):
+    drawn, chip = case
+    kernel = drawn.kernel()
+    region = tpusim.compile(kernel, *drawn.arrays, chip=chip)._region
+    found = Shadow(region, drawn.arrays, chip.cores, most_turns=1000).run(Rounding(None, NARROW))
+    for ours, theirs in zip(
+        found, tpusim.run(kernel, *drawn.arrays, chip=chip).output, strict=True
+    ):
+        np.testing.assert_array_equal(ours, theirs.astype(np.float64))

@@ -1,1 +1,0 @@
-"""Questions about a run, such as whether its values are right. It is handed a runner."""

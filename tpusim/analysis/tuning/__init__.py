@@ -1,1 +1,0 @@
-"""Searches a program's tile sizes, on each setting of a sweep. It is handed a runner."""

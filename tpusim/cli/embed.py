@@ -1,0 +1,115 @@
+"""`tpusim embed`: what a batch of ids costs on the SparseCores."""
+
+from typing import Annotated, Any
+
+from typer import Argument, BadParameter, Option
+
+from tpusim.cli.sweep_options import PICTURES, AsJson, Plot
+from tpusim.cli.terminal import show, show_json, status
+from tpusim.cli.topology import require_whole_chip
+from tpusim.errors import Error
+from tpusim.io.numerals import parse_number
+
+
+def _whole(text: Any) -> int:
+    try:
+        return int(parse_number(str(text), lambda: "", whole=True))
+    except Error as error:
+        raise BadParameter(str(error)) from None
+
+
+def _number(words: str) -> Any:
+    """An option that takes 1000000, 1,000,000 or 1e6."""
+    return Option(metavar="N", parser=_whole, help=words)
+
+
+def embed(
+    ids: Annotated[
+        list[str],
+        Argument(
+            metavar="IDS",
+            help="For each table: a.npy, a.npz[:key], a.csv[:column], uniform or zipf:1.1.",
+        ),
+    ],
+    chip: Annotated[
+        str, Option("--chip", metavar="CHIP", help="A name from `tpusim chips`, or a TOML file.")
+    ] = "v5p",
+    rows: Annotated[
+        list[int] | None,
+        _number(
+            "Of the table; repeat it for each. By default the largest id + 1, or 1e6 if drawn."
+        ),
+    ] = None,
+    width: Annotated[
+        list[int] | None, _number("Of a row; repeat it for each. Default 128.")
+    ] = None,
+    dtype: Annotated[str, Option(metavar="f32|bf16", help="Of the tables.")] = "f32",
+    bag_size: Annotated[
+        int | None, _number("Cuts a flat list of ids into bags. By default 1, or 32 if drawn.")
+    ] = None,
+    padding: Annotated[int | None, _number("The id that fills short bags, such as -1.")] = None,
+    bags: Annotated[int | None, _number("How many bags to draw. Default 4096.")] = None,
+    stride: Annotated[int | None, _number("Draw only multiples of N.")] = None,
+    seed: Annotated[int, _number("Seeds the drawn ids.")] = 0,
+    sharding: Annotated[
+        str, Option(metavar="mod|block|hash|replicated", help="Which core owns a row.")
+    ] = "mod",
+    hot_rows: Annotated[int, _number("Keep the N most used rows in SPMEM.")] = 0,
+    deduplicate: Annotated[bool, Option(help="Fetch a row once for each core.")] = True,
+    max_ids_per_partition: Annotated[int | None, _number("A limit on each table.")] = None,
+    max_unique_ids_per_partition: Annotated[int | None, _number("A limit on each table.")] = None,
+    minibatching: Annotated[bool, Option(help="Past a limit, split the batch, or refuse.")] = True,
+    sparse_cores: Annotated[int | None, _number("SparseCores to use; all by default.")] = None,
+    update: Annotated[
+        str | None, Option(metavar="sgd|adagrad", help="Time the backward pass instead.")
+    ] = None,
+    compare: Annotated[
+        bool, Option("--compare", help="Also time other shardings, hot rows and de-duplication.")
+    ] = False,
+    engine: Annotated[
+        str, Option(metavar="fast|stepped", help="Stepped simulates every clock.")
+    ] = "fast",
+    as_json: AsJson = False,
+    plot: Plot = None,
+) -> None:
+    """Cost embedding lookups on the SparseCores, and find their hot spots.
+
+    Try: tpusim embed uniform --stride 4 --compare
+    """
+    from tpusim.io.inputs import named_format
+    from tpusim.io.outputs import require_writable, whole_file
+    from tpusim.runtime import embedding
+
+    require_whole_chip(chip)
+    if plot:
+        require_writable(plot, PICTURES)
+    with status("simulating (a first run takes some seconds to compile with Numba)"):
+        found = embedding.embed(
+            *ids,
+            chip=chip,
+            rows=rows or None,
+            width=width or embedding.WIDTH,
+            dtype=named_format(dtype).dtype,
+            bag_size=bag_size,
+            padding=padding,
+            bags=bags,
+            stride=stride,
+            seed=seed,
+            update=update,
+            compare=compare,
+            engine=engine,
+            sharding=sharding,
+            hot_rows=hot_rows,
+            deduplicate=deduplicate,
+            max_ids_per_partition=max_ids_per_partition,
+            max_unique_ids_per_partition=max_unique_ids_per_partition,
+            minibatching=minibatching,
+            sparse_cores=sparse_cores,
+        )
+    if plot:
+        with whole_file(plot, PICTURES) as file:
+            found.plot().savefig(file, format=plot.suffix[1:].lower())
+    if as_json:
+        show_json(found.to_dict())
+    else:
+        show(repr(found))

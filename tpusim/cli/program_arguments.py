@@ -1,0 +1,132 @@
+"""From what `run` and `step` are both given to a program, its arguments and its options."""
+
+import math
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout, suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import tpusim
+from tpusim.chips import chip
+from tpusim.cli.program_loader import Program, bind, citing, find_program, parse_settings
+from tpusim.cli.terminal import status, tell
+from tpusim.importers.program_files import LoadedProgram
+from tpusim.io.inputs import Input, find_input, named_format
+from tpusim.ir.types import Shape
+from tpusim.numerics.formats import INT32, Format
+from tpusim.trace.arguments import flat_program, has_own_types
+
+_MOST_INDICES = 1 << 22
+
+
+class Loaded(NamedTuple):
+    program: Program
+    arguments: list[Any]
+    options: dict[str, Any]
+    originals: list[Any] | None  # the arrays before their cast, if there was one and they are kept
+
+
+@dataclass(frozen=True)
+class Job:
+    program: str
+    inputs: list[str]
+    settings: list[str]
+    dtype: str | None
+    run_options: dict[str, Any]
+
+    def load(self, *, shapes_only: bool = False, keep_originals: bool = False) -> Loaded:
+        """What is cheap to refuse is refused before any data is read."""
+        settings = parse_settings(self.settings)
+        options = {**self.run_options, "chip": chip(self.run_options["chip"])}
+        default = None if self.dtype is None else named_format(self.dtype)
+        inputs = [find_input(spec, position, default) for position, spec in enumerate(self.inputs)]
+        with self.working("loading"):
+            program = find_program(self.program)
+            if isinstance(program, LoadedProgram):
+                inputs = self._typed_by(program, default)
+            program = bind(self.program, program, len(inputs), settings)
+            if default is not None and not isinstance(program, LoadedProgram):
+                inputs = self._sparing_indices(inputs, program, options)
+            program, inputs = with_own_dtypes(program, inputs)
+            if shapes_only:
+                return Loaded(program, list(map(_shape_unless_it_steers, inputs)), options, None)
+            loaded = [each.load() for each in inputs]
+        for each in loaded:
+            if each.warning:
+                tell(f"warning: {each.warning}")
+        was_cast = any(each.original.dtype != each.array.dtype for each in loaded)
+        originals = [each.original for each in loaded] if keep_originals and was_cast else None
+        return Loaded(program, [each.array for each in loaded], options, originals)
+
+    def _typed_by(self, program: LoadedProgram, default: Format | None) -> list[Input]:
+        """Each input takes the format that the program states. With none given, all are random."""
+        types = program.input_types
+        if default and default not in {kind.format for kind in types}:
+            raise tpusim.Error(f"{self.program} states its own dtypes; leave out --dtype")
+        if not self.inputs:
+            return [_random(kind, position) for position, kind in enumerate(types)]
+        program.require_count(len(self.inputs))
+        inputs = [find_input(x, at, types[at].format) for at, x in enumerate(self.inputs)]
+        inputs = [
+            _as_scalar(given) if given.shape == (1,) and not kind.shape else given
+            for given, kind in zip(inputs, types, strict=True)
+        ]
+        program.require_inputs(list(map(_shape, inputs)))
+        return inputs
+
+    def _sparing_indices(
+        self, cast: list[Input], program: Program, options: dict[str, Any]
+    ) -> list[Input]:
+        """Files of integers keep their dtype, if that is what the program needs."""
+        spared = list(cast)
+        for position, spec in enumerate(self.inputs):
+            with suppress(tpusim.Error):
+                if (plain := find_input(spec, position)).format is INT32:
+                    spared[position] = plain
+        if [each.format for each in spared] != [each.format for each in cast]:
+            for inputs in (cast, spared):
+                with suppress(tpusim.Error):
+                    tpusim.compile(
+                        with_own_dtypes(program, inputs)[0], *map(_shape, inputs), **options
+                    )
+                    return inputs
+        return cast
+
+    @contextmanager
+    def working(self, doing: str) -> Iterator[None]:
+        """Around any code of the user's, whose prints must stay out of the report."""
+        text = f"{doing} (a first run takes some seconds to compile with Numba)"
+        with status(text), citing(self.program), redirect_stdout(sys.stderr):
+            yield
+
+
+def with_own_dtypes(program: Program, inputs: list[Input]) -> tuple[Program, list[Input]]:
+    """A JAX program sees each file's own dtype, such as uint32, as it would see an array's."""
+    if not has_own_types(program):
+        return program, inputs
+    examples = [
+        np.zeros((), x.format.dtype if x.own_dtype is None else x.own_dtype) for x in inputs
+    ]
+    return flat_program(program, examples)[0], [x.as_bits() for x in inputs]
+
+
+def _random(kind: Shape, position: int) -> Input:
+    given = find_input(f"{'x'.join(map(str, kind.shape or (1,)))}:{kind.format}", position)
+    return given if kind.shape else _as_scalar(given)
+
+
+def _as_scalar(given: Input) -> Input:
+    return Input(given.spec, (), given.format, lambda: given.load().original.reshape(()))
+
+
+def _shape(given: Input) -> Any:
+    return Shape(given.shape, given.format.dtype)
+
+
+def _shape_unless_it_steers(given: Input) -> Any:
+    """Small arrays of int32 may hold the lengths or the indices that timing depends on."""
+    steers = given.format is INT32 and math.prod(given.shape) <= _MOST_INDICES
+    return given.load().array if steers else _shape(given)

@@ -1,0 +1,75 @@
+"""`tpusim run`: refuse what is cheap to refuse, then load, run, save and report."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import tpusim
+from tpusim.cli.program_arguments import Job
+from tpusim.cli.studies import Studies
+from tpusim.cli.terminal import rendered, show, show_json, shows_unicode
+from tpusim.errors import Error
+from tpusim.io.outputs import require_writable, save_outputs
+from tpusim.report import PAGE_SUFFIXES, TRACE_SUFFIXES
+from tpusim.report.summary import summary
+
+
+@dataclass(frozen=True)
+class Request:
+    job: Job
+    check: bool
+    timing_only: bool
+    profile: bool
+    profile_bundles: bool
+    out: Path | None
+    as_json: bool
+    trace: Path | None
+    html: Path | None
+
+
+def run_and_report(request: Request, studies: Studies) -> bool:
+    """Whether the check, if there is one, passed."""
+    if request.timing_only and (request.check or request.out):
+        other = "--check" if request.check else "--out"
+        raise Error(f"{other} needs the values, which --timing-only skips; leave one of them out")
+    if request.out:
+        require_writable(request.out)
+    for path, suffixes in ((request.trace, TRACE_SUFFIXES), (request.html, PAGE_SUFFIXES)):
+        if path:
+            require_writable(path, suffixes)
+    studies.require_possible(request.timing_only)
+    program, arguments, options, originals = request.job.load(
+        shapes_only=request.timing_only, keep_originals=request.check or studies.compare_dtypes
+    )
+
+    check = comparison = None
+    with request.job.working("simulating"):
+        if request.check:
+            validation = tpusim.validate(program, *arguments, originals=originals, **options)
+            result, check = validation.result, validation.to_dict()
+        else:
+            result = tpusim.run(program, *arguments, **options)
+        if studies.compare_dtypes:
+            comparison = tpusim.compare_dtypes(program, *(originals or arguments), **options)
+        studies.record(program, arguments, options, result.flops)
+        if request.out:
+            assert result.output is not None  # only a run on shapes has none
+            save_outputs(request.out, result.output)
+        if request.trace:
+            result.save_trace(request.trace)
+        if request.html:
+            result.save_html(request.html)
+
+    if request.as_json:
+        extras = {"check": check, "profile": result.profile.to_dict() if request.profile else None}
+        extras["dtypes"] = comparison.to_dict() if comparison else None
+        show_json(result.to_dict() | {key: x for key, x in extras.items() if x is not None})
+    else:
+        cast = originals is not None
+        show(summary(result.to_dict(), check, cast=cast, ascii_only=not shows_unicode()))
+        if comparison:
+            show(f"\n{comparison}")
+        if request.profile:
+            from tpusim.report.profile import profile_table  # rich is slow to import
+
+            show(f"\n{rendered(profile_table(result.profile, bundles=request.profile_bundles))}")
+    return check is None or bool(check["ok"])

@@ -1,0 +1,41 @@
+"""What `tpusim run` can add to a run: other formats, and a recording of an MXU."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tpusim
+from tpusim.cli.program_loader import Program
+from tpusim.errors import Error
+from tpusim.io.outputs import require_writable
+
+
+@dataclass(frozen=True)
+class Studies:
+    compare_dtypes: bool
+    vcd: Path | None
+    animation: Path | None
+
+    def require_possible(self, timing_only: bool) -> None:
+        for name, given in vars(self).items():
+            if given and timing_only:
+                raise Error(
+                    f"--{name.replace('_', '-')} needs the values, which --timing-only skips; "
+                    "leave one of them out"
+                )
+        for path, suffix in ((self.vcd, ".vcd"), (self.animation, ".gif")):
+            if path:
+                require_writable(path, [suffix])
+
+    def record(
+        self, program: Program, arguments: list[Any], options: dict[str, Any], flops: int
+    ) -> None:
+        if not (self.vcd or self.animation):
+            return
+        if not flops:
+            raise Error("the program does not use the MXUs; leave out --vcd and --animation")
+        recording = tpusim.record_array(tpusim.debug(program, *arguments, **options))
+        if self.vcd:
+            recording.save_vcd(self.vcd)
+        if self.animation:
+            recording.save_animation(self.animation)

@@ -1,0 +1,1 @@
+"""From a graph to kernels: passes, fusion, tiling, rematerialisation and the memory plan."""

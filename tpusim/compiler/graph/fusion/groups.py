@@ -1,0 +1,115 @@
+"""A fusion as it grows, from its result towards its inputs.
+
+An op may join if its tiles can be made cheaply for at least one of the group's *probes*: plans
+for the least tiles of the result. So the rules that write kernels also decide what fuses.
+"""
+
+import math
+from collections import Counter
+
+from tpusim.chips import Chip
+from tpusim.compiler.graph.fusion.epilogues import PRODUCTS, is_move
+from tpusim.compiler.graph.tiling.step_plan import Plan, least_plans, least_sizes
+from tpusim.compiler.graph.tiling.tile_rules import RULES
+from tpusim.compiler.graph.tiling.tiles import Step, Tile, Untileable, most_vregs, vregs_of
+from tpusim.ir.graph import Op, Value
+from tpusim.memory.layout import LANES, SUBLANES
+
+MOST_OPS, MOST_WINDOWS = 128, 48
+_MOST_REPEATS = 2.1
+_MOST_PRODUCT_REPEATS = 1.1
+
+
+class Group:
+    def __init__(self, root: Op, position: int, product: Op | None, chip: Chip) -> None:
+        self.position, self.chip, shape = position, chip, root.result.type.shape
+        self.ops: list[Op] = []  # last first
+        self.outputs: list[Value] = []
+        self.hero: Op | None = None  # its one dot, convolution or long reduction
+        self.prologue: set[Value] = set()  # what only the hero's operands are made from
+        self.probes = [Plan(shape, sizes, chip) for sizes in least_sizes(shape, chip)]
+        self.reason = ""  # why its root did not join a user
+        if refusal := self.join(root, is_output=True, product=product):
+            plan = next(least_plans(root, chip), None)  # the least tile is the best hope
+            if plan is None:
+                raise Untileable(refusal)
+            self.probes = [plan]
+            self._note(root, True, product or (root if self.probes[0].chunks > 1 else None))
+
+    def join(self, op: Op, *, is_output: bool, product: Op | None = None) -> str:
+        """Take `op`, with room for the `product` whose epilogue it ends; or give the reason not."""
+        if len(self.ops) >= MOST_OPS and op is not self.hero:
+            return f"its user's fusion has {MOST_OPS} ops already"
+        taken, reasons, hero = [], Counter[str](), product
+        for probe in self.probes:
+            try:
+                steps = probe.steps_for(op, is_output)
+                if op is not self.hero:
+                    hero = op if any(step.chunks > 1 for step in steps.values()) else hero
+                    self._require_cheap(probe, op, steps, hero)
+                taken.append((probe, steps))
+            except Untileable as refusal:
+                reasons[str(refusal)] += 1
+        if not taken:
+            return reasons.most_common(1)[0][0]
+        for probe, steps in taken:
+            probe.add(op, steps, is_output)
+        self.probes = [probe for probe, _ in taken]
+        self._note(op, is_output, hero)
+        return ""
+
+    def reads_sparsely(self, op: Op) -> bool:
+        """Whether, with `op` taken, it would use one row of each tile that it fetches."""
+        try:
+            steps = self.probes[0].steps_for(op, False).values()
+        except Untileable:
+            return False
+        needs = [need for step in steps for need in step.needs if len(need[1]) > 1]
+        return any(tile[-2].size == 1 < value.type.shape[-2] for value, tile in needs)
+
+    def _note(self, op: Op, is_output: bool, hero: Op | None) -> None:
+        self.ops.append(op)
+        self.outputs += [op.result] * is_output
+        self.hero = self.hero or hero
+        if op is self.hero or op.result in self.prologue:
+            self.prologue.update(op.operands)
+
+    def _require_cheap(self, probe: Plan, op: Op, steps: dict[Tile, Step], hero: Op | None) -> None:
+        if hero and self.hero:
+            raise Untileable(f"its user's fusion has a {self.hero.name} already")
+        needs = {need for step in steps.values() for need in step.needs}
+        fresh = [(x, tile) for x, tile in needs if tile not in probe.wanted.get(x, ())]
+        windows = sum(len(tiles) for x, tiles in probe.wanted.items() if x.constant is None)
+        if len(fresh) > len(steps) and windows + len(fresh) > MOST_WINDOWS:
+            raise Untileable("the fusion would read too many blocks at each step")
+        largest = max((vregs_of(tile) for _, tile in needs), default=0)
+        if hero and hero.name in PRODUCTS:
+            self._require_full_mxu(probe, hero, list(steps))
+        elif largest > most_vregs(self.chip):
+            raise Untileable("the least tile of the fusion would not fit in VMEM")
+        elif not is_move(op) and (hero or op.result not in self.prologue or not self._has_product):
+            self._require_little_repeated(probe, op, steps, hero)
+
+    @property
+    def _has_product(self) -> bool:
+        return self.hero is not None and self.hero.name in PRODUCTS
+
+    def _require_little_repeated(
+        self, probe: Plan, op: Op, steps: dict[Tile, Step], hero: Op | None
+    ) -> None:
+        repeats = probe.repeats(op.result, list(steps))
+        tiles = [tile for step in steps.values() for _, tile in step.needs]
+        work = max(math.prod(size for _, size in tile) for tile in (*steps, *tiles, ()))
+        is_slight = work * len(steps) <= max(math.prod(probe.sizes) // 4, 1) and not hero
+        if (repeats > _MOST_REPEATS and not is_slight) or (hero and len(steps) > 1):
+            raise Untileable("its user would compute each element of it several times")
+
+    def _require_full_mxu(self, probe: Plan, product: Op, tiles: list[Tile]) -> None:
+        (tile, *others), shape = tiles, product.result.type.shape
+        if others or probe.repeats(product.result, tiles) > _MOST_PRODUCT_REPEATS:
+            raise Untileable(f"its user would repeat the {product.name}")
+        if tile[-1].size < min(shape[-1], LANES) or tile[-2].size < min(shape[-2], SUBLANES):
+            raise Untileable("its user's tiles are too narrow for the MXU")
+        for value, needed in RULES[product.name](product, tile, self.chip).needs:
+            if vregs_of(needed) * value.type.format.itemsize > 8 * most_vregs(self.chip):
+                raise Untileable(f"its user needs whole rows, too long for the {product.name}")

@@ -1,0 +1,53 @@
+"""Lets a fusion read and write arrays that have more dimensions than a DMA does.
+
+Only the last two dimensions are tiled in memory, so merging the leading ones moves nothing.
+"""
+
+import math
+from dataclasses import replace
+
+from tpusim.compiler.graph.fusion.fusion_pass import INDEXED
+from tpusim.ir.graph import Op, Region, Source, Value
+from tpusim.ir.types import Shape
+from tpusim.memory.layout import MAX_RANK
+
+_MOST = MAX_RANK - 1
+
+
+def exceeds_rank(fusion: Op) -> bool:
+    is_tiled = not any(op.name in INDEXED for op in fusion.regions[0].ops)
+    return is_tiled and any(x.type.ndim > _MOST for x in (*fusion.operands, *fusion.results))
+
+
+def within_rank(fusion: Op) -> list[Op]:
+    """Views of its operands, a fusion that takes those, and views of that one's results."""
+    (body,), source = fusion.regions, fusion.source
+    operands, results = _merged(fusion.operands), _merged(fusion.results)
+    parameters, returned = _merged(body.parameters), _merged(body.results)
+    ops = [
+        *_reshapes(parameters, body.parameters, source),
+        *body.ops,
+        *_reshapes(body.results, returned, source),
+    ]
+    inner = Region(parameters, ops, returned)
+    return [
+        *_reshapes(fusion.operands, operands, source),
+        replace(fusion, operands=operands, results=results, regions=(inner,)),
+        *_reshapes(results, fusion.results, source),
+    ]
+
+
+def _merged(values: tuple[Value, ...]) -> tuple[Value, ...]:
+    def merged(kind: Shape) -> Value:
+        leading, kept = kind.shape[: 1 - _MOST], kind.shape[1 - _MOST :]
+        return Value(Shape((math.prod(leading), *kept), kind.format))
+
+    return tuple(merged(x.type) if x.type.ndim > _MOST else x for x in values)
+
+
+def _reshapes(old: tuple[Value, ...], new: tuple[Value, ...], source: Source | None) -> list[Op]:
+    return [
+        Op("reshape", (x,), (y,), {"shape": y.type.shape}, source=source)
+        for x, y in zip(old, new, strict=True)
+        if x is not y
+    ]

@@ -1,0 +1,63 @@
+"""When a graph's arrays are needed, and which of them decide what it does."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+
+from tpusim.compiler.graph.fusion.launches import Launch
+from tpusim.ir.graph import Op, Region, Space, Value
+
+
+def reads_of(op: Op) -> Iterator[Value]:
+    """Its operands, and all that its branches or its loop's body read."""
+    yield from op.operands
+    for region in op.regions if op.name != "fusion" else ():
+        yield from region.results
+        for inner in region.ops:
+            yield from reads_of(inner)
+
+
+def last_reads(region: Region) -> dict[Op, list[Value]]:
+    """For each op, the region's own values that nothing needs after it."""
+    last: dict[Value, Op | None] = dict.fromkeys(region.parameters)
+    for op in region.ops:
+        last.update((value, op) for value in reads_of(op) if value in last)
+        last.update(dict.fromkeys(op.results, op))
+    last.update(dict.fromkeys(region.results))
+    dying = defaultdict(list)
+    for value, reader in last.items():
+        if reader:
+            dying[reader].append(value)
+    return dying
+
+
+def steering_values(region: Region, launches: Mapping[Op, Launch]) -> set[Value]:
+    """Those that a branch or an address may depend on. A run on shapes computes no others."""
+    sources: dict[Value, list[Value]] = defaultdict(list)
+    waiting: list[Value] = []
+    for op in region.walk():
+        if op.name == "kernel":
+            waiting += op.operands
+        elif op.name == "lookup":
+            waiting += op.operands[1:3]
+        elif op.name == "fusion":
+            inputs = zip(launches[op].kernel.inputs, launches[op].operands, strict=True)
+            waiting += (op.operands[at] for x, at in inputs if x.block.space is Space.SMEM)
+        elif op.name in ("cond", "loop"):
+            waiting += op.operands[0], *op.regions[0].results[: op.name == "loop"]
+            for inner in op.regions:
+                given = inner.results[op.name == "loop" :]
+                for target, value in zip(inner.parameters, op.operands[1:], strict=False):
+                    sources[target].append(value)
+                for target, value in zip(inner.parameters or op.results, given, strict=True):
+                    sources[target].append(value)
+                for target, value in zip(op.results, inner.parameters, strict=False):
+                    sources[target].append(value)
+            continue
+        for result in op.results:
+            sources[result] += op.operands
+    found: set[Value] = set()
+    while waiting:
+        if (value := waiting.pop()) not in found:
+            found.add(value)
+            waiting += sources[value]
+    return found

@@ -1,0 +1,34 @@
+"""Passes over a graph, before fusion. Each gives a new graph with the same results, bit for bit."""
+
+from tpusim.compiler.graph.passes.algebraic_simplifier import simplify
+from tpusim.compiler.graph.passes.constant_fold import fold_constants
+from tpusim.compiler.graph.passes.cse import share_common_ops
+from tpusim.compiler.graph.passes.dce import remove_dead_code
+from tpusim.compiler.graph.passes.inliner import inline_calls
+from tpusim.compiler.graph.passes.layout_assignment import assign_layouts
+from tpusim.ir.graph import Region
+from tpusim.ir.signatures import verify_graph
+
+# Folding and layout count the readers of a value, so dead ones go first. Folding comes before
+# layout too, so that a transposed literal is stored that way and no dot has to turn it.
+PASSES = (
+    inline_calls,
+    share_common_ops,
+    remove_dead_code,
+    fold_constants,
+    remove_dead_code,
+    assign_layouts,
+    simplify,
+    remove_dead_code,
+    fold_constants,
+    remove_dead_code,
+)
+
+
+def optimize(region: Region) -> Region:
+    """A new graph with the same parameters and results, in the same order."""
+    verify_graph(region)
+    for run in PASSES:
+        if (new := run(region)) is not region:
+            verify_graph(region := new)
+    return region

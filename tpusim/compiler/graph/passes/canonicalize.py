@@ -1,0 +1,88 @@
+"""Leaves each op in the one form that has a rule for its tiles."""
+
+import math
+
+from tpusim.chips import Chip
+from tpusim.compiler.graph.passes.rewriter import Rewriter
+from tpusim.compiler.graph.tiling import reshape_tiles
+from tpusim.compiler.graph.tiling.cost_estimate import estimate
+from tpusim.compiler.graph.tiling.emitter import Tiling
+from tpusim.compiler.graph.tiling.step_plan import least_plans
+from tpusim.ir.graph import Op, Region, Value
+from tpusim.ir.graph_ops import free_axes
+from tpusim.trace import data_movement, hlo
+from tpusim.trace.tracer import Array
+
+_MOST_PARTS = 16  # of a concatenate
+
+
+def canonicalize(region: Region, chip: Chip) -> Region:
+    region = _Canonical().run(region)
+    if all(_has_tiles(op, chip) for op in region.walk() if op.name == "reshape"):
+        return region
+    return _Reshapes(chip).run(region)
+
+
+class _Canonical(Rewriter):
+    def replace(self, op: Op) -> Value | None:
+        if op.name == "dot_general":
+            return _dot(op)
+        if op.name == "convolution" and op.attributes["groups"] > 1:
+            return _grouped(op)
+        if op.name == "concatenate" and len(op.operands) > _MOST_PARTS:
+            parts = (
+                self.emit(op.name, *op.operands[first : first + _MOST_PARTS], **op.attributes)
+                for first in range(0, len(op.operands), _MOST_PARTS)
+            )
+            return self.emit(op.name, *parts, **op.attributes)
+        return None
+
+
+class _Reshapes(Rewriter):
+    """A reshape that no tile suits becomes a chain of simpler ones, which can each be a kernel."""
+
+    def __init__(self, chip: Chip) -> None:
+        super().__init__()
+        self.chip = chip
+
+    def replace(self, op: Op) -> Value | None:
+        if op.name != "reshape" or _has_tiles(op, self.chip):
+            return None
+        halfway = self.emit("reshape", *op.operands, shape=reshape_tiles.halfway(op))
+        return self.emit("reshape", halfway, **op.attributes)
+
+
+def _has_tiles(op: Op, chip: Chip) -> bool:
+    return reshape_tiles.is_one_link(op) or any(
+        estimate(plan, Tiling(plan.sizes, False, 2), 1)[1] <= chip.vmem_limit_bytes
+        for plan in least_plans(op, chip)
+    )
+
+
+def _dot(op: Op) -> Value:
+    """As [*batch, *rows, k] times [*batch, k, n]."""
+    a, b = map(Array, op.operands)
+    (a_batch, b_batch), (a_inner, b_inner) = op.attributes["batch"], op.attributes["contracting"]
+    batch, k = [a.shape[axis] for axis in a_batch], math.prod(a.shape[axis] for axis in a_inner)
+    rows = [a.shape[axis] for axis in free_axes(op, 0)] or [1]
+    a = data_movement.transpose(a, [*a_batch, *free_axes(op, 0), *a_inner]).reshape(
+        *batch, *rows, k
+    )
+    b = data_movement.transpose(b, [*b_batch, *b_inner, *free_axes(op, 1)]).reshape(*batch, k, -1)
+    product = hlo.dot_general(a, b, ([a.ndim - 1], [len(batch)]), [range(len(batch))] * 2)
+    return data_movement.reshape(product, op.result.type.shape).value
+
+
+def _grouped(op: Op) -> Value:
+    """Only a convolution with one channel in each group, in and out, keeps its groups."""
+    (x, w), slides = map(Array, op.operands), dict(op.attributes)
+    groups = slides.pop("groups")
+    if w.shape[-2] == 1:
+        x = data_movement.repeat(x, w.shape[-1] // groups, -1)
+        return hlo.convolution(x, w, groups=w.shape[-1], **slides).value
+    pairs = zip(data_movement.split(x, groups, -1), data_movement.split(w, groups, -1), strict=True)
+    parts = [hlo.convolution(*pair, **slides) for pair in pairs]
+    while len(parts) > 1:
+        cuts = range(0, len(parts), _MOST_PARTS)
+        parts = [data_movement.concatenate(parts[at : at + _MOST_PARTS], -1) for at in cuts]
+    return parts[0].value

@@ -1,0 +1,160 @@
+"""Tiles of dots and convolutions.
+
+How the contraction is cut sets the order of the sums, so it depends on the op and the chip alone:
+fusing changes no bit.
+"""
+
+import math
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from tpusim.chips import Chip
+from tpusim.compiler.graph.tiling.oriented_blocks import Block, inside
+from tpusim.compiler.graph.tiling.reduction_tiles import under
+from tpusim.compiler.graph.tiling.tiles import (
+    MOST_PARTS,
+    Range,
+    Step,
+    Tile,
+    Untileable,
+    even_size,
+    most_vregs,
+    sizes_of,
+    streamed,
+    whole,
+)
+from tpusim.ir.graph import Op
+from tpusim.memory.layout import LANES, SUBLANES, ceil_div
+from tpusim.trace.data_movement import concatenate, getitem, reshape
+from tpusim.trace.numpy.contractions import matmul
+from tpusim.trace.tracer import Array
+
+_MOST_TAPS = 49  # in one step
+_USUAL_EDGE = 1024  # of a dot's tile
+
+
+def useful_flops(op: Op) -> int:
+    if op.name == "dot_general":
+        return 2 * op.result.type.size * op.operands[0].type.shape[-1]
+    if op.name == "convolution":
+        return 2 * op.result.type.size * math.prod(op.operands[1].type.shape[:-1])
+    return 0
+
+
+def _depth(length: int, most: int, chip: Chip) -> int:
+    unit = math.lcm(chip.mxu_size, LANES) if chip.mxu_size % LANES == 0 else LANES
+    return even_size(length, max(most // unit, 1) * unit, unit)
+
+
+def _halving_pays(op: Op, depth_bytes: int, chip: Chip) -> bool:
+    """A result of few tiles needs more chunks to fill its pipeline, while each hides a latency.
+
+    A chunk's depth sets the order of the sums, so it depends on the op alone and never on its tile.
+    """
+    columns = op.result.type.shape[-1]
+    edges = min(op.result.type.size // columns, _USUAL_EDGE) + min(columns, _USUAL_EDGE)
+    in_flight_bytes = chip.hbm_bandwidth * chip.dma_latency_seconds
+    return op.result.type.size <= _USUAL_EDGE**2 and edges * depth_bytes >= in_flight_bytes
+
+
+def dot(op: Op, tile: Tile, chip: Chip) -> Step:
+    """Of [*batch, *rows, k] and [*batch, k, n], as the `canonical` pass leaves it."""
+    a, b = op.operands
+    k, batch = a.type.shape[-1], b.type.ndim - 2
+    itemsize = max(a.type.format.itemsize, b.type.format.itemsize)
+    most = min(8 * most_vregs(chip), 4096) // itemsize
+    if k > most >= 2 * _USUAL_EDGE and _halving_pays(op, most // 2 * itemsize, chip):
+        most //= 2
+    (chunk,), chunks = streamed([k], [_depth(k, most, chip)])
+    left, right = (*tile[:-1], chunk), (*tile[:batch], chunk, tile[-1])
+    sizes = sizes_of(tile)
+    count, rows = math.prod(sizes[:batch]), math.prod(sizes[batch:-1])
+    if count > MOST_PARTS:
+        raise Untileable("a tile would hold too many of the dot's batches")
+
+    def finish(lhs: Block, rhs: Block) -> Block:
+        # Past the end of k both hold garbage, and 0 × NaN is NaN: mask both.
+        x = _in_order(inside(lhs, left, {len(left) - 1: k}, 0), left)
+        w = _in_order(inside(rhs, right, {batch: k}, 0), right)
+        lead = (count,) * (count > 1)
+        product = matmul(reshape(x, (*lead, rows, -1)), reshape(w, (*lead, chunk.size, -1)))
+        return _compact(product, sizes)
+
+    dots = count, rows, chunk.size, sizes[-1]
+    return Step([(a, left), (b, right)], finish, chunks, passes=0, dots=dots)
+
+
+def _kept(sizes: list[int]) -> list[int]:
+    return [axis for axis, size in enumerate(sizes) if size > 1 or axis == len(sizes) - 1]
+
+
+def _in_order(block: Block, tile: Tile) -> Array:
+    return block.spread(_kept(sizes_of(tile)), tile)
+
+
+def _compact(x: Array, sizes: list[int]) -> Block:
+    return Block(reshape(x, [sizes[axis] for axis in _kept(sizes)]), _kept(sizes))
+
+
+def convolution(op: Op, tile: Tile, chip: Chip) -> Step:
+    """Patches are gathered in vregs. With groups, each channel has a filter of its own."""
+    x, w = op.operands
+    *window, channels, _ = w.type.shape
+    strides, padding, gaps = (op.attributes[name] for name in ("strides", "padding", "dilations"))
+    taps = _taps_a_step(window)
+    most = 32 * most_vregs(chip) // (math.prod(taps) * w.type.format.itemsize)
+    depth = _depth(channels, min(most, 1024), chip)
+    (*offsets, chunk), chunks = streamed([*window, channels], [*taps, depth])
+    # Each row of patches starts a vreg.
+    *places, last = tile[1:-1]
+    places.append(Range(last.start, ceil_div(last.size, SUBLANES) * SUBLANES))
+    befores = [before for before, _ in padding]
+    is_depthwise = op.attributes["groups"] > 1
+    halo = map(under, places, offsets, strides, befores, gaps)
+    images = (tile[0], *halo, tile[-1] if is_depthwise else chunk)
+    filters = (*offsets, whole(1) if is_depthwise else chunk, tile[-1])
+    edges = {axis: x.type.shape[axis] for axis, pair in enumerate(padding, 1) if any(pair)}
+    if not is_depthwise:
+        edges[len(tile) - 1] = channels
+    # Taps along a row share a dot, where joining them moves no lane or fills idle ones.
+    abreast = taps[-1] if depth % LANES == 0 or taps[-1] * depth <= LANES else 1
+
+    def cut(axis: int, tap: int) -> slice:
+        first = tap * gaps[axis]
+        return slice(first, first + (places[axis].size - 1) * strides[axis] + 1, strides[axis])
+
+    def finish(lhs: Block, rhs: Block) -> Block:
+        pixels = inside(lhs, images, edges, 0).spread(range(len(images)), images)
+        weights = inside(rhs, filters, {len(taps): channels}, 0).spread(range(len(tile)), filters)
+        lines = [getitem(pixels, (..., cut(-1, tap), slice(None))) for tap in range(taps[-1])]
+        product: Any = matmul
+        if is_depthwise:
+            wide = op.result.type.format
+            lines, weights = [line.astype(wide) for line in lines], weights.astype(wide)
+            product = np.multiply
+        elif abreast > 1:
+            lines = [concatenate(lines, -1)]
+            weights = reshape(weights, (*taps[:-1], 1, -1, tile[-1].size))
+        terms = (
+            product(line[(slice(None), *map(cut, range(len(at)), at))], weights[(*at, across)])
+            for at in np.ndindex(*taps[:-1])
+            for across, line in enumerate(lines)
+        )
+        return Block(reduce(np.add, terms)[..., : last.size, :], range(len(tile)))
+
+    rows = tile[0].size * math.prod(sizes_of(tuple(places)))
+    count = 0 if is_depthwise else math.prod(taps) // abreast
+    passes = 2 * (math.prod(taps) if is_depthwise else taps[-1] - 1)
+    dots = count, rows, abreast * depth, tile[-1].size
+    return Step([(x, images), (w, filters)], finish, chunks, passes=passes, dots=dots)
+
+
+def _taps_a_step(window: list[int]) -> list[int]:
+    """Along each axis, a divisor of the window: a tap past its end would meet real pixels."""
+    taps: list[int] = []
+    for length in reversed(window):
+        room = min(_MOST_TAPS // math.prod(taps), length)
+        taps.append(next(size for size in range(room, 0, -1) if length % size == 0))
+    return taps[::-1]

@@ -1,0 +1,111 @@
+"""Tiles of reductions. The order of each fold depends on the op alone, never on the tile."""
+
+from functools import reduce as fold_all
+
+import numpy as np
+
+from tpusim.chips import Chip
+from tpusim.compiler.graph.tiling.oriented_blocks import Block, inside
+from tpusim.compiler.graph.tiling.tiles import (
+    Range,
+    Step,
+    Tile,
+    even_size,
+    most_vregs,
+    replaced,
+    streamed,
+    whole,
+)
+from tpusim.ir.builder import emit
+from tpusim.ir.graph import Op
+from tpusim.numerics import alu
+from tpusim.numerics.formats import Format
+from tpusim.numerics.reduction import fold_width, identity_word
+from tpusim.trace.data_movement import along
+from tpusim.trace.tracer import Array
+
+_MOST_TAPS_IN_TURN = 4  # a longer window is built by doubling
+
+
+def identity(function: str, fmt: Format) -> np.generic:
+    word = np.int32(identity_word(alu.function(function, fmt.is_float)))
+    return word.view(np.float32) if fmt.is_float else word
+
+
+def chunk_length(op: Op, chip: Chip) -> int:
+    """How much of its axis a reduction takes at a time."""
+    kind, axis = op.operands[0].type, op.attributes["axis"]
+    width, length = fold_width(axis, kind.ndim), kind.shape[axis]
+    most = most_vregs(chip) * width // 2
+    return length if length <= most else even_size(length, most // 2, width)
+
+
+def reduce(op: Op, tile: Tile, chip: Chip) -> Step:
+    (x,), axis, function = op.operands, op.attributes["axis"], op.attributes["function"]
+    length, after = x.type.shape[axis], x.type.ndim - 1 - axis
+    (chunk,), chunks = streamed([length], [chunk_length(op, chip)])
+    own = replaced(tile, axis, chunk)
+
+    def finish(block: Block) -> Block:
+        block = inside(block, own, {axis: length}, identity(function.name, x.type.format))
+        # Lanes, sublanes and the other axes are each folded in their own order.
+        behind = min(after, 2)
+        axes = list(block.axes)
+        if axis in axes and min(len(axes) - 1 - axes.index(axis), 2) == behind:
+            place = axes.index(axis)
+        else:
+            axes = [*[None] * (behind + (axis in axes) - len(axes)), *axes]
+            axes = [other for other in axes if other != axis]
+            axes.insert(place := len(axes) - behind, axis)
+        folded = emit("reduce", block.spread(axes, own).value, function=function, axis=place)
+        return Block(Array(folded), axes)
+
+    return Step([(x, own)], finish, chunks, function.name)
+
+
+def under(outputs: Range, taps: Range, stride: int, before: int, gap: int) -> Range:
+    """The inputs that some taps of a sliding window meet, for a run of its places."""
+    start = outputs.start * stride + taps.start * gap + -before
+    return Range(start, (outputs.size - 1) * stride + (taps.size - 1) * gap + 1)
+
+
+def reduce_window(op: Op, tile: Tile, _: Chip) -> Step:
+    (x,), function = op.operands, op.attributes["function"]
+    slides = list(
+        zip(*map(op.attributes.get, ("window", "strides", "padding", "dilations")), strict=True)
+    )
+    own = tuple(
+        under(outputs, whole(taps), stride, before, gap)
+        for outputs, (taps, stride, (before, _), gap) in zip(tile, slides, strict=True)
+    )
+    padded = {axis: x.type.shape[axis] for axis, slide in enumerate(slides) if any(slide[2])}
+
+    def finish(block: Block) -> Block:
+        block = inside(block, own, padded, identity(function, x.type.format))
+        ranges = own
+        for axis, (taps, stride, _, gap) in enumerate(slides):
+            if own[axis].size > tile[axis].size:
+                array, axes = block.holding(axis, ranges)
+                slid = _slid(array, axes.index(axis), function, tile[axis].size, taps, stride, gap)
+                block, ranges = Block(slid, axes), replaced(ranges, axis, tile[axis])
+        return block
+
+    return Step([(x, own)], finish, passes=sum(2 * (taps - 1).bit_length() for taps, *_ in slides))
+
+
+def _slid(x: Array, at: int, function: str, places: int, taps: int, stride: int, gap: int) -> Array:
+    def cut(array: Array, first: int) -> Array:
+        return along(array, at, slice(first, first + (places - 1) * stride + 1, stride))
+
+    combine = getattr(np, function)
+    if taps <= _MOST_TAPS_IN_TURN:
+        return fold_all(combine, (cut(x, tap * gap) for tap in range(taps)))
+    parts, done = [], 0
+    for bit in range(taps.bit_length()):
+        if bit:  # each element becomes the fold of 2**bit taps from it
+            reach = gap << (bit - 1)
+            x = combine(along(x, at, slice(-reach)), along(x, at, slice(reach, None)))
+        if taps >> bit & 1:
+            parts.append(cut(x, done * gap))
+            done += 1 << bit
+    return fold_all(combine, parts)

@@ -1,0 +1,1 @@
+"""From a kernel to VLIW bundles. `program` lists the stages."""

@@ -1,0 +1,37 @@
+"""Finds which loads and stores of a basic block may touch the same memory."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tpusim.core import isa
+from tpusim.memory.layout import tile_rows
+from tpusim.numerics.formats import FORMATS
+
+Cells = NDArray[np.int32]
+
+
+def memory_cells(code: isa.Code) -> Cells:
+    """Two cell numbers for each instruction. Accesses that share no cell are independent.
+
+    Where addresses can be compared, a cell is as many tiles as an access can span; otherwise it is
+    the whole buffer. Loads from a buffer that the basic block never stores to have none.
+    """
+    cells = np.full((len(code), 2), isa.NONE, np.int32)
+    op, buffer = code["op"], code["unit"]
+    count = 0
+    for written in np.unique(buffer[op == isa.STORE]):
+        at = np.flatnonzero((op >= isa.LOAD) & (op <= isa.TRANSPOSE) & (buffer == written))
+        accesses = isa.take(code, at)
+        ends: Any = np.zeros((len(at), 2), np.int64)
+        if np.ptp(accesses["s"]) == 0:
+            reach = (accesses["rows"] - 1) * accesses["stride"]
+            each = tile_rows(FORMATS[accesses["format"][0]])
+            ends = (
+                np.stack([accesses["imm"], accesses["imm"] + reach], axis=1) - accesses["imm"].min()
+            )
+            ends //= (reach.max() // each + 1) * each
+        cells[at] = ends + count
+        count = cells[at].max() + 1
+    return cells

@@ -1,0 +1,173 @@
+"""Turns nested regions into basic blocks: straight lines of ops, joined by branches.
+
+A basic block is scheduled as a whole, and starts and ends with empty unit pipelines. So a wait,
+whose length the scheduler cannot know, ends its basic block.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from tpusim.ir.graph import Op, Region, Source, Space, Value
+from tpusim.ir.types import Shape
+from tpusim.numerics.formats import BOOL
+
+BasicBlock = list[Op]
+
+ENDS_A_BASIC_BLOCK = ("branch", "dma_wait", "wait", "print")
+ALWAYS = Value(Shape((), BOOL), constant=1)
+
+
+@dataclass
+class Flat:
+    """Basic blocks run in order, unless one ends in a `branch` op that is taken."""
+
+    basic_blocks: list[BasicBlock] = field(default_factory=lambda: [[]])
+    shared: list[Value] = field(default_factory=list)  # blocks that pass between basic blocks
+    loop_tops: list[int] = field(
+        default_factory=list
+    )  # each loop's first basic block, outermost first
+
+
+def flatten(region: Region) -> Flat:
+    flattener = _Flattener()
+    flattener.region(region)
+    flat = flattener.flat
+    if not flat.basic_blocks[-1]:
+        flat.basic_blocks.pop()
+    _drop_unused(flat)
+    return flat
+
+
+def is_vector(op: Op) -> bool:
+    return any(not value.is_scalar for value in (*op.operands, *op.results))
+
+
+def _kind(op: Op) -> str:
+    """Ops of two kinds never share a basic block, so that neither is scheduled across the other."""
+    if is_vector(op):
+        return "vector"
+    in_vmem = any(window.buffer.space is Space.VMEM for window in op.windows)
+    return "memory" if in_vmem or op.name in ("dma_start", "signal") else ""
+
+
+class _Flattener:
+    def __init__(self) -> None:
+        self.flat = Flat()
+        self.renamed: dict[Value, Value] = {}  # a loop's results are the variables that it carries
+        self.cheap: dict[Value, Op] = {}  # blocks that cost less to make again than to keep
+        self.made_here: set[Value] = set()
+        self.kind_here = ""
+
+    def cut(self) -> int:
+        """Start a basic block, and give its number."""
+        if self.flat.basic_blocks[-1]:
+            self.flat.basic_blocks.append([])
+        self.made_here, self.kind_here = set(), ""
+        return len(self.flat.basic_blocks) - 1
+
+    def append(self, op: Op) -> None:
+        kind = _kind(op)
+        if kind and self.kind_here not in ("", kind):
+            self.cut()
+        self.kind_here = kind or self.kind_here
+        for operand in op.operands:
+            if operand in self.cheap and operand not in self.made_here:
+                self.append(self.cheap[operand])
+        self.flat.basic_blocks[-1].append(op)
+        self.made_here.update(op.results)
+        if op.name in ENDS_A_BASIC_BLOCK:
+            self.cut()
+
+    def region(self, region: Region) -> None:
+        for op in region.ops:
+            op.rename(self.renamed)
+            if op.name == "cond":
+                self.cond(op)
+            elif op.name == "loop":
+                self.loop(op)
+            elif op.name != "constant":
+                self.append(op)
+                if is_vector(op) and _is_cheap(op):
+                    self.cheap[op.result] = op
+        region.results = tuple(self.renamed.get(value, value) for value in region.results)
+
+    def branch(self, flag: Value, source: Source | None, unless: bool, target: int = 0) -> Op:
+        op = Op("branch", (flag,), attributes={"unless": unless, "target": target}, source=source)
+        self.append(op)
+        return op
+
+    def cond(self, op: Op) -> None:
+        taken, other = op.regions
+        skip = self.branch(op.operands[0], op.source, unless=True)
+        self.region(taken)
+        self.assign(op.results, taken.results, op.source)
+        if other.ops or other.results:
+            leave = self.branch(ALWAYS, op.source, unless=False)
+            skip.attributes["target"], skip = self.cut(), leave
+            self.region(other)
+            self.assign(op.results, other.results, op.source)
+        skip.attributes["target"] = self.cut()
+
+    def loop(self, op: Op) -> None:
+        body, (enter, *initial) = op.regions[0], op.operands
+        self.assign(body.parameters, initial, op.source)
+        skip = None if enter.constant else self.branch(enter, op.source, unless=True)
+        top = self.cut()
+        self.flat.loop_tops.append(top)
+        self.region(body)
+        again = self.set_aside(body.results[0], body.parameters, op.source)
+        self.assign(body.parameters, body.results[1:], op.source)
+        self.branch(again, op.source, unless=False, target=top)
+        if skip:
+            skip.attributes["target"] = self.cut()
+        self.renamed.update(zip(op.results, body.parameters, strict=True))
+
+    def assign(
+        self, targets: Sequence[Value], values: Sequence[Value], source: Source | None
+    ) -> None:
+        """Set all `targets` at once."""
+        pairs = [pair for pair in zip(targets, values, strict=True) if pair[0] is not pair[1]]
+        pairs.sort(key=lambda pair: pair[0].is_scalar)  # a block made again may read the scalars
+        changing = [target for target, _ in pairs]
+        safe = [self.set_aside(value, changing, source) for _, value in pairs]
+        for target, value in zip(changing, safe, strict=True):
+            self.append(Op("move", (value,), (target,), {"carried": True}, source=source))
+
+    def set_aside(self, value: Value, changing: Sequence[Value], source: Source | None) -> Value:
+        if value not in changing:
+            return value
+        copy = Value(value.type)
+        self.append(Op("move", (value,), (copy,), {"carried": False}, source=source))
+        return copy
+
+
+def _is_cheap(op: Op) -> bool:
+    if op.name == "load":
+        return op.windows[0].buffer.role == "input"
+    return op.name == "iota" or (op.name == "broadcast" and op.operands[0].is_scalar)
+
+
+def _drop_unused(flat: Flat) -> None:
+    """Remove ops whose results nothing reads, and find the values that cross basic blocks."""
+    crossing: dict[Value, None] = {}
+    while True:
+        found = len(crossing)
+        kept = [_needed(basic_block, crossing) for basic_block in reversed(flat.basic_blocks)]
+        if len(crossing) == found:
+            break
+    flat.basic_blocks = kept[::-1]
+    flat.shared = [value for value in crossing if not value.is_scalar]
+
+
+def _needed(basic_block: BasicBlock, crossing: dict[Value, None]) -> BasicBlock:
+    """The live ops of `basic_block`. What they take from other basic blocks joins `crossing`."""
+    wanted: dict[Value, None] = {}
+    kept = []
+    for op in reversed(basic_block):
+        if not op.results or any(value in wanted or value in crossing for value in op.results):
+            kept.append(op)
+            for value in op.results:
+                wanted.pop(value, None)
+            wanted.update(dict.fromkeys(op.uses))
+    crossing.update(wanted)
+    return kept[::-1]

@@ -1,0 +1,200 @@
+"""Lowers a basic block's ops on blocks to instructions on vregs."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tpusim.chips import Chip
+from tpusim.compiler.vliw import lower_shuffles
+from tpusim.compiler.vliw.basic_blocks import ENDS_A_BASIC_BLOCK, BasicBlock, is_vector
+from tpusim.compiler.vliw.instruction_order import PROGRESS_STEPS
+from tpusim.compiler.vliw.instruction_stream import Block, Stream, spans_of
+from tpusim.compiler.vliw.lower_dots import lower_dot
+from tpusim.compiler.vliw.lower_reductions import lower_reduce
+from tpusim.compiler.vliw.symbols import Symbols
+from tpusim.core import isa
+from tpusim.ir.graph import Op, Value, Window
+from tpusim.ir.types import Shape
+from tpusim.memory.layout import LANES, SUBLANES, row_strides, tile_grid, tile_rows
+from tpusim.numerics import alu
+from tpusim.numerics.formats import INT32
+
+_ROUNDINGS = {alu.function(f"to_{name}") for name in ("bf16", "e4m3", "e5m2", "int8")}
+
+
+def lower(
+    basic_block: BasicBlock, chip: Chip, symbols: Symbols, spill_slots: dict[Value, Window]
+) -> Stream:
+    """`spill_slots` are the places in VMEM of the blocks that pass between basic blocks."""
+    lowering = _Lowering(chip, symbols, spill_slots)
+    for op in basic_block:
+        lowering.op(op)
+    return lowering.stream
+
+
+class _Lowering:
+    def __init__(self, chip: Chip, symbols: Symbols, spill_slots: dict[Value, Window]) -> None:
+        self.chip, self.symbols, self.spill_slots = chip, symbols, spill_slots
+        self.stream = Stream(symbols)
+        self.blocks: dict[Value, Block] = {}
+        self.scalars: dict[tuple[str, int, int], int] = {}
+
+    def op(self, op: Op) -> None:
+        symbols = self.symbols
+        self.stream.source = symbols.sources[op]
+        if not is_vector(op):
+            # Variables change last, once everything that reads their old values has issued.
+            last = op.name in ENDS_A_BASIC_BLOCK or op.attributes.get("carried", False)
+            self.stream.emit((), cycle=last, **symbols.control_fields(op))
+            return
+        if op.windows and (op.attributes.get("checked") or op.windows[0].buffer in symbols.watched):
+            self.stream.emit(op=isa.CHECK, imm=symbols.first_window[op])
+        if op.name == "store":
+            self.store(op.windows[0], self.block(op.operands[0]))
+            return
+        if op.name in _MOVES and not op.operands[0].is_scalar:
+            block = _MOVES[op.name](op, *map(self.block, op.operands))
+        else:
+            block = _RULES[op.name](self, op)
+        self.blocks[op.result] = block
+        if op.result in self.spill_slots:
+            self.store(self.spill_slots[op.result], block)
+
+    def block(self, value: Value) -> Block:
+        if value not in self.blocks:
+            self.blocks[value] = self.load(self.spill_slots[value])
+        return self.blocks[value]
+
+    def load(self, window: Window, tag: int = 0) -> Block:
+        cover, skipped = _from_a_vreg_edge(window)
+        packed = self.stream.emit(op=isa.LOAD, at=tag, **self.addresses(cover))
+        block = Block(self.stream, cover.type, packed=packed)
+        return lower_shuffles.shift_lanes(block, skipped, window.sizes[-1]) if skipped else block
+
+    def store(self, window: Window, block: Block) -> None:
+        cover, skipped = _from_a_vreg_edge(window)
+        vregs = (
+            lower_shuffles.shift_lanes(block, -skipped, cover.sizes[-1]) if skipped else block
+        ).packed
+        fields = self.addresses(cover)
+        fields["lane"] = np.where(np.arange(vregs.shape[2]), 0, skipped)
+        fields["lanes"] -= fields["lane"]
+        # Stores are ordered by how far through their block they are, so that two blocks made
+        # from one value are stored side by side, while its vregs are live.
+        progress = np.arange(vregs.size).reshape(vregs.shape) * PROGRESS_STEPS // vregs.size
+        self.stream.emit(op=isa.STORE, a=vregs, cycle=progress, **fields)
+
+    def addresses(self, window: Window) -> dict[str, Any]:
+        """The fields of the loads or stores that cover a window."""
+        buffer, kind = window.buffer, window.type
+        strides, each = row_strides(buffer.type.shape, kind.format), tile_rows(kind.format)
+        address: Any = self.symbols.bases[buffer] * each
+        moving = isa.NONE
+        for axis, (start, stride) in enumerate(zip(window.starts, strides, strict=True)):
+            unit = LANES if axis == len(strides) - 1 else 1
+            if start.constant is not None:
+                address += start.constant // unit * stride
+                continue
+            term = self.scalar("floor_divide", self.symbols.sreg(start), self.symbols.sreg(unit))
+            term = self.scalar("multiply", term, self.symbols.sreg(stride))
+            moving = term if moving == isa.NONE else self.scalar("add", moving, term)
+
+        *leading, (height, stride) = [(1, 1)] + [
+            (window.sizes[axis], strides[axis]) for axis in window.kept[:-1]
+        ]
+        for size, step in leading:
+            address = np.add.outer(address, np.arange(size) * step)
+        (tops, rows), (lefts, lanes) = spans_of(height, each), spans_of(kind.shape[-1], LANES)
+        return dict(
+            shape=tile_grid(kind.shape, kind.format),
+            unit=self.symbols.buffers[buffer],
+            format=kind.format.code,
+            imm=np.reshape(address, (-1, 1, 1))
+            + tops[:, None] * stride
+            + lefts // LANES * strides[-1],
+            s=moving,
+            stride=stride,
+            rows=rows[:, None],
+            lanes=lanes,
+        )
+
+    def scalar(self, name: str, a: int, b: int) -> int:
+        """The register of some address arithmetic, done once in a basic block."""
+        if name != "add" and b == self.symbols.sreg(1):
+            return a
+        if (name, a, b) not in self.scalars:
+            self.scalars[name, a, b] = dst = self.symbols.sreg(Value(Shape((), INT32)))
+            self.stream.emit(op=isa.SCALAR, imm=alu.function(name).code, dst=dst, a=a, b=b)
+        return self.scalars[name, a, b]
+
+
+def _from_a_vreg_edge(window: Window) -> tuple[Window, int]:
+    """The window, widened to start at a multiple of 128 lanes, and the lanes that this adds."""
+    skipped = (window.starts[-1].constant or 0) % LANES
+    return replace(window, sizes=(*window.sizes[:-1], window.sizes[-1] + skipped)), skipped
+
+
+def _alu(lowering: _Lowering, op: Op) -> Block:
+    function, blocks = op.attributes["function"], list(map(lowering.block, op.operands))
+    sources = [block.words for block in blocks]
+    alike = all(block.lanes_alike for block in blocks)
+    if alike:  # then all the vregs along a row are the same, and one is enough
+        sources = [vregs[..., :1] for vregs in sources]
+    opcode = isa.EUP if function.on_floats and function.name in alu.TRANSCENDENTAL else isa.VECTOR
+    operands = dict(zip("abc", sources, strict=False))
+    words = lowering.stream.emit(sources[0].shape, op=opcode, imm=function.code, **operands)
+    return Block(
+        lowering.stream,
+        op.result.type,
+        words=np.broadcast_to(words, blocks[0].words.shape),
+        unrounded=blocks[0].words if function in _ROUNDINGS else None,
+        lanes_alike=alike,
+    )
+
+
+def _splat(lowering: _Lowering, op: Op) -> Block:
+    stream, kind = lowering.stream, op.result.type
+    splat = stream.emit((1, 1, 1), op=isa.SPLAT, s=lowering.symbols.sreg(op.operands[0]))
+    packed = Block(stream, Shape((1, 1), kind.format), words=splat).packed
+    return Block(
+        stream,
+        kind,
+        words=np.broadcast_to(splat, tile_grid(kind.shape, kind.format.wide)),
+        packed=np.broadcast_to(packed, tile_grid(kind.shape, kind.format)),
+        lanes_alike=True,
+    )
+
+
+def _iota(lowering: _Lowering, op: Op) -> Block:
+    kind, axis = op.result.type, op.attributes["axis"] - op.result.type.ndim
+    each = {-1: LANES, -2: SUBLANES}.get(axis, 1)
+    firsts = np.arange(0, kind.shape[axis], each)
+    vregs = lowering.stream.emit(
+        firsts.shape, op=isa.IOTA, imm=firsts, row=axis == -2, lane=axis == -1
+    )
+    grid = tile_grid(kind.shape, INT32)
+    spread = np.broadcast_to(vregs.reshape(-1, *[1] * (-1 - axis)), (*kind.shape[:-2], *grid[1:]))
+    return Block(lowering.stream, kind, words=spread.reshape(grid))
+
+
+_MOVES: dict[str, Callable[..., Block]] = {
+    "broadcast": lower_shuffles.lower_broadcast,
+    "concatenate": lower_shuffles.lower_concatenate,
+    "reduce": lower_reduce,
+    "reshape": lower_shuffles.lower_reshape,
+    "slice": lower_shuffles.lower_slice,
+    "transpose": lower_shuffles.lower_transpose,
+}
+_RULES: dict[str, Callable[[_Lowering, Op], Block]] = {
+    "alu": _alu,
+    "broadcast": _splat,
+    "dot": lambda low, op: lower_dot(low.stream, low.chip, op, *map(low.block, op.operands)),
+    "iota": _iota,
+    "load": lambda low, op: low.load(
+        op.windows[0], low.symbols.windows["tag"][low.symbols.first_window[op]]
+    ),
+    "move": lambda low, op: low.block(op.operands[0]),
+    "widen": lambda low, op: low.block(op.operands[0]).widened(op.result.type.format),
+}

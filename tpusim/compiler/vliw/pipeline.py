@@ -1,0 +1,215 @@
+"""Wraps a kernel's body in the loop over its grid, with the DMAs that stage its blocks.
+
+The result is ordinary scalar code, so the engines know nothing of grids or block specs. Each step
+first starts the copies for later steps, and only then waits for its own.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from operator import mul, or_
+from typing import Any
+
+import numpy as np
+
+from tpusim.compiler.vliw.grid_spans import split_axis
+from tpusim.ir.builder import active, constant, inline, recording, sourced_from
+from tpusim.ir.graph import Buffer, Kernel, Op, Operand, Region, Space, Value, Window
+from tpusim.ir.types import Shape
+from tpusim.lang.operands import INDEX
+from tpusim.lang.refs import whole
+from tpusim.numerics.formats import BOOL, INT32
+from tpusim.trace.control_flow import while_loop
+from tpusim.trace.tracer import Array, as_value
+
+Indices = Sequence[Array]
+
+
+class _Copier:
+    """Moves one operand's blocks between HBM and its buffers."""
+
+    def __init__(self, operand: Operand) -> None:
+        self.operand, self.depth, block = operand, max(operand.depth, 1), operand.block
+        self.is_input = block.role == "input"
+        # A vector gets a row of its own, so that each buffer starts on a tile.
+        self.added = (self.depth, *(1,) * (2 - block.type.ndim)) if operand.depth else ()
+        stacked = Shape(self.added + block.type.shape, block.type.format)
+        self.buffers = replace(block, type=stacked) if operand.depth else block
+        self.semaphores = Buffer(
+            block.name, Shape(self.depth, INT32), Space.DMA_SEMAPHORE, block.role
+        )
+
+    def block_at(self, indices: Indices, ahead: int) -> list[Array]:
+        """The block of the step that is `ahead` steps after this one, as a fault will say."""
+
+        def add(op: Op) -> Sequence[Value]:
+            results = active().add(op)
+            if op.name == "load":  # marked afterwards, so that steps still share a load
+                op.attributes["steps_ahead"] = ahead
+            return results
+
+        return list(map(Array, inline(self.operand.index_map, [i.value for i in indices], add)))
+
+    def moves(self, here: Indices, there: Indices, ahead: int = 1) -> Any:
+        """Whether the step `there` sees another block than the one before it."""
+        pairs = zip(self.block_at(here, ahead - 1), self.block_at(there, ahead), strict=True)
+        return reduce(or_, (first != second for first, second in pairs))
+
+    def in_slot(self, window: Window, count: Any) -> Window:
+        """A window of the block, in the buffer that holds the operand's block number `count`."""
+        added = len(self.added)
+        starts = (self._slot(count), constant(0))[:added] + window.starts
+        kept = tuple(axis + added for axis in window.kept)
+        return Window(self.buffers, starts, (1,) * added + window.sizes, kept)
+
+    def start(self, indices: Indices, count: Any, enabled: Any, ahead: int = 0) -> None:
+        sizes = self.operand.block_sizes
+        block = self.block_at(indices, ahead)
+        starts = block if self.operand.by_element else list(map(mul, block, sizes))
+        far = replace(whole(self.operand.array), starts=tuple(s.value for s in starts), sizes=sizes)
+        near = self.in_slot(whole(self.operand.block), count)
+        self._issue(
+            "dma_start", (far, near) if self.is_input else (near, far), count, enabled, ahead
+        )
+
+    def wait(self, count: Any, enabled: Any) -> None:
+        self._issue("dma_wait", (), count, enabled, 0)
+
+    def _slot(self, count: Any) -> Value:
+        return as_value(count % self.depth if self.depth > 1 else 0)
+
+    def _issue(
+        self, name: str, ends: tuple[Window, ...], count: Any, enabled: Any, ahead: int
+    ) -> None:
+        flag = as_value(enabled, BOOL)
+        if flag.constant != 0:
+            semaphore = Window(self.semaphores, (self._slot(count),), (1,), ())
+            with sourced_from(self.operand.source):
+                active().add(Op(name, (flag,), (), {"steps_ahead": ahead}, (*ends, semaphore)))
+
+
+@dataclass(frozen=True)
+class Pipelined:
+    region: Region  # its parameters are a `Span`'s arguments
+    buffers: dict[Operand, Buffer]  # where each operand's blocks are staged, one to a slot
+
+
+def pipeline(kernel: Kernel) -> Pipelined:
+    """The grid's loop is the region's only one. It carries the steps that remain, then for each
+    operand with a depth the count of the blocks that it has finished with, then the rest."""
+    copiers = [
+        _Copier(operand) for operand in kernel.operands if operand.block is not operand.array
+    ]
+    with recording([INDEX] * (3 + len(kernel.grid))) as region, sourced_from(kernel.source):
+        steps, low, high, *first = map(Array, region.parameters)
+        residents = [copier for copier in copiers if not copier.operand.depth]
+        for copier in residents:
+            copier.start(first, 0, True)
+        for copier in residents:
+            copier.wait(0, True)
+        _Loop(kernel, [c for c in copiers if c.operand.depth], low, high).trace(steps, first)
+    return Pipelined(region, {copier.operand: copier.buffers for copier in copiers})
+
+
+@dataclass
+class _Loop:
+    kernel: Kernel
+    copiers: list[_Copier]
+    low: Array
+    high: Array
+
+    def trace(self, steps: Array, first: Indices) -> None:
+        inputs = [copier for copier in self.copiers if copier.is_input]
+        deep = [copier for copier in inputs if copier.depth > 2]
+        # Fill all but one of each input's buffers.
+        points, fetched = [first], dict.fromkeys(inputs, 0)
+        for ahead in range(max((copier.depth for copier in inputs), default=1) - 1):
+            if ahead:
+                points.append(self.advance(points[-1]))
+            for copier in (copier for copier in inputs if ahead < copier.depth - 1):
+                new = (
+                    copier.moves(points[-2], points[-1], ahead) & (steps > ahead) if ahead else True
+                )
+                copier.start(points[-1], fetched[copier], new, ahead)
+                fetched[copier] += new
+
+        count = len(self.copiers)
+        fronts = [(points[copier.depth - 2], fetched[copier]) for copier in deep]
+        state = (steps, [0] * count, [True] * count, first, fronts)
+        _, finished, *_ = while_loop(
+            lambda state: state[0] > 0, lambda state: self.step(*state), state
+        )
+        for copier, written in zip(self.copiers, finished, strict=True):
+            for slot in range(0 if copier.is_input else copier.depth):
+                copier.wait(slot, written > slot)
+
+    def step(
+        self,
+        remaining: Array,
+        finished: list[Any],
+        fresh: list[Any],
+        here: Indices,
+        fronts: list[Any],
+    ) -> Any:
+        """`fresh` says whose blocks are new. A deep input's *front* is its last step fetched."""
+        there, more = self.advance(here), remaining > 1
+        leaving = [
+            copier.moves(here, there) & more
+            if copier.is_input
+            else copier.moves(here, there) | ~more
+            for copier in self.copiers
+        ]
+        states = list(zip(self.copiers, finished, fresh, leaving, strict=True))
+        fronts, advanced = list(fronts), []
+        for copier, count, is_new, leaves in (state for state in states if state[0].is_input):
+            ahead = copier.depth - 1
+            if ahead == 0:
+                copier.start(here, count, is_new)
+            elif ahead == 1:
+                copier.start(there, count + 1, leaves, ahead)
+            else:
+                front, fetched = fronts.pop(0)
+                point = self.advance(front)
+                new = copier.moves(front, point, ahead) & (remaining > ahead)
+                copier.start(point, fetched, new, ahead)
+                advanced.append((point, fetched + new))
+
+        # An output's buffer is free once the block that it last held has left.
+        due = [new if c.is_input else new & (count >= c.depth) for c, count, new, _ in states]
+        counts = [count + leaves for _, count, _, leaves in states]
+        following = (remaining - 1, counts, leaving, there, advanced)
+        for copier, count, waits in zip(self.copiers, finished, due, strict=True):
+            copier.wait(count, waits)
+        self.body(here, finished)
+        for copier, count, _, leaves in (state for state in states if not state[0].is_input):
+            copier.start(here, count, leaves)
+        return following
+
+    def advance(self, here: Indices) -> list[Array]:
+        """The next grid indices, in lexicographic order."""
+        grid, split = self.kernel.grid, split_axis(self.kernel)
+        there: list[Any] = list(here)
+        carry: Any = 1
+        for axis in reversed(range(len(here))):
+            first, end = (self.low, self.high) if axis == split else (0, grid[axis])
+            if grid[axis] > 1:
+                index = here[axis] + carry
+                carry = index == end
+                there[axis] = np.where(carry, first, index)
+        return there
+
+    def body(self, here: Indices, finished: list[Any]) -> None:
+        held = {
+            c.operand.block: (c, count) for c, count in zip(self.copiers, finished, strict=True)
+        }
+
+        def in_slot(window: Window) -> Window:
+            if window.buffer not in held:
+                return window
+            copier, count = held[window.buffer]
+            return copier.in_slot(window, count)
+
+        def redirect(op: Op) -> None:
+            op.windows = tuple(map(in_slot, op.windows))
+
+        inline(self.kernel.body, [index.value for index in here], redirect)

@@ -1,0 +1,160 @@
+"""Gives each value a vreg, spilling to VMEM the ones that are needed furthest in the future.
+
+Free vregs are reused oldest first, and some are always kept free: a vreg that is reused at once
+would tie together instructions that the scheduler could otherwise overlap.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from tpusim.compiler.vliw.alias_analysis import Cells
+from tpusim.compiler.vliw.instruction_order import Indices
+from tpusim.core import isa
+from tpusim.jit import jit
+from tpusim.memory.layout import LANES, SUBLANES
+from tpusim.numerics.formats import INT32_CODE
+
+_NEVER = 2**31 - 1
+_SOURCES = 3
+_DST, _A = isa.FIELDS.index("dst"), isa.FIELDS.index("a")
+_WIDTH = len(isa.FIELDS)
+_VALUE = np.dtype([(name, np.int32) for name in ("vreg", "spill", "next_use")])
+
+
+def allocate(
+    code: isa.Code, cells: Cells, ordered: Indices, vregs: int, first_spill_tile: int
+) -> tuple[isa.Code, Cells, int]:
+    """The ordered code on real vregs, its memory cells, and the VMEM tiles that its spills take."""
+    most = len(ordered) * (2 + _SOURCES)  # each value spills once, and each use may reload it
+    out, out_cells = np.empty(most, isa.INSTRUCTION), np.empty((most, 2), np.int32)
+    values = np.tile(np.array([isa.NONE, isa.NONE, _NEVER], np.int32), len(code)).view(_VALUE)
+    length, spill_tiles = _allocate(
+        code,
+        isa.as_table(code),
+        cells,
+        ordered,
+        out,
+        isa.as_table(out),
+        out_cells,
+        values,
+        np.empty((len(ordered), _SOURCES), np.int32),
+        np.full(vregs, isa.NONE, np.int32),
+        np.arange(vregs, dtype=np.int32),
+        np.empty(len(ordered), np.int32),
+        first_spill_tile,
+        int(cells.max()) + 1,
+    )
+    return out[:length], out_cells[:length], spill_tiles
+
+
+@jit
+def _allocate(
+    code: Any,
+    table: Any,
+    cells: Any,
+    ordered: Any,
+    out: Any,
+    out_table: Any,
+    out_cells: Any,
+    values: Any,
+    use_after: Any,
+    holder: Any,
+    free: Any,
+    free_spills: Any,
+    first_spill_tile: int,
+    first_spill_cell: int,
+) -> tuple[int, int]:
+    for place in range(len(ordered) - 1, -1, -1):
+        for k in range(_SOURCES - 1, -1, -1):
+            value = table[ordered[place], _A + k]
+            if code[ordered[place]].op >= isa.LOAD and value != isa.NONE:
+                use_after[place, k], values[value].next_use = values[value].next_use, place
+
+    vregs = len(holder)
+    taken, freed = 0, vregs  # the two ends of the ring of free vregs
+    length = spill_tiles = spills_free = 0
+
+    def copy(instruction: Any) -> None:
+        for field in range(_WIDTH):
+            out_table[length, field] = table[instruction, field]
+        out_cells[length, 0], out_cells[length, 1] = cells[instruction, 0], cells[instruction, 1]
+
+    def move_spilled(op: Any, value: Any) -> None:
+        for field in range(_WIDTH):
+            out_table[length, field] = isa.BLANK[field]
+        moved, tile = out[length], values[value].spill
+        moved.op, moved.flags, moved.source = op, isa.SPILL, code[value].source
+        moved.format, moved.imm = INT32_CODE, (first_spill_tile + tile) * SUBLANES
+        moved.rows, moved.lanes, moved.stride = SUBLANES, LANES, 1
+        out_cells[length, 0] = out_cells[length, 1] = first_spill_cell + tile
+
+    for place in range(len(ordered)):
+        instruction = ordered[place]
+        if code[instruction].op < isa.LOAD:
+            copy(instruction)
+            length += 1
+            continue
+
+        for k in range(_SOURCES):
+            value = table[instruction, _A + k]
+            if value != isa.NONE and values[value].vreg == isa.NONE:
+                if values[value].spill == isa.NONE:
+                    copy(value)
+                else:
+                    move_spilled(isa.LOAD, value)
+                out[length].dst = values[value].vreg = free[taken % vregs]
+                holder[values[value].vreg] = value
+                taken, length = taken + 1, length + 1
+
+        copy(instruction)
+        for k in range(_SOURCES):
+            value = table[instruction, _A + k]
+            if value != isa.NONE:
+                out_table[length, _A + k] = values[value].vreg
+                values[value].next_use = use_after[place, k]
+        if code[instruction].dst != isa.NONE:
+            out[length].dst = values[instruction].vreg = free[taken % vregs]
+            holder[values[instruction].vreg] = instruction
+            taken += 1
+        length += 1
+
+        # Free what this instruction has finished with, for good or for long; then, if too few
+        # vregs are free, whatever is needed last.
+        field = _DST
+        while field < _A + _SOURCES or freed - taken < max(vregs // 4, _SOURCES + 1):
+            if field < _A + _SOURCES:
+                value = table[instruction, field]
+                field += 1
+                if value == isa.NONE or values[value].vreg == isa.NONE:
+                    continue
+                wait = values[value].next_use - place
+                crowded = freed - taken < vregs * 3 // 4
+                if values[value].next_use != _NEVER and not (crowded and wait > 8 * vregs):
+                    continue
+            else:
+                value, latest = np.int32(isa.NONE), -1
+                for held in holder:
+                    if held != isa.NONE and values[held].next_use > latest:
+                        value, latest = held, values[held].next_use
+
+            state, maker = values[value], code[value]
+            repeatable = maker.op == isa.SPLAT or maker.op == isa.IOTA
+            repeatable |= maker.op == isa.LOAD and cells[value, 0] == isa.NONE
+            if state.next_use == _NEVER:
+                if state.spill != isa.NONE:
+                    free_spills[spills_free] = state.spill
+                    spills_free += 1
+            elif state.spill == isa.NONE and not repeatable:
+                if spills_free:
+                    spills_free -= 1
+                    state.spill = free_spills[spills_free]
+                else:
+                    state.spill = spill_tiles
+                    spill_tiles += 1
+                move_spilled(isa.STORE, value)
+                out[length].a = state.vreg
+                length += 1
+            free[freed % vregs], holder[state.vreg] = state.vreg, isa.NONE
+            freed, state.vreg = freed + 1, isa.NONE
+    return length, spill_tiles

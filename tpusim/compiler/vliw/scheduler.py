@@ -1,0 +1,208 @@
+"""Gives each instruction of a basic block its cycle.
+
+Instructions are taken in order, and each goes in the earliest bundle where its operands are ready,
+its unit can take it and a slot is free. That may be before instructions taken earlier.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tpusim.chips import Chip
+from tpusim.compiler.vliw.alias_analysis import Cells
+from tpusim.compiler.vliw.instruction_order import Indices
+from tpusim.core import isa
+from tpusim.core.units import SLOTS, Units, window_count
+from tpusim.errors import Error
+from tpusim.jit import inlined, jit
+from tpusim.memory.layout import MAX_RANK, SUBLANES
+
+MAX_BASIC_BLOCK_CYCLES = 1 << 26
+
+# For each vreg, scalar register and memory cell: when its value lands, and when it was last read.
+_WRITTEN, _READ = range(2)
+# For each group of 8 rows: when it comes out of the MXU, and when it is popped.
+_OUT, _POPPED = range(2)
+_PORTS = np.dtype(
+    [
+        (name, np.int64)
+        for name in ("weights_free", "stream_free", "push_free", "pop_free", "switched")
+    ]
+    + [("launched", np.int64), ("popped", np.int64)]
+)
+
+
+class _Mxu(NamedTuple):
+    latency_cycles: int
+    weights_per_cycle: int
+    fifo_rows: int
+
+
+def schedule(
+    code: isa.Code,
+    cells: Cells,
+    ordered: Indices,
+    chip: Chip,
+    units: Units,
+    windows: NDArray[Any],
+    sregs: int,
+    lookahead: int = 0,
+) -> tuple[Indices, int]:
+    """The cycle of each of the `ordered` instructions, by its place in `code`, and the length.
+
+    With a `lookahead`, none issues before an instruction that is more than so many places earlier.
+    """
+    vregs = max(len(code), chip.vregs)
+    pops = np.count_nonzero(code["op"] == isa.POP)
+    cycles = np.zeros(len(code), np.int32)
+    room = 2 * len(code) + 4 * chip.mxu_size
+    while True:
+        length = _schedule(
+            code,
+            cells,
+            ordered,
+            cycles,
+            units,
+            windows,
+            _Mxu(2 * chip.mxu_size - 1, chip.mxu_weights_per_cycle, chip.mxu_fifo_rows),
+            np.zeros((vregs + sregs + int(cells.max()) + 1, 2), np.int64),
+            vregs,
+            vregs + sregs,
+            np.zeros(chip.mxus, _PORTS),
+            np.zeros((chip.mxus, pops, 2), np.int32),
+            np.zeros((len(SLOTS), room), np.int32),
+            np.empty(5 + 3 * MAX_RANK, np.int64),
+            lookahead or len(ordered),
+        )
+        if length >= 0:
+            return cycles, max(length, 1)
+        if room >= MAX_BASIC_BLOCK_CYCLES:
+            raise Error(
+                f"a basic block of the kernel takes more than {MAX_BASIC_BLOCK_CYCLES:,} cycles on "
+                "this chip; use smaller blocks"
+            )
+        room = min(4 * room, MAX_BASIC_BLOCK_CYCLES)
+
+
+@jit
+def _schedule(
+    code: Any,
+    cells: Any,
+    ordered: Any,
+    cycles: Any,
+    units: Any,
+    windows: Any,
+    mxu: Any,
+    times: Any,
+    first_sreg: int,
+    first_cell: int,
+    ports: Any,
+    groups: Any,
+    bundles: Any,
+    reads: Any,
+    lookahead: int,
+) -> int:
+    """Gives the basic block's length, or -1 if `bundles` is too short."""
+    length = last_in_order = floor = 0
+    for place, i in enumerate(ordered):
+        if place >= lookahead:
+            floor = max(floor, cycles[ordered[place - lookahead]])
+        ins, op = code[i], code[i].op
+        bank = first_sreg if op < isa.LOAD else 0
+        count = 0
+        for register, offset in ((ins.a, bank), (ins.b, bank), (ins.c, bank), (ins.s, first_sreg)):
+            if register != isa.NONE:
+                reads[count] = register + offset
+                count += 1
+        for window in range(ins.imm, ins.imm + window_count(ins)):
+            for axis in range(MAX_RANK):
+                reads[count] = first_sreg + windows[window].starts[axis]
+                count += 1
+        writes = (bank + ins.dst, bank + ins.dst)
+        if op == isa.STORE:
+            writes = (first_cell + cells[i, 0], first_cell + cells[i, 1])
+        elif cells[i, 0] != isa.NONE:
+            reads[count], reads[count + 1] = first_cell + cells[i, 0], first_cell + cells[i, 1]
+            count += 2
+        written = 2 if op == isa.STORE else 0 if ins.dst == isa.NONE else 1
+
+        now = floor
+        for k in range(count):
+            now = max(now, times[reads[k], _WRITTEN])
+        for k in range(written):
+            now = max(max(now, times[writes[k], _WRITTEN]), times[writes[k], _READ])
+        if op >= isa.WEIGHTS:
+            now = max(now, _mxu_ready(ins, ports[ins.unit], groups[ins.unit], mxu))
+        elif isa.SCALAR < op < isa.LOAD:
+            now = max(now, length if op < isa.DMA_START else last_in_order)
+        slot = units.slot[op]
+        period = units.period_cycles[slot]
+        now = _take_slot(bundles[slot], -(-now // period), units.slot_count[slot]) * period
+        if now < 0:
+            return -1
+
+        cycles[i], landed = now, now + units.latency_cycles[op]
+        for k in range(count):
+            times[reads[k], _READ] = max(times[reads[k], _READ], now)
+        for k in range(written):
+            times[writes[k], _WRITTEN] = landed
+        if op >= isa.WEIGHTS:
+            _mxu_issue(ins, ports[ins.unit], groups[ins.unit], mxu, now)
+        elif isa.DMA_START <= op < isa.LOAD:
+            last_in_order = now
+        length = max(length, landed)
+    return length
+
+
+@inlined
+def _take_slot(bundles: Any, earliest: int, slots: int) -> int:
+    """A bundle holds the count of its slots taken or, once full, minus a later one to try."""
+    now = earliest
+    while now < len(bundles) and bundles[now] < 0:
+        now = -bundles[now]
+    if now >= len(bundles):
+        return -1
+    while earliest != now:
+        following = -bundles[earliest]
+        bundles[earliest], earliest = -now, following
+    bundles[now] = bundles[now] + 1 if bundles[now] + 1 < slots else -now - 1
+    return now
+
+
+@inlined
+def _mxu_ready(ins: Any, port: Any, groups: Any, mxu: Any) -> Any:
+    if ins.op == isa.WEIGHTS:
+        return max(port.weights_free, port.switched)
+    if ins.op == isa.POP:
+        return max(port.pop_free, groups[port.popped, _OUT])
+    ready = port.push_free
+    if ins.flags & isa.SWITCH:
+        ready = max(ready, port.weights_free)
+    if ins.flags & isa.LAST:
+        ready = max(ready, port.stream_free)
+        room = (mxu.fifo_rows + mxu.latency_cycles * ins.imm) // SUBLANES
+        must_have_left = port.launched + ins.rows // SUBLANES - room
+        if must_have_left > 0:
+            ready = max(ready, groups[must_have_left - 1, _POPPED])
+    return ready
+
+
+@inlined
+def _mxu_issue(ins: Any, port: Any, groups: Any, mxu: Any, now: int) -> None:
+    if ins.op == isa.WEIGHTS:
+        port.weights_free = now + (ins.rows * ins.lanes - 1) // mxu.weights_per_cycle + 1
+    elif ins.op == isa.POP:
+        port.pop_free = now + 1
+        if ins.flags & isa.LAST:
+            groups[port.popped, _POPPED] = now
+            port.popped += 1
+    else:
+        port.push_free = now + 1
+        if ins.flags & isa.SWITCH:
+            port.switched = now
+        if ins.flags & isa.LAST:
+            port.stream_free = now + (ins.rows - 1) // ins.imm + 1
+            for row in range(SUBLANES - 1, ins.rows, SUBLANES):
+                groups[port.launched, _OUT] = now + row // ins.imm + mxu.latency_cycles
+                port.launched += 1

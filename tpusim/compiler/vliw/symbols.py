@@ -1,0 +1,220 @@
+"""Numbers what a program names, and gives its buffers their places."""
+
+import copy
+import math
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tpusim.compiler.vliw.pipeline import Pipelined
+from tpusim.core import isa
+from tpusim.ir.graph import Buffer, Kernel, Op, Source, Space, Value
+from tpusim.memory import pipes, windows
+from tpusim.memory.layout import LANES, MAX_RANK, ceil_div, tile_grid
+from tpusim.memory.poison import site_tag
+from tpusim.memory.vmem import VmemPlan
+from tpusim.numerics import alu
+
+_COPY = alu.function("copy").code
+_OPCODES = {
+    "branch": isa.BRANCH,
+    "dma_start": isa.DMA_START,
+    "dma_wait": isa.DMA_WAIT,
+    "signal": isa.SIGNAL,
+    "wait": isa.WAIT,
+    "check": isa.CHECK,
+    "print": isa.PRINT,
+    "load": isa.SCALAR_LOAD,
+    "store": isa.SCALAR_STORE,
+}
+
+
+def plan_buffers(kernel: Kernel) -> VmemPlan:
+    """The VMEM that a kernel's blocks and scratch take, which is known before it is compiled."""
+    plan = VmemPlan()
+    for operand in kernel.operands:
+        block, depth = operand.block, max(operand.depth, 1)
+        if block is not operand.array and block.space is Space.VMEM:
+            tiles = depth * math.prod(tile_grid(block.type.shape, block.type.format))
+            plan.reserve(block.name, f"{block.role}, {depth} x {block.type}", tiles)
+    for buffer in kernel.scratch:
+        if buffer.space is Space.VMEM:
+            kind = buffer.type
+            plan.place(buffer.name, f"{buffer.role}, {kind}", kind.shape, kind.format)
+    return plan
+
+
+class Symbols:
+    def __init__(self, kernel: Kernel, pipelined: Pipelined, ops: list[Op]) -> None:
+        self.vmem = VmemPlan()
+        self.words: Counter[Space] = Counter()  # taken in SMEM, in CMEM and of the semaphores
+        self.buffers: dict[Buffer, int] = {}
+        self.bases: dict[Buffer, int] = {}
+        self.moved: Mapping[Buffer, Space] = {}  # arrays that the memory plan keeps on the chip
+        self.ops = list(dict.fromkeys(ops))
+        self.sources = {op: number for number, op in enumerate(self.ops)}
+        self.sites: dict[tuple[Buffer, Source | None], int] = {}
+        self.initial_sregs: list[int] = []
+        self._sregs: dict[Value | int, int] = {}
+        self._patterns: dict[bytes, int] = {}
+
+        for operand, staged in pipelined.buffers.items():
+            self.declare(staged, f"{staged.role}, {max(operand.depth, 1)} x {operand.block.type}")
+        for buffer in kernel.scratch:
+            self.declare(buffer)
+        for number, operand in enumerate(kernel.operands):
+            self.buffers[operand.array], self.bases[operand.array] = len(self.buffers), number
+        self.aliased = {kernel.inputs[i].array: kernel.outputs[o].array for i, o in kernel.aliases}
+        for buffer in (window.buffer for op in self.ops for window in op.windows):
+            if buffer not in self.buffers:
+                self.declare(buffer)
+
+        # Each block that the pipeline writes back has a mark, which its write-back sets.
+        self.visits: dict[Buffer, int] = {}
+        self.output_blocks = 0
+        for out in (out for out in kernel.outputs if out.depth):
+            self.visits[out.array] = self.output_blocks
+            self.output_blocks += math.prod(map(ceil_div, out.array.type.shape, out.block_sizes))
+
+        # Memory that cores could race on has a cell of history for each 128 lanes of each row.
+        copies = [op.windows[:2] for op in self.ops if op.attributes.get("manual")]
+        shared = [b for b in self.buffers if b.space is Space.CMEM or b in self.aliased.values()]
+        shared += [out.array for out in kernel.outputs if not out.depth]
+        self.cells: dict[Buffer, int] = {}
+        self.cell_count = 0
+        for buffer in dict.fromkeys(shared):
+            self.cells[buffer] = self.cell_count
+            self.cell_count += cell_count(buffer)
+        self.watched = {window.buffer for ends in copies for window in ends} | {
+            *shared,
+            *self.aliased,
+        }
+        # SMEM that the timing pass cannot fill, because its contents are computed elsewhere.
+        self.opaque = {
+            op.windows[1].buffer
+            for op in self.ops
+            if op.name == "dma_start" and not self._is_fixed(op.windows[0].buffer)
+        }
+
+        self.first_window: dict[Op, int] = {}
+        records: list[tuple[Any, ...]] = []
+        for op in self.ops:
+            self.first_window[op] = len(records)
+            records += (self._window_record(op, side) for side in range(len(op.windows)))
+        self.windows = np.array(records, windows.WINDOW)
+
+    def with_arrays_in(self, moved: Mapping[Buffer, Space]) -> "Symbols":
+        """The same, but for the pipes that the DMAs of these arrays take."""
+        other = copy.copy(self)
+        other.moved, other.windows = moved, self.windows.copy()
+        for op in (op for op in self.ops if op.name == "dma_start"):
+            first = self.first_window[op]
+            other.windows["route"][first : first + 2] = _route(spaces_of(op, moved))
+        return other
+
+    def _is_fixed(self, buffer: Buffer) -> bool:
+        return buffer.space is Space.HBM and buffer.role == "input" and buffer not in self.aliased
+
+    def declare(self, buffer: Buffer, contents: str = "") -> None:
+        self.buffers[buffer], kind = len(self.buffers), buffer.type
+        if buffer.space is Space.VMEM:
+            contents = contents or f"{buffer.role}, {kind}"
+            self.bases[buffer] = self.vmem.place(buffer.name, contents, kind.shape, kind.format)
+        else:
+            space = Space.SEMAPHORE if buffer.space is Space.DMA_SEMAPHORE else buffer.space
+            self.bases[buffer] = self.words[space]
+            self.words[space] += kind.size
+
+    def sreg(self, scalar: Value | int) -> int:
+        """The register of a value or a constant word. Constants are set before the run."""
+        if isinstance(scalar, Value) and scalar.constant is not None:
+            scalar = scalar.constant
+        if scalar not in self._sregs:
+            self._sregs[scalar] = len(self.initial_sregs)
+            self.initial_sregs.append(0 if isinstance(scalar, Value) else scalar)
+        return self._sregs[scalar]
+
+    def pattern(self, picks: NDArray[Any]) -> int:
+        """The number of a shuffle's pattern."""
+        padded = picks.astype(np.int8).tobytes().ljust(LANES, b"\xff")
+        return self._patterns.setdefault(padded, len(self._patterns))
+
+    def pattern_table(self) -> NDArray[np.int8]:
+        return np.frombuffer(bytearray(b"".join(self._patterns)), np.int8).reshape(-1, LANES)
+
+    def _window_record(self, op: Op, side: int) -> tuple[Any, ...]:
+        window = op.windows[side]
+        buffer, unused = window.buffer, MAX_RANK - window.buffer.type.ndim
+        memory = self.aliased.get(buffer, buffer)
+        site = (
+            self.sites.setdefault((buffer, op.source), len(self.sites)) if op.name == "load" else 0
+        )
+        return (
+            self.buffers[memory],
+            buffer.space,
+            buffer.type.format.code,
+            buffer.type.format.itemsize,
+            self.bases[buffer],
+            self._flags(op, side),
+            site_tag(site),
+            _route(spaces_of(op, self.moved)),
+            self.visits.get(buffer, isa.NONE),
+            self.cells.get(memory, isa.NONE),
+            math.prod(window.sizes[:-1]),
+            unused,
+            (1,) * unused + buffer.type.shape,
+            (self.sreg(0),) * unused + tuple(map(self.sreg, window.starts)),
+            (1,) * unused + window.sizes,
+        )
+
+    def _flags(self, op: Op, side: int) -> int:
+        window, copies = op.windows[side], op.name == "dma_start"
+        space, manual = window.buffer.space, op.attributes.get("manual", not copies)
+        writes = side == 1 if copies else op.name == "store"
+        moving_lanes = bool(window.kept) and window.starts[-1].constant is None
+        shared_write = manual and writes and space in (Space.HBM, Space.CMEM)
+        conditions = {
+            windows.WRITES: writes,
+            windows.MANUAL: manual,
+            windows.WATCHED: window.buffer in self.watched,
+            windows.CLIPS: not manual and space is Space.HBM,
+            windows.RELEASES: not manual and side == 0 and space is not Space.HBM,
+            windows.ALIGNED: shared_write or (space is Space.VMEM and (copies or moving_lanes)),
+            windows.WHOLE_LANES: shared_write,
+            windows.OPAQUE: space is not Space.SMEM or window.buffer in self.opaque,
+        }
+        return sum(flag for flag, holds in conditions.items() if holds)
+
+    def control_fields(self, op: Op) -> dict[str, int]:
+        """The one instruction for an op that touches no vreg."""
+        operands = [self.sreg(operand) for operand in op.operands]
+        fields = {"op": _OPCODES.get(op.name, isa.SCALAR), "imm": self.first_window[op]}
+        if op.name in ("branch", "dma_start", "dma_wait"):
+            fields["s"] = operands.pop()
+        if op.name == "branch":
+            fields.update(imm=op.attributes["target"], flags=isa.UNLESS * op.attributes["unless"])
+        elif fields["op"] == isa.SCALAR:
+            fields["imm"] = op.attributes["function"].code if op.name == "alu" else _COPY
+        if op.results:
+            fields["dst"] = self.sreg(op.result)
+        return fields | dict(zip("abc", operands, strict=False))
+
+
+def cell_count(buffer: Buffer) -> int:
+    return math.prod(buffer.type.shape[:-1]) * ceil_div(buffer.type.shape[-1], LANES)
+
+
+def spaces_of(op: Op, moved: Mapping[Buffer, Space]) -> list[Space]:
+    """Where a copy's ends are."""
+    return [moved.get(window.buffer, window.buffer.space) for window in op.windows[:2]]
+
+
+def _route(spaces: list[Space]) -> int:
+    if Space.HBM in spaces:
+        return pipes.HBM_ROUTE
+    if Space.CMEM in spaces:
+        return pipes.CMEM_WRITE_ROUTE if spaces[-1] is Space.CMEM else pipes.CMEM_READ_ROUTE
+    return pipes.LOCAL_ROUTE

@@ -1,0 +1,1 @@
+"""Steps the machine and looks inside it: `debug` and `record_array`."""

@@ -1,0 +1,279 @@
+"""`debug`: the stepped machine, to move through a program in either direction and look inside."""
+
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self
+
+from tpusim import sparsecore
+from tpusim.debugger import dma_state, snapshots
+from tpusim.debugger.stepper import Stepper
+from tpusim.engines import fast_forward
+from tpusim.engines.diagnosis import NeedsValues
+from tpusim.engines.shared_state import NEVER
+from tpusim.engines.stepped.machine import Machine
+from tpusim.errors import Error
+from tpusim.ir.graph import Space
+from tpusim.mxu.probe import Registers, read_registers
+from tpusim.numerics.whole import is_whole
+from tpusim.runtime.compiled import compile_for
+from tpusim.runtime.execution import Execution
+from tpusim.runtime.offload import Offload
+from tpusim.runtime.options import check_options
+from tpusim.runtime.result import Result
+from tpusim.trace.arguments import admit_arguments, flat_program
+
+if TYPE_CHECKING:
+    from tpusim.sparsecore.tile_stepper import Stepper as SparseStepper
+
+# Roughly, in stepped cycles: what a hand-over costs, and how much faster the fast engine is.
+_HAND_OVER_CYCLES, _FAST_CYCLES_A_STEP = 1000, 50
+
+
+def debug(fn: Callable[..., Any], *args: Any, **run_options: Any) -> "Debugger":
+    """The stepped machine at cycle 0 of `fn(*args)`. The options are those of `run`."""
+    fn, args = flat_program(fn, args)
+    options, admitted = check_options(**run_options), admit_arguments(args)
+    return Debugger(partial(Execution, compile_for(fn, admitted, options), admitted, options))
+
+
+class Debugger:
+    """At `cycle`, the cycles before it have run and `bundle` is about to issue.
+
+    A move stops at the program's end. One that meets a fault of the kernel stops in the cycle of
+    the fault, and raises it. The views show one core, which `core` chooses.
+    """
+
+    def __init__(self, start: Callable[[], Execution]) -> None:
+        self._start, self._execution, self._core = start, start(), 0
+        self._result: Result | None = None
+        self._offloads: list[Offload] | None = None
+        self._waiting_at: int | None = None  # the cycle, while no kernel runs for want of a lookup
+        if self._execution.timing_only:  # zeros stand in for shapes, and must not steer the run
+            try:
+                self._result = self.result
+            except NeedsValues:
+                raise
+            except Error:
+                pass  # the machine will get there
+        self._hand_over(0)
+        self._waiting_at = 0 if self._first_cycle else None
+
+    def step(self, n: int = 1) -> Self:
+        """Run `n` cycles, one clock at a time. `debug_print` prints."""
+        self._run_to(self.cycle + _count(n, "the number of cycles"), seeks=False)
+        return self
+
+    def seek(self, cycle: int) -> Self:
+        """Go to a cycle, forwards or backwards, by the quickest way. Nothing is printed."""
+        cycle = _count(cycle, "a cycle")
+        if cycle < self.cycle:
+            ends = [ran.start + ran.record.cycles for ran in self._execution.kernels]
+            if ends and cycle < ends[-1]:  # the arrays of earlier kernels are gone
+                self._execution = self._run_fast(sum(end <= cycle for end in ends))
+            if not self._execution.done:
+                self._hand_over(0)
+        self._run_to(cycle, seeks=True)
+        return self
+
+    def seek_step(self, *indices: int, kernel: int | None = None) -> Self:
+        """Go to where a grid step begins, and show the core that runs it.
+
+        `kernel` counts the program's kernels from 0, and is the current one by default.
+        """
+        kernel = self.kernel if kernel is None else _count(kernel, "a kernel's number")
+        indices = tuple(_count(index, "a grid index") for index in indices)
+        execution = self._run_fast(kernel)
+        if execution.done:
+            count = len(execution.kernels)
+            raise Error(f"there is no kernel {kernel}; the program has {count}, counted from 0")
+        launch = partial(execution.launch, zeros_for_shapes=True)
+        cycle, core = fast_forward.cycle_of_step(launch, indices)
+        self.seek(execution.cycle + cycle).core = core
+        return self
+
+    def run_until(self, predicate: Callable[[Self], Any]) -> Self:
+        """Step until `predicate(self)` holds, which may be at once, or to the end."""
+        if not callable(predicate):
+            raise Error(f"run_until takes a function of the debugger, not {predicate!r}")
+        while not self.done and not predicate(self):
+            self.step()
+        return self
+
+    @property
+    def cycle(self) -> int:
+        """Counted from the start of the program."""
+        if self._waiting_at is not None:
+            return self._waiting_at
+        return self._first_cycle + self._machine.cycle
+
+    @property
+    def done(self) -> bool:
+        return self._execution.done and self._waiting_at is None
+
+    @property
+    def kernel(self) -> int:
+        """Which of the program's kernels is running, from 0."""
+        return len(self._execution.kernels) - self._execution.done
+
+    @property
+    def core(self) -> int:
+        return self._core
+
+    @core.setter
+    def core(self, number: int) -> None:
+        if _count(number, "a core's number") >= (cores := self._execution.options.cores):
+            raise Error(f"there is no core {number}; this run has {cores}, counted from 0")
+        self._core = int(number)
+
+    @property
+    def grid_step(self) -> tuple[int, ...] | None:
+        """None before the core's first step and after its last."""
+        if self._is_idle:
+            return None
+        program, span = self._machine.program, self._machine.spans[self._core]
+        remaining = int(self._stepper.sregs[self._core, program.remaining_sreg])
+        if (
+            remaining <= 0
+            or self._machine.cores["basic_block"][self._core] < program.flat.loop_tops[0]
+        ):
+            return None
+        return span.indices(program.kernel, span.steps - remaining)
+
+    @property
+    def bundle(self) -> tuple[snapshots.Instruction, ...]:
+        """What issues in this cycle. It is empty while the core only lets latencies pass."""
+        return () if self._is_idle else snapshots.bundle(self._machine, self._core)
+
+    @property
+    def stall(self) -> str | None:
+        """Why the bundle cannot issue in this cycle, if it cannot."""
+        if self._waiting_at is not None:
+            return f"waiting for a lookup, which ends in cycle {self._execution.cycle:,}"
+        wait = None if self._is_idle else dma_state.stalled_on(self._machine, self._core)
+        return wait and dma_state.stall_text(self._machine, wait, self._first_cycle)
+
+    @property
+    def dmas(self) -> tuple[dma_state.Dma, ...]:
+        """The core's DMAs in flight, oldest first."""
+        own = (dma for core, dma in dma_state.in_flight(self._machine) if core == self._core)
+        return tuple(dma_state.describe(self._machine, dma, self._first_cycle) for dma in own)
+
+    @property
+    def mxu(self) -> tuple[Registers, ...]:
+        """The registers of every PE, for each of the core's MXUs."""
+        count = 0 if self._is_idle else self._machine.program.chip.mxus
+        units = range(self._core * count, (self._core + 1) * count)
+        return tuple(read_registers(self._machine.mxus.mesh, unit) for unit in units)
+
+    @property
+    def vregs(self) -> dict[int, snapshots.Vreg]:
+        """The vregs that the current basic block has written, by number."""
+        return (
+            {} if self._is_idle else snapshots.vregs(self._machine, self._core, self._first_cycle)
+        )
+
+    @property
+    def vmem(self) -> snapshots.Memory:
+        return self._memory(Space.VMEM)
+
+    @property
+    def smem(self) -> snapshots.Memory:
+        return self._memory(Space.SMEM)
+
+    @property
+    def cmem(self) -> snapshots.Memory:
+        return self._memory(Space.CMEM)
+
+    @property
+    def sparsecore(self) -> "SparseStepper | None":
+        """The SparseCores in this cycle, if they have a job. It counts from the job's start."""
+        if self._offloads is None:
+            self._offloads = self._run_fast(NEVER).offloads.all
+        for job in (job for job in self._offloads if job.start <= self.cycle < job.end):
+            stepper = sparsecore.debug(job.job, self._execution.options.chip, load=job.load)
+            stepper.seek(self.cycle - job.start)
+            return stepper
+        return None
+
+    @property
+    def result(self) -> Result:
+        """What `run` gives. Before the end, the fast engine finds it and the debugger stays put."""
+        if self._result is None:
+            self._result = (self._execution if self.done else self._run_fast(NEVER)).result()
+        return self._result
+
+    def __repr__(self) -> str:
+        return f"<Debugger at cycle {self.cycle}{', done' if self.done else ''}>"
+
+    @property
+    def _machine(self) -> Machine:
+        return self._stepper.machine
+
+    @property
+    def _is_idle(self) -> bool:
+        """Whether this kernel has no work for the core shown."""
+        return self._core >= len(self._machine.cores) or self._waiting_at is not None
+
+    def _memory(self, space: Space) -> snapshots.Memory:
+        idle = self._is_idle and space is not Space.CMEM
+        buffers = [] if idle else snapshots.buffers_in(self._machine, space)
+        return snapshots.Memory(
+            space, {b.name: partial(self._read, b.name, space) for b in buffers}
+        )
+
+    def _read(self, name: str, space: Space) -> snapshots.Contents:
+        for buffer in snapshots.buffers_in(self._machine, space):
+            if buffer.name == name and (space is Space.CMEM or not self._is_idle):
+                return snapshots.read_buffer(self._stepper, self._core, buffer)
+        raise Error(f"the debugger has moved on, and {name} is no longer in {space.name}")
+
+    def _run_fast(self, kernels: int) -> Execution:
+        """Another execution, with its first kernels run in silence."""
+        execution = self._start()
+        with redirect_stdout(None):
+            while not execution.done and len(execution.kernels) < kernels:
+                execution.run_kernel("fast")
+        return execution
+
+    def _hand_over(self, cycle: int) -> None:
+        """Take a new machine for the execution's next kernel, not past `cycle`."""
+        first_cycle = self._execution.cycle
+        launch = partial(self._execution.launch, zeros_for_shapes=True)
+        self._stepper = Stepper(fast_forward.machine_before(launch, max(cycle - first_cycle, 0)))
+        self._first_cycle = first_cycle
+
+    def _run_to(self, cycle: int, *, seeks: bool) -> None:
+        while True:
+            self._waiting_at = cycle if cycle < self._execution.cycle else None
+            if self._execution.done and self._waiting_at is None:
+                self._first_cycle = self._execution.cycle - self._machine.cycle
+            if self._execution.done or self._waiting_at is not None:
+                return
+            try:
+                if seeks and self._is_far(cycle):
+                    self._hand_over(cycle)
+                self._machine.prints = not seeks and not self._execution.timing_only
+                self._stepper.run_to(cycle - self._first_cycle)
+            except (Error, KeyboardInterrupt):
+                # This cycle is half run, so make the machine again as it was before it.
+                before = self.cycle - self._machine.done
+                self._hand_over(before)
+                self._stepper.run_to(before - self._first_cycle)
+                raise
+            if not self._machine.done:
+                return
+            self._execution.finish(self._machine.record())
+            if not self._execution.done:
+                self._hand_over(0)
+
+    def _is_far(self, cycle: int) -> bool:
+        """Whether the fast engine, which starts from the kernel's first cycle, would be quicker."""
+        fast_cycles = (cycle - self._first_cycle) // _FAST_CYCLES_A_STEP + _HAND_OVER_CYCLES
+        return cycle - self.cycle > fast_cycles + self._stepper.longest_basic_block_cycles // 2
+
+
+def _count(number: Any, what: str) -> int:
+    if not is_whole(number) or number < 0:
+        raise Error(f"{what} must be a whole number, 0 or more, not {number!r}")
+    return min(int(number), NEVER // 2)

@@ -1,0 +1,158 @@
+"""The debugger's views of a core: its bundle, its vregs and its buffers. All are copies."""
+
+import linecache
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tpusim.core import isa
+from tpusim.core.assembly import instruction_text
+from tpusim.core.units import SLOTS, units_of
+from tpusim.debugger.dma_state import ends_of, in_flight
+from tpusim.debugger.stepper import Stepper
+from tpusim.engines.stepped.machine import Machine
+from tpusim.errors import Error, suggest
+from tpusim.ir.graph import Buffer, Space
+from tpusim.memory.layout import LANES, SUBLANES
+from tpusim.memory.poison import POISON_WORD
+from tpusim.memory.windows import RELEASES
+from tpusim.numerics.formats import FORMATS, INT32, Format
+
+Contents = tuple[NDArray[Any], NDArray[np.bool_]]  # values, and which of them are poison
+
+
+@dataclass(frozen=True)
+class Instruction:
+    text: str
+    unit: str  # the kind of slot that it takes
+    file: str
+    line: int
+    code: str  # the text of that line
+    scope: str
+
+
+@dataclass(frozen=True, eq=False)
+class Vreg:
+    values: NDArray[Any]  # [row, lane]: 8 rows, or 16 or 32 of a packed format
+    poison: NDArray[np.bool_]
+    ready: int  # the cycle in which the values land
+    writer: Instruction
+
+
+class UnknownBuffer(Error, KeyError):
+    __str__ = Error.__str__  # a KeyError would quote its message
+
+
+class Memory(Mapping[str, NDArray[Any]]):
+    """A memory's buffers, by the names of the body's refs. Poison reads as NaN, or as −1."""
+
+    def __init__(self, space: Space, contents: Mapping[str, Any]) -> None:
+        self._space, self._readers = space, contents
+
+    def __getitem__(self, name: str) -> NDArray[Any]:
+        return self._read(name)[0]
+
+    def poison(self, name: str) -> NDArray[np.bool_]:
+        """Which elements are unwritten, padding, computed from either, or in a DMA's hands."""
+        return self._read(name)[1]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._readers)
+
+    def __len__(self) -> int:
+        return len(self._readers)
+
+    def __repr__(self) -> str:
+        return f"<{self._space.name}: {', '.join(self) or 'no buffers'}>"
+
+    def _read(self, name: str) -> Contents:
+        for known in (name, f"{name}_ref"):
+            if known in self._readers:
+                contents: Contents = self._readers[known]()
+                return contents
+        raise UnknownBuffer(
+            f"{self._space.name} has no buffer {name!r}; {suggest(str(name), self)}"
+        )
+
+
+def bundle(machine: Machine, core: int) -> tuple[Instruction, ...]:
+    state, program = machine.cores[core], machine.program
+    if state["basic_block"] == len(program.basic_blocks):
+        return ()
+    rest = program.code[state["pc"] : program.basic_blocks["end"][state["basic_block"]]]
+    return tuple(_instruction(machine, ins) for ins in rest[rest["cycle"] == state["tick"]])
+
+
+def vregs(machine: Machine, core: int, first_cycle: int) -> dict[int, Vreg]:
+    memories, state, found = machine.memories, machine.cores[core], {}
+    ready = memories.rows_ready[core, memories.first_vreg :, 0]
+    if not ready.any():
+        return {}
+    issued = machine.program.code[
+        machine.program.basic_blocks["first"][state["basic_block"]] : state["pc"]
+    ]
+    issued = isa.take(issued, np.flatnonzero(issued["op"] >= isa.LOAD))
+    for number in np.flatnonzero(ready).tolist():
+        place = np.flatnonzero(issued["dst"] == number)[-1]
+        fmt = _format_written(machine, issued[: place + 1])
+        fields = memories.tiles[core, memories.first_vreg + number].view(f"i{fmt.itemsize}")
+        fields = fields.reshape(2, SUBLANES, LANES, -1).transpose(0, 3, 1, 2)
+        bits, codes = fields.reshape(2, -1, LANES).copy()
+        contents = _poisoned(bits.view(fmt.dtype), codes.astype(np.uint8) != 0)
+        lands = first_cycle + int(ready[number])
+        found[number] = Vreg(*contents, lands, _instruction(machine, issued[place]))
+    return found
+
+
+def buffers_in(machine: Machine, space: Space) -> list[Buffer]:
+    symbols = machine.program.symbols
+    return [b for b in symbols.buffers if b.space is space and b.role != "temporary"]
+
+
+def read_buffer(stepper: Stepper, core: int, buffer: Buffer) -> Contents:
+    machine = stepper.machine
+    values, codes = machine.buffers.read(core, buffer)
+    poison = codes != 0
+    for owner, dma in in_flight(machine):
+        if owner == core or buffer.space is Space.CMEM:
+            releases = machine.control.windows["flags"][dma["window"]] & RELEASES
+            for end, box in ends_of(machine, dma)[0 if releases else 1 :]:
+                if end is buffer:
+                    poison[box] = True
+    for operand, (staged, counter) in machine.program.staged.items():
+        if staged is buffer:
+            slot, shape = stepper.sregs[core, counter] % operand.depth, operand.block.type.shape
+            values, poison = values[slot].reshape(shape), poison[slot].reshape(shape)
+    return _poisoned(values, poison)
+
+
+def _poisoned(values: NDArray[Any], poison: NDArray[np.bool_]) -> Contents:
+    values.view(f"i{values.itemsize}")[poison] = 1 if values.dtype == np.bool_ else POISON_WORD
+    return values, poison
+
+
+def _instruction(machine: Machine, ins: Any) -> Instruction:
+    file, line, scope = machine.program.symbols.ops[ins["source"]].source or ("", 0, "")
+    unit = SLOTS[units_of(machine.program.chip).slot[ins["op"]]]
+    code = linecache.getline(file, line).strip()
+    return Instruction(instruction_text(ins.item()), unit, file, line, code, scope)
+
+
+def _format_written(machine: Machine, issued: isa.Code) -> Format:
+    """The format of what the last of these instructions wrote. A vreg itself has none."""
+    ins = issued[-1]
+    if ins["op"] == isa.LOAD and ins["flags"] & isa.SPILL:
+        store = np.flatnonzero((issued["op"] == isa.STORE) & (issued["imm"] == ins["imm"]))[-1]
+        place = np.flatnonzero(issued["dst"][:store] == issued["a"][store])[-1]
+        return _format_written(machine, issued[: place + 1])
+    fmt: Format = FORMATS[ins["format"]]
+    if ins["op"] in (isa.LOAD, isa.PACK) and fmt.itemsize < 4:
+        return fmt
+    op = machine.program.symbols.ops[ins["source"]]
+    values = (*op.results, *op.operands)
+    if ins["op"] in (isa.LOAD, isa.UNPACK, isa.POP):
+        return fmt.wide
+    return values[0].type.format.wide if values else INT32

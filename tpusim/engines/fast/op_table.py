@@ -1,0 +1,219 @@
+"""Turns a program into the table that the value pass runs: a row for each op on blocks.
+
+Buffers and blocks lie in one *arena* of words, row-major. Rows have the instruction format, and
+control instructions are the machine's own; in the others, registers are numbers of blocks.
+
+An operand that only the pipeline copies is *folded*: its slots share one place, and its blocks are
+fetched when they are waited for. That halves the arena, and a block is used while it is in cache.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tpusim.compiler.vliw.basic_blocks import BasicBlock, is_vector
+from tpusim.compiler.vliw.program import Program
+from tpusim.core import isa
+from tpusim.engines.fast.strided_copies import STRIDES, strided_copies
+from tpusim.ir.graph import Buffer, Op, Space, Value, Window
+from tpusim.memory.layout import as_matrices
+from tpusim.numerics import alu
+from tpusim.numerics.gemm import workspace_words
+from tpusim.numerics.reduction import fold_width
+
+# Besides the machine's LOAD, STORE, SPLAT, IOTA, VECTOR and REDUCE:
+BEGIN = isa.POP + 1  # a basic block starts
+SAME = isa.POP + 2  # another name for a block
+COPY = isa.POP + 3  # a strided copy
+DOT = isa.POP + 4
+
+MAY_VIEW = 1  # a flag of a load: the block may stay where it is
+DEFERRED = 1 << 16  # a flag of a window: its DMA is carried out at its wait
+
+BLOCK = np.dtype(
+    [(name, np.int64) for name in ("start", "own", "size", "rows", "columns", "poisoned")]
+)
+
+_ALIGNMENT = 16  # words in a cache line
+_IN_ARENA = (Space.VMEM, Space.SMEM, Space.CMEM)
+
+
+@dataclass(frozen=True)
+class Table:
+    code: isa.Code
+    windows: NDArray[Any]
+    strides: NDArray[Any]
+    blocks: NDArray[Any]
+    numbers: dict[Value, int]  # of the blocks
+    places: dict[Buffer, slice]  # in the arena
+    buffer_starts: NDArray[np.int64]  # by buffer number; the last is room for a row of HBM
+    arena_words: int
+    idle_words: int  # of the arena, which are touched only by poison
+    workspace_words: int
+
+
+def build_table(program: Program) -> Table:
+    builder = _TableBuilder(program)
+    firsts = []
+    for basic_block in program.flat.basic_blocks:
+        firsts.append(len(builder.rows))
+        builder.basic_block(basic_block)
+    code = isa.as_code(np.array(builder.rows, np.int32))
+    branches = code["op"] == isa.BRANCH
+    code["imm"][branches] = np.array([*firsts, len(code)])[code["imm"][branches]]
+    widest = max(op.windows[0].sizes[-1] for op in program.symbols.ops if op.name == "dma_start")
+    starts = [*(place.start for place in builder.places.values()), builder.reserve(widest)]
+    return Table(
+        code,
+        _folded_windows(program, builder.folded),
+        np.array(builder.strides, STRIDES),
+        np.array(builder.blocks, BLOCK),
+        builder.numbers,
+        builder.places,
+        np.array(starts, np.int64),
+        builder.used,
+        builder.idle,
+        builder.workspace,
+    )
+
+
+def _folded_windows(program: Program, folded: set[Buffer]) -> NDArray[Any]:
+    symbols = program.symbols
+    windows = symbols.windows.copy()
+    for op in symbols.ops:
+        for number, window in enumerate(op.windows, symbols.first_window[op]):
+            if window.buffer in folded:
+                windows["starts"][number, windows["first_axis"][number]] = symbols.sreg(0)
+                if op.name == "dma_start" and window.buffer.role == "input":
+                    windows["flags"][number] |= DEFERRED
+    return windows
+
+
+class _TableBuilder:
+    def __init__(self, program: Program) -> None:
+        self.symbols, self.program = program.symbols, program
+        self.rows: list[list[int]] = []
+        self.blocks: list[tuple[int, ...]] = []
+        self.strides: list[tuple[Any, ...]] = []
+        self.numbers: dict[Value, int] = {}
+        self.used = self.idle = self.workspace = 0
+        self.free: defaultdict[int, list[int]] = defaultdict(list)  # starts, by size
+        self.folded = {
+            buffer
+            for operand, (buffer, _) in program.staged.items()
+            if not self.symbols.watched & {buffer, operand.array}
+        }
+        self.places: dict[Buffer, slice] = {}
+        for buffer in self.symbols.buffers:
+            size = buffer.type.size // (buffer.type.shape[0] if buffer in self.folded else 1)
+            is_spill_slot = any(
+                spill_slot.buffer is buffer for spill_slot in program.spill_slots.values()
+            )
+            start = self.reserve(
+                size := size if buffer.space in _IN_ARENA and not is_spill_slot else 0
+            )
+            self.places[buffer] = slice(start, start + size)
+        self.shared = set(program.flat.shared)
+        for value in program.flat.shared:
+            self.define(value, self.reserve(value.type.size))
+
+    def reserve(self, size: int, *, idle: bool = False) -> int:
+        if self.free[size] and not idle:
+            return self.free[size].pop()
+        start = self.used
+        self.used += -(-size // _ALIGNMENT) * _ALIGNMENT
+        self.idle += size if idle else 0
+        return start
+
+    def define(self, value: Value, start: int) -> None:
+        _, rows, columns = as_matrices(value.type.shape)
+        self.numbers[value] = len(self.blocks)
+        self.blocks.append((start, start, value.type.size, rows, columns, 0))
+
+    def basic_block(self, basic_block: BasicBlock) -> None:
+        owner: dict[Value, Value] = {}  # the block whose words a block uses
+        last_use: dict[Value, int] = {}
+        for place, op in enumerate(basic_block):
+            if op.name in ("widen", "reshape") and not self.shared & {op.result, op.operands[0]}:
+                owner[op.result] = owner.get(op.operands[0], op.operands[0])
+            last_use.update({owner.get(x, x): place for x in op.operands})
+
+        self.add_row({"op": BEGIN})
+        expiring = defaultdict(list)
+        for place, op in enumerate(basic_block):
+            fields = {"source": self.symbols.sources[op]}
+            if not is_vector(op):
+                self.add_row(self.symbols.control_fields(op) | fields)
+                continue
+            for result in op.results:
+                if result in owner:
+                    fields["op"] = SAME
+                    self.define(result, 0)
+                elif result not in self.shared:
+                    live = basic_block[place : last_use.get(result, place) + 1]
+                    views = op.name == "load" and _can_view(op.windows[0], live)
+                    start = self.reserve(result.type.size, idle=views)
+                    self.define(result, start)
+                    if views:
+                        fields["flags"] = MAY_VIEW
+                    else:
+                        expiring[last_use.get(result, place)].append((result.type.size, start))
+                fields["dst"] = self.numbers[result]
+            for row in self.rows_of(op):
+                self.add_row(row | fields)
+            for size, start in expiring[place]:
+                self.free[size].append(start)
+
+    def add_row(self, fields: dict[str, int]) -> None:
+        self.rows.append([fields.get(*entry) for entry in zip(isa.FIELDS, isa.BLANK, strict=True)])
+
+    def rows_of(self, op: Op) -> Iterator[dict[str, int]]:
+        if op.name == "broadcast" and op.operands[0].is_scalar:
+            yield dict(op=isa.SPLAT, s=self.symbols.sreg(op.operands[0]))
+            return
+        blocks = [self.numbers[operand] for operand in op.operands]
+        sources = dict(zip("abc", blocks, strict=False))
+        if op.name == "iota":
+            shape, axis = op.result.type.shape, op.attributes["axis"]
+            yield dict(op=isa.IOTA, imm=shape[axis], stride=math.prod(shape[axis + 1 :]))
+        elif op.name in ("load", "store"):
+            opcode = isa.LOAD if op.name == "load" else isa.STORE
+            yield dict(op=opcode, imm=self.symbols.first_window[op], **sources)
+        elif op.name == "dot":
+            (m, k), n, size = (
+                op.operands[0].type.shape,
+                op.result.type.shape[1],
+                self.program.chip.mxu_size,
+            )
+            self.workspace = max(self.workspace, workspace_words(m, k, n, size))
+            yield dict(op=DOT, imm=size, format=op.result.type.format.code, **sources)
+        elif op.name == "reduce":
+            shape, axis, function = (
+                op.operands[0].type.shape,
+                op.attributes["axis"],
+                op.attributes["function"],
+            )
+            width, inner = fold_width(axis, len(shape)), math.prod(shape[axis + 1 :])
+            self.workspace = max(self.workspace, width * inner)
+            fold = dict(rows=shape[axis], lanes=width, stride=inner)
+            yield dict(op=isa.REDUCE, imm=function.code, **fold, **sources)
+        elif op.name in ("broadcast", "slice", "transpose", "concatenate"):
+            for part, (block, strides) in enumerate(zip(blocks, strided_copies(op), strict=True)):
+                self.strides.append(strides)
+                yield dict(op=COPY, a=block, imm=len(self.strides) - 1, at=part)
+        else:
+            function = op.attributes.get("function", alu.function("copy"))
+            yield dict(op=isa.VECTOR, imm=function.code, **sources)
+
+
+def _can_view(window: Window, while_live: list[Op]) -> bool:
+    """Whether a window is contiguous, and its buffer stays as it is while it is in use."""
+    first = next((axis for axis, size in enumerate(window.sizes) if size > 1), len(window.sizes))
+    contiguous = window.sizes[first + 1 :] == window.buffer.type.shape[first + 1 :]
+    stores = (op for op in while_live if op.name == "store")
+    return contiguous and all(op.windows[0].buffer is not window.buffer for op in stores)

@@ -1,0 +1,254 @@
+"""The timing pass. A basic block's length is fixed, so only control instructions run.
+
+The core that is furthest behind runs until it would act after another core might, so cores meet
+pipes and semaphores in the order of time. A DMA's end is known the moment it starts.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tpusim.compiler.vliw.grid_spans import Span
+from tpusim.compiler.vliw.program import Program
+from tpusim.core import isa
+from tpusim.engines import event_log
+from tpusim.engines.control_instructions import (
+    execute,
+    is_skipped,
+    newest_dma,
+    note_deadlock,
+    run_scalar,
+)
+from tpusim.engines.diagnosis import check_finish, raise_fault
+from tpusim.engines.fast.effects import take_effect
+from tpusim.engines.kernel_record import Record, make_record, scheduled_causes
+from tpusim.engines.shared_state import NEVER, POISON, WORD, make_control
+from tpusim.ir.graph import Op
+from tpusim.jit import inlined, jit, jitable, wide
+
+_BASIC_BLOCKS_A_CALL = 1 << 20  # so that Ctrl-C is heard
+_EVENTS_A_CALL = 1 << 16
+_OVER, _AGAIN = -1, -2  # what `_advance` gives, unless a core has paused
+
+RUNNING, BLOCKED, PARKED, FINISHED = range(4)
+# `began` is the cycle in which the basic block began, had it no stalls; `reached` is the core's
+# clock.
+_CORE = np.dtype(
+    [
+        (name, np.int64)
+        for name in ("state", "basic_block", "pc", "began", "reached", "entered", "waiting")
+    ]
+    + [("start", np.int64), ("remaining", np.int64)]  # as the basic block found them
+)
+_SETTINGS = np.dtype(
+    [
+        (name, np.int64)
+        for name in ("lockstep", "stop_cycle", "stop_core", "stop_basic_block", "stop_runs")
+    ]
+    + [("remaining_sreg", np.int64), ("logged", np.int64)]
+)
+
+
+class Timing:
+    """With `stop_cycle`, a core *parks* at the start of the basic block that would run in that
+    cycle, or at a wait that lasts until then. With `stop_step`, a core and the number of a step of
+    its span, that core parks at the start of that step and the pass ends."""
+
+    def __init__(
+        self,
+        program: Program,
+        spans: list[Span],
+        arrays: Sequence[NDArray[Any] | None],
+        *,
+        lockstep: bool = False,
+        stop_cycle: int = NEVER,
+        stop_step: tuple[int, int] = (-1, 0),
+        sink: event_log.Sink | None = None,
+    ) -> None:
+        self.program, self.spans, self.arrays = program, spans, arrays
+        self.places = np.flatnonzero(program.code["op"] < isa.LOAD)  # of the control instructions
+        self.code, self.basic_blocks = (
+            isa.take(program.code, self.places),
+            program.basic_blocks.copy(),
+        )
+        for edge in ("first", "end"):
+            self.basic_blocks[edge] = np.searchsorted(self.places, self.basic_blocks[edge])
+        self.cores, self.control = np.zeros(len(spans), _CORE), make_control(program, spans)
+        self._addresses = np.array([0 if x is None else x.ctypes.data for x in arrays], np.int64)
+        stops = (stop_cycle, stop_step[0], program.flat.loop_tops[0], stop_step[1])
+        self._settings = np.array([(lockstep, *stops, program.remaining_sreg, 0)], _SETTINGS)
+        self._sink = sink
+        self._log = np.empty(
+            _EVENTS_A_CALL + 2 * len(spans) * (len(self.code) + 1) if sink else 0, event_log.EVENT
+        )
+
+    def advance(self) -> tuple[int, Op] | None:
+        """Run to the end or, in lockstep, just past an op that the value pass must reach too."""
+        core = _AGAIN
+        while core == _AGAIN:
+            tables = self.code, self.basic_blocks, self._addresses, self._settings
+            core = _advance(*tables, self.cores, self.control, self._log)
+            if self._sink:
+                self._sink(self._log[: self._settings["logged"][0]])
+                self._settings["logged"] = 0
+            if self.control.fault["kind"][0]:
+                raise_fault(self.program, self.spans, self.control.fault[0])
+        if core == _OVER:
+            return None
+        return core, self.program.symbols.ops[self.code["source"][self.cores["pc"][core] - 1]]
+
+    def finish(self) -> Record:
+        self.advance()
+        check_finish(self.program, self.spans, self.control)
+        return make_record(scheduled_causes(self.program, self.control), self.control)
+
+
+@jit
+def _advance(
+    code: Any, basic_blocks: Any, addresses: Any, settings: Any, cores: Any, control: Any, log: Any
+) -> int:
+    budget, setting, fault = _BASIC_BLOCKS_A_CALL, settings[0], control.fault[0]
+    while budget > 0:
+        number, horizon = _next_core(cores, setting.stop_cycle)
+        if number < 0:
+            for blocked in range(len(cores) if horizon == NEVER else 0):
+                if cores[blocked].state == BLOCKED:
+                    note_deadlock(code[cores[blocked].pc], blocked, control)
+            return _OVER
+        core, sregs, yields = cores[number], control.sregs[number], False
+        basic_block, pc, began = core.basic_block, core.pc, core.began
+        core.waiting = 0
+        while core.state == RUNNING and budget > 0 and not yields:
+            following, end = basic_block + 1, basic_blocks[basic_block].end
+            if not core.entered:
+                watched = basic_block == setting.stop_basic_block and number == setting.stop_core
+                if watched and control.runs[number, basic_block] == setting.stop_runs:
+                    core.state, core.began = PARKED, began
+                    return _OVER
+                if began + basic_blocks[basic_block].cycles > setting.stop_cycle:
+                    core.state = PARKED
+                    break
+                core.entered, core.start = 1, began
+                core.remaining = sregs[setting.remaining_sreg, WORD]
+            while pc < end:
+                ins = code[pc]
+                if ins.op == isa.SCALAR:
+                    pc = _run_scalars(code, pc, end, sregs)
+                    continue
+                if is_skipped(ins, sregs):
+                    pass
+                elif ins.op == isa.BRANCH and not sregs[ins.s, POISON]:
+                    following = ins.imm
+                else:
+                    now = core.reached = began + ins.cycle
+                    yields = now > horizon
+                    if yields:
+                        break
+                    ready = execute(ins, number, now, control)
+                    if fault.kind:
+                        return _OVER
+                    if ready >= setting.stop_cycle:
+                        core.state, yields = BLOCKED if ready == NEVER else PARKED, True
+                        core.waiting = 1
+                        break
+                    if ready > now:
+                        control.stalls[number, ins.source] += ready - now
+                        began += ready - now
+                        _log(
+                            log,
+                            setting,
+                            event_log.STALL,
+                            number,
+                            now,
+                            ready,
+                            wide(ins.source),
+                            core,
+                        )
+                        continue
+                    pauses = take_effect(ins, number, addresses, control)
+                    if ins.op == isa.DMA_START and len(log):
+                        dma = control.pending[
+                            number, control.notes[0].semaphore, newest_dma(number, control)
+                        ]
+                        _log(log, setting, event_log.DMA, number, now, dma.done, dma.source, core)
+                        event = log[setting.logged - 1]
+                        event.pipe, event.bytes, event.pipe_cycles = (
+                            dma.pipe,
+                            dma.bytes,
+                            dma.pipe_cycles,
+                        )
+                    if ins.op == isa.SIGNAL:  # it may wake a core that is further behind
+                        woken, horizon = (
+                            cores[number if ins.b == isa.NONE else sregs[ins.b, WORD]],
+                            now,
+                        )
+                        woken.state = RUNNING if woken.state == BLOCKED else woken.state
+                    if pauses and setting.lockstep:
+                        core.basic_block, core.pc, core.began = basic_block, pc + 1, began
+                        return number
+                pc += 1
+            if not yields:
+                control.runs[number, basic_block] += 1
+                core.entered = 0
+                began += basic_blocks[basic_block].cycles
+                _log(
+                    log,
+                    setting,
+                    event_log.BASIC_BLOCK,
+                    number,
+                    core.start,
+                    began,
+                    basic_block,
+                    core,
+                )
+                basic_block, budget = (
+                    following,
+                    0 if setting.logged >= _EVENTS_A_CALL else budget - 1,
+                )
+                if basic_block == len(basic_blocks):
+                    core.state = FINISHED
+                else:
+                    pc = basic_blocks[basic_block].first
+        core.basic_block, core.pc, core.began = basic_block, pc, began
+    return _AGAIN
+
+
+@jitable
+def _run_scalars(code: Any, pc: int, end: int, sregs: Any) -> int:
+    """Most instructions are these. On its own, their loop stays in the host's registers."""
+    while pc < end and code[pc].op == isa.SCALAR:
+        run_scalar(code[pc], sregs)
+        pc += 1
+    return pc
+
+
+@inlined
+def _log(
+    log: Any, setting: Any, kind: int, number: int, start: int, end: int, what: int, core: Any
+) -> None:
+    if len(log):
+        event_log.describe(log[setting.logged], kind, number, start, end, what, core.remaining)
+        setting.logged += 1
+
+
+@inlined
+def _next_core(cores: Any, stop_cycle: int) -> tuple[int, int]:
+    """The running core that is furthest behind, and the last cycle in which it is sure to be first.
+
+    With none running, the cycle is NEVER unless a parked core might yet wake a blocked one.
+    """
+    number, horizon, parked = -1, NEVER, False
+    for other in range(len(cores)):
+        parked |= cores[other].state == PARKED
+        if cores[other].state == RUNNING and (
+            number < 0 or cores[other].reached < cores[number].reached
+        ):
+            number = other
+    if number < 0:
+        return number, stop_cycle if parked else NEVER
+    for other in range(len(cores)):
+        if other != number and cores[other].state == RUNNING:
+            horizon = min(horizon, cores[other].reached - (other < number))  # lower cores go first
+    return number, horizon

@@ -1,0 +1,51 @@
+"""What an engine reports of one kernel's run."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tpusim.compiler.vliw.program import Program
+from tpusim.core.units import CAUSES, DMA_WAIT_CAUSE, SYNC_WAIT_CAUSE
+from tpusim.engines.shared_state import TRAFFIC, Control
+from tpusim.memory.pipes import HBM_ROUTE
+
+
+@dataclass(frozen=True, eq=False)
+class Record:
+    """Each array has a row for each core that had work."""
+
+    causes: NDArray[np.int64]  # cycles, by cause
+    basic_block_runs: NDArray[np.int64]
+    stalls: NDArray[np.int64]  # cycles, by the op that waited
+    traffic: dict[str, int]
+    pipe_cycles: float  # in which the busiest HBM pipe was moving data, averaged over its channels
+
+    @cached_property
+    def last_core(self) -> int:
+        return int(self.causes.sum(axis=1).argmax())
+
+    @property
+    def breakdown(self) -> dict[str, int]:
+        return dict(zip(CAUSES, self.causes[self.last_core].tolist(), strict=True))
+
+    @property
+    def cycles(self) -> int:
+        return int(self.causes[self.last_core].sum())
+
+
+def make_record(causes: NDArray[np.int64], control: Control) -> Record:
+    pipes = control.pipes[control.routes[:, HBM_ROUTE]]
+    traffic = dict(zip(TRAFFIC, control.traffic.tolist(), strict=True))
+    busy = float((pipes["busy_cycles"] / pipes["channels"]).max())
+    return Record(causes, control.runs, control.stalls, traffic, busy)
+
+
+def scheduled_causes(program: Program, control: Control) -> NDArray[np.int64]:
+    """Each core's cycles so far, from the basic blocks that it has finished and from its stalls."""
+    causes = control.runs @ program.basic_block_causes
+    signalled = np.array([op.name == "wait" for op in program.symbols.ops])
+    causes[:, SYNC_WAIT_CAUSE] = control.stalls[:, signalled].sum(axis=1)
+    causes[:, DMA_WAIT_CAUSE] = control.stalls[:, ~signalled].sum(axis=1)
+    return causes

@@ -1,1 +1,0 @@
-"""Other people's formats, in and out: for now, the files that hold arrays."""

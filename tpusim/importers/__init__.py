@@ -1,0 +1,1 @@
+"""Other people's programs: JAX and Pallas, StableHLO, and SCALE-Sim's topologies."""

@@ -1,0 +1,31 @@
+"""Programs from JAX functions, Pallas kernels included. JAX is imported on first use."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+from tpusim.errors import Error
+from tpusim.ir.builder import is_tracing
+
+__all__ = ["from_jax"]
+
+
+def from_jax(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """A program for `run`, `validate` and the rest, from a function that JAX can trace.
+
+    Its arguments and results are pytrees of arrays, and its keywords stay static. Called on plain
+    arrays it calls `fn`, with Pallas' interpreter in place of a TPU.
+    """
+    if not callable(fn):
+        raise Error(f"from_jax takes a function, such as jax.nn.relu, not {type(fn).__name__}")
+    try:
+        from tpusim.importers.jaxpr import jax_function, pytrees
+    except ImportError as error:
+        raise Error(f"from_jax needs JAX; run: pip install 'jax==0.10.*' ({error})") from error
+
+    @wraps(fn, updated=())
+    def program(*args: Any, **keywords: Any) -> Any:
+        return (jax_function.trace if is_tracing() else jax_function.interpret)(fn, args, keywords)
+
+    vars(program)["flatten_tree"] = pytrees.flatten_tree
+    return program

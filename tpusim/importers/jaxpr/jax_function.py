@@ -1,0 +1,105 @@
+"""Calls a JAX function: on traced arrays by way of its jaxpr, and on plain ones as it is."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental.pallas import tpu as pltpu
+from jax.extend.core import ClosedJaxpr
+from jax.interpreters.partial_eval import dce_jaxpr
+from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
+
+from tpusim.errors import Error
+from tpusim.importers.jaxpr import rule_table  # noqa: F401
+from tpusim.importers.jaxpr.interpreter import walk
+from tpusim.importers.jaxpr.pytrees import Typed
+from tpusim.importers.jaxpr.source_info import raised_at
+from tpusim.importers.jaxpr.values import STAND_INS, Key, is_empty, is_key
+from tpusim.importers.jaxpr.widths import needs_stand_ins, warn_of_64_bits
+from tpusim.importers.xla.signed_zeros import with_ordered_zeros
+from tpusim.ir.builder import sourced_from
+from tpusim.ir.source_locations import cite, user_source
+from tpusim.trace.context import TARGET
+from tpusim.trace.tracer import Array
+
+_DEVICE_KINDS = {"v7": "TPU7x"}  # where JAX's name for a chip is not "TPU " and ours
+
+
+def interpret(fn: Callable[..., Any], args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    # Or `x.sum()` and `x @ w` would be NumPy's.
+    args = jax.tree.map(lambda x: jax.numpy.asarray(x) if isinstance(x, np.ndarray) else x, args)
+    with pltpu.force_tpu_interpret_mode(), _on_device("v5e", 1):
+        return fn(*args, **keywords)
+
+
+def trace(fn: Callable[..., Any], args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    """Traced leaves become the jaxpr's inputs, and all others are fixed."""
+    leaves, structure = jax.tree.flatten((args, keywords))
+    traced = {at: leaf for at, leaf in enumerate(leaves) if isinstance(leaf, Array | Typed)}
+
+    def of_leaves(*tracers: Any) -> Any:
+        given = dict(enumerate(leaves)) | dict(zip(traced, tracers, strict=True))
+        args, keywords = structure.unflatten(given.values())
+        return fn(*args, **keywords)
+
+    inputs = [x if isinstance(x, Typed) else Typed(x, x.dtype) for x in traced.values()]
+    jaxpr, returned = _jaxpr_of(of_leaves, list(map(_type_of, inputs)))
+    caller = user_source()
+    if needs_stand_ins(jaxpr.jaxpr, caller):
+        inputs = [
+            replace(x, dtype=x.array.dtype) if x.dtype.name in STAND_INS else x for x in inputs
+        ]
+        jaxpr, returned = _jaxpr_of(of_leaves, list(map(_type_of, inputs)))
+    warn_of_64_bits(jaxpr.jaxpr, caller)
+
+    def walked(*arrays: Array) -> list[Any]:
+        found = walk(jaxpr, list(map(_entering, arrays, inputs)))
+        return [_leaving(x) for x in found if not is_empty(x)]
+
+    with sourced_from(caller):
+        results = iter(with_ordered_zeros(walked, [x.array for x in inputs]))
+    return jax.tree.structure(returned).unflatten(
+        np.empty(aval.shape, aval.dtype) if is_empty(aval) else _typed(next(results), aval)
+        for aval in jaxpr.out_avals
+    )
+
+
+def _jaxpr_of(fn: Callable[..., Any], types: list[Any]) -> tuple[ClosedJaxpr, Any]:
+    """Without what no result needs, such as the residuals that a gradient leaves unused."""
+    target = TARGET.get(None)
+    try:
+        with _on_device(target.chip.name, target.cores) if target else _on_device("v5e", 1):
+            closed, returned = jax.make_jaxpr(fn, return_shape=True)(*types)
+    except Error:
+        raise
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        problem = Error(f"JAX cannot trace the function: {type(error).__name__}: {reason}")
+        raise cite(problem, raised_at(error)) from error
+    jaxpr, _ = dce_jaxpr(closed.jaxpr, True, instantiate=True)
+    return ClosedJaxpr(jaxpr, closed.consts), returned
+
+
+def _on_device(chip: str, cores: int) -> Any:
+    """So that `pltpu.get_tpu_info` describes the chip."""
+    device = AbstractDevice(_DEVICE_KINDS.get(chip, f"TPU {chip}"), cores, "tpu")
+    return use_abstract_mesh(AbstractMesh((), (), abstract_device=device))
+
+
+def _type_of(leaf: Typed) -> jax.ShapeDtypeStruct:
+    shape = leaf.array.shape[:-1] if is_key(leaf.dtype) else leaf.array.shape
+    return jax.ShapeDtypeStruct(shape, leaf.dtype, weak_type=leaf.weak)
+
+
+def _entering(array: Array, leaf: Typed) -> Any:
+    return Key(array[..., 0], array[..., 1]) if is_key(leaf.dtype) else array
+
+
+def _leaving(result: Any) -> Any:
+    return np.stack(result, -1) if isinstance(result, Key) else result
+
+
+def _typed(result: Array, aval: Any) -> Any:
+    return Typed(result, aval.dtype) if is_key(aval.dtype) or aval.dtype == np.uint32 else result

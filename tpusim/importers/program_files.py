@@ -1,0 +1,131 @@
+"""Programs from files: StableHLO, as text, bytecode or `jax.export`'s, and tpusim's graph text."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tpusim.errors import Error, format_bytes
+from tpusim.host import require_memory
+from tpusim.io.text_files import read_text
+
+if TYPE_CHECKING:  # the graph imports Numba, and the command line starts without it
+    from tpusim.ir.graph import Region
+    from tpusim.ir.types import Shape
+    from tpusim.trace.tracer import Array
+
+MOST_BYTES = 1 << 30
+_BYTECODE = b"ML\xefR"
+
+
+@dataclass(frozen=True, eq=False)
+class LoadedProgram:
+    """A program from a file. It gives one array, or a tuple of any other number."""
+
+    name: str
+    input_types: tuple[Shape, ...]
+    _trace: Callable[[Sequence[Array]], Sequence[Array]] = field(repr=False)
+
+    def __call__(self, *inputs: Any) -> Any:
+        from tpusim.ir.builder import is_tracing
+        from tpusim.trace.data_movement import as_array
+
+        if not is_tracing():
+            raise Error(f"{self.name} only runs on the simulated machine: pass it to tpusim.run")
+        arrays = list(map(as_array, inputs))
+        self.require_inputs([array.type for array in arrays])
+        results = self._trace(arrays)
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def require_inputs(self, types: Sequence[Shape]) -> None:
+        self.require_count(len(types))
+        for number, (given, wanted) in enumerate(zip(types, self.input_types, strict=True), 1):
+            if given != wanted:
+                fix = "cast it" if given.shape == wanted.shape else "pass one of that shape"
+                raise Error(f"input {number} of {self.name} is {wanted}, not {given}; {fix}")
+
+    def require_count(self, count: int) -> None:
+        if count != (wanted := len(self.input_types)):
+            types = ", ".join([*map(str, self.input_types[:8]), *["..."] * (wanted > 8)])
+            takes = f"{wanted} input{'s' * (wanted > 1)} ({types})" if wanted else "no inputs"
+            raise Error(f"{self.name} takes {takes}, but got {count}")
+
+
+def load(path: str | os.PathLike[str]) -> LoadedProgram:
+    """The program in a StableHLO file (text, bytecode or `jax.export`'s) or in a `.graph` file.
+
+    Pass it to `run`, `compile` or the like, with arrays or shapes that match its `input_types`.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise Error(f"load takes the path of a file, not {type(path).__name__}")
+    path = Path(os.path.expanduser(os.fsdecode(path)))
+    start = _start(path)
+    if path.suffix.lower() == ".graph":
+        return _load_graph(path)
+    return _load_stablehlo(path, start)
+
+
+def _load_graph(path: Path) -> LoadedProgram:
+    from tpusim.ir.parser import parse_graph
+
+    region = parse_graph(_text(path), str(path))
+    types = tuple(parameter.type for parameter in region.parameters)
+    return LoadedProgram(path.name, types, partial(_replayed, region))
+
+
+def _replayed(region: Region, inputs: Sequence[Array]) -> list[Array]:
+    from tpusim.trace.retrace import replay
+    from tpusim.trace.tracer import Array
+
+    return list(map(Array, replay(region, [array.value for array in inputs])))
+
+
+def _load_stablehlo(path: Path, start: bytes) -> LoadedProgram:
+    from tpusim.importers.stablehlo import (
+        entry_point,  # they need jaxlib
+        exported,  # they need jaxlib
+        mlir_parser,  # they need jaxlib
+        module_reader,  # they need jaxlib
+    )
+
+    if start == _BYTECODE:
+        main = module_reader.read_main(mlir_parser.text_of_bytecode(path.read_bytes(), path), path)
+    elif start.endswith(b"\0\0") and _BYTECODE in path.read_bytes():  # an offset, and no magic
+        export = exported.read_exported(path)
+        main = module_reader.read_main(mlir_parser.text_of_bytecode(export.bytecode, path), path)
+        main = exported.with_its_arguments(main, export, path)
+    else:
+        main = module_reader.read_main(_text(path), path)
+    return LoadedProgram(
+        path.name, tuple(entry_point.input_types(main)), partial(entry_point.trace, main)
+    )
+
+
+def _start(path: Path) -> bytes:
+    """The first bytes of a file that is fit to read."""
+    try:
+        size = path.stat().st_size
+        if not path.is_file():
+            raise Error(f"{path} is a folder, a pipe or a device; give a program's file")
+        if size > MOST_BYTES:
+            raise Error(
+                f"{path} has {format_bytes(size)}, and the most is {format_bytes(MOST_BYTES)}; "
+                "export it with its weights as inputs"
+            )
+        require_memory(8 * size, f"reading {path}")
+        with path.open("rb") as stream:
+            return stream.read(len(_BYTECODE))
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise Error(f"cannot read {path}: {reason}; check its path") from None
+
+
+def _text(path: Path) -> str:
+    text = read_text(path, MOST_BYTES)
+    if not text or text.isspace():
+        raise Error(f"{path} is empty; save or download it again")
+    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ")

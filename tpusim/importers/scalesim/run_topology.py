@@ -1,0 +1,197 @@
+"""`run_topology`: the layers of a SCALE-Sim topology, on a bare array or on a whole chip."""
+
+import math
+import os
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tpusim.errors import Error
+from tpusim.importers.scalesim import is_config
+from tpusim.importers.scalesim.config import Config, read_config
+from tpusim.importers.scalesim.layers import Layer, Slide
+from tpusim.importers.scalesim.topology_file import read_topology
+from tpusim.ir.types import Shape
+from tpusim.kernels import conv2d, matmul
+from tpusim.mxu import SystolicArray
+from tpusim.mxu.cycle_counts import count_products
+from tpusim.numerics.formats import format_of
+from tpusim.report.topology import topology_report
+from tpusim.runtime.options import ChipLike, check_options
+from tpusim.runtime.result import FORMAT
+from tpusim.runtime.run import run
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerRun:
+    """A row of the file, which is `products` products (M × K)(K × N)."""
+
+    name: str
+    line: int
+    kind: str  # "conv", "depthwise" or "gemm"
+    m: int
+    n: int
+    k: int
+    products: int
+    flops: int
+    cycles: int
+    utilization: float
+    # On a bare array:
+    tiles: int | None = None
+    mapping_efficiency: float | None = None
+    drain_cycles: int | None = None
+    scalesim_cycles: int | None = None
+    # On a whole chip:
+    seconds: float | None = None
+    hbm_bytes: int | None = None
+    bound: str | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class TopologyResult:
+    """The layers, run one after another. It prints as the report."""
+
+    layers: tuple[LayerRun, ...] = field(repr=False)
+    notes: tuple[str, ...]  # what the files hold that was ignored
+    _setup: dict[str, Any] = field(repr=False)
+
+    @property
+    def cycles(self) -> int:
+        return sum(layer.cycles for layer in self.layers)
+
+    @property
+    def utilization(self) -> float:
+        return sum(layer.utilization * layer.cycles for layer in self.layers) / self.cycles
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything, ready for JSON. A figure that the machine does not have is left out."""
+        layers = [
+            {name: value for name, value in asdict(layer).items() if value is not None}
+            for layer in self.layers
+        ]
+        summed = ("flops", "tiles", "drain_cycles", "scalesim_cycles", "seconds", "hbm_bytes")
+        return {
+            "format": FORMAT,
+            **self._setup,
+            "cycles": self.cycles,
+            "utilization": self.utilization,
+            **{name: sum(each[name] for each in layers) for name in summed if name in layers[0]},
+            "notes": list(self.notes),
+            "layers": layers,
+        }
+
+    def __str__(self) -> str:
+        return topology_report(self.to_dict())
+
+
+def run_topology(
+    path: str | os.PathLike[str],
+    *,
+    chip: ChipLike | SystolicArray = "v5e",
+    dtype: Any = None,
+    **run_options: Any,
+) -> TopologyResult:
+    """Time each layer of a SCALE-Sim topology file.
+
+    If `chip` is a SCALE-Sim `.cfg` file or a `SystolicArray`, the layers run on that bare array.
+    On any other chip each is a program, with operands of `dtype` (bf16 by default) and the
+    options of `run`.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise Error(f"the topology is {path!r}; give the path of a CSV file")
+    layers, notes = read_topology(Path(path))
+    if isinstance(chip, SystolicArray) or is_config(chip):
+        for name in (*["dtype"] * (dtype is not None), *run_options):
+            raise Error(f"a bare array has no {name}; leave it out, or use a chip such as v5e")
+        label, config = _bare_array(chip)
+        setup = {"chip": label, "rows": config.rows, "cols": config.cols}
+        setup |= {"dataflow": config.dataflow}
+        runs, notes = _on_array(layers, config), notes + config.notes
+    else:
+        options = check_options(chip, **run_options)
+        operands = format_of("bf16" if dtype is None else dtype)
+        setup = {"chip": options.chip.name, "accuracy": options.chip.accuracy}
+        setup |= {"clock_hz": options.chip.clock_hz, "cores": options.cores, "dtype": operands.name}
+        setup |= {"engine": options.engine, "precision": options.precision}
+        runs = _on_chip(path, layers, operands.dtype, {"chip": options.chip, **run_options})
+    return TopologyResult(tuple(runs), tuple(notes), {"topology": Path(path).name, **setup})
+
+
+def _bare_array(chip: Any) -> tuple[str, Config]:
+    if not isinstance(chip, SystolicArray):
+        return Path(chip).name, read_config(chip)
+    if chip.overlap:
+        raise Error("a topology's tiles do not overlap; give the SystolicArray overlap=False")
+    return "a bare array", Config(chip.rows, chip.cols, chip.dataflow, [])
+
+
+def _on_array(layers: list[Layer], config: Config) -> list[LayerRun]:
+    rows, cols, dataflow, _ = config
+    counts = count_products(rows, cols, dataflow, [layer.shape for layer in layers])
+    return [
+        _layer_run(
+            layer,
+            cycles=layer.products * count.cycles,
+            utilization=math.prod(layer.shape) / (rows * cols * count.cycles),
+            tiles=layer.products * count.tiles,
+            mapping_efficiency=count.mapping_efficiency,
+            drain_cycles=layer.products * count.drain_cycles,
+            # SCALE-Sim charges nothing for a drain, and gives the index of the last cycle.
+            scalesim_cycles=layer.products * (count.cycles - count.drain_cycles - 1),
+        )
+        for layer, count in zip(layers, counts, strict=True)
+    ]
+
+
+def _on_chip(path: Any, layers: list[Layer], dtype: Any, options: dict[str, Any]) -> list[LayerRun]:
+    figures: dict[Layer, dict[str, Any]] = {}
+    runs = []
+    for layer in layers:
+        work = replace(layer, name="", line=0)  # layers of one shape are simulated once
+        if work not in figures:
+            try:
+                figures[work] = _timed(layer, dtype, options)
+            except Error as error:
+                raise Error(f"{path}, line {layer.line} ({layer.name[:40]!r}): {error}") from None
+        runs.append(_layer_run(layer, **figures[work]))
+    return runs
+
+
+def _timed(layer: Layer, dtype: Any, options: dict[str, Any]) -> dict[str, Any]:
+    program, *shapes = _program(layer)
+    result = run(program, *(Shape(shape, dtype) for shape in shapes), **options)
+    return {
+        "cycles": layer.products * result.cycles,
+        "seconds": layer.products * result.seconds,
+        "hbm_bytes": layer.products * (result.traffic["hbm_read"] + result.traffic["hbm_write"]),
+        "utilization": result.utilization,
+        "bound": result.bound,
+    }
+
+
+def _program(layer: Layer) -> tuple[Callable[..., Any], tuple[int, ...], tuple[int, ...]]:
+    """The function that computes one of a layer's products, and the shapes of its operands."""
+    down, across, channels = layer.down, layer.across, layer.channels // layer.products
+    # Files write a matrix product as a filter that is as wide as its input.
+    if across.outputs == 1:
+        across, channels = Slide(1, 1, down.stride), channels * across.taps
+        if down.outputs == 1:
+            down, channels = Slide(1, 1, down.stride), channels * down.taps
+    m, n, k = layer.shape
+    if k == channels and m == down.span * across.span:  # each pixel is a row of the matrix
+        return matmul, (m, k), (k, n)
+    if down.stride != across.stride:
+        raise Error("on a whole chip the two strides must be equal; use a SCALE-Sim config")
+    convolve = partial(conv2d, stride=down.stride, padding="valid")
+    return convolve, (1, down.span, across.span, channels), (down.taps, across.taps, channels, n)
+
+
+def _layer_run(layer: Layer, **figures: Any) -> LayerRun:
+    m, n, k = layer.shape
+    sizes: dict[str, Any] = {"m": m, "n": n, "k": k, "products": layer.products}
+    flops = 2 * math.prod(sizes.values())
+    return LayerRun(
+        name=layer.name, line=layer.line, kind=layer.kind, flops=flops, **sizes, **figures
+    )

@@ -1,0 +1,136 @@
+"""A topology file: a row for each convolution or GEMM. Whatever is passed over gets a note."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from tpusim.errors import Error
+from tpusim.importers.scalesim.headers import (
+    CONV,
+    GEMM,
+    NAME,
+    STRIDE_ACROSS,
+    Columns,
+    as_header,
+    by_position,
+)
+from tpusim.importers.scalesim.layers import Layer, Slide
+from tpusim.io.numerals import is_number
+from tpusim.io.tables import Row, read_rows
+
+MOST_BYTES = 4 << 20
+MOST_SIZE = 2**31 - 1
+
+_FORMS = f"name, {', '.join(CONV)}; or name, {', '.join(GEMM)}"
+_MOST_LISTED = 8
+_COMMENT = re.compile(r"([\d.:]*)\s*#(?![A-Z/0#]{3,}[!?]?$)")  # but not a spreadsheet's #REF!
+
+
+class Topology(NamedTuple):
+    layers: list[Layer]
+    notes: list[str]
+
+
+def read_topology(path: str | Path) -> Topology:
+    layers: list[Layer] = []
+    notes: list[str] = []
+    titles: list[str] = []
+    unused: dict[str, None] = {}
+    columns = None
+    for written in read_rows(path, most_bytes=MOST_BYTES):
+        row = _without_comment(written)
+        if header := as_header(written):
+            columns = header
+            if header.reordered:
+                notes.append(
+                    f"The columns follow the header on line {row.line}. SCALE-Sim would read "
+                    f"them by position, as name, {', '.join(header.sizes)}."
+                )
+        elif _is_title(row, columns):
+            titles.append(str(row.line))
+        else:
+            if columns is None:
+                columns = _from_first_layer(row)
+                if not titles:
+                    notes.append(
+                        f"There is no header, so line {row.line} is a layer. "
+                        "SCALE-Sim skips a file's first line."
+                    )
+            layers.append(_layer(row, columns))
+            unused |= dict.fromkeys(_unused(row, columns, layers[-1]))
+    if not layers:
+        raise Error(f"{path} has no layers; give each a row of {_FORMS}")
+    if titles:
+        notes.append(f"Lines skipped as titles: {_listed(titles)}.")
+    if unused:
+        notes.append(f"Columns ignored: {_listed(list(unused))}.")
+    return Topology(layers, notes)
+
+
+def _without_comment(row: Row) -> Row:
+    for at, cell in enumerate(row.cells[1:], 1):
+        if comment := _COMMENT.match(cell):
+            return replace(row, cells=[*row.cells[:at], comment[1]])
+    return row
+
+
+def _is_title(row: Row, columns: Columns | None) -> bool:
+    """A name alone, or words above the table. Sizes with the wrong separator are no title."""
+    words = re.split(r"[\s,;|]+", " ".join(row.cells))
+    return (columns is None or not any(row.cells[1:])) and sum(map(is_number, words)) < len(GEMM)
+
+
+def _from_first_layer(row: Row) -> Columns:
+    count = next((n for n, cell in enumerate(row.cells[1:]) if not is_number(cell)), None)
+    count = len(row.cells) - 1 if count is None else count
+    if count != len(GEMM) and count < len(CONV):
+        raise row.error(f"this is neither a convolution nor a GEMM; write {_FORMS}")
+    return by_position(GEMM if count == len(GEMM) else CONV)
+
+
+def _layer(row: Row, columns: Columns) -> Layer:
+    def size(field: str, default: int | None = None) -> int:
+        at = columns.positions.get(field, len(row.cells))
+        return row.integer(at, default=default, least=1, most=MOST_SIZE, name=field)
+
+    name = row.text(columns.positions.get(NAME, len(row.cells))) or f"line {row.line}"
+    if name.casefold() in ("total", "totals"):
+        raise row.error("this looks like a row of totals; remove it, or rename the layer")
+    if columns.sizes is GEMM:
+        m, n, k = map(size, GEMM)
+        return Layer(name, row.line, "gemm", Slide(m, 1), Slide(1, 1), k, n)
+    height, width, filter_height, filter_width, channels, filters, stride = map(size, CONV)
+    if filter_height > height or filter_width > width:
+        raise row.error(
+            f"a filter of {filter_height}x{filter_width} does not fit an input of "
+            f"{height}x{width}; add any padding to the input's size"
+        )
+    down = Slide(height, filter_height, stride)
+    across = Slide(width, filter_width, size(STRIDE_ACROSS, stride))
+    kind = "depthwise" if "DP" in name else "conv"
+    return Layer(name, row.line, kind, down, across, channels, filters)
+
+
+def _unused(row: Row, columns: Columns, layer: Layer) -> Iterable[str]:
+    """The names of the other cells that hold something."""
+    used = columns.positions.values()
+    for at, cell in enumerate(row.cells):
+        if at in used or not cell:
+            continue
+        title = columns.title(at)
+        # It may be a second stride, or a sign that a stray separator has moved the sizes.
+        follows_sizes = not title and at == max(used) + 1 and is_number(cell)
+        if follows_sizes and (layer.kind == "gemm" or cell != str(layer.down.stride)):
+            example = "" if layer.kind == "gemm" else f", as {STRIDE_ACROSS!r} if it is that"
+            raise row.error(
+                f"{cell} is one number too many; remove it, or name it in the header{example}", at
+            )
+        is_sparsity = re.fullmatch(r"\d+:\d+", cell)
+        yield "sparsity (every layer runs dense)" if is_sparsity else title or f"column {at + 1}"
+
+
+def _listed(items: list[str]) -> str:
+    more = len(items) - _MOST_LISTED
+    return ", ".join(items[:_MOST_LISTED]) + f" and {more:,} more" * (more > 0)

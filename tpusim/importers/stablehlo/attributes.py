@@ -1,0 +1,135 @@
+"""MLIR's types and attributes as plain Python and NumPy values."""
+
+import math
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tpusim.errors import Error
+from tpusim.importers.stablehlo.mlir_parser import ir, stablehlo
+from tpusim.importers.stablehlo.module import Tensor
+from tpusim.importers.xla.dots import Algorithm
+from tpusim.importers.xla.indexing import Dimensions
+from tpusim.numerics.casts import admit
+from tpusim.numerics.formats import BF16, BOOL, E4M3, E5M2, F32, INT8, INT32
+
+FORMATS = {"f32": F32, "bf16": BF16, "f8E4M3FN": E4M3, "f8E5M2": E5M2}
+FORMATS |= {"i64": INT32, "i32": INT32, "i8": INT8, "i1": BOOL}
+MOST_ELEMENTS = 2**40  # of one tensor: more than any chip's HBM holds
+
+# Gives the bytes of a `dense_resource` by its name.
+Resources = Callable[[str], bytes]
+
+
+def plain_type(kind: Any) -> Any:
+    if isinstance(kind, ir.TupleType):
+        return [plain_type(kind.get_type(i)) for i in range(kind.num_types)]
+    if stablehlo.TokenType.isinstance(kind):
+        return None
+    if not isinstance(kind, ir.RankedTensorType) or not kind.has_static_shape:
+        raise Error(f"the type {kind} is not supported; export tensors of fixed shapes")
+    if (element := str(kind.element_type)) not in FORMATS:
+        raise Error(
+            f"the type {element} is not supported (in {kind}); the machine takes "
+            f"{', '.join(FORMATS)}, so cast to one of those before you export"
+        )
+    if math.prod(max(size, 1) for size in kind.shape) > MOST_ELEMENTS or kind.rank > 24:
+        raise Error(f"{kind} is too large: the most is 2^40 elements, in 24 dimensions")
+    return Tensor(tuple(kind.shape), FORMATS[element])
+
+
+def plain(attribute: Any, resources: Resources) -> Any:
+    """One of any other kind stays text."""
+    match attribute:
+        case ir.BoolAttr() | ir.IntegerAttr() | ir.FloatAttr():
+            return attribute.value
+        case ir.DenseI64ArrayAttr() | ir.DenseBoolArrayAttr():
+            return list(attribute)
+        case ir.ArrayAttr():
+            return [plain(item, resources) for item in attribute]
+        case ir.DenseElementsAttr():
+            return _elements(attribute)
+    for name, fields in _STRUCTURES.items():
+        if (kind := getattr(stablehlo, name)).isinstance(attribute):
+            return fields(kind(attribute))
+    if resource := re.match(r"dense_resource<(.*?)> :", text := str(attribute)):
+        return _from_bytes(resources(resource[1]), attribute)
+    return text
+
+
+def _elements(attribute: Any) -> NDArray[Any]:
+    """Those of a splat take no memory."""
+    shape, fmt = plain_type(attribute.type)
+    if 0 in shape:
+        return np.empty(shape, fmt.dtype)
+    if fmt is F32 or not fmt.is_float:
+        array = np.asarray(memoryview(attribute))
+        array = admit(np.array(array.flat[0] if attribute.is_splat else array))
+        return np.broadcast_to(array, shape)
+    # The bindings give no buffer of the narrow floats, but MLIR prints them exactly.
+    text = str(attribute)
+    text = text[len("dense<") : text.index(">")]
+    if text.startswith('"'):
+        return _from_bytes(bytes.fromhex(text[3:-1]), attribute)
+    numbers = [
+        np.array(int(word, 16), f"u{fmt.itemsize}").view(fmt.dtype) if "x" in word else float(word)
+        for word in re.findall(r"[^][, ]+", text)
+    ]
+    array = np.array(list(map(float, numbers))).astype(fmt.dtype)
+    return np.broadcast_to(array.reshape(() if attribute.is_splat else shape), shape)
+
+
+def _from_bytes(data: bytes, attribute: Any) -> NDArray[Any]:
+    shape, fmt = plain_type(attribute.type)
+    dtype = np.dtype(np.int64) if str(attribute.type.element_type) == "i64" else fmt.dtype
+    if len(data) != math.prod(shape) * dtype.itemsize:
+        raise Error(f"a constant of {attribute.type} has {len(data)} bytes; export it again")
+    return admit(np.frombuffer(data, dtype).reshape(shape))
+
+
+def _gather(n: Any) -> Dimensions:
+    batch = n.operand_batching_dims, n.start_indices_batching_dims
+    indexed = n.start_index_map
+    return Dimensions(n.offset_dims, n.collapsed_slice_dims, indexed, *batch, n.index_vector_dim)
+
+
+def _scatter(n: Any) -> Dimensions:
+    own = n.update_window_dims, n.inserted_window_dims, n.scattered_dims_to_operand_dims
+    batch = n.input_batching_dims, n.scatter_indices_batching_dims
+    return Dimensions(*own, *batch, n.index_vector_dim)
+
+
+def _convolution(n: Any) -> list[list[int]]:
+    kernel = n.kernel_output_feature_dimension, n.kernel_input_feature_dimension
+    return [
+        [n.input_batch_dimension, n.input_feature_dimension, *n.input_spatial_dimensions],
+        [*kernel, *n.kernel_spatial_dimensions],
+        [n.output_batch_dimension, n.output_feature_dimension, *n.output_spatial_dimensions],
+    ]
+
+
+def _dot(n: Any) -> dict[str, Any]:
+    return {
+        "contracting": (n.lhs_contracting_dimensions, n.rhs_contracting_dimensions),
+        "batch": (n.lhs_batching_dimensions, n.rhs_batching_dimensions),
+    }
+
+
+def _algorithm(a: Any) -> Algorithm:
+    types = a.lhs_precision_type, a.rhs_precision_type, a.accumulation_type
+    return Algorithm(str(types[0]), str(types[1]), str(types[2]), a.num_primitive_operations)
+
+
+_STRUCTURES: dict[str, Callable[[Any], Any]] = {
+    "GatherDimensionNumbers": _gather,
+    "ScatterDimensionNumbers": _scatter,
+    "ConvDimensionNumbers": _convolution,
+    "DotDimensionNumbers": _dot,
+    "DotAlgorithm": _algorithm,
+    **dict.fromkeys(
+        ("ComparisonDirectionAttr", "ComparisonTypeAttr", "PrecisionAttr"), lambda a: a.value
+    ),
+}

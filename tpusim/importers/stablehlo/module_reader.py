@@ -1,0 +1,162 @@
+"""From MLIR's module to plain data. What has no rule, or no format, is refused here by its line."""
+
+import re
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from tpusim.errors import Error
+from tpusim.importers.stablehlo.attribute_names import names_to_read
+from tpusim.importers.stablehlo.attributes import plain, plain_type
+from tpusim.importers.stablehlo.mlir_parser import ir, parsed, source_of
+from tpusim.importers.stablehlo.module import Block, Operation, Variable
+from tpusim.importers.stablehlo.rule_table import RULES
+from tpusim.ir.graph import Source
+from tpusim.ir.source_locations import citing, warn
+
+MOST_OPERATIONS = 1_000_000  # with each call written out
+DEEPEST = 50  # calls and regions within one another
+
+# These depend on how many bits a number has, so they cannot take an i64 narrowed to 32.
+_ON_BITS = ("bitcast_convert", "count_leading_zeros", "popcnt", "shift_left", "shift_right_logical")
+# These may give an i64 that does not fit in 32 bits, from operands that do.
+_GROWING = {"add", "subtract", "multiply", "power", "negate", "abs", "chlo.square"}
+_GROWING |= {"dot", "dot_general", "convolution"}
+_OWN_COMPOSITES = ("chlo.erf", "chlo.top_k")  # the machine has a shorter way than their bodies
+_NESTED_ATTRIBUTES = ("composite_attributes", "mhlo.attributes")
+
+
+def read_main(text: str, path: Path) -> Block:
+    """The function `main`, or else the only public one, with all that it calls."""
+    with parsed(text, path) as module:
+        reader = _Reader(module, text, path)
+        public = [
+            name
+            for name, function in reader.functions.items()
+            if "private" not in str(dict(function.attributes).get("sym_visibility"))
+        ]
+        if "main" not in reader.functions and len(public) != 1:
+            others = f"{len(public)} public functions" if public else "no public function"
+            raise Error(f"{path} has {others}, and no @main; give that name to the one to run")
+        main = reader.function("main" if "main" in reader.functions else public[0])
+    if reader.narrowed:
+        warn(
+            "this computes in i64, which the machine narrows to i32, so a value past 2^31 comes "
+            "out wrong; cast to i32 before you export",
+            reader.narrowed,
+        )
+    return main
+
+
+class _Reader:
+    def __init__(self, module: Any, text: str, path: Path) -> None:
+        self.text, self.path = text, path
+        self.functions = {
+            op.attributes["sym_name"].value: op
+            for op in (each.operation for each in module.body.operations)
+            if op.name == "func.func"
+        }
+        self.read: dict[str, Block | None] = {}  # `None` while it is being read
+        self.depths: dict[Block, int] = {}
+        self.variables: dict[Any, Variable] = {}
+        self.depth = 0
+        self.narrowed: Source | None = None  # the first operation that needs its 64 bits
+
+    def function(self, name: str) -> Block:
+        if name not in self.read:
+            self.read[name] = None
+            with citing(source_of(self.functions[name].location, self.path)):
+                self.read[name] = self.block(self.functions[name].regions[0])
+        if (block := self.read[name]) is None:
+            raise Error(f"@{name} calls itself, which is not supported; use a while loop")
+        return block
+
+    def block(self, region: Any) -> Block:
+        if len(region.blocks) != 1:
+            raise Error(f"a body of {len(region.blocks)} blocks is not supported; it needs one")
+        self.depth += 1
+        _require_shallow(self.depth)
+        (own,) = region.blocks
+        parameters = self.defined(own.arguments)
+        *body, last = (each.operation for each in own.operations)
+        operations = tuple(map(self.operation, body))
+        if last.name not in ("func.return", "stablehlo.return"):
+            self.operation(last)
+        inner = [block for op in operations for block in op.blocks]
+        size = len(operations) + sum(block.size for block in inner)
+        if size > MOST_OPERATIONS:
+            raise Error(f"with its calls written out, this has over {MOST_OPERATIONS:,} operations")
+        block = Block(parameters, operations, self.used(last.operands), size)
+        self.depths[block] = 1 + max(map(self.depths.__getitem__, inner), default=0)
+        _require_shallow(self.depths[block])
+        self.depth -= 1
+        return block
+
+    def operation(self, op: Any) -> Operation:
+        source = source_of(op.location, self.path)
+        with citing(source):
+            name, results = _name(op), self.defined(op.results)
+            if name in _ON_BITS and any("i64>" in str(x.type) for x in (*op.operands, *op.results)):
+                raise Error(f"{op.name} is not supported on i64, which narrows to 32 bits; use i32")
+            if _may_outgrow_32_bits(name, op):
+                self.narrowed = self.narrowed or source
+            given = _attributes(name, op)
+            attributes = {x: plain(given[x], self.resource) for x in names_to_read(name, given)}
+            if name in ("func.call", "composite"):
+                callee = given["callee" if name == "func.call" else "decomposition"].value
+                blocks: tuple[Block, ...] = (self.function(callee),)
+            else:
+                blocks = tuple(map(self.block, op.regions))
+            return Operation(name, self.used(op.operands), results, attributes, blocks, source)
+
+    def defined(self, values: Any) -> tuple[Variable, ...]:
+        self.variables.update((value, Variable(plain_type(value.type))) for value in values)
+        return self.used(values)
+
+    def used(self, values: Any) -> tuple[Variable, ...]:
+        return tuple(self.variables[value] for value in values)
+
+    def resource(self, name: str) -> bytes:
+        if name not in self.blobs:
+            raise Error(f"the data of the constant {name} is missing; export it with its weights")
+        return bytes.fromhex(self.text[slice(*self.blobs[name])])
+
+    @cached_property
+    def blobs(self) -> dict[str, tuple[int, int]]:
+        """Where each resource's digits are, past its alignment. The bindings do not give them."""
+        pattern = re.compile(r'("[^"\n]*+"|(?<![\w.$])[\w.$]++): *"0x\w{8}(\w*+)"')
+        start = self.text.rfind("{-#")
+        return {found[1]: found.span(2) for found in pattern.finditer(self.text, max(start, 0))}
+
+
+def _name(op: Any) -> str:
+    """Its key in the table of rules."""
+    name, shown = op.name.removeprefix("stablehlo."), op.name
+    if name == "custom_call":
+        name = "@" + op.attributes["call_target_name"].value
+        shown = f"{op.name} {ir.FlatSymbolRefAttr.get(name[1:])}"
+    elif name == "composite" and op.attributes["name"].value in _OWN_COMPOSITES:
+        name = op.attributes["name"].value
+    if name not in RULES:
+        raise Error(f"{shown} is not supported; docs/importing.md lists the operations that are")
+    return str(name)
+
+
+def _attributes(name: str, op: Any) -> dict[str, Any]:
+    """With those of the operation that a custom call, or a composite with a rule, stands for."""
+    given = dict(op.attributes)
+    for key in _NESTED_ATTRIBUTES if name != "composite" else ():
+        if isinstance(nested := given.get(key), ir.DictAttr):
+            given |= {nested[i].name: nested[i].attr for i in range(len(nested))}
+    return given
+
+
+def _may_outgrow_32_bits(name: str, op: Any) -> bool:
+    if name not in (*_GROWING, "convert") or "i64>" not in str(op.results[0].type):
+        return False
+    return name != "convert" or bool(plain_type(op.operands[0].type).format.is_float)
+
+
+def _require_shallow(depth: int) -> None:
+    if depth > DEEPEST:
+        raise Error(f"calls and regions nest over {DEEPEST} deep; inline some before you export")

@@ -1,0 +1,1 @@
+"""Arrays, tables and ids in files."""

@@ -1,0 +1,148 @@
+"""Runs a graph in NumPy, with no machine: the reference for passes, importers and the compiler.
+
+Every result is rounded to its format as the machine rounds it. Transcendentals are NumPy's, sums
+are in NumPy's order, and a dot takes f32 operands whole, so those may differ in their last bits.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tpusim.errors import CheckFailed, Error
+from tpusim.ir.graph import Op, Region, Value
+from tpusim.ir.meanings import MEANINGS, MOVES, Plain
+from tpusim.ir.source_locations import cite
+from tpusim.ir.types import Shape
+from tpusim.numerics.alu import KEEPS_SUBNORMALS
+from tpusim.numerics.casts import admit, flushed
+from tpusim.numerics.formats import BF16, Format, format_of
+
+_KEEPING = KEEPS_SUBNORMALS | {"bitcast"}
+
+
+def evaluate(region: Region, arrays: Sequence[Any]) -> list[Plain]:
+    """The results of `region`, given an array for each parameter."""
+    arrays = list(map(admit, arrays))
+    wanted = [value.type for value in region.parameters]
+    if wanted != (given := [Shape(array.shape, array.dtype) for array in arrays]):
+        raise Error(f"the graph takes {wanted}, and is given {given}")
+    return [np.array(x, order="C") for x in _Walk().run(region, arrays)]
+
+
+def evaluate_op(op: Op, operands: Sequence[Plain]) -> Plain:
+    """The result of an op that has a meaning, in its format."""
+    if op.name not in MEANINGS:
+        raise cite(Error(f"a {op.name} op runs only on the machine: use tpusim.run"), op.source)
+    with np.errstate(all="ignore"):
+        if op.name in MOVES or op.name == "literal":
+            return np.asarray(MEANINGS[op.name](*operands, **op.attributes))
+        words = list(map(_words, operands))
+        if op.name == "scatter":  # which rounds after each update
+            words = [word.astype(x.dtype) for word, x in zip(words, operands, strict=True)]
+        return _rounded(_flushing(op, words), op.result.type.format)
+
+
+def _flushing(op: Op, words: Sequence[Plain]) -> Any:
+    """The op's meaning, with subnormals as zeros in the operands and results of arithmetic."""
+    meaning = partial(MEANINGS[op.name], **op.attributes)
+    is_copy = op.name == "convert" and op.result.type.format.is_float
+    if is_copy or op.name in _KEEPING or op.attributes.get("function") == "copy":
+        return meaning(*words)
+    result = flushed(np.asarray(meaning(*map(flushed, words))))
+    if op.name != "scatter":
+        return result
+    table, updates, *indices = words
+    marks = np.zeros(table.shape, bool), np.ones(updates.shape, bool)
+    return np.where(meaning(*marks, *indices, function="copy"), result, table)
+
+
+def evaluate_in_float64(op: Op, operands: Sequence[Plain]) -> Plain:
+    """The result of an op before any rounding. Integers are int32, and wrap."""
+    with np.errstate(all="ignore"):
+        words = (x if x.dtype == np.float64 else _words(x) for x in operands)
+        wide = [x.astype(np.float64) if x.dtype.kind == "f" else x for x in words]
+        result, fmt = MEANINGS[op.name](*wide, **op.attributes), op.result.type.format
+        return np.asarray(result, np.float64) if fmt.is_float else _rounded(result, fmt)
+
+
+def check_expectation(op: Op, actual: Plain, expected: Plain) -> None:
+    """What an `expect` op does. A NaN meets only a NaN, and an infinity only itself."""
+    ulps, tolerance = op.attributes["ulps"], op.attributes["tolerance"]
+    with np.errstate(all="ignore"):
+        ours, theirs = (_words(x).astype(np.float64) for x in (actual, expected))
+        near = (abs(ours - theirs) <= tolerance) | (abs(_rank(actual) - _rank(expected)) <= ulps)
+    same = (ours == theirs) | (np.isnan(ours) & np.isnan(theirs))
+    wrong = ~(same | (near & np.isfinite(ours) & np.isfinite(theirs)))
+    if wrong.any():
+        first = tuple(map(int, np.unravel_index(wrong.argmax(), wrong.shape)))
+        problem = (
+            f"a check failed in {wrong.sum()} of {wrong.size} elements: at {list(first)} the value "
+            f"is {actual[first]}, and {expected[first]} was expected"
+        )
+        slack = f", to within {ulps} ULP" * bool(ulps) + f", give or take {tolerance}" * bool(
+            tolerance
+        )
+        raise cite(CheckFailed(problem + slack), op.source)
+
+
+@dataclass
+class _Walk:
+    known: dict[Value, Plain] = field(default_factory=dict)
+
+    def run(self, region: Region, arguments: Sequence[Plain]) -> list[Plain]:
+        known = self.known
+        known.update(zip(region.parameters, arguments, strict=True))
+        last_reader = {value: op for op in region.ops for value in op.reads}
+        passing = {result for op in region.ops for result in op.results} - {*region.results}
+        for op in region.ops:
+            results = self.results(op, [known[value] for value in op.operands])
+            known.update(zip(op.results, results, strict=True))
+            for value in passing.intersection(op.reads):
+                if last_reader[value] is op:
+                    del known[value]
+        return [known[value] for value in region.results]
+
+    def results(self, op: Op, operands: list[Plain]) -> list[Plain]:
+        match op.name:
+            case "call" | "fusion":
+                return self.run(op.regions[0], operands)
+            case "cond":
+                return self.run(op.regions[0 if operands[0] else 1], [])
+            case "loop":
+                while operands[0]:
+                    operands = self.run(op.regions[0], operands[1:])
+                return operands[1:]
+            case "expect":
+                check_expectation(op, *operands)
+                return []
+        return [evaluate_op(op, operands)]
+
+
+def _words(x: Plain) -> Plain:
+    """As the units see it: f32 or int32."""
+    fmt = format_of(x.dtype)
+    wide = x.astype(fmt.wide.dtype, copy=False)
+    return _one_nan(flushed(wide) if fmt is BF16 else wide) if fmt.is_float else wide
+
+
+def _rounded(x: Any, fmt: Format) -> Plain:
+    if not fmt.is_float:
+        return np.asarray(x).astype(fmt.dtype, copy=False)
+    wide = np.asarray(x).astype(np.float32, copy=False)
+    return _one_nan((flushed(wide) if fmt is BF16 else wide).astype(fmt.dtype, copy=False))
+
+
+def _one_nan(x: Plain) -> Plain:
+    nans = np.isnan(x)
+    return np.where(nans, np.array(np.nan, x.dtype), x) if nans.any() else x
+
+
+def _rank(x: Plain) -> Plain:
+    """Whole numbers that count the values of a format, in order."""
+    if not format_of(x.dtype).is_float:
+        return x.astype(np.int64)
+    bits = x.view(f"i{x.itemsize}").astype(np.int64)
+    return np.where(bits < 0, -(1 << 8 * x.itemsize - 1) - bits, bits)

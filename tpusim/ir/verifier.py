@@ -1,0 +1,37 @@
+"""Checks that a region is well formed."""
+
+from tpusim.errors import Error
+from tpusim.ir.graph import Region, Source, Value
+from tpusim.ir.ops import OPS
+from tpusim.ir.source_locations import cite
+
+
+def verify(region: Region, outer: frozenset[Value] = frozenset()) -> None:
+    """Every value is made before it is used, where the use can see it, and has its op's type."""
+    _verify(region, dict.fromkeys(outer))
+
+
+def _verify(region: Region, visible: dict[Value, None]) -> None:
+    """`visible` is a set that keeps its order, so that the region's own values can be popped."""
+    outside = len(visible)
+    visible.update(dict.fromkeys(region.parameters))
+    for op in region.ops:
+        _require_visible(op.uses, visible, op.source)
+        for inner in op.regions:
+            _verify(inner, {} if op.name == "fusion" else visible)
+        if list(OPS[op.name].result_types(op)) != [result.type for result in op.results]:
+            raise cite(Error(f"the results of {op.name} have the wrong types"), op.source)
+        for result in op.results:
+            visible[result] = None
+    _require_visible(region.results, visible, None)
+    for _ in range(len(visible) - outside):
+        visible.popitem()
+
+
+def _require_visible(
+    uses: tuple[Value, ...], visible: dict[Value, None], source: Source | None
+) -> None:
+    if not all(map(visible.__contains__, uses)):
+        problem = "a value is used outside the branch, loop or kernel that made it"
+        fix = "return it, or pass it on through a ref"
+        raise cite(Error(f"{problem}, or is left from an earlier run; {fix}"), source)

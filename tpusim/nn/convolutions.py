@@ -1,0 +1,96 @@
+"""Convolutions and pools, of images [batch, *space, channels] with any number of spatial axes."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tpusim.errors import Error
+from tpusim.ir import meanings
+from tpusim.nn.array_kinds import any_traced, like, widened
+from tpusim.trace import hlo
+
+Sizes = int | Sequence[int]  # for every spatial axis, or for each
+Padding = str | int | Sequence[Any]  # "same", "valid", sizes, or a pair of sizes for each axis
+
+
+def conv(
+    x: Any,
+    w: Any,
+    *,
+    stride: Sizes = 1,
+    padding: Padding = "same",
+    dilation: Sizes = 1,
+    groups: int = 1,
+) -> Any:
+    """`x` correlated with filters `w` [*space, in / groups, out]. Like a dot, it gives 32 bits."""
+    if np.ndim(x) != np.ndim(w) or np.ndim(x) < 3 or x.shape[-1] != w.shape[-2] * groups:
+        raise Error(
+            "conv takes shapes (batch, *space, in) and (*space, in / groups, out), not "
+            f"{np.shape(x)} and {np.shape(w)} with groups={groups}"
+        )
+    strides, dilations = _each("stride", stride, x), _each("dilation", dilation, x)
+    spans = [(taps - 1) * gap + 1 for taps, gap in zip(w.shape, dilations, strict=False)]
+    zeros = _zeros(padding, x, spans, strides)
+    if any_traced(x, w):
+        return hlo.convolution(x, w, strides, zeros, dilations, groups)
+    return meanings.convolution(widened(x), widened(w), strides, zeros, dilations, groups)
+
+
+def max_pool(
+    x: Any, window: Sizes, *, stride: Sizes | None = None, padding: Padding = "valid"
+) -> Any:
+    """`stride` defaults to `window`."""
+    return _pool("maximum", x, window, stride, padding).astype(x.dtype)
+
+
+def avg_pool(
+    x: Any, window: Sizes, *, stride: Sizes | None = None, padding: Padding = "valid"
+) -> Any:
+    """`stride` defaults to `window`. Padding counts as zeros."""
+    count = int(np.prod(_each("window", window, x)))
+    return like(x, _pool("add", x, window, stride, padding) * (1 / count))
+
+
+def _pool(function: str, x: Any, window: Sizes, stride: Sizes | None, padding: Padding) -> Any:
+    taps, strides = (
+        _each("window", window, x),
+        _each("stride", window if stride is None else stride, x),
+    )
+    zeros = [(0, 0), *_zeros(padding, x, taps, strides), (0, 0)]
+    fold = hlo.reduce_window if any_traced(x) else meanings.reduce_window
+    return fold(widened(x), function, [1, *taps, 1], [1, *strides, 1], zeros, [1] * x.ndim)
+
+
+def _each(name: str, sizes: Sizes, x: Any) -> list[int]:
+    try:
+        found = list(map(operator.index, np.broadcast_to(sizes, x.ndim - 2)))
+    except (TypeError, ValueError):
+        found = []
+    if min(found, default=0) < 1:
+        raise Error(
+            f"{name} is a whole number from 1, or one for each spatial axis of images "
+            f"(batch, *space, channels); {sizes!r} does not suit {x.shape}"
+        )
+    return found
+
+
+def _zeros(padding: Padding, x: Any, spans: list[int], strides: list[int]) -> list[Any]:
+    axes = list(zip(x.shape[1:-1], spans, strides, strict=True))
+    if isinstance(padding, str) and padding.lower() == "same":
+        totals = (max((size - 1) // step * step + span - size, 0) for size, span, step in axes)
+        return [(total // 2, total - total // 2) for total in totals]
+    try:
+        given = np.asarray(0 if str(padding).lower() == "valid" else padding)
+        pairs = np.broadcast_to(given[:, None] if given.ndim == 1 else given, (len(axes), 2))
+        zeros = [(operator.index(lo), operator.index(hi)) for lo, hi in pairs]
+    except (TypeError, ValueError):
+        zeros = [(-1, -1)]
+    if min(map(min, zeros)) < 0:
+        raise Error(
+            f'padding is "same", "valid", a width, or widths for each spatial axis, not {padding!r}'
+        )
+    if any(size + sum(pair) < span for (size, span, _), pair in zip(axes, zeros, strict=True)):
+        raise Error(f"a window of {tuple(spans)} does not fit an image of {x.shape[1:-1]}; pad it")
+    return zeros

@@ -1,0 +1,112 @@
+"""The layouts that are worth simulating for a job."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import product
+
+from tpusim.errors import Error
+from tpusim.memory.layout import ceil_div
+from tpusim.pod.planner.parallelism import AXES, Job, Layout
+from tpusim.pod.planner.transformer import Model
+
+# These bound the search alone: a size that is asked for may pass them.
+MOST_TENSOR = 16
+MOST_STAGES = 32
+MOST_UNEVEN = 1.05  # the layers of the deepest stage over the mean
+MOST_MICROBATCH_TOKENS = 32_768
+FEWEST_MICROBATCH_TOKENS = 2048
+
+Wishes = Mapping[str, Sequence[int]]  # the sizes to try, for the axes that are not left open
+
+
+def meshes(job: Job, wishes: Wishes) -> list[Layout]:
+    chips, model = job.slice.chips, job.model
+    for axis, sizes in wishes.items():
+        for size in sizes:
+            if chips % size:
+                raise Error(f"{axis} is {size}; choose a size that divides the {chips:,} chips")
+            if problem := _problem(model, axis, size):
+                raise Error(f"{axis} is {size}; {problem}")
+    cuts = ("pipeline", "expert", "tensor")
+    open_sizes = {axis: [n for n in divisors(chips) if _is_likely(model, axis, n)] for axis in cuts}
+    found = []
+    for pipeline, expert, tensor in product(*(wishes.get(axis, open_sizes[axis]) for axis in cuts)):
+        replicas, spare = divmod(chips, pipeline * expert * tensor)
+        for fsdp in () if spare else _fsdp_sizes(replicas, wishes):
+            found.append(Layout(job, (pipeline, replicas // fsdp, fsdp, expert, tensor)))
+    if not found:
+        given = ", ".join(
+            f"{axis} {'/'.join(map(str, wishes[axis]))}" for axis in AXES if axis in wishes
+        )
+        raise Error(f"no mesh of {chips:,} chips has {given}; make the sizes multiply to that")
+    return found
+
+
+def variants(mesh: Layout, microbatch: int | None, recompute: bool | None) -> list[Layout]:
+    """A few ways to run a mesh that fit in HBM, or else the one that comes nearest.
+
+    A large microbatch gathers weights least often, and a small one shortens a pipeline's bubble.
+    """
+    sequence = mesh.job.sequence
+    most = max(MOST_MICROBATCH_TOKENS // sequence, 1)
+    if microbatch:
+        sizes = [min(microbatch, mesh.sequences)]
+    else:
+        sizes = [n for n in divisors(mesh.sequences) if n <= most]
+    found: list[Layout] = []
+    for again in (False, True) if recompute is None else (recompute,):
+        layouts = [replace(mesh, microbatch=size, recompute=again) for size in sizes]
+        fitting = [layout for layout in layouts if layout.fits]
+        gathers = mesh.chips(("fsdp", "expert")) > 1
+        if found:  # recomputing can pay only by allowing a larger microbatch
+            found += [
+                each for each in fitting[-1:] if gathers and each.microbatch > found[0].microbatch
+            ]
+        elif fitting:
+            small = [
+                each for each in fitting if each.microbatch * sequence >= FEWEST_MICROBATCH_TOKENS
+            ]
+            found = [fitting[-1], *small[:-1][: mesh.mesh["pipeline"] > 1]]
+    return found or layouts[:1]
+
+
+def divisors(count: int) -> list[int]:
+    small = [n for n in range(1, math.isqrt(count) + 1) if count % n == 0]
+    return sorted({*small, *(count // n for n in small)})
+
+
+def _fsdp_sizes(replicas: int, wishes: Wishes) -> Iterator[int]:
+    """Unless told otherwise: none, all, and about the square root."""
+    sizes = divisors(replicas)
+    if "fsdp" not in wishes and "data" not in wishes:
+        sizes = sorted({1, sizes[len(sizes) // 2], replicas})
+    for size in sizes:
+        if size in wishes.get("fsdp", [size]) and replicas // size in wishes.get(
+            "data", [replicas // size]
+        ):
+            yield size
+
+
+def _problem(model: Model, axis: str, size: int) -> str | None:
+    if axis == "tensor" and (
+        model.heads % size or (model.kv_heads % size and size % model.kv_heads)
+    ):
+        return (
+            f"choose a size that divides the {model.heads} heads, and that divides the "
+            f"{model.kv_heads} key heads or is a multiple of them"
+        )
+    if axis == "pipeline" and size > model.layers:
+        return f"choose no more stages than the {model.layers} layers"
+    if axis == "expert" and model.experts % size:
+        several = f"choose a size that divides the {model.experts} experts"
+        return several if model.experts > 1 else "the model has no experts, so leave it out"
+    return None
+
+
+def _is_likely(model: Model, axis: str, size: int) -> bool:
+    if axis == "pipeline":
+        deepest = ceil_div(model.layers, size)
+        if size > MOST_STAGES or deepest * size > MOST_UNEVEN * model.layers:
+            return False
+    return not _problem(model, axis, size) and (axis != "tensor" or size <= MOST_TENSOR)

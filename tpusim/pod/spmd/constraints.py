@@ -1,0 +1,123 @@
+"""What a program can say about its sharding. Outside `pod.run`, each keeps its plain meaning."""
+
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+from tpusim.errors import Error
+from tpusim.ir.builder import active, is_tracing, recording
+from tpusim.ir.graph import Op, Region, Value
+from tpusim.ir.source_locations import citing, user_source
+from tpusim.ir.types import Shape
+from tpusim.numerics.whole import is_whole
+from tpusim.pod.spmd.partition_specs import Mesh
+from tpusim.trace.context import setting
+from tpusim.trace.tracer import Array, as_value
+
+MARKS = ("constrain", "per_chip", "pipeline")
+MOST_MICROBATCHES = 1024
+
+MESH: ContextVar[Mesh | None] = ContextVar("mesh", default=None)
+
+
+def constrain(x: Any, spec: Any) -> Any:
+    """`x`, sharded by `spec` from here on."""
+    if not (mesh := _mesh()):
+        return x
+    with citing():
+        value = as_value(x)
+        fitted = mesh.fitted(spec, value.type, "the constrained array")
+    return _mark("constrain", [value], [value.type], spec=fitted)[0]
+
+
+def per_chip(
+    fn: Callable[..., Any], specs: Sequence[Any], out_specs: Sequence[Any], *, summed: Any = None
+) -> Callable[..., Any]:
+    """`fn`, called on each chip's shards. This is how a kernel is sharded.
+
+    `specs` cut its inputs, and `out_specs` say how its results fit together. Along the mesh axes
+    `summed`, the results are parts of a sum. `validate` checks that those claims are true.
+    """
+    if not callable(fn):
+        raise Error(f"per_chip takes a function, such as tpusim.kernels.matmul, not {fn!r:.40}")
+
+    def sharded(*args: Any) -> Any:
+        if not (mesh := _mesh()):
+            return fn(*args)
+        with citing():
+            values = list(map(as_value, args))
+            given = zip(mesh.specs(specs, len(args), "input of per_chip"), values, strict=True)
+            cuts = [mesh.fitted(spec, value.type, "an input of per_chip") for spec, value in given]
+            types = list(map(mesh.shard_type, (value.type for value in values), cuts))
+            with recording(types, nested=True) as body, setting(MESH, None):
+                returned = fn(*map(Array, body.parameters))
+                several = isinstance(returned, tuple | list)
+                body.results = tuple(map(as_value, returned if several else [returned]))
+            shards, what = [result.type for result in body.results], "result of per_chip"
+            claims = zip(mesh.specs(out_specs, len(shards), what), shards, strict=True)
+            joins = [mesh.spec(spec, shard.ndim, f"a {what}") for spec, shard in claims]
+            partial = tuple(dict.fromkeys(mesh.axes(summed, "summed")))
+            if any(axis in axes for spec in joins for axes in spec for axis in partial):
+                raise Error("an axis is both summed and in out_specs; leave it out of one")
+        kinds = list(map(mesh.whole_type, shards, joins))
+        results = _mark("per_chip", values, kinds, body, cuts=cuts, joins=joins, partial=partial)
+        return tuple(results) if several else results[0]
+
+    return sharded
+
+
+def pipeline(
+    layer: Callable[..., Any], x: Any, *weights: Any, axis: str = "stage", microbatches: int = 1
+) -> Any:
+    """`x = layer(x, *(w[i] for w in weights))` for each `i`, with the layers spread over `axis`.
+
+    The first dimension of `x` is cut into microbatches, so its rows must not affect one another.
+    """
+    depths = {np.shape(w)[:1] for w in weights}
+    if not callable(layer) or len(depths) != 1 or () in depths or not np.shape(x):
+        raise Error(
+            "pipeline takes a layer's function, a batch, and weights that all have the layers "
+            "as their first dimension"
+        )
+    if (
+        not (is_whole(microbatches) and 0 < microbatches <= MOST_MICROBATCHES)
+        or len(x) % microbatches
+    ):
+        raise Error(
+            f"microbatches is {microbatches!r:.40}; give a number up to {MOST_MICROBATCHES:,} that "
+            f"divides the batch of {len(x)}"
+        )
+    mesh = _mesh()
+    if not mesh or not mesh.axes([axis], "the pipeline"):
+        for depth in range(len(weights[0])):
+            x = layer(x, *(w[depth] for w in weights))
+        return x
+
+    with citing():
+        batch, *stacks = values = list(map(as_value, (x, *weights)))
+        for stack in stacks:
+            mesh.fitted([axis], stack.type, "a stack of the pipeline's weights")
+        part = Shape((len(x) // microbatches, *batch.type.shape[1:]), batch.type.format)
+        types = [part, *(Shape(stack.type.shape[1:], stack.type.format) for stack in stacks)]
+        others = Mesh({name: size for name, size in mesh.sizes.items() if name != axis})
+        with recording(types, nested=True) as body, setting(MESH, others):
+            body.results = (as_value(layer(*map(Array, body.parameters))),)
+        if (made := body.results[0].type) != part:
+            raise Error(f"a pipeline's layer must keep its type, and {part} became {made}")
+    return _mark("pipeline", values, [batch.type], body, axis=axis, microbatches=microbatches)[0]
+
+
+def _mesh() -> Mesh | None:
+    return MESH.get() if is_tracing() and not active().in_kernel else None
+
+
+def _mark(
+    name: str, operands: list[Value], types: list[Shape], *regions: Region, **attributes: Any
+) -> list[Array]:
+    """Only the partitioner sees these ops, so the table of ops does not list them."""
+    results = tuple(map(Value, types))
+    op = Op(name, tuple(operands), results, attributes, regions=regions, source=user_source())
+    active().region.ops.append(op)
+    return list(map(Array, results))

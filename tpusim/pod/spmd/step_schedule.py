@@ -1,0 +1,77 @@
+"""The steps of a sharded program in time, and in memory."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from tpusim.ir.graph import Op, Region, Value
+from tpusim.memory.layout import hbm_bytes
+from tpusim.pod.fabric import Fabric
+from tpusim.pod.spmd.collective_order import HEAVY, Segment, Step
+from tpusim.pod.spmd.shard_executor import Cost, last_uses
+from tpusim.pod.task_timeline import COMPUTE, Span, Task, play
+
+_MOST_NAMED = 3
+
+
+def timeline(
+    steps: Sequence[Step], costs: Mapping[Step, Cost], fabric: Fabric, overlap: bool
+) -> list[Span]:
+    """A span for each step. A chip starts a collective when it comes to it, and goes on."""
+    tasks, makers, blocking = [], dict[Value, int](), list[int]()
+    for number, step in enumerate(steps):
+        if isinstance(step, Segment):
+            task = Task(_segment_name(step.region), COMPUTE, costs[step].seconds)
+        else:
+            task = fabric.task(step.name, array_bytes(step, fabric), step.attributes["axes"])
+        inputs = [makers[value] for value in step.operands if value in makers]
+        tasks.append(task._replace(after=(*inputs, *blocking)))
+        makers.update(dict.fromkeys(step.results, number))
+        if isinstance(step, Segment) or not overlap:
+            blocking = [number]
+    return play(tasks)
+
+
+def by_stage(steps: Sequence[Step], spans: Sequence[Span]) -> list[Span]:
+    """Where there is a pipeline, the same timeline for each stage, with its bubble marked."""
+    ticks = [step.tick if isinstance(step, Segment) else None for step in steps]
+    stages = max((tick.stages for tick in ticks if tick), default=0)
+    found = []
+    for stage in range(stages):
+        for tick, span in zip(ticks, spans, strict=True):
+            if tick and (microbatch := tick.microbatch(stage % tick.stages)) is not None:
+                span = span._replace(name=f"microbatch {microbatch}: {span.name}")
+            elif tick:
+                span = span._replace(name="bubble", kind="idle")
+            found.append(span._replace(group=f"stage {stage}"))
+    return found or list(spans)
+
+
+def array_bytes(op: Op, fabric: Fabric) -> int:
+    """The whole array of one group, as `collective` counts it."""
+    shard = op.operands[0].type
+    holders = 1 if "fold" in op.attributes else fabric.chips(op.attributes["axes"])
+    return shard.size * shard.format.itemsize * holders
+
+
+def peak_bytes(program: Region, steps: Sequence[Step]) -> int:
+    """The most that a chip holds of its inputs and of what passes from step to step."""
+    peak = held = _bytes(value for value in program.parameters if not value.is_scalar)
+    for step, dead in zip(steps, last_uses(program, steps), strict=True):
+        held += _bytes(step.results)
+        peak = max(peak, held)
+        held -= _bytes(dead)
+    return peak
+
+
+def _bytes(values: Iterable[Value]) -> int:
+    return sum(hbm_bytes(value.type.shape, value.type.format) for value in values)
+
+
+def _segment_name(region: Region) -> str:
+    ops = [op for op in region.ops if op.name in HEAVY] or region.ops[-1:]
+    names = list(dict.fromkeys(map(op_name, ops)))
+    return ", ".join(names[:_MOST_NAMED]) + ", ..." * (len(names) > _MOST_NAMED)
+
+
+def op_name(op: Op) -> str:
+    name = op.attributes["kernel"].name if op.name == "kernel" else op.name
+    return f"{name} at {op.source}" if op.source else name

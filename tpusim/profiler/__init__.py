@@ -1,0 +1,1 @@
+"""Where a run's cycles and energy went, read from its schedule and its event log."""

@@ -1,0 +1,61 @@
+"""A compiled graph as a table: a row for each kernel or lookup, and what flows between them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from tpusim.compiler.graph.fusion.fusion_pass import Reasons
+from tpusim.compiler.graph.liveness import reads_of
+from tpusim.compiler.graph.memory_plan import MemoryPlan
+from tpusim.ir.graph import Op, Region, Value
+
+
+@dataclass(frozen=True)
+class OpRow:
+    """The figures are totals over its calls, and are 0 until it has run."""
+
+    name: str
+    source: str
+    members: tuple[str, ...]  # the ops of the graph that it does; none for a user's kernel
+    results: tuple[str, ...]  # their types
+    memory: str  # where its first result goes
+    reads: tuple[int, ...]  # the rows whose results it needs
+    not_fused: str  # why it is not one kernel with its reader, if that was tried
+    calls: int = 0
+    cycles: int = 0
+    flops: int = 0
+    hbm_bytes: int = 0
+
+
+def op_rows(region: Region, plan: MemoryPlan, reasons: Reasons) -> dict[Op, OpRow]:
+    rows: dict[Op, OpRow] = {}
+    origins: dict[Value, set[int]] = {}
+
+    def visit(region: Region) -> None:
+        for op in region.ops:
+            is_row = op.name in ("fusion", "kernel", "lookup")
+            for inner in () if is_row else op.regions:
+                for parameter, value in zip(inner.parameters, op.operands[1:], strict=False):
+                    origins[parameter] = origins.get(value, set())
+                visit(inner)
+            given = (x for inner in op.regions for x in inner.results)
+            needs = (*op.operands, *given) if op.regions and not is_row else reads_of(op)
+            reads = set[int]().union(*(origins.get(x, ()) for x in needs))
+            origins.update(dict.fromkeys(op.results, {len(rows)} if is_row else reads))
+            if is_row:
+                rows[op] = _row(op, plan, tuple(sorted(reads)), reasons)
+
+    visit(region)
+    return rows
+
+
+def _row(op: Op, plan: MemoryPlan, reads: tuple[int, ...], reasons: Mapping[Op, str]) -> OpRow:
+    if op.name == "fusion":
+        name = op.attributes["name"]
+        members = tuple(inner.name for inner in op.regions[0].ops if inner.name != "constant")
+    elif op.name == "kernel":
+        name, members = op.attributes["kernel"].name, ()
+    else:
+        name, members = op.name, (op.name,)
+    results, (space, *_) = tuple(str(x.type) for x in op.results), plan.spaces(op.results)
+    source = str(op.source or "")
+    return OpRow(name, source, members, results, space.name, reads, reasons.get(op, ""))

@@ -1,0 +1,1 @@
+"""Runs a compiled program on a chip: `run`, `compile` and `Result`."""

@@ -1,0 +1,230 @@
+"""What a batch of ids costs on the SparseCores, from the ids alone."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from tpusim import chips, sparsecore
+from tpusim.errors import Error
+from tpusim.io.ids import Bags, array_bags, read_ids
+from tpusim.io.inputs import naming_file
+from tpusim.ir.types import Shape
+from tpusim.numerics.formats import F32, format_of
+from tpusim.numerics.whole import is_whole
+from tpusim.report.embedding import embedding_report
+from tpusim.sparsecore import Job, Lookup, Options, Record, Update
+from tpusim.sparsecore.checks import MOST_IDS, MOST_ROWS, checked_count, checked_word
+from tpusim.sparsecore.job import OPTIMIZERS, SHARDINGS
+from tpusim.sparsecore.random_ids import zipf_ids
+from tpusim.sparsecore.tasks import GRANULE_BYTES
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+WIDTH = 128
+DRAWN_ROWS, DRAWN_BAGS, DRAWN_BAG_SIZE = 1_000_000, 4096, 32
+
+_LAW = re.compile(r"uniform|zipf(?:[:=](.*))?", re.IGNORECASE)
+
+
+class Table(NamedTuple):
+    name: str
+    lookup: Lookup
+    note: str = ""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Embedding:
+    """A costed job. It prints as a report."""
+
+    job: Job
+    record: Record
+    # With `compare`: by the option changed, the job's record, or why the job is refused.
+    alternatives: dict[str, Record | str]
+    _chip: chips.Chip
+    _tables: Sequence[Table]
+
+    def to_dict(self) -> dict[str, Any]:
+        alternatives = [
+            {"change": change}
+            | (
+                {"refused": found}
+                if isinstance(found, str)
+                else {key: getattr(found, key) for key in ("cycles", "seconds", "bound")}
+            )
+            for change, found in self.alternatives.items()
+        ]
+        return self.record.to_dict() | {
+            "accuracy": _accuracy(self._chip),
+            "hbm_bytes": self._chip.hbm_bytes,
+            "update": next((update.optimizer for update in self.job.updates), None),
+            "options": asdict(self.job.options),
+            "tables": [_describe(table) for table in self._tables],
+            "alternatives": alternatives,
+        }
+
+    def plot(self) -> "Figure":
+        """The load on each core, tile and channel, a timeline, and where the cycles went."""
+        from tpusim.report.embedding_plots import plot_embedding  # matplotlib is slow to import
+
+        return plot_embedding(self.to_dict(), self.record.intervals(4000))
+
+    def __repr__(self) -> str:
+        return embedding_report(self.to_dict())
+
+
+def embed(
+    *ids: Any,
+    chip: Any = "v5p",
+    rows: int | Sequence[int] | None = None,
+    width: int | Sequence[int] = WIDTH,
+    dtype: Any = "f32",
+    bag_size: int | None = None,
+    padding: int | None = None,
+    bags: int | None = None,
+    stride: int | None = None,
+    seed: int = 0,
+    update: str | None = None,
+    compare: bool = False,
+    engine: str = "fast",
+    **options: Any,
+) -> Embedding:
+    """Time a lookup in one table for each of `ids`, or with `update` its backward pass.
+
+    Each is a file, `"uniform"`, `"zipf:1.1"`, an array, or a `Lookup` that gives its own table.
+    `options` are the fields of `sparsecore.Options`. docs/sparsecore.md explains the rest.
+    """
+    machine, layout = chips.chip(chip), Options.of(options)
+    optimizer = None if update is None else checked_word(update, "update", OPTIMIZERS)
+    if not ids:
+        raise Error("there are no ids; give a .npy, .npz or CSV file, or uniform, or zipf:1.1")
+    if padding is not None and not is_whole(padding):
+        raise Error(f"padding is {padding!r}; it must be the whole number that fills short bags")
+    bag_size, bags, stride = map(_count, (bag_size, bags, stride), ("bag_size", "bags", "stride"))
+    if (bags or stride) and not any(map(_law, ids)):
+        raise Error("bags and stride are for drawn ids; leave them out, or use uniform or zipf")
+    if padding is not None and all(map(_law, ids)):
+        raise Error("padding is for ids that are given, and these are drawn; leave it out")
+    rng, tables = np.random.default_rng(checked_count(seed, "seed", 0)), []
+    sizes = zip(_for_each(rows, "rows", len(ids)), _for_each(width, "width", len(ids)), strict=True)
+    for number, (source, (height, breadth)) in enumerate(zip(ids, sizes, strict=True)):
+        name = os.fspath(source) if isinstance(source, str | os.PathLike) else f"table {number}"
+        if isinstance(source, Lookup):
+            shape = Shape(source.table.shape, source.table.dtype)
+            tables.append(Table(name, replace(source, table=shape)))
+            continue
+        if law := _law(source):
+            height = height or DRAWN_ROWS
+            found = _drawn(law, height, bags or DRAWN_BAGS, bag_size or DRAWN_BAG_SIZE, stride, rng)
+        else:
+            found = _given(source, name).within(height, padding, bag_size)
+        shape = Shape((height or int(found.ids.max(initial=0)) + 1, breadth or WIDTH), dtype)
+        weights = Shape(found.ids.shape, F32) if found.weighted and found.ids.size else None
+        tables.append(
+            Table(name, Lookup(shape, found.ids, np.asarray(found.offsets), weights), found.note)
+        )
+        Job([table.lookup for table in tables])  # refuses too many ids before more are read
+
+    job = _job([table.lookup for table in tables], optimizer, layout)
+    record = sparsecore.run(job, machine, engine).record
+    return Embedding(
+        job, record, dict(_alternatives(job, machine) if compare else ()), machine, tables
+    )
+
+
+def _job(lookups: list[Lookup], optimizer: str | None, options: Options) -> Job:
+    if optimizer is None:
+        return Job(lookups, options)
+    return Job([Update(x, Shape(x.output_shape, F32), optimizer) for x in lookups], options)
+
+
+def _count(count: Any, name: str) -> int | None:
+    if count is not None and checked_count(count, name, 1) > MOST_ROWS:
+        raise Error(f"{name} is too large; give at most {MOST_ROWS:,}")
+    return None if count is None else int(count)
+
+
+def _for_each(given: Any, name: str, tables: int) -> list[int | None]:
+    counts = list(given) if isinstance(given, list | tuple) else [given]
+    if len(counts) not in (1, tables):
+        raise Error(f"{name} is given {len(counts)} times; give it once, or once for each table")
+    return [_count(count, name) for count in counts] * (tables // len(counts))
+
+
+def _law(source: Any) -> re.Match[str] | None:
+    return _LAW.fullmatch(source) if isinstance(source, str) else None
+
+
+def _drawn(
+    law: re.Match[str], rows: int, bags: int, size: int, stride: int | None, rng: Any
+) -> Bags:
+    try:
+        exponent = 0 if law[0].lower() == "uniform" else float(law[1] or 1)
+    except ValueError:
+        raise Error(f"{law[0]!r} has no exponent that is a number; write zipf:1.1") from None
+    if bags * size > MOST_IDS:
+        raise Error(f"{bags:,} bags of {size:,} are too many ids; draw at most {MOST_IDS:,}")
+    ids = zipf_ids(bags * size, -(-rows // (stride or 1)), exponent, rng) * (stride or 1)
+    return Bags(ids, np.arange(0, len(ids) + 1, size), str)
+
+
+def _given(source: Any, name: str) -> Bags:
+    if isinstance(source, str | os.PathLike):
+        return read_ids(name)
+    with naming_file(name):
+        try:
+            array = np.asarray(source)
+        except (TypeError, ValueError):
+            raise Error("it is not an array; for ragged bags, pass a sparsecore.Lookup") from None
+        return array_bags(array, f"{name}, ids")
+
+
+def _alternatives(job: Job, chip: chips.Chip) -> Iterator[tuple[str, Record | str]]:
+    """The job with one option changed at a time."""
+    options = job.options
+    changes: list[dict[str, Any]] = [
+        {"sharding": name} for name in SHARDINGS if not (job.updates and name == "replicated")
+    ]
+    if not job.updates:
+        widest = max(x.table.shape[1] * x.table.dtype.itemsize for x in job.lookups) + GRANULE_BYTES
+        fit = chip.spmem_bytes * chip.sparse_tiles // 2 // widest  # in half of SPMEM
+        changes += [{"hot_rows": 0}, {"hot_rows": 1 << fit.bit_length() >> 1}]
+        changes += [{"deduplicate": not options.deduplicate}] * (options.sharding != "replicated")
+    for change in changes:
+        ((name, value),) = change.items()
+        if value == getattr(options, name):
+            continue
+        try:
+            found: Record | str = sparsecore.run(
+                Job(job.work, replace(options, **change)), chip
+            ).record
+        except Error as error:
+            found = str(error)
+        yield f"{name}={value}", found
+
+
+def _describe(table: Table) -> dict[str, Any]:
+    lookup = table.lookup
+    return {
+        "name": table.name,
+        "rows": lookup.table.shape[0],
+        "width": lookup.table.shape[1],
+        "dtype": format_of(lookup.table.dtype).name,
+        "bags": lookup.output_shape[0],
+        "ids": len(lookup.ids),
+        "stride": int(np.gcd.reduce(np.diff(lookup.ids))),  # 0 if they are all the same
+        "note": table.note,
+    }
+
+
+def _accuracy(chip: chips.Chip) -> str:
+    is_edited = any(source.basis == "user" for source in chip.sources.values())
+    if chip.sources["sparse_requests"].basis == "fitted" and not is_edited:
+        return (
+            f"{chip.name}'s SparseCores are fitted to one measured gather, and checked on no other"
+        )
+    return f"{chip.name}'s SparseCores are not checked against silicon"

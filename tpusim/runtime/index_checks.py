@@ -1,0 +1,32 @@
+"""Warns of an index that NumPy would refuse, as a kernel is about to use it."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from tpusim.ir.graph import IndexingSource, Op, Value
+from tpusim.ir.source_locations import warn
+from tpusim.trace.numpy.indexing import out_of_bounds
+
+_FIRST_INDEX = {"gather": 1, "dynamic_slice": 1, "scatter": 2, "dynamic_update_slice": 2}
+
+
+def check_indices(fusion: Op, arrays: Mapping[Value, Any]) -> None:
+    """`arrays` has None for a value that is not known."""
+    for op, index, size in _indices(fusion):
+        if (found := arrays[index]) is not None:
+            # Tracing has added the size to a negative index.
+            for wrong in np.asarray(found)[(found < 0) | (found >= size)][:1].tolist():
+                warn(out_of_bounds(wrong - size * (wrong < 0), size), op.source)
+
+
+def _indices(fusion: Op) -> Iterator[tuple[Op, Value, int]]:
+    """Each operand that indexes as NumPy does, with the op that it steers and its axis's size."""
+    (body,) = fusion.regions
+    for op in body.ops:
+        if op.name in _FIRST_INDEX and isinstance(op.source, IndexingSource):
+            indices = op.operands[_FIRST_INDEX[op.name] :]
+            for index, size in zip(indices, op.operands[0].type.shape, strict=False):
+                if index in body.parameters:
+                    yield op, fusion.operands[body.parameters.index(index)], size

@@ -1,0 +1,54 @@
+"""The options that every way of running a program takes."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tpusim import chips
+from tpusim.chips import Chip
+from tpusim.errors import Error, suggest
+from tpusim.numerics.precision import PASSES
+from tpusim.trace.context import Target
+
+ChipLike = Chip | str | os.PathLike[str]
+
+ENGINES = ("fast", "stepped")
+
+
+@dataclass(frozen=True)
+class Options:
+    chip: Chip
+    engine: str
+    precision: str
+    cores: int
+    fuse: bool = True
+
+    @property
+    def target(self) -> Target:
+        return Target(self.chip, self.cores)
+
+
+def check_options(
+    chip: ChipLike = "v5e",
+    engine: str = "fast",
+    precision: str = "default",
+    fuse: bool = True,
+    cores: int | None = None,
+    **unknown: Any,
+) -> Options:
+    for name in unknown:
+        known = ("chip", "engine", "precision", "fuse", "cores")
+        raise Error(f"unknown option {name!r}; {suggest(name, known)}")
+    for what, given, choices in (
+        ("engine", engine, ENGINES),
+        ("precision", precision, tuple(PASSES)),
+    ):
+        if given not in choices:
+            raise Error(f"unknown {what} {given!r}; {suggest(str(given), choices)}")
+    machine = chips.chip(chip)
+    cores = machine.cores if cores is None else cores
+    if not isinstance(cores, int | np.integer) or not 1 <= cores <= machine.cores:
+        raise Error(f"cores is {cores!r}; on {machine.name} it can be from 1 to {machine.cores}")
+    return Options(machine, engine, precision, int(cores), bool(fuse))

@@ -1,0 +1,293 @@
+"""What a run gives back."""
+
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tpusim.chips import Chip
+from tpusim.compiler.vliw.program import Program
+from tpusim.core.units import CAUSES
+from tpusim.engines.kernel_record import Record
+from tpusim.engines.replay import Replay
+from tpusim.errors import Error
+from tpusim.io.outputs import whole_file
+from tpusim.ir.graph import Op
+from tpusim.ir.graph_ops import is_low_pass
+from tpusim.ir.types import Shape
+from tpusim.profiler.advice import Advice, advise
+from tpusim.profiler.energy import count_work, estimate_energy
+from tpusim.profiler.line_profile import Profile, listing_of, make_profile
+from tpusim.profiler.op_rows import OpRow
+from tpusim.profiler.roofline import Roofline, make_roofline
+from tpusim.profiler.timeline import Timeline, make_timeline
+from tpusim.report import PAGE_SUFFIXES, TRACE_SUFFIXES
+from tpusim.runtime.compiled import Compiled
+from tpusim.runtime.offload import Offload, Ran
+from tpusim.runtime.options import Options
+from tpusim.runtime.rerun import Rerun, timed
+from tpusim.sparsecore import Record as SparseRecord
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class KernelRun:
+    name: str
+    grid: tuple[int, ...]
+    blocks: dict[str, tuple[int, ...]]
+    cycles: int
+    vmem_bytes: int
+    vmem_limit_bytes: int
+
+
+@dataclass(frozen=True)
+class SparseRun:
+    start: int
+    record: SparseRecord
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Result:
+    output: Any = field(repr=False)  # as the program returns it, or None for timing alone
+    cycles: int
+    utilization: float  # useful FLOPs over the peak of the cores used
+    flops: int
+    breakdown: dict[str, int]  # cause to cycles; sums to `cycles`
+    traffic: dict[str, int]  # bytes
+    hbm_utilization: float  # the share of the cycles in which HBM was moving data
+    chip: Chip = field(repr=False)
+    cores: int
+    engine: str
+    precision: str
+    kernels: tuple[KernelRun, ...] = field(repr=False)
+    ops: tuple[OpRow, ...] = field(repr=False)
+    sparsecore: tuple[SparseRun, ...] = field(repr=False)  # a job for each batch of lookups
+    _resident_bytes: dict[str, int] = field(repr=False)  # for arrays kept in VMEM and in CMEM
+    _starts: tuple[int, ...] = field(repr=False)  # of each kernel
+    _output_types: tuple[Shape, ...] = field(repr=False)
+    _runs: tuple[tuple[Replay, Record], ...] = field(repr=False)  # for each kernel
+    _rerun: Rerun | None = field(repr=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_rerun": None}  # a program is often a lambda, which won't pickle
+
+    @cached_property
+    def profile(self) -> Profile:
+        """Where the cycles went, by source line, on the last core to finish each kernel."""
+        return make_profile(
+            [listing_of(run.program, record) for run, record in self._runs], self.chip
+        )
+
+    @cached_property
+    def advice(self) -> tuple[Advice, ...]:
+        """Changes that make the run faster, each confirmed by simulating it."""
+        if self._rerun is None:
+            raise Error("a pickled result has no program to try changes on; run it again")
+        return advise(self._rerun, timed(self), self.chip, self.cores, self.precision)
+
+    @property
+    def energy(self) -> dict[str, float]:
+        """An estimate, in joules by component, from event counts and published unit costs."""
+        return estimate_energy(self._work, self.chip, self.seconds)
+
+    @property
+    def accuracy(self) -> str:
+        """Whether the chip's timings have been checked against a real one's."""
+        return self.chip.accuracy
+
+    @property
+    def seconds(self) -> float:
+        return self.cycles / self.chip.clock_hz
+
+    @property
+    def vmem_bytes(self) -> int:
+        """Reserved in a core: the largest kernel's buffers, and the arrays kept between kernels."""
+        return max(kernel.vmem_bytes for kernel in self.kernels) + self._resident_bytes["vmem"]
+
+    @property
+    def bound(self) -> str:
+        """What limits the run: a cause of `breakdown`, or HBM, or the SparseCores."""
+        if 2 * sum(kernel.cycles for kernel in self.kernels) < self.cycles:
+            return "sparsecore"
+        waiting = self.breakdown["dma_wait"]
+        working = {cause: n for cause, n in self.breakdown.items() if cause != "dma_wait"}
+        moving = self.hbm_utilization * self.cycles
+        if moving >= max(self.cycles - waiting, self.cycles / 2):
+            return "hbm_bandwidth"
+        if waiting > max(working.values()):
+            return "hbm_bandwidth" if 2 * moving >= waiting else "dma_latency"
+        return max(working, key=lambda cause: working[cause])
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything but the output's values, ready for JSON."""
+        kernels = [
+            asdict(kernel)
+            | {"grid": list(kernel.grid), "blocks": {k: list(v) for k, v in kernel.blocks.items()}}
+            for kernel in self.kernels
+        ]
+        figures = ("cores", "engine", "precision", "cycles", "seconds", "utilization", "flops")
+        return {
+            "format": FORMAT,
+            "chip": self.chip.name,
+            "accuracy": self.accuracy,
+            "clock_hz": self.chip.clock_hz,
+            **{name: getattr(self, name) for name in figures},
+            "breakdown": dict(self.breakdown),
+            "bound": self.bound,
+            "traffic": dict(self.traffic),
+            "hbm_utilization": self.hbm_utilization,
+            "vmem_bytes": self.vmem_bytes,
+            "resident_bytes": dict(self._resident_bytes),
+            "estimated_energy_joules": self.energy,
+            "outputs": [
+                {"shape": list(t.shape), "dtype": t.format.name} for t in self._output_types
+            ],
+            "kernels": kernels,
+            "ops": [
+                {key: list(x) if isinstance(x, tuple) else x for key, x in asdict(row).items()}
+                for row in self.ops
+            ],
+            "sparsecore": [{"start": job.start} | job.record.to_dict() for job in self.sparsecore],
+        }
+
+    def save_trace(self, path: str | os.PathLike[str]) -> None:
+        """Write a trace for Perfetto, in Chrome's JSON format."""
+        from tpusim.report.perfetto import MOST_SLICES, write_trace
+
+        with whole_file(Path(path), TRACE_SUFFIXES) as stream:
+            write_trace(stream, self.to_dict(), self._timeline(MOST_SLICES))
+
+    def save_html(self, path: str | os.PathLike[str]) -> None:
+        """Write the whole report as one page, which needs no network."""
+        from tpusim.report.page import MOST_SLICES, write_page
+
+        with whole_file(Path(path), PAGE_SUFFIXES) as stream:
+            try:
+                advice: tuple[Advice, ...] | Error = self.advice
+            except Error as reason:
+                advice = reason
+            timeline = self._timeline(MOST_SLICES)
+            write_page(stream, self.to_dict(), timeline, self._roofline, self.profile, advice)
+
+    def plot(self) -> "Figure":
+        """The timeline, where the cycles went, the roofline and the energy, as one figure."""
+        from tpusim.report.plots import MOST_SLICES, plot_run
+
+        return plot_run(self.to_dict(), self._timeline(MOST_SLICES), self._roofline)
+
+    def _repr_html_(self) -> str:
+        from tpusim.report.page import card
+
+        return card(self.to_dict())
+
+    def _timeline(self, most_slices: int) -> Timeline:
+        jobs = [(job.start, job.record) for job in self.sparsecore]
+        return make_timeline(self._runs, most_slices, self._starts, jobs)
+
+    @cached_property
+    def _work(self) -> Counter[str]:
+        return count_work((replay.program, record) for replay, record in self._runs)
+
+    @property
+    def _roofline(self) -> Roofline | None:
+        return make_roofline(
+            self.chip,
+            self.cores,
+            self.seconds,
+            flops=self.flops,
+            utilization=self.utilization,
+            alu_lanes=self._work["alu_lanes"],
+            hbm_bytes=self.traffic["hbm_read"] + self.traffic["hbm_write"],
+        )
+
+
+def summarize(
+    output: Any,
+    compiled: Compiled,
+    options: Options,
+    kernels: Sequence[Ran],
+    offloads: Sequence[Offload],
+    rerun: Rerun,
+) -> Result:
+    programs, records = [ran.replay.program for ran in kernels], [ran.record for ran in kernels]
+    cycles = max([kernels[-1].start + records[-1].cycles, *(job.end for job in offloads)])
+    flops, peak_cycles = zip(*map(_useful_work, programs, records), strict=True)
+    breakdown = {cause: sum(r.breakdown[cause] for r in records) for cause in CAUSES}
+    breakdown["sync_wait"] += cycles - sum(breakdown.values())  # for the SparseCores
+    traffics = [record.traffic for record in records] + [job.record.traffic for job in offloads]
+    moving = sum(job.record.hbm_utilization * job.record.cycles for job in offloads)
+    return Result(
+        output=output,
+        cycles=cycles,
+        utilization=sum(peak_cycles) / (cycles * options.cores),
+        flops=sum(flops),
+        breakdown=breakdown,
+        traffic={name: sum(x.get(name, 0) for x in traffics) for name in traffics[0]},
+        hbm_utilization=(moving + sum(record.pipe_cycles for record in records)) / cycles,
+        chip=options.chip,
+        cores=options.cores,
+        engine=options.engine,
+        precision=options.precision,
+        kernels=tuple(map(_kernel_run, programs, records)),
+        ops=_op_rows(compiled._rows, kernels, flops, offloads),
+        sparsecore=tuple(SparseRun(job.start, job.record) for job in offloads),
+        _resident_bytes={name.lower(): compiled.memory[name] for name in ("VMEM", "CMEM")},
+        _starts=tuple(ran.start for ran in kernels),
+        _output_types=tuple(value.type for value in compiled._optimized.results),
+        _runs=tuple((ran.replay, ran.record) for ran in kernels),
+        _rerun=rerun,
+    )
+
+
+def _op_rows(
+    rows: Mapping[Op, OpRow], kernels: Sequence[Ran], flops: Sequence[int], jobs: Sequence[Offload]
+) -> tuple[OpRow, ...]:
+    """A job's cost is shared among its lookups by their numbers of ids."""
+    totals: dict[Op, Counter[str]] = {op: Counter() for op in rows}
+
+    def add(op: Op, record: Record | SparseRecord, useful: int, share: float = 1) -> None:
+        moved = record.traffic["hbm_read"] + record.traffic["hbm_write"]
+        cycles, moved = round(record.cycles * share), round(moved * share)
+        totals[op].update(calls=1, cycles=cycles, flops=useful, hbm_bytes=moved)
+
+    for ran, useful in zip(kernels, flops, strict=True):
+        add(ran.op, ran.record, useful)
+    for job in jobs:
+        for op, lookup in zip(job.ops, job.lookups, strict=True):
+            add(op, job.record, 0, len(lookup.ids) / job.record.ids)
+    figures = ("calls", "cycles", "flops", "hbm_bytes")
+    return tuple(
+        replace(row, **dict[str, Any]((x, totals[op][x]) for x in figures))
+        for op, row in rows.items()
+    )
+
+
+def _useful_work(program: Program, record: Record) -> tuple[Any, Any]:
+    """Useful FLOPs, and the cycles that one core would need for them at its peak."""
+    flops, cycles, pes = 0, 0.0, program.chip.mxus * program.chip.mxu_size**2
+    for basic_block, runs in zip(
+        program.flat.basic_blocks, record.basic_block_runs.sum(axis=0).tolist(), strict=True
+    ):
+        for op in basic_block:
+            if op.name == "dot" and op.attributes["useful"] and not is_low_pass(op.source):
+                products = runs * op.result.type.size * op.operands[0].type.shape[1]
+                flops += 2 * products
+                cycles += products / (pes * op.attributes["rows_per_cycle"])
+    stated = program.kernel.useful_flops
+    return (
+        (flops, cycles) if stated is None or stated >= flops else (stated, cycles * stated / flops)
+    )
+
+
+def _kernel_run(program: Program, record: Record) -> KernelRun:
+    kernel = program.kernel
+    blocks = {operand.block.name: operand.block.type.shape for operand in kernel.operands}
+    vmem = program.symbols.vmem.used_bytes, program.vmem_limit_bytes
+    return KernelRun(kernel.name, kernel.grid, blocks, record.cycles, *vmem)

@@ -1,0 +1,133 @@
+"""Turns rows to move into tasks, priced for a chip, and files them by phase and tile."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tpusim.chips import Chip
+from tpusim.errors import Error
+from tpusim.memory.pipes import HBM_ROUTE, cycles_to_move, make_pipes
+from tpusim.numerics.formats import F32, format_of
+from tpusim.sparsecore import tasks
+from tpusim.sparsecore.job import Job, Lookup
+from tpusim.sparsecore.task_lists import Columns, Filing, put_columns
+from tpusim.sparsecore.tasks import GRANULE_BYTES, NOTHING, Hardware, Ints, Schedule, array_of
+
+BLOCK_IDS = 128  # that a tile fetches at once
+MOST_CYCLES = 1 << 50
+_SCALE_PASSES = 4  # a square, an add, a root and a division
+
+
+class Rows(NamedTuple):
+    """One end of some tasks. Either field may be one number for them all."""
+
+    array: Any = NOTHING
+    row: Any = 0
+
+
+NO_ROWS = Rows()
+
+
+class Scheduler:
+    def __init__(self, job: Job, chip: Chip, cores: int) -> None:
+        pipes = 1 if chip.cores_share_hbm else chip.cores
+        self._core_pipe = np.arange(cores) * pipes // chip.sparse_cores
+        self._hardware = Hardware(
+            cores=cores,
+            tiles=chip.sparse_tiles,
+            requests=chip.sparse_requests,
+            barrier_cycles=chip.signal_cycles,
+            pipes=int(self._core_pipe[-1]) + 1,
+            channels=chip.hbm_channels,
+        )
+        self.arrays = _arrays(job, chip)
+        self._op_cycles = _op_cycles(job, chip, self.arrays)
+        self._makers: list[tuple[Callable[..., None], tuple[Any, ...]]] = []
+
+    def add(
+        self, op: Any, phase: Any, tile: Any, source: Rows, target: Rows = NO_ROWS, gain: Any = 1
+    ) -> None:
+        """A task for each entry of `tile`. A tile runs a phase's tasks in the order added."""
+        whole = (np.ascontiguousarray(x, np.int64) for x in (op, phase, tile, *source, *target))
+        self.add_from(put_columns, Columns._make([*whole, np.ascontiguousarray(gain, np.float32)]))
+
+    def add_from(self, maker: Callable[..., None], *arguments: Any) -> None:
+        """The tasks that `maker(filing, *arguments)` puts."""
+        self._makers.append((maker, arguments))
+
+    def finish(self, kinds: list[str]) -> Schedule:
+        """`kinds` names each phase. Those with no task are dropped."""
+        hardware = self._hardware
+        sizes = np.zeros((len(kinds), hardware.cores * hardware.tiles), np.int64)
+        self._file(0, sizes)
+        count, phases = int(sizes.sum()), np.flatnonzero(sizes.any(axis=1))
+        slowest = sum(int(self.arrays[key].max()) for key in ("latency_cycles", "channel_cycles"))
+        if count * 2 * slowest > MOST_CYCLES:
+            raise Error(
+                f"the job could take over {MOST_CYCLES:,} cycles; check the chip's clock_hz, "
+                "hbm_bandwidth and dma_latency_seconds"
+            )
+        ends = np.cumsum(sizes).reshape(sizes.shape)
+        starts = ends - sizes
+        edges = np.hstack([starts[phases], ends[phases, -1:]])
+        filed, names = self._file(count, starts), tuple(kinds[phase] for phase in phases)
+        return Schedule(
+            hardware, self.arrays, filed.tasks, names, edges, filed.uses, filed.rows_per_tile
+        )
+
+    def _file(self, count: int, ends: Ints) -> Filing:
+        hardware, arrays = self._hardware, self.arrays
+        filing = Filing(
+            tasks=np.empty(count, tasks.TASK),
+            ends=ends,
+            uses=np.zeros((2, len(arrays)), np.int64),
+            rows_per_tile=np.zeros(ends.shape[1], np.int64),
+            arrays=arrays,
+            is_table=tasks.role_of(np.arange(len(arrays)))[1] == tasks.TABLE,
+            op_cycles=self._op_cycles,
+            first_channels=np.repeat(self._core_pipe * hardware.channels, hardware.tiles),
+            channels=hardware.channels,
+        )
+        for maker, arguments in self._makers:
+            maker(filing, *arguments)
+        return filing
+
+
+def _arrays(job: Job, chip: Chip) -> NDArray[Any]:
+    pipes, routes = make_pipes(chip, 1)
+    hbm = pipes.view(np.recarray)[routes[0, HBM_ROUTE]]
+    near = (chip.spmem_latency_cycles,) * 2, (0, 0)
+
+    def describe(lookup: Lookup, role: int) -> tuple[Any, ...]:
+        is_stored = role == tasks.TABLE or (role == tasks.SPMEM and not job.updates)
+        fmt = format_of(lookup.table.dtype) if is_stored else F32
+        width = lookup.table.shape[1]
+        moved_bytes = -(-width // 8) * 8 * fmt.itemsize
+        moved_bytes += -moved_bytes % GRANULE_BYTES
+        if role == tasks.SPMEM:
+            return fmt.code, width, GRANULE_BYTES, moved_bytes, *near
+        if role == tasks.IDS:
+            width, moved_bytes = 0, BLOCK_IDS * (4 if lookup.weights is None else 8)
+        latencies = max(hbm.latency_cycles, 1), max(hbm.write_latency_cycles, 1)
+        costs_bytes = moved_bytes, round(moved_bytes * hbm.write_cost)
+        cycles = tuple(cycles_to_move(hbm, cost + hbm.run_bytes) for cost in costs_bytes)
+        return fmt.code, width, width * fmt.itemsize, moved_bytes, latencies, cycles
+
+    roles = range(len(tasks.ROLES))
+    described = [describe(lookup, role) for lookup in job.lookups for role in roles]
+    return np.array([(F32.code, 0, 0, 0, *near), *described], tasks.ARRAY)
+
+
+def _op_cycles(job: Job, chip: Chip, arrays: NDArray[Any]) -> Ints:
+    """[op, array]: the time of the SIMD unit. Only a copy can use bf16's doubled lanes."""
+    lanes = chip.sparse_lanes
+    cycles = np.tile(-(-arrays["width"] // lanes), (len(tasks.OPS), 1))
+    cycles[tasks.SCALE] *= _SCALE_PASSES
+    for table, lookup in enumerate(job.lookups):
+        row_bytes = lookup.table.shape[1] * lookup.table.dtype.itemsize
+        cycles[tasks.COPY, array_of(table, tasks.TABLE)] = -(-row_bytes // (4 * lanes))
+    passes = 1 if job.options.sharding == "replicated" else chip.sparse_sort_cycles
+    cycles[tasks.SORT] = -(-BLOCK_IDS // lanes) * passes
+    return cycles

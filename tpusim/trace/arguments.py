@@ -1,0 +1,190 @@
+"""A program's arguments and results: arrays, or tuples, lists and dicts of them."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tpusim.errors import Error
+from tpusim.ir.types import Shape
+from tpusim.numerics.casts import admit
+from tpusim.numerics.formats import FORMATS
+from tpusim.trace.tracer import Array
+from tpusim.trace.widened_dtypes import LACKING, following
+
+Program = Callable[..., Any]
+Rebuild = Callable[[Sequence[Any]], Any]
+
+_TREES = (Mapping, list, tuple)
+_MACHINE_DTYPES = {fmt.dtype for fmt in FORMATS}
+
+
+def admit_arguments(args: Sequence[Any]) -> list[Any]:
+    """Each argument as a `Shape`, or as an array in a format of the machine."""
+    return [arg if isinstance(arg, Shape) else admit(arg) for arg in args]
+
+
+def flat_program(
+    fn: Program, args: Sequence[Any], order_of: Program | None = None
+) -> tuple[Program, tuple[Any, ...]]:
+    """The same program on plain arguments, one for each array in `args`, and those.
+
+    They come in the order in which `order_of` would take them, if that is given.
+    """
+    is_typed = has_own_types(order_of or fn)
+    if not callable(fn) or all(_is_plain(arg, is_typed) for arg in args):
+        return fn, tuple(args)
+    trees = [np.asarray(x) if _is_numbers(x, is_typed) else x for x in args]
+    leaves, rebuild = flatten(order_of or fn, trees)
+    is_bare = len(leaves) == len(args) and not any(isinstance(x, _TREES) for x in args)
+    lacking = [None if is_typed else _lacking_dtype(leaf) for leaf in leaves]
+    if is_bare and not is_typed and not any(map(_is_empty_or_0d, leaves)) and not any(lacking):
+        return fn, tuple(leaves)
+    are_arrays = [isinstance(leaf, np.ndarray) for leaf in leaves]
+    leaves, rebuild = without_empty(leaves, partial(_as_in_numpy, are_arrays, lacking, rebuild))
+    function = partial(fn.func, *fn.args) if isinstance(fn, partial) else fn
+    flat = _Flat(function, rebuild, has_stand_ins=any(lacking))
+    if is_bare and hasattr(_innermost(fn), "__name__"):
+        vars(flat)["__name__"] = _innermost(fn).__name__  # a tuning record knows it by this
+    return partial(flat, **fn.keywords) if isinstance(fn, partial) else flat, tuple(leaves)
+
+
+def has_own_types(fn: Program) -> bool:
+    """Whether its arguments may be more to it than to the machine, as a uint32 is to JAX."""
+    while isinstance(fn, partial):
+        fn = fn.func
+    return hasattr(fn, "flatten_tree")
+
+
+def _is_plain(arg: Any, is_typed: bool) -> bool:
+    if isinstance(arg, np.ndarray):
+        is_held = arg.dtype in _MACHINE_DTYPES if is_typed else arg.dtype not in LACKING
+        return is_held and not _is_empty_or_0d(arg)
+    return isinstance(arg, Shape)
+
+
+def _lacking_dtype(leaf: Any) -> np.dtype[Any] | None:
+    return (
+        leaf.dtype if isinstance(leaf, np.ndarray | np.generic) and leaf.dtype in LACKING else None
+    )
+
+
+def _is_empty_or_0d(leaf: Any) -> bool:
+    return isinstance(leaf, np.ndarray) and not (leaf.size and leaf.ndim)
+
+
+def _as_in_numpy(
+    are_arrays: Sequence[bool],
+    lacking: Sequence[np.dtype[Any] | None],
+    rebuild: Rebuild,
+    leaves: Sequence[Any],
+) -> Any:
+    """The machine holds a 0-d array as it does a scalar, but only the array can be updated."""
+    for is_array, dtype, leaf in zip(are_arrays, lacking, leaves, strict=True):
+        if isinstance(leaf, Array):
+            leaf.is_scalar, leaf.stands_for = leaf.is_scalar and not is_array, dtype
+    return rebuild(leaves)
+
+
+def flatten(fn: Program, tree: Any) -> tuple[list[Any], Rebuild]:
+    """The leaves of a tree, and what puts others in their places. A program may know more trees."""
+    leaves: list[Any] = []
+    if own := getattr(_innermost(fn), "flatten_tree", None):
+        leaves, rebuild = own(tree)
+        return list(leaves), rebuild
+    outline = _mapped(tree, lambda leaf: leaves.append(leaf) or ...)  # type: ignore[func-returns-value]
+    return leaves, partial(_filled, outline)
+
+
+def without_empty(leaves: Sequence[Any], rebuild: Rebuild) -> tuple[list[Any], Rebuild]:
+    """An empty array holds no data, so the machine never sees it, and `rebuild` puts it back."""
+    empty = {at: x for at, x in enumerate(leaves) if isinstance(x, np.ndarray) and not x.size}
+    others = [x for at, x in enumerate(leaves) if at not in empty]
+    return others, partial(_with_empty, rebuild, empty) if empty else rebuild
+
+
+def _with_empty(rebuild: Rebuild, empty: Mapping[int, Any], leaves: Sequence[Any]) -> Any:
+    filled = list(leaves)
+    for at, array in empty.items():
+        filled.insert(at, admit(array).copy())
+    return rebuild(filled)
+
+
+def _filled(outline: Any, leaves: Sequence[Any]) -> Any:
+    rest: Iterator[Any] = iter(leaves)
+    return _mapped(outline, lambda _: next(rest))
+
+
+def _mapped(tree: Any, change: Callable[[Any], Any]) -> Any:
+    if isinstance(tree, Mapping):
+        return {key: _mapped(branch, change) for key, branch in tree.items()}
+    if isinstance(tree, tuple | list):
+        return getattr(tree, "_make", type(tree))([_mapped(branch, change) for branch in tree])
+    return None if tree is None else change(tree)
+
+
+def _is_numbers(thing: Any, is_typed: bool) -> bool:
+    """Nested lists of numbers are one array, as they are to NumPy."""
+    if type(thing) not in (list, tuple) or not thing:
+        return False
+    if is_typed and type(thing) is tuple and set(map(type, thing)) <= {bool, int, float}:
+        return False  # such as a rate and a count, each with its own weak type
+    with suppress(ValueError):
+        first = thing
+        while type(first) in (list, tuple) and first:
+            first = first[0]
+        return np.isscalar(first) and np.asarray(thing).dtype.kind not in "OSU"
+    return False
+
+
+def _innermost(fn: Any) -> Any:
+    while isinstance(fn, partial | _Flat):
+        fn = fn.func
+    return fn
+
+
+class _Flat:
+    def __init__(self, func: Program, rebuild: Rebuild, has_stand_ins: bool = False) -> None:
+        self.func, self._rebuild, self._has_stand_ins = func, rebuild, has_stand_ins
+        with suppress(ValueError):
+            keywords = [
+                parameter.replace(kind=parameter.KEYWORD_ONLY)
+                if parameter.kind is parameter.POSITIONAL_OR_KEYWORD
+                else parameter
+                for parameter in inspect.signature(func).parameters.values()
+                if parameter.kind not in (parameter.POSITIONAL_ONLY, parameter.VAR_POSITIONAL)
+            ]
+            optional = [
+                p
+                if p.default is not p.empty or p.kind is p.VAR_KEYWORD
+                else p.replace(default=None)
+                for p in keywords
+            ]
+            arrays = inspect.Parameter("_arrays", inspect.Parameter.VAR_POSITIONAL)
+            self.__signature__ = inspect.Signature([arrays, *optional])
+        if reference := getattr(_innermost(func), "reference", None):
+            self.reference = _Flat(partial(reference, *getattr(func, "args", ())), rebuild)
+
+    def __call__(self, *leaves: Any, **keywords: Any) -> Any:
+        args = self._rebuild(leaves)
+        try:
+            with following(self._has_stand_ins):
+                return self.func(*args, **keywords)
+        except (AttributeError, TypeError, Error) as problem:
+            # A list of rows may have been meant as one array.
+            with suppress(AttributeError, TypeError, ValueError, Error):
+                if any(map(_is_rows, args)):
+                    return self.func(*map(self._stacked, args), **keywords)
+            raise problem from None
+
+    def _stacked(self, arg: Any) -> Any:
+        return np.stack(flatten(self.func, arg)[0]) if _is_rows(arg) else arg
+
+
+def _is_rows(arg: Any) -> bool:
+    return type(arg) in (list, tuple) and all(
+        isinstance(x, Array | np.ndarray | int | float) or getattr(x, "weak", False) for x in arg
+    )

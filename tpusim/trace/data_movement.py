@@ -1,0 +1,275 @@
+"""NumPy's functions that move elements without changing them, composed from ops."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tpusim.errors import Error
+from tpusim.ir.builder import active, constant, emit
+from tpusim.ir.graph import Buffer, Op, Space, Window
+from tpusim.ir.types import EmptyError, Shape, dimensions
+from tpusim.trace.dispatch import NUMPY_RULES
+from tpusim.trace.tracer import Array, Traced, as_value, common_format, named_format
+
+
+def as_array(thing: Any) -> Array:
+    return Array(as_value(thing))
+
+
+def _listed(numbers: Any) -> Sequence[Any]:
+    numbers = numbers.tolist() if isinstance(numbers, np.ndarray) else numbers
+    return numbers if isinstance(numbers, Sequence) else [numbers]
+
+
+def axes_of(axis: Any, ndim: int) -> tuple[int, ...]:
+    """An axis, or several, counted from the front."""
+    try:
+        axes = tuple(map(operator.index, _listed(axis)))
+    except TypeError:
+        raise Error(f"an axis is a whole number, not {axis!r}") from None
+    if not all(-ndim <= one < ndim for one in axes) or len({a % ndim for a in axes}) < len(axes):
+        raise Error(f"axis {axis} does not suit a block of {ndim} dimensions")
+    return tuple(one % ndim for one in axes)
+
+
+def reshape_in_order(a: Any, shape: Any, order: str = "C") -> Array:
+    if order not in ("C", "F"):
+        raise Error(f"a traced array is read in order 'C' or 'F', not {order!r}")
+    if order == "C":
+        return reshape(a, shape)
+    return transpose(reshape(transpose(a), _listed(shape)[::-1]))
+
+
+def reshape(x: Any, shape: Any) -> Array:
+    x, sizes = as_array(x), list(map(operator.index, _listed(shape)))
+    if sizes.count(-1) == 1:
+        sizes[sizes.index(-1)] = max(x.size // max(-math.prod(sizes), 1), 1)
+    shape = dimensions(sizes, "a shape")
+    if math.prod(shape) != x.size:
+        raise Error(f"cannot reshape {x.type} to {shape}")
+    if shape == x.shape:
+        return as_array(x)
+    if not active().in_kernel or (shape and x.shape):
+        return Array(emit("reshape", x.value, shape=shape))
+    return Array(as_value(x, shape=shape)) if shape else _to_scalar(x)
+
+
+def _to_scalar(x: Array) -> Array:
+    """A block of one element reaches the scalar unit through VMEM."""
+    buffer = Buffer("(scalar)", Shape(1, x.dtype), Space.VMEM, "temporary")
+    whole, element = (Window(buffer, (constant(0),), (1,), kept) for kept in ((0,), ()))
+    active().add(Op("store", (reshape(x, 1).value,), windows=(whole,)))
+    return Array(active().add(Op("load", windows=(element,)))[0])
+
+
+def bitcast(x: Array, dtype: Any) -> Array:
+    fmt = named_format(dtype)
+    if fmt is x.type.format:
+        return x
+    if fmt.packing != 1 or x.type.format.packing != 1:
+        raise Error(f"only f32 and int32 can be viewed as each other, not {x.type} as {fmt}")
+    return Array(emit("bitcast", x.value, format=fmt))
+
+
+def transpose(x: Any, axes: Any = None) -> Array:
+    x = as_array(x)
+    order = list(range(x.ndim))[::-1] if axes is None else list(axes_of(axes, x.ndim))
+    if len(order) != x.ndim:
+        raise Error(f"cannot transpose {x.type} with axes {axes}")
+    last = x.ndim - 1
+    if not order or order[-1] == last or not active().in_kernel:
+        return _permute(x, order)
+    # Only the XLU moves data between sublanes and lanes, and it swaps just the last two axes.
+    others = [axis for axis in order if axis not in (order[-1], last)]
+    x = _permute(x, [*others, order[-1], last])
+    x = _permute(x, [*range(last - 1), last, last - 1])
+    return _permute(x, [[*others, last, order[-1]].index(axis) for axis in order])
+
+
+def _permute(x: Array, order: list[int]) -> Array:
+    return x if order == sorted(order) else Array(emit("transpose", x.value, axes=tuple(order)))
+
+
+def swapaxes(x: Traced, axis1: int, axis2: int) -> Array:
+    order = list(range(x.ndim))
+    (first,), (second,) = axes_of(axis1, x.ndim), axes_of(axis2, x.ndim)
+    order[first], order[second] = second, first
+    return transpose(x, order)
+
+
+def moveaxis(x: Traced, source: int, destination: int) -> Array:
+    (moved,), (place,) = axes_of(source, x.ndim), axes_of(destination, x.ndim)
+    order = [axis for axis in range(x.ndim) if axis != moved]
+    return transpose(x, [*order[:place], moved, *order[place:]])
+
+
+def expand_index(index: Any, ndim: int) -> list[Any]:
+    """An index with its ellipsis written out: an item for each dimension, and any `None`s."""
+    items = list(index) if isinstance(index, tuple) else [index]
+    gap = next((i for i, item in enumerate(items) if item is ...), len(items))
+    before, after = items[:gap], items[gap + 1 :]
+    missing = ndim - sum(item is not None for item in before + after)
+    if missing < 0:
+        raise Error(f"too many indices for {ndim} dimensions")
+    return [*before, *[slice(None)] * missing, *after]
+
+
+def static_range(item: Any, size: int) -> range:
+    """The elements that an integer or a slice picks from a dimension."""
+    parts = (item.start, item.stop, item.step) if isinstance(item, slice) else (item,)
+    if any(isinstance(part, Traced) for part in parts):
+        if isinstance(item, slice):
+            fix = "index a ref with tl.ds(start, size)"
+            fix = fix if active().in_kernel else "use nn.dynamic_slice or nn.dynamic_update_slice"
+            raise Error(f"a slice cannot have traced bounds; {fix}")
+        raise Error("only a ref takes a traced index; store the block in scratch, or use np.where")
+    try:
+        if isinstance(item, bool):
+            raise TypeError
+        picked = range(size)[item]
+    except IndexError:
+        raise Error(f"index {item} is out of bounds for a dimension of {size}") from None
+    except (TypeError, ValueError):
+        given = "an array" if isinstance(item, np.ndarray) else repr(item)
+        raise Error(
+            f"cannot index with {given}; use integers, slices and, on a ref, tl.ds"
+        ) from None
+    if isinstance(picked, range) and not picked:
+        raise EmptyError(f"the slice {item.start}:{item.stop} of a dimension of {size} is empty")
+    return picked if isinstance(picked, range) else range(picked, picked + 1)
+
+
+def sliced(shape: Sequence[int], index: Any) -> tuple[list[range], tuple[int, ...]]:
+    """What an index of integers and slices picks along each axis, and the shape that it gives."""
+    ranges: list[range] = []
+    sizes = []
+    for item in expand_index(index, len(shape)):
+        if item is not None:
+            ranges.append(static_range(item, shape[len(ranges)]))
+        if item is None or isinstance(item, slice):
+            sizes.append(1 if item is None else len(ranges[-1]))
+    return ranges, tuple(sizes)
+
+
+def getitem(x: Array, index: Any) -> Array:
+    x = as_array(x)
+    ranges, shape = sliced(x.shape, index)
+    if ranges != list(map(range, x.shape)):
+        starts, steps, sizes = zip(*((r.start, r.step, len(r)) for r in ranges), strict=True)
+        x = Array(emit("slice", x.value, starts=starts, steps=steps, shape=sizes))
+    return reshape(x, shape)
+
+
+def along(x: Array, axis: int, item: Any) -> Array:
+    return getitem(x, (*[slice(None)] * axis, item))
+
+
+def concatenate(arrays: Sequence[Any], axis: int = 0) -> Array:
+    fmt = common_format(arrays)
+    values = [as_value(x, fmt) for x in arrays if isinstance(x, Traced) or np.size(x)]
+    shapes = [x.shape if isinstance(x, Traced) else np.shape(x) for x in arrays]
+    (axis,) = axes_of(axis, min(map(len, shapes)))
+    if len(values) < len(arrays) and len({(*s[:axis], *s[axis + 1 :]) for s in shapes}) > 1:
+        raise Error(f"cannot concatenate shapes {shapes} along axis {axis}")
+    return Array(values[0] if len(values) == 1 else emit("concatenate", *values, axis=axis))
+
+
+def expand_dims(x: Any, axis: Any) -> Array:
+    x = as_array(x)
+    shape = list(x.shape)
+    for one in sorted(axes_of(axis, x.ndim + np.size(axis))):
+        shape.insert(one, 1)
+    return reshape(x, shape)
+
+
+def squeeze(x: Traced, axis: Any = None) -> Array:
+    ones = [i for i, size in enumerate(x.shape) if size == 1]
+    dropped = ones if axis is None else axes_of(axis, x.ndim)
+    if not set(dropped) <= set(ones):
+        raise Error(f"cannot squeeze axis {axis} of {x.type}: its size is not 1")
+    return reshape(x, [size for i, size in enumerate(x.shape) if i not in dropped])
+
+
+def broadcast_to(x: Any, shape: Any) -> Array:
+    return Array(as_value(x, shape=dimensions(shape, "a shape")))
+
+
+def flip(x: Array, axis: Any = None) -> Array:
+    axes = range(x.ndim) if axis is None else axes_of(axis, x.ndim)
+    return getitem(x, tuple(slice(None, None, -1 if i in axes else 1) for i in range(x.ndim)))
+
+
+def roll(x: Array, shift: Any, axis: Any) -> Array:
+    if isinstance(axis, Sequence):
+        for pair in np.broadcast(shift, axis):
+            x = roll(x, *pair)
+        return x
+    (axis,) = axes_of(axis, x.ndim)
+    cut = -operator.index(shift) % x.shape[axis]
+    parts = (slice(cut, None), slice(cut)) if cut else (slice(None),)
+    return concatenate([along(x, axis, part) for part in parts], axis)
+
+
+def repeat(x: Array, repeats: int, axis: int) -> Array:
+    (axis,) = axes_of(axis, x.ndim)
+    before, after = x.shape[: axis + 1], x.shape[axis + 1 :]
+    spread = broadcast_to(expand_dims(x, axis + 1), (*before, repeats, *after))
+    return reshape(spread, (*before[:-1], -1, *after))
+
+
+def tile(x: Array, reps: Any) -> Array:
+    counts = dimensions(reps, "a count of tiles")
+    x = reshape(x, (1,) * (len(counts) - x.ndim) + x.shape)
+    for axis, count in enumerate(counts, -len(counts)):
+        x = concatenate([x] * count, axis)
+    return x
+
+
+def split(x: Array, indices_or_sections: Any, axis: int = 0) -> list[Array]:
+    (axis,) = axes_of(axis, x.ndim)
+    try:
+        parts = np.split(np.arange(x.shape[axis]), indices_or_sections)
+        return [along(x, axis, slice(part[0], part[-1] + 1)) for part in parts]
+    except (ValueError, IndexError, ZeroDivisionError):
+        raise Error(f"cannot split {x.type} by {indices_or_sections} along axis {axis}") from None
+
+
+def pad(x: Array, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Array:
+    if mode != "constant":
+        raise Error(f"np.pad fills with a constant here, and has no mode {mode!r}")
+    pairs = tuple(map(tuple, np.broadcast_to(pad_width, (x.ndim, 2)).tolist()))
+    if not active().in_kernel and any(map(any, pairs)):
+        fill = as_value(constant_values, x.type.format, ())
+        return Array(emit("pad", x.value, fill, widths=pairs))
+    for axis, widths in enumerate(pairs):
+        shapes = [(*x.shape[:axis], width, *x.shape[axis + 1 :]) for width in widths]
+        before, after = (
+            [as_value(constant_values, x.type.format, s)] if s[axis] else [] for s in shapes
+        )
+        x = concatenate([*map(Array, before), x, *map(Array, after)], axis)
+    return x
+
+
+def _ravel(a: Any, order: str = "C") -> Array:
+    return reshape_in_order(a, -1, order)
+
+
+NUMPY_RULES.update(
+    {rule.__name__: rule for rule in (transpose, swapaxes, getitem, concatenate)},
+    **{"ndarray.view": bitcast, "ndarray.flatten": _ravel},
+    reshape=reshape_in_order,
+    **{rule.__name__: rule for rule in (expand_dims, squeeze, broadcast_to, flip, roll, repeat)},
+    moveaxis=moveaxis,
+    vstack=lambda arrays: concatenate(
+        [x if np.ndim(x) > 1 else reshape(x, (1, -1)) for x in arrays]
+    ),
+    hstack=lambda arrays: concatenate(arrays, int(np.ndim(arrays[0]) > 1)),
+    tile=tile,
+    split=split,
+    pad=pad,
+    ravel=_ravel,
+    stack=lambda arrays, axis=0: concatenate([expand_dims(x, axis) for x in arrays], axis),
+)

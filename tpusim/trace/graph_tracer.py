@@ -1,0 +1,119 @@
+"""From a Python function and its arguments to a graph."""
+
+import inspect
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache, partial
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tpusim.errors import Error, suggest
+from tpusim.ir.builder import literal, recording
+from tpusim.ir.graph import Region, Source
+from tpusim.ir.source_locations import cite, citing, user_source
+from tpusim.ir.types import Shape
+from tpusim.trace import captures
+from tpusim.trace.arguments import Rebuild, flatten, without_empty
+from tpusim.trace.boolean_masks import Selection
+from tpusim.trace.context import TARGET, Target, setting
+from tpusim.trace.one_hot import indexable_tables
+from tpusim.trace.tracer import CAPTURE, Array, as_value
+
+_ARRAYS = Array | Selection | np.ndarray | np.generic
+_SETTINGS = (int, str, type, np.dtype, type(None))  # whose equal values trace alike
+
+
+class Traced(NamedTuple):
+    region: Region
+    rebuild: Rebuild  # gives results their container
+
+
+def trace(fn: Callable[..., Any], args: Sequence[Any], target: Target) -> Traced:
+    """A user's function may read anything, so it is traced each time. The library's are pure."""
+    types = tuple(Shape(arg.shape, arg.dtype) for arg in args)
+    function, keywords = (fn.func, fn.keywords) if type(fn) is partial and not fn.args else (fn, {})
+    # Not `__module__`, which `functools.wraps` would copy to a user's wrapper.
+    module = function.__globals__.get("__name__") if isinstance(function, FunctionType) else None
+    is_ours = str(module).startswith("tpusim.kernels.")
+    if is_ours and all(isinstance(x, _SETTINGS) for x in keywords.values()):
+        return trace_library(function, types, target, **keywords)
+    return _traced(fn, types, target)
+
+
+@lru_cache(maxsize=64, typed=True)
+def trace_library(fn: Any, types: tuple[Shape, ...], target: Target, /, **keywords: Any) -> Traced:
+    return _traced(partial(fn, **keywords), types, target)
+
+
+@contextmanager
+def tracing(types: Sequence[Shape], definition: Source | None = None) -> Iterator[Region]:
+    """Record a user's program. An error with no line of its own cites the `definition`."""
+    with (
+        recording(types, in_kernel=False) as region,
+        setting(CAPTURE, literal),
+        citing(definition),
+        captures.scope(),
+        indexable_tables(),
+    ):
+        yield region
+
+
+def _traced(fn: Callable[..., Any], types: Sequence[Shape], target: Target) -> Traced:
+    _require_callable(fn, len(types))
+    with tracing(types, _definition(fn)) as region, setting(TARGET, target):
+        with _pointing_to_from_jax():
+            returned = fn(*map(Array, region.parameters))
+        results, rebuild = flatten(fn, returned)
+        known = all(isinstance(x, _ARRAYS | int | float) for x in results)
+        arrays = any(isinstance(x, _ARRAYS) for x in results)
+        if not known or not (arrays or any(op.name == "expect" for op in region.walk())):
+            problem = f"the program must return arrays that it computes, not {returned!r}"
+            hint = "; if it is the body of a kernel, wrap it in tl.kernel" * (returned is None)
+            raise cite(Error(problem + hint), _definition(fn))
+        results, rebuild = without_empty(results, rebuild)
+        region.results = tuple(map(as_value, results))
+    return Traced(region, rebuild)
+
+
+@contextmanager
+def _pointing_to_from_jax() -> Iterator[None]:
+    """JAX strips its frames from the errors that it raises, so there only its words tell."""
+    try:
+        yield
+    except (TypeError, Error) as error:
+        frames = traceback.walk_tb(error.__traceback__)
+        callers = " ".join(str(frame.f_globals.get("__name__")) for frame, _ in frames)
+        is_from_jax = " jax._src." in callers or (repr(Array) in str(error) and "JAX" in str(error))
+        if not is_from_jax or " tpusim.importers." in callers:
+            raise
+        problem = "JAX was given a value traced for NumPy; pass tpusim.from_jax(function) instead"
+        raise cite(Error(problem), user_source()) from error
+
+
+def _definition(fn: Any) -> Source | None:
+    code = getattr(fn.func if isinstance(fn, partial) else fn, "__code__", None)
+    return Source(code.co_filename, code.co_firstlineno) if code else None
+
+
+def _require_callable(fn: Any, inputs: int) -> None:
+    if not callable(fn):
+        raise Error(f"a program is a function, such as tpusim.kernels.matmul, not {fn!r}")
+    keywords = fn.keywords if isinstance(fn, partial) else {}
+    try:
+        signature = inspect.signature(fn.func if isinstance(fn, partial) else fn)
+    except ValueError:
+        return
+    parameters = signature.parameters.values()
+    if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in parameters):
+        known = [
+            parameter.name for parameter in parameters if parameter.default is not parameter.empty
+        ]
+        for name in keywords.keys() - signature.parameters.keys():
+            raise Error(f"unknown parameter {name!r}; {suggest(name, known)}")
+    try:
+        signature.bind(*getattr(fn, "args", ()), *range(inputs), **keywords)
+    except TypeError as problem:
+        raise Error(f"the program cannot take {inputs} inputs: {problem}") from None

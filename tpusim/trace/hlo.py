@@ -1,0 +1,190 @@
+"""Traces the ops of a graph that NumPy has no function for. Their meanings follow XLA's HLO."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tpusim.errors import Error
+from tpusim.ir.builder import active, emit, recording
+from tpusim.ir.graph import Op, Value
+from tpusim.ir.types import Shape
+from tpusim.memory.layout import MAX_RANK
+from tpusim.numerics.formats import BOOL, INT32
+from tpusim.trace.data_movement import as_array, broadcast_to, getitem, reshape, transpose
+from tpusim.trace.tracer import Array, as_value, common_format, common_shape
+
+Axes = Sequence[int]
+Padding = Sequence[Sequence[int]]  # before and after, for each axis
+
+
+def iota(shape: Sequence[int], axis: int) -> Array:
+    return Array(emit("iota", type=Shape(shape, INT32), axis=axis))
+
+
+def broadcast_in_dim(x: Any, shape: Sequence[int], axes: Axes) -> Array:
+    """`x` spread to `shape`, in which `axes` are the places of its own."""
+    x = transpose(x, np.argsort(axes).tolist())
+    sizes = dict(zip(sorted(axes), x.shape, strict=True))
+    if x.ndim:
+        x = reshape(x, [sizes.get(axis, 1) for axis in range(len(shape))])
+    return broadcast_to(x, shape)
+
+
+def dot_general(
+    a: Any, b: Any, contracting: Sequence[Axes], batch: Sequence[Axes] = ((), ())
+) -> Array:
+    """Gives f32, or int32 of integers. What the MXU does not take is multiplied on the VPU."""
+    a, b = as_array(a), as_array(b)
+    axes = {"contracting": _pairs(contracting), "batch": _pairs(batch)}
+    if {a.type.format, b.type.format} & {INT32, BOOL}:
+        fmt = common_format([a, b]).wide
+        a, b = (x.astype(fmt) if x.type.format in (INT32, BOOL) else x for x in (a, b))
+        if fmt is INT32:
+            return _integer_dot(a.astype(fmt), b.astype(fmt), **axes)
+    return Array(emit("dot_general", a.value, b.value, **axes))
+
+
+def _integer_dot(a: Array, b: Array, contracting: Sequence[Axes], batch: Sequence[Axes]) -> Array:
+    a, b = (
+        transpose(x, [*lead, *(i for i in range(x.ndim) if i not in (*lead, *inner)), *inner])
+        for x, lead, inner in zip((a, b), batch, contracting, strict=True)
+    )
+    lead, inner = len(batch[0]), len(contracting[0])
+    rows, columns = a.ndim - lead - inner, b.ndim - lead - inner
+    if a.shape[lead + rows :] != b.shape[lead + columns :]:
+        raise Error(f"cannot multiply {a.type} by {b.type}: the contracted axes differ")
+    if a.ndim + columns >= MAX_RANK:  # the products would have more axes than an array may
+        shape = a.shape[: lead + rows] + b.shape[lead : lead + columns]
+        batches, k = math.prod(shape[:lead]), math.prod(a.shape[lead + rows :])
+        a, b = a.reshape(batches, -1, 1, k), b.reshape(batches, 1, -1, k)
+        return as_array((a * b).sum(axis=3).reshape(shape))
+    a = getitem(a, (*[slice(None)] * (lead + rows), *[None] * columns))
+    b = getitem(b, (*[slice(None)] * lead, *[None] * rows))
+    return as_array((a * b).sum(axis=tuple(range(a.ndim - inner, a.ndim))))
+
+
+def convolution(
+    x: Any,
+    w: Any,
+    strides: Axes,
+    padding: Padding,
+    dilations: Axes,
+    groups: int = 1,
+    **optional: int,
+) -> Array:
+    """Images [batch, *space, in] correlated with filters [*space, in / groups, out].
+
+    Where zeros were put between the pixels, `useful_taps` says how many taps meet the others.
+    """
+    x = pad(x, 0, [(0, 0), *((min(lo, 0), min(hi, 0)) for lo, hi in padding), (0, 0)])
+    slides = _slides(strides, [(max(lo, 0), max(hi, 0)) for lo, hi in padding], dilations)
+    return Array(
+        emit("convolution", x.value, as_value(w), **slides, groups=int(groups), **optional)
+    )
+
+
+def reduce_window(
+    x: Any, function: str, window: Axes, strides: Axes, padding: Padding, dilations: Axes = ()
+) -> Array:
+    """`function` is add, multiply, maximum or minimum, and the padding holds its identity.
+
+    It works in 32 bits, and the result has the format of `x`.
+    """
+    x = pad(x, 0, [(min(lo, 0), min(hi, 0)) for lo, hi in padding])
+    if not x.ndim:
+        return as_array(x)
+    zeros = [(max(lo, 0), max(hi, 0)) for lo, hi in padding]
+    slides = _slides(strides, zeros, dilations or [1] * x.ndim)
+    wide = as_value(x, x.type.format.wide)
+    folded = emit("reduce_window", wide, function=function, window=_ints(window), **slides)
+    return Array(folded).astype(x.type.format)
+
+
+def pad(x: Any, fill: Any, widths: Padding) -> Array:
+    """Each axis has widths before, after and, if given, between. A negative width cuts."""
+    x = as_array(x)
+    if len(widths) != x.ndim:
+        raise Error(f"cannot pad {x.type} by {len(widths)} pairs of widths")
+    edges = [[int(width[0]), int(width[1])] for width in widths]
+    for axis, width in enumerate(widths):
+        if len(width) > 2 and width[2] and x.shape[axis] > 1:
+            before, after = x.shape[: axis + 1], x.shape[axis + 1 :]
+            gaps = [(0, 0)] * len(before) + [(0, width[2])] + [(0, 0)] * len(after)
+            x = reshape(
+                pad(reshape(x, (*before, 1, *after)), fill, gaps), (*before[:-1], -1, *after)
+            )
+            edges[axis][1] -= int(width[2])
+    grown = tuple((max(lo, 0), max(hi, 0)) for lo, hi in edges)
+    if any(map(any, grown)):
+        x = Array(emit("pad", x.value, as_value(fill, x.type.format, ()), widths=grown))
+    cuts = zip(edges, x.shape, strict=True)
+    return getitem(x, tuple(slice(max(-lo, 0), max(n + min(hi, 0), 0)) for (lo, hi), n in cuts))
+
+
+def dynamic_slice(x: Any, starts: Sequence[Any], shape: Sequence[int]) -> Array:
+    """A start is moved, if need be, so that the slice lies inside `x`."""
+    return Array(emit("dynamic_slice", as_value(x), *map(_index, starts), shape=_ints(shape)))
+
+
+def dynamic_update_slice(x: Any, update: Any, starts: Sequence[Any]) -> Array:
+    x = as_array(x)
+    operands = x.value, as_value(update, x.type.format), *map(_index, starts)
+    return Array(emit("dynamic_update_slice", *operands))
+
+
+def gather(x: Any, indices: Sequence[Any]) -> Array:
+    """NumPy's `x[*indices]`, with each index clamped to its axis."""
+    x, (shape, vectors) = as_array(x), _vectors(indices)
+    return reshape(Array(emit("gather", x.value, *vectors)), shape + x.shape[len(indices) :])
+
+
+def scatter(x: Any, indices: Sequence[Any], updates: Any, function: str = "add") -> Array:
+    """`x`, with `updates` folded in turn into `x[*indices]`. Those outside it are dropped.
+
+    `function` is add, multiply, maximum, minimum or copy.
+    """
+    x, (shape, vectors) = as_array(x), _vectors(indices)
+    rest = x.shape[len(indices) :]
+    rows = reshape(Array(as_value(updates, x.type.format, shape + rest)), (-1, *(rest or (1,))))
+    return Array(emit("scatter", x.value, rows.value, *vectors, function=function))
+
+
+def call(name: str, fn: Callable[..., Sequence[Any]], args: Sequence[Any]) -> list[Array]:
+    """`fn(*args)`, which gives a list of arrays, kept together in the graph under a name."""
+    operands = tuple(map(as_value, args))
+    with recording([x.type for x in operands], nested=True) as body:
+        body.results = tuple(map(as_value, fn(*map(Array, body.parameters))))
+    return list(map(Array, active().add(Op("call", operands, (), {"name": name}, (), (body,)))))
+
+
+def expect(actual: Any, expected: Any, *, ulps: int = 0, tolerance: float = 0.0) -> None:
+    """The run fails unless each element is within `ulps`, or within `tolerance`, of its due."""
+    operands = as_value(actual), as_value(expected)
+    active().add(Op("expect", operands, (), {"ulps": ulps, "tolerance": tolerance}))
+
+
+def _ints(numbers: Axes) -> tuple[int, ...]:
+    return tuple(map(int, numbers))
+
+
+def _pairs(pairs: Sequence[Axes]) -> tuple[tuple[int, ...], ...]:
+    return tuple(map(_ints, pairs))
+
+
+def _slides(strides: Axes, padding: Padding, dilations: Axes) -> dict[str, Any]:
+    return {"strides": _ints(strides), "padding": _pairs(padding), "dilations": _ints(dilations)}
+
+
+def _index(index: Any) -> Value:
+    kind = as_value(index).type
+    if kind.format.is_float or kind.format is BOOL:
+        raise Error(f"an index must hold integers, not {kind}; to mask an array, use np.where")
+    return as_value(index, INT32)
+
+
+def _vectors(indices: Sequence[Any]) -> tuple[tuple[int, ...], list[Value]]:
+    shape = common_shape(indices)
+    spread = (broadcast_to(Array(_index(index)), shape) for index in indices)
+    return shape, [reshape(index, math.prod(shape)).value for index in spread]

@@ -1,0 +1,1 @@
+"""The rules that trace NumPy's functions, grouped as NumPy's manual groups them."""

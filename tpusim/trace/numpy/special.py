@@ -1,0 +1,191 @@
+"""Functions of floats that the ALU lacks, composed from those that it has.
+
+Each works in f32 and rounds once to its operand's format.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import Any
+
+import numpy as np
+
+from tpusim.numerics.formats import F32
+from tpusim.trace.data_movement import as_array
+from tpusim.trace.numpy.float_bits import copysign, word
+from tpusim.trace.tracer import elementwise
+
+FUNCTIONS: dict[str, Callable[..., Any]] = {}  # by the names that JAX and CHLO give them
+
+_LARGE = 2.0**12  # from here, 1 is lost beside a square
+_SHIFT = 6  # the gamma functions' asymptotic series are good to f32 from here
+
+
+def _in_f32(function: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(function)
+    def rounded(*operands: Any) -> Any:
+        xs = list(map(as_array, operands))
+        return function(*(x.astype(F32) for x in xs)).astype(xs[0].dtype)
+
+    FUNCTIONS[function.__name__] = rounded
+    return rounded
+
+
+def _polynomial(x: Any, coefficients: Sequence[float]) -> Any:
+    """The constant comes first."""
+    total: Any = coefficients[-1]
+    for coefficient in coefficients[-2::-1]:
+        total = total * x + coefficient
+    return total
+
+
+@_in_f32
+def rsqrt(x: Any) -> Any:
+    return elementwise("rsqrt", x)
+
+
+@_in_f32
+def erf(x: Any) -> Any:
+    return elementwise("erf", x)
+
+
+@_in_f32
+def logistic(x: Any) -> Any:
+    return 1 / (1 + np.exp(-x))
+
+
+@_in_f32
+def cbrt(x: Any) -> Any:
+    root = elementwise("power", abs(x), 1 / 3)
+    better = root + (abs(x) / (root * root) - root) / 3  # Newton's step: f32 has no exact third
+    return copysign(np.where(better == better, better, root), x)
+
+
+@_in_f32
+def tan(x: Any) -> Any:
+    return np.sin(x) / np.cos(x)
+
+
+@_in_f32
+def atan2(y: Any, x: Any) -> Any:
+    low, high = np.minimum(abs(x), abs(y)), np.maximum(abs(x), abs(y))
+    ratio = np.where(high == 0, 0, np.where(low == high, 1, low / high))
+    far = ratio > 0.5
+    t = np.where(far, (ratio - 1) / (ratio + 1), ratio)
+    angle = t + t * (t * t) * _polynomial(t * t, [(-1) ** n / (2 * n + 1) for n in range(1, 11)])
+    angle = np.where(far, angle + math.pi / 4, angle)
+    angle = np.where(abs(y) > abs(x), math.pi / 2 - angle, angle)
+    return copysign(np.where(word(x) < 0, math.pi - angle, angle), y)
+
+
+@_in_f32
+def atan(x: Any) -> Any:
+    return atan2(x, 1.0)
+
+
+@_in_f32
+def asin(x: Any) -> Any:
+    return atan2(x, np.sqrt((1 - x) * (1 + x)))
+
+
+@_in_f32
+def acos(x: Any) -> Any:
+    return atan2(np.sqrt((1 - x) * (1 + x)), x)
+
+
+def _half_exp(x: Any) -> Any:
+    """Finite wherever the half is."""
+    root = np.exp(x / 2)
+    return root / 2 * root
+
+
+@_in_f32
+def sinh(x: Any) -> Any:
+    grown = np.expm1(abs(x))
+    return copysign(np.where(abs(x) < 80, (grown + grown / (grown + 1)) / 2, _half_exp(abs(x))), x)
+
+
+@_in_f32
+def cosh(x: Any) -> Any:
+    grown = np.exp(abs(x))
+    return np.where(abs(x) < 80, (grown + 1 / grown) / 2, _half_exp(abs(x)))
+
+
+@_in_f32
+def asinh(x: Any) -> Any:
+    size = abs(x)
+    near = np.log1p(size + x * x / (1 + np.sqrt(1 + x * x)))
+    return copysign(np.where(size < _LARGE, near, np.log(size) + math.log(2)), x)
+
+
+@_in_f32
+def acosh(x: Any) -> Any:
+    near = np.log1p(x - 1 + np.sqrt(x - 1) * np.sqrt(x + 1))
+    return np.where(x < _LARGE, near, np.log(x) + math.log(2))
+
+
+@_in_f32
+def atanh(x: Any) -> Any:
+    return (np.log1p(x) - np.log1p(-x)) / 2
+
+
+@_in_f32
+def erfc(x: Any) -> Any:
+    size = np.minimum(abs(x), 11)
+    t = 2 / (2 + size)
+    head = (word(size) & -(2**12)).view(F32)  # its square is exact
+    tail = np.exp((head - size) * (head + size)) * t * _polynomial(t - 0.5, _SCALED_ERFC)
+    return np.where(x < 0.5, 1 - erf(x), np.exp(-head * head) * tail)
+
+
+@_in_f32
+def erf_inv(x: Any) -> Any:
+    w = -np.log1p(-abs(x)) - np.log1p(abs(x))
+    ratio = np.where(
+        w < 5, _polynomial(w - 2.5, _ERF_INV_MIDDLE), _polynomial(np.sqrt(w) - 3, _ERF_INV_TAIL)
+    )
+    return x * np.where(abs(x) == 1, np.inf, ratio)
+
+
+@_in_f32
+def lgamma(x: Any) -> Any:
+    """By Stirling's series, the recurrence below `_SHIFT`, and reflection below zero."""
+    size = abs(x)
+    small = size < _SHIFT
+    z = np.where(small, size + _SHIFT, size)
+    series = _polynomial(1 / (z * z), [1 / 12, -1 / 360, 1 / 1260]) / z
+    stirling = (z - 0.5) * (np.log(z) - 1) + (series + (math.log(2 * math.pi) - 1) / 2)
+    rising = math.prod((size + n for n in range(1, _SHIFT)), start=size)
+    positive = np.where((size == 1) | (size == 2), 0, stirling - np.where(small, np.log(rising), 0))
+    sine = np.sin(math.pi * abs(x - np.rint(x)))
+    negative = math.log(math.pi) - np.log(sine) - np.log(size) - positive
+    return np.where(size == np.inf, np.inf, np.where(x < 0, negative, positive))
+
+
+@_in_f32
+def digamma(x: Any) -> Any:
+    """In the same three ways as `lgamma`."""
+    size = np.where(x < 0, 1 - x, x)
+    z = size + _SHIFT
+    series = _polynomial(1 / (z * z), [1 / 12, -1 / 120, 1 / 252]) / (z * z)
+    positive = np.log(z) - 0.5 / z - series - sum(1 / (size + n) for n in reversed(range(_SHIFT)))
+    part = x - np.rint(x)
+    negative = positive - math.pi / tan(math.pi * part)
+    return np.where(x <= 0, np.where(part == 0, np.nan, negative), positive)
+
+
+# Least-squares fits at Chebyshev nodes: of erfc(x) exp(x²) / t, and of erf_inv(x) / x.
+# fmt: off
+_SCALED_ERFC = (
+    0.510791358, 0.687160716, 0.558942142, 0.145764319, -0.171956755, -0.103488297,
+    0.0961058503, 0.0511136775, -0.0606565981,
+)
+_ERF_INV_MIDDLE = (
+    1.50140936, 0.246640278, -0.00417738847, -0.00125272523, 0.000218345887, -4.97306963e-06,
+    -3.46309306e-06, 4.68266963e-07, 2.32647995e-08, -8.94141331e-09,
+)
+_ERF_INV_TAIL = (
+    2.8329768, 1.00167501, 0.00944564121, -0.00763816675, 0.00568388263, -0.00359274447,
+    0.00149342161, -6.66124257e-05, -0.000316473789, 0.000123007615,
+)
+# fmt: on

@@ -1,0 +1,134 @@
+"""Drives a search on each setting: from the record where it can, and on the workers otherwise."""
+
+import math
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from tpusim.errors import Error
+from tpusim.tuner.record_file import Record
+from tpusim.tuner.search import Point, search
+from tpusim.tuner.search_space import Space
+from tpusim.tuner.sweep_axes import Setting
+from tpusim.tuner.trials import Trial, assignments, key_of, ranked
+from tpusim.tuner.workers import Workers
+
+MOST_TRIALS = 1_000_000
+
+
+class WantsValues(Trial):
+    """A runner's answer where the timing depends on arrays that it was not given."""
+
+
+# Of a program, its keywords, a chip, the arguments, and all of their values or None.
+Runner = Callable[..., Trial]
+Progress = Callable[[int, int, int], None]  # trials finished, in all, and taken from the record
+
+
+@dataclass(eq=False)
+class Plan:
+    """The search on one setting."""
+
+    setting: Setting
+    space: Space
+    is_default: bool
+    trials: dict[Point, Trial] = field(default_factory=dict)
+    seconds: dict[Point, float] = field(default_factory=dict)
+
+    @property
+    def lengths(self) -> list[int]:
+        return list(map(len, self.space.values()))
+
+    def params(self, point: Point) -> dict[str, Any]:
+        return {name: self.space[name][at] for name, at in zip(self.space, point, strict=True)}
+
+    def ranking(self) -> list[Trial]:
+        """What the user has listed is all there. Of a default space, each kernel is there once."""
+        distinct: dict[Any, Trial] = {}
+        for point, trial in sorted(self.trials.items()):
+            distinct.setdefault((self.is_default and trial._digest) or point, trial)
+        return ranked(distinct.values())
+
+
+class Sweep:
+    def __init__(self, runner: Runner, workers: Workers, record: Record) -> None:
+        self._runner, self._workers, self._record = runner, workers, record
+        self._values: dict[int, list[Any]] = {}  # by the id of the inputs that have needed them
+
+    def run(self, plans: list[Plan], budget: int | None, seed: int, progress: Progress) -> None:
+        total, finished, recalled = count_trials(plans, budget), 0, 0
+        self._check_record(plans)
+        searches = {plan: search(plan.lengths, plan.seconds, budget, seed) for plan in plans}
+        while batch := [(plan, point) for plan in plans for point in next(searches[plan], [])]:
+            jobs = [(plan.setting, plan.params(point)) for plan, point in batch]
+            with closing(self.trials(jobs)) as trials:
+                for number, trial, is_recalled in trials:
+                    plan, point = batch[number]
+                    plan.trials[point] = trial
+                    finished, recalled = finished + 1, recalled + is_recalled
+                    progress(finished, total, recalled)
+            for plan, point in batch:
+                plan.seconds[point] = plan.trials[point].seconds or math.inf
+
+    def trials(
+        self, jobs: list[tuple[Setting, dict[str, Any]]]
+    ) -> Generator[tuple[int, Trial, bool], None, None]:
+        """Each job's number, its trial, and whether the record had it, as they finish."""
+        new = {}
+        for number, (setting, params) in enumerate(jobs):
+            if trial := self._record.find(setting.labels, params):
+                yield number, replace(trial, params=params, setting=setting.labels), True
+            else:
+                new[number] = setting, params
+        for number, trial in self._simulate(new):
+            self._record.add(trial)
+            yield number, trial, False
+
+    def _simulate(self, jobs: dict[int, tuple[Setting, Any]]) -> Iterator[tuple[int, Trial]]:
+        """Arrays are loaded and sent only once a trial has asked for them."""
+        again = {}
+        tasks = ((number, self._task(*job)) for number, job in jobs.items())
+        for number, trial in self._workers.run(tasks):
+            setting, params = jobs[number]
+            if isinstance(trial, WantsValues) and setting.inputs.load:
+                if id(setting.inputs) not in self._values:
+                    self._values[id(setting.inputs)] = setting.inputs.load()
+                again[number] = setting, params
+            else:
+                yield number, Trial(**vars(trial) | {"params": params, "setting": setting.labels})
+        if again:
+            yield from self._simulate(again)
+
+    def _task(self, setting: Setting, params: dict[str, Any]) -> Callable[[], Trial]:
+        arrays = setting.inputs.arguments, self._values.get(id(setting.inputs))
+        program, keywords = self._workers.program, self._workers.packed(params)
+        return partial(self._runner, program, keywords, setting.chip, *arrays)
+
+    def _check_record(self, plans: list[Plan]) -> None:
+        """No header can say whether the program or its data has changed, so run a trial again."""
+        if self._record.path is None:
+            return
+        for name, values in plans[0].space.items():
+            if len(set(map(key_of, values))) < len(values):
+                raise Error(f"two values of {name} print alike, so no record can tell them apart")
+        for old in ranked(self._record.trials.values()):
+            for plan in (plan for plan in plans if plan.setting.labels == old.setting):
+                given = {(n, key_of(x)): x for n, values in plan.space.items() for x in values}
+                params = {n: given.get((n, key_of(x)), x) for n, x in old.params.items()}
+                ((_, new),) = self._simulate({0: (plan.setting, params)})
+                if (new.cycles, new.vmem_bytes) != (old.cycles, old.vmem_bytes):
+                    change = f"{assignments(old.params) or 'a trial'} now gives another result"
+                    if new._digest != old._digest:
+                        raise self._record.refusal(f"{change}, so the program has changed")
+                    self._record.start_again(f"is out of date, as {change}")
+                return
+
+
+def count_trials(plans: list[Plan], budget: int | None) -> int:
+    sizes = [math.prod(plan.lengths) for plan in plans]
+    total = sum(min(size, budget or size) for size in sizes)
+    if total > MOST_TRIALS:
+        raise Error(f"the sweep has {total:,} trials and the most is {MOST_TRIALS:,}; set a budget")
+    return total

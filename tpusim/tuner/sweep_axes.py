@@ -1,0 +1,130 @@
+"""A sweep's settings: each combination of shapes, dtype, chip and chip figures."""
+
+import hashlib
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import product
+from typing import Any, NamedTuple
+
+from tpusim import chips
+from tpusim.chips.model import FIGURES, Chip
+from tpusim.errors import Error
+from tpusim.ir.types import Shape
+from tpusim.numerics.casts import cast
+from tpusim.numerics.formats import BOOL, INT32, Format, format_of
+from tpusim.tuner.search_space import Space
+
+AXES = ("shapes", "dtype", "chip", *FIGURES)
+MOST_SETTINGS = 10_000
+MOST_STEERING_ELEMENTS = 1 << 20
+
+
+class Inputs(NamedTuple):
+    arguments: list[Any]  # shapes, but for the small integer arrays that may steer control
+    load: Callable[[], list[Any]] | None  # gives every array, for timing that depends on values
+
+
+@dataclass(frozen=True, eq=False)
+class Setting:
+    labels: dict[str, Any]  # what tells it from the sweep's others
+    inputs: Inputs
+    chip: Chip
+
+    def identity(self, *, only_chosen: bool = False) -> dict[str, Any]:
+        """All that its timings depend on, or that less the figures which the chip inherits."""
+        chosen = [name for name in FIGURES if self.chip.sources[name].basis == "user"]
+        if "vmem_bytes" in self.labels:  # a record may hold the swept size in place of the limit
+            chosen = [name for name in chosen if name != "vmem_limit_bytes"]
+        names = chosen if only_chosen else (*FIGURES, "dtypes")
+        figures = {name: getattr(self.chip, name) for name in names}
+        inputs = [
+            repr(x) if isinstance(x, Shape) else f"{Shape(x.shape, x.dtype)} {_hash(x)}"
+            for x in self.inputs.arguments
+        ]
+        labels = [[name, value] for name, value in sorted(self.labels.items())]
+        return {"inputs": inputs, "chip": self.chip.name, "figures": figures, "labels": labels}
+
+
+def settings_of(
+    axes: Space, chip: Any, inputs_for: Callable[[Any, Format | None], Inputs]
+) -> list[Setting]:
+    """`inputs_for` takes an entry of `shapes` and a format, each None if it is not swept."""
+    if (count := math.prod(map(len, axes.values()))) > MOST_SETTINGS:
+        raise Error(f"the sweep has {count:,} settings; split it into {MOST_SETTINGS:,} or fewer")
+    formats: list[Any] = list(dict.fromkeys(map(format_of, axes.get("dtype", [])))) or [None]
+    figures = {name: values for name, values in axes.items() if name in FIGURES}
+    machines = [
+        ({"chip": name} if "chip" in axes else {}, base, dict(zip(figures, values, strict=True)))
+        for name, base in _named(axes.get("chip", [chip])).items()
+        for values in product(*figures.values())
+    ]
+    changed = [(named | change, chips.chip(base, **change)) for named, base, change in machines]
+    settings = {}
+    for shapes, fmt in product(axes.get("shapes", [None]), formats):
+        inputs, labels = inputs_for(shapes, fmt), {}
+        if shapes is not None:
+            labels["shapes"] = ",".join(_sizes(x, shapes) for x in inputs.arguments)
+        if fmt is not None:
+            if all(format_of(x.dtype) is not fmt for x in inputs.arguments):
+                raise Error(
+                    f"a dtype of {fmt} applies to no input, since each holds indices or names a "
+                    "dtype of its own; drop a suffix such as :bf16"
+                )
+            labels["dtype"] = fmt.name
+        for more, machine in changed:
+            settings[str(labels | more)] = Setting(labels | more, inputs, machine)
+    return list(settings.values())
+
+
+def array_inputs(arguments: list[Any], shapes: Any, fmt: Format | None) -> Inputs:
+    """The arguments of a call from Python, with other shapes or another dtype."""
+    if shapes is not None:
+        if not isinstance(shapes, Sequence) or len(shapes) != len(arguments):
+            raise Error(
+                f"each entry of shapes needs a shape for each of the {len(arguments)} inputs, such "
+                f"as [(512, 768), (768, 256)], not {shapes!r}"
+            )
+        arguments = list(map(_reshaped, arguments, shapes))
+    formats = [format_of(x.dtype) for x in arguments]
+    formats = [own if holds_indices(own) else fmt or own for own in formats]
+    pairs = list(zip(arguments, formats, strict=True))
+    light = [x if may_steer(x.shape, own) else Shape(x.shape, own) for x, own in pairs]
+    if any(isinstance(x, Shape) for x in arguments):
+        return Inputs(light, None)
+    return Inputs(light, lambda: [x if x.dtype == f.dtype else cast(x, f.dtype) for x, f in pairs])
+
+
+def holds_indices(fmt: Format) -> bool:
+    """Lengths, offsets and masks keep their dtype when the data's changes."""
+    return fmt in (INT32, BOOL)
+
+
+def may_steer(shape: tuple[int, ...], fmt: Format) -> bool:
+    return holds_indices(fmt) and math.prod(shape) <= MOST_STEERING_ELEMENTS
+
+
+def _reshaped(argument: Any, shape: Any) -> Any:
+    if isinstance(shape, Shape):
+        return shape
+    wanted = Shape(shape, argument.dtype)
+    return argument if wanted.shape == argument.shape else wanted
+
+
+def _sizes(argument: Any, entry: Sequence[Any]) -> str:
+    """An entry that names its own dtypes may differ from another in nothing else."""
+    typed = any(isinstance(x, Shape) or (isinstance(x, str) and ":" in x) for x in entry)
+    return "x".join(map(str, argument.shape)) + (f":{format_of(argument.dtype)}" if typed else "")
+
+
+def _named(given: list[Any]) -> dict[str, Chip]:
+    named, counts = {}, Counter[str]()
+    for chip in dict.fromkeys(map(chips.chip, given)):
+        counts[chip.name] += 1
+        named[chip.name + (f" #{counts[chip.name]}" if counts[chip.name] > 1 else "")] = chip
+    return named
+
+
+def _hash(array: Any) -> str:
+    return hashlib.sha256(array.tobytes()).hexdigest()[:16]

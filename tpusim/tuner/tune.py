@@ -1,0 +1,291 @@
+"""`tune`: a program's timing for many tile sizes, and over shapes, dtypes and chips."""
+
+import gc
+import hashlib
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from tpusim.chips import Chip
+from tpusim.engines.diagnosis import NeedsValues
+from tpusim.errors import Error, suggest
+from tpusim.io.outputs import whole_file
+from tpusim.numerics.whole import is_whole
+from tpusim.report import tuning as views
+from tpusim.runtime.compiled import Compiled, lower_for, with_programs
+from tpusim.runtime.options import Options, check_options
+from tpusim.runtime.run import execute
+from tpusim.trace.arguments import admit_arguments, flat_program
+from tpusim.tuner import search_space, sweep_axes
+from tpusim.tuner.record_file import Record, read_record
+from tpusim.tuner.search_space import Space, Traced
+from tpusim.tuner.sweep import Plan, Sweep, WantsValues, count_trials
+from tpusim.tuner.sweep_axes import Setting
+from tpusim.tuner.trials import Trial as Trial
+from tpusim.tuner.trials import by_setting, key_of, ranked
+from tpusim.tuner.workers import Workers, unpacked
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+FORMAT = 1
+
+Program = Callable[..., Any]
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True, repr=False)
+class Tuning:
+    trials: list[Trial]  # fastest first; those that cannot run come last
+    untuned: list[Trial]  # with the program's own tiles, for each setting with a default space
+    accuracy: list[str]  # which chips have been checked against real ones, and what is stale
+
+    @property
+    def best(self) -> Trial:
+        """The fastest trial of all. Raises `Error` if none can run."""
+        if not self.bests:
+            raise Error(views.why_none_runs(self.trials))
+        return self.trials[0]
+
+    @property
+    def bests(self) -> list[Trial]:
+        """The fastest trial of each setting that has one, fastest first."""
+        return [group[0] for group in by_setting(self.trials) if group[0].error is None]
+
+    @classmethod
+    def load(cls, path: PathLike) -> Self:
+        """The trials in a resume file, whether or not its sweep has finished.
+
+        Those that another version of tpusim timed rank after the rest, and `accuracy` says so.
+        """
+        found = read_record(Path(os.path.expanduser(path)))
+        is_default = bool(found.sweep and found.sweep.get("default_space"))
+        trials, untuned = dict[str, Trial](), dict[str, Trial]()
+        for part in (found.trusted, found.stale):
+            in_order = sorted(part.values(), key=lambda t: [_order(x) for x in t.params.values()])
+            for trial in ranked(in_order):
+                if is_default and not trial.params and trial.error is None:
+                    untuned.setdefault(key_of(trial.setting), trial)
+                else:
+                    kernel = (is_default and trial._digest) or trial.params
+                    trials.setdefault(key_of([trial.setting, kernel]), trial)
+        running_first = sorted(trials.values(), key=lambda trial: trial.error is not None)
+        notes = [views.stale_note(len(found.stale))] if found.stale else []
+        return cls(running_first, list(untuned.values()), notes)
+
+    def to_dict(self) -> dict[str, Any]:
+        listed = {"bests": self.bests, "untuned": self.untuned, "trials": self.trials}
+        return {
+            "format": FORMAT,
+            "accuracy": list(self.accuracy),
+            "best": self.best.to_dict() if listed["bests"] else None,
+            **{name: [trial.to_dict() for trial in trials] for name, trials in listed.items()},
+        }
+
+    def table(self, top: int = 10) -> str:
+        """The `top` trials of each setting, and why others cannot run."""
+        return views.table(self.trials, self.untuned, self.accuracy, top)
+
+    def save_csv(self, path: PathLike) -> None:
+        with whole_file(Path(path), (".csv",)) as file:
+            file.write(views.csv_text(self.trials).encode())
+
+    def save_json(self, path: PathLike) -> None:
+        with whole_file(Path(path), (".json",)) as file:
+            file.write(views.json_text(self.to_dict()).encode())
+
+    def plot(self, x: str | None = None, y: str | None = None) -> "Figure":
+        """A heat map of the best time over two keywords or axes of the sweep."""
+        from tpusim.report.heatmap import heat_map  # matplotlib is slow to import
+
+        return heat_map(self.trials, self.best, x, y)
+
+    def save_plot(self, path: PathLike, x: str | None = None, y: str | None = None) -> None:
+        with whole_file(Path(path), (".png", ".svg")) as file:
+            self.plot(x, y).savefig(file, format=Path(path).suffix[1:].lower(), dpi=150)
+
+    def __repr__(self) -> str:
+        return self.table()
+
+    def _repr_html_(self) -> str:
+        return views.html_table(self.trials, self.untuned, self.accuracy, 10)
+
+
+def tune(
+    fn: Program,
+    *args: Any,
+    space: Mapping[str, Any] | None = None,
+    executor: Any = None,
+    budget: int | None = None,
+    seed: int = 0,
+    resume: PathLike | None = None,
+    progress: bool = True,
+    **run_options: Any,
+) -> Tuning:
+    """Time `fn(*args, **params)` for each choice of `params`, and rank the choices.
+
+    `space` maps keywords of `fn` to their values; with none, its tile keywords get a default space.
+    It may also hold "shapes", "dtype", "chip" and any figure of a chip, and each combination of
+    those is tuned apart, in at most `budget` trials. `executor` is a `concurrent.futures.Executor`
+    or a Dask client. `resume` names a file that keeps finished trials. Other options are `run`'s.
+    """
+    if not isinstance(space, Mapping | None):
+        raise Error(f"space maps keywords to values, such as {{'bm': [128, 256]}}, not {space!r}")
+    chip = check_options(**run_options).chip
+    fn, args = flat_program(fn, args)
+    keywords, axes = _parted(fn, len(args), space or {})
+    inputs_for = partial(sweep_axes.array_inputs, admit_arguments(args))
+    swept = sweep_axes.settings_of(axes, chip, inputs_for)
+    with views.Progress(progress) as shown:
+        return sweep(fn, swept, keywords, executor, budget, seed, resume, shown, run_options)
+
+
+def sweep(
+    fn: Program,
+    swept: list[Setting],
+    keywords: Space,
+    executor: Any,
+    budget: int | None,
+    seed: int,
+    resume: PathLike | None,
+    progress: views.Progress,
+    run_options: dict[str, Any],
+) -> Tuning:
+    budget = budget if budget is None else _whole("budget", budget, 1)
+    seed, workers = _whole("seed", seed, 0), Workers(executor, fn)
+    run_options = {name: value for name, value in run_options.items() if name != "chip"}
+    options = [check_options(setting.chip, **run_options) for setting in swept]
+    plans = _plans(fn, swept, keywords, options)
+    count_trials(plans, budget)
+    function = fn.func if isinstance(fn, partial) else fn
+    chosen = {
+        "program": getattr(function, "__name__", type(function).__name__),
+        "keywords": sorted(fn.keywords.items()) if isinstance(fn, partial) else [],
+        "space": sorted(keywords.items()),
+        "default_space": plans[0].is_default,
+        "precision": options[0].precision,
+        "fuse": options[0].fuse,
+        "settings": [setting.identity(only_chosen=True) for setting in swept],
+    }
+    identity = chosen | {
+        "cores": [each.cores for each in options],
+        "settings": [setting.identity() for setting in swept],
+    }
+    driver = Sweep(partial(_run_trial, run_options), workers, Record(resume, identity, chosen))
+    with _old_objects_frozen():
+        driver.run(plans, budget, seed, progress.show)
+    own = [(plan.setting, dict[str, Any]()) for plan in plans if plan.is_default and plan.space]
+    untuned = {number: trial for number, trial, _ in driver.trials(own) if trial.error is None}
+    return Tuning(
+        ranked(trial for plan in plans for trial in plan.ranking()),
+        [untuned[number] for number in sorted(untuned)],
+        list(dict.fromkeys(setting.chip.accuracy for setting in swept)),
+    )
+
+
+@contextmanager
+def _old_objects_frozen() -> Iterator[None]:
+    """Trials make much garbage, and each full collection would walk all of Numba's objects."""
+    is_ours = not gc.get_freeze_count()
+    if is_ours:
+        gc.freeze()
+    try:
+        yield
+    finally:
+        if is_ours:
+            gc.unfreeze()
+
+
+def _parted(fn: Program, inputs: int, given: Mapping[str, Any]) -> tuple[Space, Space]:
+    """The program's keywords, which have first claim on a name, and the sweep's own axes."""
+    if not callable(fn):
+        raise Error(f"a program is a function, such as tpusim.kernels.matmul, not {fn!r}")
+    free, keywords, axes = search_space.free_keywords(fn, inputs), Space(), Space()
+    for name, values in given.items():
+        if name in sweep_axes.AXES and name not in free:
+            axes[name] = search_space.listed(name, values)
+        elif isinstance(name, str) and (name in free or "**" in free):
+            keywords[name] = search_space.listed(name, values)
+        else:
+            known = suggest(str(name), [*free, *sweep_axes.AXES])
+            raise Error(f"{name!r} is no keyword of the program or axis of a sweep; {known}")
+    return keywords, axes
+
+
+def _plans(
+    fn: Program, swept: list[Setting], keywords: Space, options: list[Options]
+) -> list[Plan]:
+    tiles = search_space.tile_keywords(fn, len(swept[0].inputs.arguments))
+    if keywords or (not tiles and swept[0].labels):
+        return [Plan(setting, keywords, is_default=False) for setting in swept]
+    if not tiles:
+        raise Error(
+            "the program has no free tile keywords (such as bm or block_q); say what to vary, "
+            "with space={'NAME': [...]} or --space NAME=A,B"
+        )
+    plans, problems = [], []
+    for setting, chosen in zip(swept, options, strict=True):
+        arguments = setting.inputs.arguments
+        trace, shapes = partial(_probe, fn, arguments, chosen), [x.shape for x in arguments]
+        try:
+            found = search_space.default_space(trace, tiles, shapes, setting.chip)
+        except Exception as problem:  # the setting's one trial will report it
+            found = {}
+            problems.append(problem)
+        plans.append(Plan(setting, found, is_default=True))
+    if len(problems) == len(plans):
+        raise problems[0]
+    return plans
+
+
+def _probe(fn: Program, arguments: list[Any], options: Options, params: dict[str, Any]) -> Traced:
+    traced = lower_for(partial(fn, **params), arguments, options)
+    return Traced(traced._kernels, _digest(traced))
+
+
+def _digest(traced: Compiled) -> str:
+    text = "\n".join(traced.kernels)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def _run_trial(
+    run_options: dict[str, Any],
+    fn: Any,
+    params: Any,
+    chip: Chip,
+    arguments: list[Any],
+    values: list[Any] | None,
+) -> Trial:
+    program, options = partial(unpacked(fn), **unpacked(params)), check_options(chip, **run_options)
+    trial = Trial()
+    try:
+        traced = lower_for(program, arguments, options)
+        trial = Trial(_digest=_digest(traced))
+        compiled = with_programs(traced, options)
+        try:
+            result = execute(compiled, arguments, options)
+        except NeedsValues as error:
+            if values is None:
+                return WantsValues(error=str(error), _digest=trial._digest)
+            result = execute(compiled, values, options)
+    except MemoryError:
+        raise
+    except Exception as error:  # a kernel refuses tiles with an assert as often as with an Error
+        cause = str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
+        return replace(trial, error=cause.removesuffix(": "))
+    figures = ("cycles", "seconds", "utilization", "vmem_bytes", "bound")
+    return replace(trial, **{name: getattr(result, name) for name in figures})
+
+
+def _whole(name: str, value: Any, least: int) -> int:
+    if not is_whole(value) or value < least:
+        raise Error(f"{name} must be a whole number, {least} or more, not {value!r}")
+    return int(value)
+
+
+def _order(value: Any) -> tuple[Any, str]:
+    return (value, "") if isinstance(value, int | float) else (0, str(value))

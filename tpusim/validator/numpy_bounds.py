@@ -1,0 +1,183 @@
+"""NumPy's functions in terms of the rules of `bounds.py`: one table for each kind of op."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tpusim.numerics import alu
+from tpusim.numerics.formats import BOOL, F32, INT32, Format, format_of
+from tpusim.trace.numpy.arithmetic import clip
+from tpusim.validator.dot_bounds import Contraction
+from tpusim.validator.error_bounds import (
+    Bounded,
+    constant,
+    converted,
+    elementwise,
+    may_be_zero,
+    unbounded,
+)
+
+
+class Untrackable(Exception):
+    """The reference did something that has no rule."""
+
+
+# Ufuncs go by name, so that SciPy's need no import. Those that the ALU has take its errors.
+UFUNC_ULPS = {entry.name: entry.ulps for entry in alu.FUNCTIONS if entry.on_floats}
+_EXACT = "positive fabs sign greater greater_equal isfinite isinf isnan"
+UFUNC_ULPS |= dict.fromkeys(_EXACT.split(), 0) | dict(square=0.5, reciprocal=0.5, erfc=4, expit=4)
+_OF_FLOATS = alu.TRANSCENDENTAL - {"power"} | {"erfc", "expit"}
+LOGIC = {
+    **dict.fromkeys(("logical_and", "bitwise_and"), np.logical_and),
+    **dict.fromkeys(("logical_or", "bitwise_or"), np.logical_or),
+    **dict.fromkeys(("logical_not", "invert"), np.logical_not),
+}
+
+# These only pick and place the elements of their first argument, and perhaps add zeros.
+_MOVES = """reshape transpose swapaxes moveaxis matrix_transpose permute_dims squeeze expand_dims
+    ravel copy broadcast_to repeat tile flip roll take take_along_axis tril triu diagonal
+    concatenate stack hstack vstack split array_split"""
+MOVES = {
+    np.lib.stride_tricks.sliding_window_view,
+    *(getattr(np, name) for name in _MOVES.split()),
+}
+
+
+def promoted(*operands: Any) -> list[Bounded]:
+    """Tracked and plain operands in one format. A scalar takes that of the float arrays."""
+    arrays = [x if isinstance(x, Bounded) else np.asarray(x) for x in operands]
+    formats = set(map(_format, arrays))
+    if any(fmt.is_float for fmt in formats):
+        strong = {_format(x) for x in operands if isinstance(x, Bounded | np.ndarray)}
+        floats = {fmt for fmt in strong if fmt.is_float}
+        fmt = floats.pop() if len(floats) == 1 else F32
+    else:
+        fmt = formats.pop() if len(formats) == 1 else INT32
+    return [converted(x, fmt) if isinstance(x, Bounded) else constant(x, fmt) for x in arrays]
+
+
+def _format(x: Any) -> Format:
+    return x.fmt if isinstance(x, Bounded) else format_of(x.dtype)
+
+
+def apply_ufunc(name: str, ufunc: Callable[..., Any], *inputs: Any) -> Bounded:
+    operands = promoted(*inputs)
+    if name in LOGIC and operands[0].fmt is BOOL:
+        return elementwise(LOGIC[name], operands, 0)
+    if name not in UFUNC_ULPS:
+        if any(not x.is_exact for x in operands):
+            raise Untrackable
+        exact = elementwise(ufunc, [replace(x, error=None) for x in operands], 0)
+        if exact.fmt.is_float:
+            raise Untrackable
+        return exact
+    if name == "divide" and _divide_evenly(*operands):  # as `np.arange` does with a length
+        return constant(np.asarray(operands[0].value // operands[1].value), F32)
+    if name in _OF_FLOATS:
+        operands = [x if x.fmt.is_float else converted(x, F32) for x in operands]
+    result = elementwise(ufunc, operands, UFUNC_ULPS[name])
+    if result.error is None:
+        return result
+    # The ends of a range say nothing of a pole or a match inside it.
+    first, last = operands[0], operands[-1]
+    if name in ("divide", "reciprocal"):
+        result.error = unbounded(result.error, may_be_zero(last.value, last.errors()))
+    elif name in ("sin", "cos"):  # a peak inside it is within half the square of its radius
+        result.error = np.asarray(result.error + np.square(first.errors()) / 2)
+    elif name == "power":
+        pole = may_be_zero(first.value, first.errors()) & (last.value < 0)
+        # NaN may become a number: the exponent may round to a whole one, or the base to 1.
+        may_be_whole = ~(first.value >= 0) & (last.errors() > 0)
+        may_be_one = may_be_zero(first.value - 1, first.errors()) & np.isnan(last.value)
+        result.error = unbounded(result.error, pole | may_be_whole | may_be_one)
+    elif name in ("equal", "not_equal"):
+        gap = np.subtract(first.value, last.value, dtype=np.float64)
+        doubt = may_be_zero(gap, first.errors() + last.errors())
+        result.error = np.asarray(np.maximum(result.error, doubt))
+    return result
+
+
+def _divide_evenly(x: Bounded, y: Bounded) -> bool:
+    are_counts = all(n.fmt is INT32 and n.is_exact and n.value.ndim == 0 for n in (x, y))
+    return are_counts and bool(y.value != 0 and x.value % y.value == 0)
+
+
+def moved(move: Callable[..., Any], data: Any) -> Any:
+    """Pure data movement, of an array or a list of them: the errors go where the values go."""
+    many = isinstance(data, list | tuple)
+    parts = promoted(*data) if many else promoted(data)
+    values = move([x.value for x in parts] if many else parts[0].value)
+    errors = None
+    if any(x.error is not None for x in parts):
+        errors = move([x.errors() for x in parts] if many else parts[0].error)
+
+    def joined(value: Any, error: Any) -> Bounded:
+        return Bounded(
+            np.asarray(value), None if error is None else np.asarray(error), parts[0].fmt
+        )
+
+    if isinstance(values, list):
+        return list(map(joined, values, errors or [None] * len(values)))
+    return joined(values, errors)
+
+
+# Each of these gives a contraction, its two operands, and how many products a result sums.
+Dot = tuple[Contraction, Any, Any, int]
+
+
+def _last_axis(contract: Contraction, a: Any, b: Any) -> Dot:
+    return contract, a, b, np.shape(a)[-1]
+
+
+def _tensordot(a: Any, b: Any, axes: Any = 2) -> Dot:
+    summed = range(-axes, 0) if isinstance(axes, int) else np.atleast_1d(axes[0])
+    return partial(np.tensordot, axes=axes), a, b, math.prod(np.shape(a)[i] for i in summed)
+
+
+def _einsum(subscripts: str, a: Any, b: Any, optimize: Any = True) -> Dot:
+    terms, arrow, kept = subscripts.replace(" ", "").partition("->")
+    lengths: dict[str, int] = {}
+    for term, shape in zip(terms.split(","), (np.shape(a), np.shape(b)), strict=True):
+        head, _, tail = term.partition("...")
+        labelled = [*zip(head, shape, strict=False), *zip(tail[::-1], shape[::-1], strict=False)]
+        for label, length in labelled:
+            if label not in kept if arrow else terms.count(label) > 1:
+                lengths[label] = max(length, lengths.get(label, 0))
+    return partial(np.einsum, subscripts, optimize=True), a, b, math.prod(lengths.values())
+
+
+DOTS: dict[Any, Callable[..., Dot]] = {
+    **{f: partial(_last_axis, f) for f in (np.matmul, np.dot, np.inner)},
+    np.tensordot: _tensordot,
+    np.einsum: _einsum,
+}
+
+
+def _mean(x: Any, axis: Any = None, dtype: Any = None, keepdims: bool = False) -> Any:
+    total = np.sum(x.astype(np.float32), axis, keepdims=keepdims)
+    return total * (total.size / x.size)  # bounds a division too
+
+
+def _var(x: Any, axis: Any = None, dtype: Any = None, ddof: int = 0, keepdims: bool = False) -> Any:
+    total = np.sum(np.square(x - _mean(x, axis, keepdims=True)), axis, keepdims=keepdims)
+    return total * (1 / (x.size // total.size - ddof))
+
+
+# These are written with other functions, so they take tracked arrays.
+COMPOSITES: dict[Any, Callable[..., Any]] = {
+    np.mean: _mean,
+    np.var: _var,
+    np.std: lambda *args, **kwargs: np.sqrt(_var(*args, **kwargs)),
+    np.clip: clip,
+    np.round: lambda x: np.rint(x) if x.dtype.kind != "i" else x,
+    np.any: lambda x, *args, **kwargs: np.max(x.astype(bool), *args, **kwargs),
+    np.all: lambda x, *args, **kwargs: np.min(x.astype(bool), *args, **kwargs),
+    np.astype: lambda x, dtype, copy=True: x.astype(dtype),
+    np.shape: lambda x: x.shape,
+    np.ndim: lambda x: x.ndim,
+    np.size: lambda x: x.size,
+}
