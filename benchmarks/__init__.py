@@ -4,7 +4,13 @@ A family of targets is a module whose `measure()` yields rows, and whose argumen
 Its `TINY` has the arguments with which the tests run it.
 """
 
-FAMILIES = (
-    *("matmul", "attention", "memory", "timing", "stepping", "seeking", "tuning", "startup"),
-    *("models", "topology", "embedding", "pod", "goodput", "placement", "scaling"),
-)
+# Each family's name, as `make bench BENCH=...` takes it, and its module.
+FAMILIES = {
+    **{name: name for name in ("matmul", "attention", "memory")},
+    "timing": "cycle_counts",
+    "stepping": "stepped_engine",
+    "seeking": "debugger_seek",
+    "tuning": "tile_sweep",
+    **{name: name for name in ("startup", "models", "topology", "embedding", "pod", "goodput")},
+    **{name: name for name in ("placement", "scaling")},
+}

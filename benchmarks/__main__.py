@@ -49,7 +49,7 @@ def main(arguments: list[str]) -> None:
     rows = []
     for name in names:
         print(f"measuring {name}", file=sys.stderr)
-        rows += import_module(f"benchmarks.{name}").measure()
+        rows += import_module(f"benchmarks.{FAMILIES[name]}").measure()
     print(f"\n{table(rows)}")
 
 

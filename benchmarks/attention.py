@@ -70,7 +70,7 @@ def in_numpy(q: Floats, k: Floats, v: Floats) -> Floats:
 
 
 def _heads_on_threads(q: Floats, k: Floats, v: Floats) -> list[Floats]:
-    """Then the softmax is shared out too, and not the products alone."""
+    """Then the softmax is shared out too, and not the matmuls alone."""
     heads = (np.split(x, x.shape[1], axis=1) for x in (q, k, v))
     with threadpool_limits(1, "blas"), ThreadPoolExecutor(thread_count()) as pool:
         return list(pool.map(in_numpy, *heads))

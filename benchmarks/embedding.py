@@ -11,18 +11,26 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 import tpusim
 from benchmarks.fairness import best_seconds, on_threads
+from benchmarks.matmul import Floats
 from benchmarks.rows import MEBIBYTES, MILLISECONDS, Row, at_most, beside, table
 from tpusim import Shape, sparsecore
 from tpusim import lang as tl
 from tpusim.sparsecore import Job, Lookup, Options
 from tpusim.sparsecore.random_ids import zipf_ids
 
+Ids = NDArray[np.integer]
+
 TINY = dict(ids=2048, rows=1000, gathered=2048, rounds=1)
 WIDTH = 128
-CASES = (("uniform", 0, 32), ("Zipf", 1, 32), ("uniform", 0, 1))  # a law, its exponent, a bag
+CASES = (
+    ("uniform", 0, 32),
+    ("Zipf", 1, 32),
+    ("uniform", 0, 1),
+)  # a distribution, its exponent, a bag
 
 MEASURED_IDS, MEASURED_ROWS = 1 << 22, 4096
 SPARSECORE_SECONDS, TENSORCORE_SECONDS = 4.05e-3, 18.1e-3
@@ -37,7 +45,7 @@ def measure(
 ) -> Iterator[Row]:
     rng = np.random.default_rng(0)
     values = rng.random((rows, WIDTH), np.float32)
-    for law, exponent, size in CASES:
+    for distribution, exponent, size in CASES:
         bags = zipf_ids(ids, rows, exponent, rng).reshape(-1, size)
         peers = {"take + sum": _summed, "take + sum in blocks": _summed_in_blocks}
         peers = peers if size > 1 else {"take + sum": _summed, "take": _taken}
@@ -45,7 +53,7 @@ def measure(
         _check(*works)
         with on_threads(1):
             ours, *times = best_seconds(works, rounds)
-        name = f"{ids:,} {law} lookups of {WIDTH} f32 in bags of {size}"
+        name = f"{ids:,} {distribution} lookups of {WIDTH} f32 in bags of {size}"
         yield from beside(
             name, MILLISECONDS, ours, dict(zip(peers, times, strict=True)), at_most(2)
         )
@@ -62,7 +70,7 @@ def measure(
         yield Row(name, MILLISECONDS, seconds, real * gathered / MEASURED_IDS)
 
 
-def sparsecore_gather_seconds(count: int = MEASURED_IDS, chip: Any = "v7") -> float:
+def sparsecore_gather_seconds(count: int = MEASURED_IDS, chip: str | tpusim.Chip = "v7") -> float:
     """A bag for each id, and no de-duplication. One core of v7 has two SparseCores."""
     rows = Lookup(Shape((MEASURED_ROWS, WIDTH), "f32"), _random_rows(count), np.arange(count + 1))
     options = Options(sharding="replicated", deduplicate=False, sparse_cores=2)
@@ -72,7 +80,7 @@ def sparsecore_gather_seconds(count: int = MEASURED_IDS, chip: Any = "v7") -> fl
 def tensorcore_gather_seconds(count: int = MEASURED_IDS, unroll: int = UNROLL) -> float:
     """A DMA for each row, `unroll` of them to an iteration."""
 
-    def body(ids_ref: Any, table_ref: Any, out_ref: Any, semaphore: Any) -> None:
+    def body(ids_ref: tl.Ref, table_ref: tl.Ref, out_ref: tl.Ref, semaphore: tl.Ref) -> None:
         def copy(at: Any) -> Any:
             source, target = table_ref.at[tl.ds(ids_ref[at], 1)], out_ref.at[tl.ds(at, 1)]
             return tl.make_async_copy(source, target, semaphore)
@@ -95,24 +103,24 @@ def tensorcore_gather_seconds(count: int = MEASURED_IDS, unroll: int = UNROLL) -
     return tpusim.run(gather, _random_rows(count), rows, chip="v7", cores=1).seconds
 
 
-def _random_rows(count: int) -> Any:
+def _random_rows(count: int) -> Ids:
     return np.random.default_rng(0).integers(0, MEASURED_ROWS, count, np.int32)
 
 
-def _run(values: Any, bags: Any) -> Any:
+def _run(values: Floats | Shape, bags: Ids) -> Any:
     offsets = np.arange(0, bags.size + 1, bags.shape[1])
     return sparsecore.run(Job([Lookup(values, bags.ravel(), offsets)]))
 
 
-def _taken(values: Any, bags: Any) -> Any:
+def _taken(values: Floats, bags: Ids) -> Floats:
     return values.take(bags.ravel(), axis=0)
 
 
-def _summed(values: Any, bags: Any) -> Any:
+def _summed(values: Floats, bags: Ids) -> Floats:
     return _taken(values, bags).reshape(*bags.shape, -1).sum(1)
 
 
-def _summed_in_blocks(values: Any, bags: Any) -> Any:
+def _summed_in_blocks(values: Floats, bags: Ids) -> Floats:
     sums, step = np.empty((len(bags), WIDTH), np.float32), _BLOCK_ROWS // bags.shape[1]
     for at in range(0, len(bags), step):
         values.take(bags[at : at + step], axis=0).sum(1, out=sums[at : at + step])

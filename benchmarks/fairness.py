@@ -6,10 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from multiprocessing import get_context
-from typing import Any
+from typing import TypeVar
 from unittest.mock import patch
 
 from threadpoolctl import threadpool_limits
+
+Answer = TypeVar("Answer")
 
 
 @contextmanager
@@ -27,7 +29,7 @@ def best_seconds(works: Sequence[Callable[[], object]], rounds: int) -> list[flo
     return [min(column) for column in zip(*times, strict=True)]
 
 
-def in_a_fresh_process(work: Callable[..., Any], *args: Any) -> Any:
+def in_a_fresh_process(work: Callable[..., Answer], *args: object) -> Answer:
     """So that nothing is cached but Numba's machine code, and the peak of memory is its own."""
     with ProcessPoolExecutor(1, get_context("spawn")) as child:
         return child.submit(work, *args).result()

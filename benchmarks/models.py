@@ -6,9 +6,11 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 import tpusim
 from benchmarks.fairness import best_seconds, in_a_fresh_process, on_threads, seconds
+from benchmarks.matmul import Floats
 from benchmarks.memory import STATUS, status_bytes
 from benchmarks.rows import MEBIBYTES, MILLISECONDS, Row, at_most, beside, within
 from examples import gpt2, llama
@@ -59,15 +61,15 @@ def measure(
     yield Row(name, MILLISECONDS, many, few, at_most(12))
 
 
-def _prefill_in_place(model: Any, ids: Any) -> Any:
+def _prefill_in_place(model: Any, ids: NDArray[np.int32]) -> Floats:
     """`gpt2.prefill`'s logits with few temporaries, and attention a head at a time."""
 
-    def dense(x: Any, weights: Any) -> Any:
+    def dense(x: Floats, weights: dict[str, Floats]) -> Floats:
         y = x @ weights["values"]
         y += weights["bias"]
         return y
 
-    def norm(x: Any, scale: Any, bias: Any = 0) -> Any:
+    def norm(x: Floats, scale: Floats, bias: Floats | float = 0) -> Floats:
         y = x - x.mean(axis=1, keepdims=True)
         y /= np.sqrt(np.einsum("ij,ij->i", y, y) / WIDTH + 1e-5)[:, None]
         y *= scale
@@ -93,9 +95,9 @@ def _prefill_in_place(model: Any, ids: Any) -> Any:
     return dense(norm(x, model["ln_f"]), model["head"])
 
 
-def _checkpoint(layers: int, words: int) -> dict[str, Any]:
+def _checkpoint(layers: int, words: int) -> dict[str, Floats]:
     """Random, with distilgpt2's shapes: no time depends on the values."""
-    sizes: dict[str, Any] = {"wte.weight": (words, WIDTH), "wpe.weight": (1024, WIDTH)}
+    sizes: dict[str, tuple[int, ...]] = {"wte.weight": (words, WIDTH), "wpe.weight": (1024, WIDTH)}
     parts = dict.fromkeys(("ln_1", "ln_2"), (WIDTH,)) | {
         name: (rows * WIDTH, columns * WIDTH)
         for name, (rows, columns) in zip(gpt2.DENSE, ((1, 3), (1, 1), (1, 4), (4, 1)), strict=True)

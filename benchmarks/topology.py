@@ -9,28 +9,19 @@ The cycles are the same, but the work is not: we step one tile's control and mul
 of tiles, where SCALE-Sim generates the addresses of every cycle.
 """
 
-import json
-import os
-import shutil
-import subprocess
 import tempfile
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
 
+from benchmarks.cycle_counts import PeerMissingError, ask_peer
 from benchmarks.fairness import best_seconds
 from benchmarks.rows import MILLISECONDS, Row, at_most, table
 from benchmarks.scalesim_peer import ARRAY_SIZE, CONFIG
-from benchmarks.timing import PEER_SCRIPT
 from tpusim.importers.scalesim.run_topology import run_topology
 
 TINY = dict(layers=slice(1, 3), patience=150, rounds=1)
 HEADER = "Layer,IFMAP Height,IFMAP Width,Filter Height,Filter Width,Channels,Num Filter,Strides,\n"
-
-
-class PeerMissingError(Exception):
-    """SCALE-Sim cannot be run, for the reason given."""
 
 
 def resnet50() -> Iterator[str]:
@@ -71,7 +62,9 @@ def measure(
     name = f"ResNet-50's topology, {len(cycles)} layers, one tile stepped and multiplied"
     name, target = f"{name}, vs SCALE-Sim", at_most(1 / 100)
     try:
-        peer, theirs, finished = ask_peer(topology=text, most_seconds=patience and patience * ours)
+        peer, theirs, finished = ask_peer(
+            {"topology": text, "most_seconds": patience and patience * ours}
+        )
     except PeerMissingError as reason:
         yield Row(name, MILLISECONDS, ours, target=target, skipped=str(reason))
         return
@@ -80,19 +73,6 @@ def measure(
     if not finished:
         name += f" stopped in layer {len(theirs) + 1}"
     yield Row(name, MILLISECONDS, ours, peer, target, timed_out=not finished)
-
-
-def ask_peer(**request: Any) -> Any:
-    """`scalesim_peer.simulate(**request)`, in the interpreter that SCALESIM_PYTHON names."""
-    python = os.environ.get("SCALESIM_PYTHON")
-    if not python or not shutil.which(python):
-        raise PeerMissingError(f"cannot run {python}" if python else "SCALESIM_PYTHON is not set")
-    one_thread = dict.fromkeys(("OPENBLAS_NUM_THREADS", "NUMBA_NUM_THREADS"), "1")
-    command = [python, PEER_SCRIPT, json.dumps(request)]
-    done = subprocess.run(command, env=os.environ | one_thread, capture_output=True, text=True)
-    if done.returncode:
-        raise PeerMissingError((done.stderr.splitlines() or [f"exit code {done.returncode}"])[-1])
-    return json.loads(done.stdout.splitlines()[-1])
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks.accuracy import fitting
+from benchmarks.accuracy import calibration
 from benchmarks.accuracy.__main__ import against_targets, main
 from benchmarks.accuracy.measurements import read, read_all
 from benchmarks.accuracy.predictions import baseline, roofline, simulated, without_copies
@@ -44,12 +44,12 @@ def test_files_as_people_save_them(tmp_path, text, encoding):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("", "no header"),
+        ("", "needs a header"),
         ("chip,seconds,m,k,n,dtype\nv5e,1,8,8,8,int8\n", "only bf16"),
         ("chip,seconds,m,k,n,bm\nv5e,1,8,8,8,8\n", "fit no kind"),
-        (CLEAN + "v7,1,many,1\n", "timings.csv:3: bytes is 'many'"),
-        (CLEAN + "v7,1,8,-1\n", "timings.csv:3: seconds is '-1'"),
-        (CLEAN + "v7,1,8,3,5e-06,mine\n", "timings.csv:3: it has more cells"),
+        (CLEAN + "v7,1,many,1,\n", "timings.csv, line 3, column 'bytes': 'many' is not a number"),
+        (CLEAN + "v7,1,8,-1,\n", "timings.csv, line 3, column 'seconds': -1 is too small"),
+        (CLEAN + "v7,1,8,3,5e-06,mine\n", "timings.csv, line 3: it has 6 cells"),
     ],
 )
 def test_a_bad_file_names_its_line(tmp_path, text, message):
@@ -70,7 +70,7 @@ def test_a_fit_finds_the_figures_that_made_the_timings(tmp_path):
     header = "chip,bytes,seconds\n"
     blank = rows_of(tmp_path, header + "".join(f"v7,{size},1\n" for size in sizes))
     lines = (f"v7,{row.fields['bytes']},{simulated(row, true)}\n" for row in blank)
-    assert fitting.fit(rows_of(tmp_path, header + "".join(lines)), list(true)) == pytest.approx(
+    assert calibration.fit(rows_of(tmp_path, header + "".join(lines)), list(true)) == pytest.approx(
         true, rel=0.02
     )
 
@@ -97,7 +97,7 @@ def test_a_held_out_prediction_has_not_seen_its_own_measurement(tmp_path):
     first, *rest = rows_of(tmp_path, "chip,bytes,seconds\n" + "".join(lines))
     slower = replace(first, seconds=3 * first.seconds)
     both = [first, *rest], [slower, *rest]
-    before, after = (fitting.held_out(rows, fitting.fit_folds(rows)) for rows in both)
+    before, after = (calibration.held_out(rows, calibration.fit_folds(rows)) for rows in both)
     assert after[slower] == before[first] != simulated(first)
     assert after[rest[0]] != before[rest[0]]
 
@@ -112,7 +112,7 @@ def test_a_held_out_prediction_has_not_seen_its_own_measurement(tmp_path):
 def test_held_out_errors_against_real_tpus_are_those_published(silicon, kind):
     """A target that the page shows as missed may stay so, but its error may not grow."""
     rows, folds = read_all([silicon]), json.loads(FOLDS.read_text("utf-8"))
-    ours = fitting.held_out(rows, folds, [row for row in rows if row.kind.name == kind])
+    ours = calibration.held_out(rows, folds, [row for row in rows if row.kind.name == kind])
     _, *results = against_targets(ours, ours)
     for name, error, target, verdict in results:
         line = rf"^\| {name} \| ([\d.]+)% \| {target} \| {verdict} \|"

@@ -5,7 +5,7 @@ from importlib import import_module
 
 import pytest
 
-from benchmarks import FAMILIES, memory, timing, topology
+from benchmarks import FAMILIES, cycle_counts, memory, topology
 from benchmarks.__main__ import main
 from benchmarks.matmul import Case
 from benchmarks.rows import MILLISECONDS, Row, at_least, at_most, beside, table
@@ -19,7 +19,7 @@ SLOW = ("startup", "models", "pod", "scaling", "placement")
 )
 def test_a_tiny_size_runs(family, monkeypatch):
     monkeypatch.delenv("SCALESIM_PYTHON", raising=False)
-    module = import_module(f"benchmarks.{family}")
+    module = import_module(f"benchmarks.{FAMILIES[family]}")
     rows = list(module.measure(**module.TINY))
     assert any(row.target or row.skipped for row in rows)
     assert all(row.skipped or row.ours >= 0 for row in rows)
@@ -40,7 +40,7 @@ def test_peak_memory_counts_the_operands_and_the_result():
 )
 def test_a_missing_peer_is_skipped_with_the_reason(monkeypatch, python, reason):
     monkeypatch.setenv("SCALESIM_PYTHON", python)
-    *_, row = timing.measure(**timing.TINY)
+    *_, row = cycle_counts.measure(**cycle_counts.TINY)
     assert row.verdict.startswith("skipped: ")
     assert reason in row.verdict
 
@@ -69,7 +69,10 @@ def test_the_target_hangs_on_the_strongest_peer(target, best, verdicts):
 
 @pytest.mark.parametrize("family", ["stepping", "embedding"])
 def test_no_row_of_a_job_has_a_stronger_peer_than_the_one_with_its_target(family):
-    module, best = import_module(f"benchmarks.{family}"), max if family == "stepping" else min
+    module, best = (
+        import_module(f"benchmarks.{FAMILIES[family]}"),
+        max if family == "stepping" else min,
+    )
     rows = list(module.measure(**module.TINY))
     for row in (row for row in rows if row.target):
         job = row.name.partition(", vs ")[0]
@@ -77,7 +80,7 @@ def test_no_row_of_a_job_has_a_stronger_peer_than_the_one_with_its_target(family
 
 
 def test_a_peer_that_was_stopped_is_shown_as_a_time_out(monkeypatch):
-    monkeypatch.setattr(topology, "ask_peer", lambda most_seconds, **_: (most_seconds, [], False))
+    monkeypatch.setattr(topology, "ask_peer", lambda asked: (asked["most_seconds"], [], False))
     (row,) = topology.measure(**topology.TINY)
     name, _, peer, ratio, *_ = row.cells()
     assert "one tile stepped and multiplied" in name
@@ -85,7 +88,7 @@ def test_a_peer_that_was_stopped_is_shown_as_a_time_out(monkeypatch):
 
 
 def test_the_target_beside_scalesim_includes_our_compilation():
-    *_, warm, cold = timing.measure(**timing.TINY)
+    *_, warm, cold = cycle_counts.measure(**cycle_counts.TINY)
     assert "with compilation" in cold.name and cold.target and not warm.target
 
 

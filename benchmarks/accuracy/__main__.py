@@ -6,11 +6,11 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
-from benchmarks.accuracy import fitting
+from benchmarks.accuracy import calibration
 from benchmarks.accuracy.measurements import Measurement, read_all
 from benchmarks.accuracy.predictions import baseline, simulated, without_copies
 from benchmarks.rows import markdown
@@ -18,6 +18,7 @@ from tpusim import Error
 
 Seconds = Mapping[Measurement, float]
 Rows = list[Measurement]
+Key = TypeVar("Key")
 
 _LEAST_SWEEP = 5
 
@@ -37,7 +38,7 @@ def scores(rows: list[Measurement], ours: Seconds, held_out: Seconds) -> dict[st
     }
 
 
-def grouped(rows: Iterable[Measurement], key: Callable[[Measurement], Any]) -> dict[Any, Rows]:
+def grouped(rows: Iterable[Measurement], key: Callable[[Measurement], Key]) -> dict[Key, Rows]:
     groups = defaultdict(list)
     for row in rows:
         groups[key(row)].append(row)
@@ -101,12 +102,12 @@ def main(arguments: list[str]) -> int:
         if options.fit:
             for chip in dict.fromkeys(row.chip for row in rows):
                 own = [row for row in rows if row.chip == chip]
-                figures = fitting.fit(own, fitting.free_figures(chip))
+                figures = calibration.fit(own, calibration.free_figures(chip))
                 print(chip, figures or "has no figure that is marked as fitted", flush=True)
             return 0
         ours = {row: simulated(row) for row in rows}
-        folds = fitting.fit_folds(rows) if options.cross_validate else {}
-        held_out = fitting.held_out(rows, folds)
+        folds = calibration.fit_folds(rows) if options.cross_validate else {}
+        held_out = calibration.held_out(rows, folds)
     except Error as error:
         print(f"error: {error}", file=sys.stderr)
         return 2

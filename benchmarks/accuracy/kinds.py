@@ -97,7 +97,7 @@ def _attention(row: Fields) -> Replay:
     return Replay(program, (q, *copies), flops, 8 * q.size, copied_bytes=4 * q.size * len(copies))
 
 
-# A file is of the first kind whose columns it has.
+# A file is of the kind whose columns it has.
 KINDS = (
     Kind(
         "attention",

@@ -46,7 +46,7 @@ def test_a_bare_array_counts_as_scale_sim_did(saved, dataflow):
 @pytest.mark.parametrize("dataflow", RECORDED)
 def test_scale_sim_still_counts_so(dataflow):
     try:
-        _, cycles, _ = ask_peer(topology=MIXED, rows=8, cols=4, dataflow=dataflow)
+        _, cycles, _ = ask_peer(dict(topology=MIXED, rows=8, cols=4, dataflow=dataflow))
     except PeerMissingError as reason:
         pytest.skip(str(reason))
     assert cycles == RECORDED[dataflow]

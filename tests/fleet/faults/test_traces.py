@@ -110,7 +110,7 @@ def test_unknown_lengths_are_drawn_and_noted():
         ('[\n{"node": 1, "start_s": 0},\n7]', "line 3: this is no object"),
         ('[\n{"node": 1, "start_s": 0},\n{"node"', "line 3: it is not JSON"),
         ('[{"node": 1, "start_s": 0}', "does not end"),
-        pytest.param(CLEAN + "a,1,2\n" * 500_000, "may have 500,000 rows", id="long"),
+        pytest.param(CLEAN + "a,1,2\n" * 500_000, "has over 500,000 rows", id="long"),
         pytest.param("[" * 100_000, "not JSON", id="deep"),
     ],
 )

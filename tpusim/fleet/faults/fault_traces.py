@@ -17,13 +17,12 @@ from tpusim.fleet.faults.host_events import Spells
 from tpusim.fleet.faults.scenario import DAY_SECONDS, MOST_DAYS
 from tpusim.io.dates import date_seconds, is_day_first
 from tpusim.io.numerals import is_number
-from tpusim.io.tables import MOST_BYTES, Row, read_table
+from tpusim.io.tables import MOST_BYTES, Row, plain_name, read_table
 from tpusim.io.text_files import read_text
 
 MOST_ROWS = 500_000
 MOST_TABLE_BYTES = 32 << 20
 
-_TOO_LONG = f"a trace may have {MOST_ROWS:,} rows; replay a part of it"
 _UNITS = {
     "seconds": (1, ("s", "sec", "secs", "second")),
     "minutes": (60, ("min", "mins", "minute")),
@@ -55,14 +54,10 @@ _STARTS, _ENDS = ("fault_start", "start", "down"), ("fault_end", "end", "up")
 _TOTALS = ("total", "totals", "grand total", "sum", "average", "mean")
 _DATED = re.compile(r"\d[-/]\d+[-/]\d|\d:\d\d")
 _MOST_SECONDS = MOST_DAYS * DAY_SECONDS
-
-
-def _plain(name: str) -> str:
-    return re.sub(r"[\W_]", "", name).casefold()
-
-
-_NAMES = {_plain(x): name for name, others in (_HOST | _COLUMNS).items() for x in (name, *others)}
-_IS_END = {_plain(word): word in _ENDS for word in (*_STARTS, *_ENDS)}
+_NAMES = {
+    plain_name(x): name for name, others in (_HOST | _COLUMNS).items() for x in (name, *others)
+}
+_IS_END = {plain_name(word): word in _ENDS for word in (*_STARTS, *_ENDS)}
 
 
 @dataclass
@@ -99,7 +94,7 @@ def read_trace(source: Any) -> Spells:
     """The faults in order, on hosts numbered from 0."""
     rows = list(islice(_rows(source), MOST_ROWS + 1))
     if len(rows) > MOST_ROWS:
-        raise rows[-1].error(_TOO_LONG)
+        raise rows[-1].error(f"a trace may have {MOST_ROWS:,} rows; replay a part of it")
     faults = list(_faults(rows))
     if not faults:
         name = source if isinstance(source, str | os.PathLike) else "the trace"
@@ -124,9 +119,8 @@ def _rows(source: Any) -> Iterable[Row | _Entry]:
         text = read_text(path, MOST_BYTES)
         if re.match(r'\s*(\[\s*[\[{\]]|\{\s*")', text) or path.lower().endswith(".json"):
             return _objects(path, text)
-        if max(map(text.count, "\r\n")) > MOST_ROWS:  # sooner than parsing them would tell
-            raise Error(f"{path}: {_TOO_LONG}")
-        return read_table(path, _HOST, _COLUMNS, most_bytes=MOST_TABLE_BYTES).rows
+        table = read_table(path, _HOST, _COLUMNS, most_bytes=MOST_TABLE_BYTES, most_rows=MOST_ROWS)
+        return table.rows
     if not isinstance(source, Iterable) or isinstance(source, bytes | Mapping):
         raise Error(f"trace is {source!r:.60}; give a file, or a list of faults")
     return (_listed(f"trace[{number}]", fault) for number, fault in enumerate(source))
@@ -147,7 +141,7 @@ def _keyed(where: str, found: Any) -> _Entry:
     if not isinstance(found, Mapping):
         raise entry.error("this is no object; give a list of objects, one for each event")
     for key, value in found.items():
-        if name := _NAMES.get(_plain(str(key))):
+        if name := _NAMES.get(plain_name(str(key))):
             if name in entry.values:
                 raise entry.error(f"two keys give {name}; keep one")
             entry.values[name] = value
@@ -192,7 +186,7 @@ def _faults(rows: list[Row | _Entry]) -> Iterator[_Fault]:
             raise row.error("the fault ends before it starts; check its times")
         if end is not None or not (event := row.text("event")):
             yield _Fault(start, math.nan if end is None else end, host, row)
-        elif (is_end := _IS_END.get(_plain(event))) is not None:
+        elif (is_end := _IS_END.get(plain_name(event))) is not None:
             events.append((start, is_end, host, row))
         else:
             raise row.error(f"{event[:40]!r} is no event; give fault_start or fault_end", "event")

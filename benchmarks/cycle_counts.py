@@ -3,6 +3,7 @@
 SCALESIM_PYTHON names an interpreter that has SCALE-Sim; `make bench` sets one up.
 """
 
+import json
 import os
 import shutil
 import subprocess
@@ -10,6 +11,7 @@ from collections.abc import Iterator
 from functools import partial
 from math import nan
 from pathlib import Path
+from typing import Any
 
 import tpusim
 from benchmarks.fairness import best_seconds, on_threads
@@ -22,6 +24,10 @@ PEER_SCRIPT = Path(__file__).with_name("scalesim_peer.py")
 TINY = dict(huge=256, modest=128, rounds=1)
 
 
+class PeerMissingError(Exception):
+    """SCALE-Sim cannot be run, for the reason given."""
+
+
 def measure(huge: int = 16384, modest: int = 1024, rounds: int = 5) -> Iterator[Row]:
     cases = {Case("bf16"): UNDER_A_SECOND, Case("bf16", 128): None}
     with on_threads(1):
@@ -32,7 +38,10 @@ def measure(huge: int = 16384, modest: int = 1024, rounds: int = 5) -> Iterator[
         name = f"{huge}³ {case}, timing only, with compilation"
         yield Row(name, MILLISECONDS, seconds, target=target)
 
-    peer, skipped = _scalesim_seconds(modest)
+    try:
+        peer, skipped = ask_peer(modest), ""
+    except PeerMissingError as reason:
+        peer, skipped = nan, str(reason)
     name = f"{modest}³ bf16, timing only"
     # SCALE-Sim keeps nothing between runs, so the target is on the run in which we keep nothing.
     for how, ours, target in (
@@ -52,16 +61,14 @@ def _compile_and_run(case: Case, size: int) -> tpusim.Result:
     return _run(case, size)
 
 
-def _scalesim_seconds(size: int) -> tuple[float, str]:
-    """The time of one run, which is long; or the reason that there is none."""
+def ask_peer(request: int | dict[str, object]) -> Any:
+    """What `scalesim_peer.py` prints, in the interpreter that SCALESIM_PYTHON names."""
     python = os.environ.get("SCALESIM_PYTHON")
-    if not python:
-        return nan, "SCALESIM_PYTHON is not set"
-    if not shutil.which(python):
-        return nan, f"cannot run {python}"
-    environment = os.environ | {"OPENBLAS_NUM_THREADS": "1", "NUMBA_NUM_THREADS": "1"}
-    command = [python, str(PEER_SCRIPT), str(size)]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    if not python or not shutil.which(python):
+        raise PeerMissingError(f"cannot run {python}" if python else "SCALESIM_PYTHON is not set")
+    one_thread = dict.fromkeys(("OPENBLAS_NUM_THREADS", "NUMBA_NUM_THREADS"), "1")
+    command = [python, PEER_SCRIPT, json.dumps(request)]
+    done = subprocess.run(command, env=os.environ | one_thread, capture_output=True, text=True)
     if done.returncode:
-        return nan, (done.stderr.splitlines() or [f"exit code {done.returncode}"])[-1]
-    return float(done.stdout.split()[-1]), ""
+        raise PeerMissingError((done.stderr.splitlines() or [f"exit code {done.returncode}"])[-1])
+    return json.loads(done.stdout.splitlines()[-1])
