@@ -25,6 +25,10 @@ def test_every_package_is_listed_for_the_wheel():
     assert found | {"tpusim.kernels"} == set(PROJECT["tool"]["setuptools"]["packages"])
 
 
+def test_the_stubs_that_list_the_public_names_go_into_the_wheel():
+    assert "*.pyi" in PROJECT["tool"]["setuptools"]["package-data"]["*"]
+
+
 class Install:
     def __init__(self, folder, *requirements):
         self.folder = folder

@@ -1,6 +1,6 @@
 """Find a chip by name or path, read its file, and follow `extends`."""
 
-import codecs
+import json
 import os
 import re
 import tomllib
@@ -120,9 +120,9 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _decode(raw: bytes) -> str:
-    is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    """TOML is Unicode, as JSON is. Every run reads a preset, so this needs no slow import."""
     try:
-        text = raw.decode("utf-16" if is_utf16 else "utf-8-sig")
+        text = raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise Error(f"line {line} is not UTF-8 text; save the file as UTF-8") from None

@@ -1,4 +1,8 @@
-"""Dates as logs and spreadsheets write them. One with no zone is in UTC."""
+"""Dates as logs and spreadsheets write them. One with no zone is in UTC.
+
+The accepted formats are listed here because dateutil's parser would guess at the order of day and
+month, fill in missing parts from today's date, and ignore a zone that it does not know.
+"""
 
 import re
 from collections.abc import Iterable
@@ -25,7 +29,7 @@ def is_day_first(texts: Iterable[str]) -> bool | None:
 
 
 def date_seconds(text: str, day_first: bool | None) -> float:
-    """Since 1970."""
+    """Seconds since 1970. `day_first` is what `is_day_first` says of the file."""
     rest, days = text.removesuffix(" UTC").replace(",", ""), list(_DAYS)
     if _YEAR_FIRST.match(text):
         with suppress(ValueError):

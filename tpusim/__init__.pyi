@@ -1,0 +1,29 @@
+from . import fleet as fleet
+from . import kernels as kernels
+from . import lang as lang
+from . import mxu as mxu
+from . import nn as nn
+from . import pod as pod
+from . import sparsecore as sparsecore
+from .chips import Chip as Chip
+from .chips import chip as chip
+from .debugger.array_recorder import record_array as record_array
+from .debugger.debug import Debugger as Debugger
+from .debugger.debug import debug as debug
+from .errors import Error as Error
+from .importers.jaxpr import from_jax as from_jax
+from .importers.program_files import load as load
+from .importers.scalesim.run_topology import run_topology as run_topology
+from .ir.types import Shape as Shape
+from .numerics.casts import cast as cast
+from .runtime.compiled import compile as compile
+from .runtime.result import Result as Result
+from .runtime.run import run as run
+from .tuner.tune import Trial as Trial
+from .tuner.tune import Tuning as Tuning
+from .tuner.tune import tune as tune
+from .validator.dtype_comparison import compare_dtypes as compare_dtypes
+from .validator.validate import Validation as Validation
+from .validator.validate import validate as validate
+
+__version__: str

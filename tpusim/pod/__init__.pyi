@@ -1,0 +1,13 @@
+from .ici.collectives import Collective as Collective
+from .ici.collectives import collective as collective
+from .planner.plan_search import plan as plan
+from .planner.plan_search import step as step
+from .planner.step_result import Plan as Plan
+from .planner.step_result import Step as Step
+from .spmd.constraints import constrain as constrain
+from .spmd.constraints import per_chip as per_chip
+from .spmd.constraints import pipeline as pipeline
+from .spmd.sharded_result import Comparison as Comparison
+from .spmd.sharded_result import Run as Run
+from .spmd.sharded_run import run as run
+from .spmd.sharded_validation import validate as validate
