@@ -9,8 +9,11 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
+from numpy.typing import NDArray
 
 from tpusim.errors import Error, suggest
+
+Array = NDArray[Any]  # a NumPy array whose dtype is known only at run time
 
 # What jitted code calls the formats.
 F32_CODE, BF16_CODE, E4M3_CODE, E5M2_CODE, INT32_CODE, INT8_CODE, BOOL_CODE = range(7)
