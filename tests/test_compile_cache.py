@@ -29,7 +29,7 @@ def triple(x):
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    monkeypatch.setattr(jit, "_cache_folder", lambda module: str(tmp_path))
+    monkeypatch.setattr(jit, "cache_folder", lambda module: str(tmp_path))
     assert compilations(2) == 1
     return tmp_path
 

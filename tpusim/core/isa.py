@@ -1,14 +1,14 @@
-"""The instruction set. A stream of instructions is one NumPy record array.
+"""The instruction set. A stream of instructions is one NumPy structured array.
 
 `dst`, `a`, `b` and `c` are scalar registers in control instructions and vregs in the others; `s` is
 always a scalar register. A register field that is not used holds NONE. docs/instructions.md says
 what each instruction does with its fields.
 """
 
-from typing import Any
-
 import numpy as np
 from numpy.typing import NDArray
+
+from tpusim.structs import Int32, Struct, StructArray
 
 OPCODES = (
     *("scalar", "branch", "dma.wait", "wait", "print"),
@@ -29,16 +29,31 @@ WEIGHTS, ROWS, POP = range(22, 25)
 LAST, SWITCH, UNLESS, SPILL, STAGED = 1, 2, 4, 8, 16
 NONE = -1
 
-FIELDS = (
-    *("dst", "a", "b", "c", "s"),
-    *("op", "flags", "imm", "format", "unit", "row", "rows", "lane", "lanes", "at", "stride"),
-    "source",  # the op that it came from, as an index into the program's list
-    "cycle",  # when it issues, counted from the start of its basic block
-)
-INSTRUCTION = np.dtype([(name, np.int32) for name in FIELDS])
-BLANK = np.array([NONE] * 5 + [0] * (len(FIELDS) - 5), np.int32)
 
-Code = NDArray[Any]
+class Instruction(Struct):
+    dst: Int32
+    a: Int32
+    b: Int32
+    c: Int32
+    s: Int32
+    op: Int32
+    flags: Int32
+    imm: Int32
+    format: Int32
+    unit: Int32
+    row: Int32
+    rows: Int32
+    lane: Int32
+    lanes: Int32
+    at: Int32
+    stride: Int32
+    source: Int32  # the op that it came from, as an index into the program's list
+    cycle: Int32  # when it issues, counted from the start of its basic block
+
+
+Code = StructArray[Instruction]
+FIELDS = tuple(Instruction.__annotations__)
+BLANK = np.array([NONE] * 5 + [0] * (len(FIELDS) - 5), np.int32)
 
 
 def as_table(code: Code) -> NDArray[np.int32]:
@@ -47,10 +62,10 @@ def as_table(code: Code) -> NDArray[np.int32]:
 
 
 def as_code(table: NDArray[np.int32]) -> Code:
-    return table.view(INSTRUCTION).reshape(len(table))
+    return Instruction.view(table.reshape(-1))
 
 
-def take(code: Code, indices: NDArray[Any]) -> Code:
+def take(code: Code, indices: NDArray[np.integer]) -> Code:
     return as_code(as_table(code).take(indices, axis=0))
 
 

@@ -1,6 +1,6 @@
 """A core's slots and latencies, as tables that the scheduler and the stepped engine both read."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -75,7 +75,7 @@ def units_of(chip: Chip) -> Units:
 
 
 @inlined
-def window_count(instruction: Any) -> int:
+def window_count(instruction: isa.Instruction) -> int:
     """How many windows, from number `imm` on, an instruction reads the start registers of."""
     op = instruction.op
     return 3 if op == isa.DMA_START else 1 if isa.BRANCH < op < isa.LOAD and op != isa.PRINT else 0

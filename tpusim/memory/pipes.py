@@ -8,28 +8,44 @@ they were started (the lower core first, within a cycle), for a whole number of 
 done when all its channels have served it and every earlier DMA on its pipe is done.
 """
 
-from typing import Any
+from typing import Annotated, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tpusim.chips import Chip
 from tpusim.jit import inlined
+from tpusim.structs import Struct, StructArray
 
 MOST_CHANNELS = 64
 _CREDITS_PER_BYTE = 4096  # a rate is counted in fractions of a byte, so that it stays an integer
 
 HBM_ROUTE, CMEM_READ_ROUTE, CMEM_WRITE_ROUTE, LOCAL_ROUTE = range(4)
 
-PIPE = np.dtype(
-    [(name, np.int64) for name in ("latency_cycles", "channels", "credits_per_cycle", "run_bytes")]
-    + [("write_latency_cycles", np.int64), ("write_cost", np.float64)]
-    + [("busy_cycles", np.int64), ("last_done", np.int64)]  # busy: summed over the channels
-    + [("free", np.int64, (MOST_CHANNELS,))]  # the first cycle that each channel has to offer
-)
+
+class Pipe(Struct):
+    latency_cycles: int
+    channels: int
+    credits_per_cycle: int
+    run_bytes: int
+    write_latency_cycles: int
+    write_cost: float
+    busy_cycles: int  # summed over the channels
+    last_done: int
+    free: Annotated[NDArray[np.int64], (MOST_CHANNELS,)]  # each channel's first free cycle
 
 
-def make_pipes(chip: Chip, cores: int) -> tuple[NDArray[Any], NDArray[np.int64]]:
+class DealtDma(Protocol):
+    """A DMA's tiles and runs, as a quotient and a remainder by the channels that it uses."""
+
+    tiles_each: int
+    tiles_over: int
+    runs_each: int
+    runs_over: int
+    tile_cost_bytes: int
+
+
+def make_pipes(chip: Chip, cores: int) -> tuple[StructArray[Pipe], NDArray[np.int64]]:
     """Idle pipes, and which of them each core takes on each route."""
 
     def pipe(
@@ -39,7 +55,7 @@ def make_pipes(chip: Chip, cores: int) -> tuple[NDArray[Any], NDArray[np.int64]]
         run_bytes: int = 0,
         write_delay_seconds: float = 0,
         write_cost: float = 1,
-    ) -> Any:
+    ) -> tuple[float, ...]:
         credits = round(bandwidth / chip.clock_hz / channels * _CREDITS_PER_BYTE)
         latency = round(seconds * chip.clock_hz)
         write_latency = round((seconds + write_delay_seconds) * chip.clock_hz)
@@ -58,16 +74,16 @@ def make_pipes(chip: Chip, cores: int) -> tuple[NDArray[Any], NDArray[np.int64]]
     cmem = [pipe(chip.cmem_read_bandwidth, near), pipe(chip.cmem_write_bandwidth, near)]
     pipes = [*cmem, *[pipe(chip.vmem_bandwidth, near)] * cores, *[hbm] * cores]
     routes = [(2 + cores + core % devices, 0, 1, 2 + core) for core in range(cores)]
-    return np.array(pipes, PIPE), np.array(routes, np.int64)
+    return Pipe.from_rows(pipes), np.array(routes, np.int64)
 
 
 @inlined
-def share_bytes(pipe: Any, dma: Any, turn: int) -> Any:
+def share_bytes(pipe: Pipe, dma: DealtDma, turn: int) -> int:
     """What a DMA asks of the channel that is `turn` places after its first."""
     tiles = dma.tiles_each + (turn < dma.tiles_over)
     return tiles * dma.tile_cost_bytes + (dma.runs_each + (turn < dma.runs_over)) * pipe.run_bytes
 
 
 @inlined
-def cycles_to_move(pipe: Any, size_bytes: int) -> Any:
+def cycles_to_move(pipe: Pipe, size_bytes: int) -> int:
     return (size_bytes * _CREDITS_PER_BYTE + pipe.credits_per_cycle - 1) // pipe.credits_per_cycle

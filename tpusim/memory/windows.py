@@ -5,12 +5,14 @@ time: `starts` names scalar registers, and their values are its *origin*. Its *r
 last dimension, in row-major order.
 """
 
-from typing import Any
+from typing import Annotated
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tpusim.jit import inlined, jitable
 from tpusim.memory.layout import LANES, MAX_RANK, SUBLANES
+from tpusim.structs import Struct
 
 HBM, VMEM, SMEM, CMEM, SEMAPHORE, DMA_SEMAPHORE = range(6)
 LAST = MAX_RANK - 1
@@ -26,29 +28,30 @@ ALIGNED = 32  # it must start at a multiple of 128 lanes
 WHOLE_LANES = 64  # and end at one, or at the edge
 OPAQUE = 128  # the timing pass does not know what it holds
 
-WINDOW = np.dtype(
-    [
-        ("buffer", np.int64),
-        ("space", np.int64),
-        ("format", np.int64),
-        ("itemsize", np.int64),
-        ("base", np.int64),  # the buffer's first tile, word or semaphore, or its number in HBM
-        ("flags", np.int64),
-        ("tag", np.int64),  # for the poison that a load meets
-        ("route", np.int64),  # of the DMA
-        ("visits", np.int64),  # for an output, where the marks of its written blocks start, or -1
-        ("cells", np.int64),  # for shared memory, where the cells of its history start, or -1
-        ("rows", np.int64),
-        ("first_axis", np.int64),
-        ("shape", np.int64, (MAX_RANK,)),  # the buffer's
-        ("starts", np.int64, (MAX_RANK,)),
-        ("sizes", np.int64, (MAX_RANK,)),
-    ]
-)
+PerAxis = Annotated[NDArray[np.int64], (MAX_RANK,)]
+Origin = NDArray[np.int64]
+
+
+class Window(Struct):
+    buffer: int
+    space: int
+    format: int
+    itemsize: int
+    base: int  # the buffer's first tile, word or semaphore, or its number in HBM
+    flags: int
+    tag: int  # for the poison that a load meets
+    route: int  # of the DMA
+    visits: int  # for an output, where the marks of its written blocks start, or -1
+    cells: int  # for shared memory, where the cells of its history start, or -1
+    rows: int
+    first_axis: int
+    shape: PerAxis  # the buffer's
+    starts: PerAxis
+    sizes: PerAxis
 
 
 @inlined
-def locate(window: Any, sregs: Any, origin: Any) -> Any:
+def locate(window: Window, sregs: NDArray[np.int32], origin: Origin) -> int:
     """Read the origin from registers of (word, poison), and give the worst poison in it."""
     worst = 0
     for axis in range(window.first_axis, MAX_RANK):
@@ -59,7 +62,7 @@ def locate(window: Any, sregs: Any, origin: Any) -> Any:
 
 
 @inlined
-def is_inside(window: Any, origin: Any) -> bool:
+def is_inside(window: Window, origin: Origin) -> bool:
     inside = True
     for axis in range(window.first_axis, MAX_RANK):
         reach = 1 if window.flags & CLIPS else window.sizes[axis]
@@ -68,7 +71,7 @@ def is_inside(window: Any, origin: Any) -> bool:
 
 
 @inlined
-def is_aligned(window: Any, origin: Any) -> Any:
+def is_aligned(window: Window, origin: Origin) -> bool:
     end = origin[LAST] + window.sizes[LAST]
     if window.flags & WHOLE_LANES and end % LANES and end != window.shape[LAST]:
         return False
@@ -76,7 +79,7 @@ def is_aligned(window: Any, origin: Any) -> Any:
 
 
 @inlined
-def overlap(window: Any, origin: Any, other: Any, other_origin: Any) -> Any:
+def overlap(window: Window, origin: Origin, other: Window, other_origin: Origin) -> bool:
     meet = window.buffer == other.buffer
     for axis in range(window.first_axis, MAX_RANK):
         meet &= -other.sizes[axis] < other_origin[axis] - origin[axis] < window.sizes[axis]
@@ -84,13 +87,13 @@ def overlap(window: Any, origin: Any, other: Any, other_origin: Any) -> Any:
 
 
 @inlined
-def extent(window: Any, origin: Any, axis: Any) -> Any:
+def extent(window: Window, origin: Origin, axis: int) -> int:
     """Where, within the window, the buffer ends along an axis."""
-    return min(window.sizes[axis], window.shape[axis] - origin[axis])
+    return int(min(window.sizes[axis], window.shape[axis] - origin[axis]))
 
 
 @jitable
-def buffer_row(window: Any, origin: Any, row: int) -> int:
+def buffer_row(window: Window, origin: Origin, row: int) -> int:
     """Which of the buffer's rows the window's `row` is, or -1 outside the buffer."""
     found, stride = 0, 1
     for axis in range(LAST - 1, window.first_axis - 1, -1):
@@ -106,13 +109,13 @@ def buffer_row(window: Any, origin: Any, row: int) -> int:
 
 
 @inlined
-def element_number(window: Any, origin: Any, row: int) -> Any:
+def element_number(window: Window, origin: Origin, row: int) -> int:
     """Where one of the window's rows starts, if the buffer lies in row-major order."""
-    return buffer_row(window, origin, row) * window.shape[LAST] + origin[LAST]
+    return int(buffer_row(window, origin, row) * window.shape[LAST] + origin[LAST])
 
 
 @inlined
-def hbm_tiles(window: Any, origin: Any) -> Any:
+def hbm_tiles(window: Window, origin: Origin) -> tuple[int, int, int]:
     """The tiles that a window touches, the contiguous runs that they form, and the first one."""
     tiles, runs, first, stride, contiguous = 1, 1, 0, 1, True
     for axis in range(LAST, window.first_axis - 1, -1):
@@ -126,7 +129,7 @@ def hbm_tiles(window: Any, origin: Any) -> Any:
 
 
 @inlined
-def block_number(window: Any, origin: Any) -> Any:
+def block_number(window: Window, origin: Origin) -> int:
     """The window's place, in row-major order, among the blocks of its size."""
     number = 0
     for axis in range(window.first_axis, MAX_RANK):

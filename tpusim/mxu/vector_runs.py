@@ -4,60 +4,74 @@ Written as Numba loops, these would run slower and take seconds to compile.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
+from numpy.typing import NDArray
 
 from tpusim.jit import llvm
+from tpusim.jit.numba_internals import Context, Signature, cgutils
+
+_Row = NDArray[np.number]
 
 _VECTOR_WIDTHS = (64, 8, 1)  # LLVM splits a vector into whatever registers the host has
 
 
-@llvm
-def copy_run(_: Any, source: Any, start: Any, target: Any, to: Any, count: Any) -> Any:
-    """`target[to : to + count] = source[start : start + count]`, for separate rows of one dtype."""
+def _type_copy(
+    source: types.Array, _: object, target: types.Array, *__: object
+) -> Signature | None:
     if source.dtype != target.dtype or not (source.is_contig and target.is_contig):
         return None
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        origin = builder.gep(_data(context, builder, source, args[0]), [args[1]])
-        destination = builder.gep(_data(context, builder, target, args[2]), [args[3]])
-        cgutils.raw_memcpy(builder, destination, origin, args[4], source.dtype.bitwidth // 8)
-
-    return types.void(source, types.intp, target, types.intp, types.intp), emit
+    return types.void(source, types.intp, target, types.intp, types.intp)
 
 
-@llvm
-def zero_run(_: Any, target: Any, to: Any, count: Any) -> Any:
+def _emit_copy(context: Context, builder: ir.IRBuilder, *args: ir.Value) -> None:
+    source, start, target, to, count = args
+    origin, destination = builder.gep(source, [start]), builder.gep(target, [to])
+    itemsize = context.get_abi_sizeof(source.type.pointee)
+    cgutils.raw_memcpy(builder, destination, origin, count, itemsize)
+
+
+@llvm(_type_copy, _emit_copy)
+def copy_run(source: _Row, start: int, target: _Row, to: int, count: int) -> None:
+    """`target[to : to + count] = source[start : start + count]`, for separate rows of one dtype."""
+
+
+def _emit_zero(context: Context, builder: ir.IRBuilder, *args: ir.Value) -> None:
+    target, to, count = args
+    size = builder.mul(count, count.type(context.get_abi_sizeof(target.type.pointee)))
+    cgutils.memset(builder, builder.gep(target, [to]), size, 0)
+
+
+@llvm(lambda target, *_: types.void(target, types.intp, types.intp), _emit_zero)
+def zero_run(target: _Row, to: int, count: int) -> None:
     """`target[to : to + count] = 0`."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        destination = builder.gep(_data(context, builder, target, args[0]), [args[1]])
-        size = builder.mul(args[2], args[2].type(target.dtype.bitwidth // 8))
-        cgutils.memset(builder, destination, size, 0)
 
-    return types.void(target, types.intp, types.intp), emit
+def _emit_fma(_: Context, builder: ir.IRBuilder, *args: ir.Value) -> None:
+    target, a, start, b, c, first, stop = args
+    _fma_loops(builder, [target, builder.gep(a, [start]), b, c], first, stop, _VECTOR_WIDTHS)
 
 
-@llvm
-def fma_run(_: Any, target: Any, a: Any, start: Any, b: Any, c: Any, first: Any, stop: Any) -> Any:
+@llvm(
+    lambda target, a, _, b, c, *__: types.void(target, a, types.intp, b, c, types.intp, types.intp),
+    _emit_fma,
+)
+def fma_run(target: _Row, a: _Row, start: int, b: _Row, c: _Row, first: int, stop: int) -> None:
     """`target[i] = fma(a[start + i], b[i], c[i])` for i from `first` to `stop`, in float32.
 
     An operand of uint16 holds the bits of bf16 values.
     """
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        arrays = zip((target, a, b, c), (*args[:2], *args[3:5]), strict=True)
-        rows = [_data(context, builder, *pair) for pair in arrays]
-        rows[1] = builder.gep(rows[1], [args[2]])
-        _fma_loops(builder, rows, args[5], args[6], _VECTOR_WIDTHS)
 
-    return types.void(target, a, types.intp, b, c, types.intp, types.intp), emit
-
-
-def _fma_loops(builder: Any, rows: list[Any], begin: Any, end: Any, widths: Sequence[int]) -> None:
+def _fma_loops(
+    builder: ir.IRBuilder,
+    rows: list[ir.Value],
+    begin: ir.Value,
+    end: ir.Value,
+    widths: Sequence[int],
+) -> None:
     """As many of the widest vectors as fit, and then narrower ones for any rest."""
     floats, step = ir.VectorType(ir.FloatType(), widths[0]), end.type(widths[0])
     fma = cgutils.get_or_insert_function(
@@ -73,7 +87,7 @@ def _fma_loops(builder: Any, rows: list[Any], begin: Any, end: Any, widths: Sequ
             _fma_loops(builder, rows, limit, end, widths[1:])
 
 
-def _load(builder: Any, source: Any, floats: Any) -> Any:
+def _load(builder: ir.IRBuilder, source: ir.Value, floats: ir.VectorType) -> ir.Value:
     stored = ir.VectorType(source.type.pointee, floats.count)
     found = builder.load(builder.bitcast(source, stored.as_pointer()), align=2)
     if stored == floats:
@@ -82,7 +96,3 @@ def _load(builder: Any, source: Any, floats: Any) -> Any:
     return builder.bitcast(
         builder.shl(builder.zext(found, words), words([16] * words.count)), floats
     )
-
-
-def _data(context: Any, builder: Any, array_type: Any, array: Any) -> Any:
-    return context.make_array(array_type)(context, builder, array).data

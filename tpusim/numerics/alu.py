@@ -6,22 +6,32 @@ NumPy has none for `rsqrt` and `erf`.
 
 import inspect
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
-from typing import Any
+from functools import cached_property, partial
 
 import numpy as np
+from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 
 from tpusim.jit import inlined, jitable, llvm
+from tpusim.jit.numba_internals import Context, cgutils, emit_call
 from tpusim.numerics import transcendental
-from tpusim.numerics.codec import as_float, canonical, decode, encode, float_to_int, flushed
+from tpusim.numerics.codec import (
+    Integer,
+    as_float,
+    canonical,
+    decode,
+    encode,
+    float_to_int,
+    flushed,
+)
 from tpusim.numerics.formats import BF16_CODE, E4M3_CODE, E5M2_CODE, INT8_CODE
 
 # A built-in or a ufunc is best, as Numba takes tens of milliseconds over each Python function.
-Rule = Callable[..., Any]
+Rule = Callable[..., object]
+
+_WORD = ir.IntType(32)
 
 # The functions of floats that run on the transcendental unit, each with the most ULPs it is off.
 _TRANSCENDENTAL_RULES: dict[str, tuple[Rule, float]] = {
@@ -113,7 +123,7 @@ class Function:
             return self.rule.nin
         return len(inspect.signature(self.rule).parameters)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[Callable[[str, bool], "Function"], tuple[str, bool]]:
         return function, (self.name, self.on_floats)
 
     def __repr__(self) -> str:
@@ -141,22 +151,21 @@ def function(name: str, on_floats: bool = False) -> Function:
 
 
 @inlined
-def decides(code: int, word: Any) -> Any:
+def decides(code: int, word: Integer) -> bool | np.bool:
     """Whether one operand settles the result, whatever the other holds."""
     return (code == AND and word == 0) or (code == LOGICAL_OR and word != 0)
 
 
-@llvm
-def evaluate(_: Any, code: Any, a: Any, b: Any, c: Any) -> Any:
+def _emit_one(context: Context, builder: ir.IRBuilder, code: ir.Value, *args: ir.Value) -> ir.Value:
+    result = cgutils.alloca_once_value(builder, _WORD(0))
+    for entry in _cases(builder, code):
+        builder.store(_emit_rule(context, builder, entry, args), result)
+    return builder.load(result)
+
+
+@llvm(types.int32(*[types.int32] * 4), _emit_one)
+def evaluate(code: int, a: Integer, b: Integer, c: Integer) -> np.int32:
     """Function number `code` of three words, of which it reads those that it needs."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        result = cgutils.alloca_once_value(builder, context.get_constant(types.int32, 0))
-        for entry in _cases(builder, args[0]):
-            builder.store(_emit_rule(context, builder, entry, args[1:]), result)
-        return builder.load(result)
-
-    return types.int32(types.int32, types.int32, types.int32, types.int32), emit
 
 
 @jitable
@@ -168,29 +177,29 @@ def evaluate_run(code: int, out: int, a: int, b: int, c: int, count: int) -> Non
     _loops(code, out, a, b, c, count)
 
 
-@llvm
-def _loops(_: Any, code: Any, out: Any, a: Any, b: Any, c: Any, count: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        word_pointer = context.get_value_type(types.CPointer(types.int32))
-        target, *sources = (builder.inttoptr(address, word_pointer) for address in args[1:5])
-        # Said to be apart, the arrays need no check for overlap, which would send a loop that
-        # works in place down its scalar path. Each store still depends on the loads of its word.
-        node = builder.module.add_metadata
-        operands = node([node(["alu operands", node(["alu"])])])
-        for entry in _cases(builder, args[0]):
-            with cgutils.for_range(builder, args[5]) as loop:
-                words = [builder.load(builder.gep(s, [loop.index])) for s in sources[: entry.arity]]
-                for word in words:
-                    word.set_metadata("alias.scope", operands)
-                result = _emit_rule(context, builder, entry, words)
-                store = builder.store(result, builder.gep(target, [loop.index]))
-                store.set_metadata("noalias", operands)
-        return context.get_dummy_value()
-
-    return types.void(types.int32, *[types.intp] * 5), emit
+def _emit_loops(context: Context, builder: ir.IRBuilder, *args: ir.Value) -> None:
+    code, *addresses, count = args
+    target, *sources = (builder.inttoptr(address, _WORD.as_pointer()) for address in addresses)
+    # Said to be apart, the arrays need no check for overlap, which would send a loop that works in
+    # place down its scalar path. Each store still depends on the loads of its word.
+    node = builder.module.add_metadata
+    operands = node([node(["alu operands", node(["alu"])])])
+    for entry in _cases(builder, code):
+        with cgutils.for_range(builder, count) as loop:
+            words = [builder.load(builder.gep(s, [loop.index])) for s in sources[: entry.arity]]
+            for word in words:
+                word.set_metadata("alias.scope", operands)
+            result = _emit_rule(context, builder, entry, words)
+            store = builder.store(result, builder.gep(target, [loop.index]))
+            store.set_metadata("noalias", operands)
 
 
-def _cases(builder: Any, code: Any) -> Any:
+@llvm(types.void(types.int32, *[types.intp] * 5), _emit_loops)
+def _loops(code: int, out: int, a: int, b: int, c: int, count: int) -> None:
+    """A loop for each function. `evaluate_run` keeps them from being copied into every caller."""
+
+
+def _cases(builder: ir.IRBuilder, code: ir.Value) -> Iterator[Function]:
     """Emit a switch on `code`, yielding each function with the builder inside its case."""
     end = builder.append_basic_block("end")
     switch = builder.switch(code, end)
@@ -203,21 +212,10 @@ def _cases(builder: Any, code: Any) -> Any:
     builder.position_at_end(end)
 
 
-@cache
-def _typed(typing_context: Any, callee: Any, operand_types: tuple[Any, ...]) -> tuple[Any, Any]:
-    """Compile a rule once. Left to itself, Numba would do so for each caller's set of options."""
-    kind = typing_context.resolve_value_type(callee)
-    return kind, kind.get_call_type(typing_context, operand_types, {})
-
-
-def _emit_rule(context: Any, builder: Any, entry: Function, words: Any) -> Any:
-    def call(callee: Any, *args: tuple[Any, Any]) -> tuple[Any, Any]:
-        kind, signature = _typed(context.typing_context, callee, tuple(t for _, t in args))
-        values = [
-            context.cast(builder, *arg, to) for arg, to in zip(args, signature.args, strict=True)
-        ]
-        return context.get_function(kind, signature)(builder, values), signature.return_type
-
+def _emit_rule(
+    context: Context, builder: ir.IRBuilder, entry: Function, words: Sequence[ir.Value]
+) -> ir.Value:
+    call = partial(emit_call, context, builder)
     operands = [(word, types.int32) for word in words[: entry.arity]]
     flushes = entry.on_floats and entry.name not in KEEPS_SUBNORMALS
     if entry.on_floats:

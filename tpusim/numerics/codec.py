@@ -6,13 +6,12 @@ Every conditional on a value compiles to a select, so loops over these helpers v
 widens integer arithmetic to 64 bits; the `np.int32` around each step keeps the lanes narrow.
 """
 
-from typing import Any
-
 import numpy as np
 from numba import types
 from numpy.typing import NDArray
 
-from tpusim.jit import inlined, jitable, llvm, pointer
+from tpusim.jit import inlined, jitable, llvm, pointer, wide
+from tpusim.jit.intrinsics import same_bits
 from tpusim.numerics.formats import (
     BF16_CODE,
     BOOL_CODE,
@@ -24,6 +23,7 @@ from tpusim.numerics.formats import (
 )
 
 Words = NDArray[np.int32]
+Integer = int | np.integer  # of any width: only its low bits count
 
 _SIGN = -0x80000000
 _MAGNITUDE = 0x7FFFFFFF
@@ -31,62 +31,47 @@ _INFINITY = 0x7F800000
 _SMALLEST_NORMAL = 0x00800000
 
 
-@llvm
-def as_float(_: Any, word: Any) -> Any:
+@llvm(
+    lambda word: types.float32(types.int32) if isinstance(word, types.Integer) else None,
+    same_bits,
+)
+def as_float(word: Integer) -> np.float32:
     """The float32 whose bits are the low 32 of an integer."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        narrow = context.cast(builder, args[0], signature.args[0], types.int32)
-        return builder.bitcast(narrow, context.get_value_type(types.float32))
 
-    return (types.float32(word), emit) if isinstance(word, types.Integer) else None
-
-
-@llvm
-def as_word(_: Any, value: Any) -> Any:
+@llvm(types.int32(types.float32), same_bits)
+def as_word(value: np.float32) -> np.int32:
     """The bits of a float32."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.bitcast(args[0], context.get_value_type(types.int32))
 
-    return types.int32(types.float32), emit
-
-
-@llvm
-def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
+@llvm(types.float32(*[types.float32] * 3), lambda _, builder, *args: builder.fma(*args))
+def fma(a: np.float32, b: np.float32, c: np.float32) -> np.float32:
     """`a * b + c` in float32, rounded once."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.fma(*args)
 
-    return types.float32(types.float32, types.float32, types.float32), emit
-
-
-@llvm
-def _select(_: Any, condition: Any, if_true: Any, if_false: Any) -> Any:
+@llvm(
+    types.int32(types.boolean, types.int32, types.int32),
+    lambda _, builder, *args: builder.select(*args),
+)
+def _select(condition: bool | np.bool, if_true: Integer, if_false: Integer) -> np.int32:
     """One of two integers, as an int32, without a branch."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.select(*args)
-
-    return types.int32(types.boolean, types.int32, types.int32), emit
 
 
 @inlined
-def canonical(value: Any) -> Any:
+def canonical(value: np.float32) -> np.int32:
     """The word of a float32, with every NaN made the same."""
     return _select(value != value, NAN_WORD, as_word(value))
 
 
 @inlined
-def flushed(value: Any) -> Any:
+def flushed(value: np.float32) -> np.float32:
     """A float32 as arithmetic reads it and writes it: a subnormal is a zero of its sign."""
     word = as_word(value)
     return as_float(_select(np.int32(word & _INFINITY) == 0, word & _SIGN, word))
 
 
 @inlined
-def float_to_int(value: Any) -> Any:
+def float_to_int(value: np.float32) -> np.int32:
     """A float32 as an int32: truncated toward zero and saturated, and 0 for NaN."""
     fits = abs(value) < np.float32(2.0**31)
     beyond = _select(value > 0, _MAGNITUDE, _select(value < 0, _SIGN, 0))
@@ -94,14 +79,14 @@ def float_to_int(value: Any) -> Any:
 
 
 @inlined
-def _shift_to_even(magnitude: Any, shift: int) -> Any:
+def _shift_to_even(magnitude: np.int32, shift: int) -> np.int32:
     """`magnitude / 2**shift`, rounded to nearest even."""
     odd = (magnitude >> shift) & 1
     return np.int32(np.uint32(magnitude + (1 << (shift - 1)) - 1 + odd) >> shift)
 
 
 @inlined
-def _widen_fp8(bits: Any, fraction_bits: int, bias: int) -> Any:
+def _widen_fp8(bits: np.int32, fraction_bits: int, bias: int) -> np.int32:
     """The word of a finite FP8 value."""
     magnitude = np.int32(bits & 0x7F)
     normal = (magnitude << (23 - fraction_bits)) + ((127 - bias) << 23)
@@ -113,7 +98,7 @@ def _widen_fp8(bits: Any, fraction_bits: int, bias: int) -> Any:
 
 
 @inlined
-def _narrow_fp8(magnitude: Any, fraction_bits: int, bias: int) -> Any:
+def _narrow_fp8(magnitude: np.int32, fraction_bits: int, bias: int) -> np.int32:
     """The FP8 bits of a word with no sign, as if the exponent had no upper limit."""
     normal = _shift_to_even(magnitude, 23 - fraction_bits) - ((127 - bias) << fraction_bits)
     # The last place of this power of two is FP8's smallest subnormal, so adding it rounds.
@@ -123,7 +108,7 @@ def _narrow_fp8(magnitude: Any, fraction_bits: int, bias: int) -> Any:
 
 
 @inlined
-def _decode(code: int, bits: Any) -> Any:
+def _decode(code: int, bits: np.int32) -> np.int32:
     if code == F32_CODE:
         return canonical(as_float(bits))
     if code == BF16_CODE:
@@ -143,7 +128,7 @@ def _decode(code: int, bits: Any) -> Any:
 
 
 @inlined
-def _encode(code: int, word: Any) -> Any:
+def _encode(code: int, word: np.int32) -> np.int32:
     magnitude = np.int32(word & _MAGNITUDE)
     is_nan = magnitude > _INFINITY
     if code == BF16_CODE:
@@ -163,21 +148,21 @@ def _encode(code: int, word: Any) -> Any:
 
 
 @inlined
-def decode(code: int, bits: Any) -> Any:
+def decode(code: int, bits: Integer) -> np.int32:
     """The word for the low bits of `bits`. Exact, but that bf16 subnormals read as zero."""
     return _decode(code, np.int32(bits))
 
 
 @inlined
-def encode(code: int, word: Any) -> Any:
+def encode(code: int, word: Integer) -> np.uint32:
     """The bits for a word, rounded to nearest even, as a uint32."""
     return np.uint32(_encode(code, np.int32(word)))
 
 
 @inlined
-def address_of(words: Words, index: int) -> Any:
+def address_of(words: Words, index: int) -> int:
     """Where `words[index]` is in memory."""
-    return np.int64(words.ctypes.data) + 4 * index
+    return wide(words.ctypes.data) + 4 * index
 
 
 # Each loop below names its format, so that it compiles to that format's arithmetic alone.

@@ -7,17 +7,16 @@ The functions take raw addresses, and strides in bytes.
 """
 
 import platform
-from typing import Any
+from functools import partial
 
 from llvmlite import ir
-from numba import config, types
-from numba.core import cgutils
-from numba.core.codegen import get_host_cpu_features
+from numba import types
 
 from tpusim.jit import llvm
+from tpusim.jit.numba_internals import Context, cgutils, cpu_features
 from tpusim.numerics.formats import NAN_WORD
 
-_INDEX, _WORD, _FLOAT = ir.IntType(64), ir.IntType(32), ir.FloatType()
+_INDEX, _WORD, _BYTE, _FLOAT = ir.IntType(64), ir.IntType(32), ir.IntType(8), ir.FloatType()
 _SIGN, _EXPONENT = -0x80000000, 0x7F800000
 
 
@@ -33,11 +32,7 @@ def tile_columns(machine: str, features: str) -> int:
     return 2 * 4
 
 
-# Numba compiles for the same features, and keys its cache on them.
-TILE_COLUMNS = tile_columns(
-    platform.machine(),
-    get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES,
-)
+TILE_COLUMNS = tile_columns(platform.machine(), cpu_features())
 TILE_ROWS = 6
 SHORT_TILE_ROWS = 4  # the fewest that hide an FMA's latency
 _UNROLL = 4  # values of k to a turn of the inner loop
@@ -47,25 +42,27 @@ LINE_WORDS = 16  # in a cache line
 class _Rows:
     """Emits operations on a tile's row: a vector of `TILE_COLUMNS` words or floats."""
 
-    def __init__(self, builder: Any) -> None:
+    def __init__(self, builder: ir.IRBuilder) -> None:
         self.builder = builder
         self.words = ir.VectorType(_WORD, TILE_COLUMNS)
         self.floats = ir.VectorType(_FLOAT, TILE_COLUMNS)
 
-    def splat(self, scalar: Any) -> Any:
+    def splat(self, scalar: ir.Value) -> ir.Value:
         empty = ir.VectorType(scalar.type, TILE_COLUMNS)(ir.Undefined)
         first = self.builder.insert_element(empty, scalar, _WORD(0))
         return self.builder.shuffle_vector(first, empty, self.words(None))
 
-    def at(self, address: Any, element_type: Any, index: Any, stride_bytes: Any) -> Any:
+    def at(
+        self, address: ir.Value, element_type: ir.Type, index: ir.Value, stride_bytes: ir.Value
+    ) -> ir.Value:
         """A pointer to the start of row `index`."""
         address = self.builder.add(address, self.builder.mul(index, stride_bytes))
         return self.builder.inttoptr(address, element_type.as_pointer())
 
-    def fma(self, a: Any, b: Any, c: Any) -> Any:
-        return self._call(f"llvm.fma.v{TILE_COLUMNS}f32", self.floats, a, b, c)
+    def fma(self, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
+        return _call(self.builder, f"llvm.fma.v{TILE_COLUMNS}f32", self.floats, a, b, c)
 
-    def load(self, source: Any, count: Any) -> Any:
+    def load(self, source: ir.Value, count: ir.Value) -> ir.Value:
         """The first `count` words at `source`, then zeros. No other memory is read."""
         builder = self.builder
         row = cgutils.alloca_once(builder, self.words)
@@ -75,24 +72,19 @@ class _Rows:
             with ragged:
                 name = f"llvm.masked.load.v{TILE_COLUMNS}i32.p0"
                 args = source, _WORD(4), self._mask(count), self.words(None)
-                builder.store(self._call(name, self.words, *args), row)
+                builder.store(_call(builder, name, self.words, *args), row)
         return builder.load(row)
 
-    def store(self, row: Any, target: Any, count: Any) -> None:
+    def store(self, row: ir.Value, target: ir.Value, count: ir.Value) -> None:
         """Write the first `count` words of `row`."""
         with self.builder.if_else(self.fills(count), likely=True) as (whole, ragged):
             with whole:
                 self.builder.store(row, target, align=4)
             with ragged:
                 name = f"llvm.masked.store.v{TILE_COLUMNS}i32.p0"
-                self._call(name, ir.VoidType(), row, target, _WORD(4), self._mask(count))
+                _call(self.builder, name, ir.VoidType(), row, target, _WORD(4), self._mask(count))
 
-    def prefetch(self, source: Any) -> None:
-        """Start to bring a cache line into L1. This is a hint, and any address will do."""
-        for_reading, keep_close, as_data = _WORD(0), _WORD(3), _WORD(1)
-        self._call("llvm.prefetch.p0", ir.VoidType(), source, for_reading, keep_close, as_data)
-
-    def add_pass(self, total: Any, sums: Any, integer: Any) -> Any:
+    def add_pass(self, total: ir.Value, sums: ir.Value, integer: ir.Value) -> ir.Value:
         """The words of `total`, plus the floats that a pass gave."""
         builder = self.builder
         result = cgutils.alloca_once(builder, self.words)
@@ -110,11 +102,11 @@ class _Rows:
                 )
         return builder.load(result)
 
-    def fills(self, count: Any) -> Any:
+    def fills(self, count: ir.Value) -> ir.Value:
         """Whether `count` words are a whole row."""
         return self.builder.icmp_signed(">=", count, _INDEX(TILE_COLUMNS))
 
-    def _flushed(self, floats: Any, keeps: int) -> Any:
+    def _flushed(self, floats: ir.Value, keeps: int) -> ir.Value:
         """Of a zero or a subnormal, only the bits in `keeps` stay."""
         builder, words = self.builder, self.builder.bitcast(floats, self.words)
         exponents = builder.and_(words, self.splat(_WORD(_EXPONENT)))
@@ -122,86 +114,90 @@ class _Rows:
         zeros = builder.and_(words, self.splat(_WORD(keeps)))
         return builder.bitcast(builder.select(is_tiny, zeros, words), self.floats)
 
-    def _mask(self, count: Any) -> Any:
+    def _mask(self, count: ir.Value) -> ir.Value:
         lanes = self.words(list(range(TILE_COLUMNS)))
         return self.builder.icmp_signed("<", lanes, self.splat(self.builder.trunc(count, _WORD)))
 
-    def _call(self, name: str, result_type: Any, *args: Any) -> Any:
-        signature = ir.FunctionType(result_type, [arg.type for arg in args])
-        function = cgutils.get_or_insert_function(self.builder.module, signature, name)
-        return self.builder.call(function, args)
+
+def _call(builder: ir.IRBuilder, name: str, result_type: ir.Type, *args: ir.Value) -> ir.Value:
+    signature = ir.FunctionType(result_type, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
 
 
-@llvm
-def pack_row(_: Any, target: Any, source: Any, count: Any, integer: Any) -> Any:
+def _emit_pack_row(_: Context, builder: ir.IRBuilder, *args: ir.Value) -> None:
+    target, source, count, integer = args
+    rows = _Rows(builder)
+    words = rows.load(builder.inttoptr(source, rows.words.as_pointer()), count)
+    converted, same = builder.sitofp(words, rows.floats), builder.bitcast(words, rows.floats)
+    floats = builder.select(integer, converted, same)
+    builder.store(floats, builder.inttoptr(target, rows.floats.as_pointer()), align=4)
+
+
+@llvm(types.void(*[types.int64] * 3, types.boolean), _emit_pack_row)
+def pack_row(target: int, source: int, count: int, integer: bool) -> None:
     """Write `TILE_COLUMNS` floats: the values of up to `count` words at `source`, then zeros."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        target, source, count, integer = args
-        rows = _Rows(builder)
-        words = rows.load(builder.inttoptr(source, rows.words.as_pointer()), count)
-        converted, same = builder.sitofp(words, rows.floats), builder.bitcast(words, rows.floats)
-        floats = builder.select(integer, converted, same)
-        builder.store(floats, builder.inttoptr(target, rows.floats.as_pointer()), align=4)
 
-    return types.void(types.int64, types.int64, types.int64, types.boolean), emit
+def _emit_prefetch(_: Context, builder: ir.IRBuilder, address: ir.Value, locality: int = 3) -> None:
+    line = builder.inttoptr(address, _BYTE.as_pointer())
+    for_reading, as_data = _WORD(0), _WORD(1)
+    _call(builder, "llvm.prefetch.p0", ir.VoidType(), line, for_reading, _WORD(locality), as_data)
 
 
-@llvm
-def prefetch_line(_: Any, address: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        _Rows(builder).prefetch(builder.inttoptr(args[0], ir.IntType(8).as_pointer()))
-
-    return types.void(types.int64), emit
+@llvm(types.void(types.int64), _emit_prefetch)
+def prefetch_line(address: int) -> None:
+    """Start to bring a cache line into L1. This is a hint, and any address will do."""
 
 
-@llvm
-def prefetch_tile(_: Any, address: Any, stride: Any) -> Any:
+@llvm(types.void(types.int64), partial(_emit_prefetch, locality=2))
+def prefetch_line_to_l2(address: int) -> None:
+    """The same into L2, which can wait for more lines at once than L1."""
+
+
+def _emit_prefetch_tile(context: Context, builder: ir.IRBuilder, *args: ir.Value) -> None:
+    address, stride = args
+    for index in range(TILE_ROWS):
+        start = builder.add(address, builder.mul(_INDEX(index), stride))
+        # Count from the row's end: the tile to its left has touched its first line.
+        for word in range(TILE_COLUMNS - 1, 0, -LINE_WORDS):
+            _emit_prefetch(context, builder, builder.add(start, _INDEX(4 * word)))
+
+
+@llvm(types.void(types.int64, types.int64), _emit_prefetch_tile)
+def prefetch_tile(address: int, stride: int) -> None:
     """Ask the cache for a tile's worth of words, ahead of their use."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        rows = _Rows(builder)
-        for index in range(TILE_ROWS):
-            start = rows.at(args[0], ir.IntType(8), _INDEX(index), args[1])
-            # Count from the row's end: the tile to its left has touched its first line.
-            for word in range(TILE_COLUMNS - 1, 0, -LINE_WORDS):
-                rows.prefetch(builder.gep(start, [_INDEX(4 * word)]))
 
-    return types.void(types.int64, types.int64), emit
+def _emit_multiply_tile(_: Context, builder: ir.IRBuilder, *args: ir.Value) -> None:
+    is_short = builder.icmp_signed("<=", args[5], _INDEX(SHORT_TILE_ROWS))
+    with builder.if_else(is_short) as (short, tall):
+        with short:
+            _emit_tile(builder, SHORT_TILE_ROWS, *args)
+        with tall:
+            _emit_tile(builder, TILE_ROWS, *args)
 
 
-@llvm
+@llvm(types.void(*[types.int64] * 8, types.boolean, types.boolean), _emit_multiply_tile)
 def multiply_tile(
-    _: Any,
-    out: Any,
-    out_stride: Any,
-    strip: Any,
-    strip_stride: Any,
-    panel: Any,
-    height: Any,
-    depth: Any,
-    width: Any,
-    first: Any,
-    integer: Any,
-) -> Any:
+    out: int,
+    out_stride: int,
+    strip: int,
+    strip_stride: int,
+    panel: int,
+    height: int,
+    depth: int,
+    width: int,
+    first: bool,
+    integer: bool,
+) -> None:
     """Add one pass, `strip @ panel`, to `height` × `width` words at `out`; to zero if `first`.
 
     `strip` has `depth` floats in each row of a tile, a short one if `height` fits in that.
     `panel` has `depth` consecutive rows of `TILE_COLUMNS` floats.
     """
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        is_short = builder.icmp_signed("<=", args[5], _INDEX(SHORT_TILE_ROWS))
-        with builder.if_else(is_short) as (short, tall):
-            with short:
-                _emit_tile(builder, SHORT_TILE_ROWS, *args)
-            with tall:
-                _emit_tile(builder, TILE_ROWS, *args)
 
-    return types.void(*[types.int64] * 8, types.boolean, types.boolean), emit
-
-
-def _emit_tile(builder: Any, tile_rows: int, *args: Any) -> None:
+def _emit_tile(builder: ir.IRBuilder, tile_rows: int, *args: ir.Value) -> None:
     out, out_stride, strip, strip_stride, panel, height, depth, width, first, integer = args
     rows = _Rows(builder)
     indices = [_INDEX(row) for row in range(tile_rows)]
@@ -209,7 +205,7 @@ def _emit_tile(builder: Any, tile_rows: int, *args: Any) -> None:
     inputs = [rows.at(strip, _FLOAT, index, strip_stride) for index in indices]
     weights = builder.inttoptr(panel, rows.floats.as_pointer())
 
-    def multiply(k: Any) -> None:
+    def multiply(k: ir.Value) -> None:
         weight = builder.load(builder.gep(weights, [k]), align=4)
         for row_input, row_sum in zip(inputs, sums, strict=True):
             value = rows.splat(builder.load(builder.gep(row_input, [k])))
@@ -222,7 +218,7 @@ def _emit_tile(builder: Any, tile_rows: int, *args: Any) -> None:
     with cgutils.for_range(builder, depth, start=even) as loop:
         multiply(loop.index)
 
-    def add_to_out(height: Any, width: Any, integer: Any) -> None:
+    def add_to_out(height: ir.Value, width: ir.Value, integer: ir.Value) -> None:
         for index, row_sum in zip(indices, sums, strict=True):
             with builder.if_then(builder.icmp_signed("<", index, height)):
                 target = rows.at(out, rows.words, index, out_stride)

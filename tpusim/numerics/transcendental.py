@@ -6,13 +6,19 @@ on (exp, exp2, tanh) work in float32; the others work in float64 and round once 
 """
 
 import math
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
+from llvmlite import ir
 from numba import types
 
 from tpusim.jit import inlined, llvm
+from tpusim.jit.intrinsics import same_bits
+from tpusim.jit.numba_internals import Context
 from tpusim.numerics.codec import as_float, as_word
+
+_Float = TypeVar("_Float", np.float32, float)  # `float` is float64
+_Real = float | np.number
 
 _LN2 = 0.6931471805599453
 _LOG2_E = 1 / _LN2
@@ -46,50 +52,46 @@ _ERF = (
 )
 
 
-# Numba takes a literal as float64. These convert it to the type of their last operand.
+# Numba takes a literal as float64. These three convert it to the type of their last operand.
 
 
-@llvm
-def _fma(_: Any, a: Any, b: Any, c: Any) -> Any:
+@llvm(lambda a, b, c: c(c, c, c), lambda _, builder, *args: builder.fma(*args))
+def _fma(a: _Real, b: _Real, c: _Float) -> _Float:
     """`a * b + c`, rounded once."""
-    return c(c, c, c), lambda context, builder, signature, args: builder.fma(*args)
 
 
-@llvm
-def _where(_: Any, condition: Any, if_true: Any, if_false: Any) -> Any:
-    signature = if_false(types.boolean, if_false, if_false)
-    return signature, lambda context, builder, signature, args: builder.select(*args)
+@llvm(
+    lambda condition, if_true, if_false: if_false(types.boolean, if_false, if_false),
+    lambda _, builder, *args: builder.select(*args),
+)
+def _where(condition: bool | np.bool, if_true: _Real, if_false: _Float) -> _Float:
+    """One of two values, without a branch."""
 
 
-@llvm
-def _polynomial(_: Any, coefficients: Any, x: Any) -> Any:
+def _emit_horner(_: Context, builder: ir.IRBuilder, terms: ir.Value, x: ir.Value) -> ir.Value:
+    *rest, total = (builder.extract_value(terms, i) for i in range(terms.type.count))
+    for coefficient in reversed(rest):
+        total = builder.fma(total, x, coefficient)
+    return total
+
+
+@llvm(lambda coefficients, x: x(types.UniTuple(x, len(coefficients)), x), _emit_horner)
+def _polynomial(coefficients: tuple[float, ...], x: _Float) -> _Float:
     """Horner's rule, with a fused multiply-add at each step."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        *rest, total = (
-            context.cast(builder, builder.extract_value(args[0], i), coefficients.dtype, x)
-            for i in range(len(coefficients))
-        )
-        for coefficient in reversed(rest):
-            total = builder.fma(total, args[1], coefficient)
-        return total
 
-    return x(coefficients, x), emit
+@llvm(types.int64(types.float64), same_bits)
+def _bits(value: float) -> int:
+    """The bits of a float64."""
 
 
-@llvm
-def _wide_view(_: Any, value: Any) -> Any:
-    """The bits of a float64, or the float64 that has these bits."""
-    result = types.int64 if value == types.float64 else types.float64
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.bitcast(args[0], context.get_value_type(result))
-
-    return result(value), emit
+@llvm(types.float64(types.int64), same_bits)
+def _from_bits(bits: int) -> float:
+    """The float64 that has these bits."""
 
 
 @inlined
-def _scaled_exp(r: Any, rounded: Any) -> Any:
+def _scaled_exp(r: np.float32, rounded: np.float32) -> np.float32:
     """`exp(r) * 2**k`, where `rounded` is `k + _ROUNDER` and |r| is at most about ln 2 / 2."""
     # 2**k may be out of range where the result is not, so it is applied in two halves.
     word = as_word(rounded)
@@ -99,7 +101,7 @@ def _scaled_exp(r: Any, rounded: Any) -> Any:
 
 
 @inlined
-def exp(x: Any) -> Any:
+def exp(x: np.float32) -> np.float32:
     # Masked scores are common, and arithmetic that underflows is slow on some hosts.
     vanishes = x < np.float32(-104)
     x = _where(vanishes, 0.0, _where(x > np.float32(89), 89.0, x))
@@ -108,7 +110,7 @@ def exp(x: Any) -> Any:
     return _where(vanishes, 0.0, _scaled_exp(_fma(k, -_LN2_LOW, _fma(k, -_LN2, x)), rounded))
 
 
-def exp2(x: Any) -> Any:
+def exp2(x: np.float32) -> np.float32:
     vanishes = x <= np.float32(-150)
     x = _where(vanishes, 0.0, _where(x > np.float32(128), 128.0, x))
     rounded = x + np.float32(_ROUNDER)
@@ -116,52 +118,52 @@ def exp2(x: Any) -> Any:
     return _where(vanishes, 0.0, _scaled_exp(r, rounded))
 
 
-def tanh(x: Any) -> Any:
+def tanh(x: np.float32) -> np.float32:
     size, square, one = abs(x), x * x, np.float32(1)
     near = _fma(size * square, _polynomial(_TANH, square), size)
     far = one - np.float32(2) / (exp(size + size) + one)
-    return np.copysign(_where(size < np.float32(0.75), near, far), x)
+    return np.float32(np.copysign(_where(size < np.float32(0.75), near, far), x))
 
 
 @inlined
-def _exp_minus(x: Any, offset: Any) -> Any:
+def _exp_minus(x: float, offset: float) -> float:
     """`exp(x) - offset` in float64, with no cancellation for an offset of 0 or 1."""
     x = _where(abs(x) > 128.0, np.copysign(128.0, x), x)  # past float32's range either way
     rounded = _fma(x, _LOG2_E, _WIDE_ROUNDER)
     r = _fma(rounded - _WIDE_ROUNDER, -_LN2, x)
-    scale = _wide_view((_wide_view(rounded) + 1023) << 52)
+    scale = _from_bits((_bits(rounded) + 1023) << 52)
     return _fma(scale, r * _polynomial(_EXPM1, r), scale - offset)
 
 
 @inlined
-def _log(x: Any) -> Any:
+def _log(x: float) -> float:
     """The logarithm of a float64 that is not subnormal."""
     # x is m * 2**k with m between sqrt(1/2) and sqrt(2), and log(m) is 2 atanh((m - 1) / (m + 1)).
-    k = (_wide_view(x) - _SQRT_HALF_BITS) >> 52
-    m = _wide_view(_wide_view(x) - (k << 52))
+    k = (_bits(x) - _SQRT_HALF_BITS) >> 52
+    m = _from_bits(_bits(x) - (k << 52))
     s = (m - 1.0) / (m + 1.0)
     finite = _fma(np.int32(k), _LN2, s * _polynomial(_ATANH, s * s))
     return _where(x > 0.0, _where(x < np.inf, finite, x), _where(x == 0.0, -np.inf, np.nan))
 
 
-def expm1(x: Any) -> Any:
-    return np.copysign(np.float32(_exp_minus(np.float64(x), 1.0)), x)
+def expm1(x: np.float32) -> np.float32:
+    return np.float32(np.copysign(np.float32(_exp_minus(np.float64(x), 1.0)), x))
 
 
-def log(x: Any) -> Any:
+def log(x: np.float32) -> np.float32:
     return np.float32(_log(np.float64(x)))
 
 
-def log2(x: Any) -> Any:
+def log2(x: np.float32) -> np.float32:
     return np.float32(_log(np.float64(x)) * _LOG2_E)
 
 
-def log1p(x: Any) -> Any:
+def log1p(x: np.float32) -> np.float32:
     return _where(abs(x) < np.float32(2.0**-25), x, np.float32(_log(np.float64(x) + 1.0)))
 
 
-def power(x: Any, y: Any) -> Any:
-    size = np.float32(_exp_minus(y * _log(np.float64(abs(x))), 0.0))
+def power(x: np.float32, y: np.float32) -> np.float32:
+    size = np.float32(_exp_minus(np.float64(y) * _log(np.float64(abs(x))), 0.0))
     size = _where((y == 0) | (x == 1) | ((x == -1) & (abs(y) == np.inf)), 1.0, size)
     is_whole = np.rint(y) == y
     is_odd = is_whole & (np.rint(y * 0.5) != y * 0.5)
@@ -169,24 +171,24 @@ def power(x: Any, y: Any) -> Any:
     return _where(has_no_root, np.nan, _where(is_odd, np.copysign(size, x), size))
 
 
-def erf(x: Any) -> Any:
-    x = _where(abs(x) > 4.0, np.copysign(4.0, x), np.float64(x))  # erf(4) rounds to 1
-    return np.float32(x * _polynomial(_ERF, _fma(x, x, -8.0)))
+def erf(x: np.float32) -> np.float32:
+    y = _where(abs(x) > 4.0, np.copysign(4.0, x), np.float64(x))  # erf(4) rounds to 1
+    return np.float32(y * _polynomial(_ERF, _fma(y, y, -8.0)))
 
 
 @inlined
-def _sine(x: Any, phase: Any) -> Any:
+def _sine(x: float, phase: float) -> np.float32:
     """`sin(x + phase * pi)` of a float64. NaN from 2**48, where two terms of pi are too few."""
     rounded = _fma(x, 1 / math.pi, phase) + _WIDE_ROUNDER
     half_turns = rounded - _WIDE_ROUNDER - phase
     r = _fma(half_turns, -_PI_LOW, _fma(half_turns, -math.pi, x))
-    sine = _wide_view(_wide_view(r * _polynomial(_SIN, r * r)) ^ (_wide_view(rounded) << 63))
+    sine = _from_bits(_bits(r * _polynomial(_SIN, r * r)) ^ (_bits(rounded) << 63))
     return np.float32(_where(abs(x) < 2.0**48, sine, np.nan))
 
 
-def sin(x: Any) -> Any:
+def sin(x: np.float32) -> np.float32:
     return _sine(np.float64(x), 0.0)
 
 
-def cos(x: Any) -> Any:
+def cos(x: np.float32) -> np.float32:
     return _sine(np.float64(x), 0.5)

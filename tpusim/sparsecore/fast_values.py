@@ -5,16 +5,13 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
-from numba import types
-from numba.core import cgutils
 from numpy.typing import NDArray
 
 from tpusim.host import in_threads, require_memory
-from tpusim.jit import inlined, jit, llvm, pointer
+from tpusim.jit import inlined, jit, pointer
 from tpusim.numerics.codec import address_of, as_float, canonical, decode_run, encode_run, flushed
 from tpusim.numerics.formats import F32_CODE, format_of
-from tpusim.numerics.microkernel import LINE_WORDS
+from tpusim.numerics.microkernel import LINE_WORDS, prefetch_line_to_l2
 from tpusim.sparsecore.job import Job, Lookup, Update
 from tpusim.sparsecore.radix_sort import run_starts, sort_stably
 
@@ -97,20 +94,6 @@ def _place(table: NDArray[Any]) -> tuple[int, int, int]:
     return format_of(table.dtype).code, table.ctypes.data, table.shape[1] * table.itemsize
 
 
-@llvm
-def _prefetch_far(_: Any, address: Any) -> Any:
-    """Start to bring a line into the host's L2, which can wait for more lines at once than L1."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        line = builder.inttoptr(args[0], cgutils.voidptr_t)
-        for_reading, into_l2, as_data = map(cgutils.int32_t, (0, 2, 1))
-        kind = ir.FunctionType(ir.VoidType(), [line.type, *[cgutils.int32_t] * 3])
-        prefetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(prefetch, [line, for_reading, into_l2, as_data])
-
-    return types.void(types.int64), emit
-
-
 @jit
 def _add_rows(
     code: int,
@@ -129,7 +112,7 @@ def _add_rows(
             ahead = address + ids[min(entry + _ROWS_AHEAD, len(ids) - 1)] * stride
             line, end = ahead & -_LINE_BYTES, ahead + min(stride, _PREFETCH_BYTES)
             while line < end:
-                _prefetch_far(line)
+                prefetch_line_to_l2(line)
                 line += _LINE_BYTES
             source = address + ids[entry] * stride
             if code != F32_CODE:

@@ -27,7 +27,7 @@ def allocate(
 ) -> tuple[isa.Code, Cells, int]:
     """The ordered code on real vregs, its memory cells, and the VMEM tiles that its spills take."""
     most = len(ordered) * (2 + _SOURCES)  # each value spills once, and each use may reload it
-    out, out_cells = np.empty(most, isa.INSTRUCTION), np.empty((most, 2), np.int32)
+    out, out_cells = isa.Instruction.empty(most), np.empty((most, 2), np.int32)
     values = np.tile(np.array([isa.NONE, isa.NONE, _NEVER], np.int32), len(code)).view(_VALUE)
     length, spill_tiles = _allocate(
         code,

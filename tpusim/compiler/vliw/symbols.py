@@ -104,7 +104,7 @@ class Symbols:
         for op in self.ops:
             self.first_window[op] = len(records)
             records += (self._window_record(op, side) for side in range(len(op.windows)))
-        self.windows = np.array(records, windows.WINDOW)
+        self.windows = windows.Window.from_rows(records)
 
     def with_arrays_in(self, moved: Mapping[Buffer, Space]) -> "Symbols":
         """The same, but for the pipes that the DMAs of these arrays take."""

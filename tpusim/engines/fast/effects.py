@@ -66,6 +66,7 @@ def _reserve_pipe(pipe: Any, dma: Any) -> None:
 @inlined
 def _fill_smem(source: Any, target: Any, origins: Any, address: int, smem: Any) -> None:
     """Copy from an input in HBM, whose `address` is 0 if it is only a shape."""
+    word: int | np.int32
     inside = layout.extent(source, origins[0], layout.LAST)
     for row in range(source.rows):
         first = layout.element_number(source, origins[0], row)
