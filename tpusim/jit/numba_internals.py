@@ -1,7 +1,8 @@
 """Every use of Numba's private API, mostly to shorten the first run's compilation.
 
 Numba may rename any of this in a minor release, and an override that is never called fails
-silently.
+silently. So tests/jit shows that each takes effect. Run those tests on a new release before raising
+the bound in pyproject.toml.
 """
 
 import gc

@@ -3,11 +3,13 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numba
 import pytest
 
 from tpusim import jit
+from tpusim.jit import cache_key
 
 DAMAGES = {
     "empty": lambda content: b"",
@@ -63,6 +65,21 @@ def test_a_file_that_cannot_be_replaced_only_costs_time(folder):
     index.unlink()
     index.mkdir()
     assert compilations(2) == 1
+
+
+def test_the_folder_changes_with_a_module_that_is_imported_indirectly(tmp_path, monkeypatch):
+    def folder_with(**sources):
+        for name, source in sources.items():
+            (tmp_path / f"{name}.py").write_text(source)
+        cache_key._read_source.cache_clear()
+        return cache_key.cache_folder.__wrapped__("entry")
+
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(cache_key, "_PACKAGE", tmp_path)
+    monkeypatch.setitem(sys.modules, "entry", SimpleNamespace(__file__=tmp_path / "entry.py"))
+    first = folder_with(entry="from tpusim import near", near="from tpusim.far import x", far="x=1")
+    assert folder_with(unrelated="x=1") == first != folder_with(far="x=2")
+    cache_key._read_source.cache_clear()
 
 
 def test_an_entry_point_says_that_it_needs_the_jit(monkeypatch):
