@@ -4,8 +4,8 @@ from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
-from tpusim.cli.sweep_options import PICTURES, AsJson, Plot
-from tpusim.cli.terminal import show, show_json, status
+from tpusim.cli.sweep_options import AsJson, Plot, report
+from tpusim.cli.terminal import status
 from tpusim.cli.topology import require_whole_chip
 from tpusim.errors import Error
 from tpusim.io.numerals import parse_number
@@ -77,39 +77,33 @@ def embed(
     Try: tpusim embed uniform --stride 4 --compare
     """
     from tpusim.io.inputs import named_format
-    from tpusim.io.outputs import require_writable, whole_file
     from tpusim.runtime import embedding
 
     require_whole_chip(chip)
-    if plot:
-        require_writable(plot, PICTURES)
-    with status("simulating (a first run takes some seconds to compile with Numba)"):
-        found = embedding.embed(
-            *ids,
-            chip=chip,
-            rows=rows or None,
-            width=width or embedding.WIDTH,
-            dtype=named_format(dtype).dtype,
-            bag_size=bag_size,
-            padding=padding,
-            bags=bags,
-            stride=stride,
-            seed=seed,
-            update=update,
-            compare=compare,
-            engine=engine,
-            sharding=sharding,
-            hot_rows=hot_rows,
-            deduplicate=deduplicate,
-            max_ids_per_partition=max_ids_per_partition,
-            max_unique_ids_per_partition=max_unique_ids_per_partition,
-            minibatching=minibatching,
-            sparse_cores=sparse_cores,
-        )
-    if plot:
-        with whole_file(plot, PICTURES) as file:
-            found.plot().savefig(file, format=plot.suffix[1:].lower())
-    if as_json:
-        show_json(found.to_dict())
-    else:
-        show(repr(found))
+
+    def simulate() -> embedding.Embedding:
+        with status("simulating (a first run takes some seconds to compile with Numba)"):
+            return embedding.embed(
+                *ids,
+                chip=chip,
+                rows=rows or None,
+                width=width or embedding.WIDTH,
+                dtype=named_format(dtype).dtype,
+                bag_size=bag_size,
+                padding=padding,
+                bags=bags,
+                stride=stride,
+                seed=seed,
+                update=update,
+                compare=compare,
+                engine=engine,
+                sharding=sharding,
+                hot_rows=hot_rows,
+                deduplicate=deduplicate,
+                max_ids_per_partition=max_ids_per_partition,
+                max_unique_ids_per_partition=max_unique_ids_per_partition,
+                minibatching=minibatching,
+                sparse_cores=sparse_cores,
+            )
+
+    report(simulate, as_json=as_json, plot=plot, dpi=110)

@@ -91,11 +91,8 @@ class Session:
         d = self.debugger
         if d.done:
             return f"cycle {d.cycle}: done"
-        place = f"cycle {d.cycle}, core {d.core}"
-        place += f", kernel {d.kernel}" if d.kernel else ""
-        place += f", grid step {step}" if (step := d.grid_step) else ""
-        stall = f"\n  {why}" if (why := d.stall) else ""
-        return f"{place}\n{machine_state.bundle_text(d.bundle)}{stall}"
+        place = machine_state.position_text(d.cycle, d.core, d.kernel, d.grid_step)
+        return f"{place}\n{machine_state.bundle_text(d.bundle, d.stall)}"
 
     def do_step(self, text: str) -> str:
         """[N]: Run N cycles, or one."""

@@ -12,6 +12,7 @@ from tpusim.cli.executors import MOST_JOBS, executor_for
 from tpusim.cli.list_options import parse_spaces
 from tpusim.cli.terminal import show, show_json, status
 from tpusim.errors import Error
+from tpusim.report import PICTURE_SUFFIXES
 
 Sweeps = Annotated[
     list[str] | None,
@@ -28,8 +29,6 @@ Scheduler = Annotated[
 ]
 AsJson = Annotated[bool, Option("--json", help="Print JSON alone.")]
 Plot = Annotated[Path | None, Option("--plot", metavar="FILE", help="Save a plot: .png or .svg.")]
-
-PICTURES = (".png", ".svg")
 
 
 def swept_space(texts: list[str] | None) -> dict[str, list[Any]]:
@@ -66,16 +65,16 @@ def run_and_report(
     report(work, as_json=as_json, plot=plot)
 
 
-def report(work: Callable[[], Any], *, as_json: bool, plot: Path | None) -> None:
+def report(work: Callable[[], Any], *, as_json: bool, plot: Path | None, dpi: int = 150) -> None:
     from tpusim.io.outputs import require_writable, whole_file
 
     if plot:
-        require_writable(plot, PICTURES)
+        require_writable(plot, PICTURE_SUFFIXES)
     with redirect_stdout(sys.stderr):
         found = work()
     if plot:
-        with whole_file(plot, PICTURES) as file:
-            found.plot().savefig(file, format=plot.suffix[1:].lower(), dpi=150)
+        with whole_file(plot, PICTURE_SUFFIXES) as file:
+            found.plot().savefig(file, format=plot.suffix[1:].lower(), dpi=dpi)
     if as_json:
         show_json(found.to_dict())
     else:

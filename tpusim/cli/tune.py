@@ -14,6 +14,7 @@ from tpusim.cli.list_options import parse_spaces, split_values
 from tpusim.cli.program_loader import bind, citing, find_program, parse_settings
 from tpusim.cli.terminal import show, show_json
 from tpusim.errors import Error, suggest
+from tpusim.report import PICTURE_SUFFIXES
 
 
 def _many(flag: str, metavar: str, meaning: str) -> Any:
@@ -72,7 +73,7 @@ def tune(
     from tpusim.tuner.sweep_axes import settings_of
     from tpusim.tuner.tune import sweep
 
-    for path, suffixes in ((csv, (".csv",)), (plot, (".png", ".svg"))):
+    for path, suffixes in ((csv, (".csv",)), (plot, PICTURE_SUFFIXES)):
         if path:
             require_writable(path, suffixes)
             if resume and os.path.realpath(resume) == os.path.realpath(path):

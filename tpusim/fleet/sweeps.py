@@ -7,7 +7,6 @@ named `low` and `high` bound the first one. A result's `notes` follow the table.
 
 import inspect
 import math
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -15,8 +14,10 @@ from itertools import product
 from typing import TYPE_CHECKING, Any
 
 from tpusim.errors import Error, suggest
+from tpusim.io.json_values import to_json
+from tpusim.report import sweeps as views
+from tpusim.report.text import assignments
 from tpusim.tuner.search_space import listed
-from tpusim.tuner.trials import assignments, label, plain
 from tpusim.tuner.workers import Workers, unpacked
 
 if TYPE_CHECKING:
@@ -24,10 +25,6 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 MOST_RUNS = 10_000
-
-_MOST_LINES_NAMED = 12
-_MOST_NOTES = 6
-_LOG_SPAN = 30  # values further apart than this ratio get a logarithmic axis
 
 
 @dataclass(frozen=True, repr=False)
@@ -41,59 +38,21 @@ class Sweep:
         return zip(self.settings, self.results, strict=True)
 
     def to_dict(self) -> dict[str, Any]:
-        runs = [{"setting": plain(setting), "result": result.to_dict()} for setting, result in self]
+        runs = [
+            {"setting": to_json(setting), "result": result.to_dict()} for setting, result in self
+        ]
         return {"format": FORMAT, "runs": runs}
 
     def table(self) -> str:
         """A row for each setting."""
-        figures = list(map(_figures, self.results))
-        rows = [[*self.settings[0], *figures[0]]] + [
-            [*map(label, setting.values()), *(_cell(own.get(name)) for name in figures[0])]
-            for setting, own in zip(self.settings, figures, strict=True)
-        ]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join("  ".join(map(str.rjust, row, widths)) for row in rows)
+        return views.table(self.settings, list(map(_columns, self.results)))
 
     def plot(self, x: str | None = None, y: str | None = None) -> "Figure":
         """The column `y` over the keyword `x`, a line for each setting of the other keywords."""
-        from tpusim.report.plots import ReportFigure  # matplotlib is slow to import
-
-        x = _chosen("keyword", x, self.settings[0])
-        y = _chosen("column", y, _figures(self.results[0]))
-        values = [setting[x] for setting in self.settings]
-        is_numeric = all(type(value) in (int, float) for value in values)
-        lines: dict[str, list[tuple[Any, dict[str, Any]]]] = {}
-        for setting, result in self:
-            rest = assignments({name: value for name, value in setting.items() if name != x})
-            place = setting[x] if is_numeric else _literal(label(setting[x]))
-            lines.setdefault(rest, []).append((place, _figures(result)))
-
-        figure = ReportFigure(figsize=(7, 4), dpi=110, layout="constrained")
-        axes = figure.subplots()
-        for name, points in lines.items():
-            points = sorted(points, key=lambda point: point[0]) if is_numeric else points
-            places, rows = zip(*points, strict=True)
-            style = "o-" if is_numeric else "o"
-            (line,) = axes.plot(places, [row.get(y) for row in rows], style, label=_literal(name))
-            bounds = [(row.get("low"), row.get("high")) for row in rows]
-            if y == next(iter(rows[0])) and all(None not in pair for pair in bounds):
-                lows, highs = zip(*bounds, strict=True)
-                axes.vlines(places, lows, highs, color=line.get_color())
-        if is_numeric and 0 < _LOG_SPAN * min(values) < max(values):
-            axes.set_xscale("log")
-        axes.set(xlabel=_literal(x), ylabel=_literal(y))
-        axes.grid(alpha=0.3)
-        if 1 < len(lines) <= _MOST_LINES_NAMED:
-            axes.legend()
-        return figure
+        return views.figure(self.settings, list(map(_columns, self.results)), x, y)
 
     def __repr__(self) -> str:
-        rows = len(self.results)
-        counts = Counter(note for each in self.results for note in getattr(each, "notes", ()))
-        notes = [
-            note if count == rows else f"In {count} of the {rows} rows: {note}"
-            for note, count in counts.most_common(_MOST_NOTES)
-        ]
+        notes = views.note_lines([getattr(each, "notes", ()) for each in self.results])
         return "\n".join([self.table(), *notes])
 
 
@@ -148,7 +107,7 @@ def _run(program: Any, parcel: Any) -> Any:
         raise Error(f"with {assignments(setting)}: {cause}") from error
 
 
-def _figures(result: Any) -> dict[str, Any]:
+def _columns(result: Any) -> dict[str, Any]:
     if hasattr(result, "_headline"):
         return dict(result._headline())
     return {
@@ -156,20 +115,3 @@ def _figures(result: Any) -> dict[str, Any]:
         for name, value in result.to_dict().items()
         if isinstance(value, int | float) and name != "format"
     }
-
-
-def _cell(value: Any) -> str:
-    if isinstance(value, int | float) and not isinstance(value, bool):
-        return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
-    return "-" if value is None else str(value)
-
-
-def _chosen(kind: str, name: str | None, known: Mapping[str, Any]) -> str:
-    if not known or (name is not None and name not in known):
-        raise Error(f"the sweep has no {kind} {name!r}; {suggest(str(name), known)}")
-    return name or next(iter(known))
-
-
-def _literal(text: str) -> str:
-    """Matplotlib would read what lies between dollar signs as a formula."""
-    return text.replace("$", r"\$")

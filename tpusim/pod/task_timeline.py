@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-COMPUTE = "compute"  # the track of a chip's own programs
+from tpusim.report.spans import Span
 
 
 class Task(NamedTuple):
@@ -15,15 +15,6 @@ class Task(NamedTuple):
     seconds: float  # when it has the links to itself
     after: tuple[int, ...] = ()  # the numbers of earlier tasks
     loads: tuple[float, ...] = ()  # on the links of each physical axis, from 0 to 1
-
-
-class Span(NamedTuple):
-    name: str
-    track: str
-    start: float
-    end: float
-    group: str = "each chip"
-    kind: str = "compute"  # or communication, idle or step, as in `report.style.COLOURS`
 
 
 def play(tasks: Sequence[Task]) -> list[Span]:
@@ -84,15 +75,3 @@ def length(spans: Iterable[Span]) -> float:
 
 def busy_seconds(spans: Iterable[Span], kind: str) -> float:
     return sum(span.end - span.start for span in spans if span.kind == kind)
-
-
-def by_track(spans: Iterable[Span]) -> dict[tuple[str, str], list[Span]]:
-    """By group and track. Groups keep their order, and each has its computing on top."""
-    groups: dict[str, dict[str, list[Span]]] = defaultdict(lambda: defaultdict(list))
-    for span in spans:
-        groups[span.group][span.track].append(span)
-    return {
-        (group, track): tracks[track]
-        for group, tracks in groups.items()
-        for track in sorted(tracks, key=lambda track: (track != COMPUTE, track))
-    }

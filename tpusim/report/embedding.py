@@ -6,9 +6,16 @@ from typing import Any
 import numpy as np
 
 from tpusim.errors import format_bytes
-from tpusim.report.lines import labelled
-from tpusim.report.summary import Record, scaled, text_bar
-from tpusim.report.topology import paragraph, printable, shortened
+from tpusim.report.text import (
+    Record,
+    aligned,
+    labelled,
+    paragraph,
+    printable,
+    seconds_text,
+    shortened,
+    text_bar,
+)
 
 HOT = 1.25  # a core with this much of the mean load is a hot spot
 _FEW = 8  # rows a tile, below which chance alone would make one
@@ -58,16 +65,8 @@ def heading(run: Record) -> str:
     )
 
 
-def _time(seconds: float) -> str:
-    return scaled(seconds * 1e9, ("ns", "us", "ms", "s"))
-
-
 def _aligned(rows: list[list[str]]) -> list[str]:
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return [
-        "  ".join([name.ljust(max(first, 11)), *map(str.rjust, rest, widths)]).rstrip()
-        for name, *rest in rows
-    ]
+    return [line.rstrip() for line in aligned(rows, name_width=11)]
 
 
 def _tables(run: Record) -> list[str]:
@@ -92,7 +91,7 @@ def _totals(run: Record) -> list[str]:
     rates = f"{run['deduplication_rate']:.1%} de-duplicated, {run['spmem_hit_rate']:.1%} SPMEM hits"
     size = f"{format_bytes(run['table_bytes'])}, {'in' if run['fits_hbm'] else 'TOO LARGE for'}"
     return [
-        *labelled("Time", f"{_time(run['seconds'])}, {run['cycles']:,} cycles"),
+        *labelled("Time", f"{seconds_text(run['seconds'])}, {run['cycles']:,} cycles"),
         *labelled("Rows", f"{run['rows_fetched']:,} fetched for {run['ids']:,} ids"),
         *labelled("Spared", rates),
         *labelled(
@@ -165,5 +164,7 @@ def _alternatives(run: Record) -> list[str]:
             refusals += labelled("Refused", f"{other['change']}: {other['refused']}")
         else:
             gain = run["cycles"] / max(other["cycles"], 1)
-            rows.append([other["change"], _time(other["seconds"]), f"{gain:.2f}x", other["bound"]])
+            rows.append(
+                [other["change"], seconds_text(other["seconds"]), f"{gain:.2f}x", other["bound"]]
+            )
     return _aligned(rows) + refusals if run["alternatives"] else []

@@ -1,17 +1,17 @@
 """A costed lookup as one matplotlib figure."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
+from numpy.typing import NDArray
 
 from tpusim.report.embedding import heading
-from tpusim.report.plots import MUTED, ReportFigure, draw_bars, tidy_axes
+from tpusim.report.plots import MUTED, draw_bars, legend_above, tidy_axes, titled_figure
 from tpusim.report.style import COLOURS, time_text
-from tpusim.report.summary import Record
+from tpusim.report.text import Record
 from tpusim.sparsecore.job_record import Interval
 
 _PHASE_COLOURS = {
@@ -25,9 +25,8 @@ _CAUSE_COLOURS = {"sort": COLOURS["step"], "barrier": COLOURS["step"], "simd": C
 
 
 def plot_embedding(run: Record, intervals: Sequence[Interval]) -> Figure:
-    figure = ReportFigure(figsize=(11, 8), dpi=110, layout="constrained")
     headline = f"{heading(run)}: {time_text(run['seconds'])}, bound by {run['bound']}"
-    figure.suptitle(headline, x=0.008, ha="left", size=13, weight="bold", parse_math=False)
+    figure = titled_figure(headline, 8)
     parts = figure.add_gridspec(3, 1, height_ratios=(1.2, 1, 0.85))
     top, middle, bottom = (figure.add_subfigure(parts[row]) for row in range(3))
     _timeline(top.subplots(), run, intervals)
@@ -74,16 +73,11 @@ def _timeline(axes: Axes, run: Record, intervals: Sequence[Interval]) -> None:
     axes.set_xlabel("µs", color=MUTED, labelpad=0)
     tidy_axes(axes, "When each tile is at work", "bottom")
     if intervals:
-        corner: dict[str, Any] = {
-            "loc": "lower right",
-            "bbox_to_anchor": (1, 1),
-            "borderaxespad": 0,
-        }
-        for line in axes.legend(ncols=4, frameon=False, fontsize=9, **corner).get_lines():
+        for line in legend_above(axes).get_lines():
             line.set_linewidth(6)
 
 
-def _load(axes: Axes, load: np.ndarray, title: str) -> None:
+def _load(axes: Axes, load: NDArray[np.int64 | np.float64], title: str) -> None:
     """A bar for each unit, in a shade for each group of them, and a line at the mean."""
     shades = np.resize([COLOURS["memory"], "#8fbcec"], len(load)).repeat(load.shape[1])
     axes.bar(np.arange(load.size), load.ravel(), color=shades, width=0.8)

@@ -2,13 +2,11 @@
 
 import textwrap
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from html import escape
-from typing import Any
 
 from tpusim.errors import format_bytes
-
-Row = Mapping[str, Any]
+from tpusim.report.text import Record
 
 MOST_BOXES = 200
 _MOST_LINES = 12
@@ -17,12 +15,12 @@ _LEFT, _BOX_WIDTH, _BOX_HEIGHT, _PITCH, _WIDTH = 130, 430, 46, 60, 960
 _MEMORY_COLOURS = {"HBM": "#2f7ed8", "CMEM": "#f0922b", "VMEM": "#2e9e5b"}
 
 
-def members_text(row: Row) -> str:
+def members_text(row: Record) -> str:
     counts = Counter[str](row["members"])
     return ", ".join(name + f" x{n}" * (n > 1) for name, n in counts.items()) or "a kernel"
 
 
-def ops_table(rows: Sequence[Row], cycles: int) -> list[str]:
+def ops_table(rows: Sequence[Record], cycles: int) -> list[str]:
     """Ops that are alike, as a model's layers are, share a line. The costliest come first."""
     totals: dict[tuple[str, str, str], Counter[str]] = {}
     for row in (row for row in rows if row["calls"]):
@@ -47,7 +45,7 @@ def ops_table(rows: Sequence[Row], cycles: int) -> list[str]:
     return lines
 
 
-def graph_svg(rows: Sequence[Row]) -> str:
+def graph_svg(rows: Sequence[Record]) -> str:
     """A box for each op, in order. An arc is an array, in the colour of the memory that has it."""
     shown, most = rows[:MOST_BOXES], max((row["cycles"] for row in rows), default=0)
     parts = [
@@ -74,7 +72,7 @@ def graph_svg(rows: Sequence[Row]) -> str:
     )
 
 
-def _box(row: Row, top: int, most_cycles: int) -> list[str]:
+def _box(row: Record, top: int, most_cycles: int) -> list[str]:
     frame = f'x="{_LEFT}" y="{top}" height="{_BOX_HEIGHT}" rx="4"'
     filled = _BOX_WIDTH * row["cycles"] / max(most_cycles, 1)
     cycles = f"{row['cycles']:,} cycles" if row["calls"] else ""

@@ -1,7 +1,6 @@
 """A sweep as a heat map: the best time for each pair of values of two axes."""
 
 import math
-from typing import Any
 
 import numpy as np
 from matplotlib import colormaps
@@ -11,15 +10,16 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
 from tpusim.errors import Error, suggest
+from tpusim.report.text import Record, assignments, label
 from tpusim.report.tuning import duration
-from tpusim.tuner.trials import Trial, assignments, label
 
 _MOST_LABELLED = 20  # cells along an axis
 _SLOWEST_SHADE = 4  # times the best; a wider scale would blur the choices that matter
 
 
-def heat_map(trials: list[Trial], best: Trial, x: str | None, y: str | None) -> Figure:
-    """`trials` are ranked. Left to itself, it plots the settings if those vary, then the tiles."""
+def heat_map(tuning: Record, x: str | None, y: str | None) -> Figure:
+    """Of `Tuning.to_dict()`. The default axes are the settings that vary, then the tiles."""
+    trials, best = tuning["trials"], tuning["trials"][0]
     values = _values(trials)
     for name in (x, y):
         if name is not None and name not in values:
@@ -31,7 +31,7 @@ def heat_map(trials: list[Trial], best: Trial, x: str | None, y: str | None) -> 
     if not x:
         x, y = y, ""
     rows, columns = values.get(y, [""]), values.get(x, [""])
-    cells: dict[tuple[int, int], Trial] = {}
+    cells: dict[tuple[int, int], Record] = {}
     for trial in trials:
         at = {name: label(value) for name, value in _coordinates(trial).items()} | {"": ""}
         if x in at and y in at:
@@ -48,7 +48,7 @@ def heat_map(trials: list[Trial], best: Trial, x: str | None, y: str | None) -> 
         axis.set_label_text(name, parse_math=False)
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)
-    title = f"Best: {assignments(best.setting | best.params)}, {duration(best.seconds or 0)}"
+    title = f"Best: {assignments(_coordinates(best))}, {duration(best['seconds'] or 0)}"
     figure.suptitle(title, parse_math=False, wrap=True, fontsize=11)
     return figure
 
@@ -56,14 +56,14 @@ def heat_map(trials: list[Trial], best: Trial, x: str | None, y: str | None) -> 
 def _paint(
     figure: Figure,
     axes: Axes,
-    cells: dict[tuple[int, int], Trial],
+    cells: dict[tuple[int, int], Record],
     shape: tuple[int, int],
-    best: Trial,
+    best: Record,
     hidden: list[str],
 ) -> None:
     ratios = np.full(shape, np.nan)
     for place, trial in cells.items():
-        ratios[place] = (trial.seconds or np.nan) / (best.seconds or 1)
+        ratios[place] = (trial["seconds"] or np.nan) / (best["seconds"] or 1)
     slowest = float(np.nanmax(ratios, initial=1.05))
     top = min(slowest, _SLOWEST_SHADE)
     norm = LogNorm(1, top)
@@ -79,13 +79,13 @@ def _paint(
         if trial is best:
             outline = Rectangle(corner, 1, 1, fill=False, color="crimson", lw=2.5, clip_on=False)
             axes.add_patch(outline).set_zorder(3)
-        if trial.seconds is None:
+        if trial["seconds"] is None:
             axes.add_patch(Rectangle(corner, 1, 1, color="0.88", lw=0))
             text, ink = "cannot\nrun", "0.35"
         else:
             shown = [name for name in hidden if name in _coordinates(trial)][:3]
             rest = [assignments({name: _coordinates(trial)[name]}) for name in shown]
-            text = "\n".join([duration(trial.seconds), *rest])
+            text = "\n".join([duration(trial["seconds"]), *rest])
             ink = "white" if norm(ratios[row, column]) > 0.45 else "black"
         if max(shape) <= _MOST_LABELLED:
             axes.text(
@@ -93,13 +93,13 @@ def _paint(
             )
 
 
-def _coordinates(trial: Trial) -> dict[str, Any]:
-    return trial.setting | trial.params
+def _coordinates(trial: Record) -> Record:
+    return {**trial["setting"], **trial["params"]}
 
 
-def _values(trials: list[Trial]) -> dict[str, list[str]]:
+def _values(trials: list[Record]) -> dict[str, list[str]]:
     """Each axis's labels: numbers in rising order, and text with its short ones first."""
-    found: dict[str, dict[str, Any]] = {}
+    found: dict[str, dict[str, tuple[int, float, str]]] = {}
     for trial in trials:
         for name, value in _coordinates(trial).items():
             text = label(value)

@@ -19,12 +19,17 @@ _POISON, _NOTHING, _GAP = "?", ".", "..."
 Mask = NDArray[np.bool_]
 
 
-def bundle_text(bundle: Sequence[Any]) -> str:
+def position_text(cycle: int, core: int, kernel: int, step: tuple[int, ...] | None) -> str:
+    text = f"cycle {cycle}, core {core}" + f", kernel {kernel}" * bool(kernel)
+    return text + f", grid step {step}" * bool(step)
+
+
+def bundle_text(bundle: Sequence[Any], stall: str | None) -> str:
     rows = []
     for ins in bundle:
         scope = f" [{ins.scope}]" if ins.scope else ""
         rows.append((ins.unit, ins.text, f"{_line(ins)}{scope}", ins.code))
-    return _columns(rows) or "  nothing issues"
+    return (_columns(rows) or "  nothing issues") + f"\n  {stall}" * bool(stall)
 
 
 def dmas_text(dmas: Sequence[Any]) -> str:

@@ -3,11 +3,8 @@
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from html import escape
-from typing import Any
 
-from tpusim.report.lines import LABEL_WIDTH, labelled, listed
-
-Record = Mapping[str, Any]
+from tpusim.report.text import LABEL_WIDTH, Record, column_widths, labelled, listed
 
 _MOST_BINS = 5  # in text, where they take one line
 _KINDS = {"overflows": "Overflows", "underflows": "Underflows", "nans": "NaNs"}
@@ -54,8 +51,7 @@ def validation_html(check: Record) -> str:
 
 def comparison_text(comparison: Record) -> str:
     rows = [_COLUMNS, *map(_cells, comparison["rows"])]
-    full = [row for row in rows if len(row) == len(_COLUMNS)]
-    widths = [max(map(len, column)) for column in zip(*full, strict=True)]
+    widths = column_widths(row for row in rows if len(row) == len(_COLUMNS))
     lines = [_caption(comparison)]
     for name, *rest in rows:
         figures = "  ".join(map(str.rjust, rest, widths[1:]))
@@ -72,7 +68,7 @@ def comparison_html(comparison: Record) -> str:
     return f"<p>{escape(_caption(comparison))}</p>{_table(rows)}"
 
 
-def verdict_text(check: Record, figure: Callable[[Any], str]) -> str:
+def verdict_text(check: Record, figure: Callable[[float | None], str]) -> str:
     """An op's share of its own bound is not that of the outputs' error, so they are told apart."""
     used, op = check["bound_used"], check.get("worst_op")
     text = "passed: " if check["ok"] else "FAILED: "

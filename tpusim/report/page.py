@@ -18,7 +18,7 @@ from tpusim.profiler.roofline import Roofline
 from tpusim.profiler.timeline import Timeline
 from tpusim.report import style, summary
 from tpusim.report.fused_graph import graph_svg, members_text
-from tpusim.report.summary import Record
+from tpusim.report.text import Record
 
 MOST_SLICES = 30_000
 MOST_ROWS = 200  # of a table

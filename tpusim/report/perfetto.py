@@ -4,13 +4,16 @@ A core, or the DMA queues, is a process, and each of its tracks a thread.
 """
 
 import json
-from collections.abc import Iterator
-from typing import Any, BinaryIO
+from collections.abc import Iterable, Iterator
+from typing import BinaryIO
 
 import numpy as np
 
 from tpusim.profiler.timeline import Slice, Timeline, Track
-from tpusim.report.summary import Record
+from tpusim.report.spans import Span, by_track
+from tpusim.report.text import Record
+
+Event = dict[str, object]
 
 MOST_SLICES = 100_000
 
@@ -28,27 +31,55 @@ def write_trace(stream: BinaryIO, run: Record, timeline: Timeline) -> None:
     stream.write(b"\n]}\n")
 
 
-def _events(timeline: Timeline, clock_hz: float) -> Iterator[dict[str, Any]]:
+def write_spans(stream: BinaryIO, title: str, spans: Iterable[Span]) -> None:
+    """The trace of a run on many chips."""
+    tracks = by_track(spans)
+    events, threads = _metadata(list(tracks))
+    for (ids, names), own in zip(threads, tracks.values(), strict=True):
+        events += names
+        events += [_event(x.name, x.kind, ids, x.start * 1e9, x.end * 1e9) for x in own]
+    trace = {"otherData": {"title": title}, "traceEvents": events}
+    stream.write(json.dumps(trace, separators=(",", ":")).encode())
+
+
+def _events(timeline: Timeline, clock_hz: float) -> Iterator[Event]:
     kernels = [Slice(stage.start, stage.end, stage.name) for stage in timeline.stages]
     tracks = {_KERNELS: kernels} | timeline.slices
-    groups = {group: pid for pid, group in enumerate(dict.fromkeys(t.group for t in tracks), 1)}
-    for group, pid in groups.items():
-        yield from name_events("process", {"pid": pid}, group, pid)
-    for tid, (track, slices) in enumerate(tracks.items(), len(groups) + 1):
-        place = {"pid": groups[track.group], "tid": tid}
-        yield from name_events("thread", place, track.name, tid)
+    processes, threads = _metadata([(track.group, track.name) for track in tracks])
+    yield from processes
+    for (ids, names), (track, slices) in zip(threads, tracks.items(), strict=True):
+        yield from names
         merged = [] if track is _KERNELS else _merged(timeline, track)
         for each in sorted([*slices, *merged], key=lambda each: each[:2]):
-            # Perfetto rounds to nanoseconds. Doing that first keeps neighbours from overlapping.
-            start_ns, end_ns = (round(cycle * 1e9 / clock_hz) for cycle in each[:2])
-            times = {"ts": start_ns / 1000, "dur": (end_ns - start_ns) / 1000}
-            names = {"ph": "X", "name": each.name, "cat": track.kind}
-            yield names | place | times | {"args": _details(each)}
+            start_ns, end_ns = (cycle * 1e9 / clock_hz for cycle in each[:2])
+            yield _event(each.name, track.kind, ids, start_ns, end_ns) | {"args": _details(each)}
 
 
-def name_events(what: str, place: dict[str, int], name: str, rank: int) -> Iterator[dict[str, Any]]:
-    yield {"ph": "M", "name": f"{what}_name", **place, "args": {"name": name}}
-    yield {"ph": "M", "name": f"{what}_sort_index", **place, "args": {"sort_index": rank}}
+def _event(name: str, kind: str, ids: Event, start_ns: float, end_ns: float) -> Event:
+    # Perfetto rounds to nanoseconds. Doing that first keeps neighbours from overlapping.
+    start, end = round(start_ns), round(end_ns)
+    times = {"ts": start / 1000, "dur": (end - start) / 1000}
+    return {"ph": "X", "name": name, "cat": kind, **ids, **times}
+
+
+def _metadata(tracks: list[tuple[str, str]]) -> tuple[list[Event], list[tuple[Event, list[Event]]]]:
+    """The events that name the groups; and for each (group, name), its ids and such events."""
+    pids = {group: pid for pid, group in enumerate(dict(tracks), 1)}
+    processes = [
+        x for name, pid in pids.items() for x in _names("process", {"pid": pid}, name, pid)
+    ]
+    threads = []
+    for tid, (group, name) in enumerate(tracks, len(pids) + 1):
+        ids: Event = {"pid": pids[group], "tid": tid}
+        threads.append((ids, _names("thread", ids, name, tid)))
+    return processes, threads
+
+
+def _names(what: str, ids: Event, name: str, rank: int) -> list[Event]:
+    return [
+        {"ph": "M", "name": f"{what}_name", **ids, "args": {"name": name}},
+        {"ph": "M", "name": f"{what}_sort_index", **ids, "args": {"sort_index": rank}},
+    ]
 
 
 def _merged(timeline: Timeline, track: Track) -> Iterator[Slice]:
@@ -61,8 +92,8 @@ def _merged(timeline: Timeline, track: Track) -> Iterator[Slice]:
             yield Slice(int(cut[at]), int(cut[at + 1]), name, busy=float(busy[at]))
 
 
-def _details(each: Slice) -> dict[str, Any]:
-    details: dict[str, Any] = {"cycle": each.start, "cycles": each.end - each.start}
+def _details(each: Slice) -> dict[str, object]:
+    details: dict[str, object] = {"cycle": each.start, "cycles": each.end - each.start}
     if each.step is not None:
         details["step"] = str(list(each.step))
     if each.source:

@@ -1,15 +1,14 @@
 """A placement's figures as text, as a row of a sweep, and as a plot."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tpusim.report.style import COLOURS
+from tpusim.report.text import Record
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-Record = dict[str, Any]
 
 _LIGHT_LOAD = 0.1
 _LEAST_SHOWN = 0.05  # accelerators: a cause that would print as 0.0 is left to the JSON
@@ -75,10 +74,9 @@ def headline(run: Record) -> dict[str, float]:
 
 
 def figure(run: Record) -> "Figure":
-    from tpusim.report.plots import ReportFigure, draw_bars  # matplotlib is slow to import
+    from tpusim.report.plots import draw_bars, titled_figure  # matplotlib is slow to import
 
-    whole = ReportFigure(figsize=(11, 4.6), dpi=110, layout="constrained")
-    whole.suptitle(_title(run), x=0.008, ha="left", size=13, weight="bold", parse_math=False)
+    whole = titled_figure(_title(run), 4.6)
     axes = whole.subplot_mosaic("UW;QW", height_ratios=(2.2, 1), width_ratios=(2, 1))
     line, percent = run["timeline"], 100 / run["accelerators"]
     if "seconds" in line:

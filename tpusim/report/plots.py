@@ -1,4 +1,4 @@
-"""A run as one matplotlib figure."""
+"""A run as one matplotlib figure, and the parts that other figures share."""
 
 import io
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.legend import Legend
 from matplotlib.patches import Patch
 
 from tpusim.profiler.roofline import Roofline
@@ -20,7 +21,7 @@ from tpusim.report.style import (
     time_text,
     title,
 )
-from tpusim.report.summary import Record
+from tpusim.report.text import Record
 
 MOST_SLICES = 30_000  # only the bins are drawn, and this leaves room for them
 
@@ -34,16 +35,26 @@ class ReportFigure(Figure):
         return buffer.getvalue()
 
 
+def titled_figure(title: str, height: float, font_size: float | str = 13) -> Figure:
+    figure = ReportFigure(figsize=(11, height), dpi=110, layout="constrained")
+    figure.suptitle(title, x=0.008, ha="left", size=font_size, weight="bold", parse_math=False)
+    return figure
+
+
+def legend_above(axes: Axes, **options: Any) -> Legend:
+    options |= {"bbox_to_anchor": (1, 1), "borderaxespad": 0, "frameon": False}
+    return axes.legend(loc="lower right", ncols=4, fontsize=9, **options)
+
+
 def plot_run(run: Record, timeline: Timeline, roofline: Roofline | None) -> Figure:
     tall = min(0.23 * len(timeline.busy), 30)
-    figure = ReportFigure(figsize=(11, tall + 3.9), dpi=110, layout="constrained")
-    parts = figure.add_gridspec(2, 1, height_ratios=(tall + 0.9, 2.6))
-    top, bottom = figure.add_subfigure(parts[0]), figure.add_subfigure(parts[1])
     headline = (
         f"{title(run)}: {run['cycles']:,} cycles, {time_text(run['seconds'])}, "
         f"{run['utilization']:.0%} of the MXUs' peak"
     )
-    figure.suptitle(headline, x=0.008, ha="left", size=14, weight="bold", parse_math=False)
+    figure = titled_figure(headline, tall + 3.9, font_size=14)
+    parts = figure.add_gridspec(2, 1, height_ratios=(tall + 0.9, 2.6))
+    top, bottom = figure.add_subfigure(parts[0]), figure.add_subfigure(parts[1])
     _timeline(top.subplots(), timeline, run["clock_hz"])
 
     causes, roofs, energy = bottom.subplots(1, 3)
@@ -82,8 +93,7 @@ def _timeline(axes: Axes, timeline: Timeline, clock_hz: float) -> None:
     axes.set_xlabel("µs", color=MUTED, labelpad=0)
     tidy_axes(axes, "Timeline", "bottom")
     keys = [Patch(color=colour, label=kind) for kind, colour in COLOURS.items() if kind != "step"]
-    place: dict[str, Any] = {"loc": "lower right", "bbox_to_anchor": (1, 1), "borderaxespad": 0}
-    axes.legend(handles=keys, ncols=4, frameon=False, fontsize=9, handlelength=1, **place)
+    legend_above(axes, handles=keys, handlelength=1)
 
 
 def draw_bars(axes: Axes, heading: str, rows: Sequence[tuple[str, float, str, str]]) -> None:

@@ -4,14 +4,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from tpusim.errors import format_bytes
-from tpusim.report.summary import Record, scaled
+from tpusim.report.text import Record, aligned, scaled, seconds_text
 
 MOST_LISTED = 10
-
-
-def seconds_text(seconds: float) -> str:
-    """In ASCII, for any terminal."""
-    return scaled(seconds * 1e9, ("ns", "us", "ms", "s"))
 
 
 def headline(run: Record) -> str:
@@ -70,6 +65,11 @@ def step_text(step: Record) -> str:
     return _sheet(title, rows)
 
 
+def plan_title(plan: Record) -> str:
+    best = plan["steps"][0]
+    return f"{_model_text(best)} on {_slice_text(best)}, {_batch_text(best)}"
+
+
 def plan_text(plan: Record, most: int) -> str:
     steps, best = plan["steps"], plan["steps"][0]
     axes = [axis for axis in best["mesh"] if any(step["mesh"][axis] > 1 for step in steps)]
@@ -86,10 +86,9 @@ def plan_text(plan: Record, most: int) -> str:
         ]
         for step in steps[:most]
     ]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     return "\n".join([
-        f"{_model_text(best)} on {_slice_text(best)}, {_batch_text(best)}",
-        *("  ".join(map(str.rjust, row, widths)) for row in table),
+        plan_title(plan),
+        *aligned(table),
         f"{len(table) - 1} shown of the {_counted(len(steps), 'layout')} that fit in HBM; "
         f"{len(plan['too_large']):,} do not",
     ])  # fmt: skip

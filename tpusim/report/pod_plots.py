@@ -7,12 +7,13 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import EngFormatter, PercentFormatter
+from numpy.typing import NDArray
 
-from tpusim.pod.ici.topology import AXIS_NAMES, Floats
-from tpusim.pod.task_timeline import Span, by_track
-from tpusim.report.plots import ReportFigure
+from tpusim.report import pod
+from tpusim.report.plots import titled_figure
+from tpusim.report.spans import Span, by_track
 from tpusim.report.style import COLOURS
-from tpusim.report.summary import Record
+from tpusim.report.text import Record
 
 MOST_ROWS = 48
 
@@ -26,10 +27,10 @@ _LABELS = {
 
 
 def plot_collective(
-    title: str, streams: Sequence[Sequence[tuple[float, float]]], busy: Floats
+    run: Record, streams: Sequence[Sequence[tuple[float, float]]], busy: NDArray[np.float64]
 ) -> Figure:
     """`busy` is the share of the time that each link works, as `[*chip, axis, direction]`."""
-    figure = _titled(title, 3.4)
+    figure = _titled(pod.headline(run), 3.4)
     steps, links = figure.subplots(1, 2)
     rows = {
         f"stream {number}": [Span("", "", *span, kind="communication") for span in spans]
@@ -41,7 +42,7 @@ def plot_collective(
         shares = np.sort(busy[..., axis, :], axis=None)[::-1]
         if shares.any():
             edges = np.arange(len(shares) + 1)
-            links.stairs(shares, edges, baseline=None, label=AXIS_NAMES[axis], lw=4 - axis)
+            links.stairs(shares, edges, baseline=None, label="xyz"[axis], lw=4 - axis)
     links.set(xlabel="links, the busiest first", ylim=(0, 1.05))
     links.set_title("How long each link works", loc="left")
     links.yaxis.set_major_formatter(PercentFormatter(1))
@@ -62,8 +63,10 @@ def plot_timeline(title: str, spans: Sequence[Span]) -> Figure:
     return figure
 
 
-def plot_ranking(title: str, steps: Sequence[Record], names: Sequence[str]) -> Figure:
-    figure = _titled(title, 1.8 + 0.3 * len(steps))
+def plot_ranking(plan: Record, most: int) -> Figure:
+    steps = plan["steps"][: max(most, 1)]
+    names = [pod.mesh_text(step["mesh"]) + ", recomputed" * step["recompute"] for step in steps]
+    figure = _titled(pod.plan_title(plan), 1.8 + 0.3 * len(steps))
     times, memory = figure.subplots(1, 2, sharey=True, width_ratios=(2, 1))
     places, left = np.arange(len(steps)), np.zeros(len(steps))
     kinds = ("compute", "communication", "idle")
@@ -84,9 +87,7 @@ def plot_ranking(title: str, steps: Sequence[Record], names: Sequence[str]) -> F
 
 
 def _titled(title: str, height: float) -> Figure:
-    figure = ReportFigure(figsize=(11, height), dpi=110, layout="constrained")
-    figure.suptitle(title, x=0.008, ha="left", weight="bold", parse_math=False)
-    return figure
+    return titled_figure(title, height, font_size="large")
 
 
 def _rows(axes: Axes, rows: dict[str, list[Span]]) -> None:

@@ -9,6 +9,7 @@ from rich.console import Console, ConsoleOptions, RenderableType
 from rich.text import Text
 
 from tpusim.profiler.line_profile import Line, Profile
+from tpusim.report.text import column_widths
 
 _BUNDLES_SHOWN = 4
 _SLOTS_SHOWN = 2
@@ -46,7 +47,7 @@ class _Table:
             for line in self.profile.lines
         ]
         totals = [("", *self._figures(**total), "") for total in scopes.values()]
-        widths = [max(map(len, column)) for column in zip(_HEADINGS, *lines, *totals, strict=True)]
+        widths = column_widths([_HEADINGS, *lines, *totals])
 
         def row(cells: tuple[str, ...], text: str) -> str:
             figures = map(str.rjust, cells[:-1], widths)

@@ -1,6 +1,6 @@
 """The colours and the wording that the page, the notebook card and the figure share."""
 
-from tpusim.report.summary import Record, joules_text, scaled
+from tpusim.report.text import Record, joules_text, scaled, seconds_text
 
 COLOURS = {
     "compute": "#2e9e5b",
@@ -34,7 +34,7 @@ def title(run: Record) -> str:
 
 
 def time_text(seconds: float) -> str:
-    return scaled(seconds * 1e9, ("ns", "µs", "ms", "s"))
+    return seconds_text(seconds).replace("u", "µ")
 
 
 def energy_text(joules: float) -> str:

@@ -5,21 +5,27 @@ It renders the data of `Result.to_dict()` and `Validation.to_dict()` as plain te
 
 import math
 import textwrap
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable
 
 from tpusim.errors import format_bytes
 from tpusim.report.fused_graph import ops_table
-from tpusim.report.lines import LABEL_WIDTH, TOGETHER, WIDTH, labelled, listed
 from tpusim.report.numerics import study_lines, verdict_text
+from tpusim.report.text import (
+    LABEL_WIDTH,
+    TOGETHER,
+    WIDTH,
+    Record,
+    joules_text,
+    labelled,
+    listed,
+    scaled,
+    seconds_text,
+    text_bar,
+)
 
-Record = Mapping[str, Any]
-
-_BAR_WIDTH = 16
-_EIGHTHS = " ▏▎▍▌▋▊▉"
 _RATE_UNITS = tuple(f"{prefix}FLOP/s" for prefix in ("", "k", "M", "G", "T", "P"))
 
-MEANINGS = {
+CAUSES = {
     "mxu": "rows streaming",
     "vector": "VPU, loads and stores",
     "mxu_latency": "weights, fill and drain",
@@ -122,7 +128,7 @@ def _totals(run: Record) -> list[str]:
     return [
         *labelled("Output", outputs),
         *labelled("Cycles", f"{run['cycles']:,}"),
-        *labelled("Time", scaled(run["seconds"] * 1e9, ("ns", "us", "ms", "s"))),
+        *labelled("Time", seconds_text(run["seconds"])),
         *labelled("Utilisation", f"{run['utilization']:.1%} of the MXUs' peak, {rate}"),
         *labelled("HBM traffic", f"{_traffic(run, 'hbm')}; {busy}"),
         *(labelled("CMEM traffic", _traffic(run, "cmem")) if uses_cmem else []),
@@ -133,10 +139,6 @@ def _totals(run: Record) -> list[str]:
 def _energy(run: Record) -> str:
     joules = sum(run["estimated_energy_joules"].values())
     return f"about {joules_text(joules)}, or {joules / run['seconds']:,.0f} W (an estimate)"
-
-
-def joules_text(joules: float) -> str:
-    return scaled(float(f"{joules * 1e12:.2g}"), ("pJ", "nJ", "uJ", "mJ", "J", "kJ"))
 
 
 def _traffic(run: Record, memory: str) -> str:
@@ -168,7 +170,7 @@ def _breakdown(run: Record, ascii_only: bool) -> list[str]:
         share = cycles / max(run["cycles"], 1)
         figures = f"{text_bar(share, ascii_only)} {share:6.1%}  {cycles:>{digits},}"
         line = f"  {cause:<{LABEL_WIDTH - 2}}  {figures}"
-        explained = f"{line}  {MEANINGS.get(cause, '')}".rstrip()
+        explained = f"{line}  {CAUSES.get(cause, '')}".rstrip()
         lines.append(explained if len(explained) <= WIDTH else line)
     return lines
 
@@ -187,23 +189,6 @@ def _sizes(shape: Iterable[int]) -> str:
     return "x".join(map(str, shape)) or "scalar"
 
 
-def text_bar(share: float, ascii_only: bool) -> str:
-    if ascii_only:
-        return ("#" * round(share * _BAR_WIDTH)).ljust(_BAR_WIDTH)
-    whole, eighths = divmod(round(share * _BAR_WIDTH * 8), 8)
-    return ("█" * whole + _EIGHTHS[eighths].strip()).ljust(_BAR_WIDTH)
-
-
-def scaled(value: float, units: tuple[str, ...]) -> str:
-    """Four figures of `value`, given in the first of `units`, each 1000 times the one before."""
-    value = float(f"{value:.4g}")
-    step = min(int(math.log10(max(value, 1))) // 3, len(units) - 1)
-    return f"{value / 1000**step:g} {units[step]}"
-
-
-def _is_finite(value: Any) -> bool:
-    return isinstance(value, int | float) and math.isfinite(value)
-
-
-def _figure(value: Any) -> str:
-    return f"{float(f'{value:.3g}'):g}" if _is_finite(value) else "inf or NaN"
+def _figure(value: float | None) -> str:
+    is_finite = value is not None and math.isfinite(value)
+    return f"{float(f'{value:.3g}'):g}" if is_finite else "inf or NaN"

@@ -1,18 +1,21 @@
-"""A sweep as a ranked table, in text or HTML, and as CSV; and its progress while it runs."""
+"""A sweep as a ranked table, in text or HTML, and as CSV; and its progress while it runs.
+
+A `tuning` is the data of `Tuning.to_dict()`, and a trial is that of `Trial.to_dict()`.
+"""
 
 import csv
 import io
-import json
 import re
 import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from html import escape
-from typing import Any, Self
+from typing import Self
 
 from tpusim.errors import format_bytes
-from tpusim.tuner.trials import Trial, assignments, by_setting, label, plain
+from tpusim.io.json_values import json_key
+from tpusim.report.text import Record, assignments, column_widths, label
 
 Rows = list[list[str]]  # the first holds the headings
 
@@ -26,53 +29,51 @@ _VMEM_NOTE = (
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
-def table(trials: list[Trial], untuned: list[Trial], accuracy: list[str], top: int) -> str:
+def table(tuning: Record, top: int) -> str:
     lines = []
-    for title, rows, notes in _sections(trials, untuned, top):
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for title, rows, notes in _sections(tuning, top):
+        widths = column_widths(rows)
         body = ["  ".join([*map(str.rjust, row[:-1], widths), row[-1]]) for row in rows]
         lines += [title, *body, *notes, ""]
-    return "\n".join([*lines, *accuracy]).rstrip()
+    return "\n".join([*lines, *tuning["accuracy"]]).rstrip()
 
 
-def html_table(trials: list[Trial], untuned: list[Trial], accuracy: list[str], top: int) -> str:
+def html_table(tuning: Record, top: int) -> str:
     parts = []
-    for title, rows, notes in _sections(trials, untuned, top):
+    for title, rows, notes in _sections(tuning, top):
         parts.append(f"<p><b>{escape(title)}</b></p><table>")
         for number, row in enumerate(rows):
             tag = "td" if number else "th"
             parts += ["<tr>", *(f"<{tag}>{escape(cell)}</{tag}>" for cell in row), "</tr>"]
         parts += ["</table>", *(f"<div>{escape(note)}</div>" for note in notes)]
-    parts += [f"<p><small>{escape(line)}</small></p>" for line in accuracy]
+    parts += [f"<p><small>{escape(line)}</small></p>" for line in tuning["accuracy"]]
     return f"<div>{''.join(parts)}</div>"
 
 
-def csv_text(trials: list[Trial]) -> str:
+def csv_text(trials: list[Record]) -> str:
     settings, params = _names(trials, "setting"), _names(trials, "params")
     taken = {*settings, *_FIGURES}
     headings = [*settings, *(f"params.{x}" if x in taken else x for x in params), *_FIGURES]
-    rows: list[list[Any]] = [
-        [*map(t.setting.get, settings), *map(t.params.get, params)]
-        + [getattr(t, name) for name in _FIGURES[:-1]]
-        + [t.error and _first_line(t.error)]
+    rows = [
+        [*map(t["setting"].get, settings), *map(t["params"].get, params)]
+        + [t[name] for name in _FIGURES[:-1]]
+        + [t["error"] and _first_line(t["error"])]
         for t in trials
     ]
     text = io.StringIO()
-    csv.writer(text).writerows([_as_text(plain(x)) for x in row] for row in [headings, *rows])
+    csv.writer(text).writerows([_as_text(x) for x in row] for row in [headings, *rows])
     return text.getvalue()
 
 
-def json_text(data: dict[str, Any]) -> str:
-    return f"{json.dumps(data, indent=2, allow_nan=False)}\n"
-
-
-def why_none_runs(trials: list[Trial]) -> str:
+def why_none_runs(trials: list[Record]) -> str:
     if not trials:
         return "there are no trials"
     # With a default space, or values in rising order, the first has the smallest tiles.
     first = trials[0]
-    which = assignments(first.setting | first.params) or "the program"
-    return f"no choice fits or runs, of {len(trials):,}; {which}: {_first_line(first.error or '')}"
+    which = assignments(first["setting"] | first["params"]) or "the program"
+    return (
+        f"no choice fits or runs, of {len(trials):,}; {which}: {_first_line(first['error'] or '')}"
+    )
 
 
 def stale_note(count: int) -> str:
@@ -96,8 +97,8 @@ class Progress:
         self._due = time.monotonic() + quiet_seconds
         self._latest = self._written = ""
 
-    def show(self, finished: int, total: int, recalled: int) -> None:
-        resumed = f" ({recalled:,} resumed)" if recalled else ""
+    def show(self, finished: int, total: int, resumed_count: int) -> None:
+        resumed = f" ({resumed_count:,} resumed)" if resumed_count else ""
         self._latest = f"tuning: {finished:,}/{total:,} trials{resumed}"
         if (now := time.monotonic()) >= self._due:
             self._due = now + (0.1 if self._in_place else 3)
@@ -120,64 +121,69 @@ class Progress:
                 self._stream.flush()
 
 
-def _sections(
-    trials: list[Trial], untuned: list[Trial], top: int
-) -> Iterator[tuple[str, Rows, list[str]]]:
+def _sections(tuning: Record, top: int) -> Iterator[tuple[str, Rows, list[str]]]:
     """A title, a table and notes for each setting; then the settings' winners, side by side."""
-    groups = by_setting(trials)
-    for group in groups:
-        setting, running = group[0].setting, [t for t in group if t.error is None]
+    groups: dict[str, list[Record]] = {}
+    for trial in tuning["trials"]:
+        groups.setdefault(json_key(trial["setting"]), []).append(trial)
+    for group in groups.values():
+        setting, running = group[0]["setting"], [t for t in group if t["error"] is None]
         if len(groups) > 1 and len(group) == len(running) == 1:
             continue
         title = f"{len(running):,} of {len(group):,} choices fit and run"
-        notes = _reasons([t for t in group if t.error is not None])
-        for own in (t for t in untuned if t.setting == setting and running):
-            ratio = (own.seconds or 0) / (running[0].seconds or 1)
-            notes.insert(0, f"Untuned, it takes {own.cycles:,} cycles: {ratio:.3f}x the best here.")
+        notes = _reasons([t for t in group if t["error"] is not None])
+        for own in (t for t in tuning["untuned"] if t["setting"] == setting and running):
+            ratio = (own["seconds"] or 0) / (running[0]["seconds"] or 1)
+            notes.insert(
+                0, f"Untuned, it takes {own['cycles']:,} cycles: {ratio:.3f}x the best here."
+            )
         title = f"{assignments(setting)}: {title}" if setting else title
         yield title, _rows(running[:top], []), notes
-    if len(groups) > 1 and (bests := [group[0] for group in groups if group[0].error is None]):
+    if len(groups) > 1 and (bests := tuning["bests"]):
         swept = _names(bests, "setting")
         notes = [_VMEM_NOTE] if "vmem_bytes" in swept and "vmem_limit_bytes" not in swept else []
         yield "The best for each setting", _rows(bests, swept), notes
 
 
-def _rows(trials: list[Trial], settings: list[str]) -> Rows:
+def _rows(trials: list[Record], settings: list[str]) -> Rows:
     params = _names(trials, "params")
     rows = [["#", *settings, *params, *_HEADINGS]] if trials else []
     for rank, t in enumerate(trials, 1):
-        assert t.seconds and trials[0].seconds and t.vmem_bytes is not None
-        chosen = [*map(t.setting.get, settings), *(t.params.get(name, "") for name in params)]
-        times = [f"{t.cycles:,}", duration(t.seconds), f"{t.seconds / trials[0].seconds:.3f}x"]
-        uses = [f"{t.utilization:.1%}", format_bytes(t.vmem_bytes), str(t.bound)]
+        chosen = [*map(t["setting"].get, settings), *(t["params"].get(name, "") for name in params)]
+        times = [
+            f"{t['cycles']:,}",
+            duration(t["seconds"]),
+            f"{t['seconds'] / trials[0]['seconds']:.3f}x",
+        ]
+        uses = [f"{t['utilization']:.1%}", format_bytes(t["vmem_bytes"]), t["bound"]]
         rows.append([str(rank), *map(label, chosen), *times, *uses])
     return rows
 
 
-def _reasons(failed: list[Trial]) -> list[str]:
+def _reasons(failed: list[Record]) -> list[str]:
     """An example of each kind of failure. Errors of a kind differ only in their figures."""
-    kinds: dict[str, list[Trial]] = {}
+    kinds: dict[str, list[Record]] = {}
     for trial in failed:
-        kind = re.sub(r"[\d.,]+( \w?i?B)?", "", _first_line(trial.error or "").partition(";")[0])
+        kind = re.sub(r"[\d.,]+( \w?i?B)?", "", _first_line(trial["error"] or "").partition(";")[0])
         kinds.setdefault(kind, []).append(trial)
     notes = [
-        f"{len(alike):,} cannot run, such as {assignments(alike[0].params) or 'the program'}: "
-        f"{_first_line(alike[0].error or '')}"
+        f"{len(alike):,} cannot run, such as {assignments(alike[0]['params']) or 'the program'}: "
+        f"{_first_line(alike[0]['error'] or '')}"
         for alike in sorted(kinds.values(), key=len, reverse=True)
     ]
     more = ["The CSV and JSON give the other reasons."] * (len(notes) > _MOST_REASONS)
     return notes[:_MOST_REASONS] + more
 
 
-def _names(trials: Sequence[Trial], part: str) -> list[str]:
-    return list(dict.fromkeys(name for trial in trials for name in getattr(trial, part)))
+def _names(trials: Sequence[Record], part: str) -> list[str]:
+    return list(dict.fromkeys(name for trial in trials for name in trial[part]))
 
 
 def _first_line(text: str) -> str:
     return text.partition("\n")[0]
 
 
-def _as_text(cell: Any) -> Any:
+def _as_text(cell: object) -> object:
     """A spreadsheet would run text that starts like a formula."""
     is_formula = isinstance(cell, str) and cell.lstrip(" ").startswith(_FORMULA_STARTS)
     return f"'{cell}" if is_formula else cell

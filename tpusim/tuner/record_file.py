@@ -22,7 +22,8 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from tpusim.errors import Error
-from tpusim.tuner.trials import Trial, key_of, plain
+from tpusim.io.json_values import json_key, to_json
+from tpusim.tuner.trials import Trial
 
 FORMAT = 1
 
@@ -57,7 +58,7 @@ class Contents:
             self.sweep, self.rules = entry["sweep"], entry.get("rules")
             self.stale, self.trusted = self.stale | self.trusted, {}
         elif trial := _trial(entry):
-            key = key_of([trial.setting, trial.params])
+            key = json_key([trial.setting, trial.params])
             if self.rules == timing_rules() and entry.get("seal") == _line(trial)["seal"]:
                 self.trusted[key] = trial
                 self.stale.pop(key, None)
@@ -84,7 +85,9 @@ class Record:
             self._write(self._header(), "wb")
             return
         is_current = found.rules == timing_rules()
-        if difference := _difference(found.sweep, plain(sweep if is_current else chosen), "sweep"):
+        if difference := _difference(
+            found.sweep, to_json(sweep if is_current else chosen), "sweep"
+        ):
             raise self.refusal(difference)
         with _naming(self.path), self.path.open("a+b") as file:
             file.seek(-1, os.SEEK_END)
@@ -100,7 +103,7 @@ class Record:
         self.trials = {}
 
     def find(self, setting: dict[str, Any], params: dict[str, Any]) -> Trial | None:
-        return self.trials.get(key_of([setting, params])) if self.trials else None
+        return self.trials.get(json_key([setting, params])) if self.trials else None
 
     def add(self, trial: Trial) -> None:
         if self.path is not None:
@@ -112,7 +115,7 @@ class Record:
         )
 
     def _header(self) -> dict[str, Any]:
-        sweep = plain(self._sweep)
+        sweep = to_json(self._sweep)
         return {"kind": _KIND, "format": FORMAT, "rules": timing_rules(), "sweep": sweep}
 
     def _write(self, entry: dict[str, Any], mode: str = "ab") -> None:
@@ -152,7 +155,7 @@ def _is_header(entry: dict[str, Any]) -> bool:
 def _line(trial: Trial) -> dict[str, Any]:
     """Its seal ties the figures to the rules, so a line from elsewhere or an edited one shows."""
     entry = trial.to_dict() | {"digest": trial._digest}
-    seal = hashlib.sha256(key_of([timing_rules(), entry]).encode())
+    seal = hashlib.sha256(json_key([timing_rules(), entry]).encode())
     return entry | {"seal": seal.hexdigest()[:16]}
 
 

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 from tpusim.chips import Chip
 from tpusim.compiler.vliw.symbols import plan_buffers
 from tpusim.errors import Error
+from tpusim.io.json_values import to_json
 from tpusim.ir.graph import Kernel
 from tpusim.memory.layout import LANES, SUBLANES, ceil_div
-from tpusim.tuner.trials import plain
 
 Space = dict[str, list[Any]]
 
@@ -43,8 +43,8 @@ def listed(name: str, values: Any) -> list[Any]:
     for count, value in enumerate(sorted(values, key=str) if isinstance(values, set) else values):
         if count == MOST_VALUES:
             raise Error(f"{name} has over {MOST_VALUES:,} values; give fewer")
-        is_simple = isinstance(plain(value), int | float) or isinstance(value, str)
-        value = plain(value) if is_simple else value
+        is_simple = isinstance(to_json(value), int | float) or isinstance(value, str)
+        value = to_json(value) if is_simple else value
         found.setdefault((type(value), value) if is_simple else id(value), value)
     if not found:
         raise Error(f"{name} has no values; give at least one")

@@ -8,11 +8,13 @@ from functools import partial
 from typing import Any
 
 from tpusim.errors import Error
+from tpusim.io.json_values import json_key
+from tpusim.report.text import assignments
 from tpusim.tuner.record_file import Record
 from tpusim.tuner.search import Point, search
 from tpusim.tuner.search_space import Space
 from tpusim.tuner.sweep_axes import Setting
-from tpusim.tuner.trials import Trial, assignments, key_of, ranked
+from tpusim.tuner.trials import Trial, ranked
 from tpusim.tuner.workers import Workers
 
 MOST_TRIALS = 1_000_000
@@ -111,12 +113,12 @@ class Sweep:
         if self._record.path is None:
             return
         for name, values in plans[0].space.items():
-            if len(set(map(key_of, values))) < len(values):
+            if len(set(map(json_key, values))) < len(values):
                 raise Error(f"two values of {name} print alike, so no record can tell them apart")
         for old in ranked(self._record.trials.values()):
             for plan in (plan for plan in plans if plan.setting.labels == old.setting):
-                given = {(n, key_of(x)): x for n, values in plan.space.items() for x in values}
-                params = {n: given.get((n, key_of(x)), x) for n, x in old.params.items()}
+                given = {(n, json_key(x)): x for n, values in plan.space.items() for x in values}
+                params = {n: given.get((n, json_key(x)), x) for n, x in old.params.items()}
                 ((_, new),) = self._simulate({0: (plan.setting, params)})
                 if (new.cycles, new.vmem_bytes) != (old.cycles, old.vmem_bytes):
                     change = f"{assignments(old.params) or 'a trial'} now gives another result"

@@ -1,13 +1,11 @@
 """What a sweep finds: trials, and their ranking."""
 
-import json
 import math
-import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-import numpy as np
+from tpusim.io.json_values import json_key, to_json
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +24,7 @@ class Trial:
     _digest: str | None = field(default=None, repr=False, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
-        return {f.name: plain(getattr(self, f.name)) for f in fields(self) if f.compare}
+        return {f.name: to_json(getattr(self, f.name)) for f in fields(self) if f.compare}
 
 
 def ranked(trials: Iterable[Trial]) -> list[Trial]:
@@ -37,32 +35,5 @@ def ranked(trials: Iterable[Trial]) -> list[Trial]:
 def by_setting(trials: Iterable[Trial]) -> list[list[Trial]]:
     groups: dict[str, list[Trial]] = {}
     for trial in trials:
-        groups.setdefault(key_of(trial.setting), []).append(trial)
+        groups.setdefault(json_key(trial.setting), []).append(trial)
     return list(groups.values())
-
-
-def key_of(value: Any) -> str:
-    return json.dumps(plain(value), sort_keys=True)
-
-
-def plain(value: Any) -> Any:
-    """A value as JSON can hold it, and the same in every process."""
-    if isinstance(value, np.generic):
-        value = value.item()
-    if isinstance(value, Mapping):
-        return {str(key): plain(each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(plain, value))
-    if isinstance(value, int | str | None) or (isinstance(value, float) and math.isfinite(value)):
-        return value
-    return getattr(value, "__name__", None) or re.sub(r" at 0x\w+", "", str(value))
-
-
-def assignments(values: Mapping[str, Any]) -> str:
-    """Such as `bm=256 bk=512`."""
-    return " ".join(f"{name}={label(value)}" for name, value in values.items())
-
-
-def label(value: Any) -> str:
-    is_round = isinstance(value, float) and float(f"{value:g}") == value
-    return f"{value:g}" if is_round else str(plain(value))

@@ -2,6 +2,7 @@
 
 import gc
 import hashlib
+import json
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -13,8 +14,10 @@ from typing import TYPE_CHECKING, Any, Self
 from tpusim.chips import Chip
 from tpusim.engines.diagnosis import NeedsValues
 from tpusim.errors import Error, suggest
+from tpusim.io.json_values import json_key
 from tpusim.io.outputs import whole_file
 from tpusim.numerics.whole import is_whole
+from tpusim.report import PICTURE_SUFFIXES
 from tpusim.report import tuning as views
 from tpusim.runtime.compiled import Compiled, lower_for, with_programs
 from tpusim.runtime.options import Options, check_options
@@ -26,7 +29,7 @@ from tpusim.tuner.search_space import Space, Traced
 from tpusim.tuner.sweep import Plan, Sweep, WantsValues, count_trials
 from tpusim.tuner.sweep_axes import Setting
 from tpusim.tuner.trials import Trial as Trial
-from tpusim.tuner.trials import by_setting, key_of, ranked
+from tpusim.tuner.trials import by_setting, ranked
 from tpusim.tuner.workers import Workers, unpacked
 
 if TYPE_CHECKING:
@@ -48,7 +51,7 @@ class Tuning:
     def best(self) -> Trial:
         """The fastest trial of all. Raises `Error` if none can run."""
         if not self.bests:
-            raise Error(views.why_none_runs(self.trials))
+            raise Error(views.why_none_runs([trial.to_dict() for trial in self.trials]))
         return self.trials[0]
 
     @property
@@ -69,10 +72,10 @@ class Tuning:
             in_order = sorted(part.values(), key=lambda t: [_order(x) for x in t.params.values()])
             for trial in ranked(in_order):
                 if is_default and not trial.params and trial.error is None:
-                    untuned.setdefault(key_of(trial.setting), trial)
+                    untuned.setdefault(json_key(trial.setting), trial)
                 else:
                     kernel = (is_default and trial._digest) or trial.params
-                    trials.setdefault(key_of([trial.setting, kernel]), trial)
+                    trials.setdefault(json_key([trial.setting, kernel]), trial)
         running_first = sorted(trials.values(), key=lambda trial: trial.error is not None)
         notes = [views.stale_note(len(found.stale))] if found.stale else []
         return cls(running_first, list(untuned.values()), notes)
@@ -88,31 +91,32 @@ class Tuning:
 
     def table(self, top: int = 10) -> str:
         """The `top` trials of each setting, and why others cannot run."""
-        return views.table(self.trials, self.untuned, self.accuracy, top)
+        return views.table(self.to_dict(), top)
 
     def save_csv(self, path: PathLike) -> None:
         with whole_file(Path(path), (".csv",)) as file:
-            file.write(views.csv_text(self.trials).encode())
+            file.write(views.csv_text([trial.to_dict() for trial in self.trials]).encode())
 
     def save_json(self, path: PathLike) -> None:
         with whole_file(Path(path), (".json",)) as file:
-            file.write(views.json_text(self.to_dict()).encode())
+            file.write(f"{json.dumps(self.to_dict(), indent=2, allow_nan=False)}\n".encode())
 
     def plot(self, x: str | None = None, y: str | None = None) -> "Figure":
         """A heat map of the best time over two keywords or axes of the sweep."""
         from tpusim.report.heatmap import heat_map  # matplotlib is slow to import
 
-        return heat_map(self.trials, self.best, x, y)
+        _ = self.best  # raises if no trial can run
+        return heat_map(self.to_dict(), x, y)
 
     def save_plot(self, path: PathLike, x: str | None = None, y: str | None = None) -> None:
-        with whole_file(Path(path), (".png", ".svg")) as file:
+        with whole_file(Path(path), PICTURE_SUFFIXES) as file:
             self.plot(x, y).savefig(file, format=Path(path).suffix[1:].lower(), dpi=150)
 
     def __repr__(self) -> str:
         return self.table()
 
     def _repr_html_(self) -> str:
-        return views.html_table(self.trials, self.untuned, self.accuracy, 10)
+        return views.html_table(self.to_dict(), 10)
 
 
 def tune(

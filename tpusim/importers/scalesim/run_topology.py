@@ -18,7 +18,7 @@ from tpusim.kernels import conv2d, matmul
 from tpusim.mxu import SystolicArray
 from tpusim.mxu.cycle_counts import count_products
 from tpusim.numerics.formats import format_of
-from tpusim.report.topology import topology_report
+from tpusim.report.scalesim import topology_report
 from tpusim.runtime.options import ChipLike, check_options
 from tpusim.runtime.result import FORMAT
 from tpusim.runtime.run import run

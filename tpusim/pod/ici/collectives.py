@@ -96,7 +96,7 @@ class Collective:
         from tpusim.report.pod_plots import plot_collective  # matplotlib is slow to import
 
         busy = self._busy_seconds.reshape(self.link_bytes.shape) / (self.seconds or 1)
-        return plot_collective(pod.headline(self.to_dict()), self._outcome.spans, busy)
+        return plot_collective(self.to_dict(), self._outcome.spans, busy)
 
     def __repr__(self) -> str:
         return pod.collective_text(self.to_dict())

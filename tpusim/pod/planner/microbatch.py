@@ -8,7 +8,8 @@ from tpusim.pod.planner import work
 from tpusim.pod.planner.layer_shards import Layer
 from tpusim.pod.planner.parallelism import WEIGHT_BYTES, Layout
 from tpusim.pod.planner.work import Exchange, Work
-from tpusim.pod.task_timeline import COMPUTE, Span, Task, busy_seconds, length, play
+from tpusim.pod.task_timeline import Task, busy_seconds, length, play
+from tpusim.report.spans import COMPUTE, Span
 
 After = tuple[int, ...]
 

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 from tpusim.errors import Error, suggest
 from tpusim.pod.planner.parallelism import OPTIMIZER_BYTES, Layout
 from tpusim.pod.planner.training_step import Training
-from tpusim.pod.task_timeline import Span
-from tpusim.pod.timed import Timed
+from tpusim.pod.timeline_result import TimelineResult
 from tpusim.report import pod
+from tpusim.report.spans import Span
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -20,7 +20,7 @@ SHOWN = 12
 ORDERS = {"seconds": 1, "utilization": -1, "hbm_bytes": 1}
 
 
-class Step(Timed):
+class Step(TimelineResult):
     """One training step: forward, backward and the optimizer's update."""
 
     def __init__(self, layout: Layout) -> None:
@@ -87,10 +87,7 @@ class Plan:
         """Where the time and the HBM of the first layouts go."""
         from tpusim.report.pod_plots import plot_ranking  # matplotlib is slow to import
 
-        steps = self.steps[: max(most, 1)]
-        names = [pod.mesh_text(step.mesh) + ", recomputed" * step.recompute for step in steps]
-        title = self.table().partition("\n")[0]
-        return plot_ranking(title, [step.to_dict() for step in steps], names)
+        return plot_ranking(self.to_dict(), most)
 
     def __repr__(self) -> str:
         return self.table()

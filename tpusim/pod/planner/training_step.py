@@ -8,7 +8,8 @@ from tpusim.pod.fabric import Fabric
 from tpusim.pod.planner.microbatch import Pass, Passes
 from tpusim.pod.planner.parallelism import Layout
 from tpusim.pod.planner.work import size_bytes, updating_seconds
-from tpusim.pod.task_timeline import COMPUTE, Span, Task, starts_and_ends
+from tpusim.pod.task_timeline import Task, starts_and_ends
+from tpusim.report.spans import COMPUTE, Span
 
 MOST_PASSES = 2**16
 MOST_SPANS = 100_000

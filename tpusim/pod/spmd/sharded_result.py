@@ -3,13 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from tpusim.pod.task_timeline import Span
-from tpusim.pod.timed import Timed
+from tpusim.pod.timeline_result import TimelineResult
 from tpusim.report import pod
+from tpusim.report.spans import Span
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Run(Timed):
+class Run(TimelineResult):
     output: Any  # put together from the shards, or None for timing alone
     chip: str
     topology: str

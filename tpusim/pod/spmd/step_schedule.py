@@ -7,7 +7,8 @@ from tpusim.memory.layout import hbm_bytes
 from tpusim.pod.fabric import Fabric
 from tpusim.pod.spmd.collective_order import HEAVY, Segment, Step
 from tpusim.pod.spmd.shard_executor import Cost, last_uses
-from tpusim.pod.task_timeline import COMPUTE, Span, Task, play
+from tpusim.pod.task_timeline import Task, play
+from tpusim.report.spans import COMPUTE, Span
 
 _MOST_NAMED = 3
 

@@ -1,17 +1,14 @@
-"""A topology's run as plain text: a row for each layer, the totals, and the conventions.
+"""A SCALE-Sim topology's run as plain text: a row for each layer, the totals, and the conventions.
 
 It renders the data of `TopologyResult.to_dict()`.
 """
 
-import textwrap
 from collections.abc import Callable
 from typing import Any
 
 from tpusim.errors import format_bytes
-from tpusim.report.summary import Record, scaled
+from tpusim.report.text import Record, aligned, paragraph, printable, seconds_text, shortened
 
-_WIDTH = 80
-_MOST_NAME_CHARACTERS = 48
 _COUNT, _SHARE = "{:,}".format, "{:.1%}".format
 
 # The columns after the name. One appears if the layers have its figure.
@@ -26,7 +23,7 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "cycles": ("Cycles", _COUNT),
     "drain_cycles": ("Drain", _COUNT),
     "scalesim_cycles": ("SCALE-Sim", _COUNT),
-    "seconds": ("Time", lambda seconds: scaled(seconds * 1e9, ("ns", "us", "ms", "s"))),
+    "seconds": ("Time", seconds_text),
     "hbm_bytes": ("HBM", format_bytes),
     "bound": ("Bound by", str),
 }
@@ -69,11 +66,11 @@ def _array_convention(run: Record) -> str:
 
 def _table(run: Record) -> list[str]:
     layers = run["layers"]
-    dull = {"products": 1, "drain_cycles": 0}  # a column of nothing else is left out
+    trivial = {"products": 1, "drain_cycles": 0}  # a column of nothing else is left out
     shown = [
         key
         for key in _COLUMNS
-        if any(each.get(key) not in (None, dull.get(key)) for each in layers)
+        if any(each.get(key) not in (None, trivial.get(key)) for each in layers)
     ]
 
     def cells(name: str, figures: Record) -> list[str]:
@@ -84,20 +81,6 @@ def _table(run: Record) -> list[str]:
         *(cells(shortened(printable(layer["name"])), layer) for layer in layers),
         cells("Total", run),
     ]
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    lines = ["  ".join([name.ljust(first), *map(str.rjust, rest, widths)]) for name, *rest in rows]
+    lines = aligned(rows, name_width=0)
     rule = "-" * len(lines[0])
     return [lines[0], rule, *lines[1:-1], rule, lines[-1].rstrip()]
-
-
-def shortened(name: str) -> str:
-    return name if len(name) <= _MOST_NAME_CHARACTERS else f"{name[: _MOST_NAME_CHARACTERS - 3]}..."
-
-
-def paragraph(text: str) -> str:
-    return textwrap.fill(printable(text), _WIDTH, break_on_hyphens=False)
-
-
-def printable(text: str) -> str:
-    """A file's words must not steer the terminal."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
