@@ -13,6 +13,7 @@ which has only keys: `slots[i]["cycle"]`, or `slots["cycle"]` for the column.
 
 import inspect
 from collections.abc import Iterator, Sequence
+from types import EllipsisType
 from typing import (
     TYPE_CHECKING,
     Annotated,
@@ -73,7 +74,7 @@ class Struct:
 
 
 class StructArray(np.ndarray[tuple[int, ...], np.dtype[np.void]], Generic[Row]):
-    """For annotations only: the values are plain arrays. Integers must index every axis."""
+    """For annotations only. Integers give a row, so write `grid[i, ...]` for a subarray."""
 
     if TYPE_CHECKING:
 
@@ -83,6 +84,8 @@ class StructArray(np.ndarray[tuple[int, ...], np.dtype[np.void]], Generic[Row]):
         def __getitem__(self, key: str) -> NDArray[Any]: ...
         @overload
         def __getitem__(self, key: slice | list[int] | NDArray[np.integer | np.bool]) -> Self: ...
+        @overload
+        def __getitem__(self, key: tuple[_Index, EllipsisType]) -> Self: ...
         def __getitem__(self, key: object) -> object: ...
         def __iter__(self) -> Iterator[Row]: ...
 

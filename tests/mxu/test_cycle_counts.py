@@ -29,7 +29,7 @@ def test_the_count_is_scale_sims(case, dataflow):
 
 @pytest.mark.parametrize("dataflow", DATAFLOWS)
 @pytest.mark.parametrize(("rows", "cols"), [(256, 256), (8, 2048), (1, 1)])
-def test_large_products_match_the_closed_form(dataflow, rows, cols):
+def test_large_matmuls_match_the_closed_form(dataflow, rows, cols):
     shapes = [(262144, 16384, 4096), (1, 8, 138000), (262144, 16, 4096)]
     for shape, count in zip(shapes, count_products(rows, cols, dataflow, shapes), strict=True):
         tiles, stream = tiles_and_stream(dataflow, rows, cols, *shape)

@@ -279,7 +279,7 @@ def test_a_wide_mxu_is_filled_and_read_in_halves():
 
 @settings(max_examples=40)
 @given(st.integers(1, 14), st.integers(1, 4), st.sampled_from([3, 40, 512]), st.integers(0, 2**32))
-def test_random_programs_give_the_bits_and_poison_of_a_model_with_no_time(size, lanes, port, seed):
+def test_random_programs_give_the_bits_and_poison_of_an_untimed_model(size, lanes, port, seed):
     rng = np.random.default_rng(seed)
     bench = Bench(size, lanes, port, fifo_rows=32)
     # Each register is a pair of planes: values and poison.

@@ -99,7 +99,7 @@ def test_cast_makes_no_full_size_temporary(monkeypatch):
 
 
 @pytest.mark.parametrize("fmt", FORMATS, ids=str)
-def test_admit_keeps_what_is_ready_and_mends_the_rest(fmt):
+def test_admit_copies_only_what_it_must_convert(fmt):
     array = np.arange(6).reshape(2, 3).astype(fmt.dtype)
     assert admit(array) is array
     unaligned = np.frombuffer(b"\0" + array.tobytes(), fmt.dtype, offset=1).reshape(2, 3)

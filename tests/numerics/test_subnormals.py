@@ -46,7 +46,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_the_engines_the_evaluator_and_the_folder_agree(name):
+def test_the_engines_the_evaluator_and_constant_folding_agree(name):
     function, expected = CASES[name]
 
     def folded(x):

@@ -1,4 +1,4 @@
-"""Random jobs and chips for the SparseCores, and the check of the law."""
+"""Random jobs and chips for the SparseCores, and the check that both engines agree."""
 
 import numpy as np
 from hypothesis import strategies as st

@@ -34,7 +34,7 @@ def test_random_jobs_on_random_chips(data):
 @pytest.mark.slow
 @given(st.data())
 @settings(max_examples=1200)
-def test_many_more(data):
+def test_many_more_random_jobs(data):
     check_a_random_case(data)
 
 
@@ -114,7 +114,7 @@ class TestMutations:
 
     def test_the_tensorcore_one_cycle_longer(self, monkeypatch):
         def change(schedule, load):
-            load.stretches[0, 1] += 1
+            load.intervals[0, 1] += 1
             return schedule, load
 
         self.mutate_timing(monkeypatch, change)

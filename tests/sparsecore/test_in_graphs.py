@@ -23,7 +23,7 @@ def model(table, ids, offsets, x):
 @pytest.mark.parametrize("combiner", ["sum", "mean", "sqrtn"])
 @pytest.mark.parametrize("weights", [(), (WEIGHTS,)], ids=["plain", "weighted"])
 @pytest.mark.parametrize("chip", ["v5p", "v5e"], ids=["SparseCores", "TensorCore"])
-def test_values_and_the_law(chip, combiner, weights):
+def test_values_and_engine_equivalence(chip, combiner, weights):
     fn, table = partial(lookup, combiner=combiner), tpusim.cast(TABLE, "bf16" if weights else "f32")
     args = table, IDS, OFFSETS, *weights
     check = tpusim.validate(fn, *args, chip=chip)

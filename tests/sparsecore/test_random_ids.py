@@ -5,7 +5,7 @@ from tpusim.sparsecore.random_ids import zipf_ids
 
 
 @pytest.mark.parametrize("exponent", [0, 0.5, 1, 1.2, 5])
-def test_the_ids_follow_the_law(exponent):
+def test_the_ids_follow_zipfs_law(exponent):
     count = 200_000
     found = np.bincount(zipf_ids(count, 20, exponent, np.random.default_rng(0)), minlength=20)
     chances = np.arange(1.0, 21) ** -exponent

@@ -19,7 +19,7 @@ OPCODES = (
 )
 # Kinds of instruction are ranges, so that a comparison tells them apart.
 SCALAR = 0
-BRANCH, DMA_WAIT, WAIT, PRINT = range(1, 5)  # these end a basic block, once all else has landed
+BRANCH, DMA_WAIT, WAIT, PRINT = range(1, 5)  # these end a basic block, once all else has completed
 DMA_START, SIGNAL, SCALAR_LOAD, SCALAR_STORE, CHECK = range(5, 10)  # these keep their order
 LOAD, STORE, TRANSPOSE = range(10, 13)  # all from here on touch vregs, and these touch VMEM
 SPLAT, IOTA, VECTOR, UNPACK, PACK, SHUFFLE, EUP, PERMUTE, REDUCE = range(13, 22)

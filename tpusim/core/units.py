@@ -40,7 +40,7 @@ class Units(NamedTuple):
     slot: NDArray[np.int64]  # by opcode
     latency_cycles: NDArray[np.int64]  # by opcode
     slot_count: NDArray[np.int64]  # by slot
-    period_cycles: NDArray[np.int64]  # by slot: it is open in every such cycle of a basic block
+    period_cycles: NDArray[np.int64]  # by slot: it can issue once in this many cycles
 
 
 def units_of(chip: Chip) -> Units:
@@ -76,6 +76,6 @@ def units_of(chip: Chip) -> Units:
 
 @inlined
 def window_count(instruction: isa.Instruction) -> int:
-    """How many windows, from number `imm` on, an instruction reads the start registers of."""
+    """How many windows an instruction uses. They are consecutive, from number `imm` on."""
     op = instruction.op
     return 3 if op == isa.DMA_START else 1 if isa.BRANCH < op < isa.LOAD and op != isa.PRINT else 0

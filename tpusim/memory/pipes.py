@@ -1,11 +1,12 @@
 """The pipes that DMAs travel, and the one rule by which DMAs share them.
 
 A DMA may begin some latency after it is started; the latencies of several overlap. A write to HBM
-has a latency of its own, and its bytes cost more than a read's. Its tiles
-are dealt out over the pipe's channels in turn, and so are its *runs*, the stretches of tiles that
-are contiguous in HBM, each of which costs extra. A channel serves one DMA at a time, in the order
-they were started (the lower core first, within a cycle), for a whole number of cycles. A DMA is
-done when all its channels have served it and every earlier DMA on its pipe is done.
+has a latency of its own, and its bytes cost more than a read's.
+
+A DMA's tiles are striped round-robin over the pipe's channels. So are its *runs*, the groups of
+tiles that are contiguous in HBM, each of which costs extra. A channel serves one DMA at a time, in
+the order they were started (the lower core first, within a cycle), for a whole number of cycles. A
+DMA is done when all its channels have served it and every earlier DMA on its pipe is done.
 """
 
 from typing import Annotated, Protocol
@@ -35,7 +36,7 @@ class Pipe(Struct):
     free: Annotated[NDArray[np.int64], (MOST_CHANNELS,)]  # each channel's first free cycle
 
 
-class DealtDma(Protocol):
+class StripedDma(Protocol):
     """A DMA's tiles and runs, as a quotient and a remainder by the channels that it uses."""
 
     tiles_each: int
@@ -78,8 +79,8 @@ def make_pipes(chip: Chip, cores: int) -> tuple[StructArray[Pipe], NDArray[np.in
 
 
 @inlined
-def share_bytes(pipe: Pipe, dma: DealtDma, turn: int) -> int:
-    """What a DMA asks of the channel that is `turn` places after its first."""
+def share_bytes(pipe: Pipe, dma: StripedDma, turn: int) -> int:
+    """A DMA's load on the channel that is `turn` places after its first one."""
     tiles = dma.tiles_each + (turn < dma.tiles_over)
     return tiles * dma.tile_cost_bytes + (dma.runs_each + (turn < dma.runs_over)) * pipe.run_bytes
 

@@ -21,7 +21,7 @@ _LANE_BITS, _SUBLANE_BITS = LANES.bit_length() - 1, SUBLANES.bit_length() - 1
 # A window's flags.
 WRITES = 1
 MANUAL = 2  # the body's own access, not the pipeline's
-WATCHED = 4  # its buffer is an end of a manual DMA or is shared, so it is checked for hazards
+WATCHED = 4  # checked for hazards, as its buffer is shared or a manual DMA reads or writes it
 CLIPS = 8  # it may overhang the array's edges, if some of it is inside
 RELEASES = 16  # once it has been copied out, it counts as unwritten
 ALIGNED = 32  # it must start at a multiple of 128 lanes

@@ -1,36 +1,36 @@
 """The bare systolic array: one mesh of any size and dataflow, with no core or memory round it."""
 
 from dataclasses import dataclass
-from numbers import Integral
-from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from tpusim.errors import Error, suggest
 from tpusim.host import require_memory
 from tpusim.mxu.dataflows import Job, advance, make_job
-from tpusim.mxu.probe import Registers, read_registers
-from tpusim.mxu.state import (
+from tpusim.mxu.mesh_state import (
     HOLD_INT32_SUMS,
     HOLD_SUMS,
     HOLD_WEIGHTS,
     MAX_SIZE,
+    Floats,
     Mesh,
-    Words,
     make_mesh,
 )
+from tpusim.mxu.probe import Registers, read_registers
 from tpusim.numerics.casts import admit, cast
-from tpusim.numerics.formats import BF16, F32, INT32, format_of
+from tpusim.numerics.codec import Words
+from tpusim.numerics.formats import BF16, F32, INT32, Array, format_of
+from tpusim.numerics.whole import is_whole
 
 _DATAFLOWS = ("ws", "is", "os")
-_PE_CYCLES_PER_CALL = 1 << 26  # between returns to Python, which is where Ctrl-C is heard
-_LEAST_PES = 1024  # a cycle of a smaller array takes about as long as one of this many PEs
+_PE_CYCLES_PER_CALL = 1 << 26  # between returns to Python, where Ctrl-C can interrupt
+_MIN_PES = 1024  # a cycle of a smaller array takes about as long as one of this many PEs
 
 
 @dataclass(frozen=True, eq=False)
 class ArrayResult:
-    output: NDArray[Any]  # float32, or int32 for two integer operands
+    output: Array  # float32, or int32 for two integer operands
     cycles: int
     drain_cycles: int  # those of `cycles` in which an output-stationary array only drains
     utilization: float  # useful multiply-adds over PEs × cycles
@@ -45,7 +45,7 @@ class SystolicArray:
 
     def __init__(self, rows: int, cols: int, dataflow: str = "ws", overlap: bool = True) -> None:
         for name, size in (("rows", rows), ("cols", cols)):
-            if not _is_whole(size) or not 1 <= size <= MAX_SIZE:
+            if not is_whole(size) or not 1 <= size <= MAX_SIZE:
                 raise Error(f"{name} is {size!r}; use a whole number from 1 to {MAX_SIZE}")
         if not isinstance(dataflow, str) or dataflow.lower() not in _DATAFLOWS:
             raise Error(f"unknown dataflow {dataflow!r}; {suggest(str(dataflow), _DATAFLOWS)}")
@@ -82,10 +82,10 @@ class SystolicArray:
 
     def step(self, n: int = 1) -> None:
         """Run `n` cycles, or as many as are left."""
-        if not _is_whole(n) or n < 0:
+        if not is_whole(n) or n < 0:
             raise Error(f"cannot step {n!r} cycles; use a whole number, 0 or more")
         mesh, job = self._state()
-        most = _PE_CYCLES_PER_CALL // max(self.rows * self.cols, _LEAST_PES)
+        most = _PE_CYCLES_PER_CALL // max(self.rows * self.cols, _MIN_PES)
         goal = self.cycle + int(n)
         while self.cycle < goal and not self.done:
             advance(mesh, job, min(goal - self.cycle, most))
@@ -113,26 +113,26 @@ class SystolicArray:
         )
 
     @property
-    def weights(self) -> NDArray[Any]:
+    def weights(self) -> Floats:
         """The element of `b` in each PE."""
         return self._operands()[1]
 
     @property
-    def activations(self) -> NDArray[Any]:
+    def activations(self) -> Floats:
         """The element of `a` in each PE."""
         return self._operands()[0]
 
     @property
-    def partial_sums(self) -> NDArray[Any]:
+    def partial_sums(self) -> Array:
         """Each PE's sum, after its last multiply-add."""
         return np.asarray(self._registers().partial_sums[0])
 
     @property
-    def shadow(self) -> NDArray[Any]:
+    def shadow(self) -> Array:
         """Each PE's second register: the next tile's operand, or a sum that waits to drain."""
         return self._registers().shadow
 
-    def _operands(self) -> tuple[NDArray[Any], NDArray[Any]]:
+    def _operands(self) -> tuple[Floats, Floats]:
         registers = self._registers()
         from_left, from_top = registers.activations[0], registers.weights
         return (from_top, from_left) if self.dataflow == "is" else (from_left, from_top)
@@ -149,10 +149,6 @@ class SystolicArray:
         return self._started
 
 
-def _is_whole(value: object) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool)
-
-
 def _check_shapes(a: tuple[int, ...], b: tuple[int, ...]) -> None:
     if len(a) != 2 or len(b) != 2 or a[1] != b[0]:
         raise Error(f"cannot multiply shapes {a} and {b}; give matrices of (M, K) and (K, N)")
@@ -162,7 +158,7 @@ def _check_shapes(a: tuple[int, ...], b: tuple[int, ...]) -> None:
     require_memory(2 * F32.itemsize * elements, f"multiplying shapes {a} and {b}")
 
 
-def _as_words(name: str, operand: NDArray[Any]) -> Words:
+def _as_words(name: str, operand: Array) -> Words:
     """An operand as the PEs take it: the float32 bits of its bf16, FP8 or int8 values."""
     fmt = format_of(operand.dtype)
     if fmt is F32:

@@ -1,8 +1,8 @@
-"""The cycles of products on a bare array with no overlap, from their shapes alone.
+"""The cycles of matmuls on a bare array with no overlap, from their shapes alone.
 
 The sequencer and the mesh's control ring are the ones that `SystolicArray` steps. The PEs are left
-out, since no value steers them. Each tile starts on an empty mesh, so all the tiles that stream as
-many rows take as long, and one is stepped for them all.
+out, since timing does not depend on values. Each tile starts on an empty mesh, so tiles that stream
+the same number of rows take the same time, and only one of them is stepped.
 """
 
 from collections.abc import Sequence
@@ -11,11 +11,11 @@ from typing import NamedTuple
 import numpy as np
 
 from tpusim.errors import Error
-from tpusim.mxu.dataflows import PROGRESS, Job, advance
-from tpusim.mxu.state import HOLD_SUMS, HOLD_WEIGHTS, MOVING, Mesh, make_mesh
+from tpusim.mxu.dataflows import Job, Progress, advance
+from tpusim.mxu.mesh_state import HOLD_SUMS, HOLD_WEIGHTS, MOVING, Mesh, make_mesh
 
 MOST_STREAMED_ROWS = 1 << 28  # over the tiles that are stepped
-_CYCLES_PER_CALL = 1 << 13  # between returns to Python, which is where Ctrl-C is heard
+_CYCLES_PER_CALL = 1 << 13  # between returns to Python, where Ctrl-C can interrupt
 
 
 class Count(NamedTuple):
@@ -28,7 +28,7 @@ class Count(NamedTuple):
 def count_products(
     rows: int, cols: int, dataflow: str, shapes: Sequence[tuple[int, int, int]]
 ) -> list[Count]:
-    """What each product (M × K)(K × N), given as (M, N, K), takes on `rows` × `cols` PEs."""
+    """What each matmul (M × K)(K × N), given as (M, N, K), takes on `rows` × `cols` PEs."""
     mapped = [{"ws": (k, n, m), "is": (k, m, n), "os": (m, n, k)}[dataflow] for m, n, k in shapes]
     streams = {stream for _, _, stream in mapped}
     if sum(streams) > MOST_STREAMED_ROWS:
@@ -49,7 +49,7 @@ def count_products(
 def _step_tile(rows: int, cols: int, sums_stay: bool, stream: int) -> tuple[int, int]:
     """The cycles of one tile, and those of them in which it only drains."""
     mesh = _without_pes(rows + cols, HOLD_SUMS if sums_stay else HOLD_WEIGHTS)
-    progress = np.zeros(1, PROGRESS)
+    progress = Progress.zeros(1)
     progress["to_collect"] = rows if sums_stay else stream
     no_values = np.zeros((stream, 0), np.int32)
     job = Job(

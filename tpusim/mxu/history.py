@@ -1,10 +1,12 @@
 """The registers of some of a mesh's PEs, over consecutive cycles."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from tpusim.mxu.mesh_state import Floats
+from tpusim.numerics.formats import Array
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -15,8 +17,8 @@ class History:
     cycles: range
     rows: range
     cols: range
-    weights: NDArray[Any]
-    shadow: NDArray[Any]
-    activations: NDArray[Any]  # [cycle, lane, row, col], like the next two
-    partial_sums: NDArray[Any]
+    weights: Floats
+    shadow: Array
+    activations: Floats  # [cycle, lane, row, col], like the next two
+    partial_sums: Array
     valid: NDArray[np.bool_]  # where a row is passing

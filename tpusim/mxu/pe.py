@@ -3,14 +3,14 @@
 import numpy as np
 
 from tpusim.jit import inlined
-from tpusim.mxu.state import ACTIVE, HOLD_SUMS, HOLD_WEIGHTS, MOVING, SHADOW, Floats, Halves
+from tpusim.mxu.mesh_state import ACTIVE, HOLD_SUMS, HOLD_WEIGHTS, MOVING, SHADOW, Bf16Bits, Floats
 from tpusim.mxu.vector_runs import copy_run, fma_run
 from tpusim.numerics.codec import as_float, as_word, canonical, flushed
 
 
 @inlined
 def pass_sums(
-    sums: Floats, weights: Halves, rings: Halves, k: int, head: int, first: int, stop: int
+    sums: Floats, weights: Bf16Bits, rings: Bf16Bits, k: int, head: int, first: int, stop: int
 ) -> None:
     """Where weights stay, clock one lane of PE(k, first) to PE(k, stop − 1).
 
@@ -22,7 +22,7 @@ def pass_sums(
 
 @inlined
 def hold_sums(
-    mode: int, pes: Floats, rings: Halves, lane: int, k: int, head: int, first: int, stop: int
+    mode: int, pes: Floats, rings: Bf16Bits, lane: int, k: int, head: int, first: int, stop: int
 ) -> None:
     """The same, where sums stay. The row above must not have been clocked yet."""
     held, above, moving = pes[ACTIVE, k + 1], pes[MOVING + lane, k], pes[MOVING + lane, k + 1]
@@ -37,7 +37,7 @@ def hold_sums(
 
 
 @inlined
-def switch(mode: int, pes: Floats, weights: Halves, k: int, c: int) -> None:
+def switch(mode: int, pes: Floats, weights: Bf16Bits, k: int, c: int) -> None:
     """Take up the next weight from the shadow register, or leave the finished sum there."""
     if mode == HOLD_WEIGHTS:
         weights[k, c], pes[SHADOW, k + 1, c] = as_word(pes[SHADOW, k + 1, c]) >> 16, 0
@@ -46,6 +46,6 @@ def switch(mode: int, pes: Floats, weights: Halves, k: int, c: int) -> None:
 
 
 @inlined
-def emit(value: np.float32) -> np.int32:
+def output_word(value: np.float32) -> np.int32:
     """The word for a sum that leaves the mesh: zero or a subnormal is +0, and NaN is canonical."""
     return np.int32(canonical(flushed(value) + np.float32(0)))

@@ -1,4 +1,4 @@
-"""The delay lines round the mesh, which make wavefronts of whole rows, and rows of wavefronts.
+"""The delay lines round the mesh, which skew rows into wavefronts and de-skew the results.
 
 Each row of PEs has one ring of activations. Its first k stages are the skew of row k, and the next
 C are the activation registers of the PEs themselves.
@@ -7,8 +7,8 @@ C are the activation registers of the PEs themselves.
 import numpy as np
 
 from tpusim.jit import inlined
-from tpusim.mxu.state import Floats, Mesh, Words
-from tpusim.numerics.codec import as_float, as_word
+from tpusim.mxu.mesh_state import Floats, Mesh
+from tpusim.numerics.codec import Words, as_float, as_word
 
 
 @inlined
@@ -21,22 +21,22 @@ def slot_at(head: int, stage: int, slots: int) -> int:
 @inlined
 def skew_left(mesh: Mesh, unit: int, lane: int, row: Words) -> None:
     """Put element k of `row` at stage 0 of the ring of PE row k."""
-    rings, head, slots = mesh.activations[unit, lane], mesh.clock[unit]["head"], mesh.edge.shape[2]
+    rings, head, slots = mesh.activations[unit, lane], mesh.clock[unit].head, mesh.edge.shape[2]
     for k in range(np.uint64(len(rings))):
         rings[k, np.uint64(head)] = rings[k, np.uint64(head + slots)] = row[k] >> 16
 
 
 @inlined
-def skew_top(edge: Words, head: int, young: int, old: int, top: Floats) -> None:
-    """Give column c its element of the row issued c cycles ago, for stages `young` to `old`."""
-    for c in range(young, min(old + 1, len(top))):
+def skew_top(edge: Words, head: int, youngest: int, oldest: int, top: Floats) -> None:
+    """Give column c its element of the row at stage c, from `youngest` to `oldest`."""
+    for c in range(youngest, min(oldest + 1, len(top))):
         top[c] = as_float(edge[slot_at(head, c, len(edge)), c])
 
 
 @inlined
-def deskew_bottom(edge: Words, head: int, young: int, old: int, bottom: Floats) -> None:
+def deskew_bottom(edge: Words, head: int, youngest: int, oldest: int, bottom: Floats) -> None:
     """Add each sum of the last row of PEs to its wavefront's result row."""
     last_row = len(edge) - len(bottom) - 1
-    for c in range(max(young - last_row, 0), old - last_row + 1):
+    for c in range(max(youngest - last_row, 0), oldest - last_row + 1):
         slot, column = np.uint64(slot_at(head, last_row + c, len(edge))), np.uint64(c)
         edge[slot, column] = as_word(bottom[column])

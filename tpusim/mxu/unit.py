@@ -15,9 +15,11 @@ from numpy.typing import NDArray
 from tpusim.errors import Error
 from tpusim.jit import inlined, jitable
 from tpusim.mxu.mesh import is_idle, tick
+from tpusim.mxu.mesh_state import MAX_SIZE, Mesh, make_mesh
 from tpusim.mxu.ports import enter_row, issue_switch, issue_write, leaving, read_result
-from tpusim.mxu.state import MAX_SIZE, Mesh, Records, Words, make_mesh
 from tpusim.mxu.vector_runs import copy_run, zero_run
+from tpusim.numerics.codec import Words
+from tpusim.structs import Struct, StructArray
 
 Poison = NDArray[np.uint8]
 
@@ -53,18 +55,32 @@ REFUSALS = (
     "results are popped before they have come out of the MXU",
 )
 
-_PORT_FIELDS = (
-    *("weights_per_cycle", "fifo_rows", "ring_rows"),
-    *("weights_free", "stream_free", "push_free", "pop_free"),  # the first cycle each is free
-    *("to_row", "weight_rows", "to_col", "weight_cols"),  # the write that the weight port holds
-    *("rate", "launched", "entered", "emerged", "released"),  # rows so far, at each point
-)
-_PORTS = np.dtype([(name, np.int64) for name in _PORT_FIELDS])
+
+class Ports(Struct):
+    weights_per_cycle: int
+    fifo_rows: int
+    ring_rows: int
+    # The first cycle in which each port is free.
+    weights_free: int
+    stream_free: int
+    push_free: int
+    pop_free: int
+    # The block of PEs that the weight port is writing.
+    to_row: int
+    weight_rows: int
+    to_col: int
+    weight_cols: int
+    rate: int  # rows that enter the mesh in a cycle
+    # The rows that have passed each point so far.
+    launched: int
+    entered: int
+    emerged: int
+    released: int
 
 
 class Mxus(NamedTuple):
     mesh: Mesh
-    ports: Records  # [unit]
+    ports: StructArray[Ports]  # [unit]
     words: Words  # [unit, row, size]: the ring, then the block that the weight port holds
     poison: Poison  # [unit, row, size]: the ring, the shadow weights, the active weights' columns
 
@@ -77,7 +93,7 @@ def make_mxus(
     if min(count, max_lanes, weights_per_cycle) < 1 or fifo_rows < 0:
         raise Error("MXUs, lanes and weights a cycle must be 1 or more, and FIFO rows 0 or more")
     ring_rows = fifo_rows + (2 * size - 1) * max_lanes + OPERAND_ROWS
-    ports = np.zeros(count, _PORTS)
+    ports = Ports.zeros(count)
     ports["weights_per_cycle"] = weights_per_cycle
     ports["fifo_rows"] = fifo_rows
     ports["ring_rows"] = ring_rows
@@ -110,12 +126,12 @@ def push_weights(
         return OUT_OF_RANGE
     if not _fits(lane, to_col, lanes, OPERAND_LANES, size):
         return OUT_OF_RANGE
-    if now < port["weights_free"]:
+    if now < port.weights_free:
         return WEIGHT_PORT_BUSY
-    port["weights_free"] = now + _ceil_div(rows * lanes, port["weights_per_cycle"])
-    port["to_row"], port["weight_rows"] = to_row, rows
-    port["to_col"], port["weight_cols"] = to_col, lanes
-    base = port["ring_rows"]
+    port.weights_free = now + _ceil_div(rows * lanes, port.weights_per_cycle)
+    port.to_row, port.weight_rows = to_row, rows
+    port.to_col, port.weight_cols = to_col, lanes
+    base = port.ring_rows
     for i in range(rows):
         copy_run(words[row + i], lane, mxus.words[unit, base + i], 0, lanes)
         copy_run(poison[row + i], lane, mxus.poison[unit, base + to_row + i], to_col, lanes)
@@ -148,28 +164,28 @@ def push_rows(
         return OUT_OF_RANGE
     if switch and not launch:
         return SWITCH_WITHOUT_LAUNCH
-    if now < port["push_free"]:
+    if now < port.push_free:
         return SECOND_PUSH
     if launch:
         if not 1 <= rate <= mxus.mesh.edge.shape[1]:
             return BAD_RATE
-        if now < port["stream_free"]:
+        if now < port.stream_free:
             return STILL_STREAMING
-        if switch and now < port["weights_free"]:
+        if switch and now < port.weights_free:
             return WEIGHTS_NOT_LOADED
-        if port["launched"] - port["released"] + rows > port["fifo_rows"] + (2 * size - 1) * rate:
+        if port.launched - port.released + rows > port.fifo_rows + (2 * size - 1) * rate:
             return FIFO_FULL
 
-    port["push_free"] = now + 1
+    port.push_free = now + 1
     for i in range(rows):
-        place = (port["launched"] + i) % port["ring_rows"]
+        place = (port.launched + i) % port.ring_rows
         copy_run(words[i], lane, mxus.words[unit, place], to_k, lanes)
         copy_run(poison[i], lane, mxus.poison[unit, place], to_k, lanes)
     if switch:
         issue_switch(mxus.mesh, unit)
-        _switch_poison(mxus.poison[unit], port["ring_rows"])
+        _switch_poison(mxus.poison[unit], port.ring_rows)
     if launch:
-        port["rate"], port["stream_free"] = rate, now + _ceil_div(rows, rate)
+        port.rate, port.stream_free = rate, now + _ceil_div(rows, rate)
         _launch(mxus, unit, rows)
     return OK
 
@@ -190,35 +206,35 @@ def pop(
     port = mxus.ports[unit]
     if not _fits(lane, from_col, lanes, OPERAND_LANES, mxus.words.shape[2]):
         return OUT_OF_RANGE
-    if now < port["pop_free"]:
+    if now < port.pop_free:
         return SECOND_POP
-    if port["emerged"] - port["released"] < RESULT_ROWS:
+    if port.emerged - port.released < RESULT_ROWS:
         return RESULT_NOT_READY
-    port["pop_free"] = now + 1
+    port.pop_free = now + 1
     for i in range(RESULT_ROWS):
-        place = (port["released"] + i) % port["ring_rows"]
+        place = (port.released + i) % port.ring_rows
         copy_run(mxus.words[unit, place], from_col, words[i], lane, lanes)
         copy_run(mxus.poison[unit, place], from_col, poison[i], lane, lanes)
     if release:
-        port["released"] += RESULT_ROWS
+        port.released += RESULT_ROWS
     return OK
 
 
 @inlined
 def is_streaming(mxus: Mxus, unit: int, now: int) -> bool:
-    return bool(now < mxus.ports[unit]["stream_free"])
+    return now < mxus.ports[unit].stream_free
 
 
 @inlined
 def is_busy(mxus: Mxus, unit: int, now: int) -> bool:
     port = mxus.ports[unit]
-    return bool(now < port["weights_free"] or port["launched"] > port["released"])
+    return now < port.weights_free or port.launched > port.released
 
 
 @inlined
 def step(mxus: Mxus, unit: int, now: int) -> None:
     """End cycle `now`. Skipping the cycles in which the unit is not busy changes no result."""
-    if is_streaming(mxus, unit, now) or now < mxus.ports[unit]["weights_free"]:
+    if is_streaming(mxus, unit, now) or now < mxus.ports[unit].weights_free:
         _feed(mxus, unit, now)
     if not is_idle(mxus.mesh, unit):
         tick(mxus.mesh, unit)
@@ -228,20 +244,20 @@ def step(mxus: Mxus, unit: int, now: int) -> None:
 @jitable
 def _feed(mxus: Mxus, unit: int, now: int) -> None:
     port, words = mxus.ports[unit], mxus.words[unit]
-    if now == port["weights_free"] - 1:
-        block, rows, cols = words[port["ring_rows"] :], port["weight_rows"], port["weight_cols"]
-        issue_write(mxus.mesh, unit, block, port["to_row"], rows, port["to_col"], cols)
-    for _ in range(min(port["rate"], port["launched"] - port["entered"])):
-        enter_row(mxus.mesh, unit, words[port["entered"] % port["ring_rows"]])
-        port["entered"] += 1
+    if now == port.weights_free - 1:
+        block, rows, cols = words[port.ring_rows :], port.weight_rows, port.weight_cols
+        issue_write(mxus.mesh, unit, block, port.to_row, rows, port.to_col, cols)
+    for _ in range(min(port.rate, port.launched - port.entered)):
+        enter_row(mxus.mesh, unit, words[port.entered % port.ring_rows])
+        port.entered += 1
 
 
 @jitable
 def _collect(mxus: Mxus, unit: int) -> None:
     port = mxus.ports[unit]
-    for lane in range(leaving(mxus.mesh, unit)["lanes"]):
-        read_result(mxus.mesh, unit, lane, mxus.words[unit, port["emerged"] % port["ring_rows"]])
-        port["emerged"] += 1
+    for lane in range(leaving(mxus.mesh, unit).lanes):
+        read_result(mxus.mesh, unit, lane, mxus.words[unit, port.emerged % port.ring_rows])
+        port.emerged += 1
 
 
 @inlined
@@ -250,7 +266,7 @@ def _launch(mxus: Mxus, unit: int, rows: int) -> None:
     port, size = mxus.ports[unit], mxus.words.shape[2]
     columns = mxus.poison[unit, -1]
     for i in range(rows + OPERAND_ROWS):
-        place = (port["launched"] + i) % port["ring_rows"]
+        place = (port.launched + i) % port.ring_rows
         words, poison = mxus.words[unit, place], mxus.poison[unit, place]
         if i < rows:
             worst = np.uint8(0)
@@ -261,7 +277,7 @@ def _launch(mxus: Mxus, unit: int, rows: int) -> None:
         else:
             zero_run(words, 0, size)
             zero_run(poison, 0, size)
-    port["launched"] += rows
+    port.launched += rows
 
 
 @inlined

@@ -33,7 +33,7 @@ Rule = Callable[..., object]
 
 _WORD = ir.IntType(32)
 
-# The functions of floats that run on the transcendental unit, each with the most ULPs it is off.
+# The functions of floats that run on the transcendental unit, each with its error bound in ULPs.
 _TRANSCENDENTAL_RULES: dict[str, tuple[Rule, float]] = {
     "divide": (lambda x, y: x / y, 0.5),
     "sqrt": (np.sqrt, 0.5),
@@ -115,7 +115,7 @@ class Function:
     on_floats: bool
     code: int
     rule: Rule
-    ulps: float  # the most that its result is off; `validate` allows it no more
+    ulps: float  # its error bound, which `validate` holds it to
 
     @cached_property
     def arity(self) -> int:
@@ -152,7 +152,7 @@ def function(name: str, on_floats: bool = False) -> Function:
 
 @inlined
 def decides(code: int, word: Integer) -> bool | np.bool:
-    """Whether one operand settles the result, whatever the other holds."""
+    """Whether `word` is an absorbing operand, such as 0 for AND: the other cannot matter."""
     return (code == AND and word == 0) or (code == LOGICAL_OR and word != 0)
 
 
@@ -180,8 +180,8 @@ def evaluate_run(code: int, out: int, a: int, b: int, c: int, count: int) -> Non
 def _emit_loops(context: Context, builder: ir.IRBuilder, *args: ir.Value) -> None:
     code, *addresses, count = args
     target, *sources = (builder.inttoptr(address, _WORD.as_pointer()) for address in addresses)
-    # Said to be apart, the arrays need no check for overlap, which would send a loop that works in
-    # place down its scalar path. Each store still depends on the loads of its word.
+    # `noalias` drops LLVM's check for overlap, which would send a loop that works in place down
+    # its scalar path. That is safe, as each store still depends on the loads of its own word.
     node = builder.module.add_metadata
     operands = node([node(["alu operands", node(["alu"])])])
     for entry in _cases(builder, code):

@@ -4,35 +4,33 @@ Operands and results are float32 or int32. A kind that cannot have occurred is l
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
-from tpusim.numerics.casts import cast
-from tpusim.numerics.formats import E4M3, Format, format_of
+from tpusim.numerics.casts import SMALLEST_NORMAL, cast
+from tpusim.numerics.formats import E4M3, Array, Format, format_of
 
-Array = NDArray[Any]
-Masks = dict[str, Any]  # for each kind, where it is
+Mask = NDArray[np.bool_]
+Masks = dict[str, Mask]  # for each kind of anomaly, where it is
 
 KINDS = OVERFLOWS, UNDERFLOWS, NANS = "overflows", "underflows", "nans"
 
-_MASKED_BELOW = -1e8  # so low an argument of exp stands for -inf, as -1e9 and finfo.min do
-_SMALLEST_NORMAL = float(np.finfo(np.float32).smallest_normal)
+_MASKED_BELOW = -1e8  # an argument of exp below this is a mask: -1e9 or finfo.min for -inf
 _WRAPPING = ("add", "subtract", "multiply", "negative", "absolute")
-# A zero from these is exact only if one of so many leading operands is zero.
+# How many leading operands of each function make its result exactly zero, if one of them is zero.
 _FACTORS = dict(multiply=2, divide=1, power=1, exp=0, exp2=0, to_bf16=1, to_e4m3=1, to_e5m2=1)
 
 
-def held(array: Any) -> Masks:
-    """What an array holds already."""
-    values = _readable(array)
+def held(array: ArrayLike) -> Masks:
+    """The infinities and NaNs that an array already holds."""
+    values = _as_builtin(array)
     return {OVERFLOWS: np.isinf(values), NANS: np.isnan(values)}
 
 
-def of_cast(original: Any, narrowed: Array) -> tuple[Format, Masks]:
-    """The format of `narrowed`, and what was lost on the way to what the machine reads in it."""
-    fmt, before = format_of(narrowed.dtype), _readable(original)
+def of_cast(original: ArrayLike, narrowed: Array) -> tuple[Format, Masks]:
+    """The format of `narrowed`, and where the cast to it overflowed, underflowed or made a NaN."""
+    fmt, before = format_of(narrowed.dtype), _as_builtin(original)
     after = cast(narrowed, fmt.wide)
     masks = _non_finite(after, np.isfinite(before), ~np.isnan(before), fmt is E4M3)
     return fmt, masks | {UNDERFLOWS: (after == 0) & (before != 0) & np.isfinite(before)}
@@ -79,9 +77,11 @@ def of_dot(result: Array, a: Array, b: Array) -> Masks:
         finite = np.outer(np.isfinite(a).all(axis=1), np.isfinite(b).all(axis=0))
         numbers = np.outer(~np.isnan(a).any(axis=1), ~np.isnan(b).any(axis=0))
         masks = _non_finite(result, finite, numbers, True)
-    if (zero := result == 0).any() and _least(a) * _least(b) < _SMALLEST_NORMAL:
+    if (zero := result == 0).any() and _smallest_magnitude(a) * _smallest_magnitude(
+        b
+    ) < SMALLEST_NORMAL:
         a = a.astype(np.float64)  # a zero among larger products is cancellation
-        masks[UNDERFLOWS] = zero & (a @ b != 0) & (np.abs(a) @ np.abs(b) < _SMALLEST_NORMAL)
+        masks[UNDERFLOWS] = zero & (a @ b != 0) & (np.abs(a) @ np.abs(b) < SMALLEST_NORMAL)
     return masks
 
 
@@ -96,18 +96,20 @@ def _of_integers(name: str, result: Array, operands: Sequence[Array]) -> Masks:
     return {}
 
 
-def _non_finite(result: Array, finite: Any, numbers: Any, may_overflow_to_nan: bool) -> Masks:
+def _non_finite(
+    result: Array, finite: Mask | np.bool_, numbers: Mask | np.bool_, may_overflow_to_nan: bool
+) -> Masks:
     """`finite` and `numbers` say where every operand is finite, and where none is NaN."""
     too_large = ~np.isfinite(result) if may_overflow_to_nan else np.isinf(result)
     return {OVERFLOWS: too_large & finite, NANS: np.isnan(result) & numbers}
 
 
-def _least(x: Array) -> float:
+def _smallest_magnitude(x: Array) -> float:
     magnitudes = np.abs(x)
     return float(magnitudes.min(where=magnitudes > 0, initial=np.inf))
 
 
-def _readable(array: Any) -> Array:
-    """In a dtype of NumPy's own, which is quicker to test, and with its subnormals."""
+def _as_builtin(array: ArrayLike) -> Array:
+    """Widen ml_dtypes' floats to float32, which is quicker to test. Subnormals are kept."""
     values = np.asarray(array)
     return values.astype(np.float32) if values.dtype.isbuiltin == 2 else values

@@ -1,20 +1,18 @@
 """Whole arrays: into the dtypes that the machine takes, and from one format to another."""
 
-from typing import Any
-
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike
 
 from tpusim.errors import Error
 from tpusim.host import in_threads, require_memory
-from tpusim.numerics.formats import INT32, Format, format_of
+from tpusim.numerics.formats import INT32, Array, Format, format_of
 
 SMALLEST_NORMAL = 2.0**-126  # of f32 and bf16
 
 _CHUNK_ELEMENTS = 1 << 20  # a thread's share at a time: under a millisecond
 
 
-def admit(array: ArrayLike) -> NDArray[Any]:
+def admit(array: ArrayLike) -> Array:
     """`array` as the machine takes it: C-contiguous, aligned, native, and in one of its formats.
 
     Other floats become float32 and other integers int32. Nothing is copied without need.
@@ -35,7 +33,7 @@ def admit(array: ArrayLike) -> NDArray[Any]:
         return array.astype(fmt.dtype, order="C")
 
 
-def cast(array: ArrayLike, dtype: Any, *, saturate: bool = False) -> NDArray[Any]:
+def cast(array: ArrayLike, dtype: DTypeLike | Format, *, saturate: bool = False) -> Array:
     """A new array of `dtype`, with the values that the machine's own cast gives.
 
     Floats round to nearest even, and truncate on their way to an integer. With `saturate`, a value
@@ -50,15 +48,15 @@ def cast(array: ArrayLike, dtype: Any, *, saturate: bool = False) -> NDArray[Any
     return result
 
 
-def flushed(array: NDArray[Any]) -> NDArray[Any]:
-    """With a zero of its sign for each float below f32's normal range. Copies only if need be."""
+def flushed(array: Array) -> Array:
+    """Flush each float below f32's normal range to a zero of its sign. Copies only if need be."""
     if array.dtype not in (np.float32, np.float64):
         return array
     tiny = (np.abs(array) < SMALLEST_NORMAL) & (array != 0)
     return np.where(tiny, np.copysign(array.dtype.type(0), array), array) if tiny.any() else array
 
 
-def _as_array(array: ArrayLike) -> NDArray[Any]:
+def _as_array(array: ArrayLike) -> Array:
     try:
         return np.asarray(array)
     except (TypeError, ValueError) as error:
@@ -66,7 +64,7 @@ def _as_array(array: ArrayLike) -> NDArray[Any]:
         raise Error(f"not an array ({reason}); pass a NumPy array of numbers") from None
 
 
-def _split(array: NDArray[Any], result: NDArray[Any]) -> list[tuple[NDArray[Any], NDArray[Any]]]:
+def _split(array: Array, result: Array) -> list[tuple[Array, Array]]:
     """Matching views of both arrays, each at most a chunk. Those of `result` are contiguous."""
     if array.size <= _CHUNK_ELEMENTS:
         return [(array, result)]
@@ -77,7 +75,7 @@ def _split(array: NDArray[Any], result: NDArray[Any]) -> list[tuple[NDArray[Any]
 
 
 def _cast_chunk(
-    chunk: NDArray[Any], result: NDArray[Any], source: Format, target: Format, saturate: bool
+    chunk: Array, result: Array, source: Format, target: Format, saturate: bool
 ) -> None:
     chunk = admit(chunk)
     if source is target and not source.is_float:

@@ -173,10 +173,10 @@ def decode_run(code: int, address: int, words: Words, start: int, count: int) ->
     """Read `count` elements at `address` into `words[start:]`."""
     target = pointer(address_of(words, start), np.int32)
     bytes_, halves = pointer(address, np.uint8), pointer(address, np.uint16)
-    wholes = pointer(address, np.int32)
+    full_words = pointer(address, np.int32)
     if code == F32_CODE:
         for i in range(count):
-            target[i] = _decode(F32_CODE, wholes[i])
+            target[i] = _decode(F32_CODE, full_words[i])
     elif code == BF16_CODE:
         for i in range(count):
             target[i] = _decode(BF16_CODE, np.int32(halves[i]))
@@ -194,7 +194,7 @@ def decode_run(code: int, address: int, words: Words, start: int, count: int) ->
             target[i] = _decode(BOOL_CODE, np.int32(bytes_[i]))
     else:
         for i in range(count):
-            target[i] = wholes[i]
+            target[i] = full_words[i]
 
 
 @jitable
@@ -202,7 +202,7 @@ def encode_run(code: int, words: Words, start: int, address: int, count: int) ->
     """Write `count` elements from `words[start:]` at `address`."""
     source = pointer(address_of(words, start), np.int32)
     bytes_, halves = pointer(address, np.uint8), pointer(address, np.uint16)
-    wholes = pointer(address, np.int32)
+    full_words = pointer(address, np.int32)
     if code == BF16_CODE:
         for i in range(count):
             halves[i] = _encode(BF16_CODE, source[i])
@@ -220,4 +220,4 @@ def encode_run(code: int, words: Words, start: int, address: int, count: int) ->
             bytes_[i] = _encode(BOOL_CODE, source[i])
     else:
         for i in range(count):
-            wholes[i] = source[i]
+            full_words[i] = source[i]

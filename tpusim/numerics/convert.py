@@ -1,10 +1,7 @@
 """The compiled loop behind `casts.cast`: decode, change the kind of number, clamp, encode."""
 
-from typing import Any
-
 import ml_dtypes
 import numpy as np
-from numpy.typing import NDArray
 
 from tpusim.jit import jit, pointer
 from tpusim.numerics.codec import (
@@ -17,14 +14,12 @@ from tpusim.numerics.codec import (
     float_to_int,
     flushed,
 )
-from tpusim.numerics.formats import BOOL_CODE, INT8, Format
+from tpusim.numerics.formats import BOOL_CODE, INT8, Array, Format
 
 _RUN_WORDS = 2048  # stays in the L1 cache from one step to the next
 
 
-def convert(
-    array: NDArray[Any], source: Format, result: NDArray[Any], target: Format, saturate: bool
-) -> None:
+def convert(array: Array, source: Format, result: Array, target: Format, saturate: bool) -> None:
     """Fill `result` from `array`. Both are contiguous and of one size."""
     limit = 0.0
     if saturate and target.is_float:

@@ -11,6 +11,7 @@ stays in the L2 cache. A *strip* of `a`, as tall as a tile, stays in L1 and meet
 from tpusim.jit import jitable
 from tpusim.numerics.codec import Words, address_of
 from tpusim.numerics.microkernel import (
+    LINE_BYTES,
     LINE_WORDS,
     SHORT_TILE_ROWS,
     TILE_COLUMNS,
@@ -26,7 +27,7 @@ _PANEL_ROW_BYTES = 4 * TILE_COLUMNS
 
 
 def workspace_words(m: int, k: int, n: int, pass_rows: int) -> int:
-    """The scratch that `gemm` needs: under 300 KiB, and enough for any smaller product too."""
+    """The scratch that `gemm` needs: under 300 KiB, and enough for any smaller matmul too."""
     depth = min(k, max(pass_rows, _BLOCK_DEPTH))
     block_words = min(_BLOCK_WORDS, (depth + 1) * (n + TILE_COLUMNS))
     return LINE_WORDS + block_words + TILE_ROWS * (depth + TILE_COLUMNS)
@@ -54,7 +55,7 @@ def gemm(
     panel_bytes = (block_depth + 1) * _PANEL_ROW_BYTES
     panels = min(-(-n // TILE_COLUMNS), 4 * _BLOCK_WORDS // panel_bytes)
     strip_stride = -(-block_depth // TILE_COLUMNS) * _PANEL_ROW_BYTES
-    block = address_of(workspace, LINE_WORDS - 1) & -(4 * LINE_WORDS)  # aligned to a line
+    block = address_of(workspace, LINE_WORDS - 1) & -LINE_BYTES  # aligned to a cache line
     strip = block + panels * panel_bytes
     out_address, a_address, b_address = address_of(out, 0), address_of(a, 0), address_of(b, 0)
 
@@ -86,7 +87,7 @@ def gemm(
                 for column in range(0, width, TILE_COLUMNS):
                     tile = out_address + 4 * (top * n + left + column)
                     prefetch_tile(tile, 4 * n)
-                    if column < depth:  # a piece of the next strip
+                    if column < depth:  # a part of the next strip
                         prefetch_tile(source + 4 * (height * k + column), 4 * k)
                     start = 0
                     while start < depth:
@@ -111,7 +112,7 @@ def gemm(
 def _pack(
     target: int,
     row_stride: int,
-    piece_stride: int,
+    chunk_stride: int,
     source: int,
     source_stride: int,
     rows: int,
@@ -119,13 +120,13 @@ def _pack(
     width: int,
     integer: bool,
 ) -> None:
-    """Copy `height` × `width` words as floats, in pieces a tile wide, and zeros up to `rows`."""
+    """Copy `height` × `width` words as floats, in chunks a tile wide, and zeros up to `rows`."""
     for row in range(rows):
         count = width if row < height else 0
-        for piece in range(-(-width // TILE_COLUMNS)):
+        for chunk in range(-(-width // TILE_COLUMNS)):
             pack_row(
-                target + row * row_stride + piece * piece_stride,
-                source + row * source_stride + piece * _PANEL_ROW_BYTES,
-                count - piece * TILE_COLUMNS,
+                target + row * row_stride + chunk * chunk_stride,
+                source + row * source_stride + chunk * _PANEL_ROW_BYTES,
+                count - chunk * TILE_COLUMNS,
                 integer,
             )

@@ -35,8 +35,9 @@ def tile_columns(machine: str, features: str) -> int:
 TILE_COLUMNS = tile_columns(platform.machine(), cpu_features())
 TILE_ROWS = 6
 SHORT_TILE_ROWS = 4  # the fewest that hide an FMA's latency
-_UNROLL = 4  # values of k to a turn of the inner loop
-LINE_WORDS = 16  # in a cache line
+_UNROLL = 4  # values of k in each iteration of the inner loop
+LINE_BYTES = 64  # in a line of the host's cache
+LINE_WORDS = LINE_BYTES // 4
 
 
 class _Rows:

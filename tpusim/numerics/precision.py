@@ -1,4 +1,4 @@
-"""How a dot of f32 operands is made from dots of bf16 terms."""
+"""How a dot of f32 operands is computed as several passes of bf16 terms."""
 
 # For each precision, the pairs of terms to multiply, in the order in which their dots are added.
 # Term 0 is an operand rounded to bf16, and each later term is what is left, rounded likewise.

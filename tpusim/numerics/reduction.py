@@ -1,8 +1,8 @@
 """The order in which a reduction combines its elements, which follows the shape of a vreg.
 
-Element `i` is folded, in order, into partial result `i % width`. The partials are then combined by
-halving: `i` with `i + width / 2`, and so on down to one. The width is 128 along the last axis, 8
-along the one before it, and 1 along the others.
+Element `i` is accumulated, in order, into partial result `i % width`. The partials are then
+combined by halving: `i` with `i + width / 2`, and so on down to one. The width is 128 along the
+last axis, 8 along the one before it, and 1 along the others.
 """
 
 import numpy as np
@@ -30,22 +30,22 @@ def fold_width(axis: int, ndim: int) -> int:
 
 @inlined
 def reduce_words(
-    code: int, out: int, source: int, length: int, width: int, inner: int, room: int
+    code: int, out: int, source: int, length: int, width: int, inner: int, scratch: int
 ) -> None:
-    """Reduce `length` rows of `inner` words to one. `room` holds `width` such rows.
+    """Reduce `length` rows of `inner` words to one. `scratch` holds `width` such rows.
 
-    `out`, `source` and `room` are addresses. A partial that no element reaches is left out, which
-    gives the same bits as the identity that the machine puts there.
+    `out`, `source` and `scratch` are addresses. A partial that no element reaches is left out,
+    which gives the same bits as the identity that the machine puts there.
     """
     chunk, total = width * inner, length * inner
     for i in range(min(chunk, total)):
-        pointer(room, np.int32)[i] = pointer(source, np.int32)[i]
+        pointer(scratch, np.int32)[i] = pointer(source, np.int32)[i]
     for start in range(chunk, total, chunk):
-        evaluate_run(code, room, room, source + 4 * start, room, min(chunk, total - start))
+        evaluate_run(code, scratch, scratch, source + 4 * start, scratch, min(chunk, total - start))
     while chunk > inner:
         total, chunk = min(total, chunk), chunk // 2
-        evaluate_run(code, room, room, room + 4 * chunk, room, max(total - chunk, 0))
-    for i in range(inner if length == 1 and code < FLOAT_CODES else 0):  # it has met no ALU
-        pointer(room, np.float32)[i] = flushed(pointer(room, np.float32)[i])
+        evaluate_run(code, scratch, scratch, scratch + 4 * chunk, scratch, max(total - chunk, 0))
+    for i in range(inner if length == 1 and code < FLOAT_CODES else 0):  # no ALU has flushed it
+        pointer(scratch, np.float32)[i] = flushed(pointer(scratch, np.float32)[i])
     for i in range(inner):
-        pointer(out, np.int32)[i] = pointer(room, np.int32)[i]
+        pointer(out, np.int32)[i] = pointer(scratch, np.int32)[i]

@@ -1,25 +1,24 @@
 """The arrays of a lookup as the machine takes them, or an error that says what is wrong."""
 
 import operator
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from tpusim.errors import Error, suggest
 from tpusim.ir.types import Shape
 from tpusim.numerics.casts import admit
-from tpusim.numerics.formats import BF16, F32, format_of
+from tpusim.numerics.formats import BF16, F32, Array, format_of
 from tpusim.numerics.whole import is_whole
 
 MOST_ROWS = 1 << 40
 MOST_WIDTH = 1 << 16
 MOST_IDS = 1 << 24  # in a job, and as many bags
 
-Operand = NDArray[Any] | Shape
+Operand = Array | Shape
 
 
-def checked_table(table: Any) -> Operand:
+def checked_table(table: ArrayLike | Shape) -> Operand:
     found = table if isinstance(table, Shape) else admit(table)
     if found.ndim != 2 or 0 in found.shape:
         raise Error(f"the table has shape {found.shape}; it must be [rows, width], neither empty")
@@ -33,7 +32,9 @@ def checked_table(table: Any) -> Operand:
     return found
 
 
-def checked_bags(ids: Any, offsets: Any, rows: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+def checked_bags(
+    ids: ArrayLike, offsets: ArrayLike, rows: int
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     found = _integers(ids, "ids")
     edges = _checked_offsets(offsets, len(found))
     if found.size and not 0 <= int(found.min()) <= int(found.max()) < rows:
@@ -47,14 +48,14 @@ def checked_bags(ids: Any, offsets: Any, rows: int) -> tuple[NDArray[np.int64], 
     return found.astype(np.int64), edges
 
 
-def _checked_offsets(offsets: Any, ids: int) -> NDArray[np.int64]:
+def _checked_offsets(offsets: ArrayLike, ids: int) -> NDArray[np.int64]:
     found = _integers(offsets, "offsets")
     rule = "bag i is ids[offsets[i]:offsets[i + 1]]"
     if not found.size or found[0] != 0:
         start = f"starts at {found[0]}" if found.size else "is empty"
         raise Error(f"offsets {start}; {rule}, so it must start at 0")
-    if (falls := np.flatnonzero(found[1:] < found[:-1])).size:
-        at = falls[0] + 1
+    if (decreases := np.flatnonzero(found[1:] < found[:-1])).size:
+        at = decreases[0] + 1
         raise Error(
             f"offsets[{at}] is {found[at]}, after {found[at - 1]}; {rule}, so it must never fall"
         )
@@ -65,7 +66,9 @@ def _checked_offsets(offsets: Any, ids: int) -> NDArray[np.int64]:
     return found.astype(np.int64)
 
 
-def checked_floats(values: Any, name: str, shape: tuple[int, ...], why: str) -> Operand:
+def checked_floats(
+    values: ArrayLike | Shape, name: str, shape: tuple[int, ...], why: str
+) -> Operand:
     """`values` in f32. `why` says where their shape comes from."""
     found = values if isinstance(values, Shape) else admit(values)
     if found.shape != shape:
@@ -73,20 +76,20 @@ def checked_floats(values: Any, name: str, shape: tuple[int, ...], why: str) -> 
     return found if isinstance(found, Shape) else found.astype(np.float32, copy=False)
 
 
-def checked_word(word: Any, name: str, choices: tuple[str, ...]) -> str:
-    folded = word.strip().lower() if isinstance(word, str) else ""
-    if folded not in choices:
-        raise Error(f"unknown {name} {word!r}; {suggest(folded, choices)}")
-    return folded
+def checked_word(word: object, name: str, choices: tuple[str, ...]) -> str:
+    lowered = word.strip().lower() if isinstance(word, str) else ""
+    if lowered not in choices:
+        raise Error(f"unknown {name} {word!r}; {suggest(lowered, choices)}")
+    return lowered
 
 
-def checked_count(count: Any, name: str, least: int) -> int:
+def checked_count(count: object, name: str, least: int) -> int:
     if not is_whole(count) or count < least:
         raise Error(f"{name} is {count!r}; it must be a whole number, {least} or more")
     return operator.index(count)
 
 
-def _integers(values: Any, name: str) -> NDArray[Any]:
+def _integers(values: ArrayLike | Shape, name: str) -> NDArray[np.integer]:
     if isinstance(values, Shape):
         raise Error(f"{name} is only a shape, and the timing depends on it; pass a real array")
     try:

@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from numpy.typing import NDArray
-
 from tpusim.errors import Error
+from tpusim.numerics import formats
 from tpusim.sparsecore.graph_op import layout_of, trace_lookup
 from tpusim.sparsecore.job import Job, Lookup, Options, Update
 from tpusim.trace.tracer import Array
@@ -21,7 +20,7 @@ def lookup(
     operands, layout = [table, ids, offsets, *[weights] * (weights is not None)], layout_of(options)
     if any(isinstance(x, Array) for x in operands):
         return trace_lookup(operands, combiner, layout)
-    return _values(Lookup(table, ids, offsets, weights, combiner), options if layout else {})[0]
+    return _values([Lookup(table, ids, offsets, weights, combiner)], options if layout else {})[0]
 
 
 def sgd(
@@ -34,11 +33,11 @@ def sgd(
     *,
     learning_rate: float = 0.01,
     **options: Any,
-) -> NDArray[Any]:
-    """A new table, one step of SGD on. `gradients` are those of the lookup's output."""
-    _require_plain(table, ids, offsets, gradients, weights)
+) -> formats.Array:
+    """The table after one step of SGD. `gradients` are those of the lookup's output."""
+    _require_untraced(table, ids, offsets, gradients, weights)
     bags = Lookup(table, ids, offsets, weights, combiner)
-    return _values(Update(bags, gradients, "sgd", learning_rate), options)[0]
+    return _values([Update(bags, gradients, "sgd", learning_rate)], options)[0]
 
 
 def adagrad(
@@ -52,24 +51,26 @@ def adagrad(
     learning_rate: float = 0.01,
     accumulator: Any = None,
     **options: Any,
-) -> tuple[NDArray[Any], NDArray[Any]]:
-    """A new table and a new accumulator, one step of Adagrad on."""
-    _require_plain(table, ids, offsets, gradients, weights)
+) -> tuple[formats.Array, formats.Array]:
+    """The table and the accumulator after one step of Adagrad."""
+    _require_untraced(table, ids, offsets, gradients, weights)
     bags = Lookup(table, ids, offsets, weights, combiner)
     update = Update(bags, gradients, "adagrad", learning_rate, accumulator)
-    new_table, new_accumulator = _values(update, options)
+    new_table, new_accumulator = _values([update], options)
     return new_table, new_accumulator
 
 
-def _require_plain(*operands: Any) -> None:
+def _require_untraced(*operands: object) -> None:
     if any(isinstance(x, Array) for x in operands):
         raise Error("an update is not an op of the graph; time it with sparsecore.run(Job([...]))")
 
 
-def _values(work: Any, options: dict[str, Any]) -> tuple[NDArray[Any], ...]:
+def _values(
+    work: list[Lookup] | list[Update], options: dict[str, Any]
+) -> tuple[formats.Array, ...]:
     from tpusim.sparsecore.fast_values import compute  # imports Numba
 
-    job = Job([work], Options.of(options))
+    job = Job(work, Options.of(options))
     if not job.has_values:
         raise Error("a shape has no values; pass real arrays, or time a Job with sparsecore.run")
     return compute(job)

@@ -1,13 +1,13 @@
 """The TensorCores' load on HBM. Their DMAs have priority, and the SparseCores get what is left.
 
 A load is rows of (pipe, start, end): cycles, counted from the start of the job, in which every
-channel of that HBM pipe is taken. Rows may come in any order, and those that overlap queue.
+channel of that HBM pipe is busy. Rows may come in any order, and those that overlap queue.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from tpusim.chips import Chip
 from tpusim.errors import Error
@@ -17,7 +17,7 @@ _NEVER = 1 << 62
 _MOST_CYCLES = 1 << 48
 
 
-def hbm_load(events: NDArray[Any], chip: Chip, cores: int, start_cycle: int = 0) -> Ints:
+def hbm_load(events: NDArray[np.void], chip: Chip, cores: int, start_cycle: int = 0) -> Ints:
     """The load in part of the event log of a kernel that runs on `cores` TensorCores.
 
     The kernel starts `start_cycle` after the job does, which may be negative. A DMA's channel
@@ -36,20 +36,20 @@ def hbm_load(events: NDArray[Any], chip: Chip, cores: int, start_cycle: int = 0)
     return np.concatenate(loads)
 
 
-class Taken(NamedTuple):
-    """A load in order: each pipe's stretches, apart, and then one that never comes."""
+class BusyIntervals(NamedTuple):
+    """A load as each pipe's disjoint intervals, in order, and then a sentinel that never starts."""
 
-    stretches: Ints  # [stretch, 2]: its start and its end
-    firsts: Ints  # each pipe's first stretch
+    intervals: Ints  # [interval, 2]: its start and its end
+    firsts: Ints  # each pipe's first interval
 
     def cycles_before(self, end: int) -> Ints:
-        """How long each pipe is taken for."""
-        lengths = np.diff(np.minimum(self.stretches, end))[:, 0]
+        """How long each pipe is busy for."""
+        lengths = np.diff(np.minimum(self.intervals, end))[:, 0]
         cycles: Ints = np.add.reduceat(lengths, self.firsts)
         return cycles
 
 
-def taken(load: Any, chip: Chip, pipes: int) -> Taken:
+def busy_intervals(load: ArrayLike | None, chip: Chip, pipes: int) -> BusyIntervals:
     """The load on the first `pipes` of the chip."""
     rows = _checked(load, 1 if chip.cores_share_hbm else chip.cores)
     parts = []
@@ -59,12 +59,12 @@ def taken(load: Any, chip: Chip, pipes: int) -> Taken:
         lengths = ends - starts
         totals = np.cumsum(lengths)
         ends = totals + np.maximum.accumulate(ends - totals)
-        stretches = np.maximum(np.stack([ends - lengths, ends], axis=1), 0)
-        parts.append(np.vstack([stretches[stretches[:, 0] < ends], [_NEVER, _NEVER]]))
-    return Taken(np.concatenate(parts), np.cumsum([0, *map(len, parts[:-1])]))
+        intervals = np.maximum(np.stack([ends - lengths, ends], axis=1), 0)
+        parts.append(np.vstack([intervals[intervals[:, 0] < ends], [_NEVER, _NEVER]]))
+    return BusyIntervals(np.concatenate(parts), np.cumsum([0, *map(len, parts[:-1])]))
 
 
-def _checked(load: Any, pipes: int) -> Ints:
+def _checked(load: ArrayLike | None, pipes: int) -> Ints:
     shape = "load must be rows of three integers: pipe, start and end"
     try:
         rows = np.asarray(() if load is None else load)

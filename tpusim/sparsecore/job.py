@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from tpusim.errors import Error, suggest
 from tpusim.host import require_memory
 from tpusim.ir.types import Shape
+from tpusim.numerics.formats import Array
 from tpusim.sparsecore import checks
 from tpusim.sparsecore.checks import MOST_IDS, Operand
 
@@ -18,7 +19,7 @@ OPTIMIZERS = ("sgd", "adagrad")
 SHARDINGS = ("mod", "block", "hash", "replicated")
 LIMITS = ("max_ids_per_partition", "max_unique_ids_per_partition")
 MOST_TABLES = 1024
-FIRST_ACCUMULATOR = 0.1
+INITIAL_ACCUMULATOR = 0.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,19 +27,21 @@ class Lookup:
     """Bags of one table's rows. Bag `i` is `ids[offsets[i]:offsets[i + 1]]`."""
 
     table: Operand
-    ids: NDArray[Any]
-    offsets: NDArray[Any]
+    ids: NDArray[np.int64]
+    offsets: NDArray[np.int64]
     weights: Operand | None = None
     combiner: str = "sum"
 
     def __post_init__(self) -> None:
-        _keep(self, table=checks.checked_table(self.table))
+        _set_fields(self, table=checks.checked_table(self.table))
         ids, offsets = checks.checked_bags(self.ids, self.offsets, self.table.shape[0])
-        _keep(self, ids=ids, offsets=offsets)
-        _keep(self, combiner=checks.checked_word(self.combiner, "combiner", COMBINERS))
+        _set_fields(self, ids=ids, offsets=offsets)
+        _set_fields(self, combiner=checks.checked_word(self.combiner, "combiner", COMBINERS))
         if self.weights is not None:
             why = "one for each id"
-            _keep(self, weights=checks.checked_floats(self.weights, "weights", self.ids.shape, why))
+            _set_fields(
+                self, weights=checks.checked_floats(self.weights, "weights", self.ids.shape, why)
+            )
 
     @property
     def output_shape(self) -> tuple[int, int]:
@@ -80,8 +83,8 @@ class Update:
         if not isinstance(self.lookup, Lookup):
             raise Error(f"an Update takes a Lookup first, not {type(self.lookup).__name__}")
         shape, why = self.lookup.output_shape, "like the lookup's output"
-        _keep(self, gradients=checks.checked_floats(self.gradients, "gradients", shape, why))
-        _keep(self, optimizer=checks.checked_word(self.optimizer, "optimizer", OPTIMIZERS))
+        _set_fields(self, gradients=checks.checked_floats(self.gradients, "gradients", shape, why))
+        _set_fields(self, optimizer=checks.checked_word(self.optimizer, "optimizer", OPTIMIZERS))
         rate = self.learning_rate
         is_number = isinstance(rate, int | float | np.integer | np.floating)
         if not is_number or not abs(rate) <= float(np.finfo(np.float32).max):
@@ -93,14 +96,14 @@ class Update:
         found = checks.checked_floats(
             self.accumulator, "accumulator", self.lookup.table.shape, "like the table"
         )
-        _keep(self, accumulator=found)
+        _set_fields(self, accumulator=found)
 
     @property
     def has_values(self) -> bool:
         operands = self.gradients, self.accumulator
         return self.lookup.has_values and not any(isinstance(x, Shape) for x in operands)
 
-    def state(self) -> tuple[NDArray[Any], ...]:
+    def state(self) -> tuple[Array, ...]:
         """Fresh copies of what the update changes: the table, and Adagrad's accumulator."""
         copies = 1 + (self.optimizer == "adagrad")
         require_memory(4 * copies * self.lookup.table.size, "the updated table")
@@ -108,7 +111,7 @@ class Update:
         if self.optimizer == "sgd":
             return (table,)
         if self.accumulator is None:
-            return table, np.full(table.shape, FIRST_ACCUMULATOR, np.float32)
+            return table, np.full(table.shape, INITIAL_ACCUMULATOR, np.float32)
         return table, np.array(self.accumulator)
 
 
@@ -125,11 +128,11 @@ class Options:
     sparse_cores: int | None = None  # how many to use; all by default
 
     def __post_init__(self) -> None:
-        _keep(self, sharding=checks.checked_word(self.sharding, "sharding", SHARDINGS))
-        _keep(self, hot_rows=checks.checked_count(self.hot_rows, "hot_rows", 0))
+        _set_fields(self, sharding=checks.checked_word(self.sharding, "sharding", SHARDINGS))
+        _set_fields(self, hot_rows=checks.checked_count(self.hot_rows, "hot_rows", 0))
         for name in (*LIMITS, "sparse_cores"):
             if (count := getattr(self, name)) is not None:
-                _keep(self, **{name: checks.checked_count(count, name, 1)})
+                _set_fields(self, **{name: checks.checked_count(count, name, 1)})
         for name in ("deduplicate", "minibatching"):
             if not isinstance(switch := getattr(self, name), bool | np.bool_):
                 raise Error(f"{name} is {switch!r}; it must be True or False")
@@ -152,7 +155,9 @@ class Job:
     options: Options = field(default_factory=Options)
 
     def __post_init__(self) -> None:
-        _keep(self, work=tuple(self.work) if isinstance(self.work, Sequence) else (self.work,))
+        _set_fields(
+            self, work=tuple(self.work) if isinstance(self.work, Sequence) else (self.work,)
+        )
         if {type(each) for each in self.work} not in ({Lookup}, {Update}):
             raise Error("a job takes a list of Lookups or a list of Updates, with at least one")
         if not isinstance(self.options, Options):
@@ -181,6 +186,6 @@ class Job:
         return all(each.has_values for each in self.work)
 
 
-def _keep(frozen: Any, **values: Any) -> None:
+def _set_fields(frozen: object, **values: object) -> None:
     for name, value in values.items():
         object.__setattr__(frozen, name, value)

@@ -7,11 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tpusim.chips import Chip
+from tpusim.numerics.formats import Array
 from tpusim.sparsecore import tasks
 from tpusim.sparsecore.checks import checked_count
-from tpusim.sparsecore.hbm_contention import Taken
+from tpusim.sparsecore.hbm_contention import BusyIntervals
 from tpusim.sparsecore.job import LIMITS, Job
-from tpusim.sparsecore.tasks import FETCH, FLUSH, Ints, Schedule, Tally
+from tpusim.sparsecore.tasks import FETCH, FLUSH, Counters, Ints, Schedule
 
 if TYPE_CHECKING:
     from tpusim.sparsecore.planner import Plan
@@ -84,29 +85,34 @@ class Record:
 
 class Outcome(NamedTuple):
     # Each lookup's output; or each update's table, followed by its accumulator if it has one.
-    outputs: tuple[NDArray[Any], ...] | None
+    outputs: tuple[Array, ...] | None
     record: Record
 
 
-def make_record(job: Job, chip: Chip, plan: "Plan", load: Taken, tally: Tally) -> Record:
+def make_record(
+    job: Job, chip: Chip, plan: "Plan", load: BusyIntervals, counters: Counters
+) -> Record:
     schedule, hardware = plan.schedule, plan.schedule.hardware
-    lengths = tally.spent.sum(axis=2)
+    lengths = counters.state_cycles.sum(axis=2)
     spans = lengths.max(axis=1) + hardware.barrier_cycles
     phase_cycles = dict.fromkeys(schedule.phases, 0)
     for kind, span in zip(schedule.phases, spans.tolist(), strict=True):
         phase_cycles[kind] += span
-    breakdown = _breakdown(schedule, tally)
+    breakdown = _breakdown(schedule, counters)
     rows_per_tile = schedule.rows_per_tile.reshape(hardware.cores, -1)
     cycles_per_tile = lengths.sum(axis=0).reshape(hardware.cores, -1)
-    served, cycles = tally.served.reshape(hardware.pipes, -1), max(tally.cycles, 1)
-    busy = (served + load.cycles_before(tally.cycles)[:, None]) / cycles
+    served_cycles, cycles = (
+        counters.served_cycles.reshape(hardware.pipes, -1),
+        max(counters.cycles, 1),
+    )
+    busy = (served_cycles + load.cycles_before(counters.cycles)[:, None]) / cycles
     ids, fetched = int(plan.ids_per_tile.sum()), int(rows_per_tile.sum())
     table_bytes = _table_bytes(job, schedule)
-    loads = {"core": rows_per_tile.sum(axis=1), "tile": rows_per_tile, "channel": served}
+    loads = {"core": rows_per_tile.sum(axis=1), "tile": rows_per_tile, "channel": served_cycles}
     return Record(
         chip=chip.name,
-        cycles=tally.cycles,
-        seconds=tally.cycles / chip.clock_hz,
+        cycles=counters.cycles,
+        seconds=counters.cycles / chip.clock_hz,
         bound=_bound(breakdown, busy, cycles_per_tile.mean() / cycles),
         breakdown=breakdown,
         phase_cycles=phase_cycles,
@@ -119,28 +125,30 @@ def make_record(job: Job, chip: Chip, plan: "Plan", load: Taken, tally: Tally) -
         minibatches=plan.split.minibatches,
         table_bytes=table_bytes,
         fits_hbm=table_bytes <= chip.hbm_bytes,
-        hbm_utilization=float(served.mean() / cycles),
+        hbm_utilization=float(served_cycles.mean() / cycles),
         imbalance={name: float(x.max() / x.mean()) if x.any() else 1 for name, x in loads.items()},
         ids_per_tile=plan.ids_per_tile.reshape(hardware.cores, -1),
         rows_per_tile=rows_per_tile,
         cycles_per_tile=cycles_per_tile,
-        cycles_per_channel=served,
+        cycles_per_channel=served_cycles,
         _phases=schedule.phases,
         _starts=np.cumsum(spans) - spans,
         _lengths=lengths,
     )
 
 
-def _breakdown(schedule: Schedule, tally: Tally) -> dict[str, int]:
+def _breakdown(schedule: Schedule, counters: Counters) -> dict[str, int]:
     """The cycles of the last tile to end each phase."""
-    last = tally.spent[np.arange(len(tally.spent)), tally.spent.sum(axis=2).argmax(axis=1)]
+    last = counters.state_cycles[
+        np.arange(len(counters.state_cycles)), counters.state_cycles.sum(axis=2).argmax(axis=1)
+    ]
     sorts = np.array([kind == "sort" for kind in schedule.phases], bool)
     barriers = len(last) * schedule.hardware.barrier_cycles
     cycles = last[sorts].sum(), *last[~sorts].sum(axis=0), barriers
     return dict(zip(CAUSES, map(int, cycles), strict=True))
 
 
-def _bound(breakdown: dict[str, int], busy: NDArray[Any], share_at_work: float) -> str:
+def _bound(breakdown: dict[str, int], busy: NDArray[np.floating], share_at_work: float) -> str:
     if busy.mean(axis=1).max() >= _SATURATED:
         return "hbm_bandwidth"
     if busy.max() >= _SATURATED:

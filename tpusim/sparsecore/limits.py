@@ -34,10 +34,10 @@ def split(job: Job, batch: Batch) -> Split:
     if not is_over or job.options.sharding == "replicated":
         return Split(needed, 1, np.zeros_like(row_bucket))
     if not job.options.minibatching:
-        raise _refusal(job, needed, "", ", or allow minibatching")
+        raise _limit_error(job, needed, "", ", or allow minibatching")
     least = counts.max(axis=(0, 3))
     if (least.max(axis=1) > limits).any():
-        raise _refusal(job, least, " even in the smallest minibatches", "")
+        raise _limit_error(job, least, " even in the smallest minibatches", "")
     bucket_minibatch, minibatch, held = np.zeros(BUCKETS, np.int32), 0, np.zeros_like(counts[0])
     for bucket, more in enumerate(counts):
         held += more
@@ -63,7 +63,7 @@ def _count(batch: Batch, tile_core: Ints, row_bucket: Indices, counts: Ints) -> 
         last_row, last_bag, last_sender = row, bag, sender
 
 
-def _refusal(job: Job, needed: Ints, when: str, other_fix: str) -> Error:
+def _limit_error(job: Job, needed: Ints, when: str, other_fix: str) -> Error:
     causes, fixes = [], []
     for name, noun, counts in zip(LIMITS, ("ids", "unique ids"), needed, strict=True):
         limit, most = getattr(job.options, name), int(counts.max())

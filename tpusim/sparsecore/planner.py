@@ -1,10 +1,8 @@
-"""Plans a job as phases of tasks. The ids decide it all, so it needs no table."""
+"""Plans a job as phases of tasks. The plan depends on the ids alone, not on the tables' values."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tpusim.chips import Chip
 from tpusim.errors import Error, format_bytes
@@ -12,9 +10,10 @@ from tpusim.host import require_memory
 from tpusim.sparsecore import tasks, waves
 from tpusim.sparsecore.job import Job
 from tpusim.sparsecore.limits import Split, split
-from tpusim.sparsecore.sharding import Batch, first_bag, joined, shard
+from tpusim.sparsecore.sharding import Batch, concatenate, first_bag, shard
 from tpusim.sparsecore.task_scheduler import BLOCK_IDS, NO_ROWS, Rows, Scheduler
 from tpusim.sparsecore.tasks import GRANULE_BYTES, NOTHING, Ints, Schedule, array_of
+from tpusim.structs import StructArray
 
 _PLANNING_BYTES_PER_ID = 400
 
@@ -66,7 +65,7 @@ class _Planner:
         self.job, self.scheduler = job, Scheduler(job, chip, cores)
         self.batch: Batch = shard(job, cores, chip.sparse_tiles)
         self.split = split(job, self.batch)
-        self.gains = joined([lookup.gains() for lookup in job.lookups])
+        self.gains = concatenate([lookup.gains() for lookup in job.lookups])
         spmem = self.scheduler.arrays[array_of(np.arange(len(job.work)), tasks.SPMEM)]
         self.table_granules = spmem["moved_bytes"] // GRANULE_BYTES  # of one row
         self.granules = chip.spmem_bytes * chip.sparse_tiles // GRANULE_BYTES
@@ -88,14 +87,14 @@ class _Planner:
     def look_up(self) -> list[str]:
         """In each wave, owners gather rows into the senders' SPMEM, and the senders add them."""
         bags, stride = self.batch.bags, self.split.minibatches + 1
-        ids = joined([lookup.ids for lookup in self.job.lookups])
-        places = np.zeros(len(ids), waves.PLACE)
+        ids = concatenate([lookup.ids for lookup in self.job.lookups])
+        places = waves.Place.zeros(len(ids))
         places["granule"] = -1
         self._keep_hot_rows(places)
         if self.job.options.sharding != "replicated":
             self._gather(places, stride)
         spmem = places, stride, self.granules
-        self.scheduler.add_from(waves.put_adds, bags, ids, self.gains, *spmem)
+        self.scheduler.add_from(waves.append_adds, bags, ids, self.gains, *spmem)
         empty = np.flatnonzero(bags.size == 0)
         target = Rows(array_of(bags.table[empty], tasks.OUTPUT), bags.number[empty])
         self.scheduler.add(tasks.ZERO, stride, bags.tile[empty], NO_ROWS, target)
@@ -124,7 +123,7 @@ class _Planner:
         self.scheduler.add(op, phase, row_tile[row], source, target, gain)
         return ["spread"] + ["update"] * self.split.minibatches
 
-    def _keep_hot_rows(self, places: NDArray[Any]) -> None:
+    def _keep_hot_rows(self, places: StructArray[waves.Place]) -> None:
         """Put the most used rows at the start of every SPMEM, and tell their entries where."""
         batch, wanted = self.batch, self.job.options.hot_rows
         widest = int(self.table_granules.max())
@@ -144,19 +143,19 @@ class _Planner:
         self.hot_rows = np.stack([batch.rows.table[hot], batch.rows.id[hot], granule[hot]], axis=1)
         self.hot_hits, self.hot_granules = int(batch.rows.uses[hot].sum()), int(sizes.sum())
 
-    def _gather(self, places: NDArray[Any], stride: int) -> None:
+    def _gather(self, places: StructArray[waves.Place], stride: int) -> None:
         """Bring every entry's row to its sender, and note when and where in `places`."""
         batch, by_row = self.batch, self.batch.by_row
         firsts, is_new = np.arange(len(places), dtype=np.int32), np.zeros(len(places), bool)
         if self.job.options.deduplicate:
             waves.find_firsts(by_row, firsts)
         room = self.hot_granules, self.granules
-        state = np.empty_like(places), np.zeros((batch.cores, 2), np.int64)
+        state = waves.Place.empty(len(places)), np.zeros((batch.cores, 2), np.int64)
         waves.fill_waves(batch.bags, self.table_granules, room, firsts, *state, places, is_new)
-        new, spare = firsts, state[0]  # both are done with, and fresh memory is slow
+        new, spare = firsts, state[0]  # reused, since fresh memory is slow to fault in
         count = waves.list_new(by_row.entry, is_new, places, new, spare)
         copies = batch.rows, by_row, new[:count], spare, self.split.row_minibatch
-        self.scheduler.add_from(waves.put_copies, *copies, stride, self.granules)
+        self.scheduler.add_from(waves.append_copies, *copies, stride, self.granules)
 
     def _spread(self) -> Rows:
         """Copy the bags' gradients to SPMEM, as far as they fit. Gives where each is then."""

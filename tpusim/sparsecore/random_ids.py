@@ -14,8 +14,8 @@ def zipf_ids(count: int, rows: int, exponent: float, rng: np.random.Generator) -
         raise Error(f"Zipf's exponent is {exponent:g}; give one from 0 to {MOST_EXPONENT}")
     if exponent == 0:
         return rng.integers(0, rows, count)
-    # Draw from the continuous law and round. It is convex, so it gives each rank a little too
-    # much, and rejection takes that away. The small power stands for the limit at 0.
+    # Draw from the continuous density and round. It is convex, so it gives each rank a little
+    # too much, which rejection corrects. The small power stands for the limit at 0.
     power = 1 - exponent or 1e-12
     ids = np.empty(0, np.int64)
     while wanted := count - len(ids):

@@ -1,11 +1,15 @@
 """Runs a job on a chip's SparseCores, in either engine. Numba is imported only then."""
 
-from typing import TYPE_CHECKING, Any
+from os import PathLike
+from typing import TYPE_CHECKING
+
+from numpy.typing import ArrayLike
 
 from tpusim import chips
+from tpusim.chips import Chip
 from tpusim.errors import Error
 from tpusim.sparsecore.checks import checked_word
-from tpusim.sparsecore.hbm_contention import taken
+from tpusim.sparsecore.hbm_contention import busy_intervals
 from tpusim.sparsecore.job import Job
 from tpusim.sparsecore.job_record import Outcome, make_record
 
@@ -13,7 +17,13 @@ if TYPE_CHECKING:
     from tpusim.sparsecore.tile_stepper import Stepper
 
 
-def run(job: Job, chip: Any = "v5p", engine: str = "fast", *, load: Any = None) -> Outcome:
+def run(
+    job: Job,
+    chip: str | PathLike[str] | Chip = "v5p",
+    engine: str = "fast",
+    *,
+    load: ArrayLike | None = None,
+) -> Outcome:
     """The job's outputs, or None if it holds a shape, and its record.
 
     `load` is the TensorCores' use of HBM meanwhile, as `hbm_load` gives it.
@@ -24,21 +34,21 @@ def run(job: Job, chip: Any = "v5p", engine: str = "fast", *, load: Any = None) 
         return debug(job, chip, load=load).finish()
     machine = chips.chip(chip)
     plan = planner.make_plan(_checked(job), machine)
-    stretches = taken(load, machine, plan.schedule.hardware.pipes)
-    record = make_record(
-        job, machine, plan, stretches, fast_timing.simulate(plan.schedule, stretches)
-    )
+    busy = busy_intervals(load, machine, plan.schedule.hardware.pipes)
+    record = make_record(job, machine, plan, busy, fast_timing.simulate(plan.schedule, busy))
     return Outcome(fast_values.compute(job) if job.has_values else None, record)
 
 
-def debug(job: Job, chip: Any = "v5p", *, load: Any = None) -> "Stepper":
+def debug(
+    job: Job, chip: str | PathLike[str] | Chip = "v5p", *, load: ArrayLike | None = None
+) -> "Stepper":
     """The stepped machine at cycle 0."""
     from tpusim.sparsecore.tile_stepper import Stepper
 
     return Stepper(_checked(job), chip, load=load)
 
 
-def _checked(job: Any) -> Job:
+def _checked(job: object) -> Job:
     if not isinstance(job, Job):
         raise Error(f"the job is a {type(job).__name__}; pass sparsecore.Job([lookup, ...])")
     return job

@@ -3,14 +3,17 @@
 A job has millions of ids, so each column is as narrow as it can be, and one pass fills many.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tpusim.jit import inlined, jit
 from tpusim.sparsecore.job import Job
 from tpusim.sparsecore.radix_sort import sort_stably
-from tpusim.sparsecore.tasks import Indices, Ints
+from tpusim.sparsecore.tasks import Indices, IntOrArray, Ints
+
+_Scalar = TypeVar("_Scalar", bound=np.generic)
 
 # Each use of the hash has a salt of its own, so that no two of them agree.
 CORE_SALT, BUCKET_SALT, CHANNEL_SALT, TILE_SALT = (
@@ -26,7 +29,7 @@ class Bags(NamedTuple):
     core: Indices  # of that tile
 
 
-class Distinct(NamedTuple):
+class UniqueRows(NamedTuple):
     """The rows that are used, in the order of their tables and ids."""
 
     table: Indices
@@ -34,7 +37,7 @@ class Distinct(NamedTuple):
     uses: Indices
 
 
-class Sorted(NamedTuple):
+class SortedEntries(NamedTuple):
     """The entries in the order of their rows, and then of their positions.
 
     Reordering a column misses the host's caches, so each is reordered once.
@@ -53,8 +56,8 @@ class Batch(NamedTuple):
     cores: int
     tiles: int  # in a core; elsewhere, a tile is numbered through the chip
     bags: Bags
-    rows: Distinct
-    by_row: Sorted
+    rows: UniqueRows
+    by_row: SortedEntries
 
 
 def shard(job: Job, cores: int, tiles: int) -> Batch:
@@ -62,19 +65,19 @@ def shard(job: Job, cores: int, tiles: int) -> Batch:
     counts = np.array([lookup.output_shape[0] for lookup in lookups])
     heights = np.array([lookup.table.shape[0] for lookup in lookups])
     bases = np.cumsum(np.append(0, heights))
-    keys = joined([x.ids + base for x, base in zip(lookups, bases[:-1], strict=True)])
+    keys = concatenate([x.ids + base for x, base in zip(lookups, bases[:-1], strict=True)])
 
     bags, bag = Bags(*np.empty((5, counts.sum()), np.int32)), np.empty(len(keys), np.int32)
     np.concatenate([np.diff(lookup.offsets) for lookup in lookups], out=bags.size)
-    _deal_bags(counts, tiles, np.zeros(cores, np.int64), bags, bag)
+    _assign_bags(counts, tiles, np.zeros(cores, np.int64), bags, bag)
 
     keys, order = sort_stably(keys)
-    by_row = Sorted(order, *np.empty((4, len(keys)), np.int32))
+    by_row = SortedEntries(order, *np.empty((4, len(keys)), np.int32))
     _reorder(bag, order, by_row.bag)
     _reorder(bags.core, by_row.bag, by_row.sender)
-    rows = Distinct(np.empty_like(bag), keys, np.empty_like(bag))
+    rows = UniqueRows(np.empty_like(bag), keys, np.empty_like(bag))
     count = _number_rows(bases, rows, by_row.row)
-    rows = Distinct(rows.table[:count], rows.id[:count], rows.uses[:count])
+    rows = UniqueRows(rows.table[:count], rows.id[:count], rows.uses[:count])
 
     if sharding == "replicated":
         _reorder(bags.tile, by_row.bag, by_row.owner_tile)
@@ -84,7 +87,7 @@ def shard(job: Job, cores: int, tiles: int) -> Batch:
     return Batch(cores, tiles, bags, rows, by_row)
 
 
-def joined(columns: list[Any]) -> Any:
+def concatenate(columns: list[NDArray[_Scalar]]) -> NDArray[_Scalar]:
     """One table's column is not copied."""
     if len(columns) == 1:
         return np.require(columns[0], requirements=["C", "W"])  # any other would compile again
@@ -92,14 +95,14 @@ def joined(columns: list[Any]) -> Any:
 
 
 @inlined
-def first_bag(core: Any, cores: int, count: int) -> Any:
+def first_bag(core: IntOrArray, cores: int, count: int) -> IntOrArray:
     """The cores take equal runs of a table's `count` bags."""
     return -(-core * count // cores)
 
 
 @jit
-def _deal_bags(counts: Ints, tiles: int, turns: Ints, bags: Bags, entry_bag: Indices) -> None:
-    """A core's tiles take its bags in turn."""
+def _assign_bags(counts: Ints, tiles: int, turns: Ints, bags: Bags, entry_bag: Indices) -> None:
+    """A core's tiles take its bags round-robin."""
     cores, bag, entry = len(turns), 0, 0
     for table, count in enumerate(counts):
         for core in range(cores):
@@ -122,7 +125,7 @@ def _reorder(column: Indices, order: Indices, found: Indices) -> None:
 
 
 @jit
-def _number_rows(bases: Ints, rows: Distinct, entry_row: Indices) -> int:
+def _number_rows(bases: Ints, rows: UniqueRows, entry_row: Indices) -> int:
     """Turn the sorted keys in `rows.id` into the distinct rows, in place. Gives their count."""
     row, table, last, uses = -1, 0, -1, 0
     for at, key in enumerate(rows.id):
@@ -136,7 +139,7 @@ def _number_rows(bases: Ints, rows: Distinct, entry_row: Indices) -> int:
 
 @jit
 def _find_owners(
-    rows: Distinct, by_row: Sorted, cores: int, tiles: int, blocks: Ints, is_hashed: bool
+    rows: UniqueRows, by_row: SortedEntries, cores: int, tiles: int, blocks: Ints, is_hashed: bool
 ) -> None:
     """Under block sharding, `blocks` has the rows of each table that a core owns."""
     for at, row in enumerate(by_row.row):
@@ -150,9 +153,9 @@ def _find_owners(
 
 
 @inlined
-def hashed(numbers: Any, salt: np.uint64, count: int) -> Any:
-    """Deal a number, or each in an array, to one of `count`, by SplitMix64's mixing function."""
-    bits = np.uint64(numbers) + salt
+def hashed(number: int, salt: np.uint64, count: int) -> np.int64:
+    """Hash a number to one of `count` buckets, by SplitMix64's mixing function."""
+    bits = np.uint64(number) + salt
     bits = (bits ^ bits >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ bits >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
     return np.int64((bits >> np.uint64(32)) % np.uint32(count))

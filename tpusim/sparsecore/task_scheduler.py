@@ -1,10 +1,10 @@
-"""Turns rows to move into tasks, priced for a chip, and files them by phase and tile."""
+"""Turns rows to move into tasks with a chip's costs, and groups them by phase and tile."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from tpusim.chips import Chip
 from tpusim.errors import Error
@@ -12,8 +12,18 @@ from tpusim.memory.pipes import HBM_ROUTE, cycles_to_move, make_pipes
 from tpusim.numerics.formats import F32, format_of
 from tpusim.sparsecore import tasks
 from tpusim.sparsecore.job import Job, Lookup
-from tpusim.sparsecore.task_lists import Columns, Filing, put_columns
-from tpusim.sparsecore.tasks import GRANULE_BYTES, NOTHING, Hardware, Ints, Schedule, array_of
+from tpusim.sparsecore.task_lists import Columns, TaskLists, append_columns
+from tpusim.sparsecore.tasks import (
+    GRANULE_BYTES,
+    NOTHING,
+    ArraySpec,
+    Hardware,
+    Ints,
+    Schedule,
+    Task,
+    array_of,
+)
+from tpusim.structs import StructArray
 
 BLOCK_IDS = 128  # that a tile fetches at once
 MOST_CYCLES = 1 << 50
@@ -21,13 +31,13 @@ _SCALE_PASSES = 4  # a square, an add, a root and a division
 
 
 class Rows(NamedTuple):
-    """One end of some tasks. Either field may be one number for them all."""
+    """One end of some tasks. Either field may hold one number for them all."""
 
-    array: Any = NOTHING
-    row: Any = 0
+    array: NDArray[np.signedinteger]
+    row: NDArray[np.signedinteger]
 
 
-NO_ROWS = Rows()
+NO_ROWS = Rows(np.array([NOTHING]), np.array([0]))
 
 
 class Scheduler:
@@ -44,24 +54,31 @@ class Scheduler:
         )
         self.arrays = _arrays(job, chip)
         self._op_cycles = _op_cycles(job, chip, self.arrays)
-        self._makers: list[tuple[Callable[..., None], tuple[Any, ...]]] = []
+        self._makers: list[tuple[Callable[..., None], tuple[object, ...]]] = []
 
     def add(
-        self, op: Any, phase: Any, tile: Any, source: Rows, target: Rows = NO_ROWS, gain: Any = 1
+        self,
+        op: ArrayLike,
+        phase: ArrayLike,
+        tile: ArrayLike,
+        source: Rows,
+        target: Rows = NO_ROWS,
+        gain: ArrayLike = 1,
     ) -> None:
         """A task for each entry of `tile`. A tile runs a phase's tasks in the order added."""
-        whole = (np.ascontiguousarray(x, np.int64) for x in (op, phase, tile, *source, *target))
-        self.add_from(put_columns, Columns._make([*whole, np.ascontiguousarray(gain, np.float32)]))
+        columns = (np.ascontiguousarray(x, np.int64) for x in (op, phase, tile, *source, *target))
+        gains = np.ascontiguousarray(gain, np.float32)
+        self.add_from(append_columns, Columns._make([*columns, gains]))
 
-    def add_from(self, maker: Callable[..., None], *arguments: Any) -> None:
-        """The tasks that `maker(filing, *arguments)` puts."""
+    def add_from(self, maker: Callable[..., None], *arguments: object) -> None:
+        """The tasks that `maker(lists, *arguments)` appends."""
         self._makers.append((maker, arguments))
 
     def finish(self, kinds: list[str]) -> Schedule:
         """`kinds` names each phase. Those with no task are dropped."""
         hardware = self._hardware
         sizes = np.zeros((len(kinds), hardware.cores * hardware.tiles), np.int64)
-        self._file(0, sizes)
+        self._fill_lists(0, sizes)
         count, phases = int(sizes.sum()), np.flatnonzero(sizes.any(axis=1))
         slowest = sum(int(self.arrays[key].max()) for key in ("latency_cycles", "channel_cycles"))
         if count * 2 * slowest > MOST_CYCLES:
@@ -72,15 +89,15 @@ class Scheduler:
         ends = np.cumsum(sizes).reshape(sizes.shape)
         starts = ends - sizes
         edges = np.hstack([starts[phases], ends[phases, -1:]])
-        filed, names = self._file(count, starts), tuple(kinds[phase] for phase in phases)
+        lists, names = self._fill_lists(count, starts), tuple(kinds[phase] for phase in phases)
         return Schedule(
-            hardware, self.arrays, filed.tasks, names, edges, filed.uses, filed.rows_per_tile
+            hardware, self.arrays, lists.tasks, names, edges, lists.uses, lists.rows_per_tile
         )
 
-    def _file(self, count: int, ends: Ints) -> Filing:
+    def _fill_lists(self, count: int, ends: Ints) -> TaskLists:
         hardware, arrays = self._hardware, self.arrays
-        filing = Filing(
-            tasks=np.empty(count, tasks.TASK),
+        lists = TaskLists(
+            tasks=Task.empty(count),
             ends=ends,
             uses=np.zeros((2, len(arrays)), np.int64),
             rows_per_tile=np.zeros(ends.shape[1], np.int64),
@@ -91,16 +108,16 @@ class Scheduler:
             channels=hardware.channels,
         )
         for maker, arguments in self._makers:
-            maker(filing, *arguments)
-        return filing
+            maker(lists, *arguments)
+        return lists
 
 
-def _arrays(job: Job, chip: Chip) -> NDArray[Any]:
+def _arrays(job: Job, chip: Chip) -> StructArray[ArraySpec]:
     pipes, routes = make_pipes(chip, 1)
     hbm = pipes.view(np.recarray)[routes[0, HBM_ROUTE]]
     near = (chip.spmem_latency_cycles,) * 2, (0, 0)
 
-    def describe(lookup: Lookup, role: int) -> tuple[Any, ...]:
+    def describe(lookup: Lookup, role: int) -> tuple[object, ...]:
         is_stored = role == tasks.TABLE or (role == tasks.SPMEM and not job.updates)
         fmt = format_of(lookup.table.dtype) if is_stored else F32
         width = lookup.table.shape[1]
@@ -117,10 +134,10 @@ def _arrays(job: Job, chip: Chip) -> NDArray[Any]:
 
     roles = range(len(tasks.ROLES))
     described = [describe(lookup, role) for lookup in job.lookups for role in roles]
-    return np.array([(F32.code, 0, 0, 0, *near), *described], tasks.ARRAY)
+    return ArraySpec.from_rows([(F32.code, 0, 0, 0, *near), *described])
 
 
-def _op_cycles(job: Job, chip: Chip, arrays: NDArray[Any]) -> Ints:
+def _op_cycles(job: Job, chip: Chip, arrays: StructArray[ArraySpec]) -> Ints:
     """[op, array]: the time of the SIMD unit. Only a copy can use bf16's doubled lanes."""
     lanes = chip.sparse_lanes
     cycles = np.tile(-(-arrays["width"] // lanes), (len(tasks.OPS), 1))

@@ -1,24 +1,27 @@
-"""The stepped machine with a handle on it, and views of its tiles and channels for a debugger."""
+"""Drives the stepped machine, and gives a debugger views of its tiles and channels."""
 
 from dataclasses import dataclass
-from typing import Any
+from os import PathLike
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from tpusim import chips
+from tpusim.chips import Chip
 from tpusim.errors import Error
 from tpusim.host import require_memory
-from tpusim.sparsecore import clock, tasks
+from tpusim.numerics.formats import Array
+from tpusim.sparsecore import stepped_machine as stepped
+from tpusim.sparsecore import tasks
 from tpusim.sparsecore.checks import checked_count
 from tpusim.sparsecore.fast_values import blank_output
-from tpusim.sparsecore.hbm_contention import taken
+from tpusim.sparsecore.hbm_contention import busy_intervals
 from tpusim.sparsecore.job import Job
 from tpusim.sparsecore.job_record import Outcome, make_record
 from tpusim.sparsecore.planner import make_plan
-from tpusim.sparsecore.tasks import FETCH, FLUSH, GRANULE_BYTES, NOTHING, Tally, array_of
+from tpusim.sparsecore.tasks import FETCH, FLUSH, GRANULE_BYTES, NOTHING, Counters, array_of
 
-_SLOT_CYCLES_AT_ONCE = 1 << 25  # so that Ctrl-C is heard
+_SLOT_CYCLES_AT_ONCE = 1 << 25  # between returns to Python, where Ctrl-C can interrupt
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,11 +51,13 @@ class Tile:
 class Stepper:
     """A job on the stepped machine, at cycle 0. The arguments are those of `run`."""
 
-    def __init__(self, job: Job, chip: Any = "v5p", *, load: Any = None) -> None:
+    def __init__(
+        self, job: Job, chip: str | PathLike[str] | Chip = "v5p", *, load: ArrayLike | None = None
+    ) -> None:
         self.job, self.chip = job, chips.chip(chip)
         self._plan = make_plan(job, self.chip)
         self.hardware = self._plan.schedule.hardware
-        self._load = taken(load, self.chip, self.hardware.pipes)
+        self._load = busy_intervals(load, self.chip, self.hardware.pipes)
         self._restart()
 
     @property
@@ -79,7 +84,7 @@ class Stepper:
         end = self.cycle + checked_count(cycles, "cycles", 0)
         at_once = max(_SLOT_CYCLES_AT_ONCE // self._machine.slots.size, 1)
         while self.cycle < end and not self.done:
-            clock.tick(self._machine, min(end - self.cycle, at_once))
+            stepped.tick(self._machine, min(end - self.cycle, at_once))
 
     def seek(self, cycle: int) -> None:
         """Go to a cycle. Going back steps again from the start."""
@@ -90,8 +95,8 @@ class Stepper:
     def finish(self) -> Outcome:
         """Step to the end."""
         self.step(1 << 62)
-        tally = Tally(self.cycle, self._machine.spent, self._machine.served)
-        record = make_record(self.job, self.chip, self._plan, self._load, tally)
+        counters = Counters(self.cycle, self._machine.state_cycles, self._machine.served_cycles)
+        record = make_record(self.job, self.chip, self._plan, self._load, counters)
         return Outcome(tuple(self._outputs) if self.job.has_values else None, record)
 
     def tile(self, core: int, tile: int) -> Tile:
@@ -107,7 +112,7 @@ class Stepper:
             tuple(
                 self._request(number, side, request)
                 for request in (oldest + np.arange(depth)) % depth
-                if machine.slots["state"][number, side, request] != clock.FREE
+                if machine.slots["state"][number, side, request] != stepped.FREE
             )
             for side, oldest in ((FETCH, state["worked"]), (FLUSH, state["flushed"]))
         )
@@ -122,12 +127,13 @@ class Stepper:
 
     def _request(self, number: int, side: int, request: int) -> Request:
         machine = self._machine
-        state, index, cycles_left = machine.slots[number, side, request].tolist()
+        slot = machine.slots[number, side, request]
+        state, index, cycles_left = int(slot["state"]), slot["task"], int(slot["cycles_left"])
         task = machine.tasks[index]
         array, channel = int(task["array"][side]), int(task["channel"][side])
         table, role = tasks.role_of(array or int(task["array"][FLUSH]))
         width = machine.arrays["width"][array] if self.job.has_values else 0
-        is_held = width and (side == FLUSH or state == clock.ARRIVED)
+        is_held = width and (side == FLUSH or state == stepped.ARRIVED)
         row = machine.words[number, side, request, :width].view(np.float32)
         return Request(
             op=tasks.OPS[task["op"]],
@@ -135,55 +141,54 @@ class Stepper:
             table=table,
             row=int(task["row"][side]),
             channel=None if channel < 0 else channel,
-            state=clock.SLOT_STATES[state],
+            state=stepped.SLOT_STATES[state],
             cycles_left=cycles_left,
             values=row.copy() if is_held else None,
         )
 
     def _restart(self) -> None:
         schedule, hardware = self._plan.schedule, self.hardware
-        self._outputs: list[NDArray[Any]] = []
+        self._outputs: list[Array] = []
         self._memory = self._fill_memory() if self.job.has_values else {}
         addresses = np.zeros(len(schedule.arrays), np.int64)
         for array, data in self._memory.items():
             addresses[array] = data.ctypes.data
         width = int(schedule.arrays["width"].max()) if self._memory else 0
-        slots = np.zeros((hardware.cores * hardware.tiles, 2, hardware.requests), clock.SLOT)
+        slots = stepped.Slot.zeros((hardware.cores * hardware.tiles, 2, hardware.requests))
         require_memory(4 * slots.size * width, "the rows in flight")
-        channels = np.zeros(hardware.pipes * hardware.channels, clock.CHANNEL)
-        channels["stretch"] = np.repeat(self._load.firsts, hardware.channels)
-        self._machine = clock.Machine(
+        channels = stepped.Channel.zeros(hardware.pipes * hardware.channels)
+        channels["interval"] = np.repeat(self._load.firsts, hardware.channels)
+        self._machine = stepped.Machine(
             hardware,
             schedule.tasks,
             schedule.edges,
             schedule.arrays,
             addresses,
-            self._load.stretches,
-            np.zeros(1, clock.CONTROL),
-            np.zeros(len(slots), clock.TILE),
+            self._load.intervals,
+            stepped.Control.zeros(1),
+            stepped.TileState.zeros(len(slots)),
             slots,
             np.zeros((*slots.shape, width), np.int32),
             np.zeros((len(slots), width), np.float32),
             channels,
             np.zeros((len(channels), slots.size, 3), np.int16),
-            *tasks.blank_counts(schedule),
+            *tasks.zero_counters(schedule),
         )
 
-    def _fill_memory(self) -> dict[int, Any]:
+    def _fill_memory(self) -> dict[int, Array]:
         """The data of each array, with the hot rows already in every SPMEM."""
         shape = self.hardware.cores, self._plan.spmem_granules * GRANULE_BYTES
         require_memory(shape[0] * shape[1], "SPMEM")
-        spmem, memory = np.zeros(shape, np.uint8), dict[int, Any]()
+        spmem, memory = np.zeros(shape, np.uint8), dict[int, Array]()
         for table, lookup in enumerate(self.job.lookups):
-            roles: dict[int, Any]
             if self.job.updates:
                 update = self.job.updates[table]
                 roles = dict(zip((tasks.TABLE, tasks.ACCUMULATOR), update.state(), strict=False))
                 self._outputs += roles.values()
-                roles[tasks.GRADIENTS] = update.gradients
+                roles[tasks.GRADIENTS] = np.asarray(update.gradients)
             else:
                 self._outputs.append(blank_output(lookup))
-                roles = {tasks.TABLE: lookup.table, tasks.OUTPUT: self._outputs[-1]}
+                roles = {tasks.TABLE: np.asarray(lookup.table), tasks.OUTPUT: self._outputs[-1]}
             roles[tasks.SPMEM] = spmem
             memory |= {array_of(table, role): data for role, data in roles.items()}
         for table, row, granule in self._plan.hot_rows.tolist():

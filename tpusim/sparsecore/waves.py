@@ -4,23 +4,24 @@ Each function is one pass over the entries. A wave has `stride` phases: one for 
 copies, and one of adds.
 """
 
-from typing import Any
-
 import numpy as np
 from numpy.typing import NDArray
 
 from tpusim.jit import jit, wide
 from tpusim.sparsecore import tasks
-from tpusim.sparsecore.sharding import Bags, Distinct, Sorted
-from tpusim.sparsecore.task_lists import Filing, array_of, put
-from tpusim.sparsecore.tasks import NOTHING, Indices, Ints
+from tpusim.sparsecore.sharding import Bags, SortedEntries, UniqueRows
+from tpusim.sparsecore.task_lists import TaskLists, append_task, array_of
+from tpusim.sparsecore.tasks import NOTHING, Floats, Indices, Ints
+from tpusim.structs import Int32, Struct, StructArray
 
-# When an entry is added, and where its row is then in the sender's SPMEM; -1 if it is not there.
-PLACE = np.dtype([("wave", np.int32), ("granule", np.int32)])
+
+class Place(Struct):
+    wave: Int32  # in which an entry is added
+    granule: Int32  # where its row is then in the sender's SPMEM; -1 if it is not there
 
 
 @jit
-def find_firsts(by_row: Sorted, firsts: Indices) -> None:
+def find_firsts(by_row: SortedEntries, firsts: Indices) -> None:
     """For each entry, the first with the same row and sender. They can share a copy of the row."""
     row, sender, first = -1, -1, 0
     for at, entry in enumerate(by_row.entry):
@@ -35,9 +36,9 @@ def fill_waves(
     sizes: Ints,
     room: tuple[int, int],
     firsts: Indices,
-    copies: Any,
+    copies: StructArray[Place],
     cores: Ints,
-    places: Any,
+    places: StructArray[Place],
     is_new: NDArray[np.bool_],
 ) -> None:
     """A core starts a new wave when the next row that it needs would overfill its SPMEM.
@@ -64,7 +65,11 @@ def fill_waves(
 
 @jit
 def list_new(
-    entries: Indices, is_new: NDArray[np.bool_], places: Any, new: Indices, new_places: Any
+    entries: Indices,
+    is_new: NDArray[np.bool_],
+    places: StructArray[Place],
+    new: Indices,
+    new_places: StructArray[Place],
 ) -> int:
     """Pick the sorted entries that need a copy, with the place of each. Gives their count."""
     count = 0
@@ -77,12 +82,12 @@ def list_new(
 
 
 @jit
-def put_copies(
-    filing: Filing,
-    rows: Distinct,
-    by_row: Sorted,
+def append_copies(
+    lists: TaskLists,
+    rows: UniqueRows,
+    by_row: SortedEntries,
     new: Indices,
-    places: Any,
+    places: StructArray[Place],
     row_minibatch: Indices,
     stride: int,
     granules: int,
@@ -94,12 +99,18 @@ def put_copies(
         granule = by_row.sender[at] * granules + place.granule
         target = array_of(rows.table[row], tasks.SPMEM), granule
         phase = 1 + place.wave * stride + row_minibatch[row]
-        put(filing, tasks.COPY, phase, by_row.owner_tile[at], source, target, 1)
+        append_task(lists, tasks.COPY, phase, by_row.owner_tile[at], source, target, 1)
 
 
 @jit
-def put_adds(
-    filing: Filing, bags: Bags, ids: Ints, gains: Any, places: Any, stride: int, granules: int
+def append_adds(
+    lists: TaskLists,
+    bags: Bags,
+    ids: Ints,
+    gains: Floats,
+    places: StructArray[Place],
+    stride: int,
+    granules: int,
 ) -> None:
     """A bag's last add flushes its sum."""
     entry = 0
@@ -112,5 +123,5 @@ def put_adds(
                 source = array_of(table, tasks.SPMEM), bags.core[bag] * granules + place.granule
             output = array_of(table, tasks.OUTPUT) if left == 1 else NOTHING
             target, phase = (output, wide(bags.number[bag])), (place.wave + 1) * stride
-            put(filing, tasks.ADD, phase, bags.tile[bag], source, target, gains[entry])
+            append_task(lists, tasks.ADD, phase, bags.tile[bag], source, target, gains[entry])
             entry += 1

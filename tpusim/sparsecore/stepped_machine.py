@@ -1,46 +1,64 @@
-"""The stepped engine: every tile and channel, a cycle at a time, with the rows really moving."""
+"""The stepped engine: every tile and channel, a cycle at a time, moving real data."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tpusim.jit import inlined, jit, jitable
-from tpusim.numerics.codec import as_float, canonical, decode_run, encode_run, flushed
+from tpusim.numerics.codec import Words, as_float, canonical, decode_run, encode_run, flushed
 from tpusim.sparsecore import tasks
 from tpusim.sparsecore.fast_values import adagrad_step, add_product
-from tpusim.sparsecore.tasks import FETCH, FLUSH, NOTHING, Hardware
+from tpusim.sparsecore.tasks import FETCH, FLUSH, NOTHING, ArraySpec, Floats, Hardware, Ints, Task
+from tpusim.structs import Struct, StructArray
 
 # A request is on its way, then in a channel's queue if it is for HBM, and a fetch then holds a row.
 SLOT_STATES = ("free", "travelling", "queued", "arrived")
 FREE, TRAVELLING, QUEUED, ARRIVED = range(len(SLOT_STATES))
 
 
-def _counters(*names: str) -> np.dtype[Any]:
-    return np.dtype([(name, np.int64) for name in names])
+class Control(Struct):
+    cycle: int
+    phase: int
+    barrier_cycles_left: int
 
 
-CONTROL = _counters("cycle", "phase", "barrier_cycles_left")
-TILE = _counters("fetched", "worked", "flushed", "flushing", "simd_cycles_left")
-SLOT = _counters("state", "task", "cycles_left")
-CHANNEL = _counters("head", "tail", "stretch")
+class TileState(Struct):
+    fetched: int
+    worked: int
+    flushed: int
+    flushing: int
+    simd_cycles_left: int
+
+
+class Slot(Struct):
+    state: int
+    task: int
+    cycles_left: int
+
+
+class Channel(Struct):
+    head: int
+    tail: int
+    interval: int  # the first of the TensorCores' busy intervals that has not ended
 
 
 class Machine(NamedTuple):
     hardware: Hardware
-    tasks: Any
-    edges: Any
-    arrays: Any
-    addresses: Any  # of each array's data; 0 where there is only timing
-    stretches: Any
-    control: Any
-    tiles: Any
-    slots: Any  # [tile, side, request]
-    words: Any  # [tile, side, request, width]: the row in each slot
-    sums: Any  # [tile, width]
-    channels: Any
-    queues: Any  # [channel, place, 3]: the tile, side and request of those that wait
-    spent: Any
-    served: Any
+    tasks: StructArray[Task]
+    edges: Ints
+    arrays: StructArray[ArraySpec]
+    addresses: Ints  # of each array's data; 0 where there is only timing
+    intervals: Ints
+    control: StructArray[Control]
+    tiles: StructArray[TileState]
+    slots: StructArray[Slot]  # [tile, side, request]
+    words: Words  # [tile, side, request, width]: the row in each slot
+    sums: Floats  # [tile, width]
+    channels: StructArray[Channel]
+    queues: NDArray[np.int16]  # [channel, place, 3]: the tile, side and request of those that wait
+    state_cycles: Ints
+    served_cycles: Ints
 
 
 @jit
@@ -51,12 +69,12 @@ def tick(machine: Machine, cycles: int) -> None:
         if control.phase == len(machine.edges):
             return
         if not control.barrier_cycles_left:
-            at_work = 0
+            busy_tiles = 0
             for number in range(len(machine.tiles)):
-                at_work += _tick_tile(machine, control.phase, number)
+                busy_tiles += _tick_tile(machine, control.phase, number)
             for number in range(len(machine.channels)):
                 _tick_channel(machine, number, control.cycle)
-            control.barrier_cycles_left = 0 if at_work else machine.hardware.barrier_cycles
+            control.barrier_cycles_left = 0 if busy_tiles else machine.hardware.barrier_cycles
         if control.barrier_cycles_left:
             control.barrier_cycles_left -= 1
             if not control.barrier_cycles_left:
@@ -69,7 +87,8 @@ def tick(machine: Machine, cycles: int) -> None:
 @inlined
 def _tick_tile(machine: Machine, phase: int, number: int) -> bool:
     """Whether the tile is still at work in this cycle."""
-    tile, slots, depth = machine.tiles[number], machine.slots[number], machine.hardware.requests
+    tile, depth = machine.tiles[number], machine.hardware.requests
+    slots = machine.slots[number, ...]
     first = machine.edges[phase, number]
     count = machine.edges[phase, number + 1] - first
     if tile.worked == count and not tile.flushing:
@@ -85,8 +104,8 @@ def _tick_tile(machine: Machine, phase: int, number: int) -> bool:
     if tile.fetched < count and slots[FETCH, tile.fetched % depth].state == FREE:
         _send(machine, slots[FETCH, tile.fetched % depth], FETCH, first + tile.fetched)
         tile.fetched += 1
-    doing = tasks.FLUSH_WAIT if tile.worked == count else _tick_simd(machine, number)
-    machine.spent[phase, number, doing] += 1
+    state = tasks.FLUSH_WAIT if tile.worked == count else _tick_simd(machine, number)
+    machine.state_cycles[phase, number, state] += 1
     return True
 
 
@@ -118,7 +137,7 @@ def _tick_simd(machine: Machine, number: int) -> int:
 
 
 @jitable
-def _execute(task: Any, row: Any, sums: Any, out: Any) -> None:
+def _execute(task: Task, row: Words, sums: Floats, out: Words) -> None:
     for i in range(len(sums)):
         value = as_float(row[i])
         if task.op == tasks.ZERO:
@@ -135,7 +154,7 @@ def _execute(task: Any, row: Any, sums: Any, out: Any) -> None:
 
 
 @inlined
-def _send(machine: Machine, slot: Any, side: int, task: int) -> None:
+def _send(machine: Machine, slot: Slot, side: int, task: int) -> None:
     slot.state, slot.task = TRAVELLING, task
     slot.cycles_left = machine.arrays[machine.tasks[task].array[side]].latency_cycles[side]
 
@@ -157,14 +176,14 @@ def _arrive(machine: Machine, number: int, side: int, request: int) -> None:
 @inlined
 def _tick_channel(machine: Machine, number: int, cycle: int) -> None:
     channel = machine.channels[number]
-    while machine.stretches[channel.stretch, 1] <= cycle:
-        channel.stretch += 1
-    if channel.head == channel.tail or machine.stretches[channel.stretch, 0] <= cycle:
+    while machine.intervals[channel.interval, 1] <= cycle:
+        channel.interval += 1
+    if channel.head == channel.tail or machine.intervals[channel.interval, 0] <= cycle:
         return
     ticket = machine.queues[number, channel.head % machine.queues.shape[1]]
     slot = machine.slots[ticket[0], ticket[1], ticket[2]]
     slot.cycles_left -= 1
-    machine.served[number] += 1
+    machine.served_cycles[number] += 1
     if not slot.cycles_left:
         channel.head += 1
         _move(machine, ticket[0], ticket[1], ticket[2])

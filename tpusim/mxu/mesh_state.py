@@ -7,16 +7,18 @@ moves the rings' head, not their data.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tpusim.numerics.codec import Words
+from tpusim.numerics.microkernel import LINE_BYTES
+from tpusim.structs import Int32, Struct, StructArray
+
 Floats = NDArray[np.float32]
-Words = NDArray[np.int32]
 # Every operand is exact in bf16. Keeping only those bits halves what a clock reads of them.
-Halves = NDArray[np.uint16]
-Records = NDArray[Any]
+Bf16Bits = NDArray[np.uint16]
 
 # Up to this size, a column's sum of int8 products is at most 2²⁴, and so exact in float32.
 MAX_SIZE = 1024
@@ -26,31 +28,42 @@ HOLD_WEIGHTS, HOLD_SUMS, HOLD_INT32_SUMS = range(3)
 
 # The planes of `Mesh.pes`: the sum that stays, the shadow register, and for each lane the one that
 # moves. PE(k, c) is at [k + 1, c], and row 0 is the top edge. Where sums move, their rows are a
-# ring that starts at the clock's `turn`, so that a sum passes down without being copied.
+# ring that starts at the clock's `sums_head`, so that a sum passes down without being copied.
 ACTIVE, SHADOW, MOVING = range(3)
 
-# A wavefront's control word: the lanes with a row, whether it switches, and its transfer's PEs.
-# A switch or a transfer is a *command*. Commands are chained, from the youngest at `command_stage`
-# to the one `gap` stages ahead of it and so on, to save a search in every cycle.
-_CONTROL = np.dtype(
-    [(name, np.int32) for name in ("lanes", "switch", "row", "rows", "col", "cols", "gap")]
-)
-_CLOCK = np.dtype(
-    [
-        (name, np.int64)
-        for name in ("mode", "head", "turn", "cycles_to_idle", "lanes", "command_stage")
-    ]
-)
+_Scalar = TypeVar("_Scalar", bound=np.generic)
 
-_LINE_BYTES = 64  # of the host's cache
+
+class Control(Struct):
+    """A wavefront's control word. A switch or a transfer is a *command*.
+
+    The wavefronts with commands form a linked list, which saves a search in every cycle.
+    """
+
+    lanes: Int32  # that carry a row
+    switch: Int32
+    row: Int32  # this and the next three are the block of PEs that its transfer reaches
+    rows: Int32
+    col: Int32
+    cols: Int32
+    gap: Int32  # in stages, to the next older wavefront with a command
+
+
+class Clock(Struct):
+    mode: int
+    head: int  # the slot of the wavefront at stage 0
+    sums_head: int
+    cycles_to_idle: int
+    lanes: int  # in use
+    command_stage: int  # of the youngest wavefront with a command
 
 
 class Mesh(NamedTuple):
-    clock: Records  # [unit]
-    control: Records  # [unit, slot]
+    clock: StructArray[Clock]  # [unit]
+    control: StructArray[Control]  # [unit, slot]
     pes: Floats  # [unit, plane, R + 1, C]
-    weights: Halves  # [unit, R, C]: those that stay
-    activations: Halves  # [unit, lane, R, slot]; the ring lies twice, so that no window wraps
+    weights: Bf16Bits  # [unit, R, C]: those that stay
+    activations: Bf16Bits  # [unit, lane, R, slot]; stored twice over, so that no window wraps
     edge: Words  # [unit, lane, slot, C]: rows being de-skewed below, or skewed above
     transfers: Words  # [unit, slot, row, column]: on their way to or from the shadow registers
 
@@ -65,22 +78,22 @@ def make_mesh(
 ) -> Mesh:
     """`count` empty meshes. One transfer reaches a block of PEs of at most `transfer_shape`."""
     slots = rows + cols
-    clock = np.zeros(count, _CLOCK)
+    clock = Clock.zeros(count)
     clock["mode"], clock["command_stage"] = mode, slots
     # An odd number of cache lines, or the rings of all the rows fall in the same few cache sets.
-    ring_halves = (-(-4 * slots // _LINE_BYTES) | 1) * _LINE_BYTES // 2
+    ring_length = (-(-4 * slots // LINE_BYTES) | 1) * LINE_BYTES // 2
     return Mesh(
         clock=clock,
-        control=np.zeros((count, slots), _CONTROL),
+        control=Control.zeros((count, slots)),
         pes=_aligned_zeros((count, MOVING + lanes, rows + 1, cols), np.float32),
         weights=_aligned_zeros((count, rows, cols), np.uint16),
-        activations=np.zeros((count, lanes, rows, ring_halves), np.uint16),
+        activations=np.zeros((count, lanes, rows, ring_length), np.uint16),
         edge=np.zeros((count, lanes, slots, cols), np.int32),
         transfers=np.zeros((count, slots, *transfer_shape), np.int32),
     )
 
 
-def _aligned_zeros(shape: tuple[int, ...], dtype: type[np.generic]) -> NDArray[Any]:
-    spare = np.zeros(math.prod(shape) * np.dtype(dtype).itemsize + _LINE_BYTES, np.uint8)
-    start = -spare.ctypes.data % _LINE_BYTES
-    return spare[start : start - _LINE_BYTES].view(dtype).reshape(shape)
+def _aligned_zeros(shape: tuple[int, ...], dtype: type[_Scalar]) -> NDArray[_Scalar]:
+    spare = np.zeros(math.prod(shape) * np.dtype(dtype).itemsize + LINE_BYTES, np.uint8)
+    start = -spare.ctypes.data % LINE_BYTES
+    return spare[start : start - LINE_BYTES].view(dtype).reshape(shape)
