@@ -25,7 +25,7 @@ class Count(NamedTuple):
     mapping_efficiency: float  # the share of the PEs that hold an element, over all tiles
 
 
-def count_products(
+def count_matmuls(
     rows: int, cols: int, dataflow: str, shapes: Sequence[tuple[int, int, int]]
 ) -> list[Count]:
     """What each matmul (M × K)(K × N), given as (M, N, K), takes on `rows` × `cols` PEs."""

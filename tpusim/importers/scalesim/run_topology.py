@@ -16,7 +16,7 @@ from tpusim.importers.scalesim.topology_file import read_topology
 from tpusim.ir.types import Shape
 from tpusim.kernels import conv2d, matmul
 from tpusim.mxu import SystolicArray
-from tpusim.mxu.cycle_counts import count_products
+from tpusim.mxu.cycle_counts import count_matmuls
 from tpusim.numerics.formats import format_of
 from tpusim.report.scalesim import topology_report
 from tpusim.runtime.options import ChipLike, check_options
@@ -129,7 +129,7 @@ def _bare_array(chip: Any) -> tuple[str, Config]:
 
 def _on_array(layers: list[Layer], config: Config) -> list[LayerRun]:
     rows, cols, dataflow, _ = config
-    counts = count_products(rows, cols, dataflow, [layer.shape for layer in layers])
+    counts = count_matmuls(rows, cols, dataflow, [layer.shape for layer in layers])
     return [
         _layer_run(
             layer,
