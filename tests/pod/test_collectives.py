@@ -139,7 +139,9 @@ def test_part_of_a_ring_is_a_line_and_strided_groups_share_links():
 def test_symmetry_changes_no_result(op, topology, axes):
     slice_ = sliced("v4", topology)
     factors = named_factors(slice_, axes)
-    tile, whole = (simulate(op, 2**24, slice_, factors, folded=fold) for fold in (True, False))
+    tile, whole = (
+        simulate(op, 2**24, slice_, factors, use_symmetry=fold) for fold in (True, False)
+    )
     assert tile.seconds == pytest.approx(whole.seconds)
     assert tile.link_bytes == pytest.approx(whole.link_bytes)
 

@@ -8,10 +8,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 from tpusim.chips.model import Chip
-from tpusim.chips.overrides import KEYS, Figures, build, figures_of, fold_keys, parse, shown
+from tpusim.chips.overrides import (
+    KEYS,
+    Figures,
+    build,
+    figures_of,
+    lowercase_keys,
+    parse,
+    short_repr,
+)
 from tpusim.errors import Error, format_bytes, suggest
 
 FORMAT = 1
@@ -21,7 +28,7 @@ MAX_CHAIN_FILES = 32
 _PRESETS = Path(__file__).with_name("presets")
 
 
-def chip(name_or_path: str | os.PathLike[str] | Chip, **overrides: Any) -> Chip:
+def chip(name_or_path: str | os.PathLike[str] | Chip, **overrides: object) -> Chip:
     """A preset, the chip in a TOML file, or a `Chip`, with any of its fields overridden."""
     if isinstance(name_or_path, Chip):
         base = name_or_path
@@ -29,12 +36,12 @@ def chip(name_or_path: str | os.PathLike[str] | Chip, **overrides: Any) -> Chip:
         base = _load(_locate(name_or_path, Path()))
     else:
         raise Error(
-            f"the chip is {shown(name_or_path)}; give a Chip, the path of a TOML file, "
+            f"the chip is {short_repr(name_or_path)}; give a Chip, the path of a TOML file, "
             f"or one of {', '.join(preset_names())}"
         )
     if not overrides:
         return base
-    with _blaming(f"chip {base.name}"):
+    with _prefixing_errors(f"chip {base.name}"):
         return build(figures_of(base), parse(overrides, "an override"))
 
 
@@ -68,29 +75,29 @@ def _locate(written: str | os.PathLike[str], folder: Path) -> str | Path:
     if name.endswith(".toml") or os.path.dirname(text):
         raise Error(f"there is no chip file {str(path)!r}; check the path")
     raise Error(
-        f"unknown chip {shown(text)}; {suggest(name, preset_names())}, "
+        f"unknown chip {short_repr(text)}; {suggest(name, preset_names())}, "
         "or give the path of a TOML file"
     )
 
 
-def _load(place: str | Path, waiting: tuple[Path, ...] = ()) -> Chip:
-    """The chip of a preset or a file. `waiting` holds the files that extend it."""
+def _load(place: str | Path, children: tuple[Path, ...] = ()) -> Chip:
+    """The chip of a preset or a file. `children` holds the files that extend it."""
     if isinstance(place, str):
         return _preset(place)
-    culprit = f"chip file {str(place)!r}"
-    chain = (*waiting, place.resolve())
-    with _blaming(culprit):
+    origin = f"chip file {str(place)!r}"
+    chain = (*children, place.resolve())
+    with _prefixing_errors(origin):
         settings = _read(place)
         parent = _parent(settings.pop("extends"), chain) if "extends" in settings else None
     inherited = _defaults() if parent is None else figures_of(_load(parent, chain))
-    with _blaming(culprit):
+    with _prefixing_errors(origin):
         return build(inherited, parse({"name": place.stem} | settings, place.name))
 
 
-def _parent(extends: Any, chain: tuple[Path, ...]) -> str | Path:
+def _parent(extends: object, chain: tuple[Path, ...]) -> str | Path:
     """What the last file of `chain` extends."""
     if not isinstance(extends, str):
-        raise Error(f'extends is {shown(extends)}; name one preset or file, such as "v5e"')
+        raise Error(f'extends is {short_repr(extends)}; name one preset or file, such as "v5e"')
     parent = _locate(extends, chain[-1].parent)
     if isinstance(parent, Path) and parent.resolve() in chain:
         circle = " -> ".join(repr(path.name) for path in (*chain, parent))
@@ -100,7 +107,7 @@ def _parent(extends: Any, chain: tuple[Path, ...]) -> str | Path:
     return parent
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read(path: Path) -> dict[str, object]:
     """The settings in a file whose format we know."""
     try:
         with path.open("rb") as file:
@@ -114,7 +121,7 @@ def _read(path: Path) -> dict[str, Any]:
     table = _parse_toml(_decode(raw))
     # Before the keys: a newer format may have some that we don't know.
     _check_format(next((table[key] for key in table if key.lower() == "format"), FORMAT))
-    settings = fold_keys(table, (*KEYS, "extends", "format"))
+    settings = lowercase_keys(table, (*KEYS, "extends", "format"))
     settings.pop("format", None)
     return settings
 
@@ -129,32 +136,32 @@ def _decode(raw: bytes) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _parse_toml(text: str) -> dict[str, Any]:
+def _parse_toml(text: str) -> dict[str, object]:
     try:
         return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         if "\xa0" in text:  # text pasted from a web page has no-break spaces
             return _parse_toml(text.replace("\xa0", " "))
         place = re.search(r"\(at line (\d+), column \d+\)$", str(error))
-        line = shown(text.split("\n")[int(place[1]) - 1].strip()) if place else "it"
+        line = short_repr(text.split("\n")[int(place[1]) - 1].strip()) if place else "it"
         raise Error(
             f"not valid TOML: {error}; correct {line}, with text in quotes and numbers bare"
         ) from None
 
 
-def _check_format(version: Any) -> None:
+def _check_format(version: object) -> None:
     if type(version) is int and version > FORMAT:
         raise Error(
-            f"it has format {shown(version)} and this tpusim reads {FORMAT}; upgrade tpusim"
+            f"it has format {short_repr(version)} and this tpusim reads {FORMAT}; upgrade tpusim"
         )
     if version != FORMAT or isinstance(version, bool):
-        raise Error(f"format is {shown(version)}; write format = {FORMAT}")
+        raise Error(f"format is {short_repr(version)}; write format = {FORMAT}")
 
 
 @contextmanager
-def _blaming(culprit: str) -> Iterator[None]:
+def _prefixing_errors(origin: str) -> Iterator[None]:
     """Start any error's message with the chip or file at fault."""
     try:
         yield
     except Error as error:
-        raise Error(f"{culprit}: {error}") from None
+        raise Error(f"{origin}: {error}") from None

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import field, fields
-from typing import Annotated, Any, NamedTuple, TypeVar
+from typing import Annotated, NamedTuple, TypeVar
 
 from pydantic import ConfigDict, Field
 from pydantic.dataclasses import dataclass
@@ -188,7 +188,7 @@ class Chip:
         doubled = self._support(self.operand_format(fmt)) == "double"
         return self.mxu_rows_per_cycle * (2 if doubled else 1)
 
-    def peak_flops(self, dtype: Any = "bf16") -> float:
+    def peak_flops(self, dtype: object = "bf16") -> float:
         """Operations a second with every MXU of the chip busy; a multiply-add counts as two."""
         pes = self.cores * self.mxus * self.mxu_size**2
         return 2 * pes * self.rows_per_cycle(format_of(dtype)) * self.clock_hz

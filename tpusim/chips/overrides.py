@@ -1,4 +1,4 @@
-"""Lay settings, from a file or from keywords, over a chip, keeping each figure's source."""
+"""Overrides a chip's figures with settings from a file or keywords, keeping each one's source."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -27,10 +27,10 @@ def figures_of(chip: Chip) -> Figures:
     return values, dict(chip.sources)
 
 
-def parse(settings: Mapping[str, Any], origin: str) -> Figures:
-    """Part values from their sources. `origin` is the source of those that name none."""
-    entries = fold_keys(settings, KEYS)
-    values: dict[str, Any] = {
+def parse(settings: Mapping[str, object], origin: str) -> Figures:
+    """Separate values from their sources. `origin` is the source of those that name none."""
+    entries = lowercase_keys(settings, KEYS)
+    values: dict[str, object] = {
         key: _text(key, entries.pop(key)) for key in ("name", "silicon", "notes") if key in entries
     }
     entries |= _dtype_entries(entries.pop("dtypes", {}))
@@ -56,7 +56,7 @@ def build(inherited: Figures, given: Figures) -> Chip:
         values["vmem_limit_bytes"] = values["vmem_bytes"]
         sources["vmem_limit_bytes"] = Source("derived", "lowered to fit a smaller VMEM")
     if not re.fullmatch(r"[^\x00-\x1f\x7f-\x9f\u2028\u2029]+", values["name"]):
-        raise Error(f"name is {shown(values['name'])}; it must be one line of text")
+        raise Error(f"name is {short_repr(values['name'])}; it must be one line of text")
     dtypes = FrozenMap({name: values.pop(f"dtypes.{name}") for name in DTYPES})
     ulps = FrozenMap({x: values.pop(f"ulps.{x}") for x in MEASURED if f"ulps.{x}" in values})
     try:
@@ -66,20 +66,24 @@ def build(inherited: Figures, given: Figures) -> Chip:
         raise _bad_figure(key, values[key]) from None
 
 
-def fold_keys(table: Mapping[Any, Any], known: Iterable[str], within: str = "") -> dict[str, Any]:
+def lowercase_keys(
+    table: Mapping[str, object], known: Iterable[str], within: str = ""
+) -> dict[str, object]:
     """The table with its keys in lower case, each of them known and given once."""
-    folded = {}
+    lowered = {}
     for written, value in table.items():
         key = str(written).strip().lower()
         if key not in known:
-            raise Error(f"unknown key {shown(written)}{within}; {suggest(key, known, most=40)}")
-        if key in folded:
+            raise Error(
+                f"unknown key {short_repr(written)}{within}; {suggest(key, known, most=40)}"
+            )
+        if key in lowered:
             raise Error(f"{key} is given twice{within}; keep one")
-        folded[key] = value
-    return folded
+        lowered[key] = value
+    return lowered
 
 
-def shown(value: Any) -> str:
+def short_repr(value: object) -> str:
     """A user's value, short enough for a one-line message."""
     try:
         text = " ".join(repr(value).splitlines())
@@ -88,9 +92,9 @@ def shown(value: Any) -> str:
     return text if len(text) <= 60 else f"{text[:57]}..."
 
 
-def _dtype_entries(table: Any) -> dict[str, Any]:
+def _dtype_entries(table: object) -> dict[str, object]:
     if not isinstance(table, Mapping):
-        raise Error(f'dtypes is {shown(table)}; it must be a table, such as int8 = "native"')
+        raise Error(f'dtypes is {short_repr(table)}; it must be a table, such as int8 = "native"')
     entries = {}
     for written, entry in table.items():
         if str(written).lower() in (*KEYS, "extends", "format"):
@@ -100,57 +104,57 @@ def _dtype_entries(table: Any) -> dict[str, Any]:
         except Error:
             name = str(written)
         if name not in DTYPES:
-            raise Error(f"dtypes has no entry {shown(written)}; {suggest(name, DTYPES)}")
+            raise Error(f"dtypes has no entry {short_repr(written)}; {suggest(name, DTYPES)}")
         if f"dtypes.{name}" in entries:
             raise Error(f"{name} is given twice in dtypes; keep one")
         entries[f"dtypes.{name}"] = entry
     return entries
 
 
-def _ulps_entries(table: Any) -> dict[str, Any]:
+def _ulps_entries(table: object) -> dict[str, object]:
     """A table for each format, or keys such as "f32.exp" as a `Chip` has them."""
     if not isinstance(table, Mapping):
-        raise Error(f"ulps is {shown(table)}; it must be a table, such as f32.exp = 116")
-    flat: dict[str, Any] = {}
+        raise Error(f"ulps is {short_repr(table)}; it must be a table, such as f32.exp = 116")
+    flat: dict[str, object] = {}
     for written, entry in table.items():
         if isinstance(entry, Mapping) and "." not in str(written):
             flat |= {f"{written}.{name}": each for name, each in entry.items()}
         else:
             flat[written] = entry
-    return {f"ulps.{key}": x for key, x in fold_keys(flat, MEASURED, " in ulps").items()}
+    return {f"ulps.{key}": x for key, x in lowercase_keys(flat, MEASURED, " in ulps").items()}
 
 
-def _ulps(key: str, value: Any) -> float:
-    is_number = isinstance(value, int | float | np.number) and not isinstance(value, bool)
-    if not (is_number and 0 <= value <= 2**32):
-        raise Error(f"{key} is {shown(value)}; it must be a number from 0 to 2**32")
+def _ulps(key: str, value: object) -> float:
+    is_bool = isinstance(value, bool)
+    if is_bool or not isinstance(value, int | float | np.number) or not 0 <= value <= 2**32:
+        raise Error(f"{key} is {short_repr(value)}; it must be a number from 0 to 2**32")
     return float(value)
 
 
-def _split(key: str, entry: Any, origin: str) -> tuple[Any, Source]:
+def _split(key: str, entry: object, origin: str) -> tuple[object, Source]:
     if not isinstance(entry, Mapping):
         return entry, Source("user", origin)
-    parts = fold_keys(entry, ("value", "basis", "source"), f" in {key}")
+    parts = lowercase_keys(entry, ("value", "basis", "source"), f" in {key}")
     if "value" not in parts:
         raise Error(f"{key} has no value; write {key} = {{ value = ..., source = ... }}")
     basis = _word(f"{key}.basis", parts.get("basis", "user"), BASES)
     return parts["value"], Source(basis, _text(f"{key}.source", parts.get("source", "")) or origin)
 
 
-def _text(key: str, value: Any) -> str:
+def _text(key: str, value: object) -> str:
     if not isinstance(value, str):
-        raise Error(f"{key} is {shown(value)}; it must be text, in quotes")
+        raise Error(f"{key} is {short_repr(value)}; it must be text, in quotes")
     return value.strip()
 
 
-def _word(key: str, value: Any, choices: tuple[str, ...]) -> str:
+def _word(key: str, value: object, choices: tuple[str, ...]) -> str:
     word = value.strip().lower() if isinstance(value, str) else ""
     if word not in choices:
-        raise Error(f"{key} is {shown(value)}; {suggest(word, choices)}")
+        raise Error(f"{key} is {short_repr(value)}; {suggest(word, choices)}")
     return word
 
 
-def _figure(key: str, value: Any) -> Any:
+def _figure(key: str, value: object) -> float:
     """A plain number or switch. Pydantic checks the range, but would take True or "4" as one."""
     if isinstance(value, np.generic):
         value = float(value) if isinstance(value, np.floating) else value.item()
@@ -160,7 +164,7 @@ def _figure(key: str, value: Any) -> Any:
     return value
 
 
-def _bad_figure(key: str, value: Any) -> Error:
+def _bad_figure(key: str, value: object) -> Error:
     hint = get_type_hints(Chip, include_extras=True)[key]
     if hint.__origin__ is bool:
         wanted = "true or false"
@@ -173,4 +177,4 @@ def _bad_figure(key: str, value: Any) -> Error:
             wanted = f"a number {floor} {high.le:g}"
     unit = " (bytes a second)" if key.endswith("_bandwidth") else ""
     quotes = ", without quotes" if isinstance(value, str) else ""
-    return Error(f"{key} is {shown(value)}; it must be {wanted}{unit}{quotes}")
+    return Error(f"{key} is {short_repr(value)}; it must be {wanted}{unit}{quotes}")

@@ -14,8 +14,9 @@ from tpusim.cli import pod
 from tpusim.cli.embed import embed
 from tpusim.cli.goodput import goodput
 from tpusim.cli.place import place
-from tpusim.cli.terminal import rendered, show, show_json, tell
-from tpusim.cli.topology import require_whole_chip, run_layers
+from tpusim.cli.scalesim import require_whole_chip, run_layers
+from tpusim.cli.sweep_options import AsJson
+from tpusim.cli.terminal import rendered, show, show_error, show_json
 from tpusim.cli.tune import tune
 from tpusim.errors import CheckFailed, Error
 from tpusim.importers.scalesim import is_topology
@@ -28,7 +29,6 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-AsJson = Annotated[bool, Option("--json", help="Print JSON alone.")]
 Program = Annotated[
     str,
     Argument(
@@ -73,20 +73,20 @@ def exit_code(arguments: Sequence[str]) -> int:
     try:
         command = typer.main.get_command(app)
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: tell(f"warning: {message}")
+            warnings.showwarning = lambda message, *_, **__: show_error(f"warning: {message}")
             return command.main(list(arguments) or ["--help"], "tpusim", standalone_mode=False) or 0
     except typer.TyperException as error:
         context = getattr(error, "ctx", None)
         usage = " ".join(error.format_message().split()).rstrip(".")
-        tell(f"error: {usage} (see `{context.command_path if context else 'tpusim'} --help`)")
+        show_error(f"error: {usage} (see `{context.command_path if context else 'tpusim'} --help`)")
     except Error as error:
-        tell(f"error: {error}")
+        show_error(f"error: {error}")
         return CHECK_FAILED if isinstance(error, CheckFailed) else BAD_INPUT
     except MemoryError:
-        tell("error: this computer ran out of memory; use smaller arrays, or --timing-only")
+        show_error("error: this computer ran out of memory; use smaller arrays, or --timing-only")
     except Exception:
         # Python would exit with 1, which a script would take for a failed check.
-        tell(f"{traceback.format_exc()}This is a bug in tpusim; please report it.")
+        show_error(f"{traceback.format_exc()}This is a bug in tpusim; please report it.")
         return OUR_FAULT
     return BAD_INPUT
 

@@ -4,14 +4,14 @@ from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
+from tpusim.cli.scalesim import require_whole_chip
 from tpusim.cli.sweep_options import AsJson, Plot, report
 from tpusim.cli.terminal import status
-from tpusim.cli.topology import require_whole_chip
 from tpusim.errors import Error
 from tpusim.io.numerals import parse_number
 
 
-def _whole(text: Any) -> int:
+def _whole(text: object) -> int:
     try:
         return int(parse_number(str(text), lambda: "", whole=True))
     except Error as error:

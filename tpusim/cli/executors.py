@@ -5,23 +5,28 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING
 
-from tpusim.cli.terminal import tell
+from tpusim.cli.terminal import show_error
 from tpusim.errors import Error
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+    from tpusim.tuner.workers import ExecutorLike
 
 CONNECT_SECONDS = 10
 MOST_JOBS = 256
 
 
 @contextmanager
-def executor_for(scheduler: str | None, jobs: int | None) -> Iterator[Any]:
+def executor_for(scheduler: str | None, jobs: int | None) -> Iterator["ExecutorLike"]:
     if scheduler is not None and jobs is not None:
         raise Error("--scheduler and --jobs both say where the work runs; leave one of them out")
     if scheduler is not None:
         with _connect(scheduler) as client:
             if not client.nthreads():
-                tell(f"warning: {scheduler} has no workers yet; waiting for one")
+                show_error(f"warning: {scheduler} has no workers yet; waiting for one")
             yield client
     elif jobs and jobs > 1:
         from concurrent.futures import ProcessPoolExecutor
@@ -33,7 +38,7 @@ def executor_for(scheduler: str | None, jobs: int | None) -> Iterator[Any]:
         yield None
 
 
-def _connect(address: str) -> Any:
+def _connect(address: str) -> "Client":
     try:
         from distributed import Client
         from distributed.comm.addressing import get_address_host_port

@@ -2,7 +2,7 @@
 
 from dataclasses import Field, fields
 from inspect import Parameter, signature
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Option
 
@@ -27,7 +27,7 @@ def goodput(
     scheduler: Scheduler = None,
     as_json: AsJson = False,
     plot: Plot = None,
-    **settings: Any,
+    **settings: object,
 ) -> None:
     """Simulate a long job under faults, and report how much of its time survives.
 
@@ -41,13 +41,13 @@ def goodput(
     )
 
 
-def _option(setting: Field[Any]) -> Parameter:
+def _option(setting: Field[object]) -> Parameter:
     kind, choices = setting.metadata["kind"], setting.metadata.get("choices")
-    meaning, default = setting.metadata["help"], setting.default
+    description, default = setting.metadata["help"], setting.default
     if default:
-        meaning += f"  [default: {default:g}]" if kind is float else f"  [default: {default}]"
+        description += f"  [default: {default:g}]" if kind is float else f"  [default: {default}]"
     option = Option(
-        metavar="|".join(choices or [_METAVARS[kind]]), help=meaning, show_default=False
+        metavar="|".join(choices or [_METAVARS[kind]]), help=description, show_default=False
     )
     annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
     return Parameter(setting.name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)

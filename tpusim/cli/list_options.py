@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Sequence
-from typing import Any
 
 from tpusim.cli.program_loader import parse_settings
 from tpusim.errors import Error
@@ -11,19 +10,19 @@ from tpusim.errors import Error
 _BYTES = {"kib": 2**10, "mib": 2**20, "gib": 2**30}
 
 
-def parse_spaces(flag: str, texts: list[str]) -> dict[str, list[Any]]:
-    from tpusim.tuner.search_space import listed
+def parse_spaces(flag: str, texts: list[str]) -> dict[str, list[object]]:
+    from tpusim.tuner.search_space import distinct_values
 
-    found: dict[str, list[Any]] = {}
+    found: dict[str, list[object]] = {}
     for text in texts:
         name, _, values = (part.strip() for part in text.partition("="))
         if not name or not values:
             raise Error(f"{flag} takes a name, =, and values with commas between, not {text!r}")
         found.setdefault(name, []).extend(map(_value, split_values(flag, [values])))
-    return {name: listed(name, values) for name, values in found.items()}
+    return {name: distinct_values(name, values) for name, values in found.items()}
 
 
-def _value(text: str) -> Any:
+def _value(text: str) -> object:
     if size := re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?) ?([kmg]ib)", text.lower()):
         return int(float(size[1]) * _BYTES[size[2]])
     return parse_settings([f"value={text}"])["value"]

@@ -1,11 +1,11 @@
 """`tpusim fleet place`: its options, and policies that come from the user's files."""
 
 from contextlib import ExitStack
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
-from tpusim.cli.program_loader import citing, find_program
+from tpusim.cli.program_loader import find_program, locating_errors
 from tpusim.cli.sweep_options import (
     AsJson,
     Jobs,
@@ -68,10 +68,10 @@ def place(
     given = space.get("policy") or swept_space([f"policy={policy}"])["policy"]
     specs = [spec for each in map(str, given) for spec in (NAMES if each == "all" else [each])]
     with ExitStack() as stack:
-        policies: list[Any] = []
+        policies: list[object] = []
         for spec in specs:
             if ".py" in spec:
-                stack.enter_context(citing(spec))
+                stack.enter_context(locating_errors(spec))
             policies.append(find_program(spec) if ".py" in spec else policy_name(spec))
         if len(policies) > 1 or "policy" in space:
             space["policy"] = policies

@@ -1,6 +1,5 @@
 """`tpusim pod`: a collective, a training step, and a ranking of the ways to shard one."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -20,6 +19,7 @@ from tpusim.cli.sweep_options import (
 )
 from tpusim.cli.terminal import status
 from tpusim.errors import Error
+from tpusim.report import TRACE_SUFFIXES
 
 app = typer.Typer(rich_markup_mode=None, help="Many chips: collectives and sharding plans.")
 
@@ -73,7 +73,7 @@ def collective(
     """
     from tpusim import pod
 
-    settings = {"op": op, "nbytes": _bytes(size), "axes": axes}
+    settings: dict[str, object] = {"op": op, "nbytes": _bytes(size), "axes": axes}
     settings |= _slice(chip, topology, dead_links, slow_links)
     space = swept_space(sweep)
     if "size" in space:
@@ -112,6 +112,7 @@ def step(
     Try: tpusim pod step config.json --chip v5p --topology 4x4x8 --tensor 4
     """
     from tpusim import pod
+    from tpusim.io.outputs import require_writable
 
     settings = _slice(chip, topology, dead_links, slow_links) | dict(
         config=config, batch=batch, sequence=sequence, data=data, fsdp=fsdp, tensor=tensor
@@ -126,7 +127,15 @@ def step(
     space = swept_space(sweep)
     if trace and space:
         raise Error("--trace saves one step; leave out --sweep")
-    function = _tracing_to(trace, pod.step) if trace else pod.step
+    if trace:
+        require_writable(trace, TRACE_SUFFIXES)
+
+    def traced(**given: Any) -> pod.Step:
+        assert trace
+        (found := pod.step(**given)).save_trace(trace)
+        return found
+
+    function = traced if trace else pod.step
     run_and_report(
         function, settings, space, jobs=jobs, scheduler=scheduler, as_json=as_json, plot=plot
     )
@@ -169,7 +178,7 @@ def plan(
     passes = dict(microbatch=microbatch, recompute=recompute, overlap=overlap)
     given: dict[str, Any] = _slice(chip, topology, dead_links, slow_links) | settings | passes
 
-    def search() -> Any:
+    def search() -> pod.Plan:
         with status("simulating layouts"), executor_for(scheduler, jobs) as executor:
             found = pod.plan(config, batch=batch, sequence=sequence, executor=executor, **given)
         return found.ranked(by)
@@ -179,7 +188,7 @@ def plan(
 
 def _slice(
     chip: str, topology: str | None, dead: list[str] | None, slow: list[str] | None
-) -> dict[str, Any]:
+) -> dict[str, object]:
     shares = {}
     for text in slow or []:
         link, _, share = text.partition("=")
@@ -209,16 +218,3 @@ def _sizes(axis: str, text: str) -> list[int]:
         return [int(size) for size in text.split(",")]
     except ValueError:
         raise Error(f"--{axis} is {text!r:.40}; give whole numbers, such as 1,4,8") from None
-
-
-def _tracing_to(path: Path, simulate: Callable[..., Any]) -> Callable[..., Any]:
-    from tpusim.io.outputs import require_writable
-    from tpusim.report import TRACE_SUFFIXES
-
-    require_writable(path, TRACE_SUFFIXES)
-
-    def traced(**settings: Any) -> Any:
-        (found := simulate(**settings)).save_trace(path)
-        return found
-
-    return traced

@@ -1,4 +1,4 @@
-"""From what `run` and `step` are both given to a program, its arguments and its options."""
+"""Turns the command line of `run` or `step` into a program, its arguments and its options."""
 
 import math
 import sys
@@ -11,12 +11,12 @@ import numpy as np
 
 import tpusim
 from tpusim.chips import chip
-from tpusim.cli.program_loader import Program, bind, citing, find_program, parse_settings
-from tpusim.cli.terminal import status, tell
+from tpusim.cli.program_loader import Program, bind, find_program, locating_errors, parse_settings
+from tpusim.cli.terminal import show_error, status
 from tpusim.importers.program_files import LoadedProgram
 from tpusim.io.inputs import Input, find_input, named_format
 from tpusim.ir.types import Shape
-from tpusim.numerics.formats import INT32, Format
+from tpusim.numerics.formats import INT32, Array, Format
 from tpusim.trace.arguments import flat_program, has_own_types
 
 _MOST_INDICES = 1 << 22
@@ -24,9 +24,11 @@ _MOST_INDICES = 1 << 22
 
 class Loaded(NamedTuple):
     program: Program
-    arguments: list[Any]
+    arguments: list[Shape | Array]
     options: dict[str, Any]
-    originals: list[Any] | None  # the arrays before their cast, if there was one and they are kept
+    originals: (
+        list[Array] | None
+    )  # the arrays before their cast, if there was one and they are kept
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ class Job:
     run_options: dict[str, Any]
 
     def load(self, *, shapes_only: bool = False, keep_originals: bool = False) -> Loaded:
-        """What is cheap to refuse is refused before any data is read."""
+        """The cheap checks come before any data is read."""
         settings = parse_settings(self.settings)
         options = {**self.run_options, "chip": chip(self.run_options["chip"])}
         default = None if self.dtype is None else named_format(self.dtype)
@@ -46,22 +48,22 @@ class Job:
         with self.working("loading"):
             program = find_program(self.program)
             if isinstance(program, LoadedProgram):
-                inputs = self._typed_by(program, default)
+                inputs = self._inputs_typed_by(program, default)
             program = bind(self.program, program, len(inputs), settings)
             if default is not None and not isinstance(program, LoadedProgram):
-                inputs = self._sparing_indices(inputs, program, options)
-            program, inputs = with_own_dtypes(program, inputs)
+                inputs = self._keep_integer_dtypes(inputs, program, options)
+            program, inputs = with_file_dtypes(program, inputs)
             if shapes_only:
                 return Loaded(program, list(map(_shape_unless_it_steers, inputs)), options, None)
             loaded = [each.load() for each in inputs]
         for each in loaded:
             if each.warning:
-                tell(f"warning: {each.warning}")
+                show_error(f"warning: {each.warning}")
         was_cast = any(each.original.dtype != each.array.dtype for each in loaded)
         originals = [each.original for each in loaded] if keep_originals and was_cast else None
         return Loaded(program, [each.array for each in loaded], options, originals)
 
-    def _typed_by(self, program: LoadedProgram, default: Format | None) -> list[Input]:
+    def _inputs_typed_by(self, program: LoadedProgram, default: Format | None) -> list[Input]:
         """Each input takes the format that the program states. With none given, all are random."""
         types = program.input_types
         if default and default not in {kind.format for kind in types}:
@@ -77,20 +79,20 @@ class Job:
         program.require_inputs(list(map(_shape, inputs)))
         return inputs
 
-    def _sparing_indices(
+    def _keep_integer_dtypes(
         self, cast: list[Input], program: Program, options: dict[str, Any]
     ) -> list[Input]:
         """Files of integers keep their dtype, if that is what the program needs."""
-        spared = list(cast)
+        kept = list(cast)
         for position, spec in enumerate(self.inputs):
             with suppress(tpusim.Error):
                 if (plain := find_input(spec, position)).format is INT32:
-                    spared[position] = plain
-        if [each.format for each in spared] != [each.format for each in cast]:
-            for inputs in (cast, spared):
+                    kept[position] = plain
+        if [each.format for each in kept] != [each.format for each in cast]:
+            for inputs in (cast, kept):
                 with suppress(tpusim.Error):
                     tpusim.compile(
-                        with_own_dtypes(program, inputs)[0], *map(_shape, inputs), **options
+                        with_file_dtypes(program, inputs)[0], *map(_shape, inputs), **options
                     )
                     return inputs
         return cast
@@ -99,11 +101,11 @@ class Job:
     def working(self, doing: str) -> Iterator[None]:
         """Around any code of the user's, whose prints must stay out of the report."""
         text = f"{doing} (a first run takes some seconds to compile with Numba)"
-        with status(text), citing(self.program), redirect_stdout(sys.stderr):
+        with status(text), locating_errors(self.program), redirect_stdout(sys.stderr):
             yield
 
 
-def with_own_dtypes(program: Program, inputs: list[Input]) -> tuple[Program, list[Input]]:
+def with_file_dtypes(program: Program, inputs: list[Input]) -> tuple[Program, list[Input]]:
     """A JAX program sees each file's own dtype, such as uint32, as it would see an array's."""
     if not has_own_types(program):
         return program, inputs
@@ -122,11 +124,11 @@ def _as_scalar(given: Input) -> Input:
     return Input(given.spec, (), given.format, lambda: given.load().original.reshape(()))
 
 
-def _shape(given: Input) -> Any:
+def _shape(given: Input) -> Shape:
     return Shape(given.shape, given.format.dtype)
 
 
-def _shape_unless_it_steers(given: Input) -> Any:
+def _shape_unless_it_steers(given: Input) -> Shape | Array:
     """Small arrays of int32 may hold the lengths or the indices that timing depends on."""
     steers = given.format is INT32 and math.prod(given.shape) <= _MOST_INDICES
     return given.load().array if steers else _shape(given)

@@ -1,4 +1,4 @@
-"""From PROGRAM and `--set` to something to call, and from its faults to a line of its file."""
+"""Loads PROGRAM, binds `--set` to it, and gives its errors a line of its file."""
 
 import inspect
 import os
@@ -45,8 +45,8 @@ def find_program(spec: str) -> Program:
     return program
 
 
-def parse_settings(texts: Sequence[str]) -> dict[str, Any]:
-    settings = {}
+def parse_settings(texts: Sequence[str]) -> dict[str, object]:
+    settings: dict[str, object] = {}
     for text in texts:
         name, _, value = (part.strip() for part in text.partition("="))
         if not name or not value:
@@ -55,7 +55,7 @@ def parse_settings(texts: Sequence[str]) -> dict[str, Any]:
     return settings
 
 
-def bind(spec: str, program: Program, input_count: int, settings: dict[str, Any]) -> Program:
+def bind(spec: str, program: Program, input_count: int, settings: dict[str, object]) -> Program:
     """`program` with its settings, once they and the number of inputs fit its signature."""
     if isinstance(program, LoadedProgram):
         program.require_count(input_count)
@@ -68,8 +68,8 @@ def bind(spec: str, program: Program, input_count: int, settings: dict[str, Any]
 
 
 @contextmanager
-def citing(spec: str) -> Iterator[None]:
-    """Turn whatever goes wrong under the user's file into an `Error` that cites its line."""
+def locating_errors(spec: str) -> Iterator[None]:
+    """Turn whatever goes wrong under the user's file into an `Error` that names its line."""
     path, _ = _split(spec)
     try:
         yield
@@ -120,7 +120,7 @@ def _import_file(path: Path) -> ModuleType:
     return module
 
 
-def _is_imported(value: Any, module: ModuleType) -> bool:
+def _is_imported(value: object, module: ModuleType) -> bool:
     is_definition = inspect.isfunction(value) or inspect.isclass(value)
     return is_definition and value.__module__ != module.__name__
 
@@ -133,7 +133,7 @@ def _parse_value(text: str) -> int | float | bool | str:
 
 
 def _require_fit(
-    name: str, parameters: list[Parameter], input_count: int, settings: dict[str, Any]
+    name: str, parameters: list[Parameter], input_count: int, settings: dict[str, object]
 ) -> None:
     kinds = {each.kind for each in parameters}
     positional = [each for each in parameters if each.kind in _POSITIONAL]

@@ -1,4 +1,4 @@
-"""`tpusim run`: refuse what is cheap to refuse, then load, run, save and report."""
+"""`tpusim run`: check the options, then load, run, save and report."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,7 +37,7 @@ def run_and_report(request: Request, studies: Studies) -> bool:
         if path:
             require_writable(path, suffixes)
     studies.require_possible(request.timing_only)
-    program, arguments, options, originals = request.job.load(
+    program, arguments, options, originals = loaded = request.job.load(
         shapes_only=request.timing_only, keep_originals=request.check or studies.compare_dtypes
     )
 
@@ -50,7 +50,7 @@ def run_and_report(request: Request, studies: Studies) -> bool:
             result = tpusim.run(program, *arguments, **options)
         if studies.compare_dtypes:
             comparison = tpusim.compare_dtypes(program, *(originals or arguments), **options)
-        studies.record(program, arguments, options, result.flops)
+        studies.record(loaded, result.flops)
         if request.out:
             assert result.output is not None  # only a run on shapes has none
             save_outputs(request.out, result.output)

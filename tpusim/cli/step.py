@@ -5,12 +5,12 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from importlib import import_module
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
 from tpusim.cli.program_arguments import Job
-from tpusim.cli.terminal import show, shows_unicode, tell
+from tpusim.cli.terminal import show, show_error, shows_unicode
 from tpusim.debugger.debug import Debugger, debug
 from tpusim.debugger.snapshots import Memory
 from tpusim.errors import Error, suggest
@@ -19,6 +19,8 @@ from tpusim.report.summary import summary
 
 _ALIASES = {"s": "step", "b": "back", "c": "continue", "q": "quit", "why": "stall", "?": "help"}
 _END = sys.maxsize
+
+T = TypeVar("T")
 
 
 def step_through(job: Job) -> bool:
@@ -31,11 +33,11 @@ def step_through(job: Job) -> bool:
         show(f"Type help for the commands. An empty line repeats the last.\n{session.where()}")
     for line in _typed() if at_terminal else _piped():
         try:
-            if (reply := session.obey(line)) is None:
+            if (reply := session.execute(line)) is None:
                 break
             show(reply)
         except Error as error:
-            tell(f"error: {error}")
+            show_error(f"error: {error}")
             ok = False
         except KeyboardInterrupt:
             if not at_terminal:
@@ -77,7 +79,7 @@ class Session:
             if name.startswith("do_")
         }
 
-    def obey(self, line: str) -> str | None:
+    def execute(self, line: str) -> str | None:
         """The reply, or None to quit."""
         word, *rest = line.split(maxsplit=1)
         name = _ALIASES.get(word.lower(), word.lower())
@@ -183,32 +185,34 @@ class Session:
         """: This list."""
         lines = []
         for name in self.commands:
-            arguments, meaning = self._usage(name)
+            arguments, description = self._usage(name)
             alias = next((f" ({short})" for short, full in _ALIASES.items() if full == name), "")
-            lines.append(f"  {f'{name} {arguments}'.strip() + alias:<21}{meaning}")
+            lines.append(f"  {f'{name} {arguments}'.strip() + alias:<21}{description}")
         return "\n".join(lines)
 
     def do_quit(self, _: str) -> None:
         """: Leave."""
 
     def _usage(self, name: str) -> tuple[str, str]:
-        arguments, _, meaning = (self.commands[name].__doc__ or "...: ").partition(": ")
-        return arguments, meaning
+        arguments, _, description = (self.commands[name].__doc__ or "...: ").partition(": ")
+        return arguments, description
 
 
-class _Names(dict[str, Any]):
+class _Names(dict[str, object]):
     """What an expression sees: `d`, `np`, and the debugger's attributes as they are now."""
 
     def __init__(self, debugger: Debugger) -> None:
-        super().__init__(d=debugger, np=np, exit=sys.exit, quit=sys.exit)  # these spare stdin
+        super().__init__(
+            d=debugger, np=np, exit=sys.exit, quit=sys.exit
+        )  # the builtins close stdin
 
-    def __missing__(self, name: str) -> Any:
+    def __missing__(self, name: str) -> object:
         if not isinstance(getattr(Debugger, name, None), property):
             raise KeyError(name)
         return getattr(self["d"], name)
 
 
-def _guarded(text: str, evaluate: Callable[[], Any]) -> Any:
+def _guarded(text: str, evaluate: Callable[[], T]) -> T:
     try:
         return evaluate()
     except Error:

@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import tpusim
-from tpusim.cli.program_loader import Program
+from tpusim.cli.program_arguments import Loaded
 from tpusim.errors import Error
 from tpusim.io.outputs import require_writable
 
@@ -27,13 +26,12 @@ class Studies:
             if path:
                 require_writable(path, [suffix])
 
-    def record(
-        self, program: Program, arguments: list[Any], options: dict[str, Any], flops: int
-    ) -> None:
+    def record(self, loaded: Loaded, flops: int) -> None:
         if not (self.vcd or self.animation):
             return
         if not flops:
             raise Error("the program does not use the MXUs; leave out --vcd and --animation")
+        program, arguments, options, _ = loaded
         recording = tpusim.record_array(tpusim.debug(program, *arguments, **options))
         if self.vcd:
             recording.save_vcd(self.vcd)

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import TYPE_CHECKING, TextIO
 
 from tpusim.errors import Error
 
@@ -31,7 +31,7 @@ def show(text: str) -> None:
         raise Error(f"cannot write the report: {error.strerror}") from None
 
 
-def show_json(data: Any) -> None:
+def show_json(data: object) -> None:
     show(json.dumps(_without_nan(data), indent=2, allow_nan=False))
 
 
@@ -46,7 +46,7 @@ def rendered(view: "RenderableType") -> str:
     return text if shows_unicode() else text.translate(_IN_ASCII)
 
 
-def tell(text: str) -> None:
+def show_error(text: str) -> None:
     """Print an error or a warning."""
     with suppress(OSError):
         _write(sys.stderr, f"{text}\n")
@@ -104,7 +104,7 @@ def _write(stream: TextIO | None, text: str) -> None:
         raise
 
 
-def _without_nan(data: Any) -> Any:
+def _without_nan(data: object) -> object:
     """JSON has no infinity or NaN, so they become null."""
     if isinstance(data, dict):
         return {key: _without_nan(value) for key, value in data.items()}

@@ -2,23 +2,30 @@
 
 import os
 import sys
+from collections.abc import Iterable, Sequence
 from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from tpusim.cli.executors import MOST_JOBS, executor_for
 from tpusim.cli.list_options import parse_spaces, split_values
-from tpusim.cli.program_loader import bind, citing, find_program, parse_settings
+from tpusim.cli.program_loader import Program, bind, find_program, locating_errors, parse_settings
+from tpusim.cli.sweep_options import AsJson
 from tpusim.cli.terminal import show, show_json
 from tpusim.errors import Error, suggest
 from tpusim.report import PICTURE_SUFFIXES
 
+if TYPE_CHECKING:
+    from tpusim.io.inputs import Input
+    from tpusim.numerics.formats import Format
+    from tpusim.tuner.sweep_axes import Inputs
 
-def _many(flag: str, metavar: str, meaning: str) -> Any:
-    return Option(flag, metavar=metavar, help=f"{meaning} Repeatable.")
+
+def _many(flag: str, metavar: str, description: str) -> Any:
+    return Option(flag, metavar=metavar, help=f"{description} Repeatable.")
 
 
 Texts = list[str] | None
@@ -51,7 +58,7 @@ def tune(
     seed: Annotated[int, Option(metavar="N", min=0, help="Seeds the search.")] = 0,
     top: Annotated[int, Option(metavar="N", min=1, help="Rows for each setting.")] = 10,
     csv: Annotated[Path | None, Option(metavar="FILE", help="Save every trial as CSV.")] = None,
-    as_json: Annotated[bool, Option("--json", help="Print JSON alone.")] = False,
+    as_json: AsJson = False,
     plot: Annotated[
         Path | None, Option(metavar="FILE", help="Save a heat map: .png or .svg.")
     ] = None,
@@ -67,7 +74,7 @@ def tune(
     ] = None,
 ) -> None:
     """Find the fastest tile sizes, on any number of shapes, dtypes and chips."""
-    from tpusim.cli.program_arguments import with_own_dtypes
+    from tpusim.cli.program_arguments import with_file_dtypes
     from tpusim.io.outputs import require_writable
     from tpusim.report.tuning import Progress
     from tpusim.tuner.sweep_axes import settings_of
@@ -90,13 +97,13 @@ def tune(
     axes |= {"shapes": sets} if shapes else {}
     first_chip = (split_values("--chip", chip) or ["v5e"])[0]
 
-    with citing(program), redirect_stdout(sys.stderr):
+    with locating_errors(program), redirect_stdout(sys.stderr):
         function = find_program(program)
         swept = settings_of(axes, first_chip, partial(_inputs, function, inputs or []))
         count = len(swept[0].inputs.arguments)
-        bind(program, function, count, _stand_ins(function, count, keywords) | fixed)
+        bind(program, function, count, _placeholder_keywords(function, count, keywords) | fixed)
         found_inputs = _found(sets[0] if sets else [], axes.get("dtype", [None])[0])
-        bound, _ = with_own_dtypes(partial(function, **fixed), found_inputs)
+        bound, _ = with_file_dtypes(partial(function, **fixed), found_inputs)
         options = {"precision": precision, "cores": cores}
         with executor_for(scheduler, jobs) as executor, Progress(True, 0) as progress:
             found = sweep(bound, swept, keywords, executor, budget, seed, resume, progress, options)
@@ -112,7 +119,9 @@ def tune(
     _ = found.best  # says why, if nothing can run
 
 
-def _stand_ins(function: Any, count: int, keywords: dict[str, list[Any]]) -> dict[str, Any]:
+def _placeholder_keywords(
+    function: Program, count: int, keywords: Iterable[str]
+) -> dict[str, object]:
     """The keywords that the sweep will give, for the signature to be checked with."""
     from tpusim.tuner.search_space import tile_keywords
 
@@ -133,20 +142,22 @@ def _axes(chips: list[str], dtypes: list[str], chip_set: list[str]) -> dict[str,
     return axes
 
 
-def _inputs(function: Any, given: list[str], specs: list[str] | None, fmt: Any) -> Any:
+def _inputs(
+    function: Program, given: list[str], specs: Sequence[str] | None, fmt: "Format | None"
+) -> "Inputs":
     """Only headers are read, but for arrays that may steer the kernel."""
-    from tpusim.cli.program_arguments import with_own_dtypes
+    from tpusim.cli.program_arguments import with_file_dtypes
     from tpusim.ir.types import Shape
     from tpusim.tuner.sweep_axes import Inputs, may_steer
 
-    _, found = with_own_dtypes(function, _found(specs or given, fmt))
+    _, found = with_file_dtypes(function, _found(specs or given, fmt))
     arguments = [
         x.load().array if may_steer(x.shape, x.format) else Shape(x.shape, x.format) for x in found
     ]
     return Inputs(arguments, lambda: [x.load().array for x in found])
 
 
-def _found(specs: list[str], fmt: Any) -> list[Any]:
+def _found(specs: Sequence[str], fmt: "Format | None") -> "list[Input]":
     from tpusim.io.inputs import find_input
     from tpusim.tuner.sweep_axes import holds_indices
 

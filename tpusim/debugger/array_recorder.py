@@ -14,7 +14,7 @@ import numpy as np
 
 from tpusim.debugger.debug import Debugger
 from tpusim.errors import Error
-from tpusim.io.outputs import whole_file
+from tpusim.io.outputs import atomic_write
 from tpusim.mxu import SystolicArray
 from tpusim.mxu.history import History
 from tpusim.mxu.probe import Registers
@@ -30,11 +30,11 @@ class Recording(History):
     def save_vcd(self, path: str | os.PathLike[str]) -> None:
         from tpusim.report.waveform import write_vcd
 
-        with whole_file(Path(path), [".vcd"]) as raw, io.TextIOWrapper(raw, "ascii") as stream:
+        with atomic_write(Path(path), [".vcd"]) as raw, io.TextIOWrapper(raw, "ascii") as stream:
             write_vcd(stream, self)
 
     def save_animation(self, path: str | os.PathLike[str]) -> None:
-        with whole_file(Path(path), [".gif"]) as stream:
+        with atomic_write(Path(path), [".gif"]) as stream:
             stream.write(self._gif())
 
     def __repr__(self) -> str:

@@ -11,17 +11,20 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from tpusim.errors import Error, suggest
 from tpusim.io.json_values import to_json
 from tpusim.report import sweeps as views
-from tpusim.report.text import assignments
-from tpusim.tuner.search_space import listed
-from tpusim.tuner.workers import Workers, unpacked
+from tpusim.report.text import Record, assignments
+from tpusim.tuner.search_space import distinct_values
+from tpusim.tuner.trials import Params
+from tpusim.tuner.workers import ExecutorLike, Pickled, Workers, deserialize
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+T = TypeVar("T")
 
 FORMAT = 1
 MOST_RUNS = 10_000
@@ -57,7 +60,11 @@ class Sweep:
 
 
 def sweep(
-    function: Callable[..., Any], space: Mapping[str, Any], *, executor: Any = None, **fixed: Any
+    function: Callable[..., object],
+    space: Mapping[str, object],
+    *,
+    executor: ExecutorLike = None,
+    **fixed: object,
 ) -> Sweep:
     """Call `function(**fixed, **setting)` for each combination of the values in `space`.
 
@@ -65,20 +72,20 @@ def sweep(
     `concurrent.futures.Executor` or a Dask client, as for `tune`; the results do not depend on it.
     """
     _check_names(function, space, fixed)
-    values = [listed(name, given) for name, given in space.items()]
+    values = [distinct_values(name, given) for name, given in space.items()]
     if (count := math.prod(map(len, values))) > MOST_RUNS:
         raise Error(f"the sweep has {count:,} runs; give fewer values, for at most {MOST_RUNS:,}")
     settings = [dict(zip(space, chosen, strict=True)) for chosen in product(*values)]
     # Workers sends along the module of the function that it is given: the user's, if any is.
     code = [function, *fixed.values(), *(value for each in values for value in each)]
     workers = Workers(executor, next(filter(_is_users_function, code), function))
-    program = workers.packed(partial(function, **fixed))
-    tasks = (partial(_run, program, workers.packed(setting)) for setting in settings)
+    program = workers.serialize(partial(function, **fixed))
+    tasks = (partial(_run, program, workers.serialize(setting)) for setting in settings)
     results = dict(workers.run(enumerate(tasks)))
     return Sweep(settings, [results[number] for number in range(count)])
 
 
-def _check_names(function: Any, space: Any, fixed: dict[str, Any]) -> None:
+def _check_names(function: object, space: object, fixed: Mapping[str, object]) -> None:
     if not callable(function):
         raise Error(f"sweep takes a function, such as tpusim.fleet.goodput, not {function!r}")
     if not isinstance(space, Mapping) or not space:
@@ -92,14 +99,16 @@ def _check_names(function: Any, space: Any, fixed: dict[str, Any]) -> None:
             raise Error(f"{name} is both swept and fixed; leave one of them out")
 
 
-def _is_users_function(value: Any) -> bool:
+def _is_users_function(value: object) -> bool:
     return inspect.isfunction(value) and not value.__module__.startswith("tpusim.")
 
 
-def _run(program: Any, parcel: Any) -> Any:
-    setting = unpacked(parcel)
+def _run(
+    program: Callable[..., T] | Pickled[Callable[..., T]], pickled: Params | Pickled[Params]
+) -> T:
+    setting = deserialize(pickled)
     try:
-        return unpacked(program)(**setting)
+        return deserialize(program)(**setting)
     except MemoryError:
         raise
     except Exception as error:  # Workers would blame any other kind on the executor
@@ -107,7 +116,7 @@ def _run(program: Any, parcel: Any) -> Any:
         raise Error(f"with {assignments(setting)}: {cause}") from error
 
 
-def _columns(result: Any) -> dict[str, Any]:
+def _columns(result: Any) -> Record:
     if hasattr(result, "_headline"):
         return dict(result._headline())
     return {

@@ -6,7 +6,6 @@ from array import array
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +17,10 @@ from tpusim.io.numerals import is_number
 from tpusim.io.stored_array import Stored
 from tpusim.io.tables import Row, plain_name, read_rows
 from tpusim.io.text_files import read_text
+from tpusim.numerics.formats import Array
 from tpusim.sparsecore.checks import MOST_IDS, MOST_ROWS
+
+Ints = NDArray[np.int64]
 
 MOST_TEXT_BYTES, MOST_LINES = 32 << 20, 1 << 21
 
@@ -34,11 +36,11 @@ _BROKEN_CELL = re.compile(r"(?<![^\r\n])#(DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALU
 
 @dataclass(frozen=True, eq=False)
 class Bags:
-    ids: NDArray[Any]  # whole numbers, not yet checked against a table
-    offsets: NDArray[Any] | None  # None for a flat list
+    ids: Array  # whole numbers, not yet checked against a table
+    offsets: Array | None  # None for a flat list
     place: Callable[[int], str]  # where the user will find an id
     weighted: bool = False
-    note: str = ""  # how a doubt was settled
+    note: str = ""  # any assumption made in reading them
 
     def within(self, rows: int | None, padding: int | None, bag_size: int | None) -> "Bags":
         """Without the padding, and with every id in the table. A flat list is cut into bags."""
@@ -81,7 +83,7 @@ def read_ids(spec: str) -> Bags:
     return _from_text(name, key)
 
 
-def array_bags(values: NDArray[Any], name: str) -> Bags:
+def array_bags(values: Array, name: str) -> Bags:
     """A flat list, or a bag in each row. Errors leave it to the caller to name the array."""
     if values.ndim not in (1, 2) or not 0 < values.size <= MOST_IDS:
         raise Error(f"its shape is {values.shape}; give 1 to {MOST_IDS:,} ids, flat or a bag a row")
@@ -90,11 +92,11 @@ def array_bags(values: NDArray[Any], name: str) -> Bags:
     return Bags(_whole(values), offsets, lambda at: f"{name}{_index(at, values)}")
 
 
-def _index(at: int, values: NDArray[Any]) -> str:
+def _index(at: int, values: Array) -> str:
     return str([int(each) for each in np.unravel_index(at, values.shape)])
 
 
-def _whole(values: NDArray[Any]) -> NDArray[Any]:
+def _whole(values: Array) -> Array:
     if values.dtype.kind in "iu":
         return values.ravel()
     if values.dtype not in (np.float32, np.float64):
@@ -108,7 +110,7 @@ def _whole(values: NDArray[Any]) -> NDArray[Any]:
     return values.astype(np.int64).ravel()
 
 
-def _read(stored: Stored) -> NDArray[Any]:
+def _read(stored: Stored) -> Array:
     if stored.nbytes > (MOST_IDS + 1) * stored.dtype.itemsize:
         raise Error(f"its shape is {stored.shape}; give one batch, of at most {MOST_IDS:,} ids")
     return stored.read()
@@ -180,7 +182,7 @@ def _from_text(path: str, key: str) -> Bags:
 
 
 def _sheet(path: str) -> tuple[Sequence[str], list[Row], list[str]]:
-    """The header, the rows below it, and any doubts. It is the fullest line above the numbers."""
+    """The header (the fullest line above the numbers), the rows below it, and any notes."""
     text = read_text(path, MOST_TEXT_BYTES)
     if max(text.count("\n"), text.count("\r")) > MOST_LINES:
         raise Error(f"{path} has over {MOST_LINES:,} lines; shorten it, or save it with np.save")
@@ -215,7 +217,7 @@ def _holds_ids(cell: str) -> bool:
     return bool(cell and (is_number(cell) or _LIST.fullmatch(cell)))
 
 
-def _entries(rows: list[Row], columns: Collection[int]) -> tuple[Any, Any, Any, bool]:
+def _entries(rows: list[Row], columns: Collection[int]) -> tuple[Ints, Ints, Ints, bool]:
     """Every id, its row and its column; and whether the cells are lists."""
 
     def cells(row: Row) -> Iterator[tuple[int, str]]:

@@ -12,17 +12,15 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tpusim.errors import Error, suggest
 from tpusim.host import require_memory
 from tpusim.io import npy, safetensors
 from tpusim.io.stored_array import UNNAMED_BYTE, Stored, checked_shape
 from tpusim.numerics.casts import admit, cast
-from tpusim.numerics.formats import BF16, BOOL, E4M3, E5M2, FORMATS, Format, format_of
+from tpusim.numerics.formats import BF16, BOOL, E4M3, E5M2, FORMATS, Array, Format, format_of
 
 _RANDOM = re.compile(r"([0-9]{1,30}(?:[x×][0-9]{1,30})*)(?::(\w*))?", re.IGNORECASE)
 _UP_TO_SUFFIX = re.compile(r".*?\.(?:npy|npz|safetensors|json)(?=:|$)", re.IGNORECASE)
@@ -30,8 +28,8 @@ _UP_TO_SUFFIX = re.compile(r".*?\.(?:npy|npz|safetensors|json)(?=:|$)", re.IGNOR
 
 @dataclass(frozen=True)
 class Loaded:
-    array: NDArray[Any]  # in the input's format
-    original: NDArray[Any]  # as the file has it
+    array: Array  # in the input's format
+    original: Array  # as the file has it
     warning: str | None
 
 
@@ -40,8 +38,8 @@ class Input:
     spec: str
     shape: tuple[int, ...]
     format: Format
-    _read: Callable[[], NDArray[Any]]
-    own_dtype: np.dtype[Any] | None = None  # the file's, unless a cast was asked for
+    _read: Callable[[], Array]
+    own_dtype: np.dtype[np.generic] | None = None  # the file's, unless a cast was asked for
 
     def as_bits(self) -> "Input":
         """A uint32 as the int32 with the same bits, for a program that knows it as such."""
@@ -57,7 +55,7 @@ class Input:
             array = _convert(original, self.format)
         return Loaded(array, original, self._overflow_warning(original, array))
 
-    def _overflow_warning(self, original: NDArray[Any], array: NDArray[Any]) -> str | None:
+    def _overflow_warning(self, original: Array, array: Array) -> str | None:
         if original.dtype == array.dtype or not self.format.is_float:
             return None
         with np.errstate(invalid="ignore"):
@@ -174,7 +172,7 @@ def _choose_key(rest: str, keys: list[str]) -> tuple[str, Format | None]:
     return keys[0], own
 
 
-def _random(shape: tuple[int, ...], fmt: Format, seed: int) -> NDArray[Any]:
+def _random(shape: tuple[int, ...], fmt: Format, seed: int) -> Array:
     generator = np.random.default_rng(seed)
     if fmt.is_float:
         return cast(generator.standard_normal(shape, np.float32), fmt.dtype)
@@ -182,7 +180,7 @@ def _random(shape: tuple[int, ...], fmt: Format, seed: int) -> NDArray[Any]:
     return generator.integers(low, high, shape, fmt.dtype)
 
 
-def _convert(array: NDArray[Any], fmt: Format) -> NDArray[Any]:
+def _convert(array: Array, fmt: Format) -> Array:
     """Round to a float format as the machine does; go to any other only if nothing is lost."""
     if array.dtype == fmt.dtype:
         return admit(array)

@@ -1,4 +1,4 @@
-"""Any Python value in a form that JSON can hold."""
+"""Python values in a form that JSON can hold."""
 
 import json
 import math

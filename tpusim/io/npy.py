@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tpusim.errors import Error
 from tpusim.io.stored_array import (
@@ -26,7 +25,7 @@ from tpusim.io.stored_array import (
     damaged,
     require_length,
 )
-from tpusim.numerics.formats import BF16, E4M3, E5M2
+from tpusim.numerics.formats import BF16, E4M3, E5M2, Array
 
 MAGIC = b"\x93NUMPY"
 
@@ -59,14 +58,14 @@ def find_in_npz(path: Path, key: str) -> Stored:
     return _find(open_member, size_bytes)
 
 
-def write_npy(stream: IO[bytes], arrays: Mapping[str, NDArray[Any]]) -> None:
+def write_npy(stream: IO[bytes], arrays: Mapping[str, Array]) -> None:
     if len(arrays) != 1:
         raise Error(f"a .npy file holds one array, not {len(arrays)}; use .npz or .safetensors")
     (array,) = arrays.values()
     np.save(stream, _self_describing(array), allow_pickle=False)
 
 
-def write_npz(stream: IO[bytes], arrays: Mapping[str, NDArray[Any]]) -> None:
+def write_npz(stream: IO[bytes], arrays: Mapping[str, Array]) -> None:
     """Not `np.savez`, which would take an array named `file` for its own parameter."""
     with zipfile.ZipFile(stream, "w") as archive:
         for key, array in arrays.items():
@@ -74,7 +73,7 @@ def write_npz(stream: IO[bytes], arrays: Mapping[str, NDArray[Any]]) -> None:
                 np.save(member, _self_describing(array), allow_pickle=False)
 
 
-def _self_describing(array: NDArray[Any]) -> NDArray[Any]:
+def _self_describing(array: Array) -> Array:
     return array.view(_FP8_RECORDS.get(array.dtype, array.dtype))
 
 
@@ -117,12 +116,12 @@ def _find(opener: Opener, size_bytes: int) -> Stored:
     return stored
 
 
-def _dtype(descr: Any) -> np.dtype[Any]:
+def _dtype(descr: Any) -> np.dtype[np.generic]:
     if descr in ("<V2", "|V2", ">V2"):  # bf16 is the only 16-bit type that NumPy cannot name
         return BF16.dtype
     if descr in ("<f1", "|f1", ">f1"):
         return E5M2.dtype
-    dtype: np.dtype[Any] = np.lib.format.descr_to_dtype(descr)
+    dtype: np.dtype[np.generic] = np.lib.format.descr_to_dtype(descr)
     for fp8, record in _FP8_RECORDS.items():
         if dtype == record:
             return fp8

@@ -5,31 +5,31 @@ import shutil
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tpusim.errors import Error
 from tpusim.io.npy import write_npy, write_npz
 from tpusim.io.safetensors import write_safetensors
+from tpusim.numerics.formats import Array
 
 _WRITERS = {".npy": write_npy, ".npz": write_npz, ".safetensors": write_safetensors}
 
 
 def require_writable(path: Path, suffixes: Collection[str] = _WRITERS) -> None:
     """Refuse a destination before the work is done, rather than after it."""
-    with _draft_of(path, suffixes) as (_, draft):
-        draft.touch(exist_ok=False)
+    with _temporary_beside(path, suffixes) as (_, temporary):
+        temporary.touch(exist_ok=False)
 
 
-def save_outputs(path: Path, output: Any) -> None:
+def save_outputs(path: Path, output: object) -> None:
     """Save one array as `output`, a tuple's as `output0`, `output1`, ..., and a dict's by its keys.
 
     The names of nested ones are joined with dots, as in `grads.0`.
     """
-    arrays: dict[str, NDArray[Any]] = {}
-    with whole_file(path, _WRITERS) as stream:
+    arrays: dict[str, Array] = {}
+    with atomic_write(path, _WRITERS) as stream:
         for name, array in _named(output):
             if name in arrays:
                 raise Error(f"two outputs would be named {name!r}; rename one")
@@ -37,7 +37,7 @@ def save_outputs(path: Path, output: Any) -> None:
         _WRITERS[path.suffix.lower()](stream, arrays)
 
 
-def _named(tree: Any, *path: str) -> Iterator[tuple[str, NDArray[Any]]]:
+def _named(tree: object, *path: str) -> Iterator[tuple[str, Array]]:
     if isinstance(tree, Mapping):
         for key, branch in tree.items():
             yield from _named(branch, *path, str(key))
@@ -49,18 +49,18 @@ def _named(tree: Any, *path: str) -> Iterator[tuple[str, NDArray[Any]]]:
 
 
 @contextmanager
-def whole_file(path: Path, suffixes: Collection[str]) -> Iterator[BinaryIO]:
+def atomic_write(path: Path, suffixes: Collection[str]) -> Iterator[BinaryIO]:
     """A stream that replaces `path` only if all goes well. Its name must end in a given suffix."""
-    with _draft_of(path, suffixes) as (target, draft):
-        with draft.open("xb") as stream:
+    with _temporary_beside(path, suffixes) as (target, temporary):
+        with temporary.open("xb") as stream:
             yield stream
         if target.exists():
-            shutil.copymode(target, draft)
-        draft.replace(target)
+            shutil.copymode(target, temporary)
+        temporary.replace(target)
 
 
 @contextmanager
-def _draft_of(path: Path, suffixes: Collection[str]) -> Iterator[tuple[Path, Path]]:
+def _temporary_beside(path: Path, suffixes: Collection[str]) -> Iterator[tuple[Path, Path]]:
     """The file that `path` leads to, and a name beside it that is gone afterwards."""
     target = Path(os.path.realpath(os.path.expanduser(path)))
     try:
@@ -73,11 +73,11 @@ def _draft_of(path: Path, suffixes: Collection[str]) -> Iterator[tuple[Path, Pat
             raise Error(f"there is no folder {path.parent}; make it first")
         if target.exists() and not os.access(target, os.W_OK):
             raise Error("it is read-only; choose another name")
-        draft = target.with_name(f".tpusim-{os.urandom(8).hex()}.part")
+        temporary = target.with_name(f".tpusim-{os.urandom(8).hex()}.part")
         try:
-            yield target, draft
+            yield target, temporary
         finally:
-            draft.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
     except Error as error:
         raise Error(f"cannot write {path}: {error}") from None
     except OSError as error:

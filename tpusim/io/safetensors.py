@@ -10,15 +10,14 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tpusim.errors import Error
 from tpusim.io.stored_array import Stored, checked_shape, damaged, require_length
 from tpusim.io.text_files import read_text
-from tpusim.numerics.formats import BF16, E4M3, E5M2
+from tpusim.numerics.formats import BF16, E4M3, E5M2, Array
 
 _MOST_HEADER_BYTES = 100_000_000  # the format's own limit
-_DTYPES: dict[str, np.dtype[Any]] = {
+_DTYPES: dict[str, np.dtype[np.generic]] = {
     "BF16": BF16.dtype,
     "F8_E4M3": E4M3.dtype,
     "F8_E5M2": E5M2.dtype,
@@ -72,7 +71,7 @@ def find_in_shard(index: Path, name: str, key: str) -> Stored:
         raise Error(f"its shard {name}: {error}") from None
 
 
-def write_safetensors(stream: IO[bytes], arrays: Mapping[str, NDArray[Any]]) -> None:
+def write_safetensors(stream: IO[bytes], arrays: Mapping[str, Array]) -> None:
     from safetensors.numpy import save
 
     # The library takes an array's memory as it lies, whatever its strides.

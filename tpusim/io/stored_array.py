@@ -4,13 +4,13 @@ import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tpusim.errors import Error, format_bytes
 from tpusim.host import require_memory
+from tpusim.numerics.formats import Array
 
 Opener = Callable[[], AbstractContextManager[IO[bytes]]]
 
@@ -25,7 +25,7 @@ class Stored:
     """Messages here and in the readers leave it to the caller to name the file."""
 
     shape: tuple[int, ...]
-    dtype: np.dtype[Any]
+    dtype: np.dtype[np.generic]
     open: Opener
     offset_bytes: int
     fortran_order: bool = False
@@ -35,7 +35,7 @@ class Stored:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
-    def read(self) -> NDArray[Any]:
+    def read(self) -> Array:
         """The array, in the host's byte order."""
         require_memory(self.nbytes, "reading it")
         raw = np.empty(self.nbytes, np.uint8)
@@ -51,7 +51,7 @@ class Stored:
         return raw.view(self.dtype).reshape(self.shape, order="F" if self.fortran_order else "C")
 
 
-def checked_shape(sizes: Any) -> tuple[int, ...]:
+def checked_shape(sizes: object) -> tuple[int, ...]:
     """The shape that a header or a user gave, if an array can have it."""
     if not isinstance(sizes, tuple | list) or any(type(n) is not int or n < 0 for n in sizes):
         raise damaged("its shape is not a list of sizes")

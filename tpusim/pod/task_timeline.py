@@ -42,13 +42,13 @@ def starts_and_ends(tasks: Iterable[Task]) -> tuple[list[float], list[float]]:
     now, starts, ends = 0.0, [0.0] * len(waits), [0.0] * len(waits)
     left = {number: durations[number] for number, count in enumerate(waits) if not count}
     while left:
-        stretches = _stretches({n: loads[n] for n in left if loads[n]})
-        needs = {n: seconds * stretches.get(n, 1) for n, seconds in left.items()}
+        slowdowns = _slowdowns({n: loads[n] for n in left if loads[n]})
+        needs = {n: seconds * slowdowns.get(n, 1) for n, seconds in left.items()}
         passed = min(needs.values())
         now += passed
         for number, needed in needs.items():
             if needed > passed:
-                left[number] = (needed - passed) / stretches.get(number, 1)
+                left[number] = (needed - passed) / slowdowns.get(number, 1)
                 continue
             ends[number] = now
             del left[number]
@@ -59,7 +59,7 @@ def starts_and_ends(tasks: Iterable[Task]) -> tuple[list[float], list[float]]:
     return starts, ends
 
 
-def _stretches(loads: dict[int, tuple[float, ...]]) -> dict[int, float]:
+def _slowdowns(loads: dict[int, tuple[float, ...]]) -> dict[int, float]:
     if len(loads) < 2:
         return {}
     totals = [sum(axis) for axis in zip(*loads.values(), strict=True)]

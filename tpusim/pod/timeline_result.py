@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tpusim.io.outputs import whole_file
+from tpusim.io.outputs import atomic_write
 from tpusim.report import TRACE_SUFFIXES
 from tpusim.report.spans import Span
 
@@ -21,7 +21,7 @@ class TimelineResult:
         """Write a trace for Perfetto, in Chrome's JSON format."""
         from tpusim.report.perfetto import write_spans
 
-        with whole_file(Path(path), TRACE_SUFFIXES) as stream:
+        with atomic_write(Path(path), TRACE_SUFFIXES) as stream:
             write_spans(stream, self._title, self.spans())
 
     def plot(self) -> "Figure":

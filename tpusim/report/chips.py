@@ -139,7 +139,7 @@ def _accounts(chips: list[Chip]) -> Table:
     return table
 
 
-def _in_units(key: str, value: Any) -> str:
+def _in_units(key: str, value: float) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
     match key.rpartition("_")[2]:

@@ -1,7 +1,6 @@
 """A costed lookup as plain text. It renders the data of `Embedding.to_dict()`."""
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -106,7 +105,7 @@ def _totals(run: Record) -> list[str]:
 
 def _loads(run: Record) -> list[str]:
     ids, fetched = np.array(run["ids_per_tile"]), np.array(run["rows_per_tile"])
-    loads: dict[str, Any] = {
+    loads = {
         "ids a core": ids.sum(axis=1),
         "rows a core": fetched.sum(axis=1),
         "ids a tile": ids,

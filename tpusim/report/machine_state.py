@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, SupportsFloat
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tpusim.errors import format_bytes
 from tpusim.mxu.probe import Registers
-from tpusim.numerics.formats import format_of
+from tpusim.numerics.formats import Array, format_of
 
 _WIDTH = 100
 _MOST_SHOWN = 8  # rows or columns; of more, the first and last `_EDGE` are shown
@@ -28,13 +28,18 @@ def bundle_text(bundle: Sequence[Any], stall: str | None) -> str:
     rows = []
     for ins in bundle:
         scope = f" [{ins.scope}]" if ins.scope else ""
-        rows.append((ins.unit, ins.text, f"{_line(ins)}{scope}", ins.code))
+        rows.append((ins.unit, ins.text, f"{_location(ins.file, ins.line)}{scope}", ins.code))
     return (_columns(rows) or "  nothing issues") + f"\n  {stall}" * bool(stall)
 
 
 def dmas_text(dmas: Sequence[Any]) -> str:
     rows = [
-        (str(dma), format_bytes(dma.size_bytes), f"cycles {dma.started} to {dma.done}", _line(dma))
+        (
+            str(dma),
+            format_bytes(dma.size_bytes),
+            f"cycles {dma.started} to {dma.done}",
+            _location(dma.file, dma.line),
+        )
         for dma in dmas
     ]
     return _columns(rows) or "  no DMA is in flight"
@@ -56,7 +61,7 @@ def mxus_text(mxus: Sequence[Registers]) -> str:
 
 def pes_text(mxu: Registers) -> str:
     """A cell for each PE, with a line for each of its registers."""
-    planes: list[tuple[str, NDArray[Any], Mask | None]] = [
+    planes: list[tuple[str, Array, Mask | None]] = [
         ("weight", mxu.weights, None),
         ("next", mxu.shadow, None),
     ]
@@ -98,12 +103,12 @@ def vregs_text(vregs: Mapping[int, Any], cycle: int) -> str:
     return _columns(rows) or "  no vreg is live"
 
 
-def memory_text(memory: Mapping[str, NDArray[Any]], poison: Callable[[str], Mask]) -> str:
+def memory_text(memory: Mapping[str, Array], poison: Callable[[str], Mask]) -> str:
     rows = [(name, *_overview(values, poison(name))) for name, values in memory.items()]
     return _columns(rows) or "  no buffers"
 
 
-def array_text(values: NDArray[Any], poison: Mask) -> str:
+def array_text(values: Array, poison: Mask) -> str:
     if not values.ndim:
         return f"  {_POISON if poison else values.astype(format_of(values.dtype).wide.dtype)}"
     lines = [_columns([_overview(values, poison)])]
@@ -127,7 +132,7 @@ def array_text(values: NDArray[Any], poison: Mask) -> str:
     return "\n".join(lines)
 
 
-def _overview(values: NDArray[Any], poison: Mask) -> tuple[str, str, str]:
+def _overview(values: Array, poison: Mask) -> tuple[str, str, str]:
     """The type, the range of the clean values, and the amount of poison."""
     fmt = format_of(values.dtype)
     clean, count = values[~poison].astype(fmt.wide.dtype), int(poison.sum())
@@ -144,18 +149,18 @@ def _shown(count: int) -> list[int | None]:
     return [*range(_EDGE), None, *range(count - _EDGE, count)]
 
 
-def _number(value: Any, digits: int) -> str:
+def _number(value: SupportsFloat, digits: int) -> str:
     number = float(value)
     whole = number.is_integer() and (abs(number) < 1e8 or isinstance(value, np.integer))
     return str(int(number)) if whole else f"{number:.{digits}g}"
 
 
-def _sizes(array: NDArray[Any]) -> str:
+def _sizes(array: Array) -> str:
     return "x".join(map(str, array.shape))
 
 
-def _line(item: Any) -> str:
-    return f"{Path(item.file).name}:{item.line}"
+def _location(file: str, line: int) -> str:
+    return f"{Path(file).name}:{line}"
 
 
 def _columns(rows: Iterable[Sequence[str]]) -> str:

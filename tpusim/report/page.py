@@ -6,7 +6,7 @@ The templates escape all that they are given, and the page's script sets text an
 import math
 from collections.abc import Sequence
 from functools import cache
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -85,7 +85,7 @@ def _templates() -> Environment:
     return templates
 
 
-def _script_data(run: Record, timeline: Timeline) -> dict[str, Any]:
+def _script_data(run: Record, timeline: Timeline) -> dict[str, object]:
     texts: dict[str, int] = {}
 
     def number(text: str) -> int:
@@ -124,7 +124,7 @@ def _script_data(run: Record, timeline: Timeline) -> dict[str, Any]:
     }
 
 
-def _roof_geometry(roofline: Roofline) -> dict[str, Any]:
+def _roof_geometry(roofline: Roofline) -> dict[str, object]:
     """Points and ticks on logarithmic axes."""
     left, top, right, bottom = _ROOF_BOX
     low, high = roofline.span

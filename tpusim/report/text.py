@@ -32,7 +32,7 @@ def column_widths(rows: Iterable[Sequence[str]]) -> list[int]:
 
 
 def aligned(rows: Sequence[Sequence[str]], name_width: int | None = None) -> list[str]:
-    """Right-aligned columns; but a first one with a least `name_width` is left-aligned."""
+    """Right-aligned columns. `name_width` left-aligns the first, and is its least width."""
     first, *widths = column_widths(rows)
     spec = f">{first}" if name_width is None else f"<{max(first, name_width)}"
     return ["  ".join([f"{name:{spec}}", *map(str.rjust, rest, widths)]) for name, *rest in rows]

@@ -71,9 +71,7 @@ def why_none_runs(trials: list[Record]) -> str:
     # With a default space, or values in rising order, the first has the smallest tiles.
     first = trials[0]
     which = assignments(first["setting"] | first["params"]) or "the program"
-    return (
-        f"no choice fits or runs, of {len(trials):,}; {which}: {_first_line(first['error'] or '')}"
-    )
+    return f"no choice fits or runs, of {len(trials):,}; {which}: {_first_line(first['error'])}"
 
 
 def stale_note(count: int) -> str:
@@ -133,10 +131,9 @@ def _sections(tuning: Record, top: int) -> Iterator[tuple[str, Rows, list[str]]]
         title = f"{len(running):,} of {len(group):,} choices fit and run"
         notes = _reasons([t for t in group if t["error"] is not None])
         for own in (t for t in tuning["untuned"] if t["setting"] == setting and running):
-            ratio = (own["seconds"] or 0) / (running[0]["seconds"] or 1)
-            notes.insert(
-                0, f"Untuned, it takes {own['cycles']:,} cycles: {ratio:.3f}x the best here."
-            )
+            ratio = own["seconds"] / running[0]["seconds"]
+            note = f"Untuned, it takes {own['cycles']:,} cycles: {ratio:.3f}x the best here."
+            notes.insert(0, note)
         title = f"{assignments(setting)}: {title}" if setting else title
         yield title, _rows(running[:top], []), notes
     if len(groups) > 1 and (bests := tuning["bests"]):
@@ -150,11 +147,8 @@ def _rows(trials: list[Record], settings: list[str]) -> Rows:
     rows = [["#", *settings, *params, *_HEADINGS]] if trials else []
     for rank, t in enumerate(trials, 1):
         chosen = [*map(t["setting"].get, settings), *(t["params"].get(name, "") for name in params)]
-        times = [
-            f"{t['cycles']:,}",
-            duration(t["seconds"]),
-            f"{t['seconds'] / trials[0]['seconds']:.3f}x",
-        ]
+        ratio = t["seconds"] / trials[0]["seconds"]
+        times = [f"{t['cycles']:,}", duration(t["seconds"]), f"{ratio:.3f}x"]
         uses = [f"{t['utilization']:.1%}", format_bytes(t["vmem_bytes"]), t["bound"]]
         rows.append([str(rank), *map(label, chosen), *times, *uses])
     return rows
@@ -164,11 +158,11 @@ def _reasons(failed: list[Record]) -> list[str]:
     """An example of each kind of failure. Errors of a kind differ only in their figures."""
     kinds: dict[str, list[Record]] = {}
     for trial in failed:
-        kind = re.sub(r"[\d.,]+( \w?i?B)?", "", _first_line(trial["error"] or "").partition(";")[0])
+        kind = re.sub(r"[\d.,]+( \w?i?B)?", "", _first_line(trial["error"]).partition(";")[0])
         kinds.setdefault(kind, []).append(trial)
     notes = [
         f"{len(alike):,} cannot run, such as {assignments(alike[0]['params']) or 'the program'}: "
-        f"{_first_line(alike[0]['error'] or '')}"
+        f"{_first_line(alike[0]['error'])}"
         for alike in sorted(kinds.values(), key=len, reverse=True)
     ]
     more = ["The CSV and JSON give the other reasons."] * (len(notes) > _MOST_REASONS)

@@ -1,6 +1,6 @@
 """A mesh's history as a Value Change Dump (IEEE 1364), for a viewer such as GTKWave."""
 
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 from vcd.writer import VCDWriter
@@ -21,7 +21,7 @@ def write_vcd(stream: IO[str], history: History) -> None:
     comment = comment.encode("ascii", "replace").decode().replace("$", "?")  # $ starts a keyword
     writer = VCDWriter(stream, "1 ns", "", comment, "tpusim", init_timestamp=history.cycles.start)
     scopes = [("mxu", f"row{k}", f"col{c}") for k in history.rows for c in history.cols]
-    signals: list[tuple[list[Any], Any]] = []
+    signals = []
     for name, plane in planes.items():
         values = plane.reshape(len(plane), -1)
         kind, size = ("wire", 1) if plane.dtype == np.bool_ else ("real", 64)

@@ -2,13 +2,12 @@
 
 import io
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
 from tpusim.mxu.history import History
+from tpusim.numerics.formats import Array
 
 MOST_FRAMES = 128
 
@@ -70,17 +69,17 @@ def _frames(history: History, indices: range) -> Iterator[Image.Image]:
         yield frame
 
 
-def _peak(plane: NDArray[Any]) -> float:
+def _peak(plane: Array) -> float:
     magnitudes = np.abs(plane, dtype=np.float64)
     return float(magnitudes.max(where=np.isfinite(magnitudes), initial=0)) or 1.0
 
 
-def _shades(values: NDArray[Any], peak: float, panel: int) -> NDArray[Any]:
+def _shades(values: Array, peak: float, panel: int) -> Array:
     levels = np.sqrt(np.abs(values, dtype=np.float64) / peak) * (_SHADES - 1)
     return np.where(np.isfinite(levels), _FIRST_SHADE + panel * _SHADES + levels, _NOT_FINITE)
 
 
-def _squares(colours: NDArray[Any], side: int) -> Image.Image:
+def _squares(colours: Array, side: int) -> Image.Image:
     pixels = colours.astype(np.uint8).repeat(side, axis=0).repeat(side, axis=1)
     if side >= 4:
         pixels[side - 1 :: side] = pixels[:, side - 1 :: side] = _PAPER
@@ -93,7 +92,7 @@ def _palette() -> bytes:
     return np.concatenate([_FIXED_COLOURS, *ramps]).astype(np.uint8).tobytes()
 
 
-def _label(value: Any, room: int) -> str:
+def _label(value: float, room: int) -> str:
     """As many digits as fit in about `room` characters."""
     texts = [
         f"{value:.{digits}g}".replace("e+0", "e").replace("e-0", "e-") for digits in (5, 4, 3, 2, 1)

@@ -14,7 +14,7 @@ from tpusim.core.units import CAUSES
 from tpusim.engines.kernel_record import Record
 from tpusim.engines.replay import Replay
 from tpusim.errors import Error
-from tpusim.io.outputs import whole_file
+from tpusim.io.outputs import atomic_write
 from tpusim.ir.graph import Op
 from tpusim.ir.graph_ops import is_low_pass
 from tpusim.ir.types import Shape
@@ -161,14 +161,14 @@ class Result:
         """Write a trace for Perfetto, in Chrome's JSON format."""
         from tpusim.report.perfetto import MOST_SLICES, write_trace
 
-        with whole_file(Path(path), TRACE_SUFFIXES) as stream:
+        with atomic_write(Path(path), TRACE_SUFFIXES) as stream:
             write_trace(stream, self.to_dict(), self._timeline(MOST_SLICES))
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Write the whole report as one page, which needs no network."""
         from tpusim.report.page import MOST_SLICES, write_page
 
-        with whole_file(Path(path), PAGE_SUFFIXES) as stream:
+        with atomic_write(Path(path), PAGE_SUFFIXES) as stream:
             try:
                 advice: tuple[Advice, ...] | Error = self.advice
             except Error as reason:

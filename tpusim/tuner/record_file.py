@@ -2,8 +2,8 @@
 
 Every later release must read format 1. So add keys, and never rename one or change its meaning.
 
-A trial is trusted only under the timing rules that made it. Under others, the sweep appends a new
-header and starts again, so the trials that count are those after the last header.
+A trial is trusted only by the source code that timed it (see `timing_rules`). Other code adds a
+new header and starts again, so the trials that count are those after the last header.
 """
 
 import codecs
@@ -48,8 +48,8 @@ def timing_rules() -> str:
 class Contents:
     """What a file holds. Each trial is there once, by its setting and keywords."""
 
-    sweep: dict[str, Any] | None = None  # none if it was killed before its header was whole
-    rules: Any = None
+    sweep: dict[str, object] | None = None  # none if it was killed before its header was whole
+    rules: object = None
     trusted: dict[str, Trial] = field(default_factory=dict)
     stale: dict[str, Trial] = field(default_factory=dict)
 
@@ -73,7 +73,10 @@ class Record:
     """
 
     def __init__(
-        self, path: str | os.PathLike[str] | None, sweep: dict[str, Any], chosen: dict[str, Any]
+        self,
+        path: str | os.PathLike[str] | None,
+        sweep: dict[str, object],
+        chosen: dict[str, object],
     ) -> None:
         self.path = None if path is None else Path(os.path.expanduser(path))
         self.trials: dict[str, Trial] = {}
@@ -102,7 +105,7 @@ class Record:
         self._write(self._header())
         self.trials = {}
 
-    def find(self, setting: dict[str, Any], params: dict[str, Any]) -> Trial | None:
+    def find(self, setting: dict[str, object], params: dict[str, object]) -> Trial | None:
         return self.trials.get(json_key([setting, params])) if self.trials else None
 
     def add(self, trial: Trial) -> None:
@@ -114,11 +117,11 @@ class Record:
             f"{self.path} records a different sweep ({difference}); name another file, or delete it"
         )
 
-    def _header(self) -> dict[str, Any]:
+    def _header(self) -> dict[str, object]:
         sweep = to_json(self._sweep)
         return {"kind": _KIND, "format": FORMAT, "rules": timing_rules(), "sweep": sweep}
 
-    def _write(self, entry: dict[str, Any], mode: str = "ab") -> None:
+    def _write(self, entry: dict[str, object], mode: str = "ab") -> None:
         assert self.path
         with _naming(self.path), self.path.open(mode) as file:
             file.write(f"{json.dumps(entry)}\n".encode())
@@ -148,25 +151,25 @@ def read_record(path: Path) -> Contents:
     return contents
 
 
-def _is_header(entry: dict[str, Any]) -> bool:
+def _is_header(entry: dict[str, object]) -> bool:
     return entry.get("kind") == _KIND and isinstance(entry.get("sweep"), dict)
 
 
-def _line(trial: Trial) -> dict[str, Any]:
-    """Its seal ties the figures to the rules, so a line from elsewhere or an edited one shows."""
+def _line(trial: Trial) -> dict[str, object]:
+    """Its `seal` is a checksum of its figures and the rules, to show a copied or edited line."""
     entry = trial.to_dict() | {"digest": trial._digest}
     seal = hashlib.sha256(json_key([timing_rules(), entry]).encode())
     return entry | {"seal": seal.hexdigest()[:16]}
 
 
-def _parsed(line: bytes) -> dict[str, Any]:
+def _parsed(line: bytes) -> dict[str, object]:
     with suppress(ValueError, RecursionError):
         if isinstance(entry := json.loads(line), dict):
             return entry
     return {}
 
 
-def _trial(entry: dict[str, Any]) -> Trial | None:
+def _trial(entry: dict[str, object]) -> Trial | None:
     """None for a torn or damaged line, whose trial then runs again."""
     with suppress(ValueError):
         trial = _TRIAL.validate_python(entry | {"_digest": entry.get("digest")})
@@ -176,11 +179,16 @@ def _trial(entry: dict[str, Any]) -> Trial | None:
     return None
 
 
-def _difference(old: Any, new: Any, name: str) -> str | None:
+def _difference(old: object, new: object, name: str) -> str | None:
     """The first thing that differs. A key that only one release writes is no difference."""
     if isinstance(old, dict) and isinstance(new, dict):
         pairs = [(old[key], new[key], key) for key in old if key in new]
-    elif name == "settings" and isinstance(old, list) and len(old) == len(new):
+    elif (
+        name == "settings"
+        and isinstance(old, list)
+        and isinstance(new, list)
+        and len(old) == len(new)
+    ):
         pairs = [(*pair, "setting") for pair in zip(old, new, strict=True)]
     elif name == "settings":
         return "it ranges over other shapes, dtypes or chips"

@@ -17,8 +17,9 @@ from tpusim.errors import Error
 from tpusim.io.json_values import to_json
 from tpusim.ir.graph import Kernel
 from tpusim.memory.layout import LANES, SUBLANES, ceil_div
+from tpusim.tuner.trials import Params
 
-Space = dict[str, list[Any]]
+Space = dict[str, list[Any]]  # the values to try for each name
 
 MOST_VALUES = 100_000  # for one keyword
 MOST_DEFAULT_CHOICES = 600
@@ -32,14 +33,14 @@ class Traced(NamedTuple):
     digest: str
 
 
-Tracer = Callable[[dict[str, Any]], Traced]
+Tracer = Callable[[Params], Traced]
 
 
-def listed(name: str, values: Any) -> list[Any]:
+def distinct_values(name: str, values: object) -> list[Any]:
     """The values given for `name`, each once. A lone value stands for a list of one."""
     if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
         return [values]
-    found: dict[Any, Any] = {}
+    found: dict[object, Any] = {}
     for count, value in enumerate(sorted(values, key=str) if isinstance(values, set) else values):
         if count == MOST_VALUES:
             raise Error(f"{name} has over {MOST_VALUES:,} values; give fewer")
@@ -52,7 +53,7 @@ def listed(name: str, values: Any) -> list[Any]:
     return sorted(found.values()) if {*map(type, found.values())} == {int} else [*found.values()]
 
 
-def free_keywords(fn: Callable[..., Any], inputs: int) -> dict[str, inspect.Parameter]:
+def free_keywords(fn: Callable[..., object], inputs: int) -> dict[str, inspect.Parameter]:
     """The parameters that the inputs leave over. Those that take any keyword are under `**`."""
     try:
         parameters = list(inspect.signature(fn).parameters.values())
@@ -66,7 +67,7 @@ def free_keywords(fn: Callable[..., Any], inputs: int) -> dict[str, inspect.Para
     }
 
 
-def tile_keywords(fn: Callable[..., Any], inputs: int) -> dict[str, bool]:
+def tile_keywords(fn: Callable[..., object], inputs: int) -> dict[str, bool]:
     """The tile keywords that no `partial` has fixed, and whether each needs a value."""
     fixed = fn.keywords if isinstance(fn, partial) else {}
     return {
@@ -80,20 +81,20 @@ def tile_keywords(fn: Callable[..., Any], inputs: int) -> dict[str, bool]:
 def default_space(
     trace: Tracer, keywords: dict[str, bool], shapes: Sequence[tuple[int, ...]], chip: Chip
 ) -> Space:
-    """Raises the program's own complaint if it takes no size at all."""
+    """Raises the program's own error if it takes no size at all."""
     sizes = _candidates({size for shape in shapes for size in shape}, chip)
     base = _base(trace, keywords, sizes)
-    taken = {name: _sizes_taken(trace, name, base, keywords, sizes) for name in keywords}
-    space, own = {name: [*found.values()] for name, found in taken.items() if found}, trace(base)
+    accepted = {name: _accepted_sizes(trace, name, base, keywords, sizes) for name in keywords}
+    space, own = {name: [*found.values()] for name, found in accepted.items() if found}, trace(base)
     floors = {name: min(values[-1] // 16, LANES, chip.mxu_size) for name, values in space.items()}
     small = base | {name: min(x for x in space[name] if x >= floors[name]) for name in space}
-    if _overflows(_attempt(trace, small), chip):  # a small VMEM
+    if _overflows(_try_trace(trace, small), chip):  # a small VMEM
         small = base | {name: values[0] for name, values in space.items()}
     for name, values in space.items():
-        while len(values) > 1 and _overflows(_attempt(trace, small | {name: values[-1]}), chip):
+        while len(values) > 1 and _overflows(_try_trace(trace, small | {name: values[-1]}), chip):
             values.pop()
         if len(space) > 1:
-            space[name] = _worth_trying(values, taken[name].get(own.digest), chip)
+            space[name] = _worth_trying(values, accepted[name].get(own.digest), chip)
     while math.prod(map(len, space.values())) > MOST_DEFAULT_CHOICES:
         longest = max(space.values(), key=len)
         longest.remove(next((x for x in longest[:-1] if not _is_power_of_two(x)), longest[0]))
@@ -117,12 +118,13 @@ def _candidates(dimensions: set[int], chip: Chip) -> list[int]:
     return sorted(sizes)
 
 
-def _base(trace: Tracer, keywords: dict[str, bool], sizes: list[int]) -> dict[str, Any]:
+def _base(trace: Tracer, keywords: dict[str, bool], sizes: list[int]) -> Params:
     """Keywords with which the program traces: none, if its own defaults will do."""
     needed = [name for name in keywords if keywords[name]]
     nearest = sorted(sizes, key=lambda size: abs(math.log(size / LANES)))
     problems = []
-    for base in [dict.fromkeys(needed, LANES), *(dict.fromkeys(keywords, x) for x in nearest)]:
+    for names, size in [(needed, LANES), *((list(keywords), x) for x in nearest)]:
+        base: Params = dict.fromkeys(names, size)
         try:
             trace(base)
             return base
@@ -131,18 +133,18 @@ def _base(trace: Tracer, keywords: dict[str, bool], sizes: list[int]) -> dict[st
     raise problems[0]
 
 
-def _sizes_taken(
-    trace: Tracer, name: str, base: dict[str, Any], keywords: Iterable[str], sizes: list[int]
+def _accepted_sizes(
+    trace: Tracer, name: str, base: Params, keywords: Iterable[str], sizes: list[int]
 ) -> dict[str, int]:
-    """The least size that gives each kernel, by the kernel's digest."""
-    taken: dict[str, int] = {}
+    """The smallest size that gives each distinct kernel, by the kernel's digest."""
+    accepted: dict[str, int] = {}
     for size in sizes:
         # One keyword may have to divide another, so a size gets a second try with all alike.
-        traced = _attempt(trace, base | {name: size})
-        traced = traced or _attempt(trace, dict.fromkeys(keywords, size), name)
-        if traced and _cuts_well(traced.kernels, size):
-            taken.setdefault(traced.digest, size)
-    return taken
+        traced = _try_trace(trace, base | {name: size})
+        traced = traced or _try_trace(trace, dict.fromkeys(keywords, size), name)
+        if traced and _tiles_well(traced.kernels, size):
+            accepted.setdefault(traced.digest, size)
+    return accepted
 
 
 def _worth_trying(sizes: list[int], own: int | None, chip: Chip) -> list[int]:
@@ -151,7 +153,7 @@ def _worth_trying(sizes: list[int], own: int | None, chip: Chip) -> list[int]:
     return [size for size in sizes if size >= min(least, (own or sizes[-1]) // 2)]
 
 
-def _attempt(trace: Tracer, params: dict[str, Any], name: str | None = None) -> Traced | None:
+def _try_trace(trace: Tracer, params: Params, name: str | None = None) -> Traced | None:
     """Given `name`, a size that the program cuts down to a smaller one does not count."""
     try:
         traced = trace(params)
@@ -162,7 +164,7 @@ def _attempt(trace: Tracer, params: dict[str, Any], name: str | None = None) -> 
     return traced
 
 
-def _cuts_well(kernels: list[Kernel], size: int) -> bool:
+def _tiles_well(kernels: list[Kernel], size: int) -> bool:
     for kernel in kernels:
         for operand in kernel.operands:
             for whole, block in zip(operand.array.type.shape, operand.block_sizes, strict=True):

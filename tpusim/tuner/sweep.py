@@ -5,7 +5,6 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
 
 from tpusim.errors import Error
 from tpusim.io.json_values import json_key
@@ -13,18 +12,18 @@ from tpusim.report.text import assignments
 from tpusim.tuner.record_file import Record
 from tpusim.tuner.search import Point, search
 from tpusim.tuner.search_space import Space
-from tpusim.tuner.sweep_axes import Setting
-from tpusim.tuner.trials import Trial, ranked
+from tpusim.tuner.sweep_axes import Argument, Setting
+from tpusim.tuner.trials import Params, Trial, ranked
 from tpusim.tuner.workers import Workers
 
 MOST_TRIALS = 1_000_000
 
 
 class WantsValues(Trial):
-    """A runner's answer where the timing depends on arrays that it was not given."""
+    """What a runner returns if the timing depends on arrays that it was not given."""
 
 
-# Of a program, its keywords, a chip, the arguments, and all of their values or None.
+# Takes a program, its keywords, a chip, the arguments, and their values if those are loaded.
 Runner = Callable[..., Trial]
 Progress = Callable[[int, int, int], None]  # trials finished, in all, and taken from the record
 
@@ -43,12 +42,12 @@ class Plan:
     def lengths(self) -> list[int]:
         return list(map(len, self.space.values()))
 
-    def params(self, point: Point) -> dict[str, Any]:
+    def params(self, point: Point) -> Params:
         return {name: self.space[name][at] for name, at in zip(self.space, point, strict=True)}
 
     def ranking(self) -> list[Trial]:
-        """What the user has listed is all there. Of a default space, each kernel is there once."""
-        distinct: dict[Any, Trial] = {}
+        """Every trial of a user's space; of a default space, one for each distinct kernel."""
+        distinct: dict[str | Point, Trial] = {}
         for point, trial in sorted(self.trials.items()):
             distinct.setdefault((self.is_default and trial._digest) or point, trial)
         return ranked(distinct.values())
@@ -57,25 +56,27 @@ class Plan:
 class Sweep:
     def __init__(self, runner: Runner, workers: Workers, record: Record) -> None:
         self._runner, self._workers, self._record = runner, workers, record
-        self._values: dict[int, list[Any]] = {}  # by the id of the inputs that have needed them
+        self._values: dict[
+            int, list[Argument]
+        ] = {}  # by the id of the inputs that have needed them
 
     def run(self, plans: list[Plan], budget: int | None, seed: int, progress: Progress) -> None:
-        total, finished, recalled = count_trials(plans, budget), 0, 0
+        total, finished, resumed = count_trials(plans, budget), 0, 0
         self._check_record(plans)
         searches = {plan: search(plan.lengths, plan.seconds, budget, seed) for plan in plans}
         while batch := [(plan, point) for plan in plans for point in next(searches[plan], [])]:
             jobs = [(plan.setting, plan.params(point)) for plan, point in batch]
             with closing(self.trials(jobs)) as trials:
-                for number, trial, is_recalled in trials:
+                for number, trial, is_resumed in trials:
                     plan, point = batch[number]
                     plan.trials[point] = trial
-                    finished, recalled = finished + 1, recalled + is_recalled
-                    progress(finished, total, recalled)
+                    finished, resumed = finished + 1, resumed + is_resumed
+                    progress(finished, total, resumed)
             for plan, point in batch:
                 plan.seconds[point] = plan.trials[point].seconds or math.inf
 
     def trials(
-        self, jobs: list[tuple[Setting, dict[str, Any]]]
+        self, jobs: list[tuple[Setting, Params]]
     ) -> Generator[tuple[int, Trial, bool], None, None]:
         """Each job's number, its trial, and whether the record had it, as they finish."""
         new = {}
@@ -88,7 +89,7 @@ class Sweep:
             self._record.add(trial)
             yield number, trial, False
 
-    def _simulate(self, jobs: dict[int, tuple[Setting, Any]]) -> Iterator[tuple[int, Trial]]:
+    def _simulate(self, jobs: dict[int, tuple[Setting, Params]]) -> Iterator[tuple[int, Trial]]:
         """Arrays are loaded and sent only once a trial has asked for them."""
         again = {}
         tasks = ((number, self._task(*job)) for number, job in jobs.items())
@@ -99,13 +100,14 @@ class Sweep:
                     self._values[id(setting.inputs)] = setting.inputs.load()
                 again[number] = setting, params
             else:
-                yield number, Trial(**vars(trial) | {"params": params, "setting": setting.labels})
+                plain = Trial(**vars(trial))  # and not a `WantsValues`
+                yield number, replace(plain, params=params, setting=setting.labels)
         if again:
             yield from self._simulate(again)
 
-    def _task(self, setting: Setting, params: dict[str, Any]) -> Callable[[], Trial]:
+    def _task(self, setting: Setting, params: Params) -> Callable[[], Trial]:
         arrays = setting.inputs.arguments, self._values.get(id(setting.inputs))
-        program, keywords = self._workers.program, self._workers.packed(params)
+        program, keywords = self._workers.program, self._workers.serialize(params)
         return partial(self._runner, program, keywords, setting.chip, *arrays)
 
     def _check_record(self, plans: list[Plan]) -> None:

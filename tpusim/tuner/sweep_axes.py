@@ -13,7 +13,8 @@ from tpusim.chips.model import FIGURES, Chip
 from tpusim.errors import Error
 from tpusim.ir.types import Shape
 from tpusim.numerics.casts import cast
-from tpusim.numerics.formats import BOOL, INT32, Format, format_of
+from tpusim.numerics.formats import BOOL, INT32, Array, Format, format_of
+from tpusim.runtime.options import ChipLike
 from tpusim.tuner.search_space import Space
 
 AXES = ("shapes", "dtype", "chip", *FIGURES)
@@ -21,19 +22,25 @@ MOST_SETTINGS = 10_000
 MOST_STEERING_ELEMENTS = 1 << 20
 
 
+Argument = Shape | Array
+Shapes = Sequence[Any]  # an entry of the `shapes` axis: a shape or a file's name for each input
+
+
 class Inputs(NamedTuple):
-    arguments: list[Any]  # shapes, but for the small integer arrays that may steer control
-    load: Callable[[], list[Any]] | None  # gives every array, for timing that depends on values
+    arguments: list[Argument]  # shapes, but for the small integer arrays that may steer control
+    load: (
+        Callable[[], list[Argument]] | None
+    )  # gives every array, for timing that depends on values
 
 
 @dataclass(frozen=True, eq=False)
 class Setting:
-    labels: dict[str, Any]  # what tells it from the sweep's others
+    labels: dict[str, object]  # its value on each axis of the sweep
     inputs: Inputs
     chip: Chip
 
-    def identity(self, *, only_chosen: bool = False) -> dict[str, Any]:
-        """All that its timings depend on, or that less the figures which the chip inherits."""
+    def identity(self, *, only_chosen: bool = False) -> dict[str, object]:
+        """All that its timings depend on. `only_chosen` keeps just the figures the user set."""
         chosen = [name for name in FIGURES if self.chip.sources[name].basis == "user"]
         if "vmem_bytes" in self.labels:  # a record may hold the swept size in place of the limit
             chosen = [name for name in chosen if name != "vmem_limit_bytes"]
@@ -48,12 +55,12 @@ class Setting:
 
 
 def settings_of(
-    axes: Space, chip: Any, inputs_for: Callable[[Any, Format | None], Inputs]
+    axes: Space, chip: ChipLike, inputs_for: Callable[[Shapes | None, Format | None], Inputs]
 ) -> list[Setting]:
     """`inputs_for` takes an entry of `shapes` and a format, each None if it is not swept."""
     if (count := math.prod(map(len, axes.values()))) > MOST_SETTINGS:
         raise Error(f"the sweep has {count:,} settings; split it into {MOST_SETTINGS:,} or fewer")
-    formats: list[Any] = list(dict.fromkeys(map(format_of, axes.get("dtype", [])))) or [None]
+    formats: list[Format | None] = [*dict.fromkeys(map(format_of, axes.get("dtype", [])))] or [None]
     figures = {name: values for name, values in axes.items() if name in FIGURES}
     machines = [
         ({"chip": name} if "chip" in axes else {}, base, dict(zip(figures, values, strict=True)))
@@ -63,7 +70,7 @@ def settings_of(
     changed = [(named | change, chips.chip(base, **change)) for named, base, change in machines]
     settings = {}
     for shapes, fmt in product(axes.get("shapes", [None]), formats):
-        inputs, labels = inputs_for(shapes, fmt), {}
+        inputs, labels = inputs_for(shapes, fmt), dict[str, object]()
         if shapes is not None:
             labels["shapes"] = ",".join(_sizes(x, shapes) for x in inputs.arguments)
         if fmt is not None:
@@ -78,7 +85,7 @@ def settings_of(
     return list(settings.values())
 
 
-def array_inputs(arguments: list[Any], shapes: Any, fmt: Format | None) -> Inputs:
+def array_inputs(arguments: list[Argument], shapes: Shapes | None, fmt: Format | None) -> Inputs:
     """The arguments of a call from Python, with other shapes or another dtype."""
     if shapes is not None:
         if not isinstance(shapes, Sequence) or len(shapes) != len(arguments):
@@ -91,9 +98,10 @@ def array_inputs(arguments: list[Any], shapes: Any, fmt: Format | None) -> Input
     formats = [own if holds_indices(own) else fmt or own for own in formats]
     pairs = list(zip(arguments, formats, strict=True))
     light = [x if may_steer(x.shape, own) else Shape(x.shape, own) for x, own in pairs]
-    if any(isinstance(x, Shape) for x in arguments):
+    arrays = [(x, own.dtype) for x, own in pairs if not isinstance(x, Shape)]
+    if len(arrays) < len(pairs):
         return Inputs(light, None)
-    return Inputs(light, lambda: [x if x.dtype == f.dtype else cast(x, f.dtype) for x, f in pairs])
+    return Inputs(light, lambda: [x if x.dtype == to else cast(x, to) for x, to in arrays])
 
 
 def holds_indices(fmt: Format) -> bool:
@@ -105,20 +113,20 @@ def may_steer(shape: tuple[int, ...], fmt: Format) -> bool:
     return holds_indices(fmt) and math.prod(shape) <= MOST_STEERING_ELEMENTS
 
 
-def _reshaped(argument: Any, shape: Any) -> Any:
+def _reshaped(argument: Argument, shape: Shape | Sequence[int]) -> Argument:
     if isinstance(shape, Shape):
         return shape
     wanted = Shape(shape, argument.dtype)
     return argument if wanted.shape == argument.shape else wanted
 
 
-def _sizes(argument: Any, entry: Sequence[Any]) -> str:
+def _sizes(argument: Argument, entry: Shapes) -> str:
     """An entry that names its own dtypes may differ from another in nothing else."""
     typed = any(isinstance(x, Shape) or (isinstance(x, str) and ":" in x) for x in entry)
     return "x".join(map(str, argument.shape)) + (f":{format_of(argument.dtype)}" if typed else "")
 
 
-def _named(given: list[Any]) -> dict[str, Chip]:
+def _named(given: list[ChipLike]) -> dict[str, Chip]:
     named, counts = {}, Counter[str]()
     for chip in dict.fromkeys(map(chips.chip, given)):
         counts[chip.name] += 1
@@ -126,5 +134,5 @@ def _named(given: list[Any]) -> dict[str, Chip]:
     return named
 
 
-def _hash(array: Any) -> str:
+def _hash(array: Array) -> str:
     return hashlib.sha256(array.tobytes()).hexdigest()[:16]

@@ -1,4 +1,4 @@
-"""What a sweep finds: trials, and their ranking."""
+"""A sweep's trials, and their ranking."""
 
 import math
 from collections.abc import Iterable
@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from tpusim.io.json_values import json_key, to_json
+
+Params = dict[str, object]  # a value for each of a program's keywords
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,7 +4,7 @@ import gc
 import hashlib
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,29 +15,28 @@ from tpusim.chips import Chip
 from tpusim.engines.diagnosis import NeedsValues
 from tpusim.errors import Error, suggest
 from tpusim.io.json_values import json_key
-from tpusim.io.outputs import whole_file
+from tpusim.io.outputs import atomic_write
 from tpusim.numerics.whole import is_whole
 from tpusim.report import PICTURE_SUFFIXES
 from tpusim.report import tuning as views
 from tpusim.runtime.compiled import Compiled, lower_for, with_programs
 from tpusim.runtime.options import Options, check_options
 from tpusim.runtime.run import execute
-from tpusim.trace.arguments import admit_arguments, flat_program
+from tpusim.trace.arguments import Program, admit_arguments, flat_program
 from tpusim.tuner import search_space, sweep_axes
 from tpusim.tuner.record_file import Record, read_record
 from tpusim.tuner.search_space import Space, Traced
 from tpusim.tuner.sweep import Plan, Sweep, WantsValues, count_trials
-from tpusim.tuner.sweep_axes import Setting
+from tpusim.tuner.sweep_axes import Argument, Setting
+from tpusim.tuner.trials import Params, by_setting, ranked
 from tpusim.tuner.trials import Trial as Trial
-from tpusim.tuner.trials import by_setting, ranked
-from tpusim.tuner.workers import Workers, unpacked
+from tpusim.tuner.workers import ExecutorLike, Pickled, Workers, deserialize
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 FORMAT = 1
 
-Program = Callable[..., Any]
 PathLike = str | os.PathLike[str]
 
 
@@ -94,11 +93,11 @@ class Tuning:
         return views.table(self.to_dict(), top)
 
     def save_csv(self, path: PathLike) -> None:
-        with whole_file(Path(path), (".csv",)) as file:
+        with atomic_write(Path(path), (".csv",)) as file:
             file.write(views.csv_text([trial.to_dict() for trial in self.trials]).encode())
 
     def save_json(self, path: PathLike) -> None:
-        with whole_file(Path(path), (".json",)) as file:
+        with atomic_write(Path(path), (".json",)) as file:
             file.write(f"{json.dumps(self.to_dict(), indent=2, allow_nan=False)}\n".encode())
 
     def plot(self, x: str | None = None, y: str | None = None) -> "Figure":
@@ -109,7 +108,7 @@ class Tuning:
         return heat_map(self.to_dict(), x, y)
 
     def save_plot(self, path: PathLike, x: str | None = None, y: str | None = None) -> None:
-        with whole_file(Path(path), PICTURE_SUFFIXES) as file:
+        with atomic_write(Path(path), PICTURE_SUFFIXES) as file:
             self.plot(x, y).savefig(file, format=Path(path).suffix[1:].lower(), dpi=150)
 
     def __repr__(self) -> str:
@@ -121,9 +120,9 @@ class Tuning:
 
 def tune(
     fn: Program,
-    *args: Any,
-    space: Mapping[str, Any] | None = None,
-    executor: Any = None,
+    *args: object,
+    space: Mapping[str, object] | None = None,
+    executor: ExecutorLike = None,
     budget: int | None = None,
     seed: int = 0,
     resume: PathLike | None = None,
@@ -141,7 +140,7 @@ def tune(
         raise Error(f"space maps keywords to values, such as {{'bm': [128, 256]}}, not {space!r}")
     chip = check_options(**run_options).chip
     fn, args = flat_program(fn, args)
-    keywords, axes = _parted(fn, len(args), space or {})
+    keywords, axes = _split_space(fn, len(args), space or {})
     inputs_for = partial(sweep_axes.array_inputs, admit_arguments(args))
     swept = sweep_axes.settings_of(axes, chip, inputs_for)
     with views.Progress(progress) as shown:
@@ -152,7 +151,7 @@ def sweep(
     fn: Program,
     swept: list[Setting],
     keywords: Space,
-    executor: Any,
+    executor: ExecutorLike,
     budget: int | None,
     seed: int,
     resume: PathLike | None,
@@ -182,7 +181,7 @@ def sweep(
     driver = Sweep(partial(_run_trial, run_options), workers, Record(resume, identity, chosen))
     with _old_objects_frozen():
         driver.run(plans, budget, seed, progress.show)
-    own = [(plan.setting, dict[str, Any]()) for plan in plans if plan.is_default and plan.space]
+    own = [(plan.setting, Params()) for plan in plans if plan.is_default and plan.space]
     untuned = {number: trial for number, trial, _ in driver.trials(own) if trial.error is None}
     return Tuning(
         ranked(trial for plan in plans for trial in plan.ranking()),
@@ -204,16 +203,16 @@ def _old_objects_frozen() -> Iterator[None]:
             gc.unfreeze()
 
 
-def _parted(fn: Program, inputs: int, given: Mapping[str, Any]) -> tuple[Space, Space]:
-    """The program's keywords, which have first claim on a name, and the sweep's own axes."""
+def _split_space(fn: Program, inputs: int, given: Mapping[str, object]) -> tuple[Space, Space]:
+    """The program's keywords, which take precedence, and the sweep's own axes."""
     if not callable(fn):
         raise Error(f"a program is a function, such as tpusim.kernels.matmul, not {fn!r}")
     free, keywords, axes = search_space.free_keywords(fn, inputs), Space(), Space()
     for name, values in given.items():
         if name in sweep_axes.AXES and name not in free:
-            axes[name] = search_space.listed(name, values)
+            axes[name] = search_space.distinct_values(name, values)
         elif isinstance(name, str) and (name in free or "**" in free):
-            keywords[name] = search_space.listed(name, values)
+            keywords[name] = search_space.distinct_values(name, values)
         else:
             known = suggest(str(name), [*free, *sweep_axes.AXES])
             raise Error(f"{name!r} is no keyword of the program or axis of a sweep; {known}")
@@ -246,7 +245,7 @@ def _plans(
     return plans
 
 
-def _probe(fn: Program, arguments: list[Any], options: Options, params: dict[str, Any]) -> Traced:
+def _probe(fn: Program, arguments: list[Argument], options: Options, params: Params) -> Traced:
     traced = lower_for(partial(fn, **params), arguments, options)
     return Traced(traced._kernels, _digest(traced))
 
@@ -258,13 +257,16 @@ def _digest(traced: Compiled) -> str:
 
 def _run_trial(
     run_options: dict[str, Any],
-    fn: Any,
-    params: Any,
+    fn: Program | Pickled[Program],
+    params: Params | Pickled[Params],
     chip: Chip,
-    arguments: list[Any],
-    values: list[Any] | None,
+    arguments: list[Argument],
+    values: list[Argument] | None,
 ) -> Trial:
-    program, options = partial(unpacked(fn), **unpacked(params)), check_options(chip, **run_options)
+    program, options = (
+        partial(deserialize(fn), **deserialize(params)),
+        check_options(chip, **run_options),
+    )
     trial = Trial()
     try:
         traced = lower_for(program, arguments, options)
@@ -285,11 +287,11 @@ def _run_trial(
     return replace(trial, **{name: getattr(result, name) for name in figures})
 
 
-def _whole(name: str, value: Any, least: int) -> int:
+def _whole(name: str, value: object, least: int) -> int:
     if not is_whole(value) or value < least:
         raise Error(f"{name} must be a whole number, {least} or more, not {value!r}")
     return int(value)
 
 
-def _order(value: Any) -> tuple[Any, str]:
+def _order(value: object) -> tuple[float, str]:
     return (value, "") if isinstance(value, int | float) else (0, str(value))

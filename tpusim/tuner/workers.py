@@ -5,26 +5,36 @@ import pickle
 import sys
 import sysconfig
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from itertools import islice
 from queue import SimpleQueue
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 import cloudpickle
 
 from tpusim.errors import Error
 
 Key = TypeVar("Key")
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
 
 _MOST_IN_FLIGHT = 1024
 
 
+class DaskClient(Protocol):
+    def get_executor(self, *, pure: bool) -> Executor: ...
+
+
+ExecutorLike = Executor | DaskClient | None
+
+
 class Workers:
-    def __init__(self, executor: Any, program: Callable[..., Any]) -> None:
-        if hasattr(executor, "get_executor"):  # a Dask client, which reruns a dead worker's tasks
+    def __init__(self, executor: ExecutorLike, program: object) -> None:
+        # A Dask client reruns a dead worker's tasks.
+        if executor is not None and hasattr(executor, "get_executor"):
             executor = executor.get_executor(pure=False)
         if executor is not None and (isinstance(executor, type) or not hasattr(executor, "submit")):
             raise Error(
@@ -33,36 +43,36 @@ class Workers:
         self._executor = executor
         self._is_local = executor is None or isinstance(executor, ThreadPoolExecutor)
         self._modules = set() if self._is_local else _own_modules(program)
-        self.program = self.packed(program)
+        self.program = self.serialize(program)
 
-    def packed(self, thing: Any) -> Any:
-        """`thing` as a task should hold it. `unpacked` gives it back."""
-        return thing if self._is_local else _Parcel(thing, self._modules)
+    def serialize(self, thing: T) -> "T | Pickled[T]":
+        """`thing`, pickled if it must go to another process. `deserialize` gives it back."""
+        return thing if self._is_local else Pickled(thing, self._modules)
 
-    def run(self, tasks: Iterable[tuple[Key, Callable[[], Any]]]) -> Iterator[tuple[Key, Any]]:
-        """Each task's key and answer, as they finish."""
+    def run(self, tasks: Iterable[tuple[Key, Callable[[], T]]]) -> Iterator[tuple[Key, T]]:
+        """Each task's key and result, as they finish."""
         if self._executor is None:
             yield from ((key, task()) for key, task in tasks)
             return
-        waiting, finished = iter(tasks), SimpleQueue[Future[Any]]()
-        flying: dict[Future[Any], Key] = {}
+        waiting, finished = iter(tasks), SimpleQueue[Future[T]]()
+        in_flight: dict[Future[T], Key] = {}
         try:
             while True:
-                for key, task in islice(waiting, _MOST_IN_FLIGHT - len(flying)):
-                    flying[future := _guarded(partial(self._executor.submit, task))] = key
+                for key, task in islice(waiting, _MOST_IN_FLIGHT - len(in_flight)):
+                    in_flight[future := _guarded(partial(self._executor.submit, task))] = key
                     future.add_done_callback(finished.put)
                     if not finished.empty():
                         break
-                if not flying:
+                if not in_flight:
                     return
                 future = finished.get()
-                yield flying.pop(future), _guarded(future.result)
+                yield in_flight.pop(future), _guarded(future.result)
         finally:
-            for future in flying:
+            for future in in_flight:
                 future.cancel()
 
 
-def _guarded(call: Callable[[], Any]) -> Any:
+def _guarded(call: Callable[[], T]) -> T:
     try:
         return call()
     except (Error, MemoryError):
@@ -75,10 +85,10 @@ def _guarded(call: Callable[[], Any]) -> Any:
         ) from error
 
 
-class _Parcel:
+class Pickled(Generic[T_co]):
     """Code on its way to another process. Plain pickle sends no lambda or closure."""
 
-    def __init__(self, thing: Any, by_value: set[ModuleType]) -> None:
+    def __init__(self, thing: T_co, by_value: set[ModuleType]) -> None:
         with ExitStack() as stack:
             for module in by_value:
                 cloudpickle.register_pickle_by_value(module)
@@ -91,15 +101,16 @@ class _Parcel:
                     "keep that object out of it"
                 ) from None
 
-    def open(self) -> Any:
-        return pickle.loads(self._bytes)
+    def load(self) -> T_co:
+        thing: T_co = pickle.loads(self._bytes)
+        return thing
 
 
-def unpacked(thing: Any) -> Any:
-    return thing.open() if isinstance(thing, _Parcel) else thing
+def deserialize(thing: T | Pickled[T]) -> T:
+    return thing.load() if isinstance(thing, Pickled) else thing
 
 
-def _own_modules(program: Any) -> set[ModuleType]:
+def _own_modules(program: object) -> set[ModuleType]:
     """The user's file and those beside it, which a worker may not have."""
     while isinstance(program, partial):
         program = program.func

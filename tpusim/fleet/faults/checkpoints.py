@@ -1,6 +1,6 @@
-"""Checkpoints laid over the runs' histories: the work that they save, and the best interval.
+"""Checkpoints, applied to the runs' histories: the work that they save, and the best interval.
 
-A stretch is the job's working time between two rollbacks. In each, the job works for an interval,
+A segment is the job's working time between two rollbacks. In each, the job works for an interval,
 pauses for a checkpoint, and so on, until the fault takes whatever was not saved.
 """
 
@@ -26,7 +26,7 @@ class Work(NamedTuple):
     rework_seconds: float
 
 
-class Stretches:
+class Segments:
     def __init__(self, scenario: Scenario, history: History) -> None:
         self._scenario = scenario
         self._clock, self._work = np.array(history.clock_seconds), np.array(history.work_seconds)
@@ -74,7 +74,7 @@ class Stretches:
         return np.where(lasts, kept, stored)
 
     def _done(self, seconds: Floats) -> Floats:
-        """The work of each stretch's first `seconds`, pauses counted as work."""
+        """The work of each segment's first `seconds`, pauses counted as work."""
         ends = self._starts + np.minimum(seconds, self._lengths)
         done: Floats = np.interp(ends, self._clock, self._work) - self._before
         return done

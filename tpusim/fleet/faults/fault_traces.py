@@ -8,12 +8,12 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from tpusim.errors import Error
-from tpusim.fleet.faults.host_events import Spells
+from tpusim.fleet.faults.host_events import Episodes
 from tpusim.fleet.faults.scenario import DAY_SECONDS, MOST_DAYS
 from tpusim.io.dates import date_seconds, is_day_first
 from tpusim.io.numerals import is_number
@@ -65,7 +65,7 @@ class _Entry:
     """An object or a tuple, read as a table's row is."""
 
     where: str
-    values: dict[str, Any]
+    values: dict[str, object]
 
     def text(self, column: str) -> str:
         value = self.values.get(column)
@@ -90,7 +90,7 @@ class _Fault(NamedTuple):
     row: Row | _Entry
 
 
-def read_trace(source: Any) -> Spells:
+def read_trace(source: object) -> Episodes:
     """The faults in order, on hosts numbered from 0."""
     rows = list(islice(_rows(source), MOST_ROWS + 1))
     if len(rows) > MOST_ROWS:
@@ -110,10 +110,10 @@ def read_trace(source: Any) -> Spells:
         )
     numbers = {host: number for number, host in enumerate(sorted({x.host for x in faults}))}
     hosts = np.array([numbers[fault.host] for fault in faults])
-    return Spells(hosts, starts - origin, ends - starts)
+    return Episodes(hosts, starts - origin, ends - starts)
 
 
-def _rows(source: Any) -> Iterable[Row | _Entry]:
+def _rows(source: object) -> Iterable[Row | _Entry]:
     if isinstance(source, str | os.PathLike):
         path = os.fspath(source)
         text = read_text(path, MOST_BYTES)
@@ -126,7 +126,7 @@ def _rows(source: Any) -> Iterable[Row | _Entry]:
     return (_listed(f"trace[{number}]", fault) for number, fault in enumerate(source))
 
 
-def _listed(where: str, fault: Any) -> _Entry:
+def _listed(where: str, fault: object) -> _Entry:
     if isinstance(fault, Mapping):
         return _keyed(where, fault)
     if isinstance(fault, np.ndarray | np.void):
@@ -136,7 +136,7 @@ def _listed(where: str, fault: Any) -> _Entry:
     return _Entry(where, dict(zip(("host", "start_seconds", "end_seconds"), fault, strict=False)))
 
 
-def _keyed(where: str, found: Any) -> _Entry:
+def _keyed(where: str, found: object) -> _Entry:
     entry = _Entry(where, {})
     if not isinstance(found, Mapping):
         raise entry.error("this is no object; give a list of objects, one for each event")

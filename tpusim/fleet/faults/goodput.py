@@ -5,15 +5,14 @@ import math
 import os
 from dataclasses import fields, replace
 from functools import cache
-from typing import Any
 
 import numpy as np
 
 from tpusim.errors import Error
-from tpusim.fleet.faults.checkpoints import Stretches, margin, search
+from tpusim.fleet.faults.checkpoints import Segments, margin, search
 from tpusim.fleet.faults.fault_traces import read_trace
 from tpusim.fleet.faults.goodput_result import Goodput
-from tpusim.fleet.faults.host_events import Floats, Spells, events_of, require_within_limits
+from tpusim.fleet.faults.host_events import Episodes, Floats, events_of, require_within_limits
 from tpusim.fleet.faults.job_timeline import History, simulate
 from tpusim.fleet.faults.scenario import DAY_SECONDS, Scenario
 
@@ -21,7 +20,7 @@ _DEFAULT_DAYS = 30.0
 _FEW_ROLLBACKS = 30
 
 
-def goodput(step: Any = 1.0, **settings: Any) -> Goodput:
+def goodput(step: object = 1.0, **settings: object) -> Goodput:
     """Simulate a long job under faults, and find how much of its time goes into kept steps.
 
     `step` is the time of a step: seconds, or any result with `.seconds`. `chips` is required.
@@ -45,7 +44,7 @@ goodput.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
 )
 
 
-def _completed(s: Scenario, trace: Spells | None) -> Scenario:
+def _completed(s: Scenario, trace: Episodes | None) -> Scenario:
     """The scenario with its length, once it fits the trace."""
     if trace and (named := int(trace.hosts.max()) + 1) > (s.trace_hosts or s.all_hosts):
         have = "trace_hosts is" if s.trace_hosts else "the job and its spares have only"
@@ -66,13 +65,13 @@ def _days_to(seconds: float) -> float:
     return days if days * DAY_SECONDS >= seconds else math.nextafter(days, math.inf)
 
 
-def _summary(s: Scenario, trace: Spells | None, histories: list[History]) -> Goodput:
-    stretches = [Stretches(s, history) for history in histories]
+def _summary(s: Scenario, trace: Episodes | None, histories: list[History]) -> Goodput:
+    segments = [Segments(s, history) for history in histories]
 
     @cache
     def shares(steps: float) -> Floats:
         """A row for each part of `Work`, and a column for each run."""
-        table: Floats = np.array([each.work(steps) for each in stretches]).T / s.seconds
+        table: Floats = np.array([each.work(steps) for each in segments]).T / s.seconds
         return table
 
     best, tried = search(lambda steps: shares(steps)[0], s.seconds // s.step)
@@ -85,9 +84,11 @@ def _summary(s: Scenario, trace: Spells | None, histories: list[History]) -> Goo
         cause: sum(history.lost_seconds[cause] for history in histories) / all_seconds
         for cause in histories[0].lost_seconds
     }
-    struck = [history.interruption_seconds for history in histories]
-    struck_days = sum(len({x // DAY_SECONDS for x in run if x < s.seconds}) for run in struck)
-    per_day = sum(map(len, struck)) / all_days
+    interrupted = [history.interruption_seconds for history in histories]
+    interrupted_days = sum(
+        len({x // DAY_SECONDS for x in run if x < s.seconds}) for run in interrupted
+    )
+    per_day = sum(map(len, interrupted)) / all_days
     slices = sum(history.slice_seconds for history in histories) / all_seconds
     return Goodput(
         goodput=mean,
@@ -100,18 +101,18 @@ def _summary(s: Scenario, trace: Spells | None, histories: list[History]) -> Goo
         best_goodput=float(shares(best)[0].mean()),
         interruptions_per_1000_chip_hours=1000 * per_day / (24 * s.chips),
         interruptions_per_day=per_day,
-        interrupted_day_share=struck_days / (s.runs * math.ceil(s.days)),
+        interrupted_day_share=interrupted_days / (s.runs * math.ceil(s.days)),
         faults_per_day=sum(history.faults for history in histories) / all_days,
         usable_share=slices * s.slice_chips / s.all_chips,
         run_goodputs=goodputs.tolist(),
         curve=[(x * s.step, float(shares(x)[0].mean())) for x in sorted({*tried, best, steps})],
-        notes=_notes(s, trace, sum(each.rollbacks for each in stretches)),
+        notes=_notes(s, trace, sum(each.rollbacks for each in segments)),
         settings=_settings(s, trace),
-        _first_interruption_seconds=struck[0].tolist(),
+        _first_interruption_seconds=interrupted[0].tolist(),
     )
 
 
-def _notes(s: Scenario, trace: Spells | None, rollbacks: int) -> list[str]:
+def _notes(s: Scenario, trace: Episodes | None, rollbacks: int) -> list[str]:
     unused = {
         "repair_seconds": s.spare_chips is None and "spare_chips",
         "storage_bytes_per_second": not s.checkpoint_bytes and "checkpoint_bytes",
@@ -144,7 +145,7 @@ def _notes(s: Scenario, trace: Spells | None, rollbacks: int) -> list[str]:
     return notes
 
 
-def _settings(s: Scenario, trace: Spells | None) -> dict[str, Any]:
+def _settings(s: Scenario, trace: Episodes | None) -> dict[str, object]:
     settings = {each.name: getattr(s, each.name) for each in fields(s)}
     if trace:
         is_file = isinstance(s.trace, str | os.PathLike)

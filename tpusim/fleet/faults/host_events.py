@@ -1,4 +1,4 @@
-"""What happens to the hosts in one run: faults and slow spells, drawn from a seed or replayed.
+"""What happens to the hosts in one run: faults and slow episodes, drawn from a seed or replayed.
 
 Each source has its own stream of random numbers, so runs that differ in one source, or only in how
 they recover, meet the same faults from the others.
@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from tpusim.errors import Error
 from tpusim.fleet.faults.scenario import Scenario
 
-# In the order in which they apply at one instant, so that a spell may have no length.
+# In the order in which they apply at one instant, so that an episode may have no length.
 FAULT, REPAIR, SLOWING, RECOVERY = range(4)
-MOST_SPELLS = 5_000_000  # in all the runs together
+MOST_EPISODES = 5_000_000  # in all the runs together
 MOST_HOSTS = 50_000_000  # likewise
 
 Floats = NDArray[np.float64]
@@ -25,7 +25,7 @@ Event = tuple[float, int, int]  # seconds, kind, host
 _CHUNK = 65_536
 
 
-class Spells(NamedTuple):
+class Episodes(NamedTuple):
     """Times for which hosts are down, or slow. A length may be infinite, or NaN if unknown."""
 
     hosts: NDArray[np.int64]
@@ -41,20 +41,20 @@ class Spells(NamedTuple):
         return float(np.max(self.start_seconds + np.nan_to_num(self.length_seconds, posinf=0)))
 
 
-def require_within_limits(scenario: Scenario, trace: Spells | None) -> None:
+def require_within_limits(scenario: Scenario, trace: Episodes | None) -> None:
     s = scenario
     if (hosts := max(s.all_hosts, s.trace_hosts or 0)) * s.runs > MOST_HOSTS:
         raise Error(f"{hosts:,} hosts allow at most {MOST_HOSTS // hosts} runs; give fewer runs")
     rate = s.faults_per_host_day + s.faults_per_rack_day + s.stragglers_per_host_day
     replayed = len(trace.hosts) * _copies(s) if trace else 0
-    if (count := (rate * s.all_hosts * s.days + replayed) * s.runs) > MOST_SPELLS:
+    if (count := (rate * s.all_hosts * s.days + replayed) * s.runs) > MOST_EPISODES:
         raise Error(
             f"the runs would hold {count:,.0f} faults and slow spells, over the limit of "
-            f"{MOST_SPELLS:,}; give fewer days or runs, or check that the rates are for one host"
+            f"{MOST_EPISODES:,}; give fewer days or runs, or check that the rates are for one host"
         )
 
 
-def events_of(scenario: Scenario, trace: Spells | None, run: int) -> Iterator[Event]:
+def events_of(scenario: Scenario, trace: Episodes | None, run: int) -> Iterator[Event]:
     """The run's events in order."""
     s = scenario
     own, racks, replay, slowing = np.random.default_rng([s.seed, run]).spawn(4)
@@ -74,14 +74,14 @@ def events_of(scenario: Scenario, trace: Spells | None, run: int) -> Iterator[Ev
 
 def _arrivals(
     s: Scenario, rng: np.random.Generator, places: int, per_day: float, mean_seconds: float
-) -> Spells:
+) -> Episodes:
     """A Poisson process at each place, with exponential lengths."""
     count = rng.poisson(places * per_day * s.days)
     starts = rng.uniform(0, s.seconds, count)
-    return Spells(rng.integers(places, size=count), starts, rng.exponential(mean_seconds, count))
+    return Episodes(rng.integers(places, size=count), starts, rng.exponential(mean_seconds, count))
 
 
-def _host_faults(s: Scenario, rng: np.random.Generator) -> Spells:
+def _host_faults(s: Scenario, rng: np.random.Generator) -> Episodes:
     faults = _arrivals(s, rng, s.all_hosts, s.faults_per_host_day, s.repair_seconds)
     if not s.offender_share:
         return faults
@@ -92,7 +92,7 @@ def _host_faults(s: Scenario, rng: np.random.Generator) -> Spells:
     return faults._replace(hosts=hosts)
 
 
-def _rack_faults(s: Scenario, rng: np.random.Generator) -> Spells:
+def _rack_faults(s: Scenario, rng: np.random.Generator) -> Episodes:
     size = min(s.hosts_per_rack, s.all_hosts)
     racks = _arrivals(
         s, rng, math.ceil(s.all_hosts / size), s.faults_per_rack_day, s.repair_seconds
@@ -101,8 +101,8 @@ def _rack_faults(s: Scenario, rng: np.random.Generator) -> Spells:
     return _present(s, hosts, racks.start_seconds.repeat(size), racks.length_seconds.repeat(size))
 
 
-def _replayed(s: Scenario, trace: Spells, rng: np.random.Generator) -> Iterator[Spells]:
-    """The trace's hosts take random places. More hosts get more copies, each turned in time."""
+def _replayed(s: Scenario, trace: Episodes, rng: np.random.Generator) -> Iterator[Episodes]:
+    """The trace's hosts take random places. More hosts get more copies, each shifted in time."""
     watched, copies = s.trace_hosts or s.all_hosts, _copies(s)
     places = rng.permutation(copies * watched).reshape(copies, watched)
     period = max(trace.last_seconds, s.seconds)
@@ -119,10 +119,10 @@ def _copies(s: Scenario) -> int:
     return math.ceil(s.all_hosts / (s.trace_hosts or s.all_hosts))
 
 
-def _present(s: Scenario, hosts: NDArray[np.int64], starts: Floats, lengths: Floats) -> Spells:
+def _present(s: Scenario, hosts: NDArray[np.int64], starts: Floats, lengths: Floats) -> Episodes:
     exists = hosts < s.all_hosts
-    return Spells(hosts[exists], starts[exists], lengths[exists])
+    return Episodes(hosts[exists], starts[exists], lengths[exists])
 
 
-def _joined(parts: list[Spells]) -> Spells:
-    return Spells(*map(np.concatenate, zip(*parts, strict=True)))
+def _joined(parts: list[Episodes]) -> Episodes:
+    return Episodes(*map(np.concatenate, zip(*parts, strict=True)))

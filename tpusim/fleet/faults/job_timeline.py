@@ -1,6 +1,6 @@
 """One run, event by event: when the job hangs, waits, restarts and works, and how fast.
 
-Checkpoints change none of that, only how much of the work is kept. So they are laid over the run's
+Checkpoints change none of that, only how much of the work is kept. So they are applied to the run's
 `History` afterwards, and every interval is judged on the same faults.
 """
 
@@ -11,7 +11,7 @@ from itertools import groupby
 from operator import itemgetter
 
 from tpusim.fleet.faults.host_events import FAULT, REPAIR, SLOWING, Event
-from tpusim.fleet.faults.pool import NOBODY, Pool
+from tpusim.fleet.faults.pool import UNOWNED, Pool
 from tpusim.fleet.faults.scenario import Scenario
 
 
@@ -47,7 +47,7 @@ class _Job:
         self._running = set(range(self._groups))
         self._restarting: dict[int, float] = {}  # when each will run
         self._timers: list[tuple[float, int]] = []  # the same, and those that a fault cut short
-        self._slow: dict[int, int] = {}  # open slow spells, by host
+        self._slow: dict[int, int] = {}  # open slow episodes, by host
         self._now = self._noticed = self._hung_until = self._stalled_until = 0.0
         self._is_wiped = False
 
@@ -65,21 +65,21 @@ class _Job:
 
     def apply(self, events: list[Event]) -> None:
         """The events of one instant."""
-        pool, hurt = self._pool, {}
+        pool, affected = self._pool, {}
         for _, kind, host in events:
-            # Before any block changes hands, so that two hosts of one block both count.
-            if kind == FAULT and (group := pool.owner(host)) != NOBODY:
-                hurt[host] = group
+            # Before any block is reassigned, so that two hosts of one block both count.
+            if kind == FAULT and (group := pool.owner(host)) != UNOWNED:
+                affected[host] = group
         for _, kind, host in events:
             if kind == FAULT:
                 self.history.faults += 1
                 pool.fail(host)
             elif kind == REPAIR:
                 pool.repair(host)
-            elif spells := self._slow.pop(host, 0) + (1 if kind == SLOWING else -1):
-                self._slow[host] = spells
-        if hurt:
-            self._interrupt(set(hurt.values()), len(hurt))
+            elif episodes := self._slow.pop(host, 0) + (1 if kind == SLOWING else -1):
+                self._slow[host] = episodes
+        if affected:
+            self._interrupt(set(affected.values()), len(affected))
         if pool.waiting:
             for group in pool.refill():
                 self._restart(group)
@@ -112,7 +112,7 @@ class _Job:
         heappush(self._timers, (due, group))
 
     def _spend(self, until: float) -> None:
-        """Give the time up to `until`, in which no group changes state, to its causes."""
+        """Attribute the time up to `until`, in which no group changes state, to its causes."""
         history, lost, now = self.history, self.history.lost_seconds, self._now
         self._now = until
         if now < self._hung_until:

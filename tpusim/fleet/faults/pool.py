@@ -7,7 +7,7 @@ from itertools import count
 
 from tpusim.fleet.faults.scenario import Scenario
 
-NOBODY = -1
+UNOWNED = -1
 
 
 class Pool:
@@ -20,7 +20,7 @@ class Pool:
         # Fixed wiring leaves over the spares that make no whole slice.
         self._blocks = self._healthy = s.all_chips // s.block_chips
         self._open_faults = [0] * self._blocks
-        self._owners = [n // size if n < size * s.groups else NOBODY for n in range(self._blocks)]
+        self._owners = [n // size if n < size * s.groups else UNOWNED for n in range(self._blocks)]
         self._held = [set(range(group * size, (group + 1) * size)) for group in range(s.groups)]
         self.waiting = deque[int]()  # groups that lack blocks, the longest waiting first
 
@@ -39,7 +39,7 @@ class Pool:
 
     def owner(self, host: int) -> int:
         block = host // self._block_hosts
-        return self._owners[block] if block < self._blocks else NOBODY
+        return self._owners[block] if block < self._blocks else UNOWNED
 
     def fail(self, host: int) -> None:
         if (block := host // self._block_hosts) >= self._blocks:
@@ -50,8 +50,8 @@ class Pool:
                 self._offences[block] = max(self._offences[block], self._faults[host])
         self._healthy -= not self._open_faults[block]
         self._open_faults[block] += 1
-        group, self._owners[block] = self._owners[block], NOBODY
-        if group == NOBODY:
+        group, self._owners[block] = self._owners[block], UNOWNED
+        if group == UNOWNED:
             self._tickets.pop(block, None)
             return
         if len(self._held[group]) == self._group_blocks:

@@ -1,4 +1,4 @@
-"""Everything that `goodput` can be told, with its default and its range.
+"""The settings of `goodput`, each with its default and its range.
 
 This one table gives the function its keywords and the command its options, so it imports little.
 """
@@ -21,16 +21,24 @@ CUBE_CHIPS = 64  # 4×4×4, the part of a pod that optical switches can join to 
 _MOST_SECONDS = MOST_DAYS * DAY_SECONDS
 
 
-def _number(default: Any, meaning: str, least: float = 0, most: float = _MOST_SECONDS) -> Any:
-    return field(default=default, metadata={"kind": float, "help": meaning, "range": (least, most)})
+def _number(
+    default: float | None, description: str, least: float = 0, most: float = _MOST_SECONDS
+) -> Any:
+    return field(
+        default=default, metadata={"kind": float, "help": description, "range": (least, most)}
+    )
 
 
-def _count(default: Any, meaning: str, least: int = 1, most: int = MOST_CHIPS) -> Any:
-    return field(default=default, metadata={"kind": int, "help": meaning, "range": (least, most)})
+def _count(default: int | None, description: str, least: int = 1, most: int = MOST_CHIPS) -> Any:
+    return field(
+        default=default, metadata={"kind": int, "help": description, "range": (least, most)}
+    )
 
 
-def _choice(meaning: str, *choices: str) -> Any:
-    return field(default=choices[0], metadata={"kind": str, "help": meaning, "choices": choices})
+def _choice(description: str, *choices: str) -> Any:
+    return field(
+        default=choices[0], metadata={"kind": str, "help": description, "choices": choices}
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,7 +81,7 @@ class Scenario:
     wiring: str = _choice("What a spare replaces: host, cube or slice.", "any", "optical", "fixed")
 
     @classmethod
-    def of(cls, settings: Mapping[str, Any]) -> Self:
+    def of(cls, settings: Mapping[str, object]) -> Self:
         """The settings, checked. `None` stands for the default."""
         rules = {each.name: each.metadata for each in fields(cls)}
         for name in settings:

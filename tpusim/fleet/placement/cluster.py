@@ -7,17 +7,17 @@ scaled so that the node with the most of it has 1.
 import math
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tpusim.errors import Error
-from tpusim.fleet.placement.resources import ACCELERATORS, FIELDS, FIRM, Job, Node, amounts_of
+from tpusim.fleet.placement.resources import ACCELERATORS, EXCLUSIVE, FIELDS, Job, Node, amounts_of
 
 Floats = NDArray[np.float64]
 Indices = NDArray[np.intp]
 Mask = NDArray[np.bool_]
+Index = int | slice | Indices
 
 SLACK = 1e-10  # rounding must not keep ten tenths off one accelerator
 MOST_MODEL_CHOICES = 1000
@@ -25,7 +25,7 @@ MOST_MODEL_CHOICES = 1000
 
 class Cluster:
     def __init__(self, nodes: Sequence[Node], jobs: Sequence[Job], reserve_io: bool) -> None:
-        kinds: dict[Any, int] = {}
+        kinds: dict[tuple[tuple[float, ...], tuple[str, ...]], int] = {}
         self.jobs, self.reserve_io = jobs, reserve_io
         self.kind_of = [kinds.setdefault((amounts_of(j), j.models), len(kinds)) for j in jobs]
         has = np.array([amounts_of(node) for node in nodes], float).T
@@ -37,7 +37,7 @@ class Cluster:
         self.scale: Floats = np.where(has.any(1), has.max(1), 1)
         self.capacity: Floats = np.ascontiguousarray(has / self.scale[:, None])
         self.demand: Floats = np.ascontiguousarray(asks / self.scale[:, None])
-        self.free = self.capacity.copy()  # I/O that is promised twice goes below 0
+        self.free = self.capacity.copy()  # oversubscribed I/O goes below 0
         self.asked: Floats = asks[ACCELERATORS]  # accelerators, by kind
         self.accelerators = int(has[ACCELERATORS].sum())
         # The free share of each accelerator, a row for each node.
@@ -49,7 +49,7 @@ class Cluster:
         self._could_fit: dict[int, np.bool_] = {}
         self._models, self._choice = _model_table(nodes, [models for _, models in kinds])
 
-    def fits(self, kinds: Any, nodes: Any) -> Mask:
+    def fits(self, kinds: Index, nodes: Index) -> Mask:
         """Whether kinds fit nodes. Either may be one index or many; they broadcast together."""
         fits = self.has_accelerators(kinds, nodes) & self.has_model(kinds, nodes)
         for resource in self.demand_rows:
@@ -60,21 +60,21 @@ class Cluster:
         """Whether any node could take such a job when empty."""
         if kind not in self._could_fit:
             demand = self.demand[:, kind, None]
-            has_room = (self.capacity[FIRM] + SLACK >= demand[FIRM]).all(0)
+            has_room = (self.capacity[EXCLUSIVE] + SLACK >= demand[EXCLUSIVE]).all(0)
             has_some = ((self.capacity > 0) | (demand == 0)).all(0)
             self._could_fit[kind] = (has_room & has_some & self.has_model(kind, slice(None))).any()
         return bool(self._could_fit[kind])
 
-    def has_accelerators(self, kinds: Any, nodes: Any) -> Mask:
+    def has_accelerators(self, kinds: Index, nodes: Index) -> Mask:
         return np.asarray(self._largest[nodes] + SLACK >= self.asked[kinds])
 
-    def has_model(self, kinds: Any, nodes: Any) -> Mask:
+    def has_model(self, kinds: Index, nodes: Index) -> Mask:
         return np.asarray(self._models[self._choice[kinds], nodes])
 
-    def need(self, resource: int, kinds: Any, nodes: Any) -> Any:
+    def need(self, resource: int, kinds: Index, nodes: Index) -> Floats:
         """How much of a resource must be free for a job to start."""
-        demand = self.demand[resource][kinds]
-        if resource < FIRM.stop:
+        demand: Floats = self.demand[resource][kinds]
+        if resource < EXCLUSIVE.stop:
             return demand
         # A job may ask for more I/O than its node has, and run slowly; but the node must have some.
         capacity = self.capacity[resource][nodes]

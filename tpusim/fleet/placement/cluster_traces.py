@@ -2,13 +2,13 @@
 
 import difflib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 from tpusim.errors import Error
 from tpusim.fleet.placement.resources import MOST_JOBS, MOST_NODES, Job, Node
-from tpusim.io.tables import Row, read_table
+from tpusim.io.tables import Row, Spellings, read_table
 
 Item = TypeVar("Item", Node, Job)
 
@@ -29,7 +29,7 @@ _CASED_UNITS = {r"[GM]Bps": 8, r"[GM]b/s": 1 / 8}
 _MOST_LISTED = 8
 
 # A column's name is one of a quantity's words and then one of its units.
-_Quantities = dict[str, tuple[tuple[str, ...], dict[str, Any]]]
+_Quantities = dict[str, tuple[tuple[str, ...], Mapping[str, float]]]
 _AMOUNTS: _Quantities = {
     "cpu_cores": (("cpu", "cpus", "num_cpu", "num_cpus", "cores", "vcpu", "vcpus"), _CORES),
     "ram_bytes": (("ram", "memory", "mem"), _BYTES),
@@ -48,7 +48,7 @@ _TIMES: _Quantities = {
 
 
 def read_nodes(path: Path) -> tuple[list[Node], list[str]]:
-    """The nodes, and notes on what was passed over."""
+    """The nodes, and notes on what was ignored."""
     others = {"name": ("sn", "node"), "model": ("gpu_model", "gpu_type")}
     sheet = _Sheet(path, _AMOUNTS, others, MOST_NODES)
     for spelled in sheet.unused:
@@ -62,7 +62,7 @@ def read_nodes(path: Path) -> tuple[list[Node], list[str]]:
 
 
 def read_jobs(path: Path, timed: bool) -> tuple[list[Job], list[str]]:
-    """The jobs, and notes on what was passed over. Unless `timed`, their times are not read."""
+    """The jobs, and notes on what was ignored. Unless `timed`, their times are not read."""
     others = {"name": ("job",), "models": ("model", "gpu_spec", "gpu_type"), "gpu_milli": ()}
     sheet = _Sheet(path, _AMOUNTS | _TIMES, others, MOST_JOBS)
     ends = sheet.has("duration") or sheet.has("end")
@@ -83,7 +83,7 @@ def read_jobs(path: Path, timed: bool) -> tuple[list[Job], list[str]]:
     return sheet.items(Job, fields), sheet.notes()
 
 
-def _times(sheet: "_Sheet", row: Row) -> dict[str, Any]:
+def _times(sheet: "_Sheet", row: Row) -> dict[str, float]:
     arrival = sheet.value(row, "arrival" if sheet.has("arrival") else "start")
     if sheet.has("duration"):
         duration = sheet.value(row, "duration")
@@ -95,16 +95,14 @@ def _times(sheet: "_Sheet", row: Row) -> dict[str, Any]:
 class _Sheet:
     """A table, and the column and unit in which it gives each quantity."""
 
-    def __init__(
-        self, path: Path, quantities: _Quantities, others: dict[str, Any], most: int
-    ) -> None:
+    def __init__(self, path: Path, quantities: _Quantities, others: Spellings, most: int) -> None:
         known = {
             f"{word}_{unit}".rstrip("_"): (quantity, size)
             for quantity, (words, units) in quantities.items()
             for word in words
             for unit, size in units.items()
         }
-        columns = dict.fromkeys([*_AMOUNTS, *known], ()) | others | {"count": ()}
+        columns = {**dict.fromkeys([*_AMOUNTS, *known], ()), **others, "count": ()}
         self._path, self._most = path, most
         self._table = read_table(path, {}, columns, most_rows=most)
         self._found: dict[str, tuple[str, float]] = {}
@@ -159,7 +157,7 @@ class _Sheet:
         return items
 
     def _refuse_near_miss(self, spelled: str, quantities: _Quantities) -> None:
-        """A column that is misspelled, or has no unit, must not be passed over as a remark."""
+        """A column that is misspelled, or has no unit, must not be silently ignored."""
         name = "_".join(re.findall(r"[a-z0-9]+", spelled.lower()))
         for quantity, (words, units) in quantities.items():
             columns = [f"{word}_{unit}".rstrip("_") for word in words for unit in units]

@@ -9,10 +9,10 @@ from functools import lru_cache
 import numpy as np
 
 from tpusim.fleet.placement.cluster import SLACK, Cluster, Floats, Indices, points
-from tpusim.fleet.placement.resources import FIRM
+from tpusim.fleet.placement.resources import EXCLUSIVE
 
-MOST_TYPICAL_KINDS = 256  # a load with more kinds is stood for by this many of its jobs
-_KINDS_REMEMBERED = 256
+MOST_TYPICAL_KINDS = 256  # a load with more kinds is represented by this many of its jobs
+_KINDS_CACHED = 256
 _CELLS_AT_ONCE = 1 << 20
 
 
@@ -28,13 +28,13 @@ class FragmentationGradient:
         typical = typical[np.argsort(cluster.asked[kinds[typical]], kind="stable")]
         self._kinds, self._weights = kinds[typical], counts[typical] / len(load)
         self._sizes, self._firsts = np.unique(cluster.asked[self._kinds], return_index=True)
-        self._memory = lru_cache(_KINDS_REMEMBERED)(self._blank_memory)
+        self._cache = lru_cache(_KINDS_CACHED)(self._empty_cache)
 
     def scores(self, job: int, nodes: Indices) -> Floats:
         """Only the nodes that have changed since a job of this kind came are scored again."""
         cluster = self._cluster
         kind = cluster.kind_of[job]
-        seen, scores, devices = self._memory(kind)
+        seen, scores, devices = self._cache(kind)
         stale = nodes[seen[nodes] != cluster.changes[nodes]]
         step = _CELLS_AT_ONCE // (cluster.devices.shape[1] * len(self._kinds) + 1) + 1
         for first in range(0, len(stale), step):
@@ -46,10 +46,10 @@ class FragmentationGradient:
 
     def devices(self, kind: int, node: int) -> Indices:
         if 0 < self._cluster.asked[kind] < 1:
-            return self._memory(kind)[2][[node]]
+            return self._cache(kind)[2][[node]]
         return self._cluster.tightest(kind, node)
 
-    def _blank_memory(self, _kind: int) -> tuple[Indices, Floats, Indices]:
+    def _empty_cache(self, _kind: int) -> tuple[Indices, Floats, Indices]:
         count = len(self._cluster.devices)
         return np.full(count, -1), np.zeros(count), np.zeros(count, np.intp)
 
@@ -77,7 +77,7 @@ class FragmentationGradient:
         cluster = self._cluster
         fits = cluster.has_model(self._kinds, nodes[:, None])
         for row in cluster.demand_rows:
-            if row < FIRM.stop:
+            if row < EXCLUSIVE.stop:
                 left = cluster.free[row][nodes, None] - taken[row]
                 fits &= left + SLACK >= cluster.demand[row][self._kinds]
         chances = np.add.reduceat(fits * self._weights, self._firsts, axis=1)[:, None]

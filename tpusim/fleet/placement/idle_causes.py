@@ -5,12 +5,10 @@ import numpy as np
 from tpusim.fleet.placement.cluster import SLACK, Cluster, Floats, Indices
 from tpusim.fleet.placement.resources import ACCELERATORS, RESOURCES
 
-# As a cause, "accelerators" means that the idle ones are too few, or in too small pieces.
+# As a cause, "accelerators" means that the idle ones are too few, or in too small fractions.
 CAUSES = (*RESOURCES, "model", "policy")
 _MODEL, _POLICY = CAUSES.index("model"), CAUSES.index("policy")
-_MOST_KINDS = (
-    128  # a longer queue is stood for by this many kinds, from the smallest to the largest
-)
+_MOST_KINDS = 128  # a queue with more is sampled, from its smallest kind to its largest
 _LEAST_STRANDED = 1e-6  # below this is the rounding of sums of shares
 
 
@@ -20,10 +18,10 @@ def stranded_total(cluster: Cluster, allocated: float, wanted: float) -> float:
     return stranded if stranded > _LEAST_STRANDED else 0.0
 
 
-def shares_of_blame(cluster: Cluster, waiting: Indices) -> Floats:
+def stranded_shares(cluster: Cluster, waiting: Indices) -> Floats:
     """How the idle accelerators split over `CAUSES`. `waiting` counts the jobs of each kind.
 
-    Each waiting job that a node has accelerators for blames what the node lacks most.
+    For each waiting job that a node has accelerators for, the cause is what the node lacks most.
     """
     kinds = np.flatnonzero((waiting > 0) & (cluster.asked > 0))
     if len(kinds) > _MOST_KINDS:

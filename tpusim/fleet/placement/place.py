@@ -6,7 +6,6 @@ from functools import partial
 from itertools import islice
 from numbers import Integral
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -15,7 +14,7 @@ from tpusim.fleet.placement.cluster import Cluster
 from tpusim.fleet.placement.cluster_traces import Item, read_jobs, read_nodes
 from tpusim.fleet.placement.loads import io_heavy, resampled
 from tpusim.fleet.placement.placement_result import Placement, summarise
-from tpusim.fleet.placement.policies import OwnPolicy, Scheduler, policy_name
+from tpusim.fleet.placement.policies import Scheduler, UserPolicy, policy_name
 from tpusim.fleet.placement.resources import MOST_JOBS, MOST_NODES, Job, Node, check_amount
 from tpusim.fleet.placement.simulation import TimedRun, run_filling
 
@@ -25,7 +24,7 @@ PathLike = str | os.PathLike[str]
 def place(
     nodes: PathLike | Iterable[Node] | None = None,
     jobs: PathLike | Iterable[Job] | None = None,
-    policy: str | OwnPolicy = "best_fit",
+    policy: str | UserPolicy = "best_fit",
     *,
     fill: float | None = None,
     speedup: float = 1,
@@ -47,8 +46,8 @@ def place(
     load_rng, policy_rng = np.random.default_rng(seed).spawn(2)
     if is_made_up := nodes is None and jobs is None:
         nodes, jobs = io_heavy(load_rng)
-    machines, notes = _gathered(nodes, Node, read_nodes, MOST_NODES)
-    load, more_notes = _gathered(jobs, Job, partial(read_jobs, timed=fill is None), MOST_JOBS)
+    machines, notes = _load_items(nodes, Node, read_nodes, MOST_NODES)
+    load, more_notes = _load_items(jobs, Job, partial(read_jobs, timed=fill is None), MOST_JOBS)
     if not (accelerators := sum(node.accelerators for node in machines)):
         raise Error("no node has accelerators; give the nodes first, and then the jobs")
 
@@ -82,7 +81,9 @@ def place(
     return summarise(settings, cluster, log, arrivals, notes + more_notes)
 
 
-def _check_settings(fill: Any, speedup: Any, reserve_io: Any, price: Any, seed: Any) -> None:
+def _check_settings(
+    fill: object, speedup: object, reserve_io: object, price: object, seed: object
+) -> None:
     check_amount("dollars_per_hour", price)
     for name, value in {"fill": 1 if fill is None else fill, "speedup": speedup}.items():
         check_amount(name, value, may_be_zero=False)
@@ -92,8 +93,8 @@ def _check_settings(fill: Any, speedup: Any, reserve_io: Any, price: Any, seed: 
         raise Error(f"seed must be a whole number, 0 or more, not {seed!r}")
 
 
-def _gathered(
-    given: Any, kind: type[Item], read: Callable[[Path], tuple[list[Item], list[str]]], most: int
+def _load_items(
+    given: object, kind: type[Item], read: Callable[[Path], tuple[list[Item], list[str]]], most: int
 ) -> tuple[list[Item], list[str]]:
     noun = f"{kind.__name__.lower()}s"
     if isinstance(given, str | os.PathLike):

@@ -40,7 +40,7 @@ class Placement:
     unplaced_jobs: int
     oversized_jobs: int  # those of the unplaced that no node could take, even when empty
     allocation: float  # the share of the accelerators that jobs hold
-    allocation_by_resource: dict[str, float]  # I/O that is promised twice can pass 1
+    allocation_by_resource: dict[str, float]  # oversubscribed I/O can pass 1
     stranded_accelerators: dict[str, float]  # idle, and wanted by waiting jobs; by cause
     stalled_accelerators: float  # held, but waiting for I/O
     waste_dollars_per_year: float  # of the stranded and the stalled

@@ -11,18 +11,20 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from tpusim.errors import Error, suggest
 from tpusim.fleet.placement.cluster import SLACK, Cluster, Floats, Indices, points
 from tpusim.fleet.placement.fgd import FragmentationGradient
-from tpusim.fleet.placement.resources import ACCELERATORS, CPU, FIELDS, FIRM, Amounts, Job
+from tpusim.fleet.placement.resources import ACCELERATORS, CPU, EXCLUSIVE, FIELDS, Amounts, Job
 
 NAMES = ("random", "first_fit", "best_fit", "dot_product", "fgd", "ragp", "ragp_io")
 
-OwnPolicy = Callable[[Job, Any, Any], Any]
+# Takes a job, and the free and total amounts of the nodes that fit it, with an array in each field.
+UserPolicy = Callable[[Job, Any, Any], ArrayLike]
 
 
-def policy_name(policy: Any) -> str:
+def policy_name(policy: object) -> str:
     """The name in `NAMES`, however it is spelled, or that of the user's function."""
     if callable(policy):
         return str(getattr(policy, "__name__", type(policy).__name__))
@@ -35,13 +37,15 @@ def policy_name(policy: Any) -> str:
 class Scheduler:
     """Applies a policy. Ties go to the node that is first in an order drawn from the seed."""
 
-    def __init__(self, cluster: Cluster, policy: str | OwnPolicy, rng: np.random.Generator) -> None:
+    def __init__(
+        self, cluster: Cluster, policy: str | UserPolicy, rng: np.random.Generator
+    ) -> None:
         self.cluster, self._rng = cluster, rng
         self._order = rng.permutation(len(cluster.devices))
         self._devices: Callable[[int, int], Indices] = cluster.tightest
-        self._scores: Callable[[int, Indices], Any]
+        self._scores: Callable[[int, Indices], Floats | Indices]
         if callable(policy):
-            self._scores = partial(_own_scores, cluster, policy)
+            self._scores = partial(_user_scores, cluster, policy)
         elif policy == "fgd":
             gradient = FragmentationGradient(cluster, rng)
             self._scores, self._devices = gradient.scores, gradient.devices
@@ -100,14 +104,14 @@ Formula = Callable[[Floats, Floats], Floats]
 FORMULAS: dict[str, Formula] = {
     "best_fit": _best_fit,
     "dot_product": _dot_product,
-    "ragp": partial(_cosine, FIRM),
+    "ragp": partial(_cosine, EXCLUSIVE),
     "ragp_io": partial(_cosine, slice(None)),
 }
 
 
-def _own_scores(cluster: Cluster, policy: OwnPolicy, job: int, nodes: Indices) -> Floats:
+def _user_scores(cluster: Cluster, policy: UserPolicy, job: int, nodes: Indices) -> Floats:
     free, capacity = (
-        Amounts(**dict(zip(FIELDS, _in_own_units(cluster, scaled, nodes), strict=True)))
+        Amounts(**dict(zip(FIELDS, _unscaled(cluster, scaled, nodes), strict=True)))
         for scaled in (cluster.free, cluster.capacity)
     )
     answer = policy(cluster.jobs[job], free, capacity)
@@ -125,7 +129,7 @@ def _own_scores(cluster: Cluster, policy: OwnPolicy, job: int, nodes: Indices) -
     return scores
 
 
-def _in_own_units(cluster: Cluster, scaled: Floats, nodes: Indices) -> list[Any]:
+def _unscaled(cluster: Cluster, scaled: Floats, nodes: Indices) -> list[Any]:
     """Rounded, so that a policy may test `free.accelerators == 2`."""
     rows = zip(scaled.take(nodes, axis=1), cluster.scale, strict=True)
     return [np.round(row * scale, max(0, 10 - int(math.log10(scale)))) for row, scale in rows]

@@ -29,7 +29,7 @@ class Amounts:
 FIELDS = tuple(field.name for field in fields(Amounts))
 RESOURCES = ("cpu", "ram", "accelerators", "hbm", "network", "storage", "io_cpu")
 CPU, ACCELERATORS = 0, 2
-FIRM, IO = slice(0, 5), slice(5, 7)  # only I/O can be promised twice, which slows its users
+EXCLUSIVE, IO = slice(0, 5), slice(5, 7)  # only I/O can be oversubscribed, which slows its users
 
 amounts_of = attrgetter(*FIELDS)
 
@@ -70,7 +70,7 @@ class Job(Amounts):
             raise Error(
                 f"a job asks for whole accelerators or a share of one, not {self.accelerators:g}"
             )
-        models: Any = [self.models] if isinstance(self.models, str) else self.models
+        models: object = [self.models] if isinstance(self.models, str) else self.models
         if not isinstance(models, list | tuple) or not all(isinstance(x, str) for x in models):
             raise Error(f"a job's models are names, such as ('v5e', 'v6e'), not {self.models!r}")
         object.__setattr__(self, "models", tuple(filter(None, models)))

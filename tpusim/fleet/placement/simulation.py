@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tpusim.fleet.placement.cluster import SLACK, Floats, Indices
-from tpusim.fleet.placement.idle_causes import CAUSES, shares_of_blame, stranded_total
+from tpusim.fleet.placement.idle_causes import CAUSES, stranded_shares, stranded_total
 from tpusim.fleet.placement.policies import Scheduler
 from tpusim.fleet.placement.resources import IO
 
-# The causes of stranding are looked into whenever its total has grown by this share.
-_BLAME_STEP = 0.01
+# The causes of stranding are recomputed whenever its total has grown by this share.
+_ATTRIBUTION_STEP = 0.01
 
 
 @dataclass
@@ -39,8 +39,8 @@ def run_filling(scheduler: Scheduler) -> Log:
     asked, allocated, wanted, stranded, refused = 0.0, 0.0, 0.0, 0.0, 0
     for number, job in enumerate(cluster.jobs):
         asked += job.accelerators
-        if seat := scheduler.start(number):
-            log.nodes[number] = seat[0]
+        if assigned := scheduler.start(number):
+            log.nodes[number] = assigned[0]
             allocated += job.accelerators
         else:
             refused += 1
@@ -50,7 +50,7 @@ def run_filling(scheduler: Scheduler) -> Log:
         stranded = stranded_total(cluster, allocated, wanted)
         log.states.append((asked, allocated, stranded, refused))
     if stranded:
-        log.stranded = stranded * shares_of_blame(cluster, waiting)
+        log.stranded = stranded * stranded_shares(cluster, waiting)
     return log
 
 
@@ -79,8 +79,8 @@ class TimedRun:
         self._oldest = np.zeros(len(self._cluster.asked), np.intp)
         self._queued = 0
         self._allocated = self._wanted = 0.0  # accelerators, of running and of waiting jobs
-        self._blamed = self._unblamed = 0.0  # stranded accelerator-seconds
-        self._blame = np.zeros(len(CAUSES))
+        self._attributed = self._unattributed = 0.0  # stranded accelerator-seconds
+        self._cause_shares = np.zeros(len(CAUSES))
 
     def run(self) -> Log:
         first = self._now
@@ -98,8 +98,8 @@ class TimedRun:
             else:
                 self._arrive(self._arrivals.popleft()[0])
             self._log.states.append((self._now, self._allocated, self._stranded(), self._queued))
-        if self._blamed:
-            self._log.stranded += self._unblamed * self._blame
+        if self._attributed:
+            self._log.stranded += self._unattributed * self._cause_shares
             self._log.stranded /= self._now - first
         return self._log
 
@@ -115,12 +115,12 @@ class TimedRun:
         return stranded_total(self._cluster, self._allocated, self._wanted)
 
     def _advance(self, seconds: float) -> None:
-        self._unblamed += (added := self._stranded() * (seconds - self._now))
+        self._unattributed += (added := self._stranded() * (seconds - self._now))
         self._now = seconds
-        if added and self._unblamed > _BLAME_STEP * self._blamed:
-            self._blame = shares_of_blame(self._cluster, self._waiting)
-            self._log.stranded += self._unblamed * self._blame
-            self._blamed, self._unblamed = self._blamed + self._unblamed, 0
+        if added and self._unattributed > _ATTRIBUTION_STEP * self._attributed:
+            self._cause_shares = stranded_shares(self._cluster, self._waiting)
+            self._log.stranded += self._unattributed * self._cause_shares
+            self._attributed, self._unattributed = self._attributed + self._unattributed, 0
 
     def _arrive(self, job: int) -> None:
         kind = self._cluster.kind_of[job]
@@ -146,9 +146,9 @@ class TimedRun:
                 kinds = kinds[kinds != kind]
 
     def _start(self, job: int) -> bool:
-        if not (seat := self._scheduler.start(job)):
+        if not (assigned := self._scheduler.start(job)):
             return False
-        (node, devices), asks = seat, self._cluster.jobs[job]
+        (node, devices), asks = assigned, self._cluster.jobs[job]
         self._log.nodes[job], self._log.start_seconds[job] = node, self._now
         self._allocated += asks.accelerators
         self._running[job] = _Running(devices, self._now + (asks.duration_seconds or 0))
@@ -186,7 +186,7 @@ class TimedRun:
 
 
 def _fair_speeds(demands: list[float], capacity: float) -> list[float]:
-    """The share of its demand that each gets: the modest get all, and the others split the rest."""
+    """The share of its demand that each gets, under max-min fairness."""
     for served, demand in enumerate(sorted(demands)):
         level = capacity / (len(demands) - served)
         if demand > level * (1 + SLACK):

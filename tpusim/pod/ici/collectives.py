@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from numbers import Real
@@ -13,7 +13,7 @@ import numpy as np
 from tpusim import chips
 from tpusim.errors import Error, suggest
 from tpusim.numerics.whole import is_whole
-from tpusim.pod.ici.link_faults import Link, with_faults
+from tpusim.pod.ici.link_faults import Link, SlowLinks, with_faults
 from tpusim.pod.ici.logical_mesh import Factor, Factors, check_factors, factor_name, named_factors
 from tpusim.pod.ici.network import Network, Outcome, run
 from tpusim.pod.ici.schedules import Lattice, Streams, permute
@@ -38,7 +38,7 @@ class _Request:
     slice: Slice
     factors: Factors
     pairs: Pairs
-    folded: bool
+    use_symmetry: bool
 
 
 class Collective:
@@ -101,7 +101,7 @@ class Collective:
     def __repr__(self) -> str:
         return pod.collective_text(self.to_dict())
 
-    def _headline(self) -> dict[str, Any]:
+    def _headline(self) -> dict[str, object]:
         return {"seconds": self.seconds, "bound": self.bound}
 
     @cached_property
@@ -119,7 +119,7 @@ class Collective:
     def _busy_seconds(self) -> Floats:
         return self._network.unfold(self._outcome.link_bytes / self._network.bandwidths())
 
-    def _busiest_links(self) -> list[dict[str, Any]]:
+    def _busiest_links(self) -> list[dict[str, object]]:
         slice_, link_bytes = self._request.slice, self.link_bytes.ravel()
         switches, speeds = slice_.switches(), dict(slice_.faults)
         busy = self._busy_seconds / (self.seconds or 1)
@@ -145,7 +145,7 @@ def collective(
     *,
     pairs: Iterable[tuple[int, int]] | None = None,
     dead_links: Iterable[Link] = (),
-    slow_links: Mapping[Any, float] | None = None,
+    slow_links: SlowLinks | None = None,
     dead_switches: Iterable[int] = (),
 ) -> Collective:
     """Simulate a collective as transfers on the links of a slice, such as `topology="4x4x8"`.
@@ -167,11 +167,11 @@ def simulate(
     slice_: Slice,
     factors: Iterable[Factor],
     pairs: Iterable[tuple[int, int]] | None = None,
-    folded: bool = True,
+    use_symmetry: bool = True,
 ) -> Collective:
     """`collective`, over the groups that any factors of the axes make. Results are cached.
 
-    Without `folded`, every chip is simulated even where symmetry makes that needless.
+    Without `use_symmetry`, every chip is simulated even where symmetry makes that needless.
     """
     name, factors = str(op).lower().replace("-", "_"), tuple(factors)
     if name not in OPS:
@@ -184,10 +184,10 @@ def simulate(
     members = math.prod(factor.size for factor in factors)
     sends = _checked_pairs(pairs, members) if name == "permute" else ()
     size = int(nbytes) if nbytes == int(nbytes) else float(nbytes)
-    return Collective(_Request(name, slice_, factors, sends, folded), size)
+    return Collective(_Request(name, slice_, factors, sends, use_symmetry), size)
 
 
-def _checked_pairs(pairs: Any, members: int) -> Pairs:
+def _checked_pairs(pairs: Iterable[tuple[int, int]] | None, members: int) -> Pairs:
     if pairs is None:
         return tuple((member, (member + 1) % members) for member in range(members))
     try:
@@ -208,7 +208,7 @@ def _scheduled(request: _Request) -> tuple[Network, Streams]:
     if request.op == "permute":
         network = Network(request.slice, request.slice.shape)
         return network, permute(network, request.factors, request.pairs)
-    lattice = Lattice(request.slice, request.factors, request.folded)
+    lattice = Lattice(request.slice, request.factors, request.use_symmetry)
     return lattice.network, getattr(lattice, request.op)() if lattice.members > 1 else []
 
 

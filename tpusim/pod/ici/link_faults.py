@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from tpusim.pod.ici.topology import AXIS_NAMES, Ints, Slice
 
 # A name such as `0,3+x`, or the coordinates of the chips at its two ends.
 Link = str | tuple[Sequence[int], Sequence[int]]
+SlowLinks = Mapping[str, float] | Mapping[Link, float]  # the share of its bandwidth that each has
 
 MOST_DEAD_CABLES = 4096
 LEAST_SPEED = 1e-6
@@ -33,7 +34,7 @@ class Detour(NamedTuple):
 def with_faults(
     healthy: Slice,
     dead_links: Iterable[Link] = (),
-    slow_links: Mapping[Any, float] | None = None,
+    slow_links: SlowLinks | None = None,
     dead_switches: Iterable[int] = (),
 ) -> Slice:
     """The slice with those faults, each in both directions of its cable."""
@@ -51,8 +52,8 @@ def with_faults(
                 f"is left, from {LEAST_SPEED:g} to 1, or name it as a dead link"
             )
         speeds.update(dict.fromkeys(_cable(healthy, neighbours, link), float(speed)))
-    for link in dead:
-        speeds.update(dict.fromkeys(_cable(healthy, neighbours, link), 0.0))
+    for name in dead:
+        speeds.update(dict.fromkeys(_cable(healthy, neighbours, name), 0.0))
     for switch in switches:
         speeds.update(dict.fromkeys(_through(healthy, switch), 0.0))
     if sum(speed == 0 for speed in speeds.values()) > 2 * MOST_DEAD_CABLES:
@@ -109,7 +110,7 @@ def _cut_off(slice_: Slice, side: set[int]) -> Error:
     )
 
 
-def _listed(values: Any, name: str) -> list[Any]:
+def _listed(values: object, name: str) -> list[object]:
     if isinstance(values, str) or is_whole(values):
         return [values]
     if not isinstance(values, Iterable | None):
@@ -117,7 +118,7 @@ def _listed(values: Any, name: str) -> list[Any]:
     return [] if values is None else list(values)
 
 
-def _cable(slice_: Slice, neighbours: Ints, link: Any) -> tuple[int, int]:
+def _cable(slice_: Slice, neighbours: Ints, link: object) -> tuple[int, int]:
     """The numbers of a named link and of the one that runs back along it."""
     if isinstance(link, str) and (match := _LINK.fullmatch("".join(link.lower().split()))):
         chip = _chip(slice_, [int(each) for each in match[1].split(",")])
@@ -139,7 +140,7 @@ def _cable(slice_: Slice, neighbours: Ints, link: Any) -> tuple[int, int]:
     return number, int(neighbours[number]) * slice_.ports + (port ^ 1)
 
 
-def _chip(slice_: Slice, place: Any) -> int:
+def _chip(slice_: Slice, place: object) -> int:
     if not (
         isinstance(place, tuple | list)
         and len(place) == len(slice_.shape)
@@ -152,7 +153,7 @@ def _chip(slice_: Slice, place: Any) -> int:
     return int(np.ravel_multi_index(tuple(place), slice_.shape))
 
 
-def _through(slice_: Slice, switch: Any) -> list[int]:
+def _through(slice_: Slice, switch: object) -> list[int]:
     if not slice_.cubes:
         raise Error(f"{slice_.name} has no optical switches; only a 3D slice of whole cubes does")
     switches = slice_.switches()

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise, product
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -36,7 +36,7 @@ class Factor(NamedTuple):
 Factors = tuple[Factor, ...]
 
 
-def named_factors(slice_: Slice, axes: Any) -> Factors:
+def named_factors(slice_: Slice, axes: object) -> Factors:
     """The factors for `0`, `(0, 1)`, `"xy"`, `"x:4,y"`, `"x:2:4"`, or None for all axes."""
     count = len(slice_.shape)
     numbers = {name: axis for axis in range(count) for name in (AXIS_NAMES[axis], str(axis))}
@@ -114,7 +114,7 @@ def lay_mesh(slice_: Slice, sizes: Mapping[str, int]) -> dict[str, Factors]:
     """Give each axis of a logical mesh its factors. Join those of several for a collective on all.
 
     The last name chooses first, so it should be the one that communicates most. Each takes whole
-    axes if it can; otherwise it cuts as few as possible, and takes the nearest chips on them.
+    axes if it can; otherwise it splits as few as possible, and takes the nearest chips on them.
     """
     for name, size in sizes.items():
         if not (is_whole(size) and size > 0):
@@ -133,17 +133,17 @@ def lay_mesh(slice_: Slice, sizes: Mapping[str, int]) -> dict[str, Factors]:
             for parts in product(*divisors)
             if math.prod(parts) == size
         ]
-        layout[name] = min(choices, key=lambda factors: _drawbacks(slice_, factors))
+        layout[name] = min(choices, key=lambda factors: _layout_cost(slice_, factors))
         for factor in layout[name]:
             strides[factor.axis] = factor.span
     return {name: layout[name] for name in sizes}
 
 
-def _drawbacks(slice_: Slice, factors: Factors) -> tuple[float, ...]:
-    """The axes cut, then the want of links for each chip, then the hops across a group."""
-    cuts = sum(factor.span < slice_.shape[factor.axis] for factor in factors)
+def _layout_cost(slice_: Slice, factors: Factors) -> tuple[float, ...]:
+    """Least is best: the axes split, then the links per chip negated, then the hops in a group."""
+    splits = sum(factor.span < slice_.shape[factor.axis] for factor in factors)
     links = sum((1 + is_ring(slice_, factor, factors)) / factor.stride for factor in factors)
-    return cuts, -links, sum(factor.span - factor.stride for factor in factors)
+    return splits, -links, sum(factor.span - factor.stride for factor in factors)
 
 
 def _in_order(factors: Sequence[Factor]) -> list[Factor]:

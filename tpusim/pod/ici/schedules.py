@@ -1,4 +1,4 @@
-"""The algorithm of each collective: who sends how much to whom, step by step. It knows no time.
+"""The algorithm of each collective: who sends how much to whom, step by step, without timing.
 
 A group is a product of rings and lines. To gather or scatter, the array is cut into a stream for
 each of them, and each stream visits them in another order, so that all axes' links work at once.
@@ -24,7 +24,7 @@ class Lattice:
     positions on a ring are alike, so only a line has more than one.
     """
 
-    def __init__(self, slice_: Slice, factors: Factors, folded: bool = True) -> None:
+    def __init__(self, slice_: Slice, factors: Factors, use_symmetry: bool = True) -> None:
         self.slice, self.factors = slice_, merged(factors)
         self.members = math.prod(factor.size for factor in self.factors)
         self.rings = [is_ring(slice_, factor, self.factors) for factor in self.factors]
@@ -35,7 +35,7 @@ class Lattice:
             self.moves[index, factor.axis] = factor.stride
             if not ring:
                 period[factor.axis] = factor.span
-        symmetric = folded and not slice_.faults
+        symmetric = use_symmetry and not slice_.faults
         self.network = Network(slice_, tuple(period) if symmetric else slice_.shape)
 
     def all_gather(self) -> Streams:
@@ -173,7 +173,7 @@ def permute(network: Network, factors: Factors, pairs: Sequence[tuple[int, int]]
 def _ring(length: int, single: bool) -> Floats:
     """The blocks that a chip passes up and down a ring in each step of a broadcast.
 
-    The block from the opposite chip comes half each way, unless it is a single piece of a shard.
+    The block from the opposite chip comes half each way, unless it is a `single` part of a shard.
     """
     steps = np.ones((length // 2, 2, 1))
     if length % 2 == 0:

@@ -63,11 +63,11 @@ class Slice:
         shape, short = np.array(self.shape), min(self.shape)
         return np.where((shape > short) & (self.twisted and shape[axis] == short), short, 0)
 
-    def places(self, chips: Any) -> Ints:
+    def places(self, chips: int | Ints) -> Ints:
         """The coordinates of chips, along a new last axis."""
         return np.stack(np.unravel_index(chips, self.shape), axis=-1)
 
-    def moved(self, chips: Any, moves: Any) -> Ints:
+    def moved(self, chips: int | Ints, moves: Ints) -> Ints:
         """The chips that lie `moves[..., axis]` hops away. A move past an open end is not seen."""
         places = self.places(chips) + moves
         if self.twisted:

@@ -12,25 +12,28 @@ from typing import Any
 import numpy as np
 
 from tpusim import lang as tl
+from tpusim.lang import Array, Ref
 
 LARGEST_BLOCK = 512
 
 
-def query_gradients(q: Any, k: Any, v: Any, d_out: Any, log_sums: Any, dots: Any) -> Any:
+def query_gradients(
+    q: Array, k: Array, v: Array, d_out: Array, log_sums: Array, dots: Array
+) -> Any:
     """`log_sums` and `dots` are columns: [batch, heads, seq, 1]."""
     (batch, heads, seq, dim), group = q.shape, q.shape[1] // k.shape[1]
     block = math.gcd(seq, LARGEST_BLOCK)
 
-    def body(q: Any, k: Any, v: Any, d_out: Any, logs: Any, dots: Any, dq: Any, total: Any) -> None:
+    def body(q: Ref, k: Ref, v: Ref, d_out: Ref, logs: Ref, dots: Ref, dq: Ref, total: Ref) -> None:
         i, j = tl.program_id(2), tl.program_id(3)
         tl.when(j == 0)(partial(_clear, total))
 
-        def visit(masked: bool) -> None:
-            weights = _weights(q[...] @ k[...].T * dim**-0.5 - logs[...], masked, query_axis=0)
-            d_scores = weights * (d_out[...] @ v[...].T - dots[...])
+        def accumulate(masked: bool) -> None:
+            probs = _probabilities(q[...] @ k[...].T * dim**-0.5 - logs[...], masked, query_axis=0)
+            d_scores = probs * (d_out[...] @ v[...].T - dots[...])
             total[...] += d_scores.astype(k.dtype) @ k[...]
 
-        _up_to_the_diagonal(i, j, visit)
+        _for_causal_block(i, j, accumulate)
 
         @tl.when(j == i)
         def _() -> None:
@@ -55,23 +58,23 @@ def query_gradients(q: Any, k: Any, v: Any, d_out: Any, log_sums: Any, dots: Any
     )(q, k, v, d_out, log_sums, dots)
 
 
-def key_gradients(q: Any, k: Any, v: Any, d_out: Any, log_sums: Any, dots: Any) -> Any:
-    """Those of `k` and of `v`. `log_sums` and `dots` are rows: [batch, heads, 1, seq]."""
+def key_gradients(q: Array, k: Array, v: Array, d_out: Array, log_sums: Array, dots: Array) -> Any:
+    """The gradients of `k` and `v`. `log_sums` and `dots` are rows: [batch, heads, 1, seq]."""
     (batch, kv_heads, seq, dim), group = k.shape, q.shape[1] // k.shape[1]
     block = math.gcd(seq, LARGEST_BLOCK)
 
-    def body(q: Any, k: Any, v: Any, d_out: Any, logs: Any, dots: Any, *outputs: Any) -> None:
+    def body(q: Ref, k: Ref, v: Ref, d_out: Ref, logs: Ref, dots: Ref, *outputs: Ref) -> None:
         dk, dv, k_total, v_total = outputs
         j, head, i = tl.program_id(2), tl.program_id(3), tl.program_id(4)
         tl.when((head == 0) & (i == 0))(partial(_clear, k_total, v_total))
 
-        def visit(masked: bool) -> None:
-            weights = _weights(k[...] @ q[...].T * dim**-0.5 - logs[...], masked, query_axis=1)
-            d_scores = weights * (v[...] @ d_out[...].T - dots[...])
-            v_total[...] += weights.astype(v.dtype) @ d_out[...]
+        def accumulate(masked: bool) -> None:
+            probs = _probabilities(k[...] @ q[...].T * dim**-0.5 - logs[...], masked, query_axis=1)
+            d_scores = probs * (v[...] @ d_out[...].T - dots[...])
+            v_total[...] += probs.astype(v.dtype) @ d_out[...]
             k_total[...] += d_scores.astype(q.dtype) @ q[...]
 
-        _up_to_the_diagonal(i, j, visit)
+        _for_causal_block(i, j, accumulate)
 
         @tl.when((head == group - 1) & (i == seq // block - 1))
         def _() -> None:
@@ -97,17 +100,17 @@ def key_gradients(q: Any, k: Any, v: Any, d_out: Any, log_sums: Any, dots: Any) 
     )(q, k, v, d_out, log_sums, dots)
 
 
-def _clear(*refs: Any) -> None:
+def _clear(*refs: Ref) -> None:
     for ref in refs:
         ref[...] = 0
 
 
-def _up_to_the_diagonal(queries: Any, keys: Any, visit: Callable[[bool], None]) -> None:
-    tl.when(keys < queries)(partial(visit, False))
-    tl.when(keys == queries)(partial(visit, True))
+def _for_causal_block(queries: Array, keys: Array, accumulate: Callable[[bool], None]) -> None:
+    tl.when(keys < queries)(partial(accumulate, False))
+    tl.when(keys == queries)(partial(accumulate, True))
 
 
-def _weights(logs: Any, masked: bool, query_axis: int) -> Any:
+def _probabilities(logs: Array, masked: bool, query_axis: int) -> Any:
     if not masked:
         return np.exp(logs)
     seen = tl.iota(logs.shape, 1 - query_axis) <= tl.iota(logs.shape, query_axis)

@@ -4,7 +4,7 @@ The figures are the defaults of the config classes in transformers 5.27. A key w
 follows from the others, or is one that the family does not read.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 LLAMA_SIZES = ("num_hidden_layers", "hidden_size", "num_attention_heads", "vocab_size")
 GPT2_SIZES = ("n_layer", "n_embd", "n_head", "vocab_size")
@@ -33,13 +33,13 @@ FOREIGN_NAMES = {
 
 
 class Family(NamedTuple):
-    defaults: dict[str, Any]
+    defaults: dict[str, int]
     classic: bool = False  # it has GPT-2's layers, and not Llama's
     qkv_bias: bool = False  # whatever the config says
     qk_norm: str | None = None  # its scales are one "head" long, or as long as "all" of the heads
 
 
-def _llama(*sizes: int, mlp: int, positions: int, **others: Any) -> dict[str, Any]:
+def _llama(*sizes: int, mlp: int, positions: int, **others: int) -> dict[str, int]:
     named = dict(zip(LLAMA_SIZES, sizes, strict=True))
     return named | {"intermediate_size": mlp, "max_position_embeddings": positions} | others
 

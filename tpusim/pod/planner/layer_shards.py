@@ -1,7 +1,7 @@
 """One chip's share of each layer of a transformer, forward and backward, for one microbatch.
 
-Tensor parallelism cuts heads, the MLP's width and the vocabulary. Between those parts it cuts the
-tokens, so each part starts with an all-gather and ends with a reduce-scatter.
+Tensor parallelism shards the heads, the MLP's width and the vocabulary. It includes sequence
+parallelism, so each such part starts with an all-gather and ends with a reduce-scatter.
 """
 
 from collections import Counter
@@ -15,7 +15,7 @@ from tpusim.memory.layout import LANES, ceil_div
 from tpusim.numerics.formats import BF16, F32, INT32
 from tpusim.pod.planner import attention_backward, vector_programs
 from tpusim.pod.planner.transformer import Model
-from tpusim.pod.planner.work import Exchange, Work, bf16, size_bytes, work
+from tpusim.pod.planner.work import Communication, Work, bf16, size_bytes, work
 
 # The mesh axes over which each kind of weight is fully sharded.
 DENSE, EXPERT = ("fsdp", "expert"), ("fsdp",)
@@ -26,20 +26,20 @@ _DUALS = {"all_gather": "reduce_scatter", "reduce_scatter": "all_gather"}
 @dataclass(eq=False)
 class Layer:
     name: str
-    forward: list[Work | Exchange] = field(default_factory=list)
-    backward: list[Work | Exchange] = field(default_factory=list)
+    forward: list[Work | Communication] = field(default_factory=list)
+    backward: list[Work | Communication] = field(default_factory=list)
     weights: Counter[tuple[str, ...]] = field(default_factory=Counter)
     saved_bytes: int = 0  # kept from the forward pass for the backward one
-    flops: int = 0  # of the forward pass's products
+    flops: int = 0  # of the forward pass's matmuls
 
     def add(self, forward: Work, *backward: Work, saved: tuple[Shape, ...] = ()) -> None:
         self.forward.append(forward)
         self.backward[:0] = backward
         self.saved_bytes += size_bytes(*saved)
 
-    def exchange(self, op: str, array: Shape, axis: str) -> None:
-        self.forward.append(Exchange(op, size_bytes(array), (axis,)))
-        self.backward.insert(0, Exchange(_DUALS.get(op, op), size_bytes(array), (axis,)))
+    def communicate(self, op: str, array: Shape, axis: str) -> None:
+        self.forward.append(Communication(op, size_bytes(array), (axis,)))
+        self.backward.insert(0, Communication(_DUALS.get(op, op), size_bytes(array), (axis,)))
 
     def linear(
         self, name: str, x: Shape, width: int, *, bias: bool = False, used: int | None = None
@@ -51,7 +51,7 @@ class Layer:
         self.add(
             work(name, kernels.matmul, x, w, *[bf16(width)] * bias, out_dtype=BF16.dtype),
             work(f"{name} dx", kernels.matmul, y, w, transpose_b=True, out_dtype=BF16.dtype),
-            dw._replace(aside=True),
+            dw._replace(off_critical_path=True),
             saved=(x,),
         )
         self.weights[EXPERT if experts else DENSE] += w.size + bias * width
@@ -70,11 +70,11 @@ class Layers(NamedTuple):
 def layers_of(
     model: Model, sequence: int, microbatch: int, tensor: int, expert: int, pipelined: bool
 ) -> Layers:
-    share = _Share(model, sequence, microbatch, tensor, expert)
+    share = _ShardBuilder(model, sequence, microbatch, tensor, expert)
     return Layers(share.embedding(), share.block(), share.head(pipelined), share.own)
 
 
-class _Share:
+class _ShardBuilder:
     def __init__(self, model: Model, sequence: int, batch: int, tensor: int, expert: int) -> None:
         self.model, self.sequence, self.batch = model, sequence, batch
         self.tensor, self.expert, self.tokens = tensor, expert, batch * sequence
@@ -89,7 +89,7 @@ class _Share:
             work("embedding dw", vector_programs.table_gradient, self.table, ids, self.all),
         )
         layer.weights[DENSE] = self.table.size + model.classic * model.positions * model.hidden
-        layer.exchange("reduce_scatter", self.all, "tensor")
+        layer.communicate("reduce_scatter", self.all, "tensor")
         return layer
 
     def block(self) -> Layer:
@@ -104,15 +104,15 @@ class _Share:
         return layer
 
     def head(self, pipelined: bool) -> Layer:
-        layer, words = Layer("head"), self.table.shape[0]
+        layer, vocab = Layer("head"), self.table.shape[0]
         self._norm(layer)
-        layer.exchange("all_gather", self.all, "tensor")
-        logits = layer.linear("logits", self.all, words)
+        layer.communicate("all_gather", self.all, "tensor")
+        logits = layer.linear("logits", self.all, vocab)
         if self.model.tied and not pipelined:
             layer.weights[DENSE] -= self.table.size
         # Each token's largest logit, their sum, and the label's.
-        layer.forward.append(Exchange("all_reduce", 3 * 4 * self.tokens, ("tensor",)))
-        labels = Shape((self.tokens, 1), INT32), Shape((1, words), INT32)
+        layer.forward.append(Communication("all_reduce", 3 * 4 * self.tokens, ("tensor",)))
+        labels = Shape((self.tokens, 1), INT32), Shape((1, vocab), INT32)
         layer.add(work("loss", vector_programs.cross_entropy, logits, *labels), saved=(logits,))
         return layer
 
@@ -128,7 +128,7 @@ class _Share:
     def _attention(self, layer: Layer) -> None:
         model, dim, seq = self.model, self.model.head_dim, ceil_div(self.sequence, LANES) * LANES
         heads, kv_heads = model.heads // self.tensor, ceil_div(model.kv_heads, self.tensor)
-        layer.exchange("all_gather", self.all, "tensor")
+        layer.communicate("all_gather", self.all, "tensor")
         layer.linear("qkv", self.all, (heads + 2 * kv_heads) * dim, bias="qkv" in model.biased)
         layer.weights[DENSE] += model.qk_norm_scales
         if not model.classic:
@@ -148,12 +148,12 @@ class _Share:
         layer.flops += 2 * heads * dim * self.tokens * (self.sequence + 1)
         mixed = bf16(self.tokens, heads * dim)
         layer.linear("out", mixed, model.hidden, bias="out" in model.biased)
-        layer.exchange("reduce_scatter", self.all, "tensor")
+        layer.communicate("reduce_scatter", self.all, "tensor")
 
     def _mlp(self, layer: Layer, x: Shape, used: int | None = None) -> None:
         classic, width = self.model.classic, ceil_div(self.model.mlp, self.tensor)
         inner, bias = bf16(*x.shape[:-1], width), "mlp" in self.model.biased
-        layer.exchange("all_gather", x, "tensor")
+        layer.communicate("all_gather", x, "tensor")
         up = layer.linear("up", x, width * (2 - classic), bias=bias, used=used)
         if classic:
             backward = work("gelu dx", vector_programs.gelu_gradient, inner, inner)
@@ -162,7 +162,7 @@ class _Share:
             backward = work("gate dx", vector_programs.gate_gradients, inner, inner, inner)
             layer.add(work("gate", vector_programs.gate, inner, inner), backward, saved=(up,))
         layer.linear("down", inner, self.model.hidden, bias=bias, used=used)
-        layer.exchange("reduce_scatter", x, "tensor")
+        layer.communicate("reduce_scatter", x, "tensor")
 
     def _experts(self, layer: Layer) -> None:
         """The router is taken to give every expert as many tokens."""
@@ -180,10 +180,10 @@ class _Share:
             shuffle,
             work("dispatch dx", vector_programs.mix, picked, weights),
         )
-        layer.exchange("all_to_all", sent, "expert")
+        layer.communicate("all_to_all", sent, "expert")
         each = ceil_div(routed * self.expert, model.experts)
         self._mlp(layer, bf16(model.experts // self.expert, each, hidden), routed)
-        layer.exchange("all_to_all", sent, "expert")
+        layer.communicate("all_to_all", sent, "expert")
         layer.add(shuffle, shuffle)
         layer.add(
             work("mix", vector_programs.mix, picked, weights),

@@ -1,4 +1,4 @@
-"""One microbatch's way through one stage, forward or backward, as tasks on a chip and its links."""
+"""One microbatch's pass through a stage, forward or backward, as tasks on a chip and its links."""
 
 from functools import cache
 from typing import NamedTuple
@@ -7,7 +7,7 @@ from tpusim.pod.fabric import Fabric
 from tpusim.pod.planner import work
 from tpusim.pod.planner.layer_shards import Layer
 from tpusim.pod.planner.parallelism import WEIGHT_BYTES, Layout
-from tpusim.pod.planner.work import Exchange, Work
+from tpusim.pod.planner.work import Communication, Work
 from tpusim.pod.task_timeline import Task, busy_seconds, length, play
 from tpusim.report.spans import COMPUTE, Span
 
@@ -37,20 +37,20 @@ class Passes:
         data-parallel replicas if it `syncs`.
         """
         self._tasks, order = [], layers[::-1] if backward else layers
-        chain, weights, owed = After(), self._gather(order[0], ()), []
+        chain, weights, pending = After(), self._gather(order[0], ()), []
         for layer, following in zip(order, (*order[1:], None), strict=True):
             needed, weights = weights, self._gather(following, chain) if following else ()
-            chain, aside = chain + needed, After()
-            for task, is_aside in self._items(layer, backward):
-                if is_aside:
-                    aside = self._add(task, chain)
+            chain, side = chain + needed, After()
+            for task, is_side_task in self._items(layer, backward):
+                if is_side_task:
+                    side = self._add(task, chain)
                 else:
                     chain = self._add(task, chain)
             if backward:
-                owed.append((layer, self._scatter(layer, chain + aside)))
+                pending.append((layer, self._scatter(layer, chain + side)))
             # An addition needs the chip, so it waits a layer for its reduce-scatter to end.
-            while len(owed) > (accumulates and following is not None):
-                self._finish(*owed.pop(0), accumulates, syncs)
+            while len(pending) > (accumulates and following is not None):
+                self._finish(*pending.pop(0), accumulates, syncs)
         spans = play(self._tasks)
         handover = length(spans[number] for number in chain)
         return Pass(spans, handover, length(spans), busy_seconds(spans, "compute"))
@@ -62,8 +62,12 @@ class Passes:
         return self._on_weights("reduce_scatter", layer, after) or after
 
     def _on_weights(self, op: str, layer: Layer, after: After) -> After:
-        exchanges = (Exchange(op, WEIGHT_BYTES * n, axes) for axes, n in layer.weights.items())
-        return tuple(number for each in exchanges for number in self._add(self._task(each), after))
+        collectives = (
+            Communication(op, WEIGHT_BYTES * n, axes) for axes, n in layer.weights.items()
+        )
+        return tuple(
+            number for each in collectives for number in self._add(self._task(each), after)
+        )
 
     def _finish(self, layer: Layer, after: After, accumulates: bool, syncs: bool) -> None:
         held = self._layout.held((layer,))
@@ -71,7 +75,9 @@ class Passes:
             seconds = work.accumulating_seconds(held, self._layout.job.chip)
             after = self._add(Task("accumulate", COMPUTE, seconds), after)
         if syncs:
-            self._add(self._task(Exchange("all_reduce", WEIGHT_BYTES * held, ("data",))), after)
+            self._add(
+                self._task(Communication("all_reduce", WEIGHT_BYTES * held, ("data",))), after
+            )
 
     def _add(self, task: Task | None, after: After) -> After:
         if task is None:
@@ -85,12 +91,12 @@ class Passes:
         again = self._layout.recompute and layer is self._layout.layers.block
         items = layer.forward * again + layer.backward if backward else layer.forward
         return [
-            (task, isinstance(item, Work) and item.aside)
+            (task, isinstance(item, Work) and item.off_critical_path)
             for item in items
             if (task := self._task(item))
         ]
 
-    def _make_task(self, item: Work | Exchange) -> Task | None:
+    def _make_task(self, item: Work | Communication) -> Task | None:
         if isinstance(item, Work):
             return Task(item.name, COMPUTE, work.seconds(item, self._layout.job.chip))
         return self._fabric.task(*item) if self._fabric.chips(item.axes) > 1 else None

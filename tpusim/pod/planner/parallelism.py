@@ -64,8 +64,8 @@ class Layout:
     @cached_property
     def layers(self) -> Layers:
         job, mesh = self.job, self.mesh
-        cuts = mesh["tensor"], mesh["expert"], mesh["pipeline"] > 1
-        return layers_of(job.model, job.sequence, self.microbatch, *cuts)
+        sharded = mesh["tensor"], mesh["expert"], mesh["pipeline"] > 1
+        return layers_of(job.model, job.sequence, self.microbatch, *sharded)
 
     @cached_property
     def stages(self) -> list[tuple[Layer, ...]]:

@@ -2,25 +2,24 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from tpusim import chips
 from tpusim.errors import Error, format_bytes
 from tpusim.numerics.whole import is_whole
-from tpusim.pod.ici.link_faults import Link, with_faults
+from tpusim.pod.ici.link_faults import Link, SlowLinks, with_faults
 from tpusim.pod.ici.topology import Topology, compact_shape, make_slice
-from tpusim.pod.planner.choices import meshes, variants
+from tpusim.pod.planner.candidate_layouts import meshes, variants
 from tpusim.pod.planner.parallelism import Job, Layout
 from tpusim.pod.planner.step_result import Plan, Step
 from tpusim.pod.planner.transformer import Config, read_model
 from tpusim.report.pod import mesh_text
 from tpusim.runtime.options import ChipLike
-from tpusim.tuner.search_space import listed
-from tpusim.tuner.workers import Workers
+from tpusim.tuner.search_space import distinct_values
+from tpusim.tuner.workers import ExecutorLike, Workers
 
 DEFAULT_SEQUENCE = 8192
 MOST_SEQUENCE = 2**18
@@ -46,7 +45,7 @@ def step(
     recompute: bool | None = None,
     overlap: bool = True,
     dead_links: Iterable[Link] = (),
-    slow_links: Mapping[Any, float] | None = None,
+    slow_links: SlowLinks | None = None,
 ) -> Step:
     """Simulate one training step of a Hugging Face `config.json` on a slice.
 
@@ -80,8 +79,8 @@ def plan(
     recompute: bool | None = None,
     overlap: bool = True,
     dead_links: Iterable[Link] = (),
-    slow_links: Mapping[Any, float] | None = None,
-    executor: Any = None,
+    slow_links: SlowLinks | None = None,
+    executor: ExecutorLike = None,
 ) -> Plan:
     """Rank the ways to shard a training step, the fastest first. The options are those of `step`.
 
@@ -91,12 +90,12 @@ def plan(
     job = _job(config, chip, topology, batch, sequence, overlap, dead_links, slow_links)
     workers, passes = Workers(executor, _steps), _passes(microbatch, recompute)
     sizes = {"data": data, "fsdp": fsdp, "tensor": tensor, "pipeline": pipeline, "expert": expert}
-    wishes = {
-        axis: [_count(axis, size) for size in listed(axis, given)]
+    fixed = {
+        axis: [_count(axis, size) for size in distinct_values(axis, given)]
         for axis, given in sizes.items()
         if given is not None
     }
-    if len(candidates := meshes(job, wishes)) > MOST_MESHES:
+    if len(candidates := meshes(job, fixed)) > MOST_MESHES:
         raise Error(f"there are {len(candidates):,} meshes; give fewer sizes, for {MOST_MESHES:,}")
     layouts = [layout for mesh in candidates for layout in variants(mesh, *passes)]
     too_large = sorted((x for x in layouts if not x.fits), key=lambda layout: layout.hbm_bytes)
@@ -126,37 +125,38 @@ def _job(
     config: Config,
     chip: ChipLike,
     topology: Topology | None,
-    batch: Any,
-    sequence: Any,
-    overlap: Any,
-    *faults: Any,
+    batch: object,
+    sequence: object,
+    overlap: object,
+    dead_links: Iterable[Link],
+    slow_links: SlowLinks | None,
 ) -> Job:
     model, machine = read_model(config), chips.chip(chip)
     if isinstance(topology, str) and re.fullmatch(r"\s*\d{1,9}\s*", topology):
         topology = int(topology)
     if is_whole(topology) and topology > 0:
         topology = compact_shape(machine, int(topology))
-    slice_ = with_faults(make_slice(machine, topology), *faults)
+    slice_ = with_faults(make_slice(machine, topology), dead_links, slow_links)
     batch = slice_.chips if batch is None else _count("batch", batch)
     sequence = min(model.positions, DEFAULT_SEQUENCE) if sequence is None else sequence
     sequence = _count("sequence", sequence, MOST_SEQUENCE)
     return Job(model, machine, slice_, batch, sequence, _flag("overlap", overlap))
 
 
-def _passes(microbatch: Any, recompute: Any) -> tuple[int | None, bool | None]:
+def _passes(microbatch: object, recompute: object) -> tuple[int | None, bool | None]:
     return (
         None if microbatch is None else _count("microbatch", microbatch),
         None if recompute is None else _flag("recompute", recompute),
     )
 
 
-def _count(name: str, value: Any, most: int = MOST_COUNT) -> int:
+def _count(name: str, value: object, most: int = MOST_COUNT) -> int:
     if not (is_whole(value) and 1 <= value <= most):
         raise Error(f"{name} is {value!r:.40}; give a whole number from 1 to {most:,}")
     return int(value)
 
 
-def _flag(name: str, value: Any) -> bool:
+def _flag(name: str, value: object) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise Error(f"{name} is {value!r:.40}; give True or False")
     return bool(value)

@@ -50,7 +50,7 @@ class Step(TimelineResult):
     def __repr__(self) -> str:
         return pod.step_text(self.to_dict())
 
-    def _headline(self) -> dict[str, Any]:
+    def _headline(self) -> dict[str, object]:
         return {name: getattr(self, name) for name in (*ORDERS, "fits")}
 
 
@@ -92,5 +92,5 @@ class Plan:
     def __repr__(self) -> str:
         return self.table()
 
-    def _headline(self) -> dict[str, Any]:
+    def _headline(self) -> dict[str, object]:
         return self.best._headline() | {"mesh": pod.mesh_text(self.best.mesh)}

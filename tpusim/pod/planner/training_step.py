@@ -1,4 +1,4 @@
-"""A whole training step: every stage's passes, one forward and one backward in turn."""
+"""A whole training step: every stage's passes, in the one-forward-one-backward (1F1B) order."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -15,7 +15,7 @@ MOST_PASSES = 2**16
 MOST_SPANS = 100_000
 
 
-class _Turn(NamedTuple):
+class _PassId(NamedTuple):
     stage: int
     microbatch: int
     backward: bool
@@ -26,7 +26,7 @@ class _Turn(NamedTuple):
 
 
 class Training:
-    """Each turn is three tasks: up to its handover, the send to the next stage, and the rest."""
+    """Each pass is three tasks: up to its handover, the send to the next stage, and the rest."""
 
     def __init__(self, layout: Layout) -> None:
         stages, count = layout.stages, layout.microbatches
@@ -37,9 +37,9 @@ class Training:
             )
         self.fabric = Fabric(layout.job.slice, layout.mesh)
         passes = Passes(layout, self.fabric)
-        self._passes: dict[_Turn, Pass] = {}
+        self._passes: dict[_PassId, Pass] = {}
         for stage, layers in enumerate(stages):
-            for turn in _turns(stage, len(stages), count):
+            for turn in _schedule(stage, len(stages), count):
                 syncs = turn.microbatch == count - 1 and layout.mesh["data"] > 1
                 extras = (turn.microbatch > 0, syncs) if turn.backward else (False, False)
                 self._passes[turn] = passes.get(layers, turn.backward, *extras)
@@ -100,7 +100,7 @@ class Training:
         sending = self.fabric.task("permute", nbytes, ["pipeline"]).seconds if stages > 1 else 0
         for turn, each in self._passes.items():
             onward, own = -1 if turn.backward else 1, f"{turn.stage}"
-            before = numbers.get(_Turn(turn.stage - onward, turn.microbatch, turn.backward))
+            before = numbers.get(_PassId(turn.stage - onward, turn.microbatch, turn.backward))
             send = sending * (0 <= turn.stage + onward < stages)
             blocked = () if layout.job.overlap else (numbers[turn] + 1,)
             yield Task("pass", own, each.handover, () if before is None else (before + 1,))
@@ -110,11 +110,11 @@ class Training:
             yield Task("update", f"{stage}", seconds)
 
 
-def _turns(stage: int, stages: int, count: int) -> Iterator[_Turn]:
+def _schedule(stage: int, stages: int, count: int) -> Iterator[_PassId]:
     """A stage runs ahead by as many forward passes as there are stages after it."""
     ahead = stages - 1 - stage
     for number in range(count + ahead):
         if number < count:
-            yield _Turn(stage, number, False)
+            yield _PassId(stage, number, False)
         if number >= ahead:
-            yield _Turn(stage, number - ahead, True)
+            yield _PassId(stage, number - ahead, True)

@@ -3,10 +3,9 @@
 import difflib
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from tpusim.errors import Error, suggest
 from tpusim.io.text_files import read_text
@@ -14,7 +13,7 @@ from tpusim.ir.source_locations import warn
 from tpusim.pod.planner import families
 from tpusim.pod.planner.families import FAMILIES
 
-Config = str | os.PathLike[str] | Mapping[str, Any]
+Config = str | os.PathLike[str] | Mapping[str, object]
 
 MOST_BYTES = 2**22
 MOST_LAYERS = 512
@@ -62,15 +61,15 @@ def read_model(config: Config) -> Model:
         raise Error(f"{path}: {error}") from None
 
 
-def _unambiguous(pairs: Any) -> dict[str, Any]:
-    found: dict[str, Any] = {}
+def _unambiguous(pairs: Iterable[tuple[object, object]]) -> dict[str, object]:
+    found: dict[str, object] = {}
     for key, value in pairs:
         if found.setdefault(str(key).strip().lower(), value) not in (value,):
             raise Error(f"{key!r:.40} has two values; remove one")
     return found
 
 
-def _model(given: Any) -> Model:
+def _model(given: object) -> Model:
     if not isinstance(given, Mapping):
         raise Error("a config is one JSON object, with keys such as model_type and hidden_size")
     config = _unambiguous(given.items())
@@ -82,7 +81,7 @@ def _model(given: Any) -> Model:
         raise Error(
             f"the layers of model_type {family!r:.40} are unknown; {suggest(family, FAMILIES)}"
         )
-    defaults = FAMILIES[family].defaults
+    defaults: dict[str, object] = {**FAMILIES[family].defaults}
     if is_guessed:  # a guess is no ground for taking a model's sizes
         unknown = (*_SIZES, "num_key_value_heads")
         defaults = {key: value for key, value in defaults.items() if key not in unknown}
@@ -109,7 +108,7 @@ def _model(given: Any) -> Model:
 
 
 def _warn_of_other_names(
-    config: dict[str, Any], absent: Sequence[str], defaults: dict[str, Any]
+    config: Mapping[str, object], absent: Sequence[str], defaults: Mapping[str, object]
 ) -> None:
     """transformers would ignore such a key too, but its author surely meant it."""
     for key in absent:
@@ -118,8 +117,11 @@ def _warn_of_other_names(
             warn(f"{other} is ignored, and {key} has its default of {defaults[key]}; rename it")
 
 
-def _llama(given: dict[str, Any], defaults: dict[str, Any], family: str) -> Model:
-    config = defaults | given  # a null stays, and stands for the size that follows from the others
+def _llama(given: Mapping[str, object], defaults: Mapping[str, object], family: str) -> Model:
+    config = {
+        **defaults,
+        **given,
+    }  # a null stays, and stands for the size that follows from the others
     hidden, heads = _size(config, "hidden_size"), _size(config, "num_attention_heads")
     has_experts = "num_experts" in defaults
     experts = _aliased(given, defaults, *families.EXPERT_COUNTS) if has_experts else 1
@@ -146,7 +148,7 @@ def _llama(given: dict[str, Any], defaults: dict[str, Any], family: str) -> Mode
         mlp=_size(config, "moe_intermediate_size" if own_width else "intermediate_size"),
         vocabulary=_size(config, "vocab_size"),
         positions=_aliased(given, defaults, "max_position_embeddings"),
-        tied=_flag(config, "tie_word_embeddings", defaults.get("tie_word_embeddings", False)),
+        tied=_flag(config, "tie_word_embeddings", bool(defaults.get("tie_word_embeddings"))),
         classic=False,
         experts=experts,
         active_experts=_size(config, "num_experts_per_tok") if has_experts else 1,
@@ -155,7 +157,7 @@ def _llama(given: dict[str, Any], defaults: dict[str, Any], family: str) -> Mode
     )
 
 
-def _gpt2(given: dict[str, Any], defaults: dict[str, Any], family: str) -> Model:
+def _gpt2(given: Mapping[str, object], defaults: Mapping[str, object], family: str) -> Model:
     layers, hidden, heads, positions = (
         _aliased(given, defaults, *names) for names in families.GPT2_ALIASES.items()
     )
@@ -176,7 +178,7 @@ def _gpt2(given: dict[str, Any], defaults: dict[str, Any], family: str) -> Model
     )
 
 
-def _aliased(given: dict[str, Any], defaults: dict[str, Any], *names: str) -> int:
+def _aliased(given: Mapping[str, object], defaults: Mapping[str, object], *names: str) -> int:
     """A size that may go by any of `names`."""
     sizes = {_size(given, name) for name in names if given.get(name) is not None}
     if len(sizes) > 1:
@@ -192,7 +194,7 @@ def _head_dim(hidden: int, heads: int) -> int:
     return hidden // heads
 
 
-def _size(config: dict[str, Any], key: str, default: int | None = None) -> int:
+def _size(config: Mapping[str, object], key: str, default: int | None = None) -> int:
     value = default if config.get(key) is None else config[key]
     if value is None:
         raise Error(f"the config has no {key}; add it")
@@ -202,7 +204,7 @@ def _size(config: dict[str, Any], key: str, default: int | None = None) -> int:
     return int(digits)
 
 
-def _flag(config: dict[str, Any], key: str, default: bool) -> bool:
+def _flag(config: Mapping[str, object], key: str, default: bool) -> bool:
     word = str(default if config.get(key) is None else config[key]).strip().lower()
     if word not in ("true", "false", "1", "0"):
         raise Error(f"{key} is {config[key]!r:.40}; give true or false")

@@ -5,18 +5,21 @@ from typing import Any
 import numpy as np
 
 from tpusim import nn
+from tpusim.lang import Array
 from tpusim.nn.array_kinds import like, widened
 
 EPSILON = 1e-5
 
 
-def add_and_norm(x: Any, branch: Any, scale: Any, *, centred: bool) -> Any:
+def add_and_norm(x: Array, branch: Array, scale: Array, *, centred: bool) -> tuple[Array, Array]:
     total = x + branch
     return total, (nn.layer_norm if centred else nn.rms_norm)(total, scale, eps=EPSILON)
 
 
-def norm_gradients(x: Any, d_normal: Any, d_total: Any, scale: Any, *, centred: bool) -> Any:
-    """Those of the norm's input, with `d_total` from the residual path, and of its scale."""
+def norm_gradients(
+    x: Array, d_normal: Array, d_total: Array, scale: Array, *, centred: bool
+) -> tuple[Array, Array]:
+    """The gradients of the norm's input (plus `d_total`, from the residual path) and its scale."""
     wide = _centred(widened(x), centred)
     inverse = nn.rsqrt(_mean(wide * wide) + EPSILON)
     normal, scaled = wide * inverse, widened(d_normal) * widened(scale)
@@ -24,56 +27,60 @@ def norm_gradients(x: Any, d_normal: Any, d_total: Any, scale: Any, *, centred: 
     return like(x, dx + widened(d_total)), (widened(d_normal) * normal).sum(axis=0)
 
 
-def rotate(x: Any, cosines: Any, sines: Any) -> Any:
+def rotate(x: Array, cosines: Array, sines: Array) -> Any:
     """Rotary positions. The gradient is the same rotation, with the sines negated."""
     return like(x, widened(x) * cosines + np.roll(widened(x), x.shape[-1] // 2, axis=-1) * sines)
 
 
-def row_dots(a: Any, b: Any) -> Any:
+def row_dots(a: Array, b: Array) -> Any:
     return (widened(a) * widened(b)).sum(axis=-1, keepdims=True)
 
 
-def gate(x: Any, up: Any) -> Any:
+def gate(x: Array, up: Array) -> Any:
     return like(x, nn.silu(widened(x)) * widened(up))
 
 
-def gate_gradients(x: Any, up: Any, d_out: Any) -> Any:
-    wide, opening = widened(x), nn.sigmoid(widened(x))
-    d_silu = widened(d_out) * opening
-    return like(x, d_silu * widened(up) * (1 + wide * (1 - opening))), like(x, d_silu * wide)
+def gate_gradients(x: Array, up: Array, d_out: Array) -> tuple[Array, Array]:
+    wide, sigmoid = widened(x), nn.sigmoid(widened(x))
+    d_silu = widened(d_out) * sigmoid
+    return like(x, d_silu * widened(up) * (1 + wide * (1 - sigmoid))), like(x, d_silu * wide)
 
 
-def gelu_gradient(x: Any, d_out: Any) -> Any:
+def gelu_gradient(x: Array, d_out: Array) -> Any:
     wide, scale, cubic = widened(x), (2 / np.pi) ** 0.5, 0.044715
-    bent = np.tanh(scale * wide * (1 + cubic * wide * wide))
+    tanh = np.tanh(scale * wide * (1 + cubic * wide * wide))
     slope = scale * (1 + 3 * cubic * wide * wide)
-    return like(x, widened(d_out) * 0.5 * (1 + bent + wide * (1 - bent * bent) * slope))
+    return like(x, widened(d_out) * 0.5 * (1 + tanh + wide * (1 - tanh * tanh) * slope))
 
 
-def mix(rows: Any, weights: Any) -> Any:
+def mix(rows: Array, weights: Array) -> Any:
     """Each token's rows from its experts, [experts, tokens, hidden], weighted and added up."""
     return like(rows, (widened(rows) * weights).sum(axis=0))
 
 
-def mix_gradients(rows: Any, weights: Any, d_out: Any) -> Any:
+def mix_gradients(rows: Array, weights: Array, d_out: Array) -> tuple[Array, Array]:
     return like(rows, widened(d_out) * weights), row_dots(rows, d_out)
 
 
-def cross_entropy(logits: Any, labels: Any, words: Any) -> Any:
-    """Each token's loss, and the gradient of its logits. `words` counts through the vocabulary."""
-    logs, right = nn.log_softmax(widened(logits)), words == labels
-    return -np.where(right, logs, 0).sum(axis=-1, keepdims=True), like(logits, np.exp(logs) - right)
+def cross_entropy(logits: Array, labels: Array, token_ids: Array) -> tuple[Array, Array]:
+    """Each token's loss, and the gradient of its logits. `token_ids` is 0, 1, 2, and so on."""
+    logs, is_label = nn.log_softmax(widened(logits)), token_ids == labels
+    return -np.where(is_label, logs, 0).sum(axis=-1, keepdims=True), like(
+        logits, np.exp(logs) - is_label
+    )
 
 
-def table_gradient(table: Any, ids: Any, d_rows: Any) -> Any:
+def table_gradient(table: Array, ids: Array, d_rows: Array) -> Any:
     return nn.scatter_add(np.zeros_like(table), ids, d_rows)
 
 
-def accumulate(total: Any, gradient: Any) -> Any:
+def accumulate(total: Array, gradient: Array) -> Any:
     return total + gradient
 
 
-def adamw(weights: Any, mean: Any, variance: Any, gradient: Any) -> Any:
+def adamw(
+    weights: Array, mean: Array, variance: Array, gradient: Array
+) -> tuple[Array, Array, Array, Array]:
     """The new f32 weights and moments, and the weights again in the format of the gradient."""
     wide = widened(gradient)
     mean, variance = 0.9 * mean + 0.1 * wide, 0.95 * variance + 0.05 * wide * wide
@@ -81,9 +88,9 @@ def adamw(weights: Any, mean: Any, variance: Any, gradient: Any) -> Any:
     return weights, mean, variance, like(gradient, weights)
 
 
-def _mean(x: Any) -> Any:
+def _mean(x: Array) -> Any:
     return x.mean(axis=-1, keepdims=True)
 
 
-def _centred(x: Any, centred: bool) -> Any:
+def _centred(x: Array, centred: bool) -> Any:
     return x - _mean(x) if centred else x

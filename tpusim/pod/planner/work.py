@@ -1,8 +1,7 @@
-"""What a chip does in a step: programs, whose time comes from the emulator, and exchanges."""
+"""What a chip does in a step: programs, whose time comes from the emulator, and collectives."""
 
-from collections.abc import Callable
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,6 +12,9 @@ from tpusim.ir.types import Shape
 from tpusim.memory.layout import ceil_div
 from tpusim.numerics.formats import BF16, F32, INT32, Format
 from tpusim.pod.planner import vector_programs
+from tpusim.trace.arguments import Program
+
+Settings = tuple[tuple[str, object], ...]  # keywords, in a form that can be hashed
 
 # Weights and gradients are updated in flat buckets, of one of these many rows.
 BUCKET_ROWS = (64, 1024, 16_384)
@@ -21,19 +23,19 @@ BUCKET_COLUMNS = 1024
 
 class Work(NamedTuple):
     name: str
-    program: Callable[..., Any]
+    program: Program
     shapes: tuple[Shape, ...]
-    settings: tuple[tuple[str, Any], ...] = ()
-    aside: bool = False  # what comes next does not need its result
+    settings: Settings = ()
+    off_critical_path: bool = False  # the next op does not need its result
 
 
-class Exchange(NamedTuple):
+class Communication(NamedTuple):
     op: str
     nbytes: int
     axes: tuple[str, ...]
 
 
-def work(name: str, program: Callable[..., Any], *shapes: Shape, **settings: Any) -> Work:
+def work(name: str, program: Program, *shapes: Shape, **settings: object) -> Work:
     return Work(name, program, shapes, tuple(settings.items()))
 
 
@@ -60,7 +62,7 @@ def updating_seconds(weights: int, chip: Chip) -> float:
     return _in_buckets(vector_programs.adamw, (F32, F32, F32, BF16), weights, chip)
 
 
-def _in_buckets(program: Any, formats: tuple[Format, ...], weights: int, chip: Chip) -> float:
+def _in_buckets(program: Program, formats: tuple[Format, ...], weights: int, chip: Chip) -> float:
     total, left = 0.0, ceil_div(weights, BUCKET_COLUMNS * BUCKET_ROWS[0]) * BUCKET_ROWS[0]
     for rows in reversed(BUCKET_ROWS):
         count, left = divmod(left, rows)
@@ -70,7 +72,7 @@ def _in_buckets(program: Any, formats: tuple[Format, ...], weights: int, chip: C
 
 
 @lru_cache(maxsize=4096)
-def _emulated(program: Any, shapes: tuple[Shape, ...], settings: Any, chip: Chip) -> float:
+def _emulated(program: Program, shapes: tuple[Shape, ...], settings: Settings, chip: Chip) -> float:
     """A vector of integers picks rows of the first input, so it gets seeded values."""
     random = np.random.default_rng(0)
     args = [

@@ -17,27 +17,31 @@ MOST_UNEVEN = 1.05  # the layers of the deepest stage over the mean
 MOST_MICROBATCH_TOKENS = 32_768
 FEWEST_MICROBATCH_TOKENS = 2048
 
-Wishes = Mapping[str, Sequence[int]]  # the sizes to try, for the axes that are not left open
+FixedSizes = Mapping[str, Sequence[int]]  # the sizes to try, for the axes that are not left open
 
 
-def meshes(job: Job, wishes: Wishes) -> list[Layout]:
+def meshes(job: Job, fixed: FixedSizes) -> list[Layout]:
     chips, model = job.slice.chips, job.model
-    for axis, sizes in wishes.items():
+    for axis, sizes in fixed.items():
         for size in sizes:
             if chips % size:
                 raise Error(f"{axis} is {size}; choose a size that divides the {chips:,} chips")
             if problem := _problem(model, axis, size):
                 raise Error(f"{axis} is {size}; {problem}")
-    cuts = ("pipeline", "expert", "tensor")
-    open_sizes = {axis: [n for n in divisors(chips) if _is_likely(model, axis, n)] for axis in cuts}
+    sharded = ("pipeline", "expert", "tensor")
+    open_sizes = {
+        axis: [n for n in divisors(chips) if _is_likely(model, axis, n)] for axis in sharded
+    }
     found = []
-    for pipeline, expert, tensor in product(*(wishes.get(axis, open_sizes[axis]) for axis in cuts)):
+    for pipeline, expert, tensor in product(
+        *(fixed.get(axis, open_sizes[axis]) for axis in sharded)
+    ):
         replicas, spare = divmod(chips, pipeline * expert * tensor)
-        for fsdp in () if spare else _fsdp_sizes(replicas, wishes):
+        for fsdp in () if spare else _fsdp_sizes(replicas, fixed):
             found.append(Layout(job, (pipeline, replicas // fsdp, fsdp, expert, tensor)))
     if not found:
         given = ", ".join(
-            f"{axis} {'/'.join(map(str, wishes[axis]))}" for axis in AXES if axis in wishes
+            f"{axis} {'/'.join(map(str, fixed[axis]))}" for axis in AXES if axis in fixed
         )
         raise Error(f"no mesh of {chips:,} chips has {given}; make the sizes multiply to that")
     return found
@@ -76,13 +80,13 @@ def divisors(count: int) -> list[int]:
     return sorted({*small, *(count // n for n in small)})
 
 
-def _fsdp_sizes(replicas: int, wishes: Wishes) -> Iterator[int]:
+def _fsdp_sizes(replicas: int, fixed: FixedSizes) -> Iterator[int]:
     """Unless told otherwise: none, all, and about the square root."""
     sizes = divisors(replicas)
-    if "fsdp" not in wishes and "data" not in wishes:
+    if "fsdp" not in fixed and "data" not in fixed:
         sizes = sorted({1, sizes[len(sizes) // 2], replicas})
     for size in sizes:
-        if size in wishes.get("fsdp", [size]) and replicas // size in wishes.get(
+        if size in fixed.get("fsdp", [size]) and replicas // size in fixed.get(
             "data", [replicas // size]
         ):
             yield size
