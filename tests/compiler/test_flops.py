@@ -40,7 +40,7 @@ def counted(function, *arguments):
     """Each convolution's count, from the traced graph alone."""
     shapes = tuple(Shape(x.shape, x.dtype) for x in arguments)
     region, _ = trace(*flat_program(tpusim.from_jax(function), shapes), check_options().target)
-    return [useful_flops(op) for op in region.walk() if op.name == "convolution"]
+    return [useful_flops(op) for op in region.walk() if op.opcode == "convolution"]
 
 
 @pytest.mark.parametrize("padding", ["SAME", "VALID"])

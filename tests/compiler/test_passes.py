@@ -5,7 +5,7 @@ import pytest
 from tpusim.compiler.graph import passes
 from tpusim.ir.parser import parse_graph
 from tpusim.ir.printer import graph_text
-from tpusim.ir.signatures import verify_graph
+from tpusim.ir.verifier import verified
 
 DOT = "batch=[[], []], contracting="
 CASES = {
@@ -98,7 +98,7 @@ def graph(parameters, body):
 
 @pytest.mark.parametrize(("run", "parameters", "before", "after"), CASES.values(), ids=CASES)
 def test_a_pass_rewrites_its_pattern(run, parameters, before, after):
-    verify_graph(rewritten := run(graph(parameters, before)))
+    verified(rewritten := run(graph(parameters, before)))
     assert graph_text(passes.remove_dead_code(rewritten)) == graph_text(
         graph(parameters, after or before)
     )

@@ -103,7 +103,7 @@ def test_zeros_keep_their_order_through_a_kernels_scratch():
     ],
 )
 def test_ordinary_maxima_cost_nothing_more(imported, function):
-    assert "bitcast" not in {op.name for op in graph_of(imported(function, X), X).walk()}
+    assert "bitcast" not in {op.opcode for op in graph_of(imported(function, X), X).walk()}
 
 
 def test_an_integer_product_that_gives_floats_does_not_wrap(imported):

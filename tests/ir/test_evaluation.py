@@ -6,11 +6,9 @@ import tpusim
 from tests.graphs import assert_same_bits, evaluated, graph_of, normal
 from tpusim import Shape, kernels, nn
 from tpusim.errors import CheckFailed, Error
+from tpusim.ir import ops
 from tpusim.ir.builder import active, recording
 from tpusim.ir.evaluator import evaluate, evaluate_in_float64
-from tpusim.ir.graph import Op
-from tpusim.ir.meanings import MEANINGS
-from tpusim.ir.ops import OPS
 from tpusim.ir.verifier import verify
 from tpusim.numerics.formats import FORMATS
 from tpusim.trace import hlo
@@ -22,13 +20,8 @@ EDGES = np.concatenate([EDGES, np.float32([np.inf, -np.inf, np.nan, -np.nan])])
 
 
 def fused(fn, *args):
-    op = Op("fusion", tuple(x.value for x in args), (), {"name": "f"}, (), (graph_of(fn, *args),))
+    op = ops.Fusion(tuple(x.value for x in args), regions=(graph_of(fn, *args),), name="f")
     return list(map(Array, active().add(op)))
-
-
-def test_every_op_of_a_graph_has_a_meaning():
-    of_kernels = "alu check dma_start dma_wait kernel load print signal store wait widen"
-    assert {*of_kernels.split(), "call", "cond", "expect", "fusion", "loop"} == {*OPS} - {*MEANINGS}
 
 
 @pytest.mark.parametrize("source", FORMATS)
@@ -127,6 +120,6 @@ def test_replay_keeps_sources_and_keeps_fusions_closed():
 
 def test_a_fusion_may_not_use_the_values_around_it():
     region = graph_of(lambda x: hlo.call("f", lambda a: [a * x], [x]), normal(3))
-    region.ops[0].name = "fusion"
+    region.ops[0] = ops.Fusion(**vars(region.ops[0]))
     with pytest.raises(Error, match="used outside"):
         verify(region)

@@ -7,6 +7,7 @@ import tpusim
 from tests.graphs import evaluated
 from tests.strategies import assert_engines_agree, bits
 from tpusim import sparsecore
+from tpusim.ir import ops
 from tpusim.ir.builder import emit
 from tpusim.numerics import alu
 from tpusim.trace.tracer import Array
@@ -18,7 +19,7 @@ FLUSHED = [[0.0, -0.0, LEAST, -1.5 * LEAST]]
 
 def largest(x, axis):
     """A reduction even of one element, which NumPy's tracer would leave out."""
-    return Array(emit("reduce", x.value, function=alu.function("maximum", True), axis=axis))
+    return Array(emit(ops.Reduce((x.value,), function=alu.function("maximum", True), axis=axis)))
 
 
 CASES = {

@@ -19,7 +19,7 @@ MESH = {"a": 2, "b": 2, "c": 2}
 def numpy_for_a_chip():
     def runner(options, region, args):
         return evaluate(region, args), Cost(
-            1e-6 * sum(op.name == "dot_general" for op in region.ops)
+            1e-6 * sum(op.opcode == "dot_general" for op in region.ops)
         )
 
     with pytest.MonkeyPatch.context() as patch:

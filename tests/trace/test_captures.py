@@ -44,8 +44,8 @@ def test_so_is_a_kernels_operand():
 
 def test_an_array_that_is_used_again_unchanged_is_copied_once():
     w = np.float32([3, 1, 2])
-    first, second = (op for op in graph_of(lambda x: x * w + w, X).ops if op.name == "literal")
-    assert first.attributes["array"] is second.attributes["array"] is not w
+    first, second = (op for op in graph_of(lambda x: x * w + w, X).ops if op.opcode == "literal")
+    assert first.array is second.array is not w
 
 
 def add_to(total, x):

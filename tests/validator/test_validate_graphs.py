@@ -4,7 +4,7 @@ import pytest
 import tpusim
 from tests.graphs import normal
 from tpusim import nn
-from tpusim.ir import meanings
+from tpusim.ir import ops
 
 X, W = normal(32, 200), normal(200, 200) / 14
 
@@ -25,8 +25,8 @@ def test_a_graph_is_its_own_reference_with_the_rounding_of_operands_apart():
 
 @pytest.mark.parametrize("name", ["dot_general", "tanh", "reduce"])
 def test_one_op_that_is_slightly_off_is_named(monkeypatch, name):
-    right = meanings.MEANINGS[name]
-    monkeypatch.setitem(meanings.MEANINGS, name, lambda *xs, **named: right(*xs, **named) * 1.001)
+    right = ops.DEFINITIONS[name].evaluate
+    monkeypatch.setattr(ops.DEFINITIONS[name], "evaluate", lambda *args: right(*args) * 1.001)
     check = tpusim.validate(model, X, W)
     assert not check.ok
     assert check.worst_op.startswith(f"{name} at test_validate_graphs.py:")

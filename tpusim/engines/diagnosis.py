@@ -10,6 +10,7 @@ from tpusim.compiler.vliw.symbols import cell_count
 from tpusim.engines import faults
 from tpusim.engines.shared_state import MOST_PENDING, Control, pending_dmas
 from tpusim.errors import Error
+from tpusim.ir import ops
 from tpusim.ir.graph import Op, Source, Space, Window
 from tpusim.memory.layout import LANES, ceil_div
 from tpusim.memory.poison import UNKNOWN, untagged
@@ -32,7 +33,7 @@ _PLAIN_FAULTS = {
     faults.OVERLAPS_ITSELF: "the DMA to {place} overlaps its own source; go through scratch",
     faults.BAD_SIGNAL: "the amount for {name} is negative",
 }
-_VERBS = {"load": "read", "store": "written", "dma_start": "copied"}
+_VERBS = {ops.Load: "read", ops.Store: "written", ops.DmaStart: "copied"}
 
 
 class ScheduleFault(RuntimeError):
@@ -56,10 +57,11 @@ def raise_fault(program: Program, spans: list[Span], fault: Any) -> None:
     op = program.symbols.ops[fault["source"]]
     if kind >= faults.NOT_READY:
         reason = REFUSALS[detail] if kind == faults.MXU_REFUSED else _SCHEDULE_FAULTS[kind]
-        raise ScheduleFault(f"{op.source}: {op.name} on core {core}: {reason}")
+        raise ScheduleFault(f"{op.source}: {op.opcode} on core {core}: {reason}")
 
     span, kernel = spans[core], program.kernel
-    step = span.steps - int(fault["remaining"]) + op.attributes.get("steps_ahead", 0)
+    ahead = op.steps_ahead if isinstance(op, ops.Load | ops.DmaStart) else None
+    step = span.steps - int(fault["remaining"]) + (ahead or 0)
     where = f"in {kernel.name} at grid step {span.indices(kernel, step) or 0}"
     where += f" on core {core}" if len(spans) > 1 else ""
     window = None
@@ -83,7 +85,7 @@ def _problem(program: Program, op: Op, window: Window, fault: Any) -> str:
     block = tuple(start // size for start, size in zip(origin, window.sizes, strict=True))
     place, shape = _place(program, window, origin)
     if kind == faults.OUT_OF_BOUNDS:
-        if op.name == "dma_start" and not op.attributes.get("manual"):
+        if isinstance(op, ops.DmaStart) and not op.manual:
             return (
                 f"the index map of {name} gives block {block}, which is out of bounds for {shape}"
             )
@@ -106,7 +108,9 @@ def _problem(program: Program, op: Op, window: Window, fault: Any) -> str:
                 "with tl.semaphore_signal and tl.semaphore_wait"
             )
         verb = (
-            "overwritten" if op.name == "dma_start" and window is op.windows[1] else _VERBS[op.name]
+            "overwritten"
+            if isinstance(op, ops.DmaStart) and window is op.windows[1]
+            else _VERBS[type(op)]
         )
         return f"{place} is {verb} before the wait for the DMA started at {other}"
     if kind == faults.BAD_SIGNAL and len(op.operands) > 1 and (op.operands[0].constant or 0) >= 0:
@@ -135,7 +139,7 @@ def _poison(program: Program, op: Op, kind: int, code: int) -> tuple[Source | No
     if kind == faults.POISONED_OUTPUT:
         reached = f"the output {op.windows[1].buffer.name}"
     else:
-        reached = f"{'a branch' if op.name == 'branch' else 'an address'} at {op.source}"
+        reached = f"{'a branch' if isinstance(op, ops.Branch) else 'an address'} at {op.source}"
     if code == UNKNOWN:
         return op.source, (
             f"{reached.split(' at ')[0]} depends on values, which a run for timing alone does not "

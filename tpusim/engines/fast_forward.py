@@ -23,6 +23,7 @@ from tpusim.engines.shared_state import POISON, WORD, pending_dmas
 from tpusim.engines.stepped.dma import land
 from tpusim.engines.stepped.machine import Machine
 from tpusim.errors import Error
+from tpusim.ir import ops
 from tpusim.memory.poison import UNWRITTEN
 
 # Gives a program, its spans and its arrays, with the outputs as they are before it starts.
@@ -72,7 +73,7 @@ def cycle_of_step(launch: Launch, indices: tuple[int, ...]) -> tuple[int, int]:
 def _timing(launch: Launch, **stop: Any) -> tuple[Timing, list[Worker] | None]:
     """A timing pass that has run to its stop, and the workers that it needed, if any."""
     program, spans, arrays = launch()
-    if not any(op.name == "signal" for op in program.symbols.ops):
+    if not any(isinstance(op, ops.Signal) for op in program.symbols.ops):
         timing = Timing(program, spans, arrays, **stop)
         try:
             timing.advance()

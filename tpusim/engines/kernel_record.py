@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from tpusim.compiler.vliw.program import Program
 from tpusim.core.units import CAUSES, DMA_WAIT_CAUSE, SYNC_WAIT_CAUSE
 from tpusim.engines.shared_state import TRAFFIC, Control
+from tpusim.ir import ops
 from tpusim.memory.pipes import HBM_ROUTE
 
 
@@ -45,7 +46,7 @@ def make_record(causes: NDArray[np.int64], control: Control) -> Record:
 def scheduled_causes(program: Program, control: Control) -> NDArray[np.int64]:
     """Each core's cycles so far, from the basic blocks that it has finished and from its stalls."""
     causes = control.runs @ program.basic_block_causes
-    signalled = np.array([op.name == "wait" for op in program.symbols.ops])
+    signalled = np.array([isinstance(op, ops.Wait) for op in program.symbols.ops])
     causes[:, SYNC_WAIT_CAUSE] = control.stalls[:, signalled].sum(axis=1)
     causes[:, DMA_WAIT_CAUSE] = control.stalls[:, ~signalled].sum(axis=1)
     return causes

@@ -5,10 +5,11 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from tpusim.ir.graph import Buffer, Op
+from tpusim.ir import ops
+from tpusim.ir.graph import Buffer
 
 
-def show(op: Op, read: Callable[[Buffer], NDArray[Any]]) -> None:
+def show(op: ops.Print, read: Callable[[Buffer], NDArray[Any]]) -> None:
     arrays = [read(window.buffer).astype(window.type.format.wide.dtype) for window in op.windows]
     values = [x if window.kept else x[0] for x, window in zip(arrays, op.windows, strict=True)]
-    print(op.attributes["text"].format(*values))
+    print(op.text.format(*values))

@@ -12,6 +12,7 @@ from tpusim.compiler.vliw.program import Program
 from tpusim.engines.event_log import Sink
 from tpusim.engines.fast import keep_in_step
 from tpusim.engines.fast.timing_pass import Timing
+from tpusim.ir import ops
 from tpusim.ir.graph import Space
 
 
@@ -44,7 +45,7 @@ def make_replay(
     in_smem = {
         op.windows[0].buffer
         for op in program.symbols.ops
-        if op.name == "dma_start" and op.windows[1].buffer.space is Space.SMEM
+        if isinstance(op, ops.DmaStart) and op.windows[1].buffer.space is Space.SMEM
     }
     everything = _reads_computed_scalars(program)
     kept = [
@@ -66,5 +67,5 @@ def _reads_computed_scalars(program: Program) -> bool:
     return any(
         op.windows[0].buffer.space is not Space.SMEM or op.windows[0].buffer in symbols.opaque
         for op in symbols.ops
-        if op.name == "load" and op.result.is_scalar
+        if isinstance(op, ops.Load) and op.result.is_scalar
     )

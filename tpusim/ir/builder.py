@@ -2,29 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tpusim.errors import Error
+from tpusim.ir import ops
 from tpusim.ir.graph import Op, Region, Source, Value
-from tpusim.ir.ops import ELEMENTWISE, OPS
 from tpusim.ir.source_locations import user_source
+from tpusim.ir.traits import Trait
 from tpusim.ir.types import Shape
-from tpusim.numerics.formats import BOOL, FORMATS, INT32, NAN_WORD, Format
+from tpusim.numerics.formats import BOOL, FORMATS, INT32, NAN_WORD, Format, HostArray
 
-if TYPE_CHECKING:
-    from tpusim.trace.storage import Storage
-
-_VIEW_MOVES = frozenset({"reshape", "transpose", "slice", "dynamic_slice", "broadcast", "bitcast"})
-_IDENTITIES = {"add": 0, "multiply": 1, "bitwise_or": 0, "bitwise_xor": 0}
+_IMPURE = frozenset({Trait.SIDE_EFFECT, Trait.READS_MEMORY})
 _SCALARS = {fmt: Shape((), fmt) for fmt in FORMATS}
 
 _active: ContextVar[Builder] = ContextVar("builder")
+
+
+class Variable(Protocol):
+    """A traced array that a branch or a loop may change in place."""
+
+    value: Value
+
+    def rebind(self, value: Value) -> None: ...
 
 
 class Builder:
@@ -32,28 +36,27 @@ class Builder:
 
     def __init__(self, region: Region, enclosing: Builder | None, in_kernel: bool) -> None:
         self.region, self.in_kernel = region, in_kernel
-        self.known: dict[Any, tuple[Value, ...]] = enclosing.known if enclosing else {}
-        self.moves: dict[Value, Op] = enclosing.moves if enclosing else {}  # by their results
-        self.changed: dict[Storage, Value] = {}  # arrays from outside, with what they held before
+        self.known: dict[Hashable, tuple[Value, ...]] = enclosing.known if enclosing else {}
+        self.views: dict[Value, Op] = enclosing.views if enclosing else {}  # by their results
+        self.changed: dict[Variable, Value] = {}  # arrays from outside, with what they held before
         # Set while compiling: ops then keep this line, and do not look for the caller's.
         self.pinned: list[Source | None] = list(enclosing.pinned) if enclosing else []
 
     def add(self, op: Op) -> tuple[Value, ...]:
         """Append `op`, unless its results are at hand already, and give them."""
-        rule = OPS[op.name]
-        types = rule.result_types(op)
-        if (op.name == "convert" or op.name in ELEMENTWISE) and (folded := _fold(op, types[0])):
+        types, traits = op.result_types(), op.traits
+        if Trait.ELEMENTWISE in traits and (folded := _fold(op, types[0])):
             return (folded,)
         key = None
-        if not (rule.has_effect or rule.reads_memory) or _loads_a_fixed_scalar(op):
-            key = (op.name, op.operands, op.windows, *op.attributes.items())
+        if traits.isdisjoint(_IMPURE) or _loads_a_fixed_scalar(op):
+            key = (type(op), op.operands, op.windows, *[getattr(op, x) for x in op.attribute_names])
             if (known := self.known.get(key)) is not None:
                 return known
         op.results = tuple(map(Value, types))
         op.source = self.pinned[-1] if self.pinned else user_source()
         self.region.ops.append(op)
-        if op.name in _VIEW_MOVES:
-            self.moves[op.results[0]] = op
+        if Trait.NUMPY_VIEW in traits:
+            self.views[op.results[0]] = op
         if key:
             self.known[key] = op.results
         return op.results
@@ -64,8 +67,7 @@ class Builder:
             value = Value(_SCALARS[fmt], word)
             known = self.known[fmt, word] = (value,)
             source = self.pinned[-1] if self.pinned else user_source()
-            attributes = {"type": value.type, "word": word}
-            self.region.ops.append(Op("constant", (), known, attributes, source=source))
+            self.region.ops.append(ops.constant_op(value, source))
         return known[0]
 
 
@@ -111,12 +113,12 @@ def sourced_from(source: Source | None) -> Iterator[None]:
         pinned.pop()
 
 
-def emit(name: str, *operands: Value, **attributes: Any) -> Value:
+def emit(op: Op) -> Value:
     """Add an op with one result."""
-    return active().add(Op(name, operands, attributes=attributes))[0]
+    return active().add(op)[0]
 
 
-def constant(number: Any, fmt: Format = INT32) -> Value:
+def constant(number: float | np.integer | np.floating | np.bool_, fmt: Format = INT32) -> Value:
     """A scalar of format f32, int32 or bool."""
     if not fmt.is_float:
         word = int(number)
@@ -126,13 +128,15 @@ def constant(number: Any, fmt: Format = INT32) -> Value:
     return active().constant(fmt, word)
 
 
-def literal(array: NDArray[Any]) -> Value:
+def literal(array: HostArray) -> Value:
     """An array in HBM that is part of the program."""
-    return emit("literal", type=Shape(array.shape, array.dtype), array=array)
+    return emit(ops.Literal(type=Shape(array.shape, array.dtype), array=array))
 
 
 def _loads_a_fixed_scalar(op: Op) -> bool:
-    return op.name == "load" and op.windows[0].buffer.role == "input" and not op.windows[0].kept
+    if not isinstance(op, ops.Load):
+        return False
+    return op.windows[0].buffer.role == "input" and not op.windows[0].kept
 
 
 def _fold(op: Op, result: Shape) -> Value | None:
@@ -140,23 +144,23 @@ def _fold(op: Op, result: Shape) -> Value | None:
     first, last = op.operands[0], op.operands[-1]
     if result.shape or first.type.format not in (INT32, BOOL):
         return None
-    words = [operand.constant for operand in op.operands]
-    if op.name == "convert":
+    if isinstance(op, ops.Convert):
         if first.constant is None or result.format not in (INT32, BOOL):
             return None
         return constant(result.dtype.type(first.constant), result.format)
-    if None not in words:
+    if not isinstance(op, ops.Ufunc):
+        return None
+    if None not in (words := [operand.constant for operand in op.operands]):
         with np.errstate(all="ignore"):
-            return constant(getattr(np, op.name)(*np.array(words, np.int32)), result.format)
-    if op.name == "not_equal" and first is last:
+            return constant(getattr(np, op.opcode)(*np.array(words, np.int32)), result.format)
+    if isinstance(op, ops.NotEqual) and first is last:
         return constant(False, BOOL)
-    for known, other in ((first, last), (last, first)):
-        if known.constant is not None:
-            if known.constant == _IDENTITIES.get(op.name):
-                return other
-            if op.name == "bitwise_and" and result.format is BOOL:
-                return other if known.constant else known
-    return None
+    known, other = (last, first) if first.constant is None else (first, last)
+    if known.constant is None or not op.has(Trait.COMMUTATIVE):
+        return None
+    if isinstance(op, ops.BitwiseAnd):
+        return None if result.format is not BOOL else other if known.constant else known
+    return other if known.constant == op.right_identity[1] else None
 
 
 Rewrite = Callable[[Op], Sequence[Value] | None]
@@ -190,18 +194,15 @@ def inline(
     with sourced_from(None):
         for op in region.ops:
             builder.pinned[-1] = op.source
-            if op.name == "constant":
-                (old,) = op.results
-                values[old] = builder.constant(old.type.format, op.attributes["word"])
+            if isinstance(op, ops.Constant):
+                values[op.result] = builder.constant(op.type.format, op.word)
                 continue
-            regions = op.regions
-            if regions:
-                regions = tuple(map(closed if op.name == "fusion" else retraced, regions))
-            operands = tuple([values.get(value, value) for value in op.operands])
-            copy = Op(op.name, (), op.results, dict(op.attributes), op.windows, regions)
+            copy = op.on()
+            if op.regions:
+                copy.regions = tuple(map(retraced if op.open_regions else closed, op.regions))
             if op.windows:
                 copy.rename(values)
-            copy.operands = operands
+            copy.operands = tuple([values.get(value, value) for value in op.operands])
             results = rewrite(copy)
             results = builder.add(copy) if results is None else results
             values.update(zip(op.results, results, strict=True))

@@ -5,72 +5,67 @@ are in NumPy's order, and a dot takes f32 operands whole, so those may differ in
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
+from dataclasses import dataclass, field, replace
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from tpusim.errors import CheckFailed, Error
+from tpusim.ir import ops
 from tpusim.ir.graph import Op, Region, Value
-from tpusim.ir.meanings import MEANINGS, MOVES, Plain
 from tpusim.ir.source_locations import cite
+from tpusim.ir.traits import Trait
 from tpusim.ir.types import Shape
-from tpusim.numerics.alu import KEEPS_SUBNORMALS
 from tpusim.numerics.casts import admit, flushed
-from tpusim.numerics.formats import BF16, Format, format_of
-
-_KEEPING = KEEPS_SUBNORMALS | {"bitcast"}
+from tpusim.numerics.formats import BF16, Format, HostArray, format_of
 
 
-def evaluate(region: Region, arrays: Sequence[Any]) -> list[Plain]:
+def evaluate(region: Region, inputs: Sequence[ArrayLike]) -> list[HostArray]:
     """The results of `region`, given an array for each parameter."""
-    arrays = list(map(admit, arrays))
+    arrays = list(map(admit, inputs))
     wanted = [value.type for value in region.parameters]
     if wanted != (given := [Shape(array.shape, array.dtype) for array in arrays]):
         raise Error(f"the graph takes {wanted}, and is given {given}")
-    return [np.array(x, order="C") for x in _Walk().run(region, arrays)]
+    return [np.array(x, order="C") for x in _Evaluator().run(region, arrays)]
 
 
-def evaluate_op(op: Op, operands: Sequence[Plain]) -> Plain:
-    """The result of an op that has a meaning, in its format."""
-    if op.name not in MEANINGS:
-        raise cite(Error(f"a {op.name} op runs only on the machine: use tpusim.run"), op.source)
+def evaluate_op(op: Op, operands: Sequence[HostArray]) -> HostArray:
+    """The op's reference semantics, rounded to the format of its result."""
     with np.errstate(all="ignore"):
-        if op.name in MOVES or op.name == "literal":
-            return np.asarray(MEANINGS[op.name](*operands, **op.attributes))
+        if op.has(Trait.DATA_MOVEMENT) or isinstance(op, ops.Literal):
+            return np.asarray(op.evaluate(*operands))
         words = list(map(_words, operands))
-        if op.name == "scatter":  # which rounds after each update
+        if isinstance(op, ops.Scatter):  # which rounds after each update
             words = [word.astype(x.dtype) for word, x in zip(words, operands, strict=True)]
-        return _rounded(_flushing(op, words), op.result.type.format)
+        return _rounded(_with_subnormals_flushed(op, words), op.result.type.format)
 
 
-def _flushing(op: Op, words: Sequence[Plain]) -> Any:
-    """The op's meaning, with subnormals as zeros in the operands and results of arithmetic."""
-    meaning = partial(MEANINGS[op.name], **op.attributes)
-    is_copy = op.name == "convert" and op.result.type.format.is_float
-    if is_copy or op.name in _KEEPING or op.attributes.get("function") == "copy":
-        return meaning(*words)
-    result = flushed(np.asarray(meaning(*map(flushed, words))))
-    if op.name != "scatter":
+def _with_subnormals_flushed(op: Op, words: Sequence[HostArray]) -> HostArray:
+    """Arithmetic reads a subnormal as zero, and gives zero for one. A copy keeps it."""
+    is_cast = isinstance(op, ops.Convert) and op.format.is_float
+    keeps = isinstance(op, ops.Ufunc) and op.has(Trait.KEEPS_SUBNORMALS)
+    if is_cast or keeps or isinstance(op, ops.Bitcast) or op.scalar_function == "copy":
+        return op.evaluate(*words)
+    result = flushed(np.asarray(op.evaluate(*map(flushed, words))))
+    if not isinstance(op, ops.Scatter):
         return result
     table, updates, *indices = words
     marks = np.zeros(table.shape, bool), np.ones(updates.shape, bool)
-    return np.where(meaning(*marks, *indices, function="copy"), result, table)
+    return np.where(replace(op, function="copy").evaluate(*marks, *indices), result, table)
 
 
-def evaluate_in_float64(op: Op, operands: Sequence[Plain]) -> Plain:
+def evaluate_in_float64(op: Op, operands: Sequence[HostArray]) -> HostArray:
     """The result of an op before any rounding. Integers are int32, and wrap."""
     with np.errstate(all="ignore"):
         words = (x if x.dtype == np.float64 else _words(x) for x in operands)
         wide = [x.astype(np.float64) if x.dtype.kind == "f" else x for x in words]
-        result, fmt = MEANINGS[op.name](*wide, **op.attributes), op.result.type.format
+        result, fmt = op.evaluate(*wide), op.result.type.format
         return np.asarray(result, np.float64) if fmt.is_float else _rounded(result, fmt)
 
 
-def check_expectation(op: Op, actual: Plain, expected: Plain) -> None:
+def check_expectation(op: ops.Expect, actual: HostArray, expected: HostArray) -> None:
     """What an `expect` op does. A NaN meets only a NaN, and an infinity only itself."""
-    ulps, tolerance = op.attributes["ulps"], op.attributes["tolerance"]
+    ulps, tolerance = op.ulps, op.tolerance
     with np.errstate(all="ignore"):
         ours, theirs = (_words(x).astype(np.float64) for x in (actual, expected))
         near = (abs(ours - theirs) <= tolerance) | (abs(_rank(actual) - _rank(expected)) <= ulps)
@@ -89,10 +84,10 @@ def check_expectation(op: Op, actual: Plain, expected: Plain) -> None:
 
 
 @dataclass
-class _Walk:
-    known: dict[Value, Plain] = field(default_factory=dict)
+class _Evaluator:
+    known: dict[Value, HostArray] = field(default_factory=dict)
 
-    def run(self, region: Region, arguments: Sequence[Plain]) -> list[Plain]:
+    def run(self, region: Region, arguments: Sequence[HostArray]) -> list[HostArray]:
         known = self.known
         known.update(zip(region.parameters, arguments, strict=True))
         last_reader = {value: op for op in region.ops for value in op.reads}
@@ -105,42 +100,42 @@ class _Walk:
                     del known[value]
         return [known[value] for value in region.results]
 
-    def results(self, op: Op, operands: list[Plain]) -> list[Plain]:
-        match op.name:
-            case "call" | "fusion":
-                return self.run(op.regions[0], operands)
-            case "cond":
+    def results(self, op: Op, operands: list[HostArray]) -> list[HostArray]:
+        match op:
+            case ops.Outlined():
+                return self.run(op.body, operands)
+            case ops.Cond():
                 return self.run(op.regions[0 if operands[0] else 1], [])
-            case "loop":
+            case ops.Loop():
                 while operands[0]:
-                    operands = self.run(op.regions[0], operands[1:])
+                    operands = self.run(op.body, operands[1:])
                 return operands[1:]
-            case "expect":
+            case ops.Expect():
                 check_expectation(op, *operands)
                 return []
         return [evaluate_op(op, operands)]
 
 
-def _words(x: Plain) -> Plain:
+def _words(x: HostArray) -> HostArray:
     """As the units see it: f32 or int32."""
     fmt = format_of(x.dtype)
     wide = x.astype(fmt.wide.dtype, copy=False)
     return _one_nan(flushed(wide) if fmt is BF16 else wide) if fmt.is_float else wide
 
 
-def _rounded(x: Any, fmt: Format) -> Plain:
+def _rounded(x: HostArray, fmt: Format) -> HostArray:
     if not fmt.is_float:
         return np.asarray(x).astype(fmt.dtype, copy=False)
     wide = np.asarray(x).astype(np.float32, copy=False)
     return _one_nan((flushed(wide) if fmt is BF16 else wide).astype(fmt.dtype, copy=False))
 
 
-def _one_nan(x: Plain) -> Plain:
+def _one_nan(x: HostArray) -> HostArray:
     nans = np.isnan(x)
     return np.where(nans, np.array(np.nan, x.dtype), x) if nans.any() else x
 
 
-def _rank(x: Plain) -> Plain:
+def _rank(x: HostArray) -> HostArray:
     """Whole numbers that count the values of a format, in order."""
     if not format_of(x.dtype).is_float:
         return x.astype(np.int64)

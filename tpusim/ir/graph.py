@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+import inspect
+from collections.abc import Iterator, Mapping, Set
+from dataclasses import KW_ONLY, dataclass, field, fields
 from enum import IntEnum
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import ClassVar, NamedTuple, Self, dataclass_transform
 
+from tpusim.errors import Error
+from tpusim.ir.traits import Trait
 from tpusim.ir.types import Shape
 from tpusim.memory import windows
+from tpusim.numerics.formats import HostArray
 
 
 class Source(NamedTuple):
@@ -50,7 +54,7 @@ class Value:
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """A named piece of memory."""
+    """A named area of memory."""
 
     name: str
     type: Shape
@@ -72,15 +76,73 @@ class Window:
         return Shape([self.sizes[axis] for axis in self.kept], self.buffer.type.format)
 
 
+@dataclass_transform(eq_default=False, kw_only_default=True, field_specifiers=(field,))
 @dataclass(eq=False)
 class Op:
-    name: str
+    """One operation. Each subclass in `tpusim.ir.ops` is a kind, with a field per attribute."""
+
+    opcode: ClassVar[str]  # its name in text and in messages
+    arity: ClassVar[int] = 1
+    variadic: ClassVar[bool] = False  # it may take more operands than its `arity`
+    region_titles: ClassVar[tuple[str, ...]] = ()
+    traits: ClassVar[Set[Trait]] = frozenset()
+    attribute_names: ClassVar[tuple[str, ...]] = ()
+
     operands: tuple[Value, ...] = ()
+    _: KW_ONLY
     results: tuple[Value, ...] = ()
-    attributes: dict[str, Any] = field(default_factory=dict)
     windows: tuple[Window, ...] = ()
     regions: tuple[Region, ...] = ()
     source: Source | None = None
+
+    def __init_subclass__(cls) -> None:
+        if inspect.get_annotations(cls):
+            dataclass(eq=False, repr=False, kw_only=True)(cls)
+            cls.attribute_names = tuple(x.name for x in fields(cls)[len(fields(Op)) :])
+
+    def result_types(self) -> list[Shape]:
+        """The type rule. It raises `Error` for operands that a user's program got wrong."""
+        return []
+
+    def verify(self) -> None:
+        """Check what the tracer always gets right, but a pass or a file might not."""
+
+    def evaluate(self, *operands: HostArray) -> HostArray:
+        """The reference semantics. It computes in the dtypes that it is given, and never rounds."""
+        problem = f"a {self.opcode} op runs only on the machine: use tpusim.run"
+        raise Error(f"{self.source}: {problem}" if self.source else problem)
+
+    def transposed(self, order: tuple[int, ...]) -> Self:
+        """For an op with `ANY_LAYOUT`: the same, for operands whose axes are in this order."""
+        return self
+
+    @property
+    def scalar_function(self) -> str:
+        """The function of the ALU that it applies to elements, or combines them with, if any."""
+        return ""
+
+    @classmethod
+    def has(cls, trait: Trait) -> bool:
+        return trait in cls.traits
+
+    @property
+    def attributes(self) -> dict[str, object]:
+        """Those that are set, for code that treats all ops alike."""
+        return {key: x for key in self.attribute_names if (x := getattr(self, key)) is not None}
+
+    def on(self, *operands: Value) -> Self:
+        """A copy that takes other operands."""
+        copy = object.__new__(type(self))
+        copy.__dict__.update(self.__dict__, operands=operands)
+        return copy
+
+    def require(self, holds: bool, needs: str) -> None:
+        if not holds:
+            raise Error(f"{self.opcode} needs {needs}; it has {self.operand_types}")
+
+    @property
+    def operand_types(self) -> list[Shape]:
+        return [operand.type for operand in self.operands]
 
     @property
     def result(self) -> Value:
@@ -98,6 +160,11 @@ class Op:
             yield from region.results
             for op in region.ops:
                 yield from op.reads
+
+    @property
+    def open_regions(self) -> tuple[Region, ...]:
+        """Those that may use the values around them."""
+        return () if self.has(Trait.ISOLATED) else self.regions
 
     def rename(self, values: Mapping[Value, Value]) -> None:
         """Use other values in place of some that it uses."""

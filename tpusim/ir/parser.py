@@ -1,37 +1,41 @@
 """Reads the text that `graph_text` prints. docs/graphs.md describes it."""
 
 import base64
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import Field, fields
 from typing import Any
 
 import numpy as np
 
 from tpusim.errors import Error, suggest
+from tpusim.ir import ops
 from tpusim.ir.graph import Op, Region, Source, Value
-from tpusim.ir.graph_ops import FOLDS, LOW_PASS
 from tpusim.ir.lexer import Tokens, shown
-from tpusim.ir.meanings import Plain
-from tpusim.ir.ops import OPS
-from tpusim.ir.printer import HEADER, REGION_TITLES, VERSION
-from tpusim.ir.signatures import SIGNATURES, check_operands
-from tpusim.ir.types import Shape
+from tpusim.ir.printer import HEADER, IN_THE_RESULT_TYPE, VERSION
+from tpusim.ir.traits import Trait
+from tpusim.ir.types import Ints, Padding, Shape
+from tpusim.ir.verifier import verify_op
 from tpusim.numerics import alu
-from tpusim.numerics.formats import BOOL, F32, INT32, NAN_WORD
+from tpusim.numerics.formats import BOOL, F32, INT32, NAN_WORD, HostArray
 
 MAX_CHARACTERS = 1 << 28
 MAX_LINES = 500_000
 MAX_DEPTH = 32
 
-_ATTRIBUTES: dict[str, Callable[[Tokens], Any]] = {
-    **dict.fromkeys(("axes", "starts", "steps", "window", "strides", "dilations"), Tokens.wholes),
-    **dict.fromkeys(("widths", "padding"), lambda t: t.listed(lambda: t.pair(t.whole))),
-    **dict.fromkeys(("contracting", "batch"), lambda t: t.pair(t.wholes)),
-    **dict.fromkeys(("axis", "groups"), Tokens.whole),
-    "ulps": lambda tokens: tokens.whole(0, 2**64),
-    "useful_taps": lambda tokens: tokens.whole(1, 2**64),
-    "low_pass": lambda tokens: tokens.whole(0, 1),
-    "tolerance": Tokens.real,
-    **dict.fromkeys(("name", "combiner", "options"), Tokens.string),
+# A constant is written as a number, and a kernel cannot be read back.
+READABLE = {
+    opcode: definition
+    for opcode, definition in ops.DEFINITIONS.items()
+    if not definition.has(Trait.KERNEL_ONLY) and definition not in (ops.Constant, ops.KernelCall)
+}
+# By the type that an op's definition gives the attribute.
+_READERS: dict[object, Callable[[Tokens], object]] = {
+    int: Tokens.whole,
+    float: Tokens.real,
+    str: Tokens.string,
+    Ints: Tokens.wholes,
+    Padding: lambda tokens: tokens.listed(lambda: tokens.pair(tokens.whole)),
+    tuple[Ints, Ints]: lambda tokens: tokens.pair(tokens.wholes),
 }
 
 
@@ -88,7 +92,7 @@ class _Parser:
         tokens.expect(title, "(")
         region = Region(_define(tokens.separated(lambda: _declared(tokens), ")"), names))
         tokens.expect("{", "")
-        constants: dict[Any, Value] = {}
+        constants: dict[tuple[Shape, int], Value] = {}
 
         def operand() -> Value:
             if tokens.is_scalar():
@@ -107,14 +111,15 @@ class _Parser:
             names.popitem()
         return region
 
-    def constant(self, number: Any, region: Region, known: dict[Any, Value]) -> Value:
+    def constant(
+        self, number: float, region: Region, known: dict[tuple[Shape, int], Value]
+    ) -> Value:
         kind = Shape((), {bool: BOOL, int: INT32, float: F32}[type(number)])
         word = int(_array([number], kind).astype(kind.format.wide.dtype).view(np.int32))
         word = word if number == number else NAN_WORD
         if (kind, word) not in known:
-            value = known[kind, word] = Value(kind, word)
-            attributes, source = {"type": kind, "word": word}, Source(self.name, self.line)
-            region.ops.append(Op("constant", (), (value,), attributes, source=source))
+            known[kind, word] = Value(kind, word)
+            region.ops.append(ops.constant_op(known[kind, word], Source(self.name, self.line)))
         return known[kind, word]
 
     def op(
@@ -123,16 +128,13 @@ class _Parser:
         has_results, line = tokens.next.startswith("%"), self.line
         results = tokens.separated(lambda: _declared(tokens), "=") if has_results else ()
         types = [kind for _, kind in results]
-        op = _arguments(tokens, operand, types)
-        inside = {} if op.name == "fusion" else names
-        titles = REGION_TITLES.get(op.name, ())
-        op.regions = tuple(self.region(title, inside, depth + 1) for title in titles)
-        attributes = dict(op.attributes)
-        scope = LOW_PASS if attributes.pop("low_pass", 0) else ""
-        self.line, op.source, op.attributes = line, Source(self.name, line, scope), attributes
-        check_operands(op)
-        if (given := list(OPS[op.name].result_types(op))) != types:
-            raise Error(f"this {op.name} gives {given}, not {types}")
+        op = _op(tokens, operand, types, Source(self.name, line))
+        inside = {} if op.has(Trait.ISOLATED) else names
+        op.regions = tuple(self.region(title, inside, depth + 1) for title in op.region_titles)
+        self.line = line
+        verify_op(op)
+        if (given := op.result_types()) != types:
+            raise Error(f"this {op.opcode} gives {given}, not {types}")
         op.results = _define(results, names)
         return op
 
@@ -153,22 +155,25 @@ def _define(declared: tuple[tuple[str, Shape], ...], names: dict[str, Value]) ->
     return tuple(names[name] for name, _ in declared)
 
 
-def _arguments(tokens: Tokens, operand: Callable[[], Value], types: list[Shape]) -> Op:
-    """An op with its operands, and its attributes in the order of its signature."""
-    name = tokens.take()
-    if name == "kernel":
+def _op(tokens: Tokens, operand: Callable[[], Value], types: list[Shape], source: Source) -> Op:
+    """An op with its operands and its attributes."""
+    opcode = tokens.take()
+    if opcode == ops.KernelCall.opcode:
         raise Error("a kernel prints, but cannot be read back; run the Python that defines it")
-    if name not in SIGNATURES:
-        raise Error(f"unknown op {shown(name)}; {suggest(name[:40], sorted(SIGNATURES))}")
-    if name not in (*REGION_TITLES, "expect") and len(types) != 1:
-        raise Error(f"{name} has one result, as in '%y: f32[8] = {name} ...'")
-    required, operands, found = SIGNATURES[name].attributes, [], {}
-    keys = (*required, *SIGNATURES[name].optional)
+    if (definition := READABLE.get(opcode)) is None:
+        raise Error(f"unknown op {shown(opcode)}; {suggest(opcode[:40], sorted(READABLE))}")
+    if not definition.region_titles and definition is not ops.Expect and len(types) != 1:
+        raise Error(f"{opcode} has one result, as in '%y: f32[8] = {opcode} ...'")
+    declared = {x.name: x for x in fields(definition) if x.name in definition.attribute_names}
+    keys = [*declared, *["low_pass"] * issubclass(definition, ops.Contraction)]
+    operands: list[Value] = []
+    found: dict[str, Any] = {}
     for kind in types[:1]:
-        found = {"type": kind, "shape": kind.shape, "format": kind.format}
+        implied = zip(IN_THE_RESULT_TYPE, (kind, kind.shape, kind.format), strict=True)
+        found = {key: value for key, value in implied if key in declared}
 
     def argument() -> None:
-        if (key := tokens.next) not in keys or key in ("type", "shape", "format"):
+        if (key := tokens.next) not in keys or key in IN_THE_RESULT_TYPE:
             if not (key.startswith("%") or tokens.is_scalar()):
                 tokens.fail(" or ".join(["an operand", *(f"{k}=" for k in keys if k not in found)]))
             operands.append(operand())
@@ -176,26 +181,32 @@ def _arguments(tokens: Tokens, operand: Callable[[], Value], types: list[Shape])
         if key in found:
             raise Error(f"{key} is given twice")
         tokens.expect(key, "=")
-        if key == "array":
-            found[key] = _literal(tokens, types[0])
-        elif key == "function":
-            found[key] = _function(tokens, name, types[0])
-        else:
-            found[key] = _ATTRIBUTES[key](tokens)
+        is_declared = key in declared
+        found[key] = _attribute(tokens, declared[key], types) if is_declared else tokens.whole(0, 1)
 
     tokens.separated(argument, "")
+    required = (key for key, attribute in declared.items() if attribute.default is not None)
     if missing := [f"{key}=" for key in required if key not in found]:
-        raise Error(f"{name} needs {' and '.join(missing)}")
-    return Op(name, tuple(operands), attributes={key: found[key] for key in keys if key in found})
+        raise Error(f"{opcode} needs {' and '.join(missing)}")
+    if found.pop("low_pass", 0):
+        source = source._replace(scope=ops.LOW_PASS)
+    return definition(tuple(operands), source=source, **found)
 
 
-def _function(tokens: Tokens, op: str, kind: Shape) -> Any:
-    if tokens.next not in (known := (*FOLDS, "copy") if op == "scatter" else FOLDS):
-        tokens.fail(f"one of {', '.join(known)}")
-    return alu.function(tokens.take(), kind.format.is_float) if op == "reduce" else tokens.take()
+def _attribute(tokens: Tokens, attribute: Field[object], types: list[Shape]) -> object:
+    if attribute.type is HostArray:
+        return _literal(tokens, types[0])
+    if limits := attribute.metadata.get("range"):
+        return tokens.whole(*limits)
+    if choices := attribute.metadata.get("choices"):
+        if tokens.next not in choices:
+            tokens.fail(f"one of {', '.join(choices)}")
+        name = tokens.take()
+        return name if attribute.type is str else alu.function(name, types[0].format.is_float)
+    return _READERS[attribute.type](tokens)
 
 
-def _literal(tokens: Tokens, kind: Shape) -> Plain:
+def _literal(tokens: Tokens, kind: Shape) -> HostArray:
     fmt = kind.format
     if tokens.next == "...":
         raise Error("this literal's data was left out; print the graph in full, not in brief")
@@ -216,7 +227,7 @@ def _literal(tokens: Tokens, kind: Shape) -> Plain:
     return bits.view(fmt.dtype)
 
 
-def _array(numbers: Any, kind: Shape) -> Plain:
+def _array(numbers: Sequence[float], kind: Shape) -> HostArray:
     if len(numbers) != kind.size:
         raise Error(f"{kind} has {kind.size} elements, and the list has {len(numbers)}")
     with np.errstate(all="ignore"):

@@ -4,24 +4,17 @@ import base64
 import json
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from tpusim.ir import ops
 from tpusim.ir.graph import Buffer, Kernel, Op, Region, Value, Window
-from tpusim.ir.graph_ops import is_low_pass
-from tpusim.numerics.formats import format_of
+from tpusim.numerics import alu
+from tpusim.numerics.formats import HostArray, format_of
 
 HEADER, VERSION = "tpusim graph", 1
-REGION_TITLES = {
-    "cond": ("then", "else"),
-    "loop": ("body",),
-    "call": ("body",),
-    "fusion": ("body",),
-}
+IN_THE_RESULT_TYPE = ("type", "shape", "format")  # attributes that a graph's text leaves out
 
-_IN_THE_RESULT_TYPE = ("type", "shape", "format")
 _LISTED_ELEMENTS = 16
 _BRIEF_BYTES = 256
 
@@ -91,19 +84,17 @@ class _Printer:
         self.line(depth, "}")
 
     def op(self, op: Op, depth: int) -> None:
-        if op.name == "constant":
+        if isinstance(op, ops.Constant):
             return
-        attributes: dict[str, Any] = dict(op.attributes)
-        kernel = attributes.pop("kernel", None)
-        attributes.pop("array", None)
+        attributes = {key: x for key, x in op.attributes.items() if key not in ("kernel", "array")}
         arguments = [*map(self.window, op.windows), *map(self.name, op.operands)]
         arguments += [f"{key}={value}" for key, value in attributes.items()]
         results = f"{self.declared(op.results)} = " if op.results else ""
-        self.line(depth, f"{results}{op.name} {', '.join(arguments)}")
+        self.line(depth, f"{results}{op.opcode} {', '.join(arguments)}")
         for region in op.regions:
             self.region("", region, depth + 1)
-        if kernel:
-            self.kernel(kernel, depth + 1)
+        if isinstance(op, ops.KernelCall):
+            self.kernel(op.kernel, depth + 1)
 
     def kernel(self, kernel: Kernel, depth: int) -> None:
         self.line(
@@ -127,33 +118,33 @@ class _GraphPrinter(_Printer):
         self.brief = brief
 
     def op(self, op: Op, depth: int) -> None:
-        if op.name == "constant":
+        if isinstance(op, ops.Constant):
             return
         arguments = [*map(self.name, op.operands)] + [
             f"{key}={self.attribute(key, value)}"
             for key, value in sorted(op.attributes.items())
-            if key not in (*_IN_THE_RESULT_TYPE, "kernel")
+            if key not in (*IN_THE_RESULT_TYPE, "kernel")
         ]
-        if op.name in ("dot_general", "convolution") and is_low_pass(op.source):
+        if isinstance(op, ops.Contraction) and op.is_low_pass:
             arguments.append("low_pass=1")
         results = f"{self.declared(op.results)} = " if op.results else ""
-        self.line(depth, f"{results}{op.name} {', '.join(arguments)}".rstrip())
-        for title, region in zip(REGION_TITLES.get(op.name, ()), op.regions, strict=True):
+        self.line(depth, f"{results}{op.opcode} {', '.join(arguments)}".rstrip())
+        for title, region in zip(op.region_titles, op.regions, strict=True):
             self.region(title, region, depth + 1)
-        if op.name == "kernel":
-            for line in kernel_text(op.attributes["kernel"]).split("\n"):
+        if isinstance(op, ops.KernelCall):
+            for line in kernel_text(op.kernel).split("\n"):
                 self.line(depth + 1, line)
 
-    def attribute(self, key: str, value: Any) -> str:
-        if key == "array":
+    def attribute(self, key: str, value: object) -> str:
+        if isinstance(value, np.ndarray):
             return self.elements(value)
-        if key == "function":
-            return str(getattr(value, "name", value))
-        if isinstance(value, str):
+        if isinstance(value, alu.Function):
+            return value.name
+        if isinstance(value, str) and key != "function":
             return json.dumps(value)
         return _nested(value)
 
-    def elements(self, array: NDArray[Any]) -> str:
+    def elements(self, array: HostArray) -> str:
         if self.brief and array.nbytes > _BRIEF_BYTES:
             return "..."
         is_float = format_of(array.dtype).is_float
@@ -163,14 +154,14 @@ class _GraphPrinter(_Printer):
         return f'"{base64.b64encode(bits.tobytes()).decode()}"'
 
 
-def _has_unusual_nan(array: NDArray[Any]) -> bool:
+def _has_unusual_nan(array: HostArray) -> bool:
     with np.errstate(invalid="ignore"):
         nans = array[array != array]
     usual = np.full(nans.size, np.nan, np.float32).astype(array.dtype)
     return bool(nans.tobytes() != usual.tobytes())
 
 
-def _nested(value: Any) -> str:
+def _nested(value: object) -> str:
     return f"[{', '.join(map(_nested, value))}]" if isinstance(value, tuple | list) else str(value)
 
 

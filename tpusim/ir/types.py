@@ -2,14 +2,24 @@
 
 import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from tpusim.errors import Error
 from tpusim.numerics.formats import Format, format_of
+
+Axes = Sequence[int]
+Ints = tuple[int, ...]
+Padding = tuple[tuple[int, int], ...]  # before and after, for each axis
+
+Item = TypeVar("Item")
+
+
+def permuted(items: Sequence[Item], order: Axes) -> tuple[Item, ...]:
+    return tuple(items[axis] for axis in order)
 
 
 class EmptyError(Error):

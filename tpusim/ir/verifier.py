@@ -1,14 +1,32 @@
 """Checks that a region is well formed."""
 
 from tpusim.errors import Error
-from tpusim.ir.graph import Region, Source, Value
-from tpusim.ir.ops import OPS
+from tpusim.ir.graph import Op, Region, Source, Value
 from tpusim.ir.source_locations import cite
 
 
-def verify(region: Region, outer: frozenset[Value] = frozenset()) -> None:
+def verify(region: Region) -> None:
     """Every value is made before it is used, where the use can see it, and has its op's type."""
-    _verify(region, dict.fromkeys(outer))
+    _verify(region, {})
+
+
+def verified(region: Region) -> Region:
+    """The same graph, if it passes `verify` and every op is as its definition asks."""
+    for op in region.walk():
+        try:
+            verify_op(op)
+        except Error as error:
+            raise cite(error, op.source) from None
+    verify(region)
+    return region
+
+
+def verify_op(op: Op) -> None:
+    extra = len(op.operands) - op.arity
+    if extra < 0 or (extra and not op.variadic):
+        count = f"{op.arity}{' or more' * op.variadic}"
+        raise Error(f"{op.opcode} takes {count} operands, not {len(op.operands)}")
+    op.verify()
 
 
 def _verify(region: Region, visible: dict[Value, None]) -> None:
@@ -18,9 +36,9 @@ def _verify(region: Region, visible: dict[Value, None]) -> None:
     for op in region.ops:
         _require_visible(op.uses, visible, op.source)
         for inner in op.regions:
-            _verify(inner, {} if op.name == "fusion" else visible)
-        if list(OPS[op.name].result_types(op)) != [result.type for result in op.results]:
-            raise cite(Error(f"the results of {op.name} have the wrong types"), op.source)
+            _verify(inner, visible if op.open_regions else {})
+        if op.result_types() != [result.type for result in op.results]:
+            raise cite(Error(f"the results of {op.opcode} have the wrong types"), op.source)
         for result in op.results:
             visible[result] = None
     _require_visible(region.results, visible, None)

@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 from numpy.typing import NDArray
 
 from tpusim.errors import Error, suggest
+from tpusim.ir import ops
 from tpusim.ir.builder import active, literal, recording
-from tpusim.ir.graph import Buffer, Kernel, Op, Operand, Region, Source, Space, Value
+from tpusim.ir.graph import Buffer, Kernel, Operand, Region, Source, Space, Value
 from tpusim.ir.source_locations import citing
 from tpusim.ir.types import Shape, dimensions
 from tpusim.ir.verifier import verify
@@ -102,7 +103,7 @@ def kernel(
             source,
         )
         values += map(literal, captured.values())
-        op = Op("kernel", tuple(values), attributes={"kernel": traced})
+        op = ops.KernelCall(tuple(values), kernel=traced)
         results = tuple(map(Array, active().add(op)))
         return results if several else results[0]
 

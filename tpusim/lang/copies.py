@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from tpusim.errors import Error
+from tpusim.ir import ops
 from tpusim.ir.builder import active
-from tpusim.ir.graph import Op, Space, Window
+from tpusim.ir.graph import Space, Window
 from tpusim.lang.refs import Ref, copy_and_wait, start_copy, wait_for_copy
 from tpusim.trace.control_flow import as_index
 
@@ -47,13 +48,13 @@ def semaphore_signal(semaphore: Ref, inc: Any = 1, *, core_index: Any = None) ->
     """Add `inc` to a semaphore: this core's, or that of core `core_index`."""
     given = (inc,) if core_index is None else (inc, core_index)
     operands = tuple(as_index(number, "a signal's amount or core") for number in given)
-    active().add(Op("signal", operands, windows=(_one(semaphore, Space.SEMAPHORE),)))
+    active().add(ops.Signal(operands, windows=(_one(semaphore, Space.SEMAPHORE),)))
 
 
 def semaphore_wait(semaphore: Ref, value: Any = 1) -> None:
     """Wait until this core's semaphore holds `value`, and take that much from it."""
     amount = as_index(value, "the amount to wait for")
-    active().add(Op("wait", (amount,), windows=(_one(semaphore, Space.SEMAPHORE),)))
+    active().add(ops.Wait((amount,), windows=(_one(semaphore, Space.SEMAPHORE),)))
 
 
 def _ends(source: Ref, target: Ref) -> tuple[Window, Window]:

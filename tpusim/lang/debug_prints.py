@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from tpusim.errors import Error
+from tpusim.ir import ops
 from tpusim.ir.builder import active
-from tpusim.ir.graph import Buffer, Op, Space
+from tpusim.ir.graph import Buffer, Space
 from tpusim.ir.types import Shape
 from tpusim.lang.refs import whole
 from tpusim.trace.tracer import as_value
@@ -35,5 +36,5 @@ def debug_print(text: str, *values: Any) -> None:
         kind = Shape(value.type.shape or 1, value.type.format)
         window = whole(Buffer("(printed)", kind, Space.VMEM, "temporary"))
         windows.append(replace(window, kept=()) if value.is_scalar else window)
-        active().add(Op("store", (value,), windows=(windows[-1],)))
-    active().add(Op("print", attributes={"text": text}, windows=tuple(windows)))
+        active().add(ops.Store((value,), windows=(windows[-1],)))
+    active().add(ops.Print(text=text, windows=tuple(windows)))

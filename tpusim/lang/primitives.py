@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from tpusim.errors import Error
+from tpusim.ir import ops
 from tpusim.ir.builder import active, emit
 from tpusim.ir.graph import Value
 from tpusim.ir.source_locations import SCOPE
@@ -52,7 +53,7 @@ def iota(shape: Iterable[int], axis: int) -> Array:
     kind = Shape(shape, INT32)
     if not -kind.ndim <= axis < kind.ndim:
         raise Error(f"a block of shape {kind.shape} has no axis {axis}")
-    return Array(emit("iota", type=kind, axis=axis % kind.ndim))
+    return Array(emit(ops.Iota(type=kind, axis=axis % kind.ndim)))
 
 
 def multiple_of(index: Any, multiple: int) -> Any:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import builtins
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from tpusim.errors import Error
+from tpusim.ir import ops
 from tpusim.ir.builder import active, constant
-from tpusim.ir.graph import Buffer, Op, Space, Value, Window
+from tpusim.ir.graph import Buffer, Space, Value, Window
 from tpusim.ir.types import Shape, dimensions
 from tpusim.numerics.formats import BOOL, INT32
 from tpusim.trace.control_flow import as_index
@@ -54,7 +56,7 @@ class Ref(Traced):
             staged = _staging(window)
             copy_and_wait(window, staged)
             window = staged
-        loaded = self._access("load", window)[0]
+        loaded = self._access(ops.Load, window)[0]
         return getitem(reshape(Array(loaded), window.type.shape), rest)
 
     def __setitem__(self, index: Any, value: Any) -> None:
@@ -70,7 +72,7 @@ class Ref(Traced):
         while np.ndim(value) > len(shape) and np.shape(value)[0] == 1:
             value = value[0]
         stored = reshape(Array(as_value(value, fmt, shape)), _with_lanes(target).type.shape)
-        self._access("store", target, stored.value)
+        self._access(ops.Store, target, stored.value)
         if target is not window:
             copy_and_wait(target, window)
 
@@ -84,7 +86,9 @@ class Ref(Traced):
         if self.buffer.role == "input":
             raise Error(f"{self.buffer.name} is an input; write to an output or to scratch")
 
-    def _access(self, name: str, window: Window, *operands: Value) -> tuple[Value, ...]:
+    def _access(
+        self, kind: builtins.type[ops.Access], window: Window, *operands: Value
+    ) -> tuple[Value, ...]:
         buffer = window.buffer
         if buffer.space is Space.HBM:
             raise Error(f"{buffer.name} is in HBM; copy it with tl.make_async_copy to use it")
@@ -95,7 +99,7 @@ class Ref(Traced):
         if buffer.space is Space.SMEM and window.kept:
             raise Error(f"{buffer.name} is in SMEM, which holds scalars; index every dimension")
         moves = any(start.constant is None for start in window.starts)
-        return active().add(Op(name, operands, (), {"checked": moves}, (_with_lanes(window),)))
+        return active().add(kind(operands, windows=(_with_lanes(window),), checked=moves))
 
     def _check_within(self, start: Value, size: int, length: int) -> None:
         """An access is checked against its whole buffer, so a part needs a check of its own."""
@@ -103,7 +107,7 @@ class Ref(Traced):
             part = Buffer(
                 f"{self.buffer.name}.at[...]", Shape(length, self.dtype), Space.HBM, "part"
             )
-            active().add(Op("check", windows=(Window(part, (start,), (size,), (0,)),)))
+            active().add(ops.Check(windows=(Window(part, (start,), (size,), (0,)),)))
 
     def _narrowed(self, index: Any) -> tuple[Window, tuple[Any, ...]]:
         """The window that an index covers, and what is left of the index to apply to its value."""
@@ -181,11 +185,11 @@ def _staging(window: Window) -> Window:
 
 def start_copy(source: Window, target: Window, semaphore: Window) -> None:
     enabled = (constant(True, BOOL),)
-    active().add(Op("dma_start", enabled, (), {"manual": True}, (source, target, semaphore)))
+    active().add(ops.DmaStart(enabled, windows=(source, target, semaphore), manual=True))
 
 
 def wait_for_copy(semaphore: Window) -> None:
-    active().add(Op("dma_wait", (constant(True, BOOL),), windows=(semaphore,)))
+    active().add(ops.DmaWait((constant(True, BOOL),), windows=(semaphore,)))
 
 
 def copy_and_wait(source: Window, target: Window) -> None:

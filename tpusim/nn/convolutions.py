@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tpusim.errors import Error
-from tpusim.ir import meanings
+from tpusim.ir import ops
 from tpusim.nn.array_kinds import any_traced, like, widened
 from tpusim.trace import hlo
 
@@ -35,7 +35,7 @@ def conv(
     zeros = _zeros(padding, x, spans, strides)
     if any_traced(x, w):
         return hlo.convolution(x, w, strides, zeros, dilations, groups)
-    return meanings.convolution(widened(x), widened(w), strides, zeros, dilations, groups)
+    return ops.convolution(widened(x), widened(w), strides, zeros, dilations, groups)
 
 
 def max_pool(
@@ -59,7 +59,7 @@ def _pool(function: str, x: Any, window: Sizes, stride: Sizes | None, padding: P
         _each("stride", window if stride is None else stride, x),
     )
     zeros = [(0, 0), *_zeros(padding, x, taps, strides), (0, 0)]
-    fold = hlo.reduce_window if any_traced(x) else meanings.reduce_window
+    fold = hlo.reduce_window if any_traced(x) else ops.reduce_window
     return fold(widened(x), function, [1, *taps, 1], [1, *strides, 1], zeros, [1] * x.ndim)
 
 

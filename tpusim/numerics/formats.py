@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 
 from tpusim.errors import Error, suggest
 
-Array = NDArray[Any]  # a NumPy array whose dtype is known only at run time
+HostArray = NDArray[Any]  # a NumPy array, not a traced one, of any dtype
+Array = HostArray
 
 # What jitted code calls the formats.
 F32_CODE, BF16_CODE, E4M3_CODE, E5M2_CODE, INT32_CODE, INT8_CODE, BOOL_CODE = range(7)

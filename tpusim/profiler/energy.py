@@ -9,6 +9,7 @@ from tpusim.chips import Chip
 from tpusim.compiler.vliw.program import Program
 from tpusim.core import isa
 from tpusim.engines.kernel_record import Record
+from tpusim.ir import ops
 from tpusim.memory.layout import LANES, SUBLANES, TILE_BYTES
 
 
@@ -20,8 +21,8 @@ def count_work(runs: Iterable[tuple[Program, Record]]) -> Counter[str]:
         for basic_block, times in zip(
             program.flat.basic_blocks, basic_block_runs.tolist(), strict=True
         ):
-            for dot in (op for op in basic_block if op.name == "dot"):
-                kind = "float_macs" if dot.attributes["formats"][0].is_float else "int8_macs"
+            for dot in (op for op in basic_block if isinstance(op, ops.MxuPass)):
+                kind = "float_macs" if dot.formats[0].is_float else "int8_macs"
                 work[kind] += times * dot.result.type.size * dot.operands[0].type.shape[1]
 
         each = np.repeat(

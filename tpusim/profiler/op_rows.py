@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from tpusim.compiler.graph.fusion.fusion_pass import Reasons
 from tpusim.compiler.graph.liveness import reads_of
 from tpusim.compiler.graph.memory_plan import MemoryPlan
+from tpusim.ir import ops
 from tpusim.ir.graph import Op, Region, Value
 
 
@@ -32,7 +33,7 @@ def op_rows(region: Region, plan: MemoryPlan, reasons: Reasons) -> dict[Op, OpRo
 
     def visit(region: Region) -> None:
         for op in region.ops:
-            is_row = op.name in ("fusion", "kernel", "lookup")
+            is_row = isinstance(op, ops.Fusion | ops.KernelCall | ops.Lookup)
             for inner in () if is_row else op.regions:
                 for parameter, value in zip(inner.parameters, op.operands[1:], strict=False):
                     origins[parameter] = origins.get(value, set())
@@ -49,13 +50,15 @@ def op_rows(region: Region, plan: MemoryPlan, reasons: Reasons) -> dict[Op, OpRo
 
 
 def _row(op: Op, plan: MemoryPlan, reads: tuple[int, ...], reasons: Mapping[Op, str]) -> OpRow:
-    if op.name == "fusion":
-        name = op.attributes["name"]
-        members = tuple(inner.name for inner in op.regions[0].ops if inner.name != "constant")
-    elif op.name == "kernel":
-        name, members = op.attributes["kernel"].name, ()
+    if isinstance(op, ops.Fusion):
+        name = op.name
+        members = tuple(
+            inner.opcode for inner in op.regions[0].ops if not isinstance(inner, ops.Constant)
+        )
+    elif isinstance(op, ops.KernelCall):
+        name, members = op.kernel.name, ()
     else:
-        name, members = op.name, (op.name,)
+        name, members = op.opcode, (op.opcode,)
     results, (space, *_) = tuple(str(x.type) for x in op.results), plan.spaces(op.results)
     source = str(op.source or "")
     return OpRow(name, source, members, results, space.name, reads, reasons.get(op, ""))

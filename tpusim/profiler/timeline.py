@@ -19,6 +19,7 @@ from tpusim.compiler.vliw.symbols import Symbols, spaces_of
 from tpusim.engines.event_log import BASIC_BLOCK, DMA, EVENT, STALL, Events
 from tpusim.engines.kernel_record import Record
 from tpusim.engines.replay import Replay
+from tpusim.ir import ops
 from tpusim.ir.graph import Op, Source, Space
 from tpusim.memory.layout import TILE_BYTES
 from tpusim.memory.pipes import make_pipes
@@ -149,7 +150,7 @@ class _Reader:
         self.replay, self.record, self.start, self.sums = replay, record, start, sums
         self.program, self.edges = replay.program, edges - start
         self.activity, self.queues = Activity(self.program), _queues(replay)
-        self.signalled = np.array([op.name == "wait" for op in self.program.symbols.ops])
+        self.signalled = np.array([isinstance(op, ops.Wait) for op in self.program.symbols.ops])
         self.last_done: dict[int, int] = defaultdict(int)  # by pipe
 
         # Basic blocks are cut finely only if half of the budget lasts for the whole kernel that
@@ -258,7 +259,7 @@ class _Reader:
         self.sums[key] += np.diff(np.interp(self.edges, times[order], areas))
 
     def _slices(self) -> Iterator[tuple[Track, Slice]]:
-        kernel, ops, spans = self.program.kernel, self.program.symbols.ops, self.replay.spans
+        kernel, body, spans = self.program.kernel, self.program.symbols.ops, self.replay.spans
         units = [self._units(core) for core in range(len(spans))]
         cite, title, steps = cache(_cited), cache(_title), defaultdict(list)
 
@@ -275,16 +276,16 @@ class _Reader:
                     # What is in a basic block's last cycle comes after its stall.
                     first = end - 1 if low == length - 1 else start + low
                     last = end if high == length else start + high
-                    source = ops[op].source or kernel.source
+                    source = body[op].source or kernel.source
                     is_scalar = units[core][unit].name == "Scalar"
-                    name, share = title(source, ops[op].name, is_scalar), busy / (last - first)
+                    name, share = title(source, body[op].opcode, is_scalar), busy / (last - first)
                     yield units[core][unit], Slice(first, last, name, cite(source), step, share)
             elif kind == STALL:
-                name = f"wait for {ops[what].windows[0].buffer.name}"
+                name = f"wait for {body[what].windows[0].buffer.name}"
                 track = self._stalls(core, self.signalled[what])
-                yield track, Slice(start, end, name, cite(ops[what].source), step)
+                yield track, Slice(start, end, name, cite(body[what].source), step)
             else:
-                name, source = _copy_name(ops[what], self.program.symbols), cite(ops[what].source)
+                name, source = _copy_name(body[what], self.program.symbols), cite(body[what].source)
                 dma = Slice(head, end, name, source, step, 1, size_bytes, head - start)
                 yield self.queues[pipe], dma
 

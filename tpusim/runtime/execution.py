@@ -19,6 +19,7 @@ from tpusim.engines.diagnosis import NeedsValues
 from tpusim.engines.kernel_record import Record
 from tpusim.engines.replay import make_replay, share_aliases
 from tpusim.errors import Error
+from tpusim.ir import ops
 from tpusim.ir.evaluator import check_expectation, evaluate_op
 from tpusim.ir.graph import Op, Region, Space, Value
 from tpusim.ir.source_locations import cite
@@ -118,7 +119,9 @@ class Execution:
         assert self.op
         kernel, places, lengths = self.compiled._launches[self.op]
         given = [self._arrays[self.op.operands[place]] for place in places]
-        if self.op.name == "lookup":  # the host checks the ids, as it does for the SparseCores
+        if isinstance(
+            self.op, ops.Lookup
+        ):  # the host checks the ids, as it does for the SparseCores
             bags = self._bags(self.op)
             given[1:3] = bags.ids.astype(np.int32), bags.offsets.astype(np.int32)
         for place, length in enumerate(lengths, -len(lengths)):
@@ -134,7 +137,9 @@ class Execution:
         assert self.op
         if self._steering is None:
             return True
-        is_wanted = self.op.name == "kernel" or not self._steering.isdisjoint(self.op.results)
+        is_wanted = isinstance(self.op, ops.KernelCall) or not self._steering.isdisjoint(
+            self.op.results
+        )
         return is_wanted and all(self._arrays[value] is not None for value in self.op.operands)
 
     def _timing(self) -> Record:
@@ -164,7 +169,7 @@ class Execution:
                     operands = [bags.table, bags.ids, bags.offsets, bags.weights]
                     self.watch(op, operands[: len(op.operands)], [self._arrays[value]])
 
-    def _bags(self, op: Op) -> Lookup:
+    def _bags(self, op: ops.Lookup) -> Lookup:
         try:
             return bags_of(op, [self._arrays[x] for x in op.operands])
         except Error as error:
@@ -175,25 +180,27 @@ class Execution:
         arrays, dying = self._arrays, last_reads(region)
         arrays.update(zip(region.parameters, arguments, strict=True))
         for op in region.ops:
-            self._await(op.operands if op.name != "loop" else ())  # a loop may carry one on
+            self._await(
+                op.operands if not isinstance(op, ops.Loop) else ()
+            )  # a loop may carry one on
             if op in self.compiled._launches:
                 self._count_turn(op)
-                if op.name == "fusion":
+                if isinstance(op, ops.Fusion):
                     check_indices(op, arrays)
                 yield op
-            elif op.name == "lookup":
+            elif isinstance(op, ops.Lookup):
                 layout = options_of(op)
                 assert layout
                 arrays[op.result] = self.offloads.issue(op, self._bags(op), layout, self.cycle)
-            elif op.name == "cond":
+            elif isinstance(op, ops.Cond):
                 side = op.regions[0 if self._flag(op.operands[0], op) else 1]
                 yield from self._walk(side, ())
                 arrays.update(zip(op.results, [arrays[x] for x in side.results], strict=True))
-            elif op.name == "loop":
+            elif isinstance(op, ops.Loop):
                 yield from self._loop(op)
             elif any(arrays[x] is None for x in op.operands):
                 arrays.update(dict.fromkeys(op.results))
-            elif op.name == "expect":
+            elif isinstance(op, ops.Expect):
                 check_expectation(op, *(arrays[x] for x in op.operands))
             else:  # a constant, a literal or a view
                 arrays[op.result] = evaluate_op(op, [arrays[x] for x in op.operands])
@@ -210,7 +217,7 @@ class Execution:
 
     def _flag(self, flag: Value, op: Op) -> bool:
         if self._arrays[flag] is None:
-            problem = f"this {op.name} depends on an input that is only a shape; pass its values"
+            problem = f"this {op.opcode} depends on an input that is only a shape; pass its values"
             raise cite(NeedsValues(problem), op.source)
         return bool(self._arrays[flag])
 

@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from tpusim.ir import ops
 from tpusim.ir.graph import IndexingSource, Op, Value
 from tpusim.ir.source_locations import warn
 from tpusim.trace.numpy.indexing import out_of_bounds
-
-_FIRST_INDEX = {"gather": 1, "dynamic_slice": 1, "scatter": 2, "dynamic_update_slice": 2}
 
 
 def check_indices(fusion: Op, arrays: Mapping[Value, Any]) -> None:
@@ -25,8 +24,7 @@ def _indices(fusion: Op) -> Iterator[tuple[Op, Value, int]]:
     """Each operand that indexes as NumPy does, with the op that it steers and its axis's size."""
     (body,) = fusion.regions
     for op in body.ops:
-        if op.name in _FIRST_INDEX and isinstance(op.source, IndexingSource):
-            indices = op.operands[_FIRST_INDEX[op.name] :]
-            for index, size in zip(indices, op.operands[0].type.shape, strict=False):
+        if isinstance(op, ops.Indexed) and isinstance(op.source, IndexingSource):
+            for index, size in zip(op.indices, op.operands[0].type.shape, strict=False):
                 if index in body.parameters:
                     yield op, fusion.operands[body.parameters.index(index)], size

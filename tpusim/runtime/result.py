@@ -15,8 +15,8 @@ from tpusim.engines.kernel_record import Record
 from tpusim.engines.replay import Replay
 from tpusim.errors import Error
 from tpusim.io.outputs import atomic_write
+from tpusim.ir import ops
 from tpusim.ir.graph import Op
-from tpusim.ir.graph_ops import is_low_pass
 from tpusim.ir.types import Shape
 from tpusim.profiler.advice import Advice, advise
 from tpusim.profiler.energy import count_work, estimate_energy
@@ -276,10 +276,10 @@ def _useful_work(program: Program, record: Record) -> tuple[Any, Any]:
         program.flat.basic_blocks, record.basic_block_runs.sum(axis=0).tolist(), strict=True
     ):
         for op in basic_block:
-            if op.name == "dot" and op.attributes["useful"] and not is_low_pass(op.source):
+            if isinstance(op, ops.MxuPass) and op.useful and not op.is_low_pass:
                 products = runs * op.result.type.size * op.operands[0].type.shape[1]
                 flops += 2 * products
-                cycles += products / (pes * op.attributes["rows_per_cycle"])
+                cycles += products / (pes * op.rows_per_cycle)
     stated = program.kernel.useful_flops
     return (
         (flops, cycles) if stated is None or stated >= flops else (stated, cycles * stated / flops)

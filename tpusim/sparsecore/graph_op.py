@@ -8,8 +8,8 @@ import numpy as np
 
 from tpusim.errors import Error
 from tpusim.host import require_memory
+from tpusim.ir import ops
 from tpusim.ir.builder import emit
-from tpusim.ir.graph import Op
 from tpusim.ir.types import Shape
 from tpusim.numerics.whole import is_whole
 from tpusim.sparsecore import checks
@@ -45,12 +45,12 @@ def trace_lookup(operands: Sequence[Any], combiner: str, layout: Options | None)
     if layout:
         usual = asdict(Options())
         text = " ".join(f"{key}={x}" for key, x in asdict(layout).items() if x != usual[key])
-    return Array(emit("lookup", *(x.value for x in arrays), combiner=combiner, options=text))
+    return Array(emit(ops.Lookup(tuple(x.value for x in arrays), combiner=combiner, options=text)))
 
 
-def options_of(op: Op) -> Options | None:
+def options_of(op: ops.Lookup) -> Options | None:
     keywords: dict[str, Any] = {}
-    for pair in op.attributes["options"].split():
+    for pair in op.options.split():
         key, equals, word = pair.partition("=")
         if not equals:
             raise Error(f"a lookup's options are pairs such as sharding=hash, not {pair[:40]!r}")
@@ -59,7 +59,7 @@ def options_of(op: Op) -> Options | None:
     return layout_of(keywords)
 
 
-def bags_of(op: Op, operands: Sequence[Any]) -> Lookup:
+def bags_of(op: ops.Lookup, operands: Sequence[Any]) -> Lookup:
     """An operand with no data is None. Uniform ids and bags of equal size stand in for those."""
     kinds = [value.type for value in op.operands]
     table, ids, offsets, *weights = (
@@ -71,4 +71,4 @@ def bags_of(op: Op, operands: Sequence[Any]) -> Lookup:
     if isinstance(offsets, Shape):
         require_memory(8 * offsets.size, "drawing bags")
         offsets = np.arange(offsets.size) * ids.size // (offsets.size - 1)
-    return Lookup(table, ids, offsets, weights[0] if weights else None, op.attributes["combiner"])
+    return Lookup(table, ids, offsets, weights[0] if weights else None, op.combiner)

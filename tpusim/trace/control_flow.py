@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from tpusim.errors import Error
-from tpusim.ir.builder import active, recording
+from tpusim.ir import ops
+from tpusim.ir.builder import Variable, active, recording
 from tpusim.ir.graph import Op, Region, Value
 from tpusim.ir.types import Shape, dimensions
 from tpusim.numerics.formats import BOOL, INT32
 from tpusim.trace import captures
-from tpusim.trace.storage import Storage
 from tpusim.trace.tracer import Array, as_value, common_format, common_shape
 
 
@@ -48,20 +48,20 @@ def cond(
     outer = list(changes[0] | changes[1])
     for region, ours, theirs, changed in zip(regions, sides, sides[::-1], changes, strict=True):
         region.results = (*map(_adapted, ours, theirs), *(changed.get(x, x.value) for x in outer))
-    return _results(Op("cond", (flag,), regions=tuple(regions)), trees[0], outer)
+    return _results(ops.Cond((flag,), regions=tuple(regions)), trees[0], outer)
 
 
 @contextmanager
-def _nested(types: Sequence[Shape] = ()) -> Iterator[tuple[Region, dict[Storage, Value]]]:
+def _nested(types: Sequence[Shape] = ()) -> Iterator[tuple[Region, dict[Variable, Value]]]:
     """A region, and afterwards what it leaves in the arrays from outside that it changes."""
-    changed: dict[Storage, Value] = {}
+    changed: dict[Variable, Value] = {}
     with recording(types, nested=True) as region, captures.scope(is_control_flow=True):
         yield region, changed
         for storage, before in active().changed.items():
             changed[storage], storage.value = storage.value, before
 
 
-def _results(op: Op, like: Any, outer: Sequence[Storage]) -> Any:
+def _results(op: Op, like: Any, outer: Sequence[Variable]) -> Any:
     """Add a branch or a loop, whose last results are those of the arrays that it changes."""
     results = active().add(op)
     for storage, value in zip(outer, results[len(results) - len(outer) :], strict=True):
@@ -87,7 +87,7 @@ def while_loop(condition: Callable[[Any], Any], body: Callable[[Any], Any], init
 
 
 def _loop(
-    condition: Callable[[Any], Any], body: Callable[[Any], Any], initial: Any, outer: list[Storage]
+    condition: Callable[[Any], Any], body: Callable[[Any], Any], initial: Any, outer: list[Variable]
 ) -> Any:
     """It also carries the `outer` arrays. The body is traced again if it changes any other."""
 
@@ -111,7 +111,7 @@ def _loop(
     region.results = (again, *carried, *written.values())
     changed = [place for place, value in enumerate(carried) if value.type != first[place].type]
     if not changed:
-        return _results(Op("loop", (enter, *operands), regions=(region,)), initial, outer)
+        return _results(ops.Loop((enter, *operands), regions=(region,)), initial, outer)
     if not (weak := [place for place in changed if _is_weak(given[place])]):
         old, new = first[changed[0]].type, carried[changed[0]].type
         raise Error(f"a loop's body must keep the types that it carries, and {old} became {new}")

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from tpusim.errors import Error
+from tpusim.ir import ops
 from tpusim.ir.builder import active, constant, emit
-from tpusim.ir.graph import Buffer, Op, Space, Window
+from tpusim.ir.graph import Buffer, Space, Window
 from tpusim.ir.types import EmptyError, Shape, dimensions
 from tpusim.trace.dispatch import NUMPY_RULES
 from tpusim.trace.tracer import Array, Traced, as_value, common_format, named_format
@@ -53,7 +54,7 @@ def reshape(x: Any, shape: Any) -> Array:
     if shape == x.shape:
         return as_array(x)
     if not active().in_kernel or (shape and x.shape):
-        return Array(emit("reshape", x.value, shape=shape))
+        return Array(emit(ops.Reshape((x.value,), shape=shape)))
     return Array(as_value(x, shape=shape)) if shape else _to_scalar(x)
 
 
@@ -61,8 +62,8 @@ def _to_scalar(x: Array) -> Array:
     """A block of one element reaches the scalar unit through VMEM."""
     buffer = Buffer("(scalar)", Shape(1, x.dtype), Space.VMEM, "temporary")
     whole, element = (Window(buffer, (constant(0),), (1,), kept) for kept in ((0,), ()))
-    active().add(Op("store", (reshape(x, 1).value,), windows=(whole,)))
-    return Array(active().add(Op("load", windows=(element,)))[0])
+    active().add(ops.Store((reshape(x, 1).value,), windows=(whole,)))
+    return Array(active().add(ops.Load(windows=(element,)))[0])
 
 
 def bitcast(x: Array, dtype: Any) -> Array:
@@ -71,7 +72,7 @@ def bitcast(x: Array, dtype: Any) -> Array:
         return x
     if fmt.packing != 1 or x.type.format.packing != 1:
         raise Error(f"only f32 and int32 can be viewed as each other, not {x.type} as {fmt}")
-    return Array(emit("bitcast", x.value, format=fmt))
+    return Array(emit(ops.Bitcast((x.value,), format=fmt)))
 
 
 def transpose(x: Any, axes: Any = None) -> Array:
@@ -90,7 +91,9 @@ def transpose(x: Any, axes: Any = None) -> Array:
 
 
 def _permute(x: Array, order: list[int]) -> Array:
-    return x if order == sorted(order) else Array(emit("transpose", x.value, axes=tuple(order)))
+    return (
+        x if order == sorted(order) else Array(emit(ops.Transpose((x.value,), axes=tuple(order))))
+    )
 
 
 def swapaxes(x: Traced, axis1: int, axis2: int) -> Array:
@@ -159,7 +162,7 @@ def getitem(x: Array, index: Any) -> Array:
     ranges, shape = sliced(x.shape, index)
     if ranges != list(map(range, x.shape)):
         starts, steps, sizes = zip(*((r.start, r.step, len(r)) for r in ranges), strict=True)
-        x = Array(emit("slice", x.value, starts=starts, steps=steps, shape=sizes))
+        x = Array(emit(ops.Slice((x.value,), starts=starts, steps=steps, shape=sizes)))
     return reshape(x, shape)
 
 
@@ -174,7 +177,7 @@ def concatenate(arrays: Sequence[Any], axis: int = 0) -> Array:
     (axis,) = axes_of(axis, min(map(len, shapes)))
     if len(values) < len(arrays) and len({(*s[:axis], *s[axis + 1 :]) for s in shapes}) > 1:
         raise Error(f"cannot concatenate shapes {shapes} along axis {axis}")
-    return Array(values[0] if len(values) == 1 else emit("concatenate", *values, axis=axis))
+    return Array(values[0] if len(values) == 1 else emit(ops.Concatenate(tuple(values), axis=axis)))
 
 
 def expand_dims(x: Any, axis: Any) -> Array:
@@ -243,7 +246,7 @@ def pad(x: Array, pad_width: Any, mode: str = "constant", *, constant_values: An
     pairs = tuple(map(tuple, np.broadcast_to(pad_width, (x.ndim, 2)).tolist()))
     if not active().in_kernel and any(map(any, pairs)):
         fill = as_value(constant_values, x.type.format, ())
-        return Array(emit("pad", x.value, fill, widths=pairs))
+        return Array(emit(ops.Pad((x.value, fill), widths=pairs)))
     for axis, widths in enumerate(pairs):
         shapes = [(*x.shape[:axis], width, *x.shape[axis + 1 :]) for width in widths]
         before, after = (

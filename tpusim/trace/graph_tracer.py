@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tpusim.errors import Error, suggest
+from tpusim.ir import ops
 from tpusim.ir.builder import literal, recording
 from tpusim.ir.graph import Region, Source
 from tpusim.ir.source_locations import cite, citing, user_source
@@ -69,7 +70,7 @@ def _traced(fn: Callable[..., Any], types: Sequence[Shape], target: Target) -> T
         results, rebuild = flatten(fn, returned)
         known = all(isinstance(x, _ARRAYS | int | float) for x in results)
         arrays = any(isinstance(x, _ARRAYS) for x in results)
-        if not known or not (arrays or any(op.name == "expect" for op in region.walk())):
+        if not known or not (arrays or any(isinstance(op, ops.Expect) for op in region.walk())):
             problem = f"the program must return arrays that it computes, not {returned!r}"
             hint = "; if it is the body of a kernel, wrap it in tl.kernel" * (returned is None)
             raise cite(Error(problem + hint), _definition(fn))

@@ -1,4 +1,4 @@
-"""Traces the ops of a graph that NumPy has no function for. Their meanings follow XLA's HLO."""
+"""Traces the ops of a graph that NumPy has no function for. Their semantics follow XLA's HLO."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from tpusim.errors import Error
+from tpusim.ir import ops
 from tpusim.ir.builder import active, emit, recording
-from tpusim.ir.graph import Op, Value
+from tpusim.ir.graph import Value
 from tpusim.ir.types import Shape
 from tpusim.memory.layout import MAX_RANK
 from tpusim.numerics.formats import BOOL, INT32
@@ -20,7 +21,7 @@ Padding = Sequence[Sequence[int]]  # before and after, for each axis
 
 
 def iota(shape: Sequence[int], axis: int) -> Array:
-    return Array(emit("iota", type=Shape(shape, INT32), axis=axis))
+    return Array(emit(ops.Iota(type=Shape(shape, INT32), axis=axis)))
 
 
 def broadcast_in_dim(x: Any, shape: Sequence[int], axes: Axes) -> Array:
@@ -37,13 +38,16 @@ def dot_general(
 ) -> Array:
     """Gives f32, or int32 of integers. What the MXU does not take is multiplied on the VPU."""
     a, b = as_array(a), as_array(b)
-    axes = {"contracting": _pairs(contracting), "batch": _pairs(batch)}
     if {a.type.format, b.type.format} & {INT32, BOOL}:
         fmt = common_format([a, b]).wide
         a, b = (x.astype(fmt) if x.type.format in (INT32, BOOL) else x for x in (a, b))
         if fmt is INT32:
-            return _integer_dot(a.astype(fmt), b.astype(fmt), **axes)
-    return Array(emit("dot_general", a.value, b.value, **axes))
+            return _integer_dot(a.astype(fmt), b.astype(fmt), _pairs(contracting), _pairs(batch))
+    return Array(
+        emit(
+            ops.DotGeneral((a.value, b.value), contracting=_pairs(contracting), batch=_pairs(batch))
+        )
+    )
 
 
 def _integer_dot(a: Array, b: Array, contracting: Sequence[Axes], batch: Sequence[Axes]) -> Array:
@@ -72,7 +76,7 @@ def convolution(
     padding: Padding,
     dilations: Axes,
     groups: int = 1,
-    **optional: int,
+    useful_taps: int | None = None,
 ) -> Array:
     """Images [batch, *space, in] correlated with filters [*space, in / groups, out].
 
@@ -81,7 +85,11 @@ def convolution(
     x = pad(x, 0, [(0, 0), *((min(lo, 0), min(hi, 0)) for lo, hi in padding), (0, 0)])
     slides = _slides(strides, [(max(lo, 0), max(hi, 0)) for lo, hi in padding], dilations)
     return Array(
-        emit("convolution", x.value, as_value(w), **slides, groups=int(groups), **optional)
+        emit(
+            ops.Convolution(
+                (x.value, as_value(w)), **slides, groups=int(groups), useful_taps=useful_taps
+            )
+        )
     )
 
 
@@ -98,7 +106,7 @@ def reduce_window(
     zeros = [(max(lo, 0), max(hi, 0)) for lo, hi in padding]
     slides = _slides(strides, zeros, dilations or [1] * x.ndim)
     wide = as_value(x, x.type.format.wide)
-    folded = emit("reduce_window", wide, function=function, window=_ints(window), **slides)
+    folded = emit(ops.ReduceWindow((wide,), function=function, window=_ints(window), **slides))
     return Array(folded).astype(x.type.format)
 
 
@@ -118,26 +126,26 @@ def pad(x: Any, fill: Any, widths: Padding) -> Array:
             edges[axis][1] -= int(width[2])
     grown = tuple((max(lo, 0), max(hi, 0)) for lo, hi in edges)
     if any(map(any, grown)):
-        x = Array(emit("pad", x.value, as_value(fill, x.type.format, ()), widths=grown))
+        x = Array(emit(ops.Pad((x.value, as_value(fill, x.type.format, ())), widths=grown)))
     cuts = zip(edges, x.shape, strict=True)
     return getitem(x, tuple(slice(max(-lo, 0), max(n + min(hi, 0), 0)) for (lo, hi), n in cuts))
 
 
 def dynamic_slice(x: Any, starts: Sequence[Any], shape: Sequence[int]) -> Array:
     """A start is moved, if need be, so that the slice lies inside `x`."""
-    return Array(emit("dynamic_slice", as_value(x), *map(_index, starts), shape=_ints(shape)))
+    return Array(emit(ops.DynamicSlice((as_value(x), *map(_index, starts)), shape=_ints(shape))))
 
 
 def dynamic_update_slice(x: Any, update: Any, starts: Sequence[Any]) -> Array:
     x = as_array(x)
     operands = x.value, as_value(update, x.type.format), *map(_index, starts)
-    return Array(emit("dynamic_update_slice", *operands))
+    return Array(emit(ops.DynamicUpdateSlice(tuple(operands))))
 
 
 def gather(x: Any, indices: Sequence[Any]) -> Array:
     """NumPy's `x[*indices]`, with each index clamped to its axis."""
     x, (shape, vectors) = as_array(x), _vectors(indices)
-    return reshape(Array(emit("gather", x.value, *vectors)), shape + x.shape[len(indices) :])
+    return reshape(Array(emit(ops.Gather((x.value, *vectors)))), shape + x.shape[len(indices) :])
 
 
 def scatter(x: Any, indices: Sequence[Any], updates: Any, function: str = "add") -> Array:
@@ -148,7 +156,7 @@ def scatter(x: Any, indices: Sequence[Any], updates: Any, function: str = "add")
     x, (shape, vectors) = as_array(x), _vectors(indices)
     rest = x.shape[len(indices) :]
     rows = reshape(Array(as_value(updates, x.type.format, shape + rest)), (-1, *(rest or (1,))))
-    return Array(emit("scatter", x.value, rows.value, *vectors, function=function))
+    return Array(emit(ops.Scatter((x.value, rows.value, *vectors), function=function)))
 
 
 def call(name: str, fn: Callable[..., Sequence[Any]], args: Sequence[Any]) -> list[Array]:
@@ -156,25 +164,26 @@ def call(name: str, fn: Callable[..., Sequence[Any]], args: Sequence[Any]) -> li
     operands = tuple(map(as_value, args))
     with recording([x.type for x in operands], nested=True) as body:
         body.results = tuple(map(as_value, fn(*map(Array, body.parameters))))
-    return list(map(Array, active().add(Op("call", operands, (), {"name": name}, (), (body,)))))
+    return list(map(Array, active().add(ops.Call(operands, regions=(body,), name=name))))
 
 
 def expect(actual: Any, expected: Any, *, ulps: int = 0, tolerance: float = 0.0) -> None:
     """The run fails unless each element is within `ulps`, or within `tolerance`, of its due."""
     operands = as_value(actual), as_value(expected)
-    active().add(Op("expect", operands, (), {"ulps": ulps, "tolerance": tolerance}))
+    active().add(ops.Expect(operands, ulps=ulps, tolerance=tolerance))
 
 
 def _ints(numbers: Axes) -> tuple[int, ...]:
     return tuple(map(int, numbers))
 
 
-def _pairs(pairs: Sequence[Axes]) -> tuple[tuple[int, ...], ...]:
-    return tuple(map(_ints, pairs))
+def _pairs(sides: Sequence[Axes]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    return _ints(sides[0]), _ints(sides[1])
 
 
 def _slides(strides: Axes, padding: Padding, dilations: Axes) -> dict[str, Any]:
-    return {"strides": _ints(strides), "padding": _pairs(padding), "dilations": _ints(dilations)}
+    zeros = tuple(map(_ints, padding))
+    return {"strides": _ints(strides), "padding": zeros, "dilations": _ints(dilations)}
 
 
 def _index(index: Any) -> Value:

@@ -60,4 +60,4 @@ class Storage:
 
 
 def moved(value: Value, move: Op) -> Value:
-    return emit(move.name, value, *move.operands[1:], **move.attributes)
+    return emit(move.on(value, *move.operands[1:]))

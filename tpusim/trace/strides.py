@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tpusim.ir import ops
 from tpusim.ir.graph import Op
 from tpusim.trace.storage import Layout
 from tpusim.trace.tracer import Array
@@ -41,16 +42,16 @@ def is_contiguous(shape: Sequence[int], strides: Strides) -> bool:
 def after(move: Op, strides: Strides) -> Strides | None:
     """Of a move's result, as a view. None if it is a reshape that has to copy."""
     old, new = move.operands[0].type.shape, move.result.type.shape
-    match move.name:
-        case "slice":
-            return tuple(a * b for a, b in zip(strides, move.attributes["steps"], strict=True))
-        case "transpose":
-            return tuple(strides[axis] for axis in move.attributes["axes"])
-        case "broadcast" if old:
+    match move:
+        case ops.Slice():
+            return tuple(a * b for a, b in zip(strides, move.steps, strict=True))
+        case ops.Transpose():
+            return tuple(strides[axis] for axis in move.axes)
+        case ops.Broadcast() if old:
             return tuple(s if a == b else 0 for s, a, b in zip(strides, old, new, strict=True))
-        case "broadcast":
+        case ops.Broadcast():
             return (0,) * len(new)
-        case "reshape":
+        case ops.Reshape():
             return _reshaped(old, strides, new)
     return strides
 

@@ -11,9 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tpusim.errors import Error
+from tpusim.ir import ops
 from tpusim.ir.builder import active, constant, emit, literal
 from tpusim.ir.graph import Value
-from tpusim.ir.ops import COMPARISONS, ELEMENTWISE
+from tpusim.ir.traits import Trait
 from tpusim.ir.types import EmptyError, Shape
 from tpusim.numerics import alu
 from tpusim.numerics.formats import BF16, BOOL, F32, INT8, INT32, Format, format_of
@@ -26,7 +27,6 @@ CAPTURE: ContextVar[Callable[[NDArray[Any]], Value]] = ContextVar("capture")
 
 _METHODS = frozenset(dir(np.ndarray))
 _IN_C_ORDER = Layout()
-_KEEP_BOOL = COMPARISONS | {"bitwise_and", "bitwise_or", "bitwise_xor", "maximum", "minimum"}
 _ON_BOOLS = {"add": "bitwise_or", "multiply": "bitwise_and"}
 
 
@@ -267,14 +267,14 @@ def as_value(thing: Any, fmt: Format | None = None, shape: tuple[int, ...] | Non
         active()
         value = CAPTURE.get(literal)(captures.snapshot(array))
     if fmt is not None and value.type.format is not fmt:
-        value = emit("convert", value, format=fmt)
+        value = emit(ops.Convert((value,), format=fmt))
     if shape is not None and value.type.shape != shape:
         _require_broadcast(value.type.shape, shape)
         if 0 < value.type.ndim < len(shape):
             ones = (1,) * (len(shape) - value.type.ndim)
-            value = emit("reshape", value, shape=ones + value.type.shape)
+            value = emit(ops.Reshape((value,), shape=ones + value.type.shape))
         if value.type.shape != shape:
-            value = emit("broadcast", value, shape=shape)
+            value = emit(ops.Broadcast((value,), shape=shape))
     return value
 
 
@@ -310,7 +310,7 @@ def _scalar(array: NDArray[Any], fmt: Format | None) -> Value:
     else:
         raise Error(f"the integer {number} does not fit in 32 bits")
     narrow = own.packing > 1 and own is not BOOL and fmt is None
-    return emit("convert", value, format=own) if narrow else value
+    return emit(ops.Convert((value,), format=own)) if narrow else value
 
 
 def common_format(things: Sequence[Any]) -> Format:
@@ -342,9 +342,14 @@ def elementwise(name: str, *operands: Any) -> Array:
     name = _ON_BOOLS.get(name, name) if fmt is BOOL else name
     if not fmt.is_float and not alu.has_function(name, on_floats=False):
         fmt = F32
-    elif fmt is BOOL and name not in _KEEP_BOOL:
+    elif fmt is BOOL and not _takes_bools(ops.UFUNCS[name]):
         fmt = INT32
-    return Array(emit(name, *(as_value(operand, fmt, shape) for operand in operands)))
+    return Array(emit(ops.UFUNCS[name](tuple([as_value(x, fmt, shape) for x in operands]))))
 
 
-NUMPY_RULES.update({name: partial(elementwise, name) for name in ELEMENTWISE})
+def _takes_bools(ufunc: type[ops.Ufunc]) -> bool:
+    is_extremum = ufunc in (ops.Maximum, ops.Minimum)
+    return is_extremum or ufunc.has(Trait.COMPARISON) or ufunc.has(Trait.BITWISE)
+
+
+NUMPY_RULES.update({name: partial(elementwise, name) for name in ops.UFUNCS})

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tpusim.errors import Error
+from tpusim.ir import ops
 from tpusim.ir.builder import active
 from tpusim.ir.graph import Op, Value
 from tpusim.trace import data_movement, hlo, strides
@@ -58,7 +59,7 @@ def read_only(x: Array) -> Array:
 def _moves_between(source: Value, result: Value) -> list[Op] | None:
     moves: list[Op] = []
     while result is not source:
-        if (move := active().moves.get(result)) is None:
+        if (move := active().views.get(result)) is None:
             return None
         moves.insert(0, move)
         result = move.operands[0]
@@ -80,16 +81,17 @@ def _written(old: Value, moves: Sequence[Op], new: Array) -> Array:
         return new
     move, whole = moves[0], Array(old)
     part = _written(moved(old, move), moves[1:], new)
-    match move.name:
-        case "reshape" | "broadcast":  # one that adds no element, or it would be read-only
+    match move:
+        case ops.Reshape() | ops.Broadcast():  # one that adds no element, or it would be read-only
             return data_movement.reshape(part, whole.shape)
-        case "transpose":
-            return data_movement.transpose(part, np.argsort(move.attributes["axes"]))
-        case "bitcast":
+        case ops.Transpose():
+            return data_movement.transpose(part, np.argsort(move.axes))
+        case ops.Bitcast():
             return data_movement.bitcast(part, whole.dtype)
-        case "dynamic_slice":
+        case ops.DynamicSlice():
             return with_box(whole, [*map(Array, move.operands[1:])], part)
-    cuts = zip(*(move.attributes[name] for name in ("starts", "steps", "shape")), strict=True)
+    assert isinstance(move, ops.Slice)
+    cuts = zip(move.starts, move.steps, move.shape, strict=True)
     return with_slice(whole, [range(at, at + step * size, step) for at, step, size in cuts], part)
 
 

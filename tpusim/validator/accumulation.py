@@ -9,62 +9,57 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tpusim.ir import ops
 from tpusim.ir.graph import Buffer, Kernel, Op, Region, Value
+from tpusim.ir.traits import Trait
 from tpusim.numerics.formats import F32
 from tpusim.numerics.reduction import fold_width
 from tpusim.validator.error_bounds import Array
-
-PRODUCTS = ("dot", "dot_general", "convolution")
-
-_PASSING = ("convert", "reshape", "broadcast", "select", "transpose", "slice")
 
 
 def all_ops(region: Region) -> Iterator[Op]:
     """Those in its kernels too."""
     for op in region.walk():
         yield op
-        if op.name == "kernel":
-            yield from op.attributes["kernel"].body.walk()
+        if isinstance(op, ops.KernelCall):
+            yield from op.kernel.body.walk()
 
 
 def product_length(op: Op) -> int:
     """How many products are in each of its sums, if it uses the MXU."""
-    if op.name not in PRODUCTS:
-        return 0
-    weights = op.operands[1].type.shape
-    axes = op.attributes["contracting"][1] if op.name == "dot_general" else range(len(weights) - 1)
-    return math.prod(weights[axis] for axis in axes)
+    return op.depth if isinstance(op, ops.Contraction) else 0
 
 
 def fold_depth(op: Op, operands: Sequence[Array] = ()) -> int:
     """The most roundings between an element and the result, in a sum or a product of elements."""
-    function = op.attributes.get("function")
-    if op.name == "lookup":
+    if isinstance(op, ops.Lookup):
         return int(np.diff(operands[2]).max(initial=0))
-    if getattr(function, "name", function) not in ("add", "multiply"):
+    if op.scalar_function not in ("add", "multiply"):
         return 0
-    if op.name == "scatter":
+    if isinstance(op, ops.Scatter):
         return int(np.unique(operands[2], return_counts=True)[1].max(initial=0))
-    if op.name == "reduce_window":
-        return sum(2 * (taps - 1).bit_length() for taps in op.attributes["window"])
-    kind, axis = op.operands[0].type, op.attributes["axis"]
+    if isinstance(op, ops.ReduceWindow):
+        return sum(2 * (taps - 1).bit_length() for taps in op.window)
+    if not isinstance(op, ops.Reduce):
+        return 0
+    kind, axis = op.operands[0].type, op.axis
     width = fold_width(axis, kind.ndim)
     return math.ceil(int(kind.shape[axis]) / width) + width.bit_length()
 
 
 def sum_depth(kernel: Kernel) -> float:
     """The most additions on the vector unit that any term can pass through. A loop may be long."""
-    ops = list(kernel.body.walk())
-    if any(op.name == "loop" for op in ops):
+    body = list(kernel.body.walk())
+    if any(isinstance(op, ops.Loop) for op in body):
         return math.inf
-    floats = [op for op in ops if op.results and op.result.type.format.is_float]
+    floats = [op for op in body if op.results and op.result.type.format.is_float]
     in_order = math.prod(
         n for n, free in zip(kernel.grid, kernel.parallel, strict=True) if not free
     )
     blocks = min(out.array.type.size // math.prod(out.block_sizes) for out in kernel.outputs)
     steps = in_order if kernel.scratch else math.ceil(math.prod(kernel.grid) / max(blocks, 1))
-    within = sum(fold_depth(op) for op in floats if op.name == "reduce")
-    return within + steps * sum(op.name in ("add", "subtract") for op in floats)
+    within = sum(fold_depth(op) for op in floats if isinstance(op, ops.Reduce))
+    return within + steps * sum(isinstance(op, ops.Add | ops.Subtract) for op in floats)
 
 
 class _Total(NamedTuple):
@@ -90,27 +85,27 @@ def has_narrow_sums(region: Region) -> bool:
         upstream[value] |= bits[origin]
 
     for op in all_ops(region):
-        for x in op.regions[0].parameters if op.name == "loop" else ():
+        for x in op.regions[0].parameters if isinstance(op, ops.Loop) else ():
             start(x, x, True)
         for x in op.results:
             upstream[x] = reduce(or_, (upstream[y] for y in op.operands), 0)
         if len(op.results) != 1 or not op.result.type.format.is_float:
             continue
         sums = [totals[x] for x in op.operands if x in totals]
-        if op.name == "load" and op.windows[0].buffer.role != "input":
+        if isinstance(op, ops.Load) and op.windows[0].buffer.role != "input":
             start(op.result, op.windows[0].buffer, True)
-        elif op.name in (*PRODUCTS, "reduce"):
+        elif isinstance(op, ops.Contraction | ops.Reduce):
             start(op.result, op, False)
-        elif sums and op.name in (*_PASSING, "add", "multiply"):
+        elif sums and _carries_a_sum(op):
             is_narrow = _is_narrow(op.result) or any(x.is_narrow for x in sums)
             is_carried, additions = any(x.is_carried for x in sums), max(x.additions for x in sums)
-            if op.name == "add" and is_narrow and (len(sums) == 2 or is_carried):
+            if isinstance(op, ops.Add) and is_narrow and (len(sums) == 2 or is_carried):
                 pairs = zip(op.operands, reversed(op.operands), strict=True)
                 is_new = not any(x in totals and totals[x].terms & upstream[y] for x, y in pairs)
                 additions += is_new
                 if is_new and (is_carried or additions >= 3):
                     return True
-            if is_carried or op.name != "multiply":
+            if is_carried or not isinstance(op, ops.Multiply):
                 terms = reduce(or_, (x.terms for x in sums))
                 totals[op.result] = _Total(terms, is_narrow, is_carried, additions)
     return False
@@ -118,21 +113,29 @@ def has_narrow_sums(region: Region) -> bool:
 
 def rounds_products(region: Region, outside_kernels: bool) -> bool:
     """Whether a kernel that gives only f32 rounds a product, or a sum in memory, more coarsely."""
-    kernels = (op.attributes["kernel"] for op in region.walk() if op.name == "kernel")
+    kernels = (op.kernel for op in region.walk() if isinstance(op, ops.KernelCall))
     bodies = [x.body for x in kernels if not any(_is_narrow(out.array) for out in x.outputs)]
     for body in [*bodies, region] if outside_kernels else bodies:
-        products = {x for op in body.walk() if op.name in PRODUCTS for x in op.results}
-        carried = {x for op in body.walk() if op.name == "loop" for x in op.regions[0].parameters}
+        products = {x for op in body.walk() if isinstance(op, ops.Contraction) for x in op.results}
+        carried = {
+            x for op in body.walk() if isinstance(op, ops.Loop) for x in op.regions[0].parameters
+        }
         for op in body.walk():
             is_carried = any(x in carried and x.type.format.is_float for x in op.operands)
-            if op.name == "convert" and _is_narrow(op.result):
+            if isinstance(op, ops.Convert) and _is_narrow(op.result):
                 if is_carried or op.operands[0] in products:
                     return True
-            elif op.name == "load":
+            elif isinstance(op, ops.Load):
                 carried.update(op.results if op.windows[0].buffer.role != "input" else ())
-            elif is_carried and op.name in (*_PASSING, "add", "multiply"):
+            elif is_carried and _carries_a_sum(op):
                 carried.update(op.results)
     return False
+
+
+def _carries_a_sum(op: Op) -> bool:
+    return op.has(Trait.STRIDED) or isinstance(
+        op, ops.Convert | ops.Select | ops.Add | ops.Multiply
+    )
 
 
 def _is_narrow(value: Value | Buffer) -> bool:

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tpusim.ir import ops
 from tpusim.ir.evaluator import evaluate_in_float64
 from tpusim.ir.graph import Op, Value
-from tpusim.ir.meanings import MOVES
+from tpusim.ir.traits import Trait
 from tpusim.numerics.casts import cast, flushed
 from tpusim.numerics.formats import BF16, F32, Format
-from tpusim.validator.accumulation import PRODUCTS, fold_depth, product_length
+from tpusim.validator.accumulation import fold_depth
 from tpusim.validator.dot_bounds import Mxu
 from tpusim.validator.error_bounds import (
     F32_ROUNDOFF,
@@ -46,10 +47,10 @@ class Rounding:
 
     def _rounds(self, op: Op) -> bool:
         is_chosen = op.result.type.format in self.formats or op.result in self.values
-        return is_chosen and op.name not in MOVES
+        return is_chosen and not op.has(Trait.DATA_MOVEMENT)
 
     def _taken(self, op: Op, operands: Sequence[Array]) -> Sequence[Array]:
-        if not self.mxu or op.name not in PRODUCTS:
+        if not self.mxu or not isinstance(op, ops.Contraction):
             return operands
         formats = (value.type.format for value in op.operands)
         return [self._held(self.mxu, x, fmt) for x, fmt in zip(operands, formats, strict=True)]
@@ -78,17 +79,17 @@ class Noisy(Rounding):
 
     def __call__(self, op: Op, operands: Sequence[Array]) -> Array:
         fmt = op.result.type.format
-        if op.name in MOVES or op.name == "bitcast" or not fmt.is_float:
+        if op.has(Trait.DATA_MOVEMENT) or isinstance(op, ops.Bitcast) or not fmt.is_float:
             return exact(op, operands)
         if _only_picks(op):  # so that `x == x.max()` still holds somewhere
             return exact(op, list(map(flushed, operands)) if self.mxu else operands)
-        if op.name in ("constant", "literal"):
+        if isinstance(op, ops.Constant | ops.Literal):
             return self._doubted(exact(op, operands), fmt)
         if self.mxu:
             operands = self._taken(op, list(map(flushed, operands)))
         result = exact(op, operands)
-        if op.name != "convert":
-            amount = _SUM_NOISE if _function(op) == "add" else _F32_NOISE
+        if not isinstance(op, ops.Convert):
+            amount = _SUM_NOISE if op.scalar_function == "add" else _F32_NOISE
             result = self._shaken(result, amount if self.doubts_results else _FLOAT64_NOISE)
         elif self.doubts_constants and op.result.is_scalar and fmt is not F32:
             result = self._unrounded(result, fmt)
@@ -108,10 +109,10 @@ class Noisy(Rounding):
     def _drift(self, mxu: Mxu, op: Op, operands: Sequence[Array], result: Array) -> Array | float:
         """What a long sum may gather. Its roundings all go one way if its terms are alike."""
         sign = (-1) ** self.draw
-        if op.name in ("add", "subtract"):
+        if isinstance(op, ops.Add | ops.Subtract):
             return np.asarray(sign * F32_ROUNDOFF / 2 * finite_part(abs(result)))
-        if op.name in PRODUCTS:
-            relative = mxu.relative_error(product_length(op))
+        if isinstance(op, ops.Contraction):
+            relative = mxu.relative_error(op.depth)
         elif depth := fold_depth(op, operands):
             fmt = op.result.type.format
             relative = depth * (_roundoff(fmt) if fmt in self.formats else F32_ROUNDOFF)
@@ -150,15 +151,9 @@ def noise_of(x: Array, seed: int) -> Array:
     return np.asarray(uniform + np.copysign(0.5, uniform))
 
 
-def _function(op: Op) -> str:
-    """What it applies, or what it folds with."""
-    function = op.attributes.get("function", op.name)
-    return str(getattr(function, "name", function))
-
-
 def _only_picks(op: Op) -> bool:
     """Whether each result is one of the operands' elements, or that with another sign."""
-    return _function(op) in ("maximum", "minimum", "negative", "absolute", "copy")
+    return op.scalar_function in ("maximum", "minimum", "negative", "absolute", "copy")
 
 
 def _is_inexact(x: Array) -> Array:

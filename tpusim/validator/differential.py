@@ -12,11 +12,12 @@ from itertools import count
 import numpy as np
 
 from tpusim.errors import Error
-from tpusim.ir.graph import Region, Value
-from tpusim.ir.meanings import MOVES
+from tpusim.ir import ops
+from tpusim.ir.graph import Op, Region, Value
+from tpusim.ir.traits import Trait
 from tpusim.numerics.casts import SMALLEST_NORMAL, cast
 from tpusim.numerics.formats import BF16, E4M3, E5M2, F32, Format, format_of
-from tpusim.validator.accumulation import PRODUCTS, all_ops, has_narrow_sums, rounds_products
+from tpusim.validator.accumulation import all_ops, has_narrow_sums, rounds_products
 from tpusim.validator.arithmetic_models import Noisy, Rounding, exact, noise_of
 from tpusim.validator.dot_bounds import Mxu
 from tpusim.validator.error_bounds import (
@@ -34,7 +35,6 @@ from tpusim.validator.tolerances import MARGIN, Draw, Finding, Trial, agreement,
 
 NARROW = (BF16, E4M3, E5M2)
 
-_COPIES = {*MOVES, "load", "kernel", "call", "cond", "loop"}
 
 _FINE = 2.0**-20  # a few roundings of constants to f32
 _COARSE = 2.0**-11  # what a reference's own f32 sums may lose
@@ -72,7 +72,7 @@ class Scrutiny:
     @cached_property
     def _multiplied(self) -> set[Value]:
         """These are rounded where they are made, which a program that splits an f32 relies on."""
-        products = (op for op in all_ops(self.shadow.region) if op.name in PRODUCTS)
+        products = (op for op in all_ops(self.shadow.region) if isinstance(op, ops.Contraction))
         return {x for op in products for x in op.operands if x.type.format is BF16}
 
     def is_plainly_right(self, wanted: Sequence[Bounded]) -> bool:
@@ -150,7 +150,7 @@ class Scrutiny:
         if has_narrow_sums(region) or rounds_products(region, self.keeps_products and is_wide):
             return set()
         return given & {
-            x.type.format for op in all_ops(region) if op.name not in _COPIES for x in op.results
+            x.type.format for op in all_ops(region) if not _only_copies(op) for x in op.results
         }
 
     def _trials(
@@ -215,7 +215,7 @@ def _narrow_constants(region: Region) -> set[Value]:
         return x in fixed or not x.type.format.is_float
 
     for op in all_ops(region):
-        if op.name == "call":
+        if isinstance(op, ops.Call):
             pairs = zip(op.regions[0].parameters, op.operands, strict=True)
             fixed.update(inner for inner, outer in pairs if is_fixed(outer))
         elif not (op.windows or op.regions) and all(map(is_fixed, op.operands)):
@@ -258,3 +258,9 @@ def _output_gap(output: Array, wanted: Array) -> Array:
     is_beyond = np.abs(wanted) >= overflow_limit(fmt) * (1 - float(float_info(fmt).eps))
     overflowed = widened(cast(np.copysign(np.inf, wanted), fmt))
     return np.where(is_beyond & (gap(widened(output), overflowed) == 0), 0, difference)
+
+
+def _only_copies(op: Op) -> bool:
+    """Whether its results were computed by other ops."""
+    passes_on = isinstance(op, ops.Load | ops.KernelCall | ops.Call | ops.Cond | ops.Loop)
+    return passes_on or op.has(Trait.DATA_MOVEMENT)

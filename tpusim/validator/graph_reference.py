@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tpusim.errors import Error
+from tpusim.ir import ops
 from tpusim.ir.evaluator import evaluate
 from tpusim.ir.graph import Op, Region
-from tpusim.ir.meanings import MEANINGS
-from tpusim.numerics.alu import TRANSCENDENTAL
+from tpusim.ir.traits import Trait
 from tpusim.numerics.formats import format_of
 from tpusim.validator.accumulation import product_length
 from tpusim.validator.arithmetic_models import exact
@@ -37,10 +37,10 @@ class Function(NamedTuple):
 
 def judge_op(op: Op, operands: list[Any], results: list[Any], **machine: Any) -> Verdict:
     """`op` is a lookup, or a fusion that holds one op and the moves in front of it."""
-    if op.name == "lookup" and op.attributes["combiner"] == "mean" and len(operands) > 3:
+    if isinstance(op, ops.Lookup) and op.combiner == "mean" and len(operands) > 3:
         return judge(results, _weighted_means, operands, **machine)
     body = op.regions[0] if op.regions else Region(op.operands, [op], op.results)
-    if any(x.name == "scatter" and x.result.type.format in NARROW for x in body.ops):
+    if any(isinstance(x, ops.Scatter) and x.result.type.format in NARROW for x in body.ops):
         return judge(
             results, lambda: evaluate(body, operands), [], **machine
         )  # it rounds each turn
@@ -48,7 +48,7 @@ def judge_op(op: Op, operands: list[Any], results: list[Any], **machine: Any) ->
     def reference(*arrays: Any) -> list[Any]:
         known = dict(zip(body.parameters, arrays, strict=True))
         for inner in body.ops:
-            known[inner.result] = _meaning(inner, [known[x] for x in inner.operands])
+            known[inner.result] = _evaluated(inner, [known[x] for x in inner.operands])
         return [known[x] for x in body.results]
 
     length = max(map(product_length, body.ops))
@@ -127,13 +127,13 @@ def _casts(scrutiny: Scrutiny, wanted: Sequence[Bounded]) -> Finding:
     return scrutiny.rounding(values, given, bounds, wanted)
 
 
-def _meaning(op: Op, operands: list[Any]) -> Any:
+def _evaluated(op: Op, operands: list[Any]) -> Any:
     """So that each function of the ALU answers for its own error, and a sum for its own depth."""
     tracked = [x for x in operands if isinstance(x, Tracked)]
-    if tracked and op.name in TRANSCENDENTAL:
+    if tracked and op.has(Trait.TRANSCENDENTAL):
         given = (x.bounded if isinstance(x, Tracked) else x for x in operands)
-        return Tracked(apply_ufunc(op.name, MEANINGS[op.name], *given), tracked[0].mxu)
-    return MEANINGS[op.name](*operands, **op.attributes)
+        return Tracked(apply_ufunc(op.opcode, op.evaluate, *given), tracked[0].mxu)
+    return op.evaluate(*operands)
 
 
 def _weighted_means(table: Any, ids: Any, offsets: Any, weights: Any) -> Any:

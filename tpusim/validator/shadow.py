@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from tpusim.compiler.vliw.grid_spans import Span, core_spans
+from tpusim.ir import ops
 from tpusim.ir.graph import Buffer, Kernel, Op, Operand, Region, Space, Value, Window
 from tpusim.validator.error_bounds import Array, floats_widened, widened
 
@@ -55,10 +56,10 @@ class _Core:
         known, dying = self.known, self._last_reads(region)
         known.update(zip(region.parameters, arguments, strict=True))
         for op in region.ops:
-            if op.name == "constant" and op.result in known:
+            if isinstance(op, ops.Constant) and op.result in known:
                 continue
             operands = [known[value] for value in op.operands]
-            if op.regions or op.name == "wait":
+            if op.regions or isinstance(op, ops.Wait):
                 results = yield from self._control(op, operands)
             else:
                 results = self._results(op, operands)
@@ -77,17 +78,17 @@ class _Core:
         return self._dying[region]
 
     def _control(self, op: Op, operands: list[Array]) -> Turns:
-        match op.name:
-            case "cond":
+        match op:
+            case ops.Cond():
                 return (yield from self.run(op.regions[0 if operands[0] else 1], []))
-            case "loop":
+            case ops.Loop():
                 for _ in range(self.shadow.most_turns):
                     if not operands[0]:
                         break
                     operands = yield from self.run(op.regions[0], operands[1:])
                 self.shadow.was_cut_off |= bool(operands[0])
                 return operands[1:]
-            case "wait":
+            case ops.Wait():
                 semaphore = self._semaphore(op.windows[0], self.number)
                 for _ in range(self.shadow.most_turns):
                     if self.semaphores[semaphore] >= operands[0]:
@@ -98,19 +99,19 @@ class _Core:
         return (yield from self.run(op.regions[0], operands))
 
     def _results(self, op: Op, operands: list[Array]) -> list[Array]:
-        match op.name:
-            case "kernel":
-                return self._kernel(op.attributes["kernel"], operands)
-            case "load":
+        match op:
+            case ops.KernelCall():
+                return self._kernel(op.kernel, operands)
+            case ops.Load():
                 part = self._part(op.windows[0]).reshape(op.result.type.shape)
                 return [part if op.windows[0].buffer.role == "input" else part.copy()]
-            case "store":
+            case ops.Store():
                 part = self._part(op.windows[0])
                 part[...] = np.reshape(operands[0], part.shape)
-            case "dma_start" if operands[0]:
+            case ops.DmaStart() if operands[0]:
                 source, target = map(self._part, op.windows[:2])
                 target[...] = source.reshape(target.shape)
-            case "signal":
+            case ops.Signal():
                 core = int(operands[1]) if len(operands) > 1 else self.number
                 self.semaphores[self._semaphore(op.windows[0], core)] += int(operands[0])
             case _ if op.results:

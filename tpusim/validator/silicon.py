@@ -2,7 +2,7 @@
 
 from tpusim.chips import Chip
 from tpusim.ir.graph import Region
-from tpusim.numerics.alu import TRANSCENDENTAL
+from tpusim.ir.traits import Trait
 from tpusim.validator.accumulation import all_ops
 
 _MEASURED_AS = {"divide": "reciprocal"}  # only 1 / x has been measured
@@ -11,8 +11,8 @@ _MEASURED_AS = {"divide": "reciprocal"}  # only 1 / x has been measured
 def silicon_errors(region: Region, chip: Chip) -> dict[str, float | None]:
     """The most ULPs of each function that a program uses, or `None` if the chip's file has none."""
     used = {
-        f"{op.result.type.format}.{_MEASURED_AS.get(op.name, op.name)}"
+        f"{op.result.type.format}.{_MEASURED_AS.get(op.opcode, op.opcode)}"
         for op in all_ops(region)
-        if op.name in TRANSCENDENTAL
+        if op.has(Trait.TRANSCENDENTAL)
     }
     return {name: chip.ulps.get(name) for name in sorted(used)}

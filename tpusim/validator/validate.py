@@ -13,7 +13,8 @@ import numpy as np
 from tpusim.engines.fast.census import Census, Tally
 from tpusim.errors import Error
 from tpusim.importers.program_files import LoadedProgram
-from tpusim.ir.graph import Op, Region
+from tpusim.ir import ops
+from tpusim.ir.graph import Buffer, Op, Region, Value
 from tpusim.ir.types import Shape
 from tpusim.report import numerics
 from tpusim.runtime.compiled import Compiled, compile_for
@@ -120,12 +121,12 @@ def validate(
         worst_op = max(steps, key=lambda step: severity(step[1]), default=[""])[0]
         mxu = Mxu(options.chip.mxu_size, PRECISIONS[options.precision])
         scrutiny = Scrutiny(outputs, shadow, mxu, shares_constants=True)
-        ops = judge_graph(scrutiny, originals and before, [verdict for _, verdict in steps])
-        verdict, end_to_end = ops, "not compared: a program from a file has no function to run"
+        of_ops = judge_graph(scrutiny, originals and before, [verdict for _, verdict in steps])
+        verdict, end_to_end = of_ops, "not compared: a program from a file has no function to run"
         if not is_loaded:
             function = own_function(fn, admitted, result.output, is_jax)
-            verdict, end_to_end = judge_function(ops, scrutiny, function)
-        worst_op = worst_op if verdict is ops else ""
+            verdict, end_to_end = judge_function(of_ops, scrutiny, function)
+        worst_op = worst_op if verdict is of_ops else ""
     else:
         inputs, length = _dots(compiled._region)
         verdict = judge(
@@ -156,7 +157,7 @@ def validate(
 
 def _lookups_depth(region: Region) -> float:
     """Nothing limits the sums of a graph's loops and bags."""
-    return math.inf if any(op.name in ("loop", "lookup") for op in region.walk()) else 0
+    return math.inf if any(isinstance(op, ops.Loop | ops.Lookup) for op in region.walk()) else 0
 
 
 def _judged_ops(
@@ -168,7 +169,7 @@ def _judged_ops(
     compiled = compile_for(fn, args, options)
 
     def watch(op: Op, operands: list[Any], results: list[Any]) -> None:
-        name = f"{op.attributes.get('name', op.name)} at {op.source}"
+        name = f"{op.name if isinstance(op, ops.Fusion) else op.opcode} at {op.source}"
         depth = sum_depth(compiled._launches[op].kernel) if op in compiled._launches else math.inf
         steps.append((name, judge_op(op, operands, results, sum_depth=depth, **machine)))
 
@@ -216,7 +217,7 @@ def own_reference(fn: Callable[..., Any], args: list[Any], options: Options) -> 
 
 
 def _is_all_graph(region: Region) -> bool:
-    return all(op.name != "kernel" for op in region.walk())
+    return all(not isinstance(op, ops.KernelCall) for op in region.walk())
 
 
 def _stated_reference(fn: Callable[..., Any]) -> Callable[..., Any] | None:
@@ -233,12 +234,15 @@ def _stated_reference(fn: Callable[..., Any]) -> Callable[..., Any] | None:
 def _dots(region: Region) -> tuple[set[int], int]:
     """The arguments that are loaded straight into a dot, and the longest that a dot can be."""
     inputs, length = set(), 0
-    for call in (op for op in region.ops if op.name == "kernel"):
-        kernel = call.attributes["kernel"]
-        ops = list(kernel.body.walk())
-        loaded = {op.result: op.windows[0].buffer for op in ops if op.name == "load"}
-        loaded |= {op.result: loaded.get(op.operands[1]) for op in ops if op.name == "select"}
-        multiplied = {loaded.get(x) for op in ops if op.name == "dot" for x in op.operands}
+    for call in (op for op in region.ops if isinstance(op, ops.KernelCall)):
+        kernel = call.kernel
+        body = list(kernel.body.walk())
+        loaded: dict[Value, Buffer | None]
+        loaded = {op.result: op.windows[0].buffer for op in body if isinstance(op, ops.Load)}
+        loaded |= {
+            op.result: loaded.get(op.operands[1]) for op in body if isinstance(op, ops.Select)
+        }
+        multiplied = {loaded.get(x) for op in body if isinstance(op, ops.Dot) for x in op.operands}
         for value, operand in zip(call.operands, kernel.inputs, strict=True):
             if operand.block in multiplied and value in region.parameters:
                 inputs.add(region.parameters.index(value))

@@ -3,31 +3,28 @@
 import math
 from itertools import starmap
 
+from tpusim.ir import ops
 from tpusim.ir.graph import Op
-from tpusim.ir.graph_ops import is_low_pass
 
 
 def useful_flops(op: Op) -> int:
-    if is_low_pass(op.source):
+    if not isinstance(op, ops.Contraction) or op.is_low_pass:
         return 0
-    if op.name == "dot_general":
-        depths = (op.operands[0].type.shape[axis] for axis in op.attributes["contracting"][0])
-        return 2 * op.result.type.size * math.prod(depths)
-    if op.name == "convolution":
+    if isinstance(op, ops.Convolution):
         (batch, *_, filters), channels = op.result.type.shape, op.operands[1].type.shape[-2]
         return 2 * batch * channels * filters * _useful_taps(op)
-    return 0
+    return op.flops
 
 
-def _useful_taps(op: Op) -> int:
+def _useful_taps(op: ops.Convolution) -> int:
     """Over all the places of the window. Padding that keeps an image's size counts, as is usual.
 
     Padding that enlarges the image does not, so a gradient counts what its forward pass does.
     """
     images, filters, result = (x.type.shape for x in (*op.operands, op.result))
-    axes = zip(images[1:-1], filters[:-2], result[1:-1], op.attributes["strides"], strict=True)
+    axes = zip(images[1:-1], filters[:-2], result[1:-1], op.strides, strict=True)
     taps = math.prod(starmap(_taps_along, axes))
-    return min(taps, int(op.attributes.get("useful_taps", taps)))
+    return min(taps, op.useful_taps or taps)
 
 
 def _taps_along(size: int, window: int, outputs: int, stride: int) -> int:

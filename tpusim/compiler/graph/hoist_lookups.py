@@ -1,24 +1,24 @@
 """Moves lookups as early as they can go, so that the SparseCores work ahead of the TensorCores."""
 
-from tpusim.compiler.graph.fusion.epilogues import PRODUCTS
 from tpusim.compiler.graph.liveness import reads_of
+from tpusim.ir import ops
 from tpusim.ir.graph import Op, Region, Value
 
 
-def hoist_lookups(region: Region) -> None:
+def hoist_lookups(region: Region) -> Region:
     """In place. The light ops that cut out a lookup's ids go with it."""
     for op in region.ops:
-        for inner in op.regions if op.name != "fusion" else ():
+        for inner in op.open_regions:
             hoist_lookups(inner)
-    if not any(op.name == "lookup" for op in region.ops):
-        return
+    if not any(isinstance(op, ops.Lookup) for op in region.ops):
+        return region
     makers = {value: op for op in region.ops for value in op.results}
     # An op that can move must follow its anchor: the last op that it needs and that cannot.
     anchors: dict[Op, int] = {}
     movable: set[Op] = set()
     for place, op in enumerate(region.ops):
         needed = [makers[x] for x in reads_of(op) if x in makers]
-        if _is_light(op) and not any(x.name == "lookup" for x in needed):
+        if _is_light(op) and not any(isinstance(x, ops.Lookup) for x in needed):
             movable.add(op)
             anchors[op] = max((anchors[x] for x in needed), default=-1)
         else:
@@ -26,20 +26,21 @@ def hoist_lookups(region: Region) -> None:
     keys = {op: (place, 0, False) for place, op in enumerate(region.ops)}
     tables: set[Value] = set()
     batch = 1  # lookups in different tables are one batch, and can be one job
-    for lookup in (op for op in region.ops if op.name == "lookup" and op in movable):
+    for lookup in (op for op in region.ops if isinstance(op, ops.Lookup) and op in movable):
         if lookup.operands[0] in tables:
             batch, tables = batch + 1, set()
         tables.add(lookup.operands[0])
-        waiting = [lookup]
+        waiting: list[Op] = [lookup]
         while waiting:
             if (op := waiting.pop()) in movable:
                 movable.remove(op)
                 keys[op] = anchors[op], batch, op is lookup
                 waiting += (makers[x] for x in op.operands if x in makers)
     region.ops.sort(key=keys.__getitem__)
+    return region
 
 
 def _is_light(op: Op) -> bool:
-    if op.name == "fusion":
-        return not any(inner.name in PRODUCTS for inner in op.regions[0].ops)
-    return op.name in ("lookup", "constant", "literal", "reshape")
+    if isinstance(op, ops.Fusion):
+        return not any(isinstance(inner, ops.Contraction) for inner in op.body.ops)
+    return isinstance(op, ops.Lookup | ops.Constant | ops.Literal | ops.Reshape)

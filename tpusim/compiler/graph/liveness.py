@@ -4,13 +4,14 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from tpusim.compiler.graph.fusion.launches import Launch
+from tpusim.ir import ops
 from tpusim.ir.graph import Op, Region, Space, Value
 
 
 def reads_of(op: Op) -> Iterator[Value]:
     """Its operands, and all that its branches or its loop's body read."""
     yield from op.operands
-    for region in op.regions if op.name != "fusion" else ():
+    for region in op.open_regions:
         yield from region.results
         for inner in region.ops:
             yield from reads_of(inner)
@@ -35,17 +36,17 @@ def steering_values(region: Region, launches: Mapping[Op, Launch]) -> set[Value]
     sources: dict[Value, list[Value]] = defaultdict(list)
     waiting: list[Value] = []
     for op in region.walk():
-        if op.name == "kernel":
+        if isinstance(op, ops.KernelCall):
             waiting += op.operands
-        elif op.name == "lookup":
+        elif isinstance(op, ops.Lookup):
             waiting += op.operands[1:3]
-        elif op.name == "fusion":
+        elif isinstance(op, ops.Fusion):
             inputs = zip(launches[op].kernel.inputs, launches[op].operands, strict=True)
             waiting += (op.operands[at] for x, at in inputs if x.block.space is Space.SMEM)
-        elif op.name in ("cond", "loop"):
-            waiting += op.operands[0], *op.regions[0].results[: op.name == "loop"]
+        elif isinstance(op, ops.Cond | ops.Loop):
+            waiting += op.operands[0], *op.regions[0].results[: isinstance(op, ops.Loop)]
             for inner in op.regions:
-                given = inner.results[op.name == "loop" :]
+                given = inner.results[isinstance(op, ops.Loop) :]
                 for target, value in zip(inner.parameters, op.operands[1:], strict=False):
                     sources[target].append(value)
                 for target, value in zip(inner.parameters or op.results, given, strict=True):

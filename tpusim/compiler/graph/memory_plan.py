@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tpusim.chips import Chip
+from tpusim.ir import ops
 from tpusim.ir.graph import Op, Region, Space, Value
 from tpusim.memory.layout import hbm_bytes
 
@@ -43,7 +44,7 @@ class MemoryPlan:
 
 def spare_bytes(region: Region, chip: Chip, cores: int) -> dict[Space, int]:
     """What the kernels leave free on the chip, fastest first. Each core has its own VMEM."""
-    kernels = [op.attributes["kernel"] for op in region.walk() if op.name == "kernel"]
+    kernels = [op.kernel for op in region.walk() if isinstance(op, ops.KernelCall)]
     taken = max([chip.vmem_limit_bytes, *(kernel.vmem_limit_bytes or 0 for kernel in kernels)])
     uses_cmem = any(buffer.space is Space.CMEM for kernel in kernels for buffer in kernel.scratch)
     return {
@@ -95,8 +96,7 @@ def peak(lives: Iterable[Life], sizes: Iterable[int]) -> tuple[int, int]:
 
 def position_count(op: Op) -> int:
     """How many positions an op takes, with those inside it."""
-    regions = op.regions if op.name != "fusion" else ()
-    return 1 + sum(position_count(inner) for region in regions for inner in region.ops)
+    return 1 + sum(position_count(inner) for region in op.open_regions for inner in region.ops)
 
 
 def _packed(lives: list[Life], space: Space, capacity: int, base: int = 0) -> dict[Life, Place]:
@@ -133,19 +133,19 @@ class _Walk:
     def op(self, op: Op) -> None:
         self.now += 1
         start, earlier_reads = self.now, len(self.reads)
-        if op.name == "reshape" and op.operands[0] in self.lives:
+        if isinstance(op, ops.Reshape) and op.operands[0] in self.lives:
             self.lives[op.result] = self.lives[op.operands[0]]
             return
-        for inner in op.regions if op.name != "fusion" else ():
+        for inner in op.open_regions:
             self.region(inner)
-        if op.name == "loop":  # the next turn reads it again
+        if isinstance(op, ops.Loop):  # the next turn reads it again
             for life in (life for life in self.reads[earlier_reads:] if life.first < start):
                 life.last = self.now
         for value in op.operands:
-            self.read(value, op.name == "fusion")
-        for value in op.results if op.name != "constant" else ():
-            self.make(value, op.name == "fusion")
-        if op.name == "literal":
+            self.read(value, isinstance(op, ops.Fusion))
+        for value in op.results if not isinstance(op, ops.Constant) else ():
+            self.make(value, isinstance(op, ops.Fusion))
+        if isinstance(op, ops.Literal):
             self.lives[op.result].first = 0
 
     def make(self, value: Value, is_fusion: bool) -> None:

@@ -8,8 +8,8 @@ from itertools import accumulate
 
 from tpusim.compiler.graph.liveness import reads_of
 from tpusim.compiler.graph.memory_plan import Life, find_lives, peak, plan_memory, position_count
-from tpusim.compiler.graph.tiling.dot_tiles import useful_flops
 from tpusim.compiler.graph.tiling.emitter import AGAIN
+from tpusim.ir import ops
 from tpusim.ir.graph import Op, Region, Space, Value
 
 _MOST_REPEATED_OPS = 64  # to make one array again
@@ -47,7 +47,7 @@ class _Moment:
         self.makers = {value: op for op in region.ops for value in op.results}
         self.readers: dict[Life, list[int]] = defaultdict(list)  # as places in the list of ops
         for place, op in enumerate(region.ops):
-            for value in reads_of(op) if op.name != "reshape" else ():
+            for value in reads_of(op) if not isinstance(op, ops.Reshape) else ():
                 if value in self.lives:
                     self.readers[self.lives[value]].append(place)
 
@@ -60,7 +60,7 @@ class _Moment:
         for life in (x for x in self.counted if x.first < self.at < x.last and x not in results):
             readers = self.readers[life]
             later = readers[bisect_right([self.positions[x] for x in readers], self.at - 1) :]
-            is_plain = not any(self.region.ops[x].name in ("loop", "cond") for x in later)
+            is_plain = not any(self.region.ops[x].open_regions for x in later)
             if later and is_plain and self.positions[later[0]] > self.at:
                 recipe = self._recipe(life, later)
                 if recipe:
@@ -81,7 +81,7 @@ class _Moment:
             if own is None or (own is not life and own.last >= needed_at):
                 continue
             maker = self.makers.get(value)
-            if maker is None or maker.name not in ("fusion", "reshape"):
+            if maker is None or not isinstance(maker, ops.Fusion | ops.Reshape):
                 return None
             if maker not in recipe:
                 recipe[maker] = None
@@ -91,34 +91,26 @@ class _Moment:
         return [op for op in self.region.ops if op in recipe]
 
     def _cost(self, recipe: list[Op]) -> float:
-        fusions = [op for op in recipe if op.name == "fusion"]
+        fusions = [op for op in recipe if isinstance(op, ops.Fusion)]
         arrays = [self.lives.get(x) for op in fusions for x in (*op.operands, *op.results)]
-        flops = sum(useful_flops(inner) for op in fusions for inner in op.regions[0].ops)
+        flops = sum(
+            x.flops for op in fusions for x in op.body.ops if isinstance(x, ops.Contraction)
+        )
         return sum(life.size_bytes for life in arrays if life) + flops / _FLOPS_PER_BYTE
 
     def _repeated(self, life: Life, later: list[int], recipe: list[Op]) -> Region:
         fresh = {value: Value(value.type) for op in recipe for value in op.results}
-        copies = [
-            replace(
-                op,
-                operands=tuple(fresh.get(x, x) for x in op.operands),
-                results=tuple(fresh[x] for x in op.results),
-                attributes=_named_again(op),
-            )
-            for op in recipe
-        ]
+        copies = [op.on(*(fresh.get(x, x) for x in op.operands)) for op in recipe]
+        for copy in copies:
+            copy.results = tuple(fresh[x] for x in copy.results)
+            if isinstance(copy, ops.Fusion):
+                copy.name = copy.name.removesuffix(AGAIN) + AGAIN
         own = {old: new for old, new in fresh.items() if self.lives.get(old) is life}
-        ops = list(self.region.ops)
+        body = list(self.region.ops)
         for place in later:
-            ops[place] = replace(ops[place])
-            ops[place].rename(own)
-        ops[later[0] : later[0]] = copies
-        read = {*self.region.results, *(x for op in ops for x in reads_of(op))}
-        kept = [op for op in ops if op not in recipe or not read.isdisjoint(op.results)]
+            body[place] = replace(body[place])
+            body[place].rename(own)
+        body[later[0] : later[0]] = copies
+        read = {*self.region.results, *(x for op in body for x in reads_of(op))}
+        kept = [op for op in body if op not in recipe or not read.isdisjoint(op.results)]
         return Region(self.region.parameters, kept, self.region.results)
-
-
-def _named_again(op: Op) -> dict[str, object]:
-    if op.name != "fusion":
-        return op.attributes
-    return {"name": op.attributes["name"].removesuffix(AGAIN) + AGAIN}

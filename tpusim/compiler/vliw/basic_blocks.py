@@ -7,13 +7,14 @@ whose length the scheduler cannot know, ends its basic block.
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from tpusim.ir import ops
 from tpusim.ir.graph import Op, Region, Source, Space, Value
+from tpusim.ir.traits import Trait
 from tpusim.ir.types import Shape
 from tpusim.numerics.formats import BOOL
 
 BasicBlock = list[Op]
 
-ENDS_A_BASIC_BLOCK = ("branch", "dma_wait", "wait", "print")
 ALWAYS = Value(Shape((), BOOL), constant=1)
 
 
@@ -23,9 +24,7 @@ class Flat:
 
     basic_blocks: list[BasicBlock] = field(default_factory=lambda: [[]])
     shared: list[Value] = field(default_factory=list)  # blocks that pass between basic blocks
-    loop_tops: list[int] = field(
-        default_factory=list
-    )  # each loop's first basic block, outermost first
+    loop_tops: list[int] = field(default_factory=list)  # each loop's header, outermost first
 
 
 def flatten(region: Region) -> Flat:
@@ -47,7 +46,7 @@ def _kind(op: Op) -> str:
     if is_vector(op):
         return "vector"
     in_vmem = any(window.buffer.space is Space.VMEM for window in op.windows)
-    return "memory" if in_vmem or op.name in ("dma_start", "signal") else ""
+    return "memory" if in_vmem or isinstance(op, ops.DmaStart | ops.Signal) else ""
 
 
 class _Flattener:
@@ -75,24 +74,26 @@ class _Flattener:
                 self.append(self.cheap[operand])
         self.flat.basic_blocks[-1].append(op)
         self.made_here.update(op.results)
-        if op.name in ENDS_A_BASIC_BLOCK:
+        if op.has(Trait.TERMINATOR):
             self.cut()
 
     def region(self, region: Region) -> None:
         for op in region.ops:
             op.rename(self.renamed)
-            if op.name == "cond":
+            if isinstance(op, ops.Cond):
                 self.cond(op)
-            elif op.name == "loop":
+            elif isinstance(op, ops.Loop):
                 self.loop(op)
-            elif op.name != "constant":
+            elif not isinstance(op, ops.Constant):
                 self.append(op)
                 if is_vector(op) and _is_cheap(op):
                     self.cheap[op.result] = op
         region.results = tuple(self.renamed.get(value, value) for value in region.results)
 
-    def branch(self, flag: Value, source: Source | None, unless: bool, target: int = 0) -> Op:
-        op = Op("branch", (flag,), attributes={"unless": unless, "target": target}, source=source)
+    def branch(
+        self, flag: Value, source: Source | None, unless: bool, target: int = 0
+    ) -> ops.Branch:
+        op = ops.Branch((flag,), unless=unless, target=target, source=source)
         self.append(op)
         return op
 
@@ -103,10 +104,10 @@ class _Flattener:
         self.assign(op.results, taken.results, op.source)
         if other.ops or other.results:
             leave = self.branch(ALWAYS, op.source, unless=False)
-            skip.attributes["target"], skip = self.cut(), leave
+            skip.target, skip = self.cut(), leave
             self.region(other)
             self.assign(op.results, other.results, op.source)
-        skip.attributes["target"] = self.cut()
+        skip.target = self.cut()
 
     def loop(self, op: Op) -> None:
         body, (enter, *initial) = op.regions[0], op.operands
@@ -119,7 +120,7 @@ class _Flattener:
         self.assign(body.parameters, body.results[1:], op.source)
         self.branch(again, op.source, unless=False, target=top)
         if skip:
-            skip.attributes["target"] = self.cut()
+            skip.target = self.cut()
         self.renamed.update(zip(op.results, body.parameters, strict=True))
 
     def assign(
@@ -131,20 +132,20 @@ class _Flattener:
         changing = [target for target, _ in pairs]
         safe = [self.set_aside(value, changing, source) for _, value in pairs]
         for target, value in zip(changing, safe, strict=True):
-            self.append(Op("move", (value,), (target,), {"carried": True}, source=source))
+            self.append(ops.Move((value,), results=(target,), carried=True, source=source))
 
     def set_aside(self, value: Value, changing: Sequence[Value], source: Source | None) -> Value:
         if value not in changing:
             return value
         copy = Value(value.type)
-        self.append(Op("move", (value,), (copy,), {"carried": False}, source=source))
+        self.append(ops.Move((value,), results=(copy,), carried=False, source=source))
         return copy
 
 
 def _is_cheap(op: Op) -> bool:
-    if op.name == "load":
+    if isinstance(op, ops.Load):
         return op.windows[0].buffer.role == "input"
-    return op.name == "iota" or (op.name == "broadcast" and op.operands[0].is_scalar)
+    return isinstance(op, ops.Iota) or (isinstance(op, ops.Broadcast) and op.operands[0].is_scalar)
 
 
 def _drop_unused(flat: Flat) -> None:

@@ -7,24 +7,23 @@ from operator import add
 import numpy as np
 
 from tpusim.chips import Chip
+from tpusim.ir import ops
 from tpusim.ir.builder import emit, inline, recording
 from tpusim.ir.graph import Op, Region, Value
-from tpusim.ir.ops import COMPARISONS, ELEMENTWISE
+from tpusim.ir.traits import Trait
 from tpusim.numerics import alu
 from tpusim.numerics.formats import BF16, BOOL, E4M3, E5M2, F32, INT8, INT32, Format
 from tpusim.numerics.precision import PASSES
 from tpusim.trace.tracer import Array, as_value
 
-# These give one of their operands, or nearly, so a narrow result needs no rounding.
-_EXACT_ON_FLOATS = frozenset({"maximum", "minimum", "negative", "absolute"})
 _HOLDS = {F32: (BF16, E4M3, E5M2), BF16: (E4M3, E5M2), INT32: (INT8, BOOL), INT8: (BOOL,)}
 
 
 def legalize(region: Region, chip: Chip, precision: str) -> Region:
-    """Afterwards the only arithmetic ops are `alu`, `widen` and one-pass dots."""
+    """Afterwards the only arithmetic ops are `Alu`, `Widen` and `MxuPass`."""
 
     def rewrite(op: Op) -> Sequence[Value] | None:
-        if op.name != "dot":
+        if not isinstance(op, ops.Dot):
             return _on_words(op)
         with recording([x.type for x in op.operands], nested=True) as passes:
             a, b = map(Array, passes.parameters)
@@ -47,12 +46,12 @@ def _dot(a: Array, b: Array, chip: Chip, precision: str) -> Array:
     dots = [
         Array(
             emit(
-                "dot",
-                a_terms[i].value,
-                b_terms[j].value,
-                formats=tuple(formats),
-                rows_per_cycle=rate,
-                useful=i == j == 0,
+                ops.MxuPass(
+                    (a_terms[i].value, b_terms[j].value),
+                    formats=tuple(formats),
+                    rows_per_cycle=rate,
+                    useful=i == j == 0,
+                )
             )
         )
         for i, j in order
@@ -81,27 +80,29 @@ def _terms(x: Array, count: int) -> list[Array]:
 
 
 def _on_words(op: Op) -> Sequence[Value] | None:
-    if op.name == "convert":
-        return [_convert(op.operands[0], op.attributes["format"])]
-    if op.name == "bitcast":
-        (bits,), fmt = op.operands, op.attributes["format"]
+    if isinstance(op, ops.Convert):
+        return [_convert(op.operands[0], op.format)]
+    if isinstance(op, ops.Bitcast):
+        (bits,), fmt = op.operands, op.format
         return [_alu("copy", fmt.is_float, fmt, bits)]  # which makes NaNs canonical
-    if op.name == "select":
+    if isinstance(op, ops.Select):
         return [_alu("select", False, op.operands[1].type.format, *op.operands)]
-    if op.name not in ELEMENTWISE:
+    if not isinstance(op, ops.Ufunc):
         return None
     fmt = op.operands[0].type.format
-    if op.name in COMPARISONS:
-        return [_alu(op.name, fmt.is_float, BOOL, *op.operands)]
-    if fmt is BOOL and op.name == "bitwise_or":  # so that a clean True drops the other's poison
+    if op.has(Trait.COMPARISON):
+        return [_alu(op.opcode, fmt.is_float, BOOL, *op.operands)]
+    if fmt is BOOL and isinstance(
+        op, ops.BitwiseOr
+    ):  # so that a clean True drops the other's poison
         return [_alu("logical_or", False, BOOL, *op.operands)]
-    if fmt is BOOL or (fmt.is_float and op.name in _EXACT_ON_FLOATS):
-        return [_alu(op.name, fmt.is_float, fmt, *op.operands)]
-    return [_convert(_alu(op.name, fmt.is_float, fmt.wide, *op.operands), fmt)]
+    if fmt is BOOL or (fmt.is_float and op.has(Trait.EXACT)):  # a narrow result needs no rounding
+        return [_alu(op.opcode, fmt.is_float, fmt, *op.operands)]
+    return [_convert(_alu(op.opcode, fmt.is_float, fmt.wide, *op.operands), fmt)]
 
 
 def _alu(name: str, on_floats: bool, result: Format, *operands: Value) -> Value:
-    return emit("alu", *operands, function=alu.function(name, on_floats), format=result)
+    return emit(ops.Alu(operands, function=alu.function(name, on_floats), format=result))
 
 
 def _convert(value: Value, target: Format) -> Value:
@@ -109,7 +110,7 @@ def _convert(value: Value, target: Format) -> Value:
     if source is target:
         return value
     if source in _HOLDS.get(target, ()):
-        return emit("widen", value, format=target)
+        return emit(ops.Widen((value,), format=target))
     if target is BOOL:
         zero = as_value(0, source.wide, value.type.shape)
         return _alu("not_equal", source.is_float, BOOL, value, zero)

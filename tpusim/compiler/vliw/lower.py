@@ -8,14 +8,16 @@ import numpy as np
 
 from tpusim.chips import Chip
 from tpusim.compiler.vliw import lower_shuffles
-from tpusim.compiler.vliw.basic_blocks import ENDS_A_BASIC_BLOCK, BasicBlock, is_vector
+from tpusim.compiler.vliw.basic_blocks import BasicBlock, is_vector
 from tpusim.compiler.vliw.instruction_order import PROGRESS_STEPS
 from tpusim.compiler.vliw.instruction_stream import Block, Stream, spans_of
 from tpusim.compiler.vliw.lower_dots import lower_dot
 from tpusim.compiler.vliw.lower_reductions import lower_reduce
 from tpusim.compiler.vliw.symbols import Symbols
 from tpusim.core import isa
+from tpusim.ir import ops
 from tpusim.ir.graph import Op, Value, Window
+from tpusim.ir.traits import Trait
 from tpusim.ir.types import Shape
 from tpusim.memory.layout import LANES, SUBLANES, row_strides, tile_grid, tile_rows
 from tpusim.numerics import alu
@@ -46,18 +48,18 @@ class _Lowering:
         self.stream.source = symbols.sources[op]
         if not is_vector(op):
             # Variables change last, once everything that reads their old values has issued.
-            last = op.name in ENDS_A_BASIC_BLOCK or op.attributes.get("carried", False)
+            last = op.has(Trait.TERMINATOR) or (isinstance(op, ops.Move) and op.carried)
             self.stream.emit((), cycle=last, **symbols.control_fields(op))
             return
-        if op.windows and (op.attributes.get("checked") or op.windows[0].buffer in symbols.watched):
+        if isinstance(op, ops.Access) and (op.checked or op.windows[0].buffer in symbols.watched):
             self.stream.emit(op=isa.CHECK, imm=symbols.first_window[op])
-        if op.name == "store":
+        if isinstance(op, ops.Store):
             self.store(op.windows[0], self.block(op.operands[0]))
             return
-        if op.name in _MOVES and not op.operands[0].is_scalar:
-            block = _MOVES[op.name](op, *map(self.block, op.operands))
+        if type(op) in ON_BLOCKS and not op.operands[0].is_scalar:
+            block = ON_BLOCKS[type(op)](op, *map(self.block, op.operands))
         else:
-            block = _RULES[op.name](self, op)
+            block = LOWERINGS[type(op)](self, op)
         self.blocks[op.result] = block
         if op.result in self.spill_slots:
             self.store(self.spill_slots[op.result], block)
@@ -136,8 +138,8 @@ def _from_a_vreg_edge(window: Window) -> tuple[Window, int]:
     return replace(window, sizes=(*window.sizes[:-1], window.sizes[-1] + skipped)), skipped
 
 
-def _alu(lowering: _Lowering, op: Op) -> Block:
-    function, blocks = op.attributes["function"], list(map(lowering.block, op.operands))
+def _alu(lowering: _Lowering, op: ops.Alu) -> Block:
+    function, blocks = op.function, list(map(lowering.block, op.operands))
     sources = [block.words for block in blocks]
     alike = all(block.lanes_alike for block in blocks)
     if alike:  # then all the vregs along a row are the same, and one is enough
@@ -167,8 +169,8 @@ def _splat(lowering: _Lowering, op: Op) -> Block:
     )
 
 
-def _iota(lowering: _Lowering, op: Op) -> Block:
-    kind, axis = op.result.type, op.attributes["axis"] - op.result.type.ndim
+def _iota(lowering: _Lowering, op: ops.Iota) -> Block:
+    kind, axis = op.result.type, op.axis - op.result.type.ndim
     each = {-1: LANES, -2: SUBLANES}.get(axis, 1)
     firsts = np.arange(0, kind.shape[axis], each)
     vregs = lowering.stream.emit(
@@ -179,22 +181,22 @@ def _iota(lowering: _Lowering, op: Op) -> Block:
     return Block(lowering.stream, kind, words=spread.reshape(grid))
 
 
-_MOVES: dict[str, Callable[..., Block]] = {
-    "broadcast": lower_shuffles.lower_broadcast,
-    "concatenate": lower_shuffles.lower_concatenate,
-    "reduce": lower_reduce,
-    "reshape": lower_shuffles.lower_reshape,
-    "slice": lower_shuffles.lower_slice,
-    "transpose": lower_shuffles.lower_transpose,
+ON_BLOCKS: dict[type[Op], Callable[..., Block]] = {
+    ops.Broadcast: lower_shuffles.lower_broadcast,
+    ops.Concatenate: lower_shuffles.lower_concatenate,
+    ops.Reduce: lower_reduce,
+    ops.Reshape: lower_shuffles.lower_reshape,
+    ops.Slice: lower_shuffles.lower_slice,
+    ops.Transpose: lower_shuffles.lower_transpose,
 }
-_RULES: dict[str, Callable[[_Lowering, Op], Block]] = {
-    "alu": _alu,
-    "broadcast": _splat,
-    "dot": lambda low, op: lower_dot(low.stream, low.chip, op, *map(low.block, op.operands)),
-    "iota": _iota,
-    "load": lambda low, op: low.load(
+LOWERINGS: dict[type[Op], Callable[[_Lowering, Any], Block]] = {
+    ops.Alu: _alu,
+    ops.Broadcast: _splat,
+    ops.MxuPass: lambda low, op: lower_dot(low.stream, low.chip, op, *map(low.block, op.operands)),
+    ops.Iota: _iota,
+    ops.Load: lambda low, op: low.load(
         op.windows[0], low.symbols.windows["tag"][low.symbols.first_window[op]]
     ),
-    "move": lambda low, op: low.block(op.operands[0]),
-    "widen": lambda low, op: low.block(op.operands[0]).widened(op.result.type.format),
+    ops.Move: lambda low, op: low.block(op.operands[0]),
+    ops.Widen: lambda low, op: low.block(op.operands[0]).widened(op.result.type.format),
 }

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from tpusim.chips import Chip
 from tpusim.compiler.vliw.instruction_stream import COLUMN, Block, Stream, Vregs
 from tpusim.core import isa
-from tpusim.ir.graph import Op
+from tpusim.ir import ops
 from tpusim.ir.types import Shape
 from tpusim.memory.layout import LANES, SUBLANES, ceil_div, tile_grid, tile_rows
 from tpusim.numerics import alu
@@ -46,11 +46,11 @@ def _cuts(length: int, size: int, each: int) -> list[_Cut]:
     return cuts
 
 
-def lower_dot(stream: Stream, chip: Chip, op: Op, a: Block, b: Block) -> Block:
+def lower_dot(stream: Stream, chip: Chip, op: ops.MxuPass, a: Block, b: Block) -> Block:
     (m, k), n, size = a.type.shape, b.type.shape[1], chip.mxu_size
     stream.require_room(ceil_div(k, size) * ceil_div(n, size) * ceil_div(m, SUBLANES) * 2)
-    a, b = (_widened(x, fmt) for x, fmt in zip((a, b), op.attributes["formats"], strict=True))
-    jobs = _Jobs(stream, chip, a, b, op.attributes["rows_per_cycle"])
+    a, b = (_widened(x, fmt) for x, fmt in zip((a, b), op.formats, strict=True))
+    jobs = _Jobs(stream, chip, a, b, op.rows_per_cycle)
     result = op.result.type
     add = alu.function("add", result.format.is_float).code
     # Widened to bf16, int8 still gives exact passes, but they come out as floats.

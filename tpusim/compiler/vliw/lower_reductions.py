@@ -7,15 +7,15 @@ import numpy as np
 from tpusim.compiler.vliw.instruction_stream import Block, Stream, Vregs
 from tpusim.compiler.vliw.lower_shuffles import gather
 from tpusim.core import isa
-from tpusim.ir.graph import Op
+from tpusim.ir import ops
 from tpusim.memory.layout import LANES, SUBLANES, tile_grid
 from tpusim.numerics import alu
 from tpusim.numerics.reduction import fold_width, identity_word
 
 
-def lower_reduce(op: Op, block: Block) -> Block:
+def lower_reduce(op: ops.Reduce, block: Block) -> Block:
     stream, shape, kind = block.stream, block.type.shape, op.result.type
-    function, axis = op.attributes["function"], op.attributes["axis"]
+    function, axis = op.function, op.axis
     width = fold_width(axis, len(shape))
 
     def combine(a: Vregs, b: Vregs) -> Vregs:

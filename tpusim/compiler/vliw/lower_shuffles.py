@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from tpusim.compiler.vliw.instruction_stream import Block, Stream, Vregs, spans_of
 from tpusim.core import isa
+from tpusim.ir import ops
 from tpusim.ir.graph import Op
 from tpusim.ir.types import Shape
 from tpusim.memory.layout import LANES, SUBLANES, as_matrices, tile_grid, tile_rows
@@ -92,13 +93,11 @@ def _moved(block: Block, kind: Shape, move_rows: Any, lanes: Picks) -> Block:
     return Block(stream, kind, words=words, packed=packed, lanes_alike=block.lanes_alike)
 
 
-def lower_slice(op: Op, block: Block) -> Block:
+def lower_slice(op: ops.Slice, block: Block) -> Block:
     kind = op.result.type
     *rows, lanes = (
         start + step * np.arange(size)
-        for start, step, size in zip(
-            *map(op.attributes.get, ("starts", "steps", "shape")), strict=True
-        )
+        for start, step, size in zip(op.starts, op.steps, op.shape, strict=True)
     )
     return _moved(block, kind, lambda numbers: numbers[np.ix_(*rows)], lanes)
 
@@ -117,8 +116,8 @@ def shift_lanes(block: Block, by: int, width: int) -> Block:
     )
 
 
-def lower_transpose(op: Op, block: Block) -> Block:
-    kind, axes = op.result.type, op.attributes["axes"]
+def lower_transpose(op: ops.Transpose, block: Block) -> Block:
+    kind, axes = op.result.type, op.axes
     if axes[-1] != kind.ndim - 1:
         return _swapped(block, kind)
     return _moved(
@@ -180,8 +179,8 @@ def lower_reshape(op: Op, block: Block) -> Block:
     return Block(stream, kind, words=words.reshape(tile_grid(kind.shape, kind.format.wide)))
 
 
-def lower_concatenate(op: Op, *blocks: Block) -> Block:
-    stream, kind, axis = blocks[0].stream, op.result.type, op.attributes["axis"]
+def lower_concatenate(op: ops.Concatenate, *blocks: Block) -> Block:
+    stream, kind, axis = blocks[0].stream, op.result.type, op.axis
     if axis == kind.ndim - 1:
         firsts = _firsts([block.words.shape[2] * LANES for block in blocks])
         lanes = [

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from tpusim.compiler.vliw.grid_spans import split_axis
+from tpusim.ir import ops
 from tpusim.ir.builder import active, constant, inline, recording, sourced_from
 from tpusim.ir.graph import Buffer, Kernel, Op, Operand, Region, Space, Value, Window
 from tpusim.ir.types import Shape
@@ -44,8 +45,8 @@ class _Copier:
 
         def add(op: Op) -> Sequence[Value]:
             results = active().add(op)
-            if op.name == "load":  # marked afterwards, so that steps still share a load
-                op.attributes["steps_ahead"] = ahead
+            if isinstance(op, ops.Load):  # marked afterwards, so that steps still share a load
+                op.steps_ahead = ahead
             return results
 
         return list(map(Array, inline(self.operand.index_map, [i.value for i in indices], add)))
@@ -68,24 +69,21 @@ class _Copier:
         starts = block if self.operand.by_element else list(map(mul, block, sizes))
         far = replace(whole(self.operand.array), starts=tuple(s.value for s in starts), sizes=sizes)
         near = self.in_slot(whole(self.operand.block), count)
-        self._issue(
-            "dma_start", (far, near) if self.is_input else (near, far), count, enabled, ahead
-        )
+        ends = (far, near) if self.is_input else (near, far)
+        self._issue(ops.DmaStart(windows=ends, steps_ahead=ahead), count, enabled)
 
     def wait(self, count: Any, enabled: Any) -> None:
-        self._issue("dma_wait", (), count, enabled, 0)
+        self._issue(ops.DmaWait(), count, enabled)
 
     def _slot(self, count: Any) -> Value:
         return as_value(count % self.depth if self.depth > 1 else 0)
 
-    def _issue(
-        self, name: str, ends: tuple[Window, ...], count: Any, enabled: Any, ahead: int
-    ) -> None:
+    def _issue(self, op: Op, count: Any, enabled: Any) -> None:
         flag = as_value(enabled, BOOL)
         if flag.constant != 0:
             semaphore = Window(self.semaphores, (self._slot(count),), (1,), ())
             with sourced_from(self.operand.source):
-                active().add(Op(name, (flag,), (), {"steps_ahead": ahead}, (*ends, semaphore)))
+                active().add(replace(op, operands=(flag,), windows=(*op.windows, semaphore)))
 
 
 @dataclass(frozen=True)

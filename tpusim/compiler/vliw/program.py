@@ -19,6 +19,7 @@ from tpusim.core import isa
 from tpusim.core.assembly import bundle_lines
 from tpusim.core.units import CAUSES, units_of
 from tpusim.errors import Error, format_bytes
+from tpusim.ir import ops
 from tpusim.ir.graph import Buffer, Kernel, Operand, Space, Value, Window
 from tpusim.ir.types import Shape
 from tpusim.numerics.formats import INT32
@@ -88,7 +89,7 @@ def compile_kernel(kernel: Kernel, chip: Chip, precision: str) -> Program:
         kernel, pipelined, [op for basic_block in flat.basic_blocks for op in basic_block]
     )
     parameters = [symbols.sreg(value) for value in region.parameters]
-    (loop,) = (op for op in region.ops if op.name == "loop")
+    (loop,) = (op for op in region.ops if isinstance(op, ops.Loop))
     remaining, *counts = map(symbols.sreg, loop.regions[0].parameters)
     staged = [(operand, buffer) for operand, buffer in pipelined.buffers.items() if operand.depth]
     slots = {

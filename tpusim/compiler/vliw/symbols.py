@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from tpusim.compiler.vliw.pipeline import Pipelined
 from tpusim.core import isa
+from tpusim.ir import ops
 from tpusim.ir.graph import Buffer, Kernel, Op, Source, Space, Value
 from tpusim.memory import pipes, windows
 from tpusim.memory.layout import LANES, MAX_RANK, ceil_div, tile_grid
@@ -19,16 +20,16 @@ from tpusim.memory.vmem import VmemPlan
 from tpusim.numerics import alu
 
 _COPY = alu.function("copy").code
-_OPCODES = {
-    "branch": isa.BRANCH,
-    "dma_start": isa.DMA_START,
-    "dma_wait": isa.DMA_WAIT,
-    "signal": isa.SIGNAL,
-    "wait": isa.WAIT,
-    "check": isa.CHECK,
-    "print": isa.PRINT,
-    "load": isa.SCALAR_LOAD,
-    "store": isa.SCALAR_STORE,
+CONTROL_OPCODES = {
+    ops.Branch: isa.BRANCH,
+    ops.DmaStart: isa.DMA_START,
+    ops.DmaWait: isa.DMA_WAIT,
+    ops.Signal: isa.SIGNAL,
+    ops.Wait: isa.WAIT,
+    ops.Check: isa.CHECK,
+    ops.Print: isa.PRINT,
+    ops.Load: isa.SCALAR_LOAD,
+    ops.Store: isa.SCALAR_STORE,
 }
 
 
@@ -48,13 +49,13 @@ def plan_buffers(kernel: Kernel) -> VmemPlan:
 
 
 class Symbols:
-    def __init__(self, kernel: Kernel, pipelined: Pipelined, ops: list[Op]) -> None:
+    def __init__(self, kernel: Kernel, pipelined: Pipelined, body: list[Op]) -> None:
         self.vmem = VmemPlan()
         self.words: Counter[Space] = Counter()  # taken in SMEM, in CMEM and of the semaphores
         self.buffers: dict[Buffer, int] = {}
         self.bases: dict[Buffer, int] = {}
         self.moved: Mapping[Buffer, Space] = {}  # arrays that the memory plan keeps on the chip
-        self.ops = list(dict.fromkeys(ops))
+        self.ops = list(dict.fromkeys(body))
         self.sources = {op: number for number, op in enumerate(self.ops)}
         self.sites: dict[tuple[Buffer, Source | None], int] = {}
         self.initial_sregs: list[int] = []
@@ -80,7 +81,7 @@ class Symbols:
             self.output_blocks += math.prod(map(ceil_div, out.array.type.shape, out.block_sizes))
 
         # Memory that cores could race on has a cell of history for each 128 lanes of each row.
-        copies = [op.windows[:2] for op in self.ops if op.attributes.get("manual")]
+        copies = [op.windows[:2] for op in self.ops if isinstance(op, ops.DmaStart) and op.manual]
         shared = [b for b in self.buffers if b.space is Space.CMEM or b in self.aliased.values()]
         shared += [out.array for out in kernel.outputs if not out.depth]
         self.cells: dict[Buffer, int] = {}
@@ -96,7 +97,7 @@ class Symbols:
         self.opaque = {
             op.windows[1].buffer
             for op in self.ops
-            if op.name == "dma_start" and not self._is_fixed(op.windows[0].buffer)
+            if isinstance(op, ops.DmaStart) and not self._is_fixed(op.windows[0].buffer)
         }
 
         self.first_window: dict[Op, int] = {}
@@ -110,7 +111,7 @@ class Symbols:
         """The same, but for the pipes that the DMAs of these arrays take."""
         other = copy.copy(self)
         other.moved, other.windows = moved, self.windows.copy()
-        for op in (op for op in self.ops if op.name == "dma_start"):
+        for op in (op for op in self.ops if isinstance(op, ops.DmaStart)):
             first = self.first_window[op]
             other.windows["route"][first : first + 2] = _route(spaces_of(op, moved))
         return other
@@ -150,7 +151,9 @@ class Symbols:
         buffer, unused = window.buffer, MAX_RANK - window.buffer.type.ndim
         memory = self.aliased.get(buffer, buffer)
         site = (
-            self.sites.setdefault((buffer, op.source), len(self.sites)) if op.name == "load" else 0
+            self.sites.setdefault((buffer, op.source), len(self.sites))
+            if isinstance(op, ops.Load)
+            else 0
         )
         return (
             self.buffers[memory],
@@ -171,9 +174,9 @@ class Symbols:
         )
 
     def _flags(self, op: Op, side: int) -> int:
-        window, copies = op.windows[side], op.name == "dma_start"
-        space, manual = window.buffer.space, op.attributes.get("manual", not copies)
-        writes = side == 1 if copies else op.name == "store"
+        window, copies = op.windows[side], isinstance(op, ops.DmaStart)
+        space, manual = window.buffer.space, not isinstance(op, ops.DmaStart) or bool(op.manual)
+        writes = side == 1 if copies else isinstance(op, ops.Store)
         moving_lanes = bool(window.kept) and window.starts[-1].constant is None
         shared_write = manual and writes and space in (Space.HBM, Space.CMEM)
         conditions = {
@@ -191,13 +194,13 @@ class Symbols:
     def control_fields(self, op: Op) -> dict[str, int]:
         """The one instruction for an op that touches no vreg."""
         operands = [self.sreg(operand) for operand in op.operands]
-        fields = {"op": _OPCODES.get(op.name, isa.SCALAR), "imm": self.first_window[op]}
-        if op.name in ("branch", "dma_start", "dma_wait"):
+        fields = {"op": CONTROL_OPCODES.get(type(op), isa.SCALAR), "imm": self.first_window[op]}
+        if isinstance(op, ops.Branch | ops.DmaStart | ops.DmaWait):
             fields["s"] = operands.pop()
-        if op.name == "branch":
-            fields.update(imm=op.attributes["target"], flags=isa.UNLESS * op.attributes["unless"])
+        if isinstance(op, ops.Branch):
+            fields.update(imm=op.target, flags=isa.UNLESS * op.unless)
         elif fields["op"] == isa.SCALAR:
-            fields["imm"] = op.attributes["function"].code if op.name == "alu" else _COPY
+            fields["imm"] = op.function.code if isinstance(op, ops.Alu) else _COPY
         if op.results:
             fields["dst"] = self.sreg(op.result)
         return fields | dict(zip("abc", operands, strict=False))

@@ -17,6 +17,7 @@ from tpusim.compiler.vliw.program import Program
 from tpusim.engines.diagnosis import NeedsValues, PoisonedOutput
 from tpusim.engines.fast.timing_pass import Timing
 from tpusim.engines.kernel_record import Record
+from tpusim.ir import ops
 
 if TYPE_CHECKING:
     from tpusim.engines.fast.value_pass import Worker
@@ -30,7 +31,7 @@ def run(program: Program, spans: list[Span], arrays: Arrays) -> Record:
         return Timing(program, spans, arrays).finish()
     from tpusim.engines.fast import value_pass  # timing alone need not load the value pass
 
-    if not any(op.name in ("signal", "print") for op in program.symbols.ops):
+    if not any(isinstance(op, ops.Signal | ops.Print) for op in program.symbols.ops):
         try:
             record = Timing(program, spans, arrays).finish()
         except NeedsValues:
@@ -71,7 +72,7 @@ def keep_in_step(
                     raise
                 poisoned.setdefault(core, error)
                 workers[core].fault["kind"] = 0
-        if op.name == "print" and prints:
+        if isinstance(op, ops.Print) and prints:
             workers[core].show(op)
         for register in map(timing.program.symbols.sreg, op.results):
             timing.control.sregs[core, register] = workers[core].sregs[register]

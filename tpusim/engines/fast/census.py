@@ -18,6 +18,7 @@ from tpusim.engines.fast.timing_pass import Timing
 from tpusim.engines.fast.value_pass import Arena, Worker
 from tpusim.engines.kernel_record import Record
 from tpusim.engines.shared_state import WORD
+from tpusim.ir import ops
 from tpusim.ir.graph import Op, Value
 from tpusim.numerics import anomalies
 from tpusim.numerics.anomalies import Masks
@@ -81,28 +82,28 @@ class _Counter(Worker):
         self.low_terms, self.merges = _low_terms(self.program.symbols.ops)
 
     def run(self, *, pausing: int = 0, **limits: Any) -> None:
-        code, ops = self.arena.table.code, self.program.symbols.ops
+        code, body = self.arena.table.code, self.program.symbols.ops
         opcodes, sources, pc = code["op"], code["source"], self.cursor["pc"]
         while pc[0] < len(code):
             super().run(pausing=pausing | AT_EACH_BLOCK, **limits)
             if opcodes[pc[0] - 1] <= isa.STORE:
                 return
-            op = ops[sources[pc[0] - 1]]
-            if op.name in ("alu", "dot", "reduce") and op not in self.low_terms:
+            op = body[sources[pc[0] - 1]]
+            if isinstance(op, ops.Alu | ops.Dot | ops.Reduce) and op not in self.low_terms:
                 self._inspect(op)
 
     def _inspect(self, op: Op) -> None:
         result, operands = self._values(op.result), list(map(self._values, op.operands))
-        if op.name == "dot":
+        if isinstance(op, ops.Dot):
             name, masks = "dot", anomalies.of_dot(result, *operands)
         elif op in self.merges:
             name, masks = "dot", anomalies.of_elementwise("dot", result, operands[2:])
-        elif op.name == "reduce":
-            name = op.attributes["function"].name
-            masks = anomalies.of_reduction(name, result, operands[0], op.attributes["axis"])
+        elif isinstance(op, ops.Reduce):
+            name = op.scalar_function
+            masks = anomalies.of_reduction(name, result, operands[0], op.axis)
             name = "sum" if name == "add" else f"reduction by {name}"
         else:
-            name = op.attributes["function"].name
+            name = op.scalar_function
             masks = anomalies.of_elementwise(name, result, operands)
             name = name.replace("to_", "cast to ")
         if not masks:
@@ -121,17 +122,17 @@ class _Counter(Worker):
         return words.view(kind.format.wide.dtype).reshape(kind.shape)
 
 
-def _low_terms(ops: Sequence[Op]) -> tuple[set[Op], set[Op]]:
+def _low_terms(body: Sequence[Op]) -> tuple[set[Op], set[Op]]:
     """The ops on the low terms of f32 dots, and the selects that take or discard their sums."""
-    makers = {result: op for op in ops for result in op.results}
-    dots = [op for op in ops if op.name == "dot"]
-    low = {op for op in dots if not op.attributes["useful"]}
+    makers = {result: op for op in body for result in op.results}
+    dots = [op for op in body if isinstance(op, ops.MxuPass)]
+    low: set[Op] = {op for op in dots if not op.useful}
     terms = {x for op in low for x in op.operands}
     terms -= {x for op in dots if op not in low for x in op.operands}
     merges: set[Op] = set()
-    for op in ops:
+    for op in body:
         if any(makers.get(x) in low for x in op.operands):
-            (merges if op.attributes["function"].name == "select" else low).add(op)
+            (merges if op.scalar_function == "select" else low).add(op)
     for term in terms:  # the cast of a remainder
         low |= {makers[term], makers[makers[term].operands[0]]}
     return low, merges

@@ -20,6 +20,7 @@ from tpusim.compiler.vliw.basic_blocks import BasicBlock, is_vector
 from tpusim.compiler.vliw.program import Program
 from tpusim.core import isa
 from tpusim.engines.fast.strided_copies import STRIDES, strided_copies
+from tpusim.ir import ops
 from tpusim.ir.graph import Buffer, Op, Space, Value, Window
 from tpusim.memory.layout import as_matrices
 from tpusim.numerics import alu
@@ -66,7 +67,9 @@ def build_table(program: Program) -> Table:
     code = isa.as_code(np.array(builder.rows, np.int32))
     branches = code["op"] == isa.BRANCH
     code["imm"][branches] = np.array([*firsts, len(code)])[code["imm"][branches]]
-    widest = max(op.windows[0].sizes[-1] for op in program.symbols.ops if op.name == "dma_start")
+    widest = max(
+        op.windows[0].sizes[-1] for op in program.symbols.ops if isinstance(op, ops.DmaStart)
+    )
     starts = [*(place.start for place in builder.places.values()), builder.reserve(widest)]
     return Table(
         code,
@@ -89,7 +92,7 @@ def _folded_windows(program: Program, folded: set[Buffer]) -> NDArray[Any]:
         for number, window in enumerate(op.windows, symbols.first_window[op]):
             if window.buffer in folded:
                 windows["starts"][number, windows["first_axis"][number]] = symbols.sreg(0)
-                if op.name == "dma_start" and window.buffer.role == "input":
+                if isinstance(op, ops.DmaStart) and window.buffer.role == "input":
                     windows["flags"][number] |= DEFERRED
     return windows
 
@@ -139,7 +142,10 @@ class _TableBuilder:
         owner: dict[Value, Value] = {}  # the block whose words a block uses
         last_use: dict[Value, int] = {}
         for place, op in enumerate(basic_block):
-            if op.name in ("widen", "reshape") and not self.shared & {op.result, op.operands[0]}:
+            if isinstance(op, ops.Widen | ops.Reshape) and not self.shared & {
+                op.result,
+                op.operands[0],
+            }:
                 owner[op.result] = owner.get(op.operands[0], op.operands[0])
             last_use.update({owner.get(x, x): place for x in op.operands})
 
@@ -156,7 +162,7 @@ class _TableBuilder:
                     self.define(result, 0)
                 elif result not in self.shared:
                     live = basic_block[place : last_use.get(result, place) + 1]
-                    views = op.name == "load" and _can_view(op.windows[0], live)
+                    views = isinstance(op, ops.Load) and _can_view(op.windows[0], live)
                     start = self.reserve(result.type.size, idle=views)
                     self.define(result, start)
                     if views:
@@ -173,18 +179,18 @@ class _TableBuilder:
         self.rows.append([fields.get(*entry) for entry in zip(isa.FIELDS, isa.BLANK, strict=True)])
 
     def rows_of(self, op: Op) -> Iterator[dict[str, int]]:
-        if op.name == "broadcast" and op.operands[0].is_scalar:
+        if isinstance(op, ops.Broadcast) and op.operands[0].is_scalar:
             yield dict(op=isa.SPLAT, s=self.symbols.sreg(op.operands[0]))
             return
         blocks = [self.numbers[operand] for operand in op.operands]
         sources = dict(zip("abc", blocks, strict=False))
-        if op.name == "iota":
-            shape, axis = op.result.type.shape, op.attributes["axis"]
+        if isinstance(op, ops.Iota):
+            shape, axis = op.result.type.shape, op.axis
             yield dict(op=isa.IOTA, imm=shape[axis], stride=math.prod(shape[axis + 1 :]))
-        elif op.name in ("load", "store"):
-            opcode = isa.LOAD if op.name == "load" else isa.STORE
+        elif isinstance(op, ops.Load | ops.Store):
+            opcode = isa.LOAD if isinstance(op, ops.Load) else isa.STORE
             yield dict(op=opcode, imm=self.symbols.first_window[op], **sources)
-        elif op.name == "dot":
+        elif isinstance(op, ops.Dot):
             (m, k), n, size = (
                 op.operands[0].type.shape,
                 op.result.type.shape[1],
@@ -192,22 +198,22 @@ class _TableBuilder:
             )
             self.workspace = max(self.workspace, workspace_words(m, k, n, size))
             yield dict(op=DOT, imm=size, format=op.result.type.format.code, **sources)
-        elif op.name == "reduce":
+        elif isinstance(op, ops.Reduce):
             shape, axis, function = (
                 op.operands[0].type.shape,
-                op.attributes["axis"],
-                op.attributes["function"],
+                op.axis,
+                op.function,
             )
             width, inner = fold_width(axis, len(shape)), math.prod(shape[axis + 1 :])
             self.workspace = max(self.workspace, width * inner)
             fold = dict(rows=shape[axis], lanes=width, stride=inner)
             yield dict(op=isa.REDUCE, imm=function.code, **fold, **sources)
-        elif op.name in ("broadcast", "slice", "transpose", "concatenate"):
+        elif isinstance(op, ops.Broadcast | ops.Slice | ops.Transpose | ops.Concatenate):
             for part, (block, strides) in enumerate(zip(blocks, strided_copies(op), strict=True)):
                 self.strides.append(strides)
                 yield dict(op=COPY, a=block, imm=len(self.strides) - 1, at=part)
         else:
-            function = op.attributes.get("function", alu.function("copy"))
+            function = op.function if isinstance(op, ops.Alu) else alu.function("copy")
             yield dict(op=isa.VECTOR, imm=function.code, **sources)
 
 
@@ -215,5 +221,5 @@ def _can_view(window: Window, while_live: list[Op]) -> bool:
     """Whether a window is contiguous, and its buffer stays as it is while it is in use."""
     first = next((axis for axis, size in enumerate(window.sizes) if size > 1), len(window.sizes))
     contiguous = window.sizes[first + 1 :] == window.buffer.type.shape[first + 1 :]
-    stores = (op for op in while_live if op.name == "store")
+    stores = (op for op in while_live if isinstance(op, ops.Store))
     return contiguous and all(op.windows[0].buffer is not window.buffer for op in stores)

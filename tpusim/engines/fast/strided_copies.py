@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tpusim.errors import Error
-from tpusim.ir.graph import Op
+from tpusim.ir import ops
 
 RANK = 12
 SOURCE, TARGET = range(2)
@@ -21,21 +21,23 @@ STRIDES = np.dtype(
 )
 
 
-def strided_copies(op: Op) -> Iterator[tuple[Any, ...]]:
+def strided_copies(
+    op: ops.Broadcast | ops.Slice | ops.Transpose | ops.Concatenate,
+) -> Iterator[tuple[Any, ...]]:
     """A `STRIDES` record for each operand."""
     shape, placed = op.result.type.shape, 0
     for operand in op.operands:
         own = operand.type.shape
         sizes, first, steps, offset = shape, 0, _row_major(own), 0
-        if op.name == "broadcast":
+        if isinstance(op, ops.Broadcast):
             steps = [step if size > 1 else 0 for step, size in zip(steps, own, strict=True)]
-        elif op.name == "transpose":
-            steps = [steps[axis] for axis in op.attributes["axes"]]
-        elif op.name == "slice":
-            first = int(np.dot(op.attributes["starts"], steps))
-            steps = np.multiply(op.attributes["steps"], steps).tolist()
+        elif isinstance(op, ops.Transpose):
+            steps = [steps[axis] for axis in op.axes]
+        elif isinstance(op, ops.Slice):
+            first = int(np.dot(op.starts, steps))
+            steps = np.multiply(op.steps, steps).tolist()
         else:
-            axis = op.attributes["axis"]
+            axis = op.axis
             sizes, offset, placed = own, placed * _row_major(shape)[axis], placed + own[axis]
         axes = [axis for axis, size in enumerate(sizes) if size > 1][::-1] or [0]
         if len(axes) > RANK:

@@ -21,7 +21,8 @@ from tpusim.engines.fast.interpreter import CURSOR, IN_LOCKSTEP, REQUEST, interp
 from tpusim.engines.fast.op_table import DEFERRED, Table, build_table
 from tpusim.engines.shared_state import NEVER
 from tpusim.errors import Error
-from tpusim.ir.graph import Buffer, Op, Space
+from tpusim.ir.graph import Buffer, Space
+from tpusim.ir.ops import Print
 from tpusim.memory.poison import POISON_WORD, UNWRITTEN
 
 _SPANS_A_THREAD = 4  # evens out threads that run at different speeds
@@ -116,7 +117,7 @@ class Worker:
     def defers(self, first_window: int) -> bool:
         return bool(self.arena.table.windows["flags"][first_window + 1] & DEFERRED)
 
-    def show(self, op: Op) -> None:
+    def show(self, op: Print) -> None:
         print_output.show(
             op, lambda b: self.memory(b)[0].view(b.type.format.wide.dtype).reshape(b.type.shape)
         )

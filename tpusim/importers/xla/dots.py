@@ -7,8 +7,8 @@ import numpy as np
 
 from tpusim.errors import Error
 from tpusim.importers.xla.arithmetic import convert
+from tpusim.ir import ops
 from tpusim.ir.builder import active, sourced_from
-from tpusim.ir.graph_ops import LOW_PASS
 from tpusim.numerics.formats import BF16, E4M3, E5M2, F32, INT8, INT32, Format
 from tpusim.numerics.precision import PASSES
 from tpusim.trace.data_movement import as_array
@@ -80,7 +80,7 @@ def _at_precision(product: Product, a: Any, b: Any, precision: str | None) -> An
     lefts, rights = _terms(a, precision), _terms(b, precision)
     pairs = [(i, j) for i, j in PASSES[precision] if i < len(lefts) and j < len(rights)]
     line = active().pinned[-1]
-    with sourced_from(line and line._replace(scope=f"{line.scope}/{LOW_PASS}".lstrip("/"))):
+    with sourced_from(line and line._replace(scope=f"{line.scope}/{ops.LOW_PASS}".lstrip("/"))):
         lows = [product(lefts[i], rights[j]) for i, j in pairs[:-1]]
     high = product(lefts[0], rights[0])
     return np.where(np.isfinite(high), sum(lows[1:], lows[0]) + high, high) if lows else high

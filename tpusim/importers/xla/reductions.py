@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tpusim.ir.meanings import identity
+from tpusim.ir import ops
 from tpusim.numerics.formats import BOOL, INT8
 from tpusim.trace import hlo
 from tpusim.trace.data_movement import as_array, broadcast_to, concatenate, reshape, transpose
@@ -46,7 +46,7 @@ def combining(reducer: Reducer) -> Combine:
 def neutral(function: str, x: Any) -> Any:
     """The identity of `function`, within the range of the format of `x`."""
     low, high = _NARROW_RANGES.get(x.type.format, (-np.inf, np.inf))
-    return min(max(identity(function, x.dtype), low), high)
+    return min(max(ops.identity(function, x.dtype), low), high)
 
 
 def is_identity(initial: Any, function: str, x: Any) -> bool:
@@ -104,7 +104,7 @@ def cumulative(x: Any, function: str, axis: int, reverse: bool = False) -> Any:
         running = hlo.reduce_window(running, function, window, [1] * x.ndim, edges(size - 1, 0))
         return running.astype(x.dtype)
     fold = _logaddexp if function == "logaddexp" else getattr(np, function)
-    fill = identity("maximum" if function == "logaddexp" else function, x.dtype)
+    fill = ops.identity("maximum" if function == "logaddexp" else function, x.dtype)
     for step in range((size - 1).bit_length()):
         running = fold(hlo.pad(running, fill, edges(2**step, -(2**step))), running)
     return running.astype(x.dtype)

@@ -4,13 +4,11 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from tpusim.ir import ops
 from tpusim.ir.graph import Op, Region, Value
-from tpusim.pod.ici.collectives import OPS as COLLECTIVES
+from tpusim.ir.traits import Trait
+from tpusim.pod.spmd.spmd_ops import AllGather, Collective
 from tpusim.pod.spmd.stages import Tick
-
-HEAVY = ("dot_general", "convolution", "kernel", "gather", "scatter", "lookup", "loop", "cond")
-# Each segment makes these for itself, so that they fuse with their users.
-_VIEWS = ("constant", "iota", "literal", "broadcast", "reshape", "transpose", "slice")
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,13 +27,26 @@ class Segment:
         return self.region.results
 
 
-Step = Segment | Op
+Step = Segment | Collective
+
+
+def is_heavy(op: Op) -> bool:
+    """Whether it is likely to take long enough to hide a collective behind."""
+    kinds = ops.Contraction | ops.KernelCall | ops.Lookup | ops.Loop | ops.Cond
+    return isinstance(op, kinds) or op.has(Trait.INDIRECT)
+
+
+def _is_rematerialized(op: Op) -> bool:
+    """Each segment makes these for itself, so that they fuse with their users."""
+    if isinstance(op, ops.Convert):
+        return op.operands[0].constant is not None
+    return isinstance(op, ops.Nullary) or op.has(Trait.STRIDED)
 
 
 def steps_of(program: Region, ticks: Mapping[Op, Tick]) -> list[Step]:
-    ops = _ordered(_live(program))
-    exported = {*program.results, *(op.operands[0] for op in ops if op.name in COLLECTIVES)}
-    parts = _parts(ops, exported, ticks)
+    body = _ordered(_live(program))
+    exported = {*program.results, *(op.operands[0] for op in body if isinstance(op, Collective))}
+    parts = _parts(body, exported, ticks)
     inputs = [() if isinstance(part, Op) else inputs_of(*part[0]) for part in parts]
     wanted = exported.union(*inputs)
     steps: list[Step] = []
@@ -52,34 +63,34 @@ def steps_of(program: Region, ticks: Mapping[Op, Tick]) -> list[Step]:
 def _live(program: Region) -> list[Op]:
     needed, kept = set(program.results), []
     for op in reversed(program.ops):
-        checks = any(each.name == "expect" for each in Region((), [op]).walk())
+        checks = any(isinstance(each, ops.Expect) for each in Region((), [op]).walk())
         if checks or needed.intersection(op.results):
             needed.update(op.reads)
             kept.append(op)
     return kept[::-1]
 
 
-def _ordered(ops: Sequence[Op]) -> list[Op]:
+def _ordered(body: Sequence[Op]) -> list[Op]:
     """The program's own order, but for three moves that let links and chips work together.
 
     A weight is gathered one gather ahead of its use. Any other collective starts as soon as its
     operand is made. What only finishes off a collective's result, like an update, comes last.
     """
-    makers = {value: op for op in ops for value in op.results}
-    sources = {op: [makers[value] for value in op.reads if value in makers] for op in ops}
-    places: dict[Op, float] = {op: number for number, op in enumerate(ops)}
+    makers = {value: op for op in body for value in op.results}
+    sources = {op: [makers[value] for value in op.reads if value in makers] for op in body}
+    places: dict[Op, float] = {op: number for number, op in enumerate(body)}
 
     early, waiting, last_gather = set[Op](), set[Op](), -1.0
-    for op in ops:
-        if op.name not in HEAVY and early.issuperset(sources[op]):
+    for op in body:
+        if not is_heavy(op) and early.issuperset(sources[op]):
             early.add(op)
-        if op.name in COLLECTIVES or (op.name not in HEAVY and waiting.intersection(sources[op])):
+        if isinstance(op, Collective) or (not is_heavy(op) and waiting.intersection(sources[op])):
             waiting.add(op)
-        if op.name == "all_gather" and op in early:
+        if isinstance(op, AllGather) and op in early:
             places[op], last_gather = last_gather, places[op]
 
-    urgent = {op for op in ops if op.name in HEAVY or op.name in COLLECTIVES}
-    for op in reversed(ops):
+    urgent = {op for op in body if is_heavy(op) or isinstance(op, Collective)}
+    for op in reversed(body):
         if op in urgent:
             urgent.update(sources[op])
         elif op in waiting:
@@ -87,26 +98,26 @@ def _ordered(ops: Sequence[Op]) -> list[Op]:
         for source in sources[op]:
             places[source] = min(places[source], places[op])
 
-    for op in ops:
-        if op.name in COLLECTIVES and op not in early:
+    for op in body:
+        if isinstance(op, Collective) and op not in early:
             places[op] = places[sources[op][0]]
-    return sorted(ops, key=places.__getitem__)
+    return sorted(body, key=places.__getitem__)
 
 
 def _parts(
-    ops: list[Op], exported: set[Value], ticks: Mapping[Op, Tick]
-) -> list[Op | tuple[list[Op], Tick | None]]:
+    body: list[Op], exported: set[Value], ticks: Mapping[Op, Tick]
+) -> list[Collective | tuple[list[Op], Tick | None]]:
     """A segment ends where a collective starts or is waited for, and where a tick ends."""
     views: dict[Value, Op] = {}
-    order = {op: number for number, op in enumerate(ops)}
-    parts: list[Op | tuple[set[Op], Tick | None]] = []
+    order = {op: number for number, op in enumerate(body)}
+    parts: list[Collective | tuple[set[Op], Tick | None]] = []
     flying = set[Value]()
-    for op in ops:
-        if op.name in COLLECTIVES:
+    for op in body:
+        if isinstance(op, Collective):
             parts.append(op)
             flying.add(op.result)
             continue
-        if op.name in _VIEWS or (op.name == "convert" and op.operands[0].constant is not None):
+        if _is_rematerialized(op):
             views[op.result] = op
             if op.result not in exported:
                 continue
@@ -125,9 +136,9 @@ def _parts(
     ]
 
 
-def inputs_of(*ops: Op) -> tuple[Value, ...]:
+def inputs_of(*body: Op) -> tuple[Value, ...]:
     """What the ops read and do not make."""
-    nested = list(Region((), list(ops)).walk())
+    nested = list(Region((), list(body)).walk())
     made = {value for op in nested for value in op.results}
     made |= {value for op in nested for region in op.regions for value in region.parameters}
-    return tuple(dict.fromkeys(value for op in ops for value in op.reads if value not in made))
+    return tuple(dict.fromkeys(value for op in body for value in op.reads if value not in made))

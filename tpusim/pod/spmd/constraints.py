@@ -8,15 +8,15 @@ import numpy as np
 
 from tpusim.errors import Error
 from tpusim.ir.builder import active, is_tracing, recording
-from tpusim.ir.graph import Op, Region, Value
+from tpusim.ir.graph import Value
 from tpusim.ir.source_locations import citing, user_source
 from tpusim.ir.types import Shape
 from tpusim.numerics.whole import is_whole
 from tpusim.pod.spmd.partition_specs import Mesh
+from tpusim.pod.spmd.spmd_ops import Annotation, Constrain, PerChip, Pipeline
 from tpusim.trace.context import setting
 from tpusim.trace.tracer import Array, as_value
 
-MARKS = ("constrain", "per_chip", "pipeline")
 MOST_MICROBATCHES = 1024
 
 MESH: ContextVar[Mesh | None] = ContextVar("mesh", default=None)
@@ -29,7 +29,7 @@ def constrain(x: Any, spec: Any) -> Any:
     with citing():
         value = as_value(x)
         fitted = mesh.fitted(spec, value.type, "the constrained array")
-    return _mark("constrain", [value], [value.type], spec=fitted)[0]
+    return _annotate(Constrain((value,), spec=fitted), [value.type])[0]
 
 
 def per_chip(
@@ -62,7 +62,10 @@ def per_chip(
             if any(axis in axes for spec in joins for axes in spec for axis in partial):
                 raise Error("an axis is both summed and in out_specs; leave it out of one")
         kinds = list(map(mesh.whole_type, shards, joins))
-        results = _mark("per_chip", values, kinds, body, cuts=cuts, joins=joins, partial=partial)
+        op = PerChip(
+            tuple(values), regions=(body,), in_specs=cuts, out_specs=joins, partial=partial
+        )
+        results = _annotate(op, kinds)
         return tuple(results) if several else results[0]
 
     return sharded
@@ -106,18 +109,15 @@ def pipeline(
             body.results = (as_value(layer(*map(Array, body.parameters))),)
         if (made := body.results[0].type) != part:
             raise Error(f"a pipeline's layer must keep its type, and {part} became {made}")
-    return _mark("pipeline", values, [batch.type], body, axis=axis, microbatches=microbatches)[0]
+    op = Pipeline(tuple(values), regions=(body,), axis=axis, microbatches=microbatches)
+    return _annotate(op, [batch.type])[0]
 
 
 def _mesh() -> Mesh | None:
     return MESH.get() if is_tracing() and not active().in_kernel else None
 
 
-def _mark(
-    name: str, operands: list[Value], types: list[Shape], *regions: Region, **attributes: Any
-) -> list[Array]:
-    """Only the partitioner sees these ops, so the table of ops does not list them."""
-    results = tuple(map(Value, types))
-    op = Op(name, tuple(operands), results, attributes, regions=regions, source=user_source())
+def _annotate(op: Annotation, types: list[Shape]) -> list[Array]:
+    op.results, op.source = tuple(map(Value, types)), user_source()
     active().region.ops.append(op)
-    return list(map(Array, results))
+    return list(map(Array, op.results))

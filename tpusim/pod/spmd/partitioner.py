@@ -5,22 +5,23 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from tpusim.errors import Error
+from tpusim.ir import ops
 from tpusim.ir.builder import active, inline, recording, sourced_from
 from tpusim.ir.graph import Op, Region, Value
 from tpusim.ir.source_locations import cite
+from tpusim.ir.traits import Trait
 from tpusim.numerics.formats import BF16, F32
 from tpusim.pod.spmd.collective_order import inputs_of
-from tpusim.pod.spmd.constraints import MARKS
 from tpusim.pod.spmd.partition_specs import Axes, Mesh, Spec, used, whole, without
 from tpusim.pod.spmd.reshard import Resharder, Sharded
-from tpusim.pod.spmd.sharding_rules import POINTWISE, RULES, Cuts, Rule, accept, offers, spec_of
+from tpusim.pod.spmd.sharding_rules import SHARDING_RULES, Cuts, Rule, accept, offers, spec_of
 from tpusim.pod.spmd.shards import on_shards
+from tpusim.pod.spmd.spmd_ops import Annotation, Constrain, PerChip, Pipeline
 from tpusim.pod.spmd.stages import Tick, pipelined
 
 MOST_OPS = 200_000
 MOST_UNROLLED = 1024
 
-_VIEWS = ("reshape", "transpose")
 _DEEPEST_REMADE = 16
 
 
@@ -83,7 +84,8 @@ class _Partitioner:
     def _get(self, value: Value, spec: Spec) -> Sharded:
         x = self.known[value]
         if value in self.remade and spec != x.spec:
-            rule = RULES[(op := self.makers[value]).name](op)
+            op = self.makers[value]
+            rule = SHARDING_RULES[type(op)](op)
             x = self._cut(
                 op, rule, accept(op, rule, zip(rule.result, spec, strict=True), self.mesh)
             )
@@ -94,19 +96,19 @@ class _Partitioner:
 
     def _op(self, op: Op) -> list[Sharded]:
         operands = [self.known[value] for value in op.operands]
-        match op.name:
-            case "call" | "fusion":
+        match op:
+            case ops.Outlined():
                 return self.region(op.regions[0], operands)
-            case "constrain":
-                return [self._get(op.operands[0], op.attributes["spec"])]
-            case "per_chip":
+            case Constrain():
+                return [self._get(op.operands[0], op.spec)]
+            case PerChip():
                 return self._per_chip(op)
-            case "pipeline":
+            case Pipeline():
                 return [self._pipeline(op, operands)]
-            case "loop":
+            case ops.Loop():
                 return self._loop(op, operands)
-            case name if name in RULES:
-                return [self._ruled(op, RULES[name](op), operands)]
+            case _ if type(op) in SHARDING_RULES:
+                return [self._ruled(op, SHARDING_RULES[type(op)](op), operands)]
         return self._whole(op)
 
     def _ruled(self, op: Op, rule: Rule, operands: list[Sharded]) -> Sharded:
@@ -117,9 +119,10 @@ class _Partitioner:
             return self._cut(op, rule, cuts, linear)
         result = self._cut(op, rule, cuts)
         depths = [self.remade.get(value, _DEEPEST_REMADE) for value in op.operands]
-        if op.name in ("broadcast", "iota"):
+        is_cheap = op.has(Trait.ELEMENTWISE) or isinstance(op, ops.Reshape | ops.Transpose)
+        if isinstance(op, ops.Broadcast | ops.Iota):
             self.remade[op.result] = 0
-        elif (op.name in POINTWISE or op.name in _VIEWS) and max(depths) < _DEEPEST_REMADE:
+        elif is_cheap and max(depths) < _DEEPEST_REMADE:
             self.remade[op.result] = max(depths) + 1
         if rule.fixed:  # a table took these axes from the ids, and the rows go back to their chips
             kept = [(label, axes) for label, axes in offered if label in rule.result]
@@ -156,32 +159,32 @@ class _Partitioner:
             return None
         x = partials[0][1]
         alike = all((each.partial, each.fold) == (x.partial, x.fold) for each in operands)
-        match op.name:
-            case "reshape" | "transpose":
+        match op:
+            case ops.Reshape() | ops.Transpose():
                 commutes = True
-            case "reduce":
+            case ops.Reduce():
                 commutes = rule.fold == x.fold
-            case "convert":  # as on a real TPU, a sum that ends in bf16 is sent in bf16
+            case ops.Convert():  # as on a real TPU, a sum that ends in bf16 is sent in bf16
                 commutes = (x.value.type.format, op.result.type.format) == (F32, BF16)
-            case "add" | "subtract":
+            case ops.Add() | ops.Subtract():
                 commutes = alike and x.fold == "add"
-            case "multiply" | "divide":
+            case ops.Multiply() | ops.Divide():
                 others = [value for value in op.operands if value is not partials[0][0]]
-                in_place = op.name == "multiply" or operands[0] is x
+                in_place = isinstance(op, ops.Multiply) or operands[0] is x
                 commutes = x.fold == "add" and in_place and all(map(self._is_constant, others))
             case _:
                 commutes = False
         return x if commutes else None
 
     def _is_constant(self, value: Value) -> bool:
-        while (op := self.makers.get(value)) and op.name in ("broadcast", "convert"):
+        while (op := self.makers.get(value)) and isinstance(op, ops.Broadcast | ops.Convert):
             value = op.operands[0]
         return value.constant is not None
 
     def _whole(self, op: Op) -> list[Sharded]:
         """The safe fallback: every chip runs all of the op."""
         reads = inputs_of(op)
-        if any(used(self.known[value].spec) for value in reads) and op.name != "expect":
+        if any(used(self.known[value].spec) for value in reads) and not isinstance(op, ops.Expect):
             self.made.unsharded.append(op)
         values = {value: self._get(value, whole(value.type.ndim)).value for value in reads}
         first = len(self.made.region.ops)
@@ -192,7 +195,7 @@ class _Partitioner:
     def _loop(self, op: Op, state: list[Sharded]) -> list[Sharded]:
         """A loop that counts to a constant is unrolled, if anything in it is sharded."""
         sharded = any(used(self.known[value].spec) for value in inputs_of(op))
-        marked = any(inner.name in MARKS for inner in op.regions[0].walk())
+        marked = any(isinstance(inner, Annotation) for inner in op.regions[0].walk())
         for _ in range(MOST_UNROLLED if sharded or marked else 0):
             if not state[0].value.constant:
                 break
@@ -203,8 +206,8 @@ class _Partitioner:
         self.known.update(zip(rest.operands, state, strict=True))
         return self._whole(rest)
 
-    def _per_chip(self, op: Op) -> list[Sharded]:
-        cuts, joins, partial = (op.attributes[name] for name in ("cuts", "joins", "partial"))
+    def _per_chip(self, op: PerChip) -> list[Sharded]:
+        cuts, joins, partial = op.in_specs, op.out_specs, op.partial
         shards = [x.value for x in map(self._get, op.operands, cuts)]
         captured = inputs_of(replace(op, operands=()))
         values = {value: self._get(value, whole(value.type.ndim)).value for value in captured}
@@ -213,9 +216,9 @@ class _Partitioner:
         self._note_useful(first, tuple({axis for spec in cuts for axis in used(spec)}))
         return [Sharded(value, spec, partial) for value, spec in zip(results, joins, strict=True)]
 
-    def _pipeline(self, op: Op, operands: list[Sharded]) -> Sharded:
+    def _pipeline(self, op: Pipeline, operands: list[Sharded]) -> Sharded:
         for value in inputs_of(replace(op, operands=())):
-            spec = without(self.known[value].spec, (op.attributes["axis"],))
+            spec = without(self.known[value].spec, (op.axis,))
             self.known[value] = self._get(value, spec)
         return pipelined(
             op, operands, self.chip, lambda xs: self.region(op.regions[0], xs)[0], self._during
@@ -236,6 +239,8 @@ class _Partitioner:
 
 
 def _unmarked(op: Op) -> Sequence[Value] | None:
-    if op.name in ("per_chip", "pipeline"):
-        raise Error(f"{op.name} is under a branch or a loop that depends on data; move it outside")
-    return op.operands if op.name == "constrain" else None
+    if isinstance(op, PerChip | Pipeline):
+        raise Error(
+            f"{op.opcode} is under a branch or a loop that depends on data; move it outside"
+        )
+    return op.operands if isinstance(op, Constrain) else None

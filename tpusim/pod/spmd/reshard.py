@@ -1,15 +1,16 @@
 """A chip's part of an array, and the collectives that turn one sharding of it into another."""
 
-from collections.abc import Container
+from collections.abc import Container, Hashable
 from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Any
 
 from tpusim.ir.builder import active
-from tpusim.ir.graph import Op, Value
+from tpusim.ir.graph import Value
 from tpusim.ir.types import Shape
 from tpusim.numerics.formats import INT32
 from tpusim.pod.spmd.partition_specs import Axes, Mesh, Spec, used, with_dim
+from tpusim.pod.spmd.spmd_ops import AllGather, AllReduce, AllToAll, Collective, ReduceScatter
 from tpusim.trace import hlo
 from tpusim.trace.tracer import Array
 
@@ -28,7 +29,7 @@ class Resharder:
     def __init__(self, mesh: Mesh) -> None:
         self.mesh = mesh
         self.positions: dict[Axes, Value] = {}  # more inputs: where the chip is along some axes
-        self._sent: dict[Any, Value] = {}
+        self._sent: dict[Hashable, Value] = {}
 
     def position(self, axes: Axes) -> Array:
         return Array(self.positions.setdefault(axes, Value(Shape((), INT32))))
@@ -50,15 +51,15 @@ class Resharder:
             )
         return x
 
-    def send(self, name: str, x: Sharded, axes: Axes, spec: Spec, **how: Any) -> Sharded:
-        """A collective, which may `fold` or `join` the members' shards, and `split` the result."""
-        key = (name, x.value, axes, *how.items())
+    def send(self, op: Collective, x: Sharded, spec: Spec) -> Sharded:
+        """Add a collective that takes `x`, and gives shards that are cut by `spec`."""
+        key = (type(op), x.value, *op.attributes.items())
         if key not in self._sent:
             kind = self.mesh.shard_type(self.mesh.whole_type(x.value.type, x.spec), spec)
-            op = Op(name, (x.value,), (Value(kind),), {"axes": axes, **how})
+            op.operands, op.results = (x.value,), (Value(kind),)
             op.source, self._sent[key] = active().pinned[-1], op.result
             active().region.ops.append(op)
-        left = tuple(axis for axis in x.partial if axis not in axes)
+        left = tuple(axis for axis in x.partial if axis not in op.axes)
         return Sharded(self._sent[key], spec, left, x.fold)
 
     def _sliced(self, x: Sharded, missing: dict[int, Axes]) -> Sharded | None:
@@ -77,11 +78,11 @@ class Resharder:
         for dim, wanted in missing.items():
             if axes := _leading(wanted, x.partial):
                 spec = with_dim(x.spec, dim, x.spec[dim] + axes)
-                return self.send("reduce_scatter", x, axes, spec, fold=x.fold, split=dim)
+                return self.send(ReduceScatter(axes=axes, fold=x.fold, split=dim), x, spec)
         return None
 
     def _reduced(self, x: Sharded) -> Sharded | None:
-        return self.send("all_reduce", x, x.partial, x.spec, fold=x.fold) if x.partial else None
+        return self.send(AllReduce(axes=x.partial, fold=x.fold), x, x.spec) if x.partial else None
 
     def _swapped(self, x: Sharded, missing: dict[int, Axes]) -> Sharded | None:
         """Axes leave the end of one dimension's cuts for the end of another's."""
@@ -91,7 +92,7 @@ class Resharder:
                     staying, axes = have[: have.index(wanted[0])], have[have.index(wanted[0]) :]
                     if axes == wanted[: len(axes)]:
                         spec = with_dim(with_dim(x.spec, other, staying), dim, x.spec[dim] + axes)
-                        return self.send("all_to_all", x, axes, spec, join=other, split=dim)
+                        return self.send(AllToAll(axes=axes, join=other, split=dim), x, spec)
         return None
 
     def _gathered(self, x: Sharded, target: Spec, missing: dict[int, Axes]) -> Sharded:
@@ -100,7 +101,7 @@ class Resharder:
         while staying != target[dim][: len(staying)]:
             staying = staying[:-1]
         spec = with_dim(x.spec, dim, staying)
-        return self.send("all_gather", x, have[len(staying) :], spec, join=dim)
+        return self.send(AllGather(axes=have[len(staying) :], join=dim), x, spec)
 
 
 def _leading(axes: Axes, among: Container[str]) -> Axes:

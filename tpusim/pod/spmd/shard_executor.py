@@ -6,17 +6,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tpusim.ir.graph import Op, Region, Value
+from tpusim.ir.graph import Region, Value
 from tpusim.ir.printer import region_text
 from tpusim.ir.types import Shape
 from tpusim.numerics.casts import cast
-from tpusim.numerics.formats import INT32
+from tpusim.numerics.formats import INT32, HostArray
 from tpusim.pod.spmd.collective_order import Segment, Step
-from tpusim.pod.spmd.partition_specs import Mesh, Plain
+from tpusim.pod.spmd.partition_specs import Mesh
+from tpusim.pod.spmd.spmd_ops import Collective, Permute
 
 MOST_COMPUTING_CHIPS = 256
 
-Held = list[Plain] | Shape  # a shard for each chip, or only their type
+Held = list[HostArray] | Shape  # a shard for each chip, or only their type
 
 
 class Cost(NamedTuple):
@@ -24,7 +25,7 @@ class Cost(NamedTuple):
     mxu_seconds: float = 0.0  # what its products would take at the chip's peak
 
 
-Runner = Callable[[Region, Sequence[Any]], tuple[Sequence[Plain] | None, Cost]]
+Runner = Callable[[Region, Sequence[Any]], tuple[Sequence[HostArray] | None, Cost]]
 
 
 class Execution:
@@ -73,12 +74,12 @@ class Execution:
             self._timed[key] = self._runner(region, first)[1]
         return self._timed[key]
 
-    def _collective(self, op: Op, shards: Held) -> Held:
+    def _collective(self, op: Collective, shards: Held) -> Held:
         if isinstance(shards, Shape):
             return op.result.type
-        received: dict[int, Plain] = {}
-        alike: dict[tuple[int, ...], list[Plain]] = {}
-        for group in self._mesh.groups(op.attributes["axes"]).tolist():
+        received: dict[int, HostArray] = {}
+        alike: dict[tuple[int, ...], list[HostArray]] = {}
+        for group in self._mesh.groups(op.axes).tolist():
             sent = [shards[chip] for chip in group]
             if (key := tuple(map(id, sent))) not in alike:
                 alike[key] = _exchanged(op, sent)
@@ -86,19 +87,19 @@ class Execution:
         return [received[chip] for chip in range(self._mesh.chips)]
 
 
-def _exchanged(op: Op, sent: list[Plain]) -> list[Plain]:
+def _exchanged(op: Collective, sent: list[HostArray]) -> list[HostArray]:
     """Parts are folded in 32 bits, in the order of the members, and rounded once."""
-    if op.name == "permute":
+    if isinstance(op, Permute):
         return [sent[0], *sent[:-1]]
-    if "fold" in op.attributes:
-        fmt, fold = op.result.type.format, getattr(np, op.attributes["fold"])
+    if op.fold:
+        fmt, fold = op.result.type.format, getattr(np, op.fold)
         with np.errstate(all="ignore"):
             wide = np.asarray(reduce(fold, (part.astype(fmt.wide.dtype) for part in sent)))
         joined = cast(wide, fmt) if fmt.is_float else wide.astype(fmt.dtype)
     else:
-        joined = np.concatenate(sent, op.attributes["join"])
-    if "split" in op.attributes:
-        return np.split(joined, len(sent), op.attributes["split"])
+        joined = np.concatenate(sent, op.join)
+    if op.split is not None:
+        return np.split(joined, len(sent), op.split)
     return [joined] * len(sent)
 
 

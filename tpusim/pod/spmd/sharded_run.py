@@ -10,6 +10,7 @@ import tpusim
 from tpusim import host
 from tpusim.compiler.graph.flops import useful_flops
 from tpusim.errors import Error, format_bytes
+from tpusim.ir import ops
 from tpusim.ir.builder import inline
 from tpusim.ir.graph import Op, Region
 from tpusim.ir.printer import region_text
@@ -123,14 +124,14 @@ def run(
         out_specs=list(map(spec_text, made.out_specs)),
         collectives=[
             {
-                "op": step.name,
-                "axes": list(step.attributes["axes"]),
+                "op": step.opcode,
+                "axes": list(step.axes),
                 "bytes": step_schedule.array_bytes(step, fabric),
                 "seconds": span.end - span.start,
                 "source": step.source and str(step.source),
             }
             for step, span in zip(steps, spans, strict=True)
-            if isinstance(step, Op)
+            if not isinstance(step, Segment)
         ],
         unsharded=list(dict.fromkeys(map(step_schedule.op_name, made.unsharded))),
         program=region_text(_in_order(made.region, steps)),
@@ -162,21 +163,22 @@ def _useful_seconds(made: Partition, costs: Mapping[Step, Cost]) -> float:
     """The MXUs' time at their peak, less what chips repeat and what the bubble wastes."""
     total = 0.0
     for step, cost in costs.items():
-        ops = step.region.ops if isinstance(step, Segment) else []
-        products = {op: sum(map(_flops, Region((), [op]).walk())) for op in ops}
+        body = step.region.ops if isinstance(step, Segment) else []
+        products = {op: sum(map(_flops, Region((), [op]).walk())) for op in body}
         useful = sum(count * made.useful.get(op, 1) for op, count in products.items())
         total += cost.mxu_seconds * useful / (sum(products.values()) or 1)
     return total
 
 
 def _flops(op: Op) -> int:
-    if op.name == "kernel":  # one that does not state its FLOPs counts only where it is alone
-        return int(op.attributes["kernel"].useful_flops or 2)
+    if isinstance(op, ops.KernelCall):
+        # One that does not state its FLOPs counts only where it is alone.
+        return int(op.kernel.useful_flops or 2)
     return useful_flops(op)
 
 
 def _in_order(program: Region, steps: Sequence[Step]) -> Region:
-    ops = (
+    body = (
         op for step in steps for op in (step.region.ops if isinstance(step, Segment) else [step])
     )
-    return Region(program.parameters, list(dict.fromkeys(ops)), program.results)
+    return Region(program.parameters, list(dict.fromkeys(body)), program.results)

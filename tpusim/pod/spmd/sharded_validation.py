@@ -9,8 +9,7 @@ import numpy as np
 
 import tpusim
 from tpusim.errors import Error
-from tpusim.numerics.formats import format_of
-from tpusim.pod.spmd.partition_specs import Plain
+from tpusim.numerics.formats import HostArray, format_of
 from tpusim.pod.spmd.sharded_result import Comparison
 from tpusim.pod.spmd.sharded_run import run
 from tpusim.runtime.options import check_options
@@ -53,7 +52,7 @@ def validate(
     return Comparison(absolute, relative, float(tolerance), sharded, bias)
 
 
-def _bias(ours: Plain, theirs: Plain, tolerance: float) -> float:
+def _bias(ours: HostArray, theirs: HostArray, tolerance: float) -> float:
     """How far an output is off in scale, if that is more than its roundings could average to."""
     if ours.shape != theirs.shape:
         return 0.0
@@ -66,7 +65,7 @@ def _bias(ours: Plain, theirs: Plain, tolerance: float) -> float:
     return bias if abs(bias) > tolerance * (1 / 4 + len(np.unique(b)) ** -0.5) else 0.0
 
 
-def _errors(ours: Plain, theirs: Plain) -> tuple[float, float]:
+def _errors(ours: HostArray, theirs: HostArray) -> tuple[float, float]:
     """The largest error, and that over the largest value."""
     if ours.shape != theirs.shape:
         return math.inf, math.inf

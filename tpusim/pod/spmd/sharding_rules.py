@@ -9,17 +9,15 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import accumulate
 from operator import mul
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from tpusim.ir import ops
 from tpusim.ir.graph import Op
-from tpusim.ir.graph_ops import free_axes
-from tpusim.ir.ops import ELEMENTWISE
+from tpusim.ir.traits import Trait
 from tpusim.pod.spmd.partition_specs import Axes, Mesh, Spec
 
 Labels = tuple[Hashable, ...]
 Cuts = dict[Hashable, Axes]  # the mesh axes that cut each label
-
-POINTWISE = ELEMENTWISE | {"convert", "bitcast", "select"}
 
 
 class Rule(NamedTuple):
@@ -42,8 +40,8 @@ def _unchanged(op: Op) -> Rule:
     return _alike(op, lambda dim: len({shape[dim] for shape in shapes}) == 1)
 
 
-def _slice(op: Op) -> Rule:
-    kept, steps = _unchanged(op).result, op.attributes["steps"]
+def _slice(op: ops.Slice) -> Rule:
+    kept, steps = _unchanged(op).result, op.steps
     return _alike(op, lambda dim: kept[dim] is not None and steps[dim] == 1)
 
 
@@ -64,31 +62,31 @@ def _reshape(op: Op) -> Rule:
     return Rule([before], after)
 
 
-def _reduce(op: Op) -> Rule:
-    kept = _alike(op, lambda dim: dim != op.attributes["axis"]).result
-    return Rule(_alike(op).operands, kept, op.attributes["function"].name)
+def _reduce(op: ops.Reduce) -> Rule:
+    kept = _alike(op, lambda dim: dim != op.axis).result
+    return Rule(_alike(op).operands, kept, op.function.name)
 
 
-def _reduce_window(op: Op) -> Rule:
-    slides = list(zip(*(op.attributes[n] for n in ("window", "strides", "padding")), strict=True))
+def _reduce_window(op: ops.ReduceWindow) -> Rule:
+    slides = list(zip(op.window, op.strides, op.padding, strict=True))
     return _alike(op, lambda dim: slides[dim] == (1, 1, (0, 0)))
 
 
-def _dot(op: Op) -> Rule:
+def _dot(op: ops.DotGeneral) -> Rule:
     sides = []
     for side, value in enumerate(op.operands):
         labels: list[Hashable] = [(side, dim) for dim in range(value.type.ndim)]
-        for role in ("batch", "contracting"):
-            for number, dim in enumerate(op.attributes[role][side]):
+        for role, axes in (("batch", op.batch), ("contracting", op.contracting)):
+            for number, dim in enumerate(axes[side]):
                 labels[dim] = (role, number)
         sides.append(tuple(labels))
-    batch = [sides[0][dim] for dim in op.attributes["batch"][0]]
-    return Rule(sides, (*batch, *((side, dim) for side in (0, 1) for dim in free_axes(op, side))))
+    batch = [sides[0][dim] for dim in op.batch[0]]
+    return Rule(sides, (*batch, *((side, dim) for side in (0, 1) for dim in op.free_axes(side))))
 
 
-def _convolution(op: Op) -> Rule:
+def _convolution(op: ops.Convolution) -> Rule:
     space = (None,) * (op.result.type.ndim - 2)
-    inner, outer = ("in", "out") if op.attributes["groups"] == 1 else (None, None)
+    inner, outer = ("in", "out") if op.groups == 1 else (None, None)
     return Rule([("batch", *space, inner), (*space, inner, outer)], ("batch", *space, outer))
 
 
@@ -98,9 +96,9 @@ def _gather(op: Op) -> Rule:
     return Rule([table, *[("ids",)] * count], ("ids", *(table[count:] or (None,))), fold, table)
 
 
-def _lookup(op: Op) -> Rule:
+def _lookup(op: ops.Lookup) -> Rule:
     """Every chip sees every bag. Only a plain sum can be put together from sums over some rows."""
-    table = ("rows" if op.attributes["combiner"] == "sum" else None, "width")
+    table = ("rows" if op.combiner == "sum" else None, "width")
     return Rule([table, *[(None,)] * (len(op.operands) - 1)], (None, "width"), fixed=table)
 
 
@@ -110,20 +108,22 @@ def _scatter(op: Op) -> Rule:
     return Rule([table, updates, *[(None,)] * count], table, fixed=table)
 
 
-RULES: dict[str, Callable[[Op], Rule]] = {
-    **dict.fromkeys((*POINTWISE, "iota"), _alike),
-    **dict.fromkeys(("concatenate", "pad", "dynamic_slice", "dynamic_update_slice"), _unchanged),
-    "slice": _slice,
-    "broadcast": _broadcast,
-    "reshape": _reshape,
-    "transpose": lambda op: _alike(op)._replace(result=tuple(op.attributes["axes"])),
-    "reduce": _reduce,
-    "reduce_window": _reduce_window,
-    "dot_general": _dot,
-    "convolution": _convolution,
-    "gather": _gather,
-    "lookup": _lookup,
-    "scatter": _scatter,
+SHARDING_RULES: dict[type[Op], Callable[[Any], Rule]] = {
+    **dict.fromkeys((*ops.having(Trait.ELEMENTWISE), ops.Iota), _alike),
+    **dict.fromkeys(
+        (ops.Concatenate, ops.Pad, ops.DynamicSlice, ops.DynamicUpdateSlice), _unchanged
+    ),
+    ops.Slice: _slice,
+    ops.Broadcast: _broadcast,
+    ops.Reshape: _reshape,
+    ops.Transpose: lambda op: _alike(op)._replace(result=tuple(op.axes)),
+    ops.Reduce: _reduce,
+    ops.ReduceWindow: _reduce_window,
+    ops.DotGeneral: _dot,
+    ops.Convolution: _convolution,
+    ops.Gather: _gather,
+    ops.Lookup: _lookup,
+    ops.Scatter: _scatter,
 }
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from tpusim.ir import ops
 from tpusim.ir.builder import emit
 from tpusim.ir.graph import Op, Value
 from tpusim.pod.spmd.partition_specs import Axes, Spec
@@ -17,18 +18,21 @@ _STAND_IN_ROWS = 64  # few enough to be fetched once, and one for each tile of t
 
 def on_shards(op: Op, operands: Sequence[Sharded], spec: Spec, chip: Resharder) -> Value:
     """The chip's part of the result, which `spec` cuts."""
-    return _PLACED.get(op.name, _anywhere)(op, operands, spec, chip)
+    return _PLACED.get(type(op), _anywhere)(op, operands, spec, chip)
 
 
 def _anywhere(op: Op, operands: Sequence[Sharded], spec: Spec, chip: Resharder) -> Value:
     kind = chip.mesh.shard_type(op.result.type, spec)
-    cut: dict[str, Any] = {"shape": kind.shape, "type": kind}
-    attributes = {name: cut.get(name, value) for name, value in op.attributes.items()}
-    return emit(op.name, *(x.value for x in operands), **attributes)
+    cut = op.on(*(x.value for x in operands))
+    if isinstance(cut, ops.Nullary):
+        cut.type = kind
+    elif isinstance(cut, ops.Broadcast | ops.Reshape | ops.Slice | ops.DynamicSlice):
+        cut.shape = kind.shape
+    return emit(cut)
 
 
-def _iota(op: Op, operands: Sequence[Sharded], spec: Spec, chip: Resharder) -> Value:
-    counts, dim = Array(_anywhere(op, operands, spec, chip)), op.attributes["axis"]
+def _iota(op: ops.Iota, operands: Sequence[Sharded], spec: Spec, chip: Resharder) -> Value:
+    counts, dim = Array(_anywhere(op, operands, spec, chip)), op.axis
     if not spec[dim]:
         return counts.value
     return as_array(counts + chip.position(spec[dim]) * counts.shape[dim]).value
@@ -46,7 +50,7 @@ def _gather(op: Op, operands: Sequence[Sharded], spec: Spec, chip: Resharder) ->
             inside = (ids >= 0) & (ids < rows)
             owned = inside if owned is None else owned & inside
         local.append(ids.value)
-    picked = Array(emit("gather", table.value, *local))
+    picked = Array(emit(ops.Gather((table.value, *local))))
     if owned is None:
         return picked.value
     mask = reshape(owned, (-1, *[1] * (picked.ndim - 1)))
@@ -64,7 +68,7 @@ def _lookup(op: Op, operands: Sequence[Sharded], spec: Spec, chip: Resharder) ->
     is_away = ((own < 0) | (own >= rows)) & is_valid
     local = as_array(np.where(is_away, given % min(rows, _STAND_IN_ROWS), own))
     gains = as_array(np.where(is_away, 0, Array(weights[0].value) if weights else np.float32(1)))
-    return emit("lookup", table.value, local.value, offsets.value, gains.value, **op.attributes)
+    return emit(op.on(table.value, local.value, offsets.value, gains.value))
 
 
 def _scatter(op: Op, operands: Sequence[Sharded], spec: Spec, chip: Resharder) -> Value:
@@ -74,16 +78,16 @@ def _scatter(op: Op, operands: Sequence[Sharded], spec: Spec, chip: Resharder) -
         _from_own_start(Array(index.value), axes, rows, chip)
         for index, axes, rows in zip(indices, spec, table.value.type.shape, strict=False)
     ]
-    return emit("scatter", table.value, updates.value, *(x.value for x in local), **op.attributes)
+    return emit(op.on(table.value, updates.value, *(x.value for x in local)))
 
 
 def _from_own_start(ids: Any, axes: Axes, rows: int, chip: Resharder) -> Array:
     return as_array(ids - chip.position(axes) * rows if axes else ids)
 
 
-_PLACED: dict[str, Callable[[Op, Sequence[Sharded], Spec, Resharder], Value]] = {
-    "iota": _iota,
-    "gather": _gather,
-    "lookup": _lookup,
-    "scatter": _scatter,
+_PLACED: dict[type[Op], Callable[[Any, Sequence[Sharded], Spec, Resharder], Value]] = {
+    ops.Iota: _iota,
+    ops.Gather: _gather,
+    ops.Lookup: _lookup,
+    ops.Scatter: _scatter,
 }

@@ -10,10 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from tpusim.errors import Error
-from tpusim.ir.graph import Op
 from tpusim.numerics.formats import BOOL
 from tpusim.pod.spmd.partition_specs import with_dim, without
 from tpusim.pod.spmd.reshard import Resharder, Sharded
+from tpusim.pod.spmd.spmd_ops import Permute, Pipeline
 from tpusim.trace.data_movement import as_array, concatenate, getitem, split
 from tpusim.trace.tracer import Array
 
@@ -33,7 +33,7 @@ class Tick(NamedTuple):
 
 
 def pipelined(
-    op: Op,
+    op: Pipeline,
     operands: Sequence[Sharded],
     chip: Resharder,
     layer: Callable[[list[Sharded]], Sharded],
@@ -43,7 +43,7 @@ def pipelined(
 
     Within the ticks no spec names the pipeline's axis, though values differ along it.
     """
-    axis, count = (op.attributes["axis"],), op.attributes["microbatches"]
+    axis, count = (op.axis,), op.microbatches
     stages, position = chip.mesh.size(axis), chip.position(axis)
     x = chip.reshard(operands[0], without(operands[0].spec, axis))
     if (rows := x.value.type.shape[0]) % count:
@@ -58,7 +58,7 @@ def pipelined(
     state, done = Sharded(parts[0].value, x.spec), []
     for tick in during([Tick(number, stages, count) for number in range(count + stages - 1)]):
         if tick.number:
-            passed = Array(chip.send("permute", state, axis, x.spec).value)
+            passed = Array(chip.send(Permute(axes=axis), state, x.spec).value)
             entering = np.where(position == 0, parts[min(tick.number, count - 1)], passed)
             state = Sharded(as_array(entering).value, x.spec)
         for weights in layers:

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
+from tpusim.ir import ops
 from tpusim.ir.graph import Op, Region, Value
 from tpusim.memory.layout import hbm_bytes
 from tpusim.pod.fabric import Fabric
-from tpusim.pod.spmd.collective_order import HEAVY, Segment, Step
+from tpusim.pod.spmd.collective_order import Segment, Step, is_heavy
 from tpusim.pod.spmd.shard_executor import Cost, last_uses
+from tpusim.pod.spmd.spmd_ops import Collective
 from tpusim.pod.task_timeline import Task, play
 from tpusim.report.spans import COMPUTE, Span
 
@@ -22,7 +24,7 @@ def timeline(
         if isinstance(step, Segment):
             task = Task(_segment_name(step.region), COMPUTE, costs[step].seconds)
         else:
-            task = fabric.task(step.name, array_bytes(step, fabric), step.attributes["axes"])
+            task = fabric.task(step.opcode, array_bytes(step, fabric), step.axes)
         inputs = [makers[value] for value in step.operands if value in makers]
         tasks.append(task._replace(after=(*inputs, *blocking)))
         makers.update(dict.fromkeys(step.results, number))
@@ -46,10 +48,10 @@ def by_stage(steps: Sequence[Step], spans: Sequence[Span]) -> list[Span]:
     return found or list(spans)
 
 
-def array_bytes(op: Op, fabric: Fabric) -> int:
+def array_bytes(op: Collective, fabric: Fabric) -> int:
     """The whole array of one group, as `collective` counts it."""
     shard = op.operands[0].type
-    holders = 1 if "fold" in op.attributes else fabric.chips(op.attributes["axes"])
+    holders = 1 if op.fold else fabric.chips(op.axes)
     return shard.size * shard.format.itemsize * holders
 
 
@@ -68,11 +70,11 @@ def _bytes(values: Iterable[Value]) -> int:
 
 
 def _segment_name(region: Region) -> str:
-    ops = [op for op in region.ops if op.name in HEAVY] or region.ops[-1:]
-    names = list(dict.fromkeys(map(op_name, ops)))
+    named = [op for op in region.ops if is_heavy(op)] or region.ops[-1:]
+    names = list(dict.fromkeys(map(op_name, named)))
     return ", ".join(names[:_MOST_NAMED]) + ", ..." * (len(names) > _MOST_NAMED)
 
 
 def op_name(op: Op) -> str:
-    name = op.attributes["kernel"].name if op.name == "kernel" else op.name
+    name = op.kernel.name if isinstance(op, ops.KernelCall) else op.opcode
     return f"{name} at {op.source}" if op.source else name

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from tpusim.errors import Error
+from tpusim.ir import ops
 from tpusim.ir.builder import emit
 from tpusim.ir.types import Shape, dimensions
 from tpusim.numerics.formats import BOOL, INT32
@@ -25,7 +26,7 @@ from tpusim.trace.tracer import (
 def where(condition: Any, x: Any, y: Any) -> Array:
     fmt, shape = common_format([x, y]), common_shape([condition, x, y])
     sides = (as_value(side, fmt, shape) for side in (x, y))
-    return Array(emit("select", as_value(condition, BOOL, shape), *sides))
+    return Array(emit(ops.Select((as_value(condition, BOOL, shape), *sides))))
 
 
 def power(x: Any, exponent: Any) -> Any:
@@ -79,7 +80,7 @@ def clip(x: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: 
 
 def triangle(keeps: Any, x: Array, k: int = 0) -> Array:
     rows, columns = (
-        Array(emit("iota", type=Shape(x.shape, INT32), axis=axis))
+        Array(emit(ops.Iota(type=Shape(x.shape, INT32), axis=axis)))
         for axis in axes_of((-2, -1), x.ndim)
     )
     return where(keeps(columns, rows + k), x, np.zeros((), x.dtype))

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tpusim.errors import Error
+from tpusim.ir import ops
 from tpusim.ir.builder import emit
 from tpusim.trace.data_movement import (
     as_array,
@@ -25,7 +26,7 @@ def matmul(a: Any, b: Any) -> Array:
     if a.dtype == b.dtype == np.bool_:
         return matmul(a.astype("bf16"), b.astype("bf16")).astype(np.bool_)
     if a.ndim == b.ndim == 2 or 0 in (a.ndim, b.ndim):
-        return Array(emit("dot", a.value, b.value))
+        return Array(emit(ops.Dot((a.value, b.value))))
     if b.ndim == 1:
         return getitem(matmul(a, reshape(b, (-1, 1))), (..., 0))
     if a.ndim == 1:

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from tpusim.errors import Error
+from tpusim.ir import ops
 from tpusim.ir.builder import active
-from tpusim.ir.graph_ops import FOLDS
 from tpusim.ir.source_locations import warn
 from tpusim.ir.types import EmptyError
 from tpusim.numerics.formats import BOOL, Format, format_of
@@ -171,7 +171,7 @@ NUMPY_RULES.update(
     copyto=copyto,
 )
 GRAPH_RULES.update(
-    {f"{function}.at": partial(assign, function) for function in FOLDS},
+    {f"{function}.at": partial(assign, function) for function in ops.REDUCERS},
     **{"subtract.at": lambda x, index, value: assign("add", x, index, np.negative(value))},
     **{f"ndarray.{f.__name__}": partial(_in_place, f) for f in (np.sort, np.partition)},
     put_along_axis=put_along_axis,

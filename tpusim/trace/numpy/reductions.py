@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tpusim.errors import Error
+from tpusim.ir import ops
 from tpusim.ir.builder import emit
 from tpusim.ir.types import Shape
 from tpusim.numerics import alu
@@ -56,7 +57,7 @@ def _fold(name: str, x: Array, axes: tuple[int, ...]) -> Array:
     value = x.astype(fmt.wide).value
     for axis in axes:
         if x.shape[axis] > 1:
-            value = emit("reduce", value, function=alu.function(name, fmt.is_float), axis=axis)
+            value = emit(ops.Reduce((value,), function=alu.function(name, fmt.is_float), axis=axis))
     return Array(value).astype(fmt if fmt.is_float or name in ("maximum", "minimum") else INT32)
 
 
@@ -117,7 +118,7 @@ def _first_extreme(name: str, x: Array, axes: tuple[int, ...]) -> Array:
     """The flat index, over `axes`, of the first greatest or least element, or the first NaN."""
     index: Any = 0
     for axis in axes:
-        index = index * x.shape[axis] + Array(emit("iota", type=Shape(x.shape, INT32), axis=axis))
+        index = index * x.shape[axis] + Array(emit(ops.Iota(type=Shape(x.shape, INT32), axis=axis)))
     found = (x == _fold(name, x, axes)) | (x != x)
     return _fold("minimum", as_array(np.where(found, index, x.size)), axes)
 

@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tpusim.ir.graph_ops import FOLDS
-from tpusim.ir.meanings import identity
+from tpusim.ir import ops
 from tpusim.numerics.formats import INT32
 from tpusim.trace import data_movement, hlo
 from tpusim.trace.data_movement import along, as_array, axes_of, reshape
@@ -22,7 +21,7 @@ def accumulate(function: str, x: Any, axis: int | None = None, dtype: Any = None
     x, axis = _with_axis(as_array(x) if dtype is None else as_array(x).astype(dtype), axis)
     fmt, size = x.type.format, x.shape[axis]
     total = x.astype(fmt.wide)
-    fill = -0.0 if function == "add" and fmt.is_float else identity(function, total.dtype)
+    fill = -0.0 if function == "add" and fmt.is_float else ops.identity(function, total.dtype)
     for gap in (1 << r for r in range((size - 1).bit_length())):
         earlier = _padded(along(total, axis, slice(size - gap)), axis, fill, (gap, 0))
         total = getattr(np, function)(earlier, total)
@@ -99,7 +98,7 @@ def _padded(x: Array, axis: int, fill: Any, widths: tuple[int, int]) -> Array:
 
 
 GRAPH_RULES.update(
-    {f"{name}.accumulate": partial(accumulate, name, axis=0) for name in FOLDS},
+    {f"{name}.accumulate": partial(accumulate, name, axis=0) for name in ops.REDUCERS},
     cumsum=partial(accumulate, "add"),
     cumprod=partial(accumulate, "multiply"),
     diff=diff,

@@ -4,26 +4,24 @@ import heapq
 import math
 from collections import defaultdict
 
-from tpusim.compiler.graph.tiling.tile_rules import ELEMENTWISE
+from tpusim.ir import ops
 from tpusim.ir.graph import Op, Region, Value
+from tpusim.ir.traits import Trait
 
-PRODUCTS = ("dot_general", "convolution")
-
-_MOVES = ("broadcast", "dynamic_slice", "iota", "reshape", "slice", "transpose")
 _MOST_EPILOGUE_OPS = 48
 
 
-def is_move(op: Op) -> bool:
+def is_cheap(op: Op) -> bool:
     """Whether it is cheaper to repeat for each user than to store."""
-    if op.name == "convert":
+    if isinstance(op, ops.Convert):
         return op.result.type.format.itemsize > op.operands[0].type.format.itemsize
-    return op.name in _MOVES
+    return op.has(Trait.CHEAP)
 
 
 def find_epilogues(region: Region) -> dict[Op, Op]:
-    """For each product, the last of the elementwise ops through which alone it is used.
+    """For each dot, the last of the elementwise ops through which alone it is used.
 
-    It is keyed by that op, which may be the product itself.
+    It is keyed by that op, which may be the dot itself.
     """
     users: dict[Value, list[int]] = defaultdict(list)
     for position, op in enumerate(region.ops):
@@ -33,9 +31,10 @@ def find_epilogues(region: Region) -> dict[Op, Op]:
             users[value].append(position)
     leaving = {*region.results, *(x for op in region.walk() for r in op.regions for x in r.results)}
     claimed: set[int] = set()
-    ends = {}
-    for product in (op for op in reversed(region.ops) if op.name in PRODUCTS):
-        op, end, waiting, taken, kept = product, product, list[int](), list[int](), 0
+    ends: dict[Op, Op] = {}
+    dots: list[Op] = [op for op in region.ops if isinstance(op, ops.Contraction)]
+    for dot in reversed(dots):
+        op, end, waiting, taken, kept = dot, dot, list[int](), list[int](), 0
         while op.result not in leaving and len(taken) < _MOST_EPILOGUE_OPS:
             for position in users[op.result]:
                 if position not in waiting:
@@ -43,15 +42,15 @@ def find_epilogues(region: Region) -> dict[Op, Op]:
             if (
                 not waiting
                 or waiting[0] in claimed
-                or region.ops[waiting[0]].name not in ELEMENTWISE
+                or not region.ops[waiting[0]].has(Trait.ELEMENTWISE)
             ):
                 break
             taken.append(heapq.heappop(waiting))
             op = region.ops[taken[-1]]
-            if not waiting and not is_move(op):
+            if not waiting and not is_cheap(op):
                 end, kept = op, len(taken)
         claimed.update(taken[:kept])
-        ends[end] = product
+        ends[end] = dot
     return ends
 
 
@@ -61,10 +60,10 @@ def weigh_prologues(region: Region, epilogues: dict[Op, Op]) -> dict[Value, floa
     for op in region.ops:
         if op in epilogues:
             continue
-        if op.name in (*PRODUCTS, "reduce", "reduce_window"):
+        if isinstance(op, ops.Contraction) or op.has(Trait.REDUCTION):
             weights[op.result] = math.inf
-        elif is_move(op) or op.name in ELEMENTWISE or op.name in ("pad", "concatenate"):
-            weights[op.result] = (not is_move(op)) + sum(weights[x] for x in set(op.operands))
+        elif is_cheap(op) or op.has(Trait.ELEMENTWISE) or isinstance(op, ops.Pad | ops.Concatenate):
+            weights[op.result] = (not is_cheap(op)) + sum(weights[x] for x in set(op.operands))
     return weights
 
 

@@ -6,19 +6,18 @@ from dataclasses import replace
 
 from tpusim.chips import Chip
 from tpusim.compiler.graph.fusion.epilogues import (
-    PRODUCTS,
     find_epilogues,
-    is_move,
+    is_cheap,
     weigh_prologues,
 )
 from tpusim.compiler.graph.fusion.groups import Group
-from tpusim.compiler.graph.tiling.tile_rules import ELEMENTWISE, RULES
+from tpusim.compiler.graph.tiling.tile_rules import TILE_RULES
+from tpusim.ir import ops
 from tpusim.ir.graph import Op, Region, Source, Value
+from tpusim.ir.traits import Trait
 from tpusim.ir.types import Shape
 from tpusim.memory.layout import SUBLANES, as_matrices
 from tpusim.numerics.formats import INT32
-
-INDEXED = ("gather", "scatter")  # each has a kernel of its own
 
 _MOST_PROLOGUE_OPS = 8  # the vector unit can hide about this many behind a dot
 
@@ -33,30 +32,28 @@ def fuse(region: Region, chip: Chip, *, merge: bool = True) -> tuple[Region, Rea
 
 def stored_copy(region: Region) -> Region:
     """For a graph that would run no kernel: the same, with one that copies its first array."""
-    if lookups := [op for op in region.ops if op.name == "lookup"]:
+    if lookups := [op for op in region.ops if isinstance(op, ops.Lookup)]:
         return _idling(region, lookups[-1].source)
-    if not (region.results or any(op.name == "expect" for op in region.ops)):
+    if not (region.results or any(isinstance(op, ops.Expect) for op in region.ops)):
         return _idling(region, None)
     first = next(iter(region.results or region.ops[-1].operands))
-    copy = Op("reshape", (first,), (Value(first.type),), {"shape": first.type.shape})
+    copy = ops.Reshape((first,), results=(Value(first.type),), shape=first.type.shape)
     results = (copy.result, *region.results[1:]) if region.results else ()
-    fusion = _outlined([copy], [copy.result], None)
-    return Region(
-        region.parameters, [*region.ops, replace(fusion, attributes={"name": "copy"})], results
-    )
+    fusion = replace(_outlined([copy], [copy.result], None), name="copy")
+    return Region(region.parameters, [*region.ops, fusion], results)
 
 
 def _idling(region: Region, source: Source | None) -> Region:
     """The SparseCores do all the work, or there is none, so the kernel only writes a word."""
     word = Value(Shape((), INT32), 0)
-    write = Op("broadcast", (word,), (Value(Shape(1, INT32)),), {"shape": (1,)}, source=source)
-    fusion = replace(_outlined([write], [write.result], None), attributes={"name": "idle"})
+    write = ops.Broadcast((word,), results=(Value(Shape(1, INT32)),), shape=(1,), source=source)
+    fusion = replace(_outlined([write], [write.result], None), name="idle")
     return Region(region.parameters, [*region.ops, fusion], region.results)
 
 
 def is_view(op: Op) -> bool:
     """Whether it is a reshape that leaves every element where it is in HBM."""
-    if op.name != "reshape":
+    if not isinstance(op, ops.Reshape):
         return False
     (_, old, old_columns), (_, new, columns) = (
         as_matrices(x.type.shape) for x in (*op.operands, op.result)
@@ -76,33 +73,33 @@ class _Pass:
 
     def fused(self) -> Region:
         for position, op in reversed(list(enumerate(self.region.ops))):
-            if op.name == "constant":
+            if isinstance(op, ops.Constant):
                 self.placed += [op] * (op.result in self.due)
-            elif op.name not in RULES:
+            elif type(op) not in TILE_RULES:
                 self._keep(op, position)
-            elif is_move(op):
+            elif is_cheap(op):
                 self._repeat(op, position)
             elif self.readers[op.result] or op.result in self.due:
                 self._place(op, position)
-        ops = []
+        fused: list[Op] = []
         for item in reversed(self.placed):
             if isinstance(item, Group):
-                ops.append(_outlined(item.ops[::-1], item.outputs, item.hero))
-                self.reasons.update({ops[-1]: item.reason} if item.reason else {})
+                fused.append(_outlined(item.ops[::-1], item.outputs, item.hero))
+                self.reasons.update({fused[-1]: item.reason} if item.reason else {})
             else:
-                ops.append(item)
-        return Region(self.region.parameters, ops, self.region.results)
+                fused.append(item)
+        return Region(self.region.parameters, fused, self.region.results)
 
     def _keep(self, op: Op, position: int) -> None:
-        if op.name in INDEXED:
+        if op.has(Trait.INDIRECT):
             op = _outlined([op], [op.result], op)
             if self.readers[op.result]:
                 self.reasons[op] = "its addresses come from data, so it is a kernel of its own"
-        elif op.name != "fusion":
+        elif not isinstance(op, ops.Fusion):
             inner = (_Pass(r, self.chip, self.merge, self.reasons).fused() for r in op.regions)
             op = replace(op, regions=tuple(inner))
         self.placed.append(op)
-        regions = [region for region in op.regions if op.name != "fusion"]
+        regions = list(op.open_regions)
         within = [inner for region in regions for inner in region.walk()]
         regions += [region for inner in within for region in inner.regions]
         for values in (*(x.operands for x in (op, *within)), *(r.results for r in regions)):
@@ -110,17 +107,17 @@ class _Pass:
                 self._store(value, position)
 
     def _repeat(self, op: Op, position: int) -> None:
-        """A move goes into every fusion that reads it."""
+        """A cheap op goes into every fusion that reads it."""
         reason = ""
         # Unfused, an op still broadcasts its own operands.
-        is_free = op.name in ("broadcast", "iota") or (is_view(op) and self.merge)
+        is_free = isinstance(op, ops.Broadcast | ops.Iota) or (is_view(op) and self.merge)
         maker = self.makers.get(op.operands[0]) if op.operands else None
-        is_computed = maker is not None and maker.name in RULES and not is_move(maker)
-        is_free |= op.name == "convert" and op.operands[0].constant is not None
+        is_computed = maker is not None and type(maker) in TILE_RULES and not is_cheap(maker)
+        is_free |= isinstance(op, ops.Convert) and op.operands[0].constant is not None
         for group in self.readers[op.result]:
             if not (self.merge or is_free):
                 refusal = "fusion is off"
-            elif op.name == "transpose" and is_computed and group.reads_sparsely(op):
+            elif isinstance(op, ops.Transpose) and is_computed and group.reads_sparsely(op):
                 refusal = "its user would fetch a whole tile for each row of it"
             else:
                 refusal = self._join(group, op, is_output=False)
@@ -155,11 +152,11 @@ class _Pass:
 
     def _objection(self, group: Group, op: Op, is_output: bool) -> str:
         hero = group.hero
-        if hero and hero.name in PRODUCTS and op.result in group.prologue:
+        if isinstance(hero, ops.Contraction) and op.result in group.prologue:
             if op in self.epilogues:
-                return f"it ends one {self.epilogues[op].name}, and its user is another product"
+                return f"it ends one {self.epilogues[op].opcode}, and its user is another product"
             if is_output or self.weights[op.result] > _MOST_PROLOGUE_OPS:
-                return f"it costs too much to repeat for each tile of the {hero.name}"
+                return f"it costs too much to repeat for each tile of the {hero.opcode}"
         # A counter must stay apart from data, so that a run on shapes can compute it.
         kind, root = op.result.type, group.ops[0].result.type
         if is_output and kind.size == 1 and not kind.format.is_float:
@@ -169,7 +166,7 @@ class _Pass:
     def _join_sibling(self, op: Op, reader: Group | None) -> bool:
         """Join a fusion that makes a result of the same shape from the same array."""
         kind = op.result.type
-        if op.name not in ELEMENTWISE or op in self.epilogues or kind.size == 1:
+        if not op.has(Trait.ELEMENTWISE) or op in self.epilogues or kind.size == 1:
             return False
         due = min(self.due.get(op.result, math.inf), reader.position if reader else math.inf)
         for value in (x for x in op.operands if x.type.size == kind.size):
@@ -180,23 +177,23 @@ class _Pass:
         return False
 
     def _join(self, group: Group, op: Op, is_output: bool) -> str:
-        product = None if op is group.hero else self._product(op)
-        refusal = group.join(op, is_output=is_output, product=product)
+        dot = None if op is group.hero else self._dot(op)
+        refusal = group.join(op, is_output=is_output, dot=dot)
         if not refusal:
             self._reads(group, op)
         return refusal
 
     def _start(self, op: Op, position: int, reason: str) -> None:
-        group = Group(op, position, self._product(op), self.chip)
+        group = Group(op, position, self._dot(op), self.chip)
         group.reason = reason
         self.placed.append(group)
         self._reads(group, op)
 
-    def _product(self, op: Op) -> Op | None:
-        return self.epilogues.get(op, op if op.name in PRODUCTS else None)
+    def _dot(self, op: Op) -> Op | None:
+        return self.epilogues.get(op, op if isinstance(op, ops.Contraction) else None)
 
     def _reads(self, group: Group, op: Op) -> None:
-        tiled = {"dynamic_slice": 1, "dynamic_update_slice": 2}.get(op.name, len(op.operands))
+        tiled = _tiled_operands(op)
         for value in op.operands[:tiled]:
             self.readers[value][group] = None
         for start in op.operands[tiled:]:
@@ -207,28 +204,36 @@ class _Pass:
         self.due[value] = min(self.due.get(value, math.inf), position)
 
 
-def _outlined(ops: list[Op], outputs: list[Value], hero: Op | None) -> Op:
-    """A `fusion` op that holds copies of `ops`."""
+def _tiled_operands(op: Op) -> int:
+    """How many of its operands it reads in tiles. The rest are scalars that say where."""
+    if isinstance(op, ops.Indexed) and not op.has(Trait.INDIRECT):
+        return op.first_index
+    return len(op.operands)
+
+
+def _outlined(members: list[Op], outputs: list[Value], hero: Op | None) -> ops.Fusion:
+    """A fusion that holds copies of `members`."""
     body, own = Region(()), dict[Value, Value]()
     outer: dict[Value, Value] = {}
 
     def inner(value: Value, in_memory: bool) -> Value:
         if value.constant is not None and value not in own:
             own[value] = Value(value.type, value.constant)
-            attributes = {"type": value.type, "word": value.constant}
-            body.ops.append(Op("constant", (), (own[value],), attributes))
+            body.ops.append(ops.constant_op(own[value]))
         if value in own and (value.constant is not None or not in_memory):
             return own[value]
         return outer.setdefault(value, Value(value.type))
 
-    for op in ops:
-        tiled = {"dynamic_slice": 1, "dynamic_update_slice": 2}.get(op.name, len(op.operands))
+    for op in members:
+        tiled = _tiled_operands(op)
         operands = tuple(inner(x, place >= tiled) for place, x in enumerate(op.operands))
         own[op.result] = Value(op.result.type)
         body.ops.append(replace(op, operands=operands, results=(own[op.result],)))
     body.parameters, body.results = tuple(outer.values()), tuple(own[x] for x in outputs)
-    working = [op for op in ops if not is_move(op)] or ops
-    main = hero if hero in ops else next((x for x in working if "reduce" in x.name), working[-1])
-    assert main is not None
-    name = main.name + ("_fusion" if len(working) > 1 else "")
-    return Op("fusion", tuple(outer), tuple(outputs), {"name": name}, (), (body,), main.source)
+    working = [op for op in members if not is_cheap(op)] or members
+    reductions = (op for op in working if op.has(Trait.REDUCTION))
+    main = hero if hero and hero in members else next(reductions, working[-1])
+    name = main.opcode + ("_fusion" if len(working) > 1 else "")
+    return ops.Fusion(
+        tuple(outer), results=tuple(outputs), regions=(body,), source=main.source, name=name
+    )

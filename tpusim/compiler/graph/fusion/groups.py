@@ -8,20 +8,21 @@ import math
 from collections import Counter
 
 from tpusim.chips import Chip
-from tpusim.compiler.graph.fusion.epilogues import PRODUCTS, is_move
+from tpusim.compiler.graph.fusion.epilogues import is_cheap
 from tpusim.compiler.graph.tiling.step_plan import Plan, least_plans, least_sizes
-from tpusim.compiler.graph.tiling.tile_rules import RULES
+from tpusim.compiler.graph.tiling.tile_rules import TILE_RULES
 from tpusim.compiler.graph.tiling.tiles import Step, Tile, Untileable, most_vregs, vregs_of
+from tpusim.ir import ops
 from tpusim.ir.graph import Op, Value
 from tpusim.memory.layout import LANES, SUBLANES
 
 MOST_OPS, MOST_WINDOWS = 128, 48
 _MOST_REPEATS = 2.1
-_MOST_PRODUCT_REPEATS = 1.1
+_MOST_DOT_REPEATS = 1.1
 
 
 class Group:
-    def __init__(self, root: Op, position: int, product: Op | None, chip: Chip) -> None:
+    def __init__(self, root: Op, position: int, dot: Op | None, chip: Chip) -> None:
         self.position, self.chip, shape = position, chip, root.result.type.shape
         self.ops: list[Op] = []  # last first
         self.outputs: list[Value] = []
@@ -29,18 +30,18 @@ class Group:
         self.prologue: set[Value] = set()  # what only the hero's operands are made from
         self.probes = [Plan(shape, sizes, chip) for sizes in least_sizes(shape, chip)]
         self.reason = ""  # why its root did not join a user
-        if refusal := self.join(root, is_output=True, product=product):
+        if refusal := self.join(root, is_output=True, dot=dot):
             plan = next(least_plans(root, chip), None)  # the least tile is the best hope
             if plan is None:
                 raise Untileable(refusal)
             self.probes = [plan]
-            self._note(root, True, product or (root if self.probes[0].chunks > 1 else None))
+            self._note(root, True, dot or (root if self.probes[0].chunks > 1 else None))
 
-    def join(self, op: Op, *, is_output: bool, product: Op | None = None) -> str:
-        """Take `op`, with room for the `product` whose epilogue it ends; or give the reason not."""
+    def join(self, op: Op, *, is_output: bool, dot: Op | None = None) -> str:
+        """Take `op`, with room for the `dot` whose epilogue it ends; or give the reason not."""
         if len(self.ops) >= MOST_OPS and op is not self.hero:
             return f"its user's fusion has {MOST_OPS} ops already"
-        taken, reasons, hero = [], Counter[str](), product
+        taken, reasons, hero = [], Counter[str](), dot
         for probe in self.probes:
             try:
                 steps = probe.steps_for(op, is_output)
@@ -76,23 +77,20 @@ class Group:
 
     def _require_cheap(self, probe: Plan, op: Op, steps: dict[Tile, Step], hero: Op | None) -> None:
         if hero and self.hero:
-            raise Untileable(f"its user's fusion has a {self.hero.name} already")
+            raise Untileable(f"its user's fusion has a {self.hero.opcode} already")
         needs = {need for step in steps.values() for need in step.needs}
         fresh = [(x, tile) for x, tile in needs if tile not in probe.wanted.get(x, ())]
         windows = sum(len(tiles) for x, tiles in probe.wanted.items() if x.constant is None)
         if len(fresh) > len(steps) and windows + len(fresh) > MOST_WINDOWS:
             raise Untileable("the fusion would read too many blocks at each step")
+        feeds_dot = op.result in self.prologue and isinstance(self.hero, ops.Contraction)
         largest = max((vregs_of(tile) for _, tile in needs), default=0)
-        if hero and hero.name in PRODUCTS:
+        if isinstance(hero, ops.Contraction):
             self._require_full_mxu(probe, hero, list(steps))
         elif largest > most_vregs(self.chip):
             raise Untileable("the least tile of the fusion would not fit in VMEM")
-        elif not is_move(op) and (hero or op.result not in self.prologue or not self._has_product):
+        elif not is_cheap(op) and (hero or not feeds_dot):
             self._require_little_repeated(probe, op, steps, hero)
-
-    @property
-    def _has_product(self) -> bool:
-        return self.hero is not None and self.hero.name in PRODUCTS
 
     def _require_little_repeated(
         self, probe: Plan, op: Op, steps: dict[Tile, Step], hero: Op | None
@@ -104,12 +102,12 @@ class Group:
         if (repeats > _MOST_REPEATS and not is_slight) or (hero and len(steps) > 1):
             raise Untileable("its user would compute each element of it several times")
 
-    def _require_full_mxu(self, probe: Plan, product: Op, tiles: list[Tile]) -> None:
-        (tile, *others), shape = tiles, product.result.type.shape
-        if others or probe.repeats(product.result, tiles) > _MOST_PRODUCT_REPEATS:
-            raise Untileable(f"its user would repeat the {product.name}")
+    def _require_full_mxu(self, probe: Plan, dot: Op, tiles: list[Tile]) -> None:
+        (tile, *others), shape = tiles, dot.result.type.shape
+        if others or probe.repeats(dot.result, tiles) > _MOST_DOT_REPEATS:
+            raise Untileable(f"its user would repeat the {dot.opcode}")
         if tile[-1].size < min(shape[-1], LANES) or tile[-2].size < min(shape[-2], SUBLANES):
             raise Untileable("its user's tiles are too narrow for the MXU")
-        for value, needed in RULES[product.name](product, tile, self.chip).needs:
+        for value, needed in TILE_RULES[type(dot)](dot, tile, self.chip).needs:
             if vregs_of(needed) * value.type.format.itemsize > 8 * most_vregs(self.chip):
-                raise Untileable(f"its user needs whole rows, too long for the {product.name}")
+                raise Untileable(f"its user needs whole rows, too long for the {dot.opcode}")

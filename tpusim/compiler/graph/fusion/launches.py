@@ -3,17 +3,18 @@
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from tpusim.chips import Chip
-from tpusim.compiler.graph.fusion.fusion_pass import INDEXED, Reasons, fuse
+from tpusim.compiler.graph.fusion.fusion_pass import Reasons, fuse
 from tpusim.compiler.graph.fusion.rank_reduction import exceeds_rank, within_rank
 from tpusim.compiler.graph.tiling import bag_kernel, gather_scatter
 from tpusim.compiler.graph.tiling.emitter import Tiling, emit_kernel
 from tpusim.compiler.graph.tiling.step_plan import Plan
-from tpusim.compiler.graph.tiling.tile_rules import RULES
+from tpusim.compiler.graph.tiling.tile_rules import TILE_RULES
 from tpusim.compiler.graph.tiling.tile_search import choose_tiling
 from tpusim.errors import Error
+from tpusim.ir import ops
 from tpusim.ir.builder import recording
 from tpusim.ir.graph import Kernel, Op, Region, Value
 from tpusim.ir.source_locations import cite
@@ -21,8 +22,8 @@ from tpusim.sparsecore.graph_op import options_of
 from tpusim.trace.tracer import Array
 
 
-class Timer(Protocol):
-    """Simulates a kernel. Equal ones give equal answers."""
+class CostModel(Protocol):
+    """Gives the cycles of a kernel. Equal models give equal answers, so results are cached."""
 
     @property
     def chip(self) -> Chip: ...
@@ -39,32 +40,32 @@ class Launch(NamedTuple):
     lengths: tuple[int, ...] = ()  # of the axes that its last inputs index, if they are indices
 
 
-def lower(region: Region, timer: Timer, reasons: Reasons) -> dict[Op, Launch]:
+def lower(region: Region, cost_model: CostModel, reasons: Reasons) -> dict[Op, Launch]:
     """What each op launches. A fusion that fits in no tiles is taken apart, in place."""
     launches: dict[Op, Launch] = {}
     waiting, region.ops = region.ops[::-1], []
     while waiting:
         op = waiting.pop()
-        if op.name == "kernel":
-            launches[op] = Launch(op.attributes["kernel"], tuple(range(len(op.operands))))
-        elif op.name == "lookup":
-            launches |= _lookup_launch(op, timer.chip)
-        elif op.name == "fusion" and exceeds_rank(op):
+        if isinstance(op, ops.KernelCall):
+            launches[op] = Launch(op.kernel, tuple(range(len(op.operands))))
+        elif isinstance(op, ops.Lookup):
+            launches |= _lookup_launch(op, cost_model.chip)
+        elif isinstance(op, ops.Fusion) and exceeds_rank(op):
             waiting += within_rank(op)[::-1]
             continue
-        elif op.name == "fusion":
+        elif isinstance(op, ops.Fusion):
             try:
-                launches[op] = _launch(_Alike(_signature(op, True), op), timer)
+                launches[op] = _launch(_Alike(_signature(op, True), op), cost_model)
             except Error as error:
-                parts = _taken_apart(op, timer.chip)
-                if sum(part.name == "fusion" for part in parts) < 2:
+                parts = _taken_apart(op, cost_model.chip)
+                if sum(isinstance(part, ops.Fusion) for part in parts) < 2:
                     raise cite(error, op.source) from None
                 reasons.update(dict.fromkeys(parts[:-1], "fused, it would not fit in VMEM"))
                 waiting += parts[::-1]
                 continue
         else:
             for inner in op.regions:
-                launches |= lower(inner, timer, reasons)
+                launches |= lower(inner, cost_model, reasons)
         region.ops.append(op)
     return launches
 
@@ -72,43 +73,45 @@ def lower(region: Region, timer: Timer, reasons: Reasons) -> dict[Op, Launch]:
 @dataclass(frozen=True)
 class _Alike:
     signature: Hashable
-    fusion: Op = field(compare=False)
+    fusion: ops.Fusion = field(compare=False)
 
 
-def _signature(fusion: Op, with_sources: bool) -> Hashable:
-    (body,) = fusion.regions
+def _signature(fusion: ops.Fusion, with_sources: bool) -> Hashable:
+    body = fusion.body
     values = (*body.parameters, *(x for op in body.ops for x in op.results))
     numbers = {value: number for number, value in enumerate(values)}
-    ops = (
+    rows = (
         (
-            op.name,
+            type(op),
             *map(numbers.get, op.operands),
             *op.attributes.items(),
             with_sources and op.source,
         )
-        for op in (*body.ops, replace(fusion, operands=body.results))
+        for op in (*body.ops, fusion.on(*body.results))
     )
-    return *(value.type for value in body.parameters), *ops
+    return *(value.type for value in body.parameters), *rows
 
 
 @lru_cache(maxsize=256)
-def _launch(alike: _Alike, timer: Timer) -> Launch:
+def _launch(alike: _Alike, cost_model: CostModel) -> Launch:
     fusion = alike.fusion
-    working = [op for op in fusion.regions[0].ops if op.name != "constant"]
-    if len(working) == 1 and working[0].name in INDEXED:
-        return _indexed(working[0], fusion.regions[0], timer.chip)
+    working = [op for op in fusion.body.ops if not isinstance(op, ops.Constant)]
+    if len(working) == 1 and isinstance(working[0], ops.Gather | ops.Scatter):
+        return _indexed(working[0], fusion.body, cost_model.chip)
     for op in working:
-        if op.name not in RULES:
-            raise Error(f"a fusion cannot hold a {op.name} op")
-    return _tiled(fusion, _tiling(_Alike(_signature(fusion, False), fusion), timer), timer.chip)
+        if type(op) not in TILE_RULES:
+            raise Error(f"a fusion cannot hold a {op.opcode} op")
+    return _tiled(
+        fusion, _tiling(_Alike(_signature(fusion, False), fusion), cost_model), cost_model.chip
+    )
 
 
 @lru_cache(maxsize=1024)
-def _tiling(alike: _Alike, timer: Timer) -> Tiling:
+def _tiling(alike: _Alike, cost_model: CostModel) -> Tiling:
     def cycles(tiling: Tiling) -> int:
-        return timer.cycles(_tiled(alike.fusion, tiling, timer.chip).kernel)
+        return cost_model.cycles(_tiled(alike.fusion, tiling, cost_model.chip).kernel)
 
-    return choose_tiling(alike.fusion.regions[0], timer.chip, timer.cores, cycles)
+    return choose_tiling(alike.fusion.body, cost_model.chip, cost_model.cores, cycles)
 
 
 def forget_tilings() -> None:
@@ -116,37 +119,36 @@ def forget_tilings() -> None:
     _tiling.cache_clear()
 
 
-def _tiled(fusion: Op, tiling: Tiling, chip: Chip) -> Launch:
-    kernel, operands = emit_kernel(fusion, tiling, Plan.of(fusion.regions[0], tiling.sizes, chip))
+def _tiled(fusion: ops.Fusion, tiling: Tiling, chip: Chip) -> Launch:
+    kernel, operands = emit_kernel(fusion, tiling, Plan.of(fusion.body, tiling.sizes, chip))
     return Launch(kernel, tuple(operands))
 
 
-def _indexed(op: Op, body: Region, chip: Chip) -> Launch:
-    if op.name == "gather":
-        kernel, indices = _traced(op, partial(gather_scatter.gather, chip)), len(op.operands) - 1
+def _indexed(op: ops.Gather | ops.Scatter, body: Region, chip: Chip) -> Launch:
+    if isinstance(op, ops.Gather):
+        kernel = _traced(op, partial(gather_scatter.gather, chip))
     else:
-        kernel = _traced(op, partial(gather_scatter.scatter, chip, op.attributes["function"]))
-        indices = len(op.operands) - 2
+        kernel = _traced(op, partial(gather_scatter.scatter, chip, op.function))
     operands = tuple(map(body.parameters.index, op.operands))
-    return Launch(kernel, operands, op.operands[0].type.shape[:indices])
+    return Launch(kernel, operands, op.operands[0].type.shape[: len(op.indices)])
 
 
-def _lookup_launch(op: Op, chip: Chip) -> dict[Op, Launch]:
+def _lookup_launch(op: ops.Lookup, chip: Chip) -> dict[Op, Launch]:
     """None, if it runs on the SparseCores."""
     try:
         if options_of(op) and chip.sparse_cores:
             return {}
-        kernel = _traced(op, partial(bag_kernel.lookup, chip, op.attributes["combiner"]))
+        kernel = _traced(op, partial(bag_kernel.lookup, chip, op.combiner))
     except Error as error:
         raise cite(error, op.source) from None
     return {op: Launch(kernel, tuple(range(len(op.operands))))}
 
 
-def _traced(op: Op, call: Callable[..., Any]) -> Kernel:
+def _traced(op: Op, call: Callable[..., object]) -> Kernel:
     """The kernel that `call` makes of the op's operands."""
     with recording([x.type for x in op.operands], in_kernel=False) as graph:
         call(*map(Array, graph.parameters))
-    kernel: Kernel = graph.ops[-1].attributes["kernel"]
+    (kernel,) = (x.kernel for x in graph.ops if isinstance(x, ops.KernelCall))
     # The lines that traced it are the compiler's, and the user knows only their own.
     for inner in (*kernel.body.walk(), *(x for o in kernel.operands for x in o.index_map.ops)):
         inner.source = op.source

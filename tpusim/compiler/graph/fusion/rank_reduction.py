@@ -6,30 +6,31 @@ Only the last two dimensions are tiled in memory, so merging the leading ones mo
 import math
 from dataclasses import replace
 
-from tpusim.compiler.graph.fusion.fusion_pass import INDEXED
+from tpusim.ir import ops
 from tpusim.ir.graph import Op, Region, Source, Value
+from tpusim.ir.traits import Trait
 from tpusim.ir.types import Shape
 from tpusim.memory.layout import MAX_RANK
 
 _MOST = MAX_RANK - 1
 
 
-def exceeds_rank(fusion: Op) -> bool:
-    is_tiled = not any(op.name in INDEXED for op in fusion.regions[0].ops)
+def exceeds_rank(fusion: ops.Fusion) -> bool:
+    is_tiled = not any(op.has(Trait.INDIRECT) for op in fusion.body.ops)
     return is_tiled and any(x.type.ndim > _MOST for x in (*fusion.operands, *fusion.results))
 
 
-def within_rank(fusion: Op) -> list[Op]:
+def within_rank(fusion: ops.Fusion) -> list[Op]:
     """Views of its operands, a fusion that takes those, and views of that one's results."""
     (body,), source = fusion.regions, fusion.source
     operands, results = _merged(fusion.operands), _merged(fusion.results)
     parameters, returned = _merged(body.parameters), _merged(body.results)
-    ops = [
+    reshaped = [
         *_reshapes(parameters, body.parameters, source),
         *body.ops,
         *_reshapes(body.results, returned, source),
     ]
-    inner = Region(parameters, ops, returned)
+    inner = Region(parameters, reshaped, returned)
     return [
         *_reshapes(fusion.operands, operands, source),
         replace(fusion, operands=operands, results=results, regions=(inner,)),
@@ -47,7 +48,7 @@ def _merged(values: tuple[Value, ...]) -> tuple[Value, ...]:
 
 def _reshapes(old: tuple[Value, ...], new: tuple[Value, ...], source: Source | None) -> list[Op]:
     return [
-        Op("reshape", (x,), (y,), {"shape": y.type.shape}, source=source)
+        ops.Reshape((x,), results=(y,), shape=y.type.shape, source=source)
         for x, y in zip(old, new, strict=True)
         if x is not y
     ]

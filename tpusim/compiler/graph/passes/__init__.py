@@ -7,7 +7,7 @@ from tpusim.compiler.graph.passes.dce import remove_dead_code
 from tpusim.compiler.graph.passes.inliner import inline_calls
 from tpusim.compiler.graph.passes.layout_assignment import assign_layouts
 from tpusim.ir.graph import Region
-from tpusim.ir.signatures import verify_graph
+from tpusim.ir.verifier import verified
 
 # Folding and layout count the readers of a value, so dead ones go first. Folding comes before
 # layout too, so that a transposed literal is stored that way and no dot has to turn it.
@@ -27,8 +27,8 @@ PASSES = (
 
 def optimize(region: Region) -> Region:
     """A new graph with the same parameters and results, in the same order."""
-    verify_graph(region)
+    verified(region)
     for run in PASSES:
         if (new := run(region)) is not region:
-            verify_graph(region := new)
+            region = verified(new)
     return region

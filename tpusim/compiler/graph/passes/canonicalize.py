@@ -1,6 +1,7 @@
 """Leaves each op in the one form that has a rule for its tiles."""
 
 import math
+from dataclasses import replace
 
 from tpusim.chips import Chip
 from tpusim.compiler.graph.passes.rewriter import Rewriter
@@ -8,8 +9,10 @@ from tpusim.compiler.graph.tiling import reshape_tiles
 from tpusim.compiler.graph.tiling.cost_estimate import estimate
 from tpusim.compiler.graph.tiling.emitter import Tiling
 from tpusim.compiler.graph.tiling.step_plan import least_plans
+from tpusim.ir import ops
+from tpusim.ir.builder import emit
 from tpusim.ir.graph import Op, Region, Value
-from tpusim.ir.graph_ops import free_axes
+from tpusim.ir.verifier import verified
 from tpusim.trace import data_movement, hlo
 from tpusim.trace.tracer import Array
 
@@ -17,24 +20,24 @@ _MOST_PARTS = 16  # of a concatenate
 
 
 def canonicalize(region: Region, chip: Chip) -> Region:
-    region = _Canonical().run(region)
-    if all(_has_tiles(op, chip) for op in region.walk() if op.name == "reshape"):
+    region = verified(_Canonical().run(region))
+    if all(_has_tiles(op, chip) for op in region.walk() if isinstance(op, ops.Reshape)):
         return region
-    return _Reshapes(chip).run(region)
+    return verified(_Reshapes(chip).run(region))
 
 
 class _Canonical(Rewriter):
     def replace(self, op: Op) -> Value | None:
-        if op.name == "dot_general":
+        if isinstance(op, ops.DotGeneral):
             return _dot(op)
-        if op.name == "convolution" and op.attributes["groups"] > 1:
+        if isinstance(op, ops.Convolution) and op.groups > 1:
             return _grouped(op)
-        if op.name == "concatenate" and len(op.operands) > _MOST_PARTS:
+        if isinstance(op, ops.Concatenate) and len(op.operands) > _MOST_PARTS:
             parts = (
-                self.emit(op.name, *op.operands[first : first + _MOST_PARTS], **op.attributes)
+                self.emit(op.on(*op.operands[first : first + _MOST_PARTS]))
                 for first in range(0, len(op.operands), _MOST_PARTS)
             )
-            return self.emit(op.name, *parts, **op.attributes)
+            return self.emit(op.on(*parts))
         return None
 
 
@@ -46,10 +49,10 @@ class _Reshapes(Rewriter):
         self.chip = chip
 
     def replace(self, op: Op) -> Value | None:
-        if op.name != "reshape" or _has_tiles(op, self.chip):
+        if not isinstance(op, ops.Reshape) or _has_tiles(op, self.chip):
             return None
-        halfway = self.emit("reshape", *op.operands, shape=reshape_tiles.halfway(op))
-        return self.emit("reshape", halfway, **op.attributes)
+        halfway = self.emit(ops.Reshape(op.operands, shape=reshape_tiles.halfway(op)))
+        return self.emit(op.on(halfway))
 
 
 def _has_tiles(op: Op, chip: Chip) -> bool:
@@ -59,29 +62,30 @@ def _has_tiles(op: Op, chip: Chip) -> bool:
     )
 
 
-def _dot(op: Op) -> Value:
+def _dot(op: ops.DotGeneral) -> Value:
     """As [*batch, *rows, k] times [*batch, k, n]."""
     a, b = map(Array, op.operands)
-    (a_batch, b_batch), (a_inner, b_inner) = op.attributes["batch"], op.attributes["contracting"]
+    (a_batch, b_batch), (a_inner, b_inner) = op.batch, op.contracting
     batch, k = [a.shape[axis] for axis in a_batch], math.prod(a.shape[axis] for axis in a_inner)
-    rows = [a.shape[axis] for axis in free_axes(op, 0)] or [1]
-    a = data_movement.transpose(a, [*a_batch, *free_axes(op, 0), *a_inner]).reshape(
-        *batch, *rows, k
-    )
-    b = data_movement.transpose(b, [*b_batch, *b_inner, *free_axes(op, 1)]).reshape(*batch, k, -1)
+    rows = [a.shape[axis] for axis in op.free_axes(0)] or [1]
+    a = data_movement.transpose(a, [*a_batch, *op.free_axes(0), *a_inner]).reshape(*batch, *rows, k)
+    b = data_movement.transpose(b, [*b_batch, *b_inner, *op.free_axes(1)]).reshape(*batch, k, -1)
     product = hlo.dot_general(a, b, ([a.ndim - 1], [len(batch)]), [range(len(batch))] * 2)
     return data_movement.reshape(product, op.result.type.shape).value
 
 
-def _grouped(op: Op) -> Value:
+def _grouped(op: ops.Convolution) -> Value:
     """Only a convolution with one channel in each group, in and out, keeps its groups."""
-    (x, w), slides = map(Array, op.operands), dict(op.attributes)
-    groups = slides.pop("groups")
+    (x, w), groups = map(Array, op.operands), op.groups
+
+    def convolve(x: Array, w: Array, groups: int = 1) -> Array:
+        return Array(emit(replace(op, operands=(x.value, w.value), groups=groups)))
+
     if w.shape[-2] == 1:
         x = data_movement.repeat(x, w.shape[-1] // groups, -1)
-        return hlo.convolution(x, w, groups=w.shape[-1], **slides).value
+        return convolve(x, w, w.shape[-1]).value
     pairs = zip(data_movement.split(x, groups, -1), data_movement.split(w, groups, -1), strict=True)
-    parts = [hlo.convolution(*pair, **slides) for pair in pairs]
+    parts = [convolve(*pair) for pair in pairs]
     while len(parts) > 1:
         cuts = range(0, len(parts), _MOST_PARTS)
         parts = [data_movement.concatenate(parts[at : at + _MOST_PARTS], -1) for at in cuts]

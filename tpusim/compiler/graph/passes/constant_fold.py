@@ -5,25 +5,24 @@ their bits depend on the chip and on the tiles.
 """
 
 from collections import Counter
-from typing import Any
 
 import numpy as np
 
 from tpusim.compiler.graph.passes.rewriter import Rewriter
+from tpusim.ir import ops
 from tpusim.ir.builder import literal
 from tpusim.ir.evaluator import evaluate_op
 from tpusim.ir.graph import Op, Region, Value
-from tpusim.ir.meanings import MOVES, Plain
-from tpusim.ir.ops import COMPARISONS, ELEMENTWISE
+from tpusim.ir.traits import Trait
 from tpusim.jit import jit
 from tpusim.numerics import alu
 from tpusim.numerics.casts import cast
 from tpusim.numerics.codec import Words
+from tpusim.numerics.formats import HostArray
 from tpusim.trace.tracer import as_value
 
 SMALL_BYTES = 16 << 10  # a literal may always grow to this
 
-_OF_EACH_ELEMENT = ELEMENTWISE | {"convert", "bitcast", "select"}
 _CHUNK_WORDS = 1 << 20
 
 
@@ -36,18 +35,18 @@ class _Folder(Rewriter):
     def __init__(self, region: Region) -> None:
         super().__init__()
         self.readers = Counter([*region.results, *(x for op in region.ops for x in op.reads)])
-        self.arrays: dict[Value, Plain] = {}  # of literals, and of their broadcasts
+        self.arrays: dict[Value, HostArray] = {}  # of literals, and of their broadcasts
         self.spare_bytes: dict[Value, int] = {}  # each reader's share of a literal
 
     def replace(self, op: Op) -> Value | None:
-        if op.name == "literal":
-            return self.stored(op, op.attributes["array"])
+        if isinstance(op, ops.Literal):
+            return self.stored(op, op.array)
         if not _is_exact(op) or not all(map(self.is_known, op.operands)):
             return None
-        if op.name in _OF_EACH_ELEMENT and not any(x in self.arrays for x in op.operands):
-            scalar = _computed(op, [self.uniform(x) for x in op.operands])
+        if op.has(Trait.ELEMENTWISE) and not any(x in self.arrays for x in op.operands):
+            scalar = _computed(op, [np.asarray(self.uniform(x)) for x in op.operands])
             return self.filled(op, scalar)
-        if op.name == "broadcast" or all(x not in self.arrays for x in op.operands):
+        if isinstance(op, ops.Broadcast) or all(x not in self.arrays for x in op.operands):
             return self.viewed(op)
         kind, spare = op.result.type, sum(self.spare_bytes.get(x, 0) for x in op.operands)
         if kind.size * kind.format.itemsize > max(SMALL_BYTES, spare):
@@ -58,11 +57,11 @@ class _Folder(Rewriter):
     def is_known(self, value: Value) -> bool:
         return value in self.arrays or self.uniform(value) is not None
 
-    def array(self, value: Value) -> Plain:
-        known: Any = self.arrays.get(value, self.uniform(value))
+    def array(self, value: Value) -> HostArray:
+        known = np.asarray(self.arrays.get(value, self.uniform(value)))
         return np.broadcast_to(known, value.type.shape)
 
-    def stored(self, op: Op, array: Plain) -> Value:
+    def stored(self, op: Op, array: HostArray) -> Value:
         value = literal(np.asarray(array, order="C"))
         self.arrays[value] = array
         self.spare_bytes[value] = array.nbytes // max(self.readers[op.result], 1)
@@ -75,13 +74,13 @@ class _Folder(Rewriter):
             self.arrays[value] = np.broadcast_to(self.arrays[op.operands[0]], value.type.shape)
         return value
 
-    def filled(self, op: Op, scalar: Plain) -> Value:
+    def filled(self, op: Op, scalar: HostArray) -> Value:
         kind = op.result.type
         value = as_value(scalar.astype(kind.format.wide.dtype) if _is_narrow(op) else scalar)
         if _is_narrow(op):
-            (value,) = self.keep(Op("convert", (value,), attributes={"format": kind.format}))
+            (value,) = self.keep(ops.Convert((value,), format=kind.format))
         if kind.shape:
-            (value,) = self.keep(Op("broadcast", (value,), attributes={"shape": kind.shape}))
+            (value,) = self.keep(ops.Broadcast((value,), shape=kind.shape))
         return value
 
 
@@ -91,22 +90,22 @@ def _is_narrow(op: Op) -> bool:
 
 
 def _is_exact(op: Op) -> bool:
-    if op.name in ("reduce", "reduce_window", "scatter"):
+    if op.has(Trait.REDUCTION) or isinstance(op, ops.Scatter):
         return not op.result.type.format.is_float
-    return op.name in MOVES or op.name in _OF_EACH_ELEMENT
+    return op.has(Trait.DATA_MOVEMENT) or op.has(Trait.ELEMENTWISE)
 
 
-def _computed(op: Op, operands: list[Any]) -> Plain:
-    if op.name == "convert":
+def _computed(op: Op, operands: list[HostArray]) -> HostArray:
+    if isinstance(op, ops.Convert):
         return cast(operands[0], op.result.type.format)
-    if op.name not in ELEMENTWISE:
+    if not isinstance(op, ops.Ufunc):
         return evaluate_op(op, operands)
     fmt = op.operands[0].type.format
     words = [cast(x, fmt.wide).reshape(-1).view(np.int32) for x in operands]
     for start in range(0, words[0].size, _CHUNK_WORDS):
         first, last = (x[start : start + _CHUNK_WORDS] for x in (words[0], words[-1]))
-        _in_place(alu.function(op.name, fmt.is_float).code, first, last)
-    wide = words[0] if op.name in COMPARISONS else words[0].view(fmt.wide.dtype)
+        _in_place(alu.function(op.opcode, fmt.is_float).code, first, last)
+    wide = words[0] if op.has(Trait.COMPARISON) else words[0].view(fmt.wide.dtype)
     return cast(wide.reshape(operands[0].shape), op.result.type.format)
 
 

@@ -9,25 +9,23 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
+from tpusim.ir import ops
 from tpusim.ir.builder import active, inline, recording
 from tpusim.ir.graph import Op, Region, Value
+from tpusim.ir.traits import Trait
 
-# Not `maximum` or `minimum`, which give the second of two zeros.
-_COMMUTATIVE = frozenset(
-    {"add", "multiply", "equal", "not_equal", "bitwise_and", "bitwise_or", "bitwise_xor"}
-)
 _SAMPLED_ELEMENTS = 64
 
 
 def share_common_ops(region: Region) -> Region:
-    samples = Counter(_sample(op) for op in region.walk() if op.name == "literal")
+    samples = Counter(_sample(op) for op in region.walk() if isinstance(op, ops.Literal))
 
     def share(op: Op) -> Sequence[Value] | None:
         key: Hashable
-        if op.name in _COMMUTATIVE:
-            key = op.name, frozenset(op.operands)
-        elif op.name == "literal" and samples[sample := _sample(op)] > 1:
-            bits = np.ascontiguousarray(op.attributes["array"]).reshape(-1).view(np.uint8)
+        if op.has(Trait.COMMUTATIVE):
+            key = op.opcode, frozenset(op.operands)
+        elif isinstance(op, ops.Literal) and samples[sample := _sample(op)] > 1:
+            bits = np.ascontiguousarray(op.array).reshape(-1).view(np.uint8)
             key = sample, hashlib.sha256(bits.data).digest()
         else:
             return None
@@ -41,7 +39,7 @@ def share_common_ops(region: Region) -> Region:
     return new
 
 
-def _sample(literal: Op) -> Hashable:
+def _sample(literal: ops.Literal) -> Hashable:
     """Tells most literals apart without reading them whole."""
-    array = literal.attributes["array"]
+    array = literal.array
     return literal.result.type, array.flat[:: array.size // _SAMPLED_ELEMENTS + 1].tobytes()

@@ -2,10 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import compress
 
+from tpusim.ir import ops
 from tpusim.ir.graph import Op, Region, Value
-from tpusim.ir.ops import OPS
+from tpusim.ir.traits import Trait
 
 Node = Op | Value | Region  # the outermost region needs its results, and every effect
 
@@ -30,11 +32,11 @@ def _link(region: Region, owner: Node, root: Region, needs: dict[Node, list[Node
             needs[result].append(op)
         if _has_effect(op):
             needs[root].append(op)
-        if op.name == "cond":
+        if isinstance(op, ops.Cond):
             needs[op] += op.operands
             for place, result in enumerate(op.results):
                 needs[result] += [side.results[place] for side in op.regions]
-        elif op.name == "loop":
+        elif isinstance(op, ops.Loop):
             (body,) = op.regions
             needs[op] += op.operands[0], body.results[0]
             carries = op.results, body.parameters, op.operands[1:], body.results[1:]
@@ -49,9 +51,9 @@ def _link(region: Region, owner: Node, root: Region, needs: dict[Node, list[Node
 
 def _has_effect(op: Op) -> bool:
     """Of its own, apart from the ops in its regions."""
-    if op.name == "kernel":
-        return any(inner.name == "print" for inner in op.attributes["kernel"].body.walk())
-    return OPS[op.name].has_effect and not op.regions
+    if isinstance(op, ops.KernelCall):
+        return any(isinstance(inner, ops.Print) for inner in op.kernel.body.walk())
+    return op.has(Trait.SIDE_EFFECT) and not op.regions
 
 
 def _live_ops(region: Region, live: set[Node]) -> list[Op]:
@@ -64,13 +66,13 @@ def _pruned(op: Op, live: set[Node]) -> Op:
 
     operands, results = op.operands, op.results
     regions = tuple(Region(r.parameters, _live_ops(r, live), r.results) for r in op.regions)
-    if op.name == "cond":
+    if isinstance(op, ops.Cond):
         results = kept(results, op.results)
         for side in regions:
             side.results = kept(side.results, op.results)
-    elif op.name == "loop":
+    elif isinstance(op, ops.Loop):
         (body,), carried = regions, regions[0].parameters
         operands, results = (operands[0], *kept(operands[1:], carried)), kept(results, carried)
         body.parameters = kept(carried, carried)
         body.results = (body.results[0], *kept(body.results[1:], carried))
-    return Op(op.name, operands, results, op.attributes, op.windows, regions, op.source)
+    return replace(op, operands=operands, results=results, regions=regions)

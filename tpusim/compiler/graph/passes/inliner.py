@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from tpusim.ir import ops
 from tpusim.ir.builder import inline, recording
 from tpusim.ir.graph import Op, Region, Value
 
@@ -13,10 +14,10 @@ def inline_calls(region: Region) -> Region:
 
 
 def _in_place(op: Op) -> Sequence[Value] | None:
-    if op.name == "call":
+    if isinstance(op, ops.Call):
         return inline(op.regions[0], op.operands, _in_place)
-    if op.name == "cond" and op.operands[0].constant is not None:
+    if isinstance(op, ops.Cond) and op.operands[0].constant is not None:
         return inline(op.regions[0 if op.operands[0].constant else 1], (), _in_place)
-    if op.name == "loop" and op.operands[0].constant == 0:
+    if isinstance(op, ops.Loop) and op.operands[0].constant == 0:
         return op.operands[1:]
     return None

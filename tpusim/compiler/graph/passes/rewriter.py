@@ -1,28 +1,24 @@
 """What the passes over a graph share: they trace it again, and replace ops as they go."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeVar
 
+from tpusim.ir import ops
 from tpusim.ir.builder import active, inline, recording
 from tpusim.ir.evaluator import evaluate_op
 from tpusim.ir.graph import Op, Region, Value
-from tpusim.ir.meanings import MEANINGS, MOVES, Plain
-from tpusim.ir.ops import ELEMENTWISE, OPS
-from tpusim.numerics.alu import KEEPS_SUBNORMALS
-from tpusim.numerics.formats import F32
+from tpusim.ir.traits import Trait
+from tpusim.numerics.formats import F32, HostArray
 
-# Their results are rounded: no NaN but the machine's own, and no subnormal in f32 or bf16.
-_ROUNDING = ELEMENTWISE | {"convert", "reduce", "reduce_window", "dot_general", "convolution"}
-# But from f32 to f32 these may pass a subnormal on, as a window of one element does.
-_PASSING = KEEPS_SUBNORMALS | {"convert", "reduce_window"}
+Kind = TypeVar("Kind", bound=Op)
 
 
 class Rewriter:
     """A pass overrides `replace`. What it leaves unused is for `remove_dead_code` to drop."""
 
     def __init__(self) -> None:
-        self._makers: dict[Value, Op] = {}
-        self._uniform: dict[Value, Plain] = {}
+        self._producers: dict[Value, Op] = {}
+        self._uniform: dict[Value, HostArray] = {}
         self._rounded: set[Value] = set()
 
     def replace(self, op: Op) -> Value | Sequence[Value] | None:
@@ -34,10 +30,9 @@ class Rewriter:
             new.results = inline(region, new.parameters, self._rewrite)
         return new
 
-    def emit(self, name: str, *operands: Value, **attributes: Any) -> Value:
+    def emit(self, op: Op) -> Value:
         """Add an op with one result. It may be replaced in its turn."""
-        op = Op(name, operands, attributes=attributes)
-        op.results = tuple(map(Value, OPS[name].result_types(op)))
+        op.results = tuple(map(Value, op.result_types()))
         return self._rewrite(op)[0]
 
     def keep(self, op: Op) -> tuple[Value, ...]:
@@ -47,17 +42,16 @@ class Rewriter:
             self._note(op)
         return results
 
-    def maker(self, value: Value, name: str) -> Op | None:
-        """The op that made `value`, if it has this name."""
-        op = self._makers.get(value)
-        return op if op and op.name == name else None
+    def producer(self, value: Value, kind: type[Kind]) -> Kind | None:
+        """The op that made `value`, if it is of this kind."""
+        op = self._producers.get(value)
+        return op if isinstance(op, kind) else None
 
-    def uniform(self, value: Value) -> Plain | None:
+    def uniform(self, value: Value) -> HostArray | None:
         """The scalar that every element of `value` is known to hold."""
         if value.constant is None:
             return self._uniform.get(value)
-        scalar: Plain = MEANINGS["constant"](value.type, value.constant).astype(value.type.dtype)
-        return scalar
+        return ops.constant_op(value).evaluate().astype(value.type.dtype)
 
     def is_rounded(self, value: Value) -> bool:
         """Whether the ALU would copy `value` bit for bit, as it need not an input."""
@@ -70,12 +64,13 @@ class Rewriter:
         return self.keep(op) if found is None else [found] if isinstance(found, Value) else found
 
     def _note(self, op: Op) -> None:
-        self._makers[op.result] = op
-        passes = op.name in MOVES or (
-            op.name in _PASSING and op.operands[0].type.format is op.result.type.format is F32
+        self._producers[op.result] = op
+        passes = op.has(Trait.DATA_MOVEMENT) or (
+            op.has(Trait.KEEPS_SUBNORMALS)
+            and op.operands[0].type.format is op.result.type.format is F32
         )
-        if all(map(self.is_rounded, op.operands)) if passes else op.name in _ROUNDING:
+        if all(map(self.is_rounded, op.operands)) if passes else op.has(Trait.ROUNDS):
             self._rounded.add(op.result)
-        spreads = op.name in ("broadcast", "reshape", "transpose", "slice", "convert")
-        if spreads and (scalar := self.uniform(op.operands[0])) is not None:
-            self._uniform[op.result] = evaluate_op(op, [scalar]) if op.name == "convert" else scalar
+        converts = isinstance(op, ops.Convert)
+        if (converts or op.has(Trait.STRIDED)) and (x := self.uniform(op.operands[0])) is not None:
+            self._uniform[op.result] = evaluate_op(op, [x]) if converts else x

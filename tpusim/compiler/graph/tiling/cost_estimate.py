@@ -8,6 +8,7 @@ from tpusim.compiler.graph.tiling.affine_indices import STREAM, Counter
 from tpusim.compiler.graph.tiling.emitter import Tiling
 from tpusim.compiler.graph.tiling.step_plan import Plan, units_of
 from tpusim.compiler.graph.tiling.tiles import Step, Tile, vregs_of
+from tpusim.ir import ops
 from tpusim.ir.graph import Op, Value
 from tpusim.memory.layout import LANES, SUBLANES, TILE_BYTES, ceil_div
 
@@ -109,8 +110,10 @@ def _held_vregs(op: Op, tile: Tile, step: Step) -> float:
     """What a step is likely to keep in VMEM: its total, and spills."""
     held = vregs_of(tile) * (step.chunks > 1 or step.dots[0] > 1)
     for value, needed in step.needs:
-        if op.name == "dot_general":
+        if isinstance(op, ops.DotGeneral):
             held += vregs_of(needed) // (2 if value.type.format.itemsize == 4 else 8)
-        elif op.name not in ("broadcast", "slice") and needed != tile:
-            held += vregs_of(needed) * (2 if op.name == "convolution" else 1) * (step.passes > 0)
+        elif not isinstance(op, ops.Broadcast | ops.Slice) and needed != tile:
+            held += (
+                vregs_of(needed) * (2 if isinstance(op, ops.Convolution) else 1) * (step.passes > 0)
+            )
     return held

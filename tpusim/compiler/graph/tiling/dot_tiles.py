@@ -25,6 +25,7 @@ from tpusim.compiler.graph.tiling.tiles import (
     streamed,
     whole,
 )
+from tpusim.ir import ops
 from tpusim.ir.graph import Op
 from tpusim.memory.layout import LANES, SUBLANES, ceil_div
 from tpusim.trace.data_movement import concatenate, getitem, reshape
@@ -33,14 +34,6 @@ from tpusim.trace.tracer import Array
 
 _MOST_TAPS = 49  # in one step
 _USUAL_EDGE = 1024  # of a dot's tile
-
-
-def useful_flops(op: Op) -> int:
-    if op.name == "dot_general":
-        return 2 * op.result.type.size * op.operands[0].type.shape[-1]
-    if op.name == "convolution":
-        return 2 * op.result.type.size * math.prod(op.operands[1].type.shape[:-1])
-    return 0
 
 
 def _depth(length: int, most: int, chip: Chip) -> int:
@@ -60,7 +53,7 @@ def _halving_pays(op: Op, depth_bytes: int, chip: Chip) -> bool:
 
 
 def dot(op: Op, tile: Tile, chip: Chip) -> Step:
-    """Of [*batch, *rows, k] and [*batch, k, n], as the `canonical` pass leaves it."""
+    """Of [*batch, *rows, k] and [*batch, k, n], as `canonicalize` leaves it."""
     a, b = op.operands
     k, batch = a.type.shape[-1], b.type.ndim - 2
     itemsize = max(a.type.format.itemsize, b.type.format.itemsize)
@@ -98,11 +91,11 @@ def _compact(x: Array, sizes: list[int]) -> Block:
     return Block(reshape(x, [sizes[axis] for axis in _kept(sizes)]), _kept(sizes))
 
 
-def convolution(op: Op, tile: Tile, chip: Chip) -> Step:
+def convolution(op: ops.Convolution, tile: Tile, chip: Chip) -> Step:
     """Patches are gathered in vregs. With groups, each channel has a filter of its own."""
     x, w = op.operands
     *window, channels, _ = w.type.shape
-    strides, padding, gaps = (op.attributes[name] for name in ("strides", "padding", "dilations"))
+    strides, padding, gaps = op.strides, op.padding, op.dilations
     taps = _taps_a_step(window)
     most = 32 * most_vregs(chip) // (math.prod(taps) * w.type.format.itemsize)
     depth = _depth(channels, min(most, 1024), chip)
@@ -111,7 +104,7 @@ def convolution(op: Op, tile: Tile, chip: Chip) -> Step:
     *places, last = tile[1:-1]
     places.append(Range(last.start, ceil_div(last.size, SUBLANES) * SUBLANES))
     befores = [before for before, _ in padding]
-    is_depthwise = op.attributes["groups"] > 1
+    is_depthwise = op.groups > 1
     halo = map(under, places, offsets, strides, befores, gaps)
     images = (tile[0], *halo, tile[-1] if is_depthwise else chunk)
     filters = (*offsets, whole(1) if is_depthwise else chunk, tile[-1])

@@ -12,9 +12,10 @@ from tpusim.compiler.graph.tiling.affine_indices import STREAM, TERMS, Counter, 
 from tpusim.compiler.graph.tiling.oriented_blocks import Block
 from tpusim.compiler.graph.tiling.reduction_tiles import identity
 from tpusim.compiler.graph.tiling.step_plan import Plan, Sizes
-from tpusim.compiler.graph.tiling.tiles import Need, Tile, sizes_of, whole
+from tpusim.compiler.graph.tiling.tiles import Need, Range, Tile, sizes_of, whole
+from tpusim.ir import ops
 from tpusim.ir.builder import active, recording, sourced_from
-from tpusim.ir.graph import Buffer, Kernel, Op, Operand, Region, Space, Value
+from tpusim.ir.graph import Buffer, Kernel, Operand, Region, Space, Value
 from tpusim.ir.types import Shape
 from tpusim.lang.operands import INDEX, checked, resident
 from tpusim.lang.refs import Ref
@@ -37,9 +38,9 @@ class Tiling(NamedTuple):
         return {axis: count for axis, count in (*axes, (STREAM, plan.chunks)) if count > 1}
 
 
-def is_repeat(fusion: Op) -> bool:
+def is_repeat(fusion: ops.Fusion) -> bool:
     """Whether it makes again what was dropped to save memory, which is no useful work."""
-    return bool(fusion.attributes["name"].endswith(AGAIN))
+    return fusion.name.endswith(AGAIN)
 
 
 def in_memory(kind: Shape) -> Shape:
@@ -47,14 +48,14 @@ def in_memory(kind: Shape) -> Shape:
     return kind if kind.ndim else Shape(1, kind.format)
 
 
-def emit_kernel(fusion: Op, tiling: Tiling, plan: Plan) -> tuple[Kernel, list[int]]:
+def emit_kernel(fusion: ops.Fusion, tiling: Tiling, plan: Plan) -> tuple[Kernel, list[int]]:
     """The kernel, and which of the fusion's operands each of its inputs is."""
     (body,) = fusion.regions
     emitter = _Emitter(fusion, tiling, plan)
     with emitter.on_the_grid() as region:
         emitter.step(region.parameters)
     kernel = Kernel(
-        fusion.attributes["name"],
+        fusion.name,
         tuple(emitter.grid.values()),
         tuple(axis != STREAM for axis in emitter.grid),
         tuple(emitter.inputs.values()),
@@ -70,8 +71,8 @@ def emit_kernel(fusion: Op, tiling: Tiling, plan: Plan) -> tuple[Kernel, list[in
 
 
 class _Emitter:
-    def __init__(self, fusion: Op, tiling: Tiling, plan: Plan) -> None:
-        self.body, self.source = fusion.regions[0], fusion.source
+    def __init__(self, fusion: ops.Fusion, tiling: Tiling, plan: Plan) -> None:
+        self.body, self.source = fusion.body, fusion.source
         self.plan, self.depth, self.grid = plan, tiling.depth, tiling.grid(plan)
         self.inputs: dict[tuple[Value, Tile | None], Operand] = {}  # with no tile, in SMEM
         self.outputs: list[Operand] = []
@@ -97,13 +98,13 @@ class _Emitter:
         self.write({})
 
     def accumulate(self, need: Need, chunk: Array) -> tuple[Ref, Sequence[int | None]]:
-        fold = self.plan.steps[need][1].fold
+        reducer = self.plan.steps[need][1].reducer
         with recording(nested=True) as adding:  # first, since it settles the total's type
             (part,) = self.made([need], {})
             self.scratch.append(checked(Buffer("total", part.array.type, Space.VMEM, "scratch")))
             total = Ref(self.scratch[-1])
-            total[...] = getattr(np, fold)(total[...], part.array)
-        when(chunk == 0)(lambda: total.__setitem__(..., identity(fold, total.type.format)))
+            total[...] = getattr(np, reducer)(total[...], part.array)
+        when(chunk == 0)(lambda: total.__setitem__(..., identity(reducer, total.type.format)))
         active().region.ops += adding.ops
         return total, part.axes
 
@@ -162,7 +163,7 @@ class _Emitter:
         return np.clip(Ref(self.inputs[term.value, None].block)[0], 0, term.most)
 
 
-def _touching(part: Any, length: int) -> Value:
+def _touching(part: Range, length: int) -> Value:
     """Where to fetch a tile from. One that misses its array is garbage, so any place will do."""
     (low, high), start = part.start.bounds, part.start.traced()
     start = np.maximum(start, 1 - part.size) if low <= -part.size else start

@@ -7,6 +7,7 @@ from tpusim.chips import Chip
 from tpusim.compiler.graph.tiling.affine_indices import given
 from tpusim.compiler.graph.tiling.oriented_blocks import Block, common_axes, inside
 from tpusim.compiler.graph.tiling.tiles import Range, Step, Tile, replaced, whole
+from tpusim.ir import ops
 from tpusim.ir.graph import Op
 from tpusim.trace.data_movement import concatenate as join
 
@@ -21,15 +22,15 @@ def broadcast(op: Op, tile: Tile, _: Chip) -> Step:
     return Step([(x, own)], _same, passes=0)
 
 
-def transpose(op: Op, tile: Tile, _: Chip) -> Step:
-    axes = op.attributes["axes"]
+def transpose(op: ops.Transpose, tile: Tile, _: Chip) -> Step:
+    axes = op.axes
     own = tuple(tile[axes.index(axis)] for axis in range(len(axes)))
     passes = 0 if axes[-1] == len(axes) - 1 else 8
     return Step([(op.operands[0], own)], lambda block: block.renamed(axes.index), passes=passes)
 
 
-def strided(op: Op, tile: Tile, _: Chip) -> Step:
-    starts, steps = op.attributes["starts"], op.attributes["steps"]
+def strided(op: ops.Slice, tile: Tile, _: Chip) -> Step:
+    starts, steps = op.starts, op.steps
     own = tuple(
         Range(start * step + first + min(step, 0) * (size - 1), (size - 1) * abs(step) + 1)
         for (start, size), first, step in zip(tile, starts, steps, strict=True)
@@ -58,15 +59,15 @@ def dynamic_update_slice(op: Op, tile: Tile, _: Chip) -> Step:
     return Step([(x, tile), (update, own)], lambda old, new: inside(new, own, lengths, old))
 
 
-def pad(op: Op, tile: Tile, _: Chip) -> Step:
-    (x, fill), widths = op.operands, op.attributes["widths"]
+def pad(op: ops.Pad, tile: Tile, _: Chip) -> Step:
+    (x, fill), widths = op.operands, op.widths
     own = tuple(r.shifted(-before) for r, (before, _) in zip(tile, widths, strict=True))
     lengths = {axis: x.type.shape[axis] for axis, pair in enumerate(widths) if any(pair)}
     return Step([(x, own), (fill, ())], lambda block, other: inside(block, own, lengths, other))
 
 
-def concatenate(op: Op, tile: Tile, _: Chip) -> Step:
-    axis = op.attributes["axis"]
+def concatenate(op: ops.Concatenate, tile: Tile, _: Chip) -> Step:
+    axis = op.axis
     lengths = [x.type.shape[axis] for x in op.operands]
     (low, high), size = tile[axis].start.bounds, tile[axis].size
     if tile[axis].is_whole(sum(lengths)):

@@ -12,7 +12,9 @@ from typing import Any
 import numpy as np
 
 from tpusim.compiler.graph.tiling.affine_indices import Index
+from tpusim.ir import ops
 from tpusim.ir.builder import emit
+from tpusim.ir.graph import Op
 from tpusim.lang.primitives import iota
 from tpusim.trace.data_movement import along, broadcast_to, reshape, transpose
 from tpusim.trace.tracer import Array, as_value
@@ -76,12 +78,12 @@ def common_axes(blocks: Sequence[Block]) -> list[int | None]:
     return axes
 
 
-def combined(name: str, *blocks: Block, **attributes: Any) -> Block:
-    """An elementwise op."""
+def combined(op: Op, *blocks: Block) -> Block:
+    """An elementwise op, on these in place of its own operands."""
     axes = common_axes(blocks)
     arrays = [block.laid(axes) for block in blocks]
     shape = np.broadcast_shapes(*(array.shape for array in arrays))
-    return Block(Array(emit(name, *(as_value(x, shape=shape) for x in arrays), **attributes)), axes)
+    return Block(Array(emit(op.on(*(as_value(x, shape=shape) for x in arrays)))), axes)
 
 
 def filled(number: Any, like: Block) -> Block:
@@ -110,11 +112,11 @@ def inside(block: Block, tile: Ranges, lengths: dict[int, int], otherwise: Any) 
         for compare, edge in tests:
             at = positions(axis, tile, block.axes)
             test = Block(compare(at.array, edge), at.axes)  # type: ignore[arg-type]
-            keep = test if keep is None else combined("bitwise_and", keep, test)
+            keep = test if keep is None else combined(ops.BitwiseAnd(), keep, test)
     if keep is None:
         return block
     other = otherwise if isinstance(otherwise, Block) else filled(otherwise, block)
-    return combined("select", keep, block, other)
+    return combined(ops.Select(), keep, block, other)
 
 
 def _named(axes: Axes) -> list[int]:

@@ -1,6 +1,6 @@
-"""Tiles of reductions. The order of each fold depends on the op alone, never on the tile."""
+"""Tiles of reductions. The order of each one's sum depends on the op, never on the tile."""
 
-from functools import reduce as fold_all
+import functools
 
 import numpy as np
 
@@ -16,8 +16,8 @@ from tpusim.compiler.graph.tiling.tiles import (
     streamed,
     whole,
 )
+from tpusim.ir import ops
 from tpusim.ir.builder import emit
-from tpusim.ir.graph import Op
 from tpusim.numerics import alu
 from tpusim.numerics.formats import Format
 from tpusim.numerics.reduction import fold_width, identity_word
@@ -32,23 +32,23 @@ def identity(function: str, fmt: Format) -> np.generic:
     return word.view(np.float32) if fmt.is_float else word
 
 
-def chunk_length(op: Op, chip: Chip) -> int:
+def chunk_length(op: ops.Reduce, chip: Chip) -> int:
     """How much of its axis a reduction takes at a time."""
-    kind, axis = op.operands[0].type, op.attributes["axis"]
+    kind, axis = op.operands[0].type, op.axis
     width, length = fold_width(axis, kind.ndim), kind.shape[axis]
     most = most_vregs(chip) * width // 2
     return length if length <= most else even_size(length, most // 2, width)
 
 
-def reduce(op: Op, tile: Tile, chip: Chip) -> Step:
-    (x,), axis, function = op.operands, op.attributes["axis"], op.attributes["function"]
+def reduce(op: ops.Reduce, tile: Tile, chip: Chip) -> Step:
+    (x,), axis, function = op.operands, op.axis, op.function
     length, after = x.type.shape[axis], x.type.ndim - 1 - axis
     (chunk,), chunks = streamed([length], [chunk_length(op, chip)])
     own = replaced(tile, axis, chunk)
 
     def finish(block: Block) -> Block:
         block = inside(block, own, {axis: length}, identity(function.name, x.type.format))
-        # Lanes, sublanes and the other axes are each folded in their own order.
+        # Lanes, sublanes and the other axes are each reduced in their own order.
         behind = min(after, 2)
         axes = list(block.axes)
         if axis in axes and min(len(axes) - 1 - axes.index(axis), 2) == behind:
@@ -57,8 +57,8 @@ def reduce(op: Op, tile: Tile, chip: Chip) -> Step:
             axes = [*[None] * (behind + (axis in axes) - len(axes)), *axes]
             axes = [other for other in axes if other != axis]
             axes.insert(place := len(axes) - behind, axis)
-        folded = emit("reduce", block.spread(axes, own).value, function=function, axis=place)
-        return Block(Array(folded), axes)
+        reduced = emit(ops.Reduce((block.spread(axes, own).value,), function=function, axis=place))
+        return Block(Array(reduced), axes)
 
     return Step([(x, own)], finish, chunks, function.name)
 
@@ -69,11 +69,9 @@ def under(outputs: Range, taps: Range, stride: int, before: int, gap: int) -> Ra
     return Range(start, (outputs.size - 1) * stride + (taps.size - 1) * gap + 1)
 
 
-def reduce_window(op: Op, tile: Tile, _: Chip) -> Step:
-    (x,), function = op.operands, op.attributes["function"]
-    slides = list(
-        zip(*map(op.attributes.get, ("window", "strides", "padding", "dilations")), strict=True)
-    )
+def reduce_window(op: ops.ReduceWindow, tile: Tile, _: Chip) -> Step:
+    (x,), function = op.operands, op.function
+    slides = list(zip(op.window, op.strides, op.padding, op.dilations, strict=True))
     own = tuple(
         under(outputs, whole(taps), stride, before, gap)
         for outputs, (taps, stride, (before, _), gap) in zip(tile, slides, strict=True)
@@ -99,13 +97,13 @@ def _slid(x: Array, at: int, function: str, places: int, taps: int, stride: int,
 
     combine = getattr(np, function)
     if taps <= _MOST_TAPS_IN_TURN:
-        return fold_all(combine, (cut(x, tap * gap) for tap in range(taps)))
+        return functools.reduce(combine, (cut(x, tap * gap) for tap in range(taps)))
     parts, done = [], 0
     for bit in range(taps.bit_length()):
-        if bit:  # each element becomes the fold of 2**bit taps from it
+        if bit:  # each element becomes the reduction of 2**bit taps from it
             reach = gap << (bit - 1)
             x = combine(along(x, at, slice(-reach)), along(x, at, slice(reach, None)))
         if taps >> bit & 1:
             parts.append(cut(x, done * gap))
             done += 1 << bit
-    return fold_all(combine, parts)
+    return functools.reduce(combine, parts)

@@ -6,7 +6,7 @@ from itertools import islice, product
 
 from tpusim.chips import Chip
 from tpusim.compiler.graph.tiling.affine_indices import Counter, counter
-from tpusim.compiler.graph.tiling.tile_rules import RULES
+from tpusim.compiler.graph.tiling.tile_rules import TILE_RULES
 from tpusim.compiler.graph.tiling.tiles import (
     Need,
     Range,
@@ -16,6 +16,7 @@ from tpusim.compiler.graph.tiling.tiles import (
     most_vregs,
     vregs_of,
 )
+from tpusim.ir import ops
 from tpusim.ir.graph import Op, Region, Value
 from tpusim.memory.layout import LANES, SUBLANES, ceil_div
 
@@ -69,7 +70,7 @@ class Plan:
     def of(cls, body: Region, sizes: Sizes, chip: Chip) -> "Plan":
         plan = cls(body.results[0].type.shape, sizes, chip)
         for op in reversed(body.ops):
-            if op.name != "constant":
+            if not isinstance(op, ops.Constant):
                 is_output = op.result in body.results
                 plan.add(op, plan.steps_for(op, is_output), is_output)
         return plan
@@ -92,7 +93,7 @@ class Plan:
         raise Untileable("it must be stored as well, and its tiles there do not cover it once")
 
     def steps_for(self, op: Op, is_output: bool) -> dict[Tile, Step]:
-        rule = RULES[op.name]
+        rule = TILE_RULES[type(op)]
         return {tile: rule(op, tile, self.chip) for tile in self.tiles_of(op.result, is_output)}
 
     def add(self, op: Op, steps: dict[Tile, Step], is_output: bool) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from tpusim.chips import Chip
 from tpusim.compiler.graph.tiling import dot_tiles, movement_tiles, reduction_tiles, reshape_tiles
@@ -9,34 +10,31 @@ from tpusim.compiler.graph.tiling.oriented_blocks import combined, positions
 from tpusim.compiler.graph.tiling.tiles import Step, Tile
 from tpusim.ir import ops
 from tpusim.ir.graph import Op
-from tpusim.numerics import alu
-
-ELEMENTWISE = ops.ELEMENTWISE | {"select", "convert", "bitcast"}
+from tpusim.ir.traits import Trait
 
 
 def _elementwise(op: Op, tile: Tile, chip: Chip) -> Step:
-    passes = chip.vector_slots * chip.eup_cycles if op.name in alu.TRANSCENDENTAL else 1
-    finish = partial(combined, op.name, **op.attributes)
-    return Step([(x, tile) for x in op.operands], finish, passes=passes)
+    passes = chip.vector_slots * chip.eup_cycles if op.has(Trait.TRANSCENDENTAL) else 1
+    return Step([(x, tile) for x in op.operands], partial(combined, op), passes=passes)
 
 
-def _iota(op: Op, tile: Tile, _: Chip) -> Step:
-    return Step([], partial(positions, op.attributes["axis"], tile), passes=0)
+def _iota(op: ops.Iota, tile: Tile, _: Chip) -> Step:
+    return Step([], partial(positions, op.axis, tile), passes=0)
 
 
-RULES: dict[str, Callable[[Op, Tile, Chip], Step]] = {
-    **dict.fromkeys(ELEMENTWISE, _elementwise),
-    "iota": _iota,
-    "broadcast": movement_tiles.broadcast,
-    "transpose": movement_tiles.transpose,
-    "slice": movement_tiles.strided,
-    "dynamic_slice": movement_tiles.dynamic_slice,
-    "dynamic_update_slice": movement_tiles.dynamic_update_slice,
-    "pad": movement_tiles.pad,
-    "concatenate": movement_tiles.concatenate,
-    "reshape": reshape_tiles.reshape,
-    "reduce": reduction_tiles.reduce,
-    "reduce_window": reduction_tiles.reduce_window,
-    "dot_general": dot_tiles.dot,
-    "convolution": dot_tiles.convolution,
+TILE_RULES: dict[type[Op], Callable[[Any, Tile, Chip], Step]] = {
+    **dict.fromkeys(ops.having(Trait.ELEMENTWISE), _elementwise),
+    ops.Iota: _iota,
+    ops.Broadcast: movement_tiles.broadcast,
+    ops.Transpose: movement_tiles.transpose,
+    ops.Slice: movement_tiles.strided,
+    ops.DynamicSlice: movement_tiles.dynamic_slice,
+    ops.DynamicUpdateSlice: movement_tiles.dynamic_update_slice,
+    ops.Pad: movement_tiles.pad,
+    ops.Concatenate: movement_tiles.concatenate,
+    ops.Reshape: reshape_tiles.reshape,
+    ops.Reduce: reduction_tiles.reduce,
+    ops.ReduceWindow: reduction_tiles.reduce_window,
+    ops.DotGeneral: dot_tiles.dot,
+    ops.Convolution: dot_tiles.convolution,
 }

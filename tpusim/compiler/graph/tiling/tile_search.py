@@ -10,6 +10,7 @@ from tpusim.compiler.graph.tiling.emitter import Tiling
 from tpusim.compiler.graph.tiling.step_plan import Plan, Sizes, least_sizes, units_of
 from tpusim.compiler.graph.tiling.tiles import Untileable, even_size
 from tpusim.errors import Error
+from tpusim.ir import ops
 from tpusim.ir.graph import Region
 
 _CLIMBS = 2  # from the best of the least tiles
@@ -54,7 +55,9 @@ class _Space:
     def __init__(self, body: Region, chip: Chip, cores: int) -> None:
         self.body, self.chip, self.cores = body, chip, cores
         self.shape = body.results[0].type.shape
-        reshaped = {n for op in body.ops if op.name == "reshape" for n in op.operands[0].type.shape}
+        reshaped = {
+            n for op in body.ops if isinstance(op, ops.Reshape) for n in op.operands[0].type.shape
+        }
         self.ladders = [
             _ladder(length, unit, reshaped)
             for length, unit in zip(self.shape, units_of(self.shape), strict=True)

@@ -37,12 +37,12 @@ Need = tuple[Value, Tile]
 
 
 class Step(NamedTuple):
-    """With several `chunks`, what it needs moves along `STREAM`, and its results are folded."""
+    """With several `chunks`, its needs move along `STREAM`, and `reducer` combines them."""
 
     needs: Sequence[Need]
     finish: Callable[..., Block]  # takes a block for each need
     chunks: int = 1
-    fold: str = "add"
+    reducer: str = "add"
     passes: float = 1  # roughly, of the vector unit over the largest tile
     dots: tuple[int, int, int, int] = (0, 1, 1, 1)  # how many, and their m, k and n
 

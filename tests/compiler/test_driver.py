@@ -1,0 +1,40 @@
+import numpy as np
+import pytest
+
+import tpusim
+from tpusim.compiler import driver
+from tpusim.compiler.graph.passes import canonicalize
+from tpusim.ir.graph import Region
+
+X = tpusim.Shape((8, 128), "f32")
+
+
+def dropping_an_op(run):
+    def broken(*args, **options):
+        made = run(*args, **options)
+        region = (
+            made[0] if isinstance(made, tuple) else made if isinstance(made, Region) else args[0]
+        )
+        del region.ops[-1]
+        return made
+
+    return broken
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "following"),
+    [
+        (canonicalize._Canonical, "run", "fuse"),
+        (driver, "fuse", "hoist_lookups"),
+        (driver, "hoist_lookups", "rematerialize"),
+        (driver, "rematerialize", "lower"),
+        (driver, "lower", "plan_memory"),
+    ],
+)
+def test_a_pass_that_breaks_the_graph_is_caught_before_the_next(
+    monkeypatch, owner, name, following
+):
+    monkeypatch.setattr(owner, name, dropping_an_op(getattr(owner, name)))
+    monkeypatch.setattr(driver, following, lambda *_, **__: pytest.fail(f"{following} ran"))
+    with pytest.raises(tpusim.Error, match="a value is used outside"):
+        tpusim.compile(lambda x: np.tanh(x), X)

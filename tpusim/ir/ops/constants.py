@@ -1,0 +1,59 @@
+"""Ops that make a value from nothing."""
+
+import numpy as np
+
+from tpusim.ir.graph import Op, Source, Value
+from tpusim.ir.traits import Trait
+from tpusim.ir.types import Shape
+from tpusim.numerics.formats import INT32, HostArray
+
+
+class Nullary(Op):
+    arity = 0
+    type: Shape
+
+    def result_types(self) -> list[Shape]:
+        return [self.type]
+
+
+class Constant(Nullary):
+    """A scalar, given as the word that holds it."""
+
+    opcode = "constant"
+    word: int
+
+    def evaluate(self, *operands: HostArray) -> HostArray:
+        return np.array(self.word, np.int32).view(self.type.format.wide.dtype)
+
+
+class Literal(Nullary):
+    """An array in HBM that the program captured."""
+
+    opcode = "literal"
+    traits = frozenset({Trait.GRAPH_ONLY, Trait.READS_MEMORY})
+    array: HostArray
+
+    def evaluate(self, *operands: HostArray) -> HostArray:
+        return self.array
+
+
+class Iota(Nullary):
+    """Each element's index along `axis`."""
+
+    opcode = "iota"
+    traits = frozenset({Trait.CHEAP})
+    axis: int
+
+    def verify(self) -> None:
+        holds = self.type.format is INT32 and 0 <= self.axis < self.type.ndim
+        self.require(holds, "an int32 result, and one of its axes")
+
+    def evaluate(self, *operands: HostArray) -> HostArray:
+        indices = np.indices(self.type.shape, np.int32, sparse=True)[self.axis]
+        return np.broadcast_to(indices, self.type.shape)
+
+
+def constant_op(value: Value, source: Source | None = None) -> Constant:
+    """The op that gives a value whose word is known."""
+    assert value.constant is not None
+    return Constant(results=(value,), type=value.type, word=value.constant, source=source)
