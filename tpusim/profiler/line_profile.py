@@ -85,7 +85,7 @@ class _Bundles(Sequence[str]):
         listing, basic_block, places = self._parts[index]
         code, kernel = listing.code[places], f"{listing.name} " * (len(self._listings) > 1)
         text = " ; ".join(map(instruction_text, code.tolist()))
-        return f"{kernel}basic_block {basic_block}, {code['cycle'][0]}: {text}"
+        return f"{kernel}piece {basic_block}, {code['cycle'][0]}: {text}"
 
 
 @dataclass(frozen=True, kw_only=True)
