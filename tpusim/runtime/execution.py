@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tpusim import host
-from tpusim.compiler.graph.liveness import last_reads, steering_values
+from tpusim.compiler.graph.liveness import control_dependent_values, last_reads
 from tpusim.compiler.graph.memory_plan import peak
 from tpusim.compiler.vliw.grid_spans import Span, core_spans
 from tpusim.compiler.vliw.program import Program
@@ -47,7 +47,9 @@ class Execution:
         self.watch: Callable[[Op, list[Any], list[Any]], None] | None = None
         self._rerun = Rerun(compiled._fn, args, options)
         self._timed: dict[int, Record] = {}  # by the program's id
-        self._steering = steering_values(region, compiled._launches) if self.timing_only else None
+        self._steering = (
+            control_dependent_values(region, compiled._launches) if self.timing_only else None
+        )
         self._arrays: dict[Value, Any] = {}  # None where there is no data
         if not self.timing_only:
             lives = {place.life for place in compiled._plan.places.values()}

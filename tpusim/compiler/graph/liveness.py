@@ -31,7 +31,7 @@ def last_reads(region: Region) -> dict[Op, list[Value]]:
     return dying
 
 
-def steering_values(region: Region, launches: Mapping[Op, Launch]) -> set[Value]:
+def control_dependent_values(region: Region, launches: Mapping[Op, Launch]) -> set[Value]:
     """Those that a branch or an address may depend on. A run on shapes computes no others."""
     sources: dict[Value, list[Value]] = defaultdict(list)
     waiting: list[Value] = []
