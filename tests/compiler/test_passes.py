@@ -56,7 +56,7 @@ CASES = {
         "%y: f32[2] = slice %x, starts=[6], steps=[6]",
     ),
     "what is computed twice is kept once": (
-        passes.share_common_ops,
+        passes.eliminate_common_subexpressions,
         "%x: f32[8]",
         """%a: f32[8] = exp %x
         %b: f32[8] = exp %x
@@ -99,7 +99,7 @@ def graph(parameters, body):
 @pytest.mark.parametrize(("run", "parameters", "before", "after"), CASES.values(), ids=CASES)
 def test_a_pass_rewrites_its_pattern(run, parameters, before, after):
     verified(rewritten := run(graph(parameters, before)))
-    assert graph_text(passes.remove_dead_code(rewritten)) == graph_text(
+    assert graph_text(passes.eliminate_dead_code(rewritten)) == graph_text(
         graph(parameters, after or before)
     )
 
@@ -107,4 +107,4 @@ def test_a_pass_rewrites_its_pattern(run, parameters, before, after):
 def test_dead_code_goes_and_checks_stay():
     check = "%c: f32[8] = exp %x\nexpect %c, %x, ulps=0, tolerance=0.0\n%y: f32[8] = tanh %x"
     before = graph("%x: f32[8]", f"%a: f32[8] = log %x\n%b: f32[8] = add %a, %a\n{check}")
-    assert graph_text(passes.remove_dead_code(before)) == graph_text(graph("%x: f32[8]", check))
+    assert graph_text(passes.eliminate_dead_code(before)) == graph_text(graph("%x: f32[8]", check))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tpusim.chips import Chip
 from tpusim.compiler.graph.fusion.fusion_pass import Reasons, fuse, is_view, stored_copy
-from tpusim.compiler.graph.fusion.launches import CostModel, Launch, forget_tilings, lower
+from tpusim.compiler.graph.fusion.launches import CostModel, Launch, clear_tiling_caches, lower
 from tpusim.compiler.graph.hoist_lookups import hoist_lookups
 from tpusim.compiler.graph.memory_plan import MemoryPlan, plan_memory, spare_bytes
 from tpusim.compiler.graph.passes import optimize
@@ -66,7 +66,7 @@ def cached_program(kernel: Kernel, chip: Chip, precision: str) -> Program:
 
 
 def clear_caches() -> None:
-    forget_tilings()
+    clear_tiling_caches()
     for cache in (_key, _compile_once, _placed):
         cache.cache_clear()
 

@@ -64,7 +64,7 @@ class Activity:
 
     def bursts(self, basic_block: int, most: int) -> NDArray[Any]:
         """At most `most` for each unit, parted at the longest pauses and then by source line."""
-        first, end, _ = self._program.basic_blocks[basic_block].tolist()
+        first, end, _ = self._program.basic_blocks[[basic_block]].tolist()[0]
         symbols, offset, found = self._program.symbols, self.offsets[basic_block], []
         for unit in np.flatnonzero(self.totals[basic_block]).tolist():
             places = first + np.flatnonzero(self._unit[first:end] == unit)

@@ -12,12 +12,12 @@ def hoist_lookups(region: Region) -> Region:
             hoist_lookups(inner)
     if not any(isinstance(op, ops.Lookup) for op in region.ops):
         return region
-    makers = {value: op for op in region.ops for value in op.results}
+    producers = {value: op for op in region.ops for value in op.results}
     # An op that can move must follow its anchor: the last op that it needs and that cannot.
     anchors: dict[Op, int] = {}
     movable: set[Op] = set()
     for place, op in enumerate(region.ops):
-        needed = [makers[x] for x in reads_of(op) if x in makers]
+        needed = [producers[x] for x in reads_of(op) if x in producers]
         if _is_light(op) and not any(isinstance(x, ops.Lookup) for x in needed):
             movable.add(op)
             anchors[op] = max((anchors[x] for x in needed), default=-1)
@@ -35,7 +35,7 @@ def hoist_lookups(region: Region) -> Region:
             if (op := waiting.pop()) in movable:
                 movable.remove(op)
                 keys[op] = anchors[op], batch, op is lookup
-                waiting += (makers[x] for x in op.operands if x in makers)
+                waiting += (producers[x] for x in op.operands if x in producers)
     region.ops.sort(key=keys.__getitem__)
     return region
 

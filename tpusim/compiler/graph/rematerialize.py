@@ -12,7 +12,7 @@ from tpusim.compiler.graph.tiling.emitter import AGAIN
 from tpusim.ir import ops
 from tpusim.ir.graph import Op, Region, Space, Value
 
-_MOST_REPEATED_OPS = 64  # to make one array again
+_MAX_CHAIN_OPS = 64  # to make one array again
 _FLOPS_PER_BYTE = 256  # roughly a TPU's ridge, to weigh arithmetic against traffic
 _ATTEMPTS = 4
 
@@ -26,7 +26,7 @@ def rematerialize(region: Region, limit_bytes: int, spare: Mapping[Space, int]) 
             break
         on_chip = {value for value, place in plan.places.items() if place.space is not Space.HBM}
         for _ in range(2 * len(region.ops)):
-            held, smaller = _Moment(region, on_chip).lightened(budget)
+            held, smaller = _Peak(region, on_chip).lowered(budget)
             if smaller is None:
                 break
             region = smaller
@@ -36,7 +36,7 @@ def rematerialize(region: Region, limit_bytes: int, spare: Mapping[Space, int]) 
     return region
 
 
-class _Moment:
+class _Peak:
     """The position at which a graph holds the most."""
 
     def __init__(self, region: Region, on_chip: set[Value]) -> None:
@@ -44,14 +44,14 @@ class _Moment:
         self.counted = [x for x in dict.fromkeys(self.lives.values()) if x.value not in on_chip]
         self.held, self.at = peak(self.counted, (life.size_bytes for life in self.counted))
         self.positions = list(accumulate(map(position_count, region.ops)))
-        self.makers = {value: op for op in region.ops for value in op.results}
+        self.producers = {value: op for op in region.ops for value in op.results}
         self.readers: dict[Life, list[int]] = defaultdict(list)  # as places in the list of ops
         for place, op in enumerate(region.ops):
             for value in reads_of(op) if not isinstance(op, ops.Reshape) else ():
                 if value in self.lives:
                     self.readers[self.lives[value]].append(place)
 
-    def lightened(self, budget: int) -> tuple[int, Region | None]:
+    def lowered(self, budget: int) -> tuple[int, Region | None]:
         """What it holds, and the graph that drops the array which is cheapest for its size."""
         if self.held <= budget:
             return self.held, None
@@ -62,17 +62,17 @@ class _Moment:
             later = readers[bisect_right([self.positions[x] for x in readers], self.at - 1) :]
             is_plain = not any(self.region.ops[x].open_regions for x in later)
             if later and is_plain and self.positions[later[0]] > self.at:
-                recipe = self._recipe(life, later)
-                if recipe:
-                    choices.append((life.size_bytes / self._cost(recipe), later, recipe, life))
+                chain = self._recomputation(life, later)
+                if chain:
+                    choices.append((life.size_bytes / self._cost(chain), later, chain, life))
         if not choices:
             return self.held, None
-        _, later, recipe, life = max(choices, key=lambda choice: choice[0])
-        return self.held, self._repeated(life, later, recipe)
+        _, later, chain, life = max(choices, key=lambda choice: choice[0])
+        return self.held, self._rematerialized(life, later, chain)
 
-    def _recipe(self, life: Life, later: list[int]) -> list[Op] | None:
+    def _recomputation(self, life: Life, later: list[int]) -> list[Op] | None:
         """The ops that make it from what is still there when it is next read."""
-        needed_at, recipe = self.positions[later[0]], dict[Op, None]()
+        needed_at, chain = self.positions[later[0]], dict[Op, None]()
         operands = (x for place in later for x in self.region.ops[place].operands)
         waiting = [x for x in operands if self.lives.get(x) is life]
         while waiting:
@@ -80,27 +80,27 @@ class _Moment:
             own = self.lives.get(value)
             if own is None or (own is not life and own.last >= needed_at):
                 continue
-            maker = self.makers.get(value)
-            if maker is None or not isinstance(maker, ops.Fusion | ops.Reshape):
+            producer = self.producers.get(value)
+            if producer is None or not isinstance(producer, ops.Fusion | ops.Reshape):
                 return None
-            if maker not in recipe:
-                recipe[maker] = None
-                waiting += maker.operands
-            if len(recipe) > _MOST_REPEATED_OPS:
+            if producer not in chain:
+                chain[producer] = None
+                waiting += producer.operands
+            if len(chain) > _MAX_CHAIN_OPS:
                 return None
-        return [op for op in self.region.ops if op in recipe]
+        return [op for op in self.region.ops if op in chain]
 
-    def _cost(self, recipe: list[Op]) -> float:
-        fusions = [op for op in recipe if isinstance(op, ops.Fusion)]
+    def _cost(self, chain: list[Op]) -> float:
+        fusions = [op for op in chain if isinstance(op, ops.Fusion)]
         arrays = [self.lives.get(x) for op in fusions for x in (*op.operands, *op.results)]
         flops = sum(
             x.flops for op in fusions for x in op.body.ops if isinstance(x, ops.Contraction)
         )
         return sum(life.size_bytes for life in arrays if life) + flops / _FLOPS_PER_BYTE
 
-    def _repeated(self, life: Life, later: list[int], recipe: list[Op]) -> Region:
-        fresh = {value: Value(value.type) for op in recipe for value in op.results}
-        copies = [op.on(*(fresh.get(x, x) for x in op.operands)) for op in recipe]
+    def _rematerialized(self, life: Life, later: list[int], chain: list[Op]) -> Region:
+        fresh = {value: Value(value.type) for op in chain for value in op.results}
+        copies = [op.on(*(fresh.get(x, x) for x in op.operands)) for op in chain]
         for copy in copies:
             copy.results = tuple(fresh[x] for x in copy.results)
             if isinstance(copy, ops.Fusion):
@@ -112,5 +112,5 @@ class _Moment:
             body[place].rename(own)
         body[later[0] : later[0]] = copies
         read = {*self.region.results, *(x for op in body for x in reads_of(op))}
-        kept = [op for op in body if op not in recipe or not read.isdisjoint(op.results)]
+        kept = [op for op in body if op not in chain or not read.isdisjoint(op.results)]
         return Region(self.region.parameters, kept, self.region.results)

@@ -1,6 +1,5 @@
 """Finds which loads and stores of a basic block may touch the same memory."""
 
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,7 +23,7 @@ def memory_cells(code: isa.Code) -> Cells:
     for written in np.unique(buffer[op == isa.STORE]):
         at = np.flatnonzero((op >= isa.LOAD) & (op <= isa.TRANSPOSE) & (buffer == written))
         accesses = isa.take(code, at)
-        ends: Any = np.zeros((len(at), 2), np.int64)
+        ends = np.zeros((len(at), 2), np.int64)
         if np.ptp(accesses["s"]) == 0:
             reach = (accesses["rows"] - 1) * accesses["stride"]
             each = tile_rows(FORMATS[accesses["format"][0]])

@@ -9,7 +9,7 @@ import numpy as np
 from tpusim.chips import Chip
 from tpusim.compiler.vliw.alias_analysis import Cells, memory_cells
 from tpusim.compiler.vliw.basic_blocks import BasicBlock
-from tpusim.compiler.vliw.instruction_order import Indices, by_time, needs_of, order
+from tpusim.compiler.vliw.instruction_order import Indices, by_time, dependences_of, order
 from tpusim.compiler.vliw.lower import lower
 from tpusim.compiler.vliw.register_allocator import allocate
 from tpusim.compiler.vliw.scheduler import schedule
@@ -49,32 +49,34 @@ class Backend:
         if code["op"].max() < isa.LOAD:
             best = self._bundled(code, cells, 0)
         else:
-            tries = self._tries(code, cells, self.symbols.vmem.tiles + stream.scratch_tiles)
-            best = min(tries, key=lambda bundles: bundles.cycles)
+            candidates = self._candidates(
+                code, cells, self.symbols.vmem.tiles + stream.scratch_tiles
+            )
+            best = min(candidates, key=lambda bundles: bundles.cycles)
         in_order = isa.take(best.code, np.argsort(best.code["cycle"], kind="stable"))
         return Bundles(in_order, best.cycles, stream.scratch_tiles + best.spill_tiles)
 
-    def _tries(self, code: isa.Code, cells: Cells, first_spill: int) -> Iterator[Bundles]:
+    def _candidates(self, code: isa.Code, cells: Cells, first_spill: int) -> Iterator[Bundles]:
         """Schedules from orders that overlap more and more work, until that stops paying."""
 
         def allocated(ordered: Indices) -> Bundles:
             return self._bundled(*allocate(code, cells, ordered, self.chip.vregs, first_spill))
 
-        needs, mxu = needs_of(code, cells), np.flatnonzero(code["op"] >= isa.WEIGHTS)
+        dependences, mxu = dependences_of(code, cells), np.flatnonzero(code["op"] >= isa.WEIGHTS)
         mxu = mxu[np.argsort(code["cycle"][mxu], kind="stable")]
         # A trial with unlimited vregs shows how far the pushes run ahead of the pops. Ordered by
         # those times, the real vregs are shared as the machine will use them.
-        ordered = order(code, needs, mxu)
+        ordered = order(code, dependences, mxu)
         trial, ideal = self._schedule(code, cells, ordered)
         mxu = mxu[np.argsort(trial[mxu], kind="stable")]
         if not np.bincount(code["op"], minlength=len(isa.OPCODES))[_SLOW].any():
-            yield (last := allocated(order(code, needs, mxu) if len(mxu) else ordered))
+            yield (last := allocated(order(code, dependences, mxu) if len(mxu) else ordered))
             if last.cycles <= _CLOSE_ENOUGH * ideal:
                 return
-        ordered = order(code, needs, mxu, spread=True)
+        ordered = order(code, dependences, mxu, spread=True)
         for lookahead in _LOOKAHEADS:
             trial, _ = self._schedule(code, cells, ordered, lookahead * self.chip.vregs)
-            yield (last := allocated(by_time(code, needs, ordered, trial, self.units)))
+            yield (last := allocated(by_time(code, dependences, ordered, trial, self.units)))
             if last.cycles <= _CLOSE_ENOUGH * ideal or last.spill_tiles:
                 return
 

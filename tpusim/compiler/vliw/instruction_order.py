@@ -4,7 +4,6 @@ MXU instructions go in the order of their `cycle`. Whatever follows from a pop c
 it as it can, and everything else as late as it can: just before the first instruction to need it.
 """
 
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,21 +14,22 @@ from tpusim.core.units import Units
 from tpusim.jit import jit
 
 Indices = NDArray[np.int32]
+Flags = NDArray[np.bool_]
 
 PROGRESS_STEPS = 1 << 20  # a store's `cycle` says how far through its block it is, out of these
 _NEVER = 2**31 - 1
-_NEEDS = 5  # three vregs, and the access before this one to each of two memory cells
+_DEPENDENCES = 5  # three vregs, and the access before this one to each of two memory cells
 
 
-def needs_of(code: isa.Code, cells: Cells) -> Indices:
+def dependences_of(code: isa.Code, cells: Cells) -> Indices:
     """For each instruction, those that must come before it."""
-    needs = np.full((len(code), _NEEDS), isa.NONE, np.int32)
-    _link(code, cells, needs, np.full(cells.max() + 2, isa.NONE, np.int32))
-    return needs
+    dependences = np.full((len(code), _DEPENDENCES), isa.NONE, np.int32)
+    _link_dependences(code, cells, dependences, np.full(cells.max() + 2, isa.NONE, np.int32))
+    return dependences
 
 
 def order(
-    code: isa.Code, needs: Indices, mxu_order: NDArray[Any], *, spread: bool = False
+    code: isa.Code, dependences: Indices, mxu_order: NDArray[np.integer], *, spread: bool = False
 ) -> Indices:
     """`mxu_order` lists the MXU instructions. A scalar instruction with `cycle` 1 goes last.
 
@@ -39,33 +39,35 @@ def order(
     level = np.full(len(code), -1, np.int32)
     level[mxu_order] = np.arange(len(mxu_order))
     is_root = np.zeros(len(code), np.bool_)
-    _find_roots(code, needs, level, is_root, np.zeros(len(code), np.bool_))
+    _find_roots(code, dependences, level, is_root, np.zeros(len(code), np.bool_))
 
     roots = np.flatnonzero(is_root)
     ties = np.where(op[roots] == isa.STORE, rank[roots], -1)
     if spread:
         apart = roots[level[roots] < 0]
         level[apart] = rank[apart].astype(np.int64) * len(mxu_order) // PROGRESS_STEPS
-    return _from_roots(code, needs, roots[np.lexsort((ties, level[roots]))])
+    return _from_roots(code, dependences, roots[np.lexsort((ties, level[roots]))])
 
 
 def by_time(
-    code: isa.Code, needs: Indices, ordered: Indices, cycles: Indices, units: Units
+    code: isa.Code, dependences: Indices, ordered: Indices, cycles: Indices, units: Units
 ) -> Indices:
     """The same instructions as a trial schedule issues them, but with loads just in time."""
     due = cycles.copy()
-    _put_off(code, needs, ordered, due, np.full(len(code), _NEVER, np.int32), units.latency_cycles)
+    _delay(
+        code, dependences, ordered, due, np.full(len(code), _NEVER, np.int32), units.latency_cycles
+    )
     vector = ordered[code["op"][ordered] >= isa.LOAD]
-    return _from_roots(code, needs, vector[np.argsort(due[vector], kind="stable")])
+    return _from_roots(code, dependences, vector[np.argsort(due[vector], kind="stable")])
 
 
-def _from_roots(code: isa.Code, needs: Indices, roots: NDArray[Any]) -> Indices:
+def _from_roots(code: isa.Code, dependences: Indices, roots: NDArray[np.integer]) -> Indices:
     op, rank = code["op"], code["cycle"]
     first, last = (np.flatnonzero((op < isa.LOAD) & (rank == late)) for late in (0, 1))
     ordered = np.empty(len(code), np.int32)
-    count = _visit(
+    count = _postorder(
         np.concatenate([first, roots, last]).astype(np.int32),
-        needs,
+        dependences,
         ordered,
         np.zeros(len(code), np.bool_),
         np.empty(len(code), np.int32),
@@ -74,22 +76,33 @@ def _from_roots(code: isa.Code, needs: Indices, roots: NDArray[Any]) -> Indices:
 
 
 @jit
-def _link(code: Any, cells: Any, needs: Any, last_access: Any) -> None:
+def _link_dependences(
+    code: isa.Code, cells: Cells, dependences: Indices, last_access: Indices
+) -> None:
     for i in range(len(code)):
         if code[i].op >= isa.LOAD:
-            needs[i, 0], needs[i, 1], needs[i, 2] = code[i].a, code[i].b, code[i].c
+            dependences[i, 0], dependences[i, 1], dependences[i, 2] = (
+                code[i].a,
+                code[i].b,
+                code[i].c,
+            )
         if cells[i, 0] != isa.NONE:
-            needs[i, 3], needs[i, 4] = last_access[cells[i, 0]], last_access[cells[i, 1]]
+            dependences[i, 3], dependences[i, 4] = (
+                last_access[cells[i, 0]],
+                last_access[cells[i, 1]],
+            )
             last_access[cells[i, 0]] = last_access[cells[i, 1]] = i
 
 
 @jit
-def _find_roots(code: Any, needs: Any, level: Any, is_root: Any, used: Any) -> None:
+def _find_roots(
+    code: isa.Code, dependences: Indices, level: Indices, is_root: Flags, used: Flags
+) -> None:
     """An instruction's level is the latest MXU instruction that it follows from, or -1."""
     for i in range(len(code)):
-        for slot in range(_NEEDS):
-            if needs[i, slot] != isa.NONE and level[needs[i, slot]] > level[i]:
-                level[i] = level[needs[i, slot]]
+        for slot in range(_DEPENDENCES):
+            if dependences[i, slot] != isa.NONE and level[dependences[i, slot]] > level[i]:
+                level[i] = level[dependences[i, slot]]
         is_root[i] = level[i] >= 0
     for i in range(len(code) - 1, -1, -1):
         if code[i].op >= isa.WEIGHTS or (code[i].op == isa.STORE and code[i].flags != isa.STAGED):
@@ -97,16 +110,21 @@ def _find_roots(code: Any, needs: Any, level: Any, is_root: Any, used: Any) -> N
         elif not used[i]:
             is_root[i] = False
             continue
-        for slot in range(_NEEDS):
-            need = needs[i, slot]
-            if need != isa.NONE:
-                used[need] = True
-                is_root[need] &= level[need] != level[i]
+        for slot in range(_DEPENDENCES):
+            dependence = dependences[i, slot]
+            if dependence != isa.NONE:
+                used[dependence] = True
+                is_root[dependence] &= level[dependence] != level[i]
 
 
 @jit
-def _put_off(
-    code: Any, needs: Any, ordered: Any, due: Any, wanted: Any, latency_cycles: Any
+def _delay(
+    code: isa.Code,
+    dependences: Indices,
+    ordered: Indices,
+    due: Indices,
+    wanted: Indices,
+    latency_cycles: NDArray[np.int64],
 ) -> None:
     """Move each instruction that frees no vreg to just before its result is first wanted."""
     for place in range(len(ordered) - 1, -1, -1):
@@ -119,23 +137,27 @@ def _put_off(
             and wanted[i] != _NEVER
         ):
             due[i] = max(due[i], wanted[i] - latency_cycles[op])
-        for slot in range(_NEEDS):
-            if needs[i, slot] != isa.NONE:
-                wanted[needs[i, slot]] = min(wanted[needs[i, slot]], due[i])
+        for slot in range(_DEPENDENCES):
+            if dependences[i, slot] != isa.NONE:
+                wanted[dependences[i, slot]] = min(wanted[dependences[i, slot]], due[i])
 
 
 @jit
-def _visit(roots: Any, needs: Any, ordered: Any, done: Any, stack: Any) -> int:
-    """Depth first from each root, listing an instruction after all that it needs."""
+def _postorder(
+    roots: Indices, dependences: Indices, ordered: Indices, done: Flags, stack: Indices
+) -> int:
+    """Depth first from each root, listing an instruction after all that it depends on."""
     count = 0
     for root in roots:
         stack[0], depth = root, 0 if done[root] else 1
         while depth:
             top, slot = stack[depth - 1], 0
-            while slot < _NEEDS and (needs[top, slot] == isa.NONE or done[needs[top, slot]]):
+            while slot < _DEPENDENCES and (
+                dependences[top, slot] == isa.NONE or done[dependences[top, slot]]
+            ):
                 slot += 1
-            if slot < _NEEDS:
-                stack[depth] = needs[top, slot]
+            if slot < _DEPENDENCES:
+                stack[depth] = dependences[top, slot]
                 depth += 1
             else:
                 ordered[count], done[top] = top, True

@@ -5,7 +5,6 @@ Until registers are allocated, a vreg is named by the position of the instructio
 
 import math
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,7 +18,9 @@ from tpusim.numerics.formats import Format
 
 MAX_INSTRUCTIONS = 1 << 22
 
-Vregs = NDArray[Any]
+Ints = NDArray[np.integer]
+Vregs = Ints
+Field = int | Ints  # one value for all the instructions of an array, or one for each
 
 COLUMN = {name: column for column, name in enumerate(isa.FIELDS)}
 _BLANK = dict(zip(isa.FIELDS, isa.BLANK.tolist(), strict=True))
@@ -42,21 +43,22 @@ class Stream:
                 "instructions on this chip; use smaller blocks"
             )
 
-    def emit(self, shape: tuple[int, ...] = (), **fields: Any) -> Vregs:
+    def emit(self, shape: tuple[int, ...] = (), /, *, op: int, **fields: Field) -> Vregs:
         """Add an instruction for each element of `shape`, and give their results."""
-        if not shape and fields["op"] < isa.LOAD:  # one scalar instruction, of which there are many
+        fields["op"] = op
+        if not shape and op < isa.LOAD:  # one scalar instruction, of which there are many
             row = _BLANK | {"source": self.source} | fields
             self.append(np.array([list(row.values())], np.int32))
             return np.array(self.length - 1, np.int32)
         count = math.prod(shape)
         self.require_room(count)
         results = np.arange(self.length, self.length + count, dtype=np.int32).reshape(shape)
-        if fields["op"] >= isa.LOAD and fields["op"] not in (isa.STORE, isa.WEIGHTS, isa.ROWS):
+        if op >= isa.LOAD and op not in (isa.STORE, isa.WEIGHTS, isa.ROWS):
             fields["dst"] = results
         self.append(self.table(shape, fields))
         return results
 
-    def table(self, shape: tuple[int, ...], fields: dict[str, Any]) -> NDArray[np.int32]:
+    def table(self, shape: tuple[int, ...], fields: dict[str, Field]) -> NDArray[np.int32]:
         """A row for each element of `shape`, not yet in the stream."""
         alike = {name: value for name, value in fields.items() if isinstance(value, int)}
         row = _BLANK | {"source": self.source} | alike
@@ -132,7 +134,7 @@ class Block:
         shape = tile_grid(self.type.shape, fmt)
         # Fields past the last row repeat it; nothing reads them.
         rows = np.arange(shape[1] * fmt.packing).clip(max=words.shape[1] - 1)
-        packed: Any = isa.NONE
+        packed: Field = isa.NONE
         for field in range(0, fmt.packing, 2):
             a, b = (words[:, rows[at :: fmt.packing]] for at in (field, field + 1))
             packed = self.stream.emit(
@@ -141,7 +143,7 @@ class Block:
         return np.asarray(packed)
 
 
-def spans_of(length: int, each: int) -> tuple[NDArray[Any], NDArray[Any]]:
+def spans_of(length: int, each: int) -> tuple[Ints, Ints]:
     """Where each vreg starts along a dimension, and how much of it is used."""
     starts = np.arange(0, length, each)
     return starts, np.minimum(length - starts, each)

@@ -10,7 +10,7 @@ from tpusim.chips import Chip
 from tpusim.compiler.vliw import lower_shuffles
 from tpusim.compiler.vliw.basic_blocks import BasicBlock, is_vector
 from tpusim.compiler.vliw.instruction_order import PROGRESS_STEPS
-from tpusim.compiler.vliw.instruction_stream import Block, Stream, spans_of
+from tpusim.compiler.vliw.instruction_stream import Block, Field, Stream, spans_of
 from tpusim.compiler.vliw.lower_dots import lower_dot
 from tpusim.compiler.vliw.lower_reductions import lower_reduce
 from tpusim.compiler.vliw.symbols import Symbols
@@ -71,7 +71,8 @@ class _Lowering:
 
     def load(self, window: Window, tag: int = 0) -> Block:
         cover, skipped = _from_a_vreg_edge(window)
-        packed = self.stream.emit(op=isa.LOAD, at=tag, **self.addresses(cover))
+        grid, fields = self.addresses(cover)
+        packed = self.stream.emit(grid, op=isa.LOAD, at=tag, **fields)
         block = Block(self.stream, cover.type, packed=packed)
         return lower_shuffles.shift_lanes(block, skipped, window.sizes[-1]) if skipped else block
 
@@ -80,19 +81,19 @@ class _Lowering:
         vregs = (
             lower_shuffles.shift_lanes(block, -skipped, cover.sizes[-1]) if skipped else block
         ).packed
-        fields = self.addresses(cover)
+        grid, fields = self.addresses(cover)
         fields["lane"] = np.where(np.arange(vregs.shape[2]), 0, skipped)
         fields["lanes"] -= fields["lane"]
         # Stores are ordered by how far through their block they are, so that two blocks made
         # from one value are stored side by side, while its vregs are live.
         progress = np.arange(vregs.size).reshape(vregs.shape) * PROGRESS_STEPS // vregs.size
-        self.stream.emit(op=isa.STORE, a=vregs, cycle=progress, **fields)
+        self.stream.emit(grid, op=isa.STORE, a=vregs, cycle=progress, **fields)
 
-    def addresses(self, window: Window) -> dict[str, Any]:
-        """The fields of the loads or stores that cover a window."""
+    def addresses(self, window: Window) -> tuple[tuple[int, ...], dict[str, Field]]:
+        """The grid of the loads or stores that cover a window, and their fields."""
         buffer, kind = window.buffer, window.type
         strides, each = row_strides(buffer.type.shape, kind.format), tile_rows(kind.format)
-        address: Any = self.symbols.bases[buffer] * each
+        address: Field = self.symbols.bases[buffer] * each
         moving = isa.NONE
         for axis, (start, stride) in enumerate(zip(window.starts, strides, strict=True)):
             unit = LANES if axis == len(strides) - 1 else 1
@@ -109,8 +110,7 @@ class _Lowering:
         for size, step in leading:
             address = np.add.outer(address, np.arange(size) * step)
         (tops, rows), (lefts, lanes) = spans_of(height, each), spans_of(kind.shape[-1], LANES)
-        return dict(
-            shape=tile_grid(kind.shape, kind.format),
+        return tile_grid(kind.shape, kind.format), dict(
             unit=self.symbols.buffers[buffer],
             format=kind.format.code,
             imm=np.reshape(address, (-1, 1, 1))

@@ -5,13 +5,14 @@ the MXUs in turn, with K innermost, so that passes running side by side are adde
 and partial sums seldom leave the vregs.
 """
 
-from typing import Any, NamedTuple
+from collections.abc import Hashable
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tpusim.chips import Chip
-from tpusim.compiler.vliw.instruction_stream import COLUMN, Block, Stream, Vregs
+from tpusim.compiler.vliw.instruction_stream import COLUMN, Block, Field, Ints, Stream, Vregs
 from tpusim.core import isa
 from tpusim.ir import ops
 from tpusim.ir.types import Shape
@@ -23,27 +24,27 @@ _TO_INT, _TO_FLOAT = alu.function("to_int", True).code, alu.function("to_float")
 _OR = alu.function("bitwise_or").code
 
 
-class _Cut(NamedTuple):
+class _Span(NamedTuple):
     """One tile's share of a dimension, as the parts of vregs that hold it."""
 
-    vreg: NDArray[Any]
-    start: NDArray[Any]  # within the vreg
-    length: NDArray[Any]
-    at: NDArray[Any]  # within the MXU
+    vreg: Ints
+    start: Ints  # within the vreg
+    length: Ints
+    at: Ints  # within the MXU
     vregs: slice  # the same as `vreg`
-    pattern: tuple[int, int]  # cuts that share it differ only in their vregs
+    pattern: tuple[int, int]  # spans that share it differ only in their vregs
 
 
-def _cuts(length: int, size: int, each: int) -> list[_Cut]:
-    cuts = []
+def _tile_spans(length: int, size: int, each: int) -> list[_Span]:
+    spans = []
     for first in range(0, length, size):
         end = min(first + size, length)
         vreg = np.arange(first // each, ceil_div(end, each))
         start = np.maximum(vreg * each, first)
         parts = start % each, np.minimum((vreg + 1) * each, end) - start, start - first
         vregs = slice(first // each, ceil_div(end, each))
-        cuts.append(_Cut(vreg, *parts, vregs, (first % each, end - first)))
-    return cuts
+        spans.append(_Span(vreg, *parts, vregs, (first % each, end - first)))
+    return spans
 
 
 def lower_dot(stream: Stream, chip: Chip, op: ops.MxuPass, a: Block, b: Block) -> Block:
@@ -55,10 +56,14 @@ def lower_dot(stream: Stream, chip: Chip, op: ops.MxuPass, a: Block, b: Block) -
     add = alu.function("add", result.format.is_float).code
     # Widened to bf16, int8 still gives exact passes, but they come out as floats.
     converts = not result.format.is_float and a.type.format is not INT8
-    passes = list(zip(_cuts(k, size, LANES), _cuts(k, size, tile_rows(b.type.format)), strict=True))
+    passes = list(
+        zip(
+            _tile_spans(k, size, LANES), _tile_spans(k, size, tile_rows(b.type.format)), strict=True
+        )
+    )
 
     out = np.full(tile_grid(result.shape, result.format), isa.NONE, np.int32)
-    for columns in _cuts(n, size, LANES):
+    for columns in _tile_spans(n, size, LANES):
         for band in jobs.bands:
             total = None
             for a_lanes, b_rows in passes:
@@ -90,7 +95,7 @@ class _Jobs:
         self.stream, self.chip, self.a, self.b, self.rate = stream, chip, a, b, rate
         self.height = ceil_div(a.type.shape[0], SUBLANES) * SUBLANES
         self.count = self.first_turn = 0
-        self.templates: dict[Any, NDArray[np.int32]] = {}
+        self.templates: dict[Hashable, NDArray[np.int32]] = {}
         vregs = a.packed.shape[1]
         self.bands = np.array_split(
             np.arange(vregs), min(range(1, min(vregs, chip.mxus) + 1), key=self._cost)
@@ -104,7 +109,7 @@ class _Jobs:
         streaming = ceil_div(ceil_div(self.height, each * bands) * each, self.rate)
         return rounds * max(streaming, min(k, size) * min(n, size) // chip.mxu_weights_per_cycle)
 
-    def run(self, band: NDArray[Any], a_lanes: _Cut, b_rows: _Cut, columns: _Cut) -> Vregs:
+    def run(self, band: Ints, a_lanes: _Span, b_rows: _Span, columns: _Span) -> Vregs:
         """One job. Gives its results as [group of 8 rows, part of the tile's columns]."""
         stream = self.stream
         unit = stream.mxu_jobs % self.chip.mxus
@@ -130,11 +135,11 @@ class _Jobs:
         return results.reshape(-1, len(columns.vreg))
 
     def _template(
-        self, band: NDArray[Any], a_lanes: _Cut, b_rows: _Cut, columns: _Cut
+        self, band: Ints, a_lanes: _Span, b_rows: _Span, columns: _Span
     ) -> NDArray[np.int32]:
         """A job's instructions, but for their MXU, their vregs and their round's first turn."""
         fmt, turn = self.a.type.format, len(b_rows.vreg)
-        weights = dict(
+        weights: dict[str, Field] = dict(
             op=isa.WEIGHTS,
             cycle=np.arange(turn)[:, None],
             format=self.b.type.format.code,
@@ -150,7 +155,7 @@ class _Jobs:
         flags = np.zeros((len(band), len(a_lanes.vreg)), np.int32)
         flags[:, -1] = isa.LAST
         flags[0, -1] |= isa.SWITCH
-        pushes = dict(
+        pushes: dict[str, Field] = dict(
             op=isa.ROWS,
             cycle=turn + np.arange(len(band))[:, None],
             format=fmt.code,
@@ -163,7 +168,7 @@ class _Jobs:
         )
 
         groups = np.arange(rows.sum() // SUBLANES)
-        pops = dict(
+        pops: dict[str, Field] = dict(
             op=isa.POP,
             cycle=turn + groups[:, None] // fmt.packing,
             format=fmt.wide.code,

@@ -4,13 +4,12 @@ Each says which row and which lane every element comes from. Whole vregs that st
 nothing; rows move on the VPU, and lanes on an XLU.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tpusim.compiler.vliw.instruction_stream import Block, Stream, Vregs, spans_of
+from tpusim.compiler.vliw.instruction_stream import Block, Field, Stream, Vregs, spans_of
 from tpusim.core import isa
 from tpusim.ir import ops
 from tpusim.ir.graph import Op
@@ -18,9 +17,8 @@ from tpusim.ir.types import Shape
 from tpusim.memory.layout import LANES, SUBLANES, as_matrices, tile_grid, tile_rows
 from tpusim.numerics.formats import INT32_CODE
 
-Picks = NDArray[
-    Any
-]  # for each row or lane of the result, the one that it takes; NONE if any will do
+# For each row or lane of the result, the one that it takes; NONE if any will do.
+Picks = NDArray[np.integer]
 
 
 def _grouped(picks: Picks, width: int) -> Picks:
@@ -43,7 +41,7 @@ def gather(stream: Stream, opcode: int, vregs: Vregs, picks: Picks) -> Vregs:
     width = SUBLANES if opcode == isa.SHUFFLE else LANES
     groups = _grouped(picks, width)
     sources = _unmoved(groups)
-    result, made = vregs[sources], dict[bytes, Any]()
+    result, made = vregs[sources], dict[bytes, Field]()
     for place in np.flatnonzero(sources == isa.NONE):
         group = groups[place]
         if (key := group.tobytes()) not in made:
@@ -70,7 +68,7 @@ def _row_numbers(kind: Shape, each: int, first: int = 0) -> Picks:
     return np.reshape(first + numbers, kind.shape[:-1])
 
 
-def _moved(block: Block, kind: Shape, move_rows: Any, lanes: Picks) -> Block:
+def _moved(block: Block, kind: Shape, move_rows: Callable[[Picks], Picks], lanes: Picks) -> Block:
     """`move_rows` does to an array of row numbers what the op does to the rows."""
     stream, (matrices, height, _) = block.stream, as_matrices(kind.shape)
 

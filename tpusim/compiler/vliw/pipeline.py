@@ -26,8 +26,8 @@ from tpusim.trace.tracer import Array, as_value
 Indices = Sequence[Array]
 
 
-class _Copier:
-    """Moves one operand's blocks between HBM and its buffers."""
+class _BufferedRef:
+    """An operand with its buffers in VMEM, and the DMAs that move its blocks to or from HBM."""
 
     def __init__(self, operand: Operand) -> None:
         self.operand, self.depth, block = operand, max(operand.depth, 1), operand.block
@@ -95,51 +95,49 @@ class Pipelined:
 def pipeline(kernel: Kernel) -> Pipelined:
     """The grid's loop is the region's only one. It carries the steps that remain, then for each
     operand with a depth the count of the blocks that it has finished with, then the rest."""
-    copiers = [
-        _Copier(operand) for operand in kernel.operands if operand.block is not operand.array
+    refs = [
+        _BufferedRef(operand) for operand in kernel.operands if operand.block is not operand.array
     ]
     with recording([INDEX] * (3 + len(kernel.grid))) as region, sourced_from(kernel.source):
         steps, low, high, *first = map(Array, region.parameters)
-        residents = [copier for copier in copiers if not copier.operand.depth]
-        for copier in residents:
-            copier.start(first, 0, True)
-        for copier in residents:
-            copier.wait(0, True)
-        _Loop(kernel, [c for c in copiers if c.operand.depth], low, high).trace(steps, first)
-    return Pipelined(region, {copier.operand: copier.buffers for copier in copiers})
+        residents = [ref for ref in refs if not ref.operand.depth]
+        for ref in residents:
+            ref.start(first, 0, True)
+        for ref in residents:
+            ref.wait(0, True)
+        _Loop(kernel, [c for c in refs if c.operand.depth], low, high).trace(steps, first)
+    return Pipelined(region, {ref.operand: ref.buffers for ref in refs})
 
 
 @dataclass
 class _Loop:
     kernel: Kernel
-    copiers: list[_Copier]
+    refs: list[_BufferedRef]
     low: Array
     high: Array
 
     def trace(self, steps: Array, first: Indices) -> None:
-        inputs = [copier for copier in self.copiers if copier.is_input]
-        deep = [copier for copier in inputs if copier.depth > 2]
+        inputs = [ref for ref in self.refs if ref.is_input]
+        deep = [ref for ref in inputs if ref.depth > 2]
         # Fill all but one of each input's buffers.
         points, fetched = [first], dict.fromkeys(inputs, 0)
-        for ahead in range(max((copier.depth for copier in inputs), default=1) - 1):
+        for ahead in range(max((ref.depth for ref in inputs), default=1) - 1):
             if ahead:
                 points.append(self.advance(points[-1]))
-            for copier in (copier for copier in inputs if ahead < copier.depth - 1):
-                new = (
-                    copier.moves(points[-2], points[-1], ahead) & (steps > ahead) if ahead else True
-                )
-                copier.start(points[-1], fetched[copier], new, ahead)
-                fetched[copier] += new
+            for ref in (ref for ref in inputs if ahead < ref.depth - 1):
+                new = ref.moves(points[-2], points[-1], ahead) & (steps > ahead) if ahead else True
+                ref.start(points[-1], fetched[ref], new, ahead)
+                fetched[ref] += new
 
-        count = len(self.copiers)
-        fronts = [(points[copier.depth - 2], fetched[copier]) for copier in deep]
+        count = len(self.refs)
+        fronts = [(points[ref.depth - 2], fetched[ref]) for ref in deep]
         state = (steps, [0] * count, [True] * count, first, fronts)
         _, finished, *_ = while_loop(
             lambda state: state[0] > 0, lambda state: self.step(*state), state
         )
-        for copier, written in zip(self.copiers, finished, strict=True):
-            for slot in range(0 if copier.is_input else copier.depth):
-                copier.wait(slot, written > slot)
+        for ref, written in zip(self.refs, finished, strict=True):
+            for slot in range(0 if ref.is_input else ref.depth):
+                ref.wait(slot, written > slot)
 
     def step(
         self,
@@ -152,35 +150,33 @@ class _Loop:
         """`fresh` says whose blocks are new. A deep input's *front* is its last step fetched."""
         there, more = self.advance(here), remaining > 1
         leaving = [
-            copier.moves(here, there) & more
-            if copier.is_input
-            else copier.moves(here, there) | ~more
-            for copier in self.copiers
+            ref.moves(here, there) & more if ref.is_input else ref.moves(here, there) | ~more
+            for ref in self.refs
         ]
-        states = list(zip(self.copiers, finished, fresh, leaving, strict=True))
+        states = list(zip(self.refs, finished, fresh, leaving, strict=True))
         fronts, advanced = list(fronts), []
-        for copier, count, is_new, leaves in (state for state in states if state[0].is_input):
-            ahead = copier.depth - 1
+        for ref, count, is_new, leaves in (state for state in states if state[0].is_input):
+            ahead = ref.depth - 1
             if ahead == 0:
-                copier.start(here, count, is_new)
+                ref.start(here, count, is_new)
             elif ahead == 1:
-                copier.start(there, count + 1, leaves, ahead)
+                ref.start(there, count + 1, leaves, ahead)
             else:
                 front, fetched = fronts.pop(0)
                 point = self.advance(front)
-                new = copier.moves(front, point, ahead) & (remaining > ahead)
-                copier.start(point, fetched, new, ahead)
+                new = ref.moves(front, point, ahead) & (remaining > ahead)
+                ref.start(point, fetched, new, ahead)
                 advanced.append((point, fetched + new))
 
         # An output's buffer is free once the block that it last held has left.
         due = [new if c.is_input else new & (count >= c.depth) for c, count, new, _ in states]
         counts = [count + leaves for _, count, _, leaves in states]
         following = (remaining - 1, counts, leaving, there, advanced)
-        for copier, count, waits in zip(self.copiers, finished, due, strict=True):
-            copier.wait(count, waits)
+        for ref, count, waits in zip(self.refs, finished, due, strict=True):
+            ref.wait(count, waits)
         self.body(here, finished)
-        for copier, count, _, leaves in (state for state in states if not state[0].is_input):
-            copier.start(here, count, leaves)
+        for ref, count, _, leaves in (state for state in states if not state[0].is_input):
+            ref.start(here, count, leaves)
         return following
 
     def advance(self, here: Indices) -> list[Array]:
@@ -197,15 +193,13 @@ class _Loop:
         return there
 
     def body(self, here: Indices, finished: list[Any]) -> None:
-        held = {
-            c.operand.block: (c, count) for c, count in zip(self.copiers, finished, strict=True)
-        }
+        held = {c.operand.block: (c, count) for c, count in zip(self.refs, finished, strict=True)}
 
         def in_slot(window: Window) -> Window:
             if window.buffer not in held:
                 return window
-            copier, count = held[window.buffer]
-            return copier.in_slot(window, count)
+            ref, count = held[window.buffer]
+            return ref.in_slot(window, count)
 
         def redirect(op: Op) -> None:
             op.windows = tuple(map(in_slot, op.windows))

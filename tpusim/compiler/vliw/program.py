@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,11 +22,18 @@ from tpusim.ir import ops
 from tpusim.ir.graph import Buffer, Kernel, Operand, Space, Value, Window
 from tpusim.ir.types import Shape
 from tpusim.numerics.formats import INT32
-
-BASIC_BLOCK = np.dtype([(name, np.int64) for name in ("first", "end", "cycles")])
+from tpusim.structs import Struct, StructArray
 
 MAX_SEMAPHORES = 1024
 _MOST_VMEM_BYTES = 1 << 37  # a row address has 31 bits
+
+
+class BlockExtent(Struct):
+    """Where a basic block's instructions are in the code, and how long it takes."""
+
+    first: int
+    end: int
+    cycles: int
 
 
 @dataclass(frozen=True)
@@ -43,7 +49,7 @@ class Program:
     staged: dict[Operand, tuple[Buffer, int]]  # buffers, and the register that counts their blocks
     spill_slots: dict[Value, Window]  # of the blocks that pass between basic blocks
     code: isa.Code  # basic block by basic block, each in order of issue
-    basic_blocks: NDArray[Any]
+    basic_blocks: StructArray[BlockExtent]
     vmem_limit_bytes: int
 
     def sregs(self, span: Span) -> NDArray[np.int32]:
@@ -105,7 +111,7 @@ def compile_kernel(kernel: Kernel, chip: Chip, precision: str) -> Program:
     symbols.vmem.require_fit(kernel.name, limit_bytes, chip.vmem_bytes)
 
     ends = np.cumsum([len(code) for code in streams]).tolist()
-    basic_blocks = np.array(list(zip([0, *ends], ends, lengths, strict=False)), BASIC_BLOCK)
+    basic_blocks = BlockExtent.from_rows(list(zip([0, *ends], ends, lengths, strict=False)))
     code = isa.concatenate(list(streams))
     return Program(
         kernel,

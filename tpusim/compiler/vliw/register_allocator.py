@@ -4,9 +4,9 @@ Free vregs are reused oldest first, and some are always kept free: a vreg that i
 would tie together instructions that the scheduler could otherwise overlap.
 """
 
-from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tpusim.compiler.vliw.alias_analysis import Cells
 from tpusim.compiler.vliw.instruction_order import Indices
@@ -14,12 +14,22 @@ from tpusim.core import isa
 from tpusim.jit import jit
 from tpusim.memory.layout import LANES, SUBLANES
 from tpusim.numerics.formats import INT32_CODE
+from tpusim.structs import Int32, Struct, StructArray
 
 _NEVER = 2**31 - 1
 _SOURCES = 3
 _DST, _A = isa.FIELDS.index("dst"), isa.FIELDS.index("a")
 _WIDTH = len(isa.FIELDS)
-_VALUE = np.dtype([(name, np.int32) for name in ("vreg", "spill", "next_use")])
+
+Table = NDArray[np.int32]  # code, as `isa.as_table` gives it
+
+
+class _Value(Struct):
+    """Where the result of an instruction is, and the place in the order of its next use."""
+
+    vreg: Int32
+    spill: Int32
+    next_use: Int32
 
 
 def allocate(
@@ -28,7 +38,7 @@ def allocate(
     """The ordered code on real vregs, its memory cells, and the VMEM tiles that its spills take."""
     most = len(ordered) * (2 + _SOURCES)  # each value spills once, and each use may reload it
     out, out_cells = isa.Instruction.empty(most), np.empty((most, 2), np.int32)
-    values = np.tile(np.array([isa.NONE, isa.NONE, _NEVER], np.int32), len(code)).view(_VALUE)
+    values = _Value.view(np.tile(np.array([isa.NONE, isa.NONE, _NEVER], np.int32), len(code)))
     length, spill_tiles = _allocate(
         code,
         isa.as_table(code),
@@ -50,18 +60,18 @@ def allocate(
 
 @jit
 def _allocate(
-    code: Any,
-    table: Any,
-    cells: Any,
-    ordered: Any,
-    out: Any,
-    out_table: Any,
-    out_cells: Any,
-    values: Any,
-    use_after: Any,
-    holder: Any,
-    free: Any,
-    free_spills: Any,
+    code: isa.Code,
+    table: Table,
+    cells: Cells,
+    ordered: Indices,
+    out: isa.Code,
+    out_table: Table,
+    out_cells: Cells,
+    values: StructArray[_Value],
+    use_after: Indices,
+    holder: Indices,
+    free: Indices,
+    free_spills: Indices,
     first_spill_tile: int,
     first_spill_cell: int,
 ) -> tuple[int, int]:
@@ -75,12 +85,12 @@ def _allocate(
     taken, freed = 0, vregs  # the two ends of the ring of free vregs
     length = spill_tiles = spills_free = 0
 
-    def copy(instruction: Any) -> None:
+    def copy(instruction: int) -> None:
         for field in range(_WIDTH):
             out_table[length, field] = table[instruction, field]
         out_cells[length, 0], out_cells[length, 1] = cells[instruction, 0], cells[instruction, 1]
 
-    def move_spilled(op: Any, value: Any) -> None:
+    def move_spilled(op: int, value: int) -> None:
         for field in range(_WIDTH):
             out_table[length, field] = isa.BLANK[field]
         moved, tile = out[length], values[value].spill
@@ -138,14 +148,14 @@ def _allocate(
                     if held != isa.NONE and values[held].next_use > latest:
                         value, latest = held, values[held].next_use
 
-            state, maker = values[value], code[value]
-            repeatable = maker.op == isa.SPLAT or maker.op == isa.IOTA
-            repeatable |= maker.op == isa.LOAD and cells[value, 0] == isa.NONE
+            state, producer = values[value], code[value]
+            rematerializable = producer.op == isa.SPLAT or producer.op == isa.IOTA
+            rematerializable |= producer.op == isa.LOAD and cells[value, 0] == isa.NONE
             if state.next_use == _NEVER:
                 if state.spill != isa.NONE:
                     free_spills[spills_free] = state.spill
                     spills_free += 1
-            elif state.spill == isa.NONE and not repeatable:
+            elif state.spill == isa.NONE and not rematerializable:
                 if spills_free:
                     spills_free -= 1
                     state.spill = free_spills[spills_free]

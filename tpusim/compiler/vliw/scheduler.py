@@ -4,7 +4,7 @@ Instructions are taken in order, and each goes in the earliest bundle where its 
 its unit can take it and a slot is free. That may be before instructions taken earlier.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,8 @@ from tpusim.core.units import SLOTS, Units, window_count
 from tpusim.errors import Error
 from tpusim.jit import inlined, jit
 from tpusim.memory.layout import MAX_RANK, SUBLANES
+from tpusim.memory.windows import Window
+from tpusim.structs import Struct, StructArray
 
 MAX_BASIC_BLOCK_CYCLES = 1 << 26
 
@@ -24,13 +26,18 @@ MAX_BASIC_BLOCK_CYCLES = 1 << 26
 _WRITTEN, _READ = range(2)
 # For each group of 8 rows: when it comes out of the MXU, and when it is popped.
 _OUT, _POPPED = range(2)
-_PORTS = np.dtype(
-    [
-        (name, np.int64)
-        for name in ("weights_free", "stream_free", "push_free", "pop_free", "switched")
-    ]
-    + [("launched", np.int64), ("popped", np.int64)]
-)
+
+
+class _Ports(Struct):
+    """Of one MXU: the cycle from which each port is free, and its groups of 8 rows so far."""
+
+    weights_free: int
+    stream_free: int
+    push_free: int
+    pop_free: int
+    switched: int
+    launched: int
+    popped: int
 
 
 class _Mxu(NamedTuple):
@@ -45,7 +52,7 @@ def schedule(
     ordered: Indices,
     chip: Chip,
     units: Units,
-    windows: NDArray[Any],
+    windows: StructArray[Window],
     sregs: int,
     lookahead: int = 0,
 ) -> tuple[Indices, int]:
@@ -69,7 +76,7 @@ def schedule(
             np.zeros((vregs + sregs + int(cells.max()) + 1, 2), np.int64),
             vregs,
             vregs + sregs,
-            np.zeros(chip.mxus, _PORTS),
+            _Ports.zeros(chip.mxus),
             np.zeros((chip.mxus, pops, 2), np.int32),
             np.zeros((len(SLOTS), room), np.int32),
             np.empty(5 + 3 * MAX_RANK, np.int64),
@@ -87,20 +94,20 @@ def schedule(
 
 @jit
 def _schedule(
-    code: Any,
-    cells: Any,
-    ordered: Any,
-    cycles: Any,
-    units: Any,
-    windows: Any,
-    mxu: Any,
-    times: Any,
+    code: isa.Code,
+    cells: Cells,
+    ordered: Indices,
+    cycles: Indices,
+    units: Units,
+    windows: StructArray[Window],
+    mxu: _Mxu,
+    times: NDArray[np.int64],
     first_sreg: int,
     first_cell: int,
-    ports: Any,
-    groups: Any,
-    bundles: Any,
-    reads: Any,
+    ports: StructArray[_Ports],
+    groups: NDArray[np.int32],
+    bundles: NDArray[np.int32],
+    reads: NDArray[np.int64],
     lookahead: int,
 ) -> int:
     """Gives the basic block's length, or -1 if `bundles` is too short."""
@@ -156,7 +163,7 @@ def _schedule(
 
 
 @inlined
-def _take_slot(bundles: Any, earliest: int, slots: int) -> int:
+def _take_slot(bundles: NDArray[np.int32], earliest: int, slots: int) -> int:
     """A bundle holds the count of its slots taken or, once full, minus a later one to try."""
     now = earliest
     while now < len(bundles) and bundles[now] < 0:
@@ -171,7 +178,7 @@ def _take_slot(bundles: Any, earliest: int, slots: int) -> int:
 
 
 @inlined
-def _mxu_ready(ins: Any, port: Any, groups: Any, mxu: Any) -> Any:
+def _mxu_ready(ins: isa.Instruction, port: _Ports, groups: NDArray[np.int32], mxu: _Mxu) -> int:
     if ins.op == isa.WEIGHTS:
         return max(port.weights_free, port.switched)
     if ins.op == isa.POP:
@@ -189,7 +196,9 @@ def _mxu_ready(ins: Any, port: Any, groups: Any, mxu: Any) -> Any:
 
 
 @inlined
-def _mxu_issue(ins: Any, port: Any, groups: Any, mxu: Any, now: int) -> None:
+def _mxu_issue(
+    ins: isa.Instruction, port: _Ports, groups: NDArray[np.int32], mxu: _Mxu, now: int
+) -> None:
     if ins.op == isa.WEIGHTS:
         port.weights_free = now + (ins.rows * ins.lanes - 1) // mxu.weights_per_cycle + 1
     elif ins.op == isa.POP:

@@ -1,7 +1,6 @@
 """Reads from a schedule where a basic block's cycles go. `tpusim.core.units` has the causes."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,12 +9,13 @@ from tpusim.chips import Chip
 from tpusim.core import isa, units
 from tpusim.memory.layout import SUBLANES
 
+Cycles = NDArray[np.int64]
 # A cause, the instructions that give rise to it, and for how many cycles from their issue.
-_Claim = tuple[int, NDArray[np.bool_], Any]
+_Claim = tuple[int, NDArray[np.bool_], Cycles | int]
 
 
 def cycle_causes(
-    code: isa.Code, issued: NDArray[Any], length: int, chip: Chip, core: units.Units
+    code: isa.Code, issued: Cycles, length: int, chip: Chip, core: units.Units
 ) -> NDArray[np.int8]:
     """The cause of each of `length` cycles, given the cycle in which each instruction issues."""
     causes = np.full(length, units.SCALAR_CAUSE, np.int8)
@@ -26,7 +26,7 @@ def cycle_causes(
 
 
 def cycle_owners(
-    code: isa.Code, issued: NDArray[Any], length: int, chip: Chip, core: units.Units
+    code: isa.Code, issued: Cycles, length: int, chip: Chip, core: units.Units
 ) -> NDArray[np.int64]:
     """For each cycle, the place in `code` of the instruction that accounts for its cause.
 
@@ -45,7 +45,7 @@ def cycle_owners(
 
 
 def _claims(
-    code: isa.Code, issued: NDArray[Any], length: int, chip: Chip, core: units.Units
+    code: isa.Code, issued: Cycles, length: int, chip: Chip, core: units.Units
 ) -> Iterator[_Claim]:
     """Later claims on a cycle take priority."""
     op, last = code["op"], code["flags"] & isa.LAST != 0
@@ -68,5 +68,5 @@ def _claims(
     yield units.MXU_CAUSE, launches, -(-rows // code["imm"][launches])
 
 
-def _count(cycles: NDArray[Any], length: int, weights: Any = None) -> NDArray[Any]:
+def _count(cycles: Cycles, length: int, weights: Cycles | None = None) -> Cycles:
     return np.bincount(cycles, weights, length + 1)[:length]

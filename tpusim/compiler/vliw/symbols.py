@@ -4,7 +4,6 @@ import copy
 import math
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -101,7 +100,7 @@ class Symbols:
         }
 
         self.first_window: dict[Op, int] = {}
-        records: list[tuple[Any, ...]] = []
+        records: list[tuple[object, ...]] = []
         for op in self.ops:
             self.first_window[op] = len(records)
             records += (self._window_record(op, side) for side in range(len(op.windows)))
@@ -138,7 +137,7 @@ class Symbols:
             self.initial_sregs.append(0 if isinstance(scalar, Value) else scalar)
         return self._sregs[scalar]
 
-    def pattern(self, picks: NDArray[Any]) -> int:
+    def pattern(self, picks: NDArray[np.integer]) -> int:
         """The number of a shuffle's pattern."""
         padded = picks.astype(np.int8).tobytes().ljust(LANES, b"\xff")
         return self._patterns.setdefault(padded, len(self._patterns))
@@ -146,7 +145,7 @@ class Symbols:
     def pattern_table(self) -> NDArray[np.int8]:
         return np.frombuffer(bytearray(b"".join(self._patterns)), np.int8).reshape(-1, LANES)
 
-    def _window_record(self, op: Op, side: int) -> tuple[Any, ...]:
+    def _window_record(self, op: Op, side: int) -> tuple[object, ...]:
         window = op.windows[side]
         buffer, unused = window.buffer, MAX_RANK - window.buffer.type.ndim
         memory = self.aliased.get(buffer, buffer)

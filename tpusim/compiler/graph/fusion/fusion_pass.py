@@ -27,15 +27,15 @@ Reasons = dict[Op, str]  # for a fusion, why it was not merged with the one that
 def fuse(region: Region, chip: Chip, *, merge: bool = True) -> tuple[Region, Reasons]:
     """Afterwards all arithmetic is in `fusion` ops. Without `merge`, each holds one op."""
     reasons: Reasons = {}
-    return _Pass(region, chip, merge, reasons).fused(), reasons
+    return _FusionPass(region, chip, merge, reasons).fused(), reasons
 
 
 def stored_copy(region: Region) -> Region:
     """For a graph that would run no kernel: the same, with one that copies its first array."""
     if lookups := [op for op in region.ops if isinstance(op, ops.Lookup)]:
-        return _idling(region, lookups[-1].source)
+        return _with_idle_kernel(region, lookups[-1].source)
     if not (region.results or any(isinstance(op, ops.Expect) for op in region.ops)):
-        return _idling(region, None)
+        return _with_idle_kernel(region, None)
     first = next(iter(region.results or region.ops[-1].operands))
     copy = ops.Reshape((first,), results=(Value(first.type),), shape=first.type.shape)
     results = (copy.result, *region.results[1:]) if region.results else ()
@@ -43,7 +43,7 @@ def stored_copy(region: Region) -> Region:
     return Region(region.parameters, [*region.ops, fusion], results)
 
 
-def _idling(region: Region, source: Source | None) -> Region:
+def _with_idle_kernel(region: Region, source: Source | None) -> Region:
     """The SparseCores do all the work, or there is none, so the kernel only writes a word."""
     word = Value(Shape((), INT32), 0)
     write = ops.Broadcast((word,), results=(Value(Shape(1, INT32)),), shape=(1,), source=source)
@@ -61,12 +61,12 @@ def is_view(op: Op) -> bool:
     return columns == old_columns and (new == old or new % SUBLANES == old % SUBLANES == 0)
 
 
-class _Pass:
+class _FusionPass:
     def __init__(self, region: Region, chip: Chip, merge: bool, reasons: Reasons) -> None:
         self.region, self.chip, self.merge, self.reasons = region, chip, merge, reasons
         self.epilogues = find_epilogues(region) if merge else {}
         self.weights = weigh_prologues(region, self.epilogues)
-        self.makers = {value: op for op in region.ops for value in op.results}
+        self.producers = {value: op for op in region.ops for value in op.results}
         self.readers: dict[Value, dict[Group, None]] = defaultdict(dict)  # that want its tiles
         self.due = dict.fromkeys(region.results, math.inf)  # where it is first needed in memory
         self.placed: list[Group | Op] = []  # last first
@@ -78,7 +78,7 @@ class _Pass:
             elif type(op) not in TILE_RULES:
                 self._keep(op, position)
             elif is_cheap(op):
-                self._repeat(op, position)
+                self._duplicate(op, position)
             elif self.readers[op.result] or op.result in self.due:
                 self._place(op, position)
         fused: list[Op] = []
@@ -96,7 +96,9 @@ class _Pass:
             if self.readers[op.result]:
                 self.reasons[op] = "its addresses come from data, so it is a kernel of its own"
         elif not isinstance(op, ops.Fusion):
-            inner = (_Pass(r, self.chip, self.merge, self.reasons).fused() for r in op.regions)
+            inner = (
+                _FusionPass(r, self.chip, self.merge, self.reasons).fused() for r in op.regions
+            )
             op = replace(op, regions=tuple(inner))
         self.placed.append(op)
         regions = list(op.open_regions)
@@ -106,13 +108,15 @@ class _Pass:
             for value in values:
                 self._store(value, position)
 
-    def _repeat(self, op: Op, position: int) -> None:
+    def _duplicate(self, op: Op, position: int) -> None:
         """A cheap op goes into every fusion that reads it."""
         reason = ""
         # Unfused, an op still broadcasts its own operands.
         is_free = isinstance(op, ops.Broadcast | ops.Iota) or (is_view(op) and self.merge)
-        maker = self.makers.get(op.operands[0]) if op.operands else None
-        is_computed = maker is not None and type(maker) in TILE_RULES and not is_cheap(maker)
+        producer = self.producers.get(op.operands[0]) if op.operands else None
+        is_computed = (
+            producer is not None and type(producer) in TILE_RULES and not is_cheap(producer)
+        )
         is_free |= isinstance(op, ops.Convert) and op.operands[0].constant is not None
         for group in self.readers[op.result]:
             if not (self.merge or is_free):
@@ -144,13 +148,15 @@ class _Pass:
             reason = "it is needed in memory before its user runs"
         else:
             is_output = bool(others) or due is not None
-            reason = self._objection(first, op, is_output) or self._join(first, op, is_output)
+            reason = self._reason_not_to_join(first, op, is_output) or self._join(
+                first, op, is_output
+            )
             if not reason:
                 return
         if not (self.merge and self._join_sibling(op, first)):
             self._start(op, position, reason)
 
-    def _objection(self, group: Group, op: Op, is_output: bool) -> str:
+    def _reason_not_to_join(self, group: Group, op: Op, is_output: bool) -> str:
         hero = group.hero
         if isinstance(hero, ops.Contraction) and op.result in group.prologue:
             if op in self.epilogues:
@@ -160,7 +166,7 @@ class _Pass:
         # A counter must stay apart from data, so that a run on shapes can compute it.
         kind, root = op.result.type, group.ops[0].result.type
         if is_output and kind.size == 1 and not kind.format.is_float:
-            return "it may steer the program" if root.size > 1 or root.format.is_float else ""
+            return "control flow may depend on it" if root.size > 1 or root.format.is_float else ""
         return ""
 
     def _join_sibling(self, op: Op, reader: Group | None) -> bool:

@@ -55,9 +55,9 @@ def lower(region: Region, cost_model: CostModel, reasons: Reasons) -> dict[Op, L
             continue
         elif isinstance(op, ops.Fusion):
             try:
-                launches[op] = _launch(_Alike(_signature(op, True), op), cost_model)
+                launches[op] = _launch(_FusionKey(_signature(op, True), op), cost_model)
             except Error as error:
-                parts = _taken_apart(op, cost_model.chip)
+                parts = _unfused(op, cost_model.chip)
                 if sum(isinstance(part, ops.Fusion) for part in parts) < 2:
                     raise cite(error, op.source) from None
                 reasons.update(dict.fromkeys(parts[:-1], "fused, it would not fit in VMEM"))
@@ -71,7 +71,7 @@ def lower(region: Region, cost_model: CostModel, reasons: Reasons) -> dict[Op, L
 
 
 @dataclass(frozen=True)
-class _Alike:
+class _FusionKey:
     signature: Hashable
     fusion: ops.Fusion = field(compare=False)
 
@@ -93,8 +93,8 @@ def _signature(fusion: ops.Fusion, with_sources: bool) -> Hashable:
 
 
 @lru_cache(maxsize=256)
-def _launch(alike: _Alike, cost_model: CostModel) -> Launch:
-    fusion = alike.fusion
+def _launch(key: _FusionKey, cost_model: CostModel) -> Launch:
+    fusion = key.fusion
     working = [op for op in fusion.body.ops if not isinstance(op, ops.Constant)]
     if len(working) == 1 and isinstance(working[0], ops.Gather | ops.Scatter):
         return _indexed(working[0], fusion.body, cost_model.chip)
@@ -102,19 +102,19 @@ def _launch(alike: _Alike, cost_model: CostModel) -> Launch:
         if type(op) not in TILE_RULES:
             raise Error(f"a fusion cannot hold a {op.opcode} op")
     return _tiled(
-        fusion, _tiling(_Alike(_signature(fusion, False), fusion), cost_model), cost_model.chip
+        fusion, _tiling(_FusionKey(_signature(fusion, False), fusion), cost_model), cost_model.chip
     )
 
 
 @lru_cache(maxsize=1024)
-def _tiling(alike: _Alike, cost_model: CostModel) -> Tiling:
+def _tiling(key: _FusionKey, cost_model: CostModel) -> Tiling:
     def cycles(tiling: Tiling) -> int:
-        return cost_model.cycles(_tiled(alike.fusion, tiling, cost_model.chip).kernel)
+        return cost_model.cycles(_tiled(key.fusion, tiling, cost_model.chip).kernel)
 
-    return choose_tiling(alike.fusion.body, cost_model.chip, cost_model.cores, cycles)
+    return choose_tiling(key.fusion.body, cost_model.chip, cost_model.cores, cycles)
 
 
-def forget_tilings() -> None:
+def clear_tiling_caches() -> None:
     _launch.cache_clear()
     _tiling.cache_clear()
 
@@ -159,7 +159,7 @@ def _traced(op: Op, call: Callable[..., object]) -> Kernel:
     return replace(kernel, inputs=inputs, outputs=outputs, source=op.source)
 
 
-def _taken_apart(fusion: Op, chip: Chip) -> list[Op]:
+def _unfused(fusion: Op, chip: Chip) -> list[Op]:
     (body,) = fusion.regions
     outer: dict[Value, Value] = dict(zip(body.parameters, fusion.operands, strict=True))
     outer |= zip(body.results, fusion.results, strict=True)

@@ -2,8 +2,8 @@
 
 from tpusim.compiler.graph.passes.algebraic_simplifier import simplify
 from tpusim.compiler.graph.passes.constant_fold import fold_constants
-from tpusim.compiler.graph.passes.cse import share_common_ops
-from tpusim.compiler.graph.passes.dce import remove_dead_code
+from tpusim.compiler.graph.passes.cse import eliminate_common_subexpressions
+from tpusim.compiler.graph.passes.dce import eliminate_dead_code
 from tpusim.compiler.graph.passes.inliner import inline_calls
 from tpusim.compiler.graph.passes.layout_assignment import assign_layouts
 from tpusim.ir.graph import Region
@@ -13,15 +13,15 @@ from tpusim.ir.verifier import verified
 # layout too, so that a transposed literal is stored that way and no dot has to turn it.
 PASSES = (
     inline_calls,
-    share_common_ops,
-    remove_dead_code,
+    eliminate_common_subexpressions,
+    eliminate_dead_code,
     fold_constants,
-    remove_dead_code,
+    eliminate_dead_code,
     assign_layouts,
     simplify,
-    remove_dead_code,
+    eliminate_dead_code,
     fold_constants,
-    remove_dead_code,
+    eliminate_dead_code,
 )
 
 

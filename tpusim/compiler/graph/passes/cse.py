@@ -17,7 +17,7 @@ from tpusim.ir.traits import Trait
 _SAMPLED_ELEMENTS = 64
 
 
-def share_common_ops(region: Region) -> Region:
+def eliminate_common_subexpressions(region: Region) -> Region:
     samples = Counter(_sample(op) for op in region.walk() if isinstance(op, ops.Literal))
 
     def share(op: Op) -> Sequence[Value] | None:

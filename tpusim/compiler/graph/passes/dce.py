@@ -12,7 +12,7 @@ from tpusim.ir.traits import Trait
 Node = Op | Value | Region  # the outermost region needs its results, and every effect
 
 
-def remove_dead_code(region: Region) -> Region:
+def eliminate_dead_code(region: Region) -> Region:
     needs: defaultdict[Node, list[Node]] = defaultdict(list)
     needs[region] += region.results
     _link(region, region, region, needs)

@@ -14,7 +14,7 @@ Kind = TypeVar("Kind", bound=Op)
 
 
 class Rewriter:
-    """A pass overrides `replace`. What it leaves unused is for `remove_dead_code` to drop."""
+    """A pass overrides `replace`. What it leaves unused is for `eliminate_dead_code` to drop."""
 
     def __init__(self) -> None:
         self._producers: dict[Value, Op] = {}

@@ -72,8 +72,8 @@ def dot(op: Op, tile: Tile, chip: Chip) -> Step:
         x = _in_order(inside(lhs, left, {len(left) - 1: k}, 0), left)
         w = _in_order(inside(rhs, right, {batch: k}, 0), right)
         lead = (count,) * (count > 1)
-        product = matmul(reshape(x, (*lead, rows, -1)), reshape(w, (*lead, chunk.size, -1)))
-        return _compact(product, sizes)
+        dot = matmul(reshape(x, (*lead, rows, -1)), reshape(w, (*lead, chunk.size, -1)))
+        return _compact(dot, sizes)
 
     dots = count, rows, chunk.size, sizes[-1]
     return Step([(a, left), (b, right)], finish, chunks, passes=0, dots=dots)
@@ -122,16 +122,16 @@ def convolution(op: ops.Convolution, tile: Tile, chip: Chip) -> Step:
         pixels = inside(lhs, images, edges, 0).spread(range(len(images)), images)
         weights = inside(rhs, filters, {len(taps): channels}, 0).spread(range(len(tile)), filters)
         lines = [getitem(pixels, (..., cut(-1, tap), slice(None))) for tap in range(taps[-1])]
-        product: Any = matmul
+        dot: Any = matmul
         if is_depthwise:
             wide = op.result.type.format
             lines, weights = [line.astype(wide) for line in lines], weights.astype(wide)
-            product = np.multiply
+            dot = np.multiply
         elif abreast > 1:
             lines = [concatenate(lines, -1)]
             weights = reshape(weights, (*taps[:-1], 1, -1, tile[-1].size))
         terms = (
-            product(line[(slice(None), *map(cut, range(len(at)), at))], weights[(*at, across)])
+            dot(line[(slice(None), *map(cut, range(len(at)), at))], weights[(*at, across)])
             for at in np.ndindex(*taps[:-1])
             for across, line in enumerate(lines)
         )

@@ -113,7 +113,7 @@ def _merge(at: int, inner: int, tile: Tile) -> Link:
 
 
 def _flattened(block: Block, at: int, tile: Tile) -> Block:
-    """With dimension `at` folded into the next."""
+    """With dimension `at` merged into the next."""
     block = Block(*block.holding(at + 1, tile))
     others = [axis for axis in block.axes if axis != at]
     place = others.index(at + 1)
@@ -134,14 +134,14 @@ def _split(at: int, inner: int, tile: Tile) -> Link:
 
     if rows > 1 and tile[at + 1].is_whole(inner):
         own = replaced(rest, at, Range(first, rows * inner))
-        return [own], lambda block: _folded(parted(block), at, rows)
+        return [own], lambda block: _unflattened(parted(block), at, rows)
     _require_few(rows)
     tiles = [replaced(rest, at, Range(first + down * inner, columns)) for down in range(rows)]
     stack = partial(joined, at, [replaced(tile, at, whole(1))] * rows)
     return tiles, parted if rows == 1 else lambda *blocks: stack(*map(parted, blocks))
 
 
-def _folded(block: Block, at: int, rows: int) -> Block:
+def _unflattened(block: Block, at: int, rows: int) -> Block:
     """With dimension `at + 1` cut into `rows` parts, which run along `at`."""
     if at + 1 not in block.axes:
         return block
