@@ -6,7 +6,8 @@ from tpusim.ir.evaluator import evaluate
 from tpusim.ir.types import Shape
 from tpusim.ir.verifier import verify
 from tpusim.trace.graph_tracer import tracing
-from tpusim.trace.tracer import Array, as_value
+from tpusim.trace.promotion import as_value
+from tpusim.trace.tracer import Array
 
 
 def listed(returned):

@@ -51,7 +51,7 @@ def forget_earlier_warnings():
 def test_arithmetic_that_may_wrap_warns_with_its_line(name, dtype):
     x = np.array([[200, 100], [3, 0]], dtype)
     with pytest.warns(
-        UserWarning, match=rf"test_stand_ins\.py:\d+: NumPy computes this in {dtype}"
+        UserWarning, match=rf"test_widened_dtypes\.py:\d+: NumPy computes this in {dtype}"
     ):
         tpusim.compile(lambda tree: MAY_WRAP[name](tree["x"]), {"x": x})
 

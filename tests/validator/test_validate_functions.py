@@ -9,7 +9,7 @@ from tests.graphs import normal
 from tpusim import nn
 from tpusim.numerics import alu
 from tpusim.trace.dispatch import GRAPH_RULES
-from tpusim.trace.tracer import elementwise
+from tpusim.trace.promotion import elementwise
 from tpusim.validator.numpy_bounds import UFUNC_ULPS
 
 X, W = normal(32, 200), normal(200, 200) / 14

@@ -32,7 +32,7 @@ class LoadedProgram:
 
     def __call__(self, *inputs: Any) -> Any:
         from tpusim.ir.builder import is_tracing
-        from tpusim.trace.data_movement import as_array
+        from tpusim.trace.promotion import as_array
 
         if not is_tracing():
             raise Error(f"{self.name} only runs on the simulated machine: pass it to tpusim.run")

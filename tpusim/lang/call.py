@@ -20,7 +20,8 @@ from tpusim.lang.refs import Ref
 from tpusim.lang.specs import BlockSpec, CostEstimate, Scratch, line_in_force
 from tpusim.trace import captures
 from tpusim.trace.context import setting
-from tpusim.trace.tracer import CAPTURE, Array, as_value
+from tpusim.trace.promotion import CAPTURE, as_value
+from tpusim.trace.tracer import Array
 
 Program = TypeVar("Program", bound=Callable[..., Any])
 

@@ -11,7 +11,7 @@ from tpusim.ir.builder import active
 from tpusim.ir.graph import Buffer, Space
 from tpusim.ir.types import Shape
 from tpusim.lang.refs import whole
-from tpusim.trace.tracer import as_value
+from tpusim.trace.promotion import as_value
 
 
 def debug_print(text: str, *values: Any) -> None:

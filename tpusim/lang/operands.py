@@ -17,7 +17,8 @@ from tpusim.memory.layout import MAX_RANK
 from tpusim.numerics.formats import INT32
 from tpusim.trace.context import setting
 from tpusim.trace.control_flow import as_index
-from tpusim.trace.tracer import CAPTURE, Array
+from tpusim.trace.promotion import CAPTURE
+from tpusim.trace.tracer import Array
 
 MAX_LENGTH = 1 << 30  # an index, and the end of its block, must fit in int32
 INDEX = Shape((), INT32)

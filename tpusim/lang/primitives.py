@@ -13,7 +13,8 @@ from tpusim.ir.source_locations import SCOPE
 from tpusim.ir.types import Shape
 from tpusim.numerics.formats import INT32
 from tpusim.trace.context import TARGET, Target, setting
-from tpusim.trace.tracer import Array, elementwise
+from tpusim.trace.promotion import elementwise
+from tpusim.trace.tracer import Array
 
 GRID: ContextVar[Sequence[tuple[Value, int]]] = ContextVar("grid")  # each axis's index and size
 

@@ -16,7 +16,8 @@ from tpusim.ir.types import Shape, dimensions
 from tpusim.numerics.formats import BOOL, INT32
 from tpusim.trace.control_flow import as_index
 from tpusim.trace.data_movement import expand_index, getitem, reshape, static_range
-from tpusim.trace.tracer import Array, Traced, UnknownAttribute, as_value
+from tpusim.trace.promotion import as_value
+from tpusim.trace.tracer import Array, Traced, UnknownAttribute
 
 
 @dataclass(frozen=True, eq=False)

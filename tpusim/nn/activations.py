@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tpusim.nn.array_kinds import any_traced, like, widened
-from tpusim.trace.tracer import elementwise
+from tpusim.trace.promotion import elementwise
 
 
 def relu(x: Any) -> Any:

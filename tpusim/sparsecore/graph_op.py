@@ -14,7 +14,7 @@ from tpusim.ir.types import Shape
 from tpusim.numerics.whole import is_whole
 from tpusim.sparsecore import checks
 from tpusim.sparsecore.job import COMBINERS, Lookup, Options
-from tpusim.trace.data_movement import as_array
+from tpusim.trace.promotion import as_array
 from tpusim.trace.tracer import Array
 
 _ON_TENSORCORES = "sparse_cores=0"

@@ -13,7 +13,8 @@ from tpusim.ir.graph import Op, Region, Value
 from tpusim.ir.types import Shape, dimensions
 from tpusim.numerics.formats import BOOL, INT32
 from tpusim.trace import captures
-from tpusim.trace.tracer import Array, as_value, common_format, common_shape
+from tpusim.trace.promotion import as_value, common_format, common_shape
+from tpusim.trace.tracer import Array
 
 
 def when(condition: Any) -> Callable[[Callable[[], Any]], None]:
@@ -146,7 +147,7 @@ def fori_loop(
     if unroll is not True and len(indices) > dimensions(unroll, "unroll")[0]:
 
         def several(number: Array, carry: Any) -> Any:
-            start = number * unroll + first.constant
+            start = number * unroll + indices.start
             return fori_loop(0, unroll, lambda i, c: body(start + i, c), carry, unroll=True)
 
         init_val = fori_loop(0, len(indices) // unroll, several, init_val)

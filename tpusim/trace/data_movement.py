@@ -13,19 +13,25 @@ from tpusim.ir.builder import active, constant, emit
 from tpusim.ir.graph import Buffer, Space, Window
 from tpusim.ir.types import EmptyError, Shape, dimensions
 from tpusim.trace.dispatch import NUMPY_RULES
-from tpusim.trace.tracer import Array, Traced, as_value, common_format, named_format
+from tpusim.trace.promotion import as_array, as_value, common_format, named_format
+from tpusim.trace.tracer import (
+    Array,
+    ArrayLike,
+    AxisLike,
+    DTypeLike,
+    Index,
+    IndexItem,
+    ShapeLike,
+    Traced,
+)
 
 
-def as_array(thing: Any) -> Array:
-    return Array(as_value(thing))
-
-
-def _listed(numbers: Any) -> Sequence[Any]:
+def _listed(numbers: ShapeLike) -> Sequence[int]:
     numbers = numbers.tolist() if isinstance(numbers, np.ndarray) else numbers
     return numbers if isinstance(numbers, Sequence) else [numbers]
 
 
-def axes_of(axis: Any, ndim: int) -> tuple[int, ...]:
+def axes_of(axis: AxisLike, ndim: int) -> tuple[int, ...]:
     """An axis, or several, counted from the front."""
     try:
         axes = tuple(map(operator.index, _listed(axis)))
@@ -36,7 +42,7 @@ def axes_of(axis: Any, ndim: int) -> tuple[int, ...]:
     return tuple(one % ndim for one in axes)
 
 
-def reshape_in_order(a: Any, shape: Any, order: str = "C") -> Array:
+def reshape_in_order(a: ArrayLike, shape: ShapeLike, order: str = "C") -> Array:
     if order not in ("C", "F"):
         raise Error(f"a traced array is read in order 'C' or 'F', not {order!r}")
     if order == "C":
@@ -44,7 +50,7 @@ def reshape_in_order(a: Any, shape: Any, order: str = "C") -> Array:
     return transpose(reshape(transpose(a), _listed(shape)[::-1]))
 
 
-def reshape(x: Any, shape: Any) -> Array:
+def reshape(x: ArrayLike, shape: ShapeLike) -> Array:
     x, sizes = as_array(x), list(map(operator.index, _listed(shape)))
     if sizes.count(-1) == 1:
         sizes[sizes.index(-1)] = max(x.size // max(-math.prod(sizes), 1), 1)
@@ -66,7 +72,7 @@ def _to_scalar(x: Array) -> Array:
     return Array(active().add(ops.Load(windows=(element,)))[0])
 
 
-def bitcast(x: Array, dtype: Any) -> Array:
+def bitcast(x: Array, dtype: DTypeLike) -> Array:
     fmt = named_format(dtype)
     if fmt is x.type.format:
         return x
@@ -75,7 +81,7 @@ def bitcast(x: Array, dtype: Any) -> Array:
     return Array(emit(ops.Bitcast((x.value,), format=fmt)))
 
 
-def transpose(x: Any, axes: Any = None) -> Array:
+def transpose(x: ArrayLike, axes: AxisLike | None = None) -> Array:
     x = as_array(x)
     order = list(range(x.ndim))[::-1] if axes is None else list(axes_of(axes, x.ndim))
     if len(order) != x.ndim:
@@ -96,20 +102,20 @@ def _permute(x: Array, order: list[int]) -> Array:
     )
 
 
-def swapaxes(x: Traced, axis1: int, axis2: int) -> Array:
+def swapaxes(x: Array, axis1: int, axis2: int) -> Array:
     order = list(range(x.ndim))
     (first,), (second,) = axes_of(axis1, x.ndim), axes_of(axis2, x.ndim)
     order[first], order[second] = second, first
     return transpose(x, order)
 
 
-def moveaxis(x: Traced, source: int, destination: int) -> Array:
+def moveaxis(x: Array, source: int, destination: int) -> Array:
     (moved,), (place,) = axes_of(source, x.ndim), axes_of(destination, x.ndim)
     order = [axis for axis in range(x.ndim) if axis != moved]
     return transpose(x, [*order[:place], moved, *order[place:]])
 
 
-def expand_index(index: Any, ndim: int) -> list[Any]:
+def expand_index(index: Index, ndim: int) -> list[IndexItem]:
     """An index with its ellipsis written out: an item for each dimension, and any `None`s."""
     items = list(index) if isinstance(index, tuple) else [index]
     gap = next((i for i, item in enumerate(items) if item is ...), len(items))
@@ -120,7 +126,7 @@ def expand_index(index: Any, ndim: int) -> list[Any]:
     return [*before, *[slice(None)] * missing, *after]
 
 
-def static_range(item: Any, size: int) -> range:
+def static_range(item: IndexItem, size: int) -> range:
     """The elements that an integer or a slice picks from a dimension."""
     parts = (item.start, item.stop, item.step) if isinstance(item, slice) else (item,)
     if any(isinstance(part, Traced) for part in parts):
@@ -132,7 +138,7 @@ def static_range(item: Any, size: int) -> range:
     try:
         if isinstance(item, bool):
             raise TypeError
-        picked = range(size)[item]
+        picked = range(size)[item]  # type: ignore[index]
     except IndexError:
         raise Error(f"index {item} is out of bounds for a dimension of {size}") from None
     except (TypeError, ValueError):
@@ -145,7 +151,7 @@ def static_range(item: Any, size: int) -> range:
     return picked if isinstance(picked, range) else range(picked, picked + 1)
 
 
-def sliced(shape: Sequence[int], index: Any) -> tuple[list[range], tuple[int, ...]]:
+def sliced(shape: Sequence[int], index: Index) -> tuple[list[range], tuple[int, ...]]:
     """What an index of integers and slices picks along each axis, and the shape that it gives."""
     ranges: list[range] = []
     sizes = []
@@ -157,7 +163,7 @@ def sliced(shape: Sequence[int], index: Any) -> tuple[list[range], tuple[int, ..
     return ranges, tuple(sizes)
 
 
-def getitem(x: Array, index: Any) -> Array:
+def getitem(x: Array, index: Index) -> Array:
     x = as_array(x)
     ranges, shape = sliced(x.shape, index)
     if ranges != list(map(range, x.shape)):
@@ -166,11 +172,11 @@ def getitem(x: Array, index: Any) -> Array:
     return reshape(x, shape)
 
 
-def along(x: Array, axis: int, item: Any) -> Array:
+def along(x: Array, axis: int, item: IndexItem) -> Array:
     return getitem(x, (*[slice(None)] * axis, item))
 
 
-def concatenate(arrays: Sequence[Any], axis: int = 0) -> Array:
+def concatenate(arrays: Sequence[ArrayLike], axis: int = 0) -> Array:
     fmt = common_format(arrays)
     values = [as_value(x, fmt) for x in arrays if isinstance(x, Traced) or np.size(x)]
     shapes = [x.shape if isinstance(x, Traced) else np.shape(x) for x in arrays]
@@ -180,7 +186,7 @@ def concatenate(arrays: Sequence[Any], axis: int = 0) -> Array:
     return Array(values[0] if len(values) == 1 else emit(ops.Concatenate(tuple(values), axis=axis)))
 
 
-def expand_dims(x: Any, axis: Any) -> Array:
+def expand_dims(x: ArrayLike, axis: AxisLike) -> Array:
     x = as_array(x)
     shape = list(x.shape)
     for one in sorted(axes_of(axis, x.ndim + np.size(axis))):
@@ -188,7 +194,7 @@ def expand_dims(x: Any, axis: Any) -> Array:
     return reshape(x, shape)
 
 
-def squeeze(x: Traced, axis: Any = None) -> Array:
+def squeeze(x: Array, axis: AxisLike | None = None) -> Array:
     ones = [i for i, size in enumerate(x.shape) if size == 1]
     dropped = ones if axis is None else axes_of(axis, x.ndim)
     if not set(dropped) <= set(ones):
@@ -196,16 +202,16 @@ def squeeze(x: Traced, axis: Any = None) -> Array:
     return reshape(x, [size for i, size in enumerate(x.shape) if i not in dropped])
 
 
-def broadcast_to(x: Any, shape: Any) -> Array:
+def broadcast_to(x: ArrayLike, shape: ShapeLike) -> Array:
     return Array(as_value(x, shape=dimensions(shape, "a shape")))
 
 
-def flip(x: Array, axis: Any = None) -> Array:
+def flip(x: Array, axis: AxisLike | None = None) -> Array:
     axes = range(x.ndim) if axis is None else axes_of(axis, x.ndim)
     return getitem(x, tuple(slice(None, None, -1 if i in axes else 1) for i in range(x.ndim)))
 
 
-def roll(x: Array, shift: Any, axis: Any) -> Array:
+def roll(x: Array, shift: int, axis: AxisLike) -> Array:
     if isinstance(axis, Sequence):
         for pair in np.broadcast(shift, axis):
             x = roll(x, *pair)
@@ -223,7 +229,7 @@ def repeat(x: Array, repeats: int, axis: int) -> Array:
     return reshape(spread, (*before[:-1], -1, *after))
 
 
-def tile(x: Array, reps: Any) -> Array:
+def tile(x: Array, reps: ShapeLike) -> Array:
     counts = dimensions(reps, "a count of tiles")
     x = reshape(x, (1,) * (len(counts) - x.ndim) + x.shape)
     for axis, count in enumerate(counts, -len(counts)):
@@ -231,7 +237,7 @@ def tile(x: Array, reps: Any) -> Array:
     return x
 
 
-def split(x: Array, indices_or_sections: Any, axis: int = 0) -> list[Array]:
+def split(x: Array, indices_or_sections: ShapeLike, axis: int = 0) -> list[Array]:
     (axis,) = axes_of(axis, x.ndim)
     try:
         parts = np.split(np.arange(x.shape[axis]), indices_or_sections)
@@ -240,7 +246,9 @@ def split(x: Array, indices_or_sections: Any, axis: int = 0) -> list[Array]:
         raise Error(f"cannot split {x.type} by {indices_or_sections} along axis {axis}") from None
 
 
-def pad(x: Array, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Array:
+def pad(
+    x: Array, pad_width: Any, mode: str = "constant", *, constant_values: ArrayLike = 0
+) -> Array:
     if mode != "constant":
         raise Error(f"np.pad fills with a constant here, and has no mode {mode!r}")
     pairs = tuple(map(tuple, np.broadcast_to(pad_width, (x.ndim, 2)).tolist()))
@@ -256,7 +264,7 @@ def pad(x: Array, pad_width: Any, mode: str = "constant", *, constant_values: An
     return x
 
 
-def _ravel(a: Any, order: str = "C") -> Array:
+def _ravel(a: ArrayLike, order: str = "C") -> Array:
     return reshape_in_order(a, -1, order)
 
 

@@ -21,7 +21,8 @@ from tpusim.trace.arguments import Rebuild, flatten, without_empty
 from tpusim.trace.boolean_masks import Selection
 from tpusim.trace.context import TARGET, Target, setting
 from tpusim.trace.one_hot import indexable_tables
-from tpusim.trace.tracer import CAPTURE, Array, as_value
+from tpusim.trace.promotion import CAPTURE, as_value
+from tpusim.trace.tracer import Array
 
 _ARRAYS = Array | Selection | np.ndarray | np.generic
 _SETTINGS = (int, str, type, np.dtype, type(None))  # whose equal values trace alike

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -13,8 +12,9 @@ from tpusim.ir.graph import Value
 from tpusim.ir.types import Shape
 from tpusim.memory.layout import MAX_RANK
 from tpusim.numerics.formats import BOOL, INT32
-from tpusim.trace.data_movement import as_array, broadcast_to, getitem, reshape, transpose
-from tpusim.trace.tracer import Array, as_value, common_format, common_shape
+from tpusim.trace.data_movement import broadcast_to, getitem, reshape, transpose
+from tpusim.trace.promotion import as_array, as_value, common_format, common_shape
+from tpusim.trace.tracer import Array, ArrayLike
 
 Axes = Sequence[int]
 Padding = Sequence[Sequence[int]]  # before and after, for each axis
@@ -24,8 +24,8 @@ def iota(shape: Sequence[int], axis: int) -> Array:
     return Array(emit(ops.Iota(type=Shape(shape, INT32), axis=axis)))
 
 
-def broadcast_in_dim(x: Any, shape: Sequence[int], axes: Axes) -> Array:
-    """`x` spread to `shape`, in which `axes` are the places of its own."""
+def broadcast_in_dim(x: ArrayLike, shape: Sequence[int], axes: Axes) -> Array:
+    """`x` broadcast to `shape`, where its axis `i` becomes axis `axes[i]`."""
     x = transpose(x, np.argsort(axes).tolist())
     sizes = dict(zip(sorted(axes), x.shape, strict=True))
     if x.ndim:
@@ -34,7 +34,7 @@ def broadcast_in_dim(x: Any, shape: Sequence[int], axes: Axes) -> Array:
 
 
 def dot_general(
-    a: Any, b: Any, contracting: Sequence[Axes], batch: Sequence[Axes] = ((), ())
+    a: ArrayLike, b: ArrayLike, contracting: Sequence[Axes], batch: Sequence[Axes] = ((), ())
 ) -> Array:
     """Gives f32, or int32 of integers. What the MXU does not take is multiplied on the VPU."""
     a, b = as_array(a), as_array(b)
@@ -70,8 +70,8 @@ def _integer_dot(a: Array, b: Array, contracting: Sequence[Axes], batch: Sequenc
 
 
 def convolution(
-    x: Any,
-    w: Any,
+    x: ArrayLike,
+    w: ArrayLike,
     strides: Axes,
     padding: Padding,
     dilations: Axes,
@@ -83,18 +83,19 @@ def convolution(
     Where zeros were put between the pixels, `useful_taps` says how many taps meet the others.
     """
     x = pad(x, 0, [(0, 0), *((min(lo, 0), min(hi, 0)) for lo, hi in padding), (0, 0)])
-    slides = _slides(strides, [(max(lo, 0), max(hi, 0)) for lo, hi in padding], dilations)
-    return Array(
-        emit(
-            ops.Convolution(
-                (x.value, as_value(w)), **slides, groups=int(groups), useful_taps=useful_taps
-            )
-        )
+    op = ops.Convolution(
+        (x.value, as_value(w)),
+        strides=_ints(strides),
+        padding=_nonnegative(padding),
+        dilations=_ints(dilations),
+        groups=int(groups),
+        useful_taps=useful_taps,
     )
+    return Array(emit(op))
 
 
 def reduce_window(
-    x: Any, function: str, window: Axes, strides: Axes, padding: Padding, dilations: Axes = ()
+    x: ArrayLike, function: str, window: Axes, strides: Axes, padding: Padding, dilations: Axes = ()
 ) -> Array:
     """`function` is add, multiply, maximum or minimum, and the padding holds its identity.
 
@@ -103,14 +104,18 @@ def reduce_window(
     x = pad(x, 0, [(min(lo, 0), min(hi, 0)) for lo, hi in padding])
     if not x.ndim:
         return as_array(x)
-    zeros = [(max(lo, 0), max(hi, 0)) for lo, hi in padding]
-    slides = _slides(strides, zeros, dilations or [1] * x.ndim)
-    wide = as_value(x, x.type.format.wide)
-    folded = emit(ops.ReduceWindow((wide,), function=function, window=_ints(window), **slides))
-    return Array(folded).astype(x.type.format)
+    op = ops.ReduceWindow(
+        (as_value(x, x.type.format.wide),),
+        function=function,
+        window=_ints(window),
+        strides=_ints(strides),
+        padding=_nonnegative(padding),
+        dilations=_ints(dilations or [1] * x.ndim),
+    )
+    return Array(emit(op)).astype(x.type.format)
 
 
-def pad(x: Any, fill: Any, widths: Padding) -> Array:
+def pad(x: ArrayLike, fill: ArrayLike, widths: Padding) -> Array:
     """Each axis has widths before, after and, if given, between. A negative width cuts."""
     x = as_array(x)
     if len(widths) != x.ndim:
@@ -124,32 +129,34 @@ def pad(x: Any, fill: Any, widths: Padding) -> Array:
                 pad(reshape(x, (*before, 1, *after)), fill, gaps), (*before[:-1], -1, *after)
             )
             edges[axis][1] -= int(width[2])
-    grown = tuple((max(lo, 0), max(hi, 0)) for lo, hi in edges)
+    grown = _nonnegative(edges)
     if any(map(any, grown)):
         x = Array(emit(ops.Pad((x.value, as_value(fill, x.type.format, ())), widths=grown)))
     cuts = zip(edges, x.shape, strict=True)
     return getitem(x, tuple(slice(max(-lo, 0), max(n + min(hi, 0), 0)) for (lo, hi), n in cuts))
 
 
-def dynamic_slice(x: Any, starts: Sequence[Any], shape: Sequence[int]) -> Array:
+def dynamic_slice(x: ArrayLike, starts: Sequence[ArrayLike], shape: Sequence[int]) -> Array:
     """A start is moved, if need be, so that the slice lies inside `x`."""
     return Array(emit(ops.DynamicSlice((as_value(x), *map(_index, starts)), shape=_ints(shape))))
 
 
-def dynamic_update_slice(x: Any, update: Any, starts: Sequence[Any]) -> Array:
+def dynamic_update_slice(x: ArrayLike, update: ArrayLike, starts: Sequence[ArrayLike]) -> Array:
     x = as_array(x)
     operands = x.value, as_value(update, x.type.format), *map(_index, starts)
     return Array(emit(ops.DynamicUpdateSlice(tuple(operands))))
 
 
-def gather(x: Any, indices: Sequence[Any]) -> Array:
+def gather(x: ArrayLike, indices: Sequence[ArrayLike]) -> Array:
     """NumPy's `x[*indices]`, with each index clamped to its axis."""
     x, (shape, vectors) = as_array(x), _vectors(indices)
     return reshape(Array(emit(ops.Gather((x.value, *vectors)))), shape + x.shape[len(indices) :])
 
 
-def scatter(x: Any, indices: Sequence[Any], updates: Any, function: str = "add") -> Array:
-    """`x`, with `updates` folded in turn into `x[*indices]`. Those outside it are dropped.
+def scatter(
+    x: ArrayLike, indices: Sequence[ArrayLike], updates: ArrayLike, function: str = "add"
+) -> Array:
+    """`x`, with `updates` combined in turn with `x[*indices]`. Those outside it are dropped.
 
     `function` is add, multiply, maximum, minimum or copy.
     """
@@ -159,7 +166,9 @@ def scatter(x: Any, indices: Sequence[Any], updates: Any, function: str = "add")
     return Array(emit(ops.Scatter((x.value, rows.value, *vectors), function=function)))
 
 
-def call(name: str, fn: Callable[..., Sequence[Any]], args: Sequence[Any]) -> list[Array]:
+def call(
+    name: str, fn: Callable[..., Sequence[ArrayLike]], args: Sequence[ArrayLike]
+) -> list[Array]:
     """`fn(*args)`, which gives a list of arrays, kept together in the graph under a name."""
     operands = tuple(map(as_value, args))
     with recording([x.type for x in operands], nested=True) as body:
@@ -167,8 +176,10 @@ def call(name: str, fn: Callable[..., Sequence[Any]], args: Sequence[Any]) -> li
     return list(map(Array, active().add(ops.Call(operands, regions=(body,), name=name))))
 
 
-def expect(actual: Any, expected: Any, *, ulps: int = 0, tolerance: float = 0.0) -> None:
-    """The run fails unless each element is within `ulps`, or within `tolerance`, of its due."""
+def expect(
+    actual: ArrayLike, expected: ArrayLike, *, ulps: int = 0, tolerance: float = 0.0
+) -> None:
+    """The run fails unless `actual` is within `ulps`, or within `tolerance`, of `expected`."""
     operands = as_value(actual), as_value(expected)
     active().add(ops.Expect(operands, ulps=ulps, tolerance=tolerance))
 
@@ -181,19 +192,18 @@ def _pairs(sides: Sequence[Axes]) -> tuple[tuple[int, ...], tuple[int, ...]]:
     return _ints(sides[0]), _ints(sides[1])
 
 
-def _slides(strides: Axes, padding: Padding, dilations: Axes) -> dict[str, Any]:
-    zeros = tuple(map(_ints, padding))
-    return {"strides": _ints(strides), "padding": zeros, "dilations": _ints(dilations)}
+def _nonnegative(padding: Padding) -> tuple[tuple[int, int], ...]:
+    return tuple((max(int(lo), 0), max(int(hi), 0)) for lo, hi in padding)
 
 
-def _index(index: Any) -> Value:
+def _index(index: ArrayLike) -> Value:
     kind = as_value(index).type
     if kind.format.is_float or kind.format is BOOL:
         raise Error(f"an index must hold integers, not {kind}; to mask an array, use np.where")
     return as_value(index, INT32)
 
 
-def _vectors(indices: Sequence[Any]) -> tuple[tuple[int, ...], list[Value]]:
+def _vectors(indices: Sequence[ArrayLike]) -> tuple[tuple[int, ...], list[Value]]:
     shape = common_shape(indices)
     spread = (broadcast_to(Array(_index(index)), shape) for index in indices)
     return shape, [reshape(index, math.prod(shape)).value for index in spread]

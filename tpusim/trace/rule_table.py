@@ -22,7 +22,6 @@ from tpusim.trace import (  # noqa: F401
     strides,
     views,
 )
-from tpusim.trace.data_movement import as_array
 from tpusim.trace.dispatch import GRAPH_RULES, NUMPY_RULES, here
 from tpusim.trace.numpy import (  # noqa: F401
     arithmetic,
@@ -39,8 +38,9 @@ from tpusim.trace.numpy import (  # noqa: F401
     signals,
     statistics,
 )
+from tpusim.trace.promotion import as_array, named_format
 from tpusim.trace.storage import Layout
-from tpusim.trace.tracer import Array, named_format
+from tpusim.trace.tracer import Array
 
 Rule = Callable[..., Any]
 

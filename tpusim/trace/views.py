@@ -1,5 +1,6 @@
 """NumPy's views: arrays that share storage, so that a write to one shows in the others."""
 
+import operator
 from collections.abc import Sequence
 from functools import reduce
 from typing import Any
@@ -11,7 +12,8 @@ from tpusim.ir import ops
 from tpusim.ir.builder import active
 from tpusim.ir.graph import Op, Value
 from tpusim.trace import data_movement, hlo, strides
-from tpusim.trace.data_movement import along, as_array
+from tpusim.trace.data_movement import along
+from tpusim.trace.promotion import as_array
 from tpusim.trace.storage import Layout, Storage, moved
 from tpusim.trace.tracer import Array
 
@@ -104,7 +106,7 @@ def with_box(x: Array, starts: Sequence[Any], part: Array) -> Array:
     ]
     if inside:
         old = hlo.dynamic_slice(x, starts, part.shape)
-        part = as_array(np.where(reduce(np.logical_and, inside), part, old))
+        part = as_array(np.where(reduce(operator.and_, inside), part, old))
     return hlo.dynamic_update_slice(x, part, starts)
 
 

@@ -8,7 +8,8 @@ from tpusim.importers.program_files import load
 from tpusim.ir.builder import literal, recording
 from tpusim.ir.evaluator import evaluate
 from tpusim.trace.context import setting
-from tpusim.trace.tracer import CAPTURE, Array
+from tpusim.trace.promotion import CAPTURE
+from tpusim.trace.tracer import Array
 
 jax = pytest.importorskip("jax")
 

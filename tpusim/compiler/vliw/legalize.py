@@ -14,7 +14,8 @@ from tpusim.ir.traits import Trait
 from tpusim.numerics import alu
 from tpusim.numerics.formats import BF16, BOOL, E4M3, E5M2, F32, INT8, INT32, Format
 from tpusim.numerics.precision import PASSES
-from tpusim.trace.tracer import Array, as_value
+from tpusim.trace.promotion import as_value
+from tpusim.trace.tracer import Array
 
 _HOLDS = {F32: (BF16, E4M3, E5M2), BF16: (E4M3, E5M2), INT32: (INT8, BOOL), INT8: (BOOL,)}
 

@@ -21,7 +21,8 @@ from tpusim.lang.operands import INDEX
 from tpusim.lang.refs import whole
 from tpusim.numerics.formats import BOOL, INT32
 from tpusim.trace.control_flow import while_loop
-from tpusim.trace.tracer import Array, as_value
+from tpusim.trace.promotion import as_value
+from tpusim.trace.tracer import Array
 
 Indices = Sequence[Array]
 

@@ -10,8 +10,9 @@ from tpusim.importers.jaxpr.elementwise import plain
 from tpusim.importers.jaxpr.interpreter import RULES, SIGN_BLIND, Rule, unsupported
 from tpusim.importers.jaxpr.values import Key
 from tpusim.trace import hlo
-from tpusim.trace.data_movement import as_array, reshape
+from tpusim.trace.data_movement import reshape
 from tpusim.trace.numpy.float_bits import MAGNITUDE
+from tpusim.trace.promotion import as_array
 
 # Threefry-2x32 with 20 rounds: Salmon et al., "Parallel random numbers: as easy as 1, 2, 3", 2011.
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))

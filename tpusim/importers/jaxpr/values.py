@@ -14,7 +14,8 @@ from tpusim.errors import Error
 from tpusim.ir.builder import active
 from tpusim.numerics.formats import FORMATS, Format, format_of
 from tpusim.trace.data_movement import broadcast_to, reshape
-from tpusim.trace.tracer import Array, as_value
+from tpusim.trace.promotion import as_value
+from tpusim.trace.tracer import Array
 
 _NARROWED = ("float64", "int64", "uint32")
 _FORMATS = {fmt.dtype.name: fmt for fmt in FORMATS} | {name: format_of(name) for name in _NARROWED}

@@ -9,7 +9,8 @@ from tpusim.importers.stablehlo.interpreter import Rule, Walk
 from tpusim.importers.stablehlo.module import Operation
 from tpusim.importers.xla import indexing
 from tpusim.trace import data_movement, hlo
-from tpusim.trace.data_movement import as_array, broadcast_to
+from tpusim.trace.data_movement import broadcast_to
+from tpusim.trace.promotion import as_array
 
 
 def constant(walk: Walk, op: Operation) -> Any:

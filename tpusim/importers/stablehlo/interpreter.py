@@ -13,7 +13,7 @@ from tpusim.importers.stablehlo.module import Block, Operation, Tensor, Variable
 from tpusim.ir.builder import sourced_from
 from tpusim.ir.graph import Value
 from tpusim.ir.source_locations import citing
-from tpusim.trace.data_movement import as_array
+from tpusim.trace.promotion import as_array
 
 
 @dataclass(frozen=True)

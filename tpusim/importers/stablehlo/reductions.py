@@ -10,7 +10,8 @@ from tpusim.importers.stablehlo.data_movement import index_vectors
 from tpusim.importers.stablehlo.interpreter import Rule, Walk
 from tpusim.importers.stablehlo.module import Block, Operation
 from tpusim.importers.xla import indexing, reductions, sort_network, window_ops
-from tpusim.trace.data_movement import as_array, broadcast_to
+from tpusim.trace.data_movement import broadcast_to
+from tpusim.trace.promotion import as_array
 
 
 def reduce(walk: Walk, op: Operation, *operands: Any) -> list[Any]:

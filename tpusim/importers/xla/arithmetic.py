@@ -5,9 +5,8 @@ from typing import Any
 import numpy as np
 
 from tpusim.numerics.formats import BOOL, F32, INT8, INT32, format_of
-from tpusim.trace.data_movement import as_array
 from tpusim.trace.numpy.float_bits import fmod
-from tpusim.trace.tracer import elementwise
+from tpusim.trace.promotion import as_array, elementwise
 
 
 def convert(x: Any, dtype: Any) -> Any:

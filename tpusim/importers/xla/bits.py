@@ -7,9 +7,9 @@ import numpy as np
 
 from tpusim.errors import Error
 from tpusim.numerics.formats import BOOL, F32, INT8, INT32, Format, format_of
-from tpusim.trace.data_movement import as_array
 from tpusim.trace.numpy.float_bits import MAGNITUDE, copysign, word
 from tpusim.trace.numpy.float_bits import SIGN as SIGN
+from tpusim.trace.promotion import as_array
 
 
 def ordered(x: Any) -> Any:

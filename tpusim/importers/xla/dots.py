@@ -11,7 +11,7 @@ from tpusim.ir import ops
 from tpusim.ir.builder import active, sourced_from
 from tpusim.numerics.formats import BF16, E4M3, E5M2, F32, INT8, INT32, Format
 from tpusim.numerics.precision import PASSES
-from tpusim.trace.data_movement import as_array
+from tpusim.trace.promotion import as_array
 
 Product = Callable[[Any, Any], Any]
 

@@ -9,8 +9,9 @@ from tpusim.importers.xla.arithmetic import clamp
 from tpusim.importers.xla.reductions import Reducer, combining, native
 from tpusim.numerics.formats import INT32
 from tpusim.trace import control_flow, hlo
-from tpusim.trace.data_movement import as_array, broadcast_to, moveaxis, reshape, transpose
+from tpusim.trace.data_movement import broadcast_to, moveaxis, reshape, transpose
 from tpusim.trace.hlo import Axes
+from tpusim.trace.promotion import as_array
 
 
 class Dimensions(NamedTuple):

@@ -9,7 +9,8 @@ import numpy as np
 from tpusim.ir import ops
 from tpusim.numerics.formats import BOOL, INT8
 from tpusim.trace import hlo
-from tpusim.trace.data_movement import as_array, broadcast_to, concatenate, reshape, transpose
+from tpusim.trace.data_movement import broadcast_to, concatenate, reshape, transpose
+from tpusim.trace.promotion import as_array
 from tpusim.trace.tracer import Traced
 
 # Of a list of left operands and a list of right ones, all of one shape, element by element.

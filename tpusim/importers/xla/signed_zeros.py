@@ -17,7 +17,8 @@ from tpusim.ir.graph import Buffer, Op, Region, Value
 from tpusim.ir.traits import Trait
 from tpusim.numerics import alu
 from tpusim.trace.numpy.float_bits import word
-from tpusim.trace.tracer import Array, as_value
+from tpusim.trace.promotion import as_value
+from tpusim.trace.tracer import Array
 
 _EXTREMES = ("maximum", "minimum")
 

@@ -7,7 +7,8 @@ import numpy as np
 
 from tpusim.importers.xla import bits
 from tpusim.trace import hlo
-from tpusim.trace.data_movement import as_array, concatenate
+from tpusim.trace.data_movement import concatenate
+from tpusim.trace.promotion import as_array
 
 # Whether the elements of one list of arrays go strictly before those of another.
 Before = Callable[[Sequence[Any], Sequence[Any]], Any]

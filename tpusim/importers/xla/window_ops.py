@@ -11,8 +11,10 @@ from tpusim.importers.xla import reductions
 from tpusim.importers.xla.reductions import Reducer, combining, is_identity, native
 from tpusim.numerics.formats import BOOL, INT8, INT32
 from tpusim.trace import hlo
-from tpusim.trace.data_movement import as_array, broadcast_to, flip, moveaxis, reshape, transpose
+from tpusim.trace.data_movement import broadcast_to, flip, moveaxis, reshape, transpose
 from tpusim.trace.hlo import Axes, Padding
+from tpusim.trace.promotion import as_array
+from tpusim.trace.tracer import DuckArray
 
 MOST_TAPS = 4096  # of a window that is written out tap by tap
 
@@ -150,7 +152,7 @@ def select_and_scatter(
     x, source = as_array(x), as_array(source)
     padded = hlo.pad(x, 0, padding)
     boxes = list(_boxes(padded.shape, window, strides, [1] * x.ndim))
-    held = padded[boxes[0]]
+    held: DuckArray = padded[boxes[0]]
     chosen: Any = broadcast_to(-1, source.shape)
     for number, box in enumerate(boxes):
         taken = (chosen < 0) | ~select(held, padded[box])

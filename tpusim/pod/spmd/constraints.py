@@ -15,7 +15,8 @@ from tpusim.numerics.whole import is_whole
 from tpusim.pod.spmd.partition_specs import Mesh
 from tpusim.pod.spmd.spmd_ops import Annotation, Constrain, PerChip, Pipeline
 from tpusim.trace.context import setting
-from tpusim.trace.tracer import Array, as_value
+from tpusim.trace.promotion import as_value
+from tpusim.trace.tracer import Array
 
 MOST_MICROBATCHES = 1024
 

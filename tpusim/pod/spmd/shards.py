@@ -10,7 +10,8 @@ from tpusim.ir.builder import emit
 from tpusim.ir.graph import Op, Value
 from tpusim.pod.spmd.partition_specs import Axes, Spec
 from tpusim.pod.spmd.reshard import Resharder, Sharded
-from tpusim.trace.data_movement import as_array, reshape
+from tpusim.trace.data_movement import reshape
+from tpusim.trace.promotion import as_array
 from tpusim.trace.tracer import Array
 
 _STAND_IN_ROWS = 64  # few enough to be fetched once, and one for each tile of the SparseCores

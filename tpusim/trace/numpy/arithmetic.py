@@ -10,17 +10,17 @@ from tpusim.ir import ops
 from tpusim.ir.builder import emit
 from tpusim.ir.types import Shape, dimensions
 from tpusim.numerics.formats import BOOL, INT32
-from tpusim.trace.data_movement import as_array, axes_of
+from tpusim.trace.data_movement import axes_of
 from tpusim.trace.dispatch import NUMPY_RULES
-from tpusim.trace.tracer import (
-    Array,
-    Traced,
+from tpusim.trace.promotion import (
+    as_array,
     as_value,
     common_format,
     common_shape,
     elementwise,
     named_format,
 )
+from tpusim.trace.tracer import Array, Traced
 
 
 def where(condition: Any, x: Any, y: Any) -> Array:

@@ -9,16 +9,10 @@ import numpy as np
 from tpusim.errors import Error
 from tpusim.ir import ops
 from tpusim.ir.builder import emit
-from tpusim.trace.data_movement import (
-    as_array,
-    broadcast_to,
-    concatenate,
-    getitem,
-    reshape,
-    transpose,
-)
+from tpusim.trace.data_movement import broadcast_to, concatenate, getitem, reshape, transpose
 from tpusim.trace.dispatch import NUMPY_RULES
-from tpusim.trace.tracer import Array, common_shape
+from tpusim.trace.promotion import as_array, common_shape
+from tpusim.trace.tracer import Array
 
 
 def matmul(a: Any, b: Any) -> Array:

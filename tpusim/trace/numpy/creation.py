@@ -7,9 +7,9 @@ import numpy as np
 
 from tpusim.ir.types import Shape, dimensions
 from tpusim.trace import hlo
-from tpusim.trace.data_movement import as_array
 from tpusim.trace.dispatch import GRAPH_RULES
-from tpusim.trace.tracer import Array, as_value, named_format
+from tpusim.trace.promotion import as_array, as_value, named_format
+from tpusim.trace.tracer import Array
 
 
 def asarray(a: Any, dtype: Any = None) -> Array:

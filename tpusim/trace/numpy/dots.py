@@ -9,10 +9,11 @@ import numpy as np
 from tpusim.errors import Error
 from tpusim.numerics.formats import BF16
 from tpusim.trace import hlo
-from tpusim.trace.data_movement import as_array, axes_of, broadcast_to, reshape, transpose
+from tpusim.trace.data_movement import axes_of, broadcast_to, reshape, transpose
 from tpusim.trace.dispatch import GRAPH_RULES
 from tpusim.trace.numpy.manipulation import diagonal
-from tpusim.trace.tracer import Array, common_shape
+from tpusim.trace.promotion import as_array, common_shape
+from tpusim.trace.tracer import Array
 
 Term = tuple[Array, str]  # an operand, and a label for each of its axes
 
@@ -89,7 +90,7 @@ def _parsed(subscripts: str, operands: list[Array]) -> tuple[list[Term], str]:
             sizes[label] = max(sizes.get(label, 1), size)
     if len(set(out) & set(sizes)) < len(out):
         raise unsuited
-    spread = (broadcast_to(x, [*map(sizes.get, p)]) for x, p in zip(operands, parts, strict=True))
+    spread = (broadcast_to(x, [sizes[c] for c in p]) for x, p in zip(operands, parts, strict=True))
     return list(zip(spread, parts, strict=True)), out
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from tpusim.numerics.formats import F32, INT32
-from tpusim.trace.data_movement import as_array
+from tpusim.trace.promotion import as_array
 
 SIGN, MAGNITUDE = -(2**31), 2**31 - 1
 

@@ -10,11 +10,12 @@ import numpy as np
 
 from tpusim.errors import Error
 from tpusim.numerics.formats import F32, INT32
-from tpusim.trace.data_movement import as_array, reshape
+from tpusim.trace.data_movement import reshape
 from tpusim.trace.dispatch import GRAPH_RULES, NUMPY_RULES
 from tpusim.trace.numpy import arithmetic, float_bits, special
 from tpusim.trace.numpy.indexing import with_zeros
-from tpusim.trace.tracer import Array, as_value, common_format, elementwise
+from tpusim.trace.promotion import as_array, as_value, common_format, elementwise
+from tpusim.trace.tracer import Array
 
 _REDUCTIONS = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min"}
 _REDUCTIONS |= {"logical_and": "all", "logical_or": "any"}

@@ -17,9 +17,10 @@ from tpusim.ir.graph import IndexingSource
 from tpusim.ir.source_locations import user_source, warn
 from tpusim.ir.types import EmptyError
 from tpusim.trace import boolean_masks, data_movement, hlo
-from tpusim.trace.data_movement import as_array, axes_of, expand_index, reshape, transpose
+from tpusim.trace.data_movement import axes_of, expand_index, reshape, transpose
 from tpusim.trace.dispatch import GRAPH_RULES
-from tpusim.trace.tracer import Array, Traced, common_shape
+from tpusim.trace.promotion import as_array, common_shape
+from tpusim.trace.tracer import Array, Traced
 
 _ARRAYS = (Traced, np.ndarray, list, tuple, range)
 

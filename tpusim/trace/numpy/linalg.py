@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from tpusim.errors import Error
-from tpusim.trace.data_movement import as_array, axes_of, swapaxes
+from tpusim.trace.data_movement import axes_of, swapaxes
 from tpusim.trace.dispatch import GRAPH_RULES
 from tpusim.trace.numpy import dots
 from tpusim.trace.numpy.formulas import in_f32
+from tpusim.trace.promotion import as_array
 
 
 def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:

@@ -10,18 +10,11 @@ import numpy as np
 from tpusim.errors import Error
 from tpusim.ir.types import dimensions
 from tpusim.trace import data_movement, hlo
-from tpusim.trace.data_movement import (
-    along,
-    as_array,
-    axes_of,
-    broadcast_to,
-    flip,
-    reshape,
-    transpose,
-)
+from tpusim.trace.data_movement import along, axes_of, broadcast_to, flip, reshape, transpose
 from tpusim.trace.dispatch import GRAPH_RULES
 from tpusim.trace.numpy import indexing
-from tpusim.trace.tracer import Array, common_shape
+from tpusim.trace.promotion import as_array, common_shape
+from tpusim.trace.tracer import Array
 
 _COPYING_MODES = ("edge", "reflect", "symmetric", "wrap")
 

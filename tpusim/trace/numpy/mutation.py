@@ -16,11 +16,12 @@ from tpusim.ir.source_locations import warn
 from tpusim.ir.types import EmptyError
 from tpusim.numerics.formats import BOOL, Format, format_of
 from tpusim.trace import boolean_masks, captures, data_movement, hlo, strides, views
-from tpusim.trace.data_movement import as_array, reshape, transpose
+from tpusim.trace.data_movement import reshape, transpose
 from tpusim.trace.dispatch import GRAPH_RULES, NUMPY_RULES
 from tpusim.trace.numpy import indexing
 from tpusim.trace.numpy.indexing import Picks
-from tpusim.trace.tracer import Array, as_value
+from tpusim.trace.promotion import as_array, as_value
+from tpusim.trace.tracer import Array
 
 
 def assign(function: str, x: Any, index: Any, value: Any) -> None:

@@ -12,9 +12,10 @@ from tpusim.ir.builder import emit
 from tpusim.ir.types import Shape
 from tpusim.numerics import alu
 from tpusim.numerics.formats import BOOL, F32, INT32
-from tpusim.trace.data_movement import as_array, axes_of, broadcast_to, reshape
+from tpusim.trace.data_movement import axes_of, broadcast_to, reshape
 from tpusim.trace.dispatch import NUMPY_RULES
-from tpusim.trace.tracer import Array, as_value, named_format
+from tpusim.trace.promotion import as_array, as_value, named_format
+from tpusim.trace.tracer import Array
 
 Compute = Callable[[Array, tuple[int, ...]], Any]  # it keeps the axes that it reduces
 

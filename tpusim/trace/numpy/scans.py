@@ -9,8 +9,9 @@ import numpy as np
 from tpusim.ir import ops
 from tpusim.numerics.formats import INT32
 from tpusim.trace import data_movement, hlo
-from tpusim.trace.data_movement import along, as_array, axes_of, reshape
+from tpusim.trace.data_movement import along, axes_of, reshape
 from tpusim.trace.dispatch import GRAPH_RULES
+from tpusim.trace.promotion import as_array
 from tpusim.trace.tracer import Array
 
 _LARGEST = 2**31 - 1

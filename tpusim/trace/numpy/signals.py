@@ -7,10 +7,11 @@ import numpy as np
 
 from tpusim.errors import Error
 from tpusim.trace import hlo
-from tpusim.trace.data_movement import as_array, axes_of
+from tpusim.trace.data_movement import axes_of
 from tpusim.trace.dispatch import GRAPH_RULES
 from tpusim.trace.numpy.formulas import in_f32
-from tpusim.trace.tracer import Array
+from tpusim.trace.promotion import as_array
+from tpusim.trace.tracer import Array, DuckArray
 
 
 def convolve(a: Any, v: Any, mode: str = "full") -> Any:
@@ -25,7 +26,7 @@ def convolve(a: Any, v: Any, mode: str = "full") -> Any:
         "valid": (last, len(signal) - last),
     }[mode]
     padded = hlo.pad(signal, 0, [(last, last)])
-    shifted = np.stack([padded[first + last - i :][:size] for i in range(len(taps))])
+    shifted: DuckArray = np.stack([padded[first + last - i :][:size] for i in range(len(taps))])
     terms = shifted * taps[:, None]
     return terms.sum(0, terms.dtype)
 

@@ -11,9 +11,8 @@ from typing import Any
 import numpy as np
 
 from tpusim.numerics.formats import F32
-from tpusim.trace.data_movement import as_array
 from tpusim.trace.numpy.float_bits import copysign, word
-from tpusim.trace.tracer import elementwise
+from tpusim.trace.promotion import as_array, elementwise
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {}  # by the names that JAX and CHLO give them
 

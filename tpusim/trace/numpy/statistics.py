@@ -9,11 +9,12 @@ import numpy as np
 from tpusim.errors import Error
 from tpusim.numerics.formats import F32
 from tpusim.trace import hlo
-from tpusim.trace.data_movement import as_array, axes_of, reshape, transpose
+from tpusim.trace.data_movement import axes_of, reshape, transpose
 from tpusim.trace.dispatch import GRAPH_RULES, NUMPY_RULES
 from tpusim.trace.numpy.formulas import in_f32
 from tpusim.trace.numpy.scans import as_ordered_integers
-from tpusim.trace.tracer import Array, as_value, common_format
+from tpusim.trace.promotion import as_array, as_value, common_format
+from tpusim.trace.tracer import Array
 
 _ROUNDINGS = {"lower": np.floor, "higher": np.ceil, "nearest": np.rint}
 _METHODS = ("linear", *_ROUNDINGS, "midpoint")

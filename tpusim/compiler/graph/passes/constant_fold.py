@@ -19,7 +19,7 @@ from tpusim.numerics import alu
 from tpusim.numerics.casts import cast
 from tpusim.numerics.codec import Words
 from tpusim.numerics.formats import HostArray
-from tpusim.trace.tracer import as_value
+from tpusim.trace.promotion import as_value
 
 SMALL_BYTES = 16 << 10  # a literal may always grow to this
 

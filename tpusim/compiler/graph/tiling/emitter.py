@@ -21,7 +21,8 @@ from tpusim.lang.operands import INDEX, checked, resident
 from tpusim.lang.refs import Ref
 from tpusim.trace.context import setting
 from tpusim.trace.control_flow import when
-from tpusim.trace.tracer import Array, as_value
+from tpusim.trace.promotion import as_value
+from tpusim.trace.tracer import Array
 
 AGAIN = "_again"  # ends the name of a fusion that repeats another
 

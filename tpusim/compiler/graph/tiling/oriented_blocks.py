@@ -17,7 +17,8 @@ from tpusim.ir.builder import emit
 from tpusim.ir.graph import Op
 from tpusim.lang.primitives import iota
 from tpusim.trace.data_movement import along, broadcast_to, reshape, transpose
-from tpusim.trace.tracer import Array, as_value
+from tpusim.trace.promotion import as_value
+from tpusim.trace.tracer import Array
 
 Axes = Sequence[int | None]
 Ranges = Sequence[tuple[Index, int]]
