@@ -82,7 +82,7 @@ def test_the_benchmarks_resnet_has_the_published_size(saved):
         f"{HEADER}pointwise,8,8,1,1,200,24,1",
     ],
 )
-def test_on_a_chip_a_product_is_a_matmul_however_it_is_written(saved, text):
+def test_on_a_chip_a_gemm_is_a_matmul_however_it_is_written(saved, text):
     options = {"chip": "v4", "cores": 1}
     operands = (tpusim.Shape(shape, "int8") for shape in ((64, 200), (200, 24)))
     alone = tpusim.run(tpusim.kernels.matmul, *operands, **options)

@@ -8,6 +8,7 @@ import pytest
 
 import tpusim
 from tests.graphs import assert_same_bits, evaluated, graph_of, listed, normal
+from tests.importers.jax_reference import run_by_jax, stablehlo_for_tpu
 from tpusim import from_jax
 
 jax = pytest.importorskip("jax")
@@ -26,8 +27,7 @@ def imported(request, tmp_path):
     def program(function, *arrays):
         if request.param == "jaxpr":
             return from_jax(function)
-        traced = jax.jit(function, keep_unused=True).trace(*arrays)
-        (tmp_path / "f.mlir").write_text(traced.lower(lowering_platforms=("tpu",)).as_text())
+        (tmp_path / "f.mlir").write_text(stablehlo_for_tpu(function, *arrays))
         return tpusim.load(tmp_path / "f.mlir")
 
     return program
@@ -77,7 +77,7 @@ def sides(x, other):
 )
 def test_negative_zero_is_less_than_zero(imported, run, dtype):
     x, y = LEFT.astype(dtype), RIGHT.astype(dtype)
-    expected = [np.asarray(result) for result in jax.jit(extremes)(x, y)]
+    expected = run_by_jax(extremes, x, y)
     assert_same_bits(listed(run(imported(extremes, x, y), x, y)), expected)
 
 
@@ -106,8 +106,8 @@ def test_ordinary_maxima_cost_nothing_more(imported, function):
     assert "bitcast" not in {op.opcode for op in graph_of(imported(function, X), X).walk()}
 
 
-def test_an_integer_product_that_gives_floats_does_not_wrap(imported):
-    def products(a):
+def test_an_integer_dot_that_gives_floats_does_not_wrap(imported):
+    def dots(a):
         image = a[None, :, :, None]
         layouts = ("NHWC", "HWIO", "NHWC")
         convolve = partial(lax.conv_general_dilated, dimension_numbers=layouts)
@@ -119,17 +119,17 @@ def test_an_integer_product_that_gives_floats_does_not_wrap(imported):
         )
 
     wide = LARGE.astype(np.float64)
-    dot, convolution = tpusim.run(imported(products, LARGE), LARGE).output
+    dot, convolution = tpusim.run(imported(dots, LARGE), LARGE).output
     np.testing.assert_allclose(dot, wide @ wide.T, rtol=1e-6)
     np.testing.assert_allclose(convolution, (wide**2).sum(), rtol=1e-6)
 
 
-def test_nor_does_one_in_a_kernel():
+def test_an_integer_dot_in_a_kernel_does_not_wrap():
     program = kernel(lambda a: lax.dot(a, a, preferred_element_type=jnp.float32), LARGE)
     np.testing.assert_allclose(tpusim.run(program, LARGE).output, LARGE @ (1.0 * LARGE), rtol=1e-6)
 
 
-def test_nor_does_a_long_one_of_int8(imported):
+def test_a_long_int8_dot_does_not_wrap(imported):
     x = np.full(2**17, -128, np.int8)
     program = imported(lambda x: lax.dot(x, x, preferred_element_type=jnp.float32), x)
     assert evaluated(program, x) == 2.0**31
@@ -156,7 +156,7 @@ def test_a_dots_own_precision_wins_over_the_runs(wrap, asked, like, run_at):
     assert ours.flops == twin.flops
 
 
-def test_so_does_a_convolutions_and_the_one_that_a_block_sets():
+def test_a_convolutions_precision_and_default_matmul_precision_win_over_the_runs():
     def convolved(x, precision=None):
         return lax.conv(x[None], x[:12].reshape(4, 16, 3), (1,), "VALID", precision)
 
@@ -175,7 +175,7 @@ def test_an_algorithm_that_the_mxu_lacks_is_refused(imported):
         graph_of(imported(squared("TF32_TF32_F32"), X), X)
 
 
-def test_a_graph_of_passes_reads_back(tmp_path):
+def test_a_graph_with_a_multi_pass_dot_survives_printing_and_parsing(tmp_path):
     compiled = tpusim.compile(from_jax(lambda x: squared("high")(x).max(0)), X)
     (tmp_path / "f.graph").write_text(compiled.graph)
     assert tpusim.compile(tpusim.load(tmp_path / "f.graph"), X).graph == compiled.graph

@@ -1,16 +1,13 @@
-"""XLA's functions as compositions. The importers' tests hold the rest against their references."""
+"""XLA's functions as compositions. The importers' tests compare the rest with their references."""
 
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
-import tpusim
+from tests.graphs import evaluated
 from tpusim.importers.xla import arithmetic, bits, indexing, sort_network
-from tpusim.ir.builder import recording
-from tpusim.ir.evaluator import evaluate
 from tpusim.numerics.casts import flushed
 from tpusim.trace.numpy import special
-from tpusim.trace.tracer import Array
 
 scipy = pytest.importorskip("scipy.special")
 
@@ -33,14 +30,6 @@ REFERENCES = {
     "digamma": (scipy.digamma, 8, 4),
     "lgamma": (scipy.gammaln, 8, 8),
 }
-
-
-def evaluated(function, *arrays):
-    with recording([tpusim.Shape(x.shape, x.dtype) for x in arrays], in_kernel=False) as region:
-        results = function(*map(Array, region.parameters))
-        several = isinstance(results, list | tuple)
-        region.results = tuple(x.value for x in (results if several else [results]))
-    return evaluate(region, arrays)[slice(None) if several else 0]
 
 
 def any_floats(seed, count=5000):
@@ -94,7 +83,7 @@ def test_integer_power(exponent):
 def test_the_network_sorts_every_row_of_zeros_and_ones(size):
     """So it sorts anything (Knuth's zero-one principle)."""
     rows = (np.arange(2**size)[:, None] >> np.arange(size) & 1).astype(np.int32)
-    (ordered,) = evaluated(
+    ordered = evaluated(
         lambda x: sort_network.sort([x], 1, sort_network.by_keys(1), stable=False), rows
     )
     np.testing.assert_array_equal(ordered, np.sort(rows))

@@ -9,6 +9,7 @@ import pytest
 
 import tpusim
 from tests.graphs import assert_same_bits, normal
+from tests.importers.jax_reference import run_by_jax
 from tpusim import from_jax, pod
 from tpusim.ir.evaluator import evaluate
 from tpusim.runtime.options import check_options
@@ -29,7 +30,7 @@ class Box:
 
 
 def evaluated(function, *args):
-    """As `run` takes and gives them, without the machine."""
+    """Takes arguments and returns results as `run` does, but uses the graph evaluator."""
     program, leaves = flat_program(from_jax(function), args)
     admitted = admit_arguments(leaves)
     region, rebuild = trace(program, admitted, check_options().target)
@@ -67,8 +68,7 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_an_argument_has_the_type_that_jax_gives_it(name):
     function, *args = CASES[name]
-    theirs = jax.jit(function)(*([WORDS] if "endian" in name else args))
-    expected = [np.asarray(x) for x in jax.tree.leaves(theirs)]
+    expected = run_by_jax(function, *([WORDS] if "endian" in name else args))
     assert_same_bits(evaluated(function, *args), expected)
     assert_same_bits(evaluated(lambda tree: function(*tree["all"]), {"all": args}), expected)
 
@@ -80,8 +80,8 @@ def test_numbers_may_stand_for_one_array(numbers):
 
 def windows(x):
     return [
-        jax.lax.reduce_window(x, np.uint32(initial), fold, (3,), (2,), "SAME")
-        for fold, initial in ((jax.lax.max, 0), (jax.lax.min, 2**32 - 1))
+        jax.lax.reduce_window(x, np.uint32(initial), reducer, (3,), (2,), "SAME")
+        for reducer, initial in ((jax.lax.max, 0), (jax.lax.min, 2**32 - 1))
     ]
 
 
@@ -98,9 +98,7 @@ def windows(x):
     ],
 )
 def test_a_uint32_has_no_sign_in_any_primitive(function):
-    assert_same_bits(
-        evaluated(function, WORDS), [np.asarray(x) for x in function(jnp.array(WORDS))]
-    )
+    assert_same_bits(evaluated(function, WORDS), run_by_jax(function, WORDS))
 
 
 def test_every_way_of_running_sees_a_bare_uint32():
@@ -172,8 +170,8 @@ def test_x64_is_silent_where_nothing_is_lost():
         return jnp.where(x > 0, x * scale, 0.0), x.argmax(), drawn
 
     with jax.enable_x64(), warnings.catch_warnings(action="error"):
-        ours, theirs = evaluated(function, HALF, 2.0), function(HALF, 2.0)
-    assert ours[1:] == theirs[1:]
+        ours, theirs = evaluated(function, HALF, 2.0), run_by_jax(function, HALF, 2.0)
+    assert list(ours[1:]) == theirs[1:]
     assert ours[0].dtype == HALF.dtype
 
 
@@ -194,5 +192,5 @@ def test_a_key_is_an_operand_of_a_pallas_kernel(count):
 
     x, key = np.zeros((8, 128), np.float32), jax.random.split(jax.random.key(1), count)
     call = pl.pallas_call(kernel, jax.ShapeDtypeStruct(x.shape, x.dtype))
-    expected = jax.random.uniform(key[2] if count else key, x.shape)
-    assert_same_bits(tpusim.run(from_jax(call), x, key).output, np.asarray(expected))
+    expected = run_by_jax(lambda key: jax.random.uniform(key[2] if count else key, x.shape), key)
+    assert_same_bits(tpusim.run(from_jax(call), x, key).output, expected)

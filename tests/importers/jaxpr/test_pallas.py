@@ -86,8 +86,8 @@ def test_a_bitcast_packs_rows():
 
 def test_batched_and_transposed_dots():
     a = np.round(normal(2, 16, 8) * 4)
-    product = partial(jnp.einsum, "bki,bkj->bij")
-    assert np.array_equal(output(on_block(product, like(2, 8, 8)), a, a), a.mT @ a)
+    dot = partial(jnp.einsum, "bki,bkj->bij")
+    assert np.array_equal(output(on_block(dot, like(2, 8, 8)), a, a), a.mT @ a)
 
 
 def test_a_dot_that_names_its_precision_has_the_bits_of_a_run_at_it():

@@ -1,4 +1,4 @@
-"""No parameter of a primitive is dropped unseen."""
+"""No parameter of a primitive is silently ignored."""
 
 from dataclasses import dataclass
 

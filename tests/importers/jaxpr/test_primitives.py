@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from tests.graphs import evaluated, normal
+from tests.importers.jax_reference import run_by_jax
 from tpusim.importers.jaxpr import from_jax
 
 jax = pytest.importorskip("jax")
@@ -113,7 +114,7 @@ CASES = {
     ),
     "select": (lambda x, n: [lax.select_n(n % 3, *x.T[:3]), jnp.clip(x, -0.5, 0.2)], X, IDS),
     "unsigned": (unsigned(named(lax, "div rem lt ge max min mul sub")), INTS, DIVISORS),
-    "unsigned folds": (unsigned(named(jnp, "max min argmax sort sum float32")), INTS),
+    "unsigned reductions": (unsigned(named(jnp, "max min argmax sort sum float32")), INTS),
     "to unsigned": (lambda x: (abs(x) * 1.5e9).astype(jnp.uint32).view(jnp.int32), X),
     "layout": (
         lambda x: [x.T, x.reshape(6, 10, order="F"), x[::-1, 1:, ::2], jnp.tile(x, (2, 1, 2))],
@@ -131,7 +132,7 @@ CASES = {
     ),
     "reductions": (named(jnp, "sum prod max min mean var argmax argmin any all"), X),
     "along axes": (lambda x: [x.sum((0, 2)), x.argmax(1), jax.nn.logsumexp(x, 0)], CUBE),
-    "bitwise folds": (
+    "bitwise reductions": (
         lambda x: [f(x, (1,)) for f in (lax.reduce_and, lax.reduce_or, lax.reduce_xor)],
         INTS,
     ),
@@ -223,11 +224,11 @@ QUICK = ("binary", "by constants", "unsigned", "empty", "gathers", "scan", "swit
     "name",
     [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in CASES],
 )
-def test_a_graph_means_what_jax_does(name):
+def test_the_graph_computes_what_jax_does(name):
     function, *arrays = CASES[name]
     program = from_jax(lambda *arrays: jax.tree.leaves(function(*arrays)))
     ours = jax.tree.leaves(evaluated(program, *arrays))
-    theirs = jax.tree.leaves(jax.jit(function)(*arrays))
+    theirs = run_by_jax(function, *arrays)
     for number, (x, y) in enumerate(zip(ours, theirs, strict=True)):
         assert (x.shape, x.dtype) == (y.shape, y.dtype), number
         if jnp.issubdtype(x.dtype, jnp.floating):

@@ -129,7 +129,7 @@ def test_paged_attention_on_int8_pages():
     assert_interpreted(function, q, k, v, *rest, within=2**-7)
 
 
-def test_paged_attention_obeys_the_law_and_is_plain_attention():
+def test_paged_attention_is_plain_attention_on_both_engines():
     q, k, v, *rest = arrays = paged_inputs(16)
     k[...], v[...] = (x.astype(jnp.bfloat16) for x in (k, v))  # as the kernel reads them
     program = partial(from_jax(paged_attention), pages_per_compute_block=2)

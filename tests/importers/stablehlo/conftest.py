@@ -4,28 +4,19 @@ import numpy as np
 import pytest
 
 import tpusim
+from tests import graphs
+from tests.importers.jax_reference import run_by_jax, stablehlo_for_tpu
 from tpusim.importers.program_files import load
-from tpusim.ir.builder import literal, recording
-from tpusim.ir.evaluator import evaluate
-from tpusim.trace.context import setting
-from tpusim.trace.promotion import CAPTURE
-from tpusim.trace.tracer import Array
 
 jax = pytest.importorskip("jax")
 
 
-def as_list(results):
-    return list(results) if isinstance(results, tuple) else [results]
-
-
 def evaluated(program, *arrays):
-    with recording(program.input_types, in_kernel=False) as region, setting(CAPTURE, literal):
-        region.results = tuple(x.value for x in as_list(program(*map(Array, region.parameters))))
-    return evaluate(region, arrays)
+    return graphs.listed(graphs.evaluated(program, *arrays))
 
 
 def simulated(program, *arrays):
-    return as_list(tpusim.run(program, *arrays, precision="highest").output)
+    return graphs.listed(tpusim.run(program, *arrays, precision="highest").output)
 
 
 @pytest.fixture(scope="session")
@@ -72,7 +63,7 @@ def assert_same(ours, theirs, tolerance=0):
 
 @pytest.fixture(scope="session")
 def meets_the_specification(loaded, runner):
-    """Holds text, or a function as JAX lowers it, against the reference interpreter."""
+    """Compares text, or a function as JAX lowers it, with the reference interpreter."""
 
     def compare(program, *arrays, tolerance=0):
         if not isinstance(program, str):
@@ -84,11 +75,10 @@ def meets_the_specification(loaded, runner):
 
 @pytest.fixture(scope="session")
 def matches_jax(loaded, runner):
-    """Holds a function, as JAX lowers it for a TPU, against JAX on the CPU."""
+    """Compares a function, as JAX lowers it for a TPU, with JAX on the CPU."""
 
     def compare(function, *arrays, tolerance=0):
-        jitted = jax.jit(function, keep_unused=True)
-        text = jitted.trace(*arrays).lower(lowering_platforms=("tpu",)).as_text(debug_info=True)
-        assert_same(runner(loaded(text), *arrays), jax.tree.leaves(jitted(*arrays)), tolerance)
+        program = loaded(stablehlo_for_tpu(function, *arrays))
+        assert_same(runner(program, *arrays), run_by_jax(function, *arrays), tolerance)
 
     return compare

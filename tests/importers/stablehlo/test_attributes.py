@@ -1,4 +1,4 @@
-"""An attribute is read, or is known to be a hint, or is refused. Nor is a type changed unseen."""
+"""Each attribute is read, known to be a hint, or refused, and no type is changed silently."""
 
 import inspect
 import re
@@ -108,6 +108,6 @@ def test_a_file_of_jax_export_takes_its_functions_arguments(loaded, evaluator):
     assert np.array_equal(evaluator(program, *arrays)[0], np.full((4, 2), -8))
 
 
-def test_one_that_is_cut_off_is_named(loaded):
+def test_a_truncated_file_of_jax_export_is_refused(loaded):
     with pytest.raises(tpusim.Error, match=r"model.mlir: cannot read it as a file of jax.export"):
         loaded(EXPORTED[:-300])

@@ -9,6 +9,8 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from jax import lax
 
+from tests.importers.jax_reference import run_by_jax
+
 randomly = settings(max_examples=15)
 seeds = st.integers(0, 2**32)
 
@@ -76,7 +78,7 @@ def reducer(rng, element):
     ), f"dense<{initial}{'.0' * (element == 'f32')}> : tensor<{element}>"
 
 
-def slid(rng, shape):
+def random_window(rng, shape):
     """A window, its strides, padding and two dilations, and the shape that they leave."""
     window, strides, holes, gaps = rng.choice([1, 1, 2, 3], (4, len(shape)))
     padding = rng.choice([-1, 0, 0, 1, 3], (len(shape), 2))
@@ -85,7 +87,7 @@ def slid(rng, shape):
     return window, strides, padding, holes, gaps, room // strides + 1
 
 
-def indexed(rng):
+def random_indexing(rng):
     """An operand, indices, dimension numbers, the sizes of a slice, and the shape of the slices."""
     shape = rng.integers(1, 5, rng.integers(1, 4))
     roles = rng.choice(["window", "collapsed", "batch"], len(shape), p=[0.5, 0.3, 0.2])
@@ -114,7 +116,7 @@ def indexed(rng):
 @given(seeds)
 def test_gather(meets_the_specification, seed):
     rng = np.random.default_rng(seed)
-    shape, indices, axes, sizes, slices = indexed(rng)
+    shape, indices, axes, sizes, slices = random_indexing(rng)
     fields = (
         "offset_dims = {}, collapsed_slice_dims = {}, operand_batching_dims = {}, "
         "start_indices_batching_dims = {}, start_index_map = {}, index_vector_dim = {}"
@@ -128,7 +130,7 @@ def test_gather(meets_the_specification, seed):
 @given(seeds, st.sampled_from(list(ELEMENTS)))
 def test_scatter(meets_the_specification, seed, element):
     rng = np.random.default_rng(seed)
-    shape, indices, axes, _, slices = indexed(rng)
+    shape, indices, axes, _, slices = random_indexing(rng)
     fields = (
         "update_window_dims = {}, inserted_window_dims = {}, input_batching_dims = {}, "
         "scatter_indices_batching_dims = {}, scatter_dims_to_operand_dims = {}, "
@@ -146,7 +148,7 @@ def test_convolution(runner, loaded, seed, element):
     """Against JAX, since the interpreter aborts on some of these."""
     rng = np.random.default_rng(seed)
     space = rng.integers(2, 7, rng.integers(4))
-    window, strides, padding, holes, gaps, places = slid(rng, space)
+    window, strides, padding, holes, gaps, places = random_window(rng, space)
     features, batches = rng.permutation([1, rng.integers(1, 4)])
     batch, inner, out = rng.integers(1, 3, 3) * [1, 1, features * batches]
     shapes, layouts = [], []
@@ -182,7 +184,8 @@ def test_convolution(runner, loaded, seed, element):
     )
     x, w = arrays[0], np.flip(arrays[1], np.array(numbered.rhs_spec[2:], int)[flipped])
     window = strides.tolist(), padding.tolist(), holes.tolist(), gaps.tolist()
-    expected = lax.conv_general_dilated(x, w, *window, numbered, int(features), int(batches))
+    options = *window, numbered, int(features), int(batches)
+    (expected,) = run_by_jax(lambda x, w: lax.conv_general_dilated(x, w, *options), x, w)
     np.testing.assert_array_equal(runner(loaded(text), *arrays)[0], expected, strict=True)
 
 
@@ -191,7 +194,7 @@ def test_convolution(runner, loaded, seed, element):
 def test_reduce_window(meets_the_specification, seed, element):
     rng = np.random.default_rng(seed)
     x = numbers(rng, rng.integers(1, 7, rng.integers(1, 4)), element)
-    window, strides, padding, holes, gaps, places = slid(rng, x.shape)
+    window, strides, padding, holes, gaps, places = random_window(rng, x.shape)
     attributes = (
         f"window_dimensions = {array(window)}, window_strides = {array(strides)}, padding = "
         f"{pairs(padding)}, base_dilations = {array(holes)}, window_dilations = {array(gaps)}"

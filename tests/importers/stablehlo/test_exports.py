@@ -84,7 +84,7 @@ EXACT = ("remainders", "rounding", "narrow constants")
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_a_program(matches_jax, name):
+def test_a_program_matches_jax(matches_jax, name):
     function, *arrays = PROGRAMS[name]
     matches_jax(function, *map(np.asarray, arrays), tolerance=2e-5 if name not in EXACT else 0)
 
@@ -101,7 +101,7 @@ def test_integers_at_their_edges(matches_jax, dtype):
     matches_jax(every, *np.meshgrid(values, values))
 
 
-def test_a_product_takes_the_precision_that_it_states(loaded, evaluator):
+def test_a_dot_takes_the_precision_that_it_states(loaded, evaluator):
     def error(precision):
         text = jax.jit(lambda a, b: jnp.dot(a, b, precision=precision)).lower(X, W).as_text()
         return abs(evaluator(loaded(text), X, W)[0] - X.astype(float) @ W).max()

@@ -169,7 +169,7 @@ def test_without_jax_the_error_says_what_to_install(loaded, monkeypatch):
     loaded(TEXT)
     monkeypatch.setitem(sys.modules, "jaxlib.mlir", None)
     monkeypatch.delitem(sys.modules, "tpusim.importers.stablehlo.mlir_parser")
-    monkeypatch.delattr(stablehlo, "parsing")
+    monkeypatch.delattr(stablehlo, "mlir_parser")
     with pytest.raises(tpusim.Error, match=re.escape("pip install 'jax==0.10.*'")):
         loaded(TEXT)
 

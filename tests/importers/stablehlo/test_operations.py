@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import tpusim
+from tests.importers.jax_reference import run_by_jax
 from tpusim.errors import CheckFailed
 
 X = np.float32([[1, -2, 3], [4, 5, -6]])
@@ -110,10 +111,15 @@ def test_batch_normalisation_and_its_gradient(loaded, runner):
     text = "!x = tensor<2x3xf32>\n!f = tensor<3xf32>\n" + main(
         "%x: !x, %s: !f", "!x, !x, !f, !f", body
     )
-    y, pull = jax.vjp(
-        lambda x, s, b: (x - x.mean(0)) / (x.var(0) + 0.5) ** 0.5 * s + b, X, X[0], X[0]
-    )
-    for ours, theirs in zip(runner(loaded(text), X, X[0]), [y, *pull(X)], strict=True):
+
+    def reference(x, scale):
+        y, pull = jax.vjp(
+            lambda x, s, b: (x - x.mean(0)) / (x.var(0) + 0.5) ** 0.5 * s + b, x, scale, scale
+        )
+        return y, pull(x)
+
+    expected = run_by_jax(reference, X, X[0])
+    for ours, theirs in zip(runner(loaded(text), X, X[0]), expected, strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-5)
 
 
