@@ -1,16 +1,17 @@
 """The benchmarks run at a tiny size, and judge what they measure. No time is asserted."""
 
 import sys
+from functools import partial
 from importlib import import_module
 
 import pytest
 
-from benchmarks import FAMILIES, cycle_counts, memory, topology
+from benchmarks import FAMILIES, cycle_counts, memory, stepped_engine, topology
 from benchmarks.__main__ import main
 from benchmarks.matmul import Case
 from benchmarks.rows import MILLISECONDS, Row, at_least, at_most, beside, table
 
-SLOW = ("startup", "models", "pod", "scaling", "placement")
+SLOW = ("startup", "models", "pod", "scaling", "placement", "attention", "memory")
 
 
 @pytest.mark.parametrize(
@@ -92,7 +93,9 @@ def test_the_target_beside_scalesim_includes_our_compilation():
     assert "with compilation" in cold.name and cold.target and not warm.target
 
 
-def test_the_command_measures_what_is_named(capsys):
+def test_the_command_measures_what_is_named(capsys, monkeypatch):
+    tiny = partial(stepped_engine.measure, **stepped_engine.TINY)
+    monkeypatch.setattr(stepped_engine, "measure", tiny)
     main(["stepping"])
     rows = [line for line in capsys.readouterr().out.splitlines() if " vs " in line]
     assert rows

@@ -91,6 +91,7 @@ def test_a_scheduler_that_is_not_there(refusal, monkeypatch):
         assert "cannot reach" in refusal(f"{TUNE} --scheduler 127.0.0.1:{ours.getsockname()[1]}")
 
 
+@pytest.mark.slow
 def test_a_killed_sweep_resumes_with_nothing_lost(cli):
     line, record = "tune matmul 512x256 256x512 --json", Path("r.jsonl")
     command = [sys.executable, "-m", "tpusim", *line.split(), "--resume", str(record)]

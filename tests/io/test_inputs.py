@@ -198,7 +198,9 @@ def test_a_file_cut_anywhere_is_refused(kind):
             load("a")
 
 
-@pytest.mark.parametrize("kind", GOOD_FILES)
+@pytest.mark.parametrize(
+    "kind", [pytest.param(x, marks=[pytest.mark.slow] * (x == "npz")) for x in GOOD_FILES]
+)
 def test_a_damaged_byte_raises_nothing_but_one_line(kind):
     messages = []
     for position in range(len(GOOD_FILES[kind])):

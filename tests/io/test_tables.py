@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tpusim import Error
-from tpusim.io.tables import below_titles, read_rows, read_table
+from tpusim.io.tables import read_rows, read_table
 
 CLEAN = "name,cpu_cores,share\nrené,12,0.5\nb,3000,1.25\n"
 COLUMNS = {"name": (), "cpu_cores": ("cpus",)}, {"share": (), "absent": ()}
@@ -75,7 +75,7 @@ def test_a_table_says_which_columns_it_found(saved):
 
 
 def test_rows_by_position_keep_their_lines(saved):
-    rows = below_titles(read_rows(saved("A title\nLayer, M,\n\nconv 1, 9007199254740993,\nfc,,-4")))
+    rows = read_rows(saved("A title\nLayer, M,\n\nconv 1, 9007199254740993,\nfc,,-4"))[2:]
     assert [(row.line, row.cells) for row in rows] == [
         (4, ["conv 1", "9007199254740993"]),
         (5, ["fc", "", "-4"]),
@@ -95,12 +95,12 @@ def test_a_missing_or_oversized_file_is_refused(saved, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("piece", "count", "cause"),
+    ("filler", "count", "cause"),
     [("1\n", 2**20, "1,048,576 lines"), (",", 2**24, "16,777,216 cells"), (",", 2**14, "line 4")],
 )
-def test_too_many_lines_or_cells_are_refused(saved, piece, count, cause):
+def test_too_many_lines_or_cells_are_refused(saved, filler, count, cause):
     with pytest.raises(Error, match=cause):
-        values(saved(f"{CLEAN}c,1,1{piece * count}"))
+        values(saved(f"{CLEAN}c,1,1{filler * count}"))
 
 
 @settings(max_examples=150)

@@ -73,6 +73,15 @@ def test_a_program_that_cannot_travel_is_refused(processes):
 
 
 def test_a_broken_pool_is_one_clear_error():
+    with (
+        ThreadPoolExecutor(1, initializer=lambda: 1 / 0) as pool,
+        pytest.raises(Error, match="workers failed"),
+    ):
+        tune(kernels.matmul, X, X, space={"bm": [128]}, executor=pool)
+
+
+@pytest.mark.slow
+def test_a_worker_that_dies_is_one_clear_error():
     with ProcessPoolExecutor(1, SPAWN) as pool, pytest.raises(Error, match="workers failed"):
         tune(lambda a, bm: os._exit(1), X, space={"bm": [8]}, executor=pool)
 

@@ -3,6 +3,7 @@
 import traceback
 import warnings
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import Annotated
 
@@ -67,11 +68,13 @@ Precision = Annotated[
 Cores = Annotated[int | None, Option(metavar="N", help="TensorCores to use; all by default.")]
 NoFuse = Annotated[bool, Option("--no-fuse", help="Run each op of a graph as its own kernel.")]
 
+_command = cache(typer.main.get_command)  # building it takes longer than a small command does
+
 
 def exit_code(arguments: Sequence[str]) -> int:
     """Run one command line."""
     try:
-        command = typer.main.get_command(app)
+        command = _command(app)
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: show_error(f"warning: {message}")
             return command.main(list(arguments) or ["--help"], "tpusim", standalone_mode=False) or 0

@@ -13,7 +13,7 @@ from itertools import islice
 from pathlib import Path
 
 from tpusim.errors import Error
-from tpusim.io.numerals import decimal_mark, is_number, parse_number
+from tpusim.io.numerals import decimal_mark, parse_number
 from tpusim.io.text_files import read_text
 
 MOST_BYTES = 64 << 20
@@ -148,12 +148,6 @@ def read_rows(path: str | Path, *, most_bytes: int = MOST_BYTES) -> list[Row]:
         while not cells[-1]:
             cells.pop()
     return [Row(line, cells, sheet) for line, cells in sheet.lines]
-
-
-def below_titles(rows: Sequence[Row]) -> Sequence[Row]:
-    """The rows from the first that holds a number: those of a file read by position."""
-    numeric = (index for index, row in enumerate(rows) if any(map(is_number, row.cells)))
-    return rows[next(numeric, len(rows)) :]
 
 
 def read_table(
