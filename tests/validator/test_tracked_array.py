@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16, float8_e4m3fn
 
-from tpusim.validator.dot_bounds import PRECISIONS, Mxu
+from tpusim.validator.dot_bounds import PRECISIONS, MxuModel
 from tpusim.validator.references import tracked_results
-from tpusim.validator.verdict import judge
+from tpusim.validator.verdict import check_outputs
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -20,7 +20,7 @@ def normal(*shape):
 
 
 def check(output, reference, *args, precision="highest"):
-    return judge(output, reference, args, pass_rows=128, precision=precision)
+    return check_outputs([output], reference, args, MxuModel(128, PRECISIONS[precision]))
 
 
 def softmax(x):
@@ -91,7 +91,9 @@ def test_a_reference_is_tracked_and_its_bound_is_tight(name):
     reference, *args = CASES[name]
     output = reference(*args)
     assert output.dtype == f32
-    (expected,) = tracked_results([output], reference, args, args, Mxu(128, PRECISIONS["highest"]))
+    (expected,) = tracked_results(
+        [output], reference, args, args, MxuModel(128, PRECISIONS["highest"])
+    )
     assert not expected.is_exact
     verdict = check(output, reference, *args)
     assert verdict.ok and verdict.unchecked == 0

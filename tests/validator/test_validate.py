@@ -12,7 +12,7 @@ from ml_dtypes import bfloat16, float8_e4m3fn
 import tpusim
 from tpusim import Error, Shape, kernels
 from tpusim import lang as tl
-from tpusim.validator.ulps import distribution
+from tpusim.validator.error_metrics import distribution
 
 f32 = np.float32
 

@@ -13,7 +13,8 @@ from ml_dtypes import bfloat16, float8_e4m3fn, float8_e5m2
 from tests.oracles import exact_dot
 from tpusim.errors import Error
 from tpusim.numerics.casts import cast
-from tpusim.validator.verdict import judge
+from tpusim.validator.dot_bounds import PRECISIONS, MxuModel
+from tpusim.validator.verdict import check_outputs
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -46,7 +47,10 @@ def machine(a, b, precision="default", pass_rows=128):
 
 
 def check(output, *args, reference=np.matmul, precision="default", pass_rows=128, **options):
-    return judge(output, reference, args, pass_rows=pass_rows, precision=precision, **options)
+    outputs = output if isinstance(output, tuple) else [output]
+    return check_outputs(
+        outputs, reference, args, MxuModel(pass_rows, PRECISIONS[precision]), **options
+    )
 
 
 def operands(dtype=f32, m=3, k=300, n=2):
@@ -149,10 +153,10 @@ def test_a_truncated_output_fails(long_dot):
     assert not check((output.view(np.uint32) >> 16).astype(np.uint16).view(bfloat16), a, b).ok
 
 
-@pytest.mark.parametrize(("ran", "judged"), [("default", "highest"), ("highest", "default")])
-def test_the_wrong_precision_fails(ran, judged):
+@pytest.mark.parametrize(("ran", "checked_as"), [("default", "highest"), ("highest", "default")])
+def test_the_wrong_precision_fails(ran, checked_as):
     a, b = operands()
-    assert not check(machine(a, b, ran), a, b, precision=judged).ok
+    assert not check(machine(a, b, ran), a, b, precision=checked_as).ok
 
 
 @pytest.mark.parametrize("stray", [np.nan, np.inf, -np.inf])

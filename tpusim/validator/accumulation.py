@@ -1,4 +1,4 @@
-"""What a program's code says of its sums: how deep they are, and in what format they gather."""
+"""Static analysis of a program's sums: how deep they are, and in what format they accumulate."""
 
 import math
 from collections import defaultdict
@@ -12,26 +12,36 @@ import numpy as np
 from tpusim.ir import ops
 from tpusim.ir.graph import Buffer, Kernel, Op, Region, Value
 from tpusim.ir.traits import Trait
-from tpusim.numerics.formats import F32
+from tpusim.numerics.formats import F32, HostArray
 from tpusim.numerics.reduction import fold_width
-from tpusim.validator.error_bounds import Array
 
 
 def all_ops(region: Region) -> Iterator[Op]:
-    """Those in its kernels too."""
+    """The region's ops, with those inside its kernels."""
     for op in region.walk():
         yield op
         if isinstance(op, ops.KernelCall):
             yield from op.kernel.body.walk()
 
 
-def product_length(op: Op) -> int:
-    """How many products are in each of its sums, if it uses the MXU."""
-    return op.depth if isinstance(op, ops.Contraction) else 0
+def dot_inputs_of(region: Region) -> tuple[set[int], int]:
+    """The arguments that are loaded straight into a dot, and the longest that a dot can be."""
+    inputs, length = set(), 0
+    for call in (op for op in region.ops if isinstance(op, ops.KernelCall)):
+        body = list(call.kernel.body.walk())
+        loaded: dict[Value, Buffer | None]
+        loaded = {x.result: x.windows[0].buffer for x in body if isinstance(x, ops.Load)}
+        loaded |= {x.result: loaded.get(x.operands[1]) for x in body if isinstance(x, ops.Select)}
+        multiplied = {loaded.get(x) for op in body if isinstance(op, ops.Dot) for x in op.operands}
+        for value, operand in zip(call.operands, call.kernel.inputs, strict=True):
+            if operand.block in multiplied and value in region.parameters:
+                inputs.add(region.parameters.index(value))
+                length = max(length, value.type.shape[-1])
+    return inputs, length
 
 
-def fold_depth(op: Op, operands: Sequence[Array] = ()) -> int:
-    """The most roundings between an element and the result, in a sum or a product of elements."""
+def reduction_depth(op: Op, operands: Sequence[HostArray] = ()) -> int:
+    """The most roundings between an element and the result, if the op is a sum or a product."""
     if isinstance(op, ops.Lookup):
         return int(np.diff(operands[2]).max(initial=0))
     if op.scalar_function not in ("add", "multiply"):
@@ -48,7 +58,7 @@ def fold_depth(op: Op, operands: Sequence[Array] = ()) -> int:
 
 
 def sum_depth(kernel: Kernel) -> float:
-    """The most additions on the vector unit that any term can pass through. A loop may be long."""
+    """The most additions on the vector unit that any term passes through. A loop has no limit."""
     body = list(kernel.body.walk())
     if any(isinstance(op, ops.Loop) for op in body):
         return math.inf
@@ -58,34 +68,34 @@ def sum_depth(kernel: Kernel) -> float:
     )
     blocks = min(out.array.type.size // math.prod(out.block_sizes) for out in kernel.outputs)
     steps = in_order if kernel.scratch else math.ceil(math.prod(kernel.grid) / max(blocks, 1))
-    within = sum(fold_depth(op) for op in floats if isinstance(op, ops.Reduce))
+    within = sum(reduction_depth(op) for op in floats if isinstance(op, ops.Reduce))
     return within + steps * sum(isinstance(op, ops.Add | ops.Subtract) for op in floats)
 
 
-class _Total(NamedTuple):
-    """A sum so far. Each set of origins, which are products, folds and buffers, is a bit mask."""
+class _PartialSum(NamedTuple):
+    """A partial sum. Its terms come from dots, reductions and buffers, which have a bit each."""
 
-    terms: int  # the origins that it adds up
-    is_narrow: bool = False  # it has been
-    is_carried: bool = False  # from another grid step, or another turn of a loop
-    additions: int = 0  # that were narrow
+    terms: int  # a bit mask
+    is_narrow: bool = False  # it has been in a narrow float
+    is_carried: bool = False  # from another grid step or loop iteration
+    additions: int = 0  # in a narrow float
 
 
 def has_narrow_sums(region: Region) -> bool:
-    """Whether it gathers partial sums in a narrow float: over a loop or grid, or four in a row.
+    """Whether it accumulates in a narrow float: over a loop or grid, or four terms in a row.
 
-    A residual, whose new term is made from the total so far, is no such sum.
+    A residual connection, whose new term is computed from the total so far, does not count.
     """
-    totals: dict[Value, _Total] = {}
+    totals: dict[Value, _PartialSum] = {}
     upstream: defaultdict[Value, int] = defaultdict(int)
     bits: defaultdict[object, int] = defaultdict(lambda: 1 << len(bits))
 
     def start(value: Value, origin: object, is_carried: bool) -> None:
-        totals[value] = _Total(bits[origin], is_carried and _is_narrow(value), is_carried)
+        totals[value] = _PartialSum(bits[origin], is_carried and _is_narrow(value), is_carried)
         upstream[value] |= bits[origin]
 
     for op in all_ops(region):
-        for x in op.regions[0].parameters if isinstance(op, ops.Loop) else ():
+        for x in op.body.parameters if isinstance(op, ops.Loop) else ():
             start(x, x, True)
         for x in op.results:
             upstream[x] = reduce(or_, (upstream[y] for y in op.operands), 0)
@@ -96,7 +106,7 @@ def has_narrow_sums(region: Region) -> bool:
             start(op.result, op.windows[0].buffer, True)
         elif isinstance(op, ops.Contraction | ops.Reduce):
             start(op.result, op, False)
-        elif sums and _carries_a_sum(op):
+        elif sums and _propagates_sum(op):
             is_narrow = _is_narrow(op.result) or any(x.is_narrow for x in sums)
             is_carried, additions = any(x.is_carried for x in sums), max(x.additions for x in sums)
             if isinstance(op, ops.Add) and is_narrow and (len(sums) == 2 or is_carried):
@@ -107,35 +117,32 @@ def has_narrow_sums(region: Region) -> bool:
                     return True
             if is_carried or not isinstance(op, ops.Multiply):
                 terms = reduce(or_, (x.terms for x in sums))
-                totals[op.result] = _Total(terms, is_narrow, is_carried, additions)
+                totals[op.result] = _PartialSum(terms, is_narrow, is_carried, additions)
     return False
 
 
-def rounds_products(region: Region, outside_kernels: bool) -> bool:
-    """Whether a kernel that gives only f32 rounds a product, or a sum in memory, more coarsely."""
+def narrows_dot_results(region: Region, outside_kernels: bool) -> bool:
+    """Whether a kernel with only f32 outputs casts a dot or an accumulator to a narrow float."""
     kernels = (op.kernel for op in region.walk() if isinstance(op, ops.KernelCall))
     bodies = [x.body for x in kernels if not any(_is_narrow(out.array) for out in x.outputs)]
     for body in [*bodies, region] if outside_kernels else bodies:
-        products = {x for op in body.walk() if isinstance(op, ops.Contraction) for x in op.results}
-        carried = {
-            x for op in body.walk() if isinstance(op, ops.Loop) for x in op.regions[0].parameters
-        }
+        dots = {x for op in body.walk() if isinstance(op, ops.Contraction) for x in op.results}
+        carried = {x for op in body.walk() if isinstance(op, ops.Loop) for x in op.body.parameters}
         for op in body.walk():
             is_carried = any(x in carried and x.type.format.is_float for x in op.operands)
             if isinstance(op, ops.Convert) and _is_narrow(op.result):
-                if is_carried or op.operands[0] in products:
+                if is_carried or op.operands[0] in dots:
                     return True
             elif isinstance(op, ops.Load):
                 carried.update(op.results if op.windows[0].buffer.role != "input" else ())
-            elif is_carried and _carries_a_sum(op):
+            elif is_carried and _propagates_sum(op):
                 carried.update(op.results)
     return False
 
 
-def _carries_a_sum(op: Op) -> bool:
-    return op.has(Trait.STRIDED) or isinstance(
-        op, ops.Convert | ops.Select | ops.Add | ops.Multiply
-    )
+def _propagates_sum(op: Op) -> bool:
+    kinds = ops.Convert | ops.Select | ops.Add | ops.Multiply
+    return op.has(Trait.STRIDED) or isinstance(op, kinds)
 
 
 def _is_narrow(value: Value | Buffer) -> bool:

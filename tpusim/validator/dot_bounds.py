@@ -8,29 +8,28 @@ from typing import NamedTuple
 import numpy as np
 
 from tpusim.numerics.casts import SMALLEST_NORMAL, cast
-from tpusim.numerics.formats import BF16, F32, INT32, Format
+from tpusim.numerics.formats import BF16, F32, INT32, Format, HostArray
 from tpusim.validator.error_bounds import (
-    Array,
-    Bounded,
+    Interval,
     accumulated,
     converted,
     finite_part,
     gamma,
+    guard_overflow,
     may_be_zero,
     overflow_limit,
-    settled,
     unbounded,
     widened,
 )
 
-Contraction = Callable[[Array, Array], Array]
+Contraction = Callable[[HostArray, HostArray], HostArray]
 
 _SHORTEST_BLOCK = 128  # of K, in a kernel
 
 
 class Precision(NamedTuple):
     terms: int  # of bf16, for an f32 operand
-    dots: int
+    dots: int  # of one term by another
     dropped: float  # bounds the products left out, relative to |a||b|
     growth: float  # bounds the sum of the terms' products' magnitudes, likewise
 
@@ -44,14 +43,14 @@ PRECISIONS = {
 
 
 @dataclass
-class Mxu:
-    """What the bound needs to know of the machine, and what a reference has had it round."""
+class MxuModel:
+    """The MXU's error model. During a check it also records what the reference had rounded."""
 
     pass_rows: int
     precision: Precision
     sum_depth: float = math.inf  # of the program's sums on the vector unit
-    has_rounded: bool = False  # an exact value
-    has_cast: bool = False  # one, because the reference said so
+    has_rounded: bool = False  # whether an exact value was changed, by the MXU or a cast
+    has_cast: bool = False  # whether by a cast that the reference spells out
     formats: set[Format] = field(default_factory=set)  # to which the reference rounds its results
 
     def relative_error(self, length: int, *, both_split: bool = True) -> float:
@@ -63,8 +62,8 @@ class Mxu:
     def underflow_error(self, length: int) -> float:
         return 2 * SMALLEST_NORMAL * length * self.precision.dots
 
-    def held(self, value: Array) -> Array:
-        """The sum of an exact operand's bf16 terms."""
+    def round_operand(self, value: HostArray) -> HostArray:
+        """An exact f32 operand as the MXU sees it: the sum of its bf16 terms."""
         whole = value.astype(np.float32)
         total = cast(cast(whole, BF16), F32)
         for _ in range(1, self.precision.terms):
@@ -74,70 +73,70 @@ class Mxu:
         self.has_rounded = True
         return widened(total)
 
-    def dot(self, contract: Contraction, a: Bounded, b: Bounded, length: int) -> Bounded:
+    def dot(self, contract: Contraction, a: Interval, b: Interval, length: int) -> Interval:
         if not (a.fmt.is_float or b.fmt.is_float):
             return integer_dot(contract, a, b, length)
         relative = self.relative_error(length, both_split=a.fmt is F32 and b.fmt is F32)
         a, b = self._operand(a), self._operand(b)
-        size = _size(contract, a, b, length)
+        size = _magnitude_sum(contract, a, b, length)
         error = size * relative
         error += self.underflow_error(length)
         if not (a.is_exact and b.is_exact):
-            error = error + _carried(contract, a, b)
+            error = error + _propagated_error(contract, a, b)
         size *= self.precision.growth  # the high terms may overflow where the whole does not
         return accumulated(np.asarray(contract(a.value, b.value)), error, size)
 
-    def _operand(self, x: Bounded) -> Bounded:
+    def _operand(self, x: Interval) -> Interval:
         wide = converted(x, F32)
         if wide.is_exact:
-            is_held = x.fmt.itemsize < 4
-            return Bounded(wide.value if is_held else self.held(wide.value), None, F32)
+            value = wide.value if x.fmt.itemsize < 4 else self.round_operand(wide.value)
+            return Interval(value, None, F32)
         if x.fmt.itemsize < 4:
             return wide
         size = wide.magnitude()
         flushed = np.minimum(size, SMALLEST_NORMAL)
         error = wide.errors() + size * 2.0 ** (-8 * self.precision.terms) + flushed
-        return settled(Bounded(wide.value, np.asarray(error), BF16))
+        return guard_overflow(Interval(wide.value, np.asarray(error), BF16))
 
 
-def integer_dot(contract: Contraction, a: Bounded, b: Bounded, length: int) -> Bounded:
+def integer_dot(contract: Contraction, a: Interval, b: Interval, length: int) -> Interval:
     """An exact dot that wraps as int32 does."""
     if _largest(a.value) * _largest(b.value) * length < 2**53:  # then BLAS is exact, and fast
         value = contract(a.value.astype(np.float64), b.value.astype(np.float64))
     else:
         value = contract(a.value.astype(np.int64), b.value.astype(np.int64))
     wrapped = widened(np.asarray(value).astype(np.int64).astype(np.int32))
-    return Bounded(wrapped, None if a.is_exact and b.is_exact else _carried(contract, a, b), INT32)
+    error = None if a.is_exact and b.is_exact else _propagated_error(contract, a, b)
+    return Interval(wrapped, error, INT32)
 
 
-def _largest(array: Array) -> float:
+def _largest(array: HostArray) -> float:
     return max(float(array.max(initial=0)), -float(array.min(initial=0)))
 
 
-def _size(contract: Contraction, a: Bounded, b: Bounded, length: int) -> Array:
+def _magnitude_sum(contract: Contraction, a: Interval, b: Interval, length: int) -> HostArray:
     """The sum of the finite products' magnitudes."""
     if a.error is None and b.error is None:
         # A bound needs few digits, so where float32 cannot overflow it saves half the time.
         left, right = (finite_part(np.abs(x.value, dtype=np.float32)) for x in (a, b))
         slack = 1 + 2 * gamma(length)
-        if float(left.max(initial=0)) * float(right.max(initial=0)) * length * slack < (
-            overflow_limit(F32)
-        ):
+        largest = float(left.max(initial=0)) * float(right.max(initial=0))
+        if largest * length * slack < overflow_limit(F32):
             return np.asarray(np.multiply(contract(left, right), slack, dtype=np.float64))
     return np.asarray(contract(a.magnitude(), b.magnitude()))
 
 
-def _carried(contract: Contraction, a: Bounded, b: Bounded) -> Array:
-    """What the operands' own errors do to the result."""
-    error = _carried_from(contract, a, b) + _carried_from(lambda x, y: contract(y, x), b, a)
+def _propagated_error(contract: Contraction, a: Interval, b: Interval) -> HostArray:
+    """The error that the operands' own errors cause in the result."""
+    error = _propagated_from(contract, a, b) + _propagated_from(lambda x, y: contract(y, x), b, a)
     return unbounded(error, np.isnan(error))
 
 
-def _carried_from(contract: Contraction, x: Bounded, other: Bounded) -> Array:
+def _propagated_from(contract: Contraction, x: Interval, other: Interval) -> HostArray:
     if x.is_exact:
         return np.zeros(())
     error = contract(x.errors(), other.magnitude())
     if (infinite := np.isinf(other.value)).any():  # times a number of unknown sign
-        doubtful = may_be_zero(x.value, x.errors())
-        error = unbounded(error, contract(doubtful * 1.0, infinite * 1.0) > 0)
+        unknown_sign = may_be_zero(x.value, x.errors())
+        error = unbounded(error, contract(unknown_sign * 1.0, infinite * 1.0) > 0)
     return error

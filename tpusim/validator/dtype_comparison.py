@@ -1,27 +1,30 @@
 """`compare_dtypes`: one program on the same arrays, in each of several formats."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from tpusim.errors import Error
 from tpusim.ir.types import Shape
-from tpusim.numerics.formats import Format, format_of
+from tpusim.numerics.casts import cast
+from tpusim.numerics.formats import BF16, E4M3, E5M2, F32, INT8, Format, HostArray, format_of
 from tpusim.report import numerics
 from tpusim.runtime.compiled import compile_for
 from tpusim.runtime.options import Options, check_options
-from tpusim.trace.arguments import admit_arguments, flat_program, flatten
-from tpusim.validator.error_bounds import Array
-from tpusim.validator.quantization import SCALINGS, noise, quantise, scale_for
-from tpusim.validator.references import check_shapes, plain_results
-from tpusim.validator.ulps import for_json
-from tpusim.validator.validate import own_reference, require_values, take_census
+from tpusim.trace.arguments import Program, admit_arguments, flat_program, flatten
+from tpusim.validator.error_metrics import difference, for_json
+from tpusim.validator.references import Reference, check_shapes, plain_results
+from tpusim.validator.validate import default_reference, require_values, take_census
 
-_LINEAR_WITHIN = 1e-5  # relative: a reference may round to float32 itself
+# Whether each format is tried as it is, scaled, or both.
+_SCALINGS = {F32: [False], BF16: [False], E4M3: [False, True], E5M2: [False, True], INT8: [True]}
+_LARGEST = {E4M3: 448, E5M2: 57344, INT8: 127}
+_LINEARITY = 1e-5  # a relative tolerance: a reference may round to float32 itself
 
 
 @dataclass(frozen=True)
@@ -58,10 +61,10 @@ class Comparison:
 
 
 def compare_dtypes(
-    fn: Callable[..., Any],
+    fn: Program,
     *args: Any,
-    dtypes: Sequence[Any] = ("bf16", "e4m3", "e5m2", "int8"),
-    reference: Callable[..., Any] | None = None,
+    dtypes: Sequence[DTypeLike | Format] = ("bf16", "e4m3", "e5m2", "int8"),
+    reference: Reference | None = None,
     **run_options: Any,
 ) -> Comparison:
     """Run `fn` with its float inputs in each format, against `reference(*args)` in float64.
@@ -72,32 +75,34 @@ def compare_dtypes(
     formats = _formats(dtypes)
     reference = reference and flat_program(reference, args, order_of=fn)[0]
     fn, args = flat_program(fn, args)
-    study = _Study(fn, args, reference, check_options(**run_options))
-    problems = {fmt: study.refusal(fmt) for fmt in formats}
-    if all(problems.values()) and not any(map(study.chip_refuses, formats)):
-        compile_for(fn, study.admitted, study.options)  # the fault may not be the formats'
+    experiment = _Experiment(fn, args, reference, check_options(**run_options))
+    problems = {fmt: experiment.refusal(fmt) for fmt in formats}
+    if all(problems.values()) and not any(map(experiment.chip_refuses, formats)):
+        compile_for(fn, experiment.admitted, experiment.options)  # raises any other fault
     rows = {}
     for fmt, problem in problems.items():
-        for scaled in SCALINGS[fmt]:
-            row = Row(fmt.name, scaled, problem) if problem else study.row(fmt, scaled)
+        for scaled in _SCALINGS[fmt]:
+            row = Row(fmt.name, scaled, problem) if problem else experiment.row(fmt, scaled)
             rows[fmt.name + " scaled" * scaled] = row
-    return Comparison(study.options.chip.name, rows)
+    return Comparison(experiment.options.chip.name, rows)
 
 
-def _formats(dtypes: Any) -> list[Format]:
+def _formats(dtypes: object) -> list[Format]:
     formats = list(map(format_of, dtypes if isinstance(dtypes, list | tuple) else [dtypes]))
-    if not formats or not all(fmt in SCALINGS for fmt in formats):
-        raise Error(f"cannot compare dtypes {dtypes!r}; list some of {list(SCALINGS)}")
+    if not formats or not all(fmt in _SCALINGS for fmt in formats):
+        raise Error(f"cannot compare dtypes {dtypes!r}; list some of {list(_SCALINGS)}")
     return formats
 
 
-class _Study:
+class _Experiment:
+    """One program and its inputs. It gives a `Row` for each format."""
+
     def __init__(
-        self, fn: Any, args: tuple[Any, ...], reference: Any | None, options: Options
+        self, fn: Program, args: Sequence[HostArray], reference: Reference | None, options: Options
     ) -> None:
         self.fn, self.options, self.admitted = fn, options, admit_arguments(args)
         require_values(self.admitted)
-        self.reference = reference or own_reference(fn, self.admitted, options)
+        self.reference = reference or default_reference(fn, self.admitted, options)
         self.floats = {
             position: np.asarray(arg).astype(np.float64)
             for position, arg in enumerate(args)
@@ -122,31 +127,62 @@ class _Study:
         return None
 
     def row(self, fmt: Format, scaled: bool) -> Row:
-        scales = {i: scale_for(x, fmt) if scaled else 1.0 for i, x in self.floats.items()}
+        scales = {i: _scale_for(x, fmt) if scaled else 1.0 for i, x in self.floats.items()}
         values = {i: x / scales[i] for i, x in self.floats.items()}
         scale, truth = math.prod(scales.values()), self._truth
-        if scaled and noise(self._exact(values), truth, scale).rms_relative_error > _LINEAR_WITHIN:
+        if scaled and _errors(self._exact(values), truth, scale).rms_relative_error > _LINEARITY:
             problem = "the program is not linear in each input, so scaling cannot be undone"
             return Row(fmt.name, scaled, problem)
         try:
-            args = self._arguments({i: quantise(x, fmt) for i, x in values.items()})
+            args = self._arguments({i: _quantize(x, fmt) for i, x in values.items()})
         except Error as error:
             return Row(fmt.name, scaled, str(error))
         compiled = compile_for(self.fn, args, self.options)
         tallies, result = take_census(compiled, args, self._arguments(values), self.options)
         check_shapes(outputs := flatten(self.fn, result.output)[0], truth)
-        figures: dict[str, Any] = {kind: tally.count for kind, tally in tallies.items()}
-        figures |= noise(outputs, truth, scale)._asdict()
-        return Row(fmt.name, scaled, **figures, cycles=result.cycles)
+        counts = {kind: tally.count for kind, tally in tallies.items()}
+        errors = _errors(outputs, truth, scale)
+        return Row(fmt.name, scaled, None, *errors, **counts, cycles=result.cycles)
 
     @cached_property
-    def _truth(self) -> list[Array]:
+    def _truth(self) -> list[HostArray]:
         return self._exact(self.floats)
 
-    def _exact(self, floats: dict[int, Array]) -> list[Array]:
+    def _exact(self, floats: dict[int, HostArray]) -> list[HostArray]:
         with np.errstate(all="ignore"):
             copies = [x.copy() for x in self._arguments(floats)]  # it may work in place
             return [x.value for x in plain_results(self.reference, copies)]
 
-    def _arguments(self, floats: dict[int, Any]) -> list[Any]:
+    def _arguments(self, floats: Mapping[int, HostArray | Shape]) -> list[Any]:
         return [floats.get(position, arg) for position, arg in enumerate(self.admitted)]
+
+
+class _Errors(NamedTuple):
+    max_abs_error: float
+    rms_relative_error: float  # the RMS of the errors over the RMS of the true values
+    snr_db: float
+
+
+def _scale_for(values: HostArray, fmt: Format) -> float:
+    """The divisor that takes the largest finite magnitude to the largest value of `fmt`."""
+    return float(np.abs(values).max(where=np.isfinite(values), initial=0)) / _LARGEST[fmt] or 1.0
+
+
+def _quantize(values: HostArray, fmt: Format) -> HostArray:
+    if fmt.is_float:
+        return cast(values, fmt)
+    if not np.isfinite(values).all():
+        raise Error(f"an input holds inf or NaN, which {fmt} cannot")
+    return cast(np.rint(values), fmt)
+
+
+def _errors(found: Sequence[HostArray], true: Sequence[HostArray], scale: float = 1.0) -> _Errors:
+    """The errors of `found * scale` over all outputs. A stray inf or NaN is an infinite error."""
+    x, y = (np.concatenate([z.ravel() for z in zs], dtype=np.float64) for zs in (found, true))
+    with np.errstate(all="ignore"):
+        x *= scale
+        errors = np.abs(difference(x, y))
+        if not math.isfinite(largest := float(errors.max())):
+            return _Errors(math.inf, math.inf, -math.inf)
+        ratio = np.linalg.norm(errors) / np.linalg.norm(y[np.isfinite(y)]) if largest else 0.0
+        return _Errors(largest, float(ratio), float(-20 * np.log10(ratio)) + 0.0)

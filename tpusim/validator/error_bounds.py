@@ -1,90 +1,93 @@
-"""Running error analysis: true values, and how far from them a correct machine can be.
+"""Running error analysis: each true value, with a bound on how far the machine's may be from it.
 
-This file has the rules of the vector unit. `dots.py` has those of the MXU.
+These are the rules for the vector unit. `dot_bounds` has those for the MXU.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, reduce
 from itertools import product
-from typing import Any
 
 import ml_dtypes
 import numpy as np
-from numpy.typing import NDArray
 
 from tpusim.numerics.casts import SMALLEST_NORMAL, cast
-from tpusim.numerics.formats import BF16, BOOL, E4M3, F32, INT32, Format, format_of
+from tpusim.numerics.formats import BF16, BOOL, E4M3, F32, INT32, Format, HostArray, format_of
 
-Array = NDArray[Any]
+ArrayFunction = Callable[..., HostArray]
+Axis = int | tuple[int, ...] | None
 
 F32_ROUNDOFF = 2.0**-24
 
 
 @dataclass
-class Bounded:
-    """The machine holds `value` give or take `error`, or has overflowed if that range does."""
+class Interval:
+    """The machine holds `value` ± `error`. If that range overflows, the machine may have too."""
 
-    value: Array  # float64, int64 or bool
-    error: Array | None  # None if exact; infinite where the machine may hold anything, even NaN
+    value: HostArray  # float64, int64 or bool
+    error: HostArray | None  # None if exact; infinite where the machine may hold anything, even NaN
     fmt: Format
 
     @property
     def is_exact(self) -> bool:
         return self.error is None or not self.error.any()
 
-    def errors(self) -> Array:
+    def errors(self) -> HostArray:
         return np.broadcast_to(0.0, self.value.shape) if self.error is None else self.error
 
-    def magnitude(self) -> Array:
-        """The most that the machine's value can measure. Infinities and NaN count as zero."""
-        size = finite_part(np.abs(self.value, dtype=np.float64))
+    def magnitude(self) -> HostArray:
+        """An upper bound on the machine's |value|. Infinities and NaN count as zero."""
+        size = finite_abs(self.value)
         return size if self.error is None else np.asarray(size + self.error)
 
 
-def widened(array: Array) -> Array:
-    """A copy in the dtype that `Bounded.value` has."""
+def widened(array: HostArray) -> HostArray:
+    """A copy in the dtype that `Interval.value` has."""
     fmt = format_of(array.dtype)
     return array.astype(np.float64 if fmt.is_float else np.bool_ if fmt is BOOL else np.int64)
 
 
-def floats_widened(array: Array) -> Array:
+def floats_widened(array: HostArray) -> HostArray:
     return array.astype(np.float64, copy=False) if format_of(array.dtype).is_float else array
 
 
-def constant(array: Array, fmt: Format) -> Bounded:
+def constant(array: HostArray, fmt: Format) -> Interval:
     """A value from outside the machine, which holds the nearest that `fmt` has."""
     if not fmt.is_float:
-        return Bounded(widened(array), None, fmt)
+        return Interval(widened(array), None, fmt)
     value = array.astype(np.float64)
-    held = value.astype(np.float32) if fmt is F32 else cast(value, fmt)
-    gap = np.abs(held.astype(np.float64) - value)
-    return Bounded(value, finite_part(gap) if (gap > 0).any() else None, fmt)
+    mxu_rounded = value.astype(np.float32) if fmt is F32 else cast(value, fmt)
+    distance = np.abs(mxu_rounded.astype(np.float64) - value)
+    return Interval(value, finite_part(distance) if (distance > 0).any() else None, fmt)
 
 
-def finite_part(sizes: Array) -> Array:
+def finite_part(sizes: HostArray) -> HostArray:
     """Non-negative numbers, with zero for infinity and NaN."""
     if np.isfinite(sizes.max(initial=0)):
         return np.asarray(sizes)
     return np.where(np.isfinite(sizes), sizes, 0)
 
 
-def unbounded(error: Array, where: Any) -> Array:
+def finite_abs(x: HostArray) -> HostArray:
+    return finite_part(np.abs(x, dtype=np.float64))
+
+
+def unbounded(error: HostArray, where: HostArray) -> HostArray:
     return np.where(where, np.inf, error) if np.any(where) else np.asarray(error)
 
 
-def may_be_zero(value: Array, error: Array) -> Array:
+def may_be_zero(value: HostArray, error: HostArray) -> HostArray:
     """Where an inexact value's range reaches zero, so that its sign is in doubt."""
     return (error > 0) & (error >= np.abs(value))
 
 
 def gamma(roundings: float) -> float:
-    """The relative error after so many f32 roundings in a row."""
+    """Higham's gamma: the relative error of so many f32 roundings in a row."""
     return float(np.expm1(roundings * np.log1p(F32_ROUNDOFF)))
 
 
 @cache
-def float_info(fmt: Format) -> Any:
+def float_info(fmt: Format) -> "np.finfo[np.float32]":
     return ml_dtypes.finfo(fmt.dtype)  # type: ignore[no-untyped-call]
 
 
@@ -94,26 +97,26 @@ def overflow_limit(fmt: Format) -> float:
     return float(info.max) + 2.0 ** int(info.maxexp - info.nmant - 2)
 
 
-def rounding_bound(magnitude: Array, fmt: Format) -> Array:
+def rounding_bound(magnitude: HostArray, fmt: Format) -> HostArray:
     """The most that rounding to nearest changes a number no larger than `magnitude`."""
     info = float_info(fmt)
     underflow = SMALLEST_NORMAL if fmt in (F32, BF16) else float(info.smallest_subnormal) / 2
     return np.maximum(magnitude * (float(info.eps) / 2), np.minimum(magnitude, underflow))
 
 
-def half_step(value: Array, fmt: Format) -> Array:
-    """Half the distance between the numbers of `fmt` that are around `value`."""
-    size = finite_part(np.abs(value, dtype=np.float64))
+def half_ulp(value: HostArray, fmt: Format) -> HostArray:
+    """Half the spacing of the numbers of `fmt` around `value`."""
+    size = finite_abs(value)
     power = np.ldexp(0.5 * (size > 0), np.frexp(size)[1])
     return rounding_bound(np.where(size < float(float_info(fmt).smallest_normal), size, power), fmt)
 
 
-def rounded(x: Bounded, fmt: Format) -> Bounded:
+def rounded(x: Interval, fmt: Format) -> Interval:
     """`x`, with room in its bound for one more rounding."""
-    return Bounded(x.value, np.asarray(x.errors() + rounding_bound(x.magnitude(), fmt)), fmt)
+    return Interval(x.value, np.asarray(x.errors() + rounding_bound(x.magnitude(), fmt)), fmt)
 
 
-def flushable(x: Bounded) -> Bounded:
+def flushable(x: Interval) -> Interval:
     """`x` as an operand of arithmetic, which reads a subnormal as zero."""
     if x.fmt is not F32:
         return x
@@ -122,50 +125,50 @@ def flushable(x: Bounded) -> Bounded:
     return replace(x, error=np.maximum(x.errors(), np.where(tiny, size, 0))) if tiny.any() else x
 
 
-def settled(x: Bounded) -> Bounded:
+def guard_overflow(x: Interval) -> Interval:
     """`x` with no bound where it may have overflowed, for rules that cannot follow that."""
     if x.error is None or not x.fmt.is_float:
         return x
     return replace(x, error=unbounded(x.error, x.magnitude() >= overflow_limit(x.fmt)))
 
 
-def converted(x: Bounded, fmt: Format) -> Bounded:
+def converted(x: Interval, fmt: Format) -> Interval:
     """The machine's cast. Only an exact value rounds reproducibly; any other widens its bound."""
     if fmt is x.fmt:
         return x
     if fmt is BOOL:
         x = flushable(x)
         error = None if x.error is None else np.asarray(may_be_zero(x.value, x.error), np.float64)
-        return Bounded(np.asarray(x.value != 0), error, BOOL)
+        return Interval(np.asarray(x.value != 0), error, BOOL)
     if not fmt.is_float:
         if x.fmt.is_float:
             x = monotone(lambda v: np.nan_to_num(v).clip(-(2**31), 2**31 - 1).astype(np.int64), [x])
-        return Bounded(x.value.astype(fmt.dtype).astype(np.int64), x.error, fmt)
+        return Interval(x.value.astype(fmt.dtype).astype(np.int64), x.error, fmt)
     if not x.fmt.is_float:
         floats = constant(x.value, F32)
         x = floats if x.is_exact else rounded(replace(floats, error=x.error), F32)
     if fmt is F32:
-        return replace(settled(x), fmt=F32)
+        return replace(guard_overflow(x), fmt=F32)
     if x.is_exact:
-        return Bounded(widened(cast(x.value, fmt)), None, fmt)
+        return Interval(widened(cast(x.value, fmt)), None, fmt)
     if fmt is E4M3:  # which has no infinity
         x = replace(x, value=np.where(np.isinf(x.value), np.nan, x.value))
-    return rounded(settled(x), fmt)
+    return rounded(guard_overflow(x), fmt)
 
 
-def monotone(function: Callable[..., Any], operands: Sequence[Bounded]) -> Bounded:
-    """`function`, unrounded. It must stray furthest at the ends of its operands' ranges."""
+def monotone(function: ArrayFunction, operands: Sequence[Interval]) -> Interval:
+    """`function`, unrounded. Its extremes must lie at the ends of its operands' intervals."""
     value = np.asarray(function(*(x.value for x in operands)))
     fmt = format_of(value.dtype)
     value = value.astype(np.int32).astype(np.int64) if fmt is INT32 else value
     if all(x.error is None for x in operands):
-        return Bounded(value, None, fmt)
-    corners = product(*map(_extremes, operands))
+        return Interval(value, None, fmt)
+    corners = product(*map(_endpoints, operands))
     error = reduce(np.maximum, (_distance(function(*corner), value) for corner in corners))
-    return Bounded(value, np.asarray(error), fmt)
+    return Interval(value, np.asarray(error), fmt)
 
 
-def _extremes(x: Bounded) -> list[Array]:
+def _endpoints(x: Interval) -> list[HostArray]:
     if x.error is None:
         return [x.value]
     ends = [x.value - x.error, x.value + x.error]
@@ -175,17 +178,17 @@ def _extremes(x: Bounded) -> list[Array]:
     return ends
 
 
-def _distance(found: Array, value: Array) -> Array:
-    gap: Array = np.abs(np.subtract(found, value, dtype=np.float64))
-    if np.isfinite(gap.max(initial=0)):
-        return gap
+def _distance(found: HostArray, value: HostArray) -> HostArray:
+    distance: HostArray = np.abs(np.subtract(found, value, dtype=np.float64))
+    if np.isfinite(distance.max(initial=0)):
+        return distance
     same = (found == value) | (np.isnan(found) & np.isnan(value))
     # An overflow that `value` itself shows needs no room in the bound.
     same |= np.isinf(found) & (np.sign(found) * value >= np.finfo(np.float32).max)
-    return np.where(same, 0, unbounded(gap, np.isnan(gap)))
+    return np.where(same, 0, unbounded(distance, np.isnan(distance)))
 
 
-def elementwise(function: Callable[..., Any], operands: Sequence[Bounded], ulps: float) -> Bounded:
+def elementwise(function: ArrayFunction, operands: Sequence[Interval], ulps: float) -> Interval:
     """An op that is good to `ulps` in f32, and rounds again if its operands are narrower."""
     formats = {x.fmt for x in operands if x.fmt.is_float}
     result = monotone(function, list(map(flushable, operands)))
@@ -196,60 +199,57 @@ def elementwise(function: Callable[..., Any], operands: Sequence[Bounded], ulps:
         return result
     if ulps:
         error = result.errors() + 2 * ulps * rounding_bound(result.magnitude(), F32)
-        result = Bounded(result.value, np.asarray(error), F32)
+        result = Interval(result.value, np.asarray(error), F32)
     fmt = formats.pop() if len(formats) == 1 else F32
     return rounded(result, fmt) if ulps and fmt is not F32 else replace(result, fmt=fmt)
 
 
-def selected(condition: Bounded, x: Bounded, y: Bounded) -> Bounded:
+def selected(condition: Interval, x: Interval, y: Interval) -> Interval:
     """`np.where`. The side not chosen counts only where the condition itself is in doubt."""
     value = np.where(condition.value, x.value, y.value)
     if condition.is_exact and x.error is None and y.error is None:
-        return Bounded(value, None, x.fmt)
+        return Interval(value, None, x.fmt)
     error = np.where(condition.value, x.errors(), y.errors())
     error = np.broadcast_to(error, value.shape).copy()
     if not condition.is_exact:
         either = _distance(x.value, y.value) + np.maximum(x.errors(), y.errors())
         error = np.where(condition.errors() > 0, either, error)
-    return Bounded(value, error, x.fmt)
+    return Interval(value, error, x.fmt)
 
 
-def extremum(function: Callable[..., Any], x: Bounded, **axes: Any) -> Bounded:
+def extremum(function: ArrayFunction, x: Interval, axis: Axis, keepdims: bool) -> Interval:
     """`np.max` or `np.min`."""
-    result = monotone(lambda value: function(value, **axes), [flushable(x)])
+    result = monotone(lambda value: function(value, axis, keepdims=keepdims), [flushable(x)])
     if x.error is not None:
-        result.error = unbounded(result.errors(), np.any(np.isinf(x.error), **axes))
+        has_no_bound = np.any(np.isinf(x.error), axis, keepdims=keepdims)
+        result.error = unbounded(result.errors(), has_no_bound)
     return replace(result, fmt=x.fmt)
 
 
-def summed(x: Bounded, depth: float, **axes: Any) -> Bounded:
+def summed(x: Interval, axis: Axis, keepdims: bool, depth: float) -> Interval:
     """A sum in f32 or int32, in any order that takes no term through over `depth` additions."""
-    x = flushable(settled(x))
-    value = np.asarray(np.sum(x.value, **axes))
-    carried = np.asarray(np.sum(x.errors(), **axes))
+    x = flushable(guard_overflow(x))
+    value = np.asarray(np.sum(x.value, axis, keepdims=keepdims))
+    propagated = np.asarray(np.sum(x.errors(), axis, keepdims=keepdims))
     if not x.fmt.is_float:
-        return Bounded(widened(value.astype(np.int32)), None if x.is_exact else carried, INT32)
-    size = np.sum(x.magnitude(), **axes)
+        return Interval(widened(value.astype(np.int32)), None if x.is_exact else propagated, INT32)
+    size = np.sum(x.magnitude(), axis, keepdims=keepdims)
     additions = max(x.value.size // max(value.size, 1) - 1, 0)
-    own = gamma(min(additions, depth)) * size + _lost(additions, size)
-    return accumulated(value, carried + own, size)
+    flushed = np.minimum(additions * SMALLEST_NORMAL, size)  # from subnormal partial sums
+    own = gamma(min(additions, depth)) * size + flushed
+    return accumulated(value, propagated + own, size)
 
 
-def _lost(additions: Any, size: Array) -> Array:
-    """The most that is flushed from the partial sums of terms whose magnitudes add up to `size`."""
-    return np.asarray(np.minimum(additions * SMALLEST_NORMAL, size))
-
-
-def summed_bags(x: Bounded, sizes: Array) -> Bounded:
+def summed_bags(x: Interval, sizes: HostArray) -> Interval:
     """The f32 sum of each run of `sizes` rows, in any order. Each term may round once more."""
-    x, bags = settled(x), np.repeat(np.arange(len(sizes)), sizes)
-    value, carried, size = totals = np.zeros((3, len(sizes), *x.value.shape[1:]))
+    x, bags = guard_overflow(x), np.repeat(np.arange(len(sizes)), sizes)
+    value, propagated, size = totals = np.zeros((3, len(sizes), *x.value.shape[1:]))
     for total, terms in zip(totals, (x.value, x.errors(), x.magnitude()), strict=True):
         np.add.at(total, bags, terms)
-    return accumulated(value, carried + gamma(int(sizes.max(initial=0))) * size, size)
+    return accumulated(value, propagated + gamma(int(sizes.max(initial=0))) * size, size)
 
 
-def accumulated(value: Array, error: Array, size: Array) -> Bounded:
+def accumulated(value: HostArray, error: HostArray, size: HostArray) -> Interval:
     """An f32 sum whose terms' magnitudes add up to `size`.
 
     It has no bound where a partial sum may overflow in a way that the total does not show.
@@ -261,4 +261,4 @@ def accumulated(value: Array, error: Array, size: Array) -> Bounded:
         hidden = (against_total >= limit) | (with_total >= limit) & (total + error < limit)
         hidden |= np.isinf(value) & (size + error >= limit)
         error = unbounded(error, hidden & ~np.isnan(value) | np.isnan(error))
-    return Bounded(value, np.asarray(error), F32)
+    return Interval(value, np.asarray(error), F32)

@@ -1,29 +1,33 @@
-"""NumPy's functions in terms of the rules of `bounds.py`: one table for each kind of op."""
+"""The error rule for each NumPy function. `tracked_array` dispatches to these tables."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from tpusim.numerics import alu
-from tpusim.numerics.formats import BOOL, F32, INT32, Format, format_of
+from tpusim.numerics.formats import BOOL, F32, INT32, Format, HostArray, format_of
 from tpusim.trace.numpy.arithmetic import clip
 from tpusim.validator.dot_bounds import Contraction
 from tpusim.validator.error_bounds import (
-    Bounded,
+    ArrayFunction,
+    Axis,
+    Interval,
     constant,
     converted,
     elementwise,
+    extremum,
     may_be_zero,
     unbounded,
 )
 
 
 class Untrackable(Exception):
-    """The reference did something that has no rule."""
+    """The reference did something that has no error rule, so it must run on plain arrays."""
 
 
 # Ufuncs go by name, so that SciPy's need no import. Those that the ALU has take its errors.
@@ -38,33 +42,37 @@ LOGIC = {
 }
 
 # These only pick and place the elements of their first argument, and perhaps add zeros.
-_MOVES = """reshape transpose swapaxes moveaxis matrix_transpose permute_dims squeeze expand_dims
+_MOVEMENT = """reshape transpose swapaxes moveaxis matrix_transpose permute_dims squeeze expand_dims
     ravel copy broadcast_to repeat tile flip roll take take_along_axis tril triu diagonal
     concatenate stack hstack vstack split array_split"""
-MOVES = {
-    np.lib.stride_tricks.sliding_window_view,
-    *(getattr(np, name) for name in _MOVES.split()),
+DATA_MOVEMENT = {getattr(np, name) for name in _MOVEMENT.split()}
+DATA_MOVEMENT.add(np.lib.stride_tricks.sliding_window_view)
+
+EXTREMES: dict[object, Callable[..., Interval]] = {
+    **dict.fromkeys((np.max, np.amax), partial(extremum, np.max)),
+    **dict.fromkeys((np.min, np.amin), partial(extremum, np.min)),
 }
+FILLS: dict[object, int] = {np.zeros_like: 0, np.empty_like: 0, np.ones_like: 1}
 
 
-def promoted(*operands: Any) -> list[Bounded]:
+def promoted(*operands: Interval | ArrayLike) -> list[Interval]:
     """Tracked and plain operands in one format. A scalar takes that of the float arrays."""
-    arrays = [x if isinstance(x, Bounded) else np.asarray(x) for x in operands]
+    arrays = [x if isinstance(x, Interval) else np.asarray(x) for x in operands]
     formats = set(map(_format, arrays))
     if any(fmt.is_float for fmt in formats):
-        strong = {_format(x) for x in operands if isinstance(x, Bounded | np.ndarray)}
+        strong = {_format(x) for x in operands if isinstance(x, Interval | np.ndarray)}
         floats = {fmt for fmt in strong if fmt.is_float}
         fmt = floats.pop() if len(floats) == 1 else F32
     else:
         fmt = formats.pop() if len(formats) == 1 else INT32
-    return [converted(x, fmt) if isinstance(x, Bounded) else constant(x, fmt) for x in arrays]
+    return [converted(x, fmt) if isinstance(x, Interval) else constant(x, fmt) for x in arrays]
 
 
-def _format(x: Any) -> Format:
-    return x.fmt if isinstance(x, Bounded) else format_of(x.dtype)
+def _format(x: Interval | HostArray) -> Format:
+    return x.fmt if isinstance(x, Interval) else format_of(x.dtype)
 
 
-def apply_ufunc(name: str, ufunc: Callable[..., Any], *inputs: Any) -> Bounded:
+def apply_ufunc(name: str, ufunc: ArrayFunction, *inputs: Interval | ArrayLike) -> Interval:
     operands = promoted(*inputs)
     if name in LOGIC and operands[0].fmt is BOOL:
         return elementwise(LOGIC[name], operands, 0)
@@ -82,7 +90,7 @@ def apply_ufunc(name: str, ufunc: Callable[..., Any], *inputs: Any) -> Bounded:
     result = elementwise(ufunc, operands, UFUNC_ULPS[name])
     if result.error is None:
         return result
-    # The ends of a range say nothing of a pole or a match inside it.
+    # An interval's endpoints say nothing of a pole, a peak or an equality inside it.
     first, last = operands[0], operands[-1]
     if name in ("divide", "reciprocal"):
         result.error = unbounded(result.error, may_be_zero(last.value, last.errors()))
@@ -95,50 +103,53 @@ def apply_ufunc(name: str, ufunc: Callable[..., Any], *inputs: Any) -> Bounded:
         may_be_one = may_be_zero(first.value - 1, first.errors()) & np.isnan(last.value)
         result.error = unbounded(result.error, pole | may_be_whole | may_be_one)
     elif name in ("equal", "not_equal"):
-        gap = np.subtract(first.value, last.value, dtype=np.float64)
-        doubt = may_be_zero(gap, first.errors() + last.errors())
-        result.error = np.asarray(np.maximum(result.error, doubt))
+        apart = np.subtract(first.value, last.value, dtype=np.float64)
+        may_match = may_be_zero(apart, first.errors() + last.errors())
+        result.error = np.asarray(np.maximum(result.error, may_match))
     return result
 
 
-def _divide_evenly(x: Bounded, y: Bounded) -> bool:
+def _divide_evenly(x: Interval, y: Interval) -> bool:
     are_counts = all(n.fmt is INT32 and n.is_exact and n.value.ndim == 0 for n in (x, y))
     return are_counts and bool(y.value != 0 and x.value % y.value == 0)
 
 
-def moved(move: Callable[..., Any], data: Any) -> Any:
-    """Pure data movement, of an array or a list of them: the errors go where the values go."""
-    many = isinstance(data, list | tuple)
-    parts = promoted(*data) if many else promoted(data)
-    values = move([x.value for x in parts] if many else parts[0].value)
-    errors = None
+def moved(move: Callable[[HostArray], ArrayLike], x: Interval) -> Interval:
+    """Pure data movement: the errors go where the values go."""
+    error = None if x.error is None else np.asarray(move(x.error))
+    return Interval(np.asarray(move(x.value)), error, x.fmt)
+
+
+def moved_many(
+    move: Callable[..., Any], data: Interval | list[Interval]
+) -> Interval | list[Interval]:
+    """The same for a NumPy function, which may join a list of arrays or split one into a list."""
+    parts = promoted(*data) if isinstance(data, list) else promoted(data)
+    fmt, is_list, errors = parts[0].fmt, isinstance(data, list), None
+    values = move([x.value for x in parts] if is_list else parts[0].value)
     if any(x.error is not None for x in parts):
-        errors = move([x.errors() for x in parts] if many else parts[0].error)
-
-    def joined(value: Any, error: Any) -> Bounded:
-        return Bounded(
-            np.asarray(value), None if error is None else np.asarray(error), parts[0].fmt
-        )
-
+        errors = move([x.errors() for x in parts] if is_list else parts[0].error)
     if isinstance(values, list):
-        return list(map(joined, values, errors or [None] * len(values)))
-    return joined(values, errors)
+        return [Interval(x, errors and errors[i], fmt) for i, x in enumerate(values)]
+    return Interval(np.asarray(values), None if errors is None else np.asarray(errors), fmt)
 
 
-# Each of these gives a contraction, its two operands, and how many products a result sums.
-Dot = tuple[Contraction, Any, Any, int]
+# A contraction, its two operands, and how many products each element of the result sums.
+Dot = tuple[Contraction, HostArray, HostArray, int]
 
 
-def _last_axis(contract: Contraction, a: Any, b: Any) -> Dot:
+def _last_axis(contract: Contraction, a: HostArray, b: HostArray) -> Dot:
     return contract, a, b, np.shape(a)[-1]
 
 
-def _tensordot(a: Any, b: Any, axes: Any = 2) -> Dot:
+def _tensordot(
+    a: HostArray, b: HostArray, axes: int | tuple[Sequence[int], Sequence[int]] = 2
+) -> Dot:
     summed = range(-axes, 0) if isinstance(axes, int) else np.atleast_1d(axes[0])
     return partial(np.tensordot, axes=axes), a, b, math.prod(np.shape(a)[i] for i in summed)
 
 
-def _einsum(subscripts: str, a: Any, b: Any, optimize: Any = True) -> Dot:
+def _einsum(subscripts: str, a: HostArray, b: HostArray, optimize: object = True) -> Dot:
     terms, arrow, kept = subscripts.replace(" ", "").partition("->")
     lengths: dict[str, int] = {}
     for term, shape in zip(terms.split(","), (np.shape(a), np.shape(b)), strict=True):
@@ -150,25 +161,30 @@ def _einsum(subscripts: str, a: Any, b: Any, optimize: Any = True) -> Dot:
     return partial(np.einsum, subscripts, optimize=True), a, b, math.prod(lengths.values())
 
 
-DOTS: dict[Any, Callable[..., Dot]] = {
+DOTS: dict[object, Callable[..., Dot]] = {
     **{f: partial(_last_axis, f) for f in (np.matmul, np.dot, np.inner)},
     np.tensordot: _tensordot,
     np.einsum: _einsum,
 }
 
 
-def _mean(x: Any, axis: Any = None, dtype: Any = None, keepdims: bool = False) -> Any:
-    total = np.sum(x.astype(np.float32), axis, keepdims=keepdims)
+def _mean(
+    x: HostArray, axis: Axis = None, dtype: object = None, keepdims: bool = False
+) -> HostArray:
+    wide: HostArray = x.astype(np.float32)
+    total: HostArray = np.sum(wide, axis, keepdims=keepdims)
     return total * (total.size / x.size)  # bounds a division too
 
 
-def _var(x: Any, axis: Any = None, dtype: Any = None, ddof: int = 0, keepdims: bool = False) -> Any:
-    total = np.sum(np.square(x - _mean(x, axis, keepdims=True)), axis, keepdims=keepdims)
+def _var(
+    x: HostArray, axis: Axis = None, dtype: object = None, ddof: int = 0, keepdims: bool = False
+) -> HostArray:
+    total: HostArray = np.sum(np.square(x - _mean(x, axis, keepdims=True)), axis, keepdims=keepdims)
     return total * (1 / (x.size // total.size - ddof))
 
 
 # These are written with other functions, so they take tracked arrays.
-COMPOSITES: dict[Any, Callable[..., Any]] = {
+COMPOSITES: dict[object, Callable[..., object]] = {
     np.mean: _mean,
     np.var: _var,
     np.std: lambda *args, **kwargs: np.sqrt(_var(*args, **kwargs)),

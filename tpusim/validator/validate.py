@@ -1,4 +1,4 @@
-"""`validate`: a run, judged against NumPy."""
+"""`validate`: runs a program, picks the checks that suit it, and gathers their results."""
 
 import inspect
 import math
@@ -9,32 +9,36 @@ from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from tpusim.chips import Chip
 from tpusim.engines.fast.census import Census, Tally
 from tpusim.errors import Error
 from tpusim.importers.program_files import LoadedProgram
 from tpusim.ir import ops
-from tpusim.ir.graph import Buffer, Op, Region, Value
+from tpusim.ir.graph import Op, Region
+from tpusim.ir.traits import Trait
 from tpusim.ir.types import Shape
+from tpusim.numerics.formats import HostArray
 from tpusim.report import numerics
 from tpusim.runtime.compiled import Compiled, compile_for
 from tpusim.runtime.execution import MOST_LAUNCHES, Execution
 from tpusim.runtime.options import Options, check_options
 from tpusim.runtime.result import Result
 from tpusim.runtime.run import execute
-from tpusim.trace.arguments import admit_arguments, flat_program, flatten, has_own_types
+from tpusim.trace.arguments import Program, admit_arguments, flat_program, flatten, has_own_types
 from tpusim.trace.graph_tracer import trace
-from tpusim.validator.accumulation import sum_depth
-from tpusim.validator.arithmetic_models import exact
-from tpusim.validator.differential import Scrutiny
-from tpusim.validator.dot_bounds import PRECISIONS, Mxu
-from tpusim.validator.graph_reference import judge_function, judge_graph, judge_op, severity
-from tpusim.validator.shadow import Shadow
-from tpusim.validator.silicon import silicon_errors
-from tpusim.validator.user_functions import own_function, with_flat_results
-from tpusim.validator.verdict import Verdict, judge
+from tpusim.validator.accumulation import all_ops, dot_inputs_of, sum_depth
+from tpusim.validator.differential import DifferentialTest
+from tpusim.validator.dot_bounds import PRECISIONS, MxuModel
+from tpusim.validator.float64_interpreter import Float64Interpreter
+from tpusim.validator.graph_checks import check_function, check_graph, check_op, severity
+from tpusim.validator.references import Reference
+from tpusim.validator.user_functions import user_function, with_flat_results
+from tpusim.validator.verdict import Verdict, check_outputs
 
-_SPARE_TURNS = 64  # for a loop that converges later in float64
+_SPARE_ITERATIONS = 64  # for a loop that converges later in float64
+_MEASURED_AS = {"divide": "reciprocal"}  # on silicon, only 1 / x has been measured
 
 
 @dataclass(frozen=True, repr=False)
@@ -43,8 +47,8 @@ class Validation(Verdict):
 
     result: Result
     _recount: Callable[[], tuple[dict[str, Tally], Result]] = field(compare=False)
-    worst_op: str = ""  # if ops were judged one by one, the one that `worst_index` points into
-    end_to_end: str = ""  # and then, what came of running the function itself
+    worst_op: str = ""  # if ops were checked one by one, the one that `worst_index` points into
+    end_to_end: str = ""  # in that case, the outcome of running the function itself
     # By format and function, the most that the real chip is off; `None` if that is not known.
     silicon_ulps: Mapping[str, float | None] = field(default_factory=dict)
 
@@ -66,7 +70,7 @@ class Validation(Verdict):
         extras = {name: text for name, text in texts.items() if text}
         return super().to_dict() | tallies | extras | {"silicon_ulps": dict(self.silicon_ulps)}
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         """The counts are taken now, because the program may not be picklable."""
         return {**vars(self), "_tallies": self._tallies, "_recount": None}
 
@@ -82,16 +86,16 @@ class Validation(Verdict):
 
 
 def validate(
-    fn: Callable[..., Any],
+    fn: Program,
     *args: Any,
-    reference: Callable[..., Any] | None = None,
+    reference: Reference | None = None,
     originals: Sequence[Any] | None = None,
     **run_options: Any,
 ) -> Validation:
     """Run `fn(*args)` and compare it with `reference(*args)` in float64.
 
     Library kernels carry their own reference, and a NumPy function is its own: each of its ops is
-    judged alone, and the whole against the function as NumPy or JAX runs it.
+    checked alone, and the whole against the function as NumPy or JAX runs it.
     `originals` are the arguments before you cast them, so that `rounding_error` and
     the counts can include the cast.
     """
@@ -107,39 +111,38 @@ def validate(
     if [x.shape for x in before] != [x.shape for x in admitted]:
         raise Error("originals must hold one array for each input, with that input's shape")
     compiled = compile_for(fn, admitted, options)
-    by_op = not (reference or _stated_reference(fn)) and _is_all_graph(compiled._region)
+    by_op = not (reference or _stated_reference(fn)) and _has_no_kernels(compiled._region)
     if not (reference or by_op):
-        reference = own_reference(fn, admitted, options)
+        reference = default_reference(fn, admitted, options)
     result, worst_op, end_to_end = execute(compiled, admitted, options), "", ""
     outputs = flatten(fn, result.output)[0]
-    # A turn of a loop takes the machine a kernel, or within one a cycle.
-    turns = len(result.kernels) if by_op else result.cycles
+    # Each iteration of a loop takes the machine at least a kernel, or within a kernel a cycle.
+    iterations = (len(result.kernels) if by_op else result.cycles) + _SPARE_ITERATIONS
     empty = {place: x for place, x in enumerate(outputs) if not x.size}
-    shadow = Shadow(compiled._region, admitted, options.cores, turns + _SPARE_TURNS, empty)
+    program = Float64Interpreter(compiled._region, admitted, options.cores, iterations, empty)
     if reference is None:
-        steps = _judged_ops(fn, admitted, options, outputs)
+        steps = _op_verdicts(fn, admitted, options, outputs)
         worst_op = max(steps, key=lambda step: severity(step[1]), default=[""])[0]
-        mxu = Mxu(options.chip.mxu_size, PRECISIONS[options.precision])
-        scrutiny = Scrutiny(outputs, shadow, mxu, shares_constants=True)
-        of_ops = judge_graph(scrutiny, originals and before, [verdict for _, verdict in steps])
+        test = DifferentialTest(outputs, program, _error_model(options), shares_constants=True)
+        of_ops = check_graph(test, originals and before, [verdict for _, verdict in steps])
         verdict, end_to_end = of_ops, "not compared: a program from a file has no function to run"
         if not is_loaded:
-            function = own_function(fn, admitted, result.output, is_jax)
-            verdict, end_to_end = judge_function(of_ops, scrutiny, function)
+            function = user_function(fn, admitted, result.output, is_jax)
+            verdict, end_to_end = check_function(of_ops, test, function)
         worst_op = worst_op if verdict is of_ops else ""
     else:
-        inputs, length = _dots(compiled._region)
-        verdict = judge(
+        inputs, length = dot_inputs_of(compiled._region)
+        is_unlimited = any(isinstance(op, ops.Loop | ops.Lookup) for op in compiled._region.walk())
+        depth = math.inf if is_unlimited else sum(map(sum_depth, compiled._kernels))
+        verdict = check_outputs(
             outputs,
             with_flat_results(reference, result.output),
             admitted,
-            pass_rows=options.chip.mxu_size,
-            precision=options.precision,
+            _error_model(options, depth),
             originals=originals,
             dot_inputs=inputs,
             dot_length=length,
-            sum_depth=sum(map(sum_depth, compiled._kernels)) + _lookups_depth(compiled._region),
-            program=shadow,
+            program=program,
             is_imported=is_jax or is_loaded,
         )
     # Copies, since the caller may change its arrays before the census is taken.
@@ -151,27 +154,34 @@ def validate(
         _recount=recount,
         worst_op=worst_op,
         end_to_end=end_to_end,
-        silicon_ulps=silicon_errors(compiled._region, options.chip),
+        silicon_ulps=_silicon_ulps(compiled._region, options.chip),
     )
 
 
-def _lookups_depth(region: Region) -> float:
-    """Nothing limits the sums of a graph's loops and bags."""
-    return math.inf if any(isinstance(op, ops.Loop | ops.Lookup) for op in region.walk()) else 0
+def _error_model(options: Options, depth: float = math.inf) -> MxuModel:
+    return MxuModel(options.chip.mxu_size, PRECISIONS[options.precision], depth)
 
 
-def _judged_ops(
-    fn: Callable[..., Any], args: list[Any], options: Options, fused: list[Any]
+def _silicon_ulps(region: Region, chip: Chip) -> dict[str, float | None]:
+    used = {
+        f"{op.result.type.format}.{_MEASURED_AS.get(op.opcode, op.opcode)}"
+        for op in all_ops(region)
+        if op.has(Trait.TRANSCENDENTAL)
+    }
+    return {name: chip.ulps.get(name) for name in sorted(used)}
+
+
+def _op_verdicts(
+    fn: Program, args: list[HostArray], options: Options, fused: list[HostArray]
 ) -> list[tuple[str, Verdict]]:
-    """Each op of a run without fusion, and then the fused outputs against that run's."""
+    """A verdict on each op of an unfused run, and a failure if `fused` has other bits."""
     options, steps = replace(options, fuse=False, engine="fast"), []
-    machine: dict[str, Any] = {"pass_rows": options.chip.mxu_size, "precision": options.precision}
     compiled = compile_for(fn, args, options)
 
-    def watch(op: Op, operands: list[Any], results: list[Any]) -> None:
+    def watch(op: Op, operands: list[HostArray], results: list[HostArray]) -> None:
         name = f"{op.name if isinstance(op, ops.Fusion) else op.opcode} at {op.source}"
         depth = sum_depth(compiled._launches[op].kernel) if op in compiled._launches else math.inf
-        steps.append((name, judge_op(op, operands, results, sum_depth=depth, **machine)))
+        steps.append((name, check_op(op, operands, results, _error_model(options, depth))))
 
     execution = Execution(compiled, args, options)
     execution.watch = watch
@@ -182,20 +192,20 @@ def _judged_ops(
     pairs = zip(fused, unfused, strict=True)
     if any(np.asarray(a).tobytes() != np.asarray(b).tobytes() for a, b in pairs):
         problem = "a second trace, run without fusion, gives other bits; seed any random numbers"
-        steps.append(
-            ("fusion", replace(steps[0][1], ok=False, bound_used=math.inf, problem=problem))
-        )
+        failed = replace(steps[0][1], ok=False, bound_used=math.inf, problem=problem)
+        steps.append(("fusion", failed))
     return steps
 
 
-def require_values(args: Sequence[Any]) -> None:
+def require_values(args: Sequence[object]) -> None:
     if any(isinstance(arg, Shape) for arg in args):
         raise Error("validation needs values; pass arrays instead of shapes")
 
 
 def take_census(
-    compiled: Compiled, args: list[Any], originals: Sequence[Any], options: Options
+    compiled: Compiled, args: list[HostArray], originals: Sequence[ArrayLike], options: Options
 ) -> tuple[dict[str, Tally], Result]:
+    """Run the program op by op, and count its overflows, underflows and NaNs."""
     census, execution = Census(), Execution(compiled, args, options)
     census.add_inputs(args, originals)
     while not execution.done:
@@ -203,25 +213,25 @@ def take_census(
     return census.tallies, execution.result()
 
 
-def own_reference(fn: Callable[..., Any], args: list[Any], options: Options) -> Callable[..., Any]:
+def default_reference(fn: Program, args: list[HostArray], options: Options) -> Reference:
     """The reference that a program states, or else its graph in float64."""
     if stated := _stated_reference(fn):
         return stated
     region = trace(fn, args, options.target).region
-    if not _is_all_graph(region):
+    if not _has_no_kernels(region):
         raise Error(
             "the program has no NumPy reference to check against; pass reference=, or decorate "
             "it with tl.with_reference"
         )
-    return lambda *arrays: Shadow(region, arrays, options.cores, MOST_LAUNCHES).run(exact)
+    return lambda *arrays: Float64Interpreter(region, arrays, options.cores, MOST_LAUNCHES).run()
 
 
-def _is_all_graph(region: Region) -> bool:
+def _has_no_kernels(region: Region) -> bool:
     return all(not isinstance(op, ops.KernelCall) for op in region.walk())
 
 
-def _stated_reference(fn: Callable[..., Any]) -> Callable[..., Any] | None:
-    """With those of the program's keywords that it takes too."""
+def _stated_reference(fn: Program) -> Reference | None:
+    """The one from `tl.with_reference`, given those of the program's keywords that it takes."""
     keywords = fn.keywords if isinstance(fn, partial) else {}
     reference = getattr(fn.func if isinstance(fn, partial) else fn, "reference", None)
     if reference is None:
@@ -229,22 +239,3 @@ def _stated_reference(fn: Callable[..., Any]) -> Callable[..., Any] | None:
     taken = inspect.signature(reference).parameters
     shared = {name: value for name, value in keywords.items() if name in taken}
     return partial(reference, *getattr(fn, "args", ()), **shared)
-
-
-def _dots(region: Region) -> tuple[set[int], int]:
-    """The arguments that are loaded straight into a dot, and the longest that a dot can be."""
-    inputs, length = set(), 0
-    for call in (op for op in region.ops if isinstance(op, ops.KernelCall)):
-        kernel = call.kernel
-        body = list(kernel.body.walk())
-        loaded: dict[Value, Buffer | None]
-        loaded = {op.result: op.windows[0].buffer for op in body if isinstance(op, ops.Load)}
-        loaded |= {
-            op.result: loaded.get(op.operands[1]) for op in body if isinstance(op, ops.Select)
-        }
-        multiplied = {loaded.get(x) for op in body if isinstance(op, ops.Dot) for x in op.operands}
-        for value, operand in zip(call.operands, kernel.inputs, strict=True):
-            if operand.block in multiplied and value in region.parameters:
-                inputs.add(region.parameters.index(value))
-                length = max(length, value.type.shape[-1])
-    return inputs, length

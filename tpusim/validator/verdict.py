@@ -1,30 +1,35 @@
-"""Judge the machine's outputs against a NumPy reference, within a derived bound on the error."""
+"""Checks outputs against a reference: by the worst-case bound, then by the differential tests."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from tpusim.errors import Error, suggest
-from tpusim.numerics.formats import E4M3, Format, format_of
+from tpusim.numerics.formats import E4M3, Format, HostArray, format_of
 from tpusim.validator.accumulation import has_narrow_sums
-from tpusim.validator.differential import Opaque, Scrutiny
-from tpusim.validator.dot_bounds import PRECISIONS, Mxu
+from tpusim.validator.differential import BlackBox, Bounds, DifferentialTest
+from tpusim.validator.dot_bounds import MxuModel
 from tpusim.validator.error_bounds import (
-    Array,
-    Bounded,
+    Interval,
     finite_part,
     float_info,
     overflow_limit,
     rounding_bound,
     widened,
 )
-from tpusim.validator.references import Expectation
-from tpusim.validator.shadow import Shadow
-from tpusim.validator.tolerances import Finding
-from tpusim.validator.ulps import Ulps, distribution, for_json
+from tpusim.validator.error_metrics import (
+    Ulps,
+    distribution,
+    for_json,
+    max_difference,
+    wrapped_difference,
+)
+from tpusim.validator.float64_interpreter import Float64Interpreter
+from tpusim.validator.references import Reference, ReferenceResults
+from tpusim.validator.tolerances import WorstError
 
 _CHUNK_ELEMENTS = 1 << 14  # a chunk's temporaries stay in the cache
 _UNBOUNDED_ULPS = 0.5  # an element with no bound must be correctly rounded
@@ -58,62 +63,55 @@ class Verdict:
         return {name: for_json(x) for name, x in figures.items()}
 
 
-def judge(
-    outputs: Array | Sequence[Array],
-    reference: Callable[..., Any],
-    args: Sequence[Array],
+def check_outputs(
+    outputs: Sequence[HostArray],
+    reference: Reference,
+    args: Sequence[HostArray],
+    mxu: MxuModel,
     *,
-    pass_rows: int,
-    precision: str,
-    originals: Sequence[Any] | None = None,
+    originals: Sequence[ArrayLike] | None = None,
     dot_inputs: Collection[int] = (),
     dot_length: int = 0,
-    sum_depth: float = math.inf,
-    program: Shadow | None = None,
+    program: Float64Interpreter | None = None,
     is_imported: bool = False,
 ) -> Verdict:
     """Compare `outputs`, which the machine made from `args`, with `reference(*args)`.
 
     `originals` are the inputs before they were narrowed to `args`. `dot_inputs` (the positions of
     the inputs that feed a dot) and `dot_length` (the largest K) serve only a reference that cannot
-    be tracked. With no `program` to look into, the worst-case bound alone decides.
+    be tracked. With no `program` to interpret, the worst-case bound alone decides.
     """
-    if precision not in PRECISIONS:
-        raise Error(f"unknown precision {precision!r}; {suggest(precision, PRECISIONS)}")
-    arrays = [np.asarray(x) for x in (outputs if isinstance(outputs, list | tuple) else [outputs])]
-    mxu = Mxu(pass_rows, PRECISIONS[precision], sum_depth)
+    arrays, args = list(map(np.asarray, outputs)), list(map(np.asarray, args))
     with np.errstate(all="ignore"):
-        expected = Expectation(
-            arrays, reference, list(map(np.asarray, args)), mxu, dot_inputs, dot_length
-        )
+        expected = ReferenceResults(arrays, reference, args, mxu, dot_inputs, dot_length)
         pairs = zip(expected.results, expected.before_rounding(originals), strict=False)
-        moved = max((largest_gap(a.value, b.value) for a, b in pairs), default=0.0)
-        verdict = replace(measured(arrays, expected.results), rounding_error=moved)
+        moved = max((max_difference(a.value, b.value) for a, b in pairs), default=0.0)
+        verdict = replace(check_bounds(arrays, expected.results), rounding_error=moved)
         # A cast that the reference spells out is part of what the program must do.
         if program is None or (mxu.has_cast and verdict.bound_used > 1):
             return verdict
         # In JAX a dot of bf16 gives bf16, and an untracked reference may round unseen.
-        keeps_products = expected.is_tracked and not is_imported
-        scrutiny = Scrutiny(arrays, program, mxu, keeps_products=keeps_products)
-        return _scrutinised(verdict, expected, scrutiny)
+        keeps_dots_wide = expected.is_tracked and not is_imported
+        test = DifferentialTest(arrays, program, mxu, keeps_dots_wide=keeps_dots_wide)
+        return _refined(verdict, expected, test)
 
 
-def measured(outputs: Sequence[Array], expected: Sequence[Bounded]) -> Verdict:
-    """The errors, and each one's share of its bound."""
+def check_bounds(outputs: Sequence[HostArray], expected: Sequence[Interval]) -> Verdict:
+    """A verdict from the bounds alone."""
     max_abs_error, all_ulps, filled = 0.0, np.empty(sum(x.size for x in outputs)), 0
-    worst, unchecked, non_finite = Finding(-1.0), 0, 0
+    worst, unchecked, non_finite = WorstError(-1.0), 0, 0
     for position, (output, wanted) in enumerate(zip(outputs, expected, strict=True)):
         for start, part, wanted_part in _chunks(output, wanted):
             error, ulps, bound = _compare(part, wanted_part)
-            used = np.fmax(error / bound, 0)  # 0/0 and inf/inf are not beyond the bound
+            ratios = np.fmax(error / bound, 0)  # 0/0 and inf/inf are not beyond the bound
             max_abs_error = max(max_abs_error, float(error.max()))
             all_ulps[filled : filled + part.size] = ulps
             filled += part.size
             unchecked += int(np.count_nonzero(np.isinf(bound) & (ulps > _UNBOUNDED_ULPS)))
             non_finite += part.size - int(np.count_nonzero(np.isfinite(part)))
-            if used[at := int(used.argmax())] > worst.used:
+            if ratios[at := int(ratios.argmax())] > worst.ratio:
                 index = tuple(map(int, np.unravel_index(start + at, output.shape)))
-                worst = Finding(float(used[at]), position, index)
+                worst = WorstError(float(ratios[at]), position, index)
     spread = distribution(all_ulps)
     return Verdict(
         ok=worst.ok and not unchecked,
@@ -121,7 +119,7 @@ def measured(outputs: Sequence[Array], expected: Sequence[Bounded]) -> Verdict:
         max_ulp=spread.percentiles[100],
         worst_index=worst.index,
         worst_output=worst.output,
-        bound_used=max(worst.used, 0.0),
+        bound_used=max(worst.ratio, 0.0),
         rounding_error=0.0,
         unchecked=unchecked,
         ulps=spread,
@@ -130,56 +128,52 @@ def measured(outputs: Sequence[Array], expected: Sequence[Bounded]) -> Verdict:
     )
 
 
-def overruled(verdict: Verdict, finding: Finding, problem: str) -> Verdict:
-    """With a closer look's finding in place of the bound's."""
-    if finding.bias:
-        problem += f", by {finding.bias:+.2%} as a whole"
+def overridden(verdict: Verdict, worst: WorstError, problem: str) -> Verdict:
+    """The verdict with a differential test's result in place of the bound's."""
+    if worst.bias:
+        problem += f", by {worst.bias:+.2%} as a whole"
     return replace(
         verdict,
-        ok=finding.ok,
-        bound_used=finding.used,
-        worst_output=finding.output,
-        worst_index=finding.index,
+        ok=worst.ok,
+        bound_used=worst.ratio,
+        worst_output=worst.output,
+        worst_index=worst.index,
         unchecked=0,
-        problem="" if finding.ok else problem,
+        problem="" if worst.ok else problem,
     )
 
 
-def _scrutinised(verdict: Verdict, expected: Expectation, scrutiny: Scrutiny) -> Verdict:
-    if verdict.ok and scrutiny.is_plainly_right(expected.results):
+def _refined(verdict: Verdict, expected: ReferenceResults, test: DifferentialTest) -> Verdict:
+    """The verdict after the differential tests, unless the errors are plainly f32's alone."""
+    if verdict.ok and test.is_within_f32_noise(expected.results):
         return verdict
-    bounds: Sequence[Array | float] = [math.inf] * len(scrutiny.outputs)
+    bounds: Bounds = [math.inf] * len(test.outputs)
     if expected.is_tracked:
-        bounds, shown = list(map(_bound, scrutiny.outputs, expected.results)), []
-        formula = scrutiny.formula(expected.ideal, bounds)
+        bounds, observed = list(map(_bound, test.outputs, expected.results)), []
+        formula = test.formula(expected.ideal, bounds)
     else:
-        shown = [] if has_narrow_sums(scrutiny.shadow.region) else expected.ideal
-        formula = scrutiny.opaque_formula(expected.ideal, Opaque(expected.ideal_of, True))
+        observed = [] if has_narrow_sums(test.program.region) else expected.ideal
+        formula = test.black_box_formula(expected.ideal, BlackBox(expected.ideal_of, True))
     if not formula.ok:
-        return overruled(verdict, formula, "even with no rounding, it differs from the reference")
+        return overridden(verdict, formula, "even with no rounding, it differs from the reference")
     wanted = [x.value for x in expected.results]
-    rounding = scrutiny.rounding(wanted, scrutiny.mxu.formats, bounds, shown)
-    return overruled(
-        verdict, rounding, "its formula is right, but it loses more than rounding should"
-    )
+    rounding = test.rounding(wanted, test.mxu.formats, bounds, observed)
+    problem = "its formula is right, but it loses more than rounding should"
+    return overridden(verdict, rounding, problem)
 
 
-def _chunks(output: Array, wanted: Bounded) -> Iterator[tuple[int, Array, Bounded]]:
+def _chunks(output: HostArray, wanted: Interval) -> Iterator[tuple[int, HostArray, Interval]]:
     elements, values, errors = output.ravel(), wanted.value.ravel(), wanted.errors().reshape(-1)
     for start in range(0, output.size, _CHUNK_ELEMENTS):
         part = slice(start, start + _CHUNK_ELEMENTS)
         yield start, elements[part], replace(wanted, value=values[part], error=errors[part])
 
 
-def _compare(output: Array, wanted: Bounded) -> tuple[Array, Array, Array]:
+def _compare(output: HostArray, wanted: Interval) -> tuple[HostArray, HostArray, HostArray]:
     """Each element's error, the same in units in the last place, and its bound."""
     fmt, bound = format_of(output.dtype), _bound(output, wanted)
     if not fmt.is_float:
-        value = wanted.value
-        if fmt.dtype.kind == "i":  # whole numbers wrap
-            value = np.where(value % 1 == 0, value.astype(np.int64).astype(fmt.dtype), value)
-        error = np.abs(np.subtract(output, value, dtype=np.float64))
-        error[np.isnan(error)] = np.inf
+        error = np.abs(wrapped_difference(output, wanted.value, output))
         return error, error, bound
 
     found, value = widened(output), wanted.value.astype(np.float64, copy=False)
@@ -190,27 +184,17 @@ def _compare(output: Array, wanted: Bounded) -> tuple[Array, Array, Array]:
         allowed = (found == value) | np.isnan(found) & np.isnan(value)
         allowed |= is_overflow & (reach >= overflow_limit(fmt)) & np.isfinite(bound)
         error = np.where(np.isfinite(error), error, np.where(allowed, 0, np.inf))
-    return error, error / _last_place(value, fmt), bound
+    return error, error / _ulp(value, fmt), bound
 
 
-def _bound(output: Array, wanted: Bounded) -> Array:
+def _bound(output: HostArray, wanted: Interval) -> HostArray:
     fmt = format_of(output.dtype)
     if not fmt.is_float or wanted.fmt is fmt:
         return wanted.errors()
     return np.asarray(wanted.errors() + rounding_bound(wanted.magnitude(), fmt))
 
 
-def _last_place(value: Array, fmt: Format) -> Array:
+def _ulp(value: HostArray, fmt: Format) -> HostArray:
     info = float_info(fmt)
     power = finite_part((value.view(np.int64) & _EXPONENT_BITS).view(np.float64))
     return np.maximum(power, float(info.smallest_normal)) * float(info.eps)
-
-
-def largest_gap(first: Array, second: Array) -> float:
-    with np.errstate(invalid="ignore"):  # two like infinities
-        gap = np.abs(np.subtract(first, second, dtype=np.float64))
-    if not math.isnan(largest := float(gap.max(initial=0))):
-        return largest
-    if (np.isnan(first) != np.isnan(second)).any():
-        return math.inf
-    return float(np.fmax.reduce(gap, axis=None, initial=0))

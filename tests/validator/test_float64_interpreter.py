@@ -5,9 +5,9 @@ from hypothesis import given, settings
 
 import tpusim
 from tests.random_kernels import kernels
-from tpusim.validator.arithmetic_models import Rounding
+from tpusim.validator.arithmetic_models import RoundedArithmetic
 from tpusim.validator.differential import NARROW
-from tpusim.validator.shadow import Shadow
+from tpusim.validator.float64_interpreter import Float64Interpreter
 
 
 @settings(max_examples=15)
@@ -16,7 +16,9 @@ def test_a_kernel_on_small_whole_numbers_gives_the_machines_values(case):
     drawn, chip = case
     kernel = drawn.kernel()
     region = tpusim.compile(kernel, *drawn.arrays, chip=chip)._region
-    found = Shadow(region, drawn.arrays, chip.cores, most_turns=1000).run(Rounding(None, NARROW))
+    found = Float64Interpreter(region, drawn.arrays, chip.cores, most_iterations=1000).run(
+        RoundedArithmetic(None, NARROW)
+    )
     for ours, theirs in zip(
         found, tpusim.run(kernel, *drawn.arrays, chip=chip).output, strict=True
     ):

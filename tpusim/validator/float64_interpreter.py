@@ -1,0 +1,194 @@
+"""Interprets a program in float64, kernels included, under one of the `arithmetic_models`.
+
+It has no timing, and does not check for misuse. The machine has run the program already, so it has
+no races, and a DMA can take effect at the moment that it starts.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from tpusim.compiler.graph.liveness import last_reads
+from tpusim.compiler.vliw.grid_spans import Span, core_spans
+from tpusim.ir import ops
+from tpusim.ir.evaluator import evaluate_in_float64
+from tpusim.ir.graph import Buffer, Kernel, Op, Operand, Region, Space, Value, Window
+from tpusim.numerics.formats import HostArray
+from tpusim.validator.error_bounds import floats_widened, widened
+
+Arithmetic = Callable[[Op, Sequence[HostArray]], HostArray]
+Coroutine = Generator[None, None, list[HostArray]]  # yields to the other cores while it waits
+Semaphore = tuple[Buffer, int, *tuple[int, ...]]  # its array, its core and its index
+
+
+@dataclass
+class Float64Interpreter:
+    """A program and its arguments."""
+
+    region: Region
+    args: Sequence[HostArray]
+    cores: int
+    most_iterations: int  # a loop that only rounding ends would otherwise never end
+    empty: Mapping[int, HostArray] = field(default_factory=dict)  # results that the graph omits
+    was_cut_off: bool = False
+
+    def run(
+        self, arithmetic: Arithmetic = evaluate_in_float64, args: Sequence[ArrayLike] | None = None
+    ) -> list[HostArray]:
+        given = [floats_widened(np.asarray(x)) for x in (self.args if args is None else args)]
+        with np.errstate(all="ignore"):
+            results = list(_run_to_end(_Core(self, arithmetic).run(self.region, given)))
+        for place, array in self.empty.items():
+            results.insert(place, array)
+        return list(map(widened, results))
+
+
+@dataclass
+class _Core:
+    program: Float64Interpreter
+    arithmetic: Arithmetic
+    number: int = 0
+    memory: dict[Buffer, HostArray] = field(default_factory=dict)
+    semaphores: Counter[Semaphore] = field(default_factory=Counter)  # of all the cores
+    values: dict[Value, HostArray] = field(default_factory=dict)
+    _last_reads: dict[Region, dict[Op, list[Value]]] = field(default_factory=dict)
+
+    def run(self, region: Region, arguments: Sequence[HostArray]) -> Coroutine:
+        if region not in self._last_reads:
+            self._last_reads[region] = last_reads(region)
+        values, dead = self.values, self._last_reads[region]
+        values.update(zip(region.parameters, arguments, strict=True))
+        for op in region.ops:
+            if isinstance(op, ops.Constant) and op.result in values:
+                continue
+            operands = [values[value] for value in op.operands]
+            if op.regions or isinstance(op, ops.Wait):
+                results = yield from self._control(op, operands)
+            else:
+                results = self._results(op, operands)
+            values.update(zip(op.results, results, strict=True))
+            for value in dead.get(op, ()):
+                if not value.is_scalar:  # a window may still use a scalar
+                    del values[value]
+        return [values[value] for value in region.results]
+
+    def _control(self, op: Op, operands: list[HostArray]) -> Coroutine:
+        match op:
+            case ops.Cond():
+                return (yield from self.run(op.regions[0 if operands[0] else 1], []))
+            case ops.Loop():
+                for _ in range(self.program.most_iterations):
+                    if not operands[0]:
+                        break
+                    operands = yield from self.run(op.regions[0], operands[1:])
+                self.program.was_cut_off |= bool(operands[0])
+                return operands[1:]
+            case ops.Wait():
+                semaphore = self._semaphore(op.windows[0], self.number)
+                for _ in range(self.program.most_iterations):
+                    if self.semaphores[semaphore] >= operands[0]:
+                        break
+                    yield
+                self.semaphores[semaphore] -= int(operands[0])
+                return []
+        return (yield from self.run(op.regions[0], operands))
+
+    def _results(self, op: Op, operands: list[HostArray]) -> list[HostArray]:
+        match op:
+            case ops.KernelCall():
+                return self._kernel(op.kernel, operands)
+            case ops.Load():
+                view = self._view(op.windows[0]).reshape(op.result.type.shape)
+                return [view if op.windows[0].buffer.role == "input" else view.copy()]
+            case ops.Store():
+                view = self._view(op.windows[0])
+                view[...] = np.reshape(operands[0], view.shape)
+            case ops.DmaStart() if operands[0]:
+                source, target = map(self._view, op.windows[:2])
+                target[...] = source.reshape(target.shape)
+            case ops.Signal():
+                core = int(operands[1]) if len(operands) > 1 else self.number
+                self.semaphores[self._semaphore(op.windows[0], core)] += int(operands[0])
+            case _ if op.results:
+                return [self.arithmetic(op, operands)]
+        return []
+
+    def _view(self, window: Window) -> HostArray:
+        if window.buffer not in self.memory:
+            self.memory[window.buffer] = _uninitialized(window.buffer)
+        return self.memory[window.buffer][_slices(self._starts(window), window.sizes)]
+
+    def _starts(self, window: Window) -> list[int]:
+        return [int(self.values[start]) for start in window.starts]
+
+    def _semaphore(self, window: Window, core: int) -> Semaphore:
+        return window.buffer, core, *self._starts(window)
+
+    def _kernel(self, kernel: Kernel, inputs: list[HostArray]) -> list[HostArray]:
+        arrays = [x.reshape(o.array.type.shape) for x, o in zip(inputs, kernel.inputs, strict=True)]
+        arrays += [_uninitialized(output.array) for output in kernel.outputs]
+        for source, target in kernel.aliases:
+            arrays[len(inputs) + target][...] = arrays[source]
+            if not kernel.inputs[source].depth:
+                arrays[source] = arrays[len(inputs) + target]
+        shared = {
+            x: _uninitialized(x) for x in kernel.scratch if x.space in (Space.CMEM, Space.HBM)
+        }
+        first = _Core(self.program, self.arithmetic)
+        running = [
+            replace(first, number=number, memory=dict(shared), values={})._steps(kernel, s, arrays)
+            for number, s in enumerate(core_spans(kernel, self.program.cores))
+        ]
+        while running:
+            running = [core for core in running if next(core, "done") is None]
+        return arrays[len(inputs) :]
+
+    def _steps(self, kernel: Kernel, span: Span, arrays: list[HostArray]) -> Iterator[None]:
+        places: dict[Operand, list[int]] = {}
+        for step in range(span.steps):
+            indices, overhanging = [np.array(i, np.int32) for i in span.indices(kernel, step)], []
+            for operand, array in zip(kernel.operands, arrays, strict=True):
+                sizes = operand.block_sizes
+                units = [1] * len(sizes) if operand.by_element else sizes
+                blocks = _run_to_end(self.run(operand.index_map, indices))
+                starts = [int(block) * unit for block, unit in zip(blocks, units, strict=True)]
+                inside = array[_slices(starts, sizes)]
+                is_new, places[operand] = places.get(operand) != starts, starts
+                if inside.shape == sizes:  # only axes of length 1 are dropped, so this is a view
+                    self.memory[operand.block] = inside.reshape(operand.block.type.shape)
+                    continue
+                if is_new:
+                    self.memory[operand.block] = _uninitialized(operand.block)
+                block = self.memory[operand.block].reshape(sizes)
+                block = block[_slices([max(-start, 0) for start in starts], inside.shape)]
+                if is_new:
+                    block[...] = inside
+                if operand.array.role == "output":
+                    overhanging.append((inside, block))
+            yield from self.run(kernel.body, indices)
+            for inside, block in overhanging:
+                inside[...] = block
+
+
+def _slices(starts: Sequence[int], sizes: Sequence[int]) -> tuple[slice, ...]:
+    return tuple(slice(max(at, 0), max(at + n, 0)) for at, n in zip(starts, sizes, strict=True))
+
+
+def _uninitialized(buffer: Buffer) -> HostArray:
+    kind = buffer.type
+    is_float = kind.format.is_float
+    return np.full(kind.shape, math.nan) if is_float else np.zeros(kind.shape, kind.dtype)
+
+
+def _run_to_end(coroutine: Coroutine) -> list[HostArray]:
+    """The results of a region that waits for no other core."""
+    try:
+        while True:
+            next(coroutine)
+    except StopIteration as stop:
+        results: list[HostArray] = stop.value
+        return results
