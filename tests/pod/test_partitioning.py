@@ -46,11 +46,11 @@ def sent(result):
 
 def specs_for(*shape):
     def spec(order, dims):
-        cuts = [() for _ in shape]
+        axes = [() for _ in shape]
         for axis, dim in zip(order, dims, strict=True):
-            if dim >= 0 and shape[dim] % 2 ** (len(cuts[dim]) + 1) == 0:
-                cuts[dim] += (axis,)
-        return cuts
+            if dim >= 0 and shape[dim] % 2 ** (len(axes[dim]) + 1) == 0:
+                axes[dim] += (axis,)
+        return axes
 
     dims = st.lists(st.integers(-1, len(shape) - 1), min_size=3, max_size=3)
     return st.builds(spec, st.permutations("abc"), dims)
@@ -95,7 +95,7 @@ def test_every_sharding_gives_the_unsharded_result(name, data):
     checked(fn, *args, specs=specs, out_specs=outs)
 
 
-MOVES = [
+STATEMENTS = [
     lambda x, y: x @ y,
     lambda x, y: x.T @ y * 2,
     lambda x, y: x @ y - y @ x,
@@ -113,7 +113,8 @@ MOVES = [
 def random_programs():
     picks = st.integers(0, 9)
     return st.lists(
-        st.tuples(st.sampled_from(MOVES), picks, picks, st.none() | specs_for(8, 8)), max_size=5
+        st.tuples(st.sampled_from(STATEMENTS), picks, picks, st.none() | specs_for(8, 8)),
+        max_size=5,
     )
 
 
@@ -121,10 +122,10 @@ def random_programs():
 @given(random_programs(), specs_for(8, 8), specs_for(8, 8))
 def test_random_programs_give_the_unsharded_result(lines, first, second):
     def program(*values):
-        for move, left, right, spec in lines:
-            made = move(values[left % len(values)], values[right % len(values)])
+        for statement, left, right, spec in lines:
+            result = statement(values[left % len(values)], values[right % len(values)])
             values += (
-                np.floor(np.clip(made if spec is None else pod.constrain(made, spec), -4, 4)),
+                np.floor(np.clip(result if spec is None else pod.constrain(result, spec), -4, 4)),
             )
         return values[-2:]
 
@@ -170,7 +171,7 @@ def test_data_parallelism_sums_each_gradient_behind_the_backward_pass():
     result = checked(train, X, W, W, W, specs=["a", None, None, None])
     assert sent(result) == [("all_reduce", "a")] * 3
     links = sum(each["seconds"] for each in result.collectives)
-    hidden = 4e-6  # the four products that follow the first gradient
+    hidden = 4e-6  # the four dots that follow the first gradient
     assert result.breakdown["communication"] == pytest.approx(links - hidden)
 
 
@@ -241,7 +242,7 @@ def test_the_bubble_is_what_filling_the_pipeline_costs(microbatches):
         assert kinds == ["idle"] * stage + ["compute"] * microbatches + ["idle"] * (3 - stage)
 
 
-def test_marks_keep_their_plain_meaning_on_arrays():
+def test_annotations_keep_their_unsharded_meaning_on_arrays():
     program = pod.per_chip(piped(2), ["a", None, None], ["a"])
     expected = np.clip(np.clip(X @ W + 1, -3, 3) @ W + 1, -3, 3)
     np.testing.assert_array_equal(pod.constrain(program(X, np.stack([W, W]), 1), "a"), expected)

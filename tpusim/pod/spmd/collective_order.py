@@ -1,4 +1,7 @@
-"""A chip's program as steps: collectives, started early, and ordinary programs between them."""
+"""Orders a chip's program so that collectives overlap with compute, and divides it into steps.
+
+A step is a collective, or a segment: an ordinary program that the emulator can run.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -7,13 +10,13 @@ from dataclasses import dataclass
 from tpusim.ir import ops
 from tpusim.ir.graph import Op, Region, Value
 from tpusim.ir.traits import Trait
+from tpusim.pod.spmd.pipeline_parallel import Tick
 from tpusim.pod.spmd.spmd_ops import AllGather, Collective
-from tpusim.pod.spmd.stages import Tick
 
 
 @dataclass(frozen=True, eq=False)
 class Segment:
-    """What a chip runs without hearing from another."""
+    """What a chip runs with no communication."""
 
     region: Region
     tick: Tick | None
@@ -30,21 +33,21 @@ class Segment:
 Step = Segment | Collective
 
 
-def is_heavy(op: Op) -> bool:
+def is_expensive(op: Op) -> bool:
     """Whether it is likely to take long enough to hide a collective behind."""
     kinds = ops.Contraction | ops.KernelCall | ops.Lookup | ops.Loop | ops.Cond
     return isinstance(op, kinds) or op.has(Trait.INDIRECT)
 
 
 def _is_rematerialized(op: Op) -> bool:
-    """Each segment makes these for itself, so that they fuse with their users."""
+    """Each segment computes these for itself, so that they fuse with their users."""
     if isinstance(op, ops.Convert):
         return op.operands[0].constant is not None
     return isinstance(op, ops.Nullary) or op.has(Trait.STRIDED)
 
 
 def steps_of(program: Region, ticks: Mapping[Op, Tick]) -> list[Step]:
-    body = _ordered(_live(program))
+    body = _scheduled(_live_ops(program))
     exported = {*program.results, *(op.operands[0] for op in body if isinstance(op, Collective))}
     parts = _parts(body, exported, ticks)
     inputs = [() if isinstance(part, Op) else inputs_of(*part[0]) for part in parts]
@@ -60,7 +63,7 @@ def steps_of(program: Region, ticks: Mapping[Op, Tick]) -> list[Step]:
     return steps
 
 
-def _live(program: Region) -> list[Op]:
+def _live_ops(program: Region) -> list[Op]:
     needed, kept = set(program.results), []
     for op in reversed(program.ops):
         checks = any(isinstance(each, ops.Expect) for each in Region((), [op]).walk())
@@ -70,38 +73,41 @@ def _live(program: Region) -> list[Op]:
     return kept[::-1]
 
 
-def _ordered(body: Sequence[Op]) -> list[Op]:
-    """The program's own order, but for three moves that let links and chips work together.
+def _scheduled(body: Sequence[Op]) -> list[Op]:
+    """The program's own order, but for three changes that overlap communication with compute.
 
     A weight is gathered one gather ahead of its use. Any other collective starts as soon as its
-    operand is made. What only finishes off a collective's result, like an update, comes last.
+    operand is ready. Cheap ops that only finish off a collective's result, like an update, come
+    last.
     """
-    makers = {value: op for op in body for value in op.results}
-    sources = {op: [makers[value] for value in op.reads if value in makers] for op in body}
-    places: dict[Op, float] = {op: number for number, op in enumerate(body)}
+    producers = {value: op for op in body for value in op.results}
+    sources = {op: [producers[value] for value in op.reads if value in producers] for op in body}
+    priority: dict[Op, float] = {op: number for number, op in enumerate(body)}
 
     early, waiting, last_gather = set[Op](), set[Op](), -1.0
     for op in body:
-        if not is_heavy(op) and early.issuperset(sources[op]):
+        if not is_expensive(op) and early.issuperset(sources[op]):
             early.add(op)
-        if isinstance(op, Collective) or (not is_heavy(op) and waiting.intersection(sources[op])):
+        if isinstance(op, Collective) or (
+            not is_expensive(op) and waiting.intersection(sources[op])
+        ):
             waiting.add(op)
         if isinstance(op, AllGather) and op in early:
-            places[op], last_gather = last_gather, places[op]
+            priority[op], last_gather = last_gather, priority[op]
 
-    urgent = {op for op in body if is_heavy(op) or isinstance(op, Collective)}
+    critical = {op for op in body if is_expensive(op) or isinstance(op, Collective)}
     for op in reversed(body):
-        if op in urgent:
-            urgent.update(sources[op])
+        if op in critical:
+            critical.update(sources[op])
         elif op in waiting:
-            places[op] = math.inf
+            priority[op] = math.inf
         for source in sources[op]:
-            places[source] = min(places[source], places[op])
+            priority[source] = min(priority[source], priority[op])
 
     for op in body:
         if isinstance(op, Collective) and op not in early:
-            places[op] = places[sources[op][0]]
-    return sorted(body, key=places.__getitem__)
+            priority[op] = priority[sources[op][0]]
+    return sorted(body, key=priority.__getitem__)
 
 
 def _parts(
@@ -111,11 +117,11 @@ def _parts(
     views: dict[Value, Op] = {}
     order = {op: number for number, op in enumerate(body)}
     parts: list[Collective | tuple[set[Op], Tick | None]] = []
-    flying = set[Value]()
+    in_flight = set[Value]()
     for op in body:
         if isinstance(op, Collective):
             parts.append(op)
-            flying.add(op.result)
+            in_flight.add(op.result)
             continue
         if _is_rematerialized(op):
             views[op.result] = op
@@ -126,10 +132,10 @@ def _parts(
             needed += [views[value] for value in {*each.reads} - reads if value in views]
             reads.update(each.reads)
         last = parts[-1] if parts else None
-        if not isinstance(last, tuple) or last[1] != ticks.get(op) or reads & flying:
+        if not isinstance(last, tuple) or last[1] != ticks.get(op) or reads & in_flight:
             parts.append(last := (set(), ticks.get(op)))
         last[0].update(needed)
-        flying -= reads
+        in_flight -= reads
     return [
         part if isinstance(part, Op) else (sorted(part[0], key=order.__getitem__), part[1])
         for part in parts
@@ -137,8 +143,8 @@ def _parts(
 
 
 def inputs_of(*body: Op) -> tuple[Value, ...]:
-    """What the ops read and do not make."""
+    """The values that the ops use and do not define."""
     nested = list(Region((), list(body)).walk())
-    made = {value for op in nested for value in op.results}
-    made |= {value for op in nested for region in op.regions for value in region.parameters}
-    return tuple(dict.fromkeys(value for op in body for value in op.reads if value not in made))
+    defined = {value for op in nested for value in op.results}
+    defined |= {value for op in nested for region in op.regions for value in region.parameters}
+    return tuple(dict.fromkeys(value for op in body for value in op.reads if value not in defined))

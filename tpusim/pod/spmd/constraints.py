@@ -1,6 +1,6 @@
-"""What a program can say about its sharding. Outside `pod.run`, each keeps its plain meaning."""
+"""Sharding annotations for user programs. Outside `pod.run`, each has its unsharded meaning."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -14,6 +14,7 @@ from tpusim.ir.types import Shape
 from tpusim.numerics.whole import is_whole
 from tpusim.pod.spmd.partition_specs import Mesh
 from tpusim.pod.spmd.spmd_ops import Annotation, Constrain, PerChip, Pipeline
+from tpusim.trace.arguments import Program
 from tpusim.trace.context import setting
 from tpusim.trace.promotion import as_value
 from tpusim.trace.tracer import Array
@@ -23,49 +24,47 @@ MOST_MICROBATCHES = 1024
 MESH: ContextVar[Mesh | None] = ContextVar("mesh", default=None)
 
 
-def constrain(x: Any, spec: Any) -> Any:
+def constrain(x: Any, spec: object) -> Any:
     """`x`, sharded by `spec` from here on."""
     if not (mesh := _mesh()):
         return x
     with citing():
         value = as_value(x)
-        fitted = mesh.fitted(spec, value.type, "the constrained array")
-    return _annotate(Constrain((value,), spec=fitted), [value.type])[0]
+        parsed = mesh.even_spec(spec, value.type, "the constrained array")
+    return _annotate(Constrain((value,), spec=parsed), [value.type])[0]
 
 
 def per_chip(
-    fn: Callable[..., Any], specs: Sequence[Any], out_specs: Sequence[Any], *, summed: Any = None
-) -> Callable[..., Any]:
+    fn: Program, specs: Sequence[object], out_specs: Sequence[object], *, summed: object = None
+) -> Program:
     """`fn`, called on each chip's shards. This is how a kernel is sharded.
 
-    `specs` cut its inputs, and `out_specs` say how its results fit together. Along the mesh axes
-    `summed`, the results are parts of a sum. `validate` checks that those claims are true.
+    `specs` shard its inputs, and `out_specs` say how its results fit together. Along the mesh axes
+    `summed`, the results are partial sums. `validate` checks that those claims are true.
     """
     if not callable(fn):
         raise Error(f"per_chip takes a function, such as tpusim.kernels.matmul, not {fn!r:.40}")
 
-    def sharded(*args: Any) -> Any:
+    def sharded(*args: object) -> object:
         if not (mesh := _mesh()):
             return fn(*args)
         with citing():
             values = list(map(as_value, args))
             given = zip(mesh.specs(specs, len(args), "input of per_chip"), values, strict=True)
-            cuts = [mesh.fitted(spec, value.type, "an input of per_chip") for spec, value in given]
-            types = list(map(mesh.shard_type, (value.type for value in values), cuts))
+            ins = [mesh.even_spec(spec, x.type, "an input of per_chip") for spec, x in given]
+            types = list(map(mesh.shard_type, (value.type for value in values), ins))
             with recording(types, nested=True) as body, setting(MESH, None):
                 returned = fn(*map(Array, body.parameters))
                 several = isinstance(returned, tuple | list)
                 body.results = tuple(map(as_value, returned if several else [returned]))
             shards, what = [result.type for result in body.results], "result of per_chip"
             claims = zip(mesh.specs(out_specs, len(shards), what), shards, strict=True)
-            joins = [mesh.spec(spec, shard.ndim, f"a {what}") for spec, shard in claims]
+            outs = [mesh.spec(spec, shard.ndim, f"a {what}") for spec, shard in claims]
             partial = tuple(dict.fromkeys(mesh.axes(summed, "summed")))
-            if any(axis in axes for spec in joins for axes in spec for axis in partial):
+            if any(axis in axes for spec in outs for axes in spec for axis in partial):
                 raise Error("an axis is both summed and in out_specs; leave it out of one")
-        kinds = list(map(mesh.whole_type, shards, joins))
-        op = PerChip(
-            tuple(values), regions=(body,), in_specs=cuts, out_specs=joins, partial=partial
-        )
+        kinds = list(map(mesh.global_type, shards, outs))
+        op = PerChip(tuple(values), regions=(body,), in_specs=ins, out_specs=outs, partial=partial)
         results = _annotate(op, kinds)
         return tuple(results) if several else results[0]
 
@@ -73,11 +72,11 @@ def per_chip(
 
 
 def pipeline(
-    layer: Callable[..., Any], x: Any, *weights: Any, axis: str = "stage", microbatches: int = 1
+    layer: Program, x: Any, *weights: Any, axis: str = "stage", microbatches: int = 1
 ) -> Any:
     """`x = layer(x, *(w[i] for w in weights))` for each `i`, with the layers spread over `axis`.
 
-    The first dimension of `x` is cut into microbatches, so its rows must not affect one another.
+    The first dimension of `x` is split into microbatches, so its rows must not affect one another.
     """
     depths = {np.shape(w)[:1] for w in weights}
     if not callable(layer) or len(depths) != 1 or () in depths or not np.shape(x):
@@ -85,10 +84,8 @@ def pipeline(
             "pipeline takes a layer's function, a batch, and weights that all have the layers "
             "as their first dimension"
         )
-    if (
-        not (is_whole(microbatches) and 0 < microbatches <= MOST_MICROBATCHES)
-        or len(x) % microbatches
-    ):
+    is_in_range = is_whole(microbatches) and 0 < microbatches <= MOST_MICROBATCHES
+    if not is_in_range or len(x) % microbatches:
         raise Error(
             f"microbatches is {microbatches!r:.40}; give a number up to {MOST_MICROBATCHES:,} that "
             f"divides the batch of {len(x)}"
@@ -102,14 +99,14 @@ def pipeline(
     with citing():
         batch, *stacks = values = list(map(as_value, (x, *weights)))
         for stack in stacks:
-            mesh.fitted([axis], stack.type, "a stack of the pipeline's weights")
+            mesh.even_spec([axis], stack.type, "a stack of the pipeline's weights")
         part = Shape((len(x) // microbatches, *batch.type.shape[1:]), batch.type.format)
         types = [part, *(Shape(stack.type.shape[1:], stack.type.format) for stack in stacks)]
         others = Mesh({name: size for name, size in mesh.sizes.items() if name != axis})
         with recording(types, nested=True) as body, setting(MESH, others):
             body.results = (as_value(layer(*map(Array, body.parameters))),)
-        if (made := body.results[0].type) != part:
-            raise Error(f"a pipeline's layer must keep its type, and {part} became {made}")
+        if (returned := body.results[0].type) != part:
+            raise Error(f"a pipeline's layer must keep its type, and {part} became {returned}")
     op = Pipeline(tuple(values), regions=(body,), axis=axis, microbatches=microbatches)
     return _annotate(op, [batch.type])[0]
 

@@ -1,4 +1,4 @@
-"""An op on one chip's shards. Most need only their shapes cut; some must know where they are."""
+"""Emits an op on one chip's shards. Most only change shape; some need the chip's index."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,37 +17,37 @@ from tpusim.trace.tracer import Array
 _STAND_IN_ROWS = 64  # few enough to be fetched once, and one for each tile of the SparseCores
 
 
-def on_shards(op: Op, operands: Sequence[Sharded], spec: Spec, chip: Resharder) -> Value:
-    """The chip's part of the result, which `spec` cuts."""
-    return _PLACED.get(type(op), _anywhere)(op, operands, spec, chip)
+def partition_op(op: Op, operands: Sequence[Sharded], spec: Spec, resharder: Resharder) -> Value:
+    """The chip's shard of the result, whose sharding is `spec`."""
+    return _HANDLERS.get(type(op), _default)(op, operands, spec, resharder)
 
 
-def _anywhere(op: Op, operands: Sequence[Sharded], spec: Spec, chip: Resharder) -> Value:
-    kind = chip.mesh.shard_type(op.result.type, spec)
-    cut = op.on(*(x.value for x in operands))
-    if isinstance(cut, ops.Nullary):
-        cut.type = kind
-    elif isinstance(cut, ops.Broadcast | ops.Reshape | ops.Slice | ops.DynamicSlice):
-        cut.shape = kind.shape
-    return emit(cut)
+def _default(op: Op, operands: Sequence[Sharded], spec: Spec, resharder: Resharder) -> Value:
+    kind = resharder.mesh.shard_type(op.result.type, spec)
+    local = op.on(*(x.value for x in operands))
+    if isinstance(local, ops.Nullary):
+        local.type = kind
+    elif isinstance(local, ops.Broadcast | ops.Reshape | ops.Slice | ops.DynamicSlice):
+        local.shape = kind.shape
+    return emit(local)
 
 
-def _iota(op: ops.Iota, operands: Sequence[Sharded], spec: Spec, chip: Resharder) -> Value:
-    counts, dim = Array(_anywhere(op, operands, spec, chip)), op.axis
+def _iota(op: ops.Iota, operands: Sequence[Sharded], spec: Spec, resharder: Resharder) -> Value:
+    counts, dim = Array(_default(op, operands, spec, resharder)), op.axis
     if not spec[dim]:
         return counts.value
-    return as_array(counts + chip.position(spec[dim]) * counts.shape[dim]).value
+    return as_array(counts + resharder.axis_index(spec[dim]) * counts.shape[dim]).value
 
 
-def _gather(op: Op, operands: Sequence[Sharded], spec: Spec, chip: Resharder) -> Value:
+def _gather(op: Op, operands: Sequence[Sharded], spec: Spec, resharder: Resharder) -> Value:
     """A chip gives the rows that it has, and zeros for the others."""
     table, *indices = operands
     local, owned = [], None
     for dim, index in enumerate(indices):
         ids, axes, rows = Array(index.value), table.spec[dim], table.value.type.shape[dim]
         if axes:
-            clamped: Any = np.clip(ids, 0, op.operands[0].type.shape[dim] - 1)
-            ids = _from_own_start(clamped, axes, rows, chip)
+            clamped = as_array(np.clip(ids, 0, op.operands[0].type.shape[dim] - 1))
+            ids = _local_ids(clamped, axes, rows, resharder)
             inside = (ids >= 0) & (ids < rows)
             owned = inside if owned is None else owned & inside
         local.append(ids.value)
@@ -58,35 +58,35 @@ def _gather(op: Op, operands: Sequence[Sharded], spec: Spec, chip: Resharder) ->
     return as_array(np.where(mask, picked, np.zeros((), picked.dtype))).value
 
 
-def _lookup(op: Op, operands: Sequence[Sharded], spec: Spec, chip: Resharder) -> Value:
+def _lookup(op: Op, operands: Sequence[Sharded], spec: Spec, resharder: Resharder) -> Value:
     """An id of another chip's row takes one of this chip's first rows, with a weight of 0."""
     table, ids, offsets, *weights = operands
     if not (axes := table.spec[0]):
-        return _anywhere(op, operands, spec, chip)
+        return _default(op, operands, spec, resharder)
     rows, given = table.value.type.shape[0], Array(ids.value)
-    own = _from_own_start(given, axes, rows, chip)
+    own = _local_ids(given, axes, rows, resharder)
     is_valid = (given >= 0) & (given < op.operands[0].type.shape[0])
-    is_away = ((own < 0) | (own >= rows)) & is_valid
-    local = as_array(np.where(is_away, given % min(rows, _STAND_IN_ROWS), own))
-    gains = as_array(np.where(is_away, 0, Array(weights[0].value) if weights else np.float32(1)))
-    return emit(op.on(table.value, local.value, offsets.value, gains.value))
+    is_remote = ((own < 0) | (own >= rows)) & is_valid
+    local = as_array(np.where(is_remote, given % min(rows, _STAND_IN_ROWS), own))
+    scales = as_array(np.where(is_remote, 0, Array(weights[0].value) if weights else np.float32(1)))
+    return emit(op.on(table.value, local.value, offsets.value, scales.value))
 
 
-def _scatter(op: Op, operands: Sequence[Sharded], spec: Spec, chip: Resharder) -> Value:
+def _scatter(op: Op, operands: Sequence[Sharded], spec: Spec, resharder: Resharder) -> Value:
     """Every chip sees every update, and drops those for rows that it lacks."""
     table, updates, *indices = operands
     local = [
-        _from_own_start(Array(index.value), axes, rows, chip)
+        _local_ids(Array(index.value), axes, rows, resharder)
         for index, axes, rows in zip(indices, spec, table.value.type.shape, strict=False)
     ]
     return emit(op.on(table.value, updates.value, *(x.value for x in local)))
 
 
-def _from_own_start(ids: Any, axes: Axes, rows: int, chip: Resharder) -> Array:
-    return as_array(ids - chip.position(axes) * rows if axes else ids)
+def _local_ids(ids: Array, axes: Axes, rows: int, resharder: Resharder) -> Array:
+    return as_array(ids - resharder.axis_index(axes) * rows if axes else ids)
 
 
-_PLACED: dict[type[Op], Callable[[Any, Sequence[Sharded], Spec, Resharder], Value]] = {
+_HANDLERS: dict[type[Op], Callable[[Any, Sequence[Sharded], Spec, Resharder], Value]] = {
     ops.Iota: _iota,
     ops.Gather: _gather,
     ops.Lookup: _lookup,

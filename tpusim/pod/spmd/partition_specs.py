@@ -1,25 +1,23 @@
-"""Meshes and partition specs: reading them, and what they make of a shape or an array."""
+"""Meshes and partition specs: parsing them, and sharding a shape or an array by them."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tpusim.errors import Error, suggest
 from tpusim.ir.types import Shape
+from tpusim.numerics.formats import HostArray
 from tpusim.numerics.whole import is_whole
 from tpusim.pod.ici.topology import MOST_CHIPS, Ints
 
 Axes = tuple[str, ...]
-Spec = tuple[Axes, ...]  # for each dimension, the mesh axes that cut it, the coarsest first
-Plain = NDArray[Any]
+Spec = tuple[Axes, ...]  # for each dimension, the mesh axes that shard it, major to minor
 
 MOST_AXES = 16
 
-_WHOLE = ("", "_", "-", "none")
+_UNSHARDED = ("", "_", "-", "none")
 
 
 @dataclass(frozen=True)
@@ -29,14 +27,14 @@ class Mesh:
     sizes: dict[str, int]
 
     @classmethod
-    def of(cls, sizes: Any) -> "Mesh":
+    def of(cls, sizes: object) -> "Mesh":
         if not isinstance(sizes, Mapping) or not 1 <= len(sizes) <= MOST_AXES:
             raise Error(
                 f"the mesh is {sizes!r:.60}; map from 1 to {MOST_AXES} names to their chips, "
                 "such as {'data': 4, 'model': 2}"
             )
         for name, size in sizes.items():
-            if not isinstance(name, str) or not name.isidentifier() or name.lower() in _WHOLE:
+            if not isinstance(name, str) or not name.isidentifier() or name.lower() in _UNSHARDED:
                 raise Error(f"{name!r:.40} cannot name a mesh axis; use a word, such as data")
             if not (is_whole(size) and size > 0):
                 raise Error(f"mesh axis {name} has size {size!r:.40}; give a whole number from 1")
@@ -52,33 +50,31 @@ class Mesh:
     def size(self, axes: Iterable[str]) -> int:
         return math.prod(self.sizes[axis] for axis in axes)
 
-    def axes(self, given: Any, what: str) -> Axes:
-        """A name, several, or none. Axes of one chip cut nothing, and are left out."""
+    def axes(self, given: object, what: str) -> Axes:
+        """A name, several, or none. Axes of one chip shard nothing, and are left out."""
         if isinstance(given, str):
-            given = [
-                name.strip() for name in given.split("+") if name.strip().lower() not in _WHOLE
-            ]
+            given = [x for x in map(str.strip, given.split("+")) if x.lower() not in _UNSHARDED]
         names = [] if given is None else list(given) if isinstance(given, Sequence) else [given]
         for name in names:
             if not isinstance(name, str) or name not in self.sizes:
                 hint = suggest(str(name), self.sizes)
                 raise Error(f"{what} names the mesh axis {name!r:.40}, which is not there; {hint}")
-        return tuple(name for name in names if self.sizes[name] > 1)
+        return tuple(name for name in map(str, names) if self.sizes[name] > 1)
 
-    def spec(self, given: Any, ndim: int, what: str) -> Spec:
-        """From `("data", None)` or `"data,_"`. Dimensions that are left out stay whole."""
+    def spec(self, given: object, ndim: int, what: str) -> Spec:
+        """From `("data", None)` or `"data,_"`. Dimensions that are left out are replicated."""
         entries = given.split(",") if isinstance(given, str) else [] if given is None else given
-        if not hasattr(entries, "__iter__") or isinstance(entries, Mapping | set):
+        if not isinstance(entries, Iterable) or isinstance(entries, Mapping | set):
             raise Error(f"the spec of {what} is {given!r:.40}; give one such as ('data', None)")
         spec = tuple(self.axes(entry, f"the spec of {what}") for entry in entries)
         if any(spec[ndim:]):
             raise Error(f"the spec {spec_text(spec)} is too long: {what} has {ndim} dimensions")
-        if len(set(used(spec))) < len(used(spec)):
+        if len(set(axes_of(spec))) < len(axes_of(spec)):
             raise Error(f"the spec {spec_text(spec)} of {what} repeats an axis; name each once")
-        return (*spec, *whole(ndim))[:ndim]
+        return (*spec, *replicated(ndim))[:ndim]
 
-    def fitted(self, given: Any, kind: Shape, what: str) -> Spec:
-        """A spec that cuts `kind` evenly."""
+    def even_spec(self, given: object, kind: Shape, what: str) -> Spec:
+        """The same, checking that it divides `kind` evenly."""
         spec = self.spec(given, kind.ndim, what)
         for dim, (length, axes) in enumerate(zip(kind.shape, spec, strict=True)):
             if length % self.size(axes):
@@ -88,8 +84,8 @@ class Mesh:
                 )
         return spec
 
-    def specs(self, given: Any, count: int, noun: str) -> list[Any]:
-        """An unread spec for each of `count` arrays."""
+    def specs(self, given: object, count: int, noun: str) -> list[object]:
+        """An unparsed spec for each of `count` arrays."""
         if given is None:
             return [None] * count
         if isinstance(given, str) or not isinstance(given, Sequence) or len(given) != count:
@@ -103,29 +99,29 @@ class Mesh:
         pairs = zip(kind.shape, spec, strict=True)
         return Shape([length // self.size(axes) for length, axes in pairs], kind.format)
 
-    def whole_type(self, shard: Shape, spec: Spec) -> Shape:
+    def global_type(self, shard: Shape, spec: Spec) -> Shape:
         pairs = zip(shard.shape, spec, strict=True)
         return Shape([length * self.size(axes) for length, axes in pairs], shard.format)
 
-    def groups(self, axes: Axes) -> Ints:
+    def replica_groups(self, axes: Axes) -> Ints:
         """The chips that differ only along `axes`, as `[group, member]`."""
         chips, names = np.arange(self.chips).reshape(*self.sizes.values()), list(self.sizes)
         last = np.moveaxis(chips, [*map(names.index, axes)], range(-len(axes), 0))
         return last.reshape(-1, self.size(axes))
 
-    def positions(self, axes: Axes) -> Ints:
-        """Which member of its group each chip is."""
-        return np.argsort(self.groups(axes), axis=None) % self.size(axes)
+    def axis_indices(self, axes: Axes) -> Ints:
+        """Each chip's index within its replica group."""
+        return np.argsort(self.replica_groups(axes), axis=None) % self.size(axes)
 
-    def cut(self, array: Plain, spec: Spec) -> list[Plain]:
+    def shard_array(self, array: HostArray, spec: Spec) -> list[HostArray]:
         """Each chip's shard. Chips that hold the same part share one object."""
-        positions = self.positions(used(spec)).tolist()
-        boxes = dict(zip(positions, self._boxes(array.shape, spec), strict=True))
-        shards = {position: array[*box, ...] for position, box in boxes.items()}
-        return [shards[position] for position in positions]
+        indices = self.axis_indices(axes_of(spec)).tolist()
+        boxes = dict(zip(indices, self._boxes(array.shape, spec), strict=True))
+        shards = {index: array[*box, ...] for index, box in boxes.items()}
+        return [shards[index] for index in indices]
 
-    def joined(self, shards: Sequence[Plain], spec: Spec) -> Plain:
-        kind = self.whole_type(Shape(shards[0].shape, shards[0].dtype), spec)
+    def assemble(self, shards: Sequence[HostArray], spec: Spec) -> HostArray:
+        kind = self.global_type(Shape(shards[0].shape, shards[0].dtype), spec)
         array = np.empty(kind.shape, kind.dtype)
         for box, shard in zip(self._boxes(kind.shape, spec), shards, strict=True):
             array[box] = shard
@@ -133,7 +129,7 @@ class Mesh:
 
     def _boxes(self, shape: tuple[int, ...], spec: Spec) -> list[tuple[slice, ...]]:
         sides = [
-            (length // self.size(axes), self.positions(axes).tolist())
+            (length // self.size(axes), self.axis_indices(axes).tolist())
             for length, axes in zip(shape, spec, strict=True)
         ]
         return [
@@ -142,11 +138,11 @@ class Mesh:
         ]
 
 
-def whole(ndim: int) -> Spec:
+def replicated(ndim: int) -> Spec:
     return ((),) * ndim
 
 
-def used(spec: Spec) -> Axes:
+def axes_of(spec: Spec) -> Axes:
     return tuple(axis for axes in spec for axis in axes)
 
 

@@ -1,15 +1,14 @@
-"""A chip's part of an array, and the collectives that turn one sharding of it into another."""
+"""A partitioned value, and the collectives that take it from one sharding to another."""
 
 from collections.abc import Container, Hashable
 from dataclasses import dataclass, replace
 from itertools import takewhile
-from typing import Any
 
 from tpusim.ir.builder import active
 from tpusim.ir.graph import Value
 from tpusim.ir.types import Shape
 from tpusim.numerics.formats import INT32
-from tpusim.pod.spmd.partition_specs import Axes, Mesh, Spec, used, with_dim
+from tpusim.pod.spmd.partition_specs import Axes, Mesh, Spec, axes_of, with_dim
 from tpusim.pod.spmd.spmd_ops import AllGather, AllReduce, AllToAll, Collective, ReduceScatter
 from tpusim.trace import hlo
 from tpusim.trace.tracer import Array
@@ -19,89 +18,91 @@ from tpusim.trace.tracer import Array
 class Sharded:
     value: Value  # in the program of one chip
     spec: Spec
-    partial: Axes = ()  # the chips along these hold parts that `fold` has yet to combine
-    fold: str = "add"
+    partial: Axes = ()  # the chips along these hold partial results, for `reducer` to combine
+    reducer: str = "add"
 
 
 class Resharder:
-    """Adds to the chip's program that is being traced."""
+    """Adds slices and collectives to the per-chip program that is being traced."""
 
     def __init__(self, mesh: Mesh) -> None:
         self.mesh = mesh
-        self.positions: dict[Axes, Value] = {}  # more inputs: where the chip is along some axes
-        self._sent: dict[Hashable, Value] = {}
+        self.axis_indices: dict[Axes, Value] = {}  # extra inputs: the chip's index along axes
+        self._emitted: dict[Hashable, Value] = {}
 
-    def position(self, axes: Axes) -> Array:
-        return Array(self.positions.setdefault(axes, Value(Shape((), INT32))))
+    def axis_index(self, axes: Axes) -> Array:
+        return Array(self.axis_indices.setdefault(axes, Value(Shape((), INT32))))
 
     def reshard(self, x: Sharded, target: Spec) -> Sharded:
         """Steps that shrink a shard come first, so that the others have less to move."""
         while x.partial or x.spec != target:
-            missing = {
+            missing = {  # the minor axes to add, for each dimension that needs no other change
                 dim: wanted[len(have) :]
                 for dim, (have, wanted) in enumerate(zip(x.spec, target, strict=True))
                 if have == wanted[: len(have)]
             }
             x = (
-                self._sliced(x, missing)
-                or self._scattered(x, missing)
-                or self._reduced(x)
-                or self._swapped(x, missing)
-                or self._gathered(x, target, missing)
+                self._slice(x, missing)
+                or self._reduce_scatter(x, missing)
+                or self._all_reduce(x)
+                or self._all_to_all(x, missing)
+                or self._all_gather(x, target, missing)
             )
         return x
 
-    def send(self, op: Collective, x: Sharded, spec: Spec) -> Sharded:
-        """Add a collective that takes `x`, and gives shards that are cut by `spec`."""
+    def emit(self, op: Collective, x: Sharded, spec: Spec) -> Sharded:
+        """Add a collective that takes `x` and gives a result sharded by `spec`, or reuse one."""
         key = (type(op), x.value, *op.attributes.items())
-        if key not in self._sent:
-            kind = self.mesh.shard_type(self.mesh.whole_type(x.value.type, x.spec), spec)
+        if key not in self._emitted:
+            kind = self.mesh.shard_type(self.mesh.global_type(x.value.type, x.spec), spec)
             op.operands, op.results = (x.value,), (Value(kind),)
-            op.source, self._sent[key] = active().pinned[-1], op.result
+            op.source, self._emitted[key] = active().pinned[-1], op.result
             active().region.ops.append(op)
         left = tuple(axis for axis in x.partial if axis not in op.axes)
-        return Sharded(self._sent[key], spec, left, x.fold)
+        return Sharded(self._emitted[key], spec, left, x.reducer)
 
-    def _sliced(self, x: Sharded, missing: dict[int, Axes]) -> Sharded | None:
-        free = self.mesh.sizes.keys() - {*used(x.spec), *x.partial}
+    def _slice(self, x: Sharded, missing: dict[int, Axes]) -> Sharded | None:
+        free = self.mesh.sizes.keys() - {*axes_of(x.spec), *x.partial}
         for dim, wanted in missing.items():
             if axes := _leading(wanted, free):
                 shape = list(x.value.type.shape)
                 shape[dim] //= self.mesh.size(axes)
-                starts: list[Any] = [0] * len(shape)
-                starts[dim] = self.position(axes) * shape[dim]
+                starts: list[int | Array] = [0] * len(shape)
+                starts[dim] = self.axis_index(axes) * shape[dim]
                 value = hlo.dynamic_slice(Array(x.value), starts, shape).value
                 return replace(x, value=value, spec=with_dim(x.spec, dim, x.spec[dim] + axes))
         return None
 
-    def _scattered(self, x: Sharded, missing: dict[int, Axes]) -> Sharded | None:
+    def _reduce_scatter(self, x: Sharded, missing: dict[int, Axes]) -> Sharded | None:
         for dim, wanted in missing.items():
             if axes := _leading(wanted, x.partial):
                 spec = with_dim(x.spec, dim, x.spec[dim] + axes)
-                return self.send(ReduceScatter(axes=axes, fold=x.fold, split=dim), x, spec)
+                return self.emit(ReduceScatter(axes=axes, fold=x.reducer, split=dim), x, spec)
         return None
 
-    def _reduced(self, x: Sharded) -> Sharded | None:
-        return self.send(AllReduce(axes=x.partial, fold=x.fold), x, x.spec) if x.partial else None
+    def _all_reduce(self, x: Sharded) -> Sharded | None:
+        return (
+            self.emit(AllReduce(axes=x.partial, fold=x.reducer), x, x.spec) if x.partial else None
+        )
 
-    def _swapped(self, x: Sharded, missing: dict[int, Axes]) -> Sharded | None:
-        """Axes leave the end of one dimension's cuts for the end of another's."""
+    def _all_to_all(self, x: Sharded, missing: dict[int, Axes]) -> Sharded | None:
+        """Move the minor axes of one dimension's sharding to the end of another's."""
         for dim, wanted in missing.items():
             for other, have in enumerate(x.spec):
                 if wanted and wanted[0] in have:
                     staying, axes = have[: have.index(wanted[0])], have[have.index(wanted[0]) :]
                     if axes == wanted[: len(axes)]:
                         spec = with_dim(with_dim(x.spec, other, staying), dim, x.spec[dim] + axes)
-                        return self.send(AllToAll(axes=axes, join=other, split=dim), x, spec)
+                        return self.emit(AllToAll(axes=axes, join=other, split=dim), x, spec)
         return None
 
-    def _gathered(self, x: Sharded, target: Spec, missing: dict[int, Axes]) -> Sharded:
+    def _all_gather(self, x: Sharded, target: Spec, missing: dict[int, Axes]) -> Sharded:
         dim = next(dim for dim in range(len(target)) if dim not in missing)
         have = staying = x.spec[dim]
         while staying != target[dim][: len(staying)]:
             staying = staying[:-1]
         spec = with_dim(x.spec, dim, staying)
-        return self.send(AllGather(axes=have[len(staying) :], join=dim), x, spec)
+        return self.emit(AllGather(axes=have[len(staying) :], join=dim), x, spec)
 
 
 def _leading(axes: Axes, among: Container[str]) -> Axes:

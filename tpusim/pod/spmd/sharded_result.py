@@ -36,7 +36,7 @@ class Run(TimelineResult):
     def __repr__(self) -> str:
         return pod.run_text(self.to_dict())
 
-    def _headline(self) -> dict[str, Any]:
+    def _headline(self) -> dict[str, float]:
         return {name: getattr(self, name) for name in ("seconds", "utilization", "hbm_bytes")}
 
 
@@ -52,14 +52,13 @@ class Comparison:
     def ok(self) -> bool:
         return self.relative_error <= self.tolerance and not self.bias
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, float]:
         names = ("ok", "max_abs_error", "relative_error", "tolerance", "bias")
         return {name: getattr(self, name) for name in names}
 
     def __repr__(self) -> str:
+        bias = f"; but a whole output is off by {self.bias:+.2%}" if self.bias else ""
         return (
             f"{'matches' if self.ok else 'DIFFERS from'} the run on one chip: the largest error is "
             f"{self.relative_error:.2g} of the largest value, and {self.tolerance:.2g} is allowed"
-            + f"; but a whole output is off by {self.bias:+.2%}"
-            * bool(self.bias)
-        )
+        ) + bias

@@ -1,7 +1,6 @@
-"""`pod.validate`: a sharded run, judged against the same program on one chip."""
+"""`pod.validate`: a sharded run, checked against the same program on one chip."""
 
 import math
-from collections.abc import Callable
 from numbers import Real
 from typing import Any
 
@@ -13,20 +12,20 @@ from tpusim.numerics.formats import HostArray, format_of
 from tpusim.pod.spmd.sharded_result import Comparison
 from tpusim.pod.spmd.sharded_run import run
 from tpusim.runtime.options import check_options
-from tpusim.trace.arguments import admit_arguments, flat_program, flatten
+from tpusim.trace.arguments import Program, admit_arguments, flat_program, flatten
 from tpusim.trace.graph_tracer import trace
+from tpusim.validator.error_bounds import finite_abs
+from tpusim.validator.error_metrics import max_difference
 from tpusim.validator.validate import require_values
 
-# Sharding reorders sums, and so tips some later roundings the other way.
-NARROW_TOLERANCE = 2**-6  # two steps of bf16
+# Sharding reorders sums, and so some later roundings go the other way.
+NARROW_TOLERANCE = 2**-6  # two ULPs of bf16
 F32_TOLERANCE = 2**-15
 
 _RUN_OPTIONS = ("chip", "engine", "precision", "fuse", "cores")
 
 
-def validate(
-    fn: Callable[..., Any], *args: Any, tolerance: float | None = None, **options: Any
-) -> Comparison:
+def validate(fn: Program, *args: Any, tolerance: float | None = None, **options: Any) -> Comparison:
     """Run `fn(*args)` as `pod.run` does, with its options, and compare that with `tpusim.run`.
 
     Integers must be equal. A float may differ by `tolerance` times the largest value of its output,
@@ -69,11 +68,6 @@ def _errors(ours: HostArray, theirs: HostArray) -> tuple[float, float]:
     """The largest error, and that over the largest value."""
     if ours.shape != theirs.shape:
         return math.inf, math.inf
-    a, b = ours.astype(np.float64), theirs.astype(np.float64)
-    with np.errstate(invalid="ignore"):
-        gaps = np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, abs(a - b))
-    worst = float(np.where(np.isnan(gaps), np.inf, gaps).max(initial=0))
-    scale = (
-        float(np.where(np.isfinite(b), abs(b), 0).max(initial=0)) * format_of(theirs.dtype).is_float
-    )
+    worst = max_difference(ours.astype(np.float64), exact := theirs.astype(np.float64))
+    scale = float(finite_abs(exact).max(initial=0)) * format_of(theirs.dtype).is_float
     return worst, worst / scale if scale else math.inf if worst else 0.0

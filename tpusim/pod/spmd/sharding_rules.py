@@ -1,8 +1,8 @@
-"""How each op can be sharded: a label for each of its dimensions, as in an einsum.
+"""How each op can be sharded: a factor for each of its dimensions, like an einsum's letters.
 
-Dimensions with the same label are cut alike, and those labelled `None` stay whole. Cutting a label
-that the result lacks leaves each chip with a partial result, to be combined by the op's `fold`.
-An op with no rule runs whole on every chip.
+Dimensions with the same factor are sharded alike, and those with `None` are replicated. Sharding a
+factor that the result lacks leaves each chip with a partial result, for the rule's `reducer` to
+combine. An op with no rule is replicated.
 """
 
 import math
@@ -14,39 +14,61 @@ from typing import Any, NamedTuple
 from tpusim.ir import ops
 from tpusim.ir.graph import Op
 from tpusim.ir.traits import Trait
+from tpusim.numerics.formats import BOOL
 from tpusim.pod.spmd.partition_specs import Axes, Mesh, Spec
 
-Labels = tuple[Hashable, ...]
-Cuts = dict[Hashable, Axes]  # the mesh axes that cut each label
+Factors = tuple[Hashable, ...]
+Sharding = dict[Hashable, Axes]  # the mesh axes that shard each factor
+Candidate = tuple[Hashable, Axes]  # a factor, and axes that might shard it
 
 
 class Rule(NamedTuple):
-    operands: Sequence[Labels]
-    result: Labels
-    fold: str = "add"
-    fixed: Labels = ()  # these keep their cuts if they can: a table is too large to move
+    operands: Sequence[Factors]
+    result: Factors
+    reducer: str = "add"
+    fixed: Factors = ()  # these keep their sharding if they can: a table is too large to move
+
+    def candidates(self, specs: Sequence[Spec], sizes: Sequence[int]) -> list[Candidate]:
+        """The operands' shardings of each factor, with those first that are most worth keeping.
+
+        Factors of the result come before reduced ones, so a fully sharded weight is gathered. Then
+        come those that more operands share, and then those of the larger operand.
+        """
+
+        def priority(candidate: tuple[Hashable, Axes, int]) -> tuple[int, ...]:
+            factor, _, size = candidate
+            users = sum(factor in factors for factors in self.operands)
+            return factor in self.fixed, factor in self.result, users, size
+
+        found = [
+            (factor, axes, size)
+            for factors, spec, size in zip(self.operands, specs, sizes, strict=True)
+            for factor, axes in zip(factors, spec, strict=True)
+            if axes
+        ]
+        return [(factor, axes) for factor, axes, _ in sorted(found, key=priority, reverse=True)]
 
 
-def _alike(op: Op, keeps: Callable[[int], bool] = lambda dim: True) -> Rule:
+def _passthrough(op: Op, keeps: Callable[[int], bool] = lambda dim: True) -> Rule:
     """Each dimension passes through, if the op `keeps` it."""
     ndim = max(value.type.ndim for value in (*op.operands, *op.results))
-    labels = tuple(dim if keeps(dim) else None for dim in range(ndim))
-    return Rule([labels if value.type.ndim else () for value in op.operands], labels)
+    factors = tuple(dim if keeps(dim) else None for dim in range(ndim))
+    return Rule([factors if value.type.ndim else () for value in op.operands], factors)
 
 
-def _unchanged(op: Op) -> Rule:
+def _same_size(op: Op) -> Rule:
     """The dimensions that are as long in every operand as in the result."""
     shapes = [value.type.shape for value in (*op.operands, op.result) if value.type.ndim]
-    return _alike(op, lambda dim: len({shape[dim] for shape in shapes}) == 1)
+    return _passthrough(op, lambda dim: len({shape[dim] for shape in shapes}) == 1)
 
 
 def _slice(op: ops.Slice) -> Rule:
-    kept, steps = _unchanged(op).result, op.steps
-    return _alike(op, lambda dim: kept[dim] is not None and steps[dim] == 1)
+    kept, steps = _same_size(op).result, op.steps
+    return _passthrough(op, lambda dim: kept[dim] is not None and steps[dim] == 1)
 
 
 def _broadcast(op: Op) -> Rule:
-    return _unchanged(op)._replace(result=_alike(op).result)
+    return _same_size(op)._replace(result=_passthrough(op).result)
 
 
 def _reshape(op: Op) -> Rule:
@@ -55,31 +77,29 @@ def _reshape(op: Op) -> Rule:
         tuple(at if n > 1 else None for n, at in zip(s, accumulate((1, *s), mul), strict=False))
         for s in (op.operands[0].type.shape, op.result.type.shape)
     )
-    before, after = (
-        tuple(at if at in other else None for at in own)
-        for own, other in ((before, after), (after, before))
-    )
+    shared = set(before) & set(after)
+    before, after = (tuple(at if at in shared else None for at in x) for x in (before, after))
     return Rule([before], after)
 
 
 def _reduce(op: ops.Reduce) -> Rule:
-    kept = _alike(op, lambda dim: dim != op.axis).result
-    return Rule(_alike(op).operands, kept, op.function.name)
+    kept = _passthrough(op, lambda dim: dim != op.axis).result
+    return Rule(_passthrough(op).operands, kept, op.function.name)
 
 
 def _reduce_window(op: ops.ReduceWindow) -> Rule:
     slides = list(zip(op.window, op.strides, op.padding, strict=True))
-    return _alike(op, lambda dim: slides[dim] == (1, 1, (0, 0)))
+    return _passthrough(op, lambda dim: slides[dim] == (1, 1, (0, 0)))
 
 
 def _dot(op: ops.DotGeneral) -> Rule:
     sides = []
     for side, value in enumerate(op.operands):
-        labels: list[Hashable] = [(side, dim) for dim in range(value.type.ndim)]
+        factors: list[Hashable] = [(side, dim) for dim in range(value.type.ndim)]
         for role, axes in (("batch", op.batch), ("contracting", op.contracting)):
             for number, dim in enumerate(axes[side]):
-                labels[dim] = (role, number)
-        sides.append(tuple(labels))
+                factors[dim] = (role, number)
+        sides.append(tuple(factors))
     batch = [sides[0][dim] for dim in op.batch[0]]
     return Rule(sides, (*batch, *((side, dim) for side in (0, 1) for dim in op.free_axes(side))))
 
@@ -92,8 +112,8 @@ def _convolution(op: ops.Convolution) -> Rule:
 
 def _gather(op: Op) -> Rule:
     table, count = tuple(range(op.operands[0].type.ndim)), len(op.operands) - 1
-    fold = "add" if op.result.type.format.name != "bool" else "maximum"
-    return Rule([table, *[("ids",)] * count], ("ids", *(table[count:] or (None,))), fold, table)
+    reducer = "maximum" if op.result.type.format is BOOL else "add"
+    return Rule([table, *[("ids",)] * count], ("ids", *(table[count:] or (None,))), reducer, table)
 
 
 def _lookup(op: ops.Lookup) -> Rule:
@@ -109,14 +129,13 @@ def _scatter(op: Op) -> Rule:
 
 
 SHARDING_RULES: dict[type[Op], Callable[[Any], Rule]] = {
-    **dict.fromkeys((*ops.having(Trait.ELEMENTWISE), ops.Iota), _alike),
-    **dict.fromkeys(
-        (ops.Concatenate, ops.Pad, ops.DynamicSlice, ops.DynamicUpdateSlice), _unchanged
-    ),
+    **dict.fromkeys((*ops.having(Trait.ELEMENTWISE), ops.Iota), _passthrough),
+    **dict.fromkeys((ops.Concatenate, ops.Pad), _same_size),
+    **dict.fromkeys((ops.DynamicSlice, ops.DynamicUpdateSlice), _same_size),
     ops.Slice: _slice,
     ops.Broadcast: _broadcast,
     ops.Reshape: _reshape,
-    ops.Transpose: lambda op: _alike(op)._replace(result=tuple(op.axes)),
+    ops.Transpose: lambda op: _passthrough(op)._replace(result=tuple(op.axes)),
     ops.Reduce: _reduce,
     ops.ReduceWindow: _reduce_window,
     ops.DotGeneral: _dot,
@@ -127,44 +146,24 @@ SHARDING_RULES: dict[type[Op], Callable[[Any], Rule]] = {
 }
 
 
-def spec_of(labels: Labels, cuts: Cuts) -> Spec:
-    return tuple(cuts.get(label, ()) for label in labels)
+def spec_of(factors: Factors, sharding: Sharding) -> Spec:
+    return tuple(sharding.get(factor, ()) for factor in factors)
 
 
-def offers(rule: Rule, specs: Sequence[Spec], sizes: Sequence[int]) -> list[tuple[Hashable, Axes]]:
-    """The cuts that the operands have, with those first that are most worth keeping.
-
-    Labels of the result come before those that are folded, so a fully sharded weight is gathered.
-    Then come those that more operands share, and then those of the larger operand.
-    """
-
-    def worth(offer: tuple[Hashable, Axes, int]) -> tuple[int, ...]:
-        label, _, size = offer
-        sharers = sum(label in labels for labels in rule.operands)
-        return label in rule.fixed, label in rule.result, sharers, size
-
-    found = [
-        (label, axes, size)
-        for labels, spec, size in zip(rule.operands, specs, sizes, strict=True)
-        for label, axes in zip(labels, spec, strict=True)
-        if axes
-    ]
-    return [(label, axes) for label, axes, _ in sorted(found, key=worth, reverse=True)]
-
-
-def accept(op: Op, rule: Rule, offered: Iterable[tuple[Hashable, Axes]], mesh: Mesh) -> Cuts:
-    """Take each offer in turn, as far as its axes are free and cut its label evenly."""
+def propagate(op: Op, rule: Rule, candidates: Iterable[Candidate], mesh: Mesh) -> Sharding:
+    """Take each candidate in turn, as far as its axes are free and divide its factor evenly."""
     lengths: dict[Hashable, int] = {}
-    for value, labels in zip((*op.operands, op.result), (*rule.operands, rule.result), strict=True):
-        for label, length in zip(labels, value.type.shape, strict=True):
-            lengths[label] = math.gcd(lengths.get(label, 0), length)
+    values, all_factors = (*op.operands, op.result), (*rule.operands, rule.result)
+    for value, factors in zip(values, all_factors, strict=True):
+        for factor, length in zip(factors, value.type.shape, strict=True):
+            lengths[factor] = math.gcd(lengths.get(factor, 0), length)
     lengths[None] = 1
-    cuts: Cuts = {}
-    for label, axes in offered:
-        have = cuts.get(label, ())
+    sharding: Sharding = {}
+    for factor, axes in candidates:
+        have = sharding.get(factor, ())
         for axis in axes[len(have) :] if axes[: len(have)] == have else ():
-            taken = any(axis in others for others in cuts.values())
-            if taken or lengths[label] % mesh.size((*have, axis)):
+            taken = any(axis in others for others in sharding.values())
+            if taken or lengths[factor] % mesh.size((*have, axis)):
                 break
-            have = cuts[label] = (*have, axis)
-    return cuts
+            have = sharding[factor] = (*have, axis)
+    return sharding

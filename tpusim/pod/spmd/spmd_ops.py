@@ -30,12 +30,12 @@ class Pipeline(Annotation):
 
 
 class Collective(Op):
-    """Among the chips along `axes`. It combines their shards, and may cut the result."""
+    """Among the chips along `axes`. It combines their shards, and may split the result."""
 
     axes: Axes
     fold: str | None = None  # the reducer that combines them
     join: int | None = None  # or else the dimension along which they are concatenated
-    split: int | None = None
+    split: int | None = None  # the dimension along which the result is shared out
 
 
 class AllReduce(Collective):

@@ -1,4 +1,4 @@
-"""The steps of a sharded program in time, and in memory."""
+"""When the steps of a sharded program run, and how much HBM they need at their peak."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -6,7 +6,7 @@ from tpusim.ir import ops
 from tpusim.ir.graph import Op, Region, Value
 from tpusim.memory.layout import hbm_bytes
 from tpusim.pod.fabric import Fabric
-from tpusim.pod.spmd.collective_order import Segment, Step, is_heavy
+from tpusim.pod.spmd.collective_order import Segment, Step, is_expensive
 from tpusim.pod.spmd.shard_executor import Cost, last_uses
 from tpusim.pod.spmd.spmd_ops import Collective
 from tpusim.pod.task_timeline import Task, play
@@ -19,15 +19,15 @@ def timeline(
     steps: Sequence[Step], costs: Mapping[Step, Cost], fabric: Fabric, overlap: bool
 ) -> list[Span]:
     """A span for each step. A chip starts a collective when it comes to it, and goes on."""
-    tasks, makers, blocking = [], dict[Value, int](), list[int]()
+    tasks, producers, blocking = [], dict[Value, int](), list[int]()
     for number, step in enumerate(steps):
         if isinstance(step, Segment):
             task = Task(_segment_name(step.region), COMPUTE, costs[step].seconds)
         else:
             task = fabric.task(step.opcode, array_bytes(step, fabric), step.axes)
-        inputs = [makers[value] for value in step.operands if value in makers]
+        inputs = [producers[value] for value in step.operands if value in producers]
         tasks.append(task._replace(after=(*inputs, *blocking)))
-        makers.update(dict.fromkeys(step.results, number))
+        producers.update(dict.fromkeys(step.results, number))
         if isinstance(step, Segment) or not overlap:
             blocking = [number]
     return play(tasks)
@@ -57,11 +57,11 @@ def array_bytes(op: Collective, fabric: Fabric) -> int:
 
 def peak_bytes(program: Region, steps: Sequence[Step]) -> int:
     """The most that a chip holds of its inputs and of what passes from step to step."""
-    peak = held = _bytes(value for value in program.parameters if not value.is_scalar)
+    peak = live = _bytes(value for value in program.parameters if not value.is_scalar)
     for step, dead in zip(steps, last_uses(program, steps), strict=True):
-        held += _bytes(step.results)
-        peak = max(peak, held)
-        held -= _bytes(dead)
+        live += _bytes(step.results)
+        peak = max(peak, live)
+        live -= _bytes(dead)
     return peak
 
 
@@ -70,7 +70,7 @@ def _bytes(values: Iterable[Value]) -> int:
 
 
 def _segment_name(region: Region) -> str:
-    named = [op for op in region.ops if is_heavy(op)] or region.ops[-1:]
+    named = [op for op in region.ops if is_expensive(op)] or region.ops[-1:]
     names = list(dict.fromkeys(map(op_name, named)))
     return ", ".join(names[:_MOST_NAMED]) + ", ..." * (len(names) > _MOST_NAMED)
 
