@@ -9,7 +9,7 @@ from ml_dtypes import bfloat16
 
 import tpusim
 from tpusim import Shape, kernels
-from tpusim.profiler.timeline import make_timeline
+from tpusim.profiler.timeline_builder import make_timeline
 
 X = Shape((512, 512), bfloat16)
 TILED = partial(kernels.matmul, bm=128, bk=256, bn=256)

@@ -1,10 +1,9 @@
 """What each unit of a core does within each basic block, read from the static schedule."""
 
 from itertools import pairwise
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tpusim.compiler.vliw.program import Program
 from tpusim.core import isa
@@ -18,20 +17,23 @@ _UNITS = {
     "Scalar": ("compute", ("scalar", "dma")),
 }
 
-# A stretch of one unit's work, in cycles from its basic block's start. `op` has the most
-# instructions.
-BURST = np.dtype([(name, np.int64) for name in ("unit", "start", "end", "busy", "op")])
+
+class Burst(NamedTuple):
+    """A stretch of one unit's work, in cycles from its basic block's start."""
+
+    unit: int
+    start: int
+    end: int
+    busy: int
+    op: int  # the one with the most instructions in it
 
 
 class Activity:
     """An MXU is busy while rows enter it, and another unit while it holds an issue slot."""
 
     def __init__(self, program: Program) -> None:
-        code, core, self.lengths = (
-            program.code,
-            units_of(program.chip),
-            program.basic_blocks["cycles"],
-        )
+        code, core, blocks = program.code, units_of(program.chip), program.basic_blocks
+        self.lengths = blocks["cycles"]
         self.units = {f"MXU {number}": "compute" for number in range(program.chip.mxus)}
         self.units |= {name: kind for name, (kind, _) in _UNITS.items()}
 
@@ -43,10 +45,9 @@ class Activity:
         streaming = -(-code["rows"] // np.maximum(code["imm"], 1))
         self._program, self._unit = program, np.where(launches, code["unit"], unit_of_slot[slots])
 
-        # The basic blocks lie end to end on one axis, on which `before` counts each unit's busy
-        # cycles.
+        # With the basic blocks end to end, `before` is a running sum of each unit's busy cycles.
         self.offsets = np.cumsum(self.lengths) - self.lengths
-        basic_block = np.repeat(np.arange(len(self.lengths)), self._counts)
+        basic_block = np.repeat(np.arange(len(self.lengths)), blocks["end"] - blocks["first"])
         held = np.where(launches, streaming, core.period_cycles[slots])
         self._starts = self.offsets[basic_block] + code["cycle"]
         self._ends = np.minimum(self._starts + held, (self.offsets + self.lengths)[basic_block])
@@ -58,12 +59,8 @@ class Activity:
             self.before[1:, unit] = np.cumsum(np.cumsum(steps) > 0)[:-1]
         self.totals = self.before[self.offsets + self.lengths] - self.before[self.offsets]
 
-    @property
-    def _counts(self) -> NDArray[Any]:
-        return np.asarray(self._program.basic_blocks["end"] - self._program.basic_blocks["first"])
-
-    def bursts(self, basic_block: int, most: int) -> NDArray[Any]:
-        """At most `most` for each unit, parted at the longest pauses and then by source line."""
+    def bursts(self, basic_block: int, most: int) -> list[Burst]:
+        """At most `most` for each unit, split at the longest pauses and then by source line."""
         first, end, _ = self._program.basic_blocks[[basic_block]].tolist()[0]
         symbols, offset, found = self._program.symbols, self.offsets[basic_block], []
         for unit in np.flatnonzero(self.totals[basic_block]).tolist():
@@ -80,5 +77,5 @@ class Activity:
                 start, stop = starts[low], ends[high - 1]
                 busy = self.before[stop, unit] - self.before[start, unit]
                 op = distinct[np.bincount(lines[low:high]).argmax()]
-                found.append((unit, start - offset, stop - offset, busy, op))
-        return np.array(found, BURST)
+                found.append(Burst(*map(int, (unit, start - offset, stop - offset, busy, op))))
+        return found

@@ -1,4 +1,4 @@
-"""Changes that make a run faster. Each is simulated, and only what that confirms is offered."""
+"""Changes that make a run faster. Each is simulated, and reported only if that confirms it."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -47,12 +47,12 @@ class Timed(NamedTuple):
 
 
 _Trial = tuple[dict[str, int], Timed]
-_Attempt = Callable[[Mapping[str, Any]], Timed | None]
+_Attempt = Callable[[Mapping[str, object]], Timed | None]
 
 
 class Runner(Protocol):
     @property
-    def keywords(self) -> Mapping[str, Any]:
+    def keywords(self) -> Mapping[str, object]:
         """The program's keywords, with the values that they had."""
 
     @property
@@ -60,7 +60,7 @@ class Runner(Protocol):
         """The formats of the inputs that `dtype` would replace."""
 
     def __call__(
-        self, keywords: Mapping[str, Any], dtype: Format | None = None, **run_options: Any
+        self, keywords: Mapping[str, object], dtype: Format | None = None, **run_options: Any
     ) -> Timed:
         """Time the program with these changes."""
 
@@ -70,7 +70,7 @@ def advise(
 ) -> tuple[Advice, ...]:
     """Other tiles and then what-ifs, each with the best first."""
 
-    def attempt(keywords: Mapping[str, Any], **changes: Any) -> Timed | None:
+    def attempt(keywords: Mapping[str, object], **changes: Any) -> Timed | None:
         try:
             timed = runner(keywords, **changes)
         except Exception:  # the program is the user's, and may refuse a change in any way
@@ -105,7 +105,7 @@ def _beats(timed: Timed, other: Timed) -> bool:
     return other.cycles >= LEAST_SPEEDUP * timed.cycles
 
 
-def _better_tiles(keywords: Mapping[str, Any], base: Timed, attempt: _Attempt) -> list[_Trial]:
+def _better_tiles(keywords: Mapping[str, object], base: Timed, attempt: _Attempt) -> list[_Trial]:
     """The best size near each tile keyword's own, and the best found for several at once."""
 
     def better(best: _Trial, sizes: dict[str, int]) -> _Trial:
@@ -119,9 +119,10 @@ def _better_tiles(keywords: Mapping[str, Any], base: Timed, attempt: _Attempt) -
                 break
         return best
 
-    singles = []
+    singles, defaults = [], {}
     for name, size in keywords.items():
         if _TILE_KEYWORD.fullmatch(name) and (size is None or type(size) is int):
+            defaults[name] = size
             nothing: _Trial = {}, base
             near = ({name: each} for each in _neighbours(size, base))
             singles.append(grown(reduce(better, near, nothing)))
@@ -130,9 +131,9 @@ def _better_tiles(keywords: Mapping[str, Any], base: Timed, attempt: _Attempt) -
         return singles
 
     # Sizes that are best alone may not fit together, so all of them also grow in step.
-    joined = reduce(lambda best, other: better(best, best[0] | other[0]), singles)
-    given = {name: keywords[name] for sizes, _ in singles for name in sizes if keywords[name]}
-    best = min(joined, grown((given, base)), key=lambda each: each[1].cycles)
+    combined = reduce(lambda best, other: better(best, best[0] | other[0]), singles)
+    given = {name: n for sizes, _ in singles for name in sizes if (n := defaults[name])}
+    best = min(combined, grown((given, base)), key=lambda each: each[1].cycles)
     return [best, *singles] if len(best[0]) > 1 else singles
 
 
@@ -157,7 +158,7 @@ def _effect(base: Timed, timed: Timed) -> str:
 
 def _what_ifs(
     runner: Runner, base: Timed, machine: Chip, cores: int, precision: str
-) -> Iterator[tuple[str, str, dict[str, Any], dict[str, Any]]]:
+) -> Iterator[tuple[str, str, dict[str, object], dict[str, Any]]]:
     """For each: its name, a note, the program's keywords and the runner's."""
     if F32 in runner.formats:
         yield "Storing the inputs as bf16", _CHECK, {}, {"dtype": BF16}

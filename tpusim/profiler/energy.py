@@ -17,17 +17,13 @@ def count_work(runs: Iterable[tuple[Program, Record]]) -> Counter[str]:
     """Multiply-adds, lanes of vector instructions and bytes, over all kernels and cores."""
     work: Counter[str] = Counter()
     for program, record in runs:
-        basic_block_runs = record.basic_block_runs.sum(axis=0)
-        for basic_block, times in zip(
-            program.flat.basic_blocks, basic_block_runs.tolist(), strict=True
-        ):
+        counts = record.basic_block_runs.sum(axis=0)
+        for basic_block, times in zip(program.flat.basic_blocks, counts.tolist(), strict=True):
             for dot in (op for op in basic_block if isinstance(op, ops.MxuPass)):
                 kind = "float_macs" if dot.formats[0].is_float else "int8_macs"
                 work[kind] += times * dot.result.type.size * dot.operands[0].type.shape[1]
 
-        each = np.repeat(
-            basic_block_runs, program.basic_blocks["end"] - program.basic_blocks["first"]
-        )
+        each = np.repeat(counts, program.basic_blocks["end"] - program.basic_blocks["first"])
         issued = np.bincount(program.code["op"], each, len(isa.OPCODES))
         work["alu_lanes"] += int(issued[isa.SPLAT : isa.EUP].sum()) * SUBLANES * LANES
         work["other_lanes"] += int(issued[isa.EUP : isa.WEIGHTS].sum()) * SUBLANES * LANES

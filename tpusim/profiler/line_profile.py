@@ -27,6 +27,8 @@ from tpusim.ir.graph import Source
 _UNKNOWN = Source("<unknown>", 0)
 _MACHINE_SLOTS = tuple(slot for slot in SLOTS if slot != "check")  # a check is the simulator's
 
+_Counts = Iterator[tuple[Source, tuple[str, str], int]]  # a line, what is counted, and how many
+
 
 @dataclass(frozen=True, eq=False)
 class Listing:
@@ -34,7 +36,7 @@ class Listing:
 
     name: str
     code: isa.Code
-    basic_blocks: NDArray[Any]
+    basic_blocks: NDArray[np.void]
     sources: tuple[Source, ...]  # of each op, then of the kernel itself
     basic_block_runs: NDArray[np.int64]
     stalls: NDArray[np.int64]  # cycles, by op
@@ -42,9 +44,8 @@ class Listing:
     @property
     def basic_block_of(self) -> NDArray[np.int64]:
         """The basic block of each instruction."""
-        return np.repeat(
-            np.arange(len(self.basic_blocks)), self.basic_blocks["end"] - self.basic_blocks["first"]
-        )
+        sizes = self.basic_blocks["end"] - self.basic_blocks["first"]
+        return np.repeat(np.arange(len(sizes)), sizes)
 
 
 def listing_of(program: Program, record: Record) -> Listing:
@@ -57,22 +58,21 @@ def listing_of(program: Program, record: Record) -> Listing:
 
 
 class _Bundles(Sequence[str]):
-    """A line's part of each bundle that it has a part in, printed only when it is read."""
+    """A line's instructions in each bundle that has any. They are formatted only when read."""
 
     def __init__(self, listings: Sequence[Listing], source: Source) -> None:
         self._listings, self._source = listings, source
 
     @cached_property
-    def _parts(self) -> list[tuple[Listing, int, NDArray[Any]]]:
-        parts: list[tuple[Listing, int, NDArray[Any]]] = []
+    def _parts(self) -> list[tuple[Listing, int, NDArray[np.intp]]]:
+        parts: list[tuple[Listing, int, NDArray[np.intp]]] = []
         for listing in self._listings:
             code, basic_blocks = listing.code, listing.basic_block_of
             is_mine = np.array([source == self._source for source in listing.sources])
-            mine = np.flatnonzero(
-                is_mine[code["source"]] & (listing.basic_block_runs[basic_blocks] > 0)
-            )
-            cuts = np.flatnonzero(np.diff(basic_blocks[mine]) | np.diff(code["cycle"][mine])) + 1
-            groups = np.split(mine, cuts) if len(mine) else []
+            has_run = listing.basic_block_runs[basic_blocks] > 0
+            mine = np.flatnonzero(is_mine[code["source"]] & has_run)
+            splits = np.flatnonzero(np.diff(basic_blocks[mine]) | np.diff(code["cycle"][mine])) + 1
+            groups = np.split(mine, splits) if len(mine) else []
             parts += ((listing, int(basic_blocks[places[0]]), places) for places in groups)
         return parts
 
@@ -97,7 +97,7 @@ class Line:
     cycles: int  # without its stalls
     stalls: int  # cycles spent in its waits
     breakdown: dict[str, int]  # `cycles` and `stalls` together, by cause
-    spills: int  # stores and reloads of the values that it makes
+    spills: int  # stores and reloads of the values that it defines
     slots: dict[str, int]  # instructions issued, by slot
     slot_use: dict[str, float]  # the same, over all that the slot could have issued in the run
     bundles: Sequence[str] = field(repr=False, compare=False)
@@ -156,9 +156,8 @@ def make_profile(listings: Sequence[Listing], chip: Chip) -> Profile:
             totals[source][key] += count
     cycles = sum(total["cause", cause] for total in totals.values() for cause in CAUSES)
     core = units_of(chip)
-    capacity = dict(
-        zip(SLOTS, (cycles * core.slot_count / core.period_cycles).tolist(), strict=True)
-    )
+    issue_slots = (cycles * core.slot_count / core.period_cycles).tolist()
+    capacity = dict(zip(SLOTS, issue_slots, strict=True))
     for path in {source.path for source in totals}:
         linecache.checkcache(path)
 
@@ -184,17 +183,14 @@ def make_profile(listings: Sequence[Listing], chip: Chip) -> Profile:
     return Profile(tuple(lines), cycles)
 
 
-def _tally(listing: Listing, chip: Chip) -> Iterator[tuple[Source, tuple[str, str], int]]:
+def _tally(listing: Listing, chip: Chip) -> _Counts:
     """Each op's cycles by cause, its instructions by slot, and its spills."""
     code, lengths, core = listing.code, listing.basic_blocks["cycles"], units_of(chip)
     ops, basic_blocks = code["source"], listing.basic_block_of
-    schedule = (
-        code,
-        (np.cumsum(lengths) - lengths)[basic_blocks] + code["cycle"],
-        int(lengths.sum()),
-    )
+    issued = (np.cumsum(lengths) - lengths)[basic_blocks] + code["cycle"]
+    schedule = code, issued, int(lengths.sum())
 
-    def by_op(kind: str, names: Sequence[str], places: Any, counts: Any) -> Iterator[Any]:
+    def by_op(kind: str, names: Sequence[str], places: Any, counts: NDArray[np.int64]) -> _Counts:
         table = np.zeros((len(listing.sources), len(names)), np.int64)
         np.add.at(table, places, counts)
         for op, column in np.argwhere(table).tolist():
@@ -204,9 +200,8 @@ def _tally(listing: Listing, chip: Chip) -> Iterator[tuple[Source, tuple[str, st
     is_empty = listing.basic_blocks["first"] == listing.basic_blocks["end"]
     owners[np.repeat(is_empty, lengths)] = -1  # no instruction to blame, so the kernel's own line
     causes = cycle_causes(*schedule, chip, core)
-    yield from by_op(
-        "cause", CAUSES, (owners, causes), np.repeat(listing.basic_block_runs, lengths)
-    )
+    cycle_runs = np.repeat(listing.basic_block_runs, lengths)
+    yield from by_op("cause", CAUSES, (owners, causes), cycle_runs)
 
     stalled = np.flatnonzero(listing.stalls)
     waits = np.where(np.isin(stalled, ops[code["op"] == isa.WAIT]), SYNC_WAIT_CAUSE, DMA_WAIT_CAUSE)

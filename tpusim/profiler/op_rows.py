@@ -1,4 +1,4 @@
-"""A compiled graph as a table: a row for each kernel or lookup, and what flows between them."""
+"""The rows of `Result.ops`: one for each kernel or lookup of a graph, with its dependencies."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -52,9 +52,7 @@ def op_rows(region: Region, plan: MemoryPlan, reasons: Reasons) -> dict[Op, OpRo
 def _row(op: Op, plan: MemoryPlan, reads: tuple[int, ...], reasons: Mapping[Op, str]) -> OpRow:
     if isinstance(op, ops.Fusion):
         name = op.name
-        members = tuple(
-            inner.opcode for inner in op.regions[0].ops if not isinstance(inner, ops.Constant)
-        )
+        members = tuple(x.opcode for x in op.body.ops if not isinstance(x, ops.Constant))
     elif isinstance(op, ops.KernelCall):
         name, members = op.kernel.name, ()
     else:

@@ -1,4 +1,4 @@
-"""Where a run stands under the roofs of the cores that it used."""
+"""The roofline model of a run: its FLOPs a byte and a second, against the cores' peaks."""
 
 from dataclasses import dataclass
 

@@ -23,7 +23,8 @@ from tpusim.profiler.energy import count_work, estimate_energy
 from tpusim.profiler.line_profile import Profile, listing_of, make_profile
 from tpusim.profiler.op_rows import OpRow
 from tpusim.profiler.roofline import Roofline, make_roofline
-from tpusim.profiler.timeline import Timeline, make_timeline
+from tpusim.profiler.timeline import Timeline
+from tpusim.profiler.timeline_builder import make_timeline
 from tpusim.report import PAGE_SUFFIXES, TRACE_SUFFIXES
 from tpusim.runtime.compiled import Compiled
 from tpusim.runtime.offload import Offload, Ran
