@@ -11,6 +11,7 @@ from tpusim.ir.builder import active, is_tracing, recording
 from tpusim.ir.graph import Value
 from tpusim.ir.source_locations import citing, user_source
 from tpusim.ir.types import Shape
+from tpusim.numerics.formats import HostArray
 from tpusim.numerics.whole import is_whole
 from tpusim.pod.spmd.partition_specs import Mesh
 from tpusim.pod.spmd.spmd_ops import Annotation, Constrain, PerChip, Pipeline
@@ -45,7 +46,7 @@ def per_chip(
     if not callable(fn):
         raise Error(f"per_chip takes a function, such as tpusim.kernels.matmul, not {fn!r:.40}")
 
-    def sharded(*args: object) -> object:
+    def sharded(*args: Array | HostArray) -> object:
         if not (mesh := _mesh()):
             return fn(*args)
         with citing():
