@@ -61,7 +61,7 @@ def test_a_tile_that_leaves_rows_out_is_no_advice():
     assert [each.change for each in advice if "=" in each.change] == []
 
 
-def test_indices_that_steer_are_kept_and_other_arrays_are_not():
+def test_indices_that_affect_timing_are_kept_and_other_arrays_are_not():
     x, sizes = np.ones((256, 128), np.float32), np.array([200, 56], np.int32)
     program, seen = partial(kernels.grouped_matmul, bm=8), weakref.ref(x)
     result = tpusim.run(program, x, np.ones((2, 128, 128), np.float32), sizes)

@@ -12,7 +12,7 @@ from tpusim.validator.float64_interpreter import Float64Interpreter
 
 @settings(max_examples=15)
 @given(kernels())
-def test_a_kernel_on_small_whole_numbers_gives_the_machines_values(case):
+def test_a_kernel_on_small_integers_gives_the_machines_values(case):
     drawn, chip = case
     kernel = drawn.kernel()
     region = tpusim.compile(kernel, *drawn.arrays, chip=chip)._region

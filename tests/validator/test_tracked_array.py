@@ -176,7 +176,7 @@ def test_a_computed_infinity_becomes_nan_in_e4m3():
     assert not check(f32([np.inf, 3]), reference, x).ok
 
 
-def test_a_computed_exponent_may_round_to_a_whole_number():
+def test_a_computed_exponent_may_round_to_an_integer():
     x = f32([1 / 3])
     assert check(f32([-2]), lambda x: (-2.0) ** (x * 3), x).bound_used == 0
     assert check(f32([1]), lambda x: np.nan ** (x * 3 - 1), x).bound_used == 0

@@ -89,7 +89,7 @@ def residual(x, w):
     "function",
     [lambda x, w: x @ w + x @ w.T, lambda x, w: (x @ w).astype(np.float32).sum(1), residual],
 )
-def test_jaxs_own_bf16_products_are_no_narrow_accumulator(function):
+def test_jaxs_own_bf16_dots_are_no_narrow_accumulator(function):
     pytest.importorskip("jax")
     args = X.astype(bfloat16), W.astype(bfloat16)
     assert tpusim.validate(tpusim.from_jax(function), *args, reference=function).ok
@@ -104,7 +104,7 @@ def test_a_kernel_may_give_bf16_on_the_way_to_an_f32_loss(wrap):
     assert tpusim.validate(loss, X.astype(bfloat16), W.astype(bfloat16), reference=reference).ok
 
 
-def test_partial_sums_that_are_gathered_in_bf16_without_a_loop_fail():
+def test_partial_sums_that_are_accumulated_in_bf16_without_a_loop_fail():
     def by_parts(x, w):
         return sum((x[:, k : k + 4] @ w[k : k + 4]).astype(bfloat16) for k in range(0, 128, 4))
 

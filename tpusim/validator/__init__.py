@@ -8,5 +8,6 @@
    `arithmetic_models`, and `tolerances` makes tolerances from the noise that those runs show.
 
 A graph that has no reference goes to `graph_checks`, which checks it op by op, and then against the
-function that it was traced from (`user_functions`). `accumulation` and `error_metrics` serve all.
+function that it was traced from (`user_functions`). The checks share `accumulation`, a static
+analysis of a program's sums, and `error_metrics`.
 """

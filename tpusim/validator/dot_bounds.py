@@ -64,11 +64,11 @@ class MxuModel:
 
     def round_operand(self, value: HostArray) -> HostArray:
         """An exact f32 operand as the MXU sees it: the sum of its bf16 terms."""
-        whole = value.astype(np.float32)
-        total = cast(cast(whole, BF16), F32)
+        operand = value.astype(np.float32)
+        total = cast(cast(operand, BF16), F32)
         for _ in range(1, self.precision.terms):
-            total += cast(cast(np.where(np.isfinite(total), whole - total, 0), BF16), F32)
-        if np.array_equal(total, whole) or np.array_equal(total, whole, equal_nan=True):
+            total += cast(cast(np.where(np.isfinite(total), operand - total, 0), BF16), F32)
+        if np.array_equal(total, operand) or np.array_equal(total, operand, equal_nan=True):
             return value
         self.has_rounded = True
         return widened(total)

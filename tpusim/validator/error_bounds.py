@@ -77,7 +77,7 @@ def unbounded(error: HostArray, where: HostArray) -> HostArray:
 
 
 def may_be_zero(value: HostArray, error: HostArray) -> HostArray:
-    """Where an inexact value's range reaches zero, so that its sign is in doubt."""
+    """Where an inexact value's range reaches zero, so that its sign is uncertain."""
     return (error > 0) & (error >= np.abs(value))
 
 
@@ -205,7 +205,7 @@ def elementwise(function: ArrayFunction, operands: Sequence[Interval], ulps: flo
 
 
 def selected(condition: Interval, x: Interval, y: Interval) -> Interval:
-    """`np.where`. The side not chosen counts only where the condition itself is in doubt."""
+    """`np.where`. The side not chosen counts only where the condition itself is uncertain."""
     value = np.where(condition.value, x.value, y.value)
     if condition.is_exact and x.error is None and y.error is None:
         return Interval(value, None, x.fmt)

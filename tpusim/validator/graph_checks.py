@@ -57,10 +57,10 @@ def check_graph(
     ideal = test.exact if originals is None else test.program.run(args=originals)
     wanted = [Interval(x, None, format_of(x.dtype)) for x in expected]
     with np.errstate(all="ignore"):
-        whole = check_bounds(test.outputs, wanted)
-    worst = max(steps, key=severity, default=replace(whole, ok=True, bound_used=0.0))
+        overall = check_bounds(test.outputs, wanted)
+    worst = max(steps, key=severity, default=replace(overall, ok=True, bound_used=0.0))
     return replace(
-        whole,
+        overall,
         ok=worst.ok,
         bound_used=worst.bound_used,
         worst_index=worst.worst_index,
@@ -115,8 +115,8 @@ def check_function(
 def _extra_casts(test: DifferentialTest, wanted: Sequence[Interval]) -> WorstError:
     """A cast changes no formula, so one that the function does not have shows only as noise."""
     given = {format_of(x.dtype) for x in test.program.args} & set(NARROW)
-    made = {x.type.format for op in test.program.region.walk() for x in op.results}
-    if made & set(NARROW) <= given or test.is_within_f32_noise(wanted):
+    used = {x.type.format for op in test.program.region.walk() for x in op.results}
+    if used & set(NARROW) <= given or test.is_within_f32_noise(wanted):
         return WorstError(0.0)
     values, bounds = [x.value for x in wanted], [math.inf] * len(wanted)
     return test.rounding(values, given, bounds, wanted)

@@ -98,7 +98,7 @@ def apply_ufunc(name: str, ufunc: ArrayFunction, *inputs: Interval | ArrayLike) 
         result.error = np.asarray(result.error + np.square(first.errors()) / 2)
     elif name == "power":
         pole = may_be_zero(first.value, first.errors()) & (last.value < 0)
-        # NaN may become a number: the exponent may round to a whole one, or the base to 1.
+        # NaN may become a number: the exponent may round to an integer, or the base to 1.
         may_be_whole = ~(first.value >= 0) & (last.errors() > 0)
         may_be_one = may_be_zero(first.value - 1, first.errors()) & np.isnan(last.value)
         result.error = unbounded(result.error, pole | may_be_whole | may_be_one)

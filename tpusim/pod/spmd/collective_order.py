@@ -33,7 +33,7 @@ class Segment:
 Step = Segment | Collective
 
 
-def is_expensive(op: Op) -> bool:
+def is_costly(op: Op) -> bool:
     """Whether it is likely to take long enough to hide a collective behind."""
     kinds = ops.Contraction | ops.KernelCall | ops.Lookup | ops.Loop | ops.Cond
     return isinstance(op, kinds) or op.has(Trait.INDIRECT)
@@ -86,16 +86,14 @@ def _scheduled(body: Sequence[Op]) -> list[Op]:
 
     early, waiting, last_gather = set[Op](), set[Op](), -1.0
     for op in body:
-        if not is_expensive(op) and early.issuperset(sources[op]):
+        if not is_costly(op) and early.issuperset(sources[op]):
             early.add(op)
-        if isinstance(op, Collective) or (
-            not is_expensive(op) and waiting.intersection(sources[op])
-        ):
+        if isinstance(op, Collective) or (not is_costly(op) and waiting.intersection(sources[op])):
             waiting.add(op)
         if isinstance(op, AllGather) and op in early:
             priority[op], last_gather = last_gather, priority[op]
 
-    critical = {op for op in body if is_expensive(op) or isinstance(op, Collective)}
+    critical = {op for op in body if is_costly(op) or isinstance(op, Collective)}
     for op in reversed(body):
         if op in critical:
             critical.update(sources[op])

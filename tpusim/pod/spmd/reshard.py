@@ -44,7 +44,7 @@ class Resharder:
             x = (
                 self._slice(x, missing)
                 or self._reduce_scatter(x, missing)
-                or self._all_reduce(x)
+                or (x.partial and self.emit(AllReduce(axes=x.partial, fold=x.reducer), x, x.spec))
                 or self._all_to_all(x, missing)
                 or self._all_gather(x, target, missing)
             )
@@ -79,11 +79,6 @@ class Resharder:
                 spec = with_dim(x.spec, dim, x.spec[dim] + axes)
                 return self.emit(ReduceScatter(axes=axes, fold=x.reducer, split=dim), x, spec)
         return None
-
-    def _all_reduce(self, x: Sharded) -> Sharded | None:
-        return (
-            self.emit(AllReduce(axes=x.partial, fold=x.reducer), x, x.spec) if x.partial else None
-        )
 
     def _all_to_all(self, x: Sharded, missing: dict[int, Axes]) -> Sharded | None:
         """Move the minor axes of one dimension's sharding to the end of another's."""

@@ -6,7 +6,7 @@ from tpusim.ir import ops
 from tpusim.ir.graph import Op, Region, Value
 from tpusim.memory.layout import hbm_bytes
 from tpusim.pod.fabric import Fabric
-from tpusim.pod.spmd.collective_order import Segment, Step, is_expensive
+from tpusim.pod.spmd.collective_order import Segment, Step, is_costly
 from tpusim.pod.spmd.shard_executor import Cost, last_uses
 from tpusim.pod.spmd.spmd_ops import Collective
 from tpusim.pod.task_timeline import Task, play
@@ -70,7 +70,7 @@ def _bytes(values: Iterable[Value]) -> int:
 
 
 def _segment_name(region: Region) -> str:
-    named = [op for op in region.ops if is_expensive(op)] or region.ops[-1:]
+    named = [op for op in region.ops if is_costly(op)] or region.ops[-1:]
     names = list(dict.fromkeys(map(op_name, named)))
     return ", ".join(names[:_MOST_NAMED]) + ", ..." * (len(names) > _MOST_NAMED)
 
