@@ -2,8 +2,8 @@
 
 The `python` blocks of a page share one namespace. In `sh` and `console` blocks, each line that
 starts with `tpusim` or `$ tpusim` must exit with 0, unless it reads a file that the page has not
-made. To opt out, a block names another language, such as `text`. The lines of a `text printed` block,
-but for `...`, must be among those that the page has printed so far.
+made. To opt out, a block names another language, such as `text`. The lines of a `text printed`
+block, but for `...`, must be among those that the page has printed so far.
 """
 
 import re
