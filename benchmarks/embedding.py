@@ -5,7 +5,6 @@ a table of 4,096, on one core, timed from the host. Both matches are fitted, the
 `sparse_requests` and the TensorCore's by `UNROLL`, so neither has a target.
 """
 
-import tracemalloc
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -14,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import tpusim
-from benchmarks.fairness import best_seconds, on_threads
+from benchmarks.fairness import best_seconds, on_threads, peak_bytes
 from benchmarks.matmul import Floats
 from benchmarks.rows import MEBIBYTES, MILLISECONDS, Row, at_most, beside, table
 from tpusim import Shape, sparsecore
@@ -26,11 +25,8 @@ Ids = NDArray[np.integer]
 
 TINY = dict(ids=2048, rows=1000, gathered=2048, rounds=1)
 WIDTH = 128
-CASES = (
-    ("uniform", 0, 32),
-    ("Zipf", 1, 32),
-    ("uniform", 0, 1),
-)  # a distribution, its exponent, a bag
+# A distribution, its exponent, and the size of a bag.
+CASES = (("uniform", 0, 32), ("Zipf", 1, 32), ("uniform", 0, 1))
 
 MEASURED_IDS, MEASURED_ROWS = 1 << 22, 4096
 SPARSECORE_SECONDS, TENSORCORE_SECONDS = 4.05e-3, 18.1e-3
@@ -135,12 +131,7 @@ def _check(ours: Callable[[], Any], *peers: Callable[[], Any]) -> None:
 
 def _peak_bytes(count: int, rows: int) -> int:
     ids = np.random.default_rng(0).integers(0, rows, count)
-    tracemalloc.start()
-    try:
-        _run(Shape((rows, WIDTH), "f32"), ids.reshape(-1, 32))
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
+    return peak_bytes(partial(_run, Shape((rows, WIDTH), "f32"), ids.reshape(-1, 32)))
 
 
 if __name__ == "__main__":

@@ -5,7 +5,9 @@ The time is the processor's, so that other work on the computer does not count.
 
 import time
 from collections.abc import Iterator
+from functools import partial
 
+from benchmarks.fairness import seconds
 from benchmarks.rows import MILLISECONDS, Row, within
 from tpusim.fleet import goodput
 
@@ -25,10 +27,7 @@ CASES = {
 
 def measure(chips: int = 16_384, days: float = 365, rounds: int = 2) -> Iterator[Row]:
     for case, settings in CASES.items():
-        times = []
-        for _ in range(rounds):
-            start = time.process_time()
-            goodput(6, chips=chips, days=days, **settings)
-            times.append(time.process_time() - start)
+        work = partial(goodput, 6, chips=chips, days=days, **settings)
+        times = [seconds(work, time.process_time) for _ in range(rounds)]
         name = f"Goodput of {chips:,} chips over {days} days, with {case}"
         yield Row(name, MILLISECONDS, min(times), target=IN_FIVE_SECONDS)

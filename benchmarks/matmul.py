@@ -15,7 +15,7 @@ from benchmarks.rows import MILLISECONDS, Row, at_most
 from tpusim import kernels
 from tpusim.host import thread_count
 
-# After a product, OpenBLAS's threads spin for about 0.1 s on the cores that come next in turn.
+# After a matmul, OpenBLAS's threads spin for about 0.1 s on the cores that come next in turn.
 REST_SECONDS = 0.2
 
 Floats = NDArray[np.float32]

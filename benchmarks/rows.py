@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from math import isnan, nan
 
+from tpusim.report.text import column_widths
+
 Unit = tuple[str, float]  # its name, and how many of the measured unit it holds
 
 MILLISECONDS: Unit = ("ms", 1e-3)
@@ -62,7 +64,7 @@ class Row:
 def beside(
     name: str, unit: Unit, ours: float, peers: Mapping[str, float], target: Target, best=min
 ) -> Iterator[Row]:
-    """A row for each peer. The target hangs on the strongest: for a rate, `best` is `max`."""
+    """A row for each peer. The target applies to the strongest: for a rate, `best` is `max`."""
     strongest = best(peers, key=peers.get)
     for peer, figure in peers.items():
         yield Row(f"{name}, vs {peer}", unit, ours, figure, target if peer == strongest else None)
@@ -76,7 +78,7 @@ def table(rows: Iterable[Row]) -> str:
 def markdown(cells: Iterable[tuple[str, ...]]) -> str:
     """An aligned table, to read in a terminal or to paste into the docs."""
     lines = list(cells)
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    widths = column_widths(lines)
     lines.insert(1, tuple("-" * width for width in widths))
     return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
 

@@ -2,14 +2,13 @@
 for the host's caches and noise. Memory is the peak of what Python and NumPy allocate.
 """
 
-import tracemalloc
 from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
 
 import tpusim
-from benchmarks.fairness import best_seconds, on_threads
+from benchmarks.fairness import best_seconds, on_threads, peak_bytes
 from benchmarks.rows import MEBIBYTES, MILLISECONDS, Row, at_most
 from tpusim import Shape, fleet, kernels, pod, sparsecore
 
@@ -65,14 +64,5 @@ def measure(unit: int = 32, rounds: int = 2) -> Iterator[Row]:
         with on_threads(1):
             large, usual = best_seconds(works, rounds)
         yield Row(f"10 times {name}: time", MILLISECONDS, large, usual, at_most(12))
-        large, usual = map(_peak_bytes, works)
+        large, usual = map(peak_bytes, works)
         yield Row(f"10 times {name}: memory", MEBIBYTES, large, usual, at_most(12))
-
-
-def _peak_bytes(work: Work) -> int:
-    tracemalloc.start()
-    try:
-        work()
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()

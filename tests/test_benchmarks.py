@@ -63,7 +63,7 @@ def test_a_row_is_judged_against_its_target(ours, target, cells):
     ("target", "best", "verdicts"),
     [(at_most(2), min, ["MISSED", ""]), (at_least(2), max, ["", "MISSED"])],
 )
-def test_the_target_hangs_on_the_strongest_peer(target, best, verdicts):
+def test_the_target_applies_to_the_strongest_peer(target, best, verdicts):
     rows = beside("job", MILLISECONDS, 3, {"one": 1, "other": 2}, target, best)
     assert [row.verdict for row in rows] == verdicts
 

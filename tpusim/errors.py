@@ -1,7 +1,8 @@
 """The errors that a user can cause, and the wording that they share."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class Error(Exception):
@@ -10,6 +11,15 @@ class Error(Exception):
 
 class CheckFailed(Error):
     """A program's own check of its results did not hold."""
+
+
+@contextmanager
+def prefixing_errors(origin: object) -> Iterator[None]:
+    """Start any error's message with its origin, such as the file at fault."""
+    try:
+        yield
+    except Error as error:
+        raise Error(f"{origin}: {error}") from None
 
 
 def suggest(name: str, known: Iterable[str], most: int = 12) -> str:

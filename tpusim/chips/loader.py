@@ -4,8 +4,6 @@ import json
 import os
 import re
 import tomllib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
@@ -19,7 +17,7 @@ from tpusim.chips.overrides import (
     parse,
     short_repr,
 )
-from tpusim.errors import Error, format_bytes, suggest
+from tpusim.errors import Error, format_bytes, prefixing_errors, suggest
 
 FORMAT = 1
 MAX_FILE_BYTES = 1 << 20
@@ -41,7 +39,7 @@ def chip(name_or_path: str | os.PathLike[str] | Chip, **overrides: object) -> Ch
         )
     if not overrides:
         return base
-    with _prefixing_errors(f"chip {base.name}"):
+    with prefixing_errors(f"chip {base.name}"):
         return build(figures_of(base), parse(overrides, "an override"))
 
 
@@ -86,11 +84,11 @@ def _load(place: str | Path, children: tuple[Path, ...] = ()) -> Chip:
         return _preset(place)
     origin = f"chip file {str(place)!r}"
     chain = (*children, place.resolve())
-    with _prefixing_errors(origin):
+    with prefixing_errors(origin):
         settings = _read(place)
         parent = _parent(settings.pop("extends"), chain) if "extends" in settings else None
     inherited = _defaults() if parent is None else figures_of(_load(parent, chain))
-    with _prefixing_errors(origin):
+    with prefixing_errors(origin):
         return build(inherited, parse({"name": place.stem} | settings, place.name))
 
 
@@ -156,12 +154,3 @@ def _check_format(version: object) -> None:
         )
     if version != FORMAT or isinstance(version, bool):
         raise Error(f"format is {short_repr(version)}; write format = {FORMAT}")
-
-
-@contextmanager
-def _prefixing_errors(origin: str) -> Iterator[None]:
-    """Start any error's message with the chip or file at fault."""
-    try:
-        yield
-    except Error as error:
-        raise Error(f"{origin}: {error}") from None

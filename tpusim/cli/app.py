@@ -166,20 +166,11 @@ def run(
 
     from tpusim.cli.program_arguments import Job
     from tpusim.cli.run import Request, run_and_report
-    from tpusim.cli.studies import Studies
 
-    options = {
-        "chip": chip,
-        "engine": engine,
-        "precision": precision,
-        "cores": cores,
-        "fuse": not no_fuse,
-    }
+    options = dict(chip=chip, engine=engine, precision=precision, cores=cores, fuse=not no_fuse)
     job = Job(program, inputs or [], settings or [], dtype, options)
-    request = Request(
-        job, check, timing_only, profile or bundles, bundles, out, as_json, trace, html
-    )
-    if not run_and_report(request, Studies(compare_dtypes, vcd, animation)):
+    views = profile or bundles, bundles, out, as_json, trace, html, compare_dtypes, vcd, animation
+    if not run_and_report(Request(job, check, timing_only, *views)):
         raise typer.Exit(CHECK_FAILED)
 
 

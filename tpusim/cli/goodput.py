@@ -36,9 +36,7 @@ def goodput(
     from tpusim import fleet
 
     space = swept_space(sweep)
-    run_and_report(
-        fleet.goodput, settings, space, jobs=jobs, scheduler=scheduler, as_json=as_json, plot=plot
-    )
+    run_and_report(fleet.goodput, settings, space, jobs, scheduler, as_json, plot)
 
 
 def _option(setting: Field[object]) -> Parameter:

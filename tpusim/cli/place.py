@@ -85,12 +85,4 @@ def place(
             "dollars_per_hour": dollars_per_hour,
             "seed": seed,
         }
-        run_and_report(
-            placement.place,
-            settings,
-            space,
-            jobs=jobs,
-            scheduler=scheduler,
-            as_json=as_json,
-            plot=plot,
-        )
+        run_and_report(placement.place, settings, space, jobs, scheduler, as_json, plot)

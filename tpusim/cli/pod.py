@@ -78,9 +78,7 @@ def collective(
     space = swept_space(sweep)
     if "size" in space:
         space["nbytes"] = [_bytes(str(each)) for each in space.pop("size")]
-    run_and_report(
-        pod.collective, settings, space, jobs=jobs, scheduler=scheduler, as_json=as_json, plot=plot
-    )
+    run_and_report(pod.collective, settings, space, jobs, scheduler, as_json, plot)
 
 
 @app.command()
@@ -114,16 +112,10 @@ def step(
     from tpusim import pod
     from tpusim.io.outputs import require_writable
 
-    settings = _slice(chip, topology, dead_links, slow_links) | dict(
-        config=config, batch=batch, sequence=sequence, data=data, fsdp=fsdp, tensor=tensor
-    )
-    settings |= dict(
-        pipeline=pipeline,
-        expert=expert,
-        microbatch=microbatch,
-        recompute=recompute,
-        overlap=overlap,
-    )
+    settings = _slice(chip, topology, dead_links, slow_links)
+    settings |= dict(data=data, fsdp=fsdp, tensor=tensor, pipeline=pipeline, expert=expert)
+    settings |= dict(microbatch=microbatch, recompute=recompute, overlap=overlap)
+    settings |= dict(config=config, batch=batch, sequence=sequence)
     space = swept_space(sweep)
     if trace and space:
         raise Error("--trace saves one step; leave out --sweep")
@@ -136,9 +128,7 @@ def step(
         return found
 
     function = traced if trace else pod.step
-    run_and_report(
-        function, settings, space, jobs=jobs, scheduler=scheduler, as_json=as_json, plot=plot
-    )
+    run_and_report(function, settings, space, jobs, scheduler, as_json, plot)
 
 
 @app.command()

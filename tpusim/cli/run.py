@@ -5,12 +5,14 @@ from pathlib import Path
 
 import tpusim
 from tpusim.cli.program_arguments import Job
-from tpusim.cli.studies import Studies
 from tpusim.cli.terminal import rendered, show, show_json, shows_unicode
 from tpusim.errors import Error
 from tpusim.io.outputs import require_writable, save_outputs
 from tpusim.report import PAGE_SUFFIXES, TRACE_SUFFIXES
 from tpusim.report.summary import summary
+
+_NEED_VALUES = ("check", "out", "compare_dtypes", "vcd", "animation")
+_SUFFIXES = dict(trace=TRACE_SUFFIXES, html=PAGE_SUFFIXES, vcd=[".vcd"], animation=[".gif"])
 
 
 @dataclass(frozen=True)
@@ -24,21 +26,26 @@ class Request:
     as_json: bool
     trace: Path | None
     html: Path | None
+    compare_dtypes: bool
+    vcd: Path | None
+    animation: Path | None
 
 
-def run_and_report(request: Request, studies: Studies) -> bool:
+def run_and_report(request: Request) -> bool:
     """Whether the check, if there is one, passed."""
-    if request.timing_only and (request.check or request.out):
-        other = "--check" if request.check else "--out"
-        raise Error(f"{other} needs the values, which --timing-only skips; leave one of them out")
+    for name in _NEED_VALUES:
+        if request.timing_only and getattr(request, name):
+            flag = f"--{name.replace('_', '-')}"
+            raise Error(
+                f"{flag} needs the values, which --timing-only skips; leave one of them out"
+            )
     if request.out:
         require_writable(request.out)
-    for path, suffixes in ((request.trace, TRACE_SUFFIXES), (request.html, PAGE_SUFFIXES)):
-        if path:
+    for name, suffixes in _SUFFIXES.items():
+        if path := getattr(request, name):
             require_writable(path, suffixes)
-    studies.require_possible(request.timing_only)
-    program, arguments, options, originals = loaded = request.job.load(
-        shapes_only=request.timing_only, keep_originals=request.check or studies.compare_dtypes
+    program, arguments, options, originals = request.job.load(
+        shapes_only=request.timing_only, keep_originals=request.check or request.compare_dtypes
     )
 
     check = comparison = None
@@ -48,9 +55,16 @@ def run_and_report(request: Request, studies: Studies) -> bool:
             result, check = validation.result, validation.to_dict()
         else:
             result = tpusim.run(program, *arguments, **options)
-        if studies.compare_dtypes:
+        if request.compare_dtypes:
             comparison = tpusim.compare_dtypes(program, *(originals or arguments), **options)
-        studies.record(loaded, result.flops)
+        if request.vcd or request.animation:
+            if not result.flops:
+                raise Error("the program does not use the MXUs; leave out --vcd and --animation")
+            recording = tpusim.record_array(tpusim.debug(program, *arguments, **options))
+            if request.vcd:
+                recording.save_vcd(request.vcd)
+            if request.animation:
+                recording.save_animation(request.animation)
         if request.out:
             assert result.output is not None  # only a run on shapes has none
             save_outputs(request.out, result.output)

@@ -51,7 +51,6 @@ def run_and_report(
     function: Callable[..., Reportable],
     settings: Mapping[str, object],
     space: dict[str, list[object]],
-    *,
     jobs: int | None,
     scheduler: str | None,
     as_json: bool,

@@ -11,7 +11,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from tpusim.errors import Error
+from tpusim.errors import Error, prefixing_errors
 from tpusim.io.stored_array import Stored, checked_shape, damaged, require_length
 from tpusim.io.text_files import read_text
 from tpusim.numerics.formats import BF16, E4M3, E5M2, Array
@@ -63,12 +63,10 @@ def find_in_shard(index: Path, name: str, key: str) -> Stored:
         raise damaged(f"the shard {name!r:.80} is not in its folder")
     if not (shard := index.parent / name).is_file():
         raise Error(f"the array is in the shard {name}, which is missing; put it beside the index")
-    try:
+    with prefixing_errors(f"its shard {name}"):
         if key not in safetensors_keys(shard):
             raise Error(f"it has no key {key!r}; download the checkpoint again")
         return find_in_safetensors(shard, key)
-    except Error as error:
-        raise Error(f"its shard {name}: {error}") from None
 
 
 def write_safetensors(stream: IO[bytes], arrays: Mapping[str, Array]) -> None:

@@ -75,21 +75,27 @@ class Row:
         least: float | None = None,
         most: float | None = None,
         name: str | None = None,
+        whole: bool = False,
     ) -> float:
         """The cell as a finite number. `default` stands for an empty one; `name` is for errors."""
-        return float(self._parse(column, default, least, most, name, whole=False))
+        text = self.text(column)
+        if not text:
+            if default is None:
+                raise self.error("it is empty; give a number", column, name)
+            return default if whole else float(default)
+        try:
+            value = parse_number(text, lambda: self._sheet.decimal_mark, whole)
+        except Error as error:
+            raise self.error(str(error), column, name) from None
+        if least is not None and value < least:
+            raise self.error(f"{text} is too small; give at least {least:,}", column, name)
+        if most is not None and value > most:
+            raise self.error(f"{text} is too large; give at most {most:,}", column, name)
+        return value if whole else float(value)
 
-    def integer(
-        self,
-        column: Column,
-        *,
-        default: int | None = None,
-        least: int | None = None,
-        most: int | None = None,
-        name: str | None = None,
-    ) -> int:
+    def integer(self, column: Column, *, name: str | None = None, **limits: int | None) -> int:
         """As `number`, for a whole number; `12.0` and `1.2e1` count."""
-        return int(self._parse(column, default, least, most, name, whole=True))
+        return int(self.number(column, name=name, whole=True, **limits))
 
     def error(self, problem: str, column: Column | None = None, name: str | None = None) -> Error:
         """An error to raise, which says where this row is."""
@@ -106,30 +112,6 @@ class Row:
         if isinstance(column, int):
             return column
         return self._sheet.positions.get(column, len(self.cells))
-
-    def _parse(
-        self,
-        column: Column,
-        default: float | None,
-        least: float | None,
-        most: float | None,
-        name: str | None,
-        whole: bool,
-    ) -> float:
-        text = self.text(column)
-        if not text:
-            if default is None:
-                raise self.error("it is empty; give a number", column, name)
-            return default
-        try:
-            value = parse_number(text, lambda: self._sheet.decimal_mark, whole)
-        except Error as error:
-            raise self.error(str(error), column, name) from None
-        if least is not None and value < least:
-            raise self.error(f"{text} is too small; give at least {least:,}", column, name)
-        if most is not None and value > most:
-            raise self.error(f"{text} is too large; give at most {most:,}", column, name)
-        return value
 
 
 @dataclass(frozen=True)

@@ -45,12 +45,8 @@ def text(run: Record) -> str:
         rows += [("Stretch", ", ".join(f"{what} {x:.2f}x" for what, x in run["stretch"].items()))]
     if run["unplaced_jobs"]:
         oversized = f" ({run['oversized_jobs']:,} would fit no node even if it were empty)"
-        rows += [
-            (
-                "Jobs not placed",
-                f"{run['unplaced_jobs']:,}{oversized * bool(run['oversized_jobs'])}",
-            )
-        ]
+        unplaced = f"{run['unplaced_jobs']:,}{oversized * bool(run['oversized_jobs'])}"
+        rows += [("Jobs not placed", unplaced)]
 
     width = max(len(name) for name, _ in rows)
     when = "At the end, as no job leaves:" if span is None else f"Means over {_time(span)}:"

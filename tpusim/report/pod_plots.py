@@ -30,7 +30,7 @@ def plot_collective(
     run: Record, streams: Sequence[Sequence[tuple[float, float]]], busy: NDArray[np.float64]
 ) -> Figure:
     """`busy` is the share of the time that each link works, as `[*chip, axis, direction]`."""
-    figure = _titled(pod.headline(run), 3.4)
+    figure = titled_figure(pod.headline(run), 3.4, font_size="large")
     steps, links = figure.subplots(1, 2)
     rows = {
         f"stream {number}": [Span("", "", *span, kind="communication") for span in spans]
@@ -57,7 +57,7 @@ def plot_timeline(title: str, spans: Sequence[Span]) -> Figure:
     rows = {f"{group}, " * several + track: own for (group, track), own in tracks.items()}
     if len(rows) > MOST_ROWS:
         rows = {name: own for name, own in rows.items() if own[0].kind != "communication"}
-    figure = _titled(title, 1.6 + 0.28 * len(rows))
+    figure = titled_figure(title, 1.6 + 0.28 * len(rows), font_size="large")
     _rows(figure.subplots(), rows)
     _legend(figure, [kind for kind in _LABELS if any(span.kind == kind for span in spans)])
     return figure
@@ -66,7 +66,7 @@ def plot_timeline(title: str, spans: Sequence[Span]) -> Figure:
 def plot_ranking(plan: Record, most: int) -> Figure:
     steps = plan["steps"][: max(most, 1)]
     names = [pod.mesh_text(step["mesh"]) + ", recomputed" * step["recompute"] for step in steps]
-    figure = _titled(pod.plan_title(plan), 1.8 + 0.3 * len(steps))
+    figure = titled_figure(pod.plan_title(plan), 1.8 + 0.3 * len(steps), font_size="large")
     times, memory = figure.subplots(1, 2, sharey=True, width_ratios=(2, 1))
     places, left = np.arange(len(steps)), np.zeros(len(steps))
     kinds = ("compute", "communication", "idle")
@@ -84,10 +84,6 @@ def plot_ranking(plan: Record, most: int) -> Figure:
     memory.set_xlabel("GiB of HBM on a chip, and its limit")
     _legend(figure, kinds)
     return figure
-
-
-def _titled(title: str, height: float) -> Figure:
-    return titled_figure(title, height, font_size="large")
 
 
 def _rows(axes: Axes, rows: dict[str, list[Span]]) -> None:

@@ -86,9 +86,8 @@ def _fsdp_sizes(replicas: int, fixed: FixedSizes) -> Iterator[int]:
     if "fsdp" not in fixed and "data" not in fixed:
         sizes = sorted({1, sizes[len(sizes) // 2], replicas})
     for size in sizes:
-        if size in fixed.get("fsdp", [size]) and replicas // size in fixed.get(
-            "data", [replicas // size]
-        ):
+        data = replicas // size
+        if size in fixed.get("fsdp", [size]) and data in fixed.get("data", [data]):
             yield size
 
 

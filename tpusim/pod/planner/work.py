@@ -7,7 +7,7 @@ import numpy as np
 
 import tpusim
 from tpusim.chips import Chip
-from tpusim.errors import Error
+from tpusim.errors import prefixing_errors
 from tpusim.ir.types import Shape
 from tpusim.memory.layout import ceil_div
 from tpusim.numerics.formats import BF16, F32, INT32, Format
@@ -48,10 +48,8 @@ def size_bytes(*shapes: Shape) -> int:
 
 
 def seconds(item: Work, chip: Chip) -> float:
-    try:
+    with prefixing_errors(f"{item.name} of {list(item.shapes)} cannot run"):
         return _emulated(item.program, item.shapes, item.settings, chip)
-    except Error as error:
-        raise Error(f"{item.name} of {list(item.shapes)} cannot run: {error}") from None
 
 
 def accumulating_seconds(weights: int, chip: Chip) -> float:
