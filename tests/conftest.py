@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis.internal.conjecture import providers
+from threadpoolctl import threadpool_limits
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[*HealthCheck]
@@ -13,6 +14,13 @@ settings.load_profile("seeded")
 # Hypothesis also draws the literals of the modules imported so far, and which those are depends on
 # the order of the tests. It has no setting for that.
 providers.is_local_module_file = lambda path: False
+
+
+@pytest.fixture(autouse=True, scope="session")
+def one_blas_thread():
+    """The tests' matrices are small, so more threads would spend most of their time spinning."""
+    with threadpool_limits(1, "blas"):
+        yield
 
 
 @pytest.fixture
