@@ -1,5 +1,6 @@
 """Dates as logs and spreadsheets write them. One with no zone is in UTC."""
 
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
@@ -41,6 +42,7 @@ def date_seconds(text: str, day_first: bool | None) -> float:
     # After 2025-01-31, logs put all kinds of marks before the time.
     is_iso = set(text[4:8:3]) <= set("-/") and not text[10:11].isdigit()
     spaced = f"{text[:10].replace('/', '-')} {text[11:]}" if is_iso else text
+    spaced = re.sub(r"(?<= \d\d:\d\d:\d\d):", ".", spaced)  # some put a colon before milliseconds
     if len(text) <= _MOST_CHARACTERS:
         with suppress(ValueError, ArithmeticError):
             date = parser.parse(spaced, _STRICT, dayfirst=day_first, tzinfos=lambda _, s: s or 0)

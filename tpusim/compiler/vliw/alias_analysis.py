@@ -1,6 +1,5 @@
 """Finds which loads and stores of a basic block may touch the same memory."""
 
-
 import numpy as np
 from numpy.typing import NDArray
 

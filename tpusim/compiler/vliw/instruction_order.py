@@ -4,7 +4,6 @@ MXU instructions go in the order of their `cycle`. Whatever follows from a pop c
 it as it can, and everything else as late as it can: just before the first instruction to need it.
 """
 
-
 import numpy as np
 from numpy.typing import NDArray
 

@@ -4,7 +4,6 @@ Free vregs are reused oldest first, and some are always kept free: a vreg that i
 would tie together instructions that the scheduler could otherwise overlap.
 """
 
-
 import numpy as np
 from numpy.typing import NDArray
 
