@@ -20,7 +20,7 @@ def apply(function, *arrays, **options):
     return result.output.reshape(expected.shape), expected
 
 
-MOVES = {
+MOVEMENTS = {
     "rows": lambda x: x[:, 3:17],
     "lanes": lambda x: x[..., 5:140],
     "strided": lambda x: x[::2, ::-3, 1::7],
@@ -32,10 +32,10 @@ MOVES = {
     "all axes": lambda x: x.T,
     "leading axes": lambda x: np.swapaxes(x, 0, 1),
     "merge rows": lambda x: x.reshape(-1, 150),
-    "recut": lambda x: x.reshape(9, 4, 250),
+    "reshape lanes": lambda x: x.reshape(9, 4, 250),
     "flatten": lambda x: x[0].ravel(),
-    "join rows": lambda x: np.concatenate([x, x[:, :5]], axis=1),
-    "join lanes": lambda x: np.concatenate([x, x[..., :5], x], axis=-1),
+    "concatenate rows": lambda x: np.concatenate([x, x[:, :5]], axis=1),
+    "concatenate lanes": lambda x: np.concatenate([x, x[..., :5], x], axis=-1),
     "stack": lambda x: np.stack([x[0], x[2]], axis=1),
     "broadcast": lambda x: np.broadcast_to(x[:, :1, :1], (2, 3, 11, 300)),
     "roll": lambda x: np.roll(np.roll(x, 3, axis=1), -7, axis=2),
@@ -50,9 +50,9 @@ MOVES = {
 
 
 @pytest.mark.parametrize("dtype", ["f32", "bf16", "int8"])
-@pytest.mark.parametrize("move", MOVES)
-def test_moving_elements(move, dtype):
-    ours, expected = apply(MOVES[move], random_array((3, 20, 150), dtype))
+@pytest.mark.parametrize("name", MOVEMENTS)
+def test_data_movement(name, dtype):
+    ours, expected = apply(MOVEMENTS[name], random_array((3, 20, 150), dtype))
     np.testing.assert_array_equal(ours, expected)
 
 
@@ -108,3 +108,31 @@ def test_arithmetic(function):
 def test_matmul_of_any_rank(shapes):
     a, b = (random_array(shape, "int8").astype(np.float32) for shape in shapes)
     np.testing.assert_array_equal(*apply(lambda a, b: a @ b, a, b))
+
+
+def masked_update(x):
+    x = x.copy()
+    x[x > 0] += 1
+    return x
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: np.roll(x, 7) + np.roll(x, (1, 2), 0),
+        lambda x: np.roll(x, x[0, 0].astype(np.int32), 1) + np.roll(x, -x.argmax(), 0),
+        lambda x: np.pad(x, (2, 6), "reflect") + np.pad(x, (6, 2), "edge"),
+        lambda x: np.concatenate([np.repeat(x, [1, 0, 2, 3], 0), x.repeat(2)], None),
+        lambda x: np.moveaxis(x[None], (0, 1), (2, 0)),
+        lambda x: np.hstack([x[0, 0], *np.split(x[1], [0, 2])]),
+        lambda x: np.einsum("ij,kj", x, x) + np.einsum("ii", x[:, :4]),
+        lambda x: np.einsum("...j,j,kj->k...", x, np.sign(x[0]), np.sign(x)),
+        lambda x: np.dot(x, np.stack([x.T, -x.T])) + np.dot(x[0, 0], 2),
+        lambda x: (x.astype(np.int32) * 1001) @ x.T.astype(np.int32),
+        lambda x: x @ (x.T > 0),
+        lambda x: masked_update(x) + x[x < 0].sum(),
+    ],
+)
+def test_a_function_takes_the_same_arguments_as_in_a_graph(function):
+    x = random_array((4, 5), "int8").astype(np.float32)
+    np.testing.assert_array_equal(*apply(function, x))

@@ -1,5 +1,6 @@
 """The NumPy arrays that a program uses beside its arguments."""
 
+import operator
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -32,7 +33,7 @@ def test_an_array_is_read_when_it_is_used():
         assert tpusim.run(program, X).output.tolist() == [1, 2, 3]
 
 
-def test_so_is_a_kernels_operand():
+def test_a_kernels_operand_is_read_when_it_is_used():
     def fn(x):
         w = np.eye(3, dtype=np.float32)
         first = kernels.matmul(x, w)
@@ -65,6 +66,15 @@ def test_traced_values_reach_every_name_of_a_numpy_array(dtype):
 
     np.testing.assert_array_equal(evaluated(fn, X), [1 - X, -2 * X, X * X, -X])
     np.testing.assert_array_equal(ws, [[1] * 3, [0] * 3])
+
+
+@pytest.mark.parametrize("update", [add_to, operator.iadd, lambda a, x: np.add(a, x, out=a)])
+def test_an_update_means_the_same_however_it_is_written(update):
+    def fn(x):
+        update(total := np.ones(3, np.float32), x)
+        return x * total
+
+    np.testing.assert_array_equal(evaluated(fn, X), fn(X))
 
 
 def test_an_array_with_one_name_is_simply_replaced():
@@ -108,7 +118,7 @@ def test_numpy_alone_cannot_compute_on_traced_values(dtype, use):
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("use", [lambda v: v, lambda v: v * 2, lambda v: add_to(v, 1) or 0])
 @pytest.mark.filterwarnings("ignore:invalid value")
-def test_nor_by_way_of_an_earlier_view(dtype, use):
+def test_an_earlier_view_cannot_compute_on_traced_values(dtype, use):
     def fn(x):
         top = (total := np.zeros(3, dtype))[:1]
         add_to(total, x)

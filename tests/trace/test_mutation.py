@@ -115,7 +115,7 @@ def test_an_update_that_numpy_refuses_makes_a_new_array_and_warns(start):
         np.testing.assert_array_equal(evaluated(fn, X), start(X) + X / 2)
 
 
-def test_folding_fractions_into_integers_warns():
+def test_accumulating_fractions_into_integers_warns():
     def fn(x):
         np.multiply.at(counts := x.astype(np.int32), [0], 1.5)
         return counts

@@ -21,9 +21,9 @@ def updated(x):
 MAY_WRAP = {
     "sum of two": lambda x: x + x,
     "invert": lambda x: ~x,
-    "after moves": lambda x: np.concatenate([x.T[::-1], x.T]).reshape(-1) - 4,
+    "after data movement": lambda x: np.concatenate([x.T[::-1], x.T]).reshape(-1) - 4,
     "after a choice": lambda x: np.where(x > 5, x, 0).max(0) * 3,
-    "product": lambda x: x @ x,
+    "matmul": lambda x: x @ x,
     "diff": lambda x: np.diff(x),
     "in place": updated,
 }

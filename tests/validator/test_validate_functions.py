@@ -8,8 +8,8 @@ import tpusim
 from tests.graphs import normal
 from tpusim import nn
 from tpusim.numerics import alu
-from tpusim.trace.dispatch import GRAPH_RULES
 from tpusim.trace.promotion import elementwise
+from tpusim.trace.rule_table import RULES
 from tpusim.validator.numpy_bounds import UFUNC_ULPS
 
 X, W = normal(32, 200), normal(200, 200) / 14
@@ -25,7 +25,7 @@ def mlp(x, w, tanh=np.tanh):
 def test_a_fault_in_a_rule_of_the_tracer_fails(monkeypatch, dtype):
     args = [tpusim.cast(x, dtype) for x in (X, W)]
     assert tpusim.validate(mlp, *args).end_to_end == "the function, run by NumPy, agrees"
-    monkeypatch.setitem(GRAPH_RULES, "tanh", lambda x: elementwise("tanh", x * 1.001))
+    monkeypatch.setitem(RULES, "tanh", lambda x: elementwise("tanh", x * 1.001))
     check = tpusim.validate(mlp, *args)
     assert not check.ok
     assert "differs from the function, run by NumPy" in " ".join(str(check).split())
@@ -47,7 +47,7 @@ def test_a_fault_in_a_rule_of_the_importer_fails(monkeypatch, dtype, factor):
 def test_a_cast_that_the_function_does_not_have_fails(monkeypatch):
     assert tpusim.validate(lambda x: np.tanh(x.astype(bfloat16)).astype(np.float32) * 2, X).ok
     monkeypatch.setitem(
-        GRAPH_RULES, "tanh", lambda x: elementwise("tanh", x.astype(bfloat16)).astype(x.dtype)
+        RULES, "tanh", lambda x: elementwise("tanh", x.astype(bfloat16)).astype(x.dtype)
     )
     assert "rounds more coarsely" in tpusim.validate(lambda x: np.tanh(x) * 2, X).problem
 

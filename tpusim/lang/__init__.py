@@ -33,7 +33,6 @@ from tpusim.lang.specs import (
     Element,
     SemaphoreType,
 )
-from tpusim.trace import rule_table  # noqa: F401
 from tpusim.trace.control_flow import cond, fori_loop, when, while_loop
 from tpusim.trace.tracer import Array
 

@@ -5,8 +5,6 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from numpy.typing import NDArray
-
 from tpusim.errors import Error, suggest
 from tpusim.ir import ops
 from tpusim.ir.builder import active, literal, recording
@@ -17,13 +15,15 @@ from tpusim.ir.verifier import verify
 from tpusim.lang.operands import INDEX, blocked, checked, resident, spec_list
 from tpusim.lang.primitives import GRID
 from tpusim.lang.refs import Ref
-from tpusim.lang.specs import BlockSpec, CostEstimate, Scratch, line_in_force
+from tpusim.lang.specs import BlockSpec, CostEstimate, Scratch, current_source
+from tpusim.numerics.formats import HostArray
 from tpusim.trace import captures
 from tpusim.trace.context import setting
 from tpusim.trace.promotion import CAPTURE, as_value
-from tpusim.trace.tracer import Array
+from tpusim.trace.tracer import Array, ArrayLike, Traced
 
-Program = TypeVar("Program", bound=Callable[..., Any])
+Program = TypeVar("Program", bound=Callable[..., object])
+ArrayType = Shape | Traced | HostArray  # or anything else with a shape and a dtype
 
 MAX_GRID_STEPS = 1 << 28
 
@@ -33,7 +33,7 @@ _SEMANTICS = ("parallel", "arbitrary")
 @citing()
 def kernel(
     body: Callable[..., None],
-    out_shape: Any,
+    out_shape: ArrayType | Sequence[ArrayType],
     *,
     grid: int | Sequence[int] = (),
     in_specs: Sequence[BlockSpec | None] | None = None,
@@ -52,12 +52,13 @@ def kernel(
     anything with a shape and a dtype, or a sequence of those. The first `num_scalar_prefetch`
     inputs have no spec: they are copied to SMEM before the grid starts, for index maps to read.
     """
-    source, several = line_in_force(), isinstance(out_shape, tuple | list)
+    source = current_source()
     sizes = dimensions(grid, "a grid")
     if math.prod(sizes) > MAX_GRID_STEPS:
         raise Error(f"the grid {sizes} has more than {MAX_GRID_STEPS:,} steps; use larger blocks")
     parallel = _parallel_axes(dimension_semantics, len(sizes))
-    out_types = [_type_of(out) for out in (out_shape if several else [out_shape])]
+    shapes = out_shape if isinstance(out_shape, tuple | list) else [out_shape]
+    out_types = list(map(_type_of, shapes))
     outs = spec_list(out_specs, len(out_types), "output")
     listed = isinstance(scratch_shapes, Sequence)
     if not listed or not all(isinstance(scratch, Scratch) for scratch in scratch_shapes):
@@ -72,7 +73,7 @@ def kernel(
         dimensions(vmem_limit_bytes, "vmem_limit_bytes")
 
     @citing(source)
-    def call(*arrays: Any) -> Any:
+    def call(*arrays: ArrayLike) -> Any:
         if active().in_kernel:
             raise Error("a kernel cannot be called from inside a kernel")
         values = list(map(_operand, arrays))
@@ -106,19 +107,19 @@ def kernel(
         values += map(literal, captured.values())
         op = ops.KernelCall(tuple(values), kernel=traced)
         results = tuple(map(Array, active().add(op)))
-        return results if several else results[0]
+        return results if shapes is out_shape else results[0]
 
     return call
 
 
-def _operand(x: Any) -> Value:
+def _operand(x: ArrayLike) -> Value:
     """An array in HBM, even if all its elements are the same."""
-    if isinstance(x, Array) or captures.successor(x):
+    if isinstance(x, Array) or captures.replacement(x):
         return as_value(x)
-    return literal(captures.snapshot(captures.current(x)))
+    return literal(captures.snapshot(captures.checked_array(x)))
 
 
-def with_reference(reference: Callable[..., Any]) -> Callable[[Program], Program]:
+def with_reference(reference: Callable[..., object]) -> Callable[[Program], Program]:
     """A decorator that gives a program the NumPy function that `validate` checks it against."""
 
     def attach(program: Program) -> Program:
@@ -128,7 +129,7 @@ def with_reference(reference: Callable[..., Any]) -> Callable[[Program], Program
     return attach
 
 
-def _type_of(out: Any) -> Shape:
+def _type_of(out: object) -> Shape:
     if not (hasattr(out, "shape") and hasattr(out, "dtype")):
         raise Error(
             f"out_shape is tpusim.Shape(shape, dtype) or a list of those, not {type(out).__name__}"
@@ -179,19 +180,18 @@ def _aliases(
 
 
 def _trace_body(
-    body: Callable[..., Any], buffers: list[Buffer], grid: tuple[int, ...], source: Source | None
-) -> tuple[Region, dict[Operand, NDArray[Any]]]:
+    body: Callable[..., object], buffers: list[Buffer], grid: tuple[int, ...], source: Source | None
+) -> tuple[Region, dict[Operand, HostArray]]:
     """The body, and the extra inputs that hold the arrays that it captured."""
-    captured: dict[Operand, NDArray[Any]] = {}
+    captured: dict[Operand, HostArray] = {}
 
-    def capture(array: NDArray[Any]) -> Value:
+    def capture(array: HostArray) -> Value:
         buffer = Buffer(
             f"(constant {len(captured)})", Shape(array.shape, array.dtype), Space.HBM, "input"
         )
         operand = resident(buffer, Space.VMEM, len(grid), source)
         captured[operand] = array
-        loaded: Array = Ref(operand.block)[...]
-        return loaded.value
+        return Ref(operand.block)[...].value
 
     with recording([INDEX] * len(grid)) as region, setting(CAPTURE, capture), captures.scope():
         with setting(GRID, list(zip(region.parameters, grid, strict=True))):

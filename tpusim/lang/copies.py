@@ -1,7 +1,6 @@
 """DMAs and semaphores that a kernel manages itself."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from tpusim.errors import Error
 from tpusim.ir import ops
@@ -9,6 +8,7 @@ from tpusim.ir.builder import active
 from tpusim.ir.graph import Space, Window
 from tpusim.lang.refs import Ref, copy_and_wait, start_copy, wait_for_copy
 from tpusim.trace.control_flow import as_index
+from tpusim.trace.tracer import ArrayLike
 
 _MEMORIES = (Space.HBM, Space.VMEM, Space.SMEM, Space.CMEM)
 
@@ -44,14 +44,16 @@ def sync_copy(source: Ref, target: Ref) -> None:
     copy_and_wait(*_ends(source, target))
 
 
-def semaphore_signal(semaphore: Ref, inc: Any = 1, *, core_index: Any = None) -> None:
+def semaphore_signal(
+    semaphore: Ref, inc: ArrayLike = 1, *, core_index: ArrayLike | None = None
+) -> None:
     """Add `inc` to a semaphore: this core's, or that of core `core_index`."""
     given = (inc,) if core_index is None else (inc, core_index)
     operands = tuple(as_index(number, "a signal's amount or core") for number in given)
     active().add(ops.Signal(operands, windows=(_one(semaphore, Space.SEMAPHORE),)))
 
 
-def semaphore_wait(semaphore: Ref, value: Any = 1) -> None:
+def semaphore_wait(semaphore: Ref, value: ArrayLike = 1) -> None:
     """Wait until this core's semaphore holds `value`, and take that much from it."""
     amount = as_index(value, "the amount to wait for")
     active().add(ops.Wait((amount,), windows=(_one(semaphore, Space.SEMAPHORE),)))
@@ -71,7 +73,7 @@ def _ends(source: Ref, target: Ref) -> tuple[Window, Window]:
     return windows
 
 
-def _one(semaphore: Any, space: Space) -> Window:
+def _one(semaphore: Ref, space: Space) -> Window:
     if not isinstance(semaphore, Ref) or semaphore.buffer.space is not space:
         kind = "DMA" if space is Space.DMA_SEMAPHORE else "REGULAR"
         raise Error(f"this needs a semaphore made with tl.SemaphoreType.{kind}, not {semaphore!r}")

@@ -1,7 +1,6 @@
 """Printing from a running kernel."""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -12,9 +11,10 @@ from tpusim.ir.graph import Buffer, Space
 from tpusim.ir.types import Shape
 from tpusim.lang.refs import whole
 from tpusim.trace.promotion import as_value
+from tpusim.trace.tracer import ArrayLike
 
 
-def debug_print(text: str, *values: Any) -> None:
+def debug_print(text: str, *values: ArrayLike) -> None:
     """Print `text` with `values` in its `{}` places, or after it if it has none.
 
     The values go through VMEM, which costs cycles. A run for timing alone prints nothing.

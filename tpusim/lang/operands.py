@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 from tpusim.errors import Error
 from tpusim.ir.builder import constant, recording
@@ -59,7 +59,9 @@ def blocked(array: Buffer, spec: BlockSpec, axes: int, prefetched: Sequence[Oper
         return Operand(array, block, sizes, index_map, depth, spec.source, any(exact))
 
 
-def spec_list(specs: Any, count: int, role: str) -> list[BlockSpec]:
+def spec_list(
+    specs: BlockSpec | Sequence[BlockSpec | None] | None, count: int, role: str
+) -> list[BlockSpec]:
     specs = [None] * count if specs is None else [specs] if isinstance(specs, BlockSpec) else specs
     listed = isinstance(specs, Sequence) and len(specs) == count
     if not listed or not all(isinstance(spec, BlockSpec | None) for spec in specs):
@@ -70,7 +72,7 @@ def spec_list(specs: Any, count: int, role: str) -> list[BlockSpec]:
 def _trace_index_map(
     spec: BlockSpec, array: Buffer, axes: int, refs: list[Ref], scales: list[int]
 ) -> Region:
-    def refuse(_: Any) -> Any:
+    def refuse(_: object) -> NoReturn:
         raise Error("an index map cannot capture an array; pass it with num_scalar_prefetch")
 
     with recording([INDEX] * axes) as region, setting(CAPTURE, refuse):

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import TypeVar
 
 from tpusim.errors import Error
 from tpusim.ir import ops
@@ -14,7 +14,9 @@ from tpusim.ir.types import Shape
 from tpusim.numerics.formats import INT32
 from tpusim.trace.context import TARGET, Target, setting
 from tpusim.trace.promotion import elementwise
-from tpusim.trace.tracer import Array
+from tpusim.trace.tracer import Array, ArrayLike
+
+Integer = TypeVar("Integer", int, Array)
 
 GRID: ContextVar[Sequence[tuple[Value, int]]] = ContextVar("grid")  # each axis's index and size
 
@@ -44,7 +46,7 @@ def _grid_axis(axis: int) -> tuple[Value, int]:
     return grid[axis]
 
 
-def cdiv(a: Any, b: Any) -> Any:
+def cdiv(a: Integer, b: Integer | int) -> Integer:
     """`a / b`, rounded up."""
     return (a + b - 1) // b
 
@@ -57,17 +59,17 @@ def iota(shape: Iterable[int], axis: int) -> Array:
     return Array(emit(ops.Iota(type=kind, axis=axis % kind.ndim)))
 
 
-def multiple_of(index: Any, multiple: int) -> Any:
+def multiple_of(index: Integer, multiple: int) -> Integer:
     """Pallas' hint on alignment. It does nothing: alignment is checked as the kernel runs."""
     return index
 
 
-def rsqrt(x: Any) -> Any:
+def rsqrt(x: ArrayLike) -> Array:
     """`1 / sqrt(x)`, in one pass through the transcendental unit."""
     return elementwise("rsqrt", x)
 
 
-def erf(x: Any) -> Any:
+def erf(x: ArrayLike) -> Array:
     return elementwise("erf", x)
 
 

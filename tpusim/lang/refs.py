@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import builtins
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -17,16 +17,19 @@ from tpusim.numerics.formats import BOOL, INT32
 from tpusim.trace.control_flow import as_index
 from tpusim.trace.data_movement import expand_index, getitem, reshape, static_range
 from tpusim.trace.promotion import as_value
-from tpusim.trace.tracer import Array, Traced, UnknownAttribute
+from tpusim.trace.tracer import Array, ArrayLike, IndexItem, Traced, UnknownAttribute
 
 
 @dataclass(frozen=True, eq=False)
 class Slice:
-    start: Any
+    start: ArrayLike
     size: int
 
 
-def ds(start: Any, size: int) -> Slice:
+RefIndex = IndexItem | Slice | tuple[object, ...]  # the items are checked as they are used
+
+
+def ds(start: ArrayLike, size: int) -> Slice:
     """`size` elements from `start`, which may be traced."""
     if isinstance(size, Traced):
         raise Error("the size of a slice must be fixed; take the most, and mask it with np.where")
@@ -51,7 +54,7 @@ class Ref(Traced):
     def at(self) -> _Parts:
         return _Parts(self)
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: RefIndex) -> Array:
         window, rest = self._narrowed(index)
         if self.buffer.space is Space.CMEM:
             staged = _staging(window)
@@ -60,7 +63,7 @@ class Ref(Traced):
         loaded = self._access(ops.Load, window)[0]
         return getitem(reshape(Array(loaded), window.type.shape), rest)
 
-    def __setitem__(self, index: Any, value: Any) -> None:
+    def __setitem__(self, index: RefIndex, value: Any) -> None:
         self.require_writable()
         window, rest = self._narrowed(index)
         if any(item is not None and item != slice(None) for item in rest):
@@ -77,7 +80,7 @@ class Ref(Traced):
         if target is not window:
             copy_and_wait(target, window)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> NoReturn:
         raise UnknownAttribute(f"a ref has no attribute {name!r}; read its value with ref[...]")
 
     def __repr__(self) -> str:
@@ -99,8 +102,8 @@ class Ref(Traced):
             )
         if buffer.space is Space.SMEM and window.kept:
             raise Error(f"{buffer.name} is in SMEM, which holds scalars; index every dimension")
-        moves = any(start.constant is None for start in window.starts)
-        return active().add(kind(operands, windows=(_with_lanes(window),), checked=moves))
+        is_dynamic = any(start.constant is None for start in window.starts)
+        return active().add(kind(operands, windows=(_with_lanes(window),), checked=is_dynamic))
 
     def _check_within(self, start: Value, size: int, length: int) -> None:
         """An access is checked against its whole buffer, so a part needs a check of its own."""
@@ -110,7 +113,7 @@ class Ref(Traced):
             )
             active().add(ops.Check(windows=(Window(part, (start,), (size,), (0,)),)))
 
-    def _narrowed(self, index: Any) -> tuple[Window, tuple[Any, ...]]:
+    def _narrowed(self, index: RefIndex) -> tuple[Window, tuple[slice | None, ...]]:
         """The window that an index covers, and what is left of the index to apply to its value."""
         window = self.window
         starts, sizes, kept = list(window.starts), list(window.sizes), []
@@ -138,17 +141,17 @@ class Ref(Traced):
 class _Parts:
     ref: Ref
 
-    def __setitem__(self, index: Any, value: Any) -> None:
+    def __setitem__(self, index: RefIndex, value: object) -> NoReturn:
         raise Error("ref.at[index] only names a part; store with ref[index] = x")
 
-    def __getitem__(self, index: Any) -> Ref:
+    def __getitem__(self, index: RefIndex) -> Ref:
         window, rest = self.ref._narrowed(index)
         if any(item != slice(None) for item in rest):
             raise Error(f"{self.ref.buffer.name}.at takes integers and slices with a step of 1")
         return Ref(self.ref.buffer, window)
 
 
-def _span(item: Any, size: int) -> tuple[Any, int, int]:
+def _span(item: IndexItem | Slice, size: int) -> tuple[Array | int, int, int]:
     """Where an index item starts, how far it reaches, and its step."""
     if isinstance(item, Slice | Array):
         start, length = (item.start, item.size) if isinstance(item, Slice) else (item, 1)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from tpusim.errors import Error
 from tpusim.ir.builder import active, is_tracing
@@ -11,6 +10,7 @@ from tpusim.ir.source_locations import citing, user_source
 from tpusim.ir.types import Shape, dimensions
 from tpusim.memory.layout import LANES, SUBLANES
 from tpusim.numerics.formats import INT32
+from tpusim.trace.tracer import ArrayLike, DTypeLike
 
 MAX_BUFFERS = 256
 
@@ -28,7 +28,7 @@ class MemorySpace:
     space: Space
 
     @citing()
-    def __call__(self, shape: int | Iterable[int], dtype: Any) -> Scratch:
+    def __call__(self, shape: int | Iterable[int], dtype: DTypeLike) -> Scratch:
         if self.space is Space.HBM:
             raise Error("scratch cannot be in HBM; make it an output with memory_space=tl.HBM")
         return Scratch(Shape(shape, dtype), self.space)
@@ -74,7 +74,7 @@ class Element:
     block_size: int
 
 
-def line_in_force() -> Source | None:
+def current_source() -> Source | None:
     """The line that an importer or a pass is tracing for, or else the user's own."""
     pinned = active().pinned if is_tracing() else []
     return pinned[-1] if pinned and pinned[-1] else user_source()
@@ -91,14 +91,14 @@ class BlockSpec:
     """
 
     block_shape: Sequence[int | Element | None] | None = None
-    index_map: Callable[..., Any] | None = None
+    index_map: Callable[..., ArrayLike | Sequence[ArrayLike]] | None = None
     memory_space: MemorySpace = field(default=VMEM, kw_only=True)
     pipeline_mode: Buffered = field(default=Buffered(2), kw_only=True)
     source: Source | None = field(init=False, repr=False, compare=False, default=None)
 
     @citing()
     def __post_init__(self) -> None:
-        object.__setattr__(self, "source", line_in_force())
+        object.__setattr__(self, "source", current_source())
         if not isinstance(self.block_shape, Iterable | None) or not callable(self.index_map or id):
             raise Error("a block spec is a shape, then a function: tl.BlockSpec((8,), lambda i: i)")
         if self.memory_space not in (VMEM, SMEM, HBM):

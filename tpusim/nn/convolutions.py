@@ -1,8 +1,7 @@
 """Convolutions and pools, of images [batch, *space, channels] with any number of spatial axes."""
 
 import operator
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -10,60 +9,66 @@ from tpusim.errors import Error
 from tpusim.ir import ops
 from tpusim.nn.array_kinds import any_traced, like, widened
 from tpusim.trace import hlo
+from tpusim.trace.tracer import DuckArray
 
 Sizes = int | Sequence[int]  # for every spatial axis, or for each
-Padding = str | int | Sequence[Any]  # "same", "valid", sizes, or a pair of sizes for each axis
+Padding = (
+    str | int | Sequence[int | Sequence[int]]
+)  # "same", "valid", sizes, or a pair of sizes for each axis
 
 
 def conv(
-    x: Any,
-    w: Any,
+    x: DuckArray,
+    w: DuckArray,
     *,
     stride: Sizes = 1,
     padding: Padding = "same",
     dilation: Sizes = 1,
     groups: int = 1,
-) -> Any:
+) -> DuckArray:
     """`x` correlated with filters `w` [*space, in / groups, out]. Like a dot, it gives 32 bits."""
     if np.ndim(x) != np.ndim(w) or np.ndim(x) < 3 or x.shape[-1] != w.shape[-2] * groups:
         raise Error(
             "conv takes shapes (batch, *space, in) and (*space, in / groups, out), not "
             f"{np.shape(x)} and {np.shape(w)} with groups={groups}"
         )
-    strides, dilations = _each("stride", stride, x), _each("dilation", dilation, x)
+    strides, dilations = _per_axis("stride", stride, x), _per_axis("dilation", dilation, x)
     spans = [(taps - 1) * gap + 1 for taps, gap in zip(w.shape, dilations, strict=False)]
-    zeros = _zeros(padding, x, spans, strides)
+    zeros = _pad_widths(padding, x, spans, strides)
     if any_traced(x, w):
         return hlo.convolution(x, w, strides, zeros, dilations, groups)
-    return ops.convolution(widened(x), widened(w), strides, zeros, dilations, groups)
+    images, filters = np.asarray(widened(x)), np.asarray(widened(w))
+    return ops.convolution(images, filters, strides, zeros, dilations, groups)
 
 
 def max_pool(
-    x: Any, window: Sizes, *, stride: Sizes | None = None, padding: Padding = "valid"
-) -> Any:
+    x: DuckArray, window: Sizes, *, stride: Sizes | None = None, padding: Padding = "valid"
+) -> DuckArray:
     """`stride` defaults to `window`."""
     return _pool("maximum", x, window, stride, padding).astype(x.dtype)
 
 
 def avg_pool(
-    x: Any, window: Sizes, *, stride: Sizes | None = None, padding: Padding = "valid"
-) -> Any:
+    x: DuckArray, window: Sizes, *, stride: Sizes | None = None, padding: Padding = "valid"
+) -> DuckArray:
     """`stride` defaults to `window`. Padding counts as zeros."""
-    count = int(np.prod(_each("window", window, x)))
+    count = int(np.prod(_per_axis("window", window, x)))
     return like(x, _pool("add", x, window, stride, padding) * (1 / count))
 
 
-def _pool(function: str, x: Any, window: Sizes, stride: Sizes | None, padding: Padding) -> Any:
+def _pool(
+    function: str, x: DuckArray, window: Sizes, stride: Sizes | None, padding: Padding
+) -> DuckArray:
     taps, strides = (
-        _each("window", window, x),
-        _each("stride", window if stride is None else stride, x),
+        _per_axis("window", window, x),
+        _per_axis("stride", window if stride is None else stride, x),
     )
-    zeros = [(0, 0), *_zeros(padding, x, taps, strides), (0, 0)]
-    fold = hlo.reduce_window if any_traced(x) else ops.reduce_window
-    return fold(widened(x), function, [1, *taps, 1], [1, *strides, 1], zeros, [1] * x.ndim)
+    zeros = [(0, 0), *_pad_widths(padding, x, taps, strides), (0, 0)]
+    reduce: Callable[..., DuckArray] = hlo.reduce_window if any_traced(x) else ops.reduce_window
+    return reduce(widened(x), function, [1, *taps, 1], [1, *strides, 1], zeros, [1] * x.ndim)
 
 
-def _each(name: str, sizes: Sizes, x: Any) -> list[int]:
+def _per_axis(name: str, sizes: Sizes, x: DuckArray) -> list[int]:
     try:
         found = list(map(operator.index, np.broadcast_to(sizes, x.ndim - 2)))
     except (TypeError, ValueError):
@@ -76,7 +81,9 @@ def _each(name: str, sizes: Sizes, x: Any) -> list[int]:
     return found
 
 
-def _zeros(padding: Padding, x: Any, spans: list[int], strides: list[int]) -> list[Any]:
+def _pad_widths(
+    padding: Padding, x: DuckArray, spans: list[int], strides: list[int]
+) -> list[tuple[int, int]]:
     axes = list(zip(x.shape[1:-1], spans, strides, strict=True))
     if isinstance(padding, str) and padding.lower() == "same":
         totals = (max((size - 1) // step * step + span - size, 0) for size, span, step in axes)

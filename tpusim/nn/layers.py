@@ -1,27 +1,32 @@
 """Dense layers, normalisations and attention. Each gives the format of its first argument."""
 
-from typing import Any
-
 import numpy as np
 
 from tpusim.errors import Error
 from tpusim.nn.activations import rsqrt, softmax
 from tpusim.nn.array_kinds import any_traced, like, widened
 from tpusim.trace import hlo
+from tpusim.trace.tracer import DuckArray
 
 
-def linear(x: Any, w: Any, bias: Any = None) -> Any:
+def linear(x: DuckArray, w: DuckArray, bias: DuckArray | None = None) -> DuckArray:
     """`x @ w + bias`, rounded once."""
-    return like(x, _scaled(_product(x, w), None, bias))
+    return like(x, _scaled(_matmul(x, w), None, bias))
 
 
-def layer_norm(x: Any, scale: Any = None, bias: Any = None, *, eps: float = 1e-5) -> Any:
+def layer_norm(
+    x: DuckArray,
+    scale: DuckArray | None = None,
+    bias: DuckArray | None = None,
+    *,
+    eps: float = 1e-5,
+) -> DuckArray:
     """Over the last axis."""
     centred = widened(x) - widened(x).mean(axis=-1, keepdims=True)
     return like(x, _scaled(rms_norm(centred, eps=eps), scale, bias))
 
 
-def rms_norm(x: Any, scale: Any = None, *, eps: float = 1e-6) -> Any:
+def rms_norm(x: DuckArray, scale: DuckArray | None = None, *, eps: float = 1e-6) -> DuckArray:
     """Over the last axis."""
     wide = widened(x)
     normal = wide * rsqrt((wide * wide).mean(axis=-1, keepdims=True) + eps)
@@ -29,14 +34,14 @@ def rms_norm(x: Any, scale: Any = None, *, eps: float = 1e-6) -> Any:
 
 
 def batch_norm(
-    x: Any,
-    mean: Any = None,
-    variance: Any = None,
-    scale: Any = None,
-    bias: Any = None,
+    x: DuckArray,
+    mean: DuckArray | None = None,
+    variance: DuckArray | None = None,
+    scale: DuckArray | None = None,
+    bias: DuckArray | None = None,
     *,
     eps: float = 1e-5,
-) -> Any:
+) -> DuckArray:
     """Of each channel, which is the last axis. A statistic that is left out is the batch's own."""
     wide, others = widened(x), tuple(range(x.ndim - 1))
     centred = wide - (wide.mean(axis=others) if mean is None else widened(mean))
@@ -45,8 +50,14 @@ def batch_norm(
 
 
 def attention(
-    q: Any, k: Any, v: Any, *, causal: bool = False, mask: Any = None, scale: float | None = None
-) -> Any:
+    q: DuckArray,
+    k: DuckArray,
+    v: DuckArray,
+    *,
+    causal: bool = False,
+    mask: DuckArray | None = None,
+    scale: float | None = None,
+) -> DuckArray:
     """Of [..., heads, seq, dim]. Keys and values may have fewer heads, each serving a group.
 
     With `causal`, the last query lines up with the last key. `mask` is true where a query may see
@@ -56,7 +67,7 @@ def attention(
         if q.shape[-3] % k.shape[-3]:
             raise Error(f"{k.shape[-3]} heads of keys cannot serve {q.shape[-3]} heads of queries")
         k, v = (np.repeat(x, q.shape[-3] // k.shape[-3], axis=-3) for x in (k, v))
-    scores = _product(q, np.swapaxes(k, -1, -2)) * (q.shape[-1] ** -0.5 if scale is None else scale)
+    scores = _matmul(q, np.swapaxes(k, -1, -2)) * (q.shape[-1] ** -0.5 if scale is None else scale)
     if causal:
         shape = queries, keys = scores.shape[-2:]
         rows, columns = (
@@ -67,13 +78,13 @@ def attention(
         scores = np.where(columns <= rows + (keys - queries), scores, -np.inf)
     if mask is not None:
         scores = np.where(mask, scores, -np.inf)
-    return like(q, _product(like(v, softmax(scores)), v))
+    return like(q, _matmul(like(v, softmax(scores)), v))
 
 
-def _product(a: Any, b: Any) -> Any:
+def _matmul(a: DuckArray, b: DuckArray) -> DuckArray:
     return a @ b if any_traced(a, b) else widened(a) @ widened(b)
 
 
-def _scaled(x: Any, scale: Any, bias: Any) -> Any:
+def _scaled(x: DuckArray, scale: DuckArray | None, bias: DuckArray | None) -> DuckArray:
     x = x if scale is None else x * widened(scale)
     return x if bias is None else x + widened(bias)

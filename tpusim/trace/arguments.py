@@ -11,12 +11,13 @@ import numpy as np
 from tpusim.errors import Error
 from tpusim.ir.types import Shape
 from tpusim.numerics.casts import admit
-from tpusim.numerics.formats import FORMATS
+from tpusim.numerics.formats import FORMATS, HostArray
+from tpusim.trace.context import setting
 from tpusim.trace.tracer import Array
-from tpusim.trace.widened_dtypes import LACKING, following
+from tpusim.trace.widened_dtypes import TRACKING, WIDENED
 
 Program = Callable[..., Any]
-Rebuild = Callable[[Sequence[Any]], Any]
+Rebuild = Callable[[Sequence[object]], Any]  # from leaves to the tree that holds them
 
 _TREES = (Mapping, list, tuple)
 _MACHINE_DTYPES = {fmt.dtype for fmt in FORMATS}
@@ -28,7 +29,7 @@ def admit_arguments(args: Sequence[Any]) -> list[Any]:
 
 
 def flat_program(
-    fn: Program, args: Sequence[Any], order_of: Program | None = None
+    fn: Program, args: Sequence[object], order_of: Program | None = None
 ) -> tuple[Program, tuple[Any, ...]]:
     """The same program on plain arguments, one for each array in `args`, and those.
 
@@ -40,57 +41,57 @@ def flat_program(
     trees = [np.asarray(x) if _is_numbers(x, is_typed) else x for x in args]
     leaves, rebuild = flatten(order_of or fn, trees)
     is_bare = len(leaves) == len(args) and not any(isinstance(x, _TREES) for x in args)
-    lacking = [None if is_typed else _lacking_dtype(leaf) for leaf in leaves]
-    if is_bare and not is_typed and not any(map(_is_empty_or_0d, leaves)) and not any(lacking):
+    widened = [None if is_typed else _widened_dtype(leaf) for leaf in leaves]
+    if is_bare and not is_typed and not any(map(_is_empty_or_0d, leaves)) and not any(widened):
         return fn, tuple(leaves)
     are_arrays = [isinstance(leaf, np.ndarray) for leaf in leaves]
-    leaves, rebuild = without_empty(leaves, partial(_as_in_numpy, are_arrays, lacking, rebuild))
+    leaves, rebuild = without_empty(leaves, partial(_as_in_numpy, are_arrays, widened, rebuild))
     function = partial(fn.func, *fn.args) if isinstance(fn, partial) else fn
-    flat = _Flat(function, rebuild, has_stand_ins=any(lacking))
+    flat = _Flat(function, rebuild, is_widened=any(widened))
     if is_bare and hasattr(_innermost(fn), "__name__"):
         vars(flat)["__name__"] = _innermost(fn).__name__  # a tuning record knows it by this
     return partial(flat, **fn.keywords) if isinstance(fn, partial) else flat, tuple(leaves)
 
 
 def has_own_types(fn: Program) -> bool:
-    """Whether its arguments may be more to it than to the machine, as a uint32 is to JAX."""
+    """Whether it has dtypes of its own that the machine lacks, as a JAX function has uint32."""
     while isinstance(fn, partial):
         fn = fn.func
     return hasattr(fn, "flatten_tree")
 
 
-def _is_plain(arg: Any, is_typed: bool) -> bool:
+def _is_plain(arg: object, is_typed: bool) -> bool:
     if isinstance(arg, np.ndarray):
-        is_held = arg.dtype in _MACHINE_DTYPES if is_typed else arg.dtype not in LACKING
+        is_held = arg.dtype in _MACHINE_DTYPES if is_typed else arg.dtype not in WIDENED
         return is_held and not _is_empty_or_0d(arg)
     return isinstance(arg, Shape)
 
 
-def _lacking_dtype(leaf: Any) -> np.dtype[Any] | None:
+def _widened_dtype(leaf: object) -> np.dtype[np.generic] | None:
     return (
-        leaf.dtype if isinstance(leaf, np.ndarray | np.generic) and leaf.dtype in LACKING else None
+        leaf.dtype if isinstance(leaf, np.ndarray | np.generic) and leaf.dtype in WIDENED else None
     )
 
 
-def _is_empty_or_0d(leaf: Any) -> bool:
+def _is_empty_or_0d(leaf: object) -> bool:
     return isinstance(leaf, np.ndarray) and not (leaf.size and leaf.ndim)
 
 
 def _as_in_numpy(
     are_arrays: Sequence[bool],
-    lacking: Sequence[np.dtype[Any] | None],
+    widened: Sequence[np.dtype[np.generic] | None],
     rebuild: Rebuild,
-    leaves: Sequence[Any],
-) -> Any:
+    leaves: Sequence[object],
+) -> object:
     """The machine holds a 0-d array as it does a scalar, but only the array can be updated."""
-    for is_array, dtype, leaf in zip(are_arrays, lacking, leaves, strict=True):
+    for is_array, dtype, leaf in zip(are_arrays, widened, leaves, strict=True):
         if isinstance(leaf, Array):
-            leaf.is_scalar, leaf.stands_for = leaf.is_scalar and not is_array, dtype
+            leaf.is_scalar, leaf.numpy_dtype = leaf.is_scalar and not is_array, dtype
     return rebuild(leaves)
 
 
-def flatten(fn: Program, tree: Any) -> tuple[list[Any], Rebuild]:
-    """The leaves of a tree, and what puts others in their places. A program may know more trees."""
+def flatten(fn: Program, tree: object) -> tuple[list[Any], Rebuild]:
+    """A tree's leaves, and how to rebuild it. A JAX program flattens its own kinds of tree."""
     leaves: list[Any] = []
     if own := getattr(_innermost(fn), "flatten_tree", None):
         leaves, rebuild = own(tree)
@@ -99,26 +100,28 @@ def flatten(fn: Program, tree: Any) -> tuple[list[Any], Rebuild]:
     return leaves, partial(_filled, outline)
 
 
-def without_empty(leaves: Sequence[Any], rebuild: Rebuild) -> tuple[list[Any], Rebuild]:
+def without_empty(leaves: Sequence[object], rebuild: Rebuild) -> tuple[list[Any], Rebuild]:
     """An empty array holds no data, so the machine never sees it, and `rebuild` puts it back."""
     empty = {at: x for at, x in enumerate(leaves) if isinstance(x, np.ndarray) and not x.size}
     others = [x for at, x in enumerate(leaves) if at not in empty]
     return others, partial(_with_empty, rebuild, empty) if empty else rebuild
 
 
-def _with_empty(rebuild: Rebuild, empty: Mapping[int, Any], leaves: Sequence[Any]) -> Any:
+def _with_empty(
+    rebuild: Rebuild, empty: Mapping[int, HostArray], leaves: Sequence[object]
+) -> object:
     filled = list(leaves)
     for at, array in empty.items():
         filled.insert(at, admit(array).copy())
     return rebuild(filled)
 
 
-def _filled(outline: Any, leaves: Sequence[Any]) -> Any:
-    rest: Iterator[Any] = iter(leaves)
+def _filled(outline: object, leaves: Sequence[object]) -> object:
+    rest: Iterator[object] = iter(leaves)
     return _mapped(outline, lambda _: next(rest))
 
 
-def _mapped(tree: Any, change: Callable[[Any], Any]) -> Any:
+def _mapped(tree: object, change: Callable[[object], object]) -> object:
     if isinstance(tree, Mapping):
         return {key: _mapped(branch, change) for key, branch in tree.items()}
     if isinstance(tree, tuple | list):
@@ -147,8 +150,10 @@ def _innermost(fn: Any) -> Any:
 
 
 class _Flat:
-    def __init__(self, func: Program, rebuild: Rebuild, has_stand_ins: bool = False) -> None:
-        self.func, self._rebuild, self._has_stand_ins = func, rebuild, has_stand_ins
+    """A program of trees, called with their leaves."""
+
+    def __init__(self, func: Program, rebuild: Rebuild, is_widened: bool = False) -> None:
+        self.func, self._rebuild, self._is_widened = func, rebuild, is_widened
         with suppress(ValueError):
             keywords = [
                 parameter.replace(kind=parameter.KEYWORD_ONLY)
@@ -168,10 +173,10 @@ class _Flat:
         if reference := getattr(_innermost(func), "reference", None):
             self.reference = _Flat(partial(reference, *getattr(func, "args", ())), rebuild)
 
-    def __call__(self, *leaves: Any, **keywords: Any) -> Any:
+    def __call__(self, *leaves: object, **keywords: object) -> object:
         args = self._rebuild(leaves)
         try:
-            with following(self._has_stand_ins):
+            with setting(TRACKING, self._is_widened):
                 return self.func(*args, **keywords)
         except (AttributeError, TypeError, Error) as problem:
             # A list of rows may have been meant as one array.
@@ -180,11 +185,11 @@ class _Flat:
                     return self.func(*map(self._stacked, args), **keywords)
             raise problem from None
 
-    def _stacked(self, arg: Any) -> Any:
+    def _stacked(self, arg: object) -> object:
         return np.stack(flatten(self.func, arg)[0]) if _is_rows(arg) else arg
 
 
-def _is_rows(arg: Any) -> bool:
-    return type(arg) in (list, tuple) and all(
+def _is_rows(arg: object) -> bool:
+    return (type(arg) is list or type(arg) is tuple) and all(
         isinstance(x, Array | np.ndarray | int | float) or getattr(x, "weak", False) for x in arg
     )

@@ -1,5 +1,6 @@
 """`x[mask]`. Its shape depends on the data, yet it can be updated, assigned and summed."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NoReturn
@@ -11,7 +12,8 @@ from tpusim.errors import Error
 from tpusim.ir.graph import Source
 from tpusim.ir.source_locations import cite, user_source
 from tpusim.trace.data_movement import expand_index, reshape
-from tpusim.trace.tracer import Array, UnknownAttribute
+from tpusim.trace.dispatch import Rule
+from tpusim.trace.tracer import Array, ArrayLike, Index, IndexItem, UnknownAttribute
 
 DATA_DEPENDENT = (
     "the shape of x[mask] depends on the data, and a program's shapes are fixed; "
@@ -20,7 +22,7 @@ DATA_DEPENDENT = (
 _REDUCTIONS = ("sum", "prod", "mean")
 
 
-def select(x: Array, index: Any) -> "Selection | None":
+def select(x: Array, index: Index) -> "Selection | None":
     """If `index` is one traced mask, with nothing but `:` and `...` beside it."""
     items = index if isinstance(index, tuple) else (index,)
     picks = [item for item in items if item is not ... and not _is_colon(item)]
@@ -33,7 +35,7 @@ def select(x: Array, index: Any) -> "Selection | None":
     return Selection(Array(x.value), Array(mask.value), x.ndim - 1 - axes[-1], user_source())
 
 
-def _is_colon(item: Any) -> bool:
+def _is_colon(item: IndexItem) -> bool:
     return isinstance(item, slice) and all(x is None for x in (item.start, item.stop, item.step))
 
 
@@ -51,8 +53,8 @@ class Selection(NDArrayOperatorsMixin):
         """The mask, ready to broadcast."""
         return reshape(self.mask, self.mask.shape + (1,) * self.rest)
 
-    def spread(self, operand: Any) -> Any:
-        """What stands for it at every place, picked or not."""
+    def unmasked(self, operand: "ArrayLike | Selection") -> ArrayLike:
+        """An operand that goes with this selection, as one that goes with `whole`."""
         if isinstance(operand, Selection):
             if operand.mask.value is self.mask.value and operand.rest == self.rest:
                 return operand.whole
@@ -64,32 +66,38 @@ class Selection(NDArrayOperatorsMixin):
         )
 
     def __array_ufunc__(
-        self, ufunc: np.ufunc, method: str, *args: Any, out: tuple[Any, ...] = (), **options: Any
+        self,
+        ufunc: np.ufunc,
+        method: str,
+        *args: ArrayLike,
+        out: tuple["Selection", ...] = (),
+        **options: object,
     ) -> "Selection":
         is_plain = method == "__call__" and ufunc.nout == 1 and not (ufunc.signature or options)
         if not is_plain or not all(isinstance(x, Selection) for x in out):
             self.refuse()
-        result = ufunc(*map(self.spread, args), out=tuple(map(self.spread, out)) or None)
+        result = ufunc(*map(self.unmasked, args), out=tuple(map(self.unmasked, out)) or None)
         return replace(self, whole=result)
 
-    def __array_function__(self, func: Any, _: Any, args: Any, options: Any) -> Any:
+    def __array_function__(self, func: Rule, _: object, args: Any, options: Any) -> object:
         if func not in (getattr(np, name) for name in _REDUCTIONS) or args[0] is not self:
             self.refuse()
         return self._reduce(func.__name__, *args[1:], **options)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> Callable[..., Array]:
         if name not in _REDUCTIONS:
             raise UnknownAttribute(DATA_DEPENDENT)
         return partial(self._reduce, name)
 
-    def _reduce(self, name: str, axis: int | None = None) -> Any:
+    def _reduce(self, name: str, axis: int | None = None) -> Array:
         is_leading = self.mask.ndim + self.rest == self.whole.ndim
         if axis is not None and not (axis == 0 and is_leading):
             self.refuse()
         axes = None if axis is None else tuple(range(self.mask.ndim))
-        return getattr(np, name)(self.whole, axes, where=self.picked)
+        reduced: Array = getattr(np, name)(self.whole, axes, where=self.picked)
+        return reduced
 
-    def refuse(self, *_: Any, **__: Any) -> NoReturn:
+    def refuse(self, *_: object, **__: object) -> NoReturn:
         raise cite(Error(DATA_DEPENDENT), self.source)
 
     __array__ = __len__ = __bool__ = __getitem__ = __setitem__ = refuse

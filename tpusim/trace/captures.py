@@ -1,6 +1,6 @@
 """The NumPy arrays that a traced function uses: what they hold, and what is written over them.
 
-`zeros += x` cannot put traced values in a NumPy array. A traced array takes over instead, and the
+`zeros += x` cannot put traced values in a NumPy array. A traced array replaces it instead, and the
 statement binds the name to that. Other names for the NumPy array lead to it too when they meet
 traced values. What NumPy alone did with them would be wrong, so until the trace ends the array is
 read-only and has a dtype that NumPy cannot compute on. Views that were taken earlier keep their
@@ -12,16 +12,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tpusim.errors import Error
 from tpusim.ir.graph import Source
 from tpusim.ir.source_locations import user_source, warn
 from tpusim.numerics.casts import admit
-from tpusim.numerics.formats import format_of
+from tpusim.numerics.formats import HostArray, format_of
 from tpusim.trace.storage import Storage
 
 _FIX = "start from a traced array, such as np.zeros(..., like=x), or pass it as an argument"
@@ -34,7 +32,7 @@ _PAYLOAD = 0x003FFFFF  # of an f32's NaN; NumPy's own have none
 class _Lock:
     """Keeps NumPy from an array, and remembers how it was."""
 
-    def __init__(self, array: NDArray[Any]) -> None:
+    def __init__(self, array: HostArray) -> None:
         self.array, self._was = weakref.ref(array), (array.dtype, array.flags.writeable)
         layout = np.dtype([*zip(_LOCKED, (f"V{array.itemsize}", "V0"), strict=True)])
         array.dtype, array.flags.writeable = layout, False  # type: ignore[misc]
@@ -48,8 +46,8 @@ class _Lock:
 class _Overwritten:
     lock: _Lock
     owner: _Lock  # of the array's memory, which lives as long as any view of it
-    original: NDArray[Any]  # the owner's bits
-    successor: Storage
+    original: HostArray  # the owner's bits
+    replacement: Storage
     source: Source | None
 
     def error(self) -> Error:
@@ -66,7 +64,7 @@ class _Overwritten:
 
 @dataclass
 class _Scope:
-    snapshots: dict[int, NDArray[Any]]  # the latest, by the id of the array
+    snapshots: dict[int, HostArray]  # the latest, by the id of the array
     overwritten: list[_Overwritten] = field(default_factory=list)
     outer: "_Scope | None" = None
 
@@ -104,10 +102,10 @@ def _living(own: _Scope | None) -> Iterator[_Overwritten]:
     return (entry for entry in own or () if entry.owner.array() is not None)
 
 
-def snapshot(thing: Any) -> NDArray[Any]:
+def snapshot(thing: HostArray) -> HostArray:
     """What it holds now, as the machine takes it. The function may go on to change it."""
     array, own = admit(thing), _scope.get()
-    if not isinstance(thing, np.ndarray) or _is_frozen(array):
+    if _is_frozen(array):
         return array
     snapshots = own.snapshots if own else {}
     earlier = snapshots.get(id(thing))
@@ -116,22 +114,23 @@ def snapshot(thing: Any) -> NDArray[Any]:
     return snapshots[id(thing)]
 
 
-def _is_frozen(array: Any) -> bool:
+def _is_frozen(array: object) -> bool:
     """As a file that is mapped for reading is."""
     return not isinstance(array, np.ndarray) or (
         not array.flags.writeable and _is_frozen(array.base)
     )
 
 
-def _same_bits(a: NDArray[Any], b: NDArray[Any]) -> bool:
+def _same_bits(a: HostArray, b: HostArray) -> bool:
     return np.array_equal(_bits(a), _bits(b))
 
 
-def _bits(array: NDArray[Any]) -> NDArray[Any]:
+def _bits(array: HostArray) -> HostArray:
     return np.asarray(array).view(f"u{array.itemsize}")
 
 
-def hand_over(array: NDArray[Any], successor: Storage) -> None:
+def replace(array: HostArray, replacement: Storage) -> None:
+    """Lock a NumPy array until the scope ends, and redirect its uses to traced storage."""
     if (own := _scope.get()) is None:
         return
     owner = array
@@ -141,24 +140,24 @@ def hand_over(array: NDArray[Any], successor: Storage) -> None:
     _bits(array)[...] = _POISON[array.itemsize]
     lock = _Lock(array)
     owners = lock if owner is array else _Lock(owner)
-    own.overwritten.append(_Overwritten(lock, owners, original, successor, user_source()))
+    own.overwritten.append(_Overwritten(lock, owners, original, replacement, user_source()))
 
 
-def has_successors() -> bool:
+def has_replacements() -> bool:
     return any(_living(_scope.get()))
 
 
-def successor(thing: Any) -> Storage | None:
-    """What has taken over from a NumPy array, if anything has."""
+def replacement(thing: object) -> Storage | None:
+    """The traced storage that has replaced a NumPy array, if any has."""
     for entry in _scope.get() or ():
         if (array := entry.lock.array()) is thing and array is not None:
             if np.any(_bits(array) != _POISON[array.itemsize]):  # by way of an earlier view
                 raise entry.error()
-            return entry.successor
+            return entry.replacement
     return None
 
 
-def current(thing: Any) -> NDArray[Any]:
+def checked_array(thing: object) -> HostArray:
     """As an array, unless NumPy made it from one that was overwritten."""
     array = np.asarray(thing)
     for entry in _scope.get() or ():
@@ -169,7 +168,7 @@ def current(thing: Any) -> NDArray[Any]:
     return array
 
 
-def _is_poisoned(array: NDArray[Any]) -> bool:
+def _is_poisoned(array: HostArray) -> bool:
     if array.dtype.kind not in "fV" or not format_of(array.dtype).is_float:
         return False
     with np.errstate(invalid="ignore"):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -14,13 +14,15 @@ from tpusim.ir.types import Shape, dimensions
 from tpusim.numerics.formats import BOOL, INT32
 from tpusim.trace import captures
 from tpusim.trace.promotion import as_value, common_format, common_shape
-from tpusim.trace.tracer import Array
+from tpusim.trace.tracer import Array, ArrayLike
+
+Carry = TypeVar("Carry")  # arrays and numbers, or nested tuples, lists and dicts of them
 
 
-def when(condition: Any) -> Callable[[Callable[[], Any]], None]:
+def when(condition: ArrayLike) -> Callable[[Callable[[], object]], None]:
     """A decorator that runs a function here, on the steps where a scalar `condition` holds."""
 
-    def decorate(body: Callable[[], Any]) -> None:
+    def decorate(body: Callable[[], object]) -> None:
         def taken() -> None:
             body()
 
@@ -30,12 +32,12 @@ def when(condition: Any) -> Callable[[Callable[[], Any]], None]:
 
 
 def cond(
-    condition: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *args: Any
+    condition: ArrayLike, if_true: Callable[..., Any], if_false: Callable[..., Any], *args: object
 ) -> Any:
     """`if_true(*args)` or `if_false(*args)`, which must give values of the same types."""
     flag = _as_flag(condition)
     if flag.constant is not None:
-        return copied((if_true if flag.constant else if_false)(*args))
+        return copy_tree((if_true if flag.constant else if_false)(*args))
     regions: list[Region] = []
     trees, sides, changes = [], [], []
     for side in (if_true, if_false):
@@ -62,24 +64,27 @@ def _nested(types: Sequence[Shape] = ()) -> Iterator[tuple[Region, dict[Variable
             changed[storage], storage.value = storage.value, before
 
 
-def _results(op: Op, like: Any, outer: Sequence[Variable]) -> Any:
+def _results(op: Op, like: Carry, outer: Sequence[Variable]) -> Carry:
     """Add a branch or a loop, whose last results are those of the arrays that it changes."""
     results = active().add(op)
     for storage, value in zip(outer, results[len(results) - len(outer) :], strict=True):
         storage.rebind(value)
-    return _rebuilt(like, map(Array, results))
+    rebuilt: Carry = _rebuilt(like, map(Array, results))
+    return rebuilt
 
 
-def copied(tree: Any) -> Any:
+def copy_tree(tree: object) -> Any:
     """Branches and loops pass on values, so that these share memory with no other array."""
     if isinstance(tree, dict):
-        return {key: copied(branch) for key, branch in tree.items()}
+        return {key: copy_tree(branch) for key, branch in tree.items()}
     if isinstance(tree, tuple | list):
-        return getattr(tree, "_make", type(tree))([*map(copied, tree)])
+        return getattr(tree, "_make", type(tree))([*map(copy_tree, tree)])
     return tree.copy() if isinstance(tree, Array | np.ndarray) else tree
 
 
-def while_loop(condition: Callable[[Any], Any], body: Callable[[Any], Any], initial: Any) -> Any:
+def while_loop(
+    condition: Callable[[Carry], ArrayLike], body: Callable[[Carry], Carry], initial: Carry
+) -> Carry:
     """Carry a value, or nested tuples or dicts of them, through `body` while `condition` holds.
 
     A Python number in `initial` takes on the type that the body gives it.
@@ -88,12 +93,16 @@ def while_loop(condition: Callable[[Any], Any], body: Callable[[Any], Any], init
 
 
 def _loop(
-    condition: Callable[[Any], Any], body: Callable[[Any], Any], initial: Any, outer: list[Variable]
-) -> Any:
+    condition: Callable[[Carry], ArrayLike],
+    body: Callable[[Carry], Carry],
+    initial: Carry,
+    outer: list[Variable],
+) -> Carry:
     """It also carries the `outer` arrays. The body is traced again if it changes any other."""
 
-    def shaped(values: Sequence[Value]) -> Any:
-        return _rebuilt(initial, map(Array, values))
+    def shaped(values: Sequence[Value]) -> Carry:
+        carry: Carry = _rebuilt(initial, map(Array, values))
+        return carry
 
     given = _leaves(initial)
     first = list(map(as_value, given))
@@ -118,12 +127,13 @@ def _loop(
         raise Error(f"a loop's body must keep the types that it carries, and {old} became {new}")
     for place in weak:
         given[place] = Array(_adapted(given[place], Array(carried[place])))
-    return _loop(condition, body, _rebuilt(initial, iter(given)), outer)
+    initial = _rebuilt(initial, iter(given))
+    return _loop(condition, body, initial, outer)
 
 
 def fori_loop(
-    lower: Any,
-    upper: Any,
+    lower: ArrayLike,
+    upper: ArrayLike,
     body: Callable[[Any, Any], Any],
     init_val: Any = None,
     *,
@@ -132,7 +142,7 @@ def fori_loop(
     """`carry = body(i, carry)` for each `i` from `lower` up to `upper`.
 
     Each iteration drains the units' pipelines. With `unroll`, for bounds that are known, that many
-    iterations (all, if it is `True`) are one straight piece and overlap.
+    iterations (all, if it is `True`) are one basic block and overlap.
     """
     first, end = (as_index(bound, "a loop's bound") for bound in (lower, upper))
     if unroll is not True and (not unroll or unroll == 1):
@@ -153,36 +163,36 @@ def fori_loop(
         init_val = fori_loop(0, len(indices) // unroll, several, init_val)
         indices = indices[len(indices) // unroll * unroll :]
     for index in indices:
-        init_val = body(index, copied(init_val))
-    return copied(init_val)
+        init_val = body(index, copy_tree(init_val))
+    return copy_tree(init_val)
 
 
-def as_index(thing: Any, what: str) -> Value:
+def as_index(thing: ArrayLike, what: str) -> Value:
     value = as_value(thing)
     if not value.is_scalar or value.type.format.is_float:
         raise Error(f"{what} must be one integer, not {value.type}")
     return as_value(Array(value), INT32)
 
 
-def _as_flag(condition: Any) -> Value:
+def _as_flag(condition: ArrayLike) -> Value:
     flag = as_value(condition, BOOL)
     if not flag.is_scalar:
         raise Error(f"a branch needs one truth value, not {flag.type}; use np.where on blocks")
     return flag
 
 
-def _is_weak(thing: Any) -> bool:
+def _is_weak(thing: ArrayLike) -> bool:
     return type(thing) in (int, float, bool)
 
 
-def _adapted(thing: Any, other: Any) -> Value:
+def _adapted(thing: ArrayLike, other: ArrayLike) -> Value:
     """`thing` as a value. A Python number takes the type that it would have beside `other`."""
     if not _is_weak(thing):
         return as_value(thing)
     return as_value(thing, common_format([thing, other]), common_shape([other]))
 
 
-def _leaves(tree: Any) -> list[Any]:
+def _leaves(tree: object) -> list[Any]:
     if isinstance(tree, dict):
         return _leaves([tree[key] for key in sorted(tree)])
     if isinstance(tree, tuple | list):
@@ -190,13 +200,13 @@ def _leaves(tree: Any) -> list[Any]:
     return [] if tree is None else [tree]
 
 
-def _structure(tree: Any) -> Any:
+def _structure(tree: object) -> object:
     if isinstance(tree, dict):
         return {key: _structure(branch) for key, branch in tree.items()}
     return list(map(_structure, tree)) if isinstance(tree, tuple | list) else tree is None
 
 
-def _rebuilt(like: Any, leaves: Iterator[Any]) -> Any:
+def _rebuilt(like: object, leaves: Iterator[ArrayLike]) -> Any:
     if isinstance(like, dict):
         return {key: _rebuilt(like[key], leaves) for key in sorted(like)}
     if isinstance(like, tuple | list):

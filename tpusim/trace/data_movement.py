@@ -1,4 +1,4 @@
-"""NumPy's functions that move elements without changing them, composed from ops."""
+"""Reshapes, transposes, slices and concatenation, which other data movement is built from."""
 
 import math
 import operator
@@ -12,7 +12,6 @@ from tpusim.ir import ops
 from tpusim.ir.builder import active, constant, emit
 from tpusim.ir.graph import Buffer, Space, Window
 from tpusim.ir.types import EmptyError, Shape, dimensions
-from tpusim.trace.dispatch import NUMPY_RULES
 from tpusim.trace.promotion import as_array, as_value, common_format, named_format
 from tpusim.trace.tracer import (
     Array,
@@ -40,14 +39,6 @@ def axes_of(axis: AxisLike, ndim: int) -> tuple[int, ...]:
     if not all(-ndim <= one < ndim for one in axes) or len({a % ndim for a in axes}) < len(axes):
         raise Error(f"axis {axis} does not suit a block of {ndim} dimensions")
     return tuple(one % ndim for one in axes)
-
-
-def reshape_in_order(a: ArrayLike, shape: ShapeLike, order: str = "C") -> Array:
-    if order not in ("C", "F"):
-        raise Error(f"a traced array is read in order 'C' or 'F', not {order!r}")
-    if order == "C":
-        return reshape(a, shape)
-    return transpose(reshape(transpose(a), _listed(shape)[::-1]))
 
 
 def reshape(x: ArrayLike, shape: ShapeLike) -> Array:
@@ -97,9 +88,9 @@ def transpose(x: ArrayLike, axes: AxisLike | None = None) -> Array:
 
 
 def _permute(x: Array, order: list[int]) -> Array:
-    return (
-        x if order == sorted(order) else Array(emit(ops.Transpose((x.value,), axes=tuple(order))))
-    )
+    if order == sorted(order):
+        return x
+    return Array(emit(ops.Transpose((x.value,), axes=tuple(order))))
 
 
 def swapaxes(x: Array, axis1: int, axis2: int) -> Array:
@@ -109,13 +100,17 @@ def swapaxes(x: Array, axis1: int, axis2: int) -> Array:
     return transpose(x, order)
 
 
-def moveaxis(x: Array, source: int, destination: int) -> Array:
-    (moved,), (place,) = axes_of(source, x.ndim), axes_of(destination, x.ndim)
-    order = [axis for axis in range(x.ndim) if axis != moved]
-    return transpose(x, [*order[:place], moved, *order[place:]])
+def moveaxis(x: Array, source: AxisLike, destination: AxisLike) -> Array:
+    sources, destinations = axes_of(source, x.ndim), axes_of(destination, x.ndim)
+    if len(sources) != len(destinations):
+        raise Error(f"cannot move the axes {source} to {destination}")
+    order = [axis for axis in range(x.ndim) if axis not in sources]
+    for position, axis in sorted(zip(destinations, sources, strict=True)):
+        order.insert(position, axis)
+    return transpose(x, order)
 
 
-def expand_index(index: Index, ndim: int) -> list[IndexItem]:
+def expand_index(index: object, ndim: int) -> list[Any]:
     """An index with its ellipsis written out: an item for each dimension, and any `None`s."""
     items = list(index) if isinstance(index, tuple) else [index]
     gap = next((i for i, item in enumerate(items) if item is ...), len(items))
@@ -163,7 +158,8 @@ def sliced(shape: Sequence[int], index: Index) -> tuple[list[range], tuple[int, 
     return ranges, tuple(sizes)
 
 
-def getitem(x: Array, index: Index) -> Array:
+def getitem(x: ArrayLike, index: Index) -> Array:
+    """Basic indexing, with integers and slices that are known."""
     x = as_array(x)
     ranges, shape = sliced(x.shape, index)
     if ranges != list(map(range, x.shape)):
@@ -173,10 +169,13 @@ def getitem(x: Array, index: Index) -> Array:
 
 
 def along(x: Array, axis: int, item: IndexItem) -> Array:
+    """`x` indexed along one axis."""
     return getitem(x, (*[slice(None)] * axis, item))
 
 
-def concatenate(arrays: Sequence[ArrayLike], axis: int = 0) -> Array:
+def concatenate(arrays: Sequence[ArrayLike], axis: int | None = 0) -> Array:
+    if axis is None:
+        arrays, axis = [np.ravel(x) for x in arrays], 0
     fmt = common_format(arrays)
     values = [as_value(x, fmt) for x in arrays if isinstance(x, Traced) or np.size(x)]
     shapes = [x.shape if isinstance(x, Traced) else np.shape(x) for x in arrays]
@@ -194,14 +193,6 @@ def expand_dims(x: ArrayLike, axis: AxisLike) -> Array:
     return reshape(x, shape)
 
 
-def squeeze(x: Array, axis: AxisLike | None = None) -> Array:
-    ones = [i for i, size in enumerate(x.shape) if size == 1]
-    dropped = ones if axis is None else axes_of(axis, x.ndim)
-    if not set(dropped) <= set(ones):
-        raise Error(f"cannot squeeze axis {axis} of {x.type}: its size is not 1")
-    return reshape(x, [size for i, size in enumerate(x.shape) if i not in dropped])
-
-
 def broadcast_to(x: ArrayLike, shape: ShapeLike) -> Array:
     return Array(as_value(x, shape=dimensions(shape, "a shape")))
 
@@ -211,76 +202,7 @@ def flip(x: Array, axis: AxisLike | None = None) -> Array:
     return getitem(x, tuple(slice(None, None, -1 if i in axes else 1) for i in range(x.ndim)))
 
 
-def roll(x: Array, shift: int, axis: AxisLike) -> Array:
-    if isinstance(axis, Sequence):
-        for pair in np.broadcast(shift, axis):
-            x = roll(x, *pair)
-        return x
-    (axis,) = axes_of(axis, x.ndim)
-    cut = -operator.index(shift) % x.shape[axis]
-    parts = (slice(cut, None), slice(cut)) if cut else (slice(None),)
-    return concatenate([along(x, axis, part) for part in parts], axis)
-
-
-def repeat(x: Array, repeats: int, axis: int) -> Array:
-    (axis,) = axes_of(axis, x.ndim)
-    before, after = x.shape[: axis + 1], x.shape[axis + 1 :]
-    spread = broadcast_to(expand_dims(x, axis + 1), (*before, repeats, *after))
-    return reshape(spread, (*before[:-1], -1, *after))
-
-
-def tile(x: Array, reps: ShapeLike) -> Array:
-    counts = dimensions(reps, "a count of tiles")
-    x = reshape(x, (1,) * (len(counts) - x.ndim) + x.shape)
-    for axis, count in enumerate(counts, -len(counts)):
-        x = concatenate([x] * count, axis)
-    return x
-
-
-def split(x: Array, indices_or_sections: ShapeLike, axis: int = 0) -> list[Array]:
-    (axis,) = axes_of(axis, x.ndim)
-    try:
-        parts = np.split(np.arange(x.shape[axis]), indices_or_sections)
-        return [along(x, axis, slice(part[0], part[-1] + 1)) for part in parts]
-    except (ValueError, IndexError, ZeroDivisionError):
-        raise Error(f"cannot split {x.type} by {indices_or_sections} along axis {axis}") from None
-
-
-def pad(
-    x: Array, pad_width: Any, mode: str = "constant", *, constant_values: ArrayLike = 0
-) -> Array:
-    if mode != "constant":
-        raise Error(f"np.pad fills with a constant here, and has no mode {mode!r}")
-    pairs = tuple(map(tuple, np.broadcast_to(pad_width, (x.ndim, 2)).tolist()))
-    if not active().in_kernel and any(map(any, pairs)):
-        fill = as_value(constant_values, x.type.format, ())
-        return Array(emit(ops.Pad((x.value, fill), widths=pairs)))
-    for axis, widths in enumerate(pairs):
-        shapes = [(*x.shape[:axis], width, *x.shape[axis + 1 :]) for width in widths]
-        before, after = (
-            [as_value(constant_values, x.type.format, s)] if s[axis] else [] for s in shapes
-        )
-        x = concatenate([*map(Array, before), x, *map(Array, after)], axis)
-    return x
-
-
-def _ravel(a: ArrayLike, order: str = "C") -> Array:
-    return reshape_in_order(a, -1, order)
-
-
-NUMPY_RULES.update(
-    {rule.__name__: rule for rule in (transpose, swapaxes, getitem, concatenate)},
-    **{"ndarray.view": bitcast, "ndarray.flatten": _ravel},
-    reshape=reshape_in_order,
-    **{rule.__name__: rule for rule in (expand_dims, squeeze, broadcast_to, flip, roll, repeat)},
-    moveaxis=moveaxis,
-    vstack=lambda arrays: concatenate(
-        [x if np.ndim(x) > 1 else reshape(x, (1, -1)) for x in arrays]
-    ),
-    hstack=lambda arrays: concatenate(arrays, int(np.ndim(arrays[0]) > 1)),
-    tile=tile,
-    split=split,
-    pad=pad,
-    ravel=_ravel,
-    stack=lambda arrays, axis=0: concatenate([expand_dims(x, axis) for x in arrays], axis),
-)
+def with_axis(x: ArrayLike, axis: int | None) -> tuple[Array, int]:
+    """An array and one of its axes. As in NumPy, `None` means that of the flattened array."""
+    x = as_array(x)
+    return (reshape(x, -1), 0) if axis is None else (x, axes_of(axis, x.ndim)[0])

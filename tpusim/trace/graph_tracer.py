@@ -2,11 +2,11 @@
 
 import inspect
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache, partial
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,8 +16,9 @@ from tpusim.ir.builder import literal, recording
 from tpusim.ir.graph import Region, Source
 from tpusim.ir.source_locations import cite, citing, user_source
 from tpusim.ir.types import Shape
+from tpusim.numerics.formats import HostArray
 from tpusim.trace import captures
-from tpusim.trace.arguments import Rebuild, flatten, without_empty
+from tpusim.trace.arguments import Program, Rebuild, flatten, without_empty
 from tpusim.trace.boolean_masks import Selection
 from tpusim.trace.context import TARGET, Target, setting
 from tpusim.trace.one_hot import indexable_tables
@@ -28,12 +29,12 @@ _ARRAYS = Array | Selection | np.ndarray | np.generic
 _SETTINGS = (int, str, type, np.dtype, type(None))  # whose equal values trace alike
 
 
-class Traced(NamedTuple):
+class TracedProgram(NamedTuple):
     region: Region
     rebuild: Rebuild  # gives results their container
 
 
-def trace(fn: Callable[..., Any], args: Sequence[Any], target: Target) -> Traced:
+def trace(fn: Program, args: Sequence[Shape | HostArray], target: Target) -> TracedProgram:
     """A user's function may read anything, so it is traced each time. The library's are pure."""
     types = tuple(Shape(arg.shape, arg.dtype) for arg in args)
     function, keywords = (fn.func, fn.keywords) if type(fn) is partial and not fn.args else (fn, {})
@@ -46,7 +47,9 @@ def trace(fn: Callable[..., Any], args: Sequence[Any], target: Target) -> Traced
 
 
 @lru_cache(maxsize=64, typed=True)
-def trace_library(fn: Any, types: tuple[Shape, ...], target: Target, /, **keywords: Any) -> Traced:
+def trace_library(
+    fn: Program, types: tuple[Shape, ...], target: Target, /, **keywords: object
+) -> TracedProgram:
     return _traced(partial(fn, **keywords), types, target)
 
 
@@ -63,7 +66,7 @@ def tracing(types: Sequence[Shape], definition: Source | None = None) -> Iterato
         yield region
 
 
-def _traced(fn: Callable[..., Any], types: Sequence[Shape], target: Target) -> Traced:
+def _traced(fn: Program, types: Sequence[Shape], target: Target) -> TracedProgram:
     _require_callable(fn, len(types))
     with tracing(types, _definition(fn)) as region, setting(TARGET, target):
         with _pointing_to_from_jax():
@@ -77,7 +80,7 @@ def _traced(fn: Callable[..., Any], types: Sequence[Shape], target: Target) -> T
             raise cite(Error(problem + hint), _definition(fn))
         results, rebuild = without_empty(results, rebuild)
         region.results = tuple(map(as_value, results))
-    return Traced(region, rebuild)
+    return TracedProgram(region, rebuild)
 
 
 @contextmanager
@@ -95,12 +98,12 @@ def _pointing_to_from_jax() -> Iterator[None]:
         raise cite(Error(problem), user_source()) from error
 
 
-def _definition(fn: Any) -> Source | None:
+def _definition(fn: Program) -> Source | None:
     code = getattr(fn.func if isinstance(fn, partial) else fn, "__code__", None)
     return Source(code.co_filename, code.co_firstlineno) if code else None
 
 
-def _require_callable(fn: Any, inputs: int) -> None:
+def _require_callable(fn: Program, inputs: int) -> None:
     if not callable(fn):
         raise Error(f"a program is a function, such as tpusim.kernels.matmul, not {fn!r}")
     keywords = fn.keywords if isinstance(fn, partial) else {}

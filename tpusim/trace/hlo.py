@@ -37,17 +37,20 @@ def dot_general(
     a: ArrayLike, b: ArrayLike, contracting: Sequence[Axes], batch: Sequence[Axes] = ((), ())
 ) -> Array:
     """Gives f32, or int32 of integers. What the MXU does not take is multiplied on the VPU."""
-    a, b = as_array(a), as_array(b)
-    if {a.type.format, b.type.format} & {INT32, BOOL}:
-        fmt = common_format([a, b]).wide
-        a, b = (x.astype(fmt) if x.type.format in (INT32, BOOL) else x for x in (a, b))
-        if fmt is INT32:
-            return _integer_dot(a.astype(fmt), b.astype(fmt), _pairs(contracting), _pairs(batch))
-    return Array(
-        emit(
-            ops.DotGeneral((a.value, b.value), contracting=_pairs(contracting), batch=_pairs(batch))
-        )
-    )
+    a, b = promote_for_dot(as_array(a), as_array(b))
+    if a.type.format is INT32:
+        return _integer_dot(a, b, _pairs(contracting), _pairs(batch))
+    op = ops.DotGeneral((a.value, b.value), contracting=_pairs(contracting), batch=_pairs(batch))
+    return Array(emit(op))
+
+
+def promote_for_dot(a: Array, b: Array) -> tuple[Array, Array]:
+    """The MXU takes no int32 or bool. Beside a float, one becomes f32; otherwise both are int32."""
+    if a.type.format not in (INT32, BOOL) and b.type.format not in (INT32, BOOL):
+        return a, b
+    fmt = common_format([a, b]).wide
+    a, b = (x.astype(fmt) if x.type.format in (INT32, BOOL) else x for x in (a, b))
+    return (a.astype(fmt), b.astype(fmt)) if fmt is INT32 else (a, b)
 
 
 def _integer_dot(a: Array, b: Array, contracting: Sequence[Axes], batch: Sequence[Axes]) -> Array:

@@ -11,16 +11,16 @@ from functools import wraps
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tpusim.ir.builder import is_tracing
+from tpusim.numerics.formats import HostArray
 from tpusim.trace.dispatch import call
 from tpusim.trace.tracer import Array
 
 _MAKERS = ("eye", "identity")
 
 _lock = threading.Lock()
-_originals: list[dict[str, Callable[..., Any]]] = []  # one for each trace in progress
+_originals: list[dict[str, Callable[..., HostArray]]] = []  # one for each trace in progress
 
 
 class _Table(np.ndarray[Any, Any]):
@@ -34,14 +34,14 @@ class _Table(np.ndarray[Any, Any]):
             return call("take", self, indices, *args, **options)
         return super().take(indices, *args, **options)
 
-    def __array_wrap__(self, array: NDArray[Any], _: Any = None, is_scalar: bool = False) -> Any:
+    def __array_wrap__(self, array: HostArray, _: object = None, is_scalar: bool = False) -> Any:
         """A subclass would otherwise give an array where NumPy gives a scalar."""
         return array[()] if is_scalar else array.view(_Table)
 
 
-def _making_tables(maker: Callable[..., Any]) -> Callable[..., Any]:
+def _wrapped(maker: Callable[..., HostArray]) -> Callable[..., HostArray]:
     @wraps(maker)
-    def make(*args: Any, **options: Any) -> Any:
+    def make(*args: object, **options: object) -> HostArray:
         made = maker(*args, **options)
         return made.view(_Table) if is_tracing() and type(made) is np.ndarray else made
 
@@ -52,7 +52,7 @@ def _making_tables(maker: Callable[..., Any]) -> Callable[..., Any]:
 def indexable_tables() -> Iterator[None]:
     with _lock:
         _originals.append(_originals[0] if _originals else {x: getattr(np, x) for x in _MAKERS})
-        vars(np).update({name: _making_tables(maker) for name, maker in _originals[0].items()})
+        vars(np).update({name: _wrapped(maker) for name, maker in _originals[0].items()})
     try:
         yield
     finally:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from functools import partial
 
 import numpy as np
 
@@ -15,7 +14,6 @@ from tpusim.ir.types import EmptyError
 from tpusim.numerics import alu
 from tpusim.numerics.formats import BF16, BOOL, F32, INT8, INT32, Format, HostArray, format_of
 from tpusim.trace import captures
-from tpusim.trace.dispatch import NUMPY_RULES
 from tpusim.trace.tracer import Array, ArrayLike, DTypeLike, Traced
 
 # Gives the value of a NumPy array that the code being traced has captured; by default a literal.
@@ -25,7 +23,7 @@ _ON_BOOLS = {"add": "bitwise_or", "multiply": "bitwise_and"}
 
 
 def named_format(dtype: DTypeLike) -> Format:
-    """The format to cast to. One of 64 bits narrows, but none other stands in for the one named."""
+    """The format to cast to. It must be the one named, except that 64 bits narrow to 32."""
     fmt = format_of(dtype)
     if not isinstance(dtype, Format | str) or dtype in np.sctypeDict:
         native = np.dtype(dtype)
@@ -34,22 +32,22 @@ def named_format(dtype: DTypeLike) -> Format:
     return fmt
 
 
-def _as_numbers(thing: ArrayLike) -> HostArray:
-    array = np.asarray(thing)
-    if array.dtype.kind in "OSU" and type(thing) is not int:
-        raise Error(f"a number or an array is needed here, not {type(thing).__name__}")
+def _as_numbers(operand: ArrayLike) -> HostArray:
+    array = np.asarray(operand)
+    if array.dtype.kind in "OSU" and type(operand) is not int:
+        raise Error(f"a number or an array is needed here, not {type(operand).__name__}")
     return array
 
 
 def as_value(
-    thing: ArrayLike, fmt: Format | None = None, shape: tuple[int, ...] | None = None
+    operand: ArrayLike, fmt: Format | None = None, shape: tuple[int, ...] | None = None
 ) -> Value:
-    """`thing` as a value, cast to `fmt` and broadcast to `shape` where those are given."""
-    if isinstance(thing, Array):
-        value = thing.value
-    elif successor := captures.successor(thing):
-        value = successor.read()
-    elif _is_uniform(array := captures.current(_as_numbers(thing))):
+    """`operand` as a value, cast to `fmt` and broadcast to `shape` where those are given."""
+    if isinstance(operand, Array):
+        value = operand.value
+    elif storage := captures.replacement(operand):
+        value = storage.read()
+    elif _is_uniform(array := captures.checked_array(_as_numbers(operand))):
         value = _scalar(array, fmt)
         shape = array.shape if shape is None else shape
         _require_broadcast(array.shape, shape)
@@ -68,9 +66,9 @@ def as_value(
     return value
 
 
-def as_array(thing: ArrayLike) -> Array:
+def as_array(operand: ArrayLike) -> Array:
     """A new traced array, which shares its storage with no other."""
-    return Array(as_value(thing))
+    return Array(as_value(operand))
 
 
 def _require_broadcast(shape: tuple[int, ...], target: tuple[int, ...]) -> None:
@@ -108,26 +106,28 @@ def _scalar(array: HostArray, fmt: Format | None) -> Value:
     return emit(ops.Convert((value,), format=own)) if narrow else value
 
 
-def common_format(things: Sequence[ArrayLike]) -> Format:
+def common_format(operands: Sequence[ArrayLike]) -> Format:
     """The format that operands are promoted to. As in JAX, a Python number takes on the others'."""
-    weak = [type(thing) for thing in things if type(thing) in (int, float)]
+    weak = [type(operand) for operand in operands if type(operand) in (int, float)]
     strong = {
-        thing.type.format if isinstance(thing, Traced) else format_of(_as_numbers(thing).dtype)
-        for thing in things
-        if type(thing) not in (int, float)
+        operand.type.format
+        if isinstance(operand, Traced)
+        else format_of(_as_numbers(operand).dtype)
+        for operand in operands
+        if type(operand) not in (int, float)
     }
     if floats := {fmt for fmt in strong if fmt.is_float}:
         return floats.pop() if len(floats) == 1 else F32 if F32 in floats else BF16
     if float in weak:
         return F32
     integers = strong - {BOOL}
-    if INT8 in integers and any(type(x) is int and not -128 <= x < 128 for x in things):
+    if INT8 in integers and any(type(x) is int and not -128 <= x < 128 for x in operands):
         return INT32
     return integers.pop() if len(integers) == 1 else INT32 if integers or weak else BOOL
 
 
-def common_shape(things: Sequence[ArrayLike]) -> tuple[int, ...]:
-    return _broadcast_shapes([t.shape if isinstance(t, Traced) else np.shape(t) for t in things])
+def common_shape(operands: Sequence[ArrayLike]) -> tuple[int, ...]:
+    return _broadcast_shapes([t.shape if isinstance(t, Traced) else np.shape(t) for t in operands])
 
 
 def elementwise(name: str, *operands: ArrayLike) -> Array:
@@ -145,6 +145,3 @@ def elementwise(name: str, *operands: ArrayLike) -> Array:
 def _takes_bools(ufunc: type[ops.Ufunc]) -> bool:
     is_extremum = ufunc in (ops.Maximum, ops.Minimum)
     return is_extremum or ufunc.has(Trait.COMPARISON) or ufunc.has(Trait.BITWISE)
-
-
-NUMPY_RULES.update({name: partial(elementwise, name) for name in ops.UFUNCS})

@@ -1,7 +1,7 @@
 """What a traced array shares with its views.
 
-A graph's values never change. A write makes a new value, which the storage then stands for, and a
-view is read again by repeating the moves that made it.
+A graph's values never change. A write makes a new value and binds the storage to it. A view is then
+read by applying the ops that made it (slices, transposes, reshapes) to that new value.
 """
 
 from collections.abc import Sequence
@@ -15,37 +15,37 @@ from tpusim.ir.graph import Op, Value
 class Layout(NamedTuple):
     """How an array lies in its storage."""
 
-    moves: tuple[Op, ...] = ()  # from the storage's value to the array's
+    view_ops: tuple[Op, ...] = ()  # from the storage's value to the array's
     # In elements, as NumPy would have them. Empty stands for C order, and None for unknown.
     strides: tuple[int, ...] | None = ()
     writable: bool = True
 
 
 class Storage:
-    # Those that NumPy may or may not have made the same memory, if there are any. It is among them.
-    twins: Sequence["Storage"] = ()
+    # Those that may be the same memory in NumPy, itself included. A write makes the others stale.
+    may_alias: Sequence["Storage"] = ()
     is_stale = False
 
     def __init__(self, value: Value) -> None:
         self.value, self.builder = value, active_or_none()
 
-    def read(self, moves: Sequence[Op] = ()) -> Value:
+    def read(self, view_ops: Sequence[Op] = ()) -> Value:
         if self.is_stale:
             raise Error(
                 "this array may share its memory with one that has since been changed, as only its "
                 "order in memory decides whether NumPy's reshape copies; reshape a .copy() of it"
             )
         value = self.value
-        for move in moves:
-            value = moved(value, move)
+        for op in view_ops:
+            value = reapply(value, op)
         return value
 
     def write(self, value: Value) -> None:
         self.rebind(value)
-        for twin in self.twins:
-            if twin is not self:
-                twin.rebind(twin.value)  # so that a loop is traced again, and meets it stale
-                twin.is_stale = True
+        for other in self.may_alias:
+            if other is not self:
+                other.rebind(other.value)  # so that a loop is traced again, and meets it stale
+                other.is_stale = True
 
     def rebind(self, value: Value) -> None:
         """A branch or a loop notes what it changes outside itself, to carry that out of it."""
@@ -53,11 +53,12 @@ class Storage:
             builder.changed.setdefault(self, self.value)
         self.value = value
 
-    def add_twin(self, other: "Storage") -> None:
-        twins = self.twins if isinstance(self.twins, list) else [self]
-        twins.append(other)
-        self.twins = other.twins = twins
+    def add_alias(self, other: "Storage") -> None:
+        aliases = self.may_alias if isinstance(self.may_alias, list) else [self]
+        aliases.append(other)
+        self.may_alias = other.may_alias = aliases
 
 
-def moved(value: Value, move: Op) -> Value:
-    return emit(move.on(value, *move.operands[1:]))
+def reapply(value: Value, op: Op) -> Value:
+    """The same view of another value."""
+    return emit(op.on(value, *op.operands[1:]))

@@ -10,10 +10,10 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tpusim.ir import ops
 from tpusim.ir.graph import Op
+from tpusim.numerics.formats import HostArray
 from tpusim.trace.storage import Layout
 from tpusim.trace.tracer import Array
 
@@ -25,8 +25,8 @@ def of(x: Array) -> Strides | None:
     return in_c_order(x.shape) if strides == () else strides
 
 
-def layout_like(array: NDArray[Any]) -> Layout:
-    """Of a traced array that stands for this one."""
+def layout_like(array: HostArray) -> Layout:
+    """Of a traced array that replaces this one."""
     return Layout(strides=tuple(stride // array.itemsize for stride in array.strides))
 
 
@@ -39,14 +39,14 @@ def is_contiguous(shape: Sequence[int], strides: Strides) -> bool:
     return all(size == 1 or stride == dense for size, stride, dense in pairs)
 
 
-def after(move: Op, strides: Strides) -> Strides | None:
-    """Of a move's result, as a view. None if it is a reshape that has to copy."""
-    old, new = move.operands[0].type.shape, move.result.type.shape
-    match move:
+def after(op: Op, strides: Strides) -> Strides | None:
+    """Of an op's result, as a view. None if it is a reshape that has to copy."""
+    old, new = op.operands[0].type.shape, op.result.type.shape
+    match op:
         case ops.Slice():
-            return tuple(a * b for a, b in zip(strides, move.steps, strict=True))
+            return tuple(a * b for a, b in zip(strides, op.steps, strict=True))
         case ops.Transpose():
-            return tuple(strides[axis] for axis in move.axes)
+            return tuple(strides[axis] for axis in op.axes)
         case ops.Broadcast() if old:
             return tuple(s if a == b else 0 for s, a, b in zip(strides, old, new, strict=True))
         case ops.Broadcast():
@@ -73,7 +73,7 @@ def _reshaped(old: Sequence[int], strides: Strides, new: Sequence[int]) -> Strid
     return tuple(reversed(found))
 
 
-def is_c_ordered(thing: Any) -> bool:
+def is_c_ordered(thing: object) -> bool:
     """Of every array in an argument: whether each axis has longer strides than the next."""
     if isinstance(thing, list | tuple):
         return all(map(is_c_ordered, thing))
@@ -87,13 +87,18 @@ def is_c_ordered(thing: Any) -> bool:
 
 
 def of_result(
-    function: Callable[..., Any], args: Sequence[Any], options: Mapping[str, Any], shape: Strides
+    function: Callable[..., Any],
+    args: Sequence[object],
+    options: Mapping[str, object],
+    shape: Strides,
 ) -> Strides | None:
     """Of a new array. NumPy itself shows the order of its axes, on miniatures of the arguments."""
     try:
         with np.errstate(all="ignore"):
-            made = function(*_miniature(args), **{k: _miniature(x) for k, x in options.items()})
-    except (ValueError, TypeError, LookupError):  # as when an argument holds sizes or places
+            made = function(
+                *map(_miniature, args), **{k: _miniature(x) for k, x in options.items()}
+            )
+    except (ValueError, TypeError, LookupError):  # as when an argument holds sizes or indices
         return None
     made = made[0] if isinstance(made, tuple) else made
     if np.ndim(made) != len(shape) or any(np.minimum(shape, 2) > made.shape):
@@ -104,9 +109,9 @@ def of_result(
     return () if is_contiguous(shape, strides) else strides
 
 
-def _miniature(thing: Any) -> Any:
+def _miniature(thing: object) -> object:
     """With at most two elements along each axis, and the same order in memory."""
-    if type(thing) in (list, tuple):
+    if type(thing) is list or type(thing) is tuple:
         return type(thing)(map(_miniature, thing))
     if not isinstance(thing, Array | np.ndarray):
         return thing

@@ -38,7 +38,7 @@ def _binary(ufunc: np.ufunc) -> tuple[_Operator, _Operator]:
 
 
 def _in_place(ufunc: np.ufunc) -> Callable[[Array, ArrayLike], Array]:
-    """An operator such as `+=`. A scalar never changes, as in NumPy: its name is bound anew."""
+    """An operator such as `+=`. A scalar never changes, as in NumPy: its name is rebound."""
 
     return lambda x, y: (
         ufunc(x, y) if x.is_scalar else call(ufunc.__name__, x, y, out=(x,), is_update=True)
@@ -163,7 +163,7 @@ class Array(Traced):
     ) -> None:
         self.storage, self.layout = storage or Storage(value), layout
         self.is_scalar = storage is None and not value.type.shape  # and not a 0-d array
-        self.stands_for: np.dtype[np.generic] | None = None  # see `widened_dtypes`
+        self.numpy_dtype: np.dtype[np.generic] | None = None  # see `widened_dtypes`
         self._value, self._stored = value, self.storage.value
 
     @property
@@ -171,11 +171,11 @@ class Array(Traced):
         """What it holds at this point of the program."""
         if self._stored is self.storage.value and not self.storage.is_stale:
             return self._value
-        return self.storage.read(self.layout.moves)
+        return self.storage.read(self.layout.view_ops)
 
     @value.setter
     def value(self, value: Value) -> None:
-        """It was just given this value, which so need not be read back from its storage."""
+        """Remember a value just written, to save reading it back from the storage."""
         self._value, self._stored = value, self.storage.value
 
     @property

@@ -1,18 +1,19 @@
-"""The machine takes a uint8, say, as an int32, which NumPy would wrap at another place.
+"""Integer dtypes that the machine lacks, such as uint8, and holds as int32.
 
-So an array remembers the dtype that it `stands_for`, and arithmetic in that dtype draws a warning.
+Arithmetic on them overflows at a different point than in NumPy. So a traced array remembers its
+`numpy_dtype`, and arithmetic that NumPy would do in that dtype draws a warning.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
 from tpusim.ir.source_locations import warn
+from tpusim.trace.context import setting
 
-LACKING = frozenset(map(np.dtype, ("uint8", "int16", "uint16", "uint32", "uint64")))
+WIDENED = frozenset(map(np.dtype, ("uint8", "int16", "uint16", "uint32", "uint64")))
 
 _MAY_WRAP = {"add", "subtract", "multiply", "negative", "invert", "left_shift", "power", "square"}
 _MAY_WRAP |= {"matmul", "dot", "vdot", "inner", "outer", "tensordot", "einsum", "diff"}
@@ -21,37 +22,28 @@ _WIDE = {"sum", "prod", "cumsum", "cumprod", "trace", "count_nonzero", "searchso
 _WIDE |= {"argmax", "argmin", "argsort", "argpartition"}
 _BY_THE_FIRST = {"getitem", "take", "take_along_axis"}  # their other operands are indices
 
-# While there are such arrays, and the calls are the user's rather than those of a rule.
-FOLLOWING: ContextVar[bool] = ContextVar("following", default=False)
+# On while a program has such arguments, except inside a rule: only the user's calls are checked.
+TRACKING: ContextVar[bool] = ContextVar("tracking", default=False)
 
 
-@contextmanager
-def following(is_on: bool) -> Iterator[None]:
-    token = FOLLOWING.set(is_on)
-    try:
-        yield
-    finally:
-        FOLLOWING.reset(token)
-
-
-def followed(
-    name: str, rule: Callable[..., Any], args: Sequence[Any], options: Mapping[str, Any]
-) -> Any:
+def call_tracked(
+    name: str, rule: Callable[..., object], args: Sequence[object], options: Mapping[str, object]
+) -> object:
     """The result of a rule, marked with the dtype that NumPy would give it."""
-    with following(False):
+    with setting(TRACKING, False):
         result = rule(*args, **options)
     arrays = list(_arrays(args[:1] if name in _BY_THE_FIRST else args))
-    if not any(getattr(x, "stands_for", None) for x in arrays):
+    if not any(getattr(x, "numpy_dtype", None) for x in arrays):
         return result
     is_chosen = name == "astype" or options.get("dtype") is not None
     is_wide = name.removeprefix("nan").partition(".")[-1] in ("reduce", "accumulate")
-    own = [getattr(x, "stands_for", None) or x.dtype for x in arrays]
+    own = [getattr(x, "numpy_dtype", None) or x.dtype for x in arrays]
     dtype = np.result_type(bool, *(x for x in own if x.kind in "iu"))
-    if is_chosen or is_wide or name.removeprefix("nan") in _WIDE or dtype not in LACKING:
+    if is_chosen or is_wide or name.removeprefix("nan") in _WIDE or dtype not in WIDENED:
         return result
     for x in _arrays([result]):
-        if hasattr(x, "stands_for") and x.dtype == np.int32:
-            x.stands_for = dtype
+        if hasattr(x, "numpy_dtype") and x.dtype == np.int32:
+            x.numpy_dtype = dtype
             if name in _MAY_WRAP:
                 warn(
                     f"NumPy computes this in {dtype}, which wraps, and the machine in int32, so "
@@ -60,9 +52,9 @@ def followed(
     return result
 
 
-def _arrays(things: Sequence[Any]) -> Iterator[Any]:
+def _arrays(things: Sequence[object]) -> Iterator[Any]:
     for thing in things:
-        if type(thing) in (list, tuple):
+        if type(thing) is list or type(thing) is tuple:
             yield from _arrays(thing)
         elif isinstance(getattr(thing, "dtype", None), np.dtype):
             yield thing

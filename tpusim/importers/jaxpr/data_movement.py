@@ -22,6 +22,7 @@ from tpusim.importers.xla import bits, indexing
 from tpusim.ir.builder import active
 from tpusim.trace import data_movement, hlo
 from tpusim.trace.data_movement import along, broadcast_to, expand_dims, getitem, transpose
+from tpusim.trace.numpy import manipulation
 from tpusim.trace.tracer import Array
 
 _MODE = lax.GatherScatterMode
@@ -61,23 +62,19 @@ def pad(x: Array, fill: Array, padding_config: Any, out: Any, **_: Any) -> Array
         return hlo.pad(x, fill, padding_config)
     if any(min(before, after) < 0 or between for before, after, between in padding_config):
         raise unsupported("negative or interior padding in a Pallas kernel", "slice or concatenate")
-    return data_movement.pad(x, [widths[:2] for widths in padding_config], constant_values=fill)
+    return manipulation.pad(x, [widths[:2] for widths in padding_config], constant_values=fill)
 
 
 def roll(x: Array, shift: Array, axis: int, stride: int | None, stride_axis: int, **_: Any) -> Any:
     """Pallas' roll. A traced shift is a fixed one for each of its bits."""
     if stride:
-        parts = enumerate(data_movement.split(x, x.shape[stride_axis], stride_axis))
+        parts = enumerate(manipulation.split(x, x.shape[stride_axis], stride_axis))
         x = data_movement.concatenate(
-            [data_movement.roll(p, i * stride, axis) for i, p in parts], stride_axis
+            [manipulation.roll(p, i * stride, axis) for i, p in parts], stride_axis
         )
     if shift.value.constant is not None:
-        return data_movement.roll(x, shift.value.constant, axis)
-    rolled: Any = x
-    for bit in range((x.shape[axis] - 1).bit_length()):
-        moved = data_movement.roll(rolled, 2**bit, axis)
-        rolled = np.where(shift % x.shape[axis] & 2**bit, moved, rolled)
-    return rolled
+        return manipulation.roll(x, shift.value.constant, axis)
+    return manipulation.barrel_shift(x, shift, axis)
 
 
 def packed_bitcast(x: Array, out: Any, **_: Any) -> Any:
@@ -160,7 +157,7 @@ _RULES: dict[str, Rule] = {
     "broadcast_to": lambda x, out, **_: broadcast_to(x, out.shape),
     "transpose": lambda x, permutation, **_: transpose(x, permutation),
     "rev": lambda x, dimensions, **_: data_movement.flip(x, dimensions),
-    "tile": lambda x, reps, **_: data_movement.tile(x, reps),
+    "tile": lambda x, reps, **_: manipulation.tile(x, reps, may_broadcast=False),
     "stack": lambda *xs, axis, **_: data_movement.concatenate(
         [expand_dims(x, axis) for x in xs], axis
     ),

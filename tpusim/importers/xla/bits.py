@@ -10,6 +10,7 @@ from tpusim.numerics.formats import BOOL, F32, INT8, INT32, Format, format_of
 from tpusim.trace.numpy.float_bits import MAGNITUDE, copysign, word
 from tpusim.trace.numpy.float_bits import SIGN as SIGN
 from tpusim.trace.promotion import as_array
+from tpusim.trace.tracer import DuckArray
 
 
 def ordered(x: Any) -> Any:
@@ -75,7 +76,7 @@ def bitcast(x: Any, dtype: Any) -> Any:
 def reduce_precision(x: Any, exponent_bits: int, mantissa_bits: int) -> Any:
     """Round to nearest even. What the exponent cannot hold becomes zero or infinite."""
     x, own = as_array(x), ml_dtypes.finfo(x.dtype)  # type: ignore[no-untyped-call]
-    bits = word(x) & MAGNITUDE
+    bits: DuckArray = word(x) & MAGNITUDE
     if mantissa_bits < own.nmant:
         dropped = 23 - mantissa_bits
         bits = bits + (2 ** (dropped - 1) - 1) + (bits >> dropped & 1) & -(2**dropped)
@@ -91,7 +92,7 @@ def nextafter(x: Any, toward: Any) -> Any:
     if fmt.itemsize == 1:
         raise Error(f"nextafter takes f32 or bf16, not {fmt}; cast to bf16")
     step = 1 << 32 - 8 * fmt.itemsize
-    moved = (word(x) + np.where((x < toward) == (x > 0), step, -step)).view(F32)
+    moved: DuckArray = (word(x) + np.where((x < toward) == (x > 0), step, -step)).view(F32)
     least = np.float32(2.0 ** (-149 if fmt is F32 else -126))  # bf16 has no subnormals here
     moved = np.where(x == 0, copysign(least, toward), moved).astype(fmt)
     return np.where((x != x) | (toward != toward), np.nan, np.where(x == toward, toward, moved))

@@ -7,18 +7,21 @@ import numpy as np
 from tpusim import nn
 from tpusim.lang import Array
 from tpusim.nn.array_kinds import like, widened
+from tpusim.trace.tracer import DuckArray
 
 EPSILON = 1e-5
 
 
-def add_and_norm(x: Array, branch: Array, scale: Array, *, centred: bool) -> tuple[Array, Array]:
+def add_and_norm(
+    x: Array, branch: Array, scale: Array, *, centred: bool
+) -> tuple[DuckArray, DuckArray]:
     total = x + branch
     return total, (nn.layer_norm if centred else nn.rms_norm)(total, scale, eps=EPSILON)
 
 
 def norm_gradients(
     x: Array, d_normal: Array, d_total: Array, scale: Array, *, centred: bool
-) -> tuple[Array, Array]:
+) -> tuple[DuckArray, DuckArray]:
     """The gradients of the norm's input (plus `d_total`, from the residual path) and its scale."""
     wide = _centred(widened(x), centred)
     inverse = nn.rsqrt(_mean(wide * wide) + EPSILON)
@@ -40,7 +43,7 @@ def gate(x: Array, up: Array) -> Any:
     return like(x, nn.silu(widened(x)) * widened(up))
 
 
-def gate_gradients(x: Array, up: Array, d_out: Array) -> tuple[Array, Array]:
+def gate_gradients(x: Array, up: Array, d_out: Array) -> tuple[DuckArray, DuckArray]:
     wide, sigmoid = widened(x), nn.sigmoid(widened(x))
     d_silu = widened(d_out) * sigmoid
     return like(x, d_silu * widened(up) * (1 + wide * (1 - sigmoid))), like(x, d_silu * wide)
@@ -58,11 +61,11 @@ def mix(rows: Array, weights: Array) -> Any:
     return like(rows, (widened(rows) * weights).sum(axis=0))
 
 
-def mix_gradients(rows: Array, weights: Array, d_out: Array) -> tuple[Array, Array]:
+def mix_gradients(rows: Array, weights: Array, d_out: Array) -> tuple[DuckArray, DuckArray]:
     return like(rows, widened(d_out) * weights), row_dots(rows, d_out)
 
 
-def cross_entropy(logits: Array, labels: Array, token_ids: Array) -> tuple[Array, Array]:
+def cross_entropy(logits: Array, labels: Array, token_ids: Array) -> tuple[DuckArray, DuckArray]:
     """Each token's loss, and the gradient of its logits. `token_ids` is 0, 1, 2, and so on."""
     logs, is_label = nn.log_softmax(widened(logits)), token_ids == labels
     return -np.where(is_label, logs, 0).sum(axis=-1, keepdims=True), like(
@@ -80,7 +83,7 @@ def accumulate(total: Array, gradient: Array) -> Any:
 
 def adamw(
     weights: Array, mean: Array, variance: Array, gradient: Array
-) -> tuple[Array, Array, Array, Array]:
+) -> tuple[Array, Array, Array, DuckArray]:
     """The new f32 weights and moments, and the weights again in the format of the gradient."""
     wide = widened(gradient)
     mean, variance = 0.9 * mean + 0.1 * wide, 0.95 * variance + 0.05 * wide * wide
@@ -88,9 +91,9 @@ def adamw(
     return weights, mean, variance, like(gradient, weights)
 
 
-def _mean(x: Array) -> Any:
+def _mean(x: DuckArray) -> Any:
     return x.mean(axis=-1, keepdims=True)
 
 
-def _centred(x: Array, centred: bool) -> Any:
+def _centred(x: DuckArray, centred: bool) -> Any:
     return x - _mean(x) if centred else x

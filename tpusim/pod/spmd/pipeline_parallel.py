@@ -14,7 +14,8 @@ from tpusim.numerics.formats import BOOL
 from tpusim.pod.spmd.partition_specs import with_dim, without
 from tpusim.pod.spmd.reshard import Resharder, Sharded
 from tpusim.pod.spmd.spmd_ops import Permute, Pipeline
-from tpusim.trace.data_movement import concatenate, getitem, split
+from tpusim.trace.data_movement import concatenate, getitem
+from tpusim.trace.numpy.manipulation import split
 from tpusim.trace.promotion import as_array
 from tpusim.trace.tracer import Array
 

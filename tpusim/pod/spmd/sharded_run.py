@@ -28,7 +28,6 @@ from tpusim.pod.spmd.shard_executor import MOST_COMPUTING_CHIPS, Cost, ShardExec
 from tpusim.pod.spmd.sharded_result import Run
 from tpusim.pod.task_timeline import length
 from tpusim.runtime.options import ChipLike, check_options
-from tpusim.trace import rule_table  # noqa: F401
 from tpusim.trace.arguments import Program, admit_arguments, flat_program
 from tpusim.trace.context import setting
 from tpusim.trace.graph_tracer import trace

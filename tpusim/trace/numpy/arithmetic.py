@@ -1,17 +1,17 @@
-"""NumPy's arithmetic on traced arrays, where it is more than one elementwise op."""
+"""NumPy's arithmetic on traced arrays, as one elementwise op or a few."""
 
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from tpusim.errors import Error
 from tpusim.ir import ops
 from tpusim.ir.builder import emit
-from tpusim.ir.types import Shape, dimensions
+from tpusim.ir.types import dimensions
 from tpusim.numerics.formats import BOOL, INT32
+from tpusim.trace import hlo
 from tpusim.trace.data_movement import axes_of
-from tpusim.trace.dispatch import NUMPY_RULES
+from tpusim.trace.dispatch import Rule
 from tpusim.trace.promotion import (
     as_array,
     as_value,
@@ -20,16 +20,20 @@ from tpusim.trace.promotion import (
     elementwise,
     named_format,
 )
-from tpusim.trace.tracer import Array, Traced
+from tpusim.trace.tracer import Array, ArrayLike, DTypeLike, ShapeLike, Traced
+
+_ONLY_ON_INTEGERS = {"remainder", "floor_divide"}  # as ops; their rules are in `formulas`
 
 
-def where(condition: Any, x: Any, y: Any) -> Array:
-    fmt, shape = common_format([x, y]), common_shape([condition, x, y])
-    sides = (as_value(side, fmt, shape) for side in (x, y))
-    return Array(emit(ops.Select((as_value(condition, BOOL, shape), *sides))))
+def where(condition: ArrayLike, *sides: ArrayLike) -> Array:
+    if len(sides) != 2:
+        raise Error("np.where needs both sides: the shape of np.where(mask) depends on the data")
+    fmt, shape = common_format(sides), common_shape([condition, *sides])
+    values = (as_value(side, fmt, shape) for side in sides)
+    return Array(emit(ops.Select((as_value(condition, BOOL, shape), *values))))
 
 
-def power(x: Any, exponent: Any) -> Any:
+def power(x: ArrayLike, exponent: ArrayLike) -> Array:
     """A whole exponent multiplies out, on the VPU, if it is small or the base is an integer."""
     x = _number(x)
     on_integers = not common_format([x, exponent]).is_float
@@ -41,33 +45,40 @@ def power(x: Any, exponent: Any) -> Any:
     if not on_integers:
         return elementwise("power", x, exponent)
     if type(x) is int and x == 2:
-        return 1 << exponent
+        return elementwise("left_shift", 1, exponent)
     raise Error("a power of an integer needs a fixed exponent of 0 or more; cast to f32 first")
 
 
-def _number(x: Any) -> Any:
-    """Bools multiply as logic does, which a power of one does not."""
+def _number(x: ArrayLike) -> ArrayLike:
+    """Bools as int32: NumPy multiplies them as `and`, but a power of a bool is an integer."""
     return x.astype(INT32) if isinstance(x, Array) and x.type.format is BOOL else x
 
 
-def reciprocal(x: Array) -> Any:
-    return 1 / x if x.type.format.is_float else where(abs(_number(x)) == 1, _number(x), 0)
+def reciprocal(x: Array) -> Array:
+    return 1 / x if x.type.format.is_float else where(np.abs(_number(x)) == 1, _number(x), 0)
 
 
-def astype(x: Any, dtype: Any, *, copy: bool = True, order: str = "K") -> Array:
+def astype(x: ArrayLike, dtype: DTypeLike, *, copy: bool = True, order: str = "K") -> Array:
     return Array(as_value(x, named_format(dtype)))
 
 
-def copy(a: Any, order: str = "K") -> Array:
+def copy(a: ArrayLike, order: str = "K") -> Array:
     return as_array(a)
 
 
-def rounded(name: str, x: Any) -> Array:
+def rounded(name: str, x: ArrayLike) -> Array:
     x = as_array(x)
     return elementwise(name, x) if x.type.format.is_float else x
 
 
-def clip(x: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
+def clip(
+    x: ArrayLike,
+    a_min: ArrayLike | None = None,
+    a_max: ArrayLike | None = None,
+    *,
+    min: ArrayLike | None = None,
+    max: ArrayLike | None = None,
+) -> ArrayLike:
     for bound, limit in (
         (a_min, np.maximum),
         (min, np.maximum),
@@ -78,16 +89,18 @@ def clip(x: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: 
     return x
 
 
-def triangle(keeps: Any, x: Array, k: int = 0) -> Array:
-    rows, columns = (
-        Array(emit(ops.Iota(type=Shape(x.shape, INT32), axis=axis)))
-        for axis in axes_of((-2, -1), x.ndim)
-    )
+def triangle(keeps: np.ufunc, x: Array, k: int = 0) -> Array:
+    rows, columns = (hlo.iota(x.shape, axis) for axis in axes_of((-2, -1), x.ndim))
     return where(keeps(columns, rows + k), x, np.zeros((), x.dtype))
 
 
 def full_like(
-    like: Traced, fill_value: Any, dtype: Any = None, order: str = "K", *, shape: Any = None
+    like: Traced,
+    fill_value: ArrayLike,
+    dtype: DTypeLike | None = None,
+    order: str = "K",
+    *,
+    shape: ShapeLike | None = None,
 ) -> Array:
     fmt = like.type.format if dtype is None else named_format(dtype)
     sizes = like.shape if shape is None else dimensions(shape, "a shape")
@@ -95,48 +108,54 @@ def full_like(
 
 
 def _filled_like(
-    fill_value: int, like: Traced, dtype: Any = None, order: str = "K", *, shape: Any = None
+    fill_value: int,
+    like: Traced,
+    dtype: DTypeLike | None = None,
+    order: str = "K",
+    *,
+    shape: ShapeLike | None = None,
 ) -> Array:
     return full_like(like, fill_value, dtype, shape=shape)
 
 
-def _sign(x: Array) -> Any:
+def _sign(x: Array) -> Array:
     """A subnormal compares as a zero, and the product makes it one."""
     return where(x > 0, 1, where(x < 0, -1, x * 0 if x.dtype == np.float32 else x))
 
 
-def _truth(x: Any) -> Array:
+def _truth(x: ArrayLike) -> Array:
     return Array(as_value(x, BOOL))
 
 
-NUMPY_RULES.update(
-    where=where,
-    power=power,
-    tril=lambda x, k=0: triangle(np.less_equal, x, k),
-    triu=lambda x, k=0: triangle(np.greater_equal, x, k),
-    full_like=full_like,
+RULES: dict[str, Rule] = {
+    **{name: partial(elementwise, name) for name in ops.UFUNCS.keys() - _ONLY_ON_INTEGERS},
+    "where": where,
+    "power": power,
+    "tril": lambda x, k=0: triangle(np.less_equal, x, k),
+    "triu": lambda x, k=0: triangle(np.greater_equal, x, k),
+    "full_like": full_like,
     **dict.fromkeys(("zeros_like", "empty_like"), partial(_filled_like, 0)),
-    ones_like=partial(_filled_like, 1),
-    astype=astype,
+    "ones_like": partial(_filled_like, 1),
+    "astype": astype,
     **dict.fromkeys(("copy", "ndarray.copy"), copy),
-    size=lambda x, axis=None: x.size if axis is None else x.shape[axis],
-    shape=lambda x: x.shape,
-    ndim=lambda x: x.ndim,
-    greater=lambda x, y: elementwise("less", y, x),
-    greater_equal=lambda x, y: elementwise("less_equal", y, x),
-    invert=lambda x: x ^ (True if x.dtype == np.bool_ else -1),
-    logical_not=lambda x: ~_truth(x),
-    logical_and=lambda x, y: _truth(x) & _truth(y),
-    logical_or=lambda x, y: _truth(x) | _truth(y),
-    isnan=lambda x: x != x,
-    isfinite=lambda x: abs(x.astype(np.float32)) < np.inf,
-    isinf=lambda x: abs(x.astype(np.float32)) == np.inf,
-    logical_xor=lambda x, y: _truth(x) ^ _truth(y),
-    positive=as_array,
-    sign=_sign,
-    reciprocal=reciprocal,
+    "size": lambda x, axis=None: x.size if axis is None else x.shape[axis],
+    "shape": lambda x: x.shape,
+    "ndim": lambda x: x.ndim,
+    "greater": lambda x, y: elementwise("less", y, x),
+    "greater_equal": lambda x, y: elementwise("less_equal", y, x),
+    "invert": lambda x: x ^ (True if x.dtype == np.bool_ else -1),
+    "logical_not": lambda x: ~_truth(x),
+    "logical_and": lambda x, y: _truth(x) & _truth(y),
+    "logical_or": lambda x, y: _truth(x) | _truth(y),
+    "isnan": lambda x: x != x,
+    "isfinite": lambda x: abs(x.astype(np.float32)) < np.inf,
+    "isinf": lambda x: abs(x.astype(np.float32)) == np.inf,
+    "logical_xor": lambda x, y: _truth(x) ^ _truth(y),
+    "positive": as_array,
+    "sign": _sign,
+    "reciprocal": reciprocal,
     **{name: partial(rounded, name) for name in ("floor", "ceil", "trunc")},
-    divmod=lambda x, y: (x // y, x % y),
-    square=lambda x: _number(x) * x,
-    clip=clip,
-)
+    "divmod": lambda x, y: (x // y, x % y),
+    "square": lambda x: _number(x) * x,
+    "clip": clip,
+}

@@ -7,46 +7,50 @@ import numpy as np
 
 from tpusim.ir.types import Shape, dimensions
 from tpusim.trace import hlo
-from tpusim.trace.dispatch import GRAPH_RULES
+from tpusim.trace.dispatch import Rule
 from tpusim.trace.promotion import as_array, as_value, named_format
-from tpusim.trace.tracer import Array
+from tpusim.trace.tracer import Array, ArrayLike, DTypeLike, ShapeLike
 
 
-def asarray(a: Any, dtype: Any = None) -> Array:
+def asarray(a: ArrayLike, dtype: DTypeLike | None = None) -> Array:
     x = a if isinstance(a, Array) else _array(a, dtype)
     return x.astype(x.dtype if dtype is None else dtype, copy=False)
 
 
-def _array(x: Any, dtype: Any = None) -> Array:
+def _array(x: Any, dtype: DTypeLike | None = None) -> Array:
     if isinstance(x, list | tuple) and any(isinstance(part, Array | list | tuple) for part in x):
         x = np.stack([_array(part, dtype) for part in x])
     return _full(np.shape(x), x, dtype)
 
 
-def _full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C") -> Array:
+def _full(
+    shape: ShapeLike, fill_value: ArrayLike, dtype: DTypeLike | None = None, order: str = "C"
+) -> Array:
     fmt = None if dtype is None else named_format(dtype)
     return Array(as_value(fill_value, fmt, dimensions(shape, "a shape")))
 
 
-def _filled(fill_value: int, shape: Any, dtype: Any = None, order: str = "C") -> Array:
+def _filled(
+    fill_value: int, shape: ShapeLike, dtype: DTypeLike | None = None, order: str = "C"
+) -> Array:
     return _full(shape, fill_value, float if dtype is None else dtype)
 
 
-def _arange(*bounds: Any, dtype: Any = None) -> Any:
+def _arange(*bounds: float, dtype: DTypeLike | None = None) -> Array:
     numbers = np.arange(*bounds)
     if numbers.dtype.kind != "i":
         return as_array(numbers).astype(dtype or float)
     first, *rest = numbers[:2].tolist() or [0]
     steps = hlo.iota(Shape(numbers.size, int).shape, 0) * (rest[0] - first if rest else 1)
-    return (steps + first).astype(dtype or int)
+    return as_array(steps + first).astype(dtype or int)
 
 
-GRAPH_RULES.update(
-    asarray=asarray,
-    full=_full,
-    arange=_arange,
+GRAPH_ONLY_RULES: dict[str, Rule] = {
+    "asarray": asarray,
+    "full": _full,
+    "arange": _arange,
     **dict.fromkeys(("zeros", "empty"), partial(_filled, 0)),
-    ones=partial(_filled, 1),
-    array=_array,
-    eye=lambda *args, **options: as_array(np.eye(*args, **options)),
-)
+    "ones": partial(_filled, 1),
+    "array": _array,
+    "eye": lambda *args, **options: as_array(np.eye(*args, **options)),
+}

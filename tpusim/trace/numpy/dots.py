@@ -1,97 +1,161 @@
-"""NumPy's products of a graph's arrays, as `dot_general`s."""
+"""NumPy's dot products and `einsum`.
 
+Each comes down to one contraction of two arrays. A graph records that as a `dot_general`. A kernel
+has only the `dot` of two matrices, so it reshapes the operands and takes one for each batch.
+"""
+
+import math
 import re
+from collections.abc import Sequence
+from itertools import islice
 from string import ascii_letters
-from typing import Any
+from typing import NoReturn
 
 import numpy as np
 
 from tpusim.errors import Error
-from tpusim.numerics.formats import BF16
+from tpusim.ir import ops
+from tpusim.ir.builder import active, emit
+from tpusim.numerics.formats import BF16, BOOL, INT32
 from tpusim.trace import hlo
-from tpusim.trace.data_movement import axes_of, broadcast_to, reshape, transpose
-from tpusim.trace.dispatch import GRAPH_RULES
+from tpusim.trace.data_movement import axes_of, broadcast_to, concatenate, reshape, transpose
+from tpusim.trace.dispatch import Rule
+from tpusim.trace.hlo import Axes
 from tpusim.trace.numpy.manipulation import diagonal
-from tpusim.trace.promotion import as_array, common_shape
-from tpusim.trace.tracer import Array
+from tpusim.trace.promotion import as_array, common_shape, elementwise
+from tpusim.trace.tracer import Array, ArrayLike, AxisLike
 
 Term = tuple[Array, str]  # an operand, and a label for each of its axes
 
+_SUBSCRIPT = re.compile(r"\w*(\.\.\.)?\w*")
 
-def matmul(a: Any, b: Any) -> Any:
+
+def matmul(a: ArrayLike, b: ArrayLike) -> Array:
     a, b = as_array(a), as_array(b)
     if not (a.ndim and b.ndim):
         raise Error(f"cannot multiply {a.type} by {b.type} with @; use * for a scalar")
-    if a.ndim == 1 or b.ndim <= 2:
-        return dot(a, b)
-    batch = common_shape([np.empty((*x.shape[:-2], 0)) for x in (a, b)])[:-1]
-    a, b = (broadcast_to(x, batch + x.shape[-2:]) for x in (a, b))
-    return _dot_general(a, b, ([a.ndim - 1], [b.ndim - 2]), [range(len(batch))] * 2)
+    batch: tuple[int, ...] = ()
+    if a.ndim > 1 and b.ndim > 2:
+        batch = common_shape([np.empty((*x.shape[:-2], 0)) for x in (a, b)])[:-1]
+    if _uses_matrix_dots(a, b):
+        return _matrix_dots(a, b, batch)
+    if batch:
+        a, b = (broadcast_to(x, batch + x.shape[-2:]) for x in (a, b))
+    return _contract(a, b, ([a.ndim - 1], [max(b.ndim - 2, 0)]), [range(len(batch))] * 2)
 
 
-def _dot_general(a: Any, b: Any, *axes: Any) -> Array:
-    """Of bools it is whether any pair holds, which the MXU can count."""
-    a, b = as_array(a), as_array(b)
-    if a.dtype == b.dtype == np.bool_:
-        return hlo.dot_general(a.astype(BF16), b.astype(BF16), *axes).astype(np.bool_)
-    return hlo.dot_general(a, b, *axes)
-
-
-def dot(a: Any, b: Any) -> Any:
+def dot(a: ArrayLike, b: ArrayLike) -> Array:
     if not (np.ndim(a) and np.ndim(b)):
-        return a * b
-    return _dot_general(a, b, ([np.ndim(a) - 1], [max(np.ndim(b) - 2, 0)]))
+        return elementwise("multiply", a, b)
+    return matmul(a, b) if np.ndim(b) <= 2 else tensordot(a, b, (-1, -2))
 
 
-def tensordot(a: Any, b: Any, axes: Any = 2) -> Array:
+def tensordot(a: ArrayLike, b: ArrayLike, axes: int | Sequence[AxisLike] = 2) -> Array:
     pairs = (range(-axes, 0), range(axes)) if isinstance(axes, int | np.integer) else axes
-    return _dot_general(a, b, list(map(axes_of, pairs, (np.ndim(a), np.ndim(b)))))
+    contracting = list(map(axes_of, pairs, (np.ndim(a), np.ndim(b))))
+    return _contract(as_array(a), as_array(b), contracting)
 
 
-def einsum(subscripts: str, *operands: Any, optimize: Any = False) -> Array:
+def _uses_matrix_dots(a: Array, b: Array) -> bool:
+    """In a kernel, except for integers that the MXU does not take, which go to the VPU."""
+    left, right = a.type.format, b.type.format
+    on_mxu = left.is_float or right.is_float or (left is right and left is not INT32)
+    return on_mxu and active().in_kernel
+
+
+def _contract(
+    a: Array, b: Array, contracting: Sequence[Axes], batch: Sequence[Axes] = ((), ())
+) -> Array:
+    """The result has the batch axes, then the other axes of `a`, then those of `b`."""
+    if not _uses_matrix_dots(a, b):
+        if a.type.format is b.type.format is BOOL:  # whether any pair holds: the MXU counts them
+            return hlo.dot_general(a.astype(BF16), b.astype(BF16), contracting, batch).astype(BOOL)
+        return hlo.dot_general(a, b, contracting, batch)
+    rows, columns = (
+        [axis for axis in range(x.ndim) if axis not in (*lead, *inner)]
+        for x, lead, inner in zip((a, b), batch, contracting, strict=True)
+    )
+    if [a.shape[i] for i in contracting[0]] != [b.shape[i] for i in contracting[1]]:
+        raise Error(f"cannot multiply {a.type} by {b.type}: the contracted axes differ")
+    left = _merge_axes(a, batch[0], rows, contracting[0])
+    right = _merge_axes(b, batch[1], contracting[1], columns)
+    shape = [a.shape[i] for i in (*batch[0], *rows)] + [b.shape[i] for i in columns]
+    return reshape(_matrix_dots(left, right, left.shape[:1]), shape)
+
+
+def _merge_axes(x: Array, *groups: Axes) -> Array:
+    """With one axis for each group."""
+    transposed = transpose(x, [axis for group in groups for axis in group])
+    return reshape(transposed, [math.prod(x.shape[axis] for axis in group) for group in groups])
+
+
+def _matrix_dots(a: Array, b: Array, batch: tuple[int, ...] = ()) -> Array:
+    """`a @ b` in a kernel, where `batch` is what their leading axes broadcast to."""
+    if a.type.format is b.type.format is BOOL:
+        return _matrix_dots(a.astype(BF16), b.astype(BF16), batch).astype(BOOL)
+    a, b = hlo.promote_for_dot(a, b)
+    if a.ndim == b.ndim == 2:
+        return Array(emit(ops.Dot((a.value, b.value))))
+    if b.ndim == 1:
+        return reshape(_matrix_dots(a, reshape(b, (-1, 1))), a.shape[:-1])
+    if a.ndim == 1:
+        row = _matrix_dots(reshape(a, (1, -1)), b, b.shape[:-2])
+        return reshape(row, (*b.shape[:-2], -1))
+    if b.ndim == 2:
+        return reshape(_matrix_dots(reshape(a, (-1, a.shape[-1])), b), (*a.shape[:-1], -1))
+    a, b = (reshape(broadcast_to(x, batch + x.shape[-2:]), (-1, *x.shape[-2:])) for x in (a, b))
+    stacked = concatenate([_matrix_dots(*pair) for pair in zip(a, b, strict=True)])
+    return reshape(stacked, (*batch, a.shape[-2], -1))
+
+
+def einsum(subscripts: str, *operands: ArrayLike, optimize: object = False) -> Array:
     """The operands are multiplied from left to right, whatever `optimize` says."""
-    terms, out = _parsed(subscripts, list(map(as_array, operands)))
+    terms, out = _parse(subscripts, list(map(as_array, operands)))
     left, *rest = (_diagonal(*term) for term in terms)
     while rest:
         right, *rest = rest
         wanted = out + "".join(labels for _, labels in rest)
-        left, right = _summed(left, wanted + right[1]), _summed(right, wanted + left[1])
-        left = _product(left, right, wanted)
-    x, labels = _summed(left, out)
+        left, right = _sum_out(left, wanted + right[1]), _sum_out(right, wanted + left[1])
+        left = _contract_terms(left, right, wanted)
+    x, labels = _sum_out(left, out)
     return transpose(x, [labels.index(label) for label in out])
 
 
-def only_moves(subscripts: str, x: Array) -> bool:
-    ((_, labels),), out = _parsed(subscripts, [x])
+def gives_view(subscripts: str, x: Array) -> bool:
+    """Whether an einsum of one operand sums nothing."""
+    ((_, labels),), out = _parse(subscripts, [x])
     return set(labels) == set(out) and bool(out)
 
 
-def _parsed(subscripts: str, operands: list[Array]) -> tuple[list[Term], str]:
-    """With each ellipsis written out, and axes of size 1 broadcast."""
-    unsuited = Error(f"the subscripts {subscripts!r} do not suit {[x.type for x in operands]}")
+def _parse(subscripts: str, operands: list[Array]) -> tuple[list[Term], str]:
+    """The terms and the result's labels, with ellipses written out and axes of size 1 broadcast."""
+
+    def refuse() -> NoReturn:
+        raise Error(f"the subscripts {subscripts!r} do not suit {[x.type for x in operands]}")
+
     given, arrow, out = str(subscripts).replace(" ", "").partition("->")
     parts = given.split(",")
-    well_formed = all(re.fullmatch(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*", part) for part in (*parts, out))
-    if not well_formed or len(parts) != len(operands):
-        raise unsuited
-    spare = "".join(letter for letter in ascii_letters if letter not in given + out)
+    if not all(map(_SUBSCRIPT.fullmatch, (*parts, out))) or len(parts) != len(operands):
+        refuse()
     hidden = [(x.ndim + 3 - len(p)) * ("." in p) for x, p in zip(operands, parts, strict=True)]
-    dots = spare[: max(*hidden, 0)]
+    spare = (letter for letter in ascii_letters if letter not in given + out)
+    dots = "".join(islice(spare, max(*hidden, 0)))
     parts = [p.replace("...", dots[len(dots) - n :]) for p, n in zip(parts, hidden, strict=True)]
-    once = sorted(label for label in given if label.isalpha() and given.count(label) == 1)
-    out = out.replace("...", dots) if arrow else dots + "".join(once)
+    if not arrow:
+        out = "..." + "".join(sorted(c for c in given if c not in ".," and given.count(c) == 1))
+    out = out.replace("...", dots)
     if list(map(len, parts)) != [x.ndim for x in operands]:
-        raise unsuited
+        refuse()
     sizes: dict[str, int] = {}
     for x, labels in zip(operands, parts, strict=True):
         for label, size in zip(labels, x.shape, strict=True):
             if size > 1 and sizes.get(label, 1) not in (1, size):
-                raise unsuited
+                refuse()
             sizes[label] = max(sizes.get(label, 1), size)
     if len(set(out) & set(sizes)) < len(out):
-        raise unsuited
-    spread = (broadcast_to(x, [sizes[c] for c in p]) for x, p in zip(operands, parts, strict=True))
-    return list(zip(spread, parts, strict=True)), out
+        refuse()
+    pairs = zip(operands, parts, strict=True)
+    return [(broadcast_to(x, [sizes[c] for c in labels]), labels) for x, labels in pairs], out
 
 
 def _diagonal(x: Array, labels: str) -> Term:
@@ -103,7 +167,7 @@ def _diagonal(x: Array, labels: str) -> Term:
     return x, labels
 
 
-def _summed(term: Term, wanted: str) -> Term:
+def _sum_out(term: Term, wanted: str) -> Term:
     x, labels = term
     unwanted = tuple(axis for axis, label in enumerate(labels) if label not in wanted)
     kept = "".join(label for label in labels if label in wanted)
@@ -112,11 +176,11 @@ def _summed(term: Term, wanted: str) -> Term:
     return (x.any if x.dtype == np.bool_ else x.sum)(axis=unwanted), kept
 
 
-def _product(left: Term, right: Term, wanted: str) -> Term:
+def _contract_terms(left: Term, right: Term, wanted: str) -> Term:
     shared = [label for label in left[1] if label in right[1]]
     batch, inner = ([x for x in shared if (x in wanted) == kept] for kept in (True, False))
     labels = "".join(batch + [label for label in left[1] + right[1] if label not in shared])
-    if not inner:
+    if not inner and not _uses_matrix_dots(left[0], right[0]):
         a, b = (
             hlo.broadcast_in_dim(x, _sizes_in(labels, x, own), [*map(labels.index, own)])
             for x, own in (left, right)
@@ -126,18 +190,19 @@ def _product(left: Term, right: Term, wanted: str) -> Term:
         [[own.index(label) for label in group] for _, own in (left, right)]
         for group in (inner, batch)
     )
-    return _dot_general(left[0], right[0], inner_axes, batch_axes), labels
+    return _contract(left[0], right[0], inner_axes, batch_axes), labels
 
 
 def _sizes_in(labels: str, x: Array, own: str) -> list[int]:
     return [x.shape[own.index(label)] if label in own else 1 for label in labels]
 
 
-GRAPH_RULES.update(
-    matmul=matmul,
-    dot=dot,
-    tensordot=tensordot,
-    einsum=einsum,
-    inner=lambda a, b: tensordot(a, b, (-1, -1)) if np.ndim(a) and np.ndim(b) else a * b,
-    vdot=lambda a, b: dot(reshape(a, -1), reshape(b, -1)),
-)
+RULES: dict[str, Rule] = {
+    **{rule.__name__: rule for rule in (matmul, dot, einsum)},
+    "outer": lambda a, b: reshape(a, (-1, 1)) * reshape(b, (1, -1)),
+}
+GRAPH_ONLY_RULES: dict[str, Rule] = {
+    "tensordot": tensordot,
+    "inner": lambda a, b: tensordot(a, b, (-1, -1)) if np.ndim(a) and np.ndim(b) else a * b,
+    "vdot": lambda a, b: dot(reshape(a, -1), reshape(b, -1)),
+}

@@ -1,28 +1,27 @@
 """Exact functions of floats that work on their bits. The ALU sees any float as an f32."""
 
-from typing import Any
-
 import numpy as np
 
 from tpusim.numerics.formats import F32, INT32
 from tpusim.trace.promotion import as_array
+from tpusim.trace.tracer import Array, ArrayLike, DuckArray
 
 SIGN, MAGNITUDE = -(2**31), 2**31 - 1
 
 _SPARE_BITS = 7  # how far a 24-bit significand can shift left in an int32
 
 
-def word(x: Any) -> Any:
+def word(x: ArrayLike) -> Array:
     """The bits of a float, as an f32."""
     return as_array(x).astype(F32).view(INT32)
 
 
-def copysign(magnitude: Any, sign: Any) -> Any:
+def copysign(magnitude: ArrayLike, sign: ArrayLike) -> Array:
     """In f32."""
     return (word(magnitude) & MAGNITUDE | word(sign) & SIGN).view(F32)
 
 
-def fmod(x: Any, y: Any) -> Any:
+def fmod(x: Array, y: Array) -> DuckArray:
     """The remainder with the sign of `x`, as in C."""
     (rest, high), (divisor, low) = _significand_and_exponent(x), _significand_and_exponent(y)
     # Long division of the significands, which is exact, over the widest gap between exponents.
@@ -32,13 +31,13 @@ def fmod(x: Any, y: Any) -> Any:
     return np.where(np.isfinite(x) & (abs(y) > 0), np.where(abs(x) < abs(y), x, exact), np.nan)
 
 
-def _significand_and_exponent(x: Any) -> tuple[Any, Any]:
+def _significand_and_exponent(x: DuckArray) -> tuple[DuckArray, DuckArray]:
     bits = word(x) & MAGNITUDE
     exponent = np.maximum(bits >> 23, 1)
     return bits - (exponent - 1 << 23), exponent
 
 
-def floor_divmod(x: Any, y: Any) -> tuple[Any, Any]:
+def floor_divmod(x: Array, y: Array) -> tuple[DuckArray, DuckArray]:
     """Python's `divmod`, in f32: the remainder has the sign of `y`."""
     rest = fmod(x, y)
     wraps = (rest != 0) & ((rest < 0) != (y < 0))

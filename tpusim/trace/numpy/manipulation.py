@@ -1,121 +1,197 @@
-"""The rest of NumPy's functions that move elements, which only a graph has."""
+"""NumPy's array manipulation routines: they move elements without changing them."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
+import numpy.typing as npt
 
 from tpusim.errors import Error
-from tpusim.ir.types import dimensions
-from tpusim.trace import data_movement, hlo
-from tpusim.trace.data_movement import along, axes_of, broadcast_to, flip, reshape, transpose
-from tpusim.trace.dispatch import GRAPH_RULES
+from tpusim.ir.builder import active
+from tpusim.ir.types import EmptyError, dimensions
+from tpusim.trace import hlo
+from tpusim.trace.control_flow import as_index
+from tpusim.trace.data_movement import (
+    along,
+    axes_of,
+    bitcast,
+    broadcast_to,
+    concatenate,
+    expand_dims,
+    flip,
+    moveaxis,
+    reshape,
+    swapaxes,
+    transpose,
+    with_axis,
+)
+from tpusim.trace.dispatch import Rule
 from tpusim.trace.numpy import indexing
-from tpusim.trace.promotion import as_array, common_shape
-from tpusim.trace.tracer import Array
+from tpusim.trace.numpy.arithmetic import where
+from tpusim.trace.promotion import as_array, as_value, common_shape
+from tpusim.trace.tracer import Array, ArrayLike, AxisLike, DuckArray, ShapeLike
+
+_Blocks: TypeAlias = ArrayLike | list["_Blocks"]
 
 _COPYING_MODES = ("edge", "reflect", "symmetric", "wrap")
 
 
-def concatenate(arrays: Sequence[Any], axis: int | None = 0) -> Array:
-    if axis is None:
-        arrays, axis = [np.ravel(x) for x in arrays], 0
-    return data_movement.concatenate(arrays, axis)
+def _reshape(a: ArrayLike, shape: ShapeLike, order: str = "C") -> Array:
+    if order not in ("C", "F"):
+        raise Error(f"a traced array is read in order 'C' or 'F', not {order!r}")
+    if order == "C":
+        return reshape(a, shape)
+    return transpose(reshape(transpose(a), np.atleast_1d(shape)[::-1]))
 
 
-def split(divide: Callable[..., Any], x: Array, indices_or_sections: Any, axis: int = 0) -> Any:
-    (axis,) = axes_of(axis, x.ndim)
+def squeeze(x: Array, axis: AxisLike | None = None) -> Array:
+    ones = [i for i, size in enumerate(x.shape) if size == 1]
+    dropped = ones if axis is None else axes_of(axis, x.ndim)
+    if not set(dropped) <= set(ones):
+        raise Error(f"cannot squeeze axis {axis} of {x.type}: its size is not 1")
+    return reshape(x, [size for i, size in enumerate(x.shape) if i not in dropped])
+
+
+def vstack(arrays: Sequence[ArrayLike]) -> Array:
+    """A kernel loads a captured vector and then reshapes it; a graph's literal is a row already."""
+    as_row = partial(reshape, shape=(1, -1)) if active().in_kernel else np.atleast_2d
+    return concatenate([x if np.ndim(x) > 1 else as_row(x) for x in arrays])
+
+
+def hstack(arrays: Sequence[ArrayLike]) -> Array:
+    vectors = [x if np.ndim(x) else np.reshape(x, 1) for x in arrays]
+    return concatenate(vectors, int(np.ndim(vectors[0]) > 1))
+
+
+def split(
+    x: Array, indices_or_sections: ShapeLike, axis: int = 0, *, is_even: bool = True
+) -> list[Array]:
+    x, (axis,) = as_array(x), axes_of(axis, x.ndim)
+    divide = np.split if is_even else np.array_split
     try:
         parts = divide(np.arange(x.shape[axis]), indices_or_sections)
     except (ValueError, TypeError, ZeroDivisionError):
         raise Error(f"cannot split {x.type} by {indices_or_sections} along axis {axis}") from None
-    cuts = (slice(part[0], part[-1] + 1) if part.size else slice(0) for part in parts)
-    return [x[(*[slice(None)] * axis, cut)] for cut in cuts]
+    empty = (*[slice(None)] * axis, slice(0))  # as `x[empty]` it is a plain NumPy array
+    return [along(x, axis, slice(p[0], p[-1] + 1)) if p.size else x[empty] for p in parts]
 
 
-def moveaxis(x: Array, source: Any, destination: Any) -> Array:
-    moved, places = axes_of(source, x.ndim), axes_of(destination, x.ndim)
-    if len(moved) != len(places):
-        raise Error(f"cannot move the axes {source} to {destination}")
-    order = [axis for axis in range(x.ndim) if axis not in moved]
-    for place, axis in sorted(zip(places, moved, strict=True)):
-        order.insert(place, axis)
-    return transpose(x, order)
+def _resized(shape: Sequence[int], axis: int, size: int) -> tuple[int, ...]:
+    return (*shape[:axis], size, *shape[axis + 1 :])
 
 
-def roll(x: Array, shift: Any, axis: Any = None) -> Array:
+def roll(x: Array, shift: ShapeLike | Array, axis: AxisLike | None = None) -> Array:
     if axis is None:
         return reshape(roll(reshape(x, -1), shift, 0), x.shape)
-    if not isinstance(shift, Array):
-        return data_movement.roll(x, shift, [axis] if np.ndim(shift) > np.ndim(axis) else axis)
+    if not isinstance(shift, Array) and not (np.isscalar(shift) and np.isscalar(axis)):
+        for pair in np.broadcast(shift, axis):
+            x = roll(x, *pair)
+        return x
     (axis,) = axes_of(axis, x.ndim)
-    starts = [-shift % size if i == axis else 0 for i, size in enumerate(x.shape)]
+    if not isinstance(shift, Array):
+        cut = -operator.index(shift) % x.shape[axis]  # type: ignore[arg-type]
+        parts = (slice(cut, None), slice(cut)) if cut else (slice(None),)
+        return concatenate([along(x, axis, part) for part in parts], axis)
+    if active().in_kernel:
+        return barrel_shift(x, Array(as_index(shift, "a shift")), axis)
+    starts: list[ArrayLike] = [-shift % n if i == axis else 0 for i, n in enumerate(x.shape)]
     return hlo.dynamic_slice(concatenate([x, x], axis), starts, x.shape)
 
 
-def repeat(x: Array, repeats: Any, axis: int | None = None) -> Array:
-    x, axis = (reshape(x, -1), 0) if axis is None else (x, axes_of(axis, x.ndim)[0])
-    if not np.ndim(repeats):
-        return data_movement.repeat(x, repeats, axis)
-    return as_array(indexing.take(x, np.repeat(np.arange(x.shape[axis]), repeats), axis))
+def barrel_shift(x: Array, shift: Array, axis: int) -> Array:
+    """A roll by a traced shift, as a fixed roll and a select for each of its bits."""
+    for bit in range((x.shape[axis] - 1).bit_length()):
+        rolled = roll(x, 2**bit, axis)
+        x = where(shift % x.shape[axis] & 2**bit, rolled, x)
+    return x
 
 
-def tile(x: Array, reps: Any) -> Array:
+def repeat(x: Array, repeats: ShapeLike, axis: int | None = None) -> Array:
+    x, axis = with_axis(x, axis)
+    if np.ndim(repeats):
+        indices = np.repeat(np.arange(x.shape[axis]), repeats)
+        take = _take_by_slices if active().in_kernel else indexing.take  # only a graph can gather
+        return as_array(take(x, indices, axis))
+    before, after = x.shape[: axis + 1], x.shape[axis + 1 :]
+    spread = broadcast_to(expand_dims(x, axis + 1), (*before, repeats, *after))  # type: ignore[arg-type]
+    return reshape(spread, (*before[:-1], -1, *after))
+
+
+def tile(x: Array, reps: ShapeLike, *, may_broadcast: bool = True) -> Array:
+    """It concatenates copies. In a graph, an axis of size 1 is broadcast instead."""
     counts = dimensions(reps, "a count of tiles")
-    sizes, counts = (1,) * (len(counts) - x.ndim) + x.shape, (1,) * (x.ndim - len(counts)) + counts
-    x = reshape(x, sizes)
-    for axis, count in enumerate(counts):
-        if sizes[axis] == 1:
-            x = broadcast_to(x, (*x.shape[:axis], count, *x.shape[axis + 1 :]))
+    x = reshape(x, (1,) * (len(counts) - x.ndim) + x.shape)
+    for axis, count in enumerate(counts, x.ndim - len(counts)):
+        if x.shape[axis] == 1 and may_broadcast and not active().in_kernel:
+            x = broadcast_to(x, _resized(x.shape, axis, count))
         else:
             x = concatenate([x] * count, axis)
     return x
 
 
-def pad(x: Array, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Array:
+def pad(
+    x: Array, pad_width: npt.ArrayLike, mode: str = "constant", *, constant_values: ArrayLike = 0
+) -> Array:
     if mode != "constant" and mode not in _COPYING_MODES:
         raise Error(f"np.pad has the modes constant, {', '.join(_COPYING_MODES)}, and not {mode!r}")
     widths = np.asarray(pad_width)
     if widths.dtype.kind not in "iu" or widths.min() < 0:
         raise Error(f"np.pad takes whole widths from 0, not {pad_width!r}")
-    if mode == "constant" and not np.ndim(constant_values):
-        return data_movement.pad(as_array(x), widths, constant_values=constant_values)
+    x, pairs = as_array(x), [(lo, hi) for lo, hi in np.broadcast_to(widths, (x.ndim, 2)).tolist()]
+    if mode != "constant":
+        for axis, pair in enumerate(pairs):
+            indices = np.pad(np.arange(x.shape[axis]), pair, mode)  # type: ignore[call-overload]
+            x = _take_by_slices(x, indices, axis)
+        return x
+    # Unlike NumPy, a kernel broadcasts an array of constants over each block of padding.
+    if active().in_kernel or not np.ndim(constant_values):
+        return _pad_with(x, pairs, constant_values)
     fills = np.broadcast_to(constant_values, (x.ndim, 2))
-    for axis, (lo, hi) in enumerate(np.broadcast_to(widths, (x.ndim, 2)).tolist()):
-        if mode != "constant":
-            x = _copied(x, axis, np.pad(np.arange(x.shape[axis]), (lo, hi), mode))  # type: ignore[call-overload]
-            continue
+    for axis, (lo, hi) in enumerate(pairs):
         for fill, edge in zip(fills[axis], ((lo, 0), (0, hi)), strict=True):
-            x = hlo.pad(x, fill, [edge if i == axis else (0, 0) for i in range(x.ndim)])
+            x = _pad_with(x, [edge if i == axis else (0, 0) for i in range(x.ndim)], fill)
     return x
 
 
-def _copied(x: Array, axis: int, picked: Any) -> Array:
-    """Elements that are known to lie in a few runs, as slices and not as a gather."""
-    steps, parts, start = np.diff(picked).tolist(), [], 0
-    while start < len(picked):
-        step, end = steps[start] if start < len(steps) else 0, start + 1
-        while end < len(picked) and steps[end - 1] == step:
-            end += 1
-        part = along(
-            along(x, axis, slice(picked[start], None, step or 1)),
-            axis,
-            slice(end - start if step else 1),
+def _pad_with(x: Array, pairs: hlo.Padding, fill: ArrayLike) -> Array:
+    """A kernel has no pad op, so it concatenates blocks of `fill`."""
+    if not active().in_kernel:
+        return hlo.pad(x, fill, pairs)
+    for axis, pair in enumerate(pairs):
+        before, after = (
+            [Array(as_value(fill, x.type.format, _resized(x.shape, axis, n)))] if n else []
+            for n in pair
         )
-        parts.append(broadcast_to(part, (*x.shape[:axis], end - start, *x.shape[axis + 1 :])))
+        x = concatenate([*before, x, *after], axis)
+    return x
+
+
+def _take_by_slices(x: Array, indices: npt.NDArray[np.intp], axis: int) -> Array:
+    """`np.take` without a gather: a slice for each run of evenly spaced indices."""
+    if not indices.size:
+        raise EmptyError("the result is empty")
+    steps, parts, start = np.diff(indices).tolist(), [], 0
+    while start < len(indices):
+        step, end = steps[start] if start < len(steps) else 0, start + 1
+        while end < len(indices) and steps[end - 1] == step:
+            end += 1
+        strided = along(x, axis, slice(indices[start], None, step or 1))
+        part = along(strided, axis, slice(end - start if step else 1))
+        parts.append(broadcast_to(part, _resized(x.shape, axis, end - start)))
         start = end
     return concatenate(parts, axis)
 
 
-def diagonal(x: Array, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
+def diagonal(x: Array, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Array:
     x = moveaxis(x, (axis1, axis2), (-2, -1))[..., max(-offset, 0) :, max(offset, 0) :]
     count, columns = min(x.shape[-2:]), x.shape[-1]
     return x.reshape(*x.shape[:-2], -1)[..., : count * (columns + 1) : columns + 1]
 
 
-def diag(x: Array, k: int = 0) -> Any:
+def diag(x: Array, k: int = 0) -> DuckArray:
     if x.ndim != 1:
         if x.ndim != 2:
             raise Error(f"np.diag takes a vector or a matrix, not {x.type}")
@@ -125,31 +201,27 @@ def diag(x: Array, k: int = 0) -> Any:
     return hlo.pad(matrix, 0, [(max(-k, 0), max(k, 0)), (max(k, 0), max(-k, 0))])
 
 
-def rot90(x: Array, k: int = 1, axes: Any = (0, 1)) -> Array:
+def rot90(x: Array, k: int = 1, axes: tuple[int, int] = (0, 1)) -> Array:
     for _ in range(k % 4):
-        x = data_movement.swapaxes(flip(x, axes[1]), *axes)
+        x = swapaxes(flip(x, axes[1]), *axes)
     return as_array(x)
 
 
-def delete(arr: Array, obj: Any, axis: int | None = None) -> Array:
-    x, axis = (reshape(arr, -1), 0) if axis is None else (arr, axes_of(axis, arr.ndim)[0])
-    return _copied(x, axis, np.delete(np.arange(x.shape[axis]), _fixed(obj)))
-
-
-def _fixed(places: Any) -> Any:
-    if isinstance(places, Array):
+def delete(arr: Array, obj: ShapeLike | slice | Array, axis: int | None = None) -> Array:
+    if isinstance(obj, Array):
         raise Error("these places decide a shape, so they cannot be traced; mask with np.where")
-    return places
+    x, axis = with_axis(arr, axis)
+    return _take_by_slices(x, np.delete(np.arange(x.shape[axis]), obj), axis)
 
 
-def block(arrays: Any) -> Array:
-    def depth(part: Any) -> int:
+def block(arrays: _Blocks) -> Array:
+    def depth(part: _Blocks) -> int:
         return 1 + depth(part[0]) if isinstance(part, list) else 0
 
-    def rank(part: Any) -> int:
+    def rank(part: _Blocks) -> int:
         return max(map(rank, part)) if isinstance(part, list) else np.ndim(part)
 
-    def joined(part: Any) -> Array:
+    def joined(part: _Blocks) -> Array:
         if isinstance(part, list):
             return concatenate([*map(joined, part)], -depth(part))
         return reshape(
@@ -159,7 +231,9 @@ def block(arrays: Any) -> Array:
     return joined(arrays)
 
 
-def apply_along_axis(function: Any, axis: int, arr: Array, *args: Any, **options: Any) -> Array:
+def apply_along_axis(
+    function: Callable[..., ArrayLike], axis: int, arr: Array, *args: object, **options: object
+) -> Array:
     """It traces `function` once for each vector."""
     (axis,), vectors = axes_of(axis, arr.ndim), moveaxis(arr, axis, -1)
     others = vectors.shape[:-1]
@@ -171,22 +245,22 @@ def apply_along_axis(function: Any, axis: int, arr: Array, *args: Any, **options
     return moveaxis(found, [len(others) + i for i in new], [axis + i for i in new])
 
 
-def unravel_index(indices: Any, shape: Any) -> tuple[Any, ...]:
+def unravel_index(indices: Array, shape: ShapeLike) -> tuple[Array, ...]:
     sizes = dimensions(shape, "a shape")
     return tuple(indices // math.prod(sizes[axis + 1 :]) % n for axis, n in enumerate(sizes))
 
 
-def _rolled(ndim: int, axis: int, start: int) -> tuple[int, ...]:
+def _rollaxis_order(ndim: int, axis: int, start: int) -> tuple[int, ...]:
     """The order of axes after `np.rollaxis`, read off an array whose sizes name them."""
     return np.rollaxis(np.empty(range(ndim)), axis, start).shape
 
 
-def resize(x: Array, new_shape: Any) -> Array:
+def resize(x: Array, new_shape: ShapeLike) -> Array:
     size = math.prod(dimensions(new_shape, "a shape"))
     return reshape(along(tile(reshape(x, -1), -(-size // x.size)), 0, slice(size)), new_shape)
 
 
-def _at_least(ndim: int, x: Any, *others: Any) -> Any:
+def _at_least(ndim: int, x: ArrayLike, *others: ArrayLike) -> object:
     if others:
         return tuple(_at_least(ndim, each) for each in (x, *others))
     shape = np.shape(x)
@@ -195,12 +269,12 @@ def _at_least(ndim: int, x: Any, *others: Any) -> Any:
     return np.reshape(x, (1,) * (ndim - len(shape)) + shape)
 
 
-def broadcast_arrays(*arrays: Any) -> tuple[Any, ...]:
+def broadcast_arrays(*arrays: ArrayLike) -> tuple[ArrayLike, ...]:
     shape = common_shape(arrays)
     return tuple(x if np.shape(x) == shape else np.broadcast_to(x, shape) for x in arrays)
 
 
-def meshgrid(*vectors: Any, indexing: str = "xy", sparse: bool = False) -> tuple[Array, ...]:
+def meshgrid(*vectors: ArrayLike, indexing: str = "xy", sparse: bool = False) -> tuple[Array, ...]:
     axes = list(range(len(vectors)))
     axes[:2] = axes[1::-1] if indexing == "xy" else axes[:2]
     pairs = zip(vectors, axes, strict=True)
@@ -208,25 +282,30 @@ def meshgrid(*vectors: Any, indexing: str = "xy", sparse: bool = False) -> tuple
     return tuple(lines if sparse else (broadcast_to(x, common_shape(lines)) for x in lines))
 
 
-GRAPH_RULES.update(
-    {rule.__name__: rule for rule in (concatenate, moveaxis, roll, repeat, tile, pad)},
+RULES: dict[str, Rule] = {
+    **{rule.__name__: rule for rule in (transpose, swapaxes, moveaxis, expand_dims, squeeze, flip)},
+    **{rule.__name__: rule for rule in (concatenate, vstack, hstack, split, broadcast_to)},
+    **{rule.__name__: rule for rule in (roll, repeat, tile, pad)},
+    **dict.fromkeys(("ravel", "ndarray.flatten"), lambda a, order="C": _reshape(a, -1, order)),
+    "reshape": _reshape,
+    "ndarray.view": bitcast,
+    "stack": lambda arrays, axis=0: concatenate([expand_dims(x, axis) for x in arrays], axis),
+}
+GRAPH_ONLY_RULES: dict[str, Rule] = {
     **{rule.__name__: rule for rule in (diagonal, diag, rot90, broadcast_arrays, meshgrid)},
-    **{f"atleast_{ndim}d": partial(_at_least, ndim) for ndim in (1, 2, 3)},
     **{rule.__name__: rule for rule in (delete, resize, block, apply_along_axis, unravel_index)},
-    rollaxis=lambda x, axis, start=0: np.transpose(x, _rolled(x.ndim, axis, start)),
-    diagflat=lambda x, k=0: diag(reshape(x, -1), k),
-    split=partial(split, np.split),
-    array_split=partial(split, np.array_split),
-    hsplit=lambda x, parts: split(np.split, x, parts, int(x.ndim > 1)),
-    vsplit=lambda x, parts: split(np.split, x, parts),
-    unstack=lambda x, axis=0: tuple(moveaxis(x, axis, 0)),
-    append=lambda x, values, axis=None: concatenate([x, values], axis),
-    vstack=lambda arrays: concatenate([np.atleast_2d(x) for x in arrays]),
-    hstack=lambda arrays: concatenate([*map(np.atleast_1d, arrays)], int(np.ndim(arrays[0]) > 1)),
-    dstack=lambda arrays: concatenate([np.atleast_3d(x) for x in arrays], 2),
-    column_stack=lambda arrays: concatenate([np.atleast_2d(np.transpose(x)).T for x in arrays], 1),
-    fliplr=lambda x: flip(x, 1),
-    flipud=lambda x: flip(x, 0),
-    matrix_transpose=lambda x: data_movement.swapaxes(x, -1, -2),
-    dsplit=lambda x, parts: split(np.split, x, parts, 2),
-)
+    **{f"atleast_{ndim}d": partial(_at_least, ndim) for ndim in (1, 2, 3)},
+    "rollaxis": lambda x, axis, start=0: np.transpose(x, _rollaxis_order(x.ndim, axis, start)),
+    "diagflat": lambda x, k=0: diag(reshape(x, -1), k),
+    "array_split": partial(split, is_even=False),
+    "hsplit": lambda x, parts: split(x, parts, int(x.ndim > 1)),
+    "vsplit": lambda x, parts: split(x, parts),
+    "dsplit": lambda x, parts: split(x, parts, 2),
+    "unstack": lambda x, axis=0: tuple(moveaxis(x, axis, 0)),
+    "append": lambda x, values, axis=None: concatenate([x, values], axis),
+    "dstack": lambda arrays: concatenate([np.atleast_3d(x) for x in arrays], 2),
+    "column_stack": lambda xs: concatenate([np.atleast_2d(np.transpose(x)).T for x in xs], 1),
+    "fliplr": lambda x: flip(x, 1),
+    "flipud": lambda x: flip(x, 0),
+    "matrix_transpose": lambda x: swapaxes(x, -1, -2),
+}

@@ -2,24 +2,26 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from tpusim.ir import ops
 from tpusim.numerics.formats import INT32
-from tpusim.trace import data_movement, hlo
-from tpusim.trace.data_movement import along, axes_of, reshape
-from tpusim.trace.dispatch import GRAPH_RULES
+from tpusim.trace import hlo
+from tpusim.trace.data_movement import along, axes_of, reshape, with_axis
+from tpusim.trace.dispatch import Rule
+from tpusim.trace.numpy.manipulation import roll
 from tpusim.trace.promotion import as_array
-from tpusim.trace.tracer import Array
+from tpusim.trace.tracer import Array, ArrayLike, DTypeLike, DuckArray
 
 _LARGEST = 2**31 - 1
 
 
-def accumulate(function: str, x: Any, axis: int | None = None, dtype: Any = None) -> Array:
-    """In 32 bits. Round `r` folds in the element `2 ** r` places back, so there are log₂ n."""
-    x, axis = _with_axis(as_array(x) if dtype is None else as_array(x).astype(dtype), axis)
+def accumulate(
+    function: str, x: ArrayLike, axis: int | None = None, dtype: DTypeLike | None = None
+) -> Array:
+    """In 32 bits. Round `r` combines each element with the one `2 ** r` places before it."""
+    x, axis = with_axis(as_array(x) if dtype is None else as_array(x).astype(dtype), axis)
     fmt, size = x.type.format, x.shape[axis]
     total = x.astype(fmt.wide)
     fill = -0.0 if function == "add" and fmt.is_float else ops.identity(function, total.dtype)
@@ -27,11 +29,16 @@ def accumulate(function: str, x: Any, axis: int | None = None, dtype: Any = None
         earlier = _padded(along(total, axis, slice(size - gap)), axis, fill, (gap, 0))
         total = getattr(np, function)(earlier, total)
     keeps_format = fmt.is_float or dtype is not None or function in ("maximum", "minimum")
-    kept: Array = total.astype(fmt if keeps_format else INT32)
-    return kept
+    return total.astype(fmt if keeps_format else INT32)
 
 
-def diff(x: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Any:
+def diff(
+    x: DuckArray,
+    n: int = 1,
+    axis: int = -1,
+    prepend: ArrayLike | None = None,
+    append: ArrayLike | None = None,
+) -> DuckArray:
     before = [slice(None)] * axes_of(axis, x.ndim)[0]
     edge = x[(*before, slice(1))].shape
     parts = [part for part in (prepend, x, append) if part is not None] if n else [x]
@@ -42,23 +49,29 @@ def diff(x: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = 
     return x
 
 
-def argsort(x: Any, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Array:
+def argsort(
+    x: ArrayLike, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None
+) -> Array:
     """Always stable, whatever `kind` says."""
-    return _sorted(*_with_axis(x, axis))[1]
+    return _sorted(*with_axis(x, axis))[1]
 
 
-def sort(x: Any, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Array:
-    x, axis = _with_axis(x, axis)
+def sort(
+    x: ArrayLike, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None
+) -> Array:
+    x, axis = with_axis(x, axis)
     return _sorted(x, axis, x)[2]
 
 
-def _partition(rule: Callable[..., Array], a: Any, kth: Any, axis: int | None = -1) -> Array:
+def _partition(
+    rule: Callable[..., Array], a: ArrayLike, kth: object, axis: int | None = -1
+) -> Array:
     """NumPy leaves the order on each side open, so a sort will do."""
     return rule(a, axis)
 
 
 def _sorted(x: Array, axis: int, *carried: Array) -> list[Array]:
-    """A bitonic network. It gives the keys, their old places and what they carry, all in order."""
+    """A bitonic network. It gives the keys, their old indices and what they carry, all in order."""
     size = x.shape[axis]
     rounds = (size - 1).bit_length()
     spare = (0, (1 << rounds) - size)
@@ -68,13 +81,8 @@ def _sorted(x: Array, axis: int, *carried: Array) -> list[Array]:
     for run in range(1, rounds + 1):
         for gap in (1 << r for r in reversed(range(run))):
             is_lower = (place & gap) == 0
-            theirs: list[Any] = [
-                np.where(
-                    is_lower,
-                    data_movement.roll(part, -gap, axis),
-                    data_movement.roll(part, gap, axis),
-                )
-                for part in ours
+            theirs: list[DuckArray] = [
+                np.where(is_lower, roll(part, -gap, axis), roll(part, gap, axis)) for part in ours
             ]
             is_less = (ours[0] < theirs[0]) | ((ours[0] == theirs[0]) & (ours[1] < theirs[1]))
             stays = is_less == (is_lower == ((place & (1 << run)) == 0))
@@ -90,22 +98,18 @@ def as_ordered_integers(x: Array) -> Array:
     return as_array(np.where(bits < 0, -(bits & _LARGEST), bits))
 
 
-def _with_axis(x: Any, axis: int | None) -> tuple[Array, int]:
-    return (reshape(x, -1), 0) if axis is None else (as_array(x), axes_of(axis, x.ndim)[0])
-
-
-def _padded(x: Array, axis: int, fill: Any, widths: tuple[int, int]) -> Array:
+def _padded(x: Array, axis: int, fill: ArrayLike, widths: tuple[int, int]) -> Array:
     return hlo.pad(x, fill, [widths if other == axis else (0, 0) for other in range(x.ndim)])
 
 
-GRAPH_RULES.update(
-    {f"{name}.accumulate": partial(accumulate, name, axis=0) for name in ops.REDUCERS},
-    cumsum=partial(accumulate, "add"),
-    cumprod=partial(accumulate, "multiply"),
-    diff=diff,
-    ediff1d=lambda x: diff(reshape(x, -1)),
-    sort=sort,
-    argsort=argsort,
-    partition=partial(_partition, sort),
-    argpartition=partial(_partition, argsort),
-)
+GRAPH_ONLY_RULES: dict[str, Rule] = {
+    **{f"{name}.accumulate": partial(accumulate, name, axis=0) for name in ops.REDUCERS},
+    "cumsum": partial(accumulate, "add"),
+    "cumprod": partial(accumulate, "multiply"),
+    "diff": diff,
+    "ediff1d": lambda x: diff(reshape(x, -1)),
+    "sort": sort,
+    "argsort": argsort,
+    "partition": partial(_partition, sort),
+    "argpartition": partial(_partition, argsort),
+}

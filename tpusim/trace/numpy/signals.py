@@ -7,14 +7,15 @@ import numpy as np
 
 from tpusim.errors import Error
 from tpusim.trace import hlo
-from tpusim.trace.data_movement import axes_of
-from tpusim.trace.dispatch import GRAPH_RULES
+from tpusim.trace.data_movement import axes_of, concatenate, moveaxis
+from tpusim.trace.dispatch import Rule
 from tpusim.trace.numpy.formulas import in_f32
+from tpusim.trace.numpy.manipulation import vstack
 from tpusim.trace.promotion import as_array
-from tpusim.trace.tracer import Array, DuckArray
+from tpusim.trace.tracer import Array, ArrayLike, AxisLike, DuckArray
 
 
-def convolve(a: Any, v: Any, mode: str = "full") -> Any:
+def convolve(a: ArrayLike, v: ArrayLike, mode: str = "full") -> DuckArray:
     """A shifted multiple of the longer vector for each element of the shorter."""
     if np.ndim(a) != 1 or np.ndim(v) != 1 or mode not in ("full", "same", "valid"):
         raise Error(f"a convolution takes two vectors and full, same or valid, not {mode!r}")
@@ -31,13 +32,15 @@ def convolve(a: Any, v: Any, mode: str = "full") -> Any:
     return terms.sum(0, terms.dtype)
 
 
-def correlate(a: Any, v: Any, mode: str = "valid") -> Any:
+def correlate(a: ArrayLike, v: ArrayLike, mode: str = "valid") -> DuckArray:
     if np.size(a) < np.size(v):  # NumPy swaps them, which decides the centre of "same"
         return correlate(v, a, mode)[::-1]
     return convolve(a, as_array(v)[::-1], mode)
 
 
-def gradient(f: Any, *spacings: Any, axis: Any = None) -> Any:
+def gradient(
+    f: DuckArray, *spacings: ArrayLike, axis: AxisLike | None = None
+) -> Array | tuple[Array, ...]:
     axes = range(f.ndim) if axis is None else axes_of(axis, f.ndim)
     if any(map(np.ndim, spacings)) or len(spacings) not in (0, 1, len(axes)):
         raise Error("np.gradient takes one number as the spacing here, or one for each axis")
@@ -46,21 +49,23 @@ def gradient(f: Any, *spacings: Any, axis: Any = None) -> Any:
     return found if len(found) > 1 else found[0]
 
 
-def _derivative(f: Any, axis: int, step: Any) -> Any:
-    if len(f := np.moveaxis(f, axis, 0)) < 2:
+def _derivative(f: Array, axis: int, step: ArrayLike) -> DuckArray:
+    if len(f := moveaxis(f, axis, 0)) < 2:
         raise Error("np.gradient needs two elements or more along each axis")
     parts = [f[1:2] - f[:1], (f[2:] - f[:-2]) / 2, f[-1:] - f[-2:-1]]
-    return np.moveaxis(np.concatenate(parts) / step, 0, axis)
+    return moveaxis(concatenate(parts) / step, 0, axis)
 
 
-def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Any:
+def trapezoid(y: Any, x: DuckArray | None = None, dx: ArrayLike = 1.0, axis: int = -1) -> object:
     if x is not None:
         dx = np.diff(x) if np.ndim(x) == 1 else np.moveaxis(np.diff(x, axis=axis), axis, -1)
     y = np.moveaxis(y, axis, -1)
     return (dx * (y[..., 1:] + y[..., :-1]) / 2).sum(-1)
 
 
-def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any:
+def interp(
+    x: Array, xp: Array, fp: Array, left: ArrayLike | None = None, right: ArrayLike | None = None
+) -> DuckArray:
     if xp.ndim != 1 or xp.shape != fp.shape or len(xp) < 2:
         raise Error(f"np.interp takes two vectors of one length from 2, not {xp.type}, {fp.type}")
     at = np.clip(np.searchsorted(xp, x, "right") - 1, 0, len(xp) - 2)
@@ -70,7 +75,13 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any
     return np.where(x < xp[0], fp[0] if left is None else left, above)
 
 
-def histogram(a: Any, bins: Any = 10, range: Any = None, *, weights: Any = None) -> Any:
+def histogram(
+    a: ArrayLike,
+    bins: ArrayLike = 10,
+    range: tuple[float | Array, float | Array] | None = None,
+    *,
+    weights: ArrayLike | None = None,
+) -> tuple[DuckArray, Array]:
     a = as_array(a).reshape(-1, 1)
     if np.ndim(bins):
         edges = as_array(bins)
@@ -86,24 +97,30 @@ def histogram(a: Any, bins: Any = 10, range: Any = None, *, weights: Any = None)
     return counted.sum(0), edges
 
 
-def linspace(start: Any, stop: Any, num: int = 50, endpoint: bool = True) -> Any:
+def linspace(start: Array, stop: Array, num: int = 50, endpoint: bool = True) -> DuckArray:
     count = hlo.iota((num, *[1] * max(start.ndim, stop.ndim)), 0)
     steps = max(num - endpoint, 1)
     return np.where(count == steps, stop, count * ((stop - start) / steps) + start)
 
 
-def polyval(p: Any, x: Any) -> Any:
+def polyval(p: DuckArray, x: DuckArray) -> DuckArray:
     return reduce(lambda total, c: total * x + c, p, np.zeros_like(x))
 
 
-def cov(m: Any, y: Any = None, rowvar: bool = True, bias: bool = False, ddof: Any = None) -> Any:
+def cov(
+    m: ArrayLike,
+    y: DuckArray | None = None,
+    rowvar: bool = True,
+    bias: bool = False,
+    ddof: int | None = None,
+) -> DuckArray:
     parts = [x if rowvar or np.ndim(x) < 2 else np.transpose(x) for x in (m, y) if x is not None]
-    rows = np.vstack([as_array(x) for x in parts]).astype(np.float32)
+    rows = vstack([as_array(x) for x in parts]).astype(np.float32)
     centred = rows - rows.mean(1, keepdims=True)
     return (centred @ centred.T / (rows.shape[1] - (1 - bias if ddof is None else ddof))).squeeze()
 
 
-def corrcoef(x: Any, y: Any = None, rowvar: bool = True) -> Array:
+def corrcoef(x: DuckArray, y: DuckArray | None = None, rowvar: bool = True) -> Array:
     moments = cov(x, y, rowvar)
     if not moments.ndim:
         return as_array(moments / moments)
@@ -111,9 +128,9 @@ def corrcoef(x: Any, y: Any = None, rowvar: bool = True) -> Array:
     return as_array(np.clip(moments / spread[:, None] / spread, -1, 1))
 
 
-GRAPH_RULES.update(
-    {rule.__name__: rule for rule in (convolve, correlate, gradient, trapezoid, histogram)},
+GRAPH_ONLY_RULES: dict[str, Rule] = {
+    **{rule.__name__: rule for rule in (convolve, correlate, gradient, trapezoid, histogram)},
     **{rule.__name__: rule for rule in (polyval, cov, corrcoef)},
-    interp=in_f32(interp, 3),
-    linspace=in_f32(linspace, 2),
-)
+    "interp": in_f32(interp, 3),
+    "linspace": in_f32(linspace, 2),
+}

@@ -6,67 +6,64 @@ Each works in f32 and rounds once to its operand's format.
 import math
 from collections.abc import Callable, Sequence
 from functools import wraps
-from typing import Any
 
 import numpy as np
 
 from tpusim.numerics.formats import F32
 from tpusim.trace.numpy.float_bits import copysign, word
 from tpusim.trace.promotion import as_array, elementwise
-
-FUNCTIONS: dict[str, Callable[..., Any]] = {}  # by the names that JAX and CHLO give them
+from tpusim.trace.tracer import Array, ArrayLike, DuckArray
 
 _LARGE = 2.0**12  # from here, 1 is lost beside a square
 _SHIFT = 6  # the gamma functions' asymptotic series are good to f32 from here
 
 
-def _in_f32(function: Callable[..., Any]) -> Callable[..., Any]:
+def _in_f32(function: Callable[..., DuckArray]) -> Callable[..., Array]:
     @wraps(function)
-    def rounded(*operands: Any) -> Any:
+    def rounded(*operands: ArrayLike) -> Array:
         xs = list(map(as_array, operands))
-        return function(*(x.astype(F32) for x in xs)).astype(xs[0].dtype)
+        return as_array(function(*(x.astype(F32) for x in xs))).astype(xs[0].dtype)
 
-    FUNCTIONS[function.__name__] = rounded
     return rounded
 
 
-def _polynomial(x: Any, coefficients: Sequence[float]) -> Any:
+def _polynomial(x: DuckArray, coefficients: Sequence[float]) -> DuckArray:
     """The constant comes first."""
-    total: Any = coefficients[-1]
-    for coefficient in coefficients[-2::-1]:
+    total = coefficients[-1] * x + coefficients[-2]
+    for coefficient in coefficients[-3::-1]:
         total = total * x + coefficient
     return total
 
 
 @_in_f32
-def rsqrt(x: Any) -> Any:
+def rsqrt(x: Array) -> DuckArray:
     return elementwise("rsqrt", x)
 
 
 @_in_f32
-def erf(x: Any) -> Any:
+def erf(x: Array) -> DuckArray:
     return elementwise("erf", x)
 
 
 @_in_f32
-def logistic(x: Any) -> Any:
-    return 1 / (1 + np.exp(-x))
+def logistic(x: Array) -> DuckArray:
+    return 1 / (1 + elementwise("exp", -x))
 
 
 @_in_f32
-def cbrt(x: Any) -> Any:
+def cbrt(x: Array) -> DuckArray:
     root = elementwise("power", abs(x), 1 / 3)
     better = root + (abs(x) / (root * root) - root) / 3  # Newton's step: f32 has no exact third
     return copysign(np.where(better == better, better, root), x)
 
 
 @_in_f32
-def tan(x: Any) -> Any:
+def tan(x: Array) -> DuckArray:
     return np.sin(x) / np.cos(x)
 
 
 @_in_f32
-def atan2(y: Any, x: Any) -> Any:
+def atan2(y: Array, x: Array) -> DuckArray:
     low, high = np.minimum(abs(x), abs(y)), np.maximum(abs(x), abs(y))
     ratio = np.where(high == 0, 0, np.where(low == high, 1, low / high))
     far = ratio > 0.5
@@ -78,58 +75,58 @@ def atan2(y: Any, x: Any) -> Any:
 
 
 @_in_f32
-def atan(x: Any) -> Any:
+def atan(x: Array) -> DuckArray:
     return atan2(x, 1.0)
 
 
 @_in_f32
-def asin(x: Any) -> Any:
+def asin(x: Array) -> DuckArray:
     return atan2(x, np.sqrt((1 - x) * (1 + x)))
 
 
 @_in_f32
-def acos(x: Any) -> Any:
+def acos(x: Array) -> DuckArray:
     return atan2(np.sqrt((1 - x) * (1 + x)), x)
 
 
-def _half_exp(x: Any) -> Any:
+def _half_exp(x: Array) -> DuckArray:
     """Finite wherever the half is."""
     root = np.exp(x / 2)
     return root / 2 * root
 
 
 @_in_f32
-def sinh(x: Any) -> Any:
+def sinh(x: Array) -> DuckArray:
     grown = np.expm1(abs(x))
     return copysign(np.where(abs(x) < 80, (grown + grown / (grown + 1)) / 2, _half_exp(abs(x))), x)
 
 
 @_in_f32
-def cosh(x: Any) -> Any:
+def cosh(x: Array) -> DuckArray:
     grown = np.exp(abs(x))
     return np.where(abs(x) < 80, (grown + 1 / grown) / 2, _half_exp(abs(x)))
 
 
 @_in_f32
-def asinh(x: Any) -> Any:
+def asinh(x: Array) -> DuckArray:
     size = abs(x)
     near = np.log1p(size + x * x / (1 + np.sqrt(1 + x * x)))
     return copysign(np.where(size < _LARGE, near, np.log(size) + math.log(2)), x)
 
 
 @_in_f32
-def acosh(x: Any) -> Any:
+def acosh(x: Array) -> DuckArray:
     near = np.log1p(x - 1 + np.sqrt(x - 1) * np.sqrt(x + 1))
     return np.where(x < _LARGE, near, np.log(x) + math.log(2))
 
 
 @_in_f32
-def atanh(x: Any) -> Any:
-    return (np.log1p(x) - np.log1p(-x)) / 2
+def atanh(x: Array) -> DuckArray:
+    return as_array(np.log1p(x) - np.log1p(-x)) / 2
 
 
 @_in_f32
-def erfc(x: Any) -> Any:
+def erfc(x: Array) -> DuckArray:
     size = np.minimum(abs(x), 11)
     t = 2 / (2 + size)
     head = (word(size) & -(2**12)).view(F32)  # its square is exact
@@ -138,7 +135,7 @@ def erfc(x: Any) -> Any:
 
 
 @_in_f32
-def erf_inv(x: Any) -> Any:
+def erf_inv(x: Array) -> DuckArray:
     w = -np.log1p(-abs(x)) - np.log1p(abs(x))
     ratio = np.where(
         w < 5, _polynomial(w - 2.5, _ERF_INV_MIDDLE), _polynomial(np.sqrt(w) - 3, _ERF_INV_TAIL)
@@ -147,7 +144,7 @@ def erf_inv(x: Any) -> Any:
 
 
 @_in_f32
-def lgamma(x: Any) -> Any:
+def lgamma(x: Array) -> DuckArray:
     """By Stirling's series, the recurrence below `_SHIFT`, and reflection below zero."""
     size = abs(x)
     small = size < _SHIFT
@@ -162,7 +159,7 @@ def lgamma(x: Any) -> Any:
 
 
 @_in_f32
-def digamma(x: Any) -> Any:
+def digamma(x: Array) -> DuckArray:
     """In the same three ways as `lgamma`."""
     size = np.where(x < 0, 1 - x, x)
     z = size + _SHIFT
@@ -172,6 +169,16 @@ def digamma(x: Any) -> Any:
     negative = positive - math.pi / tan(math.pi * part)
     return np.where(x <= 0, np.where(part == 0, np.nan, negative), positive)
 
+
+# By the names that JAX and CHLO give them.
+FUNCTIONS = {
+    function.__name__: function
+    for group in (
+        (rsqrt, cbrt, logistic, erf, erfc, erf_inv, lgamma, digamma),
+        (tan, asin, acos, atan, atan2, sinh, cosh, asinh, acosh, atanh),
+    )
+    for function in group
+}
 
 # Least-squares fits at Chebyshev nodes: of erfc(x) exp(x²) / t, and of erf_inv(x) / x.
 # fmt: off

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -10,55 +9,69 @@ from tpusim.errors import Error
 from tpusim.numerics.formats import F32
 from tpusim.trace import hlo
 from tpusim.trace.data_movement import axes_of, reshape, transpose
-from tpusim.trace.dispatch import GRAPH_RULES, NUMPY_RULES
+from tpusim.trace.dispatch import Rule
+from tpusim.trace.numpy.arithmetic import where
 from tpusim.trace.numpy.formulas import in_f32
 from tpusim.trace.numpy.scans import as_ordered_integers
 from tpusim.trace.promotion import as_array, as_value, common_format
-from tpusim.trace.tracer import Array
+from tpusim.trace.tracer import Array, ArrayLike, AxisLike, DTypeLike, DuckArray
 
 _ROUNDINGS = {"lower": np.floor, "higher": np.ceil, "nearest": np.rint}
 _METHODS = ("linear", *_ROUNDINGS, "midpoint")
 _MOST_COMPARED = 2048  # past this many, a binary search by gathers beats comparing with them all
 
 
-def _replacing_nan(reduce: Callable[..., Any], fill: float) -> Callable[..., Any]:
-    def rule(a: Any, *args: Any, **options: Any) -> Any:
+def _replacing_nan(reduce: Callable[..., DuckArray], fill: float) -> Callable[..., DuckArray]:
+    def rule(a: Array, *args: object, **options: object) -> DuckArray:
         return reduce(np.where(a != a, fill, a) if a.type.format.is_float else a, *args, **options)
 
     return rule
 
 
 def _nan_extreme(
-    reduce: Any, fill: float, a: Any, axis: Any = None, *, keepdims: bool = False
-) -> Any:
+    reduce: Callable[..., DuckArray],
+    fill: float,
+    a: Array,
+    axis: AxisLike | None = None,
+    *,
+    keepdims: bool = False,
+) -> DuckArray:
     if not a.type.format.is_float:
         return reduce(a, axis, keepdims=keepdims)
     found = _replacing_nan(reduce, fill)(a.astype(F32), axis, keepdims=keepdims)
     return np.where((a == a).any(axis, keepdims=keepdims), found, np.nan).astype(a.dtype)
 
 
-def nanmean(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+def nanmean(a: Array, axis: AxisLike | None = None, *, keepdims: bool = False) -> DuckArray:
     return np.nansum(a, axis, keepdims=keepdims) / (a == a).sum(axis, keepdims=keepdims)
 
 
-def nanvar(a: Any, axis: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Any:
+def nanvar(
+    a: Array, axis: AxisLike | None = None, *, ddof: float = 0, keepdims: bool = False
+) -> DuckArray:
     centred = np.where(a == a, a - nanmean(a, axis, keepdims=True), 0)
     count = (a == a).sum(axis, keepdims=keepdims) - ddof
     return np.where(count > 0, (centred * centred).sum(axis, keepdims=keepdims) / count, np.nan)
 
 
-def nanstd(a: Any, axis: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Any:
+def nanstd(
+    a: Array, axis: AxisLike | None = None, *, ddof: float = 0, keepdims: bool = False
+) -> DuckArray:
     return np.sqrt(nanvar(a, axis, ddof=ddof, keepdims=keepdims))
 
 
-def _with_dtype(rule: Callable[..., Any]) -> Callable[..., Any]:
-    def cast(a: Any, axis: Any = None, dtype: Any = None, **options: Any) -> Any:
+def _with_dtype(rule: Callable[..., DuckArray]) -> Callable[..., DuckArray]:
+    def cast(
+        a: Array, axis: AxisLike | None = None, dtype: DTypeLike | None = None, **options: object
+    ) -> DuckArray:
         return in_f32(rule)(a if dtype is None else a.astype(dtype), axis, **options)
 
     return cast
 
 
-def average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = False) -> Any:
+def average(
+    a: Array, axis: int | None = None, weights: ArrayLike | None = None, *, keepdims: bool = False
+) -> DuckArray:
     if weights is None:
         return a.mean(axis, keepdims=keepdims)
     if np.shape(weights) != a.shape:
@@ -70,15 +83,15 @@ def average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = F
 
 
 def quantile(
-    a: Any,
-    q: Any,
-    axis: Any = None,
+    a: Array,
+    q: ArrayLike,
+    axis: AxisLike | None = None,
     *,
     method: str = "linear",
     keepdims: bool = False,
     whole: int = 1,
     skips_nan: bool = False,
-) -> Any:
+) -> DuckArray:
     """`q` is out of `whole`."""
     if method not in _METHODS:
         raise Error(f"a quantile's method is one of {', '.join(_METHODS)}, and not {method!r}")
@@ -89,7 +102,7 @@ def quantile(
     a = a.astype(F32 if fmt.is_float or method not in _ROUNDINGS else fmt)
     axes = range(a.ndim) if axis is None else axes_of(axis, a.ndim)
     others = [i for i in range(a.ndim) if i not in axes]
-    rows: Any = reshape(transpose(a, [*others, *axes]), [*(a.shape[i] for i in others), -1])
+    rows: DuckArray = reshape(transpose(a, [*others, *axes]), [*(a.shape[i] for i in others), -1])
     rows = np.sort(rows)
     last = (rows == rows).sum(-1, keepdims=True) - 1 if skips_nan else rows.shape[-1] - 1
     found = np.stack([_interpolated(rows, last * float(one), method) for one in np.ravel(q)])
@@ -99,14 +112,14 @@ def quantile(
     return reshape(found, [*np.shape(q), *kept]).astype(fmt if fmt.is_float else a.dtype)
 
 
-def _interpolated(rows: Any, place: Any, method: str) -> Any:
+def _interpolated(rows: DuckArray, place: ArrayLike, method: str) -> DuckArray:
     """The value at a place in each sorted row, which may lie between two elements."""
 
-    def at(index: Any) -> Any:
+    def at(index: ArrayLike) -> DuckArray:
         if not isinstance(index, Array):
             return rows[..., int(index), None]
         is_there = hlo.iota(rows.shape, rows.ndim - 1) == np.maximum(index, 0)
-        return np.where(is_there, rows, -np.inf).max(-1, keepdims=True)
+        return where(is_there, rows, -np.inf).max(-1, keepdims=True)
 
     if method in _ROUNDINGS:
         return at(_ROUNDINGS[method](place))
@@ -116,11 +129,15 @@ def _interpolated(rows: Any, place: Any, method: str) -> Any:
     return np.where(share < 0.5, low + (high - low) * share, high - (high - low) * (1 - share))
 
 
-def median(a: Any, axis: Any = None, *, keepdims: bool = False, skips_nan: bool = False) -> Any:
+def median(
+    a: Array, axis: AxisLike | None = None, *, keepdims: bool = False, skips_nan: bool = False
+) -> DuckArray:
     return quantile(a, 0.5, axis, method="midpoint", keepdims=keepdims, skips_nan=skips_nan)
 
 
-def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Any:
+def searchsorted(
+    a: ArrayLike, v: DuckArray, side: str = "left", sorter: ArrayLike | None = None
+) -> DuckArray:
     if np.ndim(a) != 1 or side not in ("left", "right"):
         raise Error(f"np.searchsorted takes a vector and the side left or right, not {side!r}")
     if not (size := np.size(a)):
@@ -129,8 +146,8 @@ def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Any:
     keys, wanted = (as_ordered_integers(Array(as_value(x, fmt))) for x in (a, v))
     keys = keys if sorter is None else keys[sorter]
     if size <= _MOST_COMPARED:
-        return is_before(keys, wanted[..., None]).sum(-1)
-    count: Any = np.zeros_like(wanted)
+        return as_array(is_before(keys, wanted[..., None])).sum(-1)
+    count: DuckArray = np.zeros_like(wanted)
     for step in (1 << bit for bit in reversed(range(size.bit_length()))):
         more = count + step
         goes_on = is_before(hlo.gather(keys, [more - 1]), wanted) & (more <= size)
@@ -138,32 +155,31 @@ def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Any:
     return count
 
 
-def digitize(x: Any, bins: Any, right: bool = False) -> Any:
+def digitize(x: DuckArray, bins: ArrayLike, right: bool = False) -> DuckArray:
     side, bins = "left" if right else "right", as_array(bins)
     falling = len(bins) - searchsorted(bins[::-1], x, side)
     return np.where(bins[0] <= bins[-1], searchsorted(bins, x, side), falling)
 
 
-def isin(element: Any, test_elements: Any, *, invert: bool = False) -> Any:
+def isin(element: ArrayLike, test_elements: ArrayLike, *, invert: bool = False) -> DuckArray:
     found = (as_array(element)[..., None] == reshape(test_elements, -1)).any(-1)
     return ~found if invert else found
 
 
 _FILLS = {"sum": 0, "prod": 1, "argmax": -np.inf, "argmin": np.inf}
-NUMPY_RULES.update(
-    {f"nan{name}": _replacing_nan(getattr(np, name), fill) for name, fill in _FILLS.items()},
+RULES: dict[str, Rule] = {
+    **{f"nan{name}": _replacing_nan(getattr(np, name), fill) for name, fill in _FILLS.items()},
     **{rule.__name__: _with_dtype(rule) for rule in (nanmean, nanvar, nanstd)},
-    nanmax=partial(_nan_extreme, np.max, -np.inf),
-    nanmin=partial(_nan_extreme, np.min, np.inf),
-)
-GRAPH_RULES.update(
-    {rule.__name__: rule for rule in (searchsorted, digitize, isin)},
-    average=in_f32(average),
-    nancumsum=_replacing_nan(np.cumsum, 0),
-    nancumprod=_replacing_nan(np.cumprod, 1),
-)
-for _prefix in ("", "nan"):
-    _quantile = partial(quantile, skips_nan=bool(_prefix))
-    GRAPH_RULES[f"{_prefix}median"] = partial(median, skips_nan=bool(_prefix))
-    GRAPH_RULES[f"{_prefix}quantile"] = _quantile
-    GRAPH_RULES[f"{_prefix}percentile"] = partial(_quantile, whole=100)
+    "nanmax": partial(_nan_extreme, np.max, -np.inf),
+    "nanmin": partial(_nan_extreme, np.min, np.inf),
+}
+GRAPH_ONLY_RULES: dict[str, Rule] = {
+    **{rule.__name__: rule for rule in (median, quantile, searchsorted, digitize, isin)},
+    "average": in_f32(average),
+    "nancumsum": _replacing_nan(np.cumsum, 0),
+    "nancumprod": _replacing_nan(np.cumprod, 1),
+    "percentile": partial(quantile, whole=100),
+    "nanmedian": partial(median, skips_nan=True),
+    "nanquantile": partial(quantile, skips_nan=True),
+    "nanpercentile": partial(quantile, skips_nan=True, whole=100),
+}

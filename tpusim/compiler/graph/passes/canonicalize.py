@@ -14,6 +14,7 @@ from tpusim.ir.builder import emit
 from tpusim.ir.graph import Op, Region, Value
 from tpusim.ir.verifier import verified
 from tpusim.trace import data_movement, hlo
+from tpusim.trace.numpy import manipulation
 from tpusim.trace.tracer import Array
 
 _MOST_PARTS = 16  # of a concatenate
@@ -82,9 +83,9 @@ def _grouped(op: ops.Convolution) -> Value:
         return Array(emit(replace(op, operands=(x.value, w.value), groups=groups)))
 
     if w.shape[-2] == 1:
-        x = data_movement.repeat(x, w.shape[-1] // groups, -1)
+        x = manipulation.repeat(x, w.shape[-1] // groups, -1)
         return convolve(x, w, w.shape[-1]).value
-    pairs = zip(data_movement.split(x, groups, -1), data_movement.split(w, groups, -1), strict=True)
+    pairs = zip(manipulation.split(x, groups, -1), manipulation.split(w, groups, -1), strict=True)
     parts = [convolve(*pair) for pair in pairs]
     while len(parts) > 1:
         cuts = range(0, len(parts), _MOST_PARTS)

@@ -9,7 +9,7 @@ from tpusim.chips import Chip
 from tpusim.compiler.graph.tiling.tiles import most_vregs
 from tpusim.ir.types import Shape
 from tpusim.memory.layout import LANES, SUBLANES
-from tpusim.trace.tracer import Array
+from tpusim.trace.tracer import Array, DuckArray
 
 _MOST_IDS = 512  # whose rows are fetched together
 
@@ -57,7 +57,8 @@ def lookup(chip: Chip, combiner: str, table: Array, ids: Array, *others: Array) 
 
             def take_bag(bag: Any, _: None) -> None:
                 def add(at: Any, _: None) -> None:
-                    row, gain = rows[tl.ds(at, 1)].astype(np.float32), np.float32(1)
+                    row = rows[tl.ds(at, 1)].astype(np.float32)
+                    gain: Array | np.float32 = np.float32(1)
                     if is_weighted:
                         gain = gains[at]
                         row = gain * row
@@ -71,7 +72,7 @@ def lookup(chip: Chip, combiner: str, table: Array, ids: Array, *others: Array) 
             tl.fori_loop(0, here, take_bag)
 
         def divide(bag: Any, _: None) -> None:
-            total = np.broadcast_to(totals[bag], (1, width))
+            total: DuckArray = np.broadcast_to(totals[bag], (1, width))
             divisor = total if combiner == "mean" else np.sqrt(total)
             out_ref[tl.ds(bag, 1)] = np.where(total == 0, 0, out_ref[tl.ds(bag, 1)] / divisor)
 

@@ -29,7 +29,7 @@ from tpusim.ir import ops
 from tpusim.ir.graph import Op
 from tpusim.memory.layout import LANES, SUBLANES, ceil_div
 from tpusim.trace.data_movement import concatenate, getitem, reshape
-from tpusim.trace.numpy.contractions import matmul
+from tpusim.trace.numpy.dots import matmul
 from tpusim.trace.tracer import Array
 
 _MOST_TAPS = 49  # in one step

@@ -16,7 +16,7 @@ from tpusim.compiler.graph.tiling.tiles import even_size, most_vregs
 from tpusim.ir.types import Shape
 from tpusim.memory.layout import LANES, SUBLANES, tile_grid
 from tpusim.numerics.formats import F32
-from tpusim.trace.tracer import Array
+from tpusim.trace.tracer import Array, DuckArray
 
 _MOST_INDICES = 256  # in a step
 
@@ -35,7 +35,8 @@ def gather(chip: Chip, x: Array, *indices: Array) -> Any:
 
         def fetch(lengths: Sequence[int]) -> None:
             def copy(row: Any) -> Any:
-                at = [np.clip(ids[row], 0, n - 1) for ids, n in zip(id_refs, x.shape, strict=False)]
+                pairs = zip(id_refs, x.shape, strict=False)
+                at: list[DuckArray] = [np.clip(ids[row], 0, n - 1) for ids, n in pairs]
                 axes = enumerate(zip(part, lengths, strict=True), 1)
                 box = [tl.ds(tl.program_id(axis) * size, n) for axis, (size, n) in axes]
                 source = x_ref.at[(*at, *box) if rest else (*at[:-1], tl.ds(at[-1], 1))]
@@ -98,7 +99,8 @@ def scatter(chip: Chip, function: str, x: Array, updates: Array, *indices: Array
             @tl.when(reduce(and_, ((i < n) & (a >= 0) & (a < size) for i, a, n, size in tests)))
             def _() -> None:
                 place = (*at[:-1], tl.ds(at[-1] // lanes * lanes, lanes)) if is_elementwise else at
-                old, new = out_ref[tuple(place)], updates_ref[row]
+                old = out_ref[tuple(place)]
+                new: DuckArray = updates_ref[row]
                 if function != "copy":
                     new = getattr(np, function)(old, new).astype(x.dtype)
                 if is_elementwise:
