@@ -1,81 +1,87 @@
-"""Two layers on two cores. The hidden activations pass through CMEM and never reach HBM."""
+"""Two layers on two cores. The hidden activations pass through CMEM and never reach HBM.
 
-from typing import Any
+The grid is (core, i, step). One core puts blocks of the hidden layer into a ring of slots, and the
+other takes them out. Two semaphores count the slots that have been filled and freed.
+"""
+
+from functools import partial
 
 import numpy as np
 from ml_dtypes import bfloat16
+from numpy.typing import DTypeLike
 
-from tpusim import Error, Shape
+from tpusim import Shape
 from tpusim import lang as tl
 
-from ._checks import require_floats, whole_number
-from ._tiles import LANES, SUBLANES, Axis, block_bytes, choose
-from .matmul import accumulate
+from . import _arguments
+from ._blocks import Array, Ref
+from .matmul import matmul_kernel
 
 PRODUCER, CONSUMER = 0, 1
 
 
-def reference(x: Any, w1: Any, w2: Any) -> Any:
-    return np.maximum(x @ w1, 0).astype(_hidden_dtype(x)) @ w2
+def cmem_pipeline_kernel(
+    x_ref: Ref,
+    w1_ref: Ref,
+    w2_ref: Ref,
+    out_hbm: Ref,
+    ring: Ref,
+    acc_ref: Ref,
+    filled: Ref,
+    freed: Ref,
+    hidden: int,
+) -> None:
+    core, i, step = (tl.program_id(axis) for axis in range(3))
+    m, (slots, bm, _), steps = out_hbm.shape[0], ring.shape, tl.num_programs(2)
+    count = i * steps + step  # of the blocks before this one
+
+    @tl.when(core == PRODUCER)
+    def produce() -> None:
+        block = np.maximum(x_ref[...] @ w1_ref[...], 0).astype(ring.dtype)
+        tl.semaphore_wait(freed, count >= slots)  # on the first lap it waits for 0, so not at all
+        ring[count % slots] = block
+        tl.semaphore_signal(filled, core_index=CONSUMER)
+
+    @tl.when(core == CONSUMER)
+    def consume() -> None:
+        tl.semaphore_wait(filled)
+        block = ring[count % slots]
+
+        @tl.when(count + slots < tl.num_programs(1) * steps)  # if the slot will be used again
+        def _() -> None:
+            tl.semaphore_signal(freed, core_index=PRODUCER)
+
+        matmul_kernel(block, w2_ref, acc_ref, step, hidden)
+
+        def write(rows: int) -> None:
+            tl.sync_copy(acc_ref.at[:rows], out_hbm.at[tl.ds(i * bm, rows)])
+
+        @tl.when(step == steps - 1)
+        def _() -> None:
+            tl.cond(i < m // bm, lambda: write(bm), lambda: write(m % bm or bm))
+
+
+def reference(x: Array, w1: Array, w2: Array) -> Array:
+    hidden: Array = np.maximum(x @ w1, 0).astype(_hidden_dtype(x))
+    return hidden @ w2
 
 
 @tl.with_reference(reference)
 def cmem_pipeline(
-    x: Any, w1: Any, w2: Any, *, bm: int | None = None, bh: int | None = None, slots: int = 2
-) -> Any:
-    """`relu(x @ w1) @ w2`, in float32.
+    x: Array, w1: Array, w2: Array, *, bm: int | None = None, bh: int | None = None, slots: int = 2
+) -> Array:
+    """`relu(x @ w1) @ w2`, in float32, through a ring of `slots` hidden blocks of [bm, bh].
 
-    One core puts [bm, bh] blocks of `relu(x @ w1)` into a ring of `slots` places in CMEM, and the
-    other takes them out. They are bf16 there, unless `x` is float32.
+    The hidden layer is bf16, unless `x` is float32.
     """
-    _check(x, w1, w2)
-    (m, k), (hidden, n), slots = x.shape, w2.shape, whole_number("slots", slots)
-    bm, bh = _tiles(x, w1, w2, bm, bh)
-    rows, steps = tl.cdiv(m, bm), tl.cdiv(hidden, bh)
-
-    def body(
-        x_ref: tl.Ref,
-        w1_ref: tl.Ref,
-        w2_ref: tl.Ref,
-        out_hbm: tl.Ref,
-        ring: tl.Ref,
-        acc_ref: tl.Ref,
-        filled: tl.Ref,
-        freed: tl.Ref,
-    ) -> None:
-        core, i, step = (tl.program_id(axis) for axis in range(3))
-        count = i * steps + step
-
-        @tl.when(core == PRODUCER)
-        def _() -> None:
-            block = np.maximum(x_ref[...] @ w1_ref[...], 0).astype(ring.dtype)
-            tl.semaphore_wait(freed, count >= slots)  # in the first lap, for nothing
-            ring[count % slots] = block
-            tl.semaphore_signal(filled, core_index=CONSUMER)
-
-        @tl.when(core == CONSUMER)
-        def _() -> None:
-            tl.semaphore_wait(filled)
-            block = ring[count % slots]
-
-            @tl.when(count + slots < rows * steps)
-            def _() -> None:
-                tl.semaphore_signal(freed, core_index=PRODUCER)
-
-            accumulate(acc_ref, lambda: (block, w2_ref[...]), step, hidden, bh)
-
-            def write(size: int) -> None:
-                tl.sync_copy(acc_ref.at[:size], out_hbm.at[tl.ds(i * bm, size)])
-
-            @tl.when(step == steps - 1)
-            def _() -> None:
-                tl.cond(i < m // bm, lambda: write(bm), lambda: write(m % bm or bm))
+    bm, bh = _arguments.cmem_pipeline(x, w1, w2, slots, bm, bh)
+    (m, k), (hidden, n) = x.shape, w2.shape
 
     # Both cores run one program. Each stays at the first block of what only the other needs.
-    return tl.kernel(
-        body,
+    result: Array = tl.kernel(
+        partial(cmem_pipeline_kernel, hidden=hidden),
         Shape((m, n), np.float32),
-        grid=(2, rows, steps),
+        grid=(2, tl.cdiv(m, bm), tl.cdiv(hidden, bh)),
         in_specs=[
             tl.BlockSpec((bm, k), lambda core, i, step: (i * (core == PRODUCER), 0)),
             tl.BlockSpec((k, bh), lambda core, i, step: (0, step * (core == PRODUCER))),
@@ -92,33 +98,8 @@ def cmem_pipeline(
         cost_estimate=tl.CostEstimate(flops=2 * m * hidden * (k + n)),
         name="cmem_pipeline",
     )(x, w1, w2)
+    return result
 
 
-def _hidden_dtype(x: Any) -> Any:
+def _hidden_dtype(x: Array) -> DTypeLike:
     return x.dtype if x.dtype.itemsize >= 4 else bfloat16
-
-
-def _check(x: Any, w1: Any, w2: Any) -> None:
-    chip, cores = tl.target()
-    if not chip.cmem_bytes:
-        raise Error(f"cmem_pipeline needs CMEM, and {chip.name} has none; run it on v4")
-    if cores < 2:
-        raise Error("cmem_pipeline needs two cores, and this run has one; run it on both of v4's")
-    if {x.ndim, w1.ndim, w2.ndim} != {2} or (x.shape[1], w2.shape[0]) != w1.shape:
-        raise Error(
-            "cmem_pipeline takes shapes (m, k), (k, hidden) and (hidden, n), not "
-            f"{x.shape}, {w1.shape} and {w2.shape}"
-        )
-    require_floats(x=x, w1=w1, w2=w2)
-
-
-def _tiles(x: Any, w1: Any, w2: Any, bm: int | None, bh: int | None) -> tuple[int, ...]:
-    (m, k), (hidden, n) = x.shape, w2.shape
-
-    def vmem_bytes(bm: int, bh: int) -> int:
-        blocks = [(bm, k, x.dtype.itemsize), (k, bh, w1.dtype.itemsize), (bh, n, w2.dtype.itemsize)]
-        wide = any(itemsize == 4 for *_, itemsize in blocks)  # then it spills bf16 terms and sums
-        inputs = sum(block_bytes(*block) for block in blocks)
-        return (4 if wide else 3) * inputs + (1 + 2 * wide) * block_bytes(bm, n + 2 * bh, 4)
-
-    return choose(vmem_bytes, 1, bm=Axis(bm, m, SUBLANES, 512), bh=Axis(bh, hidden, LANES, 512))

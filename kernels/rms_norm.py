@@ -1,29 +1,32 @@
-"""Root-mean-square normalisation along the last axis."""
+"""RMS normalisation along the last axis. Its grid and block specs are softmax's: `map_rows`."""
 
-from typing import Any
+from functools import partial
 
 import numpy as np
 
 from tpusim import lang as tl
 
-from ._checks import as_epsilon
-from ._rows import Reduce, map_rows
+from . import _arguments
+from ._blocks import Array
+from .softmax import Reduce, map_rows
 
 
-def reference(x: Any, gamma: Any = None, *, eps: float = 1e-6) -> Any:
+def rms_norm_block(x: Array, reduce: Reduce, n: int, eps: float, gamma: Array | None) -> Array:
+    y: Array = x * tl.rsqrt(reduce(np.sum, x * x) / n + eps)
+    return y if gamma is None else y * gamma
+
+
+def reference(x: Array, gamma: Array | None = None, *, eps: float = 1e-6) -> Array:
     x = x.astype(np.float32) if x.dtype.itemsize < 4 else x
-    y = x / np.sqrt(np.square(x).mean(axis=-1, keepdims=True) + eps)
+    y: Array = x / np.sqrt(np.square(x).mean(axis=-1, keepdims=True) + eps)
     return y if gamma is None else y * gamma.reshape(-1)
 
 
 @tl.with_reference(reference)
-def rms_norm(x: Any, gamma: Any = None, *, eps: float = 1e-6, bm: int | None = None) -> Any:
+def rms_norm(
+    x: Array, gamma: Array | None = None, *, eps: float = 1e-6, bm: int | None = None
+) -> Array:
     """`x / sqrt(mean(x * x) + eps) * gamma`, `bm` rows at each step, computed in float32."""
-    eps = as_epsilon(eps)
-
-    def formula(block: Any, reduce: Reduce, gamma: Any = None) -> Any:
-        y = block * tl.rsqrt(reduce(np.sum, block * block) / x.shape[-1] + eps)
-        return y if gamma is None else y * gamma
-
+    body = partial(rms_norm_block, eps=_arguments.as_epsilon(eps))
     flops = (3 + (gamma is not None)) * x.size
-    return map_rows(formula, x, {"gamma": gamma}, bm=bm, reductions=1, flops=flops, name="rms_norm")
+    return map_rows("rms_norm", body, x, bm, reductions=1, flops=flops, gamma=gamma)

@@ -1,69 +1,62 @@
 """A matrix multiplication of quantised operands, scaled once as each block is finished."""
 
-from typing import Any
+from functools import partial
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
-from tpusim import Error, Shape
+from tpusim import Shape
 from tpusim import lang as tl
 
-from ._tiles import LANES, block_bytes, choose, matmul_axes, matmul_bytes
-from .matmul import accumulate, accumulator_dtype
+from . import _arguments
+from ._blocks import Array, Ref, accumulator_dtype
+from ._tiles import LANES
+from .matmul import matmul_kernel
 
 
-def reference(a: Any, b: Any, a_scale: Any, b_scale: Any) -> Any:
-    product = (a @ b).astype(np.float32)
-    return product * np.reshape(a_scale, (-1, 1)) * np.reshape(b_scale, (1, -1))
+def scaled_matmul_kernel(
+    a_ref: Ref, b_ref: Ref, a_scale_ref: Ref, b_scale_ref: Ref, out_ref: Ref, acc_ref: Ref, k: int
+) -> None:
+    step = tl.program_id(2)
+    matmul_kernel(a_ref, b_ref, acc_ref, step, k)
+
+    @tl.when(step == tl.num_programs(2) - 1)
+    def rescale() -> None:
+        scaled = acc_ref[...].astype(np.float32) * a_scale_ref[...].reshape(-1, 1)
+        out_ref[...] = (scaled * b_scale_ref[...]).astype(out_ref.dtype)
+
+
+def reference(a: Array, b: Array, a_scale: ArrayLike, b_scale: ArrayLike) -> Array:
+    a_scale, b_scale = np.reshape(a_scale, (-1, 1)), np.reshape(b_scale, (1, -1))
+    product: Array = (a @ b).astype(np.float32) * a_scale * b_scale
+    return product
 
 
 @tl.with_reference(reference)
 def scaled_matmul(
-    a: Any,
-    b: Any,
-    a_scale: Any,
-    b_scale: Any,
+    a: Array,
+    b: Array,
+    a_scale: ArrayLike,
+    b_scale: ArrayLike,
     *,
     bm: int | None = None,
     bk: int | None = None,
     bn: int | None = None,
-    out_dtype: Any = "f32",
-) -> Any:
+    out_dtype: DTypeLike = "f32",
+) -> Array:
     """`(a * a_scale) @ (b * b_scale)`, with `a` and `b` going through the MXU as they are.
 
     A scale is one number for the whole tensor, or one for each row of `a` or column of `b`.
     """
-    if a.ndim != 2 or b.ndim != 2 or a.shape[1] != b.shape[0]:
-        raise Error(f"scaled_matmul takes shapes (m, k) and (k, n), not {a.shape} and {b.shape}")
+    a_scale, b_scale = _arguments.scaled_matmul(a, b, a_scale, b_scale)
     (m, k), n = a.shape, b.shape[1]
-    a_scale, b_scale = _scale("a_scale", a_scale, (m, 1)), _scale("b_scale", b_scale, (1, n))
     out = Shape((m, n), out_dtype)
-
-    def vmem_bytes(bm: int, bk: int, bn: int) -> int:
-        scales = 3 * (block_bytes(bm, 1, 4) + block_bytes(1, bn, 4))
-        return matmul_bytes(a, b, out, bm, bk, bn) + scales
-
-    bm, bk, bn = choose(vmem_bytes, 1, **matmul_axes(a, b, (m, k, n), (bm, bk, bn)))
-    if a_scale.shape[1] > bm and bm % LANES:  # a vector lies along lanes, which come in 128s
+    (bm, bk, bn), _ = _arguments.matmul_tiles(a, b, out, k, (bm, bk, bn), columns=1, rows=1)
+    if a_scale.shape[1] > bm and bm % LANES:  # a row can be cut only at whole vregs
         a_scale = _to_column(a_scale)
 
-    def body(
-        a_ref: tl.Ref,
-        b_ref: tl.Ref,
-        a_scale_ref: tl.Ref,
-        b_scale_ref: tl.Ref,
-        out_ref: tl.Ref,
-        acc_ref: tl.Ref,
-    ) -> None:
-        step = tl.program_id(2)
-        accumulate(acc_ref, lambda: (a_ref[...], b_ref[...]), step, k, bk)
-
-        @tl.when(step == tl.num_programs(2) - 1)
-        def _() -> None:
-            scaled = acc_ref[...].astype(np.float32) * a_scale_ref[...].reshape(-1, 1)
-            out_ref[...] = (scaled * b_scale_ref[...]).astype(out.dtype)
-
-    return tl.kernel(
-        body,
+    product: Array = tl.kernel(
+        partial(scaled_matmul_kernel, k=k),
         out,
         grid=(tl.cdiv(m, bm), tl.cdiv(n, bn), tl.cdiv(k, bk)),
         in_specs=[
@@ -78,29 +71,23 @@ def scaled_matmul(
         cost_estimate=tl.CostEstimate(flops=2 * m * k * n),
         name="scaled_matmul",
     )(a, b, a_scale, b_scale)
+    return product
 
 
-def _scale(name: str, scale: Any, channels: tuple[int, int]) -> Any:
-    """The scale as a matrix: one element, one row or one column."""
-    shape, vector = np.shape(scale), (max(channels),)
-    if shape not in ((), (1,), (1, 1), vector, channels):
-        raise Error(f"{name} must be one number, or have shape {vector} or {channels}, not {shape}")
-    return np.reshape(scale, (1, 1, *shape)[-2:])
-
-
-def _scale_spec(scale: Any, tile: int, grid_axis: int) -> tl.BlockSpec:
+def _scale_spec(scale: Array, tile: int, grid_axis: int) -> tl.BlockSpec:
+    """A vector of scales follows one axis of the grid, and a single scale stays where it is."""
     return tl.BlockSpec(
         [tile if size > 1 else 1 for size in scale.shape],
         lambda *index: [index[grid_axis] if size > 1 else 0 for size in scale.shape],
     )
 
 
-def _to_column(row: Any) -> Any:
-    def body(row_ref: tl.Ref, column_ref: tl.Ref) -> None:
+def _to_column(row: Array) -> Array:
+    def body(row_ref: Ref, column_ref: Ref) -> None:
         column_ref[...] = row_ref[...].astype(np.float32).T
 
     size = min(row.size, 4 * LANES)
-    return tl.kernel(
+    column: Array = tl.kernel(
         body,
         Shape((row.size, 1), np.float32),
         grid=tl.cdiv(row.size, size),
@@ -109,3 +96,4 @@ def _to_column(row: Any) -> Any:
         dimension_semantics=("parallel",),
         name="to_column",
     )(row)
+    return column

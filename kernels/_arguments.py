@@ -1,0 +1,294 @@
+"""Checks each kernel's arguments, and estimates its VMEM so that `choose` can pick its tiles."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from numbers import Real
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from tpusim import Error, Shape
+from tpusim import lang as tl
+
+from . import _tiles
+from ._blocks import Array, accumulator_dtype
+from ._tiles import LANES, SUBLANES, Axis, Sizes, Window, block_bytes, choose, round_up
+
+# Plain NumPy, so the kernel and its reference share them. gelu is the tanh form, JAX's default.
+_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "relu": lambda x: np.maximum(x, 0),
+    "gelu": lambda x: 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))),
+    "silu": lambda x: x / (1 + np.exp(-x)),
+    "tanh": np.tanh,
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+}
+
+
+def matmul(a: Array, b: Array, transpose_a: bool, transpose_b: bool) -> Sizes:
+    """(*batch, m, k, n), once the matrices are known to match and their batches to broadcast."""
+    _require_flags(transpose_a=transpose_a, transpose_b=transpose_b)
+    if min(a.ndim, b.ndim) >= 2:
+        m, k = a.shape[-2:][:: -1 if transpose_a else 1]
+        rows, n = b.shape[-2:][:: -1 if transpose_b else 1]
+        pairs = zip(a.shape[-3::-1], b.shape[-3::-1], strict=False)
+        if k == rows and all(x == y or 1 in (x, y) for x, y in pairs):
+            return *np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), m, k, n
+    lhs, rhs = "k, m" if transpose_a else "m, k", "n, k" if transpose_b else "k, n"
+    raise Error(f"matmul takes shapes (..., {lhs}) and (..., {rhs}), not {a.shape} and {b.shape}")
+
+
+def matmul_tiles(
+    a: Array,
+    b: Array,
+    out: Shape,
+    k: int,
+    asked: tuple[int | None, ...],
+    transposes: tuple[bool, bool] = (False, False),
+    rows: int = 0,  # vectors of [1, n] that the epilogue reads
+    columns: int = 0,  # and of [m, 1]
+    groups: int = 0,
+) -> tuple[Sizes, tl.Buffered]:
+    """(bm, bk, bn) for any of the matmuls, and how many buffers `matmul` gives each input."""
+    (*batch, m, n), chip = out.shape, tl.target().chip
+
+    def vmem_bytes(bm: int, bk: int, bn: int) -> int:
+        extra = transposes[0] * block_bytes(bk, bm, 6) + transposes[1] * block_bytes(bn, bk, 6)
+        extra += 3 * (rows * block_bytes(1, bn, 4) + columns * block_bytes(bm, 1, 4))
+        bm, bk, bn = round_up(bm, 32), round_up(bk, LANES), round_up(bn, LANES)
+        # Two buffers for each block, and an accumulator.
+        blocks: int = 2 * bk * (bm * a.itemsize + bn * b.itemsize)
+        blocks += bm * bn * (2 * out.dtype.itemsize + 4)
+        # Converted operands, or the vregs that mask a ragged K; and a strip of partial sums.
+        spills = max(2 * bm, 4 * LANES) * bk + 4 * bm * max(chip.mxu_size, LANES) * 2
+        if 4 in (a.itemsize, b.itemsize):
+            spills += 6 * (bm * bk + bk * bn) + 8 * bm * bn
+        return blocks + spills + extra
+
+    most = min(1024, round_up(8 * chip.mxu_size, LANES))
+    along_m = Axis(asked[0], m, LANES if transposes[0] else SUBLANES, most, parallel=True)
+    along_k = Axis(asked[1], k, LANES, 2 * most if a.itemsize == b.itemsize == 1 else most)
+    along_n = Axis(asked[2], n, LANES, most, parallel=True)
+    if groups:  # a block that two groups share is multiplied twice: keep it below a group's size
+        along_m = along_m._replace(most=min(max(m // groups // 2, 128), 512), parallel=False)
+    bm, bk, bn = tiles = choose(vmem_bytes, math.prod(batch), bm=along_m, bk=along_k, bn=along_n)
+
+    # A third buffer for each input keeps the MXUs fed while a block of the output leaves.
+    needed = vmem_bytes(*tiles) + block_bytes(bm, bk, a.itemsize) + block_bytes(bk, bn, b.itemsize)
+    needed -= 4 * bm * bn if out.dtype == accumulator_dtype(a, b) else 0  # it needs no scratch
+    steps = math.prod(batch) * tl.cdiv(m, bm) * tl.cdiv(k, bk) * tl.cdiv(n, bn)
+    deep = asked == (None,) * 3 and steps > 2 and needed <= chip.vmem_limit_bytes
+    return tiles, tl.Buffered(3 if deep else 2)
+
+
+def scaled_matmul(a: Array, b: Array, a_scale: ArrayLike, b_scale: ArrayLike) -> list[Array]:
+    """The two scales, each as a matrix: one element, one row or one column."""
+    _require_shapes("scaled_matmul takes shapes (m, k) and (k, n)", "mk kn", a, b)
+    return [_scale("a_scale", a_scale, (len(a), 1)), _scale("b_scale", b_scale, (1, b.shape[1]))]
+
+
+def grouped_matmul(x: Array, w: Array, group_sizes: Array) -> None:
+    expected = "grouped_matmul takes shapes (m, k), (groups, k, n) and (groups,)"
+    _require_shapes(expected, "mk gkn g", x, w, group_sizes)
+    _require_int32(group_sizes=group_sizes)
+
+
+def conv2d_windows(x: Array, w: Array, stride: int, padding: str | int) -> list[Window]:
+    expected = "conv2d takes shapes (batch, height, width, in) and (height, width, in, out)"
+    _require_shapes(expected, "bhwi yxio", x, w)
+    stride, windows = _tiles.whole_number("stride", stride), []
+    image, kernel = x.shape[1:3], w.shape[:2]
+    if isinstance(padding, str) and padding.lower() not in ("same", "valid"):
+        raise Error(f'padding must be "same", "valid" or a whole number, not {padding!r}')
+    for size, taps in zip(image, kernel, strict=True):
+        if isinstance(padding, str):
+            same = max((size - 1) // stride * stride + taps - size, 0)
+            zeros = same if padding.lower() == "same" else 0
+        else:
+            zeros = 2 * _tiles.whole_number("padding", padding, least=0)
+        if size + zeros < taps:
+            raise Error(f"a filter of {kernel} does not fit an image of {image}; pad it")
+        windows.append(Window(size, taps, stride, zeros // 2, (size + zeros - taps) // stride + 1))
+    return windows
+
+
+def conv2d(x: Array, w: Array, out: Shape, windows: list[Window], *asked: int | None) -> Sizes:
+    (batch, height, width, n), k, (down, across) = out.shape, w.shape[2], windows
+    taps = down.taps * across.taps
+    terms = 3 if 4 in (x.dtype.itemsize, w.dtype.itemsize) else 1  # f32 spills as bf16 terms
+
+    def vmem_bytes(bb: int, bh: int, bw: int, bk: int, bn: int) -> int:
+        lines, pixels = bb * down.span(bh), bb * bh * round_up(bw, SUBLANES)
+        columns = sum(round_up(len(block), 32) for block in across.column_blocks(bw))
+        images = block_bytes(lines * columns, bk, x.dtype.itemsize)
+        filters = taps * block_bytes(bk, bn, w.dtype.itemsize)
+        results = 2 * bb * bh * block_bytes(bw, bn, out.dtype.itemsize) + block_bytes(pixels, bn, 8)
+        spills = block_bytes(lines * round_up(bw, SUBLANES), across.taps * bk, 4)
+        spills += terms * block_bytes(pixels, taps * bk, 2)
+        spills += (terms > 1 or k % bk > 0) * terms * block_bytes(taps * bk, bn, 2)
+        return 2 * (images + filters) + results + spills
+
+    bb, bh, bw, bk, bn = asked
+    pixels, row = 1024, round_up(min(width, 256), SUBLANES)  # in a block, and in each of its rows
+    return choose(
+        vmem_bytes,
+        bb=Axis(bb, batch, 1, max(pixels // (row * height), 1), parallel=True),
+        bh=Axis(bh, height, 1, min(pixels // row, 16), parallel=True),
+        bw=Axis(bw, width, SUBLANES, 256, parallel=True),
+        bk=Axis(bk, k, LANES, 1024),
+        bn=Axis(bn, n, LANES, 512, parallel=True),
+    )
+
+
+def map_rows(
+    name: str, x: Array, weights: dict[str, Array | None], reductions: int, bm: int | None
+) -> tuple[Array, dict[str, Array], Sizes]:
+    """`x` as matrices, the weights that were given as rows, and the tiles (bm, bn)."""
+    if not x.ndim:
+        raise Error(f"{name} works along the last axis, and a scalar has none")
+    _require_floats(x=x)
+    vectors = {key: as_row(key, w, x.shape[-1]) for key, w in weights.items() if w is not None}
+    if x.ndim == 1 or x.shape[-2] % SUBLANES == 0:  # then merging the batch moves no data
+        x = x.reshape(-1, x.shape[-1])
+    *batch, m, n = x.shape
+
+    def vmem_bytes(bm: int, bn: int) -> int:
+        blocks = 4 * block_bytes(bm, bn, x.dtype.itemsize) + 2 * block_bytes(bm, bn, 4)
+        columns = 2 * (1 + reductions) * block_bytes(bm, 1, 4)
+        return blocks + columns + 3 * len(vectors) * block_bytes(1, bn, 4)
+
+    most = max(2**17 // max(n, LANES), 16)  # enough elements to hide a DMA's latency
+    rows = Axis(bm, m, SUBLANES, most, parallel=True)
+    (bm,) = choose(partial(vmem_bytes, bn=n), math.prod(batch), bm=rows)
+    return x, vectors, (bm, *choose(partial(vmem_bytes, bm), bn=Axis(None, n, LANES, n)))
+
+
+def flash_attention(q: Array, k: Array, v: Array, causal: bool, *asked: int | None) -> Sizes:
+    expected = "q as (batch, heads, seq, dim), and k and v as (batch, kv_heads, kv_seq, dim)"
+    _require_shapes(f"flash_attention takes {expected}", "bhqd bgkd bgkd", q, k, v)
+    _require_floats(q=q, k=k, v=v)
+    _require_flags(causal=causal)
+    (batch, heads, queries, dim), (_, kv_heads, keys, _) = q.shape, k.shape
+    _group_size(heads, kv_heads)
+
+    def vmem_bytes(bq: int, bk: int, bk_inner: int) -> int:
+        blocks = 4 * block_bytes(bq, dim, q.dtype.itemsize)
+        blocks += 2 * sum(block_bytes(bk, dim, x.dtype.itemsize) for x in (k, v))
+        totals = block_bytes(bq, dim, 4) + 2 * block_bytes(bq, 1, 4)
+        spills = 3 * block_bytes(bq, min(bk, bk_inner), 4) + 3 * block_bytes(bk, dim, 4)
+        return blocks + 4 * totals + spills
+
+    bq = Axis(asked[0], queries, SUBLANES, 512, parallel=True)
+    bk, bk_inner = (Axis(n, keys, LANES if n is None else SUBLANES, 1024) for n in asked[1:])
+    return choose(vmem_bytes, batch * heads, bq=bq, bk=bk, bk_inner=bk_inner)
+
+
+def paged_attention(
+    q: Array, k: Array, v: Array, lengths: Array, indices: Array, asked: int | None
+) -> Sizes:
+    expected = "q as (batch, heads, dim), and k and v as (kv_heads, pages, page_size, dim)"
+    _require_shapes(f"paged_attention takes {expected}", "bhd gpsd gpsd", q, k, v)
+    (batch, heads, dim), (kv_heads, _, page_size, _) = q.shape, k.shape
+    if lengths.shape != (batch,) or indices.shape[:-1] != (batch,):
+        expected = f"lengths and page_indices must have shapes ({batch},) and ({batch}, pages)"
+        raise Error(f"{expected}, not {lengths.shape} and {indices.shape}")
+    _require_floats(q=q, k_pages=k, v_pages=v)
+    _require_int32(lengths=lengths, page_indices=indices)
+    group, itemsize = _group_size(heads, kv_heads), max(k.dtype.itemsize, v.dtype.itemsize)
+
+    def vmem_bytes(pages_per_block: int) -> int:
+        tokens: int = pages_per_block * page_size
+        head = 4 * block_bytes(tokens, dim, itemsize) + 2 * block_bytes(tokens, dim, 4)
+        return len(k) * (head + 2 * block_bytes(group, tokens, 4) + 8 * block_bytes(group, dim, 4))
+
+    most = min(tl.cdiv(256, page_size), 32)
+    return choose(vmem_bytes, pages_per_block=Axis(asked, indices.shape[1], 1, most))
+
+
+def cmem_pipeline(x: Array, w1: Array, w2: Array, slots: int, *asked: int | None) -> Sizes:
+    chip, cores = tl.target()
+    if not chip.cmem_bytes:
+        raise Error(f"cmem_pipeline needs CMEM, and {chip.name} has none; run it on v4")
+    if cores < 2:
+        raise Error("cmem_pipeline needs two cores, and this run has one; run it on both of v4's")
+    expected = "cmem_pipeline takes shapes (m, k), (k, hidden) and (hidden, n)"
+    _require_shapes(expected, "mk kh hn", x, w1, w2)
+    _require_floats(x=x, w1=w1, w2=w2)
+    _tiles.whole_number("slots", slots)
+    (m, k), (hidden, n), (bm, bh) = x.shape, w2.shape, asked
+
+    def vmem_bytes(bm: int, bh: int) -> int:
+        blocks = [(bm, k, x.dtype.itemsize), (k, bh, w1.dtype.itemsize), (bh, n, w2.dtype.itemsize)]
+        wide = any(itemsize == 4 for *_, itemsize in blocks)  # then it spills bf16 terms and sums
+        inputs = sum(block_bytes(*block) for block in blocks)
+        return (4 if wide else 3) * inputs + (1 + 2 * wide) * block_bytes(bm, n + 2 * bh, 4)
+
+    return choose(vmem_bytes, bm=Axis(bm, m, SUBLANES, 512), bh=Axis(bh, hidden, LANES, 512))
+
+
+def as_activation(name: str | None) -> Callable[[Array], Array]:
+    if name is None:
+        return lambda x: x
+    if not isinstance(name, str) or name not in _ACTIVATIONS:
+        raise Error(f"unknown activation {name!r}; choose from {', '.join(_ACTIVATIONS)}")
+    return _ACTIVATIONS[name]
+
+
+def as_epsilon(eps: object) -> float:
+    if isinstance(eps, bool) or not isinstance(eps, Real) or not 0 <= float(eps) < np.inf:
+        raise Error(f"eps must be a finite number, 0 or more, not {eps!r}")
+    return float(eps)
+
+
+def as_row(name: str, vector: ArrayLike, size: int) -> Array:
+    if np.shape(vector) not in ((size,), (1, size)):
+        raise Error(f"{name} must have shape ({size},) or (1, {size}), not {np.shape(vector)}")
+    return np.reshape(vector, (1, size))
+
+
+def _scale(name: str, scale: ArrayLike, channels: tuple[int, int]) -> Array:
+    shape, vector = np.shape(scale), (max(channels),)
+    if shape not in ((), (1,), (1, 1), vector, channels):
+        raise Error(f"{name} must be one number, or have shape {vector} or {channels}, not {shape}")
+    return np.reshape(scale, (1, 1, *shape)[-2:])
+
+
+def is_float(array: Array | Shape) -> bool:
+    return array.dtype.kind not in "iub"  # bf16 and FP8 have kinds of their own
+
+
+def keeps_integers(bias: Array | None, activation: str | None) -> bool:
+    return activation in (None, "relu") and (bias is None or not is_float(bias))
+
+
+def _group_size(heads: int, kv_heads: int) -> int:
+    if heads % kv_heads:
+        raise Error(f"q has {heads} heads, which is not a multiple of the {kv_heads} of k and v")
+    return heads // kv_heads
+
+
+def _require_flags(**flags: object) -> None:
+    for name, value in flags.items():
+        if not isinstance(value, int | np.bool_) or value not in (False, True):
+            raise Error(f"{name} must be true or false, not {value!r}")
+
+
+def _require_shapes(expected: str, subscripts: str, *arrays: Array) -> None:
+    """As in einsum, each array has a letter for each axis, and a letter has one size."""
+    sizes: dict[str, int] = {}
+    for letters, x in zip(subscripts.split(), arrays, strict=True):
+        if len(letters) != x.ndim or tuple(map(sizes.setdefault, letters, x.shape)) != x.shape:
+            *others, last = (str(array.shape) for array in arrays)
+            raise Error(f"{expected}, not {', '.join(others)} and {last}")
+
+
+def _require_floats(**arrays: Array) -> None:
+    for name, array in arrays.items():
+        if not is_float(array):
+            raise Error(f"{name} is {array.dtype}; cast it to f32, bf16 or FP8")
+
+
+def _require_int32(**arrays: Array) -> None:
+    for name, array in arrays.items():
+        if array.dtype not in (np.int32, np.int64):  # int64 is narrowed on its way in
+            raise Error(f"{name} is {array.dtype}; make it int32")
