@@ -76,7 +76,7 @@ def _prefill_in_place(model: Any, ids: NDArray[np.int32]) -> Floats:
         y += bias
         return y
 
-    x = model["tokens"][ids] + model["places"][: len(ids)]
+    x = model["tokens"][ids] + model["positions"][: len(ids)]
     mask = np.triu(np.full((len(x), len(x)), -np.inf, np.float32), 1)
     for layer in model["layers"]:
         qkv = dense(norm(x, *layer["ln_1"]), layer["attn.c_attn"])

@@ -14,13 +14,12 @@ import shutil
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import safe_open
 
-Array = NDArray[Any]
+Array = NDArray[np.floating]
 
 MODEL = "distilbert/distilgpt2"
 TEXT = Path(__file__).resolve().parent.parent / "LICENSE"

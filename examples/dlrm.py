@@ -3,7 +3,7 @@
     python -m examples.dlrm
 
 The layers are those of MLPerf's first DLRM. The tables are only shapes, and the ids are drawn from
-a Zipf law, since the time depends on them.
+a Zipf distribution, since the time depends on them.
 """
 
 from functools import partial
@@ -14,18 +14,21 @@ import numpy as np
 
 import tpusim
 from tpusim import Shape, nn, sparsecore
+from tpusim.numerics.formats import Array
 
+Bags = tuple[Array, Array]  # the ids, and the offset at which each bag starts
+Batch = tuple[Array | Shape, list[Bags]]  # the dense features, and each table's bags
 TABLES, ROWS, WIDTH, FEATURES = 26, 1_000_000, 128, 13
 BOTTOM, TOP = (512, 256, WIDTH), (1024, 1024, 512, 256, 1)
 BATCH, BAG, BATCHES, CHIP = 1024, 8, 4, "v5p"
 
 
-def forward(model: Any, batches: Any, **options: Any) -> list[Any]:
+def forward(model: dict[str, Any], batches: list[Batch], **options: Any) -> list[Array]:
     """The chance of a click for each example. `options` are those of the lookups."""
-    return [_clicks(model, *batch, options) for batch in batches]
+    return [_clicks(model, *batch, **options) for batch in batches]
 
 
-def _clicks(model: Any, features: Any, bags: Any, options: dict[str, Any]) -> Any:
+def _clicks(model: dict[str, Any], features: Array, bags: list[Bags], **options: Any) -> Array:
     pairs = zip(model["tables"], bags, strict=True)
     rows = [sparsecore.lookup(table, *bag, **options) for table, bag in pairs]
     dense = nn.relu(_mlp(features, model["bottom"]))
@@ -35,7 +38,7 @@ def _clicks(model: Any, features: Any, bags: Any, options: dict[str, Any]) -> An
     return nn.sigmoid(_mlp(joined, model["top"]))
 
 
-def _mlp(x: Any, layers: Any) -> Any:
+def _mlp(x: Array, layers: list[tuple[Array, Array]]) -> Array:
     for weights, bias in layers[:-1]:
         x = nn.relu(nn.linear(x, weights, bias))
     return nn.linear(x, *layers[-1])
@@ -43,13 +46,13 @@ def _mlp(x: Any, layers: Any) -> Any:
 
 def inputs(
     tables: int = TABLES, rows: int = ROWS, batch: int = BATCH, batches: int = BATCHES
-) -> tuple[Any, Any]:
+) -> tuple[dict[str, Any], list[Batch]]:
     rng = np.random.default_rng(0)
 
-    def mlp(*sizes: int) -> list[Any]:
+    def mlp(*sizes: int) -> list[tuple[Shape, Shape]]:
         return [(Shape((a, b), "bf16"), Shape((b,), "bf16")) for a, b in pairwise(sizes)]
 
-    def bags() -> tuple[Any, Any]:
+    def bags() -> Bags:
         ranks = np.exp(rng.uniform(0, np.log(rows), batch * BAG)).astype(np.int32)  # Zipf's 1/rank
         return ranks - 1, np.arange(0, batch * BAG + 1, BAG, np.int32)
 

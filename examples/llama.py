@@ -11,17 +11,19 @@ import numpy as np
 
 import tpusim
 from tpusim import Shape, nn
+from tpusim.numerics.formats import Array
 
-LAYERS, WIDTH, HIDDEN, HEADS, KEY_HEADS, HEAD, WORDS = 32, 4096, 14336, 32, 8, 128, 128256
+LAYERS, WIDTH, HIDDEN, HEADS, KV_HEADS, HEAD_DIM, VOCAB = 32, 4096, 14336, 32, 8, 128, 128256
 TOKENS, CHIP = 2048, "v5p"
 LEARNING_RATE = 1e-4
+Rope = tuple[Array, Array]
 
 
 def layer_shapes() -> dict[str, Shape]:
     sizes = {
         **dict.fromkeys(("attention_norm", "mlp_norm"), (WIDTH,)),
         **dict.fromkeys(("q", "out"), (WIDTH, WIDTH)),
-        **dict.fromkeys(("k", "v"), (WIDTH, KEY_HEADS * HEAD)),
+        **dict.fromkeys(("k", "v"), (WIDTH, KV_HEADS * HEAD_DIM)),
         **dict.fromkeys(("gate", "up"), (WIDTH, HIDDEN)),
         "down": (HIDDEN, WIDTH),
     }
@@ -29,36 +31,36 @@ def layer_shapes() -> dict[str, Shape]:
 
 
 def inputs(layers: int = LAYERS, tokens: int = TOKENS) -> tuple[Any, ...]:
-    """For `forward`: the weights, the ids, and the cosines and sines of the positions."""
+    """For `forward`: the weights, the ids, and the cosines and sines of the rotary embedding."""
     model = {
-        "tokens": Shape((WORDS, WIDTH), "bf16"),
+        "tokens": Shape((VOCAB, WIDTH), "bf16"),
         "layers": [layer_shapes() for _ in range(layers)],
         "norm": Shape((WIDTH,), "bf16"),
-        "head": Shape((WIDTH, WORDS), "bf16"),
+        "head": Shape((WIDTH, VOCAB), "bf16"),
     }
-    return model, Shape((tokens,), "int32"), (Shape((tokens, HEAD), "f32"),) * 2
+    return model, Shape((tokens,), "int32"), (Shape((tokens, HEAD_DIM), "f32"),) * 2
 
 
-def forward(model: Any, ids: Any, turns: Any) -> Any:
+def forward(model: dict[str, Any], ids: Array, rope: Rope) -> Array:
     x = nn.embedding(model["tokens"], ids)
     for weights in model["layers"]:
-        x = layer(weights, x, turns)
+        x = layer(weights, x, rope)
     return nn.linear(nn.rms_norm(x, model["norm"]), model["head"])
 
 
-def layer(w: Any, x: Any, turns: Any, xp: Any = np, layers: Any = nn) -> Any:
-    """`xp` and `layers` are NumPy and `tpusim.nn`, or what stands for them in JAX."""
+def layer(w: dict[str, Array], x: Array, rope: Rope, xp: Any = np, layers: Any = nn) -> Array:
+    """`xp` and `layers` are NumPy and `tpusim.nn`, or their counterparts in JAX."""
 
-    def heads(name: str) -> Any:
-        return layers.linear(normed, w[name]).reshape(len(x), -1, HEAD).transpose(1, 0, 2)
+    def heads(name: str) -> Array:
+        return layers.linear(normed, w[name]).reshape(len(x), -1, HEAD_DIM).transpose(1, 0, 2)
 
-    def turned(y: Any) -> Any:
-        swapped = xp.concatenate([-y[..., HEAD // 2 :], y[..., : HEAD // 2]], axis=-1)
-        return (y * turns[0] + swapped * turns[1]).astype(y.dtype)
+    def rotate(y: Array) -> Array:
+        swapped = xp.concatenate([-y[..., HEAD_DIM // 2 :], y[..., : HEAD_DIM // 2]], axis=-1)
+        return (y * rope[0] + swapped * rope[1]).astype(y.dtype)
 
     normed = layers.rms_norm(x, w["attention_norm"])
-    mixed = layers.attention(turned(heads("q")), turned(heads("k")), heads("v"), causal=True)
-    x = x + layers.linear(mixed.transpose(1, 0, 2).reshape(x.shape), w["out"])
+    attended = layers.attention(rotate(heads("q")), rotate(heads("k")), heads("v"), causal=True)
+    x = x + layers.linear(attended.transpose(1, 0, 2).reshape(x.shape), w["out"])
     normed = layers.rms_norm(x, w["mlp_norm"])
     gated = layers.silu(layers.linear(normed, w["gate"])) * layers.linear(normed, w["up"])
     return x + layers.linear(gated, w["down"])
@@ -73,24 +75,24 @@ def time_training_step(tokens: int = TOKENS) -> tpusim.Result:
         linear, silu = staticmethod(jnp.matmul), staticmethod(jax.nn.silu)
 
         @staticmethod
-        def rms_norm(x: Any, scale: Any) -> Any:
+        def rms_norm(x: jax.Array, scale: jax.Array) -> jax.Array:
             squares = jnp.square(x.astype(jnp.float32)).mean(-1, keepdims=True)
             return (x * jax.lax.rsqrt(squares + 1e-6) * scale).astype(x.dtype)
 
         @staticmethod
-        def attention(*qkv: Any, causal: bool) -> Any:
+        def attention(*qkv: jax.Array, causal: bool) -> jax.Array:
             q, k, v = (x.transpose(1, 0, 2) for x in qkv)
             return jax.nn.dot_product_attention(q, k, v, is_causal=causal).transpose(1, 0, 2)
 
-    def loss(weights: Any, x: Any, turns: Any) -> Any:
-        return jnp.square(layer(weights, x, turns, jnp, Layers).astype(jnp.float32)).mean()
+    def loss(weights: Any, x: jax.Array, rope: Any) -> jax.Array:
+        return jnp.square(layer(weights, x, rope, jnp, Layers).astype(jnp.float32)).mean()
 
-    def step(weights: Any, x: Any, turns: Any) -> Any:
-        gradients, earlier = jax.grad(loss, (0, 1))(weights, x, turns)
-        return jax.tree.map(lambda w, g: w - LEARNING_RATE * g, weights, gradients), earlier
+    def step(weights: Any, x: jax.Array, rope: Any) -> Any:
+        gradients, x_gradient = jax.grad(loss, (0, 1))(weights, x, rope)
+        return jax.tree.map(lambda w, g: w - LEARNING_RATE * g, weights, gradients), x_gradient
 
-    x, turns = Shape((tokens, WIDTH), "bf16"), inputs(0, tokens)[2]
-    return tpusim.run(tpusim.from_jax(step), layer_shapes(), x, turns, chip=CHIP)
+    x, rope = Shape((tokens, WIDTH), "bf16"), inputs(0, tokens)[2]
+    return tpusim.run(tpusim.from_jax(step), layer_shapes(), x, rope, chip=CHIP)
 
 
 def main() -> None:

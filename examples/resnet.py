@@ -17,8 +17,11 @@ from safetensors.numpy import load_file
 
 import tpusim
 from examples.distilgpt2_inputs import download
-from examples.narrow import CHIPS, pack, times
+from examples.quantization import CHIPS, quantize, scaled_dot
 from tpusim import nn
+from tpusim.numerics.formats import Array
+
+Params = dict[str, Any]  # arrays, nested in dicts, lists and tuples
 
 MODEL = "timm/resnet18.a1_in1k"
 PHOTOS = (  # that ship with scikit-image
@@ -30,45 +33,41 @@ MEAN, DEVIATION = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0
 STATISTICS = ("running_mean", "running_var", "weight", "bias")
 
 
-def forward(model: Any, images: Any) -> Any:
+def forward(model: Params, images: Array) -> Array:
     """The logits of images [batch, height, width, 3]."""
-    x = nn.max_pool(nn.relu(_normed_conv(images, model["stem"], 2)), 3, stride=2, padding=1)
+    x = nn.max_pool(nn.relu(_conv_bn(images, model["stem"], 2)), 3, stride=2, padding=1)
     for block in model["blocks"]:
         stride = 2 if "shortcut" in block else 1
-        inner = _normed_conv(nn.relu(_normed_conv(x, block["first"], stride)), block["second"], 1)
-        x = nn.relu(inner + (_normed_conv(x, block["shortcut"], 2) if stride == 2 else x))
-    return times(x.mean(axis=(1, 2)), model["head"]) + model["head"]["bias"]
+        inner = _conv_bn(nn.relu(_conv_bn(x, block["first"], stride)), block["second"], 1)
+        x = nn.relu(inner + (_conv_bn(x, block["shortcut"], 2) if stride == 2 else x))
+    return scaled_dot(x.mean(axis=(1, 2)), model["head"]) + model["head"]["bias"]
 
 
-def _normed_conv(x: Any, layer: Any, stride: int) -> Any:
+def _conv_bn(x: Array, layer: Params, stride: int) -> Array:
     conv = partial(nn.conv, stride=stride, padding=layer["values"].shape[0] // 2)
-    return nn.batch_norm(times(x, layer, conv), *layer["norm"])
+    return nn.batch_norm(scaled_dot(x, layer, conv), *layer["norm"])
 
 
-def build(tensors: dict[str, Any], dtype: str) -> dict[str, Any]:
-    def layer(conv: str, norm: str) -> dict[str, Any]:
-        filters = pack(tensors[f"{conv}.weight"].transpose(2, 3, 1, 0), dtype)
+def build(tensors: dict[str, Array], dtype: str) -> Params:
+    def layer(conv: str, norm: str) -> Params:
+        filters = quantize(tensors[f"{conv}.weight"].transpose(2, 3, 1, 0), dtype)
         return filters | {"norm": tuple(tensors[f"{norm}.{name}"] for name in STATISTICS)}
 
-    def block(at: str) -> dict[str, Any]:
-        found = {
-            "first": layer(f"{at}.conv1", f"{at}.bn1"),
-            "second": layer(f"{at}.conv2", f"{at}.bn2"),
-        }
+    def block(at: str) -> Params:
+        found = {"first": layer(f"{at}.conv1", f"{at}.bn1")}
+        found["second"] = layer(f"{at}.conv2", f"{at}.bn2")
         if f"{at}.downsample.0.weight" in tensors:
             found["shortcut"] = layer(f"{at}.downsample.0", f"{at}.downsample.1")
         return found
 
     return {
         "stem": layer("conv1", "bn1"),
-        "blocks": [
-            block(f"layer{stage}.{number}") for stage, number in product((1, 2, 3, 4), (0, 1))
-        ],
-        "head": pack(tensors["fc.weight"].T, dtype) | {"bias": tensors["fc.bias"]},
+        "blocks": [block(f"layer{stage}.{i}") for stage, i in product((1, 2, 3, 4), (0, 1))],
+        "head": quantize(tensors["fc.weight"].T, dtype) | {"bias": tensors["fc.bias"]},
     }
 
 
-def real_inputs() -> tuple[dict[str, Any], Any]:
+def real_inputs() -> tuple[dict[str, Array], Array]:
     """The checkpoint, and ten views of each photo: five crops, each also mirrored."""
     views = []
     for name in PHOTOS.split():
@@ -83,7 +82,9 @@ def real_inputs() -> tuple[dict[str, Any], Any]:
     return load_file(download("model.safetensors", MODEL)), np.stack(views)
 
 
-def predictions(tensors: dict[str, Any], images: Any, dtype: str) -> tuple[Any, Any]:
+def predictions(
+    tensors: dict[str, Array], images: Array, dtype: str
+) -> tuple[Array, tpusim.Result | None]:
     """Each image's class, and the run of the last batch. NumPy runs f32, and a chip the others."""
     model, found, result = build(tensors, dtype), [], None
     for batch in np.split(images, len(images) // BATCH):

@@ -35,5 +35,5 @@ def test_llama_does_the_arithmetic_of_its_weights_and_its_attention():
     tokens, weights = 256, sum(x.size for x in llama.layer_shapes().values() if x.ndim == 2)
     layer = 2 * tokens * weights + 4 * tokens**2 * llama.WIDTH
     result = tpusim.run(llama.forward, *llama.inputs(2, tokens), chip=llama.CHIP)
-    assert result.flops == 2 * layer + 2 * tokens * llama.WIDTH * llama.WORDS
+    assert result.flops == 2 * layer + 2 * tokens * llama.WIDTH * llama.VOCAB
     assert llama.time_training_step(tokens).flops == pytest.approx(3 * layer, rel=0.01)
