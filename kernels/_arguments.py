@@ -258,6 +258,7 @@ def is_float(array: Array | Shape) -> bool:
 
 
 def keeps_integers(bias: Array | None, activation: str | None) -> bool:
+    """Whether an integer matmul is still an integer after this bias and activation."""
     return activation in (None, "relu") and (bias is None or not is_float(bias))
 
 

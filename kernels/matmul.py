@@ -1,6 +1,7 @@
 """A tiled matrix multiplication. Read this kernel first: three others build on it.
 
 The grid is (i, j, step). Block (i, j) of the result stays in VMEM while `step` walks along K.
+`batched` puts any batch axes in front of that grid, and `view` transposes a block as it is loaded.
 """
 
 import numpy as np

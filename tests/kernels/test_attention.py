@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tpusim
-from tests.kernels.checking import checked, f64, normal
+from tests.kernels.checks import checked, f64, normal
 from tpusim import Shape, kernels
 
 HEADS = st.sampled_from([(1, 1), (4, 2), (3, 1), (2, 2)])

@@ -6,7 +6,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import tpusim
-from tests.kernels.checking import checked, f64, normal
+from tests.kernels.checks import checked, f64, normal
 from tests.strategies import random_array
 from tpusim import Shape, kernels
 

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tpusim
-from tests.kernels.checking import checked, f64, normal
+from tests.kernels.checks import checked, f64, normal
 from tests.strategies import assert_engines_agree
 from tpusim import kernels
 

@@ -1,4 +1,4 @@
-"""Judges a kernel twice: by its own reference, and by NumPy that shares no code with it."""
+"""Checks a kernel twice: against its own reference, and against independent NumPy code."""
 
 from functools import partial
 

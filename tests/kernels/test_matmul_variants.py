@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tpusim
-from tests.kernels.checking import checked, f64, normal
+from tests.kernels.checks import checked, f64, normal
 from tests.strategies import random_array
 from tpusim import Shape, kernels
 
@@ -46,7 +46,7 @@ def test_batched_transposed_and_fused(activation, sizes, batches, flags, tile):
     ("bias_dtype", "activation", "dtype"),
     [("int32", "relu", np.int32), ("bf16", None, np.float32), ("int32", "gelu", np.float32)],
 )
-def test_int8_stays_whole_where_it_can(bias_dtype, activation, dtype):
+def test_int8_stays_integer_where_it_can(bias_dtype, activation, dtype):
     a, b = random_array((9, 50), "int8"), random_array((50, 7), "int8", 1)
     bias = random_array(7, bias_dtype)
     expected = ACTIVATIONS[activation](f64(a) @ f64(b) + f64(bias))
@@ -122,6 +122,15 @@ def test_grouped_costs_what_its_groups_need():
     assert reads == [3 * visit_bytes, 6 * visit_bytes]
     assert few.cycles < aligned.cycles < unaligned.cycles
     assert 4 * few.flops == aligned.flops == unaligned.flops == 2 * 256 * 256 * 128
+
+
+@pytest.mark.parametrize("engine", ["fast", "stepped"])
+def test_grouped_is_timed_from_shapes_and_real_group_sizes(engine):
+    x, w, sizes = np.ones((40, 8), "f"), np.ones((3, 8, 8), "f"), np.array([30, 0, 7])
+    shapes = (Shape(array.shape, array.dtype) for array in (x, w))
+    timed = tpusim.run(kernels.grouped_matmul, *shapes, sizes, engine=engine)
+    assert timed.output is None
+    assert timed.cycles == tpusim.run(kernels.grouped_matmul, x, w, sizes).cycles
 
 
 @settings(max_examples=15)
