@@ -74,7 +74,7 @@ def test_gemms(saved, text):
 
 def test_dp_in_a_convolutions_name_is_a_product_for_each_channel(saved):
     text = f"{HEAD}\nc_DP,8,8,3,3,5,2,1\nc_dp,8,8,3,3,5,2,1\nLayer,M,N,K\nDP,36,2,45"
-    found = [(layer.products, layer.shape) for layer in read_topology(saved(text)).layers]
+    found = [(layer.matmuls, layer.shape) for layer in read_topology(saved(text)).layers]
     assert found == [(5, (36, 2, 9)), (1, (36, 2, 45)), (1, (36, 2, 45))]
 
 

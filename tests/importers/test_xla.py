@@ -5,7 +5,7 @@ import pytest
 from ml_dtypes import bfloat16
 
 from tests.graphs import evaluated
-from tpusim.importers.xla import arithmetic, bits, indexing, sort_network
+from tpusim.importers.xla import arithmetic_ops, bit_ops, indexed_ops, sort_network
 from tpusim.numerics.casts import flushed
 from tpusim.trace.numpy import special
 
@@ -62,7 +62,7 @@ def test_a_remainder_of_floats_is_exact():
     x, y = flushed(any_floats(0)), flushed(any_floats(1))
     with np.errstate(all="ignore"):
         exact = flushed(np.fmod(x, y))
-    np.testing.assert_array_equal(evaluated(arithmetic.remainder, x, y), exact)
+    np.testing.assert_array_equal(evaluated(arithmetic_ops.remainder, x, y), exact)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, bfloat16])
@@ -70,13 +70,13 @@ def test_nextafter(dtype):
     x, y = np.meshgrid(*[np.array(EDGES[2:], dtype)] * 2)
     with np.errstate(all="ignore"):
         expected = np.nextafter(x, y).astype(np.float32)
-    np.testing.assert_array_equal(evaluated(bits.nextafter, x, y).astype(np.float32), expected)
+    np.testing.assert_array_equal(evaluated(bit_ops.nextafter, x, y).astype(np.float32), expected)
 
 
 @pytest.mark.parametrize("exponent", [-3, 0, 1, 6])
 def test_integer_power(exponent):
     x = np.float32([-2, 0.5, 4])
-    assert (evaluated(lambda x: arithmetic.integer_power(x, exponent), x) == x**exponent).all()
+    assert (evaluated(lambda x: arithmetic_ops.integer_power(x, exponent), x) == x**exponent).all()
 
 
 @pytest.mark.parametrize("size", range(1, 11))
@@ -96,13 +96,13 @@ def test_top_k_takes_the_least_integer_once():
 
 
 @pytest.mark.parametrize(
-    ("overhang", "expected"),
+    ("mode", "expected"),
     [("drop", [0, 0, 0, 0]), ("trim", [2, 0, 0, 3]), ("clip", [1, 2, 3, 4])],
 )
-def test_windows_that_overhang_a_scatter(overhang, expected):
+def test_windows_of_a_scatter_that_are_partly_out_of_bounds(mode, expected):
     def scatter(x, indices, updates):
-        numbers = indexing.Dimensions(window=[1], collapsed=[], indexed=[0])
-        return indexing.scatter([x], indices, [updates], numbers, "add", overhang=overhang)[0]
+        numbers = indexed_ops.DimensionNumbers(window=[1], collapsed=[], indexed=[0])
+        return indexed_ops.scatter([x], indices, [updates], numbers, "add", out_of_bounds=mode)[0]
 
     arrays = np.zeros(4, np.int32), np.int32([[-1], [3]]), np.int32([[1, 2], [3, 4]])
     assert evaluated(scatter, *arrays).tolist() == expected

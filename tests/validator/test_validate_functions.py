@@ -35,12 +35,14 @@ def test_a_fault_in_a_rule_of_the_tracer_fails(monkeypatch, dtype):
 def test_a_fault_in_a_rule_of_the_importer_fails(monkeypatch, dtype, factor):
     jnp = pytest.importorskip("jax.numpy")
     program = tpusim.from_jax(lambda x, w: mlp(x, w, jnp.tanh))
-    from tpusim.importers.jaxpr.interpreter import RULES
+    from tpusim.importers.jaxpr.rule_table import RULES
 
     args = [tpusim.cast(x, dtype) for x in (X, W)]
     check = tpusim.validate(program, *args)
     assert (check.ok, check.end_to_end) == (True, "the function, run by JAX, agrees")
-    monkeypatch.setitem(RULES, "tanh", lambda x, **_: np.tanh(x) * factor)
+    monkeypatch.setitem(
+        RULES, "tanh", RULES["tanh"]._replace(function=lambda x, **_: np.tanh(x) * factor)
+    )
     assert not tpusim.validate(program, *args).ok
 
 

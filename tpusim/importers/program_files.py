@@ -16,7 +16,7 @@ from tpusim.io.text_files import read_text
 if TYPE_CHECKING:  # the graph imports Numba, and the command line starts without it
     from tpusim.ir.graph import Region
     from tpusim.ir.types import Shape
-    from tpusim.trace.tracer import Array
+    from tpusim.trace.tracer import Array, ArrayLike
 
 MOST_BYTES = 1 << 30
 _BYTECODE = b"ML\xefR"
@@ -30,7 +30,7 @@ class LoadedProgram:
     input_types: tuple[Shape, ...]
     _trace: Callable[[Sequence[Array]], Sequence[Array]] = field(repr=False)
 
-    def __call__(self, *inputs: Any) -> Any:
+    def __call__(self, *inputs: ArrayLike) -> Any:
         from tpusim.ir.builder import is_tracing
         from tpusim.trace.promotion import as_array
 
@@ -63,10 +63,10 @@ def load(path: str | os.PathLike[str]) -> LoadedProgram:
     if not isinstance(path, str | os.PathLike):
         raise Error(f"load takes the path of a file, not {type(path).__name__}")
     path = Path(os.path.expanduser(os.fsdecode(path)))
-    start = _start(path)
+    magic = _magic(path)
     if path.suffix.lower() == ".graph":
         return _load_graph(path)
-    return _load_stablehlo(path, start)
+    return _load_stablehlo(path, magic)
 
 
 def _load_graph(path: Path) -> LoadedProgram:
@@ -84,20 +84,17 @@ def _replayed(region: Region, inputs: Sequence[Array]) -> list[Array]:
     return list(map(Array, replay(region, [array.value for array in inputs])))
 
 
-def _load_stablehlo(path: Path, start: bytes) -> LoadedProgram:
-    from tpusim.importers.stablehlo import (
-        entry_point,  # they need jaxlib
-        exported,  # they need jaxlib
-        mlir_parser,  # they need jaxlib
-        module_reader,  # they need jaxlib
-    )
+def _load_stablehlo(path: Path, magic: bytes) -> LoadedProgram:
+    # These need jaxlib, which is optional.
+    from tpusim.importers.stablehlo import entry_point, exported, module_reader
+    from tpusim.importers.stablehlo.mlir_bindings import text_of_bytecode
 
-    if start == _BYTECODE:
-        main = module_reader.read_main(mlir_parser.text_of_bytecode(path.read_bytes(), path), path)
-    elif start.endswith(b"\0\0") and _BYTECODE in path.read_bytes():  # an offset, and no magic
+    if magic == _BYTECODE:
+        main = module_reader.read_main(text_of_bytecode(path.read_bytes(), path), path)
+    elif magic.endswith(b"\0\0") and _BYTECODE in path.read_bytes():  # a FlatBuffer's root offset
         export = exported.read_exported(path)
-        main = module_reader.read_main(mlir_parser.text_of_bytecode(export.bytecode, path), path)
-        main = exported.with_its_arguments(main, export, path)
+        main = module_reader.read_main(text_of_bytecode(export.bytecode, path), path)
+        main = exported.with_exported_signature(main, export, path)
     else:
         main = module_reader.read_main(_text(path), path)
     return LoadedProgram(
@@ -105,8 +102,8 @@ def _load_stablehlo(path: Path, start: bytes) -> LoadedProgram:
     )
 
 
-def _start(path: Path) -> bytes:
-    """The first bytes of a file that is fit to read."""
+def _magic(path: Path) -> bytes:
+    """The file's first bytes, after checking that it is a regular file of a readable size."""
     try:
         size = path.stat().st_size
         if not path.is_file():

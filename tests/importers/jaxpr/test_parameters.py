@@ -14,10 +14,9 @@ jnp = jax.numpy
 from jax.experimental import pallas as pl  # noqa: E402
 from jax.experimental.pallas import tpu as pltpu  # noqa: E402
 
-from tpusim.importers.jaxpr import interpreter, parameters, rule_table  # noqa: E402, F401
+from tpusim.importers.jaxpr import parameters, rule_table  # noqa: E402
 
 X = normal(128, 128)
-RULES = {**interpreter.RULES, **interpreter.GRAPH_RULES, **interpreter.KERNEL_RULES}
 
 
 def squaring(**options):
@@ -28,9 +27,9 @@ def squaring(**options):
 
 
 def test_every_rule_refuses_a_parameter_that_it_does_not_know():
-    for name, rule in RULES.items():
+    for name, rule in rule_table.RULES.items():
         with pytest.raises(tpusim.Error, match=f"parameter saturate of the JAX primitive {name} "):
-            parameters.require_known(name, rule, {"saturate": True})
+            parameters.require_known(name, rule.function, {"saturate": True})
 
 
 def test_the_refusal_has_the_line():

@@ -45,11 +45,11 @@ def test_an_unknown_attribute_is_refused_with_its_line(loaded):
 
 def test_every_attribute_that_a_supported_operation_defines_is_known():
     pytest.importorskip("jax")
-    from tpusim.importers.stablehlo import attribute_names, mlir_parser, rule_table
+    from tpusim.importers.stablehlo import attribute_names, mlir_bindings, rule_table
 
     defined = {
         name: re.findall(r'attributes\["(\w+)"\]', inspect.getsource(op.__init__))
-        for dialect in (mlir_parser.stablehlo, mlir_parser.chlo)
+        for dialect in (mlir_bindings.stablehlo, mlir_bindings.chlo)
         for title, op in vars(dialect).items()
         if title.endswith("Op")
         and (name := op.OPERATION_NAME.removeprefix("stablehlo.")) in rule_table.RULES

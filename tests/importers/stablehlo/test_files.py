@@ -168,8 +168,8 @@ def test_paths_that_cannot_be_read(tmp_path, monkeypatch):
 def test_without_jax_the_error_says_what_to_install(loaded, monkeypatch):
     loaded(TEXT)
     monkeypatch.setitem(sys.modules, "jaxlib.mlir", None)
-    monkeypatch.delitem(sys.modules, "tpusim.importers.stablehlo.mlir_parser")
-    monkeypatch.delattr(stablehlo, "mlir_parser")
+    monkeypatch.delitem(sys.modules, "tpusim.importers.stablehlo.mlir_bindings")
+    monkeypatch.delattr(stablehlo, "mlir_bindings")
     with pytest.raises(tpusim.Error, match=re.escape("pip install 'jax==0.10.*'")):
         loaded(TEXT)
 

@@ -6,45 +6,46 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.core import ShapedArray
 from jax.experimental.pallas import tpu as pltpu
 from jax.extend.core import ClosedJaxpr
 from jax.interpreters.partial_eval import dce_jaxpr
 from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
 
 from tpusim.errors import Error
-from tpusim.importers.jaxpr import rule_table  # noqa: F401
-from tpusim.importers.jaxpr.interpreter import walk
-from tpusim.importers.jaxpr.pytrees import Typed
+from tpusim.importers.jaxpr.dtype_warnings import needs_stand_ins, warn_of_64_bits
+from tpusim.importers.jaxpr.pytrees import TypedLeaf
+from tpusim.importers.jaxpr.rule_table import TRANSLATOR
 from tpusim.importers.jaxpr.source_info import raised_at
 from tpusim.importers.jaxpr.values import STAND_INS, Key, is_empty, is_key
-from tpusim.importers.jaxpr.widths import needs_stand_ins, warn_of_64_bits
 from tpusim.importers.xla.signed_zeros import with_ordered_zeros
 from tpusim.ir.builder import sourced_from
 from tpusim.ir.source_locations import cite, user_source
 from tpusim.trace.context import TARGET
+from tpusim.trace.promotion import as_array
 from tpusim.trace.tracer import Array
 
 _DEVICE_KINDS = {"v7": "TPU7x"}  # where JAX's name for a chip is not "TPU " and ours
 
 
-def interpret(fn: Callable[..., Any], args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    # Or `x.sum()` and `x @ w` would be NumPy's.
+def interpret(fn: Callable[..., Any], args: tuple[object, ...], keywords: dict[str, object]) -> Any:
+    # On NumPy arrays, `x.sum()` and `x @ w` would be computed by NumPy.
     args = jax.tree.map(lambda x: jax.numpy.asarray(x) if isinstance(x, np.ndarray) else x, args)
     with pltpu.force_tpu_interpret_mode(), _on_device("v5e", 1):
         return fn(*args, **keywords)
 
 
-def trace(fn: Callable[..., Any], args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    """Traced leaves become the jaxpr's inputs, and all others are fixed."""
+def trace(fn: Callable[..., Any], args: tuple[object, ...], keywords: dict[str, object]) -> Any:
+    """Traced leaves become the jaxpr's inputs, and all others are static."""
     leaves, structure = jax.tree.flatten((args, keywords))
-    traced = {at: leaf for at, leaf in enumerate(leaves) if isinstance(leaf, Array | Typed)}
+    traced = {at: leaf for at, leaf in enumerate(leaves) if isinstance(leaf, Array | TypedLeaf)}
 
-    def of_leaves(*tracers: Any) -> Any:
+    def of_leaves(*tracers: jax.Array) -> Any:
         given = dict(enumerate(leaves)) | dict(zip(traced, tracers, strict=True))
         args, keywords = structure.unflatten(given.values())
         return fn(*args, **keywords)
 
-    inputs = [x if isinstance(x, Typed) else Typed(x, x.dtype) for x in traced.values()]
+    inputs = [x if isinstance(x, TypedLeaf) else TypedLeaf(x, x.dtype) for x in traced.values()]
     jaxpr, returned = _jaxpr_of(of_leaves, list(map(_type_of, inputs)))
     caller = user_source()
     if needs_stand_ins(jaxpr.jaxpr, caller):
@@ -54,20 +55,20 @@ def trace(fn: Callable[..., Any], args: tuple[Any, ...], keywords: dict[str, Any
         jaxpr, returned = _jaxpr_of(of_leaves, list(map(_type_of, inputs)))
     warn_of_64_bits(jaxpr.jaxpr, caller)
 
-    def walked(*arrays: Array) -> list[Any]:
-        found = walk(jaxpr, list(map(_entering, arrays, inputs)))
-        return [_leaving(x) for x in found if not is_empty(x)]
+    def translated(*arrays: Array) -> list[Array]:
+        found = TRANSLATOR.run(jaxpr, list(map(_unpack_keys, arrays, inputs)))
+        return [_pack_keys(x) for x in found if not is_empty(x)]
 
     with sourced_from(caller):
-        results = iter(with_ordered_zeros(walked, [x.array for x in inputs]))
+        results = iter(with_ordered_zeros(translated, [x.array for x in inputs]))
     return jax.tree.structure(returned).unflatten(
         np.empty(aval.shape, aval.dtype) if is_empty(aval) else _typed(next(results), aval)
         for aval in jaxpr.out_avals
     )
 
 
-def _jaxpr_of(fn: Callable[..., Any], types: list[Any]) -> tuple[ClosedJaxpr, Any]:
-    """Without what no result needs, such as the residuals that a gradient leaves unused."""
+def _jaxpr_of(fn: Callable[..., Any], types: list[jax.ShapeDtypeStruct]) -> tuple[ClosedJaxpr, Any]:
+    """The jaxpr, without dead code such as a gradient's unused residuals, and the results' tree."""
     target = TARGET.get(None)
     try:
         with _on_device(target.chip.name, target.cores) if target else _on_device("v5e", 1):
@@ -82,24 +83,26 @@ def _jaxpr_of(fn: Callable[..., Any], types: list[Any]) -> tuple[ClosedJaxpr, An
     return ClosedJaxpr(jaxpr, closed.consts), returned
 
 
-def _on_device(chip: str, cores: int) -> Any:
-    """So that `pltpu.get_tpu_info` describes the chip."""
+def _on_device(chip: str, cores: int) -> use_abstract_mesh:
+    """A context in which `pltpu.get_tpu_info` describes the chip."""
     device = AbstractDevice(_DEVICE_KINDS.get(chip, f"TPU {chip}"), cores, "tpu")
     return use_abstract_mesh(AbstractMesh((), (), abstract_device=device))
 
 
-def _type_of(leaf: Typed) -> jax.ShapeDtypeStruct:
+def _type_of(leaf: TypedLeaf) -> jax.ShapeDtypeStruct:
     shape = leaf.array.shape[:-1] if is_key(leaf.dtype) else leaf.array.shape
     return jax.ShapeDtypeStruct(shape, leaf.dtype, weak_type=leaf.weak)
 
 
-def _entering(array: Array, leaf: Typed) -> Any:
+def _unpack_keys(array: Array, leaf: TypedLeaf) -> Array | Key[Array]:
     return Key(array[..., 0], array[..., 1]) if is_key(leaf.dtype) else array
 
 
-def _leaving(result: Any) -> Any:
-    return np.stack(result, -1) if isinstance(result, Key) else result
+def _pack_keys(result: Array | Key[Array]) -> Array:
+    return as_array(np.stack(result, -1)) if isinstance(result, Key) else result
 
 
-def _typed(result: Array, aval: Any) -> Any:
-    return Typed(result, aval.dtype) if is_key(aval.dtype) or aval.dtype == np.uint32 else result
+def _typed(result: Array, aval: ShapedArray) -> Array | TypedLeaf:
+    return (
+        TypedLeaf(result, aval.dtype) if is_key(aval.dtype) or aval.dtype == np.uint32 else result
+    )

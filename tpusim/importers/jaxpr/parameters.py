@@ -1,4 +1,4 @@
-"""Holds that no parameter of a primitive is dropped unseen.
+"""Checks that no parameter of a primitive is silently ignored.
 
 A rule reads the parameters that its signature names. Any other must be listed here, as one that
 cannot change a value, or it is an error.
@@ -8,15 +8,15 @@ import dataclasses
 import inspect
 from collections.abc import Callable, Mapping
 from functools import cache
-from typing import Any
 
 from tpusim.errors import Error
+from tpusim.importers.name_tables import names_for
 
 _CALLS = "jit remat2 call closed_call custom_jvp_call custom_vjp_call custom_vmap_call composite"
 _SCATTERS = "scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max"
 _TRANSCENDENTALS = "cbrt cos exp exp2 expm1 log log1p logistic rsqrt sin sqrt tan tanh"
 
-# Primitives, and parameters of theirs.
+# Each table maps primitives to parameters that their rules may ignore.
 _IN_THE_RESULTS_TYPE = {
     "argmax argmin": "index_dtype",
     "bitcast": "ty",
@@ -29,7 +29,7 @@ _IN_THE_RESULTS_TYPE = {
     "reshape": "new_sizes",
     "squeeze": "dimensions",
 }
-_FOR_TRANSFORMATIONS = {  # such as grad and vmap, which are done by now
+_FOR_TRANSFORMATIONS = {  # such as grad and vmap, which JAX has already applied
     "cond": "branches_platforms",
     "custom_jvp_call": "jvp_jaxpr_fun num_consts symbolic_zeros",
     "custom_vjp_call": "fwd_jaxpr_thunk bwd num_consts out_trees symbolic_zeros",
@@ -62,7 +62,7 @@ _HINTS = {  # names, promises, and advice to another compiler
     "pallas_call mpmd_map": "debug interpret metadata",
     "reciprocal": "approx full_range",
 }
-_ONLY_UNSET = {
+_ONLY_UNSET = {  # these may be ignored only while they are empty or None
     "mpmd_map": "external_meshes",
     "pallas_call": "mesh",
     "run_scoped": "collective_axes",
@@ -84,14 +84,16 @@ _FIELDS = {
 }
 
 
-def require_known(primitive: str, rule: Callable[..., Any], parameters: Mapping[str, Any]) -> None:
+def require_known(
+    primitive: str, rule: Callable[..., object], parameters: Mapping[str, object]
+) -> None:
     for name in sorted(parameters.keys() - _known(primitive, rule)):
-        if name not in _listed(primitive, _ONLY_UNSET) or parameters[name]:
+        if name not in names_for(primitive, _ONLY_UNSET) or parameters[name]:
             raise _unknown(name, f"the JAX primitive {primitive}")
 
 
-def require_known_fields(record: Any) -> None:
-    """Any other field of one of Pallas' dataclasses must have its default."""
+def require_known_fields(record: object) -> None:
+    """A field of one of Pallas' dataclasses that `_FIELDS` does not list must have its default."""
     kind = type(record).__name__
     for field in dataclasses.fields(record) if dataclasses.is_dataclass(record) else ():
         is_known = field.name in _FIELDS.get(kind, "").split()
@@ -107,16 +109,11 @@ def _unknown(name: str, owner: str) -> Error:
 
 
 @cache
-def _known(primitive: str, rule: Callable[..., Any]) -> set[str]:
+def _known(primitive: str, rule: Callable[..., object]) -> set[str]:
     tables = _IN_THE_RESULTS_TYPE, _FOR_TRANSFORMATIONS, _PLACEMENTS, _HINTS
-    return _read_by(rule).union(*(_listed(primitive, table) for table in tables))
+    return _read_by(rule) | names_for(primitive, *tables)
 
 
-def _read_by(rule: Callable[..., Any]) -> set[str]:
+def _read_by(rule: Callable[..., object]) -> set[str]:
     own = set(inspect.signature(rule, follow_wrapped=False).parameters)
     return own | _read_by(rule.__wrapped__) if hasattr(rule, "__wrapped__") else own
-
-
-def _listed(primitive: str, table: dict[str, str]) -> set[str]:
-    rows = (names for primitives, names in table.items() if primitive in primitives.split())
-    return {name for names in rows for name in names.split()}

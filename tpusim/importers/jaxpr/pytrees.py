@@ -2,57 +2,62 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from tpusim.importers.jaxpr.values import STAND_INS, is_key, require_threefry
+from tpusim.importers.jaxpr.values import STAND_INS, is_key, key_words, require_threefry
 from tpusim.ir.types import Shape
 from tpusim.numerics.formats import format_of
-from tpusim.trace.tracer import Traced
+from tpusim.trace.tracer import Array
 
 # The dtypes that the machine holds as another.
-_FOREIGN = {*STAND_INS, "uint32", "int64", "float64"}
+_CONVERTED = {*STAND_INS, "uint32", "int64", "float64"}
 
 
-@dataclass(frozen=True)
-class Typed:
-    """A traced leaf that is more to JAX than to the machine, such as a uint32 or a key."""
-
-    array: Any
-    dtype: Any
+class _JaxType(NamedTuple):
+    dtype: jax.typing.DTypeLike
     weak: bool = False
 
 
-def flatten_tree(tree: Any) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
-    """The leaves as the machine holds them, and a function that makes such a tree of others."""
+@dataclass(frozen=True)
+class TypedLeaf:
+    """A traced leaf with a JAX type that the machine lacks: uint32, a key or a weak type."""
+
+    array: Array
+    dtype: jax.typing.DTypeLike
+    weak: bool = False
+
+
+def flatten_tree(tree: object) -> tuple[list[object], Callable[[Sequence[object]], object]]:
+    """The leaves as the machine holds them, and a function that rebuilds the tree from leaves."""
     leaves, structure = jax.tree.flatten(tree)
-    pairs = list(map(_lowered, leaves))
+    pairs = list(map(_to_machine, leaves))
     kinds = [kind for _, kind in pairs]
 
-    def rebuild(others: Sequence[Any]) -> Any:
-        return structure.unflatten(map(_raised, others, kinds))
+    def rebuild(others: Sequence[object]) -> object:
+        return structure.unflatten(map(_to_jax, others, kinds))
 
     return [leaf for leaf, _ in pairs], rebuild
 
 
-def _lowered(leaf: Any) -> tuple[Any, Typed | None]:
-    if isinstance(leaf, Typed):
-        return leaf.array, Typed(None, leaf.dtype, leaf.weak)
+def _to_machine(leaf: Any) -> tuple[object, _JaxType | None]:
+    if isinstance(leaf, TypedLeaf):
+        return leaf.array, _JaxType(leaf.dtype, leaf.weak)
     if type(leaf) in (int, float):
-        return leaf, Typed(None, jax.dtypes.canonicalize_dtype(type(leaf)), weak=True)
+        return leaf, _JaxType(jax.dtypes.canonicalize_dtype(type(leaf)), weak=True)
     if not isinstance(leaf, jax.Array | jax.ShapeDtypeStruct | np.ndarray | np.generic):
         return leaf, None
     if is_key(leaf.dtype):
-        require_threefry(leaf.dtype)
         if isinstance(leaf, jax.ShapeDtypeStruct):
-            return Shape((*leaf.shape, 2), np.int32), Typed(None, leaf.dtype)
-        return np.asarray(jax.random.key_data(leaf)).view(np.int32), Typed(None, leaf.dtype)
+            require_threefry(leaf)
+            return Shape((*leaf.shape, 2), np.int32), _JaxType(leaf.dtype)
+        return key_words(leaf), _JaxType(leaf.dtype)
     dtype, weak = leaf.dtype, getattr(leaf, "weak_type", False)
-    if dtype.name in _FOREIGN:
+    if dtype.name in _CONVERTED:
         dtype = jax.dtypes.canonicalize_dtype(dtype.name)  # of 32 bits, unless x64 is on
-    kind = Typed(None, dtype, weak) if weak or dtype.name in _FOREIGN else None
+    kind = _JaxType(dtype, weak) if weak or dtype.name in _CONVERTED else None
     if isinstance(leaf, jax.ShapeDtypeStruct):
         return Shape(leaf.shape, dtype), kind
     if dtype == np.uint32:
@@ -60,12 +65,12 @@ def _lowered(leaf: Any) -> tuple[Any, Typed | None]:
     return np.asarray(leaf), kind
 
 
-def _raised(leaf: Any, kind: Typed | None) -> Any:
+def _to_jax(leaf: object, kind: _JaxType | None) -> object:
     if kind is None or leaf is None or isinstance(leaf, Shape):
         return leaf
-    if isinstance(leaf, Traced):
+    if isinstance(leaf, Array):
         is_recast = not is_key(kind.dtype) and format_of(kind.dtype) is not leaf.type.format
-        return Typed(leaf, leaf.dtype if is_recast else kind.dtype, kind.weak)
+        return TypedLeaf(leaf, leaf.dtype if is_recast else kind.dtype, kind.weak)
     array = np.asarray(leaf)
     if is_key(kind.dtype):
         return jax.random.wrap_key_data(array.astype(np.uint32), impl="threefry2x32")

@@ -1,27 +1,28 @@
-"""Importing this fills the tables of rules."""
+"""The rules of all the JAX primitives that are supported, and the translator that uses them."""
 
 from tpusim.importers.jaxpr import (
-    control_flow,
-    copies,
-    data_movement,
-    dots,
-    elementwise,
-    pallas_call,
-    prng,
-    reductions,
-    refs,
-    unsigned,
+    control_flow_rules,
+    data_movement_rules,
+    dma_rules,
+    dot_rules,
+    elementwise_rules,
+    pallas_call_rules,
+    prng_rules,
+    reduction_rules,
+    ref_rules,
+    uint32_rules,
 )
+from tpusim.importers.jaxpr.translator import Translator
 
-__all__ = [
-    "control_flow",
-    "copies",
-    "data_movement",
-    "dots",
-    "elementwise",
-    "pallas_call",
-    "prng",
-    "reductions",
-    "refs",
-    "unsigned",
-]
+RULES = {
+    **elementwise_rules.RULES,
+    **data_movement_rules.RULES,
+    **reduction_rules.RULES,
+    **dot_rules.RULES,
+    **control_flow_rules.RULES,
+    **prng_rules.RULES,
+    **pallas_call_rules.RULES,
+    **ref_rules.RULES,
+    **dma_rules.RULES,
+}
+TRANSLATOR = Translator(RULES, uint32_rules.OVERRIDES)

@@ -1,40 +1,46 @@
-"""What stands for a jaxpr's variables while it is traced again.
+"""The values of a jaxpr's variables during translation.
 
 Most are `Array`s, and a kernel's refs are `Ref`s. A uint32 is the int32 with the same bits, a
 random key is a pair of those, and an array with no elements stays a NumPy array.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import numpy as np
-from jax.core import ShapedArray
+from jax.core import AbstractValue, ShapedArray
 
 from tpusim.errors import Error
 from tpusim.ir.builder import active
-from tpusim.numerics.formats import FORMATS, Format, format_of
+from tpusim.numerics.formats import FORMATS, Format, HostArray, format_of
 from tpusim.trace.data_movement import broadcast_to, reshape
 from tpusim.trace.promotion import as_value
-from tpusim.trace.tracer import Array
+from tpusim.trace.tracer import Array, ShapeLike, Traced
 
 _NARROWED = ("float64", "int64", "uint32")
 _FORMATS = {fmt.dtype.name: fmt for fmt in FORMATS} | {name: format_of(name) for name in _NARROWED}
 
-# The dtypes that only an argument may have, and what stands in for each.
+# The dtypes that only an argument may have, and the dtype that the machine holds each in.
 STAND_INS = {"float16": "float32", **dict.fromkeys(("uint8", "int16", "uint16", "uint64"), "int32")}
 # Such an argument may pass through these on its way to a cast.
-LAYOUTS = {"reshape", "squeeze", "transpose", "rev", "slice", "broadcast_in_dim", "concatenate"}
+LAYOUT_PRIMITIVES = {"reshape", "squeeze", "transpose", "rev", "slice"}
+LAYOUT_PRIMITIVES |= {"broadcast_in_dim", "concatenate"}
+
+Word = TypeVar("Word", covariant=True)
 
 
-class Key(NamedTuple):
-    """The two words of each Threefry key in an array."""
+class Key(NamedTuple, Generic[Word]):
+    """An array of Threefry keys, as one array for each of their two 32-bit words."""
 
-    high: Any
-    low: Any
+    high: Word
+    low: Word
+
+
+JaxValue = Traced | Key[Traced] | HostArray
 
 
 class Reshaped(Array):
-    """A block that remembers the block, or the scalar, that it only lays out anew.
+    """A block in a kernel that remembers the block, or the scalar, that it was reshaped from.
 
     JAX drops a reduced axis and then puts it back. On the machine each step would be a transpose,
     so the second starts again from `origin`, and the compiler drops the first.
@@ -49,72 +55,72 @@ def origin_of(x: Array) -> Array:
     return x.origin if isinstance(x, Reshaped) else x
 
 
-def reshaped(x: Array, shape: Any) -> Array:
-    """`x` in a shape with as many elements or, if it is one scalar throughout, in any shape."""
+def reshaped(x: Array, shape: ShapeLike) -> Array:
+    """Reshape the origin of `x`, or broadcast it if it is a scalar."""
     origin = origin_of(x)
     result = reshape(origin, shape) if origin.ndim else broadcast_to(origin, shape)
     return Reshaped(result, origin) if active().in_kernel and result.ndim else result
 
 
-def is_key(dtype: Any) -> bool:
+def is_key(dtype: object) -> bool:
     return not isinstance(dtype, np.dtype) and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
 
 
-def is_unsigned(aval: Any) -> bool:
+def key_words(keys: jax.Array) -> HostArray:
+    """The words of concrete keys, as int32, along a last axis."""
+    require_threefry(keys)
+    return np.asarray(jax.random.key_data(keys)).view(np.int32)
+
+
+def require_threefry(keys: ShapedArray | jax.ShapeDtypeStruct | jax.Array) -> None:
+    if (name := keys.dtype.name) != "key<fry>":
+        raise Error(f"random keys of type {name} are not supported; use threefry2x32 keys")
+
+
+def is_uint32(aval: AbstractValue) -> bool:
     return isinstance(aval, ShapedArray) and aval.dtype.name == "uint32"
 
 
-def is_empty(x: Any) -> bool:
+def is_empty(x: object) -> bool:
     return 0 in getattr(x, "shape", ())
 
 
-def format_for(dtype: Any) -> Format:
-    if dtype.name not in _FORMATS:
+def format_for(aval: ShapedArray) -> Format:
+    if (name := aval.dtype.name) not in _FORMATS:
         raise Error(
-            f"the machine has no dtype {dtype.name}; use float32, bfloat16, float8_e4m3fn, "
+            f"the machine has no dtype {name}; use float32, bfloat16, float8_e4m3fn, "
             "float8_e5m2, int32, int8 or bool"
         )
-    return _FORMATS[dtype.name]
+    return _FORMATS[name]
 
 
-def as_held(aval: Any) -> Any:
-    return (
-        aval.update(dtype=np.dtype(STAND_INS[aval.dtype.name]))
-        if aval.dtype.name in STAND_INS
-        else aval
-    )
+def with_stand_in(aval: ShapedArray) -> ShapedArray:
+    stand_in = STAND_INS.get(aval.dtype.name)
+    return aval.update(dtype=np.dtype(stand_in)) if stand_in else aval
 
 
-def require_threefry(dtype: Any) -> None:
-    if dtype.name != "key<fry>":
-        raise Error(f"random keys of type {dtype.name} are not supported; use threefry2x32 keys")
-
-
-def from_constant(constant: Any, aval: Any) -> Any:
+def from_constant(constant: jax.typing.ArrayLike, aval: AbstractValue) -> JaxValue:
     if not hasattr(aval, "dtype") or isinstance(constant, jax.Ref):
         raise Error(f"a program cannot capture {aval}; pass it an array")
     if is_key(aval.dtype):
-        require_threefry(aval.dtype)
-        words = np.asarray(jax.random.key_data(constant)).view(np.int32)
-        return conformed(Key(words[..., 0], words[..., 1]), aval)
+        words = key_words(constant)
+        return cast_to_aval(Key(words[..., 0], words[..., 1]), aval)
     array = np.asarray(constant, aval.dtype)
-    if array.dtype == np.uint32:
-        array = array.view(np.int32)
-    return conformed(array, aval)
+    return cast_to_aval(array.view(np.int32) if array.dtype == np.uint32 else array, aval)
 
 
-def conformed(x: Any, aval: Any) -> Any:
-    """A rule's result, with the type that JAX gives it."""
+def cast_to_aval(x: Any, aval: ShapedArray) -> JaxValue:
+    """Cast and broadcast a rule's result to the type that JAX declares for it."""
     if is_empty(aval):
         return np.empty(aval.shape, np.int32 if is_key(aval.dtype) else aval.dtype)
     if is_key(aval.dtype):
-        require_threefry(aval.dtype)
+        require_threefry(aval)
         return Key(*(broadcast_to(word, aval.shape) for word in x))
-    fmt = format_for(aval.dtype)
+    fmt = format_for(aval)
     if isinstance(x, Array) and x.type.format is fmt and x.shape == aval.shape:
         return x
     return Array(as_value(x, fmt, aval.shape))
 
 
-def zeros(aval: Any) -> Any:
-    return conformed(Key(0, 0) if is_key(aval.dtype) else 0, aval)
+def zeros(aval: ShapedArray) -> JaxValue:
+    return cast_to_aval(Key(0, 0) if is_key(aval.dtype) else 0, aval)

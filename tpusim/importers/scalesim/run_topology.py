@@ -11,7 +11,7 @@ from typing import Any
 from tpusim.errors import Error
 from tpusim.importers.scalesim import is_config
 from tpusim.importers.scalesim.config import Config, read_config
-from tpusim.importers.scalesim.layers import Layer, Slide
+from tpusim.importers.scalesim.layer_shapes import ConvAxis, Layer
 from tpusim.importers.scalesim.topology_file import read_topology
 from tpusim.ir.types import Shape
 from tpusim.kernels import conv2d, matmul
@@ -22,11 +22,12 @@ from tpusim.report.scalesim import topology_report
 from tpusim.runtime.options import ChipLike, check_options
 from tpusim.runtime.result import FORMAT
 from tpusim.runtime.run import run
+from tpusim.trace.tracer import DTypeLike
 
 
 @dataclass(frozen=True, kw_only=True)
 class LayerRun:
-    """A row of the file, which is `products` products (M × K)(K × N)."""
+    """A row of the file, which is one or more matmuls (M × K)(K × N)."""
 
     name: str
     line: int
@@ -34,7 +35,7 @@ class LayerRun:
     m: int
     n: int
     k: int
-    products: int
+    products: int  # the number of matmuls
     flops: int
     cycles: int
     utilization: float
@@ -55,7 +56,7 @@ class TopologyResult:
 
     layers: tuple[LayerRun, ...] = field(repr=False)
     notes: tuple[str, ...]  # what the files hold that was ignored
-    _setup: dict[str, Any] = field(repr=False)
+    _setup: dict[str, object] = field(repr=False)
 
     @property
     def cycles(self) -> int:
@@ -90,7 +91,7 @@ def run_topology(
     path: str | os.PathLike[str],
     *,
     chip: ChipLike | SystolicArray = "v5e",
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     **run_options: Any,
 ) -> TopologyResult:
     """Time each layer of a SCALE-Sim topology file.
@@ -133,19 +134,21 @@ def _on_array(layers: list[Layer], config: Config) -> list[LayerRun]:
     return [
         _layer_run(
             layer,
-            cycles=layer.products * count.cycles,
+            cycles=layer.matmuls * count.cycles,
             utilization=math.prod(layer.shape) / (rows * cols * count.cycles),
-            tiles=layer.products * count.tiles,
+            tiles=layer.matmuls * count.tiles,
             mapping_efficiency=count.mapping_efficiency,
-            drain_cycles=layer.products * count.drain_cycles,
+            drain_cycles=layer.matmuls * count.drain_cycles,
             # SCALE-Sim charges nothing for a drain, and gives the index of the last cycle.
-            scalesim_cycles=layer.products * (count.cycles - count.drain_cycles - 1),
+            scalesim_cycles=layer.matmuls * (count.cycles - count.drain_cycles - 1),
         )
         for layer, count in zip(layers, counts, strict=True)
     ]
 
 
-def _on_chip(path: Any, layers: list[Layer], dtype: Any, options: dict[str, Any]) -> list[LayerRun]:
+def _on_chip(
+    path: str | os.PathLike[str], layers: list[Layer], dtype: DTypeLike, options: dict[str, Any]
+) -> list[LayerRun]:
     figures: dict[Layer, dict[str, Any]] = {}
     runs = []
     for layer in layers:
@@ -159,26 +162,26 @@ def _on_chip(path: Any, layers: list[Layer], dtype: Any, options: dict[str, Any]
     return runs
 
 
-def _timed(layer: Layer, dtype: Any, options: dict[str, Any]) -> dict[str, Any]:
+def _timed(layer: Layer, dtype: DTypeLike, options: dict[str, Any]) -> dict[str, Any]:
     program, *shapes = _program(layer)
     result = run(program, *(Shape(shape, dtype) for shape in shapes), **options)
     return {
-        "cycles": layer.products * result.cycles,
-        "seconds": layer.products * result.seconds,
-        "hbm_bytes": layer.products * (result.traffic["hbm_read"] + result.traffic["hbm_write"]),
+        "cycles": layer.matmuls * result.cycles,
+        "seconds": layer.matmuls * result.seconds,
+        "hbm_bytes": layer.matmuls * (result.traffic["hbm_read"] + result.traffic["hbm_write"]),
         "utilization": result.utilization,
         "bound": result.bound,
     }
 
 
-def _program(layer: Layer) -> tuple[Callable[..., Any], tuple[int, ...], tuple[int, ...]]:
-    """The function that computes one of a layer's products, and the shapes of its operands."""
-    down, across, channels = layer.down, layer.across, layer.channels // layer.products
-    # Files write a matrix product as a filter that is as wide as its input.
+def _program(layer: Layer) -> tuple[Callable[..., object], tuple[int, ...], tuple[int, ...]]:
+    """The function that computes one of a layer's matmuls, and the shapes of its operands."""
+    down, across, channels = layer.down, layer.across, layer.channels // layer.matmuls
+    # Files write a matmul as a filter that is as wide as its input.
     if across.outputs == 1:
-        across, channels = Slide(1, 1, down.stride), channels * across.taps
+        across, channels = ConvAxis(1, 1, down.stride), channels * across.taps
         if down.outputs == 1:
-            down, channels = Slide(1, 1, down.stride), channels * down.taps
+            down, channels = ConvAxis(1, 1, down.stride), channels * down.taps
     m, n, k = layer.shape
     if k == channels and m == down.span * across.span:  # each pixel is a row of the matrix
         return matmul, (m, k), (k, n)
@@ -190,7 +193,7 @@ def _program(layer: Layer) -> tuple[Callable[..., Any], tuple[int, ...], tuple[i
 
 def _layer_run(layer: Layer, **figures: Any) -> LayerRun:
     m, n, k = layer.shape
-    sizes: dict[str, Any] = {"m": m, "n": n, "k": k, "products": layer.products}
+    sizes: dict[str, Any] = {"m": m, "n": n, "k": k, "products": layer.matmuls}
     flops = 2 * math.prod(sizes.values())
     return LayerRun(
         name=layer.name, line=layer.line, kind=layer.kind, flops=flops, **sizes, **figures

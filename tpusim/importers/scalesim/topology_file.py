@@ -1,4 +1,4 @@
-"""A topology file: a row for each convolution or GEMM. Whatever is passed over gets a note."""
+"""A topology file: a row for each convolution or GEMM. Whatever is skipped gets a note."""
 
 import re
 from collections.abc import Iterable
@@ -16,7 +16,7 @@ from tpusim.importers.scalesim.headers import (
     as_header,
     by_position,
 )
-from tpusim.importers.scalesim.layers import Layer, Slide
+from tpusim.importers.scalesim.layer_shapes import ConvAxis, Layer
 from tpusim.io.numerals import is_number
 from tpusim.io.tables import Row, read_rows
 
@@ -100,15 +100,15 @@ def _layer(row: Row, columns: Columns) -> Layer:
         raise row.error("this looks like a row of totals; remove it, or rename the layer")
     if columns.sizes is GEMM:
         m, n, k = map(size, GEMM)
-        return Layer(name, row.line, "gemm", Slide(m, 1), Slide(1, 1), k, n)
+        return Layer(name, row.line, "gemm", ConvAxis(m, 1), ConvAxis(1, 1), k, n)
     height, width, filter_height, filter_width, channels, filters, stride = map(size, CONV)
     if filter_height > height or filter_width > width:
         raise row.error(
             f"a filter of {filter_height}x{filter_width} does not fit an input of "
             f"{height}x{width}; add any padding to the input's size"
         )
-    down = Slide(height, filter_height, stride)
-    across = Slide(width, filter_width, size(STRIDE_ACROSS, stride))
+    down = ConvAxis(height, filter_height, stride)
+    across = ConvAxis(width, filter_width, size(STRIDE_ACROSS, stride))
     kind = "depthwise" if "DP" in name else "conv"
     return Layer(name, row.line, kind, down, across, channels, filters)
 

@@ -1,11 +1,12 @@
 """Which attributes of an operation its rule reads, and which cannot change a value.
 
-Any other is an error, so that none is dropped unseen.
+Every other attribute is an error, so that none is silently ignored.
 """
 
 from collections.abc import Iterable
 
 from tpusim.errors import Error
+from tpusim.importers.name_tables import names_for
 
 _WINDOW = "window_dimensions window_strides padding"
 _READ = {
@@ -32,12 +33,12 @@ _READ = {
     "sort": "dimension is_stable",
     "transpose": "permutation",
 }
-# The types or the callee say as much, or they are advice to another compiler.
+# These repeat what the types or the callee say, or they are advice to another compiler.
 _HARMLESS = {
     "broadcast": "broadcast_sizes",
     "cbrt cosine exponential exponential_minus_one log log_plus_one logistic rsqrt sine sqrt tan "
     "tanh": "result_accuracy",
-    "chlo.top_k @mhlo.topk": "is_stable",  # ours is
+    "chlo.top_k @mhlo.topk": "is_stable",  # ours always is
     "composite chlo.erf chlo.top_k": "name version decomposition composite_attributes",
     "dynamic_broadcast_in_dim": "known_expanding_dimensions known_nonexpanding_dimensions",
     "dynamic_slice": "slice_sizes",
@@ -54,21 +55,19 @@ _LAYOUTS = "result_layout source_layout xla_shape layout minor_to_major"  # as X
 
 
 def names_to_read(operation: str, given: Iterable[str]) -> list[str]:
-    """A name with a dialect's prefix, as in `mhlo.sharding`, is one that MLIR lets a pass discard.
+    """Those of the `given` attributes that the operation's rule reads. An unknown one is an error.
 
-    So is one of XLA's own annotations, which start with an underscore.
+    A name with a dialect's prefix, such as `mhlo.sharding`, is discardable in MLIR, so it is
+    ignored. So are XLA's own annotations, which start with an underscore.
     """
-    read, harmless = (_listed(operation, table) for table in (_READ, _HARMLESS))
-    harmless += _LAYOUTS.split() + _OF_A_CUSTOM_CALL.split() * operation.startswith("@")
+    read = names_for(operation, _READ)
+    known = {*read, *names_for(operation, _HARMLESS), *_LAYOUTS.split()}
+    if operation.startswith("@"):
+        known.update(_OF_A_CUSTOM_CALL.split())
     for name in (names := list(given)):
-        if name not in read + harmless and "." not in name and not name.startswith("_"):
+        if name not in known and "." not in name and not name.startswith("_"):
             raise Error(
                 f"the attribute {name!r:.60} of {operation} is not supported, and may change the "
                 "result; remove it if it is only a hint"
             )
     return [name for name in names if name in read]
-
-
-def _listed(operation: str, table: dict[str, str]) -> list[str]:
-    rows = (names for operations, names in table.items() if operation in operations.split())
-    return [name for names in rows for name in names.split()]

@@ -6,15 +6,14 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tpusim.errors import Error
-from tpusim.importers.stablehlo.mlir_parser import ir, stablehlo
-from tpusim.importers.stablehlo.module import Tensor
-from tpusim.importers.xla.dots import Algorithm
-from tpusim.importers.xla.indexing import Dimensions
+from tpusim.importers.stablehlo.mlir_bindings import ir, stablehlo
+from tpusim.importers.stablehlo.module import Tensor, Type
+from tpusim.importers.xla.dot_precision import Algorithm
+from tpusim.importers.xla.indexed_ops import DimensionNumbers
 from tpusim.numerics.casts import admit
-from tpusim.numerics.formats import BF16, BOOL, E4M3, E5M2, F32, INT8, INT32
+from tpusim.numerics.formats import BF16, BOOL, E4M3, E5M2, F32, INT8, INT32, HostArray
 
 FORMATS = {"f32": F32, "bf16": BF16, "f8E4M3FN": E4M3, "f8E5M2": E5M2}
 FORMATS |= {"i64": INT32, "i32": INT32, "i8": INT8, "i1": BOOL}
@@ -24,11 +23,15 @@ MOST_ELEMENTS = 2**40  # of one tensor: more than any chip's HBM holds
 Resources = Callable[[str], bytes]
 
 
-def plain_type(kind: Any) -> Any:
+def read_type(kind: ir.Type) -> Type:
     if isinstance(kind, ir.TupleType):
-        return [plain_type(kind.get_type(i)) for i in range(kind.num_types)]
+        return [read_type(kind.get_type(i)) for i in range(kind.num_types)]
     if stablehlo.TokenType.isinstance(kind):
         return None
+    return read_tensor_type(kind)
+
+
+def read_tensor_type(kind: ir.Type) -> Tensor:
     if not isinstance(kind, ir.RankedTensorType) or not kind.has_static_shape:
         raise Error(f"the type {kind} is not supported; export tensors of fixed shapes")
     if (element := str(kind.element_type)) not in FORMATS:
@@ -41,15 +44,15 @@ def plain_type(kind: Any) -> Any:
     return Tensor(tuple(kind.shape), FORMATS[element])
 
 
-def plain(attribute: Any, resources: Resources) -> Any:
-    """One of any other kind stays text."""
+def read_attribute(attribute: ir.Attribute, resources: Resources) -> object:
+    """An attribute of a kind that no rule needs is returned as its text."""
     match attribute:
         case ir.BoolAttr() | ir.IntegerAttr() | ir.FloatAttr():
             return attribute.value
         case ir.DenseI64ArrayAttr() | ir.DenseBoolArrayAttr():
             return list(attribute)
         case ir.ArrayAttr():
-            return [plain(item, resources) for item in attribute]
+            return [read_attribute(item, resources) for item in attribute]
         case ir.DenseElementsAttr():
             return _elements(attribute)
     for name, fields in _STRUCTURES.items():
@@ -60,13 +63,13 @@ def plain(attribute: Any, resources: Resources) -> Any:
     return text
 
 
-def _elements(attribute: Any) -> NDArray[Any]:
-    """Those of a splat take no memory."""
-    shape, fmt = plain_type(attribute.type)
+def _elements(attribute: ir.DenseElementsAttr) -> HostArray:
+    """A splat becomes a broadcast view, which takes no memory."""
+    shape, fmt = read_tensor_type(attribute.type)
     if 0 in shape:
         return np.empty(shape, fmt.dtype)
     if fmt is F32 or not fmt.is_float:
-        array = np.asarray(memoryview(attribute))
+        array = np.asarray(memoryview(attribute))  # type: ignore[arg-type]
         array = admit(np.array(array.flat[0] if attribute.is_splat else array))
         return np.broadcast_to(array, shape)
     # The bindings give no buffer of the narrow floats, but MLIR prints them exactly.
@@ -82,27 +85,33 @@ def _elements(attribute: Any) -> NDArray[Any]:
     return np.broadcast_to(array.reshape(() if attribute.is_splat else shape), shape)
 
 
-def _from_bytes(data: bytes, attribute: Any) -> NDArray[Any]:
-    shape, fmt = plain_type(attribute.type)
-    dtype = np.dtype(np.int64) if str(attribute.type.element_type) == "i64" else fmt.dtype
+def _from_bytes(data: bytes, attribute: ir.Attribute) -> HostArray:
+    shape, fmt = read_tensor_type(attribute.type)
+    dtype = (
+        np.dtype(np.int64)
+        if str(ir.ShapedType(attribute.type).element_type) == "i64"
+        else fmt.dtype
+    )
     if len(data) != math.prod(shape) * dtype.itemsize:
         raise Error(f"a constant of {attribute.type} has {len(data)} bytes; export it again")
     return admit(np.frombuffer(data, dtype).reshape(shape))
 
 
-def _gather(n: Any) -> Dimensions:
+def _gather(n: stablehlo.GatherDimensionNumbers) -> DimensionNumbers:
     batch = n.operand_batching_dims, n.start_indices_batching_dims
     indexed = n.start_index_map
-    return Dimensions(n.offset_dims, n.collapsed_slice_dims, indexed, *batch, n.index_vector_dim)
+    return DimensionNumbers(
+        n.offset_dims, n.collapsed_slice_dims, indexed, *batch, n.index_vector_dim
+    )
 
 
-def _scatter(n: Any) -> Dimensions:
+def _scatter(n: stablehlo.ScatterDimensionNumbers) -> DimensionNumbers:
     own = n.update_window_dims, n.inserted_window_dims, n.scattered_dims_to_operand_dims
     batch = n.input_batching_dims, n.scatter_indices_batching_dims
-    return Dimensions(*own, *batch, n.index_vector_dim)
+    return DimensionNumbers(*own, *batch, n.index_vector_dim)
 
 
-def _convolution(n: Any) -> list[list[int]]:
+def _convolution(n: stablehlo.ConvDimensionNumbers) -> list[list[int]]:
     kernel = n.kernel_output_feature_dimension, n.kernel_input_feature_dimension
     return [
         [n.input_batch_dimension, n.input_feature_dimension, *n.input_spatial_dimensions],
@@ -111,19 +120,19 @@ def _convolution(n: Any) -> list[list[int]]:
     ]
 
 
-def _dot(n: Any) -> dict[str, Any]:
+def _dot(n: stablehlo.DotDimensionNumbers) -> dict[str, tuple[list[int], list[int]]]:
     return {
         "contracting": (n.lhs_contracting_dimensions, n.rhs_contracting_dimensions),
         "batch": (n.lhs_batching_dimensions, n.rhs_batching_dimensions),
     }
 
 
-def _algorithm(a: Any) -> Algorithm:
+def _algorithm(a: stablehlo.DotAlgorithm) -> Algorithm:
     types = a.lhs_precision_type, a.rhs_precision_type, a.accumulation_type
     return Algorithm(str(types[0]), str(types[1]), str(types[2]), a.num_primitive_operations)
 
 
-_STRUCTURES: dict[str, Callable[[Any], Any]] = {
+_STRUCTURES: dict[str, Callable[[Any], object]] = {
     "GatherDimensionNumbers": _gather,
     "ScatterDimensionNumbers": _scatter,
     "ConvDimensionNumbers": _convolution,

@@ -1,11 +1,10 @@
-"""A module's main function, on a flat list of traced arrays."""
+"""Calls a module's main function on a flat list of traced arrays."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
-from tpusim.importers.stablehlo.interpreter import Walk
-from tpusim.importers.stablehlo.module import Block, tensors
+from tpusim.importers.stablehlo.module import Block, Type, tensors
 from tpusim.importers.stablehlo.rule_table import RULES
+from tpusim.importers.stablehlo.translator import HloValue, Translator
 from tpusim.importers.xla.signed_zeros import with_ordered_zeros
 from tpusim.ir.types import Shape
 from tpusim.trace.tracer import Array
@@ -18,22 +17,23 @@ def input_types(main: Block) -> list[Shape]:
 
 
 def trace(main: Block, inputs: Sequence[Array]) -> list[Array]:
-    def walked(*arrays: Array) -> list[Array]:
-        arguments = _nested([parameter.type for parameter in main.parameters], iter(arrays))
-        return list(_flat(Walk(RULES).run(main, arguments)))
+    def translated(*arrays: Array) -> list[Array]:
+        leaves = iter(arrays)
+        arguments = [_unflatten(parameter.type, leaves) for parameter in main.parameters]
+        return list(_flatten(Translator(RULES).run(main, arguments)))
 
-    return with_ordered_zeros(walked, inputs)
+    return with_ordered_zeros(translated, inputs)
 
 
-def _nested(kind: Any, inputs: Iterator[Array]) -> Any:
+def _unflatten(kind: Type, inputs: Iterator[Array]) -> HloValue:
     if isinstance(kind, list):
-        return tuple(_nested(part, inputs) for part in kind)
+        return tuple(_unflatten(part, inputs) for part in kind)
     return None if kind is None or kind.is_empty else next(inputs)
 
 
-def _flat(values: Sequence[Any]) -> Iterator[Array]:
+def _flatten(values: Sequence[HloValue]) -> Iterator[Array]:
     for value in values:
         if isinstance(value, tuple):
-            yield from _flat(value)
+            yield from _flatten(value)
         elif value is not None:
             yield value

@@ -7,9 +7,10 @@ whose pytrees are of classes that this process has not registered.
 import struct
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tpusim.errors import Error
 from tpusim.importers.stablehlo.module import Block, Operation, Tensor, Variable
@@ -27,7 +28,7 @@ class Exported(NamedTuple):
     bytecode: bytes
     platforms: list[str]
     arguments: list[Tensor]  # of the function
-    kept: list[int]  # those that it uses, which alone the module takes
+    kept: list[int]  # the indices of the arguments that it uses; the module takes only those
 
 
 def read_exported(path: Path) -> Exported:
@@ -47,11 +48,11 @@ def read_exported(path: Path) -> Exported:
         raise _damaged(path) from None
 
 
-def with_its_arguments(main: Block, exported: Exported, path: Path) -> Block:
+def with_exported_signature(main: Block, exported: Exported, path: Path) -> Block:
     """The module's main function, with the parameters of the function that was exported."""
     own, first = [x for x in main.parameters if x.type is not None], list[Operation]()
     tokens = [x for x in main.parameters if x.type is None]
-    if len(exported.platforms) > 1 and own:  # it starts with the number of the one that it is on
+    if len(exported.platforms) > 1 and own:  # the first parameter is the platform's index
         number = exported.platforms.index("tpu") if "tpu" in exported.platforms else 0
         value = {"value": np.array(number, np.int32)}
         first.append(Operation("constant", (), (own.pop(0),), value, (), Source(str(path), 1)))
@@ -63,7 +64,7 @@ def with_its_arguments(main: Block, exported: Exported, path: Path) -> Block:
 
 
 def _tensor(aval: "_Table", path: Path) -> Tensor:
-    sizes, at = aval.strings(_SHAPE), aval.place(_DTYPE)
+    sizes, at = aval.strings(_SHAPE), aval.position(_DTYPE)
     fmt = _FORMATS.get(aval.data[at] if at else 0)
     if not all(size.isdecimal() for size in sizes):
         raise Error(f"{path} takes the shape ({', '.join(sizes):.80}); export it with fixed shapes")
@@ -81,16 +82,16 @@ class _Table:
     data: bytes
     start: int
 
-    def place(self, field: int) -> int | None:
+    def position(self, field: int) -> int | None:
         """Where a field is, unless it is left out."""
-        slots = self.start - _read("<i", self.data, self.start)
-        if (slot := 4 + 2 * field) >= _read("<H", self.data, slots):
+        vtable = self.start - _read("<i", self.data, self.start)
+        if (slot := 4 + 2 * field) >= _read("<H", self.data, vtable):
             return None
-        offset = _read("<H", self.data, slots + slot)
+        offset = _read("<H", self.data, vtable + slot)
         return self.start + offset if offset else None
 
-    def numbers(self, field: int, dtype: str) -> np.ndarray[Any, Any]:
-        at = self.place(field)
+    def numbers(self, field: int, dtype: str) -> NDArray[np.unsignedinteger]:
+        at = self.position(field)
         return _vector(self.data, _target(self.data, at), dtype) if at else np.empty(0, dtype)
 
     def tables(self, field: int) -> list["_Table"]:
@@ -100,7 +101,7 @@ class _Table:
         return [_vector(self.data, at, "u1").tobytes().decode() for at in self._targets(field)]
 
     def _targets(self, field: int) -> list[int]:
-        first = _target(self.data, at) + 4 if (at := self.place(field)) else 0
+        first = _target(self.data, at) + 4 if (at := self.position(field)) else 0
         offsets = self.numbers(field, "<u4").tolist()
         return [first + 4 * number + offset for number, offset in enumerate(offsets)]
 
@@ -113,5 +114,5 @@ def _target(data: bytes, at: int) -> int:
     return at + _read("<I", data, at)
 
 
-def _vector(data: bytes, at: int, dtype: str) -> np.ndarray[Any, Any]:
+def _vector(data: bytes, at: int, dtype: str) -> NDArray[np.unsignedinteger]:
     return np.frombuffer(data, dtype, _read("<I", data, at), at + 4)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
+from tpusim.errors import Error
 from tpusim.ir.graph import Source
 from tpusim.numerics.formats import Format
 
@@ -19,9 +20,18 @@ class Tensor(NamedTuple):
         return 0 in self.shape
 
 
+Type: TypeAlias = Tensor | list["Type"] | None  # a list for a tuple, and `None` for a token
+
+
 @dataclass(frozen=True, eq=False)
 class Variable:
-    type: Any  # a `Tensor`, a list of types for a tuple, or `None` for a token
+    type: Type
+
+    @property
+    def tensor(self) -> Tensor:
+        if not isinstance(self.type, Tensor):
+            raise Error("a tensor is needed here, not a tuple or a token")
+        return self.type
 
 
 @dataclass(frozen=True)
@@ -35,8 +45,7 @@ class Operation:
 
     @property
     def type(self) -> Tensor:
-        kind: Tensor = self.results[0].type
-        return kind
+        return self.results[0].tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +56,7 @@ class Block:
     size: int  # its operations, with those of the regions and the functions under them
 
 
-def tensors(kind: Any) -> Iterator[Tensor]:
+def tensors(kind: Type) -> Iterator[Tensor]:
     """The tensors of a type, in order."""
     if isinstance(kind, list):
         for part in kind:

@@ -1,20 +1,24 @@
-"""From MLIR's module to plain data. What has no rule, or no format, is refused here by its line."""
+"""Converts MLIR's module to plain data, refusing unsupported operations and types by line."""
+
+from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from tpusim.errors import Error
 from tpusim.importers.stablehlo.attribute_names import names_to_read
-from tpusim.importers.stablehlo.attributes import plain, plain_type
-from tpusim.importers.stablehlo.mlir_parser import ir, parsed, source_of
+from tpusim.importers.stablehlo.attributes import read_attribute, read_tensor_type, read_type
+from tpusim.importers.stablehlo.mlir_bindings import ir
+from tpusim.importers.stablehlo.mlir_parser import parsed, source_of
 from tpusim.importers.stablehlo.module import Block, Operation, Variable
 from tpusim.importers.stablehlo.rule_table import RULES
 from tpusim.ir.graph import Source
 from tpusim.ir.source_locations import citing, warn
 
-MOST_OPERATIONS = 1_000_000  # with each call written out
+MOST_OPERATIONS = 1_000_000  # with every call inlined
 DEEPEST = 50  # calls and regions within one another
 
 # These depend on how many bits a number has, so they cannot take an i64 narrowed to 32.
@@ -49,16 +53,16 @@ def read_main(text: str, path: Path) -> Block:
 
 
 class _Reader:
-    def __init__(self, module: Any, text: str, path: Path) -> None:
+    def __init__(self, module: ir.Module, text: str, path: Path) -> None:
         self.text, self.path = text, path
         self.functions = {
-            op.attributes["sym_name"].value: op
+            _string(op, "sym_name"): op
             for op in (each.operation for each in module.body.operations)
             if op.name == "func.func"
         }
         self.read: dict[str, Block | None] = {}  # `None` while it is being read
         self.depths: dict[Block, int] = {}
-        self.variables: dict[Any, Variable] = {}
+        self.variables: dict[ir.Value[ir.Type], Variable] = {}
         self.depth = 0
         self.narrowed: Source | None = None  # the first operation that needs its 64 bits
 
@@ -71,7 +75,7 @@ class _Reader:
             raise Error(f"@{name} calls itself, which is not supported; use a while loop")
         return block
 
-    def block(self, region: Any) -> Block:
+    def block(self, region: ir.Region) -> Block:
         if len(region.blocks) != 1:
             raise Error(f"a body of {len(region.blocks)} blocks is not supported; it needs one")
         self.depth += 1
@@ -92,7 +96,7 @@ class _Reader:
         self.depth -= 1
         return block
 
-    def operation(self, op: Any) -> Operation:
+    def operation(self, op: ir.Operation) -> Operation:
         source = source_of(op.location, self.path)
         with citing(source):
             name, results = _name(op), self.defined(op.results)
@@ -101,19 +105,21 @@ class _Reader:
             if _may_outgrow_32_bits(name, op):
                 self.narrowed = self.narrowed or source
             given = _attributes(name, op)
-            attributes = {x: plain(given[x], self.resource) for x in names_to_read(name, given)}
+            attributes = {
+                x: read_attribute(given[x], self.resource) for x in names_to_read(name, given)
+            }
             if name in ("func.call", "composite"):
-                callee = given["callee" if name == "func.call" else "decomposition"].value
+                callee = _string(op, "callee" if name == "func.call" else "decomposition")
                 blocks: tuple[Block, ...] = (self.function(callee),)
             else:
                 blocks = tuple(map(self.block, op.regions))
             return Operation(name, self.used(op.operands), results, attributes, blocks, source)
 
-    def defined(self, values: Any) -> tuple[Variable, ...]:
-        self.variables.update((value, Variable(plain_type(value.type))) for value in values)
+    def defined(self, values: Iterable[ir.Value[ir.Type]]) -> tuple[Variable, ...]:
+        self.variables.update((value, Variable(read_type(value.type))) for value in values)
         return self.used(values)
 
-    def used(self, values: Any) -> tuple[Variable, ...]:
+    def used(self, values: Iterable[ir.Value[ir.Type]]) -> tuple[Variable, ...]:
         return tuple(self.variables[value] for value in values)
 
     def resource(self, name: str) -> bytes:
@@ -129,21 +135,27 @@ class _Reader:
         return {found[1]: found.span(2) for found in pattern.finditer(self.text, max(start, 0))}
 
 
-def _name(op: Any) -> str:
-    """Its key in the table of rules."""
+def _name(op: ir.Operation) -> str:
+    """The operation's key in the table of rules."""
     name, shown = op.name.removeprefix("stablehlo."), op.name
     if name == "custom_call":
-        name = "@" + op.attributes["call_target_name"].value
+        name = "@" + _string(op, "call_target_name")
         shown = f"{op.name} {ir.FlatSymbolRefAttr.get(name[1:])}"
-    elif name == "composite" and op.attributes["name"].value in _OWN_COMPOSITES:
-        name = op.attributes["name"].value
+    elif name == "composite" and _string(op, "name") in _OWN_COMPOSITES:
+        name = _string(op, "name")
     if name not in RULES:
         raise Error(f"{shown} is not supported; docs/importing.md lists the operations that are")
-    return str(name)
+    return name
 
 
-def _attributes(name: str, op: Any) -> dict[str, Any]:
-    """With those of the operation that a custom call, or a composite with a rule, stands for."""
+def _string(op: ir.Operation, name: str) -> str:
+    """An attribute that is a string or a symbol."""
+    attribute: Any = op.attributes[name]
+    return str(attribute.value)
+
+
+def _attributes(name: str, op: ir.Operation) -> dict[str, ir.Attribute]:
+    """Its attributes. A custom call, or a composite with its own rule, nests more in a dict."""
     given = dict(op.attributes)
     for key in _NESTED_ATTRIBUTES if name != "composite" else ():
         if isinstance(nested := given.get(key), ir.DictAttr):
@@ -151,10 +163,10 @@ def _attributes(name: str, op: Any) -> dict[str, Any]:
     return given
 
 
-def _may_outgrow_32_bits(name: str, op: Any) -> bool:
+def _may_outgrow_32_bits(name: str, op: ir.Operation) -> bool:
     if name not in (*_GROWING, "convert") or "i64>" not in str(op.results[0].type):
         return False
-    return name != "convert" or bool(plain_type(op.operands[0].type).format.is_float)
+    return name != "convert" or read_tensor_type(op.operands[0].type).format.is_float
 
 
 def _require_shallow(depth: int) -> None:

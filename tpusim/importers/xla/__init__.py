@@ -1,4 +1,1 @@
-"""XLA's operations on traced arrays, composed from the graph's ops, for the importers to share.
-
-`arithmetic` and `bits` work element by element. `signed_zeros` bears on a whole program.
-"""
+"""XLA's operations on traced arrays, composed from the IR's ops. Both importers use them."""

@@ -1,39 +1,39 @@
-"""XLA's maximum and minimum, for which −0 is less than +0. The ALU's give the second of two zeros.
+"""XLA's maximum and minimum, for which −0 is less than +0. The ALU's return the second zero.
 
 An imported program is traced with the ALU's, and then corrected. That is free where an operand's
-sign is known, as in a relu, and is left out where no result can show it, as in a softmax.
+sign is known, as in a relu, and is left out where no result depends on it, as in a softmax.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
-
-import numpy as np
 
 from tpusim.ir import ops
 from tpusim.ir.builder import active, emit, inline, recording
 from tpusim.ir.graph import Buffer, Op, Region, Value
 from tpusim.ir.traits import Trait
 from tpusim.numerics import alu
+from tpusim.trace.numpy.arithmetic import where
 from tpusim.trace.numpy.float_bits import word
 from tpusim.trace.promotion import as_value
 from tpusim.trace.tracer import Array
 
-_EXTREMES = ("maximum", "minimum")
+_EXTREMA = ("maximum", "minimum")
 
-Holder = Value | Buffer
+Location = Value | Buffer
 
 
-def with_ordered_zeros(trace: Callable[..., Sequence[Any]], inputs: Sequence[Array]) -> list[Array]:
+def with_ordered_zeros(
+    trace: Callable[..., Sequence[Array]], inputs: Sequence[Array]
+) -> list[Array]:
     """`trace(*inputs)`, which gives a list of arrays, with XLA's maxima and minima."""
     types = [x.type for x in inputs]
     pinned = active().pinned
     with recording(types, nested=active().in_kernel, in_kernel=False) as region:
         active().pinned = list(pinned)
         region.results = tuple(map(as_value, trace(*map(Array, region.parameters))))
-    extremes = [op for op in region.walk() if _function(op)]
-    fixes = dict(_fixes(region, extremes)) if extremes else {}
+    extrema = [op for op in region.walk() if _extremum(op)]
+    fixes = dict(_fixes(region, extrema)) if extrema else {}
 
     def rewrite(op: Op) -> list[Value] | None:
         fix = fixes.get(op.results[0]) if op.results else None
@@ -42,20 +42,20 @@ def with_ordered_zeros(trace: Callable[..., Sequence[Any]], inputs: Sequence[Arr
     return list(map(Array, inline(region, [x.value for x in inputs], rewrite)))
 
 
-def _function(op: Op) -> str | None:
-    """Which, if the op takes the maximum or the minimum of floats."""
+def _extremum(op: Op) -> str | None:
+    """The op's function, if that is the maximum or the minimum of floats."""
     name = op.scalar_function
-    return name if name in _EXTREMES and op.result.type.format.is_float else None
+    return name if name in _EXTREMA and op.result.type.format.is_float else None
 
 
-def _fixes(region: Region, extremes: Sequence[Op]) -> Iterator[tuple[Value, Callable[[Op], Value]]]:
+def _fixes(region: Region, extrema: Sequence[Op]) -> Iterator[tuple[Value, Callable[[Op], Value]]]:
     producers = {result: op for op in region.walk() for result in op.results}
-    shown, sign = _shown(region, producers), partial(_sign, producers)
-    for op in extremes:
-        winner = 1 if _function(op) == "maximum" else -1
+    observable, sign = _observable(region, producers), partial(_sign, producers)
+    for op in extrema:
+        winner = 1 if _extremum(op) == "maximum" else -1
         if not isinstance(op, ops.Ufunc):
             signs = {sign(x) for x in op.operands if x.type.format.is_float}
-            if op.result in shown and signs not in ({1}, {-1}):
+            if op.result in observable and signs not in ({1}, {-1}):
                 yield op.result, _reduced_with_signs
             continue
         first, second = map(sign, op.operands)
@@ -63,8 +63,8 @@ def _fixes(region: Region, extremes: Sequence[Op]) -> Iterator[tuple[Value, Call
             continue
         if first == winner or second == -winner:
             yield op.result, _swapped
-        elif op.result in shown:
-            yield op.result, _in_either_order
+        elif op.result in observable:
+            yield op.result, _swapped_by_sign
 
 
 def _sign(producers: dict[Value, Op], value: Value) -> int | None:
@@ -74,7 +74,7 @@ def _sign(producers: dict[Value, Op], value: Value) -> int | None:
         return -1 if value.constant < 0 else 1
     if (op := producers.get(value)) is None or not value.type.format.is_float:
         return None
-    if op.has(Trait.REDUCTION) and _function(op):
+    if op.has(Trait.REDUCTION) and _extremum(op):
         return _sign(producers, op.operands[0])
     bounds = (_origin(producers, x).constant for x in op.operands)
     is_relu = isinstance(op, ops.Maximum) and any(x is not None and x >= 0 for x in bounds)
@@ -92,22 +92,24 @@ def _origin(producers: dict[Value, Op], value: Value) -> Value:
     return value
 
 
-def _shown(region: Region, producers: dict[Value, Op]) -> set[Holder]:
+def _observable(region: Region, producers: dict[Value, Op]) -> set[Location]:
     """The values for which the sign of a zero may reach a result."""
-    sources: dict[Holder | None, list[Holder]] = defaultdict(list, {None: [*region.results]})
+    sources: dict[Location | None, list[Location]] = defaultdict(list, {None: [*region.results]})
     for op in region.walk():
         for target, flowing in _flows(op, producers):
             sources[target].extend(flowing)
-    shown, pending = set[Holder](), sources[None]
+    observable, pending = set[Location](), sources[None]
     while pending:
-        if (holder := pending.pop()) not in shown:
-            shown.add(holder)
-            pending.extend(sources[holder])
-    return shown
+        if (location := pending.pop()) not in observable:
+            observable.add(location)
+            pending.extend(sources[location])
+    return observable
 
 
-def _flows(op: Op, producers: dict[Value, Op]) -> Iterator[tuple[Holder | None, Sequence[Holder]]]:
-    """Where the signs of zeros go, and from where. `None` is anywhere that they may be seen."""
+def _flows(
+    op: Op, producers: dict[Value, Op]
+) -> Iterator[tuple[Location | None, Sequence[Location]]]:
+    """Dataflow of the signs of zeros, as (target, sources). `None` is a use that may show them."""
     buffers = [window.buffer for window in op.windows]
     if isinstance(op, ops.Cond):
         for side in op.regions:
@@ -124,11 +126,11 @@ def _flows(op: Op, producers: dict[Value, Op]) -> Iterator[tuple[Holder | None, 
         yield from ((op.result, op.operands[:1]), (None, op.operands[1:]))
     elif op.has(Trait.PASSES_ZERO_SIGN) or op.has(Trait.DATA_MOVEMENT):
         # A sum is −0 only if both of its terms are, and a logarithm never is.
-        is_blind = isinstance(op, ops.Add) and any(
+        drops_sign = isinstance(op, ops.Add) and any(
             _sign(producers, x) == 1 or (x in producers and isinstance(producers[x], ops.Log))
             for x in op.operands
         )
-        if op.result.type.format.is_float and not is_blind:
+        if op.result.type.format.is_float and not drops_sign:
             yield op.result, op.operands
     elif not op.has(Trait.IGNORES_ZERO_SIGN):
         yield None, [*op.operands, *buffers, *(x for inner in op.regions for x in inner.results)]
@@ -138,11 +140,11 @@ def _swapped(op: Op) -> Value:
     return emit(op.on(*reversed(op.operands)))
 
 
-def _in_either_order(op: Op) -> Value:
-    """The first operand goes second if its sign is the one that wins."""
+def _swapped_by_sign(op: Op) -> Value:
+    """The ALU returns the second of two zeros, so swap them if the first has the winning sign."""
     bits = word(Array(op.operands[0]))
     wins = bits >= 0 if isinstance(op, ops.Maximum) else bits < 0
-    return as_value(np.where(wins, Array(_swapped(op)), Array(emit(op.on(*op.operands)))))
+    return as_value(where(wins, Array(_swapped(op)), Array(emit(op.on(*op.operands)))))
 
 
 def _reduced_with_signs(op: Op) -> Value:
@@ -152,5 +154,5 @@ def _reduced_with_signs(op: Op) -> Value:
     if isinstance(on_bits, ops.Reduce):
         on_bits.function = alu.function(op.scalar_function)
     bits, reduced = Array(emit(on_bits)), Array(emit(op.on(*op.operands)))
-    zero = np.where(bits < 0, -0.0, 0.0).astype(reduced.dtype)
-    return as_value(np.where(reduced == 0, zero, reduced))
+    zero = where(bits < 0, -0.0, 0.0).astype(reduced.dtype)
+    return as_value(where(reduced == 0, zero, reduced))

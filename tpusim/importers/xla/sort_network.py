@@ -1,88 +1,91 @@
 """Sorting, as a network of comparisons: the machine has no instruction for it."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
-import numpy as np
-
-from tpusim.importers.xla import bits
+from tpusim.importers.xla import bit_ops
 from tpusim.trace import hlo
-from tpusim.trace.data_movement import concatenate
-from tpusim.trace.promotion import as_array
+from tpusim.trace.data_movement import along, concatenate
+from tpusim.trace.numpy.arithmetic import where
+from tpusim.trace.numpy.float_bits import SIGN
+from tpusim.trace.tracer import Array
 
-# Whether the elements of one list of arrays go strictly before those of another.
-Before = Callable[[Sequence[Any], Sequence[Any]], Any]
+# Whether the elements of one list of arrays come strictly before those of another.
+Comparator = Callable[[Sequence[Array], Sequence[Array]], Array]
 
 
-def by_keys(count: int) -> Before:
-    """JAX's order, by the first `count` operands: zeros are equal, and NaN is last."""
+def by_keys(count: int) -> Comparator:
+    """JAX's lexicographic order on the first `count` operands: zeros are equal, and NaN is last."""
 
-    def before(lefts: Sequence[Any], rights: Sequence[Any]) -> Any:
-        less = None
-        for x, y in reversed(list(zip(map(_key, lefts[:count]), map(_key, rights), strict=False))):
-            less = x < y if less is None else (x < y) | (x == y) & less
+    def precedes(lefts: Sequence[Array], rights: Sequence[Array]) -> Array:
+        *keys, (x, y) = zip(map(_key, lefts[:count]), map(_key, rights), strict=False)
+        less = x < y
+        for x, y in reversed(keys):
+            less = (x < y) | (x == y) & less
         return less
 
-    return before
+    return precedes
 
 
-def _key(x: Any) -> Any:
-    return bits.ordered(x + 0.0 if x.type.format.is_float else x)  # adding makes -0 and NaN plain
+def _key(x: Array) -> Array:
+    """Adding zero turns -0 into +0, and every NaN into the same one."""
+    return bit_ops.to_total_order(x + 0.0 if x.type.format.is_float else x)
 
 
-def sort(operands: Sequence[Any], axis: int, before: Before, stable: bool = True) -> list[Any]:
-    """By Batcher's merge exchange (Knuth, The Art of Computer Programming, algorithm 5.2.2M)."""
-    xs: list[Any] = list(map(as_array, operands))
+def sort(
+    operands: Sequence[Array], axis: int, precedes: Comparator, stable: bool = True
+) -> list[Array]:
+    """Batcher's merge exchange (Knuth, The Art of Computer Programming, algorithm 5.2.2M)."""
+    xs = list(operands)
     count, shape, axis = len(xs), xs[0].shape, axis % xs[0].ndim
     place = hlo.iota(shape, axis)
     xs += [place] * stable
 
-    def shifted(x: Any, by: int) -> Any:
+    def shifted(x: Array, by: int) -> Array:
         return hlo.pad(x, 0, [(by, -by) if i == axis else (0, 0) for i in range(len(shape))])
 
     for bit, wanted, gap in _exchanges(shape[axis]):
         later = [shifted(x, -gap) for x in xs]
-        swap = before(later[:count], xs[:count])
+        swap = precedes(later[:count], xs[:count])
         if stable:
-            swap = swap | ~before(xs[:count], later[:count]) & (later[-1] < xs[-1])
+            swap = swap | ~precedes(xs[:count], later[:count]) & (later[-1] < xs[-1])
         swap = swap & (place & bit == wanted) & (place < shape[axis] - gap)
         swapped = shifted(swap, gap)
         xs = [
-            np.where(swap, high, np.where(swapped, shifted(x, gap), x))
+            where(swap, high, where(swapped, shifted(x, gap), x))
             for x, high in zip(xs, later, strict=True)
         ]
     return xs[:count]
 
 
 def _exchanges(size: int) -> Iterator[tuple[int, int, int]]:
-    """In each stage, element `i` meets element `i + gap` where `i & bit == wanted`."""
+    """In each stage, element `i` is compared with element `i + gap` where `i & bit == wanted`."""
     powers = [2**n for n in reversed(range((size - 1).bit_length()))]
     for bit in powers:
         yield bit, 0, bit
         yield from ((bit, bit, higher - bit) for higher in powers if higher > bit)
 
 
-def top_k(x: Any, k: int, axis: int = -1, *, largest: bool = True) -> tuple[Any, Any]:
-    """The `k` greatest, or least, along an axis, and their indices. Equals keep their order."""
-    x = as_array(x)
-    keys, places = _greatest(bits.ordered(x) if largest else ~bits.ordered(x), k, axis % x.ndim)
-    return bits.from_ordered(keys if largest else ~keys, x.dtype), places
+def top_k(x: Array, k: int, axis: int = -1, *, largest: bool = True) -> list[Array]:
+    """The `k` greatest, or least, along an axis, and their indices. Ties keep their order."""
+    keys = bit_ops.to_total_order(x)
+    keys, places = _greatest(keys if largest else ~keys, k, axis % x.ndim)
+    return [bit_ops.from_total_order(keys if largest else ~keys, x.type.format), places]
 
 
-def _greatest(key: Any, k: int, axis: int) -> list[Any]:
+def _greatest(key: Array, k: int, axis: int) -> list[Array]:
     size = key.shape[axis]
-    place: Any = hlo.iota(key.shape, axis)
+    place = hlo.iota(key.shape, axis)
     if k > len(list(_exchanges(size))):
         ranked = sort([key, place], axis, _greater_or_earlier, stable=False)
-        return [part[(*[slice(None)] * axis, slice(k))] for part in ranked]
+        return [along(part, axis, slice(k)) for part in ranked]
     found = []
     for _ in range(k):  # fewer passes than a sort has stages
-        best = np.max(key, axis=axis, keepdims=True)
-        first = np.min(np.where(key == best, place, size), axis=axis, keepdims=True)
+        best = key.max(axis=axis, keepdims=True)
+        first = where(key == best, place, size).min(axis=axis, keepdims=True)
         found.append((best, first))
-        key, place = np.where(place == first, bits.SIGN, key), np.where(place == first, size, place)
+        key, place = where(place == first, SIGN, key), where(place == first, size, place)
     return [concatenate(parts, axis) for parts in zip(*found, strict=True)]
 
 
-def _greater_or_earlier(lefts: Sequence[Any], rights: Sequence[Any]) -> Any:
+def _greater_or_earlier(lefts: Sequence[Array], rights: Sequence[Array]) -> Array:
     return (lefts[0] > rights[0]) | (lefts[0] == rights[0]) & (lefts[1] < rights[1])

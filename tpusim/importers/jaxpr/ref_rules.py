@@ -1,22 +1,32 @@
-"""A Pallas kernel's memory: its spaces, and the loads and stores of its refs."""
+"""The rules of a Pallas kernel's refs: memory spaces, allocation, loads and stores."""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from jax._src.state.indexing import NDIndexer
-from jax._src.state.types import ReshapeTransform, TransformedRef, TransposeTransform
+from jax._src.state.types import (
+    AbstractRef,
+    ReshapeTransform,
+    Transform,
+    TransformedRef,
+    TransposeTransform,
+)
+from jax.core import ShapedArray
 from jax.experimental import pallas as pl
+from jax.extend.core import Jaxpr
+from jax.tree_util import PyTreeDef
 
 from tpusim import lang as tl
-from tpusim.importers.jaxpr.interpreter import KERNEL_RULES, SIGN_BLIND, unsupported, walk
-from tpusim.importers.jaxpr.values import Key, format_for, reshaped
+from tpusim.importers.jaxpr.translator import Traits, Translator, rules, unsupported
+from tpusim.importers.jaxpr.values import JaxValue, Key, format_for, reshaped
 from tpusim.ir.graph import Buffer, Space
 from tpusim.ir.types import Shape
 from tpusim.lang.operands import checked
 from tpusim.lang.specs import MemorySpace, Scratch
 from tpusim.trace.data_movement import along, getitem, transpose
+from tpusim.trace.numpy.arithmetic import where
+from tpusim.trace.tracer import Array
 
 _SPACES = {
     **dict.fromkeys(("None", "default", "vmem"), tl.VMEM),
@@ -27,27 +37,27 @@ _SPACES = {
 _SEMAPHORES = {"dma_sem": tl.SemaphoreType.DMA, "semaphore": tl.SemaphoreType.REGULAR}
 
 
-def space_of(aval: Any) -> MemorySpace:
+def space_of(aval: AbstractRef) -> MemorySpace:
     if (name := str(aval.memory_space)) not in _SPACES:
         raise unsupported(f"an operand in the memory space {name}", "use VMEM, SMEM or HBM")
     return _SPACES[name]
 
 
-def stored_type(aval: Any, space: MemorySpace) -> Shape:
+def stored_type(aval: ShapedArray | Array, space: MemorySpace) -> Shape:
     """Memory has at least one dimension, and SMEM holds 32-bit words."""
-    fmt = format_for(aval.dtype)
+    fmt = format_for(aval)
     return Shape(aval.shape or 1, fmt.wide if space is tl.SMEM else fmt)
 
 
-def scratch_for(aval: Any) -> Scratch:
+def scratch_for(aval: AbstractRef) -> Scratch:
     if aval.dtype.name in _SEMAPHORES:
         return _SEMAPHORES[aval.dtype.name](aval.shape)
     kind = stored_type(aval, space := space_of(aval))
     return space(kind.shape, kind.format)
 
 
-def as_declared(ref: tl.Ref, aval: Any) -> tl.Ref:
-    """Without the last dimension, where only the machine needs one."""
+def as_declared(ref: tl.Ref, aval: AbstractRef) -> tl.Ref:
+    """The ref with the shape that JAX declares: `stored_type` gave a scalar one dimension."""
     return ref.at[..., 0] if ref.ndim > len(aval.shape) else ref
 
 
@@ -55,13 +65,15 @@ def allocate(name: str, scratch: Scratch) -> tl.Ref:
     return tl.Ref(checked(Buffer(name, scratch.type, scratch.space, "scratch")))
 
 
-def run_scoped(*operands: Any, jaxpr: Any, **_: Any) -> list[Any]:
+def run_scoped(
+    *operands: JaxValue, jaxpr: Jaxpr, translator: Translator, **_: object
+) -> list[JaxValue]:
     avals = [variable.aval for variable in jaxpr.invars]
     refs = map(allocate, ref_names(jaxpr), map(scratch_for, avals))
-    return walk(jaxpr, [*operands, *map(as_declared, refs, avals)])
+    return translator.run(jaxpr, [*operands, *map(as_declared, refs, avals)])
 
 
-def ref_names(jaxpr: Any) -> list[str]:
+def ref_names(jaxpr: Jaxpr) -> list[str]:
     """The names that a body gives its refs, made into distinct identifiers."""
     given, names = jaxpr.debug_info.arg_names or (), list[str]()
     for number in range(len(jaxpr.invars)):
@@ -71,8 +83,8 @@ def ref_names(jaxpr: Any) -> list[str]:
     return names
 
 
-def _narrowed(ref: tl.Ref, transforms: Sequence[Any]) -> tuple[tl.Ref, list[int]]:
-    """The part of a ref that indexers span, and the stride that is left along each of its axes."""
+def _apply_indexers(ref: tl.Ref, transforms: Sequence[Transform]) -> tuple[tl.Ref, list[int]]:
+    """The contiguous part of a ref that the indexers span, and the stride along each axis."""
     strides = [1] * ref.ndim
     for transform in transforms:
         if not isinstance(transform, NDIndexer):
@@ -85,7 +97,7 @@ def _narrowed(ref: tl.Ref, transforms: Sequence[Any]) -> tuple[tl.Ref, list[int]
     return ref, strides
 
 
-def _item(index: Any) -> Any:
+def _item(index: pl.Slice | Array | int) -> object:
     if isinstance(index, pl.Slice):
         return tl.ds(index.start, _span(index))
     if np.ndim(index):
@@ -93,51 +105,53 @@ def _item(index: Any) -> Any:
     return index
 
 
-def _span(index: Any) -> int:
-    size = index.size.value.constant if isinstance(index.size, tl.Array) else index.size
+def _span(index: pl.Slice) -> int:
+    size = index.size.value.constant if isinstance(index.size, Array) else index.size
     if size is None:
         raise unsupported("a slice whose size is traced", "take the most, and mask it")
     return int((size - 1) * index.stride + 1)
 
 
-def part(ref: Any, transforms: Sequence[Any] = ()) -> tl.Ref:
-    """An end of a copy, or a semaphore."""
+def sub_ref(ref: TransformedRef | tl.Ref, transforms: Sequence[Transform] = ()) -> tl.Ref:
+    """The source or the target of a copy, or a semaphore. It cannot be strided."""
     if isinstance(ref, TransformedRef):
         if ref.multiref:
             raise unsupported("pl.select_ref", "choose between the refs with pl.when")
         ref, transforms = ref.ref, ref.transforms
-    found, strides = _narrowed(ref, transforms)
+    found, strides = _apply_indexers(ref, transforms)
     if max(strides, default=1) > 1:
         raise unsupported("a copy with a stride", "copy the whole span, or each row")
     return found
 
 
-def get(ref: tl.Ref | Key, *indices: Any, tree: Any, **_: Any) -> tl.Array | Key:
+def get(
+    ref: tl.Ref | Key[tl.Ref], *indices: Array, tree: PyTreeDef, **_: object
+) -> Array | Key[Array]:
     transforms = tree.unflatten(indices)
     if isinstance(ref, Key):
         return Key(load(ref.high, transforms), load(ref.low, transforms))
     return load(ref, transforms)
 
 
-def load(ref: tl.Ref, transforms: Sequence[Any]) -> tl.Array:
+def load(ref: tl.Ref, transforms: Sequence[Transform]) -> Array:
     if transforms and isinstance(last := transforms[-1], ReshapeTransform):
         return reshaped(load(ref, transforms[:-1]), last.shape)
     if transforms and isinstance(last := transforms[-1], TransposeTransform):
         return transpose(load(ref, transforms[:-1]), last.permutation)
-    ref, strides = _narrowed(ref, transforms)
+    ref, strides = _apply_indexers(ref, transforms)
     block = reshaped(_with_lanes(ref)[...], ref.shape)
     if max(strides, default=1) == 1:
         return block
     return getitem(block, tuple(slice(None, None, stride) for stride in strides))
 
 
-def store(ref: tl.Ref, transforms: Sequence[Any], value: Any) -> None:
+def store(ref: tl.Ref, transforms: Sequence[Transform], value: Array) -> None:
     if ref.buffer.space is Space.SMEM:
         value = value.astype(ref.dtype)
-    _store_strided(*_narrowed(ref, transforms), value)
+    _store_strided(*_apply_indexers(ref, transforms), value)
 
 
-def _store_strided(ref: tl.Ref, strides: list[int], value: tl.Array) -> None:
+def _store_strided(ref: tl.Ref, strides: list[int], value: Array) -> None:
     axis = next((axis for axis, stride in enumerate(strides) if stride > 1), None)
     if axis is None:
         _with_lanes(ref)[...] = reshaped(value, _with_lanes(ref).shape)
@@ -149,48 +163,48 @@ def _store_strided(ref: tl.Ref, strides: list[int], value: tl.Array) -> None:
 
 
 def _with_lanes(ref: tl.Ref) -> tl.Ref:
-    """A column as it lies in memory, so that it need not become a row on its way."""
+    """Keep the buffer's last axis, so that loading or storing a column needs no transpose."""
     window, last = ref.window, ref.buffer.type.ndim - 1
     if not window.kept or last in window.kept:
         return ref
     return tl.Ref(ref.buffer, replace(window, kept=(*window.kept, last)))
 
 
-def swap(ref: tl.Ref, value: tl.Array, *indices: Any, tree: Any, **_: Any) -> Any:
+def swap(ref: tl.Ref, value: Array, *indices: Array, tree: PyTreeDef, **_: object) -> Array:
     """The load is dropped by the compiler, unless its result is used."""
     old = load(ref, transforms := tree.unflatten(indices))
     store(ref, transforms, value)
     return old
 
 
-def add_update(ref: tl.Ref, value: tl.Array, *indices: Any, tree: Any, **_: Any) -> None:
+def addupdate(ref: tl.Ref, value: Array, *indices: Array, tree: PyTreeDef, **_: object) -> None:
     transforms = tree.unflatten(indices)
     store(ref, transforms, load(ref, transforms) + value)
 
 
-def masked_load(*operands: Any, args_tree: Any, **_: Any) -> Any:
+def masked_load(*operands: JaxValue, args_tree: PyTreeDef, **_: object) -> Array:
     ref, transforms, mask, other = args_tree.unflatten(operands)
     loaded = load(ref, transforms)
-    return loaded if mask is None else np.where(mask, loaded, 0 if other is None else other)
+    return loaded if mask is None else where(mask, loaded, 0 if other is None else other)
 
 
-def masked_swap(*operands: Any, args_tree: Any, **_: Any) -> Any:
+def masked_swap(*operands: JaxValue, args_tree: PyTreeDef, **_: object) -> Array:
     ref, transforms, value, mask = args_tree.unflatten(operands)
     old = load(ref, transforms)
-    store(ref, transforms, value if mask is None else np.where(mask, value, old))
+    store(ref, transforms, value if mask is None else where(mask, value, old))
     return old
 
 
-def debug_print(*operands: Any, fmt: str, in_tree: Any, static_args: Any, **_: Any) -> None:
+def debug_print(
+    *operands: Array, fmt: str, in_tree: PyTreeDef, static_args: Sequence[object], **_: object
+) -> None:
     if static_args or in_tree.unflatten(operands)[1]:
         raise unsupported("printing keywords or constants", "put them in the text")
     tl.debug_print(fmt, *operands)
 
 
-_RULES = dict(
-    {rule.__name__: rule for rule in (swap, masked_load, masked_swap, run_scoped, debug_print)},
-    get=get,
-    addupdate=add_update,
-)
-KERNEL_RULES.update(_RULES)
-SIGN_BLIND.update(_RULES.keys() - {"debug_print"})
+_ACCESSES = get, swap, addupdate, masked_load, masked_swap
+RULES = {
+    **rules(Traits.KERNEL_ONLY | Traits.SIGNLESS, *_ACCESSES, run_scoped),
+    **rules(Traits.KERNEL_ONLY, debug_print),
+}

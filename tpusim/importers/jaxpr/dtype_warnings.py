@@ -1,14 +1,15 @@
-"""Finds where a jaxpr computes in a type that the machine holds in another width."""
+"""Warns where a jaxpr computes in a dtype that the machine holds in another width."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from jax._src.core import jaxprs_in_params
+from jax.core import Atom
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
-from tpusim.importers.jaxpr.interpreter import MOVES
+from tpusim.importers.jaxpr.rule_table import RULES
 from tpusim.importers.jaxpr.source_info import source_of
-from tpusim.importers.jaxpr.values import LAYOUTS, STAND_INS
+from tpusim.importers.jaxpr.translator import Traits
+from tpusim.importers.jaxpr.values import LAYOUT_PRIMITIVES, STAND_INS
 from tpusim.ir.graph import Source
 from tpusim.ir.source_locations import warn
 
@@ -20,11 +21,11 @@ _EXACT_ON_INTEGERS |= {"and", "or", "xor", "not", "sign", "rem", "shift_right_ar
 
 
 def warn_of_64_bits(jaxpr: Jaxpr, caller: Source | None) -> None:
-    """Once for each type, at the first line whose value may change."""
+    """Warn once for each dtype, at the first line whose value may change."""
     lines: dict[str, Source | None] = {}
     for equation, source in _equations(jaxpr, caller):
-        made, taken = (set(map(_dtype, atoms)) for atoms in (equation.outvars, equation.invars))
-        for dtype in sorted(made & {"float64", "int64"} | taken & {"float64"}):
+        outputs, inputs = (set(map(_dtype, atoms)) for atoms in (equation.outvars, equation.invars))
+        for dtype in sorted(outputs & {"float64", "int64"} | inputs & {"float64"}):
             if not _is_exact(equation, dtype):
                 lines.setdefault(dtype, source)
     if "float64" in map(_dtype, jaxpr.outvars):
@@ -39,9 +40,12 @@ def warn_of_64_bits(jaxpr: Jaxpr, caller: Source | None) -> None:
 
 
 def needs_stand_ins(jaxpr: Jaxpr, caller: Source | None) -> bool:
-    """Whether an argument whose dtype the machine lacks meets more than a cast. If so, it warns."""
+    """Whether an argument of a dtype that the machine lacks is used uncast. If so, this warns."""
     lacking = STAND_INS.keys() & map(_dtype, jaxpr.invars)
-    uses = [(_needed(x), source) for x, source in (_equations(jaxpr, caller) if lacking else ())]
+    uses = [
+        (_dtype_sensitive(x), source)
+        for x, source in (_equations(jaxpr, caller) if lacking else ())
+    ]
     for atoms, source in (*uses, (jaxpr.outvars, caller)):
         for dtype in sorted(lacking.intersection(map(_dtype, atoms))):
             warn(
@@ -53,11 +57,11 @@ def needs_stand_ins(jaxpr: Jaxpr, caller: Source | None) -> bool:
     return False
 
 
-def _needed(equation: JaxprEqn) -> Sequence[Any]:
-    """The operands and results whose own dtype it needs."""
+def _dtype_sensitive(equation: JaxprEqn) -> Sequence[Atom]:
+    """The operands and results for which a stand-in dtype could change what it computes."""
     if _bodies(equation):
         return list(equation.outvars)
-    if equation.primitive.name in (*LAYOUTS, "convert_element_type"):
+    if equation.primitive.name in (*LAYOUT_PRIMITIVES, "convert_element_type"):
         return [x for x in equation.invars if isinstance(x, Literal)]
     return list(equation.invars)
 
@@ -67,15 +71,15 @@ def _is_exact(equation: JaxprEqn, dtype: str) -> bool:
     if _bodies(equation):
         return True
     if name == "convert_element_type":
-        given, made = _dtype(equation.invars[0]), _dtype(equation.outvars[0])
-        return "float" in made if dtype == "float64" else given in _FIT_IN_INT32
-    if dtype == "float64":  # a move loses nothing that the cast or the result after it would keep
-        return name in MOVES
-    return name in MOVES or name in _EXACT_ON_INTEGERS
+        old, new = _dtype(equation.invars[0]), _dtype(equation.outvars[0])
+        return "float" in new if dtype == "float64" else old in _FIT_IN_INT32
+    if name in RULES and Traits.DATA_MOVEMENT in RULES[name].traits:
+        return True  # it loses nothing that the cast or the result after it would keep
+    return dtype == "int64" and name in _EXACT_ON_INTEGERS
 
 
 def _equations(jaxpr: Jaxpr, caller: Source | None) -> Iterator[tuple[JaxprEqn, Source | None]]:
-    """With the equations of each call, loop or kernel before it."""
+    """All of them, in post-order: the body of a call, loop or kernel comes before it."""
     for equation in jaxpr.eqns:
         source = source_of(equation, caller)
         for body in _bodies(equation):
@@ -87,5 +91,5 @@ def _bodies(equation: JaxprEqn) -> list[Jaxpr]:
     return list(jaxprs_in_params(equation.params))
 
 
-def _dtype(atom: Any) -> str:
+def _dtype(atom: Atom) -> str:
     return str(getattr(atom.aval, "dtype", None))

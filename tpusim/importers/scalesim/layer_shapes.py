@@ -1,10 +1,10 @@
-"""A layer of a topology, and the matrix products that SCALE-Sim makes of it."""
+"""A layer of a topology, and the matmuls that SCALE-Sim makes of it."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 
-class Slide(NamedTuple):
+class ConvAxis(NamedTuple):
     """How a filter moves along one axis of an image that has no padding."""
 
     size: int
@@ -29,18 +29,18 @@ class Layer:
     name: str
     line: int
     kind: str  # "conv", "depthwise" or "gemm"
-    down: Slide
-    across: Slide
+    down: ConvAxis
+    across: ConvAxis
     channels: int
     filters: int  # in a depthwise layer, for each channel
 
     @property
-    def products(self) -> int:
-        """A depthwise layer is a product for each channel."""
+    def matmuls(self) -> int:
+        """A depthwise layer is one matmul for each channel."""
         return self.channels if self.kind == "depthwise" else 1
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        """M, N and K of each product: the output pixels, the filters, and the size of a window."""
-        window = self.down.taps * self.across.taps * self.channels // self.products
+        """M, N and K of each matmul: the output pixels, the filters, and the size of a window."""
+        window = self.down.taps * self.across.taps * self.channels // self.matmuls
         return self.down.outputs * self.across.outputs, self.filters, window

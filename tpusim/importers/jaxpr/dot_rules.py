@@ -1,22 +1,24 @@
-"""The primitives that run on the MXUs."""
+"""The rules of JAX's dots and convolutions."""
 
 import math
 from collections.abc import Sequence
 from functools import partial
 from string import ascii_letters
-from typing import Any
 
 import numpy as np
 from jax import lax
+from jax.core import ShapedArray
 
-from tpusim.importers.jaxpr.interpreter import GRAPH_RULES, RULES, unsupported
+from tpusim.importers.jaxpr.translator import Traits, rules, unsupported
 from tpusim.importers.jaxpr.values import format_for, is_empty
 from tpusim.importers.xla import window_ops
-from tpusim.importers.xla.dots import Algorithm, multiplied
+from tpusim.importers.xla.dot_precision import Algorithm, dot_with_precision
 from tpusim.ir.builder import active
 from tpusim.numerics.precision import PASSES
 from tpusim.trace import hlo
-from tpusim.trace.tracer import Array
+from tpusim.trace.hlo import Axes, Padding
+from tpusim.trace.promotion import as_array
+from tpusim.trace.tracer import Array, ArrayLike, DuckArray
 
 _PRESETS: dict[str, str | Algorithm] = {
     **dict.fromkeys(("DEFAULT", "ANY_F8_ANY_F8_F32", "ANY_F8_ANY_F8_F32_FAST_ACCUM"), "default"),
@@ -28,8 +30,8 @@ _PRESETS: dict[str, str | Algorithm] = {
 _MLIR_TYPES = dict(float32="f32", bfloat16="bf16", float8_e4m3fn="f8E4M3FN", float8_e5m2="f8E5M2")
 
 
-def _precision_of(asked: Any) -> str | Algorithm | None:
-    """Of two precisions, one for each operand, the higher."""
+def _precision_of(asked: lax.PrecisionLike) -> str | Algorithm | None:
+    """If each operand has its own precision, the higher one counts."""
     if asked is None:
         return None
     if isinstance(asked, lax.DotAlgorithm):
@@ -45,49 +47,54 @@ def _precision_of(asked: Any) -> str | Algorithm | None:
 
 
 def dot_general(
-    a: Any, b: Any, *, dimension_numbers: Any, precision: Any, out: Any, **_: Any
-) -> Any:
+    a: DuckArray,
+    b: DuckArray,
+    *,
+    dimension_numbers: lax.DotDimensionNumbers,
+    precision: lax.PrecisionLike,
+    out: ShapedArray,
+    **_: object,
+) -> ArrayLike:
     if is_empty(a):
         return 0
     contracting, batch = dimension_numbers
-    dot = _block_dot if active().in_kernel else hlo.dot_general
-    product = partial(dot, contracting=contracting, batch=batch)
+    general = _kernel_dot if active().in_kernel else hlo.dot_general
+    dot = partial(general, contracting=contracting, batch=batch)
     terms = math.prod(a.shape[axis] for axis in contracting[0])
-    return multiplied(product, a, b, format_for(out.dtype), terms, _precision_of(precision))
+    return dot_with_precision(dot, a, b, format_for(out), terms, _precision_of(precision))
 
 
-def _block_dot(a: Array, b: Array, contracting: Sequence[Any], batch: Sequence[Any]) -> Any:
+def _kernel_dot(a: Array, b: Array, contracting: Sequence[Axes], batch: Sequence[Axes]) -> Array:
     left, right = list(ascii_letters[: a.ndim]), list(ascii_letters[-b.ndim :][: b.ndim])
-    for ours, theirs in (*zip(*batch, strict=True), *zip(*contracting, strict=True)):
-        right[theirs] = left[ours]
+    for left_axis, right_axis in (*zip(*batch, strict=True), *zip(*contracting, strict=True)):
+        right[right_axis] = left[left_axis]
     shared = {*left} & {*right}
-    made = [left[axis] for axis in batch[0]] + [x for x in left + right if x not in shared]
-    return np.einsum(f"{''.join(left)},{''.join(right)}->{''.join(made)}", a, b)
+    output = [left[axis] for axis in batch[0]] + [x for x in left + right if x not in shared]
+    return as_array(np.einsum(f"{''.join(left)},{''.join(right)}->{''.join(output)}", a, b))
 
 
-def convolution(
+def conv_general_dilated(
     x: Array,
     w: Array,
     *,
-    dimension_numbers: Any,
-    window_strides: Sequence[int],
-    padding: Any,
-    lhs_dilation: Sequence[int],
-    rhs_dilation: Sequence[int],
+    dimension_numbers: lax.ConvDimensionNumbers,
+    window_strides: Axes,
+    padding: Padding,
+    lhs_dilation: Axes,
+    rhs_dilation: Axes,
     feature_group_count: int,
     batch_group_count: int,
-    precision: Any,
-    out: Any,
-    **_: Any,
-) -> Any:
-    def product(x: Array, w: Array) -> Any:
-        slides = window_strides, padding, lhs_dilation, rhs_dilation
+    precision: lax.PrecisionLike,
+    out: ShapedArray,
+    **_: object,
+) -> Array:
+    def dot(x: Array, w: Array) -> Array:
+        window = window_strides, padding, lhs_dilation, rhs_dilation
         groups = feature_group_count, batch_group_count
-        return window_ops.convolution(x, w, dimension_numbers, *slides, *groups)
+        return window_ops.convolution(x, w, dimension_numbers, *window, *groups)
 
     terms = w.size // w.shape[dimension_numbers.rhs_spec[0]]
-    return multiplied(product, x, w, format_for(out.dtype), terms, _precision_of(precision))
+    return dot_with_precision(dot, x, w, format_for(out), terms, _precision_of(precision))
 
 
-RULES.update(dot_general=dot_general)
-GRAPH_RULES.update(conv_general_dilated=convolution)
+RULES = rules(Traits.NONE, dot_general) | rules(Traits.GRAPH_ONLY, conv_general_dilated)

@@ -1,23 +1,25 @@
-"""Dots and convolutions that state their own precision or result type, whatever the run's is."""
+"""Dots and convolutions with their own precision or result type, which override the run's."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from tpusim.errors import Error
-from tpusim.importers.xla.arithmetic import convert
+from tpusim.importers.xla.arithmetic_ops import convert
 from tpusim.ir import ops
 from tpusim.ir.builder import active, sourced_from
 from tpusim.numerics.formats import BF16, E4M3, E5M2, F32, INT8, INT32, Format
 from tpusim.numerics.precision import PASSES
+from tpusim.trace.numpy.arithmetic import where
 from tpusim.trace.promotion import as_array
+from tpusim.trace.tracer import Array, ArrayLike
 
-Product = Callable[[Any, Any], Any]
+Dot = Callable[[Array, Array], Array]  # a dot or a convolution, with its dimensions bound
 
-_MOST_INT8_TERMS = 2**31 // 128**2 - 1  # whose sum surely fits in an int32
+_MOST_INT8_TERMS = 2**31 // 128**2 - 1  # a longer sum of int8 products may overflow int32
 
-# An algorithm's operand type and its count of dots, as a format to cast to and a precision.
+# From an algorithm's operand type and number of passes to a format to cast to and a precision.
 _ALGORITHMS = {
     ("bf16", 1): (BF16, None),
     ("f8E4M3FN", 1): (E4M3, None),
@@ -34,59 +36,64 @@ class Algorithm(NamedTuple):
     lhs: str
     rhs: str
     accumulator: str
-    dots: int
+    passes: int
 
 
-def multiplied(
-    product: Product, a: Any, b: Any, result: Format, terms: int, precision: str | Algorithm | None
-) -> Any:
-    """`product(a, b)`, each of whose elements is a sum of `terms`, in the format `result`.
+def dot_with_precision(
+    dot: Dot,
+    a: ArrayLike,
+    b: ArrayLike,
+    result: Format,
+    terms: int,
+    precision: str | Algorithm | None,
+) -> Array:
+    """`dot(a, b)`, in the format `result`. Each of its elements sums `terms` products.
 
     `precision` is "default", "high", "highest" or an algorithm. `None` leaves it to the run.
     """
     a, b = as_array(a), as_array(b)
     formats = {a.type.format, b.type.format}
     if isinstance(precision, Algorithm):
-        a, b, precision = _by_algorithm(a, b, precision)
+        a, b, precision = _apply_algorithm(a, b, precision)
     elif any(fmt.is_float for fmt in formats):
         a, b = (x.astype(F32) if x.type.format is INT32 else x for x in (a, b))
     elif result.is_float and (formats != {INT8} or terms > _MOST_INT8_TERMS):
-        # XLA converts first, so the sum cannot wrap. Integers ask for no rounding to bf16.
+        # XLA converts first, so the sum cannot wrap. Nor may integers be rounded to bf16.
         a, b = (x.astype(F32 if x.type.format is INT32 else BF16) for x in (a, b))
         precision = precision or "highest"
-    return convert(_at_precision(product, a, b, precision), result)
+    return convert(_in_passes(dot, a, b, precision), result)
 
 
-def _by_algorithm(a: Any, b: Any, algorithm: Algorithm) -> tuple[Any, Any, str | None]:
+def _apply_algorithm(a: Array, b: Array, algorithm: Algorithm) -> tuple[Array, Array, str | None]:
     left, right, accumulator, count = algorithm
     if accumulator != "f32" or not {(left, count), (right, count)} <= _ALGORITHMS.keys():
         raise Error(
             f"the algorithm {left}_{right}_{accumulator}_x{count} is not supported; the MXU "
             "multiplies FP8, or bf16 in 1, 3 or 6 passes, and adds in f32"
         )
-    (first, ours), (second, theirs) = _ALGORITHMS[left, count], _ALGORITHMS[right, count]
-    return _held_in(a, first), _held_in(b, second), ours or theirs
+    (a_format, a_needs), (b_format, b_needs) = _ALGORITHMS[left, count], _ALGORITHMS[right, count]
+    return _cast_operand(a, a_format), _cast_operand(b, b_format), a_needs or b_needs
 
 
-def _held_in(x: Any, fmt: Format) -> Any:
+def _cast_operand(x: Array, fmt: Format) -> Array:
     """A bf16 has no low terms, so widening it would only add passes of zeros."""
     return x if fmt is F32 and x.type.format is BF16 else x.astype(fmt)
 
 
-def _at_precision(product: Product, a: Any, b: Any, precision: str | None) -> Any:
-    """The terms are split off and the passes added as the run's own precision would do it."""
+def _in_passes(dot: Dot, a: Array, b: Array, precision: str | None) -> Array:
+    """Split f32 operands into bf16 terms and sum the passes, as a run at this precision would."""
     if precision is None:
-        return product(a, b)
-    lefts, rights = _terms(a, precision), _terms(b, precision)
+        return dot(a, b)
+    lefts, rights = _bf16_terms(a, precision), _bf16_terms(b, precision)
     pairs = [(i, j) for i, j in PASSES[precision] if i < len(lefts) and j < len(rights)]
     line = active().pinned[-1]
     with sourced_from(line and line._replace(scope=f"{line.scope}/{ops.LOW_PASS}".lstrip("/"))):
-        lows = [product(lefts[i], rights[j]) for i, j in pairs[:-1]]
-    high = product(lefts[0], rights[0])
-    return np.where(np.isfinite(high), sum(lows[1:], lows[0]) + high, high) if lows else high
+        lows = [dot(lefts[i], rights[j]) for i, j in pairs[:-1]]
+    high = dot(lefts[0], rights[0])
+    return where(np.isfinite(high), sum(lows[1:], lows[0]) + high, high) if lows else high
 
 
-def _terms(x: Any, precision: str) -> list[Any]:
+def _bf16_terms(x: Array, precision: str) -> list[Array]:
     if x.type.format is not F32:
         return [x]
     terms = [x.astype(BF16)]

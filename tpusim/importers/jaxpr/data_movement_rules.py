@@ -1,0 +1,182 @@
+"""The rules of JAX's data movement primitives, gathers and scatters included."""
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import accumulate, pairwise
+
+import jax
+import numpy as np
+from jax import lax
+from jax.core import ShapedArray
+from jax.extend.core import Jaxpr
+
+from tpusim.importers.jaxpr.reduction_rules import reducer_of
+from tpusim.importers.jaxpr.translator import Rule, Traits, Translator, rules, unsupported
+from tpusim.importers.jaxpr.values import format_for, is_empty, is_uint32, reshaped, zeros
+from tpusim.importers.xla import bit_ops, indexed_ops
+from tpusim.importers.xla.indexed_ops import DimensionNumbers
+from tpusim.importers.xla.reduction_ops import Reducer
+from tpusim.ir.builder import active
+from tpusim.trace import data_movement, hlo
+from tpusim.trace.data_movement import along, broadcast_to, getitem, transpose
+from tpusim.trace.hlo import Axes, Padding
+from tpusim.trace.numpy import manipulation
+from tpusim.trace.tracer import Array, ArrayLike, DuckArray
+
+
+def broadcast_in_dim(x: Array, broadcast_dimensions: Axes, out: ShapedArray, **_: object) -> Array:
+    if not x.ndim:
+        return reshaped(x, out.shape)
+    if list(broadcast_dimensions) != sorted(broadcast_dimensions):
+        x = transpose(x, np.argsort(broadcast_dimensions).tolist())
+    sizes = dict(zip(sorted(broadcast_dimensions), x.shape, strict=True))
+    x = reshaped(x, [sizes.get(axis, 1) for axis in range(out.ndim)])
+    return x if x.shape == out.shape else broadcast_to(x, out.shape)
+
+
+def reshape(x: Array, out: ShapedArray, dimensions: Axes | None, **_: object) -> Array:
+    return reshaped(x if dimensions is None else transpose(x, dimensions), out.shape)
+
+
+def static_slice(
+    x: Array, start_indices: Axes, limit_indices: Axes, strides: Axes | None, **_: object
+) -> Array:
+    return getitem(x, tuple(map(slice, start_indices, limit_indices, strides or [1] * x.ndim)))
+
+
+def split(x: Array, sizes: Axes, axis: int, **_: object) -> list[Array | None]:
+    edges = pairwise(accumulate(sizes, initial=0))
+    return [along(x, axis, slice(start, end)) if end > start else None for start, end in edges]
+
+
+def concatenate(*parts: DuckArray, dimension: int, **_: object) -> Array:
+    return data_movement.concatenate([part for part in parts if not is_empty(part)], dimension)
+
+
+def pad(x: Array, fill: Array, padding_config: Padding, out: ShapedArray, **_: object) -> Array:
+    if is_empty(x):
+        return broadcast_to(fill, out.shape)
+    if not active().in_kernel:
+        return hlo.pad(x, fill, padding_config)
+    if any(min(before, after) < 0 or between for before, after, between in padding_config):
+        raise unsupported("negative or interior padding in a Pallas kernel", "slice or concatenate")
+    return manipulation.pad(x, [widths[:2] for widths in padding_config], constant_values=fill)
+
+
+def roll(
+    x: Array, shift: Array, axis: int, stride: int | None, stride_axis: int, **_: object
+) -> Array:
+    """Pallas' roll. With a `stride`, each slice along `stride_axis` is rolled that much more."""
+    if stride:
+        parts = enumerate(manipulation.split(x, x.shape[stride_axis], stride_axis))
+        rolled = [manipulation.roll(part, i * stride, axis) for i, part in parts]
+        x = data_movement.concatenate(rolled, stride_axis)
+    if shift.value.constant is not None:
+        return manipulation.roll(x, shift.value.constant, axis)
+    return manipulation.barrel_shift(x, shift, axis)
+
+
+def bitcast(x: Array, out: ShapedArray, **_: object) -> Array:
+    """Pallas' bitcast, which packs and unpacks rows."""
+    fmt = format_for(out)
+    if fmt.itemsize > x.itemsize:
+        x = data_movement.reshape(x, (*out.shape[:-1], -1, out.shape[-1])).mT
+    cast = bit_ops.bitcast(x, fmt)
+    return cast if cast.shape == out.shape else data_movement.reshape(cast.mT, out.shape)
+
+
+def dynamic_slice(x: Array, *starts: Array, out: ShapedArray, **_: object) -> Array:
+    return hlo.dynamic_slice(x, starts, out.shape)
+
+
+def dynamic_update_slice(x: Array, update: Array, *starts: Array, **_: object) -> Array:
+    return x if is_empty(update) else hlo.dynamic_update_slice(x, update, starts)
+
+
+def gather(
+    x: DuckArray,
+    indices: DuckArray,
+    *,
+    dimension_numbers: lax.GatherDimensionNumbers,
+    slice_sizes: Axes,
+    mode: lax.GatherScatterMode,
+    fill_value: float,
+    out: ShapedArray,
+    **_: object,
+) -> Array:
+    fill: ArrayLike | None = None
+    if mode == lax.GatherScatterMode.FILL_OR_DROP:
+        fill = np.array(fill_value, np.uint32).view(np.int32) if is_uint32(out) else fill_value
+    return indexed_ops.gather(x, indices, DimensionNumbers(*dimension_numbers), slice_sizes, fill)
+
+
+def _scatter(
+    function: str,
+    x: Array,
+    indices: DuckArray,
+    updates: Array,
+    *,
+    dimension_numbers: lax.ScatterDimensionNumbers,
+    mode: lax.GatherScatterMode,
+    unique_indices: bool,
+    update_jaxpr: Jaxpr | None,
+    update_consts: Sequence[jax.Array],
+    translator: Translator,
+    **_: object,
+) -> Array:
+    if is_empty(updates):
+        return x
+    reducer: Reducer = function
+    if function == "copy" and update_jaxpr is not None:
+        reducer = reducer_of(translator, update_jaxpr, update_consts)
+    elif function == "subtract":
+        reducer, updates = "add", -updates
+    return indexed_ops.scatter(
+        [x],
+        indices,
+        [updates],
+        DimensionNumbers(*dimension_numbers),
+        reducer,
+        out_of_bounds="clip" if mode == lax.GatherScatterMode.CLIP else "drop",
+        unique=unique_indices,
+    )[0]
+
+
+def _scatter_rule(function: str, traits: Traits) -> Rule:
+    return Rule(partial(_scatter, function), Traits.GRAPH_ONLY | traits, slice(1, 2))
+
+
+# These name or place a value, or direct differentiation, which JAX has already done.
+_IDENTITIES = (
+    "copy stop_gradient name sharding_constraint layout_constraint reshard multiple_of "
+    "random_clone with_memory_space_constraint"
+)
+_IN_A_GRAPH = Traits.GRAPH_ONLY | Traits.DATA_MOVEMENT
+RULES = {
+    **rules(Traits.DATA_MOVEMENT, broadcast_in_dim, reshape, split, concatenate, pad, roll),
+    **rules(
+        Traits.DATA_MOVEMENT,
+        **dict.fromkeys(_IDENTITIES.split(), lambda x, **_: x),
+        **dict.fromkeys(("device_put", "optimization_barrier"), lambda *operands, **_: operands),
+        **dict.fromkeys(("empty", "empty2"), lambda out, **_: zeros(out)),
+        slice=static_slice,
+        squeeze=lambda x, out, **_: reshaped(x, out.shape),
+        broadcast_to=lambda x, out, **_: broadcast_to(x, out.shape),
+        transpose=lambda x, permutation, **_: transpose(x, permutation),
+        rev=lambda x, dimensions, **_: data_movement.flip(x, dimensions),
+        tile=lambda x, reps, **_: manipulation.tile(x, reps, may_broadcast=False),
+        stack=lambda *xs, axis, **_: np.stack(xs, axis),
+        unstack=lambda x, axis, **_: [along(x, axis, i) for i in range(x.shape[axis])],
+        iota=lambda shape, dimension, **_: hlo.iota(shape, dimension),
+    ),
+    "bitcast": Rule(bitcast, Traits.SIGNLESS),
+    "dynamic_slice": Rule(dynamic_slice, _IN_A_GRAPH, slice(1, None)),
+    "dynamic_update_slice": Rule(dynamic_update_slice, _IN_A_GRAPH, slice(2, None)),
+    "gather": Rule(gather, _IN_A_GRAPH, slice(1, 2)),
+    "scatter": _scatter_rule("copy", Traits.DATA_MOVEMENT),
+    "scatter-add": _scatter_rule("add", Traits.SIGNLESS),
+    "scatter-sub": _scatter_rule("subtract", Traits.SIGNLESS),
+    "scatter-mul": _scatter_rule("multiply", Traits.SIGNLESS),
+    "scatter-min": _scatter_rule("minimum", Traits.NONE),
+    "scatter-max": _scatter_rule("maximum", Traits.NONE),
+}

@@ -1,0 +1,134 @@
+"""The rules of JAX's elementwise primitives."""
+
+from collections.abc import Callable
+from functools import wraps
+
+import numpy as np
+from jax import lax
+from jax.core import ShapedArray
+
+from tpusim.importers.jaxpr.translator import Rule, RuleFunction, Traits, rules, without_parameters
+from tpusim.importers.jaxpr.values import Key, Reshaped, format_for, origin_of, reshaped
+from tpusim.importers.xla import arithmetic_ops, bit_ops
+from tpusim.trace.numpy import special
+from tpusim.trace.numpy.arithmetic import where
+from tpusim.trace.numpy.float_bits import SIGN
+from tpusim.trace.promotion import elementwise
+from tpusim.trace.tracer import Array, DuckArray
+
+
+def _keeping_columns(function: RuleFunction) -> RuleFunction:
+    """In a kernel, compute on reduced rows as the columns that they are, to save transposes."""
+
+    @wraps(function)
+    def apply(*operands: Array, out: ShapedArray, **keywords: object) -> object:
+        if any(isinstance(x, Reshaped) for x in operands):
+            shapes = {origin_of(x).shape for x in operands}
+            if shapes - {()} == {(*out.shape, 1)}:
+                result = function(*map(origin_of, operands), out=out, **keywords)
+                return reshaped(result.astype(format_for(out)), out.shape)
+        return function(*operands, out=out, **keywords)
+
+    return apply
+
+
+def select_n(which: Array, *cases: Array, **_: object) -> Array:
+    if which.dtype == np.bool_ and len(cases) == 2:
+        return where(which, cases[1], cases[0])
+    chosen = cases[0]
+    for number, case in enumerate(cases[1:], 1):
+        chosen = where(which >= number, case, chosen)
+    return chosen
+
+
+def div(x: Array, y: Array, **_: object) -> Array:
+    """A positive constant divisor, as in most index maps, needs no test for zero or for sign."""
+    if x.type.format.is_float or (y.value.constant or 0) <= 0:
+        return arithmetic_ops.divide(x, y)
+    return x if y.value.constant == 1 else (x + (x >> 31 & y - 1)) // y
+
+
+def rem(x: Array, y: Array, **_: object) -> DuckArray:
+    return arithmetic_ops.remainder(x, y) if x.type.format.is_float else x - div(x, y) * y
+
+
+def convert_element_type(x: Array, out: ShapedArray, **_: object) -> Array:
+    if out.dtype != np.uint32 or not x.type.format.is_float:
+        return arithmetic_ops.convert(x, format_for(out))
+    x = elementwise("maximum", x.astype(np.float32), 0)
+    return where(x >= 2.0**31, (x - 2.0**31).astype(np.int32) ^ SIGN, x.astype(np.int32))
+
+
+def reduce_precision(x: Array, exponent_bits: int, mantissa_bits: int, **_: object) -> Array:
+    return bit_ops.reduce_precision(x, exponent_bits, mantissa_bits)
+
+
+def _power(x: Array, y: Array) -> Array:
+    return arithmetic_ops.power(x, y.astype(np.float32) if x.type.format.is_float else y)
+
+
+def _round(x: Array, rounding_method: lax.RoundingMethod, **_: object) -> DuckArray:
+    away = rounding_method == lax.RoundingMethod.AWAY_FROM_ZERO
+    return arithmetic_ops.round_away(x) if away else np.rint(x)
+
+
+def _keys_equal(x: Key[Array], y: Key[Array]) -> Array:
+    return (x.high == y.high) & (x.low == y.low)
+
+
+def _in_total_order(compare: np.ufunc) -> Callable[[Array, Array], Array]:
+    return lambda x, y: compare(bit_ops.to_total_order(x), bit_ops.to_total_order(y))
+
+
+# These take their operands alone.
+_SIGNLESS: dict[str, RuleFunction] = {
+    "add": np.add,
+    "add_any": np.add,
+    "sub": np.subtract,
+    "neg": np.negative,
+    "square": np.square,
+    "eq": lambda x, y: _keys_equal(x, y) if isinstance(x, Key) else x == y,
+    "ne": lambda x, y: ~_keys_equal(x, y) if isinstance(x, Key) else x != y,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "not": np.invert,
+    "shift_left": np.left_shift,
+    "shift_right_arithmetic": np.right_shift,
+    "shift_right_logical": bit_ops.shift_right_logical,
+    "population_count": bit_ops.population_count,
+    "clz": bit_ops.count_leading_zeros,
+}
+_AS_IN_NUMPY = "sign floor ceil sqrt exp exp2 expm1 log log1p tanh sin cos reciprocal"
+_SIGNED: dict[str, RuleFunction] = {
+    **{name: getattr(np, name) for name in _AS_IN_NUMPY.split()},
+    **special.FUNCTIONS,
+    "abs": np.absolute,
+    "max": np.maximum,
+    "min": np.minimum,
+    "lt": np.less,
+    "le": np.less_equal,
+    "gt": np.greater,
+    "ge": np.greater_equal,
+    "lt_to": _in_total_order(np.less),
+    "le_to": _in_total_order(np.less_equal),
+    "eq_to": _in_total_order(np.equal),
+    "clamp": arithmetic_ops.clamp,
+    "is_finite": np.isfinite,
+    "nextafter": bit_ops.nextafter,
+    "pow": _power,
+}
+_ARITHMETIC = {
+    **{name: Rule(without_parameters(f), Traits.SIGNLESS) for name, f in _SIGNLESS.items()},
+    **{name: Rule(without_parameters(f)) for name, f in _SIGNED.items()},
+    **rules(Traits.NONE, div, rem, convert_element_type, reduce_precision, round=_round),
+    "mul": Rule(lambda x, y, out, **_: x.astype(format_for(out)) * y.astype(format_for(out))),
+    "integer_pow": Rule(lambda x, y, **_: arithmetic_ops.integer_power(x, y), Traits.SIGNLESS),
+    "select_n": Rule(select_n, Traits.DATA_MOVEMENT),
+}
+RULES = {
+    **{name: Rule(_keeping_columns(r.function), r.traits) for name, r in _ARITHMETIC.items()},
+    "bitcast_convert_type": Rule(
+        lambda x, out, **_: bit_ops.bitcast(x, format_for(out)), Traits.SIGNLESS
+    ),
+}
