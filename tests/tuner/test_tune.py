@@ -31,7 +31,7 @@ def double(x, *, block_rows):
     return tl.kernel(body, x, grid=(x.shape[0] // block_rows,), in_specs=[spec], out_specs=spec)(x)
 
 
-def steered(x, *, bm=8):
+def branching(x, *, bm=8):
     def body(x_ref, out_ref):
         out_ref[...] = x_ref[...]
 
@@ -126,9 +126,9 @@ def test_other_kernels_get_a_default_space(kernel, arguments, keywords):
 
 def test_values_are_computed_only_where_timing_needs_them(monkeypatch):
     x = np.repeat(np.float32([1, -1]), 16 * 128).reshape(32, 128)
-    for trial in tune(steered, x, space={"bm": [8, 16]}).trials:
-        assert trial.cycles == tpusim.run(partial(steered, **trial.params), x).cycles
-    (blind,) = tune(steered, Shape(x.shape, x.dtype), space={"bm": [8]}).trials
+    for trial in tune(branching, x, space={"bm": [8, 16]}).trials:
+        assert trial.cycles == tpusim.run(partial(branching, **trial.params), x).cycles
+    (blind,) = tune(branching, Shape(x.shape, x.dtype), space={"bm": [8]}).trials
     assert type(blind) is Trial
     assert blind.cycles is None
 

@@ -1,6 +1,5 @@
 """Turns the command line of `run` or `step` into a program, its arguments and its options."""
 
-import math
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
@@ -17,9 +16,8 @@ from tpusim.importers.program_files import LoadedProgram
 from tpusim.io.inputs import Input, find_input, named_format
 from tpusim.ir.types import Shape
 from tpusim.numerics.formats import INT32, Array, Format
+from tpusim.runtime.timing_inputs import may_affect_timing
 from tpusim.trace.arguments import flat_program, has_own_types
-
-_MOST_INDICES = 1 << 22
 
 
 class Loaded(NamedTuple):
@@ -54,7 +52,7 @@ class Job:
                 inputs = self._keep_integer_dtypes(inputs, program, options)
             program, inputs = with_file_dtypes(program, inputs)
             if shapes_only:
-                return Loaded(program, list(map(_shape_unless_it_steers, inputs)), options, None)
+                return Loaded(program, list(map(_timing_input, inputs)), options, None)
             loaded = [each.load() for each in inputs]
         for each in loaded:
             if each.warning:
@@ -128,7 +126,5 @@ def _shape(given: Input) -> Shape:
     return Shape(given.shape, given.format.dtype)
 
 
-def _shape_unless_it_steers(given: Input) -> Shape | Array:
-    """Small arrays of int32 may hold the lengths or the indices that timing depends on."""
-    steers = given.format is INT32 and math.prod(given.shape) <= _MOST_INDICES
-    return given.load().array if steers else _shape(given)
+def _timing_input(given: Input) -> Shape | Array:
+    return given.load().array if may_affect_timing(given.shape, given.format) else _shape(given)

@@ -145,14 +145,16 @@ def _axes(chips: list[str], dtypes: list[str], chip_set: list[str]) -> dict[str,
 def _inputs(
     function: Program, given: list[str], specs: Sequence[str] | None, fmt: "Format | None"
 ) -> "Inputs":
-    """Only headers are read, but for arrays that may steer the kernel."""
+    """Only headers are read, but for arrays that may affect timing."""
     from tpusim.cli.program_arguments import with_file_dtypes
     from tpusim.ir.types import Shape
-    from tpusim.tuner.sweep_axes import Inputs, may_steer
+    from tpusim.runtime.timing_inputs import may_affect_timing
+    from tpusim.tuner.sweep_axes import Inputs
 
     _, found = with_file_dtypes(function, _found(specs or given, fmt))
     arguments = [
-        x.load().array if may_steer(x.shape, x.format) else Shape(x.shape, x.format) for x in found
+        x.load().array if may_affect_timing(x.shape, x.format) else Shape(x.shape, x.format)
+        for x in found
     ]
     return Inputs(arguments, lambda: [x.load().array for x in found])
 

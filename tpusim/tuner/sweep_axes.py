@@ -15,11 +15,12 @@ from tpusim.ir.types import Shape
 from tpusim.numerics.casts import cast
 from tpusim.numerics.formats import BOOL, INT32, Array, Format, format_of
 from tpusim.runtime.options import ChipLike
+from tpusim.runtime.timing_inputs import may_affect_timing
 from tpusim.tuner.search_space import Space
 
 AXES = ("shapes", "dtype", "chip", *FIGURES)
 MOST_SETTINGS = 10_000
-MOST_STEERING_ELEMENTS = 1 << 20
+_MOST_HASHED_ELEMENTS = 1 << 20  # fixed by the format of a tuning record
 
 
 Argument = Shape | Array
@@ -27,7 +28,7 @@ Shapes = Sequence[Any]  # an entry of the `shapes` axis: a shape or a file's nam
 
 
 class Inputs(NamedTuple):
-    arguments: list[Argument]  # shapes, but for the small integer arrays that may steer control
+    arguments: list[Argument]  # shapes, but for the arrays that may affect timing
     load: (
         Callable[[], list[Argument]] | None
     )  # gives every array, for timing that depends on values
@@ -46,10 +47,7 @@ class Setting:
             chosen = [name for name in chosen if name != "vmem_limit_bytes"]
         names = chosen if only_chosen else (*FIGURES, "dtypes")
         figures = {name: getattr(self.chip, name) for name in names}
-        inputs = [
-            repr(x) if isinstance(x, Shape) else f"{Shape(x.shape, x.dtype)} {_hash(x)}"
-            for x in self.inputs.arguments
-        ]
+        inputs = list(map(_fingerprint, self.inputs.arguments))
         labels = [[name, value] for name, value in sorted(self.labels.items())]
         return {"inputs": inputs, "chip": self.chip.name, "figures": figures, "labels": labels}
 
@@ -97,11 +95,13 @@ def array_inputs(arguments: list[Argument], shapes: Shapes | None, fmt: Format |
     formats = [format_of(x.dtype) for x in arguments]
     formats = [own if holds_indices(own) else fmt or own for own in formats]
     pairs = list(zip(arguments, formats, strict=True))
-    light = [x if may_steer(x.shape, own) else Shape(x.shape, own) for x, own in pairs]
-    arrays = [(x, own.dtype) for x, own in pairs if not isinstance(x, Shape)]
-    if len(arrays) < len(pairs):
+    light = [
+        _converted(x, own) if may_affect_timing(x.shape, own) else Shape(x.shape, own)
+        for x, own in pairs
+    ]
+    if any(isinstance(x, Shape) for x in arguments):
         return Inputs(light, None)
-    return Inputs(light, lambda: [x if x.dtype == to else cast(x, to) for x, to in arrays])
+    return Inputs(light, lambda: [_converted(x, own) for x, own in pairs])
 
 
 def holds_indices(fmt: Format) -> bool:
@@ -109,8 +109,10 @@ def holds_indices(fmt: Format) -> bool:
     return fmt in (INT32, BOOL)
 
 
-def may_steer(shape: tuple[int, ...], fmt: Format) -> bool:
-    return holds_indices(fmt) and math.prod(shape) <= MOST_STEERING_ELEMENTS
+def _converted(argument: Argument, fmt: Format) -> Argument:
+    if isinstance(argument, Shape):
+        return Shape(argument.shape, fmt)
+    return argument if argument.dtype == fmt.dtype else cast(argument, fmt)
 
 
 def _reshaped(argument: Argument, shape: Shape | Sequence[int]) -> Argument:
@@ -134,5 +136,9 @@ def _named(given: list[ChipLike]) -> dict[str, Chip]:
     return named
 
 
-def _hash(array: Array) -> str:
-    return hashlib.sha256(array.tobytes()).hexdigest()[:16]
+def _fingerprint(argument: Argument) -> str:
+    kind = Shape(argument.shape, argument.dtype)
+    is_hashed = holds_indices(kind.format) and kind.size <= _MOST_HASHED_ELEMENTS
+    if isinstance(argument, Shape) or not is_hashed:
+        return repr(kind)
+    return f"{kind} {hashlib.sha256(argument.tobytes()).hexdigest()[:16]}"

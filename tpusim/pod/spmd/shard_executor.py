@@ -54,8 +54,8 @@ class ShardExecutor:
 
     def _segment(self, region: Region, operands: list[Shards]) -> tuple[list[Shards], Cost]:
         known = [x for x in operands if isinstance(x, list)]
-        steers = all(value.type.format is INT32 for value in region.results)
-        wanted = not self._timing_only or (steers and self._mesh.chips <= MOST_COMPUTING_CHIPS)
+        is_int32 = all(value.type.format is INT32 for value in region.results)
+        wanted = not self._timing_only or (is_int32 and self._mesh.chips <= MOST_COMPUTING_CHIPS)
         if len(known) < len(operands) or not wanted:
             return [value.type for value in region.results], self._time(region, operands)
         runs: dict[tuple[int, ...], tuple[Sequence[HostArray], Cost]] = {}
