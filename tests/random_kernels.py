@@ -41,7 +41,7 @@ class Writer:
         self.random, self.exact, self.bug = random.Random(seed), exact, bug
         self.lines, self.depth, self.names = [], 1, itertools.count()
         self.values, self.indices, self.memories = [], ["i", "j", "k"], []
-        self.steered = False  # whether data decides a branch or an address
+        self.is_data_dependent = False  # whether data decides a branch or an address
         self.arrays, self.refs, self.in_specs, self.out_specs = [], [], [], []
         self.out_shapes, self.scratch, self.aliases = [], [], {}
 
@@ -195,12 +195,12 @@ class Writer:
         """A traced integer below `count`."""
         text = self.pick(*self.indices, f"table[{self.pick('i', 'k', 7)}]")
         if self.chance(0.15):
-            text, self.steered = self.block((), "int32", 1), True
+            text, self.is_data_dependent = self.block((), "int32", 1), True
         return f"({text} + {self.number(0, 9)}) % {count + (self.bug == 'out of bounds')}"
 
     def flag(self):
         if self.chance(0.3):
-            self.steered = True
+            self.is_data_dependent = True
             return self.block((), "bool", 2)
         return f"{self.index(3)} {self.pick('==', '<', '!=')} 1"
 

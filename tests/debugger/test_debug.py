@@ -49,7 +49,7 @@ def test_each_pe_holds_its_weight_its_activation_and_its_share_of_the_sum():
         assert mxu.partial_sums[0, k, c] == row[: k + 1] @ b[: k + 1, c]
 
 
-def test_a_bundle_cites_its_source_and_the_vregs_and_buffers_hold_the_block():
+def test_a_bundle_names_its_source_and_the_vregs_and_buffers_hold_the_block():
     debugger = tpusim.debug(double, X, chip=CHIP).seek_step(2)
     debugger.run_until(lambda d: any(ins.unit == "store" for ins in d.bundle))
     (store,) = (ins for ins in debugger.bundle if ins.unit == "store")
@@ -142,7 +142,7 @@ def test_a_fault_that_only_the_end_reveals_stops_in_the_last_cycle():
         assert not debugger.done and debugger.bundle
 
 
-def test_shapes_step_on_zeros_but_cannot_steer():
+def test_shapes_step_on_zeros_but_control_cannot_depend_on_them():
     debugger = tpusim.debug(double, Shape(X.shape, "f32"), chip=CHIP)
     assert not debugger.run_until(lambda d: d.vregs).vmem["x"].any()
     assert debugger.result.output is None

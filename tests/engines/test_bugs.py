@@ -273,7 +273,8 @@ def test_a_block_out_of_bounds(step, cores, depth, role, name):
 
     says = f"the index map of {name} gives block (4, 0), which is out of bounds for f32[32,256]"
     assert_caught(kernel(step), X, cores=cores, says=f"<map>: {at(step, cores)}, {says}")
-    assert_gives(X, kernel(4), X, cores=cores)  # nothing is fetched for a step past the last
+    if step == 0:  # once for each number of cores: nothing is fetched for a step past the last
+        assert_gives(X, kernel(4), X, cores=cores)
 
 
 def test_a_prefetched_table_out_of_bounds():
@@ -360,7 +361,7 @@ def test_padding_that_reaches_a_result(cores, through):
 
 @pytest.mark.parametrize("space", [tl.SMEM, tl.VMEM, tl.CMEM])
 @pytest.mark.parametrize("use", ["a branch", "an address"])
-def test_poison_that_steers(space, use):
+def test_poison_that_reaches_control_flow(space, use):
     def body(x, out, junk):
         word = junk[0]  # <word>
         out[...] = tl.cond(word, float, float) if use == "a branch" else x[word % 8]  # <s>

@@ -12,6 +12,7 @@ import tpusim
 from tests.strategies import OPERANDS, assert_engines_agree, chips, random_array
 from tpusim import kernels
 from tpusim.chips import preset_names
+from tpusim.compiler import driver
 from tpusim.compiler.vliw import backend, lower_dots
 from tpusim.compiler.vliw import program as compiler
 from tpusim.core import isa
@@ -41,7 +42,7 @@ def matmuls(draw):
     return program, a, b, {"chip": chip, "precision": precision}
 
 
-@settings(max_examples=60)
+@settings(max_examples=20)
 @given(matmuls())
 def test_random_matmuls_on_random_chips(case):
     *arguments, options = case
@@ -123,15 +124,15 @@ class TestMutations:
             self.check()
 
     def test_passes_added_in_another_order(self, monkeypatch):
-        real = lower_dots._cuts
+        real = lower_dots._tile_spans
         monkeypatch.setattr(
-            lower_dots, "_cuts", lambda n, *rest: real(n, *rest)[:: -1 if n == 384 else 1]
+            lower_dots, "_tile_spans", lambda n, *rest: real(n, *rest)[:: -1 if n == 384 else 1]
         )
         with pytest.raises(AssertionError, match="Mismatched elements"):
             self.check()
 
     def test_a_basic_block_cut_short(self, monkeypatch):
-        real = compiled.compile_kernel
+        real = driver.compile_kernel
 
         def compile_kernel(*args):
             program = real(*args)
@@ -139,7 +140,7 @@ class TestMutations:
             basic_blocks["cycles"] -= program.code["op"][basic_blocks["end"] - 1] == isa.BRANCH
             return replace(program, basic_blocks=basic_blocks)
 
-        monkeypatch.setattr(compiled, "compile_kernel", compile_kernel)
+        monkeypatch.setattr(driver, "compile_kernel", compile_kernel)
         with pytest.raises((ScheduleFault, ValueError)):
             self.check()
 

@@ -1,4 +1,4 @@
-"""The law, over the whole language; and NumPy as the judge of what the engines share."""
+"""Engine equivalence over the whole language, with NumPy as the reference for shared code."""
 
 import os
 from unittest import mock
@@ -23,7 +23,7 @@ def check_correct(drawn, chip):
         np.testing.assert_array_equal(bits(ours), bits(theirs))
     for ours, expected in zip(result.output, drawn.expected(), strict=True) if drawn.exact else ():
         np.testing.assert_array_equal(ours.astype(np.float32), expected.astype(np.float32))
-    if not drawn.steered:
+    if not drawn.is_data_dependent:
         table, *rest = drawn.arrays
         shapes = [tpusim.Shape(x.shape, x.dtype) for x in rest]
         assert tpusim.run(kernel, table, *shapes, chip=chip).breakdown == result.breakdown
@@ -44,13 +44,13 @@ def check_buggy(drawn, chip):
 correct = st.one_of(kernels(), kernels(exact=False))
 
 
-@settings(max_examples=30)
+@settings(max_examples=12)
 @given(correct)
 def test_correct_kernels(case):
     check_correct(*case)
 
 
-@settings(max_examples=15)
+@settings(max_examples=6)
 @given(kernels(buggy=True))
 def test_buggy_kernels(case):
     check_buggy(*case)

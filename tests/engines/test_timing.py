@@ -69,7 +69,7 @@ def test_the_vpu_fills_its_slots(slots):
     assert long - short == pytest.approx(128 * 16 / slots, rel=0.05)
 
 
-def test_the_vpu_works_on_a_product_while_the_mxu_makes_it():
+def test_the_vpu_works_on_a_dot_while_the_mxu_makes_it():
     def cycles(dots, terms):
         def body(a, b, x, out):
             out[...] = sum([a[...] @ b[...] if dots else x[...]] * terms)

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -108,7 +107,7 @@ def record_array(
     return Recording(title, wanted[: len(frames)], rows, cols, **planes)
 
 
-def _window(name: str, given: Any, size: int) -> range:
+def _window(name: str, given: object, size: int) -> range:
     if given is None:
         return range(0, size, -(-size // _DEFAULT_SIDE))
     if not (
@@ -118,7 +117,7 @@ def _window(name: str, given: Any, size: int) -> range:
     return given
 
 
-def _cycles(given: Any, now: int) -> range:
+def _cycles(given: object, now: int) -> range:
     cycles = range(now, now + int(given)) if is_whole(given) else given
     if not (isinstance(cycles, range) and cycles and cycles.step == 1 and cycles.start >= 0):
         raise Error(f"cycles is {given!r}; give a count of 1 or more, or range(first, stop)")

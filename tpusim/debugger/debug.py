@@ -21,7 +21,8 @@ from tpusim.runtime.execution import Execution
 from tpusim.runtime.offload import Offload
 from tpusim.runtime.options import check_options
 from tpusim.runtime.result import Result
-from tpusim.trace.arguments import admit_arguments, flat_program
+from tpusim.runtime.run import result_of
+from tpusim.trace.arguments import Program, admit_arguments, flat_program
 
 if TYPE_CHECKING:
     from tpusim.sparsecore.tile_stepper import Stepper as SparseStepper
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
 _HAND_OVER_CYCLES, _FAST_CYCLES_A_STEP = 1000, 50
 
 
-def debug(fn: Callable[..., Any], *args: Any, **run_options: Any) -> "Debugger":
+def debug(fn: Program, *args: object, **run_options: Any) -> "Debugger":
     """The stepped machine at cycle 0 of `fn(*args)`. The options are those of `run`."""
     fn, args = flat_program(fn, args)
     options, admitted = check_options(**run_options), admit_arguments(args)
@@ -48,8 +49,10 @@ class Debugger:
         self._start, self._execution, self._core = start, start(), 0
         self._result: Result | None = None
         self._offloads: list[Offload] | None = None
-        self._waiting_at: int | None = None  # the cycle, while no kernel runs for want of a lookup
-        if self._execution.timing_only:  # zeros stand in for shapes, and must not steer the run
+        self._waiting_at: int | None = None  # the cycle, while the TensorCores wait for a lookup
+        if (
+            self._execution.timing_only
+        ):  # zeros stand in for shapes, so control must not depend on them
             try:
                 self._result = self.result
             except NeedsValues:
@@ -57,7 +60,7 @@ class Debugger:
             except Error:
                 pass  # the machine will get there
         self._hand_over(0)
-        self._waiting_at = 0 if self._first_cycle else None
+        self._waiting_at = 0 if self._machine.cycle else None
 
     def step(self, n: int = 1) -> Self:
         """Run `n` cycles, one clock at a time. `debug_print` prints."""
@@ -68,7 +71,7 @@ class Debugger:
         """Go to a cycle, forwards or backwards, by the quickest way. Nothing is printed."""
         cycle = _count(cycle, "a cycle")
         if cycle < self.cycle:
-            ends = [ran.start + ran.record.cycles for ran in self._execution.kernels]
+            ends = [kernel.end for kernel in self._execution.device.kernels]
             if ends and cycle < ends[-1]:  # the arrays of earlier kernels are gone
                 self._execution = self._run_fast(sum(end <= cycle for end in ends))
             if not self._execution.done:
@@ -85,14 +88,13 @@ class Debugger:
         indices = tuple(_count(index, "a grid index") for index in indices)
         execution = self._run_fast(kernel)
         if execution.done:
-            count = len(execution.kernels)
+            count = len(execution.device.kernels)
             raise Error(f"there is no kernel {kernel}; the program has {count}, counted from 0")
-        launch = partial(execution.launch, zeros_for_shapes=True)
-        cycle, core = fast_forward.cycle_of_step(launch, indices)
-        self.seek(execution.cycle + cycle).core = core
+        cycle, core = fast_forward.cycle_of_step(execution.launch(zeros_for_shapes=True), indices)
+        self.seek(cycle).core = core
         return self
 
-    def run_until(self, predicate: Callable[[Self], Any]) -> Self:
+    def run_until(self, predicate: Callable[[Self], object]) -> Self:
         """Step until `predicate(self)` holds, which may be at once, or to the end."""
         if not callable(predicate):
             raise Error(f"run_until takes a function of the debugger, not {predicate!r}")
@@ -105,7 +107,7 @@ class Debugger:
         """Counted from the start of the program."""
         if self._waiting_at is not None:
             return self._waiting_at
-        return self._first_cycle + self._machine.cycle
+        return self._execution.device.cycle if self._execution.done else self._machine.cycle
 
     @property
     def done(self) -> bool:
@@ -114,7 +116,7 @@ class Debugger:
     @property
     def kernel(self) -> int:
         """Which of the program's kernels is running, from 0."""
-        return len(self._execution.kernels) - self._execution.done
+        return len(self._execution.device.kernels) - self._execution.done
 
     @property
     def core(self) -> int:
@@ -131,12 +133,10 @@ class Debugger:
         """None before the core's first step and after its last."""
         if self._is_idle:
             return None
-        program, span = self._machine.program, self._machine.spans[self._core]
+        program, span = self._machine.program, self._machine.launch.spans[self._core]
         remaining = int(self._stepper.sregs[self._core, program.remaining_sreg])
-        if (
-            remaining <= 0
-            or self._machine.cores["basic_block"][self._core] < program.flat.loop_tops[0]
-        ):
+        is_in_prologue = self._machine.cores["basic_block"][self._core] < program.flat.loop_tops[0]
+        if remaining <= 0 or is_in_prologue:
             return None
         return span.indices(program.kernel, span.steps - remaining)
 
@@ -149,15 +149,15 @@ class Debugger:
     def stall(self) -> str | None:
         """Why the bundle cannot issue in this cycle, if it cannot."""
         if self._waiting_at is not None:
-            return f"waiting for a lookup, which ends in cycle {self._execution.cycle:,}"
+            return f"waiting for a lookup, which ends in cycle {self._execution.device.cycle:,}"
         wait = None if self._is_idle else dma_state.stalled_on(self._machine, self._core)
-        return wait and dma_state.stall_text(self._machine, wait, self._first_cycle)
+        return wait and dma_state.stall_text(self._machine, wait)
 
     @property
     def dmas(self) -> tuple[dma_state.Dma, ...]:
         """The core's DMAs in flight, oldest first."""
         own = (dma for core, dma in dma_state.in_flight(self._machine) if core == self._core)
-        return tuple(dma_state.describe(self._machine, dma, self._first_cycle) for dma in own)
+        return tuple(dma_state.describe(self._machine, dma) for dma in own)
 
     @property
     def mxu(self) -> tuple[Registers, ...]:
@@ -169,9 +169,7 @@ class Debugger:
     @property
     def vregs(self) -> dict[int, snapshots.Vreg]:
         """The vregs that the current basic block has written, by number."""
-        return (
-            {} if self._is_idle else snapshots.vregs(self._machine, self._core, self._first_cycle)
-        )
+        return {} if self._is_idle else snapshots.vregs(self._machine, self._core)
 
     @property
     def vmem(self) -> snapshots.Memory:
@@ -189,7 +187,7 @@ class Debugger:
     def sparsecore(self) -> "SparseStepper | None":
         """The SparseCores in this cycle, if they have a job. It counts from the job's start."""
         if self._offloads is None:
-            self._offloads = self._run_fast(NEVER).offloads.all
+            self._offloads = self._run_fast(NEVER).device.sparsecores.jobs
         for job in (job for job in self._offloads if job.start <= self.cycle < job.end):
             stepper = sparsecore.debug(job.job, self._execution.options.chip, load=job.load)
             stepper.seek(self.cycle - job.start)
@@ -200,7 +198,7 @@ class Debugger:
     def result(self) -> Result:
         """What `run` gives. Before the end, the fast engine finds it and the debugger stays put."""
         if self._result is None:
-            self._result = (self._execution if self.done else self._run_fast(NEVER)).result()
+            self._result = result_of(self._execution if self.done else self._run_fast(NEVER))
         return self._result
 
     def __repr__(self) -> str:
@@ -218,9 +216,8 @@ class Debugger:
     def _memory(self, space: Space) -> snapshots.Memory:
         idle = self._is_idle and space is not Space.CMEM
         buffers = [] if idle else snapshots.buffers_in(self._machine, space)
-        return snapshots.Memory(
-            space, {b.name: partial(self._read, b.name, space) for b in buffers}
-        )
+        readers = {b.name: partial(self._read, b.name, space) for b in buffers}
+        return snapshots.Memory(space, readers)
 
     def _read(self, name: str, space: Space) -> snapshots.Contents:
         for buffer in snapshots.buffers_in(self._machine, space):
@@ -232,34 +229,30 @@ class Debugger:
         """Another execution, with its first kernels run in silence."""
         execution = self._start()
         with redirect_stdout(None):
-            while not execution.done and len(execution.kernels) < kernels:
+            while not execution.done and len(execution.device.kernels) < kernels:
                 execution.run_kernel("fast")
         return execution
 
     def _hand_over(self, cycle: int) -> None:
         """Take a new machine for the execution's next kernel, not past `cycle`."""
-        first_cycle = self._execution.cycle
-        launch = partial(self._execution.launch, zeros_for_shapes=True)
-        self._stepper = Stepper(fast_forward.machine_before(launch, max(cycle - first_cycle, 0)))
-        self._first_cycle = first_cycle
+        relaunch = partial(self._execution.launch, zeros_for_shapes=True)
+        self._stepper = Stepper(fast_forward.machine_before(relaunch, cycle))
 
     def _run_to(self, cycle: int, *, seeks: bool) -> None:
         while True:
-            self._waiting_at = cycle if cycle < self._execution.cycle else None
-            if self._execution.done and self._waiting_at is None:
-                self._first_cycle = self._execution.cycle - self._machine.cycle
+            self._waiting_at = cycle if cycle < self._execution.device.cycle else None
             if self._execution.done or self._waiting_at is not None:
                 return
             try:
                 if seeks and self._is_far(cycle):
                     self._hand_over(cycle)
                 self._machine.prints = not seeks and not self._execution.timing_only
-                self._stepper.run_to(cycle - self._first_cycle)
+                self._stepper.run_to(cycle)
             except (Error, KeyboardInterrupt):
                 # This cycle is half run, so make the machine again as it was before it.
                 before = self.cycle - self._machine.done
                 self._hand_over(before)
-                self._stepper.run_to(before - self._first_cycle)
+                self._stepper.run_to(before)
                 raise
             if not self._machine.done:
                 return
@@ -269,11 +262,12 @@ class Debugger:
 
     def _is_far(self, cycle: int) -> bool:
         """Whether the fast engine, which starts from the kernel's first cycle, would be quicker."""
-        fast_cycles = (cycle - self._first_cycle) // _FAST_CYCLES_A_STEP + _HAND_OVER_CYCLES
+        elapsed = cycle - self._machine.launch.start
+        fast_cycles = elapsed // _FAST_CYCLES_A_STEP + _HAND_OVER_CYCLES
         return cycle - self.cycle > fast_cycles + self._stepper.longest_basic_block_cycles // 2
 
 
-def _count(number: Any, what: str) -> int:
+def _count(number: object, what: str) -> int:
     if not is_whole(number) or number < 0:
         raise Error(f"{what} must be a whole number, 0 or more, not {number!r}")
     return min(int(number), NEVER // 2)

@@ -1,16 +1,15 @@
 """The debugger's view of DMAs in flight, and of what a core waits for."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from tpusim.core import isa
-from tpusim.engines.shared_state import MOST_PENDING, NEVER, WORD, pending_dmas
+from tpusim.engines.shared_state import MOST_PENDING, NEVER, WORD, Pending, pending_dmas
 from tpusim.engines.stepped.machine import Machine
 from tpusim.ir.graph import Buffer, Space
 from tpusim.memory.layout import MAX_RANK
-from tpusim.memory.pipes import cycles_to_move, share_bytes
 
 
 @dataclass(frozen=True)
@@ -30,19 +29,17 @@ class Dma:
 class Wait(NamedTuple):
     semaphore: str
     amount: int
-    entries: list[Any]  # the DMAs or signals that it will take, as far as they have been issued
+    entries: list[Pending]  # the DMAs or signals that it will take, as far as they have been issued
     ends: int  # the cycle in which it passes, or NEVER if that is not known yet
 
 
-def in_flight(machine: Machine) -> list[tuple[int, Any]]:
-    """The DMAs that are not done, with their cores, oldest first. Each has its `done` filled in."""
+def in_flight(machine: Machine) -> list[tuple[int, Pending]]:
+    """The DMAs that are not done, with their cores, oldest first."""
     pending = pending_dmas(machine.control)
-    dones = _foresee(machine) if any(dma["done"] == NEVER for _, dma in pending) else {}
-    found = [(core, _settled(core, dma, dones)) for core, dma in pending]
-    return [(core, dma) for core, dma in found if dma["done"] > machine.cycle]
+    return [(core, dma) for core, dma in pending if dma["due"] > machine.cycle]
 
 
-def ends_of(machine: Machine, dma: Any) -> list[tuple[Buffer, tuple[slice, ...]]]:
+def endpoints(machine: Machine, dma: Pending) -> list[tuple[Buffer, tuple[slice, ...]]]:
     """A DMA's source and target, each as a buffer and an index into it."""
     windows = machine.program.symbols.ops[dma["source"]].windows[:2]
     ends = []
@@ -52,23 +49,21 @@ def ends_of(machine: Machine, dma: Any) -> list[tuple[Buffer, tuple[slice, ...]]
     return ends
 
 
-def describe(machine: Machine, dma: Any, first_cycle: int) -> Dma:
+def describe(machine: Machine, dma: Pending) -> Dma:
     op = machine.program.symbols.ops[dma["source"]]
-    source, target = (_place(machine, *end) for end in ends_of(machine, dma))
+    source, target = (_place(machine, *end) for end in endpoints(machine, dma))
     kind, (file, line, _) = op.windows[0].type, op.source or ("", 0, "")
-    started, done = (first_cycle + int(dma[name]) for name in ("started", "done"))
+    started, done = int(dma["started"]), int(dma["due"])
     return Dma(source, target, kind.size * kind.format.itemsize, started, done, file, line)
 
 
-def wait_instruction(machine: Machine, core: int) -> Any:
+def wait_instruction(machine: Machine, core: int) -> isa.Instruction | None:
     """The wait that a core issues in this cycle, or None. A wait is alone in its bundle."""
     state, program = machine.cores[core], machine.program
-    if (
-        state["basic_block"] == len(program.basic_blocks)
-        or state["pc"] == program.basic_blocks["end"][state["basic_block"]]
-    ):
+    number, extents = state["basic_block"], program.basic_blocks
+    if number == len(extents) or state["pc"] == extents["end"][number]:
         return None
-    ins = program.code[state["pc"]]
+    ins = program.code[int(state["pc"])]
     return ins if ins["op"] in (isa.DMA_WAIT, isa.WAIT) and ins["cycle"] == state["tick"] else None
 
 
@@ -85,24 +80,24 @@ def stalled_on(machine: Machine, core: int) -> Wait | None:
         return None  # it faults instead
     semaphore = window["base"] + np.ravel_multi_index(index, buffer.type.shape)
     short = amount = 1 if ins["a"] == isa.NONE else int(words[ins["a"]])
-    entries, dones = [], _foresee(machine)
+    entries = []
     for place in range(*control.ends[core, semaphore]):
         if short > 0:
             entry = control.pending[core, semaphore, place % MOST_PENDING]
-            entries.append(_settled(core, entry, dones))
+            entries.append(entry)
             short -= int(entry["amount"])
-    ends = NEVER if short > 0 else max((int(entry["done"]) for entry in entries), default=0)
+    ends = NEVER if short > 0 else max((int(entry["due"]) for entry in entries), default=0)
     name = buffer.name + (str(index) if buffer.type.size > 1 else "")
     return Wait(name, amount, entries, ends) if ends > machine.cycle else None
 
 
-def stall_text(machine: Machine, wait: Wait, first_cycle: int) -> str:
+def stall_text(machine: Machine, wait: Wait) -> str:
     if wait.entries and wait.entries[0]["window"] >= 0:
-        dma = describe(machine, wait.entries[0], first_cycle)
+        dma = describe(machine, wait.entries[0])
         return f"waits for the DMA {dma}, until cycle {dma.done}"
     text = f"waits for semaphore {wait.semaphore} to reach {wait.amount}"
     if wait.ends < NEVER:
-        return f"{text}, until cycle {first_cycle + wait.ends}"
+        return f"{text}, until cycle {wait.ends}"
     sent = sum(int(entry["amount"]) for entry in wait.entries)
     return f"{text}; {sent} signalled so far"
 
@@ -115,37 +110,3 @@ def _place(machine: Machine, buffer: Buffer, box: tuple[slice, ...]) -> str:
         sizes = zip(box, buffer.type.shape, strict=True)
         return f"{name}[{', '.join(f'{at.start}:{min(at.stop, size)}' for at, size in sizes)}]"
     return name
-
-
-def _settled(core: int, entry: Any, dones: dict[tuple[int, int], int]) -> Any:
-    entry = entry.copy()
-    entry["done"] = dones.get((core, int(entry["started"])), entry["done"])
-    return entry
-
-
-def _foresee(machine: Machine) -> dict[tuple[int, int], int]:
-    """When each queued DMA will be done, by its core and the cycle in which it started.
-
-    A core starts one DMA a cycle at most, and no DMA is held up by a later one.
-    """
-    dones, control = {}, machine.control
-    for number in np.flatnonzero(machine.queues["done"] < machine.queues["started"]):
-        queue, pipe = machine.queues[number], control.pipes.view(np.recarray)[number]
-        free = np.maximum(pipe.free, machine.cycle).tolist()
-        done = max(pipe.last_done, machine.cycle + 1)
-        for place in range(queue["done"], queue["started"]):
-            core, semaphore, at, _ = machine.tickets[
-                number, place % machine.tickets.shape[1]
-            ].item()
-            dma = control.pending.view(np.recarray)[core, semaphore, at]
-            for turn in range(dma.channels):
-                channel = (dma.first_channel + turn) % pipe.channels
-                if place >= queue["serving"][channel]:
-                    left = queue["cycles_left"][channel] * (place == queue["serving"][channel])
-                    begins = max(free[channel], dma.begins)
-                    free[channel] = begins + (
-                        left or cycles_to_move(pipe, share_bytes(pipe, dma, turn))
-                    )
-                    done = max(done, free[channel])
-            dones[core, int(dma.started)] = int(done)
-    return dones

@@ -1,9 +1,8 @@
 """The debugger's views of a core: its bundle, its vregs and its buffers. All are copies."""
 
 import linecache
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +10,7 @@ from numpy.typing import NDArray
 from tpusim.core import isa
 from tpusim.core.assembly import instruction_text
 from tpusim.core.units import SLOTS, units_of
-from tpusim.debugger.dma_state import ends_of, in_flight
+from tpusim.debugger.dma_state import endpoints, in_flight
 from tpusim.debugger.stepper import Stepper
 from tpusim.engines.stepped.machine import Machine
 from tpusim.errors import Error, suggest
@@ -19,9 +18,9 @@ from tpusim.ir.graph import Buffer, Space
 from tpusim.memory.layout import LANES, SUBLANES
 from tpusim.memory.poison import POISON_WORD
 from tpusim.memory.windows import RELEASES
-from tpusim.numerics.formats import FORMATS, INT32, Format
+from tpusim.numerics.formats import FORMATS, INT32, Format, HostArray
 
-Contents = tuple[NDArray[Any], NDArray[np.bool_]]  # values, and which of them are poison
+Contents = tuple[HostArray, NDArray[np.bool_]]  # values, and which of them are poison
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,7 @@ class Instruction:
 
 @dataclass(frozen=True, eq=False)
 class Vreg:
-    values: NDArray[Any]  # [row, lane]: 8 rows, or 16 or 32 of a packed format
+    values: HostArray  # [row, lane]: 8 rows, or 16 or 32 of a packed format
     poison: NDArray[np.bool_]
     ready: int  # the cycle in which the values land
     writer: Instruction
@@ -46,17 +45,17 @@ class UnknownBuffer(Error, KeyError):
     __str__ = Error.__str__  # a KeyError would quote its message
 
 
-class Memory(Mapping[str, NDArray[Any]]):
+class Memory(Mapping[str, HostArray]):
     """A memory's buffers, by the names of the body's refs. Poison reads as NaN, or as −1."""
 
-    def __init__(self, space: Space, contents: Mapping[str, Any]) -> None:
+    def __init__(self, space: Space, contents: Mapping[str, Callable[[], Contents]]) -> None:
         self._space, self._readers = space, contents
 
-    def __getitem__(self, name: str) -> NDArray[Any]:
+    def __getitem__(self, name: str) -> HostArray:
         return self._read(name)[0]
 
     def poison(self, name: str) -> NDArray[np.bool_]:
-        """Which elements are unwritten, padding, computed from either, or in a DMA's hands."""
+        """Which elements are unwritten, padding, computed from either, or owned by a DMA."""
         return self._read(name)[1]
 
     def __iter__(self) -> Iterator[str]:
@@ -71,8 +70,7 @@ class Memory(Mapping[str, NDArray[Any]]):
     def _read(self, name: str) -> Contents:
         for known in (name, f"{name}_ref"):
             if known in self._readers:
-                contents: Contents = self._readers[known]()
-                return contents
+                return self._readers[known]()
         raise UnknownBuffer(
             f"{self._space.name} has no buffer {name!r}; {suggest(str(name), self)}"
         )
@@ -86,14 +84,13 @@ def bundle(machine: Machine, core: int) -> tuple[Instruction, ...]:
     return tuple(_instruction(machine, ins) for ins in rest[rest["cycle"] == state["tick"]])
 
 
-def vregs(machine: Machine, core: int, first_cycle: int) -> dict[int, Vreg]:
+def vregs(machine: Machine, core: int) -> dict[int, Vreg]:
     memories, state, found = machine.memories, machine.cores[core], {}
     ready = memories.rows_ready[core, memories.first_vreg :, 0]
     if not ready.any():
         return {}
-    issued = machine.program.code[
-        machine.program.basic_blocks["first"][state["basic_block"]] : state["pc"]
-    ]
+    first = machine.program.basic_blocks["first"][state["basic_block"]]
+    issued = machine.program.code[first : state["pc"]]
     issued = isa.take(issued, np.flatnonzero(issued["op"] >= isa.LOAD))
     for number in np.flatnonzero(ready).tolist():
         place = np.flatnonzero(issued["dst"] == number)[-1]
@@ -102,8 +99,7 @@ def vregs(machine: Machine, core: int, first_cycle: int) -> dict[int, Vreg]:
         fields = fields.reshape(2, SUBLANES, LANES, -1).transpose(0, 3, 1, 2)
         bits, codes = fields.reshape(2, -1, LANES).copy()
         contents = _poisoned(bits.view(fmt.dtype), codes.astype(np.uint8) != 0)
-        lands = first_cycle + int(ready[number])
-        found[number] = Vreg(*contents, lands, _instruction(machine, issued[place]))
+        found[number] = Vreg(*contents, int(ready[number]), _instruction(machine, issued[place]))
     return found
 
 
@@ -119,7 +115,7 @@ def read_buffer(stepper: Stepper, core: int, buffer: Buffer) -> Contents:
     for owner, dma in in_flight(machine):
         if owner == core or buffer.space is Space.CMEM:
             releases = machine.control.windows["flags"][dma["window"]] & RELEASES
-            for end, box in ends_of(machine, dma)[0 if releases else 1 :]:
+            for end, box in endpoints(machine, dma)[0 if releases else 1 :]:
                 if end is buffer:
                     poison[box] = True
     for operand, (staged, counter) in machine.program.staged.items():
@@ -129,16 +125,23 @@ def read_buffer(stepper: Stepper, core: int, buffer: Buffer) -> Contents:
     return _poisoned(values, poison)
 
 
-def _poisoned(values: NDArray[Any], poison: NDArray[np.bool_]) -> Contents:
+def _poisoned(values: HostArray, poison: NDArray[np.bool_]) -> Contents:
     values.view(f"i{values.itemsize}")[poison] = 1 if values.dtype == np.bool_ else POISON_WORD
     return values, poison
 
 
-def _instruction(machine: Machine, ins: Any) -> Instruction:
+def _instruction(machine: Machine, ins: isa.Instruction) -> Instruction:
     file, line, scope = machine.program.symbols.ops[ins["source"]].source or ("", 0, "")
     unit = SLOTS[units_of(machine.program.chip).slot[ins["op"]]]
     code = linecache.getline(file, line).strip()
-    return Instruction(instruction_text(ins.item()), unit, file, line, code, scope)
+    return Instruction(
+        instruction_text(tuple(int(ins[name]) for name in isa.FIELDS)),
+        unit,
+        file,
+        line,
+        code,
+        scope,
+    )
 
 
 def _format_written(machine: Machine, issued: isa.Code) -> Format:

@@ -23,8 +23,7 @@ class Stepper:
     def __init__(self, machine: Machine) -> None:
         self.machine, symbols = machine, machine.program.symbols
         self.longest_basic_block_cycles = int(machine.program.basic_blocks["cycles"].max())
-        # As of each core's last rest: a basic block may count the next grid step in before it is
-        # over.
+        # As of each core's last rest, since a basic block may advance the grid step before it ends.
         self.sregs = machine.control.sregs[..., WORD].copy()
         self._first_spill = max(
             (
@@ -53,7 +52,7 @@ class Stepper:
             if (wait := stalled_on(machine, number)) is not None:
                 stop = min(stop, wait.ends + 1)
                 continue
-            _, end, ticks = program.basic_blocks[core["basic_block"]].item()
+            _, end, ticks = program.basic_blocks.item(core["basic_block"])
             rest = program.code[core["pc"] : end]
             signals = rest["cycle"][rest["op"] == isa.SIGNAL]  # which may end another's stall
             ticks = signals[0] + 1 if len(signals) else ticks
@@ -61,11 +60,8 @@ class Stepper:
         return int(stop)
 
     def _wipe(self) -> None:
-        machine, memories, mxus = (
-            self.machine,
-            self.machine.memories,
-            self.machine.program.chip.mxus,
-        )
+        machine, memories = self.machine, self.machine.memories
+        mxus = machine.program.chip.mxus
         for core in range(len(machine.cores)):
             if machine.cores["tick"][core] and wait_instruction(machine, core) is None:
                 continue

@@ -3,23 +3,35 @@
 What differs is left to the engine: when a DMA is done, and what data it moves.
 """
 
-from typing import Any
+import numpy as np
+from numpy.typing import NDArray
 
 from tpusim.core import isa
 from tpusim.core.units import window_count
 from tpusim.engines import faults
 from tpusim.engines.hazards import find_hazard, visit_history
-from tpusim.engines.shared_state import ADDED, MOST_PENDING, NEVER, POISON, TAKEN, WORD
+from tpusim.engines.shared_state import (
+    ADDED,
+    MOST_PENDING,
+    NEVER,
+    POISON,
+    TAKEN,
+    WORD,
+    Control,
+    Pending,
+    Scalars,
+)
 from tpusim.jit import inlined, wide
 from tpusim.memory import windows as layout
 from tpusim.memory.layout import LANES, MAX_RANK, SUBLANES
 from tpusim.memory.pipes import HBM_ROUTE, LOCAL_ROUTE
 from tpusim.memory.poison import PADDING
+from tpusim.memory.windows import Origin, Window
 from tpusim.numerics.alu import SELECT, decides, evaluate
 
 
 @inlined
-def run_scalar(ins: Any, sregs: Any) -> None:
+def run_scalar(ins: isa.Instruction, sregs: Scalars) -> None:
     a = ins.a
     b = a if ins.b == isa.NONE else ins.b
     c = a if ins.c == isa.NONE else ins.c
@@ -33,85 +45,78 @@ def run_scalar(ins: Any, sregs: Any) -> None:
 
 
 @inlined
-def is_skipped(ins: Any, sregs: Any) -> Any:
+def is_skipped(ins: isa.Instruction, sregs: Scalars) -> bool:
     """Whether a clean predicate turns an instruction off, or leaves a branch untaken."""
     if ins.s == isa.NONE or sregs[ins.s, POISON]:
         return False
-    return (sregs[ins.s, WORD] != 0) == (ins.flags & isa.UNLESS != 0)
+    is_set: bool = sregs[ins.s, WORD] != 0
+    return is_set == (ins.flags & isa.UNLESS != 0)
 
 
 @inlined
-def tagged(code: Any, tag: Any) -> Any:
+def tagged(code: int, tag: int) -> int:
     """Poison as a load passes it on."""
     return code + tag if 0 < code <= PADDING else code + 0
 
 
 @inlined
-def execute(ins: Any, core: int, now: int, control: Any) -> int:
-    """Carry out a control instruction that is not SCALAR and not skipped, or note its fault.
+def execute(ins: isa.Instruction, core: int, now: int, control: Control) -> int:
+    """Carry out a control instruction that is not SCALAR and not skipped, or report its fault.
 
     A wait that must stall does nothing, and gives the cycle in which to try again, or NEVER if that
-    is not known yet. The origins of the instruction's windows are left in the notes.
+    is not known yet. The origins of the instruction's windows are left in `control.decoded`.
     """
-    op, sregs, notes = ins.op, control.sregs[core], control.notes[0]
+    op, sregs, decoded = ins.op, control.sregs[core], control.decoded[0]
     count, at, problem, detail, ready = window_count(ins), 0, 0, 0, now
     for register in (ins.s, ins.a, ins.b):
         if register != isa.NONE and op != isa.SCALAR_STORE and sregs[register, POISON]:
             problem, detail = faults.POISONED_CONTROL, sregs[register, POISON]
     while at < count and not problem:
-        problem, detail = _place(control.windows[ins.imm + at], notes.origins[at], core, control)
+        problem, detail = _locate(control.windows[ins.imm + at], decoded.origins[at], core, control)
         at += 1
     at = max(at - 1, 0)
     if op == isa.DMA_START and not problem and control.windows[ins.imm].flags & layout.MANUAL:
         source, target = control.windows[ins.imm], control.windows[ins.imm + 1]
-        if layout.overlap(source, notes.origins[0], target, notes.origins[1]):
+        if layout.overlap(source, decoded.origins[0], target, decoded.origins[1]):
             problem, at = faults.OVERLAPS_ITSELF, 1
 
     if not problem and count and control.windows[ins.imm + at].space >= layout.SEMAPHORE:
-        window, origin = control.windows[ins.imm + at], notes.origins[at]
-        notes.semaphore = window.base + layout.element_number(window, origin, 0)
+        window, origin = control.windows[ins.imm + at], decoded.origins[at]
+        decoded.semaphore = window.base + layout.element_number(window, origin, 0)
         amount = 1 if ins.a == isa.NONE else sregs[ins.a, WORD]
         owner = core if ins.b == isa.NONE else sregs[ins.b, WORD]
         if amount < 0 or not 0 <= owner < len(control.ends):
             problem = faults.BAD_SIGNAL
         elif op == isa.DMA_WAIT or op == isa.WAIT:
-            ready = _wait(core, notes.semaphore, amount, now, control)
-            if op == isa.DMA_WAIT and ready == NEVER:
-                problem = (
-                    0 if control.ends[core, notes.semaphore, ADDED] else faults.NOTHING_TO_AWAIT
-                )
+            ready = _wait(core, decoded.semaphore, amount, now, control)
+            is_unused = not control.ends[core, decoded.semaphore, ADDED]
+            if op == isa.DMA_WAIT and ready == NEVER and is_unused:
+                problem = faults.NOTHING_TO_AWAIT
         else:
-            ends = control.ends[owner, notes.semaphore]
+            ends = control.ends[owner, decoded.semaphore]
             if ends[ADDED] - ends[TAKEN] == MOST_PENDING:
                 problem = faults.TOO_MANY_PENDING
             else:
-                entry = control.pending[owner, notes.semaphore, ends[ADDED] % MOST_PENDING]
+                decoded.place = ends[ADDED] % MOST_PENDING
+                entry = control.pending[owner, decoded.semaphore, decoded.place]
                 ends[ADDED] += 1
                 entry.source, entry.remaining = ins.source, sregs[ins.c, WORD]
                 entry.started, entry.amount = now, amount
                 if op == isa.SIGNAL:
-                    _signal(entry, core, now + notes.signal_cycles, control.clocks)
+                    _signal(entry, core, now + control.signal_cycles, control.clocks)
                 else:
                     detail = _start_dma(entry, ins.imm, core, control)
                     if detail >= 0:
                         problem, at = faults.REVISITED, 1
     if problem:
-        source, remaining = wide(ins.source), wide(sregs[ins.c, WORD])
-        faults.note(
-            control.fault[0],
-            problem,
-            core,
-            source,
-            remaining,
-            ins.imm + at,
-            detail,
-            notes.origins[at],
-        )
+        source_op, steps = wide(ins.source), wide(sregs[ins.c, WORD])
+        fault, origin = control.fault[0], decoded.origins[at]
+        faults.report(fault, problem, core, source_op, steps, ins.imm + at, detail, origin)
     return ready
 
 
 @inlined
-def _place(window: Any, origin: Any, core: int, control: Any) -> tuple[Any, Any]:
+def _locate(window: Window, origin: Origin, core: int, control: Control) -> tuple[int, int]:
     """Work out where a window is. Gives what is wrong with that, if anything, and a detail."""
     poison = layout.locate(window, control.sregs[core], origin)
     if poison:
@@ -126,17 +131,17 @@ def _place(window: Any, origin: Any, core: int, control: Any) -> tuple[Any, Any]
 
 
 @inlined
-def _signal(entry: Any, core: int, arrives: int, clocks: Any) -> None:
-    entry.window, entry.done = isa.NONE, arrives
+def _signal(entry: Pending, core: int, arrives: int, clocks: NDArray[np.int32]) -> None:
+    entry.window, entry.due, entry.done = isa.NONE, arrives, arrives
     for other in range(len(clocks)):
         entry.clock[other] = clocks[core, other]
     clocks[core, core] += 1
 
 
 @inlined
-def _start_dma(dma: Any, first_window: Any, core: int, control: Any) -> int:
+def _start_dma(dma: Pending, first_window: int, core: int, control: Control) -> int:
     """Describe a DMA and count its traffic. Gives the core that wrote its block before, or -1."""
-    origins, source = control.notes[0].origins, control.windows[first_window]
+    origins, source = control.decoded[0].origins, control.windows[first_window]
     dma.window, dma.done, dma.pipe = first_window, NEVER, control.routes[core, source.route]
     tile_bytes = SUBLANES * LANES * source.itemsize
     tiles = runs = written = dma.first_channel = 0
@@ -146,18 +151,14 @@ def _start_dma(dma: Any, first_window: Any, core: int, control: Any) -> int:
             dma.origins[side, axis] = origin[axis]
         in_hbm = window.space == layout.HBM
         if in_hbm or window.space == layout.CMEM or (side == 1 and not tiles):
-            count, stretches, first = layout.hbm_tiles(window, origin)
+            count, own_runs, first = layout.hbm_tiles(window, origin)
             # The route of an array that the memory plan keeps on the chip is not HBM's.
             if (in_hbm or window.space == layout.CMEM) and source.route != LOCAL_ROUTE:
                 is_off_chip = in_hbm and source.route == HBM_ROUTE
                 control.traffic[side + (0 if is_off_chip else 2)] += count * tile_bytes
             if in_hbm:  # a copy within HBM crosses the pipe twice
-                written = side * count
-                tiles, runs, dma.first_channel = (
-                    count + (tiles if runs else 0),
-                    runs + stretches,
-                    first,
-                )
+                written, tiles = side * count, count + (tiles if runs else 0)
+                runs, dma.first_channel = runs + own_runs, first
             elif not tiles:
                 tiles = count
     pipe = control.pipes[dma.pipe]
@@ -177,7 +178,7 @@ def _start_dma(dma: Any, first_window: Any, core: int, control: Any) -> int:
 
 
 @inlined
-def _wait(core: int, semaphore: int, amount: int, now: int, control: Any) -> int:
+def _wait(core: int, semaphore: int, amount: int, now: int, control: Control) -> int:
     """Take `amount` from a semaphore, oldest first, if it has arrived. Gives when it has."""
     ends, ring = control.ends[core, semaphore], control.pending[core, semaphore]
     ready, short, place = now, amount, ends[TAKEN]
@@ -194,9 +195,7 @@ def _wait(core: int, semaphore: int, amount: int, now: int, control: Any) -> int
         for side in range(2 if entry.window >= 0 else 0):
             window = control.windows[entry.window + side]
             if window.cells >= 0:
-                visit_history(
-                    window, entry.origins[side], core, entry.source, control.history, control.clocks
-                )
+                visit_history(window, entry.origins[side], core, entry.source, control)
         if ends[TAKEN] == place - 1 and short < 0:
             entry.amount = -short
             return now
@@ -207,13 +206,13 @@ def _wait(core: int, semaphore: int, amount: int, now: int, control: Any) -> int
 
 
 @inlined
-def newest_dma(core: int, control: Any) -> Any:
-    """The place, in its semaphore's ring, of the DMA that `execute` has just started."""
-    return (control.ends[core, control.notes[0].semaphore, ADDED] - 1) % MOST_PENDING
+def newest_dma(core: int, control: Control) -> Pending:
+    """The DMA that `execute` has just started."""
+    return control.pending[core, control.decoded[0].semaphore, control.decoded[0].place]
 
 
 @inlined
-def note_deadlock(ins: Any, core: int, control: Any) -> None:
-    remaining, origin = wide(control.sregs[core, ins.c, WORD]), control.notes[0].origins[0]
+def report_deadlock(ins: isa.Instruction, core: int, control: Control) -> None:
+    remaining, origin = wide(control.sregs[core, ins.c, WORD]), control.decoded[0].origins[0]
     source, window = wide(ins.source), wide(ins.imm)
-    faults.note(control.fault[0], faults.DEADLOCK, core, source, remaining, window, 0, origin)
+    faults.report(control.fault[0], faults.DEADLOCK, core, source, remaining, window, 0, origin)

@@ -1,17 +1,17 @@
 """Turns a fault into an error that names the line, the buffer, the grid step and the fix."""
 
-from typing import Any
-
 import numpy as np
 
-from tpusim.compiler.vliw.grid_spans import Span
 from tpusim.compiler.vliw.program import Program
 from tpusim.compiler.vliw.symbols import cell_count
 from tpusim.engines import faults
+from tpusim.engines.faults import Fault
+from tpusim.engines.kernel_launch import KernelLaunch
 from tpusim.engines.shared_state import MOST_PENDING, Control, pending_dmas
 from tpusim.errors import Error
 from tpusim.ir import ops
 from tpusim.ir.graph import Op, Source, Space, Window
+from tpusim.ir.types import Shape
 from tpusim.memory.layout import LANES, ceil_div
 from tpusim.memory.poison import UNKNOWN, untagged
 from tpusim.mxu.unit import REFUSALS
@@ -45,14 +45,15 @@ class NeedsValues(Error):
 
 
 class PoisonedOutput(Error):
-    """Poison has reached HBM. That steers nothing, so a run can go on past it.
+    """Poison has reached HBM. That does not affect control flow, so a run can go on past it.
 
     The fast engine's values are not in the order of time. So that both engines name the same fault,
     any other kind comes before this one, and a lower core's before a higher one's.
     """
 
 
-def raise_fault(program: Program, spans: list[Span], fault: Any) -> None:
+def raise_fault(launch: KernelLaunch, fault: Fault) -> None:
+    program, spans = launch.program, launch.spans
     kind, detail, core = (int(fault[name]) for name in ("kind", "detail", "core"))
     op = program.symbols.ops[fault["source"]]
     if kind >= faults.NOT_READY:
@@ -74,12 +75,11 @@ def raise_fault(program: Program, spans: list[Span], fault: Any) -> None:
         source, problem = op.source, _problem(program, op, window, fault)
     if kind == faults.POISONED_OUTPUT:
         raise PoisonedOutput(f"{source}: {where}, {problem}")
-    raise (NeedsValues if kind == faults.POISONED_CONTROL and detail == UNKNOWN else Error)(
-        f"{source}: {where}, {problem}"
-    )
+    needs_values = kind == faults.POISONED_CONTROL and detail == UNKNOWN
+    raise (NeedsValues if needs_values else Error)(f"{source}: {where}, {problem}")
 
 
-def _problem(program: Program, op: Op, window: Window, fault: Any) -> str:
+def _problem(program: Program, op: Op, window: Window, fault: Fault) -> str:
     kind, name = int(fault["kind"]), window.buffer.name
     origin = fault["origin"][-len(window.sizes) :].tolist()
     block = tuple(start // size for start, size in zip(origin, window.sizes, strict=True))
@@ -107,11 +107,8 @@ def _problem(program: Program, op: Op, window: Window, fault: Any) -> str:
                 f"there is a race on {place} with another core's access at {other}; order the two "
                 "with tl.semaphore_signal and tl.semaphore_wait"
             )
-        verb = (
-            "overwritten"
-            if isinstance(op, ops.DmaStart) and window is op.windows[1]
-            else _VERBS[type(op)]
-        )
+        is_target = isinstance(op, ops.DmaStart) and window is op.windows[1]
+        verb = "overwritten" if is_target else _VERBS[type(op)]
         return f"{place} is {verb} before the wait for the DMA started at {other}"
     if kind == faults.BAD_SIGNAL and len(op.operands) > 1 and (op.operands[0].constant or 0) >= 0:
         return (
@@ -122,7 +119,7 @@ def _problem(program: Program, op: Op, window: Window, fault: Any) -> str:
     return _PLAIN_FAULTS[kind].format(name=name, place=place)
 
 
-def _place(program: Program, window: Window, origin: list[int]) -> tuple[str, Any]:
+def _place(program: Program, window: Window, origin: list[int]) -> tuple[str, Shape]:
     """A window as an index, and its ref's type. The pipeline's own dimensions are left out."""
     kind = window.buffer.type
     for operand, (buffer, _) in program.staged.items():
@@ -143,7 +140,7 @@ def _poison(program: Program, op: Op, kind: int, code: int) -> tuple[Source | No
     if code == UNKNOWN:
         return op.source, (
             f"{reached.split(' at ')[0]} depends on values, which a run for timing alone does not "
-            "have; pass real arrays for the inputs that steer it"
+            "have; pass real arrays for the inputs that control it"
         )
     site, is_padding = untagged(code)
     if site is None:
@@ -163,19 +160,16 @@ def _poison(program: Program, op: Op, kind: int, code: int) -> tuple[Source | No
     return source, f"uninitialised memory read from {name} reaches {reached}; write {name} first"
 
 
-def check_finish(program: Program, spans: list[Span], control: Control) -> None:
+def check_finish(launch: KernelLaunch, control: Control) -> None:
     """What can only be known once every core has finished."""
     for core, dma in pending_dmas(control):
-        fault = np.zeros(1, faults.FAULT)[0]
-        fault["kind"], fault["core"], fault["window"] = (
-            faults.NEVER_AWAITED,
-            core,
-            dma["window"] + 1,
-        )
+        fault = Fault.zeros(1)[0]
+        fault["kind"], fault["core"] = faults.NEVER_AWAITED, core
         fault["source"], fault["remaining"] = dma["source"], dma["remaining"]
-        raise_fault(program, spans, fault)
+        fault["window"] = dma["window"] + 1
+        raise_fault(launch, fault)
 
-    symbols, kernel = program.symbols, program.kernel
+    symbols, kernel = launch.program.symbols, launch.program.kernel
     for out in (out for out in kernel.outputs if out.array not in symbols.aliased.values()):
         shape = out.array.type.shape
         if out.depth:

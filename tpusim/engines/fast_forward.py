@@ -6,89 +6,83 @@ From there it is stepped, alone if need be, up to the cycle that was asked for.
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 
-from tpusim.compiler.vliw.grid_spans import Span
-from tpusim.compiler.vliw.program import Program
 from tpusim.core import isa
 from tpusim.core.units import SCALAR_CAUSE
 from tpusim.engines.diagnosis import NeedsValues
-from tpusim.engines.fast import keep_in_step
-from tpusim.engines.fast.timing_pass import FINISHED, Timing
-from tpusim.engines.fast.value_pass import Worker, team
+from tpusim.engines.fast import run_in_lockstep
+from tpusim.engines.fast.timing_pass import FINISHED, CoreTiming, Timing
+from tpusim.engines.fast.value_pass import Worker, make_workers
+from tpusim.engines.kernel_launch import KernelLaunch
 from tpusim.engines.kernel_record import scheduled_causes
-from tpusim.engines.shared_state import POISON, WORD, pending_dmas
+from tpusim.engines.shared_state import NEVER, POISON, WORD, pending_dmas
 from tpusim.engines.stepped.dma import land
 from tpusim.engines.stepped.machine import Machine
 from tpusim.errors import Error
 from tpusim.ir import ops
 from tpusim.memory.poison import UNWRITTEN
 
-# Gives a program, its spans and its arrays, with the outputs as they are before it starts.
-Launch = Callable[[], tuple[Program, list[Span], list[Any]]]
+# Each call gives the same launch, with the outputs as they are before it starts.
+Relaunch = Callable[[], KernelLaunch]
 
 _NEAR_CYCLES = 1024  # about as quick to step as a hand-over is to try
 
 
-def machine_before(launch: Launch, cycle: int) -> Machine:
+def machine_before(relaunch: Relaunch, cycle: int) -> Machine:
     """A stepped machine that is ready to run on to `cycle`, or is at its end. Nothing is printed.
 
     The fast engine meets some faults sooner than the machine does. So a fault is never raised here:
     the machine is handed over shortly before it, to meet it in its own cycle.
     """
     with suppress(Error):
-        return _machine_before(launch, cycle)
-    clean, faulty = 0, cycle
+        return _machine_before(relaunch, cycle)
+    start = relaunch().start
+    clean, faulty = 0, cycle - start
     while faulty - clean > _NEAR_CYCLES:
         middle = min((clean + faulty) // 2, 2 * clean + _NEAR_CYCLES)  # `cycle` may be far too late
         try:
-            _machine_before(launch, middle)
+            _machine_before(relaunch, start + middle)
             clean = middle
         except Error:
             faulty = middle
-    return _machine_before(launch, clean)
+    return _machine_before(relaunch, start + clean)
 
 
-def _machine_before(launch: Launch, stop: int) -> Machine:
-    while stop > 0:
-        timing, workers = _timing(launch, stop_cycle=stop)
+def _machine_before(relaunch: Relaunch, stop: int) -> Machine:
+    while stop > (launch := relaunch()).start:
+        timing, workers = _run_timing(launch, stop_cycle=stop)
         early = [int(core["began"]) for core in timing.cores if _acts_before(timing, core, stop)]
         if not early or len(timing.cores) == 1:
-            return _hand_over(timing, workers or team(timing.program, timing.spans, timing.arrays))
-        stop = min(early)  # other cores have met the pipes without this one: stop them sooner
-    return Machine(*launch(), prints=False)
+            return _hand_over(timing, workers or make_workers(launch))
+        stop = min(early)  # other cores have used the pipes ahead of this one: stop them sooner
+    return Machine(launch, prints=False)
 
 
-def cycle_of_step(launch: Launch, indices: tuple[int, ...]) -> tuple[int, int]:
+def cycle_of_step(launch: KernelLaunch, indices: tuple[int, ...]) -> tuple[int, int]:
     """The cycle in which a grid step begins, and the core that runs it."""
-    program, spans, _ = launch()
-    for core, span in enumerate(spans):
-        if (step := span.step_of(program.kernel, indices)) is not None:
-            return int(_timing(launch, stop_step=(core, step))[0].cores["began"][core]), core
-    raise Error(f"{indices} is no step of the grid {program.kernel.grid}")
+    for core, span in enumerate(launch.spans):
+        if (step := span.step_of(launch.program.kernel, indices)) is not None:
+            return int(_run_timing(launch, stop_step=(core, step))[0].cores["began"][core]), core
+    raise Error(f"{indices} is no step of the grid {launch.program.kernel.grid}")
 
 
-def _timing(launch: Launch, **stop: Any) -> tuple[Timing, list[Worker] | None]:
+def _run_timing(
+    launch: KernelLaunch, stop_cycle: int = NEVER, stop_step: tuple[int, int] | None = None
+) -> tuple[Timing, list[Worker] | None]:
     """A timing pass that has run to its stop, and the workers that it needed, if any."""
-    program, spans, arrays = launch()
-    if not any(isinstance(op, ops.Signal) for op in program.symbols.ops):
-        timing = Timing(program, spans, arrays, **stop)
-        try:
+    if not any(isinstance(op, ops.Signal) for op in launch.program.symbols.ops):
+        with suppress(NeedsValues):
+            timing = Timing(launch, stop_cycle=stop_cycle, stop_step=stop_step)
             timing.advance()
             return timing, None
-        except NeedsValues:
-            pass
-    timing, workers = (
-        Timing(program, spans, arrays, lockstep=True, **stop),
-        team(program, spans, arrays),
-    )
-    keep_in_step(timing, workers, prints=False)
+    timing = Timing(launch, lockstep=True, stop_cycle=stop_cycle, stop_step=stop_step)
+    run_in_lockstep(timing, workers := make_workers(launch), prints=False)
     return timing, workers
 
 
-def _acts_before(timing: Timing, core: Any, stop: int) -> bool:
+def _acts_before(timing: Timing, core: CoreTiming, stop: int) -> bool:
     """Whether a core is parked before something that others can see, and that is due by `stop`."""
     if core["state"] == FINISHED or core["waiting"]:
         return False
@@ -98,23 +92,20 @@ def _acts_before(timing: Timing, core: Any, stop: int) -> bool:
 
 
 def _hand_over(timing: Timing, workers: list[Worker]) -> Machine:
-    program, control = timing.program, timing.control
-    machine = Machine(program, timing.spans, timing.arrays, prints=False, control=control)  # type: ignore[arg-type]
+    program, control = timing.launch.program, timing.control
+    machine = Machine(timing.launch, prints=False, control=control)
     machine.causes[:] = scheduled_causes(program, control)
-    for number, (parked, core, worker) in enumerate(
-        zip(timing.cores, machine.cores, workers, strict=True)
-    ):
+    for number, worker in enumerate(workers):
+        parked, core = timing.cores[number], machine.cores[number]
         basic_block, waiting = int(parked["basic_block"]), bool(parked["waiting"])
         worker.run(basic_blocks=int(control.runs[number].sum()) + waiting)
         _copy_memory(worker, machine, number)
         core["basic_block"], core["following"] = basic_block, basic_block + 1
-        core["began"] = core["resumes"] = parked["began"]
+        core["resumes"] = parked["began"]
         if waiting:  # all of it is done but the wait's own cycle
-            core["pc"], core["tick"] = (
-                timing.places[parked["pc"]],
-                program.basic_blocks["cycles"][basic_block] - 1,
-            )
-            core["began"] = core["resumes"] = parked["reached"]
+            core["pc"] = timing.places[parked["pc"]]
+            core["tick"] = program.basic_blocks["cycles"][basic_block] - 1
+            core["resumes"] = parked["reached"]
             machine.causes[number] += program.basic_block_causes[basic_block]
             machine.causes[number, SCALAR_CAUSE] -= 1
         elif parked["state"] != FINISHED:
@@ -122,9 +113,7 @@ def _hand_over(timing: Timing, workers: list[Worker]) -> Machine:
     # The value pass puts some copies off until their waits.
     for number, dma in pending_dmas(control):
         if workers[number].defers(dma["window"]):
-            land(
-                dma, number, control, machine.memories, *(rows[0] for rows in machine.workspace[1:])
-            )
+            land(dma, number, control, machine.memories, machine.words[0], machine.poison[0])
     unfinished = machine.cores["resumes"][timing.cores["state"] != FINISHED]
     machine.cycle = int(unfinished.min() if len(unfinished) else machine.cores["resumes"].max())
     return machine
@@ -137,7 +126,7 @@ def _copy_memory(worker: Worker, machine: Machine, core: int) -> None:
     counters = dict(program.staged.values())
     for buffer in arena.table.places:
         words, codes = worker.memory(buffer)
-        if 0 < len(words) < buffer.type.size:  # folded: it holds the slot that is in use
+        if 0 < len(words) < buffer.type.size:  # collapsed to the slot that is in use
             depth = buffer.type.shape[0]
             slots = np.full((depth, len(codes)), UNWRITTEN, np.uint8)
             slots[worker.sregs[counters[buffer], WORD] % depth] = codes
@@ -147,9 +136,5 @@ def _copy_memory(worker: Worker, machine: Machine, core: int) -> None:
     for value, spill_slot in program.spill_slots.items():
         block = worker.blocks[arena.table.numbers[value]]
         place = slice(block["start"], block["start"] + block["size"])
-        machine.buffers.write(
-            core,
-            spill_slot.buffer,
-            arena.words[place],
-            arena.poison[place] * bool(block["poisoned"]),
-        )
+        codes = arena.poison[place] * bool(block["poisoned"])
+        machine.buffers.write(core, spill_slot.buffer, arena.words[place], codes)

@@ -1,11 +1,9 @@
-"""Faults, as jitted code notes them. `tpusim.engines.diagnosis` puts them into words."""
-
-from typing import Any
-
-import numpy as np
+"""Faults, as jitted code reports them. `tpusim.engines.diagnosis` puts them into words."""
 
 from tpusim.jit import jitable
 from tpusim.memory.layout import MAX_RANK
+from tpusim.memory.windows import Origin, PerAxis
+from tpusim.structs import Struct
 
 # A kernel's own mistakes. The comments say what `detail` holds.
 OUT_OF_BOUNDS, MISALIGNED, TOO_MANY_PENDING, NOTHING_TO_AWAIT, DEADLOCK, NEVER_AWAITED = range(1, 7)
@@ -17,26 +15,24 @@ BAD_SIGNAL, OVERLAPS_ITSELF = range(12, 14)
 NOT_READY, NO_SLOT, NOT_DRAINED = range(14, 17)
 MXU_REFUSED = 17  # the refusal
 
-FAULT = np.dtype(
-    [(name, np.int64) for name in ("kind", "core", "source", "remaining", "window", "detail")]
-    + [("origin", np.int64, (MAX_RANK,))]
-)
+
+class Fault(Struct):
+    kind: int  # 0 if there is none
+    core: int
+    source: int  # the op
+    remaining: int  # grid steps in the core's span
+    window: int
+    detail: int
+    origin: PerAxis
 
 
 @jitable
-def note(
-    fault: Any,
-    kind: int,
-    core: int,
-    source: int,
-    remaining: int,
-    window: int,
-    detail: int,
-    origin: Any,
+def report(
+    fault: Fault, kind: int, core: int, op: int, steps: int, window: int, detail: int, at: Origin
 ) -> None:
     """Keep the first fault. Jitted callers pass every number as an int64."""
     if not fault.kind:
-        fault.kind, fault.core, fault.source, fault.remaining = kind, core, source, remaining
+        fault.kind, fault.core, fault.source, fault.remaining = kind, core, op, steps
         fault.window, fault.detail = window, detail
         for axis in range(MAX_RANK):
-            fault.origin[axis] = origin[axis]
+            fault.origin[axis] = at[axis]

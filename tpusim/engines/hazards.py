@@ -1,25 +1,24 @@
 """Finds accesses that nothing orders. Real hardware would hide them, most of the time.
 
-A DMA owns its two ends from its start until its wait, however soon it really finishes. Between
-cores, only a signal and the wait that takes it order accesses, and vector clocks track that. So
-what is found depends on the program, and not on the luck of its timing.
+A DMA owns its source and target from its start until its wait, however soon it really finishes.
+Between cores, only a signal and the wait that takes it order accesses, and vector clocks track
+that. So what is found depends on the program, and not on the luck of its timing.
 """
 
-from typing import Any
-
 from tpusim.engines import faults
-from tpusim.engines.shared_state import ADDED, MOST_PENDING, TAKEN
+from tpusim.engines.shared_state import ADDED, MOST_PENDING, TAKEN, Control
 from tpusim.jit import inlined, jitable
+from tpusim.memory import windows as layout
 from tpusim.memory.layout import LANES
-from tpusim.memory.windows import CMEM, HBM, LAST, MANUAL, WRITES, buffer_row, extent, overlap
+from tpusim.memory.windows import LAST, MANUAL, WRITES, Origin, Window, buffer_row, extent, overlap
 
 _CLOCK, _OP = range(2)
 
 
 @inlined
-def find_hazard(window: Any, origin: Any, core: int, control: Any) -> tuple[int, int]:
+def find_hazard(window: Window, origin: Origin, core: int, control: Control) -> tuple[int, int]:
     """The fault, or 0, for an access that is about to start, and the op that it clashes with."""
-    shared = window.space == HBM or window.space == CMEM
+    shared = window.space == layout.HBM or window.space == layout.CMEM
     for owner in range(0 if shared else core, len(control.ends) if shared else core + 1):
         for semaphore in range(control.ends.shape[1]):
             ends = control.ends[owner, semaphore]
@@ -30,30 +29,26 @@ def find_hazard(window: Any, origin: Any, core: int, control: Any) -> tuple[int,
                     either = window.flags | other.flags
                     # The pipeline's own DMAs on one core are ordered by their pipe.
                     unordered = owner != core or either & MANUAL != 0
-                    if (
-                        unordered
-                        and either & WRITES
-                        and overlap(window, origin, other, dma.origins[side])
-                    ):
+                    conflicts = unordered and either & WRITES != 0
+                    if conflicts and overlap(window, origin, other, dma.origins[side]):
                         return faults.IN_FLIGHT if owner == core else faults.RACE, dma.source
     if window.cells >= 0 and len(control.clocks) > 1:
-        earlier = visit_history(window, origin, core, -1, control.history, control.clocks)
+        earlier = visit_history(window, origin, core, -1, control)
         if earlier >= 0:
             return faults.RACE, earlier
     return 0, 0
 
 
 @jitable
-def visit_history(window: Any, origin: Any, core: int, op: int, history: Any, clocks: Any) -> int:
+def visit_history(window: Window, origin: Origin, core: int, op: int, control: Control) -> int:
     """Record that `op` has finished with a window of shared memory.
 
     With an `op` of -1, give instead an op of another core that this core cannot know is over.
     """
+    history, clocks = control.history, control.clocks
     across, writes = (window.shape[LAST] - 1) // LANES + 1, window.flags & WRITES
-    first, end = (
-        origin[LAST] // LANES,
-        (origin[LAST] + extent(window, origin, LAST) - 1) // LANES + 1,
-    )
+    first = origin[LAST] // LANES
+    end = (origin[LAST] + extent(window, origin, LAST) - 1) // LANES + 1
     for row in range(window.rows):
         found = buffer_row(window, origin, row)
         for strip in range(first, end if found >= 0 else first):

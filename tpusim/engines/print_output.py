@@ -1,15 +1,13 @@
 """Shows what `debug_print` asked for."""
 
 from collections.abc import Callable
-from typing import Any
-
-from numpy.typing import NDArray
 
 from tpusim.ir import ops
 from tpusim.ir.graph import Buffer
+from tpusim.numerics.formats import HostArray
 
 
-def show(op: ops.Print, read: Callable[[Buffer], NDArray[Any]]) -> None:
+def show(op: ops.Print, read: Callable[[Buffer], HostArray]) -> None:
     arrays = [read(window.buffer).astype(window.type.format.wide.dtype) for window in op.windows]
     values = [x if window.kept else x[0] for x, window in zip(arrays, op.windows, strict=True)]
     print(op.text.format(*values))

@@ -1,47 +1,49 @@
 """Plays a kernel's event log on demand. A run keeps no log, since that would grow with its grid."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tpusim.compiler.vliw.grid_spans import Span
 from tpusim.compiler.vliw.program import Program
+from tpusim.engines.dma_queues import DmaQueues
 from tpusim.engines.event_log import Sink
-from tpusim.engines.fast import keep_in_step
+from tpusim.engines.fast import run_in_lockstep
 from tpusim.engines.fast.timing_pass import Timing
+from tpusim.engines.kernel_launch import Arrays, KernelLaunch, with_aliases
 from tpusim.ir import ops
 from tpusim.ir.graph import Space
 
 
 @dataclass(frozen=True, eq=False)
 class Replay:
+    """Its cycles count from the start of the kernel."""
+
     program: Program
     spans: list[Span]
-    arrays: tuple[NDArray[Any] | None, ...]  # copies of the inputs that can steer the kernel
+    inputs: Arrays  # copies of those that the kernel reads scalars from
+    backlog: DmaQueues | None  # earlier DMAs that were still in flight at the start
 
     def play(self, sink: Sink) -> None:
         """Give `sink` the log, a batch at a time. A core's events of one kind come in order."""
-        kernel, inputs = self.program.kernel, len(self.program.kernel.inputs)
-        arrays: list[Any] = [*self.arrays, *[None] * len(kernel.outputs)]
-        if any(array is None for array in self.arrays) or not _reads_computed_scalars(self.program):
-            Timing(self.program, self.spans, arrays, sink=sink).advance()
+        program, kernel = self.program, self.program.kernel
+        queues = self.backlog or DmaQueues(program.chip, len(self.spans))
+        arrays: Arrays = [*self.inputs, *[None] * len(kernel.outputs)]
+        if any(array is None for array in self.inputs) or not _reads_computed_scalars(program):
+            Timing(KernelLaunch(program, self.spans, arrays, queues), sink=sink).advance()
             return
-        from tpusim.engines.fast.value_pass import team
+        from tpusim.engines.fast.value_pass import make_workers
 
-        arrays[inputs:] = [
-            np.zeros(out.array.type.shape, out.array.type.dtype) for out in kernel.outputs
-        ]
-        share_aliases(kernel.aliases, arrays, inputs)
-        timing = Timing(self.program, self.spans, arrays, lockstep=True, sink=sink)
-        keep_in_step(timing, team(self.program, self.spans, arrays), prints=False)
+        outputs = [np.zeros(x.array.type.shape, x.array.type.dtype) for x in kernel.outputs]
+        arrays = with_aliases(kernel, self.inputs, outputs)
+        launch = KernelLaunch(program, self.spans, arrays, queues)
+        timing = Timing(launch, lockstep=True, sink=sink)
+        run_in_lockstep(timing, make_workers(launch), prints=False)
 
 
-def make_replay(
-    program: Program, spans: list[Span], inputs: Sequence[NDArray[Any] | None]
-) -> Replay:
+def make_replay(launch: KernelLaunch) -> Replay:
+    """`launch` holds the inputs as they were before the kernel ran. Its outputs are ignored."""
+    program, spans = launch.program, launch.spans
     in_smem = {
         op.windows[0].buffer
         for op in program.symbols.ops
@@ -50,16 +52,9 @@ def make_replay(
     everything = _reads_computed_scalars(program)
     kept = [
         array.copy() if array is not None and (everything or operand.array in in_smem) else None
-        for operand, array in zip(program.kernel.inputs, inputs, strict=True)
+        for operand, array in zip(program.kernel.inputs, launch.arrays, strict=False)
     ]
-    return Replay(program, spans, tuple(kept))
-
-
-def share_aliases(aliases: Sequence[tuple[int, int]], arrays: list[Any], inputs: int) -> None:
-    """An aliased output starts as a copy of its input, and then stands for both."""
-    for source, target in aliases:
-        if (output := arrays[inputs + target]) is not None:
-            output[...], arrays[source] = arrays[source], output
+    return Replay(program, spans, kept, launch.queues.backlog(launch.start, len(spans)))
 
 
 def _reads_computed_scalars(program: Program) -> bool:

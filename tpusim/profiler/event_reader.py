@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tpusim.compiler.vliw.symbols import Symbols, spaces_of
-from tpusim.engines.event_log import BASIC_BLOCK, DMA, EVENT, STALL, Events
+from tpusim.engines.event_log import BASIC_BLOCK, DMA, STALL, Event, Events
 from tpusim.engines.kernel_record import Record
 from tpusim.engines.replay import Replay
 from tpusim.ir import ops
@@ -59,12 +59,12 @@ class EventReader:
 
         def sink(events: Events) -> None:
             batch.extend(events.tobytes())
-            if len(batch) >= _BATCH_EVENTS * EVENT.itemsize:
-                self._add(np.frombuffer(bytes(batch), EVENT))
+            if len(batch) >= _BATCH_EVENTS * Event.dtype.itemsize:
+                self._add(Event.view(np.frombuffer(bytes(batch), np.uint8)))
                 batch.clear()
 
         self.replay.play(sink)
-        self._add(np.frombuffer(bytes(batch), EVENT))
+        self._add(Event.view(np.frombuffer(bytes(batch), np.uint8)))
         for track, found in self._slices():
             if found.start < self.until:
                 end = self.start + min(found.end, self.until)

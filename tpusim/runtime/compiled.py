@@ -1,6 +1,6 @@
 """`compile`: from a program's graph to compiled kernels."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -11,17 +11,25 @@ from tpusim.chips import Chip
 from tpusim.compiler import driver
 from tpusim.compiler.graph.fusion.fusion_pass import Reasons
 from tpusim.compiler.graph.fusion.launches import Launch
+from tpusim.compiler.graph.liveness import control_dependent_values
 from tpusim.compiler.graph.memory_plan import MemoryPlan
 from tpusim.compiler.vliw.grid_spans import core_spans
 from tpusim.compiler.vliw.program import Program
 from tpusim.engines import fast
-from tpusim.ir.graph import Kernel, Op, Region, Space
+from tpusim.engines.dma_queues import DmaQueues
+from tpusim.engines.kernel_launch import KernelLaunch
+from tpusim.ir.graph import Kernel, Op, Region, Space, Value
 from tpusim.ir.printer import graph_text, kernel_text
+from tpusim.ir.types import Shape
+from tpusim.numerics.formats import HostArray
 from tpusim.profiler.op_rows import OpRow, op_rows
 from tpusim.report.fused_graph import graph_svg
 from tpusim.runtime.options import Options, check_options
+from tpusim.trace import arguments
 from tpusim.trace.arguments import Rebuild, admit_arguments, flat_program
 from tpusim.trace.graph_tracer import trace, trace_library
+
+Argument = HostArray | Shape
 
 
 @dataclass(frozen=True)
@@ -35,7 +43,7 @@ class Compiled:
     _plan: MemoryPlan = field(repr=False)
     _programs: Mapping[Op, Program] = field(repr=False)
     _rebuild: Rebuild = field(repr=False)
-    _fn: Callable[..., Any] = field(repr=False)
+    _fn: arguments.Program = field(repr=False)
 
     @cached_property
     def graph(self) -> str:
@@ -75,22 +83,26 @@ class Compiled:
     def _rows(self) -> dict[Op, OpRow]:
         return op_rows(self._optimized, self._plan, self._reasons)
 
+    @cached_property
+    def _control_dependent(self) -> set[Value]:
+        return control_dependent_values(self._optimized, self._launches)
+
     @property
     def _kernels(self) -> list[Kernel]:
         return [launch.kernel for launch in self._launches.values()]
 
 
-def compile(fn: Callable[..., Any], *args: Any, **run_options: Any) -> Compiled:
+def compile(fn: arguments.Program, *args: object, **run_options: Any) -> Compiled:
     """Trace and compile `fn` for these arguments, or their shapes, without running it."""
     fn, args = flat_program(fn, args)
     return compile_for(fn, admit_arguments(args), check_options(**run_options))
 
 
-def compile_for(fn: Callable[..., Any], args: list[Any], options: Options) -> Compiled:
+def compile_for(fn: arguments.Program, args: Sequence[Argument], options: Options) -> Compiled:
     return with_programs(lower_for(fn, args, options), options)
 
 
-def lower_for(fn: Callable[..., Any], args: list[Any], options: Options) -> Compiled:
+def lower_for(fn: arguments.Program, args: Sequence[Argument], options: Options) -> Compiled:
     """The program as kernels, none of which has its instructions yet."""
     traced, rebuild = trace(fn, args, options.target)
     cost_model = _Simulation(options.chip, options.precision, options.cores)
@@ -107,7 +119,7 @@ def with_programs(lowered: Compiled, options: Options) -> Compiled:
 
 @dataclass(frozen=True)
 class _Simulation:
-    """The compiler's cost model: it runs a kernel on the fast engine, for timing alone."""
+    """The compiler's cost model: it runs a kernel on an idle chip, for timing alone."""
 
     chip: Chip
     precision: str
@@ -115,11 +127,12 @@ class _Simulation:
 
     def cycles(self, kernel: Kernel) -> int:
         program = driver.cached_program(kernel, self.chip, self.precision)
-        starts = [
+        arrays = [
             np.zeros(x.array.type.shape, np.int32) if x.block.space is Space.SMEM else None
             for x in kernel.operands
         ]
-        return fast.run(program, core_spans(kernel, self.cores), starts).cycles
+        spans, queues = core_spans(kernel, self.cores), DmaQueues(self.chip, self.cores)
+        return fast.run(KernelLaunch(program, spans, arrays, queues)).cycles
 
 
 def forget_compiled() -> None:

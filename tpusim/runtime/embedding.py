@@ -7,6 +7,8 @@ from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+from numpy.random import Generator
+from numpy.typing import ArrayLike, DTypeLike
 
 from tpusim import chips, sparsecore
 from tpusim.errors import Error
@@ -16,6 +18,7 @@ from tpusim.ir.types import Shape
 from tpusim.numerics.formats import F32, format_of
 from tpusim.numerics.whole import is_whole
 from tpusim.report.embedding import embedding_report
+from tpusim.runtime.options import ChipLike
 from tpusim.sparsecore import Job, Lookup, Options, Record, Update
 from tpusim.sparsecore.checks import MOST_IDS, MOST_ROWS, checked_count, checked_word
 from tpusim.sparsecore.job import OPTIMIZERS, SHARDINGS
@@ -25,10 +28,12 @@ from tpusim.sparsecore.tasks import GRANULE_BYTES
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+IdSource = ArrayLike | os.PathLike[str] | Lookup
+
 WIDTH = 128
 DRAWN_ROWS, DRAWN_BAGS, DRAWN_BAG_SIZE = 1_000_000, 4096, 32
 
-_LAW = re.compile(r"uniform|zipf(?:[:=](.*))?", re.IGNORECASE)
+_DISTRIBUTION = re.compile(r"uniform|zipf(?:[:=](.*))?", re.IGNORECASE)
 
 
 class Table(NamedTuple):
@@ -78,11 +83,11 @@ class Embedding:
 
 
 def embed(
-    *ids: Any,
-    chip: Any = "v5p",
+    *ids: IdSource,
+    chip: ChipLike = "v5p",
     rows: int | Sequence[int] | None = None,
     width: int | Sequence[int] = WIDTH,
-    dtype: Any = "f32",
+    dtype: DTypeLike = "f32",
     bag_size: int | None = None,
     padding: int | None = None,
     bags: int | None = None,
@@ -91,7 +96,7 @@ def embed(
     update: str | None = None,
     compare: bool = False,
     engine: str = "fast",
-    **options: Any,
+    **options: object,
 ) -> Embedding:
     """Time a lookup in one table for each of `ids`, or with `update` its backward pass.
 
@@ -105,9 +110,9 @@ def embed(
     if padding is not None and not is_whole(padding):
         raise Error(f"padding is {padding!r}; it must be the whole number that fills short bags")
     bag_size, bags, stride = map(_count, (bag_size, bags, stride), ("bag_size", "bags", "stride"))
-    if (bags or stride) and not any(map(_law, ids)):
+    if (bags or stride) and not any(map(_distribution, ids)):
         raise Error("bags and stride are for drawn ids; leave them out, or use uniform or zipf")
-    if padding is not None and all(map(_law, ids)):
+    if padding is not None and all(map(_distribution, ids)):
         raise Error("padding is for ids that are given, and these are drawn; leave it out")
     rng, tables = np.random.default_rng(checked_count(seed, "seed", 0)), []
     sizes = zip(_for_each(rows, "rows", len(ids)), _for_each(width, "width", len(ids)), strict=True)
@@ -117,23 +122,21 @@ def embed(
             shape = Shape(source.table.shape, source.table.dtype)
             tables.append(Table(name, replace(source, table=shape)))
             continue
-        if law := _law(source):
-            height = height or DRAWN_ROWS
-            found = _drawn(law, height, bags or DRAWN_BAGS, bag_size or DRAWN_BAG_SIZE, stride, rng)
+        if match := _distribution(source):
+            height, counts = height or DRAWN_ROWS, (bags or DRAWN_BAGS, bag_size or DRAWN_BAG_SIZE)
+            found = _drawn(_exponent(match), height, *counts, stride or 1, rng)
         else:
             found = _given(source, name).within(height, padding, bag_size)
         shape = Shape((height or int(found.ids.max(initial=0)) + 1, breadth or WIDTH), dtype)
         weights = Shape(found.ids.shape, F32) if found.weighted and found.ids.size else None
-        tables.append(
-            Table(name, Lookup(shape, found.ids, np.asarray(found.offsets), weights), found.note)
-        )
+        lookup = Lookup(shape, found.ids, np.asarray(found.offsets), weights)
+        tables.append(Table(name, lookup, found.note))
         Job([table.lookup for table in tables])  # refuses too many ids before more are read
 
     job = _job([table.lookup for table in tables], optimizer, layout)
     record = sparsecore.run(job, machine, engine).record
-    return Embedding(
-        job, record, dict(_alternatives(job, machine) if compare else ()), machine, tables
-    )
+    alternatives = dict(_alternatives(job, machine) if compare else ())
+    return Embedding(job, record, alternatives, machine, tables)
 
 
 def _job(lookups: list[Lookup], optimizer: str | None, options: Options) -> Job:
@@ -142,37 +145,39 @@ def _job(lookups: list[Lookup], optimizer: str | None, options: Options) -> Job:
     return Job([Update(x, Shape(x.output_shape, F32), optimizer) for x in lookups], options)
 
 
-def _count(count: Any, name: str) -> int | None:
+def _count(count: int | None, name: str) -> int | None:
     if count is not None and checked_count(count, name, 1) > MOST_ROWS:
         raise Error(f"{name} is too large; give at most {MOST_ROWS:,}")
     return None if count is None else int(count)
 
 
-def _for_each(given: Any, name: str, tables: int) -> list[int | None]:
-    counts = list(given) if isinstance(given, list | tuple) else [given]
+def _for_each(given: int | Sequence[int] | None, name: str, tables: int) -> list[int | None]:
+    counts: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
     if len(counts) not in (1, tables):
         raise Error(f"{name} is given {len(counts)} times; give it once, or once for each table")
     return [_count(count, name) for count in counts] * (tables // len(counts))
 
 
-def _law(source: Any) -> re.Match[str] | None:
-    return _LAW.fullmatch(source) if isinstance(source, str) else None
+def _distribution(source: IdSource) -> re.Match[str] | None:
+    return _DISTRIBUTION.fullmatch(source) if isinstance(source, str) else None
 
 
-def _drawn(
-    law: re.Match[str], rows: int, bags: int, size: int, stride: int | None, rng: Any
-) -> Bags:
+def _exponent(distribution: re.Match[str]) -> float:
+    name, number = distribution[0], distribution[1]
     try:
-        exponent = 0 if law[0].lower() == "uniform" else float(law[1] or 1)
+        return 0 if name.lower() == "uniform" else float(number or 1)
     except ValueError:
-        raise Error(f"{law[0]!r} has no exponent that is a number; write zipf:1.1") from None
+        raise Error(f"{name!r} has no exponent that is a number; write zipf:1.1") from None
+
+
+def _drawn(exponent: float, rows: int, bags: int, size: int, stride: int, rng: Generator) -> Bags:
     if bags * size > MOST_IDS:
         raise Error(f"{bags:,} bags of {size:,} are too many ids; draw at most {MOST_IDS:,}")
-    ids = zipf_ids(bags * size, -(-rows // (stride or 1)), exponent, rng) * (stride or 1)
+    ids = zipf_ids(bags * size, -(-rows // stride), exponent, rng) * stride
     return Bags(ids, np.arange(0, len(ids) + 1, size), str)
 
 
-def _given(source: Any, name: str) -> Bags:
+def _given(source: IdSource, name: str) -> Bags:
     if isinstance(source, str | os.PathLike):
         return read_ids(name)
     with naming_file(name):

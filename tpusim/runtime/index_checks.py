@@ -1,27 +1,27 @@
 """Warns of an index that NumPy would refuse, as a kernel is about to use it."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from tpusim.ir import ops
 from tpusim.ir.graph import IndexingSource, Op, Value
 from tpusim.ir.source_locations import warn
+from tpusim.numerics.formats import HostArray
 from tpusim.trace.numpy.indexing import out_of_bounds
 
 
-def check_indices(fusion: Op, arrays: Mapping[Value, Any]) -> None:
-    """`arrays` has None for a value that is not known."""
+def check_indices(fusion: Op, read: Callable[[Value], HostArray | None]) -> None:
+    """`read` gives None for a value that is not known."""
     for op, index, size in _indices(fusion):
-        if (found := arrays[index]) is not None:
+        if (found := read(index)) is not None:
             # Tracing has added the size to a negative index.
             for wrong in np.asarray(found)[(found < 0) | (found >= size)][:1].tolist():
                 warn(out_of_bounds(wrong - size * (wrong < 0), size), op.source)
 
 
 def _indices(fusion: Op) -> Iterator[tuple[Op, Value, int]]:
-    """Each operand that indexes as NumPy does, with the op that it steers and its axis's size."""
+    """Each operand that indexes as NumPy does, with the op that uses it and its axis's size."""
     (body,) = fusion.regions
     for op in body.ops:
         if isinstance(op, ops.Indexed) and isinstance(op.source, IndexingSource):

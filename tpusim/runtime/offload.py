@@ -6,7 +6,7 @@ it for HBM has run, since the TensorCores do nothing more until it ends.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,21 +22,23 @@ from tpusim.sparsecore.job_record import Outcome
 from tpusim.sparsecore.tasks import Ints
 
 
-class Ran(NamedTuple):
-    """A kernel that has run."""
-
+class RetiredKernel(NamedTuple):
     op: Op
     start: int
     replay: Replay
     record: Record
 
+    @property
+    def end(self) -> int:
+        return self.start + self.record.cycles
+
 
 @dataclass(eq=False)
 class Offload:
-    """Lookups in different tables that were asked for together, and so are one job."""
+    """Lookups in different tables that were issued together, and so are one job."""
 
     layout: sparsecore.Options
-    start: int  # until it has run, when it was asked for
+    start: int  # until it has run, when it was issued
     ops: list[Op] = field(default_factory=list)
     lookups: list[sparsecore.Lookup] = field(default_factory=list)
     load: Ints | None = None
@@ -56,42 +58,42 @@ class Offload:
         return self.start + self.record.cycles
 
 
-class Awaited(NamedTuple):
+class Future(NamedTuple):
     """Stands for a lookup's result until something reads it."""
 
     offload: Offload
     number: int
 
 
-class Offloads:
-    def __init__(self, options: Options, kernels: Sequence[Ran]) -> None:
+class SparseCoreQueue:
+    def __init__(self, options: Options, kernels: Sequence[RetiredKernel]) -> None:
         self.options, self.kernels = options, kernels
-        self.all: list[Offload] = []
+        self.jobs: list[Offload] = []
         self._finished = 0
 
     def issue(
         self, op: Op, lookup: sparsecore.Lookup, layout: sparsecore.Options, now: int
-    ) -> Awaited:
-        last = self.all[-1] if self._finished < len(self.all) else None
+    ) -> Future:
+        last = self.jobs[-1] if self._finished < len(self.jobs) else None
         joins = last and (last.start, last.layout) == (now, layout)
         if not (last and joins) or any(x.operands[0] is op.operands[0] for x in last.ops):
-            self.all.append(last := Offload(layout, now))
+            self.jobs.append(last := Offload(layout, now))
         last.ops.append(op)
         last.lookups.append(lookup)
-        return Awaited(last, len(last.ops) - 1)
+        return Future(last, len(last.ops) - 1)
 
     def finish(self, offload: Offload) -> int:
         """Run it, and those before it. Gives the cycle at which it ends."""
         while offload.outcome is None:
-            self._run(self.all[self._finished])
+            self._run(self.jobs[self._finished])
             self._finished += 1
         return offload.end
 
     def _run(self, offload: Offload) -> None:
         if self._finished:
-            offload.start = max(offload.start, self.all[self._finished - 1].end)
-        kernels = (x for x in self.kernels if x.start + x.record.cycles > offload.start)
-        loads = [self._load(ran, offload.start) for ran in kernels]
+            offload.start = max(offload.start, self.jobs[self._finished - 1].end)
+        kernels = (x for x in self.kernels if x.end > offload.start)
+        loads = [self._load(kernel, offload.start) for kernel in kernels]
         offload.load = np.concatenate(loads) if loads else None
         chip, engine = self.options.chip, self.options.engine
         try:
@@ -99,14 +101,10 @@ class Offloads:
         except Error as error:
             raise cite(error, offload.ops[0].source) from None
 
-    def _load(self, ran: Ran, start: int) -> Ints:
-        batches: list[Any] = []
-
-        def keep(events: Events) -> None:
-            batches.append(events[events["kind"] == DMA])
-
-        ran.replay.play(keep)
-        cores = len(ran.replay.spans)
+    def _load(self, kernel: RetiredKernel, start: int) -> Ints:
+        batches: list[Events] = []
+        kernel.replay.play(lambda events: batches.append(events[events["kind"] == DMA]))
+        cores = len(kernel.replay.spans)
         return sparsecore.hbm_load(
-            np.concatenate(batches), self.options.chip, cores, ran.start - start
+            np.concatenate(batches), self.options.chip, cores, kernel.start - start
         )

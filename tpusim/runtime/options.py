@@ -2,7 +2,6 @@
 
 import os
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -36,7 +35,7 @@ def check_options(
     precision: str = "default",
     fuse: bool = True,
     cores: int | None = None,
-    **unknown: Any,
+    **unknown: object,
 ) -> Options:
     for name in unknown:
         known = ("chip", "engine", "precision", "fuse", "cores")

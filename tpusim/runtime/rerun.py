@@ -1,32 +1,32 @@
 """A way to time a program again with something changed, which keeps none of its large arrays."""
 
 import inspect
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from tpusim.ir.graph import Value
 from tpusim.ir.types import Shape
-from tpusim.numerics.formats import Format
+from tpusim.numerics.formats import Format, format_of
 from tpusim.profiler.advice import Timed
-from tpusim.runtime.compiled import compile_for
-from tpusim.runtime.options import Options
-
-if TYPE_CHECKING:
-    from tpusim.runtime.result import Result
-
-_MOST_STEERING_ELEMENTS = 1 << 18
+from tpusim.runtime.compiled import Argument, Compiled, compile_for
+from tpusim.runtime.execution import Execution
+from tpusim.runtime.result import summarize
+from tpusim.runtime.timing_inputs import may_affect_timing
 
 
 class Rerun:
-    def __init__(self, fn: Callable[..., Any], args: Sequence[Any], options: Options) -> None:
-        self._fn, self._options, self._args = fn, options, list(map(_stand_in, args))
+    def __init__(self, execution: Execution) -> None:
+        compiled = execution.compiled
+        self._fn, self._options = compiled._fn, execution.options
+        pairs = zip(execution.args, compiled._optimized.parameters, strict=True)
+        self._args = [_stand_in(arg, parameter, compiled) for arg, parameter in pairs]
 
     @property
-    def keywords(self) -> dict[str, Any]:
+    def keywords(self) -> dict[str, object]:
         try:
             parameters = list(inspect.signature(self._fn).parameters.values())
         except ValueError:
@@ -37,44 +37,29 @@ class Rerun:
 
     @property
     def formats(self) -> list[Format]:
-        return [arg.format for arg in self._args if _is_float_matrix(arg)]
+        return [format_of(arg.dtype) for arg in self._args if _is_float_matrix(arg)]
 
     def __call__(
-        self, keywords: Mapping[str, Any], dtype: Format | None = None, **run_options: Any
+        self, keywords: Mapping[str, object], dtype: Format | None = None, **run_options: Any
     ) -> Timed:
-        from tpusim.runtime.execution import Execution  # which imports this module
-
         options = replace(self._options, engine="fast", **run_options)
         args = [
             Shape(arg.shape, dtype) if dtype and _is_float_matrix(arg) else arg
             for arg in self._args
         ]
         compiled = compile_for(partial(self._fn, **keywords), args, options)
-        execution = Execution(compiled, args, options)
-        while not execution.done:
-            execution.run_kernel()
-        return timed(execution.result())
+        return summarize(Execution(compiled, args, options).run(), None)._timed
 
 
-def timed(result: "Result") -> Timed:
-    blocks = [block for kernel in result.kernels for block in kernel.blocks.values()]
-    return Timed(
-        result.cycles,
-        result.flops,
-        result.traffic["hbm_read"] + result.traffic["hbm_write"],
-        sum(math.prod(kernel.grid) for kernel in result.kernels),
-        tuple(output.shape for output in result._output_types),
-        frozenset(size for block in blocks for size in block),
-    )
-
-
-def _stand_in(arg: Any) -> Any:
-    """Indices and single numbers may steer the program, so they stay. The rest become shapes."""
+def _stand_in(arg: Argument, parameter: Value, compiled: Compiled) -> Argument:
     if isinstance(arg, Shape):
         return arg
-    steers = arg.size == 1 or (arg.dtype == np.int32 and arg.size <= _MOST_STEERING_ELEMENTS)
-    return arg.copy() if steers else Shape(arg.shape, arg.dtype)
+    # Every run pays for these copies, so skip an array that the compiler knows controls nothing.
+    is_kept = may_affect_timing(arg.shape, parameter.type.format) and (
+        arg.size == 1 or parameter in compiled._control_dependent
+    )
+    return arg.copy() if is_kept else Shape(arg.shape, arg.dtype)
 
 
-def _is_float_matrix(arg: Any) -> bool:
+def _is_float_matrix(arg: Argument) -> bool:
     return isinstance(arg, Shape) and arg.format.is_float and arg.ndim > 1

@@ -1,5 +1,6 @@
 """What a run gives back."""
 
+import math
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -18,7 +19,7 @@ from tpusim.io.outputs import atomic_write
 from tpusim.ir import ops
 from tpusim.ir.graph import Op
 from tpusim.ir.types import Shape
-from tpusim.profiler.advice import Advice, advise
+from tpusim.profiler.advice import Advice, Runner, Timed, advise
 from tpusim.profiler.energy import count_work, estimate_energy
 from tpusim.profiler.line_profile import Profile, listing_of, make_profile
 from tpusim.profiler.op_rows import OpRow
@@ -26,10 +27,8 @@ from tpusim.profiler.roofline import Roofline, make_roofline
 from tpusim.profiler.timeline import Timeline
 from tpusim.profiler.timeline_builder import make_timeline
 from tpusim.report import PAGE_SUFFIXES, TRACE_SUFFIXES
-from tpusim.runtime.compiled import Compiled
-from tpusim.runtime.offload import Offload, Ran
-from tpusim.runtime.options import Options
-from tpusim.runtime.rerun import Rerun, timed
+from tpusim.runtime.device import Device
+from tpusim.runtime.execution import Execution
 from tpusim.sparsecore import Record as SparseRecord
 
 if TYPE_CHECKING:
@@ -74,7 +73,7 @@ class Result:
     _starts: tuple[int, ...] = field(repr=False)  # of each kernel
     _output_types: tuple[Shape, ...] = field(repr=False)
     _runs: tuple[tuple[Replay, Record], ...] = field(repr=False)  # for each kernel
-    _rerun: Rerun | None = field(repr=False)
+    _rerun: Runner | None = field(repr=False)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_rerun": None}  # a program is often a lambda, which won't pickle
@@ -82,16 +81,15 @@ class Result:
     @cached_property
     def profile(self) -> Profile:
         """Where the cycles went, by source line, on the last core to finish each kernel."""
-        return make_profile(
-            [listing_of(run.program, record) for run, record in self._runs], self.chip
-        )
+        listings = [listing_of(run.program, record) for run, record in self._runs]
+        return make_profile(listings, self.chip)
 
     @cached_property
     def advice(self) -> tuple[Advice, ...]:
         """Changes that make the run faster, each confirmed by simulating it."""
         if self._rerun is None:
             raise Error("a pickled result has no program to try changes on; run it again")
-        return advise(self._rerun, timed(self), self.chip, self.cores, self.precision)
+        return advise(self._rerun, self._timed, self.chip, self.cores, self.precision)
 
     @property
     def energy(self) -> dict[str, float]:
@@ -192,6 +190,18 @@ class Result:
         jobs = [(job.start, job.record) for job in self.sparsecore]
         return make_timeline(self._runs, most_slices, self._starts, jobs)
 
+    @property
+    def _timed(self) -> Timed:
+        blocks = [block for kernel in self.kernels for block in kernel.blocks.values()]
+        return Timed(
+            self.cycles,
+            self.flops,
+            self.traffic["hbm_read"] + self.traffic["hbm_write"],
+            sum(math.prod(kernel.grid) for kernel in self.kernels),
+            tuple(output.shape for output in self._output_types),
+            frozenset(size for block in blocks for size in block),
+        )
+
     @cached_property
     def _work(self) -> Counter[str]:
         return count_work((replay.program, record) for replay, record in self._runs)
@@ -209,23 +219,18 @@ class Result:
         )
 
 
-def summarize(
-    output: Any,
-    compiled: Compiled,
-    options: Options,
-    kernels: Sequence[Ran],
-    offloads: Sequence[Offload],
-    rerun: Rerun,
-) -> Result:
-    programs, records = [ran.replay.program for ran in kernels], [ran.record for ran in kernels]
-    cycles = max([kernels[-1].start + records[-1].cycles, *(job.end for job in offloads)])
+def summarize(execution: Execution, rerun: Runner | None) -> Result:
+    """The result of a finished execution. `rerun` lets it give advice."""
+    compiled, options, device = execution.compiled, execution.options, execution.device
+    cycles, kernels, offloads = device.cycle, device.kernels, device.sparsecores.jobs
+    programs, records = [x.replay.program for x in kernels], [x.record for x in kernels]
     flops, peak_cycles = zip(*map(_useful_work, programs, records), strict=True)
     breakdown = {cause: sum(r.breakdown[cause] for r in records) for cause in CAUSES}
     breakdown["sync_wait"] += cycles - sum(breakdown.values())  # for the SparseCores
     traffics = [record.traffic for record in records] + [job.record.traffic for job in offloads]
     moving = sum(job.record.hbm_utilization * job.record.cycles for job in offloads)
     return Result(
-        output=output,
+        output=execution.output(),
         cycles=cycles,
         utilization=sum(peak_cycles) / (cycles * options.cores),
         flops=sum(flops),
@@ -237,19 +242,17 @@ def summarize(
         engine=options.engine,
         precision=options.precision,
         kernels=tuple(map(_kernel_run, programs, records)),
-        ops=_op_rows(compiled._rows, kernels, flops, offloads),
+        ops=_op_rows(compiled._rows, device, flops),
         sparsecore=tuple(SparseRun(job.start, job.record) for job in offloads),
         _resident_bytes={name.lower(): compiled.memory[name] for name in ("VMEM", "CMEM")},
-        _starts=tuple(ran.start for ran in kernels),
+        _starts=tuple(kernel.start for kernel in kernels),
         _output_types=tuple(value.type for value in compiled._optimized.results),
-        _runs=tuple((ran.replay, ran.record) for ran in kernels),
+        _runs=tuple((kernel.replay, kernel.record) for kernel in kernels),
         _rerun=rerun,
     )
 
 
-def _op_rows(
-    rows: Mapping[Op, OpRow], kernels: Sequence[Ran], flops: Sequence[int], jobs: Sequence[Offload]
-) -> tuple[OpRow, ...]:
+def _op_rows(rows: Mapping[Op, OpRow], device: Device, flops: Sequence[int]) -> tuple[OpRow, ...]:
     """A job's cost is shared among its lookups by their numbers of ids."""
     totals: dict[Op, Counter[str]] = {op: Counter() for op in rows}
 
@@ -258,9 +261,9 @@ def _op_rows(
         cycles, moved = round(record.cycles * share), round(moved * share)
         totals[op].update(calls=1, cycles=cycles, flops=useful, hbm_bytes=moved)
 
-    for ran, useful in zip(kernels, flops, strict=True):
-        add(ran.op, ran.record, useful)
-    for job in jobs:
+    for kernel, useful in zip(device.kernels, flops, strict=True):
+        add(kernel.op, kernel.record, useful)
+    for job in device.sparsecores.jobs:
         for op, lookup in zip(job.ops, job.lookups, strict=True):
             add(op, job.record, 0, len(lookup.ids) / job.record.ids)
     figures = ("calls", "cycles", "flops", "hbm_bytes")
@@ -270,7 +273,7 @@ def _op_rows(
     )
 
 
-def _useful_work(program: Program, record: Record) -> tuple[Any, Any]:
+def _useful_work(program: Program, record: Record) -> tuple[int, float]:
     """Useful FLOPs, and the cycles that one core would need for them at its peak."""
     flops, cycles, pes = 0, 0.0, program.chip.mxus * program.chip.mxu_size**2
     for basic_block, runs in zip(
@@ -278,13 +281,13 @@ def _useful_work(program: Program, record: Record) -> tuple[Any, Any]:
     ):
         for op in basic_block:
             if isinstance(op, ops.MxuPass) and op.useful and not op.is_low_pass:
-                products = runs * op.result.type.size * op.operands[0].type.shape[1]
-                flops += 2 * products
-                cycles += products / (pes * op.rows_per_cycle)
+                macs = runs * op.result.type.size * op.operands[0].type.shape[1]
+                flops += 2 * macs
+                cycles += macs / (pes * op.rows_per_cycle)
     stated = program.kernel.useful_flops
-    return (
-        (flops, cycles) if stated is None or stated >= flops else (stated, cycles * stated / flops)
-    )
+    if stated is not None and stated < flops:
+        return stated, cycles * stated / flops
+    return flops, cycles
 
 
 def _kernel_run(program: Program, record: Record) -> KernelRun:

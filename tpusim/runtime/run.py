@@ -1,18 +1,18 @@
 """`run`: a program's kernels, one after another, on either engine."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
 
-from tpusim.runtime.compiled import Compiled, compile_for
+from tpusim.runtime.compiled import Argument, Compiled, compile_for
 from tpusim.runtime.execution import Execution
 from tpusim.runtime.options import ChipLike, Options, check_options
-from tpusim.runtime.result import Result
-from tpusim.trace.arguments import admit_arguments, flat_program
+from tpusim.runtime.rerun import Rerun
+from tpusim.runtime.result import Result, summarize
+from tpusim.trace.arguments import Program, admit_arguments, flat_program
 
 
 def run(
-    fn: Callable[..., Any],
-    *args: Any,
+    fn: Program,
+    *args: object,
     chip: ChipLike = "v5e",
     engine: str = "fast",
     precision: str = "default",
@@ -32,8 +32,9 @@ def run(
     return execute(compile_for(fn, admitted, options), admitted, options)
 
 
-def execute(compiled: Compiled, args: list[Any], options: Options) -> Result:
-    execution = Execution(compiled, args, options)
-    while not execution.done:
-        execution.run_kernel()
-    return execution.result()
+def execute(compiled: Compiled, args: Sequence[Argument], options: Options) -> Result:
+    return result_of(Execution(compiled, args, options).run())
+
+
+def result_of(finished: Execution) -> Result:
+    return summarize(finished, Rerun(finished))

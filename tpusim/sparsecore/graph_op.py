@@ -11,6 +11,7 @@ from tpusim.host import require_memory
 from tpusim.ir import ops
 from tpusim.ir.builder import emit
 from tpusim.ir.types import Shape
+from tpusim.numerics.formats import HostArray
 from tpusim.numerics.whole import is_whole
 from tpusim.sparsecore import checks
 from tpusim.sparsecore.job import COMBINERS, Lookup, Options
@@ -20,7 +21,7 @@ from tpusim.trace.tracer import Array
 _ON_TENSORCORES = "sparse_cores=0"
 
 
-def layout_of(keywords: dict[str, Any]) -> Options | None:
+def layout_of(keywords: dict[str, object]) -> Options | None:
     """None if they ask for no SparseCores."""
     cores = keywords.get("sparse_cores")
     if is_whole(cores) and cores == 0:
@@ -49,7 +50,7 @@ def trace_lookup(operands: Sequence[Any], combiner: str, layout: Options | None)
 
 
 def options_of(op: ops.Lookup) -> Options | None:
-    keywords: dict[str, Any] = {}
+    keywords: dict[str, object] = {}
     for pair in op.options.split():
         key, equals, word = pair.partition("=")
         if not equals:
@@ -59,7 +60,7 @@ def options_of(op: ops.Lookup) -> Options | None:
     return layout_of(keywords)
 
 
-def bags_of(op: ops.Lookup, operands: Sequence[Any]) -> Lookup:
+def bags_of(op: ops.Lookup, operands: Sequence[HostArray | None]) -> Lookup:
     """An operand with no data is None. Uniform ids and bags of equal size stand in for those."""
     kinds = [value.type for value in op.operands]
     table, ids, offsets, *weights = (

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tpusim.chips import Chip
-from tpusim.engines.fast.census import Census, Tally
+from tpusim.engines.fast.anomaly_counter import AnomalyCounter, Tally
 from tpusim.errors import Error
 from tpusim.importers.program_files import LoadedProgram
 from tpusim.ir import ops
@@ -25,7 +25,7 @@ from tpusim.runtime.compiled import Compiled, compile_for
 from tpusim.runtime.execution import MOST_LAUNCHES, Execution
 from tpusim.runtime.options import Options, check_options
 from tpusim.runtime.result import Result
-from tpusim.runtime.run import execute
+from tpusim.runtime.run import execute, result_of
 from tpusim.trace.arguments import Program, admit_arguments, flat_program, flatten, has_own_types
 from tpusim.trace.graph_tracer import trace
 from tpusim.validator.accumulation import all_ops, dot_inputs_of, sum_depth
@@ -186,9 +186,8 @@ def _op_verdicts(
     execution = Execution(compiled, args, options)
     execution.watch = watch
     with redirect_stdout(None):
-        while not execution.done:
-            execution.run_kernel()
-    unfused = flatten(fn, execution.result().output)[0]
+        execution.run()
+    unfused = flatten(fn, execution.output())[0]
     pairs = zip(fused, unfused, strict=True)
     if any(np.asarray(a).tobytes() != np.asarray(b).tobytes() for a, b in pairs):
         problem = "a second trace, run without fusion, gives other bits; seed any random numbers"
@@ -206,11 +205,11 @@ def take_census(
     compiled: Compiled, args: list[HostArray], originals: Sequence[ArrayLike], options: Options
 ) -> tuple[dict[str, Tally], Result]:
     """Run the program op by op, and count its overflows, underflows and NaNs."""
-    census, execution = Census(), Execution(compiled, args, options)
+    census, execution = AnomalyCounter(), Execution(compiled, args, options)
     census.add_inputs(args, originals)
     while not execution.done:
-        execution.finish(census.run(*execution.launch()))
-    return census.tallies, execution.result()
+        execution.finish(census.run(execution.launch()))
+    return census.tallies, result_of(execution)
 
 
 def default_reference(fn: Program, args: list[HostArray], options: Options) -> Reference:

@@ -7,44 +7,35 @@ core's values catch up.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from numpy.typing import NDArray
-
-from tpusim.compiler.vliw.grid_spans import Span
-from tpusim.compiler.vliw.program import Program
 from tpusim.engines.diagnosis import NeedsValues, PoisonedOutput
 from tpusim.engines.fast.timing_pass import Timing
+from tpusim.engines.kernel_launch import KernelLaunch
 from tpusim.engines.kernel_record import Record
 from tpusim.ir import ops
 
 if TYPE_CHECKING:
     from tpusim.engines.fast.value_pass import Worker
 
-Arrays = Sequence[NDArray[Any] | None]  # a kernel's inputs and outputs; None where there is no data
 
-
-def run(program: Program, spans: list[Span], arrays: Arrays) -> Record:
+def run(launch: KernelLaunch) -> Record:
     """If any array is missing, this gives timing alone."""
-    if any(array is None for array in arrays):
-        return Timing(program, spans, arrays).finish()
+    if any(array is None for array in launch.arrays):
+        return Timing(launch).finish()
     from tpusim.engines.fast import value_pass  # timing alone need not load the value pass
 
-    if not any(isinstance(op, ops.Signal | ops.Print) for op in program.symbols.ops):
+    if not any(isinstance(op, ops.Signal | ops.Print) for op in launch.program.symbols.ops):
         try:
-            record = Timing(program, spans, arrays).finish()
+            record = Timing(launch).finish()
         except NeedsValues:
             pass
         else:
-            value_pass.run_values(program, spans, arrays)
+            value_pass.run_values(launch)
             return record
-    timing, workers = (
-        Timing(program, spans, arrays, lockstep=True),
-        value_pass.team(program, spans, arrays),
-    )
+    timing, workers = Timing(launch, lockstep=True), value_pass.make_workers(launch)
     poisoned: dict[int, PoisonedOutput] = {}
-    keep_in_step(timing, workers, poisoned=poisoned)
+    run_in_lockstep(timing, workers, poisoned=poisoned)
     record = timing.finish()
     for core, worker in enumerate(workers):
         if core in poisoned:
@@ -53,7 +44,7 @@ def run(program: Program, spans: list[Span], arrays: Arrays) -> Record:
     return record
 
 
-def keep_in_step(
+def run_in_lockstep(
     timing: Timing,
     workers: list[Worker],
     *,
@@ -74,5 +65,5 @@ def keep_in_step(
                 workers[core].fault["kind"] = 0
         if isinstance(op, ops.Print) and prints:
             workers[core].show(op)
-        for register in map(timing.program.symbols.sreg, op.results):
+        for register in map(timing.launch.program.symbols.sreg, op.results):
             timing.control.sregs[core, register] = workers[core].sregs[register]

@@ -6,36 +6,54 @@ something only while it is marked `poisoned`, so clean blocks cost nothing.
 Places in the arena are reached through pointers: array slices here would triple the compile time.
 """
 
-from typing import Any
+from typing import NamedTuple, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tpusim.engines.control_instructions import tagged
-from tpusim.engines.fast.strided_copies import SOURCE, TARGET
-from tpusim.jit import inlined, jitable, pointer, wide
+from tpusim.engines.fast.op_table import Block
+from tpusim.engines.fast.strided_copies import SOURCE, TARGET, Strides
+from tpusim.jit import Pointer, inlined, jitable, pointer, wide
+from tpusim.memory import windows as layout
 from tpusim.memory.poison import PADDING, POISON_WORD, UNWRITTEN
-from tpusim.memory.windows import HBM, LAST, RELEASES, buffer_row, element_number, extent
+from tpusim.memory.windows import HBM, LAST, Origin, Window, buffer_row, element_number, extent
+from tpusim.mxu.unit import Poison
 from tpusim.numerics.alu import AND, LOGICAL_OR, SELECT, decides
-from tpusim.numerics.codec import decode_run, encode_run
+from tpusim.numerics.codec import Words, decode_run, encode_run
 from tpusim.numerics.microkernel import LINE_WORDS, prefetch_line
+
+Element = TypeVar("Element", np.int32, np.uint8)  # a word, or its poison
 
 _PREFETCH_BYTES = 2048
 
 
+class AddressSpace(NamedTuple):
+    """A worker's view of the arena and of HBM."""
+
+    words: Words
+    poison: Poison
+    workspace: Words  # for a dot or a reduction
+    starts: NDArray[np.int64]  # of its buffers in the arena; the last is room for a row of HBM
+    addresses: NDArray[np.int64]  # of the arrays in HBM
+
+
 @inlined
-def _at(array: Any, start: int) -> Any:
+def _at(array: NDArray[Element], start: int) -> Pointer[Element]:
     return pointer(array.ctypes.data + np.uint64(start * array.itemsize), array.dtype.type)
 
 
 @jitable
-def fill(array: Any, start: int, count: int, value: int) -> None:
+def fill(array: NDArray[Element], start: int, count: int, value: int) -> None:
     target = _at(array, start)
     for i in range(count):
         target[i] = value
 
 
 @jitable
-def _move(array: Any, to: int, to_step: int, start: int, step: int, count: int) -> None:
+def _move(
+    array: NDArray[Element], to: int, to_step: int, start: int, step: int, count: int
+) -> None:
     target, source = _at(array, to), _at(array, start)
     if step == 1 and to_step == 1:
         for i in range(count):
@@ -48,7 +66,7 @@ def _move(array: Any, to: int, to_step: int, start: int, step: int, count: int) 
 
 
 @inlined
-def count_up(words: Any, start: int, size: int, count: int, repeats: int) -> None:
+def iota(words: Words, start: int, size: int, count: int, repeats: int) -> None:
     """0 to `count`, each `repeats` times, over and over."""
     for first in range(start, start + size, count * repeats):
         target = _at(words, first)
@@ -59,7 +77,7 @@ def count_up(words: Any, start: int, size: int, count: int, repeats: int) -> Non
 
 
 @jitable
-def worst_poison(poison: Any, start: int, count: int) -> int:
+def worst_poison(poison: Poison, start: int, count: int) -> int:
     codes, worst = _at(poison, start), np.uint8(0)
     for i in range(count):
         worst = codes[i] if codes[i] > worst else worst
@@ -67,10 +85,9 @@ def worst_poison(poison: Any, start: int, count: int) -> int:
 
 
 @inlined
-def copy_window(
-    source: Any, target: Any, origins: Any, starts: Any, addresses: Any, words: Any, poison: Any
-) -> int:
+def copy_window(source: Window, target: Window, origins: Origin, space: AddressSpace) -> int:
     """A whole DMA. Gives the worst poison that it sent to HBM."""
+    words, poison, _, starts, addresses = space
     width, worst = source.sizes[LAST], 0
     inside = min(extent(source, origins[0], LAST), extent(target, origins[1], LAST))
     for row in range(source.rows):
@@ -94,29 +111,22 @@ def copy_window(
             fill(poison, here + early, count - early, 0)
         if target.space == HBM:
             worst = max(worst, worst_poison(poison, here, count))
-            encode_run(
-                source.format, words, here, addresses[target.base] + write * source.itemsize, count
-            )
+            address = addresses[target.base] + write * source.itemsize
+            encode_run(source.format, words, here, address, count)
         elif source.space != HBM:
             _move(words, there, 1, here, 1, width)
             _move(poison, there, 1, here, 1, width)
-        if source.flags & RELEASES:
+        if source.flags & layout.RELEASES:
             fill(poison, here, width, UNWRITTEN)
     return worst
 
 
 @inlined
 def access(
-    stores: bool,
-    may_view: bool,
-    window: Any,
-    origin: Any,
-    first: int,
-    block: Any,
-    words: Any,
-    poison: Any,
+    stores: bool, may_view: bool, window: Window, origin: Origin, block: Block, space: AddressSpace
 ) -> None:
-    """Load or store a window of the buffer that starts at `first`."""
+    """Load or store a window."""
+    words, poison, first = space.words, space.poison, space.starts[window.buffer]
     width = window.sizes[LAST]
     if may_view:
         block.start, block.poisoned = first + element_number(window, origin, 0), 0
@@ -135,21 +145,18 @@ def access(
         block.poisoned = worst_poison(poison, block.start, block.size)
         codes = _at(poison, block.start)
         for i in range(block.size if block.poisoned else 0):
-            codes[i] = tagged(codes[i], window.tag)
+            codes[i] = tagged(wide(codes[i]), window.tag)
 
 
 @inlined
-def copy_strided(strides: Any, out: Any, block: Any, words: Any, poison: Any) -> None:
+def copy_strided(strides: Strides, out: Block, block: Block, words: Words, poison: Poison) -> None:
     count, rows = strides.sizes[0], 1
     for axis in range(1, strides.rank):
         rows *= strides.sizes[axis]
     step, to_step = strides.steps[SOURCE, 0], strides.steps[TARGET, 0]
     for row in range(rows):
-        source, target, rest = (
-            block.start + strides.firsts[SOURCE],
-            out.start + strides.firsts[TARGET],
-            row,
-        )
+        source, target = block.start + strides.firsts[SOURCE], out.start + strides.firsts[TARGET]
+        rest = row
         for axis in range(1, strides.rank):
             rest, index = divmod(rest, strides.sizes[axis])
             source += index * strides.steps[SOURCE, axis]
@@ -160,7 +167,9 @@ def copy_strided(strides: Any, out: Any, block: Any, words: Any, poison: Any) ->
 
 
 @inlined
-def spread(function: int, out: Any, a: Any, b: Any, c: Any, words: Any, poison: Any) -> None:
+def propagate(
+    function: int, out: Block, a: Block, b: Block, c: Block, words: Words, poison: Poison
+) -> None:
     """Poison through an elementwise op. A select, or a clean operand that decides, drops it."""
     if not (a.poisoned or b.poisoned or c.poisoned):
         out.poisoned = 0
@@ -181,7 +190,7 @@ def spread(function: int, out: Any, a: Any, b: Any, c: Any, words: Any, poison: 
 
 
 @jitable
-def spread_down(poison: Any, to: int, start: int, rows: int, columns: int) -> None:
+def propagate_down(poison: Poison, to: int, start: int, rows: int, columns: int) -> None:
     """The worst poison of each column."""
     fill(poison, to, columns, 0)
     worst = _at(poison, to)
@@ -192,13 +201,13 @@ def spread_down(poison: Any, to: int, start: int, rows: int, columns: int) -> No
 
 
 @inlined
-def spread_through_dot(out: Any, a: Any, b: Any, poison: Any) -> None:
+def propagate_through_dot(out: Block, a: Block, b: Block, poison: Poison) -> None:
     """An element takes the worst poison of its row of `a` and its column of `b`."""
     out.poisoned = a.poisoned | b.poisoned
     if not out.poisoned:
         return
-    # The first row holds the columns' poison until its own turn.
-    spread_down(poison, out.start, b.start, b.rows if b.poisoned else 0, out.columns)
+    # The first row holds the columns' poison until it is computed, last.
+    propagate_down(poison, out.start, b.start, b.rows if b.poisoned else 0, out.columns)
     columns = _at(poison, out.start)
     for i in range(out.rows - 1, -1, -1):
         worst = worst_poison(poison, a.start + i * a.columns, a.columns if a.poisoned else 0)

@@ -3,15 +3,15 @@
 Buffers and blocks lie in one *arena* of words, row-major. Rows have the instruction format, and
 control instructions are the machine's own; in the others, registers are numbers of blocks.
 
-An operand that only the pipeline copies is *folded*: its slots share one place, and its blocks are
-fetched when they are waited for. That halves the arena, and a block is used while it is in cache.
+The multiple buffering of an operand that only the pipeline copies is *collapsed*: its slots share
+one place, and its blocks are fetched when they are waited for. That halves the arena, and a block
+is used while it is in the host's cache.
 """
 
 import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,37 +19,46 @@ from numpy.typing import NDArray
 from tpusim.compiler.vliw.basic_blocks import BasicBlock, is_vector
 from tpusim.compiler.vliw.program import Program
 from tpusim.core import isa
-from tpusim.engines.fast.strided_copies import STRIDES, strided_copies
+from tpusim.engines.fast.strided_copies import Strides, strided_copies
 from tpusim.ir import ops
 from tpusim.ir.graph import Buffer, Op, Space, Value, Window
+from tpusim.memory import windows as layout
 from tpusim.memory.layout import as_matrices
 from tpusim.numerics import alu
 from tpusim.numerics.gemm import workspace_words
 from tpusim.numerics.reduction import fold_width
+from tpusim.structs import Struct, StructArray
 
 # Besides the machine's LOAD, STORE, SPLAT, IOTA, VECTOR and REDUCE:
 BEGIN = isa.POP + 1  # a basic block starts
-SAME = isa.POP + 2  # another name for a block
+ALIAS = isa.POP + 2  # another name for a block
 COPY = isa.POP + 3  # a strided copy
 DOT = isa.POP + 4
 
 MAY_VIEW = 1  # a flag of a load: the block may stay where it is
 DEFERRED = 1 << 16  # a flag of a window: its DMA is carried out at its wait
 
-BLOCK = np.dtype(
-    [(name, np.int64) for name in ("start", "own", "size", "rows", "columns", "poisoned")]
-)
-
 _ALIGNMENT = 16  # words in a cache line
 _IN_ARENA = (Space.VMEM, Space.SMEM, Space.CMEM)
+
+
+class Block(Struct):
+    """An array value, in the arena."""
+
+    start: int
+    own: int  # its own storage; `start` differs while it is a view of a buffer
+    size: int
+    rows: int
+    columns: int
+    poisoned: int
 
 
 @dataclass(frozen=True)
 class Table:
     code: isa.Code
-    windows: NDArray[Any]
-    strides: NDArray[Any]
-    blocks: NDArray[Any]
+    windows: StructArray[layout.Window]
+    strides: StructArray[Strides]
+    blocks: StructArray[Block]
     numbers: dict[Value, int]  # of the blocks
     places: dict[Buffer, slice]  # in the arena
     buffer_starts: NDArray[np.int64]  # by buffer number; the last is room for a row of HBM
@@ -73,9 +82,9 @@ def build_table(program: Program) -> Table:
     starts = [*(place.start for place in builder.places.values()), builder.reserve(widest)]
     return Table(
         code,
-        _folded_windows(program, builder.folded),
-        np.array(builder.strides, STRIDES),
-        np.array(builder.blocks, BLOCK),
+        _collapsed_windows(program, builder.collapsed),
+        Strides.from_rows(builder.strides),
+        Block.from_rows(builder.blocks),
         builder.numbers,
         builder.places,
         np.array(starts, np.int64),
@@ -85,12 +94,12 @@ def build_table(program: Program) -> Table:
     )
 
 
-def _folded_windows(program: Program, folded: set[Buffer]) -> NDArray[Any]:
+def _collapsed_windows(program: Program, collapsed: set[Buffer]) -> StructArray[layout.Window]:
     symbols = program.symbols
     windows = symbols.windows.copy()
     for op in symbols.ops:
         for number, window in enumerate(op.windows, symbols.first_window[op]):
-            if window.buffer in folded:
+            if window.buffer in collapsed:
                 windows["starts"][number, windows["first_axis"][number]] = symbols.sreg(0)
                 if isinstance(op, ops.DmaStart) and window.buffer.role == "input":
                     windows["flags"][number] |= DEFERRED
@@ -102,24 +111,21 @@ class _TableBuilder:
         self.symbols, self.program = program.symbols, program
         self.rows: list[list[int]] = []
         self.blocks: list[tuple[int, ...]] = []
-        self.strides: list[tuple[Any, ...]] = []
+        self.strides: list[tuple[object, ...]] = []
         self.numbers: dict[Value, int] = {}
         self.used = self.idle = self.workspace = 0
         self.free: defaultdict[int, list[int]] = defaultdict(list)  # starts, by size
-        self.folded = {
+        self.collapsed = {
             buffer
             for operand, (buffer, _) in program.staged.items()
             if not self.symbols.watched & {buffer, operand.array}
         }
         self.places: dict[Buffer, slice] = {}
+        spill_slots = {slot.buffer for slot in program.spill_slots.values()}
         for buffer in self.symbols.buffers:
-            size = buffer.type.size // (buffer.type.shape[0] if buffer in self.folded else 1)
-            is_spill_slot = any(
-                spill_slot.buffer is buffer for spill_slot in program.spill_slots.values()
-            )
-            start = self.reserve(
-                size := size if buffer.space in _IN_ARENA and not is_spill_slot else 0
-            )
+            size = buffer.type.size // (buffer.type.shape[0] if buffer in self.collapsed else 1)
+            size = size if buffer.space in _IN_ARENA and buffer not in spill_slots else 0
+            start = self.reserve(size)
             self.places[buffer] = slice(start, start + size)
         self.shared = set(program.flat.shared)
         for value in program.flat.shared:
@@ -142,10 +148,8 @@ class _TableBuilder:
         owner: dict[Value, Value] = {}  # the block whose words a block uses
         last_use: dict[Value, int] = {}
         for place, op in enumerate(basic_block):
-            if isinstance(op, ops.Widen | ops.Reshape) and not self.shared & {
-                op.result,
-                op.operands[0],
-            }:
+            is_alias = isinstance(op, ops.Widen | ops.Reshape)
+            if is_alias and self.shared.isdisjoint((op.result, op.operands[0])):
                 owner[op.result] = owner.get(op.operands[0], op.operands[0])
             last_use.update({owner.get(x, x): place for x in op.operands})
 
@@ -158,7 +162,7 @@ class _TableBuilder:
                 continue
             for result in op.results:
                 if result in owner:
-                    fields["op"] = SAME
+                    fields["op"] = ALIAS
                     self.define(result, 0)
                 elif result not in self.shared:
                     live = basic_block[place : last_use.get(result, place) + 1]
@@ -191,23 +195,16 @@ class _TableBuilder:
             opcode = isa.LOAD if isinstance(op, ops.Load) else isa.STORE
             yield dict(op=opcode, imm=self.symbols.first_window[op], **sources)
         elif isinstance(op, ops.Dot):
-            (m, k), n, size = (
-                op.operands[0].type.shape,
-                op.result.type.shape[1],
-                self.program.chip.mxu_size,
-            )
+            (m, k), n = op.operands[0].type.shape, op.result.type.shape[1]
+            size = self.program.chip.mxu_size
             self.workspace = max(self.workspace, workspace_words(m, k, n, size))
             yield dict(op=DOT, imm=size, format=op.result.type.format.code, **sources)
         elif isinstance(op, ops.Reduce):
-            shape, axis, function = (
-                op.operands[0].type.shape,
-                op.axis,
-                op.function,
-            )
+            shape, axis = op.operands[0].type.shape, op.axis
             width, inner = fold_width(axis, len(shape)), math.prod(shape[axis + 1 :])
             self.workspace = max(self.workspace, width * inner)
-            fold = dict(rows=shape[axis], lanes=width, stride=inner)
-            yield dict(op=isa.REDUCE, imm=function.code, **fold, **sources)
+            extents = dict(rows=shape[axis], lanes=width, stride=inner)
+            yield dict(op=isa.REDUCE, imm=op.function.code, **extents, **sources)
         elif isinstance(op, ops.Broadcast | ops.Slice | ops.Transpose | ops.Concatenate):
             for part, (block, strides) in enumerate(zip(blocks, strided_copies(op), strict=True)):
                 self.strides.append(strides)

@@ -1,30 +1,31 @@
-"""Slices, broadcasts, transposes and joins of row-major blocks, as strided copies."""
+"""Slices, broadcasts, transposes and concatenations of row-major blocks, as strided copies."""
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Annotated
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tpusim.errors import Error
 from tpusim.ir import ops
+from tpusim.structs import Struct
 
 RANK = 12
 SOURCE, TARGET = range(2)
-STRIDES = np.dtype(
-    [
-        ("rank", np.int64),
-        ("sizes", np.int64, (RANK,)),  # the last dimension first
-        ("firsts", np.int64, (2,)),
-        ("steps", np.int64, (2, RANK)),
-    ]
-)
+
+
+class Strides(Struct):
+    rank: int
+    sizes: Annotated[NDArray[np.int64], (RANK,)]  # the last dimension first
+    firsts: Annotated[NDArray[np.int64], (2,)]  # in the source and in the target
+    steps: Annotated[NDArray[np.int64], (2, RANK)]
 
 
 def strided_copies(
     op: ops.Broadcast | ops.Slice | ops.Transpose | ops.Concatenate,
-) -> Iterator[tuple[Any, ...]]:
-    """A `STRIDES` record for each operand."""
+) -> Iterator[tuple[object, ...]]:
+    """A `Strides` row for each operand."""
     shape, placed = op.result.type.shape, 0
     for operand in op.operands:
         own = operand.type.shape

@@ -1,54 +1,58 @@
 """The timing pass. A basic block's length is fixed, so only control instructions run.
 
-The core that is furthest behind runs until it would act after another core might, so cores meet
+The core that is furthest behind runs until it would act after another core might, so cores use
 pipes and semaphores in the order of time. A DMA's end is known the moment it starts.
 """
-
-from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tpusim.compiler.vliw.grid_spans import Span
-from tpusim.compiler.vliw.program import Program
+from tpusim.compiler.vliw.program import BlockExtent
 from tpusim.core import isa
-from tpusim.engines import event_log
 from tpusim.engines.control_instructions import (
     execute,
     is_skipped,
     newest_dma,
-    note_deadlock,
+    report_deadlock,
     run_scalar,
 )
 from tpusim.engines.diagnosis import check_finish, raise_fault
-from tpusim.engines.fast.effects import take_effect
+from tpusim.engines.event_log import BASIC_BLOCK, DMA, STALL, Event, Events, Sink
+from tpusim.engines.fast.control_effects import take_effect
+from tpusim.engines.kernel_launch import KernelLaunch, make_control
 from tpusim.engines.kernel_record import Record, make_record, scheduled_causes
-from tpusim.engines.shared_state import NEVER, POISON, WORD, make_control
+from tpusim.engines.shared_state import NEVER, POISON, WORD, Control, Scalars
 from tpusim.ir.graph import Op
 from tpusim.jit import inlined, jit, jitable, wide
+from tpusim.structs import Struct, StructArray
 
 _BASIC_BLOCKS_A_CALL = 1 << 20  # so that Ctrl-C is heard
 _EVENTS_A_CALL = 1 << 16
 _OVER, _AGAIN = -1, -2  # what `_advance` gives, unless a core has paused
 
 RUNNING, BLOCKED, PARKED, FINISHED = range(4)
-# `began` is the cycle in which the basic block began, had it no stalls; `reached` is the core's
-# clock.
-_CORE = np.dtype(
-    [
-        (name, np.int64)
-        for name in ("state", "basic_block", "pc", "began", "reached", "entered", "waiting")
-    ]
-    + [("start", np.int64), ("remaining", np.int64)]  # as the basic block found them
-)
-_SETTINGS = np.dtype(
-    [
-        (name, np.int64)
-        for name in ("lockstep", "stop_cycle", "stop_core", "stop_basic_block", "stop_runs")
-    ]
-    + [("remaining_sreg", np.int64), ("logged", np.int64)]
-)
+
+
+class CoreTiming(Struct):
+    state: int
+    basic_block: int
+    pc: int
+    began: int  # the cycle in which the basic block began, plus its stalls so far
+    reached: int  # the core's clock
+    entered: int  # whether the basic block has begun
+    waiting: int  # whether it has stopped at a wait
+    start: int  # the cycle in which the basic block began
+    remaining: int  # grid steps, as of then
+
+
+class _Settings(Struct):
+    lockstep: int
+    stop_cycle: int
+    stop_core: int
+    stop_runs: int
+    stop_basic_block: int
+    remaining_sreg: int
+    logged: int  # events so far
 
 
 class Timing:
@@ -58,31 +62,25 @@ class Timing:
 
     def __init__(
         self,
-        program: Program,
-        spans: list[Span],
-        arrays: Sequence[NDArray[Any] | None],
+        launch: KernelLaunch,
         *,
         lockstep: bool = False,
         stop_cycle: int = NEVER,
-        stop_step: tuple[int, int] = (-1, 0),
-        sink: event_log.Sink | None = None,
+        stop_step: tuple[int, int] | None = None,
+        sink: Sink | None = None,
     ) -> None:
-        self.program, self.spans, self.arrays = program, spans, arrays
+        self.launch, program, cores = launch, launch.program, len(launch.spans)
         self.places = np.flatnonzero(program.code["op"] < isa.LOAD)  # of the control instructions
-        self.code, self.basic_blocks = (
-            isa.take(program.code, self.places),
-            program.basic_blocks.copy(),
-        )
+        self.code = isa.take(program.code, self.places)
+        self.basic_blocks = program.basic_blocks.copy()
         for edge in ("first", "end"):
             self.basic_blocks[edge] = np.searchsorted(self.places, self.basic_blocks[edge])
-        self.cores, self.control = np.zeros(len(spans), _CORE), make_control(program, spans)
-        self._addresses = np.array([0 if x is None else x.ctypes.data for x in arrays], np.int64)
-        stops = (stop_cycle, stop_step[0], program.flat.loop_tops[0], stop_step[1])
-        self._settings = np.array([(lockstep, *stops, program.remaining_sreg, 0)], _SETTINGS)
-        self._sink = sink
-        self._log = np.empty(
-            _EVENTS_A_CALL + 2 * len(spans) * (len(self.code) + 1) if sink else 0, event_log.EVENT
-        )
+        self.cores, self.control = CoreTiming.zeros(cores), make_control(launch)
+        self.cores["began"] = self.cores["reached"] = launch.start
+        stops = (stop_cycle, *(stop_step or (-1, 0)), program.flat.loop_tops[0])
+        self._settings = _Settings.from_rows([(lockstep, *stops, program.remaining_sreg, 0)])
+        self._addresses, self._sink = launch.addresses(), sink
+        self._log = Event.empty(_EVENTS_A_CALL + 2 * cores * (len(self.code) + 1) if sink else 0)
 
     def advance(self) -> tuple[int, Op] | None:
         """Run to the end or, in lockstep, just past an op that the value pass must reach too."""
@@ -94,20 +92,27 @@ class Timing:
                 self._sink(self._log[: self._settings["logged"][0]])
                 self._settings["logged"] = 0
             if self.control.fault["kind"][0]:
-                raise_fault(self.program, self.spans, self.control.fault[0])
+                raise_fault(self.launch, self.control.fault[0])
         if core == _OVER:
             return None
-        return core, self.program.symbols.ops[self.code["source"][self.cores["pc"][core] - 1]]
+        source = self.code["source"][self.cores["pc"][core] - 1]
+        return core, self.launch.program.symbols.ops[source]
 
     def finish(self) -> Record:
         self.advance()
-        check_finish(self.program, self.spans, self.control)
-        return make_record(scheduled_causes(self.program, self.control), self.control)
+        check_finish(self.launch, self.control)
+        return make_record(scheduled_causes(self.launch.program, self.control), self.control)
 
 
 @jit
 def _advance(
-    code: Any, basic_blocks: Any, addresses: Any, settings: Any, cores: Any, control: Any, log: Any
+    code: isa.Code,
+    basic_blocks: StructArray[BlockExtent],
+    addresses: NDArray[np.int64],
+    settings: StructArray[_Settings],
+    cores: StructArray[CoreTiming],
+    control: Control,
+    log: Events,
 ) -> int:
     budget, setting, fault = _BASIC_BLOCKS_A_CALL, settings[0], control.fault[0]
     while budget > 0:
@@ -115,7 +120,7 @@ def _advance(
         if number < 0:
             for blocked in range(len(cores) if horizon == NEVER else 0):
                 if cores[blocked].state == BLOCKED:
-                    note_deadlock(code[cores[blocked].pc], blocked, control)
+                    report_deadlock(code[cores[blocked].pc], blocked, control)
             return _OVER
         core, sregs, yields = cores[number], control.sregs[number], False
         basic_block, pc, began = core.basic_block, core.pc, core.began
@@ -132,6 +137,7 @@ def _advance(
                     break
                 core.entered, core.start = 1, began
                 core.remaining = sregs[setting.remaining_sreg, WORD]
+            steps = core.remaining
             while pc < end:
                 ins = code[pc]
                 if ins.op == isa.SCALAR:
@@ -156,34 +162,17 @@ def _advance(
                     if ready > now:
                         control.stalls[number, ins.source] += ready - now
                         began += ready - now
-                        _log(
-                            log,
-                            setting,
-                            event_log.STALL,
-                            number,
-                            now,
-                            ready,
-                            wide(ins.source),
-                            core,
-                        )
+                        _log(log, setting, STALL, number, now, ready, wide(ins.source), steps)
                         continue
                     pauses = take_effect(ins, number, addresses, control)
                     if ins.op == isa.DMA_START and len(log):
-                        dma = control.pending[
-                            number, control.notes[0].semaphore, newest_dma(number, control)
-                        ]
-                        _log(log, setting, event_log.DMA, number, now, dma.done, dma.source, core)
-                        event = log[setting.logged - 1]
-                        event.pipe, event.bytes, event.pipe_cycles = (
-                            dma.pipe,
-                            dma.bytes,
-                            dma.pipe_cycles,
-                        )
+                        dma, event = newest_dma(number, control), log[setting.logged]
+                        _log(log, setting, DMA, number, now, dma.done, dma.source, steps)
+                        event.pipe, event.bytes = dma.pipe, dma.bytes
+                        event.pipe_cycles = dma.pipe_cycles
                     if ins.op == isa.SIGNAL:  # it may wake a core that is further behind
-                        woken, horizon = (
-                            cores[number if ins.b == isa.NONE else sregs[ins.b, WORD]],
-                            now,
-                        )
+                        woken = cores[number if ins.b == isa.NONE else sregs[ins.b, WORD]]
+                        horizon = now
                         woken.state = RUNNING if woken.state == BLOCKED else woken.state
                     if pauses and setting.lockstep:
                         core.basic_block, core.pc, core.began = basic_block, pc + 1, began
@@ -193,20 +182,9 @@ def _advance(
                 control.runs[number, basic_block] += 1
                 core.entered = 0
                 began += basic_blocks[basic_block].cycles
-                _log(
-                    log,
-                    setting,
-                    event_log.BASIC_BLOCK,
-                    number,
-                    core.start,
-                    began,
-                    basic_block,
-                    core,
-                )
-                basic_block, budget = (
-                    following,
-                    0 if setting.logged >= _EVENTS_A_CALL else budget - 1,
-                )
+                _log(log, setting, BASIC_BLOCK, number, core.start, began, basic_block, steps)
+                basic_block = following
+                budget = 0 if setting.logged >= _EVENTS_A_CALL else budget - 1
                 if basic_block == len(basic_blocks):
                     core.state = FINISHED
                 else:
@@ -216,7 +194,7 @@ def _advance(
 
 
 @jitable
-def _run_scalars(code: Any, pc: int, end: int, sregs: Any) -> int:
+def _run_scalars(code: isa.Code, pc: int, end: int, sregs: Scalars) -> int:
     """Most instructions are these. On its own, their loop stays in the host's registers."""
     while pc < end and code[pc].op == isa.SCALAR:
         run_scalar(code[pc], sregs)
@@ -226,15 +204,18 @@ def _run_scalars(code: Any, pc: int, end: int, sregs: Any) -> int:
 
 @inlined
 def _log(
-    log: Any, setting: Any, kind: int, number: int, start: int, end: int, what: int, core: Any
+    log: Events, state: _Settings, kind: int, core: int, start: int, end: int, what: int, steps: int
 ) -> None:
     if len(log):
-        event_log.describe(log[setting.logged], kind, number, start, end, what, core.remaining)
-        setting.logged += 1
+        event = log[state.logged]
+        event.kind, event.core, event.start, event.end = kind, core, start, end
+        event.what, event.remaining = what, steps
+        event.pipe = event.bytes = event.pipe_cycles = 0
+        state.logged += 1
 
 
 @inlined
-def _next_core(cores: Any, stop_cycle: int) -> tuple[int, int]:
+def _next_core(cores: StructArray[CoreTiming], stop_cycle: int) -> tuple[int, int]:
     """The running core that is furthest behind, and the last cycle in which it is sure to be first.
 
     With none running, the cycle is NEVER unless a parked core might yet wake a blocked one.

@@ -1,50 +1,57 @@
 """The value pass: runs the table over the grid, with threads on its independent parts."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from queue import SimpleQueue
 from threading import Event
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tpusim import host
-from tpusim.compiler.vliw.grid_spans import Span, subdivide
+from tpusim.compiler.vliw.grid_spans import subdivide
 from tpusim.compiler.vliw.program import Program
+from tpusim.compiler.vliw.symbols import Symbols
 from tpusim.engines import faults, print_output
 from tpusim.engines.diagnosis import raise_fault
-from tpusim.engines.fast.interpreter import CURSOR, IN_LOCKSTEP, REQUEST, interpret
+from tpusim.engines.fast.arena import AddressSpace
+from tpusim.engines.fast.interpreter import IN_LOCKSTEP, Cursor, Request, interpret
 from tpusim.engines.fast.op_table import DEFERRED, Table, build_table
+from tpusim.engines.kernel_launch import KernelLaunch
 from tpusim.engines.shared_state import NEVER
 from tpusim.errors import Error
 from tpusim.ir.graph import Buffer, Space
 from tpusim.ir.ops import Print
 from tpusim.memory.poison import POISON_WORD, UNWRITTEN
+from tpusim.mxu.unit import Poison
+from tpusim.numerics.codec import Words
 
 _SPANS_A_THREAD = 4  # evens out threads that run at different speeds
 # Threads are limited so that their arenas take no more than this for each element of the arrays.
 _BUDGET_BYTES_AN_ELEMENT, _LEAST_BUDGET_BYTES = 7, 1 << 25
 
 _MOST_KEPT_BYTES = 1 << 25
-_spare_rooms: deque[NDArray[np.uint8]] = deque(maxlen=4)
-_tables: WeakKeyDictionary[Any, Table] = WeakKeyDictionary()
+_spare_storage: deque[NDArray[np.uint8]] = deque(maxlen=4)
+_tables: WeakKeyDictionary[Symbols, Table] = WeakKeyDictionary()
 
 
 class Arena:
-    """Room for the buffers and blocks of some workers, who share the first one's CMEM."""
+    """Memory for the buffers and blocks of some workers, who share the first one's CMEM."""
 
-    def __init__(self, program: Program, workers: int = 1, room: Any = None) -> None:
+    def __init__(
+        self, program: Program, workers: int = 1, storage: NDArray[np.uint8] | None = None
+    ) -> None:
         self.table = table_of(program)
-        self.is_seen = True  # by a print or the debugger, which show the words under poison
+        self.is_visible = True  # to a print or the debugger, which show the words under poison
         size = workers * self.table.arena_words
         host.require_memory(5 * size, f"computing the blocks of {program.kernel.name}")
-        fits = room is not None and len(room) >= 5 * size + 64
-        self.room = room if fits else np.empty(5 * size + 64, np.uint8)
-        aligned = self.room[-self.room.ctypes.data % 64 :]
+        if storage is None or len(storage) < 5 * size + 64:
+            storage = np.empty(5 * size + 64, np.uint8)
+        self.storage = storage
+        aligned = self.storage[-self.storage.ctypes.data % 64 :]
         self.words, self.poison = aligned[: 4 * size].view(np.int32), aligned[4 * size : 5 * size]
         self.workspace = np.empty(self.table.workspace_words, np.int32)
 
@@ -52,47 +59,44 @@ class Arena:
 @contextmanager
 def _borrowed(program: Program) -> Iterator[Arena]:
     """Fresh pages are slow to touch, so a few modest arenas pass from one kernel to the next."""
-    room = None
+    storage = None
     with suppress(IndexError):
-        room = _spare_rooms.pop()
-    arena = Arena(program, room=room)
-    arena.is_seen = False
+        storage = _spare_storage.pop()
+    arena = Arena(program, storage=storage)
+    arena.is_visible = False
     yield arena
-    if len(arena.room) <= _MOST_KEPT_BYTES:
-        _spare_rooms.append(arena.room)
+    if len(arena.storage) <= _MOST_KEPT_BYTES:
+        _spare_storage.append(arena.storage)
 
 
 class Worker:
     """Computes the values of one span, from VMEM that is all poison."""
 
-    def __init__(
-        self, program: Program, spans: list[Span], core: int, arrays: Sequence[Any], arena: Arena
-    ) -> None:
-        self.program, self.spans, self.core, self.arena = program, spans, core, arena
-        table = arena.table
+    def __init__(self, launch: KernelLaunch, core: int, arena: Arena) -> None:
+        self.launch, self.core, self.arena = launch, core, arena
+        program, table = launch.program, arena.table
         offset = core * table.arena_words % len(arena.words)
         shared = [buffer.space is Space.CMEM for buffer in table.places]
-        self.starts = table.buffer_starts + np.where([*shared, False], 0, offset)
+        starts = table.buffer_starts + np.where([*shared, False], 0, offset)
+        memory = arena.words, arena.poison, arena.workspace
+        self._space = AddressSpace(*memory, starts, launch.addresses())
         for buffer in table.places:
             words, poison = self.memory(buffer)
             poison[:] = UNWRITTEN
-            if arena.is_seen:
+            if arena.is_visible:
                 words[:] = POISON_WORD
         self.blocks = table.blocks.copy()
         self.blocks["start"] += offset
         self.blocks["own"] += offset
-        self.sregs = program.sregs(spans[core])
-        self.cursor, self.fault = np.zeros(1, CURSOR), np.zeros(1, faults.FAULT)
+        self.sregs = program.sregs(launch.spans[core])
+        self.cursor, self.fault = Cursor.zeros(1), faults.Fault.zeros(1)
         self.cursor["remaining_sreg"] = program.remaining_sreg
-        self.requests = np.zeros(program.symbols.words[Space.SEMAPHORE] + 1, REQUEST)
-        self.addresses = np.array([array.ctypes.data for array in arrays], np.int64)
+        self.requests = Request.zeros(program.symbols.words[Space.SEMAPHORE] + 1)
 
-    def memory(self, buffer: Buffer) -> tuple[NDArray[np.int32], NDArray[np.uint8]]:
+    def memory(self, buffer: Buffer) -> tuple[Words, Poison]:
         """A buffer's words and their poison, flat."""
-        place, start = (
-            self.arena.table.places[buffer],
-            self.starts[self.program.symbols.buffers[buffer]],
-        )
+        place = self.arena.table.places[buffer]
+        start = self._space.starts[self.launch.program.symbols.buffers[buffer]]
         place = slice(start, start + place.stop - place.start)
         return self.arena.words[place], self.arena.poison[place]
 
@@ -100,15 +104,15 @@ class Worker:
         self, *, pausing: int = 0, basic_blocks: int = NEVER, stop: Event | None = None
     ) -> None:
         """To the end, past the next op that `pausing` names, or until `basic_blocks` have run."""
-        arena, table, cursor = self.arena, self.arena.table, self.cursor
+        table, cursor = self.arena.table, self.cursor
         cursor["pausing"], cursor["most_basic_blocks"] = pausing, basic_blocks
-        tables = table.code, table.windows, table.strides, self.starts, self.addresses
-        memory = arena.words, arena.poison, arena.workspace, self.blocks, self.sregs, self.requests
-        while interpret(*tables, *memory, cursor, self.fault) and not (stop and stop.is_set()):
+        state = self._space, self.blocks, self.sregs, self.requests, cursor, self.fault
+        arguments = table.code, table.windows, table.strides, *state
+        while interpret(*arguments) and not (stop and stop.is_set()):
             pass
         if self.fault["kind"][0]:
             self.fault["core"] = self.core
-            raise_fault(self.program, self.spans, self.fault[0])
+            raise_fault(self.launch, self.fault[0])
 
     def catch_up(self) -> None:
         """Past the next op at which the timing pass pauses in lockstep."""
@@ -129,36 +133,37 @@ def table_of(program: Program) -> Table:
     return _tables[program.symbols]
 
 
-def team(program: Program, spans: list[Span], arrays: Sequence[Any]) -> list[Worker]:
-    """A worker for each core."""
-    arena = Arena(program, len(spans))
-    return [Worker(program, spans, core, arrays, arena) for core in range(len(spans))]
+def make_workers(launch: KernelLaunch) -> list[Worker]:
+    """One for each core."""
+    arena = Arena(launch.program, len(launch.spans))
+    return [Worker(launch, core, arena) for core in range(len(launch.spans))]
 
 
-def run_values(program: Program, spans: list[Span], arrays: Sequence[Any]) -> None:
+def run_values(launch: KernelLaunch) -> None:
     """For a kernel whose cores need nothing from one another, and whose timing has been run."""
-    table = table_of(program)
-    budget = max(_BUDGET_BYTES_AN_ELEMENT * sum(x.size for x in arrays), _LEAST_BUDGET_BYTES)
+    program, spans, table = launch.program, launch.spans, table_of(launch.program)
+    elements = sum(x.size for x in launch.arrays if x is not None)
+    budget = max(_BUDGET_BYTES_AN_ELEMENT * elements, _LEAST_BUDGET_BYTES)
     threads = min(host.thread_count(), budget // (5 * (table.arena_words - table.idle_words)))
     if threads > 1 and not program.symbols.cells:
         each = -(-threads * _SPANS_A_THREAD // len(spans))
         parts = [part for span in spans for part in subdivide(program.kernel, span, each)]
-        if len(parts) > 1 and _in_threads(program, parts, arrays, min(threads, len(parts))):
+        if len(parts) > 1 and _in_threads(launch._replace(spans=parts), min(threads, len(parts))):
             return
     with _borrowed(program) as arena:
         for core in range(len(spans)):
-            Worker(program, spans, core, arrays, arena).run()
+            Worker(launch, core, arena).run()
 
 
-def _in_threads(program: Program, spans: list[Span], arrays: Sequence[Any], threads: int) -> bool:
+def _in_threads(launch: KernelLaunch, threads: int) -> bool:
     """Whether the spans proved independent, as `parallel` promises.
 
     One that needs what an earlier span left in VMEM meets poison, and faults. One that shares an
     output block with another writes it back a second time.
     """
-    stop = Event()
+    program, stop = launch.program, Event()
     waiting: SimpleQueue[int | None] = SimpleQueue()
-    for number in [*range(len(spans)), *[None] * threads]:
+    for number in [*range(len(launch.spans)), *[None] * threads]:
         waiting.put(number)
 
     def work() -> int:
@@ -166,7 +171,7 @@ def _in_threads(program: Program, spans: list[Span], arrays: Sequence[Any], thre
         try:
             with _borrowed(program) as arena:
                 while (number := waiting.get()) is not None and not stop.is_set():
-                    worker = Worker(program, spans, number, arrays, arena)
+                    worker = Worker(launch, number, arena)
                     worker.run(stop=stop)
                     written += int(worker.cursor["written_blocks"][0])
         except Error:

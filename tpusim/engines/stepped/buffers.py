@@ -1,7 +1,5 @@
 """Reads and writes the stepped machine's buffers from Python, as plain arrays."""
 
-from typing import Any
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -11,9 +9,12 @@ from tpusim.engines.stepped.state import Memories
 from tpusim.ir.graph import Buffer, Space
 from tpusim.memory.layout import LANES, SUBLANES, as_matrices, tile_grid
 from tpusim.memory.poison import POISON_WORD
+from tpusim.mxu.unit import Poison
 from tpusim.numerics.casts import cast
+from tpusim.numerics.codec import Words
+from tpusim.numerics.formats import HostArray
 
-Contents = tuple[NDArray[Any], NDArray[np.uint8]]  # values in the buffer's dtype, and poison codes
+Contents = tuple[HostArray, Poison]  # values in the buffer's dtype, and poison codes
 
 
 class Buffers:
@@ -30,16 +31,13 @@ class Buffers:
             bits, codes = padded[:, :, :rows, :columns].reshape(2, *kind.shape).copy()
         else:
             words, codes = self._flat(core, buffer).T.reshape(2, *kind.shape).copy()
-            bits = cast(words.view(kind.format.wide.dtype), kind.dtype).view(
-                f"i{kind.format.itemsize}"
-            )
+            values = cast(words.view(kind.format.wide.dtype), kind.dtype)
+            bits = values.view(f"i{kind.format.itemsize}")
         codes = codes.astype(np.uint8)
         bits[codes != 0] = POISON_WORD if kind.dtype != np.bool_ else 1
         return bits.view(kind.dtype), codes
 
-    def write(
-        self, core: int, buffer: Buffer, words: NDArray[np.int32], codes: NDArray[Any]
-    ) -> None:
+    def write(self, core: int, buffer: Buffer, words: Words, codes: Poison) -> None:
         kind = buffer.type
         words = np.where(codes.ravel(), np.int32(POISON_WORD), words.ravel())
         if buffer.space is not Space.VMEM:
@@ -56,12 +54,10 @@ class Buffers:
         memory = self.memories.cmem if buffer.space is Space.CMEM else self.control.smem[core]
         return memory[self.symbols.bases[buffer] :][: buffer.type.size]
 
-    def _fields(self, core: int, buffer: Buffer) -> NDArray[Any]:
+    def _fields(self, core: int, buffer: Buffer) -> NDArray[np.signedinteger]:
         """A view of its tiles as [plane, matrix, down, field, sublane, across, lane]."""
         fmt = buffer.type.format
         matrices, down, across = tile_grid(buffer.type.shape, fmt)
         tiles = self.memories.tiles[core, self.symbols.bases[buffer] :][: matrices * down * across]
-        fields = tiles.view(f"i{fmt.itemsize}").reshape(
-            matrices, across, down, 2, SUBLANES, LANES, -1
-        )
-        return fields.transpose(3, 0, 2, 6, 4, 1, 5)
+        shape = matrices, across, down, 2, SUBLANES, LANES, -1
+        return tiles.view(f"i{fmt.itemsize}").reshape(shape).transpose(3, 0, 2, 6, 4, 1, 5)

@@ -4,45 +4,51 @@ A result is stored when its instruction issues and marked with the cycle in whic
 or overwrite it sooner is a fault, so a bundle never sees its own results.
 """
 
-from typing import Any
+import numpy as np
+from numpy.typing import NDArray
 
+from tpusim.compiler.vliw.program import BlockExtent
 from tpusim.core import isa
 from tpusim.core import units as unit
 from tpusim.engines import faults
 from tpusim.engines.control_instructions import (
     execute,
     is_skipped,
-    note_deadlock,
+    report_deadlock,
     run_scalar,
     tagged,
 )
-from tpusim.engines.shared_state import NEVER, POISON, WORD
-from tpusim.engines.stepped.dma import enqueue, land, serve, touch
+from tpusim.engines.shared_state import NEVER, POISON, WORD, Control
+from tpusim.engines.stepped.dma import access_row, enqueue, land, serve
+from tpusim.engines.stepped.state import Core, Cycles, DmaEngines, Memories, Tiles
 from tpusim.engines.stepped.vector import access_memory, compute, use_mxu
 from tpusim.jit import inlined, jit, wide
 from tpusim.memory.layout import LANES, MAX_RANK
-from tpusim.memory.windows import LAST, VMEM, buffer_row
-from tpusim.mxu.unit import is_busy, is_streaming, step
+from tpusim.memory.windows import LAST, VMEM, Window, buffer_row
+from tpusim.mxu.unit import Mxus, Poison, is_busy, is_streaming, step
+from tpusim.numerics.codec import Words
+from tpusim.structs import StructArray
+
+Slots = NDArray[np.int64]  # a count for each kind of slot
 
 
 @jit
 def run_cycles(
     now: int,
     until: int,
-    code: Any,
-    basic_blocks: Any,
-    patterns: Any,
-    units: Any,
-    cores: Any,
-    control: Any,
-    memories: Any,
-    mxus: Any,
-    queues: Any,
-    tickets: Any,
-    causes: Any,
-    slots_taken: Any,
-    words: Any,
-    poison: Any,
+    code: isa.Code,
+    basic_blocks: StructArray[BlockExtent],
+    patterns: NDArray[np.int8],
+    units: unit.Units,
+    cores: StructArray[Core],
+    control: Control,
+    memories: Memories,
+    mxus: Mxus,
+    dma_engines: DmaEngines,
+    causes: Cycles,
+    slots_taken: Slots,
+    words: Words,
+    poison: Poison,
 ) -> int:
     """Run until cycle `until`, the end, a print or a fault, and give the cycle reached."""
     fault, mxus_a_core, goes_on = control.fault[0], len(mxus.ports) // len(cores), True
@@ -64,30 +70,25 @@ def run_cycles(
                 ins, op = code[core.pc], code[core.pc].op
                 landed, slot = now + units.latency_cycles[op], units.slot[op]
                 slots_taken[slot] += 1
-                if (
-                    slots_taken[slot] > units.slot_count[slot]
-                    or core.tick % units.period_cycles[slot]
-                ):
+                is_full = slots_taken[slot] > units.slot_count[slot]
+                if is_full or core.tick % units.period_cycles[slot]:
                     problem = faults.NO_SLOT
-                elif not _claim(ins, control.windows, sregs_ready, vregs_ready, now, landed):
+                elif _claim(ins, control.windows, sregs_ready, vregs_ready, landed) > now:
                     problem = faults.NOT_READY
                 elif op == isa.SCALAR:
                     run_scalar(ins, sregs)
                 elif op >= isa.WEIGHTS:
-                    detail = use_mxu(
-                        ins, mxus, number * mxus_a_core + ins.unit, now, vregs, words, poison
-                    )
+                    mxu = number * mxus_a_core + ins.unit
+                    detail = use_mxu(ins, mxus, mxu, now, vregs, words, poison)
                     problem = faults.MXU_REFUSED if detail else 0
                     core.mxu_landed = max(core.mxu_landed, landed)
                 elif op >= isa.LOAD:
-                    word, taint = (
-                        (0, 0) if ins.s == isa.NONE else (sregs[ins.s, WORD], sregs[ins.s, POISON])
-                    )
+                    word = 0 if ins.s == isa.NONE else sregs[ins.s, WORD]
                     if op <= isa.TRANSPOSE:
-                        problem = access_memory(
-                            ins, ins.imm + word, tiles, vregs, rows_ready, now, landed
-                        )
+                        at = ins.imm + word
+                        problem = access_memory(ins, at, tiles, vregs, rows_ready, now, landed)
                     else:
+                        taint = 0 if ins.s == isa.NONE else sregs[ins.s, POISON]
                         compute(ins, vregs, word, taint, patterns, words, poison)
                     core.vector_landed = max(core.vector_landed, landed)
                 elif op < isa.DMA_START and core.landed > now:
@@ -104,7 +105,7 @@ def run_cycles(
                     if op == isa.BRANCH:
                         core.following = ins.imm
                     elif op == isa.DMA_START:
-                        enqueue(number, control, queues, tickets)
+                        enqueue(number, control, dma_engines)
                     elif op == isa.PRINT:
                         core.prints, printed = ins.source + 1, 1
                     elif op == isa.SCALAR_LOAD or op == isa.SCALAR_STORE:
@@ -118,45 +119,43 @@ def run_cycles(
                 streaming |= is_streaming(mxus, mxu, now)
                 busy |= is_busy(mxus, mxu, now)
                 step(mxus, mxu, now)
-            core.cause = stall or _cause(core, now, streaming, busy, slots_taken, units.slot_count)
-            causes[number, core.cause] += 1
+            cause = stall or _cause(core, now, streaming, busy, slots_taken, units.slot_count)
+            causes[number, cause] += 1
 
             core.tick += not stall
-            ends, last = (
-                core.tick == basic_blocks[core.basic_block].cycles,
-                basic_blocks[core.basic_block].end - 1,
-            )
+            extent = basic_blocks[core.basic_block]
+            ends, last = core.tick == extent.cycles, extent.end - 1
             if ends and not problem and (busy or core.landed > now + 1 or core.pc <= last):
                 problem = faults.NOT_DRAINED
             if problem:
                 source = wide(code[min(core.pc, last)].source)
-                faults.note(fault, problem, number, source, 0, 0, detail, fault.origin)
+                faults.report(fault, problem, number, source, 0, 0, detail, fault.origin)
                 return now
             if ends:
                 control.runs[number, core.basic_block] += 1
                 core.basic_block, core.following, core.tick = core.following, core.following + 1, 0
-                core.began = now + 1
                 if core.basic_block < len(basic_blocks):
                     core.pc = basic_blocks[core.basic_block].first
             running += core.basic_block < len(basic_blocks)
 
-        for number in range(len(queues)):
-            pipe, queue = control.pipes[number], queues[number]
+        for number in range(len(control.pipes)):
+            pipe, queue = control.pipes[number], dma_engines.queues[number]
             if queue.done < queue.started:
-                serve(pipe, queue, tickets[number], control.pending, now)
+                serve(number, control, dma_engines, now)
             while queue.done < queue.started:
-                ticket = tickets[number, queue.done % tickets.shape[1]]
-                if ticket.channels_left:
+                ring = dma_engines.descriptors
+                entry = ring[number, queue.done % ring.shape[1]]
+                if entry.channels_left:
                     break
-                dma = control.pending[ticket.core, ticket.semaphore, ticket.place]
-                land(dma, wide(ticket.core), control, memories, words[0], poison[0])
+                dma = control.pending[entry.core, entry.semaphore, entry.place]
+                land(dma, wide(entry.core), control, memories, words[0], poison[0])
                 dma.done = pipe.last_done = max(pipe.last_done, now + 1)
                 queue.done += 1
 
         # A core that has just finished may have signalled with its last bundle.
         for number in range(len(cores) if 0 < blocked == began_running else 0):
             if cores[number].basic_block < len(basic_blocks):
-                note_deadlock(code[cores[number].pc], number, control)
+                report_deadlock(code[cores[number].pc], number, control)
         if fault.kind:
             return now
         now, goes_on = now + 1, running > 0 and not printed
@@ -165,52 +164,42 @@ def run_cycles(
 
 @inlined
 def _claim(
-    ins: Any, windows: Any, sregs_ready: Any, vregs_ready: Any, now: int, landed: int
-) -> Any:
-    """Whether all the registers that an instruction names are ready. Marks its result's."""
-    latest = 0 if ins.s == isa.NONE else sregs_ready[ins.s]
+    ins: isa.Instruction, windows: StructArray[Window], sregs: Cycles, vregs: Cycles, landed: int
+) -> int:
+    """When the registers that an instruction names are all ready. Marks when its result's is."""
+    latest = 0 if ins.s == isa.NONE else sregs[ins.s]
     for register in (ins.a, ins.b, ins.c, ins.dst):
         if register != isa.NONE:
-            latest = max(
-                latest, sregs_ready[register] if ins.op < isa.LOAD else vregs_ready[register]
-            )
+            latest = max(latest, sregs[register] if ins.op < isa.LOAD else vregs[register])
     for window in range(ins.imm, ins.imm + unit.window_count(ins)):
         for axis in range(MAX_RANK):
-            latest = max(latest, sregs_ready[windows[window].starts[axis]])
+            latest = max(latest, sregs[windows[window].starts[axis]])
     if ins.dst != isa.NONE and ins.op < isa.LOAD:
-        sregs_ready[ins.dst] = landed
+        sregs[ins.dst] = landed
     elif ins.dst != isa.NONE:
-        vregs_ready[ins.dst] = landed
-    return latest <= now
+        vregs[ins.dst] = landed
+    return latest
 
 
 @inlined
-def _access_scalar(ins: Any, core: int, control: Any, tiles: Any, words: Any, poison: Any) -> None:
-    window, origin, sregs = (
-        control.windows[ins.imm],
-        control.notes[0].origins[0],
-        control.sregs[core],
-    )
+def _access_scalar(
+    ins: isa.Instruction, core: int, control: Control, tiles: Tiles, words: Words, poison: Poison
+) -> None:
+    window, origin = control.windows[ins.imm], control.decoded[0].origins[0]
+    sregs, smem = control.sregs[core], control.smem[core]
     stores, at = ins.op == isa.SCALAR_STORE, origin[LAST] % LANES if window.space == VMEM else 0
     if stores:
         words[at], poison[at] = sregs[ins.a, WORD], sregs[ins.a, POISON]
-    touch(
-        stores,
-        window,
-        buffer_row(window, origin, 0),
-        origin[LAST],
-        1,
-        tiles,
-        control.smem[core],
-        words,
-        poison,
-    )
+    row = buffer_row(window, origin, 0)
+    access_row(stores, window, row, origin[LAST], 1, tiles, smem, words, poison)
     if not stores:
         sregs[ins.dst, WORD], sregs[ins.dst, POISON] = words[at], tagged(poison[at], window.tag)
 
 
 @inlined
-def _cause(core: Any, now: int, streaming: bool, busy: bool, taken: Any, slot_count: Any) -> int:
+def _cause(
+    core: Core, now: int, streaming: bool, busy: bool, taken: Slots, slot_count: Slots
+) -> int:
     if streaming:
         return unit.MXU_CAUSE
     for slot in unit.VECTOR_SLOTS:

@@ -1,54 +1,62 @@
 """The DMA engines. Each cycle every channel serves one DMA; a DMA's data lands when it is done."""
 
-from typing import Any
-
 from tpusim.engines import faults
 from tpusim.engines.control_instructions import newest_dma
-from tpusim.engines.shared_state import POISON, WORD
+from tpusim.engines.dma_queues import reserve_pipe
+from tpusim.engines.shared_state import POISON, WORD, Control, Pending, Scalars
+from tpusim.engines.stepped.state import DmaEngines, Memories, Tiles
 from tpusim.engines.stepped.tile_rows import read_row, rows_in_tile, write_row
-from tpusim.jit import inlined, jit, jitable
+from tpusim.jit import inlined, jit, jitable, wide
 from tpusim.memory.layout import LANES
 from tpusim.memory.pipes import cycles_to_move, share_bytes
 from tpusim.memory.poison import PADDING, POISON_WORD, UNWRITTEN
-from tpusim.memory.windows import CMEM, HBM, LAST, RELEASES, VMEM, buffer_row, extent
-from tpusim.numerics.codec import decode_run, encode_run
+from tpusim.memory.windows import CMEM, HBM, LAST, RELEASES, VMEM, Window, buffer_row, extent
+from tpusim.mxu.unit import Poison
+from tpusim.numerics.codec import Words, decode_run, encode_run
 
 
 @inlined
-def enqueue(core: int, control: Any, queues: Any, tickets: Any) -> None:
+def enqueue(core: int, control: Control, engines: DmaEngines) -> None:
     """Put the DMA that has just been started in its pipe's queue."""
-    semaphore, place = control.notes[0].semaphore, newest_dma(core, control)
-    dma = control.pending[core, semaphore, place]
-    ticket = tickets[dma.pipe, queues[dma.pipe].started % tickets.shape[1]]
-    ticket.core, ticket.semaphore, ticket.place = core, semaphore, place
-    ticket.channels_left = dma.channels
-    queues[dma.pipe].started += 1
+    dma, decoded = newest_dma(core, control), control.decoded[0]
+    queue = engines.queues[dma.pipe]
+    entry = engines.descriptors[dma.pipe, queue.started % engines.descriptors.shape[1]]
+    entry.core, entry.semaphore, entry.place = core, decoded.semaphore, decoded.place
+    entry.channels_left = dma.channels
+    queue.started += 1
+    reserve_pipe(engines.forecasts[dma.pipe], dma)
 
 
 @inlined
-def serve(pipe: Any, queue: Any, tickets: Any, pending: Any, now: int) -> None:
+def serve(number: int, control: Control, engines: DmaEngines, now: int) -> None:
+    """One cycle of each of a pipe's channels."""
+    pipe, queue, ring = control.pipes[number], engines.queues[number], engines.descriptors
     for channel in range(pipe.channels):
         queue.serving[channel] = max(queue.serving[channel], queue.done)
         while now >= pipe.free[channel] and queue.serving[channel] < queue.started:
-            ticket = tickets[queue.serving[channel] % len(tickets)]
-            dma = pending[ticket.core, ticket.semaphore, ticket.place]
-            turn = (channel - dma.first_channel) % pipe.channels
-            if turn >= dma.channels:
+            entry = ring[number, wide(queue.serving[channel] % ring.shape[1])]
+            dma = control.pending[entry.core, entry.semaphore, entry.place]
+            stripe = (channel - dma.first_channel) % pipe.channels
+            if stripe >= dma.channels:
                 queue.serving[channel] += 1
                 continue
             if now >= dma.begins:
                 if not queue.cycles_left[channel]:
-                    queue.cycles_left[channel] = cycles_to_move(pipe, share_bytes(pipe, dma, turn))
+                    size_bytes = share_bytes(pipe, dma, stripe)
+                    queue.cycles_left[channel] = cycles_to_move(pipe, size_bytes)
                 queue.cycles_left[channel] -= 1
                 pipe.busy_cycles += 1
                 if not queue.cycles_left[channel]:
                     queue.serving[channel] += 1
-                    ticket.channels_left -= 1
+                    entry.channels_left -= 1
+                    pipe.free[channel] = now + 1
             break
 
 
 @jit
-def land(dma: Any, core: int, control: Any, memories: Any, words: Any, poison: Any) -> None:
+def land(
+    dma: Pending, core: int, control: Control, memories: Memories, words: Words, poison: Poison
+) -> None:
     """Move a DMA's data, 128 lanes at a time."""
     source, target = control.windows[dma.window], control.windows[dma.window + 1]
     inside = min(extent(source, dma.origins[0], LAST), extent(target, dma.origins[1], LAST))
@@ -60,17 +68,16 @@ def land(dma: Any, core: int, control: Any, memories: Any, words: Any, poison: A
             count = min(max(inside - left, 0), LANES) if min(rows[0], rows[1]) >= 0 else 0
             early = min(max(-dma.origins[0, LAST] - left, 0), count)
             # Read the source, write the target, and perhaps leave the source unwritten.
-            for turn in range(3 if source.flags & RELEASES else 2):
-                side = turn % 2
+            for phase in range(3 if source.flags & RELEASES else 2):
+                side = phase % 2
                 window, column = control.windows[dma.window + side], dma.origins[side, LAST] + left
-                for i in range(lanes if turn != 1 else 0):
-                    words[i], poison[i] = (
-                        POISON_WORD,
-                        UNWRITTEN if turn else 0 if early <= i < count else PADDING,
-                    )
+                for i in range(lanes if phase != 1 else 0):
+                    words[i] = POISON_WORD
+                    poison[i] = UNWRITTEN if phase else 0 if early <= i < count else PADDING
                 if window.space != HBM:
                     flat = memories.cmem if window.space == CMEM else smem
-                    touch(turn > 0, window, rows[side], column, lanes, tiles, flat, words, poison)
+                    writes, at = phase > 0, rows[side]
+                    access_row(writes, window, at, column, lanes, tiles, flat, words, poison)
                     continue
                 element = rows[side] * window.shape[LAST] + column
                 address = memories.addresses[window.base] + element * window.itemsize
@@ -82,21 +89,21 @@ def land(dma: Any, core: int, control: Any, memories: Any, words: Any, poison: A
                 for i in range(count):
                     worst = max(worst, poison[i])
     if worst:
-        fault, kind = control.fault[0], faults.POISONED_OUTPUT
-        faults.note(fault, kind, core, dma.source, dma.remaining, dma.window, worst, dma.origins[0])
+        fault, kind, origin = control.fault[0], faults.POISONED_OUTPUT, dma.origins[0]
+        faults.report(fault, kind, core, dma.source, dma.remaining, dma.window, worst, origin)
 
 
 @jitable
-def touch(
+def access_row(
     writes: bool,
-    window: Any,
+    window: Window,
     row: int,
     column: int,
     lanes: int,
-    tiles: Any,
-    flat: Any,
-    words: Any,
-    poison: Any,
+    tiles: Tiles,
+    flat: Scalars,
+    words: Words,
+    poison: Poison,
 ) -> None:
     """Read or write part of a buffer's row. In VMEM, element `column` is at `column % 128` of
     `words` and `poison`; in `flat`, which is SMEM or CMEM, it is at 0."""

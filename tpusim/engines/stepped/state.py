@@ -4,48 +4,65 @@ A *tile* is a vreg or its worth of VMEM, as [plane, sublane, lane]. One plane ho
 other holds each element's poison code, in the low byte of the same field.
 """
 
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tpusim.memory.pipes import MOST_CHANNELS
+from tpusim.engines.shared_state import Scalars
+from tpusim.memory.pipes import MOST_CHANNELS, Pipe
+from tpusim.structs import Int32, Struct, StructArray
 
+Tiles = NDArray[np.int32]  # one tile, or an array of them
 BITS, CODES = range(2)
+Cycles = NDArray[np.int64]
 
-CORE = np.dtype(
-    [
-        (name, np.int64)
-        for name in (
-            *(
-                "basic_block",
-                "pc",
-                "tick",
-                "following",
-            ),  # `tick` counts the basic block's cycles, less stalls
-            *("landed", "vector_landed", "mxu_landed"),  # when all that is in flight has landed
-            "began",  # the cycle in which the basic block began
-            "resumes",  # the cycle in which it takes over from the fast engine
-            "cause",  # of its last cycle
-            "prints",  # 1 + the op that it printed with in its last cycle, or 0
-        )
-    ]
-)
 
-# A pipe's DMAs, from the oldest that is not done, and how far each channel has come through them.
-QUEUE = np.dtype(
-    [("done", np.int64), ("started", np.int64)]
-    + [(name, np.int64, (MOST_CHANNELS,)) for name in ("serving", "cycles_left")]
-)
-TICKET = np.dtype([(name, np.int32) for name in ("core", "semaphore", "place", "channels_left")])
+class Core(Struct):
+    basic_block: int
+    pc: int
+    tick: int  # the basic block's cycles so far, less stalls
+    following: int  # the next basic block
+    # When all results in flight will have landed, and those of the vector units and of the MXUs.
+    landed: int
+    vector_landed: int
+    mxu_landed: int
+    resumes: int  # the cycle in which it takes over from the fast engine
+    prints: int  # 1 + the op that it printed with in its last cycle, or 0
+
+
+class Queue(Struct):
+    """How many DMAs a pipe has finished and been given, and each channel's progress in them."""
+
+    done: int
+    started: int
+    serving: Annotated[Cycles, (MOST_CHANNELS,)]
+    cycles_left: Annotated[Cycles, (MOST_CHANNELS,)]
+
+
+class Descriptor(Struct):
+    """A queued DMA, as its index in `Control.pending`."""
+
+    core: Int32
+    semaphore: Int32
+    place: Int32
+    channels_left: Int32
+
+
+class DmaEngines(NamedTuple):
+    queues: StructArray[Queue]  # [pipe]
+    descriptors: StructArray[Descriptor]  # [pipe, place in its ring]
+    # The pipes as they will be once the queues drain. This tells the debugger when a DMA is due,
+    # and has no effect on when it is done.
+    forecasts: StructArray[Pipe]
 
 
 class Memories(NamedTuple):
     """A `ready` array holds the cycle in which each value lands."""
 
-    sregs_ready: NDArray[np.int64]  # [core, register]
-    tiles: NDArray[np.int32]  # [core, tile]: VMEM, and after it the vregs
-    rows_ready: NDArray[np.int64]  # [core, tile, row]; a vreg uses its first row for all of it
+    sregs_ready: Cycles  # [core, register]
+    tiles: Tiles  # [core, tile]: VMEM, and after it the vregs
+    rows_ready: Cycles  # [core, tile, row]; a vreg uses its first row for all of it
     first_vreg: int
-    cmem: NDArray[np.int32]  # [address, word or poison]
+    cmem: Scalars  # [address]
     addresses: NDArray[np.int64]  # of the arrays in HBM

@@ -1,26 +1,25 @@
 """Reads and writes one packed row of a tile."""
 
-from typing import Any
-
 import numpy as np
 
 from tpusim.engines.control_instructions import tagged
-from tpusim.engines.stepped.state import BITS, CODES
+from tpusim.engines.stepped.state import BITS, CODES, Tiles
 from tpusim.jit import inlined, jitable
 from tpusim.memory.layout import LANES, SUBLANES
-from tpusim.numerics.codec import decode, encode
+from tpusim.mxu.unit import Poison
+from tpusim.numerics.codec import Words, decode, encode
 from tpusim.numerics.formats import FORMATS
 
 _FIELD_BITS = tuple(8 * fmt.itemsize for fmt in FORMATS)
 
 
 @inlined
-def rows_in_tile(fmt: Any) -> Any:
+def rows_in_tile(fmt: int) -> int:
     return SUBLANES * 32 // _FIELD_BITS[fmt]
 
 
 @inlined
-def _field(fmt: Any, row: Any) -> Any:
+def _field(fmt: int, row: int) -> tuple[int, int, int]:
     """A row's sublane, and the shift and the mask of its field."""
     bits = _FIELD_BITS[fmt]
     return row % SUBLANES, row // SUBLANES * bits, (1 << bits) - 1
@@ -28,10 +27,10 @@ def _field(fmt: Any, row: Any) -> Any:
 
 @jitable
 def copy_row(
-    fmt: int, source: Any, source_row: int, target: Any, row: int, lane: int, lanes: int, tag: int
+    fmt: int, source: Tiles, from_row: int, target: Tiles, row: int, lane: int, lanes: int, tag: int
 ) -> None:
     """A `tag` of 0 leaves the poison as it is."""
-    from_sublane, from_shift, mask = _field(fmt, source_row)
+    from_sublane, from_shift, mask = _field(fmt, from_row)
     sublane, shift, _ = _field(fmt, row)
     for plane in range(2):
         old, new = target[plane, sublane, lane:], source[plane, from_sublane, lane:]
@@ -42,7 +41,7 @@ def copy_row(
 
 
 @jitable
-def read_row(fmt: int, tile: Any, row: int, words: Any, poison: Any) -> None:
+def read_row(fmt: int, tile: Tiles, row: int, words: Words, poison: Poison) -> None:
     sublane, shift, _ = _field(fmt, row)
     for lane in range(LANES):
         words[lane] = decode(fmt, tile[BITS, sublane, lane] >> shift)
@@ -51,7 +50,7 @@ def read_row(fmt: int, tile: Any, row: int, words: Any, poison: Any) -> None:
 
 @jitable
 def write_row(
-    fmt: int, tile: Any, row: int, words: Any, poison: Any, first: int, lanes: int
+    fmt: int, tile: Tiles, row: int, words: Words, poison: Poison, first: int, lanes: int
 ) -> None:
     sublane, shift, mask = _field(fmt, row)
     bits, codes = tile[BITS, sublane], tile[CODES, sublane]

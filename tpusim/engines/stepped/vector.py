@@ -1,25 +1,25 @@
 """Carries out the instructions that touch vregs. Each gives 0, or a fault."""
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import NDArray
 
 from tpusim.core import isa
+from tpusim.core.isa import Instruction
 from tpusim.engines import faults
-from tpusim.engines.stepped.state import BITS, CODES
+from tpusim.engines.stepped.state import BITS, CODES, Cycles, Tiles
 from tpusim.engines.stepped.tile_rows import copy_row, read_row, rows_in_tile, write_row
 from tpusim.jit import inlined, wide
 from tpusim.memory.layout import LANES, SUBLANES
-from tpusim.mxu.unit import pop, push_rows, push_weights
+from tpusim.mxu.unit import Mxus, Poison, pop, push_rows, push_weights
 from tpusim.numerics.alu import SELECT, decides, evaluate_run
-from tpusim.numerics.codec import address_of, as_float, as_word
+from tpusim.numerics.codec import Words, address_of, as_float, as_word
 from tpusim.numerics.formats import INT8_CODE, INT32_CODE
 from tpusim.numerics.reduction import reduce_words
 
 
 @inlined
 def access_memory(
-    ins: Any, address: int, tiles: Any, vregs: Any, rows_ready: Any, now: int, landed: int
+    ins: Instruction, address: int, tiles: Tiles, vregs: Tiles, ready: Cycles, now: int, landed: int
 ) -> int:
     """A load, a store or a transpose. A row that an earlier store has not reached is a fault."""
     fmt, each = wide(ins.format), rows_in_tile(ins.format)
@@ -27,13 +27,13 @@ def access_memory(
         tile, place = divmod(address + row * ins.stride, each)
         if not 0 <= tile < len(tiles) - len(vregs):
             return 0  # the access's own check will fault before this basic block ends
-        if rows_ready[tile, place] > now:
+        if ready[tile, place] > now:
             return faults.NOT_READY
         if ins.op == isa.LOAD:
             copy_row(fmt, tiles[tile], place, vregs[ins.dst], row, 0, LANES, wide(ins.at))
         elif ins.op == isa.STORE:
             copy_row(fmt, vregs[ins.a], row, tiles[tile], place, wide(ins.lane), wide(ins.lanes), 0)
-            rows_ready[tile, place] = landed
+            ready[tile, place] = landed
         else:
             for plane in range(2):
                 for i in range(SUBLANES):
@@ -43,7 +43,13 @@ def access_memory(
 
 @inlined
 def compute(
-    ins: Any, vregs: Any, word: Any, code: Any, patterns: Any, words: Any, poison: Any
+    ins: Instruction,
+    vregs: Tiles,
+    word: int,
+    code: int,
+    patterns: NDArray[np.int8],
+    words: Words,
+    poison: Poison,
 ) -> None:
     """What the VPU, the EUP and the XLUs do. `word` and `code` are the scalar and its poison."""
     op, out, a, fmt, imm = ins.op, vregs[ins.dst], vregs[ins.a], wide(ins.format), wide(ins.imm)
@@ -57,14 +63,8 @@ def compute(
                 clean = b if first else a
                 settled = not (first and second) and decides(imm, clean[BITS, i, j])
                 out[CODES, i, j] = 0 if settled else max(first, second)
-        evaluate_run(
-            imm,
-            address_of(out, 0),
-            address_of(a, 0),
-            address_of(b, 0),
-            address_of(c, 0),
-            SUBLANES * LANES,
-        )
+        result, left = address_of(out, 0), address_of(a, 0)
+        evaluate_run(imm, result, left, address_of(b, 0), address_of(c, 0), SUBLANES * LANES)
     elif op == isa.UNPACK:
         for row in range(SUBLANES):
             read_row(fmt, a, ins.at * SUBLANES + row, words[0], poison[0])
@@ -79,12 +79,10 @@ def compute(
         for plane in range(2):
             for i in range(SUBLANES):
                 for j in range(LANES):
-                    row, lane = (
-                        (patterns[imm, i], j) if op == isa.SHUFFLE else (i, patterns[imm, j])
-                    )
-                    out[plane, i, j] = (
-                        c[plane, i, j] if row < 0 or lane < 0 else a[plane, row, lane]
-                    )
+                    row = patterns[imm, i] if op == isa.SHUFFLE else i
+                    lane = j if op == isa.SHUFFLE else patterns[imm, j]
+                    is_kept = row < 0 or lane < 0
+                    out[plane, i, j] = c[plane, i, j] if is_kept else a[plane, row, lane]
     elif op == isa.REDUCE:
         for i in range(SUBLANES):
             result, row_address = address_of(words, 0), address_of(a, i * LANES)
@@ -101,7 +99,9 @@ def compute(
 
 
 @inlined
-def use_mxu(ins: Any, mxus: Any, unit: int, now: int, vregs: Any, words: Any, poison: Any) -> Any:
+def use_mxu(
+    ins: Instruction, mxus: Mxus, unit: int, now: int, vregs: Tiles, words: Words, poison: Poison
+) -> int:
     """A push or a pop. Gives the MXU's refusal, if any.
 
     The PEs multiply floats. That is exact for int8, which is converted at the MXU's ports.
@@ -116,9 +116,8 @@ def use_mxu(ins: Any, mxus: Any, unit: int, now: int, vregs: Any, words: Any, po
         out = vregs[ins.dst]
         for i in range(SUBLANES):
             for j in range(LANES):
-                out[BITS, i, j] = (
-                    np.int32(as_float(words[i, j])) if fmt == INT32_CODE else words[i, j]
-                )
+                word = words[i, j]
+                out[BITS, i, j] = np.int32(as_float(word)) if fmt == INT32_CODE else word
                 out[CODES, i, j] = poison[i, j]
         return refusal
     for i in range(row, row + rows):

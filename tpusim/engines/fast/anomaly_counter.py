@@ -5,23 +5,25 @@ A value that is only passed on counts for nothing, and neither does poison.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from threading import Event
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from tpusim.compiler.vliw.grid_spans import Span
-from tpusim.compiler.vliw.program import Program
 from tpusim.core import isa
-from tpusim.engines.fast import keep_in_step
+from tpusim.engines.fast import run_in_lockstep
 from tpusim.engines.fast.interpreter import AT_EACH_BLOCK
 from tpusim.engines.fast.timing_pass import Timing
 from tpusim.engines.fast.value_pass import Arena, Worker
+from tpusim.engines.kernel_launch import KernelLaunch
 from tpusim.engines.kernel_record import Record
-from tpusim.engines.shared_state import WORD
+from tpusim.engines.shared_state import NEVER, WORD
 from tpusim.ir import ops
 from tpusim.ir.graph import Op, Value
 from tpusim.numerics import anomalies
 from tpusim.numerics.anomalies import Masks
+from tpusim.numerics.formats import HostArray
 
 
 @dataclass(frozen=True)
@@ -44,25 +46,24 @@ class Tally:
         return {"count": self.count, "first": first}
 
 
-class Census:
+class AnomalyCounter:
     def __init__(self) -> None:
         self.tallies = dict.fromkeys(anomalies.KINDS, Tally())
 
-    def add_inputs(self, args: Sequence[Any], originals: Sequence[Any]) -> None:
+    def add_inputs(self, args: Sequence[HostArray], originals: Sequence[ArrayLike]) -> None:
         """`args` are what the machine is given, and `originals` the same before any cast."""
         for number, (arg, original) in enumerate(zip(args, originals, strict=True), 1):
             self.add(anomalies.held(original), Place(f"input {number}, as it was given"))
             fmt, masks = anomalies.of_cast(original, arg)
             self.add(masks, Place(f"the cast of input {number} to {fmt}"))
 
-    def run(self, program: Program, spans: list[Span], arrays: Sequence[Any]) -> Record:
+    def run(self, launch: KernelLaunch) -> Record:
         """Run a kernel as the fast engine would, but on one thread and with no prints."""
-        timing, arena = Timing(program, spans, arrays, lockstep=True), Arena(program, len(spans))
-        workers: list[Worker] = [
-            _Counter(self, program, spans, core, arrays, arena) for core in range(len(spans))
-        ]
+        cores = len(launch.spans)
+        timing, arena = Timing(launch, lockstep=True), Arena(launch.program, cores)
+        workers: list[Worker] = [_CountingWorker(self, launch, n, arena) for n in range(cores)]
         with np.errstate(all="ignore"):
-            keep_in_step(timing, workers, prints=False)
+            run_in_lockstep(timing, workers, prints=False)
             record = timing.finish()
             for worker in workers:
                 worker.run()
@@ -75,17 +76,21 @@ class Census:
                 self.tallies[kind] = Tally(tally.count + count, tally.first or place)
 
 
-class _Counter(Worker):
-    def __init__(self, census: Census, *args: Any) -> None:
-        super().__init__(*args)
-        self.census = census
+class _CountingWorker(Worker):
+    def __init__(
+        self, counter: AnomalyCounter, launch: KernelLaunch, core: int, arena: Arena
+    ) -> None:
+        super().__init__(launch, core, arena)
+        self.counter, self.program = counter, launch.program
         self.low_terms, self.merges = _low_terms(self.program.symbols.ops)
 
-    def run(self, *, pausing: int = 0, **limits: Any) -> None:
+    def run(
+        self, *, pausing: int = 0, basic_blocks: int = NEVER, stop: Event | None = None
+    ) -> None:
         code, body = self.arena.table.code, self.program.symbols.ops
         opcodes, sources, pc = code["op"], code["source"], self.cursor["pc"]
         while pc[0] < len(code):
-            super().run(pausing=pausing | AT_EACH_BLOCK, **limits)
+            super().run(pausing=pausing | AT_EACH_BLOCK, basic_blocks=basic_blocks, stop=stop)
             if opcodes[pc[0] - 1] <= isa.STORE:
                 return
             op = body[sources[pc[0] - 1]]
@@ -112,11 +117,12 @@ class _Counter(Worker):
         if block["poisoned"]:
             clean = self.arena.poison[block["start"] :][: result.size] == 0
             masks = {kind: mask.ravel() & clean for kind, mask in masks.items()}
-        span, kernel = self.spans[self.core], self.program.kernel
+        span, kernel = self.launch.spans[self.core], self.program.kernel
         step = span.steps - int(self.sregs[self.program.remaining_sreg, WORD])
-        self.census.add(masks, Place(name, kernel.name, str(op.source), span.indices(kernel, step)))
+        place = Place(name, kernel.name, str(op.source), span.indices(kernel, step))
+        self.counter.add(masks, place)
 
-    def _values(self, value: Value) -> Any:
+    def _values(self, value: Value) -> HostArray:
         start, kind = self.blocks["start"][self.arena.table.numbers[value]], value.type
         words = self.arena.words[start : start + kind.size]
         return words.view(kind.format.wide.dtype).reshape(kind.shape)
@@ -124,15 +130,15 @@ class _Counter(Worker):
 
 def _low_terms(body: Sequence[Op]) -> tuple[set[Op], set[Op]]:
     """The ops on the low terms of f32 dots, and the selects that take or discard their sums."""
-    makers = {result: op for op in body for result in op.results}
+    producers = {result: op for op in body for result in op.results}
     dots = [op for op in body if isinstance(op, ops.MxuPass)]
     low: set[Op] = {op for op in dots if not op.useful}
     terms = {x for op in low for x in op.operands}
     terms -= {x for op in dots if op not in low for x in op.operands}
     merges: set[Op] = set()
     for op in body:
-        if any(makers.get(x) in low for x in op.operands):
+        if any(producers.get(x) in low for x in op.operands):
             (merges if op.scalar_function == "select" else low).add(op)
     for term in terms:  # the cast of a remainder
-        low |= {makers[term], makers[makers[term].operands[0]]}
+        low |= {producers[term], producers[producers[term].operands[0]]}
     return low, merges

@@ -1,30 +1,30 @@
-"""What control instructions do in the timing pass: book the pipes, and keep SMEM."""
-
-from typing import Any
+"""What control instructions do in the timing pass: reserve the pipes, and update SMEM."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tpusim.core import isa
-from tpusim.engines.control_instructions import (
-    newest_dma,
-    tagged,
-)
-from tpusim.engines.shared_state import POISON, WORD
+from tpusim.engines.control_instructions import newest_dma, tagged
+from tpusim.engines.dma_queues import reserve_pipe
+from tpusim.engines.shared_state import POISON, WORD, Control, Scalars
 from tpusim.jit import inlined, pointer
 from tpusim.memory import windows as layout
-from tpusim.memory.pipes import cycles_to_move, share_bytes
 from tpusim.memory.poison import PADDING, POISON_WORD, UNKNOWN, UNWRITTEN
+from tpusim.memory.windows import Origin, Window
 from tpusim.numerics.codec import decode
 from tpusim.numerics.formats import F32_CODE
 
 
 @inlined
-def take_effect(ins: Any, number: int, addresses: Any, control: Any) -> Any:
+def take_effect(
+    ins: isa.Instruction, number: int, addresses: NDArray[np.int64], control: Control
+) -> bool:
     """The timing pass's part of an instruction. Gives whether the value pass must reach it too."""
     op, sregs, smem = ins.op, control.sregs[number], control.smem[number]
     if op == isa.DMA_START:
-        dma = control.pending[number, control.notes[0].semaphore, newest_dma(number, control)]
-        _reserve_pipe(control.pipes[dma.pipe], dma)
+        dma = newest_dma(number, control)
+        reserve_pipe(control.pipes[dma.pipe], dma)
+        dma.done = dma.due
         source, target = control.windows[ins.imm], control.windows[ins.imm + 1]
         if not target.flags & layout.OPAQUE:
             _fill_smem(source, target, dma.origins, addresses[source.base], smem)
@@ -38,33 +38,19 @@ def take_effect(ins: Any, number: int, addresses: Any, control: Any) -> Any:
             if op == isa.SCALAR_LOAD:
                 sregs[ins.dst, POISON] = UNKNOWN
             return op == isa.SCALAR_LOAD
-        cell = smem[window.base + layout.element_number(window, control.notes[0].origins[0], 0)]
+        cell = smem[window.base + layout.element_number(window, control.decoded[0].origins[0], 0)]
         if op == isa.SCALAR_LOAD:
-            sregs[ins.dst, WORD], sregs[ins.dst, POISON] = (
-                cell[WORD],
-                tagged(cell[POISON], window.tag),
-            )
+            sregs[ins.dst, WORD] = cell[WORD]
+            sregs[ins.dst, POISON] = tagged(cell[POISON], window.tag)
         else:
             cell[WORD], cell[POISON] = sregs[ins.a, WORD], sregs[ins.a, POISON]
     return op == isa.SIGNAL or op == isa.PRINT
 
 
 @inlined
-def _reserve_pipe(pipe: Any, dma: Any) -> None:
-    done, begins, channel = pipe.last_done, dma.begins, dma.first_channel
-    cycles = dma.pipe_cycles = 0
-    for turn in range(dma.channels):
-        if turn == 0 or turn == dma.tiles_over or turn == dma.runs_over:
-            cycles = cycles_to_move(pipe, share_bytes(pipe, dma, turn))
-        pipe.free[channel] = free = max(pipe.free[channel], begins) + cycles
-        dma.pipe_cycles += cycles
-        done, channel = max(done, free), channel + 1 if channel + 1 < pipe.channels else 0
-    pipe.busy_cycles += dma.pipe_cycles
-    dma.done = pipe.last_done = done
-
-
-@inlined
-def _fill_smem(source: Any, target: Any, origins: Any, address: int, smem: Any) -> None:
+def _fill_smem(
+    source: Window, target: Window, origins: Origin, address: int, smem: Scalars
+) -> None:
     """Copy from an input in HBM, whose `address` is 0 if it is only a shape."""
     word: int | np.int32
     inside = layout.extent(source, origins[0], layout.LAST)

@@ -1,0 +1,54 @@
+"""The chip's DMA queues, which outlive each kernel, and how a DMA takes its place in them."""
+
+from tpusim.chips import Chip
+from tpusim.engines.shared_state import Pending
+from tpusim.jit import inlined
+from tpusim.memory.pipes import Pipe, cycles_to_move, make_pipes, share_bytes
+
+
+class DmaQueues:
+    """Both engines update `pipes` in place.
+
+    A kernel may be attempted more than once, by the fast engine or the debugger. So its updates are
+    rolled back before each attempt, and committed when it retires.
+    """
+
+    def __init__(self, chip: Chip, cores: int) -> None:
+        self._chip = chip
+        self.pipes, self.routes = make_pipes(chip, cores)
+        self._committed = self.pipes.copy()
+
+    def commit(self) -> None:
+        self.pipes["busy_cycles"] = 0  # each kernel counts its own
+        self._committed[:] = self.pipes
+
+    def roll_back(self) -> None:
+        self.pipes[:] = self._committed
+
+    def are_idle(self, cycle: int) -> bool:
+        return bool(self.pipes["last_done"].max() <= cycle)
+
+    def backlog(self, cycle: int, cores: int) -> "DmaQueues | None":
+        """The first cores' committed queues, with `cycle` as cycle 0; or None if they are idle."""
+        if self._committed["last_done"].max() <= cycle:
+            return None
+        rest = DmaQueues(self._chip, cores)
+        for field in ("free", "last_done"):
+            rest.pipes[field][rest.routes] = self._committed[field][self.routes[:cores]] - cycle
+        rest.commit()
+        return rest
+
+
+@inlined
+def reserve_pipe(pipe: Pipe, dma: Pending) -> None:
+    """Queue a DMA behind the others, by the rule of `memory.pipes`, and set when it is due."""
+    due, begins, channel = pipe.last_done, dma.begins, dma.first_channel
+    cycles = dma.pipe_cycles = 0
+    for stripe in range(dma.channels):
+        if stripe == 0 or stripe == dma.tiles_over or stripe == dma.runs_over:
+            cycles = cycles_to_move(pipe, share_bytes(pipe, dma, stripe))
+        pipe.free[channel] = free = max(pipe.free[channel], begins) + cycles
+        dma.pipe_cycles += cycles
+        due, channel = max(due, free), channel + 1 if channel + 1 < pipe.channels else 0
+    pipe.busy_cycles += dma.pipe_cycles
+    dma.due = pipe.last_done = due

@@ -1,0 +1,63 @@
+"""The chip that a program runs on. Its clock, memories and queues outlive each kernel."""
+
+from tpusim.compiler.vliw.grid_spans import core_spans
+from tpusim.compiler.vliw.program import Program
+from tpusim.engines import fast
+from tpusim.engines.dma_queues import DmaQueues
+from tpusim.engines.kernel_launch import Arrays, KernelLaunch
+from tpusim.engines.kernel_record import Record
+from tpusim.engines.replay import make_replay
+from tpusim.ir.graph import Op, Space, Value
+from tpusim.numerics.formats import HostArray
+from tpusim.runtime.offload import Future, Offload, RetiredKernel, SparseCoreQueue
+from tpusim.runtime.options import Options
+
+Stored = HostArray | Future | None  # None where only the shape is known
+
+
+class Device:
+    def __init__(self, options: Options) -> None:
+        self.cores = options.cores
+        self.cycle = 0  # at which the next kernel starts, or the program ends
+        self.memory: dict[Value, Stored] = {}  # the live arrays, in HBM or on the chip
+        self.dma_queues = DmaQueues(options.chip, options.cores)
+        self.kernels: list[RetiredKernel] = []
+        self.sparsecores = SparseCoreQueue(options, self.kernels)
+        self._timings: dict[int, Record] = {}  # by the program's id
+
+    def read(self, value: Value) -> HostArray | None:
+        array = self.memory[value]
+        assert not isinstance(array, Future)
+        return array
+
+    def launch(self, program: Program, arrays: Arrays) -> KernelLaunch:
+        """A kernel that starts in this cycle, for either engine to run."""
+        spans = core_spans(program.kernel, self.cores)
+        return KernelLaunch(program, spans, arrays, self.dma_queues, self.cycle)
+
+    def time(self, launch: KernelLaunch) -> Record:
+        """Run a kernel for timing alone.
+
+        One that reads no scalars, and finds and leaves the DMA queues idle, takes the same time
+        whenever it runs. It is simulated once.
+        """
+        key, buffers = id(launch.program), launch.program.symbols.buffers
+        is_repeatable = self.dma_queues.are_idle(self.cycle)
+        if is_repeatable and key in self._timings:
+            return self._timings[key]
+        record = fast.run(launch)
+        is_repeatable &= self.dma_queues.are_idle(self.cycle + record.cycles)
+        if is_repeatable and all(buffer.space is not Space.SMEM for buffer in buffers):
+            self._timings[key] = record
+        return record
+
+    def retire(self, op: Op, program: Program, inputs: Arrays, record: Record) -> None:
+        """The kernel last launched has run: keep its use of the queues, and move to its end."""
+        replay = make_replay(self.launch(program, inputs))
+        self.kernels.append(RetiredKernel(op, self.cycle, replay, record))
+        self.dma_queues.commit()
+        self.cycle += record.cycles
+
+    def wait_for(self, job: Offload) -> None:
+        """The TensorCores idle until the SparseCores have finished a job."""
+        self.cycle = max(self.cycle, self.sparsecores.finish(job))
