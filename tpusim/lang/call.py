@@ -157,13 +157,10 @@ def _ref_names(body: Callable[..., None], count: int) -> list[str]:
         raise Error(
             f"the body {signature} must take {count} refs: inputs, outputs, scratch ({problem})"
         ) from None
-    return [
-        label
-        for name, taken in bound.items()
-        for label in (
-            [f"{name}[{i}]" for i in range(len(taken))] if type(taken) is tuple else [name]
-        )
-    ]
+    names = []
+    for name, taken in bound.items():
+        names += [f"{name}[{i}]" for i in range(len(taken))] if type(taken) is tuple else [name]
+    return names
 
 
 def _aliases(
@@ -186,10 +183,8 @@ def _trace_body(
     captured: dict[Operand, HostArray] = {}
 
     def capture(array: HostArray) -> Value:
-        buffer = Buffer(
-            f"(constant {len(captured)})", Shape(array.shape, array.dtype), Space.HBM, "input"
-        )
-        operand = resident(buffer, Space.VMEM, len(grid), source)
+        name, kind = f"(constant {len(captured)})", Shape(array.shape, array.dtype)
+        operand = resident(Buffer(name, kind, Space.HBM, "input"), Space.VMEM, len(grid), source)
         captured[operand] = array
         return Ref(operand.block)[...].value
 

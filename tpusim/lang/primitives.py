@@ -6,12 +6,12 @@ from contextvars import ContextVar
 from typing import TypeVar
 
 from tpusim.errors import Error
-from tpusim.ir import ops
-from tpusim.ir.builder import active, emit
+from tpusim.ir.builder import active
 from tpusim.ir.graph import Value
 from tpusim.ir.source_locations import SCOPE
 from tpusim.ir.types import Shape
 from tpusim.numerics.formats import INT32
+from tpusim.trace import hlo
 from tpusim.trace.context import TARGET, Target, setting
 from tpusim.trace.promotion import elementwise
 from tpusim.trace.tracer import Array, ArrayLike
@@ -56,7 +56,7 @@ def iota(shape: Iterable[int], axis: int) -> Array:
     kind = Shape(shape, INT32)
     if not -kind.ndim <= axis < kind.ndim:
         raise Error(f"a block of shape {kind.shape} has no axis {axis}")
-    return Array(emit(ops.Iota(type=kind, axis=axis % kind.ndim)))
+    return hlo.iota(kind.shape, axis % kind.ndim)
 
 
 def multiple_of(index: Integer, multiple: int) -> Integer:

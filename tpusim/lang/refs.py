@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import builtins
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn
-
-import numpy as np
+from typing import NoReturn
 
 from tpusim.errors import Error
 from tpusim.ir import ops
@@ -15,8 +13,7 @@ from tpusim.ir.graph import Buffer, Space, Value, Window
 from tpusim.ir.types import Shape, dimensions
 from tpusim.numerics.formats import BOOL, INT32
 from tpusim.trace.control_flow import as_index
-from tpusim.trace.data_movement import expand_index, getitem, reshape, static_range
-from tpusim.trace.promotion import as_value
+from tpusim.trace.data_movement import expand_index, fit_to, getitem, reshape, static_range
 from tpusim.trace.tracer import Array, ArrayLike, IndexItem, Traced, UnknownAttribute
 
 
@@ -63,7 +60,7 @@ class Ref(Traced):
         loaded = self._access(ops.Load, window)[0]
         return getitem(reshape(Array(loaded), window.type.shape), rest)
 
-    def __setitem__(self, index: RefIndex, value: Any) -> None:
+    def __setitem__(self, index: RefIndex, value: ArrayLike) -> None:
         self.require_writable()
         window, rest = self._narrowed(index)
         if any(item is not None and item != slice(None) for item in rest):
@@ -73,9 +70,7 @@ class Ref(Traced):
         sizes = iter(window.type.shape)
         shape = tuple(1 if item is None else next(sizes) for item in rest)
         target = _staging(window) if self.buffer.space is Space.CMEM else window
-        while np.ndim(value) > len(shape) and np.shape(value)[0] == 1:
-            value = value[0]
-        stored = reshape(Array(as_value(value, fmt, shape)), _with_lanes(target).type.shape)
+        stored = reshape(fit_to(value, fmt, shape), _with_lanes(target).type.shape)
         self._access(ops.Store, target, stored.value)
         if target is not window:
             copy_and_wait(target, window)
@@ -108,9 +103,8 @@ class Ref(Traced):
     def _check_within(self, start: Value, size: int, length: int) -> None:
         """An access is checked against its whole buffer, so a part needs a check of its own."""
         if start.constant is None:
-            part = Buffer(
-                f"{self.buffer.name}.at[...]", Shape(length, self.dtype), Space.HBM, "part"
-            )
+            kind = Shape(length, self.dtype)
+            part = Buffer(f"{self.buffer.name}.at[...]", kind, Space.HBM, "part")
             active().add(ops.Check(windows=(Window(part, (start,), (size,), (0,)),)))
 
     def _narrowed(self, index: RefIndex) -> tuple[Window, tuple[slice | None, ...]]:
@@ -172,11 +166,8 @@ def whole(buffer: Buffer) -> Window:
 def _with_lanes(window: Window) -> Window:
     """A block is loaded and stored with the buffer's last dimension along its lanes."""
     last = len(window.sizes) - 1
-    return (
-        replace(window, kept=(*window.kept, last))
-        if window.kept[-1:] < (last,) and window.kept
-        else window
-    )
+    lacks_lanes = window.kept and window.kept[-1] < last
+    return replace(window, kept=(*window.kept, last)) if lacks_lanes else window
 
 
 def _staging(window: Window) -> Window:

@@ -13,6 +13,7 @@ from tpusim.numerics.formats import INT32
 from tpusim.trace.tracer import ArrayLike, DTypeLike
 
 MAX_BUFFERS = 256
+_TILE = (LANES, SUBLANES)  # from the last axis
 
 
 @dataclass(frozen=True)
@@ -59,12 +60,9 @@ class Buffered:
 
     @citing()
     def __post_init__(self) -> None:
-        if isinstance(self.buffer_count, float) or self.buffer_count not in range(
-            1, MAX_BUFFERS + 1
-        ):
-            raise Error(
-                f"a block can have from 1 to {MAX_BUFFERS} buffers, not {self.buffer_count}"
-            )
+        count = self.buffer_count
+        if isinstance(count, float) or count not in range(1, MAX_BUFFERS + 1):
+            raise Error(f"a block can have from 1 to {MAX_BUFFERS} buffers, not {count}")
 
 
 @dataclass(frozen=True)
@@ -128,9 +126,7 @@ def block_shapes(spec: BlockSpec, array: Shape, name: str) -> tuple[tuple[int, .
     if len(given) != array.ndim:
         raise Error(f"the block shape {given} of {name} needs a size for each dimension of {array}")
     sizes = dimensions([1 if size is None else size for size in given], f"the block of {name}")
-    for size, whole, multiple in zip(
-        sizes[::-1], array.shape[::-1], (LANES, SUBLANES), strict=False
-    ):
+    for size, whole, multiple in zip(sizes[::-1], array.shape[::-1], _TILE, strict=False):
         if size != whole and size % multiple and spec.memory_space == VMEM:
             raise Error(
                 f"the hardware refuses the block shape {given} for {name}, which is {array}: the "

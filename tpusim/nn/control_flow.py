@@ -5,7 +5,7 @@ from typing import Any
 
 from tpusim.ir.builder import is_tracing
 from tpusim.trace import control_flow
-from tpusim.trace.control_flow import Carry
+from tpusim.trace.control_flow import Body, Carry, Predicate
 from tpusim.trace.tracer import Array, ArrayLike
 
 
@@ -18,9 +18,7 @@ def cond(
     return control_flow.copy_tree((if_true if condition else if_false)(*args))
 
 
-def while_loop(
-    condition: Callable[[Carry], ArrayLike], body: Callable[[Carry], Carry], initial: Carry
-) -> Carry:
+def while_loop(condition: Predicate[Carry], body: Body[Carry], initial: Carry) -> Carry:
     """`carry = body(carry)` while `condition(carry)` holds. The carry keeps its types."""
     if is_tracing():
         return control_flow.while_loop(condition, body, initial)

@@ -12,9 +12,7 @@ from tpusim.trace import hlo
 from tpusim.trace.tracer import DuckArray
 
 Sizes = int | Sequence[int]  # for every spatial axis, or for each
-Padding = (
-    str | int | Sequence[int | Sequence[int]]
-)  # "same", "valid", sizes, or a pair of sizes for each axis
+Padding = str | int | Sequence[Sizes]  # "same", "valid", sizes, or a pair of sizes for each axis
 
 
 def conv(
@@ -59,10 +57,8 @@ def avg_pool(
 def _pool(
     function: str, x: DuckArray, window: Sizes, stride: Sizes | None, padding: Padding
 ) -> DuckArray:
-    taps, strides = (
-        _per_axis("window", window, x),
-        _per_axis("stride", window if stride is None else stride, x),
-    )
+    taps = _per_axis("window", window, x)
+    strides = taps if stride is None else _per_axis("stride", stride, x)
     zeros = [(0, 0), *_pad_widths(padding, x, taps, strides), (0, 0)]
     reduce: Callable[..., DuckArray] = hlo.reduce_window if any_traced(x) else ops.reduce_window
     return reduce(widened(x), function, [1, *taps, 1], [1, *strides, 1], zeros, [1] * x.ndim)

@@ -8,25 +8,23 @@ from tpusim.nn.array_kinds import any_traced, like, widened
 from tpusim.trace import hlo
 from tpusim.trace.tracer import DuckArray
 
+Parameter = DuckArray | None  # one that may be left out
 
-def linear(x: DuckArray, w: DuckArray, bias: DuckArray | None = None) -> DuckArray:
+
+def linear(x: DuckArray, w: DuckArray, bias: Parameter = None) -> DuckArray:
     """`x @ w + bias`, rounded once."""
     return like(x, _scaled(_matmul(x, w), None, bias))
 
 
 def layer_norm(
-    x: DuckArray,
-    scale: DuckArray | None = None,
-    bias: DuckArray | None = None,
-    *,
-    eps: float = 1e-5,
+    x: DuckArray, scale: Parameter = None, bias: Parameter = None, *, eps: float = 1e-5
 ) -> DuckArray:
     """Over the last axis."""
     centred = widened(x) - widened(x).mean(axis=-1, keepdims=True)
     return like(x, _scaled(rms_norm(centred, eps=eps), scale, bias))
 
 
-def rms_norm(x: DuckArray, scale: DuckArray | None = None, *, eps: float = 1e-6) -> DuckArray:
+def rms_norm(x: DuckArray, scale: Parameter = None, *, eps: float = 1e-6) -> DuckArray:
     """Over the last axis."""
     wide = widened(x)
     normal = wide * rsqrt((wide * wide).mean(axis=-1, keepdims=True) + eps)
@@ -35,10 +33,10 @@ def rms_norm(x: DuckArray, scale: DuckArray | None = None, *, eps: float = 1e-6)
 
 def batch_norm(
     x: DuckArray,
-    mean: DuckArray | None = None,
-    variance: DuckArray | None = None,
-    scale: DuckArray | None = None,
-    bias: DuckArray | None = None,
+    mean: Parameter = None,
+    variance: Parameter = None,
+    scale: Parameter = None,
+    bias: Parameter = None,
     *,
     eps: float = 1e-5,
 ) -> DuckArray:
@@ -85,6 +83,6 @@ def _matmul(a: DuckArray, b: DuckArray) -> DuckArray:
     return a @ b if any_traced(a, b) else widened(a) @ widened(b)
 
 
-def _scaled(x: DuckArray, scale: DuckArray | None, bias: DuckArray | None) -> DuckArray:
+def _scaled(x: DuckArray, scale: Parameter, bias: Parameter) -> DuckArray:
     x = x if scale is None else x * widened(scale)
     return x if bias is None else x + widened(bias)

@@ -1,7 +1,7 @@
 """A program's arguments and results: arrays, or tuples, lists and dicts of them."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -68,9 +68,8 @@ def _is_plain(arg: object, is_typed: bool) -> bool:
 
 
 def _widened_dtype(leaf: object) -> np.dtype[np.generic] | None:
-    return (
-        leaf.dtype if isinstance(leaf, np.ndarray | np.generic) and leaf.dtype in WIDENED else None
-    )
+    dtype = leaf.dtype if isinstance(leaf, np.ndarray | np.generic) else None
+    return dtype if dtype is not None and dtype in WIDENED else None
 
 
 def _is_empty_or_0d(leaf: object) -> bool:
@@ -117,7 +116,7 @@ def _with_empty(
 
 
 def _filled(outline: object, leaves: Sequence[object]) -> object:
-    rest: Iterator[object] = iter(leaves)
+    rest = iter(leaves)
     return _mapped(outline, lambda _: next(rest))
 
 
@@ -155,21 +154,7 @@ class _Flat:
     def __init__(self, func: Program, rebuild: Rebuild, is_widened: bool = False) -> None:
         self.func, self._rebuild, self._is_widened = func, rebuild, is_widened
         with suppress(ValueError):
-            keywords = [
-                parameter.replace(kind=parameter.KEYWORD_ONLY)
-                if parameter.kind is parameter.POSITIONAL_OR_KEYWORD
-                else parameter
-                for parameter in inspect.signature(func).parameters.values()
-                if parameter.kind not in (parameter.POSITIONAL_ONLY, parameter.VAR_POSITIONAL)
-            ]
-            optional = [
-                p
-                if p.default is not p.empty or p.kind is p.VAR_KEYWORD
-                else p.replace(default=None)
-                for p in keywords
-            ]
-            arrays = inspect.Parameter("_arrays", inspect.Parameter.VAR_POSITIONAL)
-            self.__signature__ = inspect.Signature([arrays, *optional])
+            self.__signature__ = _flat_signature(func)
         if reference := getattr(_innermost(func), "reference", None):
             self.reference = _Flat(partial(reference, *getattr(func, "args", ())), rebuild)
 
@@ -187,6 +172,18 @@ class _Flat:
 
     def _stacked(self, arg: object) -> object:
         return np.stack(flatten(self.func, arg)[0]) if _is_rows(arg) else arg
+
+
+def _flat_signature(func: Program) -> inspect.Signature:
+    """Any number of arrays, and then the parameters of `func` as optional keywords."""
+    parameters = [inspect.Parameter("_arrays", inspect.Parameter.VAR_POSITIONAL)]
+    for p in inspect.signature(func).parameters.values():
+        if p.kind is p.VAR_KEYWORD:
+            parameters.append(p)
+        elif p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY):
+            default = None if p.default is p.empty else p.default
+            parameters.append(p.replace(kind=p.KEYWORD_ONLY, default=default))
+    return inspect.Signature(parameters)
 
 
 def _is_rows(arg: object) -> bool:

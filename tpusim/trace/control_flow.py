@@ -17,6 +17,8 @@ from tpusim.trace.promotion import as_value, common_format, common_shape
 from tpusim.trace.tracer import Array, ArrayLike
 
 Carry = TypeVar("Carry")  # arrays and numbers, or nested tuples, lists and dicts of them
+Predicate = Callable[[Carry], ArrayLike]
+Body = Callable[[Carry], Carry]
 
 
 def when(condition: ArrayLike) -> Callable[[Callable[[], object]], None]:
@@ -50,7 +52,7 @@ def cond(
         raise Error("both sides of a branch must return as many values, nested alike")
     outer = list(changes[0] | changes[1])
     for region, ours, theirs, changed in zip(regions, sides, sides[::-1], changes, strict=True):
-        region.results = (*map(_adapted, ours, theirs), *(changed.get(x, x.value) for x in outer))
+        region.results = (*map(_promoted, ours, theirs), *(changed.get(x, x.value) for x in outer))
     return _results(ops.Cond((flag,), regions=tuple(regions)), trees[0], outer)
 
 
@@ -69,8 +71,12 @@ def _results(op: Op, like: Carry, outer: Sequence[Variable]) -> Carry:
     results = active().add(op)
     for storage, value in zip(outer, results[len(results) - len(outer) :], strict=True):
         storage.rebind(value)
-    rebuilt: Carry = _rebuilt(like, map(Array, results))
-    return rebuilt
+    return _as_carry(like, results)
+
+
+def _as_carry(like: Carry, values: Sequence[Value]) -> Carry:
+    carry: Carry = _rebuilt(like, map(Array, values))
+    return carry
 
 
 def copy_tree(tree: object) -> Any:
@@ -82,9 +88,7 @@ def copy_tree(tree: object) -> Any:
     return tree.copy() if isinstance(tree, Array | np.ndarray) else tree
 
 
-def while_loop(
-    condition: Callable[[Carry], ArrayLike], body: Callable[[Carry], Carry], initial: Carry
-) -> Carry:
+def while_loop(condition: Predicate[Carry], body: Body[Carry], initial: Carry) -> Carry:
     """Carry a value, or nested tuples or dicts of them, through `body` while `condition` holds.
 
     A Python number in `initial` takes on the type that the body gives it.
@@ -93,29 +97,21 @@ def while_loop(
 
 
 def _loop(
-    condition: Callable[[Carry], ArrayLike],
-    body: Callable[[Carry], Carry],
-    initial: Carry,
-    outer: list[Variable],
+    condition: Predicate[Carry], body: Body[Carry], initial: Carry, outer: list[Variable]
 ) -> Carry:
     """It also carries the `outer` arrays. The body is traced again if it changes any other."""
-
-    def shaped(values: Sequence[Value]) -> Carry:
-        carry: Carry = _rebuilt(initial, map(Array, values))
-        return carry
-
     given = _leaves(initial)
     first = list(map(as_value, given))
-    enter = _as_flag(condition(shaped(first)))
+    enter = _as_flag(condition(_as_carry(initial, first)))
     operands = [*first, *(storage.value for storage in outer)]
     with _nested([value.type for value in operands]) as (region, written):
         for storage, value in zip(outer, region.parameters[len(first) :], strict=True):
             storage.rebind(value)
-        returned = body(shaped(region.parameters))
+        returned = body(_as_carry(initial, region.parameters))
         if _structure(returned) != _structure(initial):
             raise Error("a loop's body must return as many values as it carries, nested alike")
-        carried = list(map(_adapted, _leaves(returned), map(Array, first)))
-        again = _as_flag(condition(shaped(carried)))
+        carried = list(map(_promoted, _leaves(returned), map(Array, first)))
+        again = _as_flag(condition(_as_carry(initial, carried)))
     if len(written) > len(outer):
         return _loop(condition, body, initial, list(written))
     region.results = (again, *carried, *written.values())
@@ -126,7 +122,7 @@ def _loop(
         old, new = first[changed[0]].type, carried[changed[0]].type
         raise Error(f"a loop's body must keep the types that it carries, and {old} became {new}")
     for place in weak:
-        given[place] = Array(_adapted(given[place], Array(carried[place])))
+        given[place] = Array(_promoted(given[place], Array(carried[place])))
     initial = _rebuilt(initial, iter(given))
     return _loop(condition, body, initial, outer)
 
@@ -167,8 +163,8 @@ def fori_loop(
     return copy_tree(init_val)
 
 
-def as_index(thing: ArrayLike, what: str) -> Value:
-    value = as_value(thing)
+def as_index(operand: ArrayLike, what: str) -> Value:
+    value = as_value(operand)
     if not value.is_scalar or value.type.format.is_float:
         raise Error(f"{what} must be one integer, not {value.type}")
     return as_value(Array(value), INT32)
@@ -181,15 +177,15 @@ def _as_flag(condition: ArrayLike) -> Value:
     return flag
 
 
-def _is_weak(thing: ArrayLike) -> bool:
-    return type(thing) in (int, float, bool)
+def _is_weak(operand: ArrayLike) -> bool:
+    return type(operand) in (int, float, bool)
 
 
-def _adapted(thing: ArrayLike, other: ArrayLike) -> Value:
-    """`thing` as a value. A Python number takes the type that it would have beside `other`."""
-    if not _is_weak(thing):
-        return as_value(thing)
-    return as_value(thing, common_format([thing, other]), common_shape([other]))
+def _promoted(operand: ArrayLike, other: ArrayLike) -> Value:
+    """`operand` as a value. A Python number takes the type that it would have beside `other`."""
+    if not _is_weak(operand):
+        return as_value(operand)
+    return as_value(operand, common_format([operand, other]), common_shape([other]))
 
 
 def _leaves(tree: object) -> list[Any]:

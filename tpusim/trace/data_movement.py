@@ -12,10 +12,12 @@ from tpusim.ir import ops
 from tpusim.ir.builder import active, constant, emit
 from tpusim.ir.graph import Buffer, Space, Window
 from tpusim.ir.types import EmptyError, Shape, dimensions
+from tpusim.numerics.formats import Format
 from tpusim.trace.promotion import as_array, as_value, common_format, named_format
 from tpusim.trace.tracer import (
     Array,
     ArrayLike,
+    Axis,
     AxisLike,
     DTypeLike,
     Index,
@@ -72,7 +74,7 @@ def bitcast(x: Array, dtype: DTypeLike) -> Array:
     return Array(emit(ops.Bitcast((x.value,), format=fmt)))
 
 
-def transpose(x: ArrayLike, axes: AxisLike | None = None) -> Array:
+def transpose(x: ArrayLike, axes: Axis = None) -> Array:
     x = as_array(x)
     order = list(range(x.ndim))[::-1] if axes is None else list(axes_of(axes, x.ndim))
     if len(order) != x.ndim:
@@ -197,7 +199,7 @@ def broadcast_to(x: ArrayLike, shape: ShapeLike) -> Array:
     return Array(as_value(x, shape=dimensions(shape, "a shape")))
 
 
-def flip(x: Array, axis: AxisLike | None = None) -> Array:
+def flip(x: Array, axis: Axis = None) -> Array:
     axes = range(x.ndim) if axis is None else axes_of(axis, x.ndim)
     return getitem(x, tuple(slice(None, None, -1 if i in axes else 1) for i in range(x.ndim)))
 
@@ -206,3 +208,10 @@ def with_axis(x: ArrayLike, axis: int | None) -> tuple[Array, int]:
     """An array and one of its axes. As in NumPy, `None` means that of the flattened array."""
     x = as_array(x)
     return (reshape(x, -1), 0) if axis is None else (x, axes_of(axis, x.ndim)[0])
+
+
+def fit_to(value: Any, fmt: Format | None, shape: tuple[int, ...]) -> Array:
+    """A value to assign. NumPy drops its spare leading axes of size 1, and broadcasts the rest."""
+    while np.ndim(value) > len(shape) and np.shape(value)[0] == 1:
+        value = value[0]
+    return Array(as_value(value, fmt, shape))

@@ -62,7 +62,7 @@ def _integer_dot(a: Array, b: Array, contracting: Sequence[Axes], batch: Sequenc
     rows, columns = a.ndim - lead - inner, b.ndim - lead - inner
     if a.shape[lead + rows :] != b.shape[lead + columns :]:
         raise Error(f"cannot multiply {a.type} by {b.type}: the contracted axes differ")
-    if a.ndim + columns >= MAX_RANK:  # the products would have more axes than an array may
+    if a.ndim + columns >= MAX_RANK:  # the terms would have more axes than an array may
         shape = a.shape[: lead + rows] + b.shape[lead : lead + columns]
         batches, k = math.prod(shape[:lead]), math.prod(a.shape[lead + rows :])
         a, b = a.reshape(batches, -1, 1, k), b.reshape(batches, 1, -1, k)
@@ -128,9 +128,8 @@ def pad(x: ArrayLike, fill: ArrayLike, widths: Padding) -> Array:
         if len(width) > 2 and width[2] and x.shape[axis] > 1:
             before, after = x.shape[: axis + 1], x.shape[axis + 1 :]
             gaps = [(0, 0)] * len(before) + [(0, width[2])] + [(0, 0)] * len(after)
-            x = reshape(
-                pad(reshape(x, (*before, 1, *after)), fill, gaps), (*before[:-1], -1, *after)
-            )
+            spaced = pad(reshape(x, (*before, 1, *after)), fill, gaps)
+            x = reshape(spaced, (*before[:-1], -1, *after))
             edges[axis][1] -= int(width[2])
     grown = _nonnegative(edges)
     if any(map(any, grown)):
@@ -185,6 +184,10 @@ def expect(
     """The run fails unless `actual` is within `ulps`, or within `tolerance`, of `expected`."""
     operands = as_value(actual), as_value(expected)
     active().add(ops.Expect(operands, ulps=ulps, tolerance=tolerance))
+
+
+def pad_axis(x: Array, axis: int, fill: ArrayLike, widths: tuple[int, int]) -> Array:
+    return pad(x, fill, [widths if other == axis else (0, 0) for other in range(x.ndim)])
 
 
 def _ints(numbers: Axes) -> tuple[int, ...]:

@@ -66,9 +66,10 @@ def as_value(
     return value
 
 
-def as_array(operand: ArrayLike) -> Array:
-    """A new traced array, which shares its storage with no other."""
-    return Array(as_value(operand))
+def as_array(operand: ArrayLike, dtype: DTypeLike = None) -> Array:
+    """A new traced array, which shares its storage with no other, cast to `dtype` if given."""
+    x = Array(as_value(operand))
+    return x if dtype is None else x.astype(dtype)
 
 
 def _require_broadcast(shape: tuple[int, ...], target: tuple[int, ...]) -> None:
@@ -133,7 +134,7 @@ def common_shape(operands: Sequence[ArrayLike]) -> tuple[int, ...]:
 def elementwise(name: str, *operands: ArrayLike) -> Array:
     fmt, shape = common_format(operands), common_shape(operands)
     if fmt is BOOL and name == "absolute":
-        return as_array(*operands)
+        return as_array(operands[0])
     name = _ON_BOOLS.get(name, name) if fmt is BOOL else name
     if not fmt.is_float and not alu.has_function(name, on_floats=False):
         fmt = F32

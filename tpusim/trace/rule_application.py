@@ -74,11 +74,8 @@ def _result(name: str, rule: Rule, /, *args: object, **options: object) -> Any:
 
 @cache
 def _numpy_function(name: str) -> Rule:
-    if name in ("getitem", "setitem"):
-        return getattr(operator, name)  # type: ignore[no-any-return]
-    if name == "astype":
-        return np.ndarray.astype
-    function: Rule = operator.attrgetter(name)(np)
+    owner = operator if name in ("getitem", "setitem") else np.ndarray if name == "astype" else np
+    function: Rule = operator.attrgetter(name)(owner)
     return function
 
 
@@ -88,15 +85,13 @@ def _call_ufunc(
     *operands: ArrayLike,
     out: tuple[DuckArray | None, ...] = (),
     where: ArrayLike = True,
-    dtype: DTypeLike | None = None,
+    dtype: DTypeLike = None,
     casting: str = "same_kind",
     is_update: bool = False,
     **others: object,
 ) -> object:
-    if dtype is None or named_format(dtype) is BOOL:
-        result = compute(*operands, **others)
-    else:
-        result = compute(*(as_array(x).astype(dtype) for x in operands), **others)
+    is_cast = dtype is not None and named_format(dtype) is not BOOL
+    result = compute(*(as_array(x, dtype) if is_cast else x for x in operands), **others)
     parts = list(result) if ufunc.nout > 1 else [result]
     for place, (part, target) in enumerate(zip(parts, out or [None] * ufunc.nout, strict=True)):
         parts[place] = part = part if dtype is None else part.astype(dtype)

@@ -53,6 +53,7 @@ _GRAPH_ONLY_RULES: dict[str, Rule] = dict(
 )
 _ALL_RULES: dict[str, Rule] = dict(
     **arithmetic.RULES,
+    **creation.RULES,
     **dots.RULES,
     **formulas.RULES,
     **indexing.RULES,

@@ -14,7 +14,7 @@ from tpusim.errors import Error
 from tpusim.ir.graph import Value
 from tpusim.ir.types import Shape
 from tpusim.numerics.formats import INT32, Format, HostArray
-from tpusim.trace.dispatch import call, has_rule, name_of, refuse
+from tpusim.trace.dispatch import Rule, call, has_rule, name_of, refuse
 from tpusim.trace.storage import Layout, Storage
 
 _METHODS = frozenset(dir(np.ndarray))
@@ -39,7 +39,6 @@ def _binary(ufunc: np.ufunc) -> tuple[_Operator, _Operator]:
 
 def _in_place(ufunc: np.ufunc) -> Callable[[Array, ArrayLike], Array]:
     """An operator such as `+=`. A scalar never changes, as in NumPy: its name is rebound."""
-
     return lambda x, y: (
         ufunc(x, y) if x.is_scalar else call(ufunc.__name__, x, y, out=(x,), is_update=True)
     )
@@ -68,19 +67,11 @@ class Traced:
     def size(self) -> int:
         return self.type.size
 
-    def __array_ufunc__(
-        self, ufunc: np.ufunc, method: str, *args: object, **options: object
-    ) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: object, **kw: object) -> Any:
         name = name_of(ufunc)
-        return call(name if method == "__call__" else f"{name}.{method}", *args, **options)
+        return call(name if method == "__call__" else f"{name}.{method}", *args, **kw)
 
-    def __array_function__(
-        self,
-        func: Callable[..., object],
-        _: object,
-        args: Sequence[object],
-        options: dict[str, object],
-    ) -> Any:
+    def __array_function__(self, func: Rule, _: object, args: Any, options: Any) -> Any:
         return call(name_of(func), *args, **options)
 
     def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:
@@ -189,7 +180,7 @@ class Array(Traced):
         cast: Array = call("astype", self, dtype, copy=copy, **options)
         return cast
 
-    def view(self, dtype: DTypeLike | None = None) -> Array:
+    def view(self, dtype: DTypeLike = None) -> Array:
         view: Array = call("ndarray.view", self, self.dtype if dtype is None else dtype)
         return view
 
@@ -242,18 +233,17 @@ class Array(Traced):
 
     __deepcopy__ = __copy__
     __iadd__, __isub__, __imul__ = map(_in_place, (np.add, np.subtract, np.multiply))
-    __itruediv__, __ifloordiv__, __imod__ = map(
-        _in_place, (np.divide, np.floor_divide, np.remainder)
-    )
-    __ipow__, __imatmul__ = _in_place(np.power), _in_place(np.matmul)
+    __itruediv__, __ifloordiv__ = map(_in_place, (np.divide, np.floor_divide))
+    __imod__, __ipow__, __imatmul__ = map(_in_place, (np.remainder, np.power, np.matmul))
     __iand__, __ior__, __ixor__ = map(_in_place, (np.bitwise_and, np.bitwise_or, np.bitwise_xor))
     __ilshift__, __irshift__ = map(_in_place, (np.left_shift, np.right_shift))
 
 
 DuckArray: TypeAlias = Array | HostArray  # what NumPy's functions give: traced if an operand is
 ArrayLike: TypeAlias = DuckArray | np.generic | float
-DTypeLike: TypeAlias = Format | npt.DTypeLike
+DTypeLike: TypeAlias = Format | npt.DTypeLike | None
 ShapeLike: TypeAlias = int | Sequence[int] | npt.NDArray[np.integer]
 AxisLike: TypeAlias = ShapeLike  # one axis, or several
+Axis: TypeAlias = AxisLike | None  # where `None` means all of them
 IndexItem: TypeAlias = ArrayLike | slice | EllipsisType | Sequence["IndexItem"] | None
 Index: TypeAlias = IndexItem | tuple[IndexItem, ...]

@@ -121,7 +121,7 @@ def with_slice(x: Array, ranges: Sequence[range], part: Array) -> Array:
         return hlo.dynamic_update_slice(x, part, [r[0] for r in ranges])
     widths = [(r[0], size - 1 - r[-1], r.step - 1) for r, size in zip(ranges, x.shape, strict=True)]
     written = [
-        _among(hlo.iota(x.shape, axis), r)
+        _is_in_range(hlo.iota(x.shape, axis), r)
         for axis, r in enumerate(ranges)
         if len(r) < x.shape[axis]
     ]
@@ -129,7 +129,7 @@ def with_slice(x: Array, ranges: Sequence[range], part: Array) -> Array:
 
 
 def _spliced(x: Array, ranges: Sequence[range], part: Array, axis: int) -> Array:
-    """A kernel has no op that updates a slice, so it joins the part to what lies around it."""
+    """A kernel has no op that updates a slice, so it concatenates the part with what lies around it."""
     if part.shape == x.shape:
         return part
     first, end, step = ranges[axis][0], ranges[axis][-1] + 1, ranges[axis].step
@@ -143,9 +143,6 @@ def _spliced(x: Array, ranges: Sequence[range], part: Array, axis: int) -> Array
     return data_movement.concatenate([*before, middle, *after], axis)
 
 
-def _among(index: Array, picked: range) -> Array:
-    return (
-        (index >= picked[0])
-        & (index <= picked[-1])
-        & (index % picked.step == picked[0] % picked.step)
-    )
+def _is_in_range(index: Array, picked: range) -> Array:
+    first, last, step = picked[0], picked[-1], picked.step
+    return (index >= first) & (index <= last) & (index % step == first % step)

@@ -7,11 +7,11 @@ import numpy as np
 from tpusim.errors import Error
 from tpusim.ir import ops
 from tpusim.ir.builder import emit
-from tpusim.ir.types import dimensions
 from tpusim.numerics.formats import BOOL, INT32
 from tpusim.trace import hlo
 from tpusim.trace.data_movement import axes_of
 from tpusim.trace.dispatch import Rule
+from tpusim.trace.numpy import creation
 from tpusim.trace.promotion import (
     as_array,
     as_value,
@@ -20,7 +20,9 @@ from tpusim.trace.promotion import (
     elementwise,
     named_format,
 )
-from tpusim.trace.tracer import Array, ArrayLike, DTypeLike, ShapeLike, Traced
+from tpusim.trace.tracer import Array, ArrayLike, DTypeLike
+
+Bound = ArrayLike | None
 
 _ONLY_ON_INTEGERS = {"remainder", "floor_divide"}  # as ops; their rules are in `formulas`
 
@@ -39,7 +41,7 @@ def power(x: ArrayLike, exponent: ArrayLike) -> Array:
     on_integers = not common_format([x, exponent]).is_float
     if isinstance(exponent, int | np.integer) and exponent >= 0 and (on_integers or exponent <= 8):
         if exponent < 2:
-            return as_array(x) if exponent else full_like(as_array(x), 1)
+            return as_array(x) if exponent else creation.full_like(as_array(x), 1)
         half = power(x, exponent // 2)
         return half * half * x if exponent % 2 else half * half
     if not on_integers:
@@ -62,60 +64,23 @@ def astype(x: ArrayLike, dtype: DTypeLike, *, copy: bool = True, order: str = "K
     return Array(as_value(x, named_format(dtype)))
 
 
-def copy(a: ArrayLike, order: str = "K") -> Array:
-    return as_array(a)
-
-
 def rounded(name: str, x: ArrayLike) -> Array:
     x = as_array(x)
     return elementwise(name, x) if x.type.format.is_float else x
 
 
 def clip(
-    x: ArrayLike,
-    a_min: ArrayLike | None = None,
-    a_max: ArrayLike | None = None,
-    *,
-    min: ArrayLike | None = None,
-    max: ArrayLike | None = None,
+    x: ArrayLike, a_min: Bound = None, a_max: Bound = None, *, min: Bound = None, max: Bound = None
 ) -> ArrayLike:
-    for bound, limit in (
-        (a_min, np.maximum),
-        (min, np.maximum),
-        (a_max, np.minimum),
-        (max, np.minimum),
-    ):
-        x = x if bound is None else limit(x, bound)
+    for limit, bounds in ((np.maximum, (a_min, min)), (np.minimum, (a_max, max))):
+        for bound in bounds:
+            x = x if bound is None else limit(x, bound)
     return x
 
 
 def triangle(keeps: np.ufunc, x: Array, k: int = 0) -> Array:
     rows, columns = (hlo.iota(x.shape, axis) for axis in axes_of((-2, -1), x.ndim))
     return where(keeps(columns, rows + k), x, np.zeros((), x.dtype))
-
-
-def full_like(
-    like: Traced,
-    fill_value: ArrayLike,
-    dtype: DTypeLike | None = None,
-    order: str = "K",
-    *,
-    shape: ShapeLike | None = None,
-) -> Array:
-    fmt = like.type.format if dtype is None else named_format(dtype)
-    sizes = like.shape if shape is None else dimensions(shape, "a shape")
-    return Array(as_value(fill_value, fmt, sizes))
-
-
-def _filled_like(
-    fill_value: int,
-    like: Traced,
-    dtype: DTypeLike | None = None,
-    order: str = "K",
-    *,
-    shape: ShapeLike | None = None,
-) -> Array:
-    return full_like(like, fill_value, dtype, shape=shape)
 
 
 def _sign(x: Array) -> Array:
@@ -133,11 +98,8 @@ RULES: dict[str, Rule] = {
     "power": power,
     "tril": lambda x, k=0: triangle(np.less_equal, x, k),
     "triu": lambda x, k=0: triangle(np.greater_equal, x, k),
-    "full_like": full_like,
-    **dict.fromkeys(("zeros_like", "empty_like"), partial(_filled_like, 0)),
-    "ones_like": partial(_filled_like, 1),
     "astype": astype,
-    **dict.fromkeys(("copy", "ndarray.copy"), copy),
+    **dict.fromkeys(("copy", "ndarray.copy"), lambda a, order="K": as_array(a)),
     "size": lambda x, axis=None: x.size if axis is None else x.shape[axis],
     "shape": lambda x: x.shape,
     "ndim": lambda x: x.ndim,

@@ -11,9 +11,10 @@ from tpusim.numerics.formats import F32, INT32
 from tpusim.trace.data_movement import reshape
 from tpusim.trace.dispatch import Rule
 from tpusim.trace.numpy import arithmetic, float_bits, special
+from tpusim.trace.numpy.float_bits import copysign
 from tpusim.trace.numpy.indexing import with_zeros
 from tpusim.trace.promotion import as_array, as_value, common_format, elementwise
-from tpusim.trace.tracer import Array, ArrayLike, AxisLike, DuckArray
+from tpusim.trace.tracer import Array, ArrayLike, Axis, DuckArray
 
 _REDUCTIONS = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min"}
 _REDUCTIONS |= {"logical_and": "all", "logical_or": "any"}
@@ -25,8 +26,8 @@ def in_f32(formula: Callable[..., ArrayLike], operands: int = 1) -> Callable[...
     @wraps(formula)
     def rule(*args: ArrayLike, **options: object) -> Array:
         fmt, wide = common_format(args[:operands]), [as_value(x, F32) for x in args[:operands]]
-        result = as_array(formula(*map(Array, wide), *args[operands:], **options))
-        return result.astype(fmt if fmt.is_float else F32)
+        result = formula(*map(Array, wide), *args[operands:], **options)
+        return as_array(result, fmt if fmt.is_float else F32)
 
     return rule
 
@@ -60,7 +61,7 @@ def logaddexp2(x: Array, y: Array) -> DuckArray:
 
 
 def modf(x: DuckArray) -> tuple[Array, Array]:
-    fraction = in_f32(lambda x: float_bits.copysign(np.where(np.isinf(x), 0, x - np.trunc(x)), x))
+    fraction = in_f32(lambda x: copysign(np.where(np.isinf(x), 0, x - np.trunc(x)), x))
     return fraction(x), in_f32(np.trunc)(x)
 
 
@@ -113,9 +114,7 @@ def select(
     return default
 
 
-def _reduce(
-    rule: Rule, array: Array, axis: AxisLike | None = 0, *args: object, **options: object
-) -> object:
+def _reduce(rule: Rule, array: Array, axis: Axis = 0, *args: object, **options: object) -> object:
     return rule(array, axis, *args, **options)
 
 
@@ -131,17 +130,14 @@ _BINARY += " greater_equal logical_and logical_or"
 RULES: dict[str, Rule] = {
     **{name: in_f32(special.FUNCTIONS[theirs]) for name, theirs in _SPECIAL.items()},
     **{name: partial(_remainder_or_quotient, name) for name in ("remainder", "floor_divide")},
-    **{
-        rule.__name__: in_f32(rule, 2)
-        for rule in (logaddexp, logaddexp2, hypot, float_bits.copysign)
-    },
+    **{rule.__name__: in_f32(rule, 2) for rule in (logaddexp, logaddexp2, hypot, copysign)},
     **{rule.__name__: rule for rule in (nan_to_num, isclose, select, fmod, modf)},
     **dict.fromkeys(("round", "around"), round_),
     **dict.fromkeys(("deg2rad", "radians"), in_f32(lambda x: x * (math.pi / 180))),
     **dict.fromkeys(("rad2deg", "degrees"), in_f32(lambda x: x * (180 / math.pi))),
     **dict.fromkeys(("real", "conjugate"), lambda x: x),
     "arctan2": in_f32(special.atan2, 2),
-    "float_power": lambda x, y: as_array(x).astype(F32) ** y,
+    "float_power": lambda x, y: as_array(x, F32) ** y,
     "heaviside": in_f32(lambda x, y: np.where(x == 0, y, np.where(x != x, x, x > 0)), 2),
     "fabs": in_f32(np.abs),
     "sinc": in_f32(sinc),

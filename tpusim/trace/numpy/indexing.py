@@ -98,18 +98,14 @@ def getitem(x: ArrayLike, index: Index) -> Array | boolean_masks.Selection:
     others = [axis for axis in range(x.ndim) if axis not in advanced.indices]
     with checked():
         if not advanced.shape:
-            return reshape(
-                hlo.dynamic_slice(x, *advanced.as_slice(x.shape)), [x.shape[i] for i in others]
-            )
-        picked = hlo.gather(
-            transpose(x, [*advanced.indices, *others]), [*advanced.indices.values()]
-        )
+            element = hlo.dynamic_slice(x, *advanced.as_slice(x.shape))
+            return reshape(element, [x.shape[axis] for axis in others])
+        x = transpose(x, [*advanced.indices, *others])
+        picked = hlo.gather(x, [*advanced.indices.values()])
     return transpose(picked, advanced.order(picked.ndim))
 
 
-def split_index(
-    shape: tuple[int, ...], index: Index
-) -> tuple[tuple[IndexItem, ...], AdvancedIndex]:
+def split_index(shape: tuple[int, ...], index: Index) -> tuple[Index, AdvancedIndex]:
     """An index as its slices and `None`s, and what then picks from their result."""
     given = [part for item in _items(index) for part in _by_axis(item)]
     items, sizes, indices = expand_index(tuple(given), len(shape)), iter(shape), {}
@@ -118,10 +114,9 @@ def split_index(
         if _is_advanced(item):
             indices[axis] = _normalized(item, size)
     # Indices that stand side by side leave their axes in their place, and others put them first.
-    runs = sum(is_pick for is_pick, _ in groupby(given, _is_advanced))
-    advanced = AdvancedIndex(
-        indices, common_shape([*indices.values()]), min(indices) if runs == 1 else 0
-    )
+    runs = sum(is_advanced for is_advanced, _ in groupby(given, _is_advanced))
+    position = min(indices) if runs == 1 else 0
+    advanced = AdvancedIndex(indices, common_shape([*indices.values()]), position)
     return tuple(slice(None) if _is_advanced(item) else item for item in items), advanced
 
 

@@ -11,11 +11,11 @@ from tpusim.trace.dispatch import Rule
 from tpusim.trace.numpy import dots
 from tpusim.trace.numpy.formulas import in_f32
 from tpusim.trace.promotion import as_array
-from tpusim.trace.tracer import Array, ArrayLike, AxisLike, DTypeLike, DuckArray
+from tpusim.trace.tracer import Array, ArrayLike, Axis, DTypeLike, DuckArray
 
 
 def norm(
-    x: Array, ord: float | str | None = None, axis: AxisLike | None = None, keepdims: bool = False
+    x: Array, ord: float | str | None = None, axis: Axis = None, keepdims: bool = False
 ) -> DuckArray:
     axes = tuple(range(x.ndim)) if axis is None else axes_of(axis, x.ndim)
     if ord is None or (ord == "fro" and len(axes) == 2):
@@ -29,7 +29,7 @@ def norm(
 
 
 def vector_norm(
-    x: Array, *, axis: AxisLike | None = None, keepdims: bool = False, ord: float = 2
+    x: Array, *, axis: Axis = None, keepdims: bool = False, ord: float = 2
 ) -> DuckArray:
     if abs(ord) == np.inf:
         return (abs(x).max if ord > 0 else abs(x).min)(axis, keepdims=keepdims)
@@ -44,7 +44,7 @@ def matrix_norm(x: Array, *, keepdims: bool = False, ord: float | str = "fro") -
 
 
 def trace(
-    a: Array, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: DTypeLike | None = None
+    a: Array, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: DTypeLike = None
 ) -> object:
     return np.diagonal(a, offset, axis1, axis2).sum(-1, dtype)
 

@@ -32,7 +32,7 @@ from tpusim.trace.dispatch import Rule
 from tpusim.trace.numpy import indexing
 from tpusim.trace.numpy.arithmetic import where
 from tpusim.trace.promotion import as_array, as_value, common_shape
-from tpusim.trace.tracer import Array, ArrayLike, AxisLike, DuckArray, ShapeLike
+from tpusim.trace.tracer import Array, ArrayLike, Axis, DuckArray, ShapeLike
 
 _Blocks: TypeAlias = ArrayLike | list["_Blocks"]
 
@@ -47,7 +47,7 @@ def _reshape(a: ArrayLike, shape: ShapeLike, order: str = "C") -> Array:
     return transpose(reshape(transpose(a), np.atleast_1d(shape)[::-1]))
 
 
-def squeeze(x: Array, axis: AxisLike | None = None) -> Array:
+def squeeze(x: Array, axis: Axis = None) -> Array:
     ones = [i for i, size in enumerate(x.shape) if size == 1]
     dropped = ones if axis is None else axes_of(axis, x.ndim)
     if not set(dropped) <= set(ones):
@@ -83,7 +83,7 @@ def _resized(shape: Sequence[int], axis: int, size: int) -> tuple[int, ...]:
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 
-def roll(x: Array, shift: ShapeLike | Array, axis: AxisLike | None = None) -> Array:
+def roll(x: Array, shift: ShapeLike | Array, axis: Axis = None) -> Array:
     if axis is None:
         return reshape(roll(reshape(x, -1), shift, 0), x.shape)
     if not isinstance(shift, Array) and not (np.isscalar(shift) and np.isscalar(axis)):
@@ -146,20 +146,19 @@ def pad(
             indices = np.pad(np.arange(x.shape[axis]), pair, mode)  # type: ignore[call-overload]
             x = _take_by_slices(x, indices, axis)
         return x
-    # Unlike NumPy, a kernel broadcasts an array of constants over each block of padding.
-    if active().in_kernel or not np.ndim(constant_values):
-        return _pad_with(x, pairs, constant_values)
+    if active().in_kernel:
+        return _pad_by_concatenation(x, pairs, constant_values)
+    if not np.ndim(constant_values):
+        return hlo.pad(x, constant_values, pairs)
     fills = np.broadcast_to(constant_values, (x.ndim, 2))
     for axis, (lo, hi) in enumerate(pairs):
         for fill, edge in zip(fills[axis], ((lo, 0), (0, hi)), strict=True):
-            x = _pad_with(x, [edge if i == axis else (0, 0) for i in range(x.ndim)], fill)
+            x = hlo.pad_axis(x, axis, fill, edge)
     return x
 
 
-def _pad_with(x: Array, pairs: hlo.Padding, fill: ArrayLike) -> Array:
-    """A kernel has no pad op, so it concatenates blocks of `fill`."""
-    if not active().in_kernel:
-        return hlo.pad(x, fill, pairs)
+def _pad_by_concatenation(x: Array, pairs: hlo.Padding, fill: ArrayLike) -> Array:
+    """A kernel has no pad op. Unlike NumPy, it broadcasts an array `fill` over each block."""
     for axis, pair in enumerate(pairs):
         before, after = (
             [Array(as_value(fill, x.type.format, _resized(x.shape, axis, n)))] if n else []
@@ -192,10 +191,10 @@ def diagonal(x: Array, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Array
 
 
 def diag(x: Array, k: int = 0) -> DuckArray:
-    if x.ndim != 1:
-        if x.ndim != 2:
-            raise Error(f"np.diag takes a vector or a matrix, not {x.type}")
+    if x.ndim == 2:
         return np.diagonal(x, k)
+    if x.ndim != 1:
+        raise Error(f"np.diag takes a vector or a matrix, not {x.type}")
     square = (x.size, x.size)
     matrix = np.where(hlo.iota(square, 0) == hlo.iota(square, 1), x, np.zeros((), x.dtype))
     return hlo.pad(matrix, 0, [(max(-k, 0), max(k, 0)), (max(k, 0), max(-k, 0))])
@@ -224,10 +223,9 @@ def block(arrays: _Blocks) -> Array:
     def joined(part: _Blocks) -> Array:
         if isinstance(part, list):
             return concatenate([*map(joined, part)], -depth(part))
-        return reshape(
-            part, (1,) * (max(rank(arrays), depth(arrays)) - rank(part)) + np.shape(part)
-        )
+        return reshape(part, (1,) * (ndim - rank(part)) + np.shape(part))
 
+    ndim = max(rank(arrays), depth(arrays))
     return joined(arrays)
 
 
@@ -237,9 +235,8 @@ def apply_along_axis(
     """It traces `function` once for each vector."""
     (axis,), vectors = axes_of(axis, arr.ndim), moveaxis(arr, axis, -1)
     others = vectors.shape[:-1]
-    found = as_array(
-        np.stack([function(vectors[at], *args, **options) for at in np.ndindex(others)])
-    )
+    results = [function(vectors[at], *args, **options) for at in np.ndindex(others)]
+    found = as_array(np.stack(results))
     new = range(found.ndim - 1)
     found = reshape(found, others + found.shape[1:])
     return moveaxis(found, [len(others) + i for i in new], [axis + i for i in new])
@@ -250,9 +247,9 @@ def unravel_index(indices: Array, shape: ShapeLike) -> tuple[Array, ...]:
     return tuple(indices // math.prod(sizes[axis + 1 :]) % n for axis, n in enumerate(sizes))
 
 
-def _rollaxis_order(ndim: int, axis: int, start: int) -> tuple[int, ...]:
-    """The order of axes after `np.rollaxis`, read off an array whose sizes name them."""
-    return np.rollaxis(np.empty(range(ndim)), axis, start).shape
+def rollaxis(x: Array, axis: int, start: int = 0) -> Array:
+    """The new order of axes is read off an empty array whose sizes are their numbers."""
+    return x.transpose(np.rollaxis(np.empty(range(x.ndim)), axis, start).shape)
 
 
 def resize(x: Array, new_shape: ShapeLike) -> Array:
@@ -295,7 +292,7 @@ GRAPH_ONLY_RULES: dict[str, Rule] = {
     **{rule.__name__: rule for rule in (diagonal, diag, rot90, broadcast_arrays, meshgrid)},
     **{rule.__name__: rule for rule in (delete, resize, block, apply_along_axis, unravel_index)},
     **{f"atleast_{ndim}d": partial(_at_least, ndim) for ndim in (1, 2, 3)},
-    "rollaxis": lambda x, axis, start=0: np.transpose(x, _rollaxis_order(x.ndim, axis, start)),
+    "rollaxis": rollaxis,
     "diagflat": lambda x, k=0: diag(reshape(x, -1), k),
     "array_split": partial(split, is_even=False),
     "hsplit": lambda x, parts: split(x, parts, int(x.ndim > 1)),

@@ -16,11 +16,11 @@ from tpusim.ir.source_locations import warn
 from tpusim.ir.types import EmptyError
 from tpusim.numerics.formats import BOOL, Format, format_of
 from tpusim.trace import boolean_masks, captures, data_movement, hlo, strides, views
-from tpusim.trace.data_movement import reshape, transpose
+from tpusim.trace.data_movement import fit_to, getitem, reshape, transpose
 from tpusim.trace.dispatch import Rule
 from tpusim.trace.numpy import indexing
 from tpusim.trace.numpy.indexing import AdvancedIndex
-from tpusim.trace.promotion import as_array, as_value
+from tpusim.trace.promotion import as_array
 from tpusim.trace.tracer import Array, ArrayLike, DuckArray, Index
 
 
@@ -55,7 +55,7 @@ def store(
     if not out.size:
         return out
     target = _target(out)
-    views.write(target, _fitted(result, target, out.shape))
+    views.write(target, fit_to(result, target.type.format, out.shape))
     return target
 
 
@@ -103,13 +103,11 @@ def _assigned(function: str, x: Array, index: Index, value: ArrayLike) -> Array:
     if indexing.is_basic(index) or active().in_kernel:
         ranges, shape = data_movement.sliced(x.shape, index)
         if function == "copy":
-            return views.with_slice(x, ranges, _fitted(value, x, shape))
-        return views.with_slice(
-            x, ranges, _combined(function, data_movement.getitem(x, index), value)
-        )
+            return views.with_slice(x, ranges, fit_to(value, x.type.format, shape))
+        return views.with_slice(x, ranges, _combined(function, getitem(x, index), value))
     slices, advanced = indexing.split_index(x.shape, index)
     with indexing.checked():
-        part = _scattered(function, data_movement.getitem(x, slices), advanced, value)
+        part = _scattered(function, getitem(x, slices), advanced, value)
     return views.with_slice(x, data_movement.sliced(x.shape, slices)[0], part)
 
 
@@ -120,17 +118,9 @@ def _is_already_there(x: Array, index: Index, value: ArrayLike) -> bool:
     return x[index].value is x.storage.read(value.layout.view_ops)
 
 
-def _fitted(value: Any, like: Array, shape: tuple[int, ...]) -> Array:
-    while np.ndim(value) > len(shape) and np.shape(value)[0] == 1:
-        value = value[0]
-    return Array(as_value(value, like.type.format, shape))
-
-
 def _combined(function: str, old: Array, value: ArrayLike) -> Array:
-    new = _fitted(value, old, old.shape)
-    return (
-        new if function == "copy" else as_array(getattr(np, function)(old, new)).astype(old.dtype)
-    )
+    new = fit_to(value, old.type.format, old.shape)
+    return new if function == "copy" else as_array(getattr(np, function)(old, new), old.dtype)
 
 
 def _scattered(function: str, x: Array, advanced: AdvancedIndex, value: ArrayLike) -> Array:
@@ -140,9 +130,8 @@ def _scattered(function: str, x: Array, advanced: AdvancedIndex, value: ArrayLik
         starts, sizes = advanced.as_slice(x.shape)
         old = reshape(hlo.dynamic_slice(x, starts, sizes), rest)
         return views.with_dynamic_slice(x, starts, reshape(_combined(function, old, value), sizes))
-    updates = _fitted(
-        value, x, (*rest[: advanced.position], *advanced.shape, *rest[advanced.position :])
-    )
+    at = advanced.position
+    updates = fit_to(value, x.type.format, (*rest[:at], *advanced.shape, *rest[at:]))
     updates = transpose(updates, np.argsort(advanced.order(updates.ndim)))
     order = [*advanced.indices, *others]
     written = hlo.scatter(transpose(x, order), [*advanced.indices.values()], updates, function)
@@ -165,7 +154,7 @@ def fill_diagonal(a: Array, val: ArrayLike) -> None:
     if a.ndim != 2:
         raise Error(f"np.fill_diagonal takes a matrix here, not {a.type}")
     count, on = min(a.shape), hlo.iota(a.shape, 0) == hlo.iota(a.shape, 1)
-    row = hlo.pad(_fitted(val, a, (count,)), 0, [(0, a.shape[1] - count)])
+    row = hlo.pad(fit_to(val, a.type.format, (count,)), 0, [(0, a.shape[1] - count)])
     assign("copy", a, ..., np.where(on, row, a))
 
 

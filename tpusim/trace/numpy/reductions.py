@@ -14,20 +14,20 @@ from tpusim.trace import hlo
 from tpusim.trace.data_movement import axes_of, broadcast_to, reshape
 from tpusim.trace.dispatch import Rule
 from tpusim.trace.promotion import as_array, as_value, named_format
-from tpusim.trace.tracer import Array, ArrayLike, AxisLike, DTypeLike, DuckArray
+from tpusim.trace.tracer import Array, ArrayLike, Axis, DTypeLike, DuckArray
 
 Compute = Callable[[Array, tuple[int, ...]], DuckArray]  # it keeps the axes that it reduces
 
 
-def _reduction(
+def _over_axes(
     compute: Compute,
     a: ArrayLike,
-    axis: AxisLike | None = None,
-    dtype: DTypeLike | None = None,
+    axis: Axis = None,
+    dtype: DTypeLike = None,
     *,
     keepdims: bool = False,
 ) -> Array:
-    x = as_array(a) if dtype is None else as_array(a).astype(dtype)
+    x = as_array(a, dtype)
     axes = tuple(sorted(range(x.ndim) if axis is None else axes_of(axis, x.ndim)))
     kept = compute(x, axes)
     return reshape(kept, [n for i, n in enumerate(kept.shape) if keepdims or i not in axes])
@@ -36,20 +36,20 @@ def _reduction(
 def _ufunc_reduce(
     name: str,
     a: ArrayLike,
-    axis: AxisLike | None = None,
-    dtype: DTypeLike | None = None,
+    axis: Axis = None,
+    dtype: DTypeLike = None,
     *,
     keepdims: bool = False,
     initial: ArrayLike | None = None,
     where: ArrayLike = True,
 ) -> Array:
     """A sum, a product or an extreme. `dtype` is that of its terms and of its result."""
-    x = as_array(a) if dtype is None else as_array(a).astype(dtype)
+    x = as_array(a, dtype)
     if where is not True:
         if (identity := {"add": 0, "multiply": 1}.get(name, initial)) is None:
             raise Error("an extreme with where= needs initial=, for where it picks nothing")
         x = as_array(np.where(where, x, Array(as_value(identity, x.type.format))))
-    result = _reduction(partial(_reduce, name), x, axis, keepdims=keepdims)
+    result = _over_axes(partial(_reduce, name), x, axis, keepdims=keepdims)
     if initial is not None:
         result = getattr(np, name)(Array(as_value(initial, result.type.format)), result)
     return result if dtype is None else result.astype(dtype)
@@ -72,16 +72,16 @@ def _mean(x: Array, axes: tuple[int, ...]) -> DuckArray:
 
 def mean(
     a: ArrayLike,
-    axis: AxisLike | None = None,
-    dtype: DTypeLike | None = None,
+    axis: Axis = None,
+    dtype: DTypeLike = None,
     *,
     keepdims: bool = False,
     where: ArrayLike = True,
 ) -> DuckArray:
     is_whole = dtype is not None and not named_format(dtype).is_float
     if where is True and not is_whole:
-        return _reduction(_mean, a, axis, dtype, keepdims=keepdims)
-    x = as_array(a) if dtype is None else as_array(a).astype(dtype)
+        return _over_axes(_mean, a, axis, dtype, keepdims=keepdims)
+    x = as_array(a, dtype)
     total = _ufunc_reduce(
         "add", x, axis, dtype if is_whole else F32, keepdims=keepdims, where=where
     )
@@ -94,41 +94,26 @@ def mean(
     return (floor + ((total < 0) & (rest != 0))).astype(x.type.format)  # toward zero
 
 
-def _variance(ddof: float, x: Array, axes: tuple[int, ...]) -> DuckArray:
-    centred = x.astype(F32) - _mean(x.astype(F32), axes)
-    total = _reduce("add", centred * centred, axes)
-    return _as_float_of(x, total / max(x.size // total.size - ddof, 0))
-
-
-def var(
-    x: ArrayLike,
-    axis: AxisLike | None = None,
-    dtype: DTypeLike | None = None,
+def _deviation(
+    is_root: bool,
+    a: ArrayLike,
+    axis: Axis = None,
+    dtype: DTypeLike = None,
     *,
     ddof: float = 0,
     keepdims: bool = False,
-) -> DuckArray:
-    return _reduction(partial(_variance, ddof), x, axis, _float(dtype), keepdims=keepdims)
+) -> Array:
+    """The variance, or its root."""
 
+    def compute(x: Array, axes: tuple[int, ...]) -> DuckArray:
+        centred = x.astype(F32) - _mean(x.astype(F32), axes)
+        total = _reduce("add", centred * centred, axes)
+        variance = _as_float_of(x, total / max(x.size // total.size - ddof, 0))
+        return np.sqrt(variance) if is_root else variance
 
-def std(
-    x: ArrayLike,
-    axis: AxisLike | None = None,
-    dtype: DTypeLike | None = None,
-    *,
-    ddof: float = 0,
-    keepdims: bool = False,
-) -> DuckArray:
-    def root(x: Array, axes: tuple[int, ...]) -> DuckArray:
-        return np.sqrt(_variance(ddof, x, axes))
-
-    return _reduction(root, x, axis, _float(dtype), keepdims=keepdims)
-
-
-def _float(dtype: DTypeLike | None) -> DTypeLike | None:
     if dtype is not None and not named_format(dtype).is_float:
         raise Error(f"a variance is a float, not {named_format(dtype)}; leave dtype= out")
-    return dtype
+    return _over_axes(compute, a, axis, dtype, keepdims=keepdims)
 
 
 def _as_float_of(x: Array, result: Array) -> Array:
@@ -148,9 +133,11 @@ _REDUCERS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum
 _REDUCERS |= {"amax": "maximum", "amin": "minimum"}
 RULES: dict[str, Rule] = {
     **{name: partial(_ufunc_reduce, reducer) for name, reducer in _REDUCERS.items()},
-    "any": partial(_reduction, lambda x, axes: _reduce("maximum", x.astype(BOOL), axes)),
-    "all": partial(_reduction, lambda x, axes: _reduce("minimum", x.astype(BOOL), axes)),
-    "argmax": partial(_reduction, partial(_first_extreme, "maximum")),
-    "argmin": partial(_reduction, partial(_first_extreme, "minimum")),
-    **{rule.__name__: rule for rule in (mean, var, std)},
+    "any": partial(_over_axes, lambda x, axes: _reduce("maximum", x.astype(BOOL), axes)),
+    "all": partial(_over_axes, lambda x, axes: _reduce("minimum", x.astype(BOOL), axes)),
+    "argmax": partial(_over_axes, partial(_first_extreme, "maximum")),
+    "argmin": partial(_over_axes, partial(_first_extreme, "minimum")),
+    "mean": mean,
+    "var": partial(_deviation, False),
+    "std": partial(_deviation, True),
 }

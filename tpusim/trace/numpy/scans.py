@@ -1,6 +1,5 @@
 """Running sums and sorts along an axis of a graph's array, in rounds of shifts and arithmetic."""
 
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -18,15 +17,15 @@ _LARGEST = 2**31 - 1
 
 
 def accumulate(
-    function: str, x: ArrayLike, axis: int | None = None, dtype: DTypeLike | None = None
+    function: str, x: ArrayLike, axis: int | None = None, dtype: DTypeLike = None
 ) -> Array:
     """In 32 bits. Round `r` combines each element with the one `2 ** r` places before it."""
-    x, axis = with_axis(as_array(x) if dtype is None else as_array(x).astype(dtype), axis)
+    x, axis = with_axis(as_array(x, dtype), axis)
     fmt, size = x.type.format, x.shape[axis]
     total = x.astype(fmt.wide)
     fill = -0.0 if function == "add" and fmt.is_float else ops.identity(function, total.dtype)
     for gap in (1 << r for r in range((size - 1).bit_length())):
-        earlier = _padded(along(total, axis, slice(size - gap)), axis, fill, (gap, 0))
+        earlier = hlo.pad_axis(along(total, axis, slice(size - gap)), axis, fill, (gap, 0))
         total = getattr(np, function)(earlier, total)
     keeps_format = fmt.is_float or dtype is not None or function in ("maximum", "minimum")
     return total.astype(fmt if keeps_format else INT32)
@@ -49,25 +48,14 @@ def diff(
     return x
 
 
-def argsort(
-    x: ArrayLike, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None
-) -> Array:
+def argsort(x: ArrayLike, axis: int | None = -1, kind: str = "", *, stable: bool = True) -> Array:
     """Always stable, whatever `kind` says."""
     return _sorted(*with_axis(x, axis))[1]
 
 
-def sort(
-    x: ArrayLike, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None
-) -> Array:
+def sort(x: ArrayLike, axis: int | None = -1, kind: str = "", *, stable: bool = True) -> Array:
     x, axis = with_axis(x, axis)
     return _sorted(x, axis, x)[2]
-
-
-def _partition(
-    rule: Callable[..., Array], a: ArrayLike, kth: object, axis: int | None = -1
-) -> Array:
-    """NumPy leaves the order on each side open, so a sort will do."""
-    return rule(a, axis)
 
 
 def _sorted(x: Array, axis: int, *carried: Array) -> list[Array]:
@@ -75,9 +63,9 @@ def _sorted(x: Array, axis: int, *carried: Array) -> list[Array]:
     size = x.shape[axis]
     rounds = (size - 1).bit_length()
     spare = (0, (1 << rounds) - size)
-    keys = _padded(as_ordered_integers(x), axis, _LARGEST, spare)
+    keys = hlo.pad_axis(as_ordered_integers(x), axis, _LARGEST, spare)
     place = hlo.iota(keys.shape, axis)
-    ours = [keys, place, *(_padded(part, axis, 0, spare) for part in carried)]
+    ours = [keys, place, *(hlo.pad_axis(part, axis, 0, spare) for part in carried)]
     for run in range(1, rounds + 1):
         for gap in (1 << r for r in reversed(range(run))):
             is_lower = (place & gap) == 0
@@ -98,10 +86,6 @@ def as_ordered_integers(x: Array) -> Array:
     return as_array(np.where(bits < 0, -(bits & _LARGEST), bits))
 
 
-def _padded(x: Array, axis: int, fill: ArrayLike, widths: tuple[int, int]) -> Array:
-    return hlo.pad(x, fill, [widths if other == axis else (0, 0) for other in range(x.ndim)])
-
-
 GRAPH_ONLY_RULES: dict[str, Rule] = {
     **{f"{name}.accumulate": partial(accumulate, name, axis=0) for name in ops.REDUCERS},
     "cumsum": partial(accumulate, "add"),
@@ -110,6 +94,7 @@ GRAPH_ONLY_RULES: dict[str, Rule] = {
     "ediff1d": lambda x: diff(reshape(x, -1)),
     "sort": sort,
     "argsort": argsort,
-    "partition": partial(_partition, sort),
-    "argpartition": partial(_partition, argsort),
+    # NumPy leaves the order on each side open, so a sort will do.
+    "partition": lambda a, kth, axis=-1: sort(a, axis),
+    "argpartition": lambda a, kth, axis=-1: argsort(a, axis),
 }

@@ -12,7 +12,7 @@ from tpusim.trace.dispatch import Rule
 from tpusim.trace.numpy.formulas import in_f32
 from tpusim.trace.numpy.manipulation import vstack
 from tpusim.trace.promotion import as_array
-from tpusim.trace.tracer import Array, ArrayLike, AxisLike, DuckArray
+from tpusim.trace.tracer import Array, ArrayLike, Axis, DuckArray
 
 
 def convolve(a: ArrayLike, v: ArrayLike, mode: str = "full") -> DuckArray:
@@ -38,9 +38,7 @@ def correlate(a: ArrayLike, v: ArrayLike, mode: str = "valid") -> DuckArray:
     return convolve(a, as_array(v)[::-1], mode)
 
 
-def gradient(
-    f: DuckArray, *spacings: ArrayLike, axis: AxisLike | None = None
-) -> Array | tuple[Array, ...]:
+def gradient(f: DuckArray, *spacings: ArrayLike, axis: Axis = None) -> Array | tuple[Array, ...]:
     axes = range(f.ndim) if axis is None else axes_of(axis, f.ndim)
     if any(map(np.ndim, spacings)) or len(spacings) not in (0, 1, len(axes)):
         raise Error("np.gradient takes one number as the spacing here, or one for each axis")

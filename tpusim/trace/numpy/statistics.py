@@ -14,14 +14,16 @@ from tpusim.trace.numpy.arithmetic import where
 from tpusim.trace.numpy.formulas import in_f32
 from tpusim.trace.numpy.scans import as_ordered_integers
 from tpusim.trace.promotion import as_array, as_value, common_format
-from tpusim.trace.tracer import Array, ArrayLike, AxisLike, DTypeLike, DuckArray
+from tpusim.trace.tracer import Array, ArrayLike, Axis, DTypeLike, DuckArray
+
+Reduction = Callable[..., DuckArray]
 
 _ROUNDINGS = {"lower": np.floor, "higher": np.ceil, "nearest": np.rint}
 _METHODS = ("linear", *_ROUNDINGS, "midpoint")
 _MOST_COMPARED = 2048  # past this many, a binary search by gathers beats comparing with them all
 
 
-def _replacing_nan(reduce: Callable[..., DuckArray], fill: float) -> Callable[..., DuckArray]:
+def _replacing_nan(reduce: Reduction, fill: float) -> Reduction:
     def rule(a: Array, *args: object, **options: object) -> DuckArray:
         return reduce(np.where(a != a, fill, a) if a.type.format.is_float else a, *args, **options)
 
@@ -29,12 +31,7 @@ def _replacing_nan(reduce: Callable[..., DuckArray], fill: float) -> Callable[..
 
 
 def _nan_extreme(
-    reduce: Callable[..., DuckArray],
-    fill: float,
-    a: Array,
-    axis: AxisLike | None = None,
-    *,
-    keepdims: bool = False,
+    reduce: Reduction, fill: float, a: Array, axis: Axis = None, *, keepdims: bool = False
 ) -> DuckArray:
     if not a.type.format.is_float:
         return reduce(a, axis, keepdims=keepdims)
@@ -42,29 +39,23 @@ def _nan_extreme(
     return np.where((a == a).any(axis, keepdims=keepdims), found, np.nan).astype(a.dtype)
 
 
-def nanmean(a: Array, axis: AxisLike | None = None, *, keepdims: bool = False) -> DuckArray:
+def nanmean(a: Array, axis: Axis = None, *, keepdims: bool = False) -> DuckArray:
     return np.nansum(a, axis, keepdims=keepdims) / (a == a).sum(axis, keepdims=keepdims)
 
 
-def nanvar(
-    a: Array, axis: AxisLike | None = None, *, ddof: float = 0, keepdims: bool = False
-) -> DuckArray:
+def nanvar(a: Array, axis: Axis = None, *, ddof: float = 0, keepdims: bool = False) -> DuckArray:
     centred = np.where(a == a, a - nanmean(a, axis, keepdims=True), 0)
     count = (a == a).sum(axis, keepdims=keepdims) - ddof
     return np.where(count > 0, (centred * centred).sum(axis, keepdims=keepdims) / count, np.nan)
 
 
-def nanstd(
-    a: Array, axis: AxisLike | None = None, *, ddof: float = 0, keepdims: bool = False
-) -> DuckArray:
+def nanstd(a: Array, axis: Axis = None, *, ddof: float = 0, keepdims: bool = False) -> DuckArray:
     return np.sqrt(nanvar(a, axis, ddof=ddof, keepdims=keepdims))
 
 
-def _with_dtype(rule: Callable[..., DuckArray]) -> Callable[..., DuckArray]:
-    def cast(
-        a: Array, axis: AxisLike | None = None, dtype: DTypeLike | None = None, **options: object
-    ) -> DuckArray:
-        return in_f32(rule)(a if dtype is None else a.astype(dtype), axis, **options)
+def _with_dtype(rule: Reduction) -> Reduction:
+    def cast(a: Array, axis: Axis = None, dtype: DTypeLike = None, **kw: object) -> DuckArray:
+        return in_f32(rule)(a if dtype is None else a.astype(dtype), axis, **kw)
 
     return cast
 
@@ -85,7 +76,7 @@ def average(
 def quantile(
     a: Array,
     q: ArrayLike,
-    axis: AxisLike | None = None,
+    axis: Axis = None,
     *,
     method: str = "linear",
     keepdims: bool = False,
@@ -129,9 +120,7 @@ def _interpolated(rows: DuckArray, place: ArrayLike, method: str) -> DuckArray:
     return np.where(share < 0.5, low + (high - low) * share, high - (high - low) * (1 - share))
 
 
-def median(
-    a: Array, axis: AxisLike | None = None, *, keepdims: bool = False, skips_nan: bool = False
-) -> DuckArray:
+def _median(skips_nan: bool, a: Array, axis: Axis = None, *, keepdims: bool = False) -> DuckArray:
     return quantile(a, 0.5, axis, method="midpoint", keepdims=keepdims, skips_nan=skips_nan)
 
 
@@ -174,12 +163,13 @@ RULES: dict[str, Rule] = {
     "nanmin": partial(_nan_extreme, np.min, np.inf),
 }
 GRAPH_ONLY_RULES: dict[str, Rule] = {
-    **{rule.__name__: rule for rule in (median, quantile, searchsorted, digitize, isin)},
+    **{rule.__name__: rule for rule in (quantile, searchsorted, digitize, isin)},
     "average": in_f32(average),
     "nancumsum": _replacing_nan(np.cumsum, 0),
     "nancumprod": _replacing_nan(np.cumprod, 1),
     "percentile": partial(quantile, whole=100),
-    "nanmedian": partial(median, skips_nan=True),
+    "median": partial(_median, False),
+    "nanmedian": partial(_median, True),
     "nanquantile": partial(quantile, skips_nan=True),
     "nanpercentile": partial(quantile, skips_nan=True, whole=100),
 }
