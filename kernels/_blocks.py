@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sized
+from types import EllipsisType
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ class _Transposed:
     def __init__(self, ref: Ref) -> None:
         self.ref, self.shape = ref, ref.shape[::-1]
 
-    def __getitem__(self, index: object) -> Array:
+    def __getitem__(self, index: EllipsisType) -> Array:
         block: Array = self.ref[index].T
         return block
 

@@ -29,7 +29,7 @@ def conv2d_kernel(
         np.stack([pixels[y * down.stride + dy][dx] for y in range(bh)], axis=1)
         for dy, dx in np.ndindex(down.taps, across.taps)
     ]
-    filters = w_ref[...].reshape(-1, bk, bn)
+    filters: Array = w_ref[...].reshape(-1, bk, bn)
     if k % bk:
         filters = keep_first(k - step * bk, filters, axis=1)
     if bk % LANES:  # joining the patches would move every lane

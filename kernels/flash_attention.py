@@ -37,7 +37,8 @@ def flash_attention_kernel(
     def add_block(masked: bool) -> None:
         for start in range(0, bk, bk_inner):
             part, first_key = slice(start, start + bk_inner), step * bk + start
-            scores, values = q_ref[...] @ k_ref[part].T * dim**-0.5, v_ref[part]
+            scores: Array = q_ref[...] @ k_ref[part].T * dim**-0.5
+            values: Array = v_ref[part]
             if masked and keys % bk:  # hide the garbage past the last key
                 scores = keep_first(keys - first_key, scores, axis=1, fill=-np.inf)
                 values = keep_first(keys - first_key, values, axis=0)

@@ -14,9 +14,9 @@ from tpusim.numerics.formats import INT32
 from tpusim.trace import hlo
 from tpusim.trace.context import TARGET, Target, setting
 from tpusim.trace.promotion import elementwise
-from tpusim.trace.tracer import Array, ArrayLike
+from tpusim.trace.tracer import Array, ArrayLike, DuckArray
 
-Integer = TypeVar("Integer", int, Array)
+Integer = TypeVar("Integer", int, Array, DuckArray)
 
 GRID: ContextVar[Sequence[tuple[Value, int]]] = ContextVar("grid")  # each axis's index and size
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from tpusim.errors import Error
 from tpusim.ir.builder import active, is_tracing
@@ -10,7 +11,7 @@ from tpusim.ir.source_locations import citing, user_source
 from tpusim.ir.types import Shape, dimensions
 from tpusim.memory.layout import LANES, SUBLANES
 from tpusim.numerics.formats import INT32
-from tpusim.trace.tracer import ArrayLike, DTypeLike
+from tpusim.trace.tracer import DTypeLike
 
 MAX_BUFFERS = 256
 _TILE = (LANES, SUBLANES)  # from the last axis
@@ -89,7 +90,7 @@ class BlockSpec:
     """
 
     block_shape: Sequence[int | Element | None] | None = None
-    index_map: Callable[..., ArrayLike | Sequence[ArrayLike]] | None = None
+    index_map: Callable[..., Any] | None = None
     memory_space: MemorySpace = field(default=VMEM, kw_only=True)
     pipeline_mode: Buffered = field(default=Buffered(2), kw_only=True)
     source: Source | None = field(init=False, repr=False, compare=False, default=None)

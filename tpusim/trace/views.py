@@ -129,7 +129,7 @@ def with_slice(x: Array, ranges: Sequence[range], part: Array) -> Array:
 
 
 def _spliced(x: Array, ranges: Sequence[range], part: Array, axis: int) -> Array:
-    """A kernel has no op that updates a slice, so it concatenates the part with what lies around it."""
+    """A kernel has no op that updates a slice, so it concatenates the part and its surroundings."""
     if part.shape == x.shape:
         return part
     first, end, step = ranges[axis][0], ranges[axis][-1] + 1, ranges[axis].step
