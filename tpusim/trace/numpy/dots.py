@@ -32,10 +32,11 @@ _SUBSCRIPT = re.compile(r"\w*(\.\.\.)?\w*")
 
 def matmul(a: ArrayLike, b: ArrayLike) -> Array:
     a, b = as_array(a), as_array(b)
-    if not (a.ndim and b.ndim):
+    ranks = a.ndim, b.ndim
+    if 0 in ranks:
         raise Error(f"cannot multiply {a.type} by {b.type} with @; use * for a scalar")
     batch: tuple[int, ...] = ()
-    if a.ndim > 1 and b.ndim > 2:
+    if ranks[0] > 1 and ranks[1] > 2:
         batch = common_shape([np.empty((*x.shape[:-2], 0)) for x in (a, b)])[:-1]
     if _uses_matrix_dots(a, b):
         return _matrix_dots(a, b, batch)
@@ -154,8 +155,9 @@ def _parse(subscripts: str, operands: list[Array]) -> tuple[list[Term], str]:
             sizes[label] = max(sizes.get(label, 1), size)
     if len(set(out) & set(sizes)) < len(out):
         refuse()
-    pairs = zip(operands, parts, strict=True)
-    return [(broadcast_to(x, [sizes[c] for c in labels]), labels) for x, labels in pairs], out
+    shapes = [tuple(sizes[label] for label in labels) for labels in parts]
+    terms = zip(operands, shapes, parts, strict=True)
+    return [(x if x.shape == s else broadcast_to(x, s), labels) for x, s, labels in terms], out
 
 
 def _diagonal(x: Array, labels: str) -> Term:
@@ -169,10 +171,10 @@ def _diagonal(x: Array, labels: str) -> Term:
 
 def _sum_out(term: Term, wanted: str) -> Term:
     x, labels = term
+    if set(labels).issubset(wanted):
+        return term
     unwanted = tuple(axis for axis, label in enumerate(labels) if label not in wanted)
     kept = "".join(label for label in labels if label in wanted)
-    if not unwanted:
-        return term
     return (x.any if x.dtype == np.bool_ else x.sum)(axis=unwanted), kept
 
 

@@ -86,9 +86,9 @@ def out_of_bounds(index: int, size: int) -> str:
 
 
 def getitem(x: ArrayLike, index: Index) -> Array | boolean_masks.Selection:
-    x = as_array(x)
     if is_basic(index):
         return data_movement.getitem(x, index)
+    x = as_array(x)
     if (selection := boolean_masks.select(x, index)) is not None:
         return selection
     if active().in_kernel:  # it refuses a traced index or an array
