@@ -14,7 +14,7 @@ from tpusim.importers.jaxpr.reduction_rules import reducer_of
 from tpusim.importers.jaxpr.translator import Rule, Traits, Translator, rules, unsupported
 from tpusim.importers.jaxpr.values import format_for, is_empty, is_uint32, reshaped, zeros
 from tpusim.importers.xla import bit_ops, indexed_ops
-from tpusim.importers.xla.indexed_ops import DimensionNumbers
+from tpusim.importers.xla.indexed_ops import DimensionNumbers, OutOfBounds
 from tpusim.importers.xla.reduction_ops import Reducer
 from tpusim.ir.builder import active
 from tpusim.trace import data_movement, hlo
@@ -96,7 +96,6 @@ def dynamic_update_slice(x: Array, update: Array, *starts: Array, **_: object) -
 def gather(
     x: DuckArray,
     indices: DuckArray,
-    *,
     dimension_numbers: lax.GatherDimensionNumbers,
     slice_sizes: Axes,
     mode: lax.GatherScatterMode,
@@ -115,7 +114,6 @@ def _scatter(
     x: Array,
     indices: DuckArray,
     updates: Array,
-    *,
     dimension_numbers: lax.ScatterDimensionNumbers,
     mode: lax.GatherScatterMode,
     unique_indices: bool,
@@ -131,15 +129,9 @@ def _scatter(
         reducer = reducer_of(translator, update_jaxpr, update_consts)
     elif function == "subtract":
         reducer, updates = "add", -updates
-    return indexed_ops.scatter(
-        [x],
-        indices,
-        [updates],
-        DimensionNumbers(*dimension_numbers),
-        reducer,
-        out_of_bounds="clip" if mode == lax.GatherScatterMode.CLIP else "drop",
-        unique=unique_indices,
-    )[0]
+    numbers = DimensionNumbers(*dimension_numbers)
+    policy: OutOfBounds = "clip" if mode == lax.GatherScatterMode.CLIP else "drop"
+    return indexed_ops.scatter([x], indices, [updates], numbers, reducer, policy, unique_indices)[0]
 
 
 def _scatter_rule(function: str, traits: Traits) -> Rule:

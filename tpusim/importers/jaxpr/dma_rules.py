@@ -12,35 +12,31 @@ from tpusim.importers.jaxpr.ref_rules import sub_ref
 from tpusim.importers.jaxpr.translator import Traits, rules, unsupported
 from tpusim.importers.jaxpr.values import JaxValue
 from tpusim.ir.graph import Buffer
-from tpusim.ir.types import Shape
 from tpusim.lang.copies import AsyncCopy
 
 # The sizes in bytes of the copies traced so far, for each array of semaphores.
 _STARTED: WeakKeyDictionary[Buffer, set[int]] = WeakKeyDictionary()
 
 
-def _async_copy(operands: Sequence[JaxValue], tree: PyTreeDef) -> AsyncCopy:
+def _async_copy(operands: Sequence[JaxValue], tree: PyTreeDef) -> tuple[AsyncCopy, int]:
+    """The copy, and its size in bytes."""
     source, target, semaphore, _, device = tree.unflatten(operands)
     _require_local(device)
-    return AsyncCopy(sub_ref(source), sub_ref(target), sub_ref(semaphore))
-
-
-def _size_bytes(kind: Shape) -> int:
-    return kind.size * kind.format.itemsize
+    copy = AsyncCopy(sub_ref(source), sub_ref(target), sub_ref(semaphore))
+    return copy, copy.target.type.size * copy.target.type.format.itemsize
 
 
 def dma_start(*operands: JaxValue, tree: PyTreeDef, add: bool, **_: object) -> None:
     if add:
         raise unsupported("a copy that adds", "copy to scratch, and add from there")
-    copy = _async_copy(operands, tree)
+    copy, size_bytes = _async_copy(operands, tree)
     copy.start()
-    _STARTED.setdefault(copy.semaphore.buffer, set()).add(_size_bytes(copy.target.type))
+    _STARTED.setdefault(copy.semaphore.buffer, set()).add(size_bytes)
 
 
 def dma_wait(*operands: JaxValue, tree: PyTreeDef, **_: object) -> None:
     """Pallas' semaphores count bytes and the machine's count copies, so one wait may be several."""
-    copy = _async_copy(operands, tree)
-    wanted = _size_bytes(copy.target.type)
+    copy, wanted = _async_copy(operands, tree)
     sizes = _STARTED.get(copy.semaphore.buffer, {wanted})
     each = wanted if wanted in sizes else min(sizes)
     if each != wanted and (len(sizes) > 1 or wanted % each):

@@ -12,7 +12,7 @@ from jax.core import ShapedArray
 from tpusim.importers.jaxpr.translator import Traits, rules, unsupported
 from tpusim.importers.jaxpr.values import format_for, is_empty
 from tpusim.importers.xla import window_ops
-from tpusim.importers.xla.dot_precision import Algorithm, dot_with_precision
+from tpusim.importers.xla.dot_precision import Algorithm, Precision, dot_with_precision
 from tpusim.ir.builder import active
 from tpusim.numerics.precision import PASSES
 from tpusim.trace import hlo
@@ -30,7 +30,7 @@ _PRESETS: dict[str, str | Algorithm] = {
 _MLIR_TYPES = dict(float32="f32", bfloat16="bf16", float8_e4m3fn="f8E4M3FN", float8_e5m2="f8E5M2")
 
 
-def _precision_of(asked: lax.PrecisionLike) -> str | Algorithm | None:
+def _precision_of(asked: lax.PrecisionLike) -> Precision:
     """If each operand has its own precision, the higher one counts."""
     if asked is None:
         return None
@@ -49,7 +49,6 @@ def _precision_of(asked: lax.PrecisionLike) -> str | Algorithm | None:
 def dot_general(
     a: DuckArray,
     b: DuckArray,
-    *,
     dimension_numbers: lax.DotDimensionNumbers,
     precision: lax.PrecisionLike,
     out: ShapedArray,
@@ -76,7 +75,6 @@ def _kernel_dot(a: Array, b: Array, contracting: Sequence[Axes], batch: Sequence
 def conv_general_dilated(
     x: Array,
     w: Array,
-    *,
     dimension_numbers: lax.ConvDimensionNumbers,
     window_strides: Axes,
     padding: Padding,
@@ -88,11 +86,10 @@ def conv_general_dilated(
     out: ShapedArray,
     **_: object,
 ) -> Array:
-    def dot(x: Array, w: Array) -> Array:
-        window = window_strides, padding, lhs_dilation, rhs_dilation
-        groups = feature_group_count, batch_group_count
-        return window_ops.convolution(x, w, dimension_numbers, *window, *groups)
-
+    taps = [w.shape[axis] for axis in dimension_numbers.rhs_spec[2:]]
+    window = window_ops.Window(taps, window_strides, padding, lhs_dilation, rhs_dilation)
+    groups = feature_group_count, batch_group_count
+    dot = partial(window_ops.convolution, layouts=dimension_numbers, window=window, groups=groups)
     terms = w.size // w.shape[dimension_numbers.rhs_spec[0]]
     return dot_with_precision(dot, x, w, format_for(out), terms, _precision_of(precision))
 

@@ -17,13 +17,12 @@ from tpusim.importers.jaxpr.dtype_warnings import needs_stand_ins, warn_of_64_bi
 from tpusim.importers.jaxpr.pytrees import TypedLeaf
 from tpusim.importers.jaxpr.rule_table import TRANSLATOR
 from tpusim.importers.jaxpr.source_info import raised_at
-from tpusim.importers.jaxpr.values import STAND_INS, Key, is_empty, is_key
+from tpusim.importers.jaxpr.values import STAND_INS, Key, is_empty, is_key, unpack_keys
 from tpusim.importers.xla.signed_zeros import with_ordered_zeros
 from tpusim.ir.builder import sourced_from
 from tpusim.ir.source_locations import cite, user_source
 from tpusim.trace.context import TARGET
-from tpusim.trace.promotion import as_array
-from tpusim.trace.tracer import Array
+from tpusim.trace.tracer import Array, DuckArray
 
 _DEVICE_KINDS = {"v7": "TPU7x"}  # where JAX's name for a chip is not "TPU " and ours
 
@@ -55,9 +54,10 @@ def trace(fn: Callable[..., Any], args: tuple[object, ...], keywords: dict[str, 
         jaxpr, returned = _jaxpr_of(of_leaves, list(map(_type_of, inputs)))
     warn_of_64_bits(jaxpr.jaxpr, caller)
 
-    def translated(*arrays: Array) -> list[Array]:
-        found = TRANSLATOR.run(jaxpr, list(map(_unpack_keys, arrays, inputs)))
-        return [_pack_keys(x) for x in found if not is_empty(x)]
+    def translated(*arrays: Array) -> list[DuckArray]:
+        pairs = zip(arrays, inputs, strict=True)
+        found = TRANSLATOR.run(jaxpr, [unpack_keys(x) if is_key(t.dtype) else x for x, t in pairs])
+        return [np.stack(x, -1) if isinstance(x, Key) else x for x in found if not is_empty(x)]
 
     with sourced_from(caller):
         results = iter(with_ordered_zeros(translated, [x.array for x in inputs]))
@@ -94,15 +94,6 @@ def _type_of(leaf: TypedLeaf) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, leaf.dtype, weak_type=leaf.weak)
 
 
-def _unpack_keys(array: Array, leaf: TypedLeaf) -> Array | Key[Array]:
-    return Key(array[..., 0], array[..., 1]) if is_key(leaf.dtype) else array
-
-
-def _pack_keys(result: Array | Key[Array]) -> Array:
-    return as_array(np.stack(result, -1)) if isinstance(result, Key) else result
-
-
 def _typed(result: Array, aval: ShapedArray) -> Array | TypedLeaf:
-    return (
-        TypedLeaf(result, aval.dtype) if is_key(aval.dtype) or aval.dtype == np.uint32 else result
-    )
+    is_plain = not is_key(aval.dtype) and aval.dtype != np.uint32
+    return result if is_plain else TypedLeaf(result, aval.dtype)

@@ -8,7 +8,7 @@ from jax._src.core import JaxprEqnContext
 from jax.core import ShapedArray
 
 from tpusim.importers.jaxpr.translator import Traits, rules, unsupported, without_parameters
-from tpusim.importers.jaxpr.values import Key
+from tpusim.importers.jaxpr.values import Key, unpack_keys
 from tpusim.trace import hlo
 from tpusim.trace.data_movement import reshape
 from tpusim.trace.numpy.float_bits import MAGNITUDE
@@ -62,7 +62,7 @@ RULES = rules(
     Traits.SIGNLESS,
     random_seed,
     random_bits,
-    random_wrap=lambda words, **_: Key(words[..., 0], words[..., 1]),
+    random_wrap=without_parameters(unpack_keys),
     random_unwrap=lambda key, **_: np.stack(key, -1),
     random_split=lambda key, shape, context, **_: _hash_counters(key, shape, context),
     random_fold_in=lambda key, number, **_: threefry(key.high, key.low, 0, number),

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -14,11 +14,7 @@ from tpusim.trace.tracer import Array
 
 # The dtypes that the machine holds as another.
 _CONVERTED = {*STAND_INS, "uint32", "int64", "float64"}
-
-
-class _JaxType(NamedTuple):
-    dtype: jax.typing.DTypeLike
-    weak: bool = False
+_JaxType = tuple[jax.typing.DTypeLike, bool]  # a dtype, and whether it is weak
 
 
 @dataclass(frozen=True)
@@ -44,20 +40,20 @@ def flatten_tree(tree: object) -> tuple[list[object], Callable[[Sequence[object]
 
 def _to_machine(leaf: Any) -> tuple[object, _JaxType | None]:
     if isinstance(leaf, TypedLeaf):
-        return leaf.array, _JaxType(leaf.dtype, leaf.weak)
+        return leaf.array, (leaf.dtype, leaf.weak)
     if type(leaf) in (int, float):
-        return leaf, _JaxType(jax.dtypes.canonicalize_dtype(type(leaf)), weak=True)
+        return leaf, (jax.dtypes.canonicalize_dtype(type(leaf)), True)
     if not isinstance(leaf, jax.Array | jax.ShapeDtypeStruct | np.ndarray | np.generic):
         return leaf, None
     if is_key(leaf.dtype):
         if isinstance(leaf, jax.ShapeDtypeStruct):
             require_threefry(leaf)
-            return Shape((*leaf.shape, 2), np.int32), _JaxType(leaf.dtype)
-        return key_words(leaf), _JaxType(leaf.dtype)
+            return Shape((*leaf.shape, 2), np.int32), (leaf.dtype, False)
+        return key_words(leaf), (leaf.dtype, False)
     dtype, weak = leaf.dtype, getattr(leaf, "weak_type", False)
     if dtype.name in _CONVERTED:
         dtype = jax.dtypes.canonicalize_dtype(dtype.name)  # of 32 bits, unless x64 is on
-    kind = _JaxType(dtype, weak) if weak or dtype.name in _CONVERTED else None
+    kind = (dtype, weak) if weak or dtype.name in _CONVERTED else None
     if isinstance(leaf, jax.ShapeDtypeStruct):
         return Shape(leaf.shape, dtype), kind
     if dtype == np.uint32:
@@ -68,12 +64,13 @@ def _to_machine(leaf: Any) -> tuple[object, _JaxType | None]:
 def _to_jax(leaf: object, kind: _JaxType | None) -> object:
     if kind is None or leaf is None or isinstance(leaf, Shape):
         return leaf
+    dtype, weak = kind
     if isinstance(leaf, Array):
-        is_recast = not is_key(kind.dtype) and format_of(kind.dtype) is not leaf.type.format
-        return TypedLeaf(leaf, leaf.dtype if is_recast else kind.dtype, kind.weak)
+        is_recast = not is_key(dtype) and format_of(dtype) is not leaf.type.format
+        return TypedLeaf(leaf, leaf.dtype if is_recast else dtype, weak)
     array = np.asarray(leaf)
-    if is_key(kind.dtype):
+    if is_key(dtype):
         return jax.random.wrap_key_data(array.astype(np.uint32), impl="threefry2x32")
-    if kind.weak and not array.ndim:
+    if weak and not array.ndim:
         return array.item()
-    return array if kind.dtype.kind == "f" else array.astype(kind.dtype)
+    return array if dtype.kind == "f" else array.astype(dtype)

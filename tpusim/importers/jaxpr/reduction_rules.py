@@ -1,8 +1,8 @@
 """The rules of JAX's reductions, cumulative scans, window reductions and sorts."""
 
-import operator
 from collections.abc import Callable, Sequence
 from functools import partial, wraps
+from operator import ge, le
 
 import jax
 import numpy as np
@@ -13,18 +13,16 @@ from tpusim.importers.jaxpr.translator import Rule, RuleFunction, Traits, Transl
 from tpusim.importers.jaxpr.values import format_for, is_empty, reshaped
 from tpusim.importers.xla import reduction_ops, sort_network, window_ops
 from tpusim.importers.xla.reduction_ops import Reducer
+from tpusim.importers.xla.window_ops import Window
 from tpusim.ir.builder import active
 from tpusim.trace.data_movement import broadcast_to
 from tpusim.trace.hlo import Axes, Padding
 from tpusim.trace.numpy.arithmetic import where
 from tpusim.trace.tracer import Array, ArrayLike
 
-# A window's dimensions, strides, padding, base dilation and window dilation.
-Window = tuple[Axes, Axes, Padding, Axes, Axes]
-
 # JAX's primitives that the IR can reduce with, and the IR's names for them.
 _REDUCERS = {"add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
-_SELECTS: dict[str, Callable[[Array, Array], Array]] = {"ge": operator.ge, "le": operator.le}
+_SELECTS: dict[str, Callable[[Array, Array], Array]] = {"ge": ge, "le": le}
 
 
 def reducer_of(
@@ -100,7 +98,8 @@ def _windowed(function: RuleFunction) -> RuleFunction:
         window_dilation: Axes = (),
         **keywords: object,
     ) -> object:
-        window = window_dimensions, window_strides, padding, base_dilation, window_dilation
+        base, own = (steps or [1] * len(padding) for steps in (base_dilation, window_dilation))
+        window = Window(window_dimensions, window_strides, padding, base, own)
         return function(*operands, window=window, **keywords)
 
     return apply
@@ -108,7 +107,7 @@ def _windowed(function: RuleFunction) -> RuleFunction:
 
 def _pool(function: str, x: Array, *, window: Window, out: ShapedArray, **_: object) -> Array:
     initial = reduction_ops.identity(function, format_for(out))
-    return window_ops.reduce_window([x], [initial], function, *window)[0]
+    return window_ops.reduce_window([x], [initial], function, window)[0]
 
 
 @_windowed
@@ -121,21 +120,20 @@ def reduce_window(
     **_: object,
 ) -> list[Array]:
     xs, initials = operands[: len(operands) // 2], operands[len(operands) // 2 :]
-    return window_ops.reduce_window(xs, initials, reducer_of(translator, jaxpr, consts), *window)
+    return window_ops.reduce_window(xs, initials, reducer_of(translator, jaxpr, consts), window)
 
 
 @_windowed
 def select_and_scatter_add(
-    source: Array, x: Array, *, select_prim: Primitive, window: Window, **_: object
+    source: Array, x: Array, select_prim: Primitive, window: Window, **_: object
 ) -> Array:
     """The gradient of max or min pooling."""
-    select = _SELECTS[select_prim.name]
-    return window_ops.select_and_scatter(x, source, 0, select, "add", *window[:3])
+    return window_ops.select_and_scatter(x, source, 0, _SELECTS[select_prim.name], "add", window)
 
 
 @_windowed
 def select_and_gather_add(
-    tangents: Array, x: Array, *, select_prim: Primitive, window: Window, **_: object
+    tangents: Array, x: Array, select_prim: Primitive, window: Window, **_: object
 ) -> Array:
     """The JVP of max or min pooling: the tangent of the element that each window selects."""
 
@@ -145,7 +143,7 @@ def select_and_gather_add(
 
     worst = np.array(-np.inf if select_prim.name == "ge" else np.inf, x.dtype)
     initials = [worst, np.zeros((), tangents.dtype)]
-    return window_ops.reduce_window([x, tangents], initials, combine, *window)[1]
+    return window_ops.reduce_window([x, tangents], initials, combine, window)[1]
 
 
 def sort(*xs: Array, dimension: int, is_stable: bool, num_keys: int, **_: object) -> list[Array]:
@@ -154,33 +152,25 @@ def sort(*xs: Array, dimension: int, is_stable: bool, num_keys: int, **_: object
     return sort_network.sort(xs, dimension, sort_network.by_keys(num_keys), stable)
 
 
+def _family(traits: Traits, **reducers: str) -> dict[str, Rule]:
+    """The primitives that JAX has for each reducer, by its suffix: a reduction, scan and pool."""
+    table, graph_only = {}, traits | Traits.GRAPH_ONLY
+    for suffix, function in reducers.items():
+        table[f"reduce_{suffix}"] = Rule(partial(_arithmetic, function), traits)
+        table[f"cum{suffix}"] = Rule(partial(_cumulative, function), graph_only)
+        if suffix != "prod":
+            table[f"reduce_window_{suffix}"] = Rule(_windowed(partial(_pool, function)), graph_only)
+    return table
+
+
 RULES = {
-    **rules(
-        Traits.SIGNLESS,
-        reduce,
-        reduce_sum=partial(_arithmetic, "add"),
-        reduce_prod=partial(_arithmetic, "multiply"),
-        **{f"reduce_{name}": partial(_bitwise, name) for name in ("and", "or", "xor")},
-    ),
-    **{f"reduce_{name}": Rule(partial(_arithmetic, _REDUCERS[name])) for name in ("max", "min")},
+    **_family(Traits.SIGNLESS, sum="add", prod="multiply"),
+    **_family(Traits.NONE, max="maximum", min="minimum"),
+    **{f"reduce_{op}": Rule(partial(_bitwise, op), Traits.SIGNLESS) for op in ("and", "or", "xor")},
     **{name: Rule(partial(_along_axes, name)) for name in ("argmax", "argmin")},
-    **rules(
-        Traits.GRAPH_ONLY | Traits.SIGNLESS,
-        reduce_window,
-        reduce_window_sum=_windowed(partial(_pool, "add")),
-        cumsum=partial(_cumulative, "add"),
-        cumprod=partial(_cumulative, "multiply"),
-    ),
-    **rules(
-        Traits.GRAPH_ONLY,
-        select_and_scatter_add,
-        select_and_gather_add,
-        sort,
-        reduce_window_max=_windowed(partial(_pool, "maximum")),
-        reduce_window_min=_windowed(partial(_pool, "minimum")),
-        cummax=partial(_cumulative, "maximum"),
-        cummin=partial(_cumulative, "minimum"),
-        cumlogsumexp=partial(_cumulative, "logaddexp"),
-        top_k=lambda x, k, axis, **_: sort_network.top_k(x, k, axis),
-    ),
+    **rules(Traits.GRAPH_ONLY, select_and_scatter_add, select_and_gather_add, sort),
+    "reduce": Rule(reduce, Traits.SIGNLESS),
+    "reduce_window": Rule(reduce_window, Traits.GRAPH_ONLY | Traits.SIGNLESS),
+    "cumlogsumexp": Rule(partial(_cumulative, "logaddexp"), Traits.GRAPH_ONLY),
+    "top_k": Rule(lambda x, k, axis, **_: sort_network.top_k(x, k, axis), Traits.GRAPH_ONLY),
 }

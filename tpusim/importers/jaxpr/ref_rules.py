@@ -4,14 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+from jax._src.state import TransformedRef
 from jax._src.state.indexing import NDIndexer
-from jax._src.state.types import (
-    AbstractRef,
-    ReshapeTransform,
-    Transform,
-    TransformedRef,
-    TransposeTransform,
-)
+from jax._src.state.types import AbstractRef, ReshapeTransform, Transform, TransposeTransform
 from jax.core import ShapedArray
 from jax.experimental import pallas as pl
 from jax.extend.core import Jaxpr
@@ -99,17 +94,13 @@ def _apply_indexers(ref: tl.Ref, transforms: Sequence[Transform]) -> tuple[tl.Re
 
 def _item(index: pl.Slice | Array | int) -> object:
     if isinstance(index, pl.Slice):
-        return tl.ds(index.start, _span(index))
+        size = index.size.value.constant if isinstance(index.size, Array) else index.size
+        if size is None:
+            raise unsupported("a slice whose size is traced", "take the most, and mask it")
+        return tl.ds(index.start, int((size - 1) * index.stride + 1))
     if np.ndim(index):
         raise unsupported("indexing a ref with an array", "load one row at a time, in a loop")
     return index
-
-
-def _span(index: pl.Slice) -> int:
-    size = index.size.value.constant if isinstance(index.size, Array) else index.size
-    if size is None:
-        raise unsupported("a slice whose size is traced", "take the most, and mask it")
-    return int((size - 1) * index.stride + 1)
 
 
 def sub_ref(ref: TransformedRef | tl.Ref, transforms: Sequence[Transform] = ()) -> tl.Ref:
@@ -170,10 +161,10 @@ def _with_lanes(ref: tl.Ref) -> tl.Ref:
     return tl.Ref(ref.buffer, replace(window, kept=(*window.kept, last)))
 
 
-def swap(ref: tl.Ref, value: Array, *indices: Array, tree: PyTreeDef, **_: object) -> Array:
-    """The load is dropped by the compiler, unless its result is used."""
-    old = load(ref, transforms := tree.unflatten(indices))
-    store(ref, transforms, value)
+def _swap(ref: tl.Ref, transforms: Sequence[Transform], value: Array, mask: Array | None) -> Array:
+    """The compiler drops the load, unless its result is used."""
+    old = load(ref, transforms)
+    store(ref, transforms, value if mask is None else where(mask, value, old))
     return old
 
 
@@ -188,13 +179,6 @@ def masked_load(*operands: JaxValue, args_tree: PyTreeDef, **_: object) -> Array
     return loaded if mask is None else where(mask, loaded, 0 if other is None else other)
 
 
-def masked_swap(*operands: JaxValue, args_tree: PyTreeDef, **_: object) -> Array:
-    ref, transforms, value, mask = args_tree.unflatten(operands)
-    old = load(ref, transforms)
-    store(ref, transforms, value if mask is None else where(mask, value, old))
-    return old
-
-
 def debug_print(
     *operands: Array, fmt: str, in_tree: PyTreeDef, static_args: Sequence[object], **_: object
 ) -> None:
@@ -203,8 +187,9 @@ def debug_print(
     tl.debug_print(fmt, *operands)
 
 
-_ACCESSES = get, swap, addupdate, masked_load, masked_swap
-RULES = {
-    **rules(Traits.KERNEL_ONLY | Traits.SIGNLESS, *_ACCESSES, run_scoped),
-    **rules(Traits.KERNEL_ONLY, debug_print),
-}
+RULES = rules(Traits.KERNEL_ONLY, debug_print) | rules(
+    Traits.KERNEL_ONLY | Traits.SIGNLESS,
+    *(get, addupdate, masked_load, run_scoped),
+    swap=lambda ref, value, *indices, tree, **_: _swap(ref, tree.unflatten(indices), value, None),
+    masked_swap=lambda *operands, args_tree, **_: _swap(*args_tree.unflatten(operands)),
+)

@@ -27,6 +27,7 @@ LAYOUT_PRIMITIVES = {"reshape", "squeeze", "transpose", "rev", "slice"}
 LAYOUT_PRIMITIVES |= {"broadcast_in_dim", "concatenate"}
 
 Word = TypeVar("Word", covariant=True)
+Words = TypeVar("Words", Array, HostArray)
 
 
 class Key(NamedTuple, Generic[Word]):
@@ -72,6 +73,10 @@ def key_words(keys: jax.Array) -> HostArray:
     return np.asarray(jax.random.key_data(keys)).view(np.int32)
 
 
+def unpack_keys(words: Words) -> Key[Words]:
+    return Key(words[..., 0], words[..., 1])
+
+
 def require_threefry(keys: ShapedArray | jax.ShapeDtypeStruct | jax.Array) -> None:
     if (name := keys.dtype.name) != "key<fry>":
         raise Error(f"random keys of type {name} are not supported; use threefry2x32 keys")
@@ -103,8 +108,7 @@ def from_constant(constant: jax.typing.ArrayLike, aval: AbstractValue) -> JaxVal
     if not hasattr(aval, "dtype") or isinstance(constant, jax.Ref):
         raise Error(f"a program cannot capture {aval}; pass it an array")
     if is_key(aval.dtype):
-        words = key_words(constant)
-        return cast_to_aval(Key(words[..., 0], words[..., 1]), aval)
+        return cast_to_aval(unpack_keys(key_words(constant)), aval)
     array = np.asarray(constant, aval.dtype)
     return cast_to_aval(array.view(np.int32) if array.dtype == np.uint32 else array, aval)
 

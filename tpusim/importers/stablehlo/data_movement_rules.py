@@ -27,14 +27,6 @@ def iota(ctx: Translator, op: Operation, *_: HloValue) -> Array:
     return hlo.iota(op.type.shape, op.attributes["iota_dimension"])
 
 
-def get_dimension_size(ctx: Translator, op: Operation, x: HloValue) -> int:
-    return op.operands[0].tensor.shape[int(op.attributes["dimension"])]
-
-
-def broadcast(ctx: Translator, op: Operation, x: Array) -> Array:
-    return broadcast_to(x, op.type.shape)
-
-
 def broadcast_in_dim(ctx: Translator, op: Operation, x: Array, *_: HloValue) -> Array:
     axes = op.attributes["broadcast_dimensions"]
     return x if ctx.vectorized else hlo.broadcast_in_dim(x, op.type.shape, axes)
@@ -44,21 +36,9 @@ def reshape(ctx: Translator, op: Operation, x: Array, *_: HloValue) -> Array:
     return x if ctx.vectorized else data_movement.reshape(x, op.type.shape)
 
 
-def transpose(ctx: Translator, op: Operation, x: Array) -> Array:
-    return data_movement.transpose(x, op.attributes["permutation"])
-
-
-def reverse(ctx: Translator, op: Operation, x: Array) -> Array:
-    return data_movement.flip(x, op.attributes["dimensions"])
-
-
 def static_slice(ctx: Translator, op: Operation, x: Array) -> Array:
     bounds = (op.attributes[name] for name in ("start_indices", "limit_indices", "strides"))
     return x[tuple(map(slice, *bounds))]
-
-
-def dynamic_slice(ctx: Translator, op: Operation, x: Array, *starts: Array) -> Array:
-    return hlo.dynamic_slice(x, starts, op.type.shape) if starts else x
 
 
 def dynamic_update_slice(
@@ -84,19 +64,27 @@ def gather(ctx: Translator, op: Operation, x: Array | None, indices: Array | Non
     numbers, sizes = op.attributes["dimension_numbers"], op.attributes["slice_sizes"]
     if x is None or 0 in sizes:
         raise Error("a gather from nothing has no defined result; give it slices of at least 1")
-    return indexed_ops.gather(x, or_empty(indices, op.operands[1]), numbers, sizes)
+    return indexed_ops.gather(x, or_empty(indices, op.operands[1]), numbers, sizes, fill=None)
 
 
 def or_empty(x: Array | None, variable: Variable) -> DuckArray:
     return np.empty(variable.tensor.shape) if x is None else x
 
 
-_FIXED = (iota, get_dimension_size, broadcast, transpose, reverse, concatenate, pad, gather)
 RULES = {
-    **{rule.__name__: Rule(rule) for rule in (*_FIXED, dynamic_slice, dynamic_update_slice)},
-    **{r.__name__: Rule(r, vectorizes=True) for r in (constant, broadcast_in_dim, reshape)},
+    **{f.__name__: Rule(f) for f in (iota, concatenate, pad, gather, dynamic_update_slice)},
+    **{f.__name__: Rule(f, vectorizes=True) for f in (constant, broadcast_in_dim, reshape)},
     # Their last operands are shapes, which are ignored since the result's type is static.
-    **{f"dynamic_{rule.__name__}": Rule(rule) for rule in (iota, broadcast_in_dim, reshape)},
-    "slice": Rule(static_slice),
+    **{f"dynamic_{f.__name__}": Rule(f) for f in (iota, broadcast_in_dim, reshape)},
     "chlo.constant": Rule(constant, vectorizes=True),
+    "broadcast": Rule(lambda ctx, op, x: broadcast_to(x, op.type.shape)),
+    "transpose": Rule(lambda ctx, op, x: data_movement.transpose(x, op.attributes["permutation"])),
+    "reverse": Rule(lambda ctx, op, x: data_movement.flip(x, op.attributes["dimensions"])),
+    "slice": Rule(static_slice),
+    "dynamic_slice": Rule(
+        lambda ctx, op, x, *starts: hlo.dynamic_slice(x, starts, op.type.shape) if starts else x
+    ),
+    "get_dimension_size": Rule(
+        lambda ctx, op, x: op.operands[0].tensor.shape[op.attributes["dimension"]]
+    ),
 }

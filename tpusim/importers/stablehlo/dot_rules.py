@@ -4,7 +4,7 @@ import math
 from functools import partial
 
 from tpusim.importers.stablehlo.module import Operation
-from tpusim.importers.stablehlo.reduction_rules import strides_and_padding
+from tpusim.importers.stablehlo.reduction_rules import window_of
 from tpusim.importers.stablehlo.translator import Rule, Translator
 from tpusim.importers.xla import window_ops
 from tpusim.importers.xla.dot_precision import Dot, dot_with_precision
@@ -22,29 +22,18 @@ def dot_general(ctx: Translator, op: Operation, a: Array | None, b: Array | None
 
 
 def dot(ctx: Translator, op: Operation, a: Array | None, b: Array | None) -> Array:
-    return _with_precision(op, _dot, a, b, op.operands[0].tensor.shape[-1])
-
-
-def _dot(a: Array, b: Array) -> Array:
-    return hlo.dot_general(a, b, ([a.ndim - 1], [0]))
+    shape = op.operands[0].tensor.shape
+    general = partial(hlo.dot_general, contracting=([len(shape) - 1], [0]))
+    return _with_precision(op, general, a, b, shape[-1])
 
 
 def convolution(ctx: Translator, op: Operation, x: Array | None, w: Array | None) -> Array:
-    given, layouts = op.attributes, op.attributes["dimension_numbers"]
-    strides, padding = strides_and_padding(op, len(layouts[0]) - 2)
-    convolve = partial(
-        window_ops.convolution,
-        layouts=layouts,
-        strides=strides,
-        padding=padding,
-        lhs_dilation=given.get("lhs_dilation", ()),
-        rhs_dilation=given.get("rhs_dilation", ()),
-        feature_groups=given["feature_group_count"],
-        batch_groups=given["batch_group_count"],
-        reversal=given.get("window_reversal", ()),
-    )
-    terms = math.prod(op.operands[1].tensor.shape[axis] for axis in layouts[1][1:])
-    return _with_precision(op, convolve, x, w, terms)
+    layouts = op.attributes["dimension_numbers"]
+    _, features, *taps = (op.operands[1].tensor.shape[axis] for axis in layouts[1])
+    groups = op.attributes["feature_group_count"], op.attributes["batch_group_count"]
+    window = window_of(op, taps)
+    convolve = partial(window_ops.convolution, layouts=layouts, window=window, groups=groups)
+    return _with_precision(op, convolve, x, w, features * math.prod(taps))
 
 
 def _with_precision(op: Operation, dot: Dot, a: Array | None, b: Array | None, terms: int) -> Array:
@@ -59,16 +48,12 @@ def _with_precision(op: Operation, dot: Dot, a: Array | None, b: Array | None, t
 
 def batch_norm_inference(ctx: Translator, op: Operation, x: Array, *features: Array) -> Array:
     scale, offset, mean, variance = (_per_feature(op, feature) for feature in features)
-    centred = x - mean
-    inverse: Array = special.rsqrt(variance + op.attributes["epsilon"])
-    return centred * (scale * inverse) + offset
+    return (x - mean) * (scale * special.rsqrt(variance + op.attributes["epsilon"])) + offset
 
 
-def batch_norm_training(
-    ctx: Translator, op: Operation, x: Array, scale: Array, offset: Array
-) -> list[Array]:
+def batch_norm_training(ctx: Translator, op: Operation, x: Array, *affine: Array) -> list[Array]:
     moments = [x.astype(F32).mean(axis=_batch_axes(op)), x.astype(F32).var(axis=_batch_axes(op))]
-    return [batch_norm_inference(ctx, op, x, scale, offset, *moments), *moments]
+    return [batch_norm_inference(ctx, op, x, *affine, *moments), *moments]
 
 
 def batch_norm_grad(ctx: Translator, op: Operation, x: Array, *others: Array) -> list[Array]:
@@ -76,10 +61,8 @@ def batch_norm_grad(ctx: Translator, op: Operation, x: Array, *others: Array) ->
     gradient, inverse = others[3].astype(F32), special.rsqrt(variance + op.attributes["epsilon"])
     normal = (x - mean) * inverse
     of_scale, of_offset = (y.sum(axis=_batch_axes(op)) for y in (gradient * normal, gradient))
-    shared = (_per_feature(op, of_offset) + normal * _per_feature(op, of_scale)) / (
-        x.size // scale.size
-    )
-    return [(gradient - shared) * (scale * inverse), of_scale, of_offset]
+    total = _per_feature(op, of_offset) + normal * _per_feature(op, of_scale)
+    return [(gradient - total / (x.size // scale.size)) * (scale * inverse), of_scale, of_offset]
 
 
 def _batch_axes(op: Operation) -> tuple[int, ...]:

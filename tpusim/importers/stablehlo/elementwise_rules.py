@@ -12,32 +12,29 @@ from tpusim.trace.numpy import special
 from tpusim.trace.tracer import Array
 
 _AS_IN_NUMPY = "add ceil floor log maximum minimum multiply sign sqrt subtract tanh"
-_UFUNCS = {
-    "abs": "absolute",
-    "and": "bitwise_and",
-    "cosine": "cos",
-    "exponential": "exp",
-    "exponential_minus_one": "expm1",
-    "is_finite": "isfinite",
-    "log_plus_one": "log1p",
-    "negate": "negative",
-    "not": "invert",
-    "or": "bitwise_or",
-    "real": "positive",
-    "round_nearest_even": "rint",
-    "shift_left": "left_shift",
-    "shift_right_arithmetic": "right_shift",
-    "sine": "sin",
-    "xor": "bitwise_xor",
-    "chlo.is_inf": "isinf",
-    "chlo.square": "square",
-    **{name: name for name in _AS_IN_NUMPY.split()},
-}
 _FUNCTIONS: dict[str, Callable[..., object]] = {
-    **{name: getattr(np, ufunc) for name, ufunc in _UFUNCS.items()},
+    **{name: getattr(np, name) for name in _AS_IN_NUMPY.split()},
     **{name: getattr(arithmetic_ops, name) for name in ("clamp", "divide", "power", "remainder")},
     **{name: special.FUNCTIONS[name] for name in ("atan2", "cbrt", "logistic", "rsqrt", "tan")},
     **{f"chlo.{name}": function for name, function in special.FUNCTIONS.items()},
+    "abs": np.absolute,
+    "and": np.bitwise_and,
+    "cosine": np.cos,
+    "exponential": np.exp,
+    "exponential_minus_one": np.expm1,
+    "is_finite": np.isfinite,
+    "log_plus_one": np.log1p,
+    "negate": np.negative,
+    "not": np.invert,
+    "or": np.bitwise_or,
+    "real": np.positive,
+    "round_nearest_even": np.rint,
+    "shift_left": np.left_shift,
+    "shift_right_arithmetic": np.right_shift,
+    "sine": np.sin,
+    "xor": np.bitwise_xor,
+    "chlo.is_inf": np.isinf,
+    "chlo.square": np.square,
     "count_leading_zeros": bit_ops.count_leading_zeros,
     "imag": np.zeros_like,
     "popcnt": bit_ops.population_count,
@@ -50,37 +47,25 @@ _FUNCTIONS: dict[str, Callable[..., object]] = {
     "@mhlo.erf": special.erf,
     "@mhlo.tan": special.tan,
 }
-_DIRECTIONS: dict[str, Callable[[Array, Array], Array]] = dict(
-    EQ=eq, NE=ne, LT=lt, LE=le, GT=gt, GE=ge
-)
+_DIRECTIONS = dict(EQ=eq, NE=ne, LT=lt, LE=le, GT=gt, GE=ge)
 
 
-def _without_attributes(function: Callable[..., object]) -> Callable[..., object]:
-    return lambda ctx, op, *operands: function(*operands)
-
-
-def compare(ctx: Translator, op: Operation, x: Array, y: Array) -> Array:
+def _compare(ctx: Translator, op: Operation, x: Array, y: Array) -> object:
     if op.attributes.get("compare_type") == "TOTALORDER":
         x, y = bit_ops.to_total_order(x), bit_ops.to_total_order(y)
     return _DIRECTIONS[op.attributes["comparison_direction"]](x, y)
 
 
-def convert(ctx: Translator, op: Operation, x: Array) -> Array:
-    return arithmetic_ops.convert(x, op.type.format)
+def _reduce_precision(ctx: Translator, op: Operation, x: Array) -> Array:
+    exponent_bits, mantissa_bits = op.attributes["exponent_bits"], op.attributes["mantissa_bits"]
+    return bit_ops.reduce_precision(x, exponent_bits, mantissa_bits)
 
 
-def bitcast_convert(ctx: Translator, op: Operation, x: Array) -> Array:
-    return bit_ops.bitcast(x, op.type.format)
-
-
-def reduce_precision(ctx: Translator, op: Operation, x: Array) -> Array:
-    return bit_ops.reduce_precision(
-        x, op.attributes["exponent_bits"], op.attributes["mantissa_bits"]
-    )
-
-
-_WITH_ATTRIBUTES = compare, convert, bitcast_convert, reduce_precision
-RULES = {
-    **{name: Rule(_without_attributes(f), vectorizes=True) for name, f in _FUNCTIONS.items()},
-    **{f.__name__: Rule(f, vectorizes=True) for f in _WITH_ATTRIBUTES},
+_RULE_FUNCTIONS: dict[str, Callable[..., object]] = {
+    **{name: lambda ctx, op, *xs, f=f: f(*xs) for name, f in _FUNCTIONS.items()},
+    "convert": lambda ctx, op, x: arithmetic_ops.convert(x, op.type.format),
+    "bitcast_convert": lambda ctx, op, x: bit_ops.bitcast(x, op.type.format),
+    "compare": _compare,
+    "reduce_precision": _reduce_precision,
 }
+RULES = {name: Rule(function, vectorizes=True) for name, function in _RULE_FUNCTIONS.items()}

@@ -1,11 +1,8 @@
 """Recognises the regions of reductions and scatters that the IR has a direct form for."""
 
-from collections.abc import Sequence
-
 from tpusim.importers.stablehlo.module import Block
 from tpusim.importers.stablehlo.translator import Translator
 from tpusim.importers.xla.reduction_ops import Reducer
-from tpusim.trace.tracer import Array
 
 _UFUNCS = {name: name for name in ("add", "multiply", "maximum", "minimum")}
 _UFUNCS |= {name: f"bitwise_{name}" for name in ("and", "or", "xor")}
@@ -16,11 +13,7 @@ def reducer_of(ctx: Translator, block: Block) -> Reducer:
     names = set(ufuncs_of(block) or ())
     if len(names) == 1:
         return names.pop()
-
-    def combine(lefts: Sequence[Array], rights: Sequence[Array]) -> list[Array]:
-        return ctx.run_vectorized(block, [*lefts, *rights])
-
-    return combine
+    return lambda lefts, rights: ctx.run_vectorized(block, [*lefts, *rights])
 
 
 def ufuncs_of(block: Block) -> list[str] | None:

@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from tpusim.importers.stablehlo import reducer_patterns
 from tpusim.importers.stablehlo.data_movement_rules import or_empty
 from tpusim.importers.stablehlo.module import Block, Operation
 from tpusim.importers.stablehlo.reducer_patterns import reducer_of
 from tpusim.importers.stablehlo.translator import Rule, Translator
 from tpusim.importers.xla import indexed_ops, reduction_ops, sort_network, window_ops
+from tpusim.importers.xla.window_ops import Window
 from tpusim.trace.data_movement import broadcast_to
 from tpusim.trace.tracer import Array, ArrayLike
 
@@ -29,39 +28,41 @@ def reduce(ctx: Translator, op: Operation, *operands: Array | None) -> list[Arra
 
 
 def reduce_window(ctx: Translator, op: Operation, *operands: Array | None) -> list[Array]:
-    (body,), window = op.blocks, op.attributes["window_dimensions"]
+    (body,) = op.blocks
     xs, initials = _operands_and_initials(ctx, body, operands)
-    strides, padding = strides_and_padding(op, len(window))
-    dilations = [op.attributes.get(name, ()) for name in ("base_dilations", "window_dilations")]
+    window = window_of(op, op.attributes["window_dimensions"])
     if xs[0] is None:  # every window holds padding alone
-        spans = zip(op.type.shape, window, strict=True)
-        xs = [broadcast_to(x, shape) for shape in [[n + w - 1 for n, w in spans]] for x in initials]
-        strides, padding, dilations = [1] * len(window), [[0, 0]] * len(window), []
-    reducer = reducer_of(ctx, body)
-    return window_ops.reduce_window(xs, initials, reducer, window, strides, padding, *dilations)
+        shape = [n + size - 1 for n, size in zip(op.type.shape, window.sizes, strict=True)]
+        xs, ones = [broadcast_to(x, shape) for x in initials], [1] * len(shape)
+        window = Window(window.sizes, ones, [[0, 0]] * len(shape), ones, ones)
+    return window_ops.reduce_window(xs, initials, reducer_of(ctx, body), window)
 
 
 def select_and_scatter(
     ctx: Translator, op: Operation, x: Array, source: Array | None, initial: Array
 ) -> Array:
-    select, body = op.blocks
+    def select(held: Array, other: Array) -> Array:
+        return ctx.run_vectorized(op.blocks[0], [held, other])[0]
+
     if source is None:
         return broadcast_to(initial, op.type.shape)
-    window = op.attributes.get("window_dimensions", [])
-    return window_ops.select_and_scatter(
-        x,
-        source.astype(op.type.format),
-        initial,
-        lambda held, other: ctx.run_vectorized(select, [held, other])[0],
-        reducer_of(ctx, body),
-        window,
-        *strides_and_padding(op, len(window)),
+    source, reducer = source.astype(op.type.format), reducer_of(ctx, op.blocks[1])
+    window = window_of(op, op.attributes.get("window_dimensions", []))
+    return window_ops.select_and_scatter(x, source, initial, select, reducer, window)
+
+
+def window_of(op: Operation, sizes: Sequence[int]) -> Window:
+    """The window of a reduction or a convolution, with defaults for absent attributes."""
+    get, ones = op.attributes.get, [1] * len(sizes)
+    padding = op.attributes["padding"].tolist() if "padding" in op.attributes else []
+    return Window(
+        sizes,
+        get("window_strides") or ones,
+        padding or [[0, 0]] * len(sizes),
+        get("base_dilations") or get("lhs_dilation") or ones,
+        get("window_dilations") or get("rhs_dilation") or ones,
+        get("window_reversal", ()),
     )
-
-
-def strides_and_padding(op: Operation, ndim: int) -> tuple[list[int], list[list[int]]]:
-    padding = op.attributes.get("padding", np.zeros((ndim, 2), int)).tolist()
-    return op.attributes.get("window_strides") or [1] * ndim, padding or [[0, 0]] * ndim
 
 
 def scatter(ctx: Translator, op: Operation, *operands: Array | None) -> list[Array]:
@@ -70,15 +71,11 @@ def scatter(ctx: Translator, op: Operation, *operands: Array | None) -> list[Arr
     xs, updates = promoted[:count], promoted[count:]
     if updates[0] is None:
         return xs
-    return indexed_ops.scatter(
-        xs,
-        or_empty(operands[count], op.operands[count]),
-        updates,
-        op.attributes["scatter_dimension_numbers"],
-        "copy" if reducer_patterns.is_copy(body) else reducer_of(ctx, body),
-        out_of_bounds="trim",
-        unique=op.attributes.get("unique_indices", False),
-    )
+    indices = or_empty(operands[count], op.operands[count])
+    numbers = op.attributes["scatter_dimension_numbers"]
+    reducer = "copy" if reducer_patterns.is_copy(body) else reducer_of(ctx, body)
+    unique = op.attributes.get("unique_indices", False)
+    return indexed_ops.scatter(xs, indices, updates, numbers, reducer, "trim", unique)
 
 
 def sort(ctx: Translator, op: Operation, *xs: Array) -> list[Array]:
@@ -94,7 +91,7 @@ def top_k(ctx: Translator, op: Operation, x: Array) -> list[Array]:
     return sort_network.top_k(x, op.attributes["k"], largest=op.attributes.get("largest", True))
 
 
-def map_scalars(ctx: Translator, op: Operation, *xs: Array) -> Array:
+def _map(ctx: Translator, op: Operation, *xs: Array) -> Array:
     return broadcast_to(ctx.run_vectorized(op.blocks[0], xs)[0], op.type.shape)
 
 
@@ -114,5 +111,5 @@ def _operands_and_initials(
 RULES = {
     **{r.__name__: Rule(r) for r in (reduce, reduce_window, select_and_scatter, scatter, sort)},
     **dict.fromkeys(("chlo.top_k", "@mhlo.topk"), Rule(top_k)),
-    "map": Rule(map_scalars),
+    "map": Rule(_map),
 }

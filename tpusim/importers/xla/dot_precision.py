@@ -39,18 +39,13 @@ class Algorithm(NamedTuple):
     passes: int
 
 
-def dot_with_precision(
-    dot: Dot,
-    a: ArrayLike,
-    b: ArrayLike,
-    result: Format,
-    terms: int,
-    precision: str | Algorithm | None,
-) -> Array:
-    """`dot(a, b)`, in the format `result`. Each of its elements sums `terms` products.
+Precision = str | Algorithm | None  # "default", "high" or "highest"; `None` leaves it to the run
 
-    `precision` is "default", "high", "highest" or an algorithm. `None` leaves it to the run.
-    """
+
+def dot_with_precision(
+    dot: Dot, a: ArrayLike, b: ArrayLike, result: Format, terms: int, precision: Precision
+) -> Array:
+    """`dot(a, b)`, in the format `result`. Each of its elements sums `terms` products."""
     a, b = as_array(a), as_array(b)
     formats = {a.type.format, b.type.format}
     if isinstance(precision, Algorithm):

@@ -15,6 +15,9 @@ from tpusim.trace.numpy.arithmetic import where
 from tpusim.trace.promotion import as_array
 from tpusim.trace.tracer import Array, ArrayLike, DuckArray
 
+Arrays = list[Array]
+OutOfBounds = Literal["drop", "trim", "clip"]  # skip such a window, cut it, or move it inside
+
 
 class DimensionNumbers(NamedTuple):
     """Of a gather or a scatter. The first five fields are in JAX's order."""
@@ -28,11 +31,7 @@ class DimensionNumbers(NamedTuple):
 
 
 def gather(
-    x: DuckArray,
-    indices: DuckArray,
-    numbers: DimensionNumbers,
-    sizes: Axes,
-    fill: ArrayLike | None = None,
+    x: DuckArray, indices: DuckArray, numbers: DimensionNumbers, sizes: Axes, fill: ArrayLike | None
 ) -> Array:
     """Slices of `sizes`. One that is out of bounds is clamped, or is all `fill` if given."""
     x = as_array(x)
@@ -42,18 +41,15 @@ def gather(
     if not indexed:
         picked = broadcast_to(x[tuple(map(slice, sizes))], (*batch, *sizes))
     elif set(batch) <= {1}:
-        firsts: list[ArrayLike] = [
-            reshape(starts[axis], ()) if axis in indexed else 0 for axis in range(x.ndim)
-        ]
+        firsts: list[ArrayLike]
+        firsts = [reshape(starts[i], ()) if i in indexed else 0 for i in range(x.ndim)]
         picked = reshape(hlo.dynamic_slice(x, firsts, sizes), (*batch, *sizes))
     else:
         rows = x[tuple(slice(None if axis in indexed else n) for axis, n in enumerate(sizes))]
         # The IR's gather clamps each element, which is enough for slices of one.
         inside = [
-            starts[axis]
-            if sizes[axis] == 1
-            else clamp(0, starts[axis], x.shape[axis] - sizes[axis])
-            for axis in indexed
+            starts[i] if sizes[i] == 1 else clamp(0, starts[i], x.shape[i] - sizes[i])
+            for i in indexed
         ]
         places = _element_indices(inside, [sizes[axis] for axis in indexed])
         picked = hlo.gather(transpose(rows, indexed + others), places)
@@ -72,14 +68,10 @@ def scatter(
     updates: Sequence[Array],
     numbers: DimensionNumbers,
     reducer: Reducer,
-    *,
-    out_of_bounds: Literal["drop", "trim", "clip"],
+    out_of_bounds: OutOfBounds,
     unique: bool = False,
 ) -> list[Array]:
-    """`reducer` may also be "copy". `unique` promises that no element is updated twice.
-
-    A window that is partly out of bounds is skipped ("drop"), cut ("trim") or moved in ("clip").
-    """
+    """`reducer` may also be "copy". `unique` promises that no element is updated twice."""
     shape = xs[0].shape
     batch, starts = _starts(indices, numbers)
     windows = [transpose(update, _batch_first(update.ndim, numbers)) for update in updates]
@@ -95,11 +87,8 @@ def scatter(
     places = _element_indices(firsts, [sizes[axis] for axis in indexed]) or [broadcast_to(0, batch)]
     xs = [transpose(x, order) if indexed else x[None] for x in xs]
     windows = [_transpose_windows(reshape(w, (*batch, *sizes)), len(batch), order) for w in windows]
-    if (
-        function := "copy"
-        if reducer == "copy"
-        else len(xs) == 1 and builtin_reducer(reducer, xs[0])
-    ):
+    function = "copy" if reducer == "copy" else len(xs) == 1 and builtin_reducer(reducer, xs[0])
+    if function:
         xs = [hlo.scatter(x, places, w, function) for x, w in zip(xs, windows, strict=True)]
     elif unique:
         xs = _update(xs, places, windows, reducer)
@@ -108,16 +97,12 @@ def scatter(
     return [transpose(x, np.argsort(order).tolist()) if indexed else x[0] for x in xs]
 
 
-def _update(
-    xs: list[Array], places: list[Array], updates: list[Array], reducer: Reducer
-) -> list[Array]:
+def _update(xs: Arrays, places: Arrays, updates: Arrays, reducer: Reducer) -> Arrays:
     combined = combine(reducer, [hlo.gather(x, places) for x in xs], updates)
     return [hlo.scatter(x, places, new, "copy") for x, new in zip(xs, combined, strict=True)]
 
 
-def _update_serially(
-    xs: list[Array], places: list[Array], updates: list[Array], reducer: Reducer
-) -> list[Array]:
+def _update_serially(xs: Arrays, places: Arrays, updates: Arrays, reducer: Reducer) -> Arrays:
     """One row at a time, since two rows may update the same element."""
     rank = len(shape := np.broadcast_shapes(*(place.shape for place in places)))
     places = [reshape(broadcast_to(place, shape), -1) for place in places]
@@ -129,9 +114,7 @@ def _update_serially(
     return list(control_flow.fori_loop(0, len(places[0]), step, xs))
 
 
-def _starts(
-    indices: DuckArray, numbers: DimensionNumbers
-) -> tuple[tuple[int, ...], dict[int, Array]]:
+def _starts(indices: DuckArray, numbers: DimensionNumbers) -> tuple[Axes, dict[int, Array]]:
     """The shape of the batch, and where its windows start along each axis that has an index."""
     if not indices.size:  # the index vectors are empty, so no axis reads these zeros
         indices = broadcast_to(0, [max(size, 1) for size in indices.shape])

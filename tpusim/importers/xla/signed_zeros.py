@@ -16,7 +16,7 @@ from tpusim.numerics import alu
 from tpusim.trace.numpy.arithmetic import where
 from tpusim.trace.numpy.float_bits import word
 from tpusim.trace.promotion import as_value
-from tpusim.trace.tracer import Array
+from tpusim.trace.tracer import Array, DuckArray
 
 _EXTREMA = ("maximum", "minimum")
 
@@ -24,7 +24,7 @@ Location = Value | Buffer
 
 
 def with_ordered_zeros(
-    trace: Callable[..., Sequence[Array]], inputs: Sequence[Array]
+    trace: Callable[..., Sequence[DuckArray]], inputs: Sequence[Array]
 ) -> list[Array]:
     """`trace(*inputs)`, which gives a list of arrays, with XLA's maxima and minima."""
     types = [x.type for x in inputs]
