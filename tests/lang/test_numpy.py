@@ -43,6 +43,8 @@ MOVEMENTS = {
     "repeat": lambda x: np.repeat(x, 3, axis=1),
     "tile": lambda x: np.tile(x[0], (2, 2)),
     "pad": lambda x: np.pad(x, ((0, 1), (2, 0), (1, 3))),
+    "pad with a pair": lambda x: np.pad(x, 2, constant_values=(1, 2)),
+    "pad with pairs": lambda x: np.pad(x, 1, constant_values=((1, 2), (3, 4), (5, 6))),
     "split": lambda x: np.split(x, 2, axis=2)[1],
     "triangle": lambda x: np.tril(x, 2),
     "captured": lambda x: np.where(np.arange(150) % 3 == 0, x, x[0]),

@@ -146,26 +146,24 @@ def pad(
             indices = np.pad(np.arange(x.shape[axis]), pair, mode)  # type: ignore[call-overload]
             x = _take_by_slices(x, indices, axis)
         return x
-    if active().in_kernel:
-        return _pad_by_concatenation(x, pairs, constant_values)
-    if not np.ndim(constant_values):
+    shape, in_kernel = np.shape(constant_values), active().in_kernel
+    are_pairs = math.prod(shape) > 1 and shape in ((2,), (1, 2), (x.ndim, 1), (x.ndim, 2))
+    if in_kernel and not are_pairs:  # NumPy would refuse a larger array, but a kernel broadcasts it
+        fills = [[constant_values] * 2] * x.ndim
+    elif shape:
+        fills = [list(pair) for pair in np.broadcast_to(constant_values, (x.ndim, 2))]
+    else:
         return hlo.pad(x, constant_values, pairs)
-    fills = np.broadcast_to(constant_values, (x.ndim, 2))
-    for axis, (lo, hi) in enumerate(pairs):
-        for fill, edge in zip(fills[axis], ((lo, 0), (0, hi)), strict=True):
-            x = hlo.pad_axis(x, axis, fill, edge)
+    for axis, ((lo, hi), (first, last)) in enumerate(zip(pairs, fills, strict=True)):
+        if in_kernel:  # which has no pad op
+            x = concatenate([*_border(x, axis, lo, first), x, *_border(x, axis, hi, last)], axis)
+        else:
+            x = hlo.pad_axis(hlo.pad_axis(x, axis, first, (lo, 0)), axis, last, (0, hi))
     return x
 
 
-def _pad_by_concatenation(x: Array, pairs: hlo.Padding, fill: ArrayLike) -> Array:
-    """A kernel has no pad op. Unlike NumPy, it broadcasts an array `fill` over each block."""
-    for axis, pair in enumerate(pairs):
-        before, after = (
-            [Array(as_value(fill, x.type.format, _resized(x.shape, axis, n)))] if n else []
-            for n in pair
-        )
-        x = concatenate([*before, x, *after], axis)
-    return x
+def _border(x: Array, axis: int, width: int, fill: ArrayLike) -> list[Array]:
+    return [Array(as_value(fill, x.type.format, _resized(x.shape, axis, width)))] if width else []
 
 
 def _take_by_slices(x: Array, indices: npt.NDArray[np.intp], axis: int) -> Array:
