@@ -115,6 +115,7 @@ def _advance(
     log: Events,
 ) -> int:
     budget, setting, fault = _BASIC_BLOCKS_A_CALL, settings[0], control.fault[0]
+    logs = len(log) > 0
     while budget > 0:
         number, horizon = _next_core(cores, setting.stop_cycle)
         if number < 0:
@@ -137,7 +138,6 @@ def _advance(
                     break
                 core.entered, core.start = 1, began
                 core.remaining = sregs[setting.remaining_sreg, WORD]
-            steps = core.remaining
             while pc < end:
                 ins = code[pc]
                 if ins.op == isa.SCALAR:
@@ -162,12 +162,14 @@ def _advance(
                     if ready > now:
                         control.stalls[number, ins.source] += ready - now
                         began += ready - now
-                        _log(log, setting, STALL, number, now, ready, wide(ins.source), steps)
+                        if logs:
+                            op, steps = wide(ins.source), core.remaining
+                            _log(log, setting, STALL, number, now, ready, op, steps)
                         continue
                     pauses = take_effect(ins, number, addresses, control)
-                    if ins.op == isa.DMA_START and len(log):
+                    if ins.op == isa.DMA_START and logs:
                         dma, event = newest_dma(number, control), log[setting.logged]
-                        _log(log, setting, DMA, number, now, dma.done, dma.source, steps)
+                        _log(log, setting, DMA, number, now, dma.done, dma.source, core.remaining)
                         event.pipe, event.bytes = dma.pipe, dma.bytes
                         event.pipe_cycles = dma.pipe_cycles
                     if ins.op == isa.SIGNAL:  # it may wake a core that is further behind
@@ -182,7 +184,9 @@ def _advance(
                 control.runs[number, basic_block] += 1
                 core.entered = 0
                 began += basic_blocks[basic_block].cycles
-                _log(log, setting, BASIC_BLOCK, number, core.start, began, basic_block, steps)
+                if logs:
+                    start, steps = core.start, core.remaining
+                    _log(log, setting, BASIC_BLOCK, number, start, began, basic_block, steps)
                 basic_block = following
                 budget = 0 if setting.logged >= _EVENTS_A_CALL else budget - 1
                 if basic_block == len(basic_blocks):
@@ -202,16 +206,15 @@ def _run_scalars(code: isa.Code, pc: int, end: int, sregs: Scalars) -> int:
     return pc
 
 
-@inlined
+@jitable
 def _log(
     log: Events, state: _Settings, kind: int, core: int, start: int, end: int, what: int, steps: int
 ) -> None:
-    if len(log):
-        event = log[state.logged]
-        event.kind, event.core, event.start, event.end = kind, core, start, end
-        event.what, event.remaining = what, steps
-        event.pipe = event.bytes = event.pipe_cycles = 0
-        state.logged += 1
+    event = log[state.logged]
+    event.kind, event.core, event.start, event.end = kind, core, start, end
+    event.what, event.remaining = what, steps
+    event.pipe = event.bytes = event.pipe_cycles = 0
+    state.logged += 1
 
 
 @inlined
