@@ -57,7 +57,7 @@ def simulate(
     rows: int = ARRAY_SIZE,
     cols: int = ARRAY_SIZE,
     dataflow: str = "ws",
-    most_seconds: float | None = None,
+    max_seconds: float | None = None,
 ) -> tuple[float, list[int], bool]:
     """The seconds, the stall-free cycles of each layer that ended, and whether they all did."""
     from scalesim.scale_sim import scalesim
@@ -71,11 +71,11 @@ def simulate(
         simulator = scalesim(save_disk_space=True, verbose=False, input_type_gemm=is_gemm, **paths)
         start, finished = time.perf_counter(), False
         with suppress(TimeoutError):
-            if most_seconds:
+            if max_seconds:
                 signal.signal(signal.SIGALRM, _stop)
-                signal.setitimer(signal.ITIMER_REAL, most_seconds)
+                signal.setitimer(signal.ITIMER_REAL, max_seconds)
             simulator.run_scale(folder)
-            if most_seconds:
+            if max_seconds:
                 signal.setitimer(signal.ITIMER_REAL, 0)
             finished = True
         seconds = time.perf_counter() - start

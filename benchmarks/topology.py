@@ -63,7 +63,7 @@ def measure(
     name, target = f"{name}, vs SCALE-Sim", at_most(1 / 100)
     try:
         peer, theirs, finished = ask_peer(
-            {"topology": text, "most_seconds": patience and patience * ours}
+            {"topology": text, "max_seconds": patience and patience * ours}
         )
     except PeerMissingError as reason:
         yield Row(name, MILLISECONDS, ours, target=target, skipped=str(reason))

@@ -14,21 +14,22 @@ import numpy as np
 
 import tpusim
 from tpusim import Shape, nn, sparsecore
-from tpusim.numerics.formats import Array
 
-Bags = tuple[Array, Array]  # the ids, and the offset at which each bag starts
-Batch = tuple[Array | Shape, list[Bags]]  # the dense features, and each table's bags
+Bags = tuple[np.ndarray, np.ndarray]  # the ids, and the offset at which each bag starts
+Batch = tuple[np.ndarray | Shape, list[Bags]]  # the dense features, and each table's bags
 TABLES, ROWS, WIDTH, FEATURES = 26, 1_000_000, 128, 13
 BOTTOM, TOP = (512, 256, WIDTH), (1024, 1024, 512, 256, 1)
 BATCH, BAG, BATCHES, CHIP = 1024, 8, 4, "v5p"
 
 
-def forward(model: dict[str, Any], batches: list[Batch], **options: Any) -> list[Array]:
+def forward(model: dict[str, Any], batches: list[Batch], **options: Any) -> list[np.ndarray]:
     """The chance of a click for each example. `options` are those of the lookups."""
     return [_clicks(model, *batch, **options) for batch in batches]
 
 
-def _clicks(model: dict[str, Any], features: Array, bags: list[Bags], **options: Any) -> Array:
+def _clicks(
+    model: dict[str, Any], features: np.ndarray, bags: list[Bags], **options: Any
+) -> np.ndarray:
     pairs = zip(model["tables"], bags, strict=True)
     rows = [sparsecore.lookup(table, *bag, **options) for table, bag in pairs]
     dense = nn.relu(_mlp(features, model["bottom"]))
@@ -38,7 +39,7 @@ def _clicks(model: dict[str, Any], features: Array, bags: list[Bags], **options:
     return nn.sigmoid(_mlp(joined, model["top"]))
 
 
-def _mlp(x: Array, layers: list[tuple[Array, Array]]) -> Array:
+def _mlp(x: np.ndarray, layers: list[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
     for weights, bias in layers[:-1]:
         x = nn.relu(nn.linear(x, weights, bias))
     return nn.linear(x, *layers[-1])

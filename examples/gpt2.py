@@ -16,19 +16,18 @@ import tpusim
 from examples.distilgpt2_inputs import HEADS, TEXT, TOKENS, download
 from examples.quantization import CHIPS, quantize, scaled_dot
 from tpusim import nn
-from tpusim.numerics.formats import Array
 
 Params = dict[str, Any]  # arrays, nested in dicts, lists and tuples
-Cache = list[tuple[Array, Array]]  # each layer's keys and values
+Cache = list[tuple[np.ndarray, np.ndarray]]  # each layer's keys and values
 
 LAYERS = 6
 DENSE = ("attn.c_attn", "attn.c_proj", "mlp.c_fc", "mlp.c_proj")
 
 
-def prefill(model: Params, ids: Array) -> tuple[Array, Cache]:
+def prefill(model: Params, ids: np.ndarray) -> tuple[np.ndarray, Cache]:
     """The logits after each token, and each layer's keys and values."""
 
-    def attend(layer: int, q: Array, k: Array, v: Array) -> Array:
+    def attend(layer: int, q: np.ndarray, k: np.ndarray, v: np.ndarray) -> np.ndarray:
         cache.append((k, v))
         return nn.attention(q, k, v, causal=True)
 
@@ -37,10 +36,12 @@ def prefill(model: Params, ids: Array) -> tuple[Array, Cache]:
     return _logits(model, x, attend), cache
 
 
-def decode(model: Params, token: Array, position: Array, cache: Cache) -> tuple[Array, Cache]:
+def decode(
+    model: Params, token: np.ndarray, position: np.ndarray, cache: Cache
+) -> tuple[np.ndarray, Cache]:
     """The logits after one more token, and the cache with its keys and values at `position`."""
 
-    def attend(layer: int, q: Array, *new_kv: Array) -> Array:
+    def attend(layer: int, q: np.ndarray, *new_kv: np.ndarray) -> np.ndarray:
         pairs = zip(cache[layer], new_kv, strict=True)
         k, v = (nn.dynamic_update_slice(old, new, (0, position, 0)) for old, new in pairs)
         updated.append((k, v))
@@ -52,10 +53,10 @@ def decode(model: Params, token: Array, position: Array, cache: Cache) -> tuple[
     return _logits(model, x, attend), updated
 
 
-def _logits(model: Params, x: Array, attend: Callable[..., Array]) -> Array:
+def _logits(model: Params, x: np.ndarray, attend: Callable[..., np.ndarray]) -> np.ndarray:
     for number, layer in enumerate(model["layers"]):
 
-        def dense(x: Array, name: str, layer: Params = layer) -> Array:
+        def dense(x: np.ndarray, name: str, layer: Params = layer) -> np.ndarray:
             return scaled_dot(x, layer[name]) + layer[name]["bias"]
 
         qkv = dense(nn.layer_norm(x, *layer["ln_1"]), "attn.c_attn")
@@ -66,10 +67,10 @@ def _logits(model: Params, x: Array, attend: Callable[..., Array]) -> Array:
     return scaled_dot(nn.layer_norm(x, model["ln_f"]), model["head"]) + model["head"]["bias"]
 
 
-def build(tensors: dict[str, Array], dtype: str, layers: int = LAYERS) -> Params:
+def build(tensors: dict[str, np.ndarray], dtype: str, layers: int = LAYERS) -> Params:
     """`tensors` are named as in the checkpoint."""
 
-    def tensor(name: str) -> Array:
+    def tensor(name: str) -> np.ndarray:
         return tensors[f"transformer.{name}"]
 
     def layer(prefix: str) -> Params:
@@ -90,7 +91,7 @@ def build(tensors: dict[str, Array], dtype: str, layers: int = LAYERS) -> Params
     }
 
 
-def real_inputs() -> tuple[dict[str, Array], Array, Any]:
+def real_inputs() -> tuple[dict[str, np.ndarray], np.ndarray, Any]:
     """The checkpoint, the start of the Apache licence as tokens, and the tokenizer."""
     from tokenizers import Tokenizer
 
@@ -99,14 +100,16 @@ def real_inputs() -> tuple[dict[str, Array], Array, Any]:
     return load_file(download("model.safetensors")), np.array(ids, np.int32), tokenizer
 
 
-def agreement(tensors: dict[str, Array], ids: Array, dtype: str) -> tuple[float, tpusim.Result]:
+def agreement(
+    tensors: dict[str, np.ndarray], ids: np.ndarray, dtype: str
+) -> tuple[float, tpusim.Result]:
     """The share of the tokens after which the chip predicts what float32 does."""
     expected = prefill(build(tensors, "f32"), ids)[0].argmax(-1)
     result = tpusim.run(prefill, build(tensors, dtype), ids, chip=CHIPS[dtype])
     return float((result.output[0].argmax(-1) == expected).mean()), result
 
 
-def generate(model: Params, prompt: Array, count: int) -> tuple[list[int], tpusim.Result]:
+def generate(model: Params, prompt: np.ndarray, count: int) -> tuple[list[int], tpusim.Result]:
     """The likeliest tokens after the prompt, and the run of the last."""
     result = tpusim.run(prefill, model, prompt)
     logits, cache = result.output

@@ -11,12 +11,11 @@ import numpy as np
 
 import tpusim
 from tpusim import Shape, nn
-from tpusim.numerics.formats import Array
 
 LAYERS, WIDTH, HIDDEN, HEADS, KV_HEADS, HEAD_DIM, VOCAB = 32, 4096, 14336, 32, 8, 128, 128256
 TOKENS, CHIP = 2048, "v5p"
 LEARNING_RATE = 1e-4
-Rope = tuple[Array, Array]
+Rope = tuple[np.ndarray, np.ndarray]
 
 
 def layer_shapes() -> dict[str, Shape]:
@@ -41,20 +40,22 @@ def inputs(layers: int = LAYERS, tokens: int = TOKENS) -> tuple[Any, ...]:
     return model, Shape((tokens,), "int32"), (Shape((tokens, HEAD_DIM), "f32"),) * 2
 
 
-def forward(model: dict[str, Any], ids: Array, rope: Rope) -> Array:
+def forward(model: dict[str, Any], ids: np.ndarray, rope: Rope) -> np.ndarray:
     x = nn.embedding(model["tokens"], ids)
     for weights in model["layers"]:
         x = layer(weights, x, rope)
     return nn.linear(nn.rms_norm(x, model["norm"]), model["head"])
 
 
-def layer(w: dict[str, Array], x: Array, rope: Rope, xp: Any = np, layers: Any = nn) -> Array:
+def layer(
+    w: dict[str, np.ndarray], x: np.ndarray, rope: Rope, xp: Any = np, layers: Any = nn
+) -> np.ndarray:
     """`xp` and `layers` are NumPy and `tpusim.nn`, or their counterparts in JAX."""
 
-    def heads(name: str) -> Array:
+    def heads(name: str) -> np.ndarray:
         return layers.linear(normed, w[name]).reshape(len(x), -1, HEAD_DIM).transpose(1, 0, 2)
 
-    def rotate(y: Array) -> Array:
+    def rotate(y: np.ndarray) -> np.ndarray:
         swapped = xp.concatenate([-y[..., HEAD_DIM // 2 :], y[..., : HEAD_DIM // 2]], axis=-1)
         return (y * rope[0] + swapped * rope[1]).astype(y.dtype)
 
@@ -75,19 +76,19 @@ def time_training_step(tokens: int = TOKENS) -> tpusim.Result:
         linear, silu = staticmethod(jnp.matmul), staticmethod(jax.nn.silu)
 
         @staticmethod
-        def rms_norm(x: jax.Array, scale: jax.Array) -> jax.Array:
+        def rms_norm(x: jax.np.ndarray, scale: jax.np.ndarray) -> jax.np.ndarray:
             squares = jnp.square(x.astype(jnp.float32)).mean(-1, keepdims=True)
             return (x * jax.lax.rsqrt(squares + 1e-6) * scale).astype(x.dtype)
 
         @staticmethod
-        def attention(*qkv: jax.Array, causal: bool) -> jax.Array:
+        def attention(*qkv: jax.np.ndarray, causal: bool) -> jax.np.ndarray:
             q, k, v = (x.transpose(1, 0, 2) for x in qkv)
             return jax.nn.dot_product_attention(q, k, v, is_causal=causal).transpose(1, 0, 2)
 
-    def loss(weights: Any, x: jax.Array, rope: Any) -> jax.Array:
+    def loss(weights: Any, x: jax.np.ndarray, rope: Any) -> jax.np.ndarray:
         return jnp.square(layer(weights, x, rope, jnp, Layers).astype(jnp.float32)).mean()
 
-    def step(weights: Any, x: jax.Array, rope: Any) -> Any:
+    def step(weights: Any, x: jax.np.ndarray, rope: Any) -> Any:
         gradients, x_gradient = jax.grad(loss, (0, 1))(weights, x, rope)
         return jax.tree.map(lambda w, g: w - LEARNING_RATE * g, weights, gradients), x_gradient
 

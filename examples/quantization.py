@@ -9,13 +9,12 @@ from collections.abc import Callable
 import numpy as np
 
 import tpusim
-from tpusim.numerics.formats import Array
 
 LARGEST = {"e4m3": 448.0, "int8": 127.0}
 CHIPS = {"bf16": "v5e", "e4m3": "v7", "int8": "v5e"}  # that multiply each format natively
 
 
-def quantize(weights: Array, dtype: str) -> dict[str, Array]:
+def quantize(weights: np.ndarray, dtype: str) -> dict[str, np.ndarray]:
     """The "values" in `dtype` and, for FP8 and int8, a "scale" for each index of the last axis."""
     if dtype not in LARGEST:
         return {"values": tpusim.cast(np.ascontiguousarray(weights), dtype)}
@@ -25,7 +24,9 @@ def quantize(weights: Array, dtype: str) -> dict[str, Array]:
     return {"values": values, "scale": scale}
 
 
-def scaled_dot(x: Array, layer: dict[str, Array], dot: Callable[..., Array] = np.matmul) -> Array:
+def scaled_dot(
+    x: np.ndarray, layer: dict[str, np.ndarray], dot: Callable[..., np.ndarray] = np.matmul
+) -> np.ndarray:
     """`dot(x, weights)` in f32. The first axis of `x` counts tokens or images."""
     weights = layer["values"]
     if "scale" not in layer:

@@ -19,7 +19,6 @@ import tpusim
 from examples.distilgpt2_inputs import download
 from examples.quantization import CHIPS, quantize, scaled_dot
 from tpusim import nn
-from tpusim.numerics.formats import Array
 
 Params = dict[str, Any]  # arrays, nested in dicts, lists and tuples
 
@@ -33,7 +32,7 @@ MEAN, DEVIATION = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0
 STATISTICS = ("running_mean", "running_var", "weight", "bias")
 
 
-def forward(model: Params, images: Array) -> Array:
+def forward(model: Params, images: np.ndarray) -> np.ndarray:
     """The logits of images [batch, height, width, 3]."""
     x = nn.max_pool(nn.relu(_conv_bn(images, model["stem"], 2)), 3, stride=2, padding=1)
     for block in model["blocks"]:
@@ -43,12 +42,12 @@ def forward(model: Params, images: Array) -> Array:
     return scaled_dot(x.mean(axis=(1, 2)), model["head"]) + model["head"]["bias"]
 
 
-def _conv_bn(x: Array, layer: Params, stride: int) -> Array:
+def _conv_bn(x: np.ndarray, layer: Params, stride: int) -> np.ndarray:
     conv = partial(nn.conv, stride=stride, padding=layer["values"].shape[0] // 2)
     return nn.batch_norm(scaled_dot(x, layer, conv), *layer["norm"])
 
 
-def build(tensors: dict[str, Array], dtype: str) -> Params:
+def build(tensors: dict[str, np.ndarray], dtype: str) -> Params:
     def layer(conv: str, norm: str) -> Params:
         filters = quantize(tensors[f"{conv}.weight"].transpose(2, 3, 1, 0), dtype)
         return filters | {"norm": tuple(tensors[f"{norm}.{name}"] for name in STATISTICS)}
@@ -67,7 +66,7 @@ def build(tensors: dict[str, Array], dtype: str) -> Params:
     }
 
 
-def real_inputs() -> tuple[dict[str, Array], Array]:
+def real_inputs() -> tuple[dict[str, np.ndarray], np.ndarray]:
     """The checkpoint, and ten views of each photo: five crops, each also mirrored."""
     views = []
     for name in PHOTOS.split():
@@ -83,8 +82,8 @@ def real_inputs() -> tuple[dict[str, Array], Array]:
 
 
 def predictions(
-    tensors: dict[str, Array], images: Array, dtype: str
-) -> tuple[Array, tpusim.Result | None]:
+    tensors: dict[str, np.ndarray], images: np.ndarray, dtype: str
+) -> tuple[np.ndarray, tpusim.Result | None]:
     """Each image's class, and the run of the last batch. NumPy runs f32, and a chip the others."""
     model, found, result = build(tensors, dtype), [], None
     for batch in np.split(images, len(images) // BATCH):

@@ -32,9 +32,9 @@ STEPS = (
 
 
 @st.composite
-def programs(draw, most_steps=6):
+def programs(draw, max_steps=6):
     lines = []
-    for number in range(draw(st.integers(1, most_steps))):
+    for number in range(draw(st.integers(1, max_steps))):
         a, b = max(number - draw(st.integers(0, 1)), 0), draw(st.integers(0, number))
         lines.append(f"x{number + 1} = {draw(st.sampled_from(STEPS)).format(a=f'x{a}', b=f'x{b}')}")
     return [*lines, f"return x{len(lines)}, x{draw(st.integers(1, len(lines)))}"]

@@ -81,7 +81,7 @@ def test_no_row_of_a_job_has_a_stronger_peer_than_the_one_with_its_target(family
 
 
 def test_a_peer_that_was_stopped_is_shown_as_a_time_out(monkeypatch):
-    monkeypatch.setattr(topology, "ask_peer", lambda asked: (asked["most_seconds"], [], False))
+    monkeypatch.setattr(topology, "ask_peer", lambda asked: (asked["max_seconds"], [], False))
     (row,) = topology.measure(**topology.TINY)
     name, _, peer, ratio, *_ = row.cells()
     assert "one tile stepped and multiplied" in name

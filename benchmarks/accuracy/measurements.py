@@ -7,7 +7,7 @@ from benchmarks.accuracy.kinds import KINDS, Kind
 from tpusim import Error
 from tpusim.io.tables import Row, read_table
 
-_MOST_BYTES = 1 << 22
+_MAX_BYTES = 1 << 22
 _KIND_COLUMNS = {column for kind in KINDS for column in kind.columns}
 _SWITCHES = {"true": 1, "yes": 1, "false": 0, "no": 0, "0": 0}
 
@@ -37,7 +37,7 @@ def read_all(paths: list[Path]) -> list[Measurement]:
 
 def read(path: Path) -> list[Measurement]:
     optional = dict.fromkeys(sorted({*_KIND_COLUMNS, "cores", "dtype", "source"}), ())
-    table = read_table(path, {"chip": (), "seconds": ()}, optional, most_bytes=_MOST_BYTES)
+    table = read_table(path, {"chip": (), "seconds": ()}, optional, max_bytes=_MAX_BYTES)
     found = table.columns.keys() & _KIND_COLUMNS
     kind = next((kind for kind in KINDS if set(kind.columns) == found), None)
     if kind is None:

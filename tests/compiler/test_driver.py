@@ -4,7 +4,7 @@ import pytest
 import tpusim
 from tpusim.compiler import driver
 from tpusim.compiler.graph.passes import canonicalize
-from tpusim.ir.graph import Region
+from tpusim.ir import Region
 
 X = tpusim.Shape((8, 128), "f32")
 

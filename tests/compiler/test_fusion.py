@@ -29,7 +29,7 @@ def check_program(lines, shape, chip):
 
 @settings(max_examples=10)
 @given(programs(3), shapes)
-def test_random_programs_obey_the_law_and_fusion_changes_no_bit(lines, shape):
+def test_random_programs_agree_on_both_engines_and_fusion_changes_no_bit(lines, shape):
     check_program(lines, shape, "v5e")
 
 

@@ -12,7 +12,7 @@ from tpusim.compiler.graph.fusion.fusion_pass import fuse
 from tpusim.compiler.graph.memory_plan import plan_memory
 from tpusim.compiler.graph.passes import optimize
 from tpusim.compiler.graph.passes.canonicalize import canonicalize
-from tpusim.ir.graph import Space
+from tpusim.ir import Space
 
 X, W = normal(512, 128), normal(128, 128) / 11
 SIZE = X.nbytes
@@ -71,9 +71,9 @@ def test_arrays_that_live_together_share_no_byte(lines, shape):
     plan = plan_memory(fuse(region, v4, merge=False)[0], spare)
     assert all(plan.used_bytes[space] <= size for space, size in spare.items())
     for a, b in combinations(set(plan.places.values()), 2):
-        if a.space is b.space and a.life.first <= b.life.last and b.life.first <= a.life.last:
+        if a.space is b.space and a.live.first <= b.live.last and b.live.first <= a.live.last:
             low, high = sorted((a, b), key=lambda place: place.offset)
-            assert low.offset + low.life.size_bytes <= high.offset
+            assert low.offset + low.live.size_bytes <= high.offset
 
 
 def test_what_a_loop_reads_lives_until_the_loop_ends():

@@ -151,8 +151,8 @@ def test_a_refusal_names_the_place(content, message):
 
 
 def test_the_limits(monkeypatch):
-    monkeypatch.setattr(reader, "MOST_IDS", 3)
-    monkeypatch.setattr(reader, "MOST_LINES", 3)
+    monkeypatch.setattr(reader, "MAX_IDS", 3)
+    monkeypatch.setattr(reader, "MAX_LINES", 3)
     for content, message in ((IDS, "at most 3 ids"), ("1\n" * 4, "over 3 lines")):
         with pytest.raises(Error, match=message):
             read(content)

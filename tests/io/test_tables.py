@@ -91,7 +91,7 @@ def test_a_missing_or_oversized_file_is_refused(saved, tmp_path):
     with pytest.raises(Error, match="No such file"):
         read_rows(tmp_path / "none.csv")
     with pytest.raises(Error, match="limit of 10 B"):
-        read_rows(saved(CLEAN), most_bytes=10)
+        read_rows(saved(CLEAN), max_bytes=10)
 
 
 @pytest.mark.parametrize(
@@ -115,9 +115,9 @@ def test_damage_gives_values_or_an_error(saved, position, noise):
 def test_only_rows_of_data_count_towards_the_limit(saved):
     header, _, rows = CLEAN.partition("\n")
     padded = f'Nodes\n{header}\n\n# remark\n,,\n"a\nb",1,1\n{header}\n{rows}'
-    assert len(read_table(saved(padded), *COLUMNS, most_rows=3).rows) == 3
+    assert len(read_table(saved(padded), *COLUMNS, max_rows=3).rows) == 3
     with pytest.raises(Error, match="over 2 rows"):
-        read_table(saved(padded), *COLUMNS, most_rows=2)
+        read_table(saved(padded), *COLUMNS, max_rows=2)
 
 
 def test_a_row_of_too_many_cells_is_refused_far_below_the_header(saved):

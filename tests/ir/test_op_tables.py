@@ -5,9 +5,7 @@ import pytest
 from tpusim.compiler.graph.tiling.tile_rules import TILE_RULES
 from tpusim.compiler.vliw.lower import LOWERINGS, ON_BLOCKS
 from tpusim.compiler.vliw.symbols import CONTROL_OPCODES
-from tpusim.ir import ops
-from tpusim.ir.graph import Op
-from tpusim.ir.traits import Trait
+from tpusim.ir import Op, Trait, ops
 from tpusim.numerics import alu
 from tpusim.pod.spmd.sharding_rules import SHARDING_RULES
 

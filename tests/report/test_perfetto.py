@@ -47,7 +47,7 @@ def test_tracks_times_and_details(tmp_path):
 
 
 def test_a_long_run_is_merged_to_the_bound_and_says_so(tmp_path, monkeypatch):
-    monkeypatch.setattr(perfetto, "MOST_SLICES", 500)
+    monkeypatch.setattr(perfetto, "MAX_SLICES", 500)
     result = tpusim.run(partial(kernels.matmul, bm=8, bk=128, bn=128), X, X)
     trace, tracks = traced(result, tmp_path)
     assert sum(map(len, tracks.values())) <= 2 * 500 + 1

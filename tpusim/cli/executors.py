@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from tpusim.tuner.workers import ExecutorLike
 
 CONNECT_SECONDS = 10
-MOST_JOBS = 256
+MAX_JOBS = 256
 
 
 @contextmanager

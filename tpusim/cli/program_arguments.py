@@ -15,17 +15,17 @@ from tpusim.cli.terminal import show_error, status
 from tpusim.importers.program_files import LoadedProgram
 from tpusim.io.inputs import Input, find_input, named_format
 from tpusim.ir.types import Shape
-from tpusim.numerics.formats import INT32, Array, Format
+from tpusim.numerics.formats import INT32, Format, HostArray
 from tpusim.runtime.timing_inputs import may_affect_timing
 from tpusim.trace.arguments import flat_program, has_own_types
 
 
 class Loaded(NamedTuple):
     program: Program
-    arguments: list[Shape | Array]
+    arguments: list[Shape | HostArray]
     options: dict[str, Any]
     originals: (
-        list[Array] | None
+        list[HostArray] | None
     )  # the arrays before their cast, if there was one and they are kept
 
 
@@ -126,5 +126,5 @@ def _shape(given: Input) -> Shape:
     return Shape(given.shape, given.format.dtype)
 
 
-def _timing_input(given: Input) -> Shape | Array:
+def _timing_input(given: Input) -> Shape | HostArray:
     return given.load().array if may_affect_timing(given.shape, given.format) else _shape(given)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Protocol
 
 from typer import Option
 
-from tpusim.cli.executors import MOST_JOBS, executor_for
+from tpusim.cli.executors import MAX_JOBS, executor_for
 from tpusim.cli.list_options import parse_spaces
 from tpusim.cli.terminal import show, show_json, status
 from tpusim.errors import Error
@@ -25,7 +25,7 @@ Sweeps = Annotated[
 ]
 Jobs = Annotated[
     int | None,
-    Option("--jobs", metavar="N", min=1, max=MOST_JOBS, help="Sweep or search in N processes."),
+    Option("--jobs", metavar="N", min=1, max=MAX_JOBS, help="Sweep or search in N processes."),
 ]
 Scheduler = Annotated[
     str | None, Option("--scheduler", metavar="ADDRESS", help="Or on this Dask scheduler.")

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from tpusim.cli.executors import MOST_JOBS, executor_for
+from tpusim.cli.executors import MAX_JOBS, executor_for
 from tpusim.cli.list_options import parse_spaces, split_values
 from tpusim.cli.program_loader import Program, bind, find_program, locating_errors, parse_settings
 from tpusim.cli.sweep_options import AsJson
@@ -70,7 +70,7 @@ def tune(
         str | None, Option(metavar="ADDRESS", help="Run the trials on this Dask scheduler.")
     ] = None,
     jobs: Annotated[
-        int | None, Option(metavar="N", min=1, max=MOST_JOBS, help="Run them in N processes.")
+        int | None, Option(metavar="N", min=1, max=MAX_JOBS, help="Run them in N processes.")
     ] = None,
 ) -> None:
     """Find the fastest tile sizes, on any number of shapes, dtypes and chips."""

@@ -15,8 +15,7 @@ from tpusim.compiler.graph.passes.canonicalize import canonicalize
 from tpusim.compiler.graph.rematerialize import rematerialize
 from tpusim.compiler.vliw.program import Program, compile_kernel
 from tpusim.errors import Error, format_bytes
-from tpusim.ir import ops
-from tpusim.ir.graph import Kernel, Op, Operand, Region, Source, Space
+from tpusim.ir import Kernel, Op, Operand, Region, Source, Space, ops
 from tpusim.ir.printer import kernel_text
 from tpusim.ir.verifier import verified
 
@@ -119,7 +118,7 @@ def _require_hbm(
     if needed > chip.hbm_bytes:
         read = {x for op in launches for x in op.operands}
         tables = {op.operands[0] for op in region.walk() if isinstance(op, ops.Lookup)} - read
-        needed -= sum(plan.places[x].life.size_bytes for x in tables)
+        needed -= sum(plan.places[x].live.size_bytes for x in tables)
         needed += sum(x.type.size * x.type.format.itemsize for x in tables)
     if needed > chip.hbm_bytes:
         raise Error(

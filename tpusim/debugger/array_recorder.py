@@ -17,9 +17,9 @@ from tpusim.io.outputs import atomic_write
 from tpusim.mxu import SystolicArray
 from tpusim.mxu.history import History
 from tpusim.mxu.probe import Registers
-from tpusim.numerics.whole import is_whole
+from tpusim.numerics.integers import is_integer
 
-MOST_CYCLES, MOST_PE_CYCLES = 1 << 14, 1 << 23
+MAX_CYCLES, MAX_PE_CYCLES = 1 << 14, 1 << 23
 
 _DEFAULT_SIDE = 32  # PEs
 _LEAST_DEFAULT_CYCLES = 128  # of a kernel's MXU
@@ -74,7 +74,7 @@ def record_array(
         raise Error(f"there is no MXU {mxu!r} at work here; there are {count}, counted from 0")
     height, width = _registers(source, mxu).weights.shape
     rows, cols = _window("rows", rows, height), _window("cols", cols, width)
-    most = min(MOST_CYCLES, MOST_PE_CYCLES // (len(rows) * len(cols)))
+    most = min(MAX_CYCLES, MAX_PE_CYCLES // (len(rows) * len(cols)))
     too_long = Error(
         f"a recording of {len(rows)}x{len(cols)} PEs holds at most {most:,} cycles; choose fewer "
         "with cycles=, or fewer PEs with rows= and cols="
@@ -118,7 +118,7 @@ def _window(name: str, given: object, size: int) -> range:
 
 
 def _cycles(given: object, now: int) -> range:
-    cycles = range(now, now + int(given)) if is_whole(given) else given
+    cycles = range(now, now + int(given)) if is_integer(given) else given
     if not (isinstance(cycles, range) and cycles and cycles.step == 1 and cycles.start >= 0):
         raise Error(f"cycles is {given!r}; give a count of 1 or more, or range(first, stop)")
     return cycles

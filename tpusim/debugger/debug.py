@@ -13,9 +13,9 @@ from tpusim.engines.diagnosis import NeedsValues
 from tpusim.engines.shared_state import NEVER
 from tpusim.engines.stepped.machine import Machine
 from tpusim.errors import Error
-from tpusim.ir.graph import Space
+from tpusim.ir import Space
 from tpusim.mxu.probe import Registers, read_registers
-from tpusim.numerics.whole import is_whole
+from tpusim.numerics.integers import is_integer
 from tpusim.runtime.compiled import compile_for
 from tpusim.runtime.execution import Execution
 from tpusim.runtime.offload import Offload
@@ -135,7 +135,9 @@ class Debugger:
             return None
         program, span = self._machine.program, self._machine.launch.spans[self._core]
         remaining = int(self._stepper.sregs[self._core, program.remaining_sreg])
-        is_in_prologue = self._machine.cores["basic_block"][self._core] < program.flat.loop_tops[0]
+        is_in_prologue = (
+            self._machine.cores["basic_block"][self._core] < program.cfg.loop_headers[0]
+        )
         if remaining <= 0 or is_in_prologue:
             return None
         return span.indices(program.kernel, span.steps - remaining)
@@ -268,6 +270,6 @@ class Debugger:
 
 
 def _count(number: object, what: str) -> int:
-    if not is_whole(number) or number < 0:
+    if not is_integer(number) or number < 0:
         raise Error(f"{what} must be a whole number, 0 or more, not {number!r}")
     return min(int(number), NEVER // 2)

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tpusim.core import isa
-from tpusim.engines.shared_state import MOST_PENDING, NEVER, WORD, Pending, pending_dmas
+from tpusim.engines.shared_state import MAX_PENDING, NEVER, WORD, Pending, pending_dmas
 from tpusim.engines.stepped.machine import Machine
-from tpusim.ir.graph import Buffer, Space
+from tpusim.ir import Buffer, Space
 from tpusim.memory.layout import MAX_RANK
 
 
@@ -83,7 +83,7 @@ def stalled_on(machine: Machine, core: int) -> Wait | None:
     entries = []
     for place in range(*control.ends[core, semaphore]):
         if short > 0:
-            entry = control.pending[core, semaphore, place % MOST_PENDING]
+            entry = control.pending[core, semaphore, place % MAX_PENDING]
             entries.append(entry)
             short -= int(entry["amount"])
     ends = NEVER if short > 0 else max((int(entry["due"]) for entry in entries), default=0)

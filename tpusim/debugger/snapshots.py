@@ -14,7 +14,7 @@ from tpusim.debugger.dma_state import endpoints, in_flight
 from tpusim.debugger.stepper import Stepper
 from tpusim.engines.stepped.machine import Machine
 from tpusim.errors import Error, suggest
-from tpusim.ir.graph import Buffer, Space
+from tpusim.ir import Buffer, Space
 from tpusim.memory.layout import LANES, SUBLANES
 from tpusim.memory.poison import POISON_WORD
 from tpusim.memory.windows import RELEASES

@@ -14,7 +14,7 @@ from tpusim.debugger.dma_state import stalled_on, wait_instruction
 from tpusim.engines.shared_state import NEVER, WORD
 from tpusim.engines.stepped.machine import Machine
 from tpusim.engines.stepped.state import BITS, CODES
-from tpusim.ir.graph import Space
+from tpusim.ir import Space
 from tpusim.memory.layout import tile_grid
 from tpusim.memory.poison import POISON_WORD, UNWRITTEN
 

@@ -7,11 +7,9 @@ from tpusim.compiler.vliw.symbols import cell_count
 from tpusim.engines import faults
 from tpusim.engines.faults import Fault
 from tpusim.engines.kernel_launch import KernelLaunch
-from tpusim.engines.shared_state import MOST_PENDING, Control, pending_dmas
+from tpusim.engines.shared_state import MAX_PENDING, Control, pending_dmas
 from tpusim.errors import Error
-from tpusim.ir import ops
-from tpusim.ir.graph import Op, Source, Space, Window
-from tpusim.ir.types import Shape
+from tpusim.ir import Op, Shape, Source, Space, Window, ops
 from tpusim.memory.layout import LANES, ceil_div
 from tpusim.memory.poison import UNKNOWN, untagged
 from tpusim.mxu.unit import REFUSALS
@@ -26,7 +24,7 @@ _PLAIN_FAULTS = {
         f"{{place}} is refused by the hardware: along the last dimension, a DMA or a traced slice "
         f"must start at a multiple of {LANES}, and a DMA to shared memory must end at one too"
     ),
-    faults.TOO_MANY_PENDING: f"more than {MOST_PENDING} DMAs or signals are pending on {{name}}",
+    faults.TOO_MANY_PENDING: f"more than {MAX_PENDING} DMAs or signals are pending on {{name}}",
     faults.NOTHING_TO_AWAIT: "the wait on {name} can never end: no DMA is pending on it",
     faults.DEADLOCK: "the wait on {name} can never end: no core is left to signal it",
     faults.NEVER_AWAITED: "the DMA to {name} is never waited for; call its .wait()",

@@ -6,7 +6,7 @@ that. So what is found depends on the program, and not on the luck of its timing
 """
 
 from tpusim.engines import faults
-from tpusim.engines.shared_state import ADDED, MOST_PENDING, TAKEN, Control
+from tpusim.engines.shared_state import ADDED, MAX_PENDING, TAKEN, Control
 from tpusim.jit import inlined, jitable
 from tpusim.memory import windows as layout
 from tpusim.memory.layout import LANES
@@ -23,7 +23,7 @@ def find_hazard(window: Window, origin: Origin, core: int, control: Control) -> 
         for semaphore in range(control.ends.shape[1]):
             ends = control.ends[owner, semaphore]
             for place in range(ends[TAKEN], ends[ADDED]):
-                dma = control.pending[owner, semaphore, place % MOST_PENDING]
+                dma = control.pending[owner, semaphore, place % MAX_PENDING]
                 for side in range(2 if dma.window >= 0 else 0):
                     other = control.windows[dma.window + side]
                     either = window.flags | other.flags

@@ -11,8 +11,8 @@ from tpusim.compiler.vliw.grid_spans import Span
 from tpusim.compiler.vliw.program import Program
 from tpusim.engines.dma_queues import DmaQueues
 from tpusim.engines.faults import Fault
-from tpusim.engines.shared_state import MOST_PENDING, TRAFFIC, Control, Decoded, Pending
-from tpusim.ir.graph import Kernel, Space
+from tpusim.engines.shared_state import MAX_PENDING, TRAFFIC, Control, Decoded, Pending
+from tpusim.ir import Kernel, Space
 from tpusim.memory.poison import POISON_WORD, UNWRITTEN
 from tpusim.numerics.formats import HostArray
 
@@ -43,7 +43,7 @@ def make_control(launch: KernelLaunch) -> Control:
         int(program.chip.signal_cycles),
         np.stack([program.sregs(span) for span in launch.spans]),
         np.tile(np.array(unwritten, np.int32), (cores, symbols.words[Space.SMEM], 1)),
-        Pending.empty((cores, semaphores, MOST_PENDING)),
+        Pending.empty((cores, semaphores, MAX_PENDING)),
         np.zeros((cores, semaphores, 2), np.int64),
         np.eye(cores, dtype=np.int32),
         np.zeros((symbols.cell_count, cores, 2, 2), np.int32),

@@ -2,8 +2,7 @@
 
 from collections.abc import Callable
 
-from tpusim.ir import ops
-from tpusim.ir.graph import Buffer
+from tpusim.ir import Buffer, ops
 from tpusim.numerics.formats import HostArray
 
 

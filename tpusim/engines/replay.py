@@ -11,8 +11,7 @@ from tpusim.engines.event_log import Sink
 from tpusim.engines.fast import run_in_lockstep
 from tpusim.engines.fast.timing_pass import Timing
 from tpusim.engines.kernel_launch import Arrays, KernelLaunch, with_aliases
-from tpusim.ir import ops
-from tpusim.ir.graph import Space
+from tpusim.ir import Space, ops
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,8 +12,8 @@ from tpusim.memory.windows import Window
 from tpusim.structs import Struct, StructArray
 
 NEVER = 2**62
-MOST_PENDING = 1024  # DMAs or signals on one semaphore that have not been waited for
-MOST_CORES = 16
+MAX_PENDING = 1024  # DMAs or signals on one semaphore that have not been waited for
+MAX_CORES = 16
 
 Scalars = NDArray[np.int32]  # scalar registers or SMEM
 WORD, POISON = range(2)  # their last axis
@@ -44,7 +44,7 @@ class Pending(Struct):
     runs_each: int
     runs_over: int
     origins: Annotated[NDArray[np.int64], (2, MAX_RANK)]
-    clock: Annotated[NDArray[np.int32], (MOST_CORES,)]  # a signal's vector clock
+    clock: Annotated[NDArray[np.int32], (MAX_CORES,)]  # a signal's vector clock
 
 
 class Decoded(Struct):
@@ -77,7 +77,7 @@ class Control(NamedTuple):
 def pending_dmas(control: Control) -> list[tuple[int, Pending]]:
     """The DMAs not yet waited for, with their cores, oldest first."""
     found = [
-        (int(core), control.pending[core, semaphore, place % MOST_PENDING])
+        (int(core), control.pending[core, semaphore, place % MAX_PENDING])
         for core, semaphore in np.argwhere(control.ends[..., TAKEN] < control.ends[..., ADDED])
         for place in range(*control.ends[core, semaphore])
     ]

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 FORMAT = 1
-MOST_RUNS = 10_000
+MAX_RUNS = 10_000
 
 
 @dataclass(frozen=True, repr=False)
@@ -73,8 +73,8 @@ def sweep(
     """
     _check_names(function, space, fixed)
     values = [distinct_values(name, given) for name, given in space.items()]
-    if (count := math.prod(map(len, values))) > MOST_RUNS:
-        raise Error(f"the sweep has {count:,} runs; give fewer values, for at most {MOST_RUNS:,}")
+    if (count := math.prod(map(len, values))) > MAX_RUNS:
+        raise Error(f"the sweep has {count:,} runs; give fewer values, for at most {MAX_RUNS:,}")
     settings = [dict(zip(space, chosen, strict=True)) for chosen in product(*values)]
     # Workers sends along the module of the function that it is given: the user's, if any is.
     code = [function, *fixed.values(), *(value for each in values for value in each)]

@@ -18,7 +18,7 @@ if TYPE_CHECKING:  # the graph imports Numba, and the command line starts withou
     from tpusim.ir.types import Shape
     from tpusim.trace.tracer import Array, ArrayLike
 
-MOST_BYTES = 1 << 30
+MAX_BYTES = 1 << 30
 _BYTECODE = b"ML\xefR"
 
 
@@ -108,9 +108,9 @@ def _magic(path: Path) -> bytes:
         size = path.stat().st_size
         if not path.is_file():
             raise Error(f"{path} is a folder, a pipe or a device; give a program's file")
-        if size > MOST_BYTES:
+        if size > MAX_BYTES:
             raise Error(
-                f"{path} has {format_bytes(size)}, and the most is {format_bytes(MOST_BYTES)}; "
+                f"{path} has {format_bytes(size)}, and the most is {format_bytes(MAX_BYTES)}; "
                 "export it with its weights as inputs"
             )
         require_memory(8 * size, f"reading {path}")
@@ -122,7 +122,7 @@ def _magic(path: Path) -> bytes:
 
 
 def _text(path: Path) -> str:
-    text = read_text(path, MOST_BYTES)
+    text = read_text(path, MAX_BYTES)
     if not text or text.isspace():
         raise Error(f"{path} is empty; save or download it again")
     return text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ")

@@ -9,7 +9,7 @@ from dateutil import parser
 
 from tpusim.errors import Error
 
-_MOST_CHARACTERS = 100  # dateutil takes quadratic time
+_MAX_CHARACTERS = 100  # dateutil takes quadratic time
 _FIX = "write it like 2025-01-31 14:05:00"
 
 
@@ -43,7 +43,7 @@ def date_seconds(text: str, day_first: bool | None) -> float:
     is_iso = set(text[4:8:3]) <= set("-/") and not text[10:11].isdigit()
     spaced = f"{text[:10].replace('/', '-')} {text[11:]}" if is_iso else text
     spaced = re.sub(r"(?<= \d\d:\d\d:\d\d):", ".", spaced)  # some put a colon before milliseconds
-    if len(text) <= _MOST_CHARACTERS:
+    if len(text) <= _MAX_CHARACTERS:
         with suppress(ValueError, ArithmeticError):
             date = parser.parse(spaced, _STRICT, dayfirst=day_first, tzinfos=lambda _, s: s or 0)
             # `dayfirst` is only a hint, so check that the order was not guessed.

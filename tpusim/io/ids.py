@@ -17,12 +17,12 @@ from tpusim.io.numerals import is_number
 from tpusim.io.stored_array import Stored
 from tpusim.io.tables import Row, plain_name, read_rows
 from tpusim.io.text_files import read_text
-from tpusim.numerics.formats import Array
-from tpusim.sparsecore.checks import MOST_IDS, MOST_ROWS
+from tpusim.numerics.formats import HostArray
+from tpusim.sparsecore.checks import MAX_IDS, MAX_ROWS
 
 Ints = NDArray[np.int64]
 
-MOST_TEXT_BYTES, MOST_LINES = 32 << 20, 1 << 21
+MAX_TEXT_BYTES, MAX_LINES = 32 << 20, 1 << 21
 
 # The names of keys and columns, in their letters and digits alone.
 _IDS = re.compile(r"(item|token|input|embedding|feature)?(ids?|indices)|items?|tokens?|values")
@@ -36,15 +36,15 @@ _BROKEN_CELL = re.compile(r"(?<![^\r\n])#(DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALU
 
 @dataclass(frozen=True, eq=False)
 class Bags:
-    ids: Array  # whole numbers, not yet checked against a table
-    offsets: Array | None  # None for a flat list
+    ids: HostArray  # whole numbers, not yet checked against a table
+    offsets: HostArray | None  # None for a flat list
     place: Callable[[int], str]  # where the user will find an id
     weighted: bool = False
     note: str = ""  # any assumption made in reading them
 
     def within(self, rows: int | None, padding: int | None, bag_size: int | None) -> "Bags":
         """Without the padding, and with every id in the table. A flat list is cut into bags."""
-        ids, offsets, rows = self.ids, self.offsets, rows or MOST_ROWS
+        ids, offsets, rows = self.ids, self.offsets, rows or MAX_ROWS
         if offsets is None or (bag_size and len(offsets) == 2):
             offsets = np.append(np.arange(0, len(ids), bag_size or 1), len(ids))
         elif bag_size and (np.diff(offsets) != bag_size).any():
@@ -54,8 +54,8 @@ class Bags:
             value = int(ids[bad[0]])
             if value < 0:
                 fix = f"is negative; correct it or, if it fills short bags, set padding to {value}"
-            elif value >= MOST_ROWS:
-                fix = f"is past the limit of {MOST_ROWS:,} rows; take the ids modulo a table's rows"
+            elif value >= MAX_ROWS:
+                fix = f"is past the limit of {MAX_ROWS:,} rows; take the ids modulo a table's rows"
             else:
                 fix = f"is not below the table's {rows:,} rows; correct it, or raise rows"
             raise Error(f"{self.place(bad[0])}: the id {value} {fix}")
@@ -83,20 +83,20 @@ def read_ids(spec: str) -> Bags:
     return _from_text(name, key)
 
 
-def array_bags(values: Array, name: str) -> Bags:
+def array_bags(values: HostArray, name: str) -> Bags:
     """A flat list, or a bag in each row. Errors leave it to the caller to name the array."""
-    if values.ndim not in (1, 2) or not 0 < values.size <= MOST_IDS:
-        raise Error(f"its shape is {values.shape}; give 1 to {MOST_IDS:,} ids, flat or a bag a row")
+    if values.ndim not in (1, 2) or not 0 < values.size <= MAX_IDS:
+        raise Error(f"its shape is {values.shape}; give 1 to {MAX_IDS:,} ids, flat or a bag a row")
     is_flat = values.ndim == 1 or values.shape[1] == 1
     offsets = None if is_flat else np.arange(0, values.size + 1, values.shape[1])
     return Bags(_whole(values), offsets, lambda at: f"{name}{_index(at, values)}")
 
 
-def _index(at: int, values: Array) -> str:
+def _index(at: int, values: HostArray) -> str:
     return str([int(each) for each in np.unravel_index(at, values.shape)])
 
 
-def _whole(values: Array) -> Array:
+def _whole(values: HostArray) -> HostArray:
     if values.dtype.kind in "iu":
         return values.ravel()
     if values.dtype not in (np.float32, np.float64):
@@ -110,9 +110,9 @@ def _whole(values: Array) -> Array:
     return values.astype(np.int64).ravel()
 
 
-def _read(stored: Stored) -> Array:
-    if stored.nbytes > (MOST_IDS + 1) * stored.dtype.itemsize:
-        raise Error(f"its shape is {stored.shape}; give one batch, of at most {MOST_IDS:,} ids")
+def _read(stored: Stored) -> HostArray:
+    if stored.nbytes > (MAX_IDS + 1) * stored.dtype.itemsize:
+        raise Error(f"its shape is {stored.shape}; give one batch, of at most {MAX_IDS:,} ids")
     return stored.read()
 
 
@@ -183,13 +183,13 @@ def _from_text(path: str, key: str) -> Bags:
 
 def _sheet(path: str) -> tuple[Sequence[str], list[Row], list[str]]:
     """The header (the fullest line above the numbers), the rows below it, and any notes."""
-    text = read_text(path, MOST_TEXT_BYTES)
-    if max(text.count("\n"), text.count("\r")) > MOST_LINES:
-        raise Error(f"{path} has over {MOST_LINES:,} lines; shorten it, or save it with np.save")
+    text = read_text(path, MAX_TEXT_BYTES)
+    if max(text.count("\n"), text.count("\r")) > MAX_LINES:
+        raise Error(f"{path} has over {MAX_LINES:,} lines; shorten it, or save it with np.save")
     if broken := _BROKEN_CELL.search(text):  # its line would pass for a comment
         line = len(text[: broken.end()].splitlines())
         raise Error(f"{path}, line {line}: {broken[0]} is a spreadsheet's error; correct it")
-    rows = read_rows(path, most_bytes=MOST_TEXT_BYTES)
+    rows = read_rows(path, max_bytes=MAX_TEXT_BYTES)
     # pandas heads an array's columns with their numbers, after an empty cell for the index.
     numeric = (
         at

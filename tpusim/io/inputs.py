@@ -20,7 +20,7 @@ from tpusim.host import require_memory
 from tpusim.io import npy, safetensors
 from tpusim.io.stored_array import UNNAMED_BYTE, Stored, checked_shape
 from tpusim.numerics.casts import admit, cast
-from tpusim.numerics.formats import BF16, BOOL, E4M3, E5M2, FORMATS, Array, Format, format_of
+from tpusim.numerics.formats import BF16, BOOL, E4M3, E5M2, FORMATS, Format, HostArray, format_of
 
 _RANDOM = re.compile(r"([0-9]{1,30}(?:[x×][0-9]{1,30})*)(?::(\w*))?", re.IGNORECASE)
 _UP_TO_SUFFIX = re.compile(r".*?\.(?:npy|npz|safetensors|json)(?=:|$)", re.IGNORECASE)
@@ -28,8 +28,8 @@ _UP_TO_SUFFIX = re.compile(r".*?\.(?:npy|npz|safetensors|json)(?=:|$)", re.IGNOR
 
 @dataclass(frozen=True)
 class Loaded:
-    array: Array  # in the input's format
-    original: Array  # as the file has it
+    array: HostArray  # in the input's format
+    original: HostArray  # as the file has it
     warning: str | None
 
 
@@ -38,7 +38,7 @@ class Input:
     spec: str
     shape: tuple[int, ...]
     format: Format
-    _read: Callable[[], Array]
+    _read: Callable[[], HostArray]
     own_dtype: np.dtype[np.generic] | None = None  # the file's, unless a cast was asked for
 
     def as_bits(self) -> "Input":
@@ -55,7 +55,7 @@ class Input:
             array = _convert(original, self.format)
         return Loaded(array, original, self._overflow_warning(original, array))
 
-    def _overflow_warning(self, original: Array, array: Array) -> str | None:
+    def _overflow_warning(self, original: HostArray, array: HostArray) -> str | None:
         if original.dtype == array.dtype or not self.format.is_float:
             return None
         with np.errstate(invalid="ignore"):
@@ -172,7 +172,7 @@ def _choose_key(rest: str, keys: list[str]) -> tuple[str, Format | None]:
     return keys[0], own
 
 
-def _random(shape: tuple[int, ...], fmt: Format, seed: int) -> Array:
+def _random(shape: tuple[int, ...], fmt: Format, seed: int) -> HostArray:
     generator = np.random.default_rng(seed)
     if fmt.is_float:
         return cast(generator.standard_normal(shape, np.float32), fmt.dtype)
@@ -180,7 +180,7 @@ def _random(shape: tuple[int, ...], fmt: Format, seed: int) -> Array:
     return generator.integers(low, high, shape, fmt.dtype)
 
 
-def _convert(array: Array, fmt: Format) -> Array:
+def _convert(array: HostArray, fmt: Format) -> HostArray:
     """Round to a float format as the machine does; go to any other only if nothing is lost."""
     if array.dtype == fmt.dtype:
         return admit(array)

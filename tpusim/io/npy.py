@@ -25,11 +25,11 @@ from tpusim.io.stored_array import (
     damaged,
     require_length,
 )
-from tpusim.numerics.formats import BF16, E4M3, E5M2, Array
+from tpusim.numerics.formats import BF16, E4M3, E5M2, HostArray
 
 MAGIC = b"\x93NUMPY"
 
-_MOST_HEADER_BYTES = 1 << 16
+_MAX_HEADER_BYTES = 1 << 16
 # np.save does not name an FP8 format, so we save it as a record whose one field does.
 _FP8_RECORDS = {fmt.dtype: np.dtype([(fmt.name, "V1")]) for fmt in (E4M3, E5M2)}
 _ZIP_FAULTS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, UnicodeDecodeError)
@@ -58,14 +58,14 @@ def find_in_npz(path: Path, key: str) -> Stored:
     return _find(open_member, size_bytes)
 
 
-def write_npy(stream: IO[bytes], arrays: Mapping[str, Array]) -> None:
+def write_npy(stream: IO[bytes], arrays: Mapping[str, HostArray]) -> None:
     if len(arrays) != 1:
         raise Error(f"a .npy file holds one array, not {len(arrays)}; use .npz or .safetensors")
     (array,) = arrays.values()
     np.save(stream, _self_describing(array), allow_pickle=False)
 
 
-def write_npz(stream: IO[bytes], arrays: Mapping[str, Array]) -> None:
+def write_npz(stream: IO[bytes], arrays: Mapping[str, HostArray]) -> None:
     """Not `np.savez`, which would take an array named `file` for its own parameter."""
     with zipfile.ZipFile(stream, "w") as archive:
         for key, array in arrays.items():
@@ -73,7 +73,7 @@ def write_npz(stream: IO[bytes], arrays: Mapping[str, Array]) -> None:
                 np.save(member, _self_describing(array), allow_pickle=False)
 
 
-def _self_describing(array: Array) -> Array:
+def _self_describing(array: HostArray) -> HostArray:
     return array.view(_FP8_RECORDS.get(array.dtype, array.dtype))
 
 
@@ -98,7 +98,7 @@ def _find(opener: Opener, size_bytes: int) -> Stored:
         header_bytes = int.from_bytes(stream.read(length_bytes), "little")
         offset_bytes = 8 + length_bytes + header_bytes
         require_length(offset_bytes, size_bytes)
-        if header_bytes > _MOST_HEADER_BYTES:
+        if header_bytes > _MAX_HEADER_BYTES:
             raise damaged("its header is too long")
         text = stream.read(header_bytes).decode("latin-1")
     try:

@@ -7,7 +7,7 @@ from decimal import Decimal
 
 from tpusim.errors import Error
 
-_MOST_CHARACTERS = 100
+_MAX_CHARACTERS = 100
 _EITHER_WAY = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}", re.ASCII)  # 1,234 or 1.234
 _FORMS = {
     mark: re.compile(
@@ -60,7 +60,7 @@ def parse_number(text: str, file_mark: Callable[[], str | None], whole: bool) ->
 
 
 def _marks_that_fit(text: str) -> list[str]:
-    if len(text) > _MOST_CHARACTERS:
+    if len(text) > _MAX_CHARACTERS:
         return []
     text = text.replace("\N{MINUS SIGN}", "-")
     return [mark for mark, form in _FORMS.items() if form.fullmatch(text)]

@@ -12,7 +12,7 @@ import numpy as np
 from tpusim.errors import Error
 from tpusim.io.npy import write_npy, write_npz
 from tpusim.io.safetensors import write_safetensors
-from tpusim.numerics.formats import Array
+from tpusim.numerics.formats import HostArray
 
 _WRITERS = {".npy": write_npy, ".npz": write_npz, ".safetensors": write_safetensors}
 
@@ -28,7 +28,7 @@ def save_outputs(path: Path, output: object) -> None:
 
     The names of nested ones are joined with dots, as in `grads.0`.
     """
-    arrays: dict[str, Array] = {}
+    arrays: dict[str, HostArray] = {}
     with atomic_write(path, _WRITERS) as stream:
         for name, array in _named(output):
             if name in arrays:
@@ -37,7 +37,7 @@ def save_outputs(path: Path, output: object) -> None:
         _WRITERS[path.suffix.lower()](stream, arrays)
 
 
-def _named(tree: object, *path: str) -> Iterator[tuple[str, Array]]:
+def _named(tree: object, *path: str) -> Iterator[tuple[str, HostArray]]:
     if isinstance(tree, Mapping):
         for key, branch in tree.items():
             yield from _named(branch, *path, str(key))

@@ -14,9 +14,9 @@ import numpy as np
 from tpusim.errors import Error, prefixing_errors
 from tpusim.io.stored_array import Stored, checked_shape, damaged, require_length
 from tpusim.io.text_files import read_text
-from tpusim.numerics.formats import BF16, E4M3, E5M2, Array
+from tpusim.numerics.formats import BF16, E4M3, E5M2, HostArray
 
-_MOST_HEADER_BYTES = 100_000_000  # the format's own limit
+_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _DTYPES: dict[str, np.dtype[np.generic]] = {
     "BF16": BF16.dtype,
     "F8_E4M3": E4M3.dtype,
@@ -48,7 +48,7 @@ def find_in_safetensors(path: Path, key: str) -> Stored:
 def shard_names(index: Path) -> dict[str, str]:
     """The file that holds each tensor of a sharded checkpoint."""
     try:
-        names = json.loads(read_text(index, _MOST_HEADER_BYTES))["weight_map"]
+        names = json.loads(read_text(index, _MAX_HEADER_BYTES))["weight_map"]
     except (ValueError, RecursionError):
         raise damaged("its JSON cannot be read") from None
     except (KeyError, TypeError):
@@ -69,7 +69,7 @@ def find_in_shard(index: Path, name: str, key: str) -> Stored:
         return find_in_safetensors(shard, key)
 
 
-def write_safetensors(stream: IO[bytes], arrays: Mapping[str, Array]) -> None:
+def write_safetensors(stream: IO[bytes], arrays: Mapping[str, HostArray]) -> None:
     from safetensors.numpy import save
 
     # The library takes an array's memory as it lies, whatever its strides.
@@ -81,7 +81,7 @@ def _header(path: Path) -> tuple[dict[str, dict[str, Any]], int]:
     size_bytes = path.stat().st_size
     with path.open("rb") as stream:
         header_bytes = int.from_bytes(stream.read(8), "little")
-        if header_bytes > _MOST_HEADER_BYTES:
+        if header_bytes > _MAX_HEADER_BYTES:
             raise damaged("its header is too long")
         require_length(8 + header_bytes, size_bytes)
         text = stream.read(header_bytes)

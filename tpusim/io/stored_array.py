@@ -10,13 +10,13 @@ import numpy as np
 
 from tpusim.errors import Error, format_bytes
 from tpusim.host import require_memory
-from tpusim.numerics.formats import Array
+from tpusim.numerics.formats import HostArray
 
 Opener = Callable[[], AbstractContextManager[IO[bytes]]]
 
 UNNAMED_BYTE = np.dtype("V1")  # all that np.save records of most 8-bit floats
 
-_MOST_DIMENSIONS = 32
+_MAX_DIMENSIONS = 32
 _CHUNK_BYTES = 1 << 24  # a member of a zip file is read through a copy, so keep that small
 
 
@@ -35,7 +35,7 @@ class Stored:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
-    def read(self) -> Array:
+    def read(self) -> HostArray:
         """The array, in the host's byte order."""
         require_memory(self.nbytes, "reading it")
         raw = np.empty(self.nbytes, np.uint8)
@@ -55,8 +55,8 @@ def checked_shape(sizes: object) -> tuple[int, ...]:
     """The shape that a header or a user gave, if an array can have it."""
     if not isinstance(sizes, tuple | list) or any(type(n) is not int or n < 0 for n in sizes):
         raise damaged("its shape is not a list of sizes")
-    if len(sizes) > _MOST_DIMENSIONS:
-        raise Error(f"it has {len(sizes)} dimensions; the limit is {_MOST_DIMENSIONS}")
+    if len(sizes) > _MAX_DIMENSIONS:
+        raise Error(f"it has {len(sizes)} dimensions; the limit is {_MAX_DIMENSIONS}")
     if any(n >= 1 << 63 for n in sizes):
         raise Error("a dimension of it does not fit in 64 bits; use a smaller array")
     if 0 in sizes:

@@ -16,10 +16,10 @@ from tpusim.errors import Error
 from tpusim.io.numerals import decimal_mark, parse_number
 from tpusim.io.text_files import read_text
 
-MOST_BYTES = 64 << 20
+MAX_BYTES = 64 << 20
 # Short lines and cells take far more memory than their text, so they have limits of their own.
-MOST_LINES, MOST_CELLS = 1 << 22, 1 << 24
-MOST_TABLE_LINES, MOST_TABLE_COLUMNS = 1 << 20, 1 << 14  # as in a spreadsheet
+MAX_LINES, MAX_CELLS = 1 << 22, 1 << 24
+MAX_TABLE_LINES, MAX_TABLE_COLUMNS = 1 << 20, 1 << 14  # as in a spreadsheet
 _SAMPLE_LINES = 200  # the separator is judged, and the header sought, in this many lines
 _SEPARATORS = "\t;|,"  # the comma loses ties, since it may be a decimal mark
 _ODD_SPACES = {0xA0: " ", 0x2007: " ", 0x2009: " ", 0x202F: " ", 0x200B: None, 0xFEFF: None}
@@ -123,9 +123,9 @@ class Table:
     unused: list[str]  # the header's other cells
 
 
-def read_rows(path: str | Path, *, most_bytes: int = MOST_BYTES) -> list[Row]:
+def read_rows(path: str | Path, *, max_bytes: int = MAX_BYTES) -> list[Row]:
     """Every row that holds something, titles and header too, without empty cells at its end."""
-    sheet = _read_sheet(path, most_bytes, MOST_LINES)
+    sheet = _read_sheet(path, max_bytes, MAX_LINES)
     for _, cells in sheet.lines:
         while not cells[-1]:
             cells.pop()
@@ -137,14 +137,14 @@ def read_table(
     required: Spellings,
     optional: Spellings | None = None,
     *,
-    most_bytes: int = MOST_BYTES,
-    most_rows: int = MOST_TABLE_LINES,
+    max_bytes: int = MAX_BYTES,
+    max_rows: int = MAX_TABLE_LINES,
 ) -> Table:
     """The rows below the header. Each column is given as its name and its other spellings.
 
     Only the letters and digits of a name count, in any case. Lines above the header are titles.
     """
-    sheet = _read_sheet(path, most_bytes, MOST_TABLE_LINES)
+    sheet = _read_sheet(path, max_bytes, MAX_TABLE_LINES)
     wanted = {**required, **(optional or {})}
     names = {
         plain_name(other): name for name, others in wanted.items() for other in (name, *others)
@@ -178,8 +178,8 @@ def read_table(
         return (each for each in lines if each[0] > header.line and each[1] != header.cells)
 
     # Counting rows is several times quicker than keeping them.
-    if len(sheet.texts) > most_rows and any(islice(below(sheet.split()), most_rows, None)):
-        raise Error(f"{path} has over {most_rows:,} rows; shorten it")
+    if len(sheet.texts) > max_rows and any(islice(below(sheet.split()), max_rows, None)):
+        raise Error(f"{path} has over {max_rows:,} rows; shorten it")
     sheet.header = header.cells
     rows = [Row(line, cells, sheet) for line, cells in below(sheet.lines)]
     _require_narrow(rows)
@@ -198,28 +198,28 @@ def read_table(
 
 def _require_narrow(rows: Sequence[Row]) -> None:
     widest = max(rows, key=lambda row: len(row.cells), default=None)
-    if widest and len(widest.cells) > MOST_TABLE_COLUMNS:
-        raise widest.error(f"it has over {MOST_TABLE_COLUMNS:,} cells; give each row its own line")
+    if widest and len(widest.cells) > MAX_TABLE_COLUMNS:
+        raise widest.error(f"it has over {MAX_TABLE_COLUMNS:,} cells; give each row its own line")
 
 
 def plain_name(name: str) -> str:
     return re.sub(r"[\W_]", "", name).casefold()
 
 
-def _read_sheet(path: str | Path, most_bytes: int, most_lines: int) -> _Sheet:
-    text = read_text(path, most_bytes).rstrip("\x1a")  # the end-of-file mark of DOS
+def _read_sheet(path: str | Path, max_bytes: int, max_lines: int) -> _Sheet:
+    text = read_text(path, max_bytes).rstrip("\x1a")  # the end-of-file mark of DOS
     if not text.isascii():
         text = text.translate(_ODD_SPACES)
     text = text.replace("\r\n", "\n").replace("\r", "\n")
-    if text.count("\n") > most_lines:
-        raise Error(f"{path} has over {most_lines:,} lines; shorten it")
+    if text.count("\n") > max_lines:
+        raise Error(f"{path} has over {max_lines:,} lines; shorten it")
     lines = text.split("\n")
     if declared := re.fullmatch(r'"?sep=([^\w"])"?\W*', lines[0], re.IGNORECASE):
         lines[0] = ""
     lines = ["" if line.lstrip().startswith("#") else line for line in lines]
     separator = declared[1] if declared else _likeliest_separator(lines)
-    if text.count(separator) > MOST_CELLS:
-        raise Error(f"{path} has over {MOST_CELLS:,} cells; shorten it")
+    if text.count(separator) > MAX_CELLS:
+        raise Error(f"{path} has over {MAX_CELLS:,} cells; shorten it")
     if separator == " ":
         lines = [line.replace("\t", " ").strip() for line in lines]
     return _Sheet(Path(path), separator, lines)

@@ -10,15 +10,15 @@ from tpusim.errors import Error, format_bytes
 logging.getLogger("bs4.dammit").addHandler(logging.NullHandler())
 
 
-def read_text(path: str | Path, most_bytes: int) -> str:
+def read_text(path: str | Path, max_bytes: int) -> str:
     """A file's text: UTF-8, UTF-16 or UTF-32 with a byte order mark, Windows-1252 or Latin-1."""
     try:
         with open(os.path.expanduser(path), "rb") as stream:
-            data = stream.read(most_bytes + 1)
+            data = stream.read(max_bytes + 1)
     except (OSError, ValueError) as error:
         raise Error(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
-    if len(data) > most_bytes:
-        raise Error(f"{path} is larger than the limit of {format_bytes(most_bytes)}; shorten it")
+    if len(data) > max_bytes:
+        raise Error(f"{path} is larger than the limit of {format_bytes(max_bytes)}; shorten it")
     from bs4 import UnicodeDammit  # slow to import
 
     text = UnicodeDammit(data, user_encodings=["utf-8", "cp1252", "latin-1"]).unicode_markup

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from tpusim.errors import CheckFailed, Error
 from tpusim.ir import ops
 from tpusim.ir.graph import Op, Region, Value
-from tpusim.ir.source_locations import cite
+from tpusim.ir.source_locations import located
 from tpusim.ir.traits import Trait
 from tpusim.ir.types import Shape
 from tpusim.numerics.casts import admit, flushed
@@ -80,7 +80,7 @@ def check_expectation(op: ops.Expect, actual: HostArray, expected: HostArray) ->
         slack = f", to within {ulps} ULP" * bool(ulps) + f", give or take {tolerance}" * bool(
             tolerance
         )
-        raise cite(CheckFailed(problem + slack), op.source)
+        raise located(CheckFailed(problem + slack), op.source)
 
 
 @dataclass

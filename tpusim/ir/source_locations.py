@@ -34,7 +34,7 @@ def user_source() -> Source | None:
     return Source(frame.f_code.co_filename, frame.f_lineno, SCOPE.get()) if frame else None
 
 
-def cite(error: Error, source: Source | None) -> Error:
+def located(error: Error, source: Source | None) -> Error:
     """Start an error's message with a line, unless it has one."""
     if source and not vars(error).get("cited"):
         error.args, vars(error)["cited"] = (f"{source}: {error}",), True
@@ -48,7 +48,7 @@ def warn(problem: str, source: Source | None = None) -> None:
 
 
 @contextmanager
-def citing(fallback: Source | None = None) -> Iterator[None]:
+def located_errors(fallback: Source | None = None) -> Iterator[None]:
     """Whatever misuse of the language happens inside becomes an `Error` with the user's line."""
     try:
         yield
@@ -57,11 +57,11 @@ def citing(fallback: Source | None = None) -> Iterator[None]:
         lines = [Source(f.f_code.co_filename, line) for f, line in frames if is_user_code(f)]
         source = lines[-1] if lines else fallback or user_source()
         if isinstance(error, Error) and not isinstance(error, AttributeError):
-            cite(error, source)
+            located(error, source)
             raise
         if type(error) is ValueError and isinstance(error.__cause__, Error):  # NumPy wraps it
-            raise cite(error.__cause__, source) from None
+            raise located(error.__cause__, source) from None
         # A call that does not suit its function fails in the caller's frame, with one of these.
         if is_user_code(frames[-1][0]) and not isinstance(error, TypeError | AttributeError):
             raise
-        raise cite(Error(str(error).partition("\n")[0]), source) from error
+        raise located(Error(str(error).partition("\n")[0]), source) from error

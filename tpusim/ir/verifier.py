@@ -2,7 +2,7 @@
 
 from tpusim.errors import Error
 from tpusim.ir.graph import Op, Region, Source, Value
-from tpusim.ir.source_locations import cite
+from tpusim.ir.source_locations import located
 
 
 def verify(region: Region) -> None:
@@ -16,7 +16,7 @@ def verified(region: Region) -> Region:
         try:
             verify_op(op)
         except Error as error:
-            raise cite(error, op.source) from None
+            raise located(error, op.source) from None
     verify(region)
     return region
 
@@ -38,7 +38,7 @@ def _verify(region: Region, visible: dict[Value, None]) -> None:
         for inner in op.regions:
             _verify(inner, visible if op.open_regions else {})
         if op.result_types() != [result.type for result in op.results]:
-            raise cite(Error(f"the results of {op.opcode} have the wrong types"), op.source)
+            raise located(Error(f"the results of {op.opcode} have the wrong types"), op.source)
         for result in op.results:
             visible[result] = None
     _require_visible(region.results, visible, None)
@@ -52,4 +52,4 @@ def _require_visible(
     if not all(map(visible.__contains__, uses)):
         problem = "a value is used outside the branch, loop or kernel that made it"
         fix = "return it, or pass it on through a ref"
-        raise cite(Error(f"{problem}, or is left from an earlier run; {fix}"), source)
+        raise located(Error(f"{problem}, or is left from an earlier run; {fix}"), source)

@@ -6,10 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from tpusim.errors import Error, suggest
-from tpusim.ir import ops
+from tpusim.ir import Buffer, Kernel, Operand, Region, Source, Space, Value, ops
 from tpusim.ir.builder import active, literal, recording
-from tpusim.ir.graph import Buffer, Kernel, Operand, Region, Source, Space, Value
-from tpusim.ir.source_locations import citing
+from tpusim.ir.source_locations import located_errors
 from tpusim.ir.types import Shape, dimensions
 from tpusim.ir.verifier import verify
 from tpusim.lang.operands import INDEX, blocked, checked, resident, spec_list
@@ -30,7 +29,7 @@ MAX_GRID_STEPS = 1 << 28
 _SEMANTICS = ("parallel", "arbitrary")
 
 
-@citing()
+@located_errors()
 def kernel(
     body: Callable[..., None],
     out_shape: ArrayType | Sequence[ArrayType],
@@ -72,7 +71,7 @@ def kernel(
     if vmem_limit_bytes is not None:
         dimensions(vmem_limit_bytes, "vmem_limit_bytes")
 
-    @citing(source)
+    @located_errors(source)
     def call(*arrays: ArrayLike) -> Any:
         if active().in_kernel:
             raise Error("a kernel cannot be called from inside a kernel")

@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 
 from tpusim.errors import Error
-from tpusim.ir import ops
+from tpusim.ir import Space, Window, ops
 from tpusim.ir.builder import active
-from tpusim.ir.graph import Space, Window
 from tpusim.lang.refs import Ref, copy_and_wait, start_copy, wait_for_copy
 from tpusim.trace.control_flow import as_index
 from tpusim.trace.tracer import ArrayLike

@@ -5,10 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from tpusim.errors import Error
-from tpusim.ir import ops
+from tpusim.ir import Buffer, Shape, Space, ops
 from tpusim.ir.builder import active
-from tpusim.ir.graph import Buffer, Space
-from tpusim.ir.types import Shape
 from tpusim.lang.refs import whole
 from tpusim.trace.promotion import as_value
 from tpusim.trace.tracer import ArrayLike

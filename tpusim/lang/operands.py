@@ -6,10 +6,9 @@ from dataclasses import replace
 from typing import Any, NoReturn
 
 from tpusim.errors import Error
+from tpusim.ir import Buffer, Operand, Region, Shape, Source, Space
 from tpusim.ir.builder import constant, recording
-from tpusim.ir.graph import Buffer, Operand, Region, Source, Space
-from tpusim.ir.source_locations import citing
-from tpusim.ir.types import Shape
+from tpusim.ir.source_locations import located_errors
 from tpusim.ir.verifier import verify
 from tpusim.lang.refs import Ref
 from tpusim.lang.specs import BlockSpec, Element, block_shapes
@@ -43,7 +42,7 @@ def resident(array: Buffer, space: Space, axes: int, source: Source | None) -> O
 
 
 def blocked(array: Buffer, spec: BlockSpec, axes: int, prefetched: Sequence[Operand]) -> Operand:
-    with citing(spec.source):
+    with located_errors(spec.source):
         space = spec.memory_space.space
         if space is Space.HBM:
             return resident(array, space, axes, spec.source)

@@ -6,10 +6,9 @@ from contextvars import ContextVar
 from typing import TypeVar
 
 from tpusim.errors import Error
+from tpusim.ir import Shape, Value
 from tpusim.ir.builder import active
-from tpusim.ir.graph import Value
 from tpusim.ir.source_locations import SCOPE
-from tpusim.ir.types import Shape
 from tpusim.numerics.formats import INT32
 from tpusim.trace import hlo
 from tpusim.trace.context import TARGET, Target, setting

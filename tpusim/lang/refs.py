@@ -7,9 +7,8 @@ from dataclasses import dataclass, replace
 from typing import NoReturn
 
 from tpusim.errors import Error
-from tpusim.ir import ops
+from tpusim.ir import Buffer, Space, Value, Window, ops
 from tpusim.ir.builder import active, constant
-from tpusim.ir.graph import Buffer, Space, Value, Window
 from tpusim.ir.types import Shape, dimensions
 from tpusim.numerics.formats import BOOL, INT32
 from tpusim.trace.control_flow import as_index

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tpusim.errors import Error
+from tpusim.ir import Source, Space
 from tpusim.ir.builder import active, is_tracing
-from tpusim.ir.graph import Source, Space
-from tpusim.ir.source_locations import citing, user_source
+from tpusim.ir.source_locations import located_errors, user_source
 from tpusim.ir.types import Shape, dimensions
 from tpusim.memory.layout import LANES, SUBLANES
 from tpusim.numerics.formats import INT32
@@ -29,7 +29,7 @@ class MemorySpace:
 
     space: Space
 
-    @citing()
+    @located_errors()
     def __call__(self, shape: int | Iterable[int], dtype: DTypeLike) -> Scratch:
         if self.space is Space.HBM:
             raise Error("scratch cannot be in HBM; make it an output with memory_space=tl.HBM")
@@ -41,7 +41,7 @@ VMEM, SMEM, CMEM = MemorySpace(Space.VMEM), MemorySpace(Space.SMEM), MemorySpace
 
 
 class _Semaphores(Scratch):
-    @citing()
+    @located_errors()
     def __call__(self, shape: int | Iterable[int]) -> Scratch:
         return Scratch(Shape(1 if shape == () else shape, INT32), self.space)
 
@@ -59,7 +59,7 @@ class Buffered:
 
     buffer_count: int
 
-    @citing()
+    @located_errors()
     def __post_init__(self) -> None:
         count = self.buffer_count
         if isinstance(count, float) or count not in range(1, MAX_BUFFERS + 1):
@@ -95,7 +95,7 @@ class BlockSpec:
     pipeline_mode: Buffered = field(default=Buffered(2), kw_only=True)
     source: Source | None = field(init=False, repr=False, compare=False, default=None)
 
-    @citing()
+    @located_errors()
     def __post_init__(self) -> None:
         object.__setattr__(self, "source", current_source())
         if not isinstance(self.block_shape, Iterable | None) or not callable(self.index_map or id):

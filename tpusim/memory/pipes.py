@@ -18,7 +18,7 @@ from tpusim.chips import Chip
 from tpusim.jit import inlined
 from tpusim.structs import Struct, StructArray
 
-MOST_CHANNELS = 64
+MAX_CHANNELS = 64
 _CREDITS_PER_BYTE = 4096  # a rate is counted in fractions of a byte, so that it stays an integer
 
 HBM_ROUTE, CMEM_READ_ROUTE, CMEM_WRITE_ROUTE, LOCAL_ROUTE = range(4)
@@ -33,7 +33,7 @@ class Pipe(Struct):
     write_cost: float
     busy_cycles: int  # summed over the channels
     last_done: int
-    free: Annotated[NDArray[np.int64], (MOST_CHANNELS,)]  # each channel's first free cycle
+    free: Annotated[NDArray[np.int64], (MAX_CHANNELS,)]  # each channel's first free cycle
 
 
 class StripedDma(Protocol):

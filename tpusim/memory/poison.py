@@ -9,12 +9,12 @@ POISON_WORD = -1  # all ones: a NaN in every float format
 
 UNWRITTEN, PADDING = 1, 2  # codes before a load has tagged them; 0 is clean
 UNKNOWN = 255  # a value that a run for timing alone has not computed
-MOST_SITES = 125
+MAX_SITES = 125
 
 
 def site_tag(site: int) -> int:
     """What a load adds to an untagged code."""
-    return 2 + 2 * min(site, MOST_SITES)
+    return 2 + 2 * min(site, MAX_SITES)
 
 
 def untagged(code: int) -> tuple[int | None, bool]:

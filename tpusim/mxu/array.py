@@ -20,8 +20,8 @@ from tpusim.mxu.mesh_state import (
 from tpusim.mxu.probe import Registers, read_registers
 from tpusim.numerics.casts import admit, cast
 from tpusim.numerics.codec import Words
-from tpusim.numerics.formats import BF16, F32, INT32, Array, format_of
-from tpusim.numerics.whole import is_whole
+from tpusim.numerics.formats import BF16, F32, INT32, HostArray, format_of
+from tpusim.numerics.integers import is_integer
 
 _DATAFLOWS = ("ws", "is", "os")
 _PE_CYCLES_PER_CALL = 1 << 26  # between returns to Python, where Ctrl-C can interrupt
@@ -30,7 +30,7 @@ _MIN_PES = 1024  # a cycle of a smaller array takes about as long as one of this
 
 @dataclass(frozen=True, eq=False)
 class ArrayResult:
-    output: Array  # float32, or int32 for two integer operands
+    output: HostArray  # float32, or int32 for two integer operands
     cycles: int
     drain_cycles: int  # those of `cycles` in which an output-stationary array only drains
     utilization: float  # useful multiply-adds over PEs × cycles
@@ -45,7 +45,7 @@ class SystolicArray:
 
     def __init__(self, rows: int, cols: int, dataflow: str = "ws", overlap: bool = True) -> None:
         for name, size in (("rows", rows), ("cols", cols)):
-            if not is_whole(size) or not 1 <= size <= MAX_SIZE:
+            if not is_integer(size) or not 1 <= size <= MAX_SIZE:
                 raise Error(f"{name} is {size!r}; use a whole number from 1 to {MAX_SIZE}")
         if not isinstance(dataflow, str) or dataflow.lower() not in _DATAFLOWS:
             raise Error(f"unknown dataflow {dataflow!r}; {suggest(str(dataflow), _DATAFLOWS)}")
@@ -82,7 +82,7 @@ class SystolicArray:
 
     def step(self, n: int = 1) -> None:
         """Run `n` cycles, or as many as are left."""
-        if not is_whole(n) or n < 0:
+        if not is_integer(n) or n < 0:
             raise Error(f"cannot step {n!r} cycles; use a whole number, 0 or more")
         mesh, job = self._state()
         most = _PE_CYCLES_PER_CALL // max(self.rows * self.cols, _MIN_PES)
@@ -123,12 +123,12 @@ class SystolicArray:
         return self._operands()[0]
 
     @property
-    def partial_sums(self) -> Array:
+    def partial_sums(self) -> HostArray:
         """Each PE's sum, after its last multiply-add."""
         return np.asarray(self._registers().partial_sums[0])
 
     @property
-    def shadow(self) -> Array:
+    def shadow(self) -> HostArray:
         """Each PE's second register: the next tile's operand, or a sum that waits to drain."""
         return self._registers().shadow
 
@@ -158,7 +158,7 @@ def _check_shapes(a: tuple[int, ...], b: tuple[int, ...]) -> None:
     require_memory(2 * F32.itemsize * elements, f"multiplying shapes {a} and {b}")
 
 
-def _as_words(name: str, operand: Array) -> Words:
+def _as_words(name: str, operand: HostArray) -> Words:
     """An operand as the PEs take it: the float32 bits of its bf16, FP8 or int8 values."""
     fmt = format_of(operand.dtype)
     if fmt is F32:

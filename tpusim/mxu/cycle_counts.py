@@ -14,7 +14,7 @@ from tpusim.errors import Error
 from tpusim.mxu.dataflows import Job, Progress, advance
 from tpusim.mxu.mesh_state import HOLD_SUMS, HOLD_WEIGHTS, MOVING, Mesh, make_mesh
 
-MOST_STREAMED_ROWS = 1 << 28  # over the tiles that are stepped
+MAX_STREAMED_ROWS = 1 << 28  # over the tiles that are stepped
 _CYCLES_PER_CALL = 1 << 13  # between returns to Python, where Ctrl-C can interrupt
 
 
@@ -31,10 +31,10 @@ def count_matmuls(
     """What each matmul (M × K)(K × N), given as (M, N, K), takes on `rows` × `cols` PEs."""
     mapped = [{"ws": (k, n, m), "is": (k, m, n), "os": (m, n, k)}[dataflow] for m, n, k in shapes]
     streams = {stream for _, _, stream in mapped}
-    if sum(streams) > MOST_STREAMED_ROWS:
+    if sum(streams) > MAX_STREAMED_ROWS:
         raise Error(
             f"the distinct tiles stream {sum(streams):,} rows, and the limit is "
-            f"{MOST_STREAMED_ROWS:,}; use smaller layers, or fewer"
+            f"{MAX_STREAMED_ROWS:,}; use smaller layers, or fewer"
         )
     stepped = {stream: _step_tile(rows, cols, dataflow == "os", stream) for stream in streams}
     counts = []

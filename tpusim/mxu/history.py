@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tpusim.mxu.mesh_state import Floats
-from tpusim.numerics.formats import Array
+from tpusim.numerics.formats import HostArray
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -18,7 +18,7 @@ class History:
     rows: range
     cols: range
     weights: Floats
-    shadow: Array
+    shadow: HostArray
     activations: Floats  # [cycle, lane, row, col], like the next two
-    partial_sums: Array
+    partial_sums: HostArray
     valid: NDArray[np.bool_]  # where a row is passing

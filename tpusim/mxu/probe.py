@@ -15,7 +15,7 @@ from tpusim.mxu.mesh_state import (
     Floats,
     Mesh,
 )
-from tpusim.numerics.formats import Array
+from tpusim.numerics.formats import HostArray
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,9 +23,9 @@ class Registers:
     """Copies, as the last cycle left them. What moves reads as zero where no row is passing."""
 
     weights: Floats  # [R, C]
-    shadow: Array  # [R, C]: the next weights or, if sums stay, those waiting to drain
+    shadow: HostArray  # [R, C]: the next weights or, if sums stay, those waiting to drain
     activations: Floats  # [lane, R, C]
-    partial_sums: Array  # [lane, R, C]
+    partial_sums: HostArray  # [lane, R, C]
     valid: NDArray[np.bool_]  # [lane, R, C]: where a row is passing
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from tpusim.numerics.casts import SMALLEST_NORMAL, cast
-from tpusim.numerics.formats import E4M3, Array, Format, format_of
+from tpusim.numerics.formats import E4M3, Format, HostArray, format_of
 
 Mask = NDArray[np.bool_]
 Masks = dict[str, Mask]  # for each kind of anomaly, where it is
@@ -28,7 +28,7 @@ def held(array: ArrayLike) -> Masks:
     return {OVERFLOWS: np.isinf(values), NANS: np.isnan(values)}
 
 
-def of_cast(original: ArrayLike, narrowed: Array) -> tuple[Format, Masks]:
+def of_cast(original: ArrayLike, narrowed: HostArray) -> tuple[Format, Masks]:
     """The format of `narrowed`, and where the cast to it overflowed, underflowed or made a NaN."""
     fmt, before = format_of(narrowed.dtype), _as_builtin(original)
     after = cast(narrowed, fmt.wide)
@@ -36,7 +36,7 @@ def of_cast(original: ArrayLike, narrowed: Array) -> tuple[Format, Masks]:
     return fmt, masks | {UNDERFLOWS: (after == 0) & (before != 0) & np.isfinite(before)}
 
 
-def of_elementwise(name: str, result: Array, operands: Sequence[Array]) -> Masks:
+def of_elementwise(name: str, result: HostArray, operands: Sequence[HostArray]) -> Masks:
     """`name` is that of an ALU function."""
     if result.dtype.kind != "f":
         return _of_integers(name, result, operands)
@@ -55,7 +55,7 @@ def of_elementwise(name: str, result: Array, operands: Sequence[Array]) -> Masks
     return masks
 
 
-def of_reduction(name: str, result: Array, operand: Array, axis: int) -> Masks:
+def of_reduction(name: str, result: HostArray, operand: HostArray, axis: int) -> Masks:
     if name in ("maximum", "minimum"):
         return {}
     if result.dtype.kind != "f":
@@ -68,7 +68,7 @@ def of_reduction(name: str, result: Array, operand: Array, axis: int) -> Masks:
     return masks
 
 
-def of_dot(result: Array, a: Array, b: Array) -> Masks:
+def of_dot(result: HostArray, a: HostArray, b: HostArray) -> Masks:
     masks: Masks = {}
     if result.dtype.kind != "f":
         may_wrap = len(b) * 128 * 128 >= 2**31
@@ -85,7 +85,7 @@ def of_dot(result: Array, a: Array, b: Array) -> Masks:
     return masks
 
 
-def _of_integers(name: str, result: Array, operands: Sequence[Array]) -> Masks:
+def _of_integers(name: str, result: HostArray, operands: Sequence[HostArray]) -> Masks:
     x = operands[0]
     if name == "to_int":
         return {OVERFLOWS: np.isfinite(x) & ((x >= 2.0**31) | (x < -(2.0**31)))}
@@ -97,19 +97,19 @@ def _of_integers(name: str, result: Array, operands: Sequence[Array]) -> Masks:
 
 
 def _non_finite(
-    result: Array, finite: Mask | np.bool_, numbers: Mask | np.bool_, may_overflow_to_nan: bool
+    result: HostArray, finite: Mask | np.bool_, numbers: Mask | np.bool_, may_overflow_to_nan: bool
 ) -> Masks:
     """`finite` and `numbers` say where every operand is finite, and where none is NaN."""
     too_large = ~np.isfinite(result) if may_overflow_to_nan else np.isinf(result)
     return {OVERFLOWS: too_large & finite, NANS: np.isnan(result) & numbers}
 
 
-def _smallest_magnitude(x: Array) -> float:
+def _smallest_magnitude(x: HostArray) -> float:
     magnitudes = np.abs(x)
     return float(magnitudes.min(where=magnitudes > 0, initial=np.inf))
 
 
-def _as_builtin(array: ArrayLike) -> Array:
+def _as_builtin(array: ArrayLike) -> HostArray:
     """Widen ml_dtypes' floats to float32, which is quicker to test. Subnormals are kept."""
     values = np.asarray(array)
     return values.astype(np.float32) if values.dtype.isbuiltin == 2 else values

@@ -5,14 +5,14 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from tpusim.errors import Error
 from tpusim.host import in_threads, require_memory
-from tpusim.numerics.formats import INT32, Array, Format, format_of
+from tpusim.numerics.formats import INT32, Format, HostArray, format_of
 
 SMALLEST_NORMAL = 2.0**-126  # of f32 and bf16
 
 _CHUNK_ELEMENTS = 1 << 20  # a thread's share at a time: under a millisecond
 
 
-def admit(array: ArrayLike) -> Array:
+def admit(array: ArrayLike) -> HostArray:
     """`array` as the machine takes it: C-contiguous, aligned, native, and in one of its formats.
 
     Other floats become float32 and other integers int32. Nothing is copied without need.
@@ -33,7 +33,7 @@ def admit(array: ArrayLike) -> Array:
         return array.astype(fmt.dtype, order="C")
 
 
-def cast(array: ArrayLike, dtype: DTypeLike | Format, *, saturate: bool = False) -> Array:
+def cast(array: ArrayLike, dtype: DTypeLike | Format, *, saturate: bool = False) -> HostArray:
     """A new array of `dtype`, with the values that the machine's own cast gives.
 
     Floats round to nearest even, and truncate on their way to an integer. With `saturate`, a value
@@ -48,7 +48,7 @@ def cast(array: ArrayLike, dtype: DTypeLike | Format, *, saturate: bool = False)
     return result
 
 
-def flushed(array: Array) -> Array:
+def flushed(array: HostArray) -> HostArray:
     """Flush each float below f32's normal range to a zero of its sign. Copies only if need be."""
     if array.dtype not in (np.float32, np.float64):
         return array
@@ -56,7 +56,7 @@ def flushed(array: Array) -> Array:
     return np.where(tiny, np.copysign(array.dtype.type(0), array), array) if tiny.any() else array
 
 
-def _as_array(array: ArrayLike) -> Array:
+def _as_array(array: ArrayLike) -> HostArray:
     try:
         return np.asarray(array)
     except (TypeError, ValueError) as error:
@@ -64,7 +64,7 @@ def _as_array(array: ArrayLike) -> Array:
         raise Error(f"not an array ({reason}); pass a NumPy array of numbers") from None
 
 
-def _split(array: Array, result: Array) -> list[tuple[Array, Array]]:
+def _split(array: HostArray, result: HostArray) -> list[tuple[HostArray, HostArray]]:
     """Matching views of both arrays, each at most a chunk. Those of `result` are contiguous."""
     if array.size <= _CHUNK_ELEMENTS:
         return [(array, result)]
@@ -75,7 +75,7 @@ def _split(array: Array, result: Array) -> list[tuple[Array, Array]]:
 
 
 def _cast_chunk(
-    chunk: Array, result: Array, source: Format, target: Format, saturate: bool
+    chunk: HostArray, result: HostArray, source: Format, target: Format, saturate: bool
 ) -> None:
     chunk = admit(chunk)
     if source is target and not source.is_float:

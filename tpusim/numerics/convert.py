@@ -14,12 +14,14 @@ from tpusim.numerics.codec import (
     float_to_int,
     flushed,
 )
-from tpusim.numerics.formats import BOOL_CODE, INT8, Array, Format
+from tpusim.numerics.formats import BOOL_CODE, INT8, Format, HostArray
 
 _RUN_WORDS = 2048  # stays in the L1 cache from one step to the next
 
 
-def convert(array: Array, source: Format, result: Array, target: Format, saturate: bool) -> None:
+def convert(
+    array: HostArray, source: Format, result: HostArray, target: Format, saturate: bool
+) -> None:
     """Fill `result` from `array`. Both are contiguous and of one size."""
     limit = 0.0
     if saturate and target.is_float:

@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 from tpusim.errors import Error, suggest
 
 HostArray = NDArray[Any]  # a NumPy array, not a traced one, of any dtype
-Array = HostArray
 
 # What jitted code calls the formats.
 F32_CODE, BF16_CODE, E4M3_CODE, E5M2_CODE, INT32_CODE, INT8_CODE, BOOL_CODE = range(7)

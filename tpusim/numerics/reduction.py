@@ -24,7 +24,7 @@ def identity_word(function: Function) -> int:
     return int(np.float32(on_floats).view(np.int32)) if function.on_floats else on_integers
 
 
-def fold_width(axis: int, ndim: int) -> int:
+def accumulator_count(axis: int, ndim: int) -> int:
     return {-1: 128, -2: 8}.get(axis - ndim, 1)
 
 

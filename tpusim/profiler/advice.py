@@ -14,8 +14,8 @@ from tpusim.numerics.formats import BF16, E4M3, E5M2, F32, INT8, Format
 LEAST_SPEEDUP = 1.02
 
 _TILE_KEYWORD = re.compile(r"b[a-z](_\w+)?|\w*(block|tile|chunk)\w*")
-_MOST_DOUBLINGS = 6
-_MOST_GUESSES = 6
+_MAX_DOUBLINGS = 6
+_MAX_GUESSES = 6
 _MANY_STEPS = 50_000  # past this, smaller tiles are slow to simulate and hardly ever win
 _CHECK = "This changes the values, so validate it."
 
@@ -113,7 +113,7 @@ def _better_tiles(keywords: Mapping[str, object], base: Timed, attempt: _Attempt
         return (sizes, timed) if timed and _beats(timed, best[1]) else best
 
     def grown(best: _Trial) -> _Trial:
-        for _ in range(_MOST_DOUBLINGS if best[0] else 0):
+        for _ in range(_MAX_DOUBLINGS if best[0] else 0):
             last, best = best, better(best, {name: 2 * size for name, size in best[0].items()})
             if best is last:
                 break
@@ -143,7 +143,7 @@ def _neighbours(size: int | None, base: Timed) -> list[int]:
     near = {2 * each for each in sizes}
     if base.steps < _MANY_STEPS:
         near |= {each // 2 for each in sizes if each > 1}
-    return sorted(near)[-_MOST_GUESSES:]
+    return sorted(near)[-_MAX_GUESSES:]
 
 
 def _effect(base: Timed, timed: Timed) -> str:

@@ -18,7 +18,7 @@ def count_work(runs: Iterable[tuple[Program, Record]]) -> Counter[str]:
     work: Counter[str] = Counter()
     for program, record in runs:
         counts = record.basic_block_runs.sum(axis=0)
-        for basic_block, times in zip(program.flat.basic_blocks, counts.tolist(), strict=True):
+        for basic_block, times in zip(program.cfg.basic_blocks, counts.tolist(), strict=True):
             for dot in (op for op in basic_block if isinstance(op, ops.MxuPass)):
                 kind = "float_macs" if dot.formats[0].is_float else "int8_macs"
                 work[kind] += times * dot.result.type.size * dot.operands[0].type.shape[1]

@@ -13,14 +13,13 @@ from tpusim.compiler.vliw.symbols import Symbols, spaces_of
 from tpusim.engines.event_log import BASIC_BLOCK, DMA, STALL, Event, Events
 from tpusim.engines.kernel_record import Record
 from tpusim.engines.replay import Replay
-from tpusim.ir import ops
-from tpusim.ir.graph import Op, Source, Space
+from tpusim.ir import Op, Source, Space, ops
 from tpusim.memory.layout import TILE_BYTES
 from tpusim.memory.pipes import make_pipes
 from tpusim.profiler.activity import Activity
 from tpusim.profiler.timeline import Slice, Stage, Track
 
-_MOST_BURSTS = 64  # for one unit in one basic block
+_MAX_BURSTS = 64  # for one unit in one basic block
 _BATCH_EVENTS = 1 << 15
 _LONGEST_TEXT = 160
 _KEPT = ("kind", "core", "start", "end", "what", "remaining", "pipe", "bytes")
@@ -44,10 +43,10 @@ class EventReader:
         # Basic blocks are sliced finely only if half of the budget then covers the whole kernel.
         runs = record.basic_block_runs.sum(axis=0)
         coarsest = int(runs @ np.count_nonzero(self.activity.totals, axis=1))
-        most = int(np.clip(budget // max(2 * coarsest, 1), 1, _MOST_BURSTS))
+        most = int(np.clip(budget // max(2 * coarsest, 1), 1, _MAX_BURSTS))
         self.bursts = [self.activity.bursts(block, most) for block in range(len(runs))]
         self.costs = np.array(list(map(len, self.bursts)))
-        self.costs[self.program.flat.loop_tops[0]] += 1  # for the grid step
+        self.costs[self.program.cfg.loop_headers[0]] += 1  # for the grid step
         self.budget, self.until = budget - 2 * len(replay.spans), record.cycles
         self.kept: list[tuple[int, ...]] = []
 

@@ -22,7 +22,7 @@ from tpusim.core import isa
 from tpusim.core.assembly import instruction_text
 from tpusim.core.units import CAUSES, DMA_WAIT_CAUSE, SLOTS, SYNC_WAIT_CAUSE, units_of
 from tpusim.engines.kernel_record import Record
-from tpusim.ir.graph import Source
+from tpusim.ir import Source
 
 _UNKNOWN = Source("<unknown>", 0)
 _MACHINE_SLOTS = tuple(slot for slot in SLOTS if slot != "check")  # a check is the simulator's

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from tpusim.compiler.graph.fusion.fusion_pass import Reasons
 from tpusim.compiler.graph.liveness import reads_of
 from tpusim.compiler.graph.memory_plan import MemoryPlan
-from tpusim.ir import ops
-from tpusim.ir.graph import Op, Region, Value
+from tpusim.ir import Op, Region, Value, ops
 
 
 @dataclass(frozen=True)

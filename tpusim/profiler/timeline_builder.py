@@ -12,16 +12,16 @@ from tpusim.profiler.event_reader import Bins, EventReader
 from tpusim.profiler.timeline import Slice, Stage, Timeline, Track
 from tpusim.sparsecore import Record as SparseRecord
 
-_MOST_BINS = 2000
+_MAX_BINS = 2000
 
 
 def make_timeline(
     runs: Sequence[tuple[Replay, Record]],
-    most_slices: int,
+    max_slices: int,
     starts: Sequence[int] = (),
     jobs: Sequence[tuple[int, SparseRecord]] = (),
 ) -> Timeline:
-    """It has at most `most_slices` slices, and as many bins over all its tracks.
+    """It has at most `max_slices` slices, and as many bins over all its tracks.
 
     The kernels follow one another, unless `starts` says when each begins. `jobs` are those of the
     SparseCores, each with its start.
@@ -29,14 +29,14 @@ def make_timeline(
     starts = starts or [0, *accumulate(record.cycles for _, record in runs[:-1])]
     cycles = max([starts[-1] + runs[-1][1].cycles, *(start + job.cycles for start, job in jobs)])
     cores = max(len(replay.spans) for replay, _ in runs)
-    most_tracks = cores * (runs[0][0].program.chip.mxus + 9) + 2
-    most_tracks += max((record.ids_per_tile.size for _, record in jobs), default=0)
-    bins = max(min(_MOST_BINS, most_slices // most_tracks), 1)
+    max_tracks = cores * (runs[0][0].program.chip.mxus + 9) + 2
+    max_tracks += max((record.ids_per_tile.size for _, record in jobs), default=0)
+    bins = max(min(_MAX_BINS, max_slices // max_tracks), 1)
     edges = np.append(np.arange(0, cycles, -(-cycles // bins)), cycles)
     sums: Bins = defaultdict(lambda: np.zeros(len(edges) - 1))
     slices: dict[Track, list[Slice]] = defaultdict(list)
     stages: list[Stage] = []
-    budget = most_slices // (len(runs) + len(jobs))
+    budget = max_slices // (len(runs) + len(jobs))
     for start, (replay, record) in zip(starts, runs, strict=True):
         stages.append(EventReader(replay, record, start, edges, sums, budget).read(slices))
     for track, found in _sparsecore_slices(jobs, budget, stages, cycles):

@@ -8,9 +8,9 @@ from html import escape
 from tpusim.errors import format_bytes
 from tpusim.report.text import Record
 
-MOST_BOXES = 200
-_MOST_LINES = 12
-_MOST_REASONS = 4
+MAX_BOXES = 200
+_MAX_LINES = 12
+_MAX_REASONS = 4
 _LEFT, _BOX_WIDTH, _BOX_HEIGHT, _PITCH, _WIDTH = 130, 430, 46, 60, 960
 _MEMORY_COLOURS = {"HBM": "#2f7ed8", "CMEM": "#f0922b", "VMEM": "#2e9e5b"}
 
@@ -28,17 +28,17 @@ def ops_table(rows: Sequence[Record], cycles: int) -> list[str]:
         total.update({figure: row[figure] for figure in ("calls", "cycles", "hbm_bytes")})
     ranked = sorted(totals.items(), key=lambda item: -item[1]["cycles"])
     lines = [f"{'Ops':<24}{'From':<18}{'Calls':>6}{'Cycles':>14}{'Share':>7}{'HBM':>11}"]
-    for (name, source, _), total in ranked[:_MOST_LINES]:
+    for (name, source, _), total in ranked[:_MAX_LINES]:
         share, moved = total["cycles"] / max(cycles, 1), format_bytes(total["hbm_bytes"])
         lines.append(
             f"  {name[:21]:<22}{source[-17:]:<18}{total['calls']:>6,}{total['cycles']:>14,}"
             f"{share:>7.1%}{moved:>11}"
         )
-    if rest := ranked[_MOST_LINES:]:
+    if rest := ranked[_MAX_LINES:]:
         share = sum(total["cycles"] for _, total in rest) / max(cycles, 1)
         lines.append(f"  and {len(rest):,} more, with {share:.1%} of the cycles")
     reasons = Counter((row["name"], row["not_fused"]) for row in rows if row["not_fused"])
-    for number, ((name, reason), count) in enumerate(reasons.most_common(_MOST_REASONS)):
+    for number, ((name, reason), count) in enumerate(reasons.most_common(_MAX_REASONS)):
         text = f"{name}{f' ({count} times)' * (count > 1)}: {reason}"
         lines += ["", "Not fused with its user"] * (number == 0)
         lines += textwrap.wrap(text, 80, initial_indent="  ", subsequent_indent="    ")
@@ -47,7 +47,7 @@ def ops_table(rows: Sequence[Record], cycles: int) -> list[str]:
 
 def graph_svg(rows: Sequence[Record]) -> str:
     """A box for each op, in order. An arc is an array, in the colour of the memory that has it."""
-    shown, most = rows[:MOST_BOXES], max((row["cycles"] for row in rows), default=0)
+    shown, most = rows[:MAX_BOXES], max((row["cycles"] for row in rows), default=0)
     parts = [
         _text(_LEFT + 90 * number, 16, f"— {name}", colour)
         for number, (name, colour) in enumerate(_MEMORY_COLOURS.items())
@@ -72,9 +72,9 @@ def graph_svg(rows: Sequence[Record]) -> str:
     )
 
 
-def _box(row: Record, top: int, most_cycles: int) -> list[str]:
+def _box(row: Record, top: int, max_cycles: int) -> list[str]:
     frame = f'x="{_LEFT}" y="{top}" height="{_BOX_HEIGHT}" rx="4"'
-    filled = _BOX_WIDTH * row["cycles"] / max(most_cycles, 1)
+    filled = _BOX_WIDTH * row["cycles"] / max(max_cycles, 1)
     cycles = f"{row['cycles']:,} cycles" if row["calls"] else ""
     note = f"not fused: {row['not_fused']}" if row["not_fused"] else ""
     beside = _LEFT + _BOX_WIDTH + 10

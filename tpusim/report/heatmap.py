@@ -13,7 +13,7 @@ from tpusim.errors import Error, suggest
 from tpusim.report.text import Record, assignments, label
 from tpusim.report.tuning import duration
 
-_MOST_LABELLED = 20  # cells along an axis
+_MAX_LABELLED = 20  # cells along an axis
 _SLOWEST_SHADE = 4  # times the best; a wider scale would blur the choices that matter
 
 
@@ -37,12 +37,12 @@ def heat_map(tuning: Record, x: str | None, y: str | None) -> Figure:
         if x in at and y in at:
             cells.setdefault((rows.index(at[y]), columns.index(at[x])), trial)
 
-    width, height = (min(len(labels), _MOST_LABELLED) for labels in (columns, rows))
+    width, height = (min(len(labels), _MAX_LABELLED) for labels in (columns, rows))
     figure = Figure((max(0.95 * width + 3, 7), max(0.6 * height + 1.8, 3)), layout="constrained")
     axes = figure.add_subplot()
     _paint(figure, axes, cells, (len(rows), len(columns)), best, list(spare))
     for axis, name, labels in ((axes.xaxis, x, columns), (axes.yaxis, y, rows)):
-        step = math.ceil(len(labels) / _MOST_LABELLED)
+        step = math.ceil(len(labels) / _MAX_LABELLED)
         places, texts = range(0, len(labels), step), labels[::step]
         axis.set_ticks(places, [text.replace(",", "\n") for text in texts], parse_math=False)
         axis.set_label_text(name, parse_math=False)
@@ -87,7 +87,7 @@ def _paint(
             rest = [assignments({name: _coordinates(trial)[name]}) for name in shown]
             text = "\n".join([duration(trial["seconds"]), *rest])
             ink = "white" if norm(ratios[row, column]) > 0.45 else "black"
-        if max(shape) <= _MOST_LABELLED:
+        if max(shape) <= _MAX_LABELLED:
             axes.text(
                 column, row, text, ha="center", va="center", size=7.5, color=ink, parse_math=False
             )

@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 
 from tpusim.errors import format_bytes
 from tpusim.mxu.probe import Registers
-from tpusim.numerics.formats import Array, format_of
+from tpusim.numerics.formats import HostArray, format_of
 
 _WIDTH = 100
-_MOST_SHOWN = 8  # rows or columns; of more, the first and last `_EDGE` are shown
+_MAX_SHOWN = 8  # rows or columns; of more, the first and last `_EDGE` are shown
 _EDGE = 3
 _POISON, _NOTHING, _GAP = "?", ".", "..."
 
@@ -61,7 +61,7 @@ def mxus_text(mxus: Sequence[Registers]) -> str:
 
 def pes_text(mxu: Registers) -> str:
     """A cell for each PE, with a line for each of its registers."""
-    planes: list[tuple[str, Array, Mask | None]] = [
+    planes: list[tuple[str, HostArray, Mask | None]] = [
         ("weight", mxu.weights, None),
         ("next", mxu.shadow, None),
     ]
@@ -103,12 +103,12 @@ def vregs_text(vregs: Mapping[int, Any], cycle: int) -> str:
     return _columns(rows) or "  no vreg is live"
 
 
-def memory_text(memory: Mapping[str, Array], poison: Callable[[str], Mask]) -> str:
+def memory_text(memory: Mapping[str, HostArray], poison: Callable[[str], Mask]) -> str:
     rows = [(name, *_overview(values, poison(name))) for name, values in memory.items()]
     return _columns(rows) or "  no buffers"
 
 
-def array_text(values: Array, poison: Mask) -> str:
+def array_text(values: HostArray, poison: Mask) -> str:
     if not values.ndim:
         return f"  {_POISON if poison else values.astype(format_of(values.dtype).wide.dtype)}"
     lines = [_columns([_overview(values, poison)])]
@@ -132,7 +132,7 @@ def array_text(values: Array, poison: Mask) -> str:
     return "\n".join(lines)
 
 
-def _overview(values: Array, poison: Mask) -> tuple[str, str, str]:
+def _overview(values: HostArray, poison: Mask) -> tuple[str, str, str]:
     """The type, the range of the clean values, and the amount of poison."""
     fmt = format_of(values.dtype)
     clean, count = values[~poison].astype(fmt.wide.dtype), int(poison.sum())
@@ -144,7 +144,7 @@ def _overview(values: Array, poison: Mask) -> tuple[str, str, str]:
 
 
 def _shown(count: int) -> list[int | None]:
-    if count <= _MOST_SHOWN:
+    if count <= _MAX_SHOWN:
         return [*range(count)]
     return [*range(_EDGE), None, *range(count - _EDGE, count)]
 
@@ -155,7 +155,7 @@ def _number(value: SupportsFloat, digits: int) -> str:
     return str(int(number)) if whole else f"{number:.{digits}g}"
 
 
-def _sizes(array: Array) -> str:
+def _sizes(array: HostArray) -> str:
     return "x".join(map(str, array.shape))
 
 

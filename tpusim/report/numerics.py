@@ -6,7 +6,7 @@ from html import escape
 
 from tpusim.report.text import LABEL_WIDTH, Record, column_widths, labelled, listed
 
-_MOST_BINS = 5  # in text, where they take one line
+_MAX_BINS = 5  # in text, where they take one line
 _KINDS = {"overflows": "Overflows", "underflows": "Underflows", "nans": "NaNs"}
 _COLUMNS = ("Format", "Max error", "RMS rel.", "SNR dB", "Overflow", "Underflow", "NaN", "Cycles")
 
@@ -109,17 +109,17 @@ def _silicon(ulps: Mapping[str, float | None]) -> str:
 def _bins(histogram: Sequence[Record]) -> str:
     """The fullest run of bins. The first of them takes in those before it."""
     counts = [each["count"] for each in histogram]
-    starts = range(max(len(counts) - _MOST_BINS, 0) + 1)
-    start = max(starts, key=lambda first: sum(counts[first : first + _MOST_BINS]))
+    starts = range(max(len(counts) - _MAX_BINS, 0) + 1)
+    start = max(starts, key=lambda first: sum(counts[first : first + _MAX_BINS]))
     if not counts:
         return ""
     names = {0: "exact", None: "infinite"}
     shares = {
         names.get(x["up_to"]) or f"<={_figure(x['up_to'], 8)}": x["count"]
-        for x in histogram[start : start + _MOST_BINS]
+        for x in histogram[start : start + _MAX_BINS]
     }
     shares[next(iter(shares))] += sum(counts[:start])
-    shares["more"] = sum(counts[start + _MOST_BINS :])
+    shares["more"] = sum(counts[start + _MAX_BINS :])
     return listed(f"{name} {_figure(100 * n / sum(counts), 2)}%" for name, n in shares.items() if n)
 
 

@@ -20,8 +20,8 @@ from tpusim.report import style, summary
 from tpusim.report.fused_graph import graph_svg, members_text
 from tpusim.report.text import Record
 
-MOST_SLICES = 30_000
-MOST_ROWS = 200  # of a table
+MAX_SLICES = 30_000
+MAX_ROWS = 200  # of a table
 
 _ROOF_BOX = (58, 14, 490, 226)  # left, top, right, bottom, in the picture's own units
 
@@ -72,7 +72,7 @@ def _templates() -> Environment:
     )
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     templates.globals.update(
-        style=style, summary=summary, most_rows=MOST_ROWS, least_speedup=LEAST_SPEEDUP
+        style=style, summary=summary, max_rows=MAX_ROWS, least_speedup=LEAST_SPEEDUP
     )
     templates.filters.update(
         bytes=format_bytes,

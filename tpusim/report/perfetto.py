@@ -15,7 +15,7 @@ from tpusim.report.text import Record
 
 Event = dict[str, object]
 
-MOST_SLICES = 100_000
+MAX_SLICES = 100_000
 
 _KERNELS = Track("Program", "Kernels", "step")
 

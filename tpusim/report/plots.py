@@ -23,7 +23,7 @@ from tpusim.report.style import (
 )
 from tpusim.report.text import Record
 
-MOST_SLICES = 30_000  # only the bins are drawn, and this leaves room for them
+MAX_SLICES = 30_000  # only the bins are drawn, and this leaves room for them
 
 _INK, MUTED, _PAPER = "#1d2733", "#5d6b7c", "#f3f5f8"
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from tpusim.errors import format_bytes
 from tpusim.report.text import Record, aligned, scaled, seconds_text
 
-MOST_LISTED = 10
+MAX_LISTED = 10
 
 
 def headline(run: Record) -> str:
@@ -43,7 +43,7 @@ def collective_text(run: Record) -> str:
 def run_text(run: Record) -> str:
     title = f"{_slice_text(run)}: {_speed_text(run)}"
     rows = [*_common_rows(run), ("HBM", f"{format_bytes(run['hbm_bytes'])} on each chip")]
-    rows.append(("results", "  ".join(f"[{spec}]" for spec in run["out_specs"][:MOST_LISTED])))
+    rows.append(("results", "  ".join(f"[{spec}]" for spec in run["out_specs"][:MAX_LISTED])))
     rows += _labelled("links", _collective_lines(run["collectives"]))
     gathered = [f"{name} has no rule, so every chip runs all of it" for name in run["unsharded"]]
     return _sheet(title, rows + _labelled("gathered", gathered))
@@ -103,8 +103,8 @@ def _sheet(title: str, rows: Sequence[tuple[str, str]]) -> str:
 
 
 def _labelled(label: str, lines: Sequence[str]) -> list[tuple[str, str]]:
-    more = [f"and {len(lines) - MOST_LISTED:,} more"] * (len(lines) > MOST_LISTED)
-    return [("" if n else label, line) for n, line in enumerate([*lines[:MOST_LISTED], *more])]
+    more = [f"and {len(lines) - MAX_LISTED:,} more"] * (len(lines) > MAX_LISTED)
+    return [("" if n else label, line) for n, line in enumerate([*lines[:MAX_LISTED], *more])]
 
 
 def _common_rows(run: Record) -> list[tuple[str, str]]:

@@ -15,9 +15,9 @@ from tpusim.report.spans import Span, by_track
 from tpusim.report.style import COLOURS
 from tpusim.report.text import Record
 
-MOST_ROWS = 48
+MAX_ROWS = 48
 
-_MOST_OUTLINED = 150
+_MAX_OUTLINED = 150
 _LABELS = {
     "compute": "compute",
     "communication": "communication",
@@ -55,7 +55,7 @@ def plot_timeline(title: str, spans: Sequence[Span]) -> Figure:
     tracks = by_track(spans)
     several = len({group for group, _ in tracks}) > 1
     rows = {f"{group}, " * several + track: own for (group, track), own in tracks.items()}
-    if len(rows) > MOST_ROWS:
+    if len(rows) > MAX_ROWS:
         rows = {name: own for name, own in rows.items() if own[0].kind != "communication"}
     figure = titled_figure(title, 1.6 + 0.28 * len(rows), font_size="large")
     _rows(figure.subplots(), rows)
@@ -93,7 +93,7 @@ def _rows(axes: Axes, rows: dict[str, list[Span]]) -> None:
             (place - 0.4, 0.8),
             facecolors=[COLOURS[span.kind] for span in spans],
             edgecolor="white",
-            linewidth=0.5 * (len(spans) <= _MOST_OUTLINED),
+            linewidth=0.5 * (len(spans) <= _MAX_OUTLINED),
         )
     axes.set_yticks(range(len(rows)), list(rows), parse_math=False)
     axes.set_xlim(left=0)

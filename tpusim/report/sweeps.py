@@ -10,8 +10,8 @@ from tpusim.report.text import Record, aligned, assignments, label
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_MOST_LINES_NAMED = 12
-_MOST_NOTES = 6
+_MAX_LINES_NAMED = 12
+_MAX_NOTES = 6
 _LOG_SPAN = 30  # values further apart than this ratio get a logarithmic axis
 
 
@@ -28,7 +28,7 @@ def note_lines(notes: Sequence[Sequence[str]]) -> list[str]:
     counts = Counter(note for own in notes for note in own)
     return [
         note if count == len(notes) else f"In {count} of the {len(notes)} rows: {note}"
-        for note, count in counts.most_common(_MOST_NOTES)
+        for note, count in counts.most_common(_MAX_NOTES)
     ]
 
 
@@ -62,7 +62,7 @@ def figure(
         axes.set_xscale("log")
     axes.set(xlabel=_literal(x), ylabel=_literal(y))
     axes.grid(alpha=0.3)
-    if 1 < len(lines) <= _MOST_LINES_NAMED:
+    if 1 < len(lines) <= _MAX_LINES_NAMED:
         axes.legend()
     return whole
 

@@ -14,7 +14,7 @@ TOGETHER = "\N{NO-BREAK SPACE}"  # a space at which no line breaks
 
 _BAR_WIDTH = 16
 _EIGHTHS = " ▏▎▍▌▋▊▉"
-_MOST_NAME_CHARACTERS = 48
+_MAX_NAME_CHARACTERS = 48
 
 
 def labelled(label: str, text: str) -> list[str]:
@@ -39,7 +39,7 @@ def aligned(rows: Sequence[Sequence[str]], name_width: int | None = None) -> lis
 
 
 def shortened(name: str) -> str:
-    return name if len(name) <= _MOST_NAME_CHARACTERS else f"{name[: _MOST_NAME_CHARACTERS - 3]}..."
+    return name if len(name) <= _MAX_NAME_CHARACTERS else f"{name[: _MAX_NAME_CHARACTERS - 3]}..."
 
 
 def paragraph(text: str) -> str:

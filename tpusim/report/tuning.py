@@ -21,7 +21,7 @@ Rows = list[list[str]]  # the first holds the headings
 
 _FIGURES = ("cycles", "seconds", "utilization", "vmem_bytes", "bound", "error")
 _HEADINGS = ["cycles", "time", "vs best", "util", "VMEM", "bound"]
-_MOST_REASONS = 4
+_MAX_REASONS = 4
 _VMEM_NOTE = (
     "VMEM above vmem_limit_bytes only holds arrays between kernels. For larger tiles, sweep the "
     "limit too."
@@ -165,8 +165,8 @@ def _reasons(failed: list[Record]) -> list[str]:
         f"{_first_line(alike[0]['error'])}"
         for alike in sorted(kinds.values(), key=len, reverse=True)
     ]
-    more = ["The CSV and JSON give the other reasons."] * (len(notes) > _MOST_REASONS)
-    return notes[:_MOST_REASONS] + more
+    more = ["The CSV and JSON give the other reasons."] * (len(notes) > _MAX_REASONS)
+    return notes[:_MAX_REASONS] + more
 
 
 def _names(trials: Sequence[Record], part: str) -> list[str]:

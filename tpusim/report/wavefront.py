@@ -7,9 +7,9 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from tpusim.mxu.history import History
-from tpusim.numerics.formats import Array
+from tpusim.numerics.formats import HostArray
 
-MOST_FRAMES = 128
+MAX_FRAMES = 128
 
 _PANEL_PIXELS, _MARGIN_PIXELS, _TOP_PIXELS = 256, 14, 62
 _LEAST_LABELLED_PIXELS = 32  # a square this wide has room for its number
@@ -25,8 +25,8 @@ _PANELS = {
 
 
 def animation(history: History) -> bytes:
-    """A longer history than `MOST_FRAMES` shows every n-th cycle."""
-    indices = range(0, len(history.cycles), -(-len(history.cycles) // MOST_FRAMES))
+    """A longer history than `MAX_FRAMES` shows every n-th cycle."""
+    indices = range(0, len(history.cycles), -(-len(history.cycles) // MAX_FRAMES))
     frames, stream = _frames(history, indices), io.BytesIO()
     milliseconds = min(max(8000 // len(indices), 60), 500)
     next(frames).save(
@@ -69,17 +69,17 @@ def _frames(history: History, indices: range) -> Iterator[Image.Image]:
         yield frame
 
 
-def _peak(plane: Array) -> float:
+def _peak(plane: HostArray) -> float:
     magnitudes = np.abs(plane, dtype=np.float64)
     return float(magnitudes.max(where=np.isfinite(magnitudes), initial=0)) or 1.0
 
 
-def _shades(values: Array, peak: float, panel: int) -> Array:
+def _shades(values: HostArray, peak: float, panel: int) -> HostArray:
     levels = np.sqrt(np.abs(values, dtype=np.float64) / peak) * (_SHADES - 1)
     return np.where(np.isfinite(levels), _FIRST_SHADE + panel * _SHADES + levels, _NOT_FINITE)
 
 
-def _squares(colours: Array, side: int) -> Image.Image:
+def _squares(colours: HostArray, side: int) -> Image.Image:
     pixels = colours.astype(np.uint8).repeat(side, axis=0).repeat(side, axis=1)
     if side >= 4:
         pixels[side - 1 :: side] = pixels[:, side - 1 :: side] = _PAPER

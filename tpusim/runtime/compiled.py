@@ -18,9 +18,8 @@ from tpusim.compiler.vliw.program import Program
 from tpusim.engines import fast
 from tpusim.engines.dma_queues import DmaQueues
 from tpusim.engines.kernel_launch import KernelLaunch
-from tpusim.ir.graph import Kernel, Op, Region, Space, Value
+from tpusim.ir import Kernel, Op, Region, Shape, Space, Value
 from tpusim.ir.printer import graph_text, kernel_text
-from tpusim.ir.types import Shape
 from tpusim.numerics.formats import HostArray
 from tpusim.profiler.op_rows import OpRow, op_rows
 from tpusim.report.fused_graph import graph_svg

@@ -7,7 +7,7 @@ from tpusim.engines.dma_queues import DmaQueues
 from tpusim.engines.kernel_launch import Arrays, KernelLaunch
 from tpusim.engines.kernel_record import Record
 from tpusim.engines.replay import make_replay
-from tpusim.ir.graph import Op, Space, Value
+from tpusim.ir import Op, Space, Value
 from tpusim.numerics.formats import HostArray
 from tpusim.runtime.offload import Future, Offload, RetiredKernel, SparseCoreQueue
 from tpusim.runtime.options import Options

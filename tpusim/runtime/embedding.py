@@ -16,11 +16,11 @@ from tpusim.io.ids import Bags, array_bags, read_ids
 from tpusim.io.inputs import naming_file
 from tpusim.ir.types import Shape
 from tpusim.numerics.formats import F32, format_of
-from tpusim.numerics.whole import is_whole
+from tpusim.numerics.integers import is_integer
 from tpusim.report.embedding import embedding_report
 from tpusim.runtime.options import ChipLike
 from tpusim.sparsecore import Job, Lookup, Options, Record, Update
-from tpusim.sparsecore.checks import MOST_IDS, MOST_ROWS, checked_count, checked_word
+from tpusim.sparsecore.checks import MAX_IDS, MAX_ROWS, checked_count, checked_word
 from tpusim.sparsecore.job import OPTIMIZERS, SHARDINGS
 from tpusim.sparsecore.random_ids import zipf_ids
 from tpusim.sparsecore.tasks import GRANULE_BYTES
@@ -107,7 +107,7 @@ def embed(
     optimizer = None if update is None else checked_word(update, "update", OPTIMIZERS)
     if not ids:
         raise Error("there are no ids; give a .npy, .npz or CSV file, or uniform, or zipf:1.1")
-    if padding is not None and not is_whole(padding):
+    if padding is not None and not is_integer(padding):
         raise Error(f"padding is {padding!r}; it must be the whole number that fills short bags")
     bag_size, bags, stride = map(_count, (bag_size, bags, stride), ("bag_size", "bags", "stride"))
     if (bags or stride) and not any(map(_distribution, ids)):
@@ -146,8 +146,8 @@ def _job(lookups: list[Lookup], optimizer: str | None, options: Options) -> Job:
 
 
 def _count(count: int | None, name: str) -> int | None:
-    if count is not None and checked_count(count, name, 1) > MOST_ROWS:
-        raise Error(f"{name} is too large; give at most {MOST_ROWS:,}")
+    if count is not None and checked_count(count, name, 1) > MAX_ROWS:
+        raise Error(f"{name} is too large; give at most {MAX_ROWS:,}")
     return None if count is None else int(count)
 
 
@@ -171,8 +171,8 @@ def _exponent(distribution: re.Match[str]) -> float:
 
 
 def _drawn(exponent: float, rows: int, bags: int, size: int, stride: int, rng: Generator) -> Bags:
-    if bags * size > MOST_IDS:
-        raise Error(f"{bags:,} bags of {size:,} are too many ids; draw at most {MOST_IDS:,}")
+    if bags * size > MAX_IDS:
+        raise Error(f"{bags:,} bags of {size:,} are too many ids; draw at most {MAX_IDS:,}")
     ids = zipf_ids(bags * size, -(-rows // stride), exponent, rng) * stride
     return Bags(ids, np.arange(0, len(ids) + 1, size), str)
 

@@ -18,11 +18,9 @@ from tpusim.engines.diagnosis import NeedsValues
 from tpusim.engines.kernel_launch import Arrays, KernelLaunch, with_aliases
 from tpusim.engines.kernel_record import Record
 from tpusim.errors import Error
-from tpusim.ir import ops
+from tpusim.ir import Op, Region, Shape, Value, ops
 from tpusim.ir.evaluator import check_expectation, evaluate_op
-from tpusim.ir.graph import Op, Region, Value
-from tpusim.ir.source_locations import cite
-from tpusim.ir.types import Shape
+from tpusim.ir.source_locations import located
 from tpusim.numerics.formats import HostArray
 from tpusim.runtime.compiled import Argument, Compiled
 from tpusim.runtime.device import Device, Stored
@@ -32,7 +30,7 @@ from tpusim.runtime.options import Options
 from tpusim.sparsecore import Lookup
 from tpusim.sparsecore.graph_op import bags_of, options_of
 
-MOST_LAUNCHES = 1 << 18  # and iterations of loops, so that one that never ends is stopped
+MAX_LAUNCHES = 1 << 18  # and iterations of loops, so that one that never ends is stopped
 
 
 class Execution:
@@ -43,9 +41,9 @@ class Execution:
         # Called as each kernel finishes, with its op and that op's operands and results.
         self.watch: Callable[[Op, list[Any], list[Any]], None] | None = None
         if not self.timing_only:
-            lives = {place.life for place in compiled._plan.places.values()}
-            sizes = (x.value.type.size * x.value.type.format.itemsize for x in lives)
-            host.require_memory(peak(lives, sizes)[0], "holding the inputs and results")
+            ranges = {place.live for place in compiled._plan.places.values()}
+            sizes = (x.value.type.size * x.value.type.format.itemsize for x in ranges)
+            host.require_memory(peak(ranges, sizes)[0], "holding the inputs and results")
         self._ops = self._main([None if isinstance(x, Shape) else x for x in args])
         self._launch_count = 0
         self.op = next(self._ops, None)  # that launches the next kernel
@@ -159,7 +157,7 @@ class Execution:
         try:
             return bags_of(op, self._read(op.operands))
         except Error as error:
-            raise cite(error, op.source) from None
+            raise located(error, op.source) from None
 
     def _walk(self, region: Region, arguments: Sequence[Stored]) -> Iterator[Op]:
         """Gives each op that launches a kernel, and goes on once that has run."""
@@ -209,14 +207,14 @@ class Execution:
     def _flag(self, flag: Value, op: Op) -> bool:
         if (array := self.device.read(flag)) is None:
             problem = f"this {op.opcode} depends on an input that is only a shape; pass its values"
-            raise cite(NeedsValues(problem), op.source)
+            raise located(NeedsValues(problem), op.source)
         return bool(array)
 
     def _count_launch(self, op: Op) -> None:
         self._launch_count += 1
-        if self._launch_count > MOST_LAUNCHES:
-            problem = f"the program has launched {MOST_LAUNCHES:,} kernels; does a loop never end?"
-            raise cite(Error(problem), op.source)
+        if self._launch_count > MAX_LAUNCHES:
+            problem = f"the program has launched {MAX_LAUNCHES:,} kernels; does a loop never end?"
+            raise located(Error(problem), op.source)
 
 
 def _zeros(kind: Shape) -> HostArray:

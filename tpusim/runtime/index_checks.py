@@ -4,8 +4,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from tpusim.ir import ops
-from tpusim.ir.graph import IndexingSource, Op, Value
+from tpusim.ir import IndexingSource, Op, Value, ops
 from tpusim.ir.source_locations import warn
 from tpusim.numerics.formats import HostArray
 from tpusim.trace.numpy.indexing import out_of_bounds

@@ -15,8 +15,8 @@ from tpusim.engines.event_log import DMA, Events
 from tpusim.engines.kernel_record import Record
 from tpusim.engines.replay import Replay
 from tpusim.errors import Error
-from tpusim.ir.graph import Op
-from tpusim.ir.source_locations import cite
+from tpusim.ir import Op
+from tpusim.ir.source_locations import located
 from tpusim.runtime.options import Options
 from tpusim.sparsecore.job_record import Outcome
 from tpusim.sparsecore.tasks import Ints
@@ -99,7 +99,7 @@ class SparseCoreQueue:
         try:
             offload.outcome = sparsecore.run(offload.job, chip, engine, load=offload.load)
         except Error as error:
-            raise cite(error, offload.ops[0].source) from None
+            raise located(error, offload.ops[0].source) from None
 
     def _load(self, kernel: RetiredKernel, start: int) -> Ints:
         batches: list[Events] = []

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tpusim.ir.graph import Value
-from tpusim.ir.types import Shape
+from tpusim.ir import Shape, Value
 from tpusim.numerics.formats import Format, format_of
 from tpusim.profiler.advice import Timed
 from tpusim.runtime.compiled import Argument, Compiled, compile_for

@@ -16,9 +16,7 @@ from tpusim.engines.kernel_record import Record
 from tpusim.engines.replay import Replay
 from tpusim.errors import Error
 from tpusim.io.outputs import atomic_write
-from tpusim.ir import ops
-from tpusim.ir.graph import Op
-from tpusim.ir.types import Shape
+from tpusim.ir import Op, Shape, ops
 from tpusim.profiler.advice import Advice, Runner, Timed, advise
 from tpusim.profiler.energy import count_work, estimate_energy
 from tpusim.profiler.line_profile import Profile, listing_of, make_profile
@@ -158,37 +156,37 @@ class Result:
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Write a trace for Perfetto, in Chrome's JSON format."""
-        from tpusim.report.perfetto import MOST_SLICES, write_trace
+        from tpusim.report.perfetto import MAX_SLICES, write_trace
 
         with atomic_write(Path(path), TRACE_SUFFIXES) as stream:
-            write_trace(stream, self.to_dict(), self._timeline(MOST_SLICES))
+            write_trace(stream, self.to_dict(), self._timeline(MAX_SLICES))
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Write the whole report as one page, which needs no network."""
-        from tpusim.report.page import MOST_SLICES, write_page
+        from tpusim.report.page import MAX_SLICES, write_page
 
         with atomic_write(Path(path), PAGE_SUFFIXES) as stream:
             try:
                 advice: tuple[Advice, ...] | Error = self.advice
             except Error as reason:
                 advice = reason
-            timeline = self._timeline(MOST_SLICES)
+            timeline = self._timeline(MAX_SLICES)
             write_page(stream, self.to_dict(), timeline, self._roofline, self.profile, advice)
 
     def plot(self) -> "Figure":
         """The timeline, where the cycles went, the roofline and the energy, as one figure."""
-        from tpusim.report.plots import MOST_SLICES, plot_run
+        from tpusim.report.plots import MAX_SLICES, plot_run
 
-        return plot_run(self.to_dict(), self._timeline(MOST_SLICES), self._roofline)
+        return plot_run(self.to_dict(), self._timeline(MAX_SLICES), self._roofline)
 
     def _repr_html_(self) -> str:
         from tpusim.report.page import card
 
         return card(self.to_dict())
 
-    def _timeline(self, most_slices: int) -> Timeline:
+    def _timeline(self, max_slices: int) -> Timeline:
         jobs = [(job.start, job.record) for job in self.sparsecore]
-        return make_timeline(self._runs, most_slices, self._starts, jobs)
+        return make_timeline(self._runs, max_slices, self._starts, jobs)
 
     @property
     def _timed(self) -> Timed:
@@ -277,7 +275,7 @@ def _useful_work(program: Program, record: Record) -> tuple[int, float]:
     """Useful FLOPs, and the cycles that one core would need for them at its peak."""
     flops, cycles, pes = 0, 0.0, program.chip.mxus * program.chip.mxu_size**2
     for basic_block, runs in zip(
-        program.flat.basic_blocks, record.basic_block_runs.sum(axis=0).tolist(), strict=True
+        program.cfg.basic_blocks, record.basic_block_runs.sum(axis=0).tolist(), strict=True
     ):
         for op in basic_block:
             if isinstance(op, ops.MxuPass) and op.useful and not op.is_low_pass:

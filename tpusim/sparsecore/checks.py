@@ -8,14 +8,14 @@ from numpy.typing import ArrayLike, NDArray
 from tpusim.errors import Error, suggest
 from tpusim.ir.types import Shape
 from tpusim.numerics.casts import admit
-from tpusim.numerics.formats import BF16, F32, Array, format_of
-from tpusim.numerics.whole import is_whole
+from tpusim.numerics.formats import BF16, F32, HostArray, format_of
+from tpusim.numerics.integers import is_integer
 
-MOST_ROWS = 1 << 40
-MOST_WIDTH = 1 << 16
-MOST_IDS = 1 << 24  # in a job, and as many bags
+MAX_ROWS = 1 << 40
+MAX_WIDTH = 1 << 16
+MAX_IDS = 1 << 24  # in a job, and as many bags
 
-Operand = Array | Shape
+Operand = HostArray | Shape
 
 
 def checked_table(table: ArrayLike | Shape) -> Operand:
@@ -24,10 +24,10 @@ def checked_table(table: ArrayLike | Shape) -> Operand:
         raise Error(f"the table has shape {found.shape}; it must be [rows, width], neither empty")
     if format_of(found.dtype) not in (F32, BF16):
         raise Error(f"the table is {format_of(found.dtype)}; cast it to f32 or bf16")
-    if found.shape[0] > MOST_ROWS or found.shape[1] > MOST_WIDTH:
+    if found.shape[0] > MAX_ROWS or found.shape[1] > MAX_WIDTH:
         raise Error(
             f"the table has shape {found.shape}; split it into tables of at most "
-            f"{MOST_ROWS:,} rows of {MOST_WIDTH:,}"
+            f"{MAX_ROWS:,} rows of {MAX_WIDTH:,}"
         )
     return found
 
@@ -84,7 +84,7 @@ def checked_word(word: object, name: str, choices: tuple[str, ...]) -> str:
 
 
 def checked_count(count: object, name: str, least: int) -> int:
-    if not is_whole(count) or count < least:
+    if not is_integer(count) or count < least:
         raise Error(f"{name} is {count!r}; it must be a whole number, {least} or more")
     return operator.index(count)
 
@@ -102,6 +102,6 @@ def _integers(values: ArrayLike | Shape, name: str) -> NDArray[np.integer]:
         )
     if found.size and found.dtype.kind not in "iu":
         raise Error(f"{name} is {found.dtype.name}; convert it to integers of at most 64 bits")
-    if found.size > MOST_IDS + (name == "offsets"):
-        raise Error(f"there are {found.size:,} {name}; split the batch at {MOST_IDS:,}")
+    if found.size > MAX_IDS + (name == "offsets"):
+        raise Error(f"there are {found.size:,} {name}; split the batch at {MAX_IDS:,}")
     return found

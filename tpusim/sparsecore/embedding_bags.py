@@ -33,7 +33,7 @@ def sgd(
     *,
     learning_rate: float = 0.01,
     **options: Any,
-) -> formats.Array:
+) -> formats.HostArray:
     """The table after one step of SGD. `gradients` are those of the lookup's output."""
     _require_untraced(table, ids, offsets, gradients, weights)
     bags = Lookup(table, ids, offsets, weights, combiner)
@@ -51,7 +51,7 @@ def adagrad(
     learning_rate: float = 0.01,
     accumulator: Any = None,
     **options: Any,
-) -> tuple[formats.Array, formats.Array]:
+) -> tuple[formats.HostArray, formats.HostArray]:
     """The table and the accumulator after one step of Adagrad."""
     _require_untraced(table, ids, offsets, gradients, weights)
     bags = Lookup(table, ids, offsets, weights, combiner)
@@ -67,7 +67,7 @@ def _require_untraced(*operands: object) -> None:
 
 def _values(
     work: list[Lookup] | list[Update], options: dict[str, Any]
-) -> tuple[formats.Array, ...]:
+) -> tuple[formats.HostArray, ...]:
     from tpusim.sparsecore.fast_values import compute  # imports Numba
 
     job = Job(work, Options.of(options))

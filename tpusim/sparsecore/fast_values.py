@@ -16,7 +16,7 @@ from tpusim.numerics.codec import (
     encode_run,
     flushed,
 )
-from tpusim.numerics.formats import F32_CODE, Array, format_of
+from tpusim.numerics.formats import F32_CODE, HostArray, format_of
 from tpusim.numerics.microkernel import LINE_BYTES, prefetch_line_to_l2
 from tpusim.sparsecore.checks import Operand
 from tpusim.sparsecore.job import Job, Lookup, Update
@@ -27,7 +27,7 @@ _CHUNK_ELEMENTS = 1 << 23  # a thread's share at a time: a few milliseconds
 _ROWS_AHEAD, _PREFETCH_BYTES = 32, 1024  # the host's prefetcher cannot predict the next row
 
 
-def compute(job: Job) -> tuple[Array, ...]:
+def compute(job: Job) -> tuple[HostArray, ...]:
     """Each lookup's output; or each update's table, followed by its accumulator if it has one."""
     if job.updates:
         return tuple(array for update in job.updates for array in _updated(update))
@@ -59,7 +59,7 @@ def _checked_shape(rows: int, width: int) -> tuple[int, int]:
     return rows, width
 
 
-def _updated(update: Update) -> tuple[Array, ...]:
+def _updated(update: Update) -> tuple[HostArray, ...]:
     """The gradient of a row is itself a bag: of the gradients of the bags that hold it."""
     lookup, state = update.lookup, update.state()
     ids, order = sort_stably(lookup.ids.copy())
@@ -98,7 +98,7 @@ def _in_chunks(work: Callable[[int, int, Words], None], offsets: Ints, width: in
     in_threads(lambda run: work(run[0], run[1], np.empty(width, np.int32)), list(pairwise(edges)))
 
 
-def _addressing(table: Array) -> tuple[int, int, int]:
+def _addressing(table: HostArray) -> tuple[int, int, int]:
     """Its format's code, its address, and the stride of its rows."""
     return format_of(table.dtype).code, table.ctypes.data, table.shape[1] * table.itemsize
 

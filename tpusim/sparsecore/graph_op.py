@@ -8,11 +8,10 @@ import numpy as np
 
 from tpusim.errors import Error
 from tpusim.host import require_memory
-from tpusim.ir import ops
+from tpusim.ir import Shape, ops
 from tpusim.ir.builder import emit
-from tpusim.ir.types import Shape
 from tpusim.numerics.formats import HostArray
-from tpusim.numerics.whole import is_whole
+from tpusim.numerics.integers import is_integer
 from tpusim.sparsecore import checks
 from tpusim.sparsecore.job import COMBINERS, Lookup, Options
 from tpusim.trace.promotion import as_array
@@ -24,7 +23,7 @@ _ON_TENSORCORES = "sparse_cores=0"
 def layout_of(keywords: dict[str, object]) -> Options | None:
     """None if they ask for no SparseCores."""
     cores = keywords.get("sparse_cores")
-    if is_whole(cores) and cores == 0:
+    if is_integer(cores) and cores == 0:
         Options.of(keywords | {"sparse_cores": None})
         return None
     return Options.of(keywords)

@@ -14,7 +14,7 @@ from tpusim.errors import Error
 from tpusim.sparsecore.tasks import Ints
 
 _NEVER = 1 << 62
-_MOST_CYCLES = 1 << 48
+_MAX_CYCLES = 1 << 48
 
 
 def hbm_load(events: NDArray[np.void], chip: Chip, cores: int, start_cycle: int = 0) -> Ints:
@@ -80,6 +80,6 @@ def _checked(load: ArrayLike | None, pipes: int) -> Ints:
             f"load[{bad[0]}] is {rows[bad[0]].tolist()}; its pipe must be from 0 to {pipes - 1}, "
             "and it cannot end before it starts"
         )
-    if max(-start.min(), start.max() + (end - start).sum()) > _MOST_CYCLES:
-        raise Error(f"load spans over {_MOST_CYCLES:,} cycles; count from the start of the job")
+    if max(-start.min(), start.max() + (end - start).sum()) > _MAX_CYCLES:
+        raise Error(f"load spans over {_MAX_CYCLES:,} cycles; count from the start of the job")
     return rows.astype(np.int64)

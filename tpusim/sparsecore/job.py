@@ -10,15 +10,15 @@ from numpy.typing import NDArray
 from tpusim.errors import Error, suggest
 from tpusim.host import require_memory
 from tpusim.ir.types import Shape
-from tpusim.numerics.formats import Array
+from tpusim.numerics.formats import HostArray
 from tpusim.sparsecore import checks
-from tpusim.sparsecore.checks import MOST_IDS, Operand
+from tpusim.sparsecore.checks import MAX_IDS, Operand
 
 COMBINERS = ("sum", "mean", "sqrtn")
 OPTIMIZERS = ("sgd", "adagrad")
 SHARDINGS = ("mod", "block", "hash", "replicated")
 LIMITS = ("max_ids_per_partition", "max_unique_ids_per_partition")
-MOST_TABLES = 1024
+MAX_TABLES = 1024
 INITIAL_ACCUMULATOR = 0.1
 
 
@@ -103,7 +103,7 @@ class Update:
         operands = self.gradients, self.accumulator
         return self.lookup.has_values and not any(isinstance(x, Shape) for x in operands)
 
-    def state(self) -> tuple[Array, ...]:
+    def state(self) -> tuple[HostArray, ...]:
         """Fresh copies of what the update changes: the table, and Adagrad's accumulator."""
         copies = 1 + (self.optimizer == "adagrad")
         require_memory(4 * copies * self.lookup.table.size, "the updated table")
@@ -164,10 +164,10 @@ class Job:
             raise Error(f"options is {self.options!r}; pass a sparsecore.Options")
         ids = sum(len(lookup.ids) for lookup in self.lookups)
         bags = sum(lookup.output_shape[0] for lookup in self.lookups)
-        if len(self.work) > MOST_TABLES or max(ids, bags) > MOST_IDS:
+        if len(self.work) > MAX_TABLES or max(ids, bags) > MAX_IDS:
             raise Error(
                 f"the job has {len(self.work):,} tables, {ids:,} ids and {bags:,} bags; split it "
-                f"into jobs of at most {MOST_TABLES:,} tables and {MOST_IDS:,} ids or bags"
+                f"into jobs of at most {MAX_TABLES:,} tables and {MAX_IDS:,} ids or bags"
             )
         if self.updates and self.options.sharding == "replicated":
             raise Error("an update needs one owner for each row; shard by mod, block or hash")

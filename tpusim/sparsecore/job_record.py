@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tpusim.chips import Chip
-from tpusim.numerics.formats import Array
+from tpusim.numerics.formats import HostArray
 from tpusim.sparsecore import tasks
 from tpusim.sparsecore.checks import checked_count
 from tpusim.sparsecore.hbm_contention import BusyIntervals
@@ -85,7 +85,7 @@ class Record:
 
 class Outcome(NamedTuple):
     # Each lookup's output; or each update's table, followed by its accumulator if it has one.
-    outputs: tuple[Array, ...] | None
+    outputs: tuple[HostArray, ...] | None
     record: Record
 
 

@@ -6,13 +6,13 @@ from numpy.typing import NDArray
 from tpusim.jit import jit
 from tpusim.sparsecore.tasks import Indices, Ints
 
-_MOST_DIGIT_BITS = 11  # so that the ends of all the lists stay in the host's cache
+_MAX_DIGIT_BITS = 11  # so that the ends of all the lists stay in the host's cache
 
 
 def sort_stably(keys: Ints) -> tuple[Ints, Indices]:
     """Sorted keys, and where each came from. None may be negative, and `keys` is overwritten."""
     bits = max(int(keys.max(initial=0)).bit_length(), 1)
-    digit_bits = -(-bits // -(-bits // _MOST_DIGIT_BITS))
+    digit_bits = -(-bits // -(-bits // _MAX_DIGIT_BITS))
     held = keys, np.arange(len(keys), dtype=np.int32)
     spare = np.empty_like(held[0]), np.empty_like(held[1])
     for shift in range(0, bits, digit_bits):

@@ -5,13 +5,13 @@ from numpy.typing import NDArray
 
 from tpusim.errors import Error
 
-MOST_EXPONENT = 5
+MAX_EXPONENT = 5
 
 
 def zipf_ids(count: int, rows: int, exponent: float, rng: np.random.Generator) -> NDArray[np.int64]:
     """Id `i` has a chance in proportion to `(i + 1) ** -exponent`. An exponent of 0 is uniform."""
-    if not 0 <= exponent <= MOST_EXPONENT:
-        raise Error(f"Zipf's exponent is {exponent:g}; give one from 0 to {MOST_EXPONENT}")
+    if not 0 <= exponent <= MAX_EXPONENT:
+        raise Error(f"Zipf's exponent is {exponent:g}; give one from 0 to {MAX_EXPONENT}")
     if exponent == 0:
         return rng.integers(0, rows, count)
     # Draw from the continuous density and round. It is convex, so it gives each rank a little

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tpusim.jit import inlined, jit
-from tpusim.numerics.formats import Array
+from tpusim.numerics.formats import HostArray
 from tpusim.numerics.microkernel import prefetch_line
 from tpusim.sparsecore import tasks
 from tpusim.sparsecore.sharding import CHANNEL_SALT, hashed
@@ -89,5 +89,5 @@ def append_columns(lists: TaskLists, columns: Columns) -> None:
 
 
 @inlined
-def _broadcast_at(column: Array, at: int) -> Any:
+def _broadcast_at(column: HostArray, at: int) -> Any:
     return column[min(at, len(column) - 1)]

@@ -26,7 +26,7 @@ from tpusim.sparsecore.tasks import (
 from tpusim.structs import StructArray
 
 BLOCK_IDS = 128  # that a tile fetches at once
-MOST_CYCLES = 1 << 50
+MAX_CYCLES = 1 << 50
 _SCALE_PASSES = 4  # a square, an add, a root and a division
 
 
@@ -54,7 +54,7 @@ class Scheduler:
         )
         self.arrays = _arrays(job, chip)
         self._op_cycles = _op_cycles(job, chip, self.arrays)
-        self._makers: list[tuple[Callable[..., None], tuple[object, ...]]] = []
+        self._emitters: list[tuple[Callable[..., None], tuple[object, ...]]] = []
 
     def add(
         self,
@@ -70,9 +70,9 @@ class Scheduler:
         gains = np.ascontiguousarray(gain, np.float32)
         self.add_from(append_columns, Columns._make([*columns, gains]))
 
-    def add_from(self, maker: Callable[..., None], *arguments: object) -> None:
-        """The tasks that `maker(lists, *arguments)` appends."""
-        self._makers.append((maker, arguments))
+    def add_from(self, emitter: Callable[..., None], *arguments: object) -> None:
+        """The tasks that `emitter(lists, *arguments)` appends."""
+        self._emitters.append((emitter, arguments))
 
     def finish(self, kinds: list[str]) -> Schedule:
         """`kinds` names each phase. Those with no task are dropped."""
@@ -81,9 +81,9 @@ class Scheduler:
         self._fill_lists(0, sizes)
         count, phases = int(sizes.sum()), np.flatnonzero(sizes.any(axis=1))
         slowest = sum(int(self.arrays[key].max()) for key in ("latency_cycles", "channel_cycles"))
-        if count * 2 * slowest > MOST_CYCLES:
+        if count * 2 * slowest > MAX_CYCLES:
             raise Error(
-                f"the job could take over {MOST_CYCLES:,} cycles; check the chip's clock_hz, "
+                f"the job could take over {MAX_CYCLES:,} cycles; check the chip's clock_hz, "
                 "hbm_bandwidth and dma_latency_seconds"
             )
         ends = np.cumsum(sizes).reshape(sizes.shape)
@@ -107,8 +107,8 @@ class Scheduler:
             first_channels=np.repeat(self._core_pipe * hardware.channels, hardware.tiles),
             channels=hardware.channels,
         )
-        for maker, arguments in self._makers:
-            maker(lists, *arguments)
+        for emitter, arguments in self._emitters:
+            emitter(lists, *arguments)
         return lists
 
 

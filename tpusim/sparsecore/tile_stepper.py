@@ -10,7 +10,7 @@ from tpusim import chips
 from tpusim.chips import Chip
 from tpusim.errors import Error
 from tpusim.host import require_memory
-from tpusim.numerics.formats import Array
+from tpusim.numerics.formats import HostArray
 from tpusim.sparsecore import stepped_machine as stepped
 from tpusim.sparsecore import tasks
 from tpusim.sparsecore.checks import checked_count
@@ -148,7 +148,7 @@ class Stepper:
 
     def _restart(self) -> None:
         schedule, hardware = self._plan.schedule, self.hardware
-        self._outputs: list[Array] = []
+        self._outputs: list[HostArray] = []
         self._memory = self._fill_memory() if self.job.has_values else {}
         addresses = np.zeros(len(schedule.arrays), np.int64)
         for array, data in self._memory.items():
@@ -175,11 +175,11 @@ class Stepper:
             *tasks.zero_counters(schedule),
         )
 
-    def _fill_memory(self) -> dict[int, Array]:
+    def _fill_memory(self) -> dict[int, HostArray]:
         """The data of each array, with the hot rows already in every SPMEM."""
         shape = self.hardware.cores, self._plan.spmem_granules * GRANULE_BYTES
         require_memory(shape[0] * shape[1], "SPMEM")
-        spmem, memory = np.zeros(shape, np.uint8), dict[int, Array]()
+        spmem, memory = np.zeros(shape, np.uint8), dict[int, HostArray]()
         for table, lookup in enumerate(self.job.lookups):
             if self.job.updates:
                 update = self.job.updates[table]

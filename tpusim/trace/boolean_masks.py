@@ -9,8 +9,8 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from tpusim.errors import Error
-from tpusim.ir.graph import Source
-from tpusim.ir.source_locations import cite, user_source
+from tpusim.ir import Source
+from tpusim.ir.source_locations import located, user_source
 from tpusim.trace.data_movement import expand_index, reshape
 from tpusim.trace.dispatch import Rule
 from tpusim.trace.tracer import Array, ArrayLike, Index, IndexItem, UnknownAttribute
@@ -98,6 +98,6 @@ class Selection(NDArrayOperatorsMixin):
         return reduced
 
     def refuse(self, *_: object, **__: object) -> NoReturn:
-        raise cite(Error(DATA_DEPENDENT), self.source)
+        raise located(Error(DATA_DEPENDENT), self.source)
 
     __array__ = __len__ = __bool__ = __getitem__ = __setitem__ = refuse

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tpusim.errors import Error
-from tpusim.ir.graph import Source
+from tpusim.ir import Source
 from tpusim.ir.source_locations import user_source, warn
 from tpusim.numerics.casts import admit
 from tpusim.numerics.formats import HostArray, format_of

@@ -7,9 +7,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tpusim.errors import Error
-from tpusim.ir import ops
+from tpusim.ir import Op, Region, Value, ops
 from tpusim.ir.builder import Variable, active, recording
-from tpusim.ir.graph import Op, Region, Value
 from tpusim.ir.types import Shape, dimensions
 from tpusim.numerics.formats import BOOL, INT32
 from tpusim.trace import captures

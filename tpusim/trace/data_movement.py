@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from tpusim.errors import Error
-from tpusim.ir import ops
+from tpusim.ir import Buffer, Space, Window, ops
 from tpusim.ir.builder import active, constant, emit
-from tpusim.ir.graph import Buffer, Space, Window
 from tpusim.ir.types import EmptyError, Shape, dimensions
 from tpusim.numerics.formats import Format
 from tpusim.trace.promotion import as_array, as_value, common_format, named_format

@@ -11,11 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tpusim.errors import Error, suggest
-from tpusim.ir import ops
+from tpusim.ir import Region, Shape, Source, ops
 from tpusim.ir.builder import literal, recording
-from tpusim.ir.graph import Region, Source
-from tpusim.ir.source_locations import cite, citing, user_source
-from tpusim.ir.types import Shape
+from tpusim.ir.source_locations import located, located_errors, user_source
 from tpusim.numerics.formats import HostArray
 from tpusim.trace import captures
 from tpusim.trace.arguments import Program, Rebuild, flatten, without_empty
@@ -59,7 +57,7 @@ def tracing(types: Sequence[Shape], definition: Source | None = None) -> Iterato
     with (
         recording(types, in_kernel=False) as region,
         setting(CAPTURE, literal),
-        citing(definition),
+        located_errors(definition),
         captures.scope(),
         indexable_tables(),
     ):
@@ -77,7 +75,7 @@ def _traced(fn: Program, types: Sequence[Shape], target: Target) -> TracedProgra
         if not known or not (arrays or any(isinstance(op, ops.Expect) for op in region.walk())):
             problem = f"the program must return arrays that it computes, not {returned!r}"
             hint = "; if it is the body of a kernel, wrap it in tl.kernel" * (returned is None)
-            raise cite(Error(problem + hint), _definition(fn))
+            raise located(Error(problem + hint), _definition(fn))
         results, rebuild = without_empty(results, rebuild)
         region.results = tuple(map(as_value, results))
     return TracedProgram(region, rebuild)
@@ -95,7 +93,7 @@ def _pointing_to_from_jax() -> Iterator[None]:
         if not is_from_jax or " tpusim.importers." in callers:
             raise
         problem = "JAX was given a value traced for NumPy; pass tpusim.from_jax(function) instead"
-        raise cite(Error(problem), user_source()) from error
+        raise located(Error(problem), user_source()) from error
 
 
 def _definition(fn: Program) -> Source | None:

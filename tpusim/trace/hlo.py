@@ -6,10 +6,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from tpusim.errors import Error
-from tpusim.ir import ops
+from tpusim.ir import Shape, Value, ops
 from tpusim.ir.builder import active, emit, recording
-from tpusim.ir.graph import Value
-from tpusim.ir.types import Shape
 from tpusim.memory.layout import MAX_RANK
 from tpusim.numerics.formats import BOOL, INT32
 from tpusim.trace.data_movement import broadcast_to, getitem, reshape, transpose

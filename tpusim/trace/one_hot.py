@@ -39,10 +39,10 @@ class _Table(np.ndarray[Any, Any]):
         return array[()] if is_scalar else array.view(_Table)
 
 
-def _wrapped(maker: Callable[..., HostArray]) -> Callable[..., HostArray]:
-    @wraps(maker)
+def _wrapped(factory: Callable[..., HostArray]) -> Callable[..., HostArray]:
+    @wraps(factory)
     def make(*args: object, **options: object) -> HostArray:
-        made = maker(*args, **options)
+        made = factory(*args, **options)
         return made.view(_Table) if is_tracing() and type(made) is np.ndarray else made
 
     return make
@@ -52,7 +52,7 @@ def _wrapped(maker: Callable[..., HostArray]) -> Callable[..., HostArray]:
 def indexable_tables() -> Iterator[None]:
     with _lock:
         _originals.append(_originals[0] if _originals else {x: getattr(np, x) for x in _MAKERS})
-        vars(np).update({name: _wrapped(maker) for name, maker in _originals[0].items()})
+        vars(np).update({name: _wrapped(factory) for name, factory in _originals[0].items()})
     try:
         yield
     finally:

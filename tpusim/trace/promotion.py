@@ -6,10 +6,8 @@ from contextvars import ContextVar
 import numpy as np
 
 from tpusim.errors import Error
-from tpusim.ir import ops
+from tpusim.ir import Trait, Value, ops
 from tpusim.ir.builder import active, constant, emit, literal
-from tpusim.ir.graph import Value
-from tpusim.ir.traits import Trait
 from tpusim.ir.types import EmptyError
 from tpusim.numerics import alu
 from tpusim.numerics.formats import BF16, BOOL, F32, INT8, INT32, Format, HostArray, format_of

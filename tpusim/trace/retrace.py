@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from tpusim.errors import Error
+from tpusim.ir import Region, Value
 from tpusim.ir.builder import inline
-from tpusim.ir.graph import Region, Value
 
 
 def replay(region: Region, values: Sequence[Value]) -> list[Value]:

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tpusim.errors import Error
+from tpusim.ir import Op, Value
 from tpusim.ir.builder import active, active_or_none, emit
-from tpusim.ir.graph import Op, Value
 
 
 class Layout(NamedTuple):

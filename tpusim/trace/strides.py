@@ -11,8 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tpusim.ir import ops
-from tpusim.ir.graph import Op
+from tpusim.ir import Op, ops
 from tpusim.numerics.formats import HostArray
 from tpusim.trace.storage import Layout
 from tpusim.trace.tracer import Array

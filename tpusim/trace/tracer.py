@@ -11,8 +11,7 @@ import numpy as np
 import numpy.typing as npt
 
 from tpusim.errors import Error
-from tpusim.ir.graph import Value
-from tpusim.ir.types import Shape
+from tpusim.ir import Shape, Value
 from tpusim.numerics.formats import INT32, Format, HostArray
 from tpusim.trace.dispatch import Rule, call, has_rule, name_of, refuse
 from tpusim.trace.storage import Layout, Storage

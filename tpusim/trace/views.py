@@ -7,9 +7,8 @@ from functools import reduce
 import numpy as np
 
 from tpusim.errors import Error
-from tpusim.ir import ops
+from tpusim.ir import Op, Value, ops
 from tpusim.ir.builder import active
-from tpusim.ir.graph import Op, Value
 from tpusim.trace import data_movement, hlo, strides
 from tpusim.trace.data_movement import along
 from tpusim.trace.numpy import manipulation

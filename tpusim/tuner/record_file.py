@@ -29,7 +29,7 @@ FORMAT = 1
 
 _KIND = "tpusim tuning record"
 _OPENING = json.dumps({"kind": _KIND}).encode()[:-1]
-_MOST_HEADER_BYTES = 1 << 26
+_MAX_HEADER_BYTES = 1 << 26
 _TRIAL = TypeAdapter(Trial)
 
 
@@ -133,7 +133,7 @@ def read_record(path: Path) -> Contents:
         if path.exists() and not path.is_file():
             raise Error(f"{path} is a folder or a device; name a file")
         with path.open("rb") as file:
-            first = file.readline(_MOST_HEADER_BYTES).removeprefix(codecs.BOM_UTF8)
+            first = file.readline(_MAX_HEADER_BYTES).removeprefix(codecs.BOM_UTF8)
             header = _parsed(first)
             is_torn = not header and not first.endswith(b"\n")
             if is_torn and first.startswith(_OPENING[: len(first)]):

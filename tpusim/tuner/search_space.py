@@ -15,17 +15,17 @@ from tpusim.chips import Chip
 from tpusim.compiler.vliw.symbols import plan_buffers
 from tpusim.errors import Error
 from tpusim.io.json_values import to_json
-from tpusim.ir.graph import Kernel
+from tpusim.ir import Kernel
 from tpusim.memory.layout import LANES, SUBLANES, ceil_div
 from tpusim.tuner.trials import Params
 
 Space = dict[str, list[Any]]  # the values to try for each name
 
-MOST_VALUES = 100_000  # for one keyword
-MOST_DEFAULT_CHOICES = 600
+MAX_VALUES = 100_000  # for one keyword
+MAX_DEFAULT_CHOICES = 600
 
 _TILE_KEYWORD = re.compile(r"b[a-z](_\w+)?|t[mnk]|(\w+_)?(block|tile|chunk)(size|_\w+)?", re.I)
-_MOST_PADDING = 1.03  # worth paying for a size that is no power of two
+_MAX_PADDING = 1.03  # worth paying for a size that is no power of two
 
 
 class Traced(NamedTuple):
@@ -42,8 +42,8 @@ def distinct_values(name: str, values: object) -> list[Any]:
         return [values]
     found: dict[object, Any] = {}
     for count, value in enumerate(sorted(values, key=str) if isinstance(values, set) else values):
-        if count == MOST_VALUES:
-            raise Error(f"{name} has over {MOST_VALUES:,} values; give fewer")
+        if count == MAX_VALUES:
+            raise Error(f"{name} has over {MAX_VALUES:,} values; give fewer")
         is_simple = isinstance(to_json(value), int | float) or isinstance(value, str)
         value = to_json(value) if is_simple else value
         found.setdefault((type(value), value) if is_simple else id(value), value)
@@ -95,7 +95,7 @@ def default_space(
             values.pop()
         if len(space) > 1:
             space[name] = _worth_trying(values, accepted[name].get(own.digest), chip)
-    while math.prod(map(len, space.values())) > MOST_DEFAULT_CHOICES:
+    while math.prod(map(len, space.values())) > MAX_DEFAULT_CHOICES:
         longest = max(space.values(), key=len)
         longest.remove(next((x for x in longest[:-1] if not _is_power_of_two(x)), longest[0]))
     return {name: [size] for name, size in base.items()} | space
@@ -174,7 +174,7 @@ def _tiles_well(kernels: list[Kernel], size: int) -> bool:
                 # A grid of `whole // size` drops the tail, and would win by doing less.
                 if blocks not in kernel.grid and blocks - 1 in kernel.grid:
                     return False
-                if not _is_power_of_two(size) and blocks * size > _MOST_PADDING * whole:
+                if not _is_power_of_two(size) and blocks * size > _MAX_PADDING * whole:
                     return False
     return True
 

@@ -16,7 +16,7 @@ from tpusim.tuner.sweep_axes import Argument, Setting
 from tpusim.tuner.trials import Params, Trial, ranked
 from tpusim.tuner.workers import Workers
 
-MOST_TRIALS = 1_000_000
+MAX_TRIALS = 1_000_000
 
 
 class WantsValues(Trial):
@@ -133,6 +133,6 @@ class Sweep:
 def count_trials(plans: list[Plan], budget: int | None) -> int:
     sizes = [math.prod(plan.lengths) for plan in plans]
     total = sum(min(size, budget or size) for size in sizes)
-    if total > MOST_TRIALS:
-        raise Error(f"the sweep has {total:,} trials and the most is {MOST_TRIALS:,}; set a budget")
+    if total > MAX_TRIALS:
+        raise Error(f"the sweep has {total:,} trials and the most is {MAX_TRIALS:,}; set a budget")
     return total

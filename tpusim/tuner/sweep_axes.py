@@ -13,17 +13,17 @@ from tpusim.chips.model import FIGURES, Chip
 from tpusim.errors import Error
 from tpusim.ir.types import Shape
 from tpusim.numerics.casts import cast
-from tpusim.numerics.formats import BOOL, INT32, Array, Format, format_of
+from tpusim.numerics.formats import BOOL, INT32, Format, HostArray, format_of
 from tpusim.runtime.options import ChipLike
 from tpusim.runtime.timing_inputs import may_affect_timing
 from tpusim.tuner.search_space import Space
 
 AXES = ("shapes", "dtype", "chip", *FIGURES)
-MOST_SETTINGS = 10_000
-_MOST_HASHED_ELEMENTS = 1 << 20  # fixed by the format of a tuning record
+MAX_SETTINGS = 10_000
+_MAX_HASHED_ELEMENTS = 1 << 20  # fixed by the format of a tuning record
 
 
-Argument = Shape | Array
+Argument = Shape | HostArray
 Shapes = Sequence[Any]  # an entry of the `shapes` axis: a shape or a file's name for each input
 
 
@@ -56,8 +56,8 @@ def settings_of(
     axes: Space, chip: ChipLike, inputs_for: Callable[[Shapes | None, Format | None], Inputs]
 ) -> list[Setting]:
     """`inputs_for` takes an entry of `shapes` and a format, each None if it is not swept."""
-    if (count := math.prod(map(len, axes.values()))) > MOST_SETTINGS:
-        raise Error(f"the sweep has {count:,} settings; split it into {MOST_SETTINGS:,} or fewer")
+    if (count := math.prod(map(len, axes.values()))) > MAX_SETTINGS:
+        raise Error(f"the sweep has {count:,} settings; split it into {MAX_SETTINGS:,} or fewer")
     formats: list[Format | None] = [*dict.fromkeys(map(format_of, axes.get("dtype", [])))] or [None]
     figures = {name: values for name, values in axes.items() if name in FIGURES}
     machines = [
@@ -138,7 +138,7 @@ def _named(given: list[ChipLike]) -> dict[str, Chip]:
 
 def _fingerprint(argument: Argument) -> str:
     kind = Shape(argument.shape, argument.dtype)
-    is_hashed = holds_indices(kind.format) and kind.size <= _MOST_HASHED_ELEMENTS
+    is_hashed = holds_indices(kind.format) and kind.size <= _MAX_HASHED_ELEMENTS
     if isinstance(argument, Shape) or not is_hashed:
         return repr(kind)
     return f"{kind} {hashlib.sha256(argument.tobytes()).hexdigest()[:16]}"

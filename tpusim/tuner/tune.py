@@ -16,7 +16,7 @@ from tpusim.engines.diagnosis import NeedsValues
 from tpusim.errors import Error, suggest
 from tpusim.io.json_values import json_key
 from tpusim.io.outputs import atomic_write
-from tpusim.numerics.whole import is_whole
+from tpusim.numerics.integers import is_integer
 from tpusim.report import PICTURE_SUFFIXES
 from tpusim.report import tuning as views
 from tpusim.runtime.compiled import Compiled, lower_for, with_programs
@@ -288,7 +288,7 @@ def _run_trial(
 
 
 def _whole(name: str, value: object, least: int) -> int:
-    if not is_whole(value) or value < least:
+    if not is_integer(value) or value < least:
         raise Error(f"{name} must be a whole number, {least} or more, not {value!r}")
     return int(value)
 

@@ -21,7 +21,7 @@ Key = TypeVar("Key")
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
-_MOST_IN_FLIGHT = 1024
+_MAX_IN_FLIGHT = 1024
 
 
 class DaskClient(Protocol):
@@ -58,7 +58,7 @@ class Workers:
         in_flight: dict[Future[T], Key] = {}
         try:
             while True:
-                for key, task in islice(waiting, _MOST_IN_FLIGHT - len(in_flight)):
+                for key, task in islice(waiting, _MAX_IN_FLIGHT - len(in_flight)):
                     in_flight[future := _guarded(partial(self._executor.submit, task))] = key
                     future.add_done_callback(finished.put)
                     if not finished.empty():

@@ -9,11 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tpusim.ir import ops
-from tpusim.ir.graph import Buffer, Kernel, Op, Region, Value
-from tpusim.ir.traits import Trait
+from tpusim.ir import Buffer, Kernel, Op, Region, Trait, Value, ops
 from tpusim.numerics.formats import F32, HostArray
-from tpusim.numerics.reduction import fold_width
+from tpusim.numerics.reduction import accumulator_count
 
 
 def all_ops(region: Region) -> Iterator[Op]:
@@ -53,7 +51,7 @@ def reduction_depth(op: Op, operands: Sequence[HostArray] = ()) -> int:
     if not isinstance(op, ops.Reduce):
         return 0
     kind, axis = op.operands[0].type, op.axis
-    width = fold_width(axis, kind.ndim)
+    width = accumulator_count(axis, kind.ndim)
     return math.ceil(int(kind.shape[axis]) / width) + width.bit_length()
 
 

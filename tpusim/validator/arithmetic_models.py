@@ -11,10 +11,8 @@ from functools import partial
 
 import numpy as np
 
-from tpusim.ir import ops
+from tpusim.ir import Op, Trait, Value, ops
 from tpusim.ir.evaluator import evaluate_in_float64
-from tpusim.ir.graph import Op, Value
-from tpusim.ir.traits import Trait
 from tpusim.numerics.casts import cast, flushed
 from tpusim.numerics.formats import BF16, F32, Format, HostArray
 from tpusim.validator.accumulation import reduction_depth

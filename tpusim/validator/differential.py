@@ -12,10 +12,8 @@ from itertools import count
 import numpy as np
 
 from tpusim.errors import Error
-from tpusim.ir import ops
+from tpusim.ir import Op, Region, Trait, Value, ops
 from tpusim.ir.evaluator import evaluate_in_float64
-from tpusim.ir.graph import Op, Region, Value
-from tpusim.ir.traits import Trait
 from tpusim.numerics.casts import SMALLEST_NORMAL, cast
 from tpusim.numerics.formats import BF16, E4M3, E5M2, F32, Format, HostArray, format_of
 from tpusim.validator.accumulation import all_ops, has_narrow_sums, narrows_dot_results

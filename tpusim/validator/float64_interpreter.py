@@ -14,9 +14,8 @@ from numpy.typing import ArrayLike
 
 from tpusim.compiler.graph.liveness import last_reads
 from tpusim.compiler.vliw.grid_spans import Span, core_spans
-from tpusim.ir import ops
+from tpusim.ir import Buffer, Kernel, Op, Operand, Region, Space, Value, Window, ops
 from tpusim.ir.evaluator import evaluate_in_float64
-from tpusim.ir.graph import Buffer, Kernel, Op, Operand, Region, Space, Value, Window
 from tpusim.numerics.formats import HostArray
 from tpusim.validator.error_bounds import floats_widened, widened
 
@@ -32,7 +31,7 @@ class Float64Interpreter:
     region: Region
     args: Sequence[HostArray]
     cores: int
-    most_iterations: int  # a loop that only rounding ends would otherwise never end
+    max_iterations: int  # a loop that only rounding ends would otherwise never end
     empty: Mapping[int, HostArray] = field(default_factory=dict)  # results that the graph omits
     was_cut_off: bool = False
 
@@ -81,7 +80,7 @@ class _Core:
             case ops.Cond():
                 return (yield from self.run(op.regions[0 if operands[0] else 1], []))
             case ops.Loop():
-                for _ in range(self.program.most_iterations):
+                for _ in range(self.program.max_iterations):
                     if not operands[0]:
                         break
                     operands = yield from self.run(op.regions[0], operands[1:])
@@ -89,7 +88,7 @@ class _Core:
                 return operands[1:]
             case ops.Wait():
                 semaphore = self._semaphore(op.windows[0], self.number)
-                for _ in range(self.program.most_iterations):
+                for _ in range(self.program.max_iterations):
                     if self.semaphores[semaphore] >= operands[0]:
                         break
                     yield

@@ -13,10 +13,8 @@ from typing import Any
 import numpy as np
 
 from tpusim.errors import Error
-from tpusim.ir import ops
+from tpusim.ir import Op, Region, Trait, ops
 from tpusim.ir.evaluator import evaluate
-from tpusim.ir.graph import Op, Region
-from tpusim.ir.traits import Trait
 from tpusim.numerics.formats import HostArray, format_of
 from tpusim.validator.differential import NARROW, DifferentialTest
 from tpusim.validator.dot_bounds import MxuModel

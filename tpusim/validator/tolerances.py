@@ -17,7 +17,7 @@ from tpusim.validator.error_metrics import typical
 MARGIN = 5  # times the noise
 
 _FLIP_MARGIN = 3  # times the number of integer elements that noise changes
-_MOST_SAMPLES = 8
+_MAX_SAMPLES = 8
 _OUTLIER = 2.0**10  # times the typical element, as a mask of −10⁹ is
 _HOPELESS = {2: 64, 4: 4, 6: 2}  # after so many samples, stop if 5% of the ratios are this large
 
@@ -116,8 +116,8 @@ NoiseSample = Sequence[Sequence[HostArray]]
 def worst_error(outputs: Sequence[Tolerance], samples: Iterable[NoiseSample] = ()) -> WorstError:
     """The worst error of all the outputs. Noise is sampled only while that is too large."""
     nonempty = {i: output for i, output in enumerate(outputs) if output.wanted.size}
-    remaining = islice(samples, _MOST_SAMPLES)
-    for count in range(_MOST_SAMPLES + 1):
+    remaining = islice(samples, _MAX_SAMPLES)
+    for count in range(_MAX_SAMPLES + 1):
         ratios = {i: output.ratios() for i, output in nonempty.items()}
         errors = [nonempty[i].worst(i, x) for i, x in ratios.items()]
         worst = max(errors, default=WorstError(0.0))

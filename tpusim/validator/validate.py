@@ -15,14 +15,11 @@ from tpusim.chips import Chip
 from tpusim.engines.fast.anomaly_counter import AnomalyCounter, Tally
 from tpusim.errors import Error
 from tpusim.importers.program_files import LoadedProgram
-from tpusim.ir import ops
-from tpusim.ir.graph import Op, Region
-from tpusim.ir.traits import Trait
-from tpusim.ir.types import Shape
+from tpusim.ir import Op, Region, Shape, Trait, ops
 from tpusim.numerics.formats import HostArray
 from tpusim.report import numerics
 from tpusim.runtime.compiled import Compiled, compile_for
-from tpusim.runtime.execution import MOST_LAUNCHES, Execution
+from tpusim.runtime.execution import MAX_LAUNCHES, Execution
 from tpusim.runtime.options import Options, check_options
 from tpusim.runtime.result import Result
 from tpusim.runtime.run import execute, result_of
@@ -222,7 +219,7 @@ def default_reference(fn: Program, args: list[HostArray], options: Options) -> R
             "the program has no NumPy reference to check against; pass reference=, or decorate "
             "it with tl.with_reference"
         )
-    return lambda *arrays: Float64Interpreter(region, arrays, options.cores, MOST_LAUNCHES).run()
+    return lambda *arrays: Float64Interpreter(region, arrays, options.cores, MAX_LAUNCHES).run()
 
 
 def _has_no_kernels(region: Region) -> bool:

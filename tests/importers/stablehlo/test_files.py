@@ -152,7 +152,7 @@ def test_a_file_with_no_program_to_run(loaded, content, message):
 
 
 def test_paths_that_cannot_be_read(tmp_path, monkeypatch):
-    monkeypatch.setattr(program_files, "MOST_BYTES", 100)
+    monkeypatch.setattr(program_files, "MAX_BYTES", 100)
     (tmp_path / "large.mlir").write_text(TEXT, "utf-8")
     for path, message in [
         (tmp_path / "gone.mlir", "check its path"),

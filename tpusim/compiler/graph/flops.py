@@ -3,8 +3,7 @@
 import math
 from itertools import starmap
 
-from tpusim.ir import ops
-from tpusim.ir.graph import Op
+from tpusim.ir import Op, ops
 
 
 def useful_flops(op: Op) -> int:

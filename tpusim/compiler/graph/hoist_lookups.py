@@ -1,8 +1,7 @@
 """Moves lookups as early as they can go, so that the SparseCores work ahead of the TensorCores."""
 
 from tpusim.compiler.graph.liveness import reads_of
-from tpusim.ir import ops
-from tpusim.ir.graph import Op, Region, Value
+from tpusim.ir import Op, Region, Value, ops
 
 
 def hoist_lookups(region: Region) -> Region:

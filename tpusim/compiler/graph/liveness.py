@@ -4,8 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from tpusim.compiler.graph.fusion.launches import Launch
-from tpusim.ir import ops
-from tpusim.ir.graph import Op, Region, Space, Value
+from tpusim.ir import Op, Region, Space, Value, ops
 
 
 def reads_of(op: Op) -> Iterator[Value]:

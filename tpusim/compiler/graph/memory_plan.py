@@ -11,13 +11,12 @@ from typing import NamedTuple
 import numpy as np
 
 from tpusim.chips import Chip
-from tpusim.ir import ops
-from tpusim.ir.graph import Op, Region, Space, Value
+from tpusim.ir import Op, Region, Space, Value, ops
 from tpusim.memory.layout import hbm_bytes
 
 
 @dataclass(eq=False)
-class Life:
+class LiveRange:
     """Of an array, which its views share."""
 
     value: Value
@@ -30,7 +29,7 @@ class Life:
 class Place(NamedTuple):
     space: Space
     offset: int
-    life: Life
+    live: LiveRange
 
 
 @dataclass(frozen=True)
@@ -54,38 +53,38 @@ def spare_bytes(region: Region, chip: Chip, cores: int) -> dict[Space, int]:
 
 
 def plan_memory(region: Region, spare: Mapping[Space, int]) -> MemoryPlan:
-    """The shortest lives go on the chip, while there is room. The rest go in HBM."""
-    lives = find_lives(region)
-    waiting = sorted(dict.fromkeys(lives.values()), key=lambda life: life.last - life.first)
-    found: dict[Life, Place] = {}
+    """The shortest live ranges go on the chip, while there is room. The rest go in HBM."""
+    ranges = live_ranges(region)
+    waiting = sorted(dict.fromkeys(ranges.values()), key=lambda live: live.last - live.first)
+    found: dict[LiveRange, Place] = {}
     for space, capacity in spare.items():
-        movable = [life for life in waiting if life.only_fusions and life not in found]
+        movable = [live for live in waiting if live.only_fusions and live not in found]
         found |= _packed(movable, space, capacity)
-    rest = [life for life in waiting if life not in found]
-    rest.sort(key=lambda life: (-life.size_bytes, life.first))
+    rest = [live for live in waiting if live not in found]
+    rest.sort(key=lambda live: (-live.size_bytes, live.first))
     # A program's inputs stay throughout, so they go first, in a row.
-    inputs, offset = {lives[value] for value in region.parameters}, 0
-    for life in (life for life in rest if life in inputs):
-        found[life] = Place(Space.HBM, offset, life)
-        offset += life.size_bytes
-    found |= _packed([life for life in rest if life not in inputs], Space.HBM, 1 << 62, offset)
+    inputs, offset = {ranges[value] for value in region.parameters}, 0
+    for live in (live for live in rest if live in inputs):
+        found[live] = Place(Space.HBM, offset, live)
+        offset += live.size_bytes
+    found |= _packed([live for live in rest if live not in inputs], Space.HBM, 1 << 62, offset)
     used = dict.fromkeys((Space.HBM, Space.CMEM, Space.VMEM), 0)
-    for space, offset, life in found.values():
-        used[space] = max(used[space], offset + life.size_bytes)
-    return MemoryPlan({value: found[life] for value, life in lives.items()}, used)
+    for space, offset, live in found.values():
+        used[space] = max(used[space], offset + live.size_bytes)
+    return MemoryPlan({value: found[live] for value, live in ranges.items()}, used)
 
 
-def find_lives(region: Region) -> dict[Value, Life]:
+def live_ranges(region: Region) -> dict[Value, LiveRange]:
     walk = _Walk()
     walk.region(region)
     for value in region.parameters:
         walk.read(value, is_fusion=False)
-    return walk.lives
+    return walk.ranges
 
 
-def peak(lives: Iterable[Life], sizes: Iterable[int]) -> tuple[int, int]:
+def peak(ranges: Iterable[LiveRange], sizes: Iterable[int]) -> tuple[int, int]:
     """The most bytes that are held at once, and when that first is."""
-    spans = [(life.first, life.last + 1, size) for life, size in zip(lives, sizes, strict=True)]
+    spans = [(live.first, live.last + 1, size) for live, size in zip(ranges, sizes, strict=True)]
     firsts, ends, amounts = np.array(spans or [(0, 1, 0)], np.int64).T
     changes = np.zeros(ends.max() + 1, np.int64)
     np.add.at(changes, firsts, amounts)
@@ -99,28 +98,30 @@ def position_count(op: Op) -> int:
     return 1 + sum(position_count(inner) for region in op.open_regions for inner in region.ops)
 
 
-def _packed(lives: list[Life], space: Space, capacity: int, base: int = 0) -> dict[Life, Place]:
-    """Each in turn takes the lowest gap that is free throughout its life, if there is one."""
-    taken = np.zeros((4, len(lives)), np.int64)  # first, last, offset and end
-    found: dict[Life, Place] = {}
-    for life in (life for life in lives if life.size_bytes <= capacity):
+def _packed(
+    ranges: list[LiveRange], space: Space, capacity: int, base: int = 0
+) -> dict[LiveRange, Place]:
+    """Each in turn takes the lowest gap that is free throughout its range, if there is one."""
+    taken = np.zeros((4, len(ranges)), np.int64)  # first, last, offset and end
+    found: dict[LiveRange, Place] = {}
+    for live in (live for live in ranges if live.size_bytes <= capacity):
         firsts, lasts, offsets, ends = taken[:, : len(found)]
-        meeting = np.flatnonzero((firsts <= life.last) & (lasts >= life.first))
+        meeting = np.flatnonzero((firsts <= live.last) & (lasts >= live.first))
         meeting = meeting[np.argsort(offsets[meeting])]
         lows = np.maximum.accumulate(np.append(base, ends[meeting]))
-        fits = np.append(offsets[meeting], capacity) - lows >= life.size_bytes
+        fits = np.append(offsets[meeting], capacity) - lows >= live.size_bytes
         if fits.any():
             offset = int(lows[fits.argmax()])
-            taken[:, len(found)] = life.first, life.last, offset, offset + life.size_bytes
-            found[life] = Place(space, offset, life)
+            taken[:, len(found)] = live.first, live.last, offset, offset + live.size_bytes
+            found[live] = Place(space, offset, live)
     return found
 
 
 class _Walk:
     def __init__(self) -> None:
-        self.lives: dict[Value, Life] = {}
+        self.ranges: dict[Value, LiveRange] = {}
         self.now = 0
-        self.reads: list[Life] = []
+        self.reads: list[LiveRange] = []
 
     def region(self, region: Region) -> None:
         for value in region.parameters:
@@ -133,26 +134,26 @@ class _Walk:
     def op(self, op: Op) -> None:
         self.now += 1
         start, earlier_reads = self.now, len(self.reads)
-        if isinstance(op, ops.Reshape) and op.operands[0] in self.lives:
-            self.lives[op.result] = self.lives[op.operands[0]]
+        if isinstance(op, ops.Reshape) and op.operands[0] in self.ranges:
+            self.ranges[op.result] = self.ranges[op.operands[0]]
             return
         for inner in op.open_regions:
             self.region(inner)
         if isinstance(op, ops.Loop):  # the next turn reads it again
-            for life in (life for life in self.reads[earlier_reads:] if life.first < start):
-                life.last = self.now
+            for live in (live for live in self.reads[earlier_reads:] if live.first < start):
+                live.last = self.now
         for value in op.operands:
             self.read(value, isinstance(op, ops.Fusion))
         for value in op.results if not isinstance(op, ops.Constant) else ():
             self.make(value, isinstance(op, ops.Fusion))
         if isinstance(op, ops.Literal):
-            self.lives[op.result].first = 0
+            self.ranges[op.result].first = 0
 
     def make(self, value: Value, is_fusion: bool) -> None:
         size = hbm_bytes(value.type.shape or (1,), value.type.format)
-        self.lives[value] = Life(value, size, self.now, self.now, is_fusion)
+        self.ranges[value] = LiveRange(value, size, self.now, self.now, is_fusion)
 
     def read(self, value: Value, is_fusion: bool) -> None:
-        if life := self.lives.get(value):
-            life.last, life.only_fusions = self.now, life.only_fusions and is_fusion
-            self.reads.append(life)
+        if live := self.ranges.get(value):
+            live.last, live.only_fusions = self.now, live.only_fusions and is_fusion
+            self.reads.append(live)

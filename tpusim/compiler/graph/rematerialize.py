@@ -7,10 +7,15 @@ from dataclasses import replace
 from itertools import accumulate
 
 from tpusim.compiler.graph.liveness import reads_of
-from tpusim.compiler.graph.memory_plan import Life, find_lives, peak, plan_memory, position_count
+from tpusim.compiler.graph.memory_plan import (
+    LiveRange,
+    live_ranges,
+    peak,
+    plan_memory,
+    position_count,
+)
 from tpusim.compiler.graph.tiling.emitter import AGAIN
-from tpusim.ir import ops
-from tpusim.ir.graph import Op, Region, Space, Value
+from tpusim.ir import Op, Region, Space, Value, ops
 
 _MAX_CHAIN_OPS = 64  # to make one array again
 _FLOPS_PER_BYTE = 256  # roughly a TPU's ridge, to weigh arithmetic against traffic
@@ -40,45 +45,45 @@ class _Peak:
     """The position at which a graph holds the most."""
 
     def __init__(self, region: Region, on_chip: set[Value]) -> None:
-        self.region, self.lives = region, find_lives(region)
-        self.counted = [x for x in dict.fromkeys(self.lives.values()) if x.value not in on_chip]
-        self.held, self.at = peak(self.counted, (life.size_bytes for life in self.counted))
+        self.region, self.ranges = region, live_ranges(region)
+        self.counted = [x for x in dict.fromkeys(self.ranges.values()) if x.value not in on_chip]
+        self.held, self.at = peak(self.counted, (live.size_bytes for live in self.counted))
         self.positions = list(accumulate(map(position_count, region.ops)))
         self.producers = {value: op for op in region.ops for value in op.results}
-        self.readers: dict[Life, list[int]] = defaultdict(list)  # as places in the list of ops
+        self.readers: dict[LiveRange, list[int]] = defaultdict(list)  # as places in the list of ops
         for place, op in enumerate(region.ops):
             for value in reads_of(op) if not isinstance(op, ops.Reshape) else ():
-                if value in self.lives:
-                    self.readers[self.lives[value]].append(place)
+                if value in self.ranges:
+                    self.readers[self.ranges[value]].append(place)
 
     def lowered(self, budget: int) -> tuple[int, Region | None]:
         """What it holds, and the graph that drops the array which is cheapest for its size."""
         if self.held <= budget:
             return self.held, None
-        results = {self.lives.get(value) for value in self.region.results}
+        results = {self.ranges.get(value) for value in self.region.results}
         choices = []
-        for life in (x for x in self.counted if x.first < self.at < x.last and x not in results):
-            readers = self.readers[life]
+        for live in (x for x in self.counted if x.first < self.at < x.last and x not in results):
+            readers = self.readers[live]
             later = readers[bisect_right([self.positions[x] for x in readers], self.at - 1) :]
             is_plain = not any(self.region.ops[x].open_regions for x in later)
             if later and is_plain and self.positions[later[0]] > self.at:
-                chain = self._recomputation(life, later)
+                chain = self._recomputation(live, later)
                 if chain:
-                    choices.append((life.size_bytes / self._cost(chain), later, chain, life))
+                    choices.append((live.size_bytes / self._cost(chain), later, chain, live))
         if not choices:
             return self.held, None
-        _, later, chain, life = max(choices, key=lambda choice: choice[0])
-        return self.held, self._rematerialized(life, later, chain)
+        _, later, chain, live = max(choices, key=lambda choice: choice[0])
+        return self.held, self._rematerialized(live, later, chain)
 
-    def _recomputation(self, life: Life, later: list[int]) -> list[Op] | None:
+    def _recomputation(self, live: LiveRange, later: list[int]) -> list[Op] | None:
         """The ops that make it from what is still there when it is next read."""
         needed_at, chain = self.positions[later[0]], dict[Op, None]()
         operands = (x for place in later for x in self.region.ops[place].operands)
-        waiting = [x for x in operands if self.lives.get(x) is life]
+        waiting = [x for x in operands if self.ranges.get(x) is live]
         while waiting:
             value = waiting.pop()
-            own = self.lives.get(value)
-            if own is None or (own is not life and own.last >= needed_at):
+            own = self.ranges.get(value)
+            if own is None or (own is not live and own.last >= needed_at):
                 continue
             producer = self.producers.get(value)
             if producer is None or not isinstance(producer, ops.Fusion | ops.Reshape):
@@ -92,20 +97,20 @@ class _Peak:
 
     def _cost(self, chain: list[Op]) -> float:
         fusions = [op for op in chain if isinstance(op, ops.Fusion)]
-        arrays = [self.lives.get(x) for op in fusions for x in (*op.operands, *op.results)]
+        arrays = [self.ranges.get(x) for op in fusions for x in (*op.operands, *op.results)]
         flops = sum(
             x.flops for op in fusions for x in op.body.ops if isinstance(x, ops.Contraction)
         )
-        return sum(life.size_bytes for life in arrays if life) + flops / _FLOPS_PER_BYTE
+        return sum(live.size_bytes for live in arrays if live) + flops / _FLOPS_PER_BYTE
 
-    def _rematerialized(self, life: Life, later: list[int], chain: list[Op]) -> Region:
+    def _rematerialized(self, live: LiveRange, later: list[int], chain: list[Op]) -> Region:
         fresh = {value: Value(value.type) for op in chain for value in op.results}
         copies = [op.on(*(fresh.get(x, x) for x in op.operands)) for op in chain]
         for copy in copies:
             copy.results = tuple(fresh[x] for x in copy.results)
             if isinstance(copy, ops.Fusion):
                 copy.name = copy.name.removesuffix(AGAIN) + AGAIN
-        own = {old: new for old, new in fresh.items() if self.lives.get(old) is life}
+        own = {old: new for old, new in fresh.items() if self.ranges.get(old) is live}
         body = list(self.region.ops)
         for place in later:
             body[place] = replace(body[place])

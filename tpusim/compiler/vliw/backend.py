@@ -16,7 +16,7 @@ from tpusim.compiler.vliw.scheduler import schedule
 from tpusim.compiler.vliw.symbols import Symbols
 from tpusim.core import isa
 from tpusim.core.units import Units
-from tpusim.ir.graph import Value, Window
+from tpusim.ir import Value, Window
 
 # Instructions for each vreg. The first suits softmax; long chains of arithmetic need more.
 _LOOKAHEADS = (6, 24, 96)

@@ -7,10 +7,7 @@ whose length the scheduler cannot know, ends its basic block.
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from tpusim.ir import ops
-from tpusim.ir.graph import Op, Region, Source, Space, Value
-from tpusim.ir.traits import Trait
-from tpusim.ir.types import Shape
+from tpusim.ir import Op, Region, Shape, Source, Space, Trait, Value, ops
 from tpusim.numerics.formats import BOOL
 
 BasicBlock = list[Op]
@@ -19,22 +16,22 @@ ALWAYS = Value(Shape((), BOOL), constant=1)
 
 
 @dataclass
-class Flat:
+class ControlFlowGraph:
     """Basic blocks run in order, unless one ends in a `branch` op that is taken."""
 
     basic_blocks: list[BasicBlock] = field(default_factory=lambda: [[]])
     shared: list[Value] = field(default_factory=list)  # blocks that pass between basic blocks
-    loop_tops: list[int] = field(default_factory=list)  # each loop's header, outermost first
+    loop_headers: list[int] = field(default_factory=list)  # each loop's header, outermost first
 
 
-def flatten(region: Region) -> Flat:
+def flatten(region: Region) -> ControlFlowGraph:
     flattener = _Flattener()
     flattener.region(region)
-    flat = flattener.flat
-    if not flat.basic_blocks[-1]:
-        flat.basic_blocks.pop()
-    _drop_unused(flat)
-    return flat
+    cfg = flattener.cfg
+    if not cfg.basic_blocks[-1]:
+        cfg.basic_blocks.pop()
+    _drop_unused(cfg)
+    return cfg
 
 
 def is_vector(op: Op) -> bool:
@@ -51,7 +48,7 @@ def _kind(op: Op) -> str:
 
 class _Flattener:
     def __init__(self) -> None:
-        self.flat = Flat()
+        self.cfg = ControlFlowGraph()
         self.renamed: dict[Value, Value] = {}  # a loop's results are the variables that it carries
         self.cheap: dict[Value, Op] = {}  # blocks that cost less to make again than to keep
         self.made_here: set[Value] = set()
@@ -59,10 +56,10 @@ class _Flattener:
 
     def cut(self) -> int:
         """Start a basic block, and give its number."""
-        if self.flat.basic_blocks[-1]:
-            self.flat.basic_blocks.append([])
+        if self.cfg.basic_blocks[-1]:
+            self.cfg.basic_blocks.append([])
         self.made_here, self.kind_here = set(), ""
-        return len(self.flat.basic_blocks) - 1
+        return len(self.cfg.basic_blocks) - 1
 
     def append(self, op: Op) -> None:
         kind = _kind(op)
@@ -72,7 +69,7 @@ class _Flattener:
         for operand in op.operands:
             if operand in self.cheap and operand not in self.made_here:
                 self.append(self.cheap[operand])
-        self.flat.basic_blocks[-1].append(op)
+        self.cfg.basic_blocks[-1].append(op)
         self.made_here.update(op.results)
         if op.has(Trait.TERMINATOR):
             self.cut()
@@ -114,7 +111,7 @@ class _Flattener:
         self.assign(body.parameters, initial, op.source)
         skip = None if enter.constant else self.branch(enter, op.source, unless=True)
         top = self.cut()
-        self.flat.loop_tops.append(top)
+        self.cfg.loop_headers.append(top)
         self.region(body)
         again = self.set_aside(body.results[0], body.parameters, op.source)
         self.assign(body.parameters, body.results[1:], op.source)
@@ -148,16 +145,16 @@ def _is_cheap(op: Op) -> bool:
     return isinstance(op, ops.Iota) or (isinstance(op, ops.Broadcast) and op.operands[0].is_scalar)
 
 
-def _drop_unused(flat: Flat) -> None:
+def _drop_unused(cfg: ControlFlowGraph) -> None:
     """Remove ops whose results nothing reads, and find the values that cross basic blocks."""
     crossing: dict[Value, None] = {}
     while True:
         found = len(crossing)
-        kept = [_needed(basic_block, crossing) for basic_block in reversed(flat.basic_blocks)]
+        kept = [_needed(basic_block, crossing) for basic_block in reversed(cfg.basic_blocks)]
         if len(crossing) == found:
             break
-    flat.basic_blocks = kept[::-1]
-    flat.shared = [value for value in crossing if not value.is_scalar]
+    cfg.basic_blocks = kept[::-1]
+    cfg.shared = [value for value in crossing if not value.is_scalar]
 
 
 def _needed(basic_block: BasicBlock, crossing: dict[Value, None]) -> BasicBlock:

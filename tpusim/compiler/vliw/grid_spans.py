@@ -6,7 +6,7 @@ from itertools import pairwise, takewhile
 
 import numpy as np
 
-from tpusim.ir.graph import Kernel
+from tpusim.ir import Kernel
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,8 @@ from operator import add
 import numpy as np
 
 from tpusim.chips import Chip
-from tpusim.ir import ops
+from tpusim.ir import Op, Region, Trait, Value, ops
 from tpusim.ir.builder import emit, inline, recording
-from tpusim.ir.graph import Op, Region, Value
-from tpusim.ir.traits import Trait
 from tpusim.numerics import alu
 from tpusim.numerics.formats import BF16, BOOL, E4M3, E5M2, F32, INT8, INT32, Format
 from tpusim.numerics.precision import PASSES

@@ -15,10 +15,7 @@ from tpusim.compiler.vliw.lower_dots import lower_dot
 from tpusim.compiler.vliw.lower_reductions import lower_reduce
 from tpusim.compiler.vliw.symbols import Symbols
 from tpusim.core import isa
-from tpusim.ir import ops
-from tpusim.ir.graph import Op, Value, Window
-from tpusim.ir.traits import Trait
-from tpusim.ir.types import Shape
+from tpusim.ir import Op, Shape, Trait, Value, Window, ops
 from tpusim.memory.layout import LANES, SUBLANES, row_strides, tile_grid, tile_rows
 from tpusim.numerics import alu
 from tpusim.numerics.formats import INT32

@@ -14,8 +14,7 @@ from numpy.typing import NDArray
 from tpusim.chips import Chip
 from tpusim.compiler.vliw.instruction_stream import COLUMN, Block, Field, Ints, Stream, Vregs
 from tpusim.core import isa
-from tpusim.ir import ops
-from tpusim.ir.types import Shape
+from tpusim.ir import Shape, ops
 from tpusim.memory.layout import LANES, SUBLANES, ceil_div, tile_grid, tile_rows
 from tpusim.numerics import alu
 from tpusim.numerics.formats import INT8, Format

@@ -10,13 +10,13 @@ from tpusim.core import isa
 from tpusim.ir import ops
 from tpusim.memory.layout import LANES, SUBLANES, tile_grid
 from tpusim.numerics import alu
-from tpusim.numerics.reduction import fold_width, identity_word
+from tpusim.numerics.reduction import accumulator_count, identity_word
 
 
 def lower_reduce(op: ops.Reduce, block: Block) -> Block:
     stream, shape, kind = block.stream, block.type.shape, op.result.type
     function, axis = op.function, op.axis
-    width = fold_width(axis, len(shape))
+    width = accumulator_count(axis, len(shape))
 
     def combine(a: Vregs, b: Vregs) -> Vregs:
         return stream.emit(a.shape, op=isa.VECTOR, imm=function.code, a=a, b=b)

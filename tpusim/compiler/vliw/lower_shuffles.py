@@ -11,9 +11,7 @@ from numpy.typing import NDArray
 
 from tpusim.compiler.vliw.instruction_stream import Block, Field, Stream, Vregs, spans_of
 from tpusim.core import isa
-from tpusim.ir import ops
-from tpusim.ir.graph import Op
-from tpusim.ir.types import Shape
+from tpusim.ir import Op, Shape, ops
 from tpusim.memory.layout import LANES, SUBLANES, as_matrices, tile_grid, tile_rows
 from tpusim.numerics.formats import INT32_CODE
 

@@ -13,10 +13,8 @@ from typing import Any
 import numpy as np
 
 from tpusim.compiler.vliw.grid_spans import split_axis
-from tpusim.ir import ops
+from tpusim.ir import Buffer, Kernel, Op, Operand, Region, Shape, Space, Value, Window, ops
 from tpusim.ir.builder import active, constant, inline, recording, sourced_from
-from tpusim.ir.graph import Buffer, Kernel, Op, Operand, Region, Space, Value, Window
-from tpusim.ir.types import Shape
 from tpusim.lang.operands import INDEX
 from tpusim.lang.refs import whole
 from tpusim.numerics.formats import BOOL, INT32

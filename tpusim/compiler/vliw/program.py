@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from tpusim.chips import Chip
 from tpusim.compiler.vliw.backend import Backend
-from tpusim.compiler.vliw.basic_blocks import Flat, flatten
+from tpusim.compiler.vliw.basic_blocks import ControlFlowGraph, flatten
 from tpusim.compiler.vliw.grid_spans import Span
 from tpusim.compiler.vliw.legalize import legalize
 from tpusim.compiler.vliw.pipeline import pipeline
@@ -18,14 +18,12 @@ from tpusim.core import isa
 from tpusim.core.assembly import bundle_lines
 from tpusim.core.units import CAUSES, units_of
 from tpusim.errors import Error, format_bytes
-from tpusim.ir import ops
-from tpusim.ir.graph import Buffer, Kernel, Operand, Space, Value, Window
-from tpusim.ir.types import Shape
+from tpusim.ir import Buffer, Kernel, Operand, Shape, Space, Value, Window, ops
 from tpusim.numerics.formats import INT32
 from tpusim.structs import Struct, StructArray
 
 MAX_SEMAPHORES = 1024
-_MOST_VMEM_BYTES = 1 << 37  # a row address has 31 bits
+_MAX_VMEM_BYTES = 1 << 37  # a row address has 31 bits
 
 
 class BlockExtent(Struct):
@@ -42,7 +40,7 @@ class Program:
 
     kernel: Kernel
     chip: Chip
-    flat: Flat
+    cfg: ControlFlowGraph
     symbols: Symbols
     parameters: list[int]  # the registers that take a span's arguments
     remaining_sreg: int  # counts a span's steps down, this one included
@@ -85,14 +83,14 @@ def compile_kernel(kernel: Kernel, chip: Chip, precision: str) -> Program:
             f"{kernel.name} asks for {format_bytes(limit_bytes)} of VMEM and a core of {chip.name} "
             f"has {format_bytes(chip.vmem_bytes)}; lower vmem_limit_bytes"
         )
-    limit_bytes = min(limit_bytes, _MOST_VMEM_BYTES)
+    limit_bytes = min(limit_bytes, _MAX_VMEM_BYTES)
     plan_buffers(kernel).require_fit(kernel.name, limit_bytes, chip.vmem_bytes)
 
     pipelined = pipeline(kernel)
     region = legalize(pipelined.region, chip, precision)
-    flat = flatten(region)
+    cfg = flatten(region)
     symbols = Symbols(
-        kernel, pipelined, [op for basic_block in flat.basic_blocks for op in basic_block]
+        kernel, pipelined, [op for basic_block in cfg.basic_blocks for op in basic_block]
     )
     parameters = [symbols.sreg(value) for value in region.parameters]
     (loop,) = (op for op in region.ops if isinstance(op, ops.Loop))
@@ -101,12 +99,12 @@ def compile_kernel(kernel: Kernel, chip: Chip, precision: str) -> Program:
     slots = {
         operand: (buffer, count) for (operand, buffer), count in zip(staged, counts, strict=False)
     }
-    spill_slots = {value: _spill_slot(value, symbols) for value in flat.shared}
+    spill_slots = {value: _spill_slot(value, symbols) for value in cfg.shared}
     _require_fit(kernel, chip, symbols)
     symbols.vmem.require_fit(kernel.name, limit_bytes, chip.vmem_bytes)
 
     backend = Backend(chip, units_of(chip), symbols, spill_slots, remaining)
-    streams, lengths, spill_tiles = zip(*map(backend.compile, flat.basic_blocks), strict=True)
+    streams, lengths, spill_tiles = zip(*map(backend.compile, cfg.basic_blocks), strict=True)
     symbols.vmem.reserve("spills", "vregs set aside", max(spill_tiles))
     symbols.vmem.require_fit(kernel.name, limit_bytes, chip.vmem_bytes)
 
@@ -116,7 +114,7 @@ def compile_kernel(kernel: Kernel, chip: Chip, precision: str) -> Program:
     return Program(
         kernel,
         chip,
-        flat,
+        cfg,
         symbols,
         parameters,
         remaining,

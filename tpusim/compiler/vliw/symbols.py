@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 
 from tpusim.compiler.vliw.pipeline import Pipelined
 from tpusim.core import isa
-from tpusim.ir import ops
-from tpusim.ir.graph import Buffer, Kernel, Op, Source, Space, Value
+from tpusim.ir import Buffer, Kernel, Op, Source, Space, Value, ops
 from tpusim.memory import pipes, windows
 from tpusim.memory.layout import LANES, MAX_RANK, ceil_div, tile_grid
 from tpusim.memory.poison import site_tag

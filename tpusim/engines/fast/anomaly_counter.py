@@ -19,8 +19,7 @@ from tpusim.engines.fast.value_pass import Arena, Worker
 from tpusim.engines.kernel_launch import KernelLaunch
 from tpusim.engines.kernel_record import Record
 from tpusim.engines.shared_state import NEVER, WORD
-from tpusim.ir import ops
-from tpusim.ir.graph import Op, Value
+from tpusim.ir import Op, Value, ops
 from tpusim.numerics import anomalies
 from tpusim.numerics.anomalies import Masks
 from tpusim.numerics.formats import HostArray

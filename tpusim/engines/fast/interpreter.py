@@ -37,7 +37,7 @@ class Cursor(Struct):
     pc: int
     basic_blocks: int  # begun so far
     written_blocks: int  # of the outputs
-    most_basic_blocks: int
+    max_basic_blocks: int
     pausing: int
     remaining_sreg: int
 
@@ -68,7 +68,7 @@ def interpret(
             return True
         ins, op = code[cursor.pc], code[cursor.pc].op
         if op == BEGIN:
-            if cursor.basic_blocks == cursor.most_basic_blocks:
+            if cursor.basic_blocks == cursor.max_basic_blocks:
                 return False
             cursor.basic_blocks += 1
         cursor.pc, work = cursor.pc + 1, work + 16

@@ -20,13 +20,12 @@ from tpusim.compiler.vliw.basic_blocks import BasicBlock, is_vector
 from tpusim.compiler.vliw.program import Program
 from tpusim.core import isa
 from tpusim.engines.fast.strided_copies import Strides, strided_copies
-from tpusim.ir import ops
-from tpusim.ir.graph import Buffer, Op, Space, Value, Window
+from tpusim.ir import Buffer, Op, Space, Value, Window, ops
 from tpusim.memory import windows as layout
 from tpusim.memory.layout import as_matrices
 from tpusim.numerics import alu
 from tpusim.numerics.gemm import workspace_words
-from tpusim.numerics.reduction import fold_width
+from tpusim.numerics.reduction import accumulator_count
 from tpusim.structs import Struct, StructArray
 
 # Besides the machine's LOAD, STORE, SPLAT, IOTA, VECTOR and REDUCE:
@@ -70,7 +69,7 @@ class Table:
 def build_table(program: Program) -> Table:
     builder = _TableBuilder(program)
     firsts = []
-    for basic_block in program.flat.basic_blocks:
+    for basic_block in program.cfg.basic_blocks:
         firsts.append(len(builder.rows))
         builder.basic_block(basic_block)
     code = isa.as_code(np.array(builder.rows, np.int32))
@@ -127,8 +126,8 @@ class _TableBuilder:
             size = size if buffer.space in _IN_ARENA and buffer not in spill_slots else 0
             start = self.reserve(size)
             self.places[buffer] = slice(start, start + size)
-        self.shared = set(program.flat.shared)
-        for value in program.flat.shared:
+        self.shared = set(program.cfg.shared)
+        for value in program.cfg.shared:
             self.define(value, self.reserve(value.type.size))
 
     def reserve(self, size: int, *, idle: bool = False) -> int:
@@ -201,7 +200,7 @@ class _TableBuilder:
             yield dict(op=DOT, imm=size, format=op.result.type.format.code, **sources)
         elif isinstance(op, ops.Reduce):
             shape, axis = op.operands[0].type.shape, op.axis
-            width, inner = fold_width(axis, len(shape)), math.prod(shape[axis + 1 :])
+            width, inner = accumulator_count(axis, len(shape)), math.prod(shape[axis + 1 :])
             self.workspace = max(self.workspace, width * inner)
             extents = dict(rows=shape[axis], lanes=width, stride=inner)
             yield dict(op=isa.REDUCE, imm=op.function.code, **extents, **sources)

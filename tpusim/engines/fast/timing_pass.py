@@ -22,7 +22,7 @@ from tpusim.engines.fast.control_effects import take_effect
 from tpusim.engines.kernel_launch import KernelLaunch, make_control
 from tpusim.engines.kernel_record import Record, make_record, scheduled_causes
 from tpusim.engines.shared_state import NEVER, POISON, WORD, Control, Scalars
-from tpusim.ir.graph import Op
+from tpusim.ir import Op
 from tpusim.jit import inlined, jit, jitable, wide
 from tpusim.structs import Struct, StructArray
 
@@ -77,7 +77,7 @@ class Timing:
             self.basic_blocks[edge] = np.searchsorted(self.places, self.basic_blocks[edge])
         self.cores, self.control = CoreTiming.zeros(cores), make_control(launch)
         self.cores["began"] = self.cores["reached"] = launch.start
-        stops = (stop_cycle, *(stop_step or (-1, 0)), program.flat.loop_tops[0])
+        stops = (stop_cycle, *(stop_step or (-1, 0)), program.cfg.loop_headers[0])
         self._settings = _Settings.from_rows([(lockstep, *stops, program.remaining_sreg, 0)])
         self._addresses, self._sink = launch.addresses(), sink
         self._log = Event.empty(_EVENTS_A_CALL + 2 * cores * (len(self.code) + 1) if sink else 0)

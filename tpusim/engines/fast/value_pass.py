@@ -23,7 +23,7 @@ from tpusim.engines.fast.op_table import DEFERRED, Table, build_table
 from tpusim.engines.kernel_launch import KernelLaunch
 from tpusim.engines.shared_state import NEVER
 from tpusim.errors import Error
-from tpusim.ir.graph import Buffer, Space
+from tpusim.ir import Buffer, Space
 from tpusim.ir.ops import Print
 from tpusim.memory.poison import POISON_WORD, UNWRITTEN
 from tpusim.mxu.unit import Poison
@@ -33,7 +33,7 @@ _SPANS_A_THREAD = 4  # evens out threads that run at different speeds
 # Threads are limited so that their arenas take no more than this for each element of the arrays.
 _BUDGET_BYTES_AN_ELEMENT, _LEAST_BUDGET_BYTES = 7, 1 << 25
 
-_MOST_KEPT_BYTES = 1 << 25
+_MAX_KEPT_BYTES = 1 << 25
 _spare_storage: deque[NDArray[np.uint8]] = deque(maxlen=4)
 _tables: WeakKeyDictionary[Symbols, Table] = WeakKeyDictionary()
 
@@ -65,7 +65,7 @@ def _borrowed(program: Program) -> Iterator[Arena]:
     arena = Arena(program, storage=storage)
     arena.is_visible = False
     yield arena
-    if len(arena.storage) <= _MOST_KEPT_BYTES:
+    if len(arena.storage) <= _MAX_KEPT_BYTES:
         _spare_storage.append(arena.storage)
 
 
@@ -105,7 +105,7 @@ class Worker:
     ) -> None:
         """To the end, past the next op that `pausing` names, or until `basic_blocks` have run."""
         table, cursor = self.arena.table, self.cursor
-        cursor["pausing"], cursor["most_basic_blocks"] = pausing, basic_blocks
+        cursor["pausing"], cursor["max_basic_blocks"] = pausing, basic_blocks
         state = self._space, self.blocks, self.sregs, self.requests, cursor, self.fault
         arguments = table.code, table.windows, table.strides, *state
         while interpret(*arguments) and not (stop and stop.is_set()):

@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from tpusim.compiler.vliw.symbols import Symbols
 from tpusim.engines.shared_state import Control
 from tpusim.engines.stepped.state import Memories
-from tpusim.ir.graph import Buffer, Space
+from tpusim.ir import Buffer, Space
 from tpusim.memory.layout import LANES, SUBLANES, as_matrices, tile_grid
 from tpusim.memory.poison import POISON_WORD
 from tpusim.mxu.unit import Poison

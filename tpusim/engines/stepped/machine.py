@@ -9,11 +9,11 @@ from tpusim.engines import print_output
 from tpusim.engines.diagnosis import check_finish, raise_fault
 from tpusim.engines.kernel_launch import KernelLaunch, make_control
 from tpusim.engines.kernel_record import Record, make_record
-from tpusim.engines.shared_state import MOST_PENDING, Control
+from tpusim.engines.shared_state import MAX_PENDING, Control
 from tpusim.engines.stepped.buffers import Buffers
 from tpusim.engines.stepped.clock import run_cycles
 from tpusim.engines.stepped.state import BITS, CODES, Core, Descriptor, DmaEngines, Memories, Queue
-from tpusim.ir.graph import Space
+from tpusim.ir import Space
 from tpusim.memory.layout import LANES, SUBLANES, TILE_BYTES
 from tpusim.memory.poison import POISON_WORD, UNWRITTEN
 from tpusim.mxu.unit import OPERAND_ROWS, make_mxus
@@ -36,8 +36,8 @@ class Machine:
         self.cores["following"] = 1
         self.causes = np.zeros((count, len(CAUSES)), np.int64)
         pipes = self.control.pipes
-        most_dmas = count * program.symbols.words[Space.SEMAPHORE] * MOST_PENDING
-        descriptors = Descriptor.empty((len(pipes), most_dmas))
+        max_dmas = count * program.symbols.words[Space.SEMAPHORE] * MAX_PENDING
+        descriptors = Descriptor.empty((len(pipes), max_dmas))
         self._dma_engines = DmaEngines(Queue.zeros(len(pipes)), descriptors, pipes.copy())
 
         lanes = int(program.code["imm"][program.code["op"] == isa.ROWS].max(initial=1))

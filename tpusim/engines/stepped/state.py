@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tpusim.engines.shared_state import Scalars
-from tpusim.memory.pipes import MOST_CHANNELS, Pipe
+from tpusim.memory.pipes import MAX_CHANNELS, Pipe
 from tpusim.structs import Int32, Struct, StructArray
 
 Tiles = NDArray[np.int32]  # one tile, or an array of them
@@ -36,8 +36,8 @@ class Queue(Struct):
 
     done: int
     started: int
-    serving: Annotated[Cycles, (MOST_CHANNELS,)]
-    cycles_left: Annotated[Cycles, (MOST_CHANNELS,)]
+    serving: Annotated[Cycles, (MAX_CHANNELS,)]
+    cycles_left: Annotated[Cycles, (MAX_CHANNELS,)]
 
 
 class Descriptor(Struct):

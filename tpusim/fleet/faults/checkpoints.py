@@ -80,7 +80,7 @@ class Segments:
         return done
 
 
-def search(goodputs: Callable[[float], Floats], most_steps: float) -> tuple[float, list[float]]:
+def search(goodputs: Callable[[float], Floats], max_steps: float) -> tuple[float, list[float]]:
     """The best number of steps between checkpoints, and all that were tried.
 
     `goodputs` gives each run's. The peak is flat, so luck decides which point is the highest, and a
@@ -91,9 +91,9 @@ def search(goodputs: Callable[[float], Floats], most_steps: float) -> tuple[floa
     def mean(steps: float) -> float:
         return float(goodputs(steps).mean())
 
-    coarse = _whole_steps(1, most_steps, _COARSE_POINTS)
+    coarse = _whole_steps(1, max_steps, _COARSE_POINTS)
     middle = max(coarse, key=mean)
-    fine = _whole_steps(middle / _FINE_SPAN, min(middle * _FINE_SPAN, most_steps), _FINE_POINTS)
+    fine = _whole_steps(middle / _FINE_SPAN, min(middle * _FINE_SPAN, max_steps), _FINE_POINTS)
     tried = sorted({*coarse, *fine})
     highest = max(tried, key=mean)
     if len(fine) < _FINE_POINTS // 2:

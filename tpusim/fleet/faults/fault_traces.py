@@ -14,14 +14,14 @@ import numpy as np
 
 from tpusim.errors import Error
 from tpusim.fleet.faults.host_events import Episodes
-from tpusim.fleet.faults.scenario import DAY_SECONDS, MOST_DAYS
+from tpusim.fleet.faults.scenario import DAY_SECONDS, MAX_DAYS
 from tpusim.io.dates import date_seconds, is_day_first
 from tpusim.io.numerals import is_number
-from tpusim.io.tables import MOST_BYTES, Row, plain_name, read_table
+from tpusim.io.tables import MAX_BYTES, Row, plain_name, read_table
 from tpusim.io.text_files import read_text
 
-MOST_ROWS = 500_000
-MOST_TABLE_BYTES = 32 << 20
+MAX_ROWS = 500_000
+MAX_TABLE_BYTES = 32 << 20
 
 _UNITS = {
     "seconds": (1, ("s", "sec", "secs", "second")),
@@ -53,7 +53,7 @@ _SCALES["start"]["event_time"] = DAY_SECONDS
 _STARTS, _ENDS = ("fault_start", "start", "down"), ("fault_end", "end", "up")
 _TOTALS = ("total", "totals", "grand total", "sum", "average", "mean")
 _DATED = re.compile(r"\d[-/]\d+[-/]\d|\d:\d\d")
-_MOST_SECONDS = MOST_DAYS * DAY_SECONDS
+_MAX_SECONDS = MAX_DAYS * DAY_SECONDS
 _NAMES = {
     plain_name(x): name for name, others in (_HOST | _COLUMNS).items() for x in (name, *others)
 }
@@ -92,9 +92,9 @@ class _Fault(NamedTuple):
 
 def read_trace(source: object) -> Episodes:
     """The faults in order, on hosts numbered from 0."""
-    rows = list(islice(_rows(source), MOST_ROWS + 1))
-    if len(rows) > MOST_ROWS:
-        raise rows[-1].error(f"a trace may have {MOST_ROWS:,} rows; replay a part of it")
+    rows = list(islice(_rows(source), MAX_ROWS + 1))
+    if len(rows) > MAX_ROWS:
+        raise rows[-1].error(f"a trace may have {MAX_ROWS:,} rows; replay a part of it")
     faults = list(_faults(rows))
     if not faults:
         name = source if isinstance(source, str | os.PathLike) else "the trace"
@@ -102,11 +102,11 @@ def read_trace(source: object) -> Episodes:
     faults.sort(key=lambda fault: (fault.start_seconds, fault.host))
     starts = np.array([fault.start_seconds for fault in faults])
     ends = np.array([fault.end_seconds for fault in faults])
-    origin = starts[0] if starts[0] > _MOST_SECONDS else 0  # dates, or seconds since 1970
+    origin = starts[0] if starts[0] > _MAX_SECONDS else 0  # dates, or seconds since 1970
     latest = np.where(np.isfinite(ends), ends, starts)
-    if latest.max() - origin > _MOST_SECONDS:
+    if latest.max() - origin > _MAX_SECONDS:
         raise faults[latest.argmax()].row.error(
-            f"this is over {MOST_DAYS:,} days into the trace; check the time and its unit"
+            f"this is over {MAX_DAYS:,} days into the trace; check the time and its unit"
         )
     numbers = {host: number for number, host in enumerate(sorted({x.host for x in faults}))}
     hosts = np.array([numbers[fault.host] for fault in faults])
@@ -116,10 +116,10 @@ def read_trace(source: object) -> Episodes:
 def _rows(source: object) -> Iterable[Row | _Entry]:
     if isinstance(source, str | os.PathLike):
         path = os.fspath(source)
-        text = read_text(path, MOST_BYTES)
+        text = read_text(path, MAX_BYTES)
         if re.match(r'\s*(\[\s*[\[{\]]|\{\s*")', text) or path.lower().endswith(".json"):
             return _objects(path, text)
-        table = read_table(path, _HOST, _COLUMNS, most_bytes=MOST_TABLE_BYTES, most_rows=MOST_ROWS)
+        table = read_table(path, _HOST, _COLUMNS, max_bytes=MAX_TABLE_BYTES, max_rows=MAX_ROWS)
         return table.rows
     if not isinstance(source, Iterable) or isinstance(source, bytes | Mapping):
         raise Error(f"trace is {source!r:.60}; give a file, or a list of faults")

@@ -16,8 +16,8 @@ from tpusim.fleet.faults.scenario import Scenario
 
 # In the order in which they apply at one instant, so that an episode may have no length.
 FAULT, REPAIR, SLOWING, RECOVERY = range(4)
-MOST_EPISODES = 5_000_000  # in all the runs together
-MOST_HOSTS = 50_000_000  # likewise
+MAX_EPISODES = 5_000_000  # in all the runs together
+MAX_HOSTS = 50_000_000  # likewise
 
 Floats = NDArray[np.float64]
 Event = tuple[float, int, int]  # seconds, kind, host
@@ -43,14 +43,14 @@ class Episodes(NamedTuple):
 
 def require_within_limits(scenario: Scenario, trace: Episodes | None) -> None:
     s = scenario
-    if (hosts := max(s.all_hosts, s.trace_hosts or 0)) * s.runs > MOST_HOSTS:
-        raise Error(f"{hosts:,} hosts allow at most {MOST_HOSTS // hosts} runs; give fewer runs")
+    if (hosts := max(s.all_hosts, s.trace_hosts or 0)) * s.runs > MAX_HOSTS:
+        raise Error(f"{hosts:,} hosts allow at most {MAX_HOSTS // hosts} runs; give fewer runs")
     rate = s.faults_per_host_day + s.faults_per_rack_day + s.stragglers_per_host_day
     replayed = len(trace.hosts) * _copies(s) if trace else 0
-    if (count := (rate * s.all_hosts * s.days + replayed) * s.runs) > MOST_EPISODES:
+    if (count := (rate * s.all_hosts * s.days + replayed) * s.runs) > MAX_EPISODES:
         raise Error(
             f"the runs would hold {count:,.0f} faults and slow spells, over the limit of "
-            f"{MOST_EPISODES:,}; give fewer days or runs, or check that the rates are for one host"
+            f"{MAX_EPISODES:,}; give fewer days or runs, or check that the rates are for one host"
         )
 
 

@@ -14,22 +14,22 @@ from typing import Any, Self
 from tpusim.errors import Error, suggest
 
 DAY_SECONDS = 86_400
-MOST_DAYS = 3650
-MOST_CHIPS = 2**22
+MAX_DAYS = 3650
+MAX_CHIPS = 2**22
 CUBE_CHIPS = 64  # 4×4×4, the part of a pod that optical switches can join to any other
 
-_MOST_SECONDS = MOST_DAYS * DAY_SECONDS
+_MAX_SECONDS = MAX_DAYS * DAY_SECONDS
 
 
 def _number(
-    default: float | None, description: str, least: float = 0, most: float = _MOST_SECONDS
+    default: float | None, description: str, least: float = 0, most: float = _MAX_SECONDS
 ) -> Any:
     return field(
         default=default, metadata={"kind": float, "help": description, "range": (least, most)}
     )
 
 
-def _count(default: int | None, description: str, least: int = 1, most: int = MOST_CHIPS) -> Any:
+def _count(default: int | None, description: str, least: int = 1, most: int = MAX_CHIPS) -> Any:
     return field(
         default=default, metadata={"kind": int, "help": description, "range": (least, most)}
     )
@@ -47,7 +47,7 @@ class Scenario:
     chips: int = _count(None, "Chips that the job runs on.")
     chips_per_host: int = _count(4, "Chips that fail together.")
     replicas: int = _count(1, "Equal slices that the job is made of.", most=4096)
-    days: float = _number(None, "Days in a run; the whole trace, or 30.", 1e-3, MOST_DAYS)
+    days: float = _number(None, "Days in a run; the whole trace, or 30.", 1e-3, MAX_DAYS)
     runs: int = _count(8, "Independent runs, for the confidence interval.", most=1000)
     seed: int = _count(0, "Seeds every run.", 0, 2**64)
 

@@ -20,7 +20,7 @@ Mask = NDArray[np.bool_]
 Index = int | slice | Indices
 
 SLACK = 1e-10  # rounding must not keep ten tenths off one accelerator
-MOST_MODEL_CHOICES = 1000
+MAX_MODEL_CHOICES = 1000
 
 
 class Cluster:
@@ -114,10 +114,8 @@ def points(shares: Floats) -> Floats:
 def _model_table(nodes: Sequence[Node], wanted: list[tuple[str, ...]]) -> tuple[Mask, Indices]:
     """The nodes that each choice of models allows, and the choice of each kind."""
     choices = {models: number for number, models in enumerate(dict.fromkeys(wanted))}
-    if len(choices) > MOST_MODEL_CHOICES:
-        raise Error(
-            f"jobs name {len(choices):,} sets of models; use {MOST_MODEL_CHOICES:,} at most"
-        )
+    if len(choices) > MAX_MODEL_CHOICES:
+        raise Error(f"jobs name {len(choices):,} sets of models; use {MAX_MODEL_CHOICES:,} at most")
     models = np.array([node.model.casefold() for node in nodes])
     allowed = [np.isin(models, [x.casefold() for x in each]) | (not each) for each in choices]
     return np.array(allowed), np.array([choices[each] for each in wanted])

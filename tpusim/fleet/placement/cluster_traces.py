@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from tpusim.errors import Error
-from tpusim.fleet.placement.resources import MOST_JOBS, MOST_NODES, Job, Node
+from tpusim.fleet.placement.resources import MAX_JOBS, MAX_NODES, Job, Node
 from tpusim.io.tables import Row, Spellings, read_table
 
 Item = TypeVar("Item", Node, Job)
@@ -26,7 +26,7 @@ _ACCELERATORS = tuple(
 )
 # Letter case counts only where it tells bytes from bits.
 _CASED_UNITS = {r"[GM]Bps": 8, r"[GM]b/s": 1 / 8}
-_MOST_LISTED = 8
+_MAX_LISTED = 8
 
 # A column's name is one of a quantity's words and then one of its units.
 _Quantities = dict[str, tuple[tuple[str, ...], Mapping[str, float]]]
@@ -50,7 +50,7 @@ _TIMES: _Quantities = {
 def read_nodes(path: Path) -> tuple[list[Node], list[str]]:
     """The nodes, and notes on what was ignored."""
     others = {"name": ("sn", "node"), "model": ("gpu_model", "gpu_type")}
-    sheet = _Sheet(path, _AMOUNTS, others, MOST_NODES)
+    sheet = _Sheet(path, _AMOUNTS, others, MAX_NODES)
     for spelled in sheet.unused:
         if re.match(r"duration|runtime|deletion|gpu.?milli", spelled, re.IGNORECASE):
             raise Error(f"{path} has {spelled!r}, a column of jobs; give the file of nodes first")
@@ -64,7 +64,7 @@ def read_nodes(path: Path) -> tuple[list[Node], list[str]]:
 def read_jobs(path: Path, timed: bool) -> tuple[list[Job], list[str]]:
     """The jobs, and notes on what was ignored. Unless `timed`, their times are not read."""
     others = {"name": ("job",), "models": ("model", "gpu_spec", "gpu_type"), "gpu_milli": ()}
-    sheet = _Sheet(path, _AMOUNTS | _TIMES, others, MOST_JOBS)
+    sheet = _Sheet(path, _AMOUNTS | _TIMES, others, MAX_JOBS)
     ends = sheet.has("duration") or sheet.has("end")
     if timed and not ends and (sheet.has("arrival") or sheet.has("start")):
         raise Error(f"{path} says when jobs come, but not when they leave; add duration_seconds")
@@ -104,7 +104,7 @@ class _Sheet:
         }
         columns = {**dict.fromkeys([*_AMOUNTS, *known], ()), **others, "count": ()}
         self._path, self._most = path, most
-        self._table = read_table(path, {}, columns, most_rows=most)
+        self._table = read_table(path, {}, columns, max_rows=most)
         self._found: dict[str, tuple[str, float]] = {}
         for column, spelled in self._table.columns.items():
             if column in known:
@@ -124,8 +124,8 @@ class _Sheet:
         return quantity in self._found
 
     def notes(self) -> list[str]:
-        names = ", ".join(repr(name[:40]) for name in self.unused[:_MOST_LISTED])
-        more = " and more" * (len(self.unused) > _MOST_LISTED)
+        names = ", ".join(repr(name[:40]) for name in self.unused[:_MAX_LISTED])
+        more = " and more" * (len(self.unused) > _MAX_LISTED)
         return [f"Columns of {self._path.name!r} ignored: {names}{more}."] if names else []
 
     def value(self, row: Row, quantity: str, default: float | None = None) -> float:

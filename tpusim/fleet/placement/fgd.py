@@ -11,7 +11,7 @@ import numpy as np
 from tpusim.fleet.placement.cluster import SLACK, Cluster, Floats, Indices, points
 from tpusim.fleet.placement.resources import EXCLUSIVE
 
-MOST_TYPICAL_KINDS = 256  # a load with more kinds is represented by this many of its jobs
+MAX_TYPICAL_KINDS = 256  # a load with more kinds is represented by this many of its jobs
 _KINDS_CACHED = 256
 _CELLS_AT_ONCE = 1 << 20
 
@@ -20,8 +20,8 @@ class FragmentationGradient:
     def __init__(self, cluster: Cluster, rng: np.random.Generator) -> None:
         self._cluster = cluster
         load = np.array(cluster.kind_of)
-        if len(cluster.asked) > MOST_TYPICAL_KINDS:
-            load = rng.choice(load, MOST_TYPICAL_KINDS, replace=False)
+        if len(cluster.asked) > MAX_TYPICAL_KINDS:
+            load = rng.choice(load, MAX_TYPICAL_KINDS, replace=False)
         kinds, counts = np.unique(load, return_counts=True)
         # A job without accelerators can use none, wherever others go. The rest group by size.
         typical = np.flatnonzero(cluster.asked[kinds])

@@ -8,7 +8,7 @@ from tpusim.fleet.placement.resources import ACCELERATORS, RESOURCES
 # As a cause, "accelerators" means that the idle ones are too few, or in too small fractions.
 CAUSES = (*RESOURCES, "model", "policy")
 _MODEL, _POLICY = CAUSES.index("model"), CAUSES.index("policy")
-_MOST_KINDS = 128  # a queue with more is sampled, from its smallest kind to its largest
+_MAX_KINDS = 128  # a queue with more is sampled, from its smallest kind to its largest
 _LEAST_STRANDED = 1e-6  # below this is the rounding of sums of shares
 
 
@@ -24,9 +24,9 @@ def stranded_shares(cluster: Cluster, waiting: Indices) -> Floats:
     For each waiting job that a node has accelerators for, the cause is what the node lacks most.
     """
     kinds = np.flatnonzero((waiting > 0) & (cluster.asked > 0))
-    if len(kinds) > _MOST_KINDS:
+    if len(kinds) > _MAX_KINDS:
         by_size = kinds[np.argsort(cluster.asked[kinds], kind="stable")]
-        kinds = by_size[np.linspace(0, len(kinds) - 1, _MOST_KINDS).astype(int)]
+        kinds = by_size[np.linspace(0, len(kinds) - 1, _MAX_KINDS).astype(int)]
     idle = cluster.devices.sum(1)
     served, nodes = np.nonzero(cluster.has_accelerators(kinds[:, None], slice(None)))
     kinds = kinds[served]

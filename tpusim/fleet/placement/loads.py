@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tpusim.errors import Error
-from tpusim.fleet.placement.resources import MOST_JOBS, Job, Node
+from tpusim.fleet.placement.resources import MAX_JOBS, Job, Node
 
 _GIB, _GB, _HOUR = 2**30, 1e9, 3600
 
@@ -26,11 +26,11 @@ def resampled(jobs: Sequence[Job], accelerators: float, rng: np.random.Generator
     if not asked.any():
         raise Error("fill counts accelerators, but no job asks for any; leave it out")
     order = rng.permutation(len(jobs))
-    while asked[order].sum() < accelerators and len(order) <= MOST_JOBS:
+    while asked[order].sum() < accelerators and len(order) <= MAX_JOBS:
         order = np.append(order, rng.integers(len(jobs), size=len(order)))
     count = np.searchsorted(np.cumsum(asked[order]), accelerators) + 1
-    if count > MOST_JOBS:
-        raise Error(f"that fill takes more than {MOST_JOBS:,} jobs; lower it (1.3 is 130%)")
+    if count > MAX_JOBS:
+        raise Error(f"that fill takes more than {MAX_JOBS:,} jobs; lower it (1.3 is 130%)")
     return [jobs[number] for number in order[:count]]
 
 

@@ -15,7 +15,7 @@ from tpusim.fleet.placement.cluster_traces import Item, read_jobs, read_nodes
 from tpusim.fleet.placement.loads import io_heavy, resampled
 from tpusim.fleet.placement.placement_result import Placement, summarise
 from tpusim.fleet.placement.policies import Scheduler, UserPolicy, policy_name
-from tpusim.fleet.placement.resources import MOST_JOBS, MOST_NODES, Job, Node, check_amount
+from tpusim.fleet.placement.resources import MAX_JOBS, MAX_NODES, Job, Node, check_amount
 from tpusim.fleet.placement.simulation import TimedRun, run_filling
 
 PathLike = str | os.PathLike[str]
@@ -46,8 +46,8 @@ def place(
     load_rng, policy_rng = np.random.default_rng(seed).spawn(2)
     if is_made_up := nodes is None and jobs is None:
         nodes, jobs = io_heavy(load_rng)
-    machines, notes = _load_items(nodes, Node, read_nodes, MOST_NODES)
-    load, more_notes = _load_items(jobs, Job, partial(read_jobs, timed=fill is None), MOST_JOBS)
+    machines, notes = _load_items(nodes, Node, read_nodes, MAX_NODES)
+    load, more_notes = _load_items(jobs, Job, partial(read_jobs, timed=fill is None), MAX_JOBS)
     if not (accelerators := sum(node.accelerators for node in machines)):
         raise Error("no node has accelerators; give the nodes first, and then the jobs")
 

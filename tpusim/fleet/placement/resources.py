@@ -7,9 +7,9 @@ from typing import Any
 
 from tpusim.errors import Error
 
-MOST_ACCELERATORS = 256  # on one node
-MOST_NODES = 20_000
-MOST_JOBS = 500_000
+MAX_ACCELERATORS = 256  # on one node
+MAX_NODES = 20_000
+MAX_JOBS = 500_000
 _LEAST, _MOST = 1e-9, 1e18  # within these, sums and ratios of amounts stay finite
 
 
@@ -45,9 +45,9 @@ class Node(Amounts):
         _check_amounts(self)
         if not isinstance(self.model, str):
             raise Error(f"a node's model is a name, such as 'v5e', not {self.model!r}")
-        if self.accelerators % 1 or self.accelerators > MOST_ACCELERATORS:
+        if self.accelerators % 1 or self.accelerators > MAX_ACCELERATORS:
             raise Error(
-                f"a node has a whole number of accelerators, at most {MOST_ACCELERATORS}, "
+                f"a node has a whole number of accelerators, at most {MAX_ACCELERATORS}, "
                 f"not {self.accelerators:g}"
             )
 

@@ -11,7 +11,7 @@ from tpusim.errors import Error
 from tpusim.importers.jaxpr.ref_rules import sub_ref
 from tpusim.importers.jaxpr.translator import Traits, rules, unsupported
 from tpusim.importers.jaxpr.values import JaxValue
-from tpusim.ir.graph import Buffer
+from tpusim.ir import Buffer
 from tpusim.lang.copies import AsyncCopy
 
 # The sizes in bytes of the copies traced so far, for each array of semaphores.

@@ -10,7 +10,7 @@ from tpusim.importers.jaxpr.rule_table import RULES
 from tpusim.importers.jaxpr.source_info import source_of
 from tpusim.importers.jaxpr.translator import Traits
 from tpusim.importers.jaxpr.values import LAYOUT_PRIMITIVES, STAND_INS
-from tpusim.ir.graph import Source
+from tpusim.ir import Source
 from tpusim.ir.source_locations import warn
 
 # An int64 that does not fit has been refused, or warned of, where it was made.

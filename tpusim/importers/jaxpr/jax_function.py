@@ -20,7 +20,7 @@ from tpusim.importers.jaxpr.source_info import raised_at
 from tpusim.importers.jaxpr.values import STAND_INS, Key, is_empty, is_key, unpack_keys
 from tpusim.importers.xla.signed_zeros import with_ordered_zeros
 from tpusim.ir.builder import sourced_from
-from tpusim.ir.source_locations import cite, user_source
+from tpusim.ir.source_locations import located, user_source
 from tpusim.trace.context import TARGET
 from tpusim.trace.tracer import Array, DuckArray
 
@@ -78,7 +78,7 @@ def _jaxpr_of(fn: Callable[..., Any], types: list[jax.ShapeDtypeStruct]) -> tupl
     except Exception as error:
         reason = str(error).strip().partition("\n")[0]
         problem = Error(f"JAX cannot trace the function: {type(error).__name__}: {reason}")
-        raise cite(problem, raised_at(error)) from error
+        raise located(problem, raised_at(error)) from error
     jaxpr, _ = dce_jaxpr(closed.jaxpr, True, instantiate=True)
     return ClosedJaxpr(jaxpr, closed.consts), returned
 

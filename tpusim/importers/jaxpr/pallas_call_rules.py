@@ -23,8 +23,8 @@ from tpusim.importers.jaxpr.ref_rules import as_declared, scratch_for, space_of,
 from tpusim.importers.jaxpr.translator import Traits, Translator, rules, unsupported
 from tpusim.importers.jaxpr.values import Key
 from tpusim.importers.xla.signed_zeros import with_ordered_zeros
+from tpusim.ir import Kernel, Region
 from tpusim.ir.builder import active, sourced_from
-from tpusim.ir.graph import Kernel, Region
 from tpusim.lang.specs import MemorySpace, Scratch
 from tpusim.trace.context import setting
 from tpusim.trace.data_movement import reshape

@@ -15,8 +15,7 @@ from jax.tree_util import PyTreeDef
 from tpusim import lang as tl
 from tpusim.importers.jaxpr.translator import Traits, Translator, rules, unsupported
 from tpusim.importers.jaxpr.values import JaxValue, Key, format_for, reshaped
-from tpusim.ir.graph import Buffer, Space
-from tpusim.ir.types import Shape
+from tpusim.ir import Buffer, Shape, Space
 from tpusim.lang.operands import checked
 from tpusim.lang.specs import MemorySpace, Scratch
 from tpusim.trace.data_movement import along, getitem, transpose

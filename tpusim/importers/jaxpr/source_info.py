@@ -8,7 +8,7 @@ from pathlib import Path
 from jax._src.source_info_util import is_user_filename
 from jax.extend.core import JaxprEqn
 
-from tpusim.ir.graph import Source
+from tpusim.ir import Source
 
 _PACKAGE = f"{Path(__file__).parents[2]}{os.sep}"
 

@@ -34,7 +34,7 @@ from tpusim.importers.jaxpr.values import (
     with_stand_in,
 )
 from tpusim.ir.builder import active, sourced_from
-from tpusim.ir.source_locations import cite
+from tpusim.ir.source_locations import located
 from tpusim.trace.numpy.float_bits import MAGNITUDE
 
 RuleFunction = Callable[..., Any]
@@ -91,7 +91,7 @@ class Translator:
                 with sourced_from(source):
                     results = self._apply(equation, list(map(read, equation.invars)))
             except Error as error:
-                cite(error, source)
+                located(error, source)
                 raise
             known.update(zip(equation.outvars, results, strict=True))
         return list(map(read, jaxpr.outvars))

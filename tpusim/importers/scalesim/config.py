@@ -11,8 +11,8 @@ from typing import NamedTuple
 from tpusim.errors import Error, suggest
 from tpusim.io.text_files import read_text
 
-MOST_BYTES = 1 << 20
-MOST_SIDE = 4096
+MAX_BYTES = 1 << 20
+MAX_SIDE = 4096
 
 _DATAFLOWS = ("ws", "is", "os")
 _NEEDED = {"arrayheight": "ArrayHeight", "arraywidth": "ArrayWidth", "dataflow": "Dataflow"}
@@ -54,7 +54,7 @@ def read_config(path: str | Path) -> Config:
 
 def _read_settings(path: str | Path) -> dict[str, _Setting]:
     settings: dict[str, _Setting] = {}
-    text = read_text(path, MOST_BYTES).rstrip("\x1a")
+    text = read_text(path, MAX_BYTES).rstrip("\x1a")
     for number, written in enumerate(re.split(r"\r\n?|\n", text), 1):
         line = _COMMENT.sub("", " ".join(written.split()))
         if not line or (line.startswith("[") and line.endswith("]")):
@@ -72,8 +72,8 @@ def _read_settings(path: str | Path) -> dict[str, _Setting]:
 
 def _side(path: str | Path, setting: _Setting) -> int:
     name, value, line = setting
-    if not re.fullmatch(r"[0-9]{1,9}", value) or not 1 <= int(value) <= MOST_SIDE:
-        problem = f"{name} is {value[:40]!r}; give one whole number from 1 to {MOST_SIDE}"
+    if not re.fullmatch(r"[0-9]{1,9}", value) or not 1 <= int(value) <= MAX_SIDE:
+        problem = f"{name} is {value[:40]!r}; give one whole number from 1 to {MAX_SIDE}"
         raise _error(path, line, problem)
     return int(value)
 

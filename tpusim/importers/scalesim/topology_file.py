@@ -20,11 +20,11 @@ from tpusim.importers.scalesim.layer_shapes import ConvAxis, Layer
 from tpusim.io.numerals import is_number
 from tpusim.io.tables import Row, read_rows
 
-MOST_BYTES = 4 << 20
-MOST_SIZE = 2**31 - 1
+MAX_BYTES = 4 << 20
+MAX_SIZE = 2**31 - 1
 
 _FORMS = f"name, {', '.join(CONV)}; or name, {', '.join(GEMM)}"
-_MOST_LISTED = 8
+_MAX_LISTED = 8
 _COMMENT = re.compile(r"([\d.:]*)\s*#(?![A-Z/0#]{3,}[!?]?$)")  # but not a spreadsheet's #REF!
 
 
@@ -39,7 +39,7 @@ def read_topology(path: str | Path) -> Topology:
     titles: list[str] = []
     unused: dict[str, None] = {}
     columns = None
-    for written in read_rows(path, most_bytes=MOST_BYTES):
+    for written in read_rows(path, max_bytes=MAX_BYTES):
         row = _without_comment(written)
         if header := as_header(written):
             columns = header
@@ -93,7 +93,7 @@ def _from_first_layer(row: Row) -> Columns:
 def _layer(row: Row, columns: Columns) -> Layer:
     def size(field: str, default: int | None = None) -> int:
         at = columns.positions.get(field, len(row.cells))
-        return row.integer(at, default=default, least=1, most=MOST_SIZE, name=field)
+        return row.integer(at, default=default, least=1, most=MAX_SIZE, name=field)
 
     name = row.text(columns.positions.get(NAME, len(row.cells))) or f"line {row.line}"
     if name.casefold() in ("total", "totals"):
@@ -132,5 +132,5 @@ def _unused(row: Row, columns: Columns, layer: Layer) -> Iterable[str]:
 
 
 def _listed(items: list[str]) -> str:
-    more = len(items) - _MOST_LISTED
-    return ", ".join(items[:_MOST_LISTED]) + f" and {more:,} more" * (more > 0)
+    more = len(items) - _MAX_LISTED
+    return ", ".join(items[:_MAX_LISTED]) + f" and {more:,} more" * (more > 0)

@@ -17,7 +17,7 @@ from tpusim.numerics.formats import BF16, BOOL, E4M3, E5M2, F32, INT8, INT32, Ho
 
 FORMATS = {"f32": F32, "bf16": BF16, "f8E4M3FN": E4M3, "f8E5M2": E5M2}
 FORMATS |= {"i64": INT32, "i32": INT32, "i8": INT8, "i1": BOOL}
-MOST_ELEMENTS = 2**40  # of one tensor: more than any chip's HBM holds
+MAX_ELEMENTS = 2**40  # of one tensor: more than any chip's HBM holds
 
 # Gives the bytes of a `dense_resource` by its name.
 Resources = Callable[[str], bytes]
@@ -39,7 +39,7 @@ def read_tensor_type(kind: ir.Type) -> Tensor:
             f"the type {element} is not supported (in {kind}); the machine takes "
             f"{', '.join(FORMATS)}, so cast to one of those before you export"
         )
-    if math.prod(max(size, 1) for size in kind.shape) > MOST_ELEMENTS or kind.rank > 24:
+    if math.prod(max(size, 1) for size in kind.shape) > MAX_ELEMENTS or kind.rank > 24:
         raise Error(f"{kind} is too large: the most is 2^40 elements, in 24 dimensions")
     return Tensor(tuple(kind.shape), FORMATS[element])
 

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from tpusim.errors import Error
 from tpusim.importers.stablehlo.module import Block, Operation, Tensor, Variable
-from tpusim.ir.graph import Source
+from tpusim.ir import Source
 from tpusim.numerics.formats import BF16, BOOL, E4M3, E5M2, F32, INT8, INT32
 
 # The numbers of the fields of the tables `Exported` and `AbstractValue` in JAX's schema.

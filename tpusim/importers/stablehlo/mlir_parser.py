@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tpusim.errors import Error
 from tpusim.importers.stablehlo.mlir_bindings import ir, new_context
-from tpusim.ir.graph import Source
+from tpusim.ir import Source
 
 DEEPEST = 100  # brackets within brackets: MLIR's parser recurses, with no limit of its own
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from tpusim.errors import Error
-from tpusim.ir.graph import Source
+from tpusim.ir import Source
 from tpusim.numerics.formats import Format
 
 

@@ -15,10 +15,10 @@ from tpusim.importers.stablehlo.mlir_bindings import ir
 from tpusim.importers.stablehlo.mlir_parser import parsed, source_of
 from tpusim.importers.stablehlo.module import Block, Operation, Variable
 from tpusim.importers.stablehlo.rule_table import RULES
-from tpusim.ir.graph import Source
-from tpusim.ir.source_locations import citing, warn
+from tpusim.ir import Source
+from tpusim.ir.source_locations import located_errors, warn
 
-MOST_OPERATIONS = 1_000_000  # with every call inlined
+MAX_OPERATIONS = 1_000_000  # with every call inlined
 DEEPEST = 50  # calls and regions within one another
 
 # These depend on how many bits a number has, so they cannot take an i64 narrowed to 32.
@@ -69,7 +69,7 @@ class _Reader:
     def function(self, name: str) -> Block:
         if name not in self.read:
             self.read[name] = None
-            with citing(source_of(self.functions[name].location, self.path)):
+            with located_errors(source_of(self.functions[name].location, self.path)):
                 self.read[name] = self.block(self.functions[name].regions[0])
         if (block := self.read[name]) is None:
             raise Error(f"@{name} calls itself, which is not supported; use a while loop")
@@ -88,8 +88,8 @@ class _Reader:
             self.operation(last)
         inner = [block for op in operations for block in op.blocks]
         size = len(operations) + sum(block.size for block in inner)
-        if size > MOST_OPERATIONS:
-            raise Error(f"with its calls written out, this has over {MOST_OPERATIONS:,} operations")
+        if size > MAX_OPERATIONS:
+            raise Error(f"with its calls written out, this has over {MAX_OPERATIONS:,} operations")
         block = Block(parameters, operations, self.used(last.operands), size)
         self.depths[block] = 1 + max(map(self.depths.__getitem__, inner), default=0)
         _require_shallow(self.depths[block])
@@ -98,7 +98,7 @@ class _Reader:
 
     def operation(self, op: ir.Operation) -> Operation:
         source = source_of(op.location, self.path)
-        with citing(source):
+        with located_errors(source):
             name, results = _name(op), self.defined(op.results)
             if name in _ON_BITS and any("i64>" in str(x.type) for x in (*op.operands, *op.results)):
                 raise Error(f"{op.name} is not supported on i64, which narrows to 32 bits; use i32")

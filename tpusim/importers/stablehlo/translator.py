@@ -8,9 +8,9 @@ import numpy as np
 
 from tpusim.errors import Error
 from tpusim.importers.stablehlo.module import Block, Operation, Tensor, Type, Variable
+from tpusim.ir import Value
 from tpusim.ir.builder import sourced_from
-from tpusim.ir.graph import Value
-from tpusim.ir.source_locations import citing
+from tpusim.ir.source_locations import located_errors
 from tpusim.trace.promotion import as_array
 from tpusim.trace.tracer import Array, ArrayLike
 
@@ -38,7 +38,7 @@ class Translator:
     def run(self, block: Block, arguments: Sequence[HloValue]) -> list[Any]:
         self.values.update(zip(block.parameters, arguments, strict=True))
         for op in block.operations:
-            with sourced_from(op.source), citing(op.source):
+            with sourced_from(op.source), located_errors(op.source):
                 self.values.update(zip(op.results, self._apply(op), strict=True))
         return [self.values[result] for result in block.results]
 

@@ -17,7 +17,7 @@ from tpusim.trace.tracer import Array, ArrayLike
 
 Dot = Callable[[Array, Array], Array]  # a dot or a convolution, with its dimensions bound
 
-_MOST_INT8_TERMS = 2**31 // 128**2 - 1  # a longer sum of int8 products may overflow int32
+_MAX_INT8_TERMS = 2**31 // 128**2 - 1  # a longer sum of int8 products may overflow int32
 
 # From an algorithm's operand type and number of passes to a format to cast to and a precision.
 _ALGORITHMS = {
@@ -52,7 +52,7 @@ def dot_with_precision(
         a, b, precision = _apply_algorithm(a, b, precision)
     elif any(fmt.is_float for fmt in formats):
         a, b = (x.astype(F32) if x.type.format is INT32 else x for x in (a, b))
-    elif result.is_float and (formats != {INT8} or terms > _MOST_INT8_TERMS):
+    elif result.is_float and (formats != {INT8} or terms > _MAX_INT8_TERMS):
         # XLA converts first, so the sum cannot wrap. Nor may integers be rounded to bf16.
         a, b = (x.astype(F32 if x.type.format is INT32 else BF16) for x in (a, b))
         precision = precision or "highest"

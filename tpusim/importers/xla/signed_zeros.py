@@ -8,10 +8,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
-from tpusim.ir import ops
+from tpusim.ir import Buffer, Op, Region, Trait, Value, ops
 from tpusim.ir.builder import active, emit, inline, recording
-from tpusim.ir.graph import Buffer, Op, Region, Value
-from tpusim.ir.traits import Trait
 from tpusim.numerics import alu
 from tpusim.trace.numpy.arithmetic import where
 from tpusim.trace.numpy.float_bits import word

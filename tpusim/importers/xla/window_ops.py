@@ -17,7 +17,7 @@ from tpusim.trace.numpy.arithmetic import where
 from tpusim.trace.promotion import as_array
 from tpusim.trace.tracer import Array, ArrayLike, DuckArray
 
-MOST_TAPS = 4096  # of a window that is unrolled, one tap at a time
+MAX_TAPS = 4096  # of a window that is unrolled, one tap at a time
 
 
 class Window(NamedTuple):
@@ -42,9 +42,9 @@ class Window(NamedTuple):
 
     def tap_slices(self, shape: Axes) -> Iterator[tuple[slice, ...]]:
         """For each tap, the elements of a padded operand that it covers as the window slides."""
-        if math.prod(self.sizes) > MOST_TAPS:
+        if math.prod(self.sizes) > MAX_TAPS:
             raise Error(
-                f"a window of {tuple(self.sizes)} has more than {MOST_TAPS} taps, the most for "
+                f"a window of {tuple(self.sizes)} has more than {MAX_TAPS} taps, the most for "
                 "this function and format; use a smaller one"
             )
         for tap in np.ndindex(*self.sizes):

@@ -12,7 +12,7 @@ import numpy as np
 
 from tpusim import chips
 from tpusim.errors import Error, suggest
-from tpusim.numerics.whole import is_whole
+from tpusim.numerics.integers import is_integer
 from tpusim.pod.ici.link_faults import Link, SlowLinks, with_faults
 from tpusim.pod.ici.logical_mesh import Factor, Factors, check_factors, factor_name, named_factors
 from tpusim.pod.ici.network import Network, Outcome, run
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 OPS = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all", "permute")
-MOST_BYTES = 2**60
+MAX_BYTES = 2**60
 LINKS_LISTED = 5
 
 Pairs = tuple[tuple[int, int], ...]
@@ -176,7 +176,7 @@ def simulate(
     name, factors = str(op).lower().replace("-", "_"), tuple(factors)
     if name not in OPS:
         raise Error(f"there is no collective {op!r:.40}; {suggest(name, OPS)}")
-    if isinstance(nbytes, bool) or not isinstance(nbytes, Real) or not 0 <= nbytes <= MOST_BYTES:
+    if isinstance(nbytes, bool) or not isinstance(nbytes, Real) or not 0 <= nbytes <= MAX_BYTES:
         raise Error(f"the array has {nbytes!r:.40} bytes; give a number from 0 to 2**60")
     if pairs is not None and name != "permute":
         raise Error(f"{name} takes no pairs; leave them out, or use permute")
@@ -196,7 +196,7 @@ def _checked_pairs(pairs: Iterable[tuple[int, int]] | None, members: int) -> Pai
         raise Error("pairs must be a list of (sender, receiver), such as [(0, 1)]") from None
     for role, column in zip(("sends", "receives"), zip(*sends, strict=True), strict=False):
         for member in column:
-            if not (is_whole(member) and 0 <= member < members):
+            if not (is_integer(member) and 0 <= member < members):
                 raise Error(f"a group has no member {member!r:.40}; choose from 0 to {members - 1}")
         if len(set(column)) < len(column):
             raise Error(f"member {np.bincount(column).argmax()} {role} twice; remove one pair")

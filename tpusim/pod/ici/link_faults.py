@@ -11,14 +11,14 @@ from typing import NamedTuple
 import numpy as np
 
 from tpusim.errors import Error
-from tpusim.numerics.whole import is_whole
+from tpusim.numerics.integers import is_integer
 from tpusim.pod.ici.topology import AXIS_NAMES, Ints, Slice
 
 # A name such as `0,3+x`, or the coordinates of the chips at its two ends.
 Link = str | tuple[Sequence[int], Sequence[int]]
 SlowLinks = Mapping[str, float] | Mapping[Link, float]  # the share of its bandwidth that each has
 
-MOST_DEAD_CABLES = 4096
+MAX_DEAD_CABLES = 4096
 LEAST_SPEED = 1e-6
 
 _LINK = re.compile(r"(\d{1,9}(?:,\d{1,9})*)([+-])([xyz])")
@@ -56,8 +56,8 @@ def with_faults(
         speeds.update(dict.fromkeys(_cable(healthy, neighbours, name), 0.0))
     for switch in switches:
         speeds.update(dict.fromkeys(_through(healthy, switch), 0.0))
-    if sum(speed == 0 for speed in speeds.values()) > 2 * MOST_DEAD_CABLES:
-        raise Error(f"more than {MOST_DEAD_CABLES:,} cables are dead; name fewer")
+    if sum(speed == 0 for speed in speeds.values()) > 2 * MAX_DEAD_CABLES:
+        raise Error(f"more than {MAX_DEAD_CABLES:,} cables are dead; name fewer")
 
     faulty = replace(healthy, faults=tuple(sorted(speeds.items())))
     detours(faulty)  # refuses a slice that has come apart
@@ -111,7 +111,7 @@ def _cut_off(slice_: Slice, side: set[int]) -> Error:
 
 
 def _listed(values: object, name: str) -> list[object]:
-    if isinstance(values, str) or is_whole(values):
+    if isinstance(values, str) or is_integer(values):
         return [values]
     if not isinstance(values, Iterable | None):
         raise Error(f"{name} is {values!r:.40}; give a list")
@@ -144,7 +144,7 @@ def _chip(slice_: Slice, place: object) -> int:
     if not (
         isinstance(place, tuple | list)
         and len(place) == len(slice_.shape)
-        and all(is_whole(at) and 0 <= at < n for at, n in zip(place, slice_.shape, strict=True))
+        and all(is_integer(at) and 0 <= at < n for at, n in zip(place, slice_.shape, strict=True))
     ):
         raise Error(
             f"the {slice_.name} slice has no chip {place!r:.40}; give coordinates from "
@@ -157,6 +157,6 @@ def _through(slice_: Slice, switch: object) -> list[int]:
     if not slice_.cubes:
         raise Error(f"{slice_.name} has no optical switches; only a 3D slice of whole cubes does")
     switches = slice_.switches()
-    if not (is_whole(switch) and 0 <= switch <= switches.max()):
+    if not (is_integer(switch) and 0 <= switch <= switches.max()):
         raise Error(f"there is no switch {switch!r:.40}; choose from 0 to {switches.max()}")
     return [int(link) for link in np.flatnonzero(switches == switch)]

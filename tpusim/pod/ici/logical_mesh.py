@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tpusim.errors import Error
-from tpusim.numerics.whole import is_whole
+from tpusim.numerics.integers import is_integer
 from tpusim.pod.ici.topology import AXIS_NAMES, Ints, Slice
 
 
@@ -117,7 +117,7 @@ def lay_mesh(slice_: Slice, sizes: Mapping[str, int]) -> dict[str, Factors]:
     axes if it can; otherwise it splits as few as possible, and takes the nearest chips on them.
     """
     for name, size in sizes.items():
-        if not (is_whole(size) and size > 0):
+        if not (is_integer(size) and size > 0):
             raise Error(f"mesh axis {name} has size {size!r:.40}; give a whole number from 1")
     if math.prod(sizes.values()) != slice_.chips:
         raise Error(

@@ -37,14 +37,16 @@ class Network:
         places = np.unravel_index(np.arange(self.chips), self.period)
         return np.asarray(np.ravel_multi_index(places, self.slice.shape))
 
-    def fold(self, chips: Ints) -> Ints:
+    def representative(self, chips: Ints) -> Ints:
         """The chip of the tile that stands for each of the slice's."""
         places = np.unravel_index(chips, self.slice.shape)
         return np.asarray(np.ravel_multi_index(places, self.period, mode="wrap"))
 
     def unfold(self, by_link: Floats) -> Floats:
         """A figure for each link of the slice, from one for each link of the tile."""
-        return by_link.reshape(self.chips, -1)[self.fold(np.arange(self.slice.chips))].ravel()
+        return by_link.reshape(self.chips, -1)[
+            self.representative(np.arange(self.slice.chips))
+        ].ravel()
 
     def bandwidths(self) -> Floats:
         bandwidths = np.full(self.chips * self.slice.ports, self.slice.link_bandwidth)
@@ -85,7 +87,9 @@ def route(network: Network, sources: Ints, moves: Ints, kinds: Ints) -> Routes:
         for hop in range(np.abs(moves[:, axis]).max()):
             going = np.flatnonzero(np.abs(moves[:, axis]) > hop)
             signs = np.sign(moves[going, axis])
-            legs.append((going, network.fold(at[going]) * slice_.ports + 2 * axis + (signs < 0)))
+            legs.append(
+                (going, network.representative(at[going]) * slice_.ports + 2 * axis + (signs < 0))
+            )
             at[going] = slice_.moved(at[going], signs[:, None] * unit)
     owners, links = (np.concatenate(column) for column in zip(*legs, strict=True))
 
@@ -102,7 +106,7 @@ def route(network: Network, sources: Ints, moves: Ints, kinds: Ints) -> Routes:
 
     order = np.argsort(owners, kind="stable")
     first_legs = np.searchsorted(owners[order], np.arange(len(sources)))
-    ends = network.fold(sources), network.fold(at)
+    ends = network.representative(sources), network.representative(at)
     return Routes(*ends, hops, kinds, first_legs, owners[order], links[order], leg_shares[order])
 
 

@@ -16,14 +16,14 @@ from numpy.typing import NDArray
 
 from tpusim.chips import Chip
 from tpusim.errors import Error
-from tpusim.numerics.whole import is_whole
+from tpusim.numerics.integers import is_integer
 
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
 Topology = str | int | Sequence[int]
 
 AXIS_NAMES = "xyz"
-MOST_CHIPS = 2**16
+MAX_CHIPS = 2**16
 LONGEST_AXIS = 256
 
 _TOPOLOGY = re.compile(r"(\d{1,9}(?:\s*[x×,]\s*\d{1,9})*)([\s_-]*twisted)?")
@@ -139,8 +139,8 @@ def make_slice(chip: Chip, topology: Topology | None) -> Slice:
             f"{name} is {math.prod(shape):,} chips, but the largest {chip.name} pod has "
             f"{chip.pod_chips:,}; choose a smaller slice, or raise the chip's pod_chips"
         )
-    if math.prod(shape) > MOST_CHIPS or max(shape) > LONGEST_AXIS:
-        raise Error(f"{name} is too large; keep to {MOST_CHIPS:,} chips, {LONGEST_AXIS} on an axis")
+    if math.prod(shape) > MAX_CHIPS or max(shape) > LONGEST_AXIS:
+        raise Error(f"{name} is too large; keep to {MAX_CHIPS:,} chips, {LONGEST_AXIS} on an axis")
 
     of_cubes = dimensions == 3 and edge > 1 and all(length % edge == 0 for length in shape)
     if twisted and not (of_cubes and set(shape) == {min(shape), 2 * min(shape)}):
@@ -160,7 +160,7 @@ def _parse(topology: Any) -> tuple[tuple[int, ...], bool]:
             lengths, twisted = [int(each) for each in re.findall(r"\d+", match[1])], bool(match[2])
     elif isinstance(topology, Sequence) or np.ndim(topology) == 1:
         lengths = list(topology)
-    if not lengths or not all(is_whole(length) and length > 0 for length in lengths):
+    if not lengths or not all(is_integer(length) and length > 0 for length in lengths):
         given = "missing" if topology is None else repr(topology)
         raise Error(
             f"the topology is {given:.60}; give the chips on each axis, at least 1, "

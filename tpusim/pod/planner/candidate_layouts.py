@@ -11,10 +11,10 @@ from tpusim.pod.planner.parallelism import AXES, Job, Layout
 from tpusim.pod.planner.transformer import Model
 
 # These bound the search alone: a size that is asked for may pass them.
-MOST_TENSOR = 16
-MOST_STAGES = 32
-MOST_UNEVEN = 1.05  # the layers of the deepest stage over the mean
-MOST_MICROBATCH_TOKENS = 32_768
+MAX_TENSOR = 16
+MAX_STAGES = 32
+MAX_UNEVEN = 1.05  # the layers of the deepest stage over the mean
+MAX_MICROBATCH_TOKENS = 32_768
 FEWEST_MICROBATCH_TOKENS = 2048
 
 FixedSizes = Mapping[str, Sequence[int]]  # the sizes to try, for the axes that are not left open
@@ -53,7 +53,7 @@ def variants(mesh: Layout, microbatch: int | None, recompute: bool | None) -> li
     A large microbatch gathers weights least often, and a small one shortens a pipeline's bubble.
     """
     sequence = mesh.job.sequence
-    most = max(MOST_MICROBATCH_TOKENS // sequence, 1)
+    most = max(MAX_MICROBATCH_TOKENS // sequence, 1)
     if microbatch:
         sizes = [min(microbatch, mesh.sequences)]
     else:
@@ -110,6 +110,6 @@ def _problem(model: Model, axis: str, size: int) -> str | None:
 def _is_likely(model: Model, axis: str, size: int) -> bool:
     if axis == "pipeline":
         deepest = ceil_div(model.layers, size)
-        if size > MOST_STAGES or deepest * size > MOST_UNEVEN * model.layers:
+        if size > MAX_STAGES or deepest * size > MAX_UNEVEN * model.layers:
             return False
-    return not _problem(model, axis, size) and (axis != "tensor" or size <= MOST_TENSOR)
+    return not _problem(model, axis, size) and (axis != "tensor" or size <= MAX_TENSOR)

@@ -9,7 +9,7 @@ import numpy as np
 
 from tpusim import chips
 from tpusim.errors import Error, format_bytes
-from tpusim.numerics.whole import is_whole
+from tpusim.numerics.integers import is_integer
 from tpusim.pod.ici.link_faults import Link, SlowLinks, with_faults
 from tpusim.pod.ici.topology import Topology, compact_shape, make_slice
 from tpusim.pod.planner.candidate_layouts import meshes, variants
@@ -22,9 +22,9 @@ from tpusim.tuner.search_space import distinct_values
 from tpusim.tuner.workers import ExecutorLike, Workers
 
 DEFAULT_SEQUENCE = 8192
-MOST_SEQUENCE = 2**18
-MOST_COUNT = 2**24
-MOST_MESHES = 2000
+MAX_SEQUENCE = 2**18
+MAX_COUNT = 2**24
+MAX_MESHES = 2000
 
 Sizes = int | Sequence[int] | None
 
@@ -95,8 +95,8 @@ def plan(
         for axis, given in sizes.items()
         if given is not None
     }
-    if len(candidates := meshes(job, fixed)) > MOST_MESHES:
-        raise Error(f"there are {len(candidates):,} meshes; give fewer sizes, for {MOST_MESHES:,}")
+    if len(candidates := meshes(job, fixed)) > MAX_MESHES:
+        raise Error(f"there are {len(candidates):,} meshes; give fewer sizes, for {MAX_MESHES:,}")
     layouts = [layout for mesh in candidates for layout in variants(mesh, *passes)]
     too_large = sorted((x for x in layouts if not x.fits), key=lambda layout: layout.hbm_bytes)
     if len(too_large) == len(layouts):
@@ -134,12 +134,12 @@ def _job(
     model, machine = read_model(config), chips.chip(chip)
     if isinstance(topology, str) and re.fullmatch(r"\s*\d{1,9}\s*", topology):
         topology = int(topology)
-    if is_whole(topology) and topology > 0:
+    if is_integer(topology) and topology > 0:
         topology = compact_shape(machine, int(topology))
     slice_ = with_faults(make_slice(machine, topology), dead_links, slow_links)
     batch = slice_.chips if batch is None else _count("batch", batch)
     sequence = min(model.positions, DEFAULT_SEQUENCE) if sequence is None else sequence
-    sequence = _count("sequence", sequence, MOST_SEQUENCE)
+    sequence = _count("sequence", sequence, MAX_SEQUENCE)
     return Job(model, machine, slice_, batch, sequence, _flag("overlap", overlap))
 
 
@@ -150,8 +150,8 @@ def _passes(microbatch: object, recompute: object) -> tuple[int | None, bool | N
     )
 
 
-def _count(name: str, value: object, most: int = MOST_COUNT) -> int:
-    if not (is_whole(value) and 1 <= value <= most):
+def _count(name: str, value: object, most: int = MAX_COUNT) -> int:
+    if not (is_integer(value) and 1 <= value <= most):
         raise Error(f"{name} is {value!r:.40}; give a whole number from 1 to {most:,}")
     return int(value)
 

@@ -11,8 +11,8 @@ from tpusim.pod.planner.work import size_bytes, updating_seconds
 from tpusim.pod.task_timeline import Task, starts_and_ends
 from tpusim.report.spans import COMPUTE, Span
 
-MOST_PASSES = 2**16
-MOST_SPANS = 100_000
+MAX_PASSES = 2**16
+MAX_SPANS = 100_000
 
 
 class _PassId(NamedTuple):
@@ -30,9 +30,9 @@ class Training:
 
     def __init__(self, layout: Layout) -> None:
         stages, count = layout.stages, layout.microbatches
-        if (turns := 2 * len(stages) * count) > MOST_PASSES:
+        if (total := 2 * len(stages) * count) > MAX_PASSES:
             raise Error(
-                f"the step has {turns:,} passes through stages, and the limit is {MOST_PASSES:,}; "
+                f"the step has {total:,} passes through stages, and the limit is {MAX_PASSES:,}; "
                 "use a smaller batch or a larger microbatch"
             )
         self.fabric = Fabric(layout.job.slice, layout.mesh)
@@ -62,7 +62,7 @@ class Training:
 
     def spans(self) -> list[Span]:
         """Passes are shown in detail while there is room, the earliest first."""
-        found, room = [], MOST_SPANS
+        found, room = [], MAX_SPANS
         starts = {turn: self._starts[3 * number] for number, turn in enumerate(self._passes)}
         detailed = {
             turn

@@ -15,9 +15,9 @@ from tpusim.pod.planner.families import FAMILIES
 
 Config = str | os.PathLike[str] | Mapping[str, object]
 
-MOST_BYTES = 2**22
-MOST_LAYERS = 512
-MOST_SIZE = 2**24
+MAX_BYTES = 2**22
+MAX_LAYERS = 512
+MAX_SIZE = 2**24
 
 _SIZES = (*families.LLAMA_SIZES, *families.GPT2_SIZES, *families.MLP_SIZES)
 
@@ -52,7 +52,7 @@ def read_model(config: Config) -> Model:
     path = (
         Path(config, "config.json") if os.path.isdir(os.path.expanduser(config)) else Path(config)
     )
-    text = read_text(path, MOST_BYTES)
+    text = read_text(path, MAX_BYTES)
     try:
         return _model(json.loads(text, object_pairs_hook=_unambiguous))
     except (ValueError, RecursionError) as error:
@@ -92,8 +92,8 @@ def _model(given: object) -> Model:
             raise Error(f"the config has no {key}, but has {typed!r:.40}; correct its spelling")
     _warn_of_other_names(config, absent, defaults)
     model = (_gpt2 if FAMILIES[family].classic else _llama)(config, defaults, family)
-    if model.layers > MOST_LAYERS:
-        raise Error(f"the model has {model.layers:,} layers; keep to {MOST_LAYERS}")
+    if model.layers > MAX_LAYERS:
+        raise Error(f"the model has {model.layers:,} layers; keep to {MAX_LAYERS}")
     if model.heads % model.kv_heads and "num_key_value_heads" not in config:
         warn(
             f"the config has no num_key_value_heads, and {family}'s default of {model.kv_heads} "
@@ -199,8 +199,8 @@ def _size(config: Mapping[str, object], key: str, default: int | None = None) ->
     if value is None:
         raise Error(f"the config has no {key}; add it")
     digits = str(value).strip().removesuffix(".0")
-    if not (len(digits) < 10 and digits.isdecimal() and 1 <= int(digits) <= MOST_SIZE):
-        raise Error(f"{key} is {value!r:.40}; give a whole number from 1 to {MOST_SIZE:,}")
+    if not (len(digits) < 10 and digits.isdecimal() and 1 <= int(digits) <= MAX_SIZE):
+        raise Error(f"{key} is {value!r:.40}; give a whole number from 1 to {MAX_SIZE:,}")
     return int(digits)
 
 

@@ -7,9 +7,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from tpusim.ir import ops
-from tpusim.ir.graph import Op, Region, Value
-from tpusim.ir.traits import Trait
+from tpusim.ir import Op, Region, Trait, Value, ops
 from tpusim.pod.spmd.pipeline_parallel import Tick
 from tpusim.pod.spmd.spmd_ops import AllGather, Collective
 

@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 
 from tpusim.errors import Error
+from tpusim.ir import Shape, Value
 from tpusim.ir.builder import active, is_tracing, recording
-from tpusim.ir.graph import Value
-from tpusim.ir.source_locations import citing, user_source
-from tpusim.ir.types import Shape
+from tpusim.ir.source_locations import located_errors, user_source
 from tpusim.numerics.formats import HostArray
-from tpusim.numerics.whole import is_whole
+from tpusim.numerics.integers import is_integer
 from tpusim.pod.spmd.partition_specs import Mesh
 from tpusim.pod.spmd.spmd_ops import Annotation, Constrain, PerChip, Pipeline
 from tpusim.trace.arguments import Program
@@ -20,7 +19,7 @@ from tpusim.trace.context import setting
 from tpusim.trace.promotion import as_value
 from tpusim.trace.tracer import Array
 
-MOST_MICROBATCHES = 1024
+MAX_MICROBATCHES = 1024
 
 MESH: ContextVar[Mesh | None] = ContextVar("mesh", default=None)
 
@@ -29,7 +28,7 @@ def constrain(x: Any, spec: object) -> Any:
     """`x`, sharded by `spec` from here on."""
     if not (mesh := _mesh()):
         return x
-    with citing():
+    with located_errors():
         value = as_value(x)
         parsed = mesh.even_spec(spec, value.type, "the constrained array")
     return _annotate(Constrain((value,), spec=parsed), [value.type])[0]
@@ -49,7 +48,7 @@ def per_chip(
     def sharded(*args: Array | HostArray) -> object:
         if not (mesh := _mesh()):
             return fn(*args)
-        with citing():
+        with located_errors():
             values = list(map(as_value, args))
             given = zip(mesh.specs(specs, len(args), "input of per_chip"), values, strict=True)
             ins = [mesh.even_spec(spec, x.type, "an input of per_chip") for spec, x in given]
@@ -85,10 +84,10 @@ def pipeline(
             "pipeline takes a layer's function, a batch, and weights that all have the layers "
             "as their first dimension"
         )
-    is_in_range = is_whole(microbatches) and 0 < microbatches <= MOST_MICROBATCHES
+    is_in_range = is_integer(microbatches) and 0 < microbatches <= MAX_MICROBATCHES
     if not is_in_range or len(x) % microbatches:
         raise Error(
-            f"microbatches is {microbatches!r:.40}; give a number up to {MOST_MICROBATCHES:,} that "
+            f"microbatches is {microbatches!r:.40}; give a number up to {MAX_MICROBATCHES:,} that "
             f"divides the batch of {len(x)}"
         )
     mesh = _mesh()
@@ -97,7 +96,7 @@ def pipeline(
             x = layer(x, *(w[depth] for w in weights))
         return x
 
-    with citing():
+    with located_errors():
         batch, *stacks = values = list(map(as_value, (x, *weights)))
         for stack in stacks:
             mesh.even_spec([axis], stack.type, "a stack of the pipeline's weights")

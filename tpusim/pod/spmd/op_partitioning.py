@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from tpusim.ir import ops
+from tpusim.ir import Op, Value, ops
 from tpusim.ir.builder import emit
-from tpusim.ir.graph import Op, Value
 from tpusim.pod.spmd.partition_specs import Axes, Spec
 from tpusim.pod.spmd.reshard import Resharder, Sharded
 from tpusim.trace.data_movement import reshape

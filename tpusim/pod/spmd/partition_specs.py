@@ -9,13 +9,13 @@ import numpy as np
 from tpusim.errors import Error, suggest
 from tpusim.ir.types import Shape
 from tpusim.numerics.formats import HostArray
-from tpusim.numerics.whole import is_whole
-from tpusim.pod.ici.topology import MOST_CHIPS, Ints
+from tpusim.numerics.integers import is_integer
+from tpusim.pod.ici.topology import MAX_CHIPS, Ints
 
 Axes = tuple[str, ...]
 Spec = tuple[Axes, ...]  # for each dimension, the mesh axes that shard it, major to minor
 
-MOST_AXES = 16
+MAX_AXES = 16
 
 _UNSHARDED = ("", "_", "-", "none")
 
@@ -28,19 +28,19 @@ class Mesh:
 
     @classmethod
     def of(cls, sizes: object) -> "Mesh":
-        if not isinstance(sizes, Mapping) or not 1 <= len(sizes) <= MOST_AXES:
+        if not isinstance(sizes, Mapping) or not 1 <= len(sizes) <= MAX_AXES:
             raise Error(
-                f"the mesh is {sizes!r:.60}; map from 1 to {MOST_AXES} names to their chips, "
+                f"the mesh is {sizes!r:.60}; map from 1 to {MAX_AXES} names to their chips, "
                 "such as {'data': 4, 'model': 2}"
             )
         for name, size in sizes.items():
             if not isinstance(name, str) or not name.isidentifier() or name.lower() in _UNSHARDED:
                 raise Error(f"{name!r:.40} cannot name a mesh axis; use a word, such as data")
-            if not (is_whole(size) and size > 0):
+            if not (is_integer(size) and size > 0):
                 raise Error(f"mesh axis {name} has size {size!r:.40}; give a whole number from 1")
         mesh = cls({name: int(size) for name, size in sizes.items()})
-        if mesh.chips > MOST_CHIPS:
-            raise Error(f"the mesh has {mesh.chips:,} chips; keep to {MOST_CHIPS:,}")
+        if mesh.chips > MAX_CHIPS:
+            raise Error(f"the mesh has {mesh.chips:,} chips; keep to {MAX_CHIPS:,}")
         return mesh
 
     @property

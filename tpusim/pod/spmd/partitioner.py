@@ -8,11 +8,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from tpusim.errors import Error
-from tpusim.ir import ops
+from tpusim.ir import Op, Region, Trait, Value, ops
 from tpusim.ir.builder import active, inline, recording, sourced_from
-from tpusim.ir.graph import Op, Region, Value
-from tpusim.ir.source_locations import cite
-from tpusim.ir.traits import Trait
+from tpusim.ir.source_locations import located
 from tpusim.numerics.formats import BF16, F32
 from tpusim.pod.spmd.collective_order import inputs_of
 from tpusim.pod.spmd.op_partitioning import partition_op
@@ -22,8 +20,8 @@ from tpusim.pod.spmd.reshard import Resharder, Sharded
 from tpusim.pod.spmd.sharding_rules import SHARDING_RULES, Rule, Sharding, propagate, spec_of
 from tpusim.pod.spmd.spmd_ops import Annotation, Constrain, PerChip, Pipeline
 
-MOST_OPS = 200_000
-MOST_UNROLLED = 1024
+MAX_OPS = 200_000
+MAX_UNROLLED = 1024
 
 _DEEPEST_REMAT = 16
 
@@ -73,9 +71,9 @@ class _Partitioner:
                 with sourced_from(op.source):
                     self.values.update(zip(op.results, self._op(op), strict=True))
             except Error as error:
-                raise cite(error, op.source) from None
-            if len(self.output.region.ops) > MOST_OPS:
-                raise Error(f"a chip's program has over {MOST_OPS:,} ops; shard a part of it")
+                raise located(error, op.source) from None
+            if len(self.output.region.ops) > MAX_OPS:
+                raise Error(f"a chip's program has over {MAX_OPS:,} ops; shard a part of it")
         return [self.values[value] for value in region.results]
 
     def final(self, value: Value, spec: Spec) -> Sharded:
@@ -204,7 +202,7 @@ class _Partitioner:
     def _loop(self, op: Op, state: list[Sharded]) -> list[Sharded]:
         """A loop that counts to a constant is unrolled, if anything in it is sharded."""
         annotated = any(isinstance(inner, Annotation) for inner in op.regions[0].walk())
-        for _ in range(MOST_UNROLLED if annotated or self._reads_shards(op) else 0):
+        for _ in range(MAX_UNROLLED if annotated or self._reads_shards(op) else 0):
             if not state[0].value.constant:
                 break
             state = self.region(op.regions[0], state[1:])

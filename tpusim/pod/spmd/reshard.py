@@ -4,9 +4,8 @@ from collections.abc import Container, Hashable
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
+from tpusim.ir import Shape, Value
 from tpusim.ir.builder import active
-from tpusim.ir.graph import Value
-from tpusim.ir.types import Shape
 from tpusim.numerics.formats import INT32
 from tpusim.pod.spmd.partition_specs import Axes, Mesh, Spec, axes_of, with_dim
 from tpusim.pod.spmd.spmd_ops import AllGather, AllReduce, AllToAll, Collective, ReduceScatter

@@ -6,16 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tpusim.ir.graph import Region, Value
+from tpusim.ir import Region, Shape, Value
 from tpusim.ir.printer import region_text
-from tpusim.ir.types import Shape
 from tpusim.numerics.casts import cast
 from tpusim.numerics.formats import INT32, HostArray
 from tpusim.pod.spmd.collective_order import Segment, Step
 from tpusim.pod.spmd.partition_specs import Mesh
 from tpusim.pod.spmd.spmd_ops import Collective, Permute
 
-MOST_COMPUTING_CHIPS = 256
+MAX_COMPUTING_CHIPS = 256
 
 Shards = list[HostArray] | Shape  # a shard for each chip, or only their type
 
@@ -55,7 +54,7 @@ class ShardExecutor:
     def _segment(self, region: Region, operands: list[Shards]) -> tuple[list[Shards], Cost]:
         known = [x for x in operands if isinstance(x, list)]
         is_int32 = all(value.type.format is INT32 for value in region.results)
-        wanted = not self._timing_only or (is_int32 and self._mesh.chips <= MOST_COMPUTING_CHIPS)
+        wanted = not self._timing_only or (is_int32 and self._mesh.chips <= MAX_COMPUTING_CHIPS)
         if len(known) < len(operands) or not wanted:
             return [value.type for value in region.results], self._time(region, operands)
         runs: dict[tuple[int, ...], tuple[Sequence[HostArray], Cost]] = {}

@@ -10,11 +10,9 @@ import tpusim
 from tpusim import host
 from tpusim.compiler.graph.flops import useful_flops
 from tpusim.errors import Error, format_bytes
-from tpusim.ir import ops
+from tpusim.ir import Op, Region, Shape, ops
 from tpusim.ir.builder import inline
-from tpusim.ir.graph import Op, Region
 from tpusim.ir.printer import region_text
-from tpusim.ir.types import Shape
 from tpusim.numerics.formats import INT32, HostArray
 from tpusim.pod.fabric import Fabric
 from tpusim.pod.ici.link_faults import Link, SlowLinks, with_faults
@@ -24,7 +22,7 @@ from tpusim.pod.spmd.collective_order import Segment, Step, steps_of
 from tpusim.pod.spmd.constraints import MESH
 from tpusim.pod.spmd.partition_specs import Mesh, Spec, spec_text
 from tpusim.pod.spmd.partitioner import Partition, partition
-from tpusim.pod.spmd.shard_executor import MOST_COMPUTING_CHIPS, Cost, ShardExecutor, Shards
+from tpusim.pod.spmd.shard_executor import MAX_COMPUTING_CHIPS, Cost, ShardExecutor, Shards
 from tpusim.pod.spmd.sharded_result import Run
 from tpusim.pod.task_timeline import length
 from tpusim.runtime.options import ChipLike, check_options
@@ -60,9 +58,9 @@ def run(
     shape = compact_shape(options.chip, grid.chips) if topology is None else topology
     fabric = Fabric(with_faults(make_slice(options.chip, shape), dead_links, slow_links), mesh)
     timing_only = any(isinstance(arg, Shape) for arg in admitted)
-    if not timing_only and grid.chips > MOST_COMPUTING_CHIPS:
+    if not timing_only and grid.chips > MAX_COMPUTING_CHIPS:
         raise Error(
-            f"shards are computed on at most {MOST_COMPUTING_CHIPS} chips; for a mesh of "
+            f"shards are computed on at most {MAX_COMPUTING_CHIPS} chips; for a mesh of "
             f"{grid.chips:,}, pass tpusim.Shape inputs (or --timing-only)"
         )
 

@@ -11,9 +11,7 @@ from itertools import accumulate
 from operator import mul
 from typing import Any, NamedTuple
 
-from tpusim.ir import ops
-from tpusim.ir.graph import Op
-from tpusim.ir.traits import Trait
+from tpusim.ir import Op, Trait, ops
 from tpusim.numerics.formats import BOOL
 from tpusim.pod.spmd.partition_specs import Axes, Mesh, Spec
 

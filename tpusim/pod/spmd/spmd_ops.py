@@ -3,7 +3,7 @@
 Annotations come from the user's program, and the partitioner replaces them with collectives.
 """
 
-from tpusim.ir.graph import Op
+from tpusim.ir import Op
 from tpusim.pod.spmd.partition_specs import Axes, Spec
 
 

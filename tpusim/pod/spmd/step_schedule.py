@@ -2,8 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from tpusim.ir import ops
-from tpusim.ir.graph import Op, Region, Value
+from tpusim.ir import Op, Region, Value, ops
 from tpusim.memory.layout import hbm_bytes
 from tpusim.pod.fabric import Fabric
 from tpusim.pod.spmd.collective_order import Segment, Step, is_costly
@@ -12,7 +11,7 @@ from tpusim.pod.spmd.spmd_ops import Collective
 from tpusim.pod.task_timeline import Task, play
 from tpusim.report.spans import COMPUTE, Span
 
-_MOST_NAMED = 3
+_MAX_NAMED = 3
 
 
 def timeline(
@@ -72,7 +71,7 @@ def _bytes(values: Iterable[Value]) -> int:
 def _segment_name(region: Region) -> str:
     named = [op for op in region.ops if is_costly(op)] or region.ops[-1:]
     names = list(dict.fromkeys(map(op_name, named)))
-    return ", ".join(names[:_MOST_NAMED]) + ", ..." * (len(names) > _MOST_NAMED)
+    return ", ".join(names[:_MAX_NAMED]) + ", ..." * (len(names) > _MAX_NAMED)
 
 
 def op_name(op: Op) -> str:

@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tpusim.errors import Error
+from tpusim.ir import IndexingSource
 from tpusim.ir.builder import active, sourced_from
-from tpusim.ir.graph import IndexingSource
 from tpusim.ir.source_locations import user_source, warn
 from tpusim.ir.types import EmptyError
 from tpusim.trace import boolean_masks, data_movement, hlo

@@ -20,7 +20,7 @@ Reduction = Callable[..., DuckArray]
 
 _ROUNDINGS = {"lower": np.floor, "higher": np.ceil, "nearest": np.rint}
 _METHODS = ("linear", *_ROUNDINGS, "midpoint")
-_MOST_COMPARED = 2048  # past this many, a binary search by gathers beats comparing with them all
+_MAX_COMPARED = 2048  # past this many, a binary search by gathers beats comparing with them all
 
 
 def _replacing_nan(reduce: Reduction, fill: float) -> Reduction:
@@ -134,7 +134,7 @@ def searchsorted(
     fmt, is_before = common_format([a, v]), np.less if side == "left" else np.less_equal
     keys, wanted = (as_ordered_integers(Array(as_value(x, fmt))) for x in (a, v))
     keys = keys if sorter is None else keys[sorter]
-    if size <= _MOST_COMPARED:
+    if size <= _MAX_COMPARED:
         return as_array(is_before(keys, wanted[..., None])).sum(-1)
     count: DuckArray = np.zeros_like(wanted)
     for step in (1 << bit for bit in reversed(range(size.bit_length()))):

@@ -4,11 +4,9 @@ import heapq
 import math
 from collections import defaultdict
 
-from tpusim.ir import ops
-from tpusim.ir.graph import Op, Region, Value
-from tpusim.ir.traits import Trait
+from tpusim.ir import Op, Region, Trait, Value, ops
 
-_MOST_EPILOGUE_OPS = 48
+_MAX_EPILOGUE_OPS = 48
 
 
 def is_cheap(op: Op) -> bool:
@@ -35,7 +33,7 @@ def find_epilogues(region: Region) -> dict[Op, Op]:
     dots: list[Op] = [op for op in region.ops if isinstance(op, ops.Contraction)]
     for dot in reversed(dots):
         op, end, waiting, taken, kept = dot, dot, list[int](), list[int](), 0
-        while op.result not in leaving and len(taken) < _MOST_EPILOGUE_OPS:
+        while op.result not in leaving and len(taken) < _MAX_EPILOGUE_OPS:
             for position in users[op.result]:
                 if position not in waiting:
                     heapq.heappush(waiting, position)

@@ -12,14 +12,11 @@ from tpusim.compiler.graph.fusion.epilogues import (
 )
 from tpusim.compiler.graph.fusion.groups import Group
 from tpusim.compiler.graph.tiling.tile_rules import TILE_RULES
-from tpusim.ir import ops
-from tpusim.ir.graph import Op, Region, Source, Value
-from tpusim.ir.traits import Trait
-from tpusim.ir.types import Shape
+from tpusim.ir import Op, Region, Shape, Source, Trait, Value, ops
 from tpusim.memory.layout import SUBLANES, as_matrices
 from tpusim.numerics.formats import INT32
 
-_MOST_PROLOGUE_OPS = 8  # the vector unit can hide about this many behind a dot
+_MAX_PROLOGUE_OPS = 8  # the vector unit can hide about this many behind a dot
 
 Reasons = dict[Op, str]  # for a fusion, why it was not merged with the one that reads it
 
@@ -161,7 +158,7 @@ class _FusionPass:
         if isinstance(hero, ops.Contraction) and op.result in group.prologue:
             if op in self.epilogues:
                 return f"it ends one {self.epilogues[op].opcode}, and its user is another product"
-            if is_output or self.weights[op.result] > _MOST_PROLOGUE_OPS:
+            if is_output or self.weights[op.result] > _MAX_PROLOGUE_OPS:
                 return f"it costs too much to repeat for each tile of the {hero.opcode}"
         # A counter must stay apart from data, so that a run on shapes can compute it.
         kind, root = op.result.type, group.ops[0].result.type

@@ -11,14 +11,13 @@ from tpusim.chips import Chip
 from tpusim.compiler.graph.fusion.epilogues import is_cheap
 from tpusim.compiler.graph.tiling.step_plan import Plan, least_plans, least_sizes
 from tpusim.compiler.graph.tiling.tile_rules import TILE_RULES
-from tpusim.compiler.graph.tiling.tiles import Step, Tile, Untileable, most_vregs, vregs_of
-from tpusim.ir import ops
-from tpusim.ir.graph import Op, Value
+from tpusim.compiler.graph.tiling.tiles import Step, Tile, Untileable, max_vregs, vregs_of
+from tpusim.ir import Op, Value, ops
 from tpusim.memory.layout import LANES, SUBLANES
 
-MOST_OPS, MOST_WINDOWS = 128, 48
-_MOST_REPEATS = 2.1
-_MOST_DOT_REPEATS = 1.1
+MAX_OPS, MAX_WINDOWS = 128, 48
+_MAX_REPEATS = 2.1
+_MAX_DOT_REPEATS = 1.1
 
 
 class Group:
@@ -39,8 +38,8 @@ class Group:
 
     def join(self, op: Op, *, is_output: bool, dot: Op | None = None) -> str:
         """Take `op`, with room for the `dot` whose epilogue it ends; or give the reason not."""
-        if len(self.ops) >= MOST_OPS and op is not self.hero:
-            return f"its user's fusion has {MOST_OPS} ops already"
+        if len(self.ops) >= MAX_OPS and op is not self.hero:
+            return f"its user's fusion has {MAX_OPS} ops already"
         taken, reasons, hero = [], Counter[str](), dot
         for probe in self.probes:
             try:
@@ -81,13 +80,13 @@ class Group:
         needs = {need for step in steps.values() for need in step.needs}
         fresh = [(x, tile) for x, tile in needs if tile not in probe.wanted.get(x, ())]
         windows = sum(len(tiles) for x, tiles in probe.wanted.items() if x.constant is None)
-        if len(fresh) > len(steps) and windows + len(fresh) > MOST_WINDOWS:
+        if len(fresh) > len(steps) and windows + len(fresh) > MAX_WINDOWS:
             raise Untileable("the fusion would read too many blocks at each step")
         feeds_dot = op.result in self.prologue and isinstance(self.hero, ops.Contraction)
         largest = max((vregs_of(tile) for _, tile in needs), default=0)
         if isinstance(hero, ops.Contraction):
             self._require_full_mxu(probe, hero, list(steps))
-        elif largest > most_vregs(self.chip):
+        elif largest > max_vregs(self.chip):
             raise Untileable("the least tile of the fusion would not fit in VMEM")
         elif not is_cheap(op) and (hero or not feeds_dot):
             self._require_little_repeated(probe, op, steps, hero)
@@ -99,15 +98,15 @@ class Group:
         tiles = [tile for step in steps.values() for _, tile in step.needs]
         work = max(math.prod(size for _, size in tile) for tile in (*steps, *tiles, ()))
         is_slight = work * len(steps) <= max(math.prod(probe.sizes) // 4, 1) and not hero
-        if (repeats > _MOST_REPEATS and not is_slight) or (hero and len(steps) > 1):
+        if (repeats > _MAX_REPEATS and not is_slight) or (hero and len(steps) > 1):
             raise Untileable("its user would compute each element of it several times")
 
     def _require_full_mxu(self, probe: Plan, dot: Op, tiles: list[Tile]) -> None:
         (tile, *others), shape = tiles, dot.result.type.shape
-        if others or probe.repeats(dot.result, tiles) > _MOST_DOT_REPEATS:
+        if others or probe.repeats(dot.result, tiles) > _MAX_DOT_REPEATS:
             raise Untileable(f"its user would repeat the {dot.opcode}")
         if tile[-1].size < min(shape[-1], LANES) or tile[-2].size < min(shape[-2], SUBLANES):
             raise Untileable("its user's tiles are too narrow for the MXU")
         for value, needed in TILE_RULES[type(dot)](dot, tile, self.chip).needs:
-            if vregs_of(needed) * value.type.format.itemsize > 8 * most_vregs(self.chip):
+            if vregs_of(needed) * value.type.format.itemsize > 8 * max_vregs(self.chip):
                 raise Untileable(f"its user needs whole rows, too long for the {dot.opcode}")

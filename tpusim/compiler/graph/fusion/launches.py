@@ -14,10 +14,9 @@ from tpusim.compiler.graph.tiling.step_plan import Plan
 from tpusim.compiler.graph.tiling.tile_rules import TILE_RULES
 from tpusim.compiler.graph.tiling.tile_search import choose_tiling
 from tpusim.errors import Error
-from tpusim.ir import ops
+from tpusim.ir import Kernel, Op, Region, Value, ops
 from tpusim.ir.builder import recording
-from tpusim.ir.graph import Kernel, Op, Region, Value
-from tpusim.ir.source_locations import cite
+from tpusim.ir.source_locations import located
 from tpusim.sparsecore.graph_op import options_of
 from tpusim.trace.tracer import Array
 
@@ -59,7 +58,7 @@ def lower(region: Region, cost_model: CostModel, reasons: Reasons) -> dict[Op, L
             except Error as error:
                 parts = _unfused(op, cost_model.chip)
                 if sum(isinstance(part, ops.Fusion) for part in parts) < 2:
-                    raise cite(error, op.source) from None
+                    raise located(error, op.source) from None
                 reasons.update(dict.fromkeys(parts[:-1], "fused, it would not fit in VMEM"))
                 waiting += parts[::-1]
                 continue
@@ -140,7 +139,7 @@ def _lookup_launch(op: ops.Lookup, chip: Chip) -> dict[Op, Launch]:
             return {}
         kernel = _traced(op, partial(bag_kernel.lookup, chip, op.combiner))
     except Error as error:
-        raise cite(error, op.source) from None
+        raise located(error, op.source) from None
     return {op: Launch(kernel, tuple(range(len(op.operands))))}
 
 

@@ -6,10 +6,7 @@ Only the last two dimensions are tiled in memory, so merging the leading ones mo
 import math
 from dataclasses import replace
 
-from tpusim.ir import ops
-from tpusim.ir.graph import Op, Region, Source, Value
-from tpusim.ir.traits import Trait
-from tpusim.ir.types import Shape
+from tpusim.ir import Op, Region, Shape, Source, Trait, Value, ops
 from tpusim.memory.layout import MAX_RANK
 
 _MOST = MAX_RANK - 1

@@ -6,7 +6,7 @@ from tpusim.compiler.graph.passes.cse import eliminate_common_subexpressions
 from tpusim.compiler.graph.passes.dce import eliminate_dead_code
 from tpusim.compiler.graph.passes.inliner import inline_calls
 from tpusim.compiler.graph.passes.layout_assignment import assign_layouts
-from tpusim.ir.graph import Region
+from tpusim.ir import Region
 from tpusim.ir.verifier import verified
 
 # Folding and layout count the readers of a value, so dead ones go first. Folding comes before

@@ -11,10 +11,8 @@ import numpy as np
 
 from tpusim.compiler.graph.passes import movement_simplifier
 from tpusim.compiler.graph.passes.rewriter import Rewriter
-from tpusim.ir import ops
+from tpusim.ir import Op, Region, Trait, Value, ops
 from tpusim.ir.builder import constant
-from tpusim.ir.graph import Op, Region, Value
-from tpusim.ir.traits import Trait
 from tpusim.numerics.formats import BF16, BOOL, E4M3, E5M2, F32, INT8, INT32, HostArray
 
 # The formats that each one holds exactly.

@@ -9,15 +9,14 @@ from tpusim.compiler.graph.tiling import reshape_tiles
 from tpusim.compiler.graph.tiling.cost_estimate import estimate
 from tpusim.compiler.graph.tiling.emitter import Tiling
 from tpusim.compiler.graph.tiling.step_plan import least_plans
-from tpusim.ir import ops
+from tpusim.ir import Op, Region, Value, ops
 from tpusim.ir.builder import emit
-from tpusim.ir.graph import Op, Region, Value
 from tpusim.ir.verifier import verified
 from tpusim.trace import data_movement, hlo
 from tpusim.trace.numpy import manipulation
 from tpusim.trace.tracer import Array
 
-_MOST_PARTS = 16  # of a concatenate
+_MAX_PARTS = 16  # of a concatenate
 
 
 def canonicalize(region: Region, chip: Chip) -> Region:
@@ -33,10 +32,10 @@ class _Canonical(Rewriter):
             return _dot(op)
         if isinstance(op, ops.Convolution) and op.groups > 1:
             return _grouped(op)
-        if isinstance(op, ops.Concatenate) and len(op.operands) > _MOST_PARTS:
+        if isinstance(op, ops.Concatenate) and len(op.operands) > _MAX_PARTS:
             parts = (
-                self.emit(op.on(*op.operands[first : first + _MOST_PARTS]))
-                for first in range(0, len(op.operands), _MOST_PARTS)
+                self.emit(op.on(*op.operands[first : first + _MAX_PARTS]))
+                for first in range(0, len(op.operands), _MAX_PARTS)
             )
             return self.emit(op.on(*parts))
         return None
@@ -88,6 +87,6 @@ def _grouped(op: ops.Convolution) -> Value:
     pairs = zip(manipulation.split(x, groups, -1), manipulation.split(w, groups, -1), strict=True)
     parts = [convolve(*pair) for pair in pairs]
     while len(parts) > 1:
-        cuts = range(0, len(parts), _MOST_PARTS)
-        parts = [data_movement.concatenate(parts[at : at + _MOST_PARTS], -1) for at in cuts]
+        cuts = range(0, len(parts), _MAX_PARTS)
+        parts = [data_movement.concatenate(parts[at : at + _MAX_PARTS], -1) for at in cuts]
     return parts[0].value

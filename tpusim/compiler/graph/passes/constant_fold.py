@@ -9,11 +9,9 @@ from collections import Counter
 import numpy as np
 
 from tpusim.compiler.graph.passes.rewriter import Rewriter
-from tpusim.ir import ops
+from tpusim.ir import Op, Region, Trait, Value, ops
 from tpusim.ir.builder import literal
 from tpusim.ir.evaluator import evaluate_op
-from tpusim.ir.graph import Op, Region, Value
-from tpusim.ir.traits import Trait
 from tpusim.jit import jit
 from tpusim.numerics import alu
 from tpusim.numerics.casts import cast

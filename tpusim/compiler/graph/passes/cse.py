@@ -9,10 +9,8 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from tpusim.ir import ops
+from tpusim.ir import Op, Region, Trait, Value, ops
 from tpusim.ir.builder import active, inline, recording
-from tpusim.ir.graph import Op, Region, Value
-from tpusim.ir.traits import Trait
 
 _SAMPLED_ELEMENTS = 64
 

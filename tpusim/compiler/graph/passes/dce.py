@@ -5,9 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import compress
 
-from tpusim.ir import ops
-from tpusim.ir.graph import Op, Region, Value
-from tpusim.ir.traits import Trait
+from tpusim.ir import Op, Region, Trait, Value, ops
 
 Node = Op | Value | Region  # the outermost region needs its results, and every effect
 

@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 
-from tpusim.ir import ops
+from tpusim.ir import Op, Region, Value, ops
 from tpusim.ir.builder import inline, recording
-from tpusim.ir.graph import Op, Region, Value
 
 
 def inline_calls(region: Region) -> Region:

@@ -10,14 +10,12 @@ from collections.abc import Iterator, Sequence
 
 from tpusim.compiler.graph.passes import movement_simplifier
 from tpusim.compiler.graph.passes.rewriter import Rewriter
-from tpusim.ir import ops
-from tpusim.ir.graph import Op, Region, Value
-from tpusim.ir.traits import Trait
+from tpusim.ir import Op, Region, Trait, Value, ops
 from tpusim.ir.types import Item, permuted
 
 Order = tuple[int, ...]  # as a transpose's axes
 
-_MOST_CANDIDATES = 8
+_MAX_CANDIDATES = 8
 
 
 def assign_layouts(region: Region) -> Region:
@@ -74,7 +72,7 @@ class _Planner:
             )
 
         # Of equals, the first wins. So a transpose sinks, and the group stays beside its producer.
-        likely = dict(saved.most_common(_MOST_CANDIDATES))
+        likely = dict(saved.most_common(_MAX_CANDIDATES))
         sinking = [order for _, order in arriving if order in likely and order != written]
         candidates = dict.fromkeys([*sinking, written, *likely])
         return min((o for o in candidates if all(_keeps_bits(op, o) for op in group)), key=cost)
@@ -89,7 +87,7 @@ class _Planner:
             (source,), axes = producer.operands, producer.axes
             yield value, tuple(map(axes.index, self.orders.get(source, sorted(axes))))
         elif not value.is_scalar and not isinstance(producer, ops.Iota):
-            readers = (op for op in self.readers[value][:_MOST_CANDIDATES] if op)
+            readers = (op for op in self.readers[value][:_MAX_CANDIDATES] if op)
             existing = (op.axes for op in readers if isinstance(op, ops.Transpose))
             if not any(existing):  # or else it is likely at hand both ways
                 yield value, self.orders.get(value, tuple(range(value.type.ndim)))

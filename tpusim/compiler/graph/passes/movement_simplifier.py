@@ -7,8 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tpusim.compiler.graph.passes.rewriter import Rewriter
-from tpusim.ir import ops
-from tpusim.ir.graph import Op, Value
+from tpusim.ir import Op, Value, ops
 
 Rule = Callable[[Rewriter, Any], Value | None]  # each takes its own kind of op
 

@@ -3,11 +3,9 @@
 from collections.abc import Sequence
 from typing import TypeVar
 
-from tpusim.ir import ops
+from tpusim.ir import Op, Region, Trait, Value, ops
 from tpusim.ir.builder import active, inline, recording
 from tpusim.ir.evaluator import evaluate_op
-from tpusim.ir.graph import Op, Region, Value
-from tpusim.ir.traits import Trait
 from tpusim.numerics.formats import F32, HostArray
 
 Kind = TypeVar("Kind", bound=Op)

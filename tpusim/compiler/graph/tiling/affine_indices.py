@@ -12,7 +12,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tpusim.ir.graph import Value
+from tpusim.ir import Value
 
 STREAM = -1  # the grid's last axis, along which a long sum is taken a chunk at a time
 

@@ -6,21 +6,21 @@ import numpy as np
 
 from tpusim import lang as tl
 from tpusim.chips import Chip
-from tpusim.compiler.graph.tiling.tiles import most_vregs
+from tpusim.compiler.graph.tiling.tiles import max_vregs
 from tpusim.ir.types import Shape
 from tpusim.memory.layout import LANES, SUBLANES
 from tpusim.trace.tracer import Array, DuckArray
 
-_MOST_IDS = 512  # whose rows are fetched together
+_MAX_IDS = 512  # whose rows are fetched together
 
 
 def lookup(chip: Chip, combiner: str, table: Array, ids: Array, *others: Array) -> Any:
     """`others` are the offsets, and then the weights if there are any."""
     count, bags, width = ids.size, others[0].size - 1, table.shape[1]
-    most_rows = max(most_vregs(chip) // tl.cdiv(width, LANES), 1) * SUBLANES
-    chunk = max(min(count, most_rows, _MOST_IDS, chip.smem_bytes // 32), 1)
+    max_rows = max(max_vregs(chip) // tl.cdiv(width, LANES), 1) * SUBLANES
+    chunk = max(min(count, max_rows, _MAX_IDS, chip.smem_bytes // 32), 1)
     # A step takes about two chunks of ids, if the bags are alike.
-    height = min(tl.cdiv(2 * chunk * bags, count * SUBLANES) * SUBLANES, most_rows, _MOST_IDS, bags)
+    height = min(tl.cdiv(2 * chunk * bags, count * SUBLANES) * SUBLANES, max_rows, _MAX_IDS, bags)
     is_weighted = len(others) > 1
 
     def body(table_ref: tl.Ref, ids_ref: tl.Ref, offsets_ref: tl.Ref, *refs: tl.Ref) -> None:

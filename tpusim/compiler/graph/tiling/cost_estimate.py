@@ -8,12 +8,11 @@ from tpusim.compiler.graph.tiling.affine_indices import STREAM, Counter
 from tpusim.compiler.graph.tiling.emitter import Tiling
 from tpusim.compiler.graph.tiling.step_plan import Plan, units_of
 from tpusim.compiler.graph.tiling.tiles import Step, Tile, vregs_of
-from tpusim.ir import ops
-from tpusim.ir.graph import Op, Value
+from tpusim.ir import Op, Value, ops
 from tpusim.memory.layout import LANES, SUBLANES, TILE_BYTES, ceil_div
 
 _STEP_CYCLES = 60  # of the pipeline's scalar code
-_MOST_VECTOR_OPS = 1 << 17  # in a step; more would compile slowly, and gain little
+_MAX_VECTOR_OPS = 1 << 17  # in a step; more would compile slowly, and gain little
 
 
 class Estimate(NamedTuple):
@@ -46,8 +45,8 @@ def estimate(plan: Plan, tiling: Tiling, cores: int) -> Estimate:
         vector[streams] += step.passes * vregs
         mxu += _mxu_cycles(op, step, chip)
         held += _held_vregs(op, tile, step) * TILE_BYTES
-    if sum(vector) > _MOST_VECTOR_OPS:
-        held += chip.vmem_limit_bytes * sum(vector) / _MOST_VECTOR_OPS
+    if sum(vector) > _MAX_VECTOR_OPS:
+        held += chip.vmem_limit_bytes * sum(vector) / _MAX_VECTOR_OPS
     once, per_chunk = (passes / chip.vector_slots for passes in vector)
     stores = sum(map(vregs_of, plan.outputs.values())) / chip.store_slots
     if plan.chunks > 1:

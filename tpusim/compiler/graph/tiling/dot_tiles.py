@@ -14,25 +14,24 @@ from tpusim.chips import Chip
 from tpusim.compiler.graph.tiling.oriented_blocks import Block, inside
 from tpusim.compiler.graph.tiling.reduction_tiles import under
 from tpusim.compiler.graph.tiling.tiles import (
-    MOST_PARTS,
+    MAX_PARTS,
     Range,
     Step,
     Tile,
     Untileable,
     even_size,
-    most_vregs,
+    max_vregs,
     sizes_of,
     streamed,
     whole,
 )
-from tpusim.ir import ops
-from tpusim.ir.graph import Op
+from tpusim.ir import Op, ops
 from tpusim.memory.layout import LANES, SUBLANES, ceil_div
 from tpusim.trace.data_movement import concatenate, getitem, reshape
 from tpusim.trace.numpy.dots import matmul
 from tpusim.trace.tracer import Array
 
-_MOST_TAPS = 49  # in one step
+_MAX_TAPS = 49  # in one step
 _USUAL_EDGE = 1024  # of a dot's tile
 
 
@@ -57,14 +56,14 @@ def dot(op: Op, tile: Tile, chip: Chip) -> Step:
     a, b = op.operands
     k, batch = a.type.shape[-1], b.type.ndim - 2
     itemsize = max(a.type.format.itemsize, b.type.format.itemsize)
-    most = min(8 * most_vregs(chip), 4096) // itemsize
+    most = min(8 * max_vregs(chip), 4096) // itemsize
     if k > most >= 2 * _USUAL_EDGE and _halving_pays(op, most // 2 * itemsize, chip):
         most //= 2
     (chunk,), chunks = streamed([k], [_depth(k, most, chip)])
     left, right = (*tile[:-1], chunk), (*tile[:batch], chunk, tile[-1])
     sizes = sizes_of(tile)
     count, rows = math.prod(sizes[:batch]), math.prod(sizes[batch:-1])
-    if count > MOST_PARTS:
+    if count > MAX_PARTS:
         raise Untileable("a tile would hold too many of the dot's batches")
 
     def finish(lhs: Block, rhs: Block) -> Block:
@@ -97,7 +96,7 @@ def convolution(op: ops.Convolution, tile: Tile, chip: Chip) -> Step:
     *window, channels, _ = w.type.shape
     strides, padding, gaps = op.strides, op.padding, op.dilations
     taps = _taps_a_step(window)
-    most = 32 * most_vregs(chip) // (math.prod(taps) * w.type.format.itemsize)
+    most = 32 * max_vregs(chip) // (math.prod(taps) * w.type.format.itemsize)
     depth = _depth(channels, min(most, 1024), chip)
     (*offsets, chunk), chunks = streamed([*window, channels], [*taps, depth])
     # Each row of patches starts a vreg.
@@ -148,6 +147,6 @@ def _taps_a_step(window: list[int]) -> list[int]:
     """Along each axis, a divisor of the window: a tap past its end would meet real pixels."""
     taps: list[int] = []
     for length in reversed(window):
-        room = min(_MOST_TAPS // math.prod(taps), length)
+        room = min(_MAX_TAPS // math.prod(taps), length)
         taps.append(next(size for size in range(room, 0, -1) if length % size == 0))
     return taps[::-1]

@@ -13,10 +13,8 @@ from tpusim.compiler.graph.tiling.oriented_blocks import Block
 from tpusim.compiler.graph.tiling.reduction_tiles import identity
 from tpusim.compiler.graph.tiling.step_plan import Plan, Sizes
 from tpusim.compiler.graph.tiling.tiles import Need, Range, Tile, sizes_of, whole
-from tpusim.ir import ops
+from tpusim.ir import Buffer, Kernel, Operand, Region, Shape, Space, Value, ops
 from tpusim.ir.builder import active, recording, sourced_from
-from tpusim.ir.graph import Buffer, Kernel, Operand, Region, Space, Value
-from tpusim.ir.types import Shape
 from tpusim.lang.operands import INDEX, checked, resident
 from tpusim.lang.refs import Ref
 from tpusim.trace.context import setting

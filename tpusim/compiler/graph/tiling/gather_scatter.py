@@ -12,21 +12,21 @@ import numpy as np
 from tpusim import lang as tl
 from tpusim.chips import Chip
 from tpusim.compiler.graph.tiling.step_plan import units_of
-from tpusim.compiler.graph.tiling.tiles import even_size, most_vregs
+from tpusim.compiler.graph.tiling.tiles import even_size, max_vregs
 from tpusim.ir.types import Shape
 from tpusim.memory.layout import LANES, SUBLANES, tile_grid
 from tpusim.numerics.formats import F32
 from tpusim.trace.tracer import Array, DuckArray
 
-_MOST_INDICES = 256  # in a step
+_MAX_INDICES = 256  # in a step
 
 
 def gather(chip: Chip, x: Array, *indices: Array) -> Any:
     """A DMA for each index, straight into the block of the result."""
     rest, count = x.shape[len(indices) :], indices[0].size
     out = Shape((count, *(rest or (1,))), x.dtype)
-    most = _most_indices(chip, len(indices))
-    rows, *part = sizes = _fitted(out.shape, (most, *out.shape[1:]), most_vregs(chip))
+    most = _max_indices(chip, len(indices))
+    rows, *part = sizes = _fitted(out.shape, (most, *out.shape[1:]), max_vregs(chip))
     grid = list(map(tl.cdiv, out.shape, sizes))
 
     def body(x_ref: tl.Ref, *refs: tl.Ref) -> None:
@@ -75,13 +75,13 @@ def scatter(chip: Chip, function: str, x: Array, updates: Array, *indices: Array
     """Each block of the result stays in VMEM while every update goes by, in order."""
     picked, count = len(indices), indices[0].size
     is_elementwise = picked == x.ndim
-    most = (_most_indices(chip, picked), *updates.shape[1:])
-    rows, *part = _fitted(updates.shape, most, most_vregs(chip))
+    most = (_max_indices(chip, picked), *updates.shape[1:])
+    rows, *part = _fitted(updates.shape, most, max_vregs(chip))
     # A single element is changed within an aligned run of lanes.
     lanes = min(x.shape[-1], LANES)
     box = (*x.shape[:-1], tl.cdiv(x.shape[-1], lanes) * lanes)
     box = box if is_elementwise else (*x.shape[:picked], *part)
-    sizes = _fitted(box, box, 2 * most_vregs(chip), picked)
+    sizes = _fitted(box, box, 2 * max_vregs(chip), picked)
 
     def body(x_ref: tl.Ref, updates_ref: tl.Ref, *refs: tl.Ref) -> None:
         *id_refs, out_ref = refs
@@ -125,8 +125,8 @@ def scatter(chip: Chip, function: str, x: Array, updates: Array, *indices: Array
     )(x, updates, *indices)
 
 
-def _most_indices(chip: Chip, vectors: int) -> int:
-    return max(min(chip.smem_bytes // (8 * vectors), _MOST_INDICES) // SUBLANES, 1) * SUBLANES
+def _max_indices(chip: Chip, vectors: int) -> int:
+    return max(min(chip.smem_bytes // (8 * vectors), _MAX_INDICES) // SUBLANES, 1) * SUBLANES
 
 
 def _fitted(

@@ -7,8 +7,7 @@ from tpusim.chips import Chip
 from tpusim.compiler.graph.tiling.affine_indices import given
 from tpusim.compiler.graph.tiling.oriented_blocks import Block, common_axes, inside
 from tpusim.compiler.graph.tiling.tiles import Range, Step, Tile, replaced, whole
-from tpusim.ir import ops
-from tpusim.ir.graph import Op
+from tpusim.ir import Op, ops
 from tpusim.trace.data_movement import concatenate as join
 
 

@@ -12,9 +12,8 @@ from typing import Any
 import numpy as np
 
 from tpusim.compiler.graph.tiling.affine_indices import Index
-from tpusim.ir import ops
+from tpusim.ir import Op, ops
 from tpusim.ir.builder import emit
-from tpusim.ir.graph import Op
 from tpusim.lang.primitives import iota
 from tpusim.trace.data_movement import along, broadcast_to, reshape, transpose
 from tpusim.trace.promotion import as_value

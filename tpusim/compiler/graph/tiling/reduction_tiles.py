@@ -11,7 +11,7 @@ from tpusim.compiler.graph.tiling.tiles import (
     Step,
     Tile,
     even_size,
-    most_vregs,
+    max_vregs,
     replaced,
     streamed,
     whole,
@@ -20,11 +20,11 @@ from tpusim.ir import ops
 from tpusim.ir.builder import emit
 from tpusim.numerics import alu
 from tpusim.numerics.formats import Format
-from tpusim.numerics.reduction import fold_width, identity_word
+from tpusim.numerics.reduction import accumulator_count, identity_word
 from tpusim.trace.data_movement import along
 from tpusim.trace.tracer import Array
 
-_MOST_TAPS_IN_TURN = 4  # a longer window is built by doubling
+_MAX_SERIAL_TAPS = 4  # a longer window is built by doubling
 
 
 def identity(function: str, fmt: Format) -> np.generic:
@@ -35,8 +35,8 @@ def identity(function: str, fmt: Format) -> np.generic:
 def chunk_length(op: ops.Reduce, chip: Chip) -> int:
     """How much of its axis a reduction takes at a time."""
     kind, axis = op.operands[0].type, op.axis
-    width, length = fold_width(axis, kind.ndim), kind.shape[axis]
-    most = most_vregs(chip) * width // 2
+    width, length = accumulator_count(axis, kind.ndim), kind.shape[axis]
+    most = max_vregs(chip) * width // 2
     return length if length <= most else even_size(length, most // 2, width)
 
 
@@ -96,7 +96,7 @@ def _slid(x: Array, at: int, function: str, places: int, taps: int, stride: int,
         return along(array, at, slice(first, first + (places - 1) * stride + 1, stride))
 
     combine = getattr(np, function)
-    if taps <= _MOST_TAPS_IN_TURN:
+    if taps <= _MAX_SERIAL_TAPS:
         return functools.reduce(combine, (cut(x, tap * gap) for tap in range(taps)))
     parts, done = [], 0
     for bit in range(taps.bit_length()):

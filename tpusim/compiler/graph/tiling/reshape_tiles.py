@@ -11,7 +11,7 @@ from tpusim.chips import Chip
 from tpusim.compiler.graph.tiling.movement_tiles import joined
 from tpusim.compiler.graph.tiling.oriented_blocks import Block, inside
 from tpusim.compiler.graph.tiling.tiles import (
-    MOST_PARTS,
+    MAX_PARTS,
     Range,
     Step,
     Tile,
@@ -19,7 +19,7 @@ from tpusim.compiler.graph.tiling.tiles import (
     replaced,
     whole,
 )
-from tpusim.ir.graph import Op
+from tpusim.ir import Op
 from tpusim.memory.layout import ceil_div
 from tpusim.trace import data_movement
 
@@ -117,7 +117,7 @@ def _flattened(block: Block, at: int, tile: Tile) -> Block:
     block = Block(*block.holding(at + 1, tile))
     others = [axis for axis in block.axes if axis != at]
     place = others.index(at + 1)
-    if _has_rows_beside_lanes(others, place) and tile[at].size <= MOST_PARTS:
+    if _has_rows_beside_lanes(others, place) and tile[at].size <= MAX_PARTS:
         stack = block.spread([at, *others], tile)
         return Block(data_movement.concatenate(list(stack), -1), others)
     x = block.spread([*others[:place], at, *others[place:]], tile)
@@ -146,7 +146,7 @@ def _unflattened(block: Block, at: int, rows: int) -> Block:
     if at + 1 not in block.axes:
         return block
     x, axes, place = block.array, block.axes, block.axes.index(at + 1)
-    if _has_rows_beside_lanes(axes, place) and rows <= MOST_PARTS:
+    if _has_rows_beside_lanes(axes, place) and rows <= MAX_PARTS:
         numpy: Any = np  # its stubs know nothing of traced arrays
         return Block(numpy.stack(numpy.split(x, rows, -1)), [at, *axes])
     x = data_movement.reshape(x, (*x.shape[:place], rows, -1, *x.shape[place + 1 :]))
@@ -159,5 +159,5 @@ def _has_rows_beside_lanes(axes: Sequence[int | None], place: int) -> bool:
 
 
 def _require_few(parts: int) -> None:
-    if parts > MOST_PARTS + 1:
+    if parts > MAX_PARTS + 1:
         raise Untileable("the reshape would scatter each tile over too many rows")

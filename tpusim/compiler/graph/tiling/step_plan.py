@@ -13,16 +13,15 @@ from tpusim.compiler.graph.tiling.tiles import (
     Step,
     Tile,
     Untileable,
-    most_vregs,
+    max_vregs,
     vregs_of,
 )
-from tpusim.ir import ops
-from tpusim.ir.graph import Op, Region, Value
+from tpusim.ir import Op, Region, Value, ops
 from tpusim.memory.layout import LANES, SUBLANES, ceil_div
 
 Sizes = tuple[int, ...]
 
-_MOST_LEAST_TILES = 256  # each dimension doubles their number
+_MAX_PROBE_TILES = 256  # each dimension doubles their number
 
 
 def units_of(shape: Sizes) -> Sizes:
@@ -33,8 +32,8 @@ def units_of(shape: Sizes) -> Sizes:
 def least_sizes(shape: Sizes, chip: Chip) -> list[Sizes]:
     """Tiles in which each dimension is as small as it can be, or whole. The smallest is first."""
     choices = [sorted({min(unit, n), n}) for unit, n in zip(units_of(shape), shape, strict=True)]
-    least, *others = islice(product(*choices), _MOST_LEAST_TILES)
-    return [least, *(s for s in others if vregs_of(_tile(shape, s)) <= most_vregs(chip))]
+    least, *others = islice(product(*choices), _MAX_PROBE_TILES)
+    return [least, *(s for s in others if vregs_of(_tile(shape, s)) <= max_vregs(chip))]
 
 
 def least_plans(op: Op, chip: Chip) -> Iterator["Plan"]:

@@ -8,9 +8,7 @@ from tpusim.chips import Chip
 from tpusim.compiler.graph.tiling import dot_tiles, movement_tiles, reduction_tiles, reshape_tiles
 from tpusim.compiler.graph.tiling.oriented_blocks import combined, positions
 from tpusim.compiler.graph.tiling.tiles import Step, Tile
-from tpusim.ir import ops
-from tpusim.ir.graph import Op
-from tpusim.ir.traits import Trait
+from tpusim.ir import Op, Trait, ops
 
 
 def _elementwise(op: Op, tile: Tile, chip: Chip) -> Step:

@@ -10,11 +10,10 @@ from tpusim.compiler.graph.tiling.emitter import Tiling
 from tpusim.compiler.graph.tiling.step_plan import Plan, Sizes, least_sizes, units_of
 from tpusim.compiler.graph.tiling.tiles import Untileable, even_size
 from tpusim.errors import Error
-from tpusim.ir import ops
-from tpusim.ir.graph import Region
+from tpusim.ir import Region, ops
 
 _CLIMBS = 2  # from the best of the least tiles
-_MOST_TRIED = 10
+_MAX_TRIED = 10
 # The estimate is roughest for a short kernel, where the ends of the pipeline matter.
 _TIMED_IF_SHORT, _TIMED_IF_LONG, _SHORT_CYCLES = 8, 3, 40  # the last in DMA latencies
 _NEAR = 1.15  # a tiling that is estimated this much slower than the best is not simulated
@@ -39,7 +38,7 @@ def choose_tiling(body: Region, chip: Chip, cores: int, cycles: Callable[[Tiling
         guess, vmem_bytes = space.scores[tiling][1], space.vmem_bytes[tiling]
         most = _TIMED_IF_SHORT if first < _SHORT_CYCLES * latency else _TIMED_IF_LONG
         enough = len(timed) == most or guess > first * _NEAR
-        if failures == _MOST_TRIED or (timed and (enough or first < _SMALL_CYCLES * latency)):
+        if failures == _MAX_TRIED or (timed and (enough or first < _SMALL_CYCLES * latency)):
             break
         if vmem_bytes <= room:
             try:

@@ -11,10 +11,10 @@ from tpusim.chips import Chip
 from tpusim.compiler.graph.tiling.affine_indices import STREAM, Index, counter
 from tpusim.compiler.graph.tiling.oriented_blocks import Block
 from tpusim.errors import Error
-from tpusim.ir.graph import Value
+from tpusim.ir import Value
 from tpusim.memory.layout import LANES, SUBLANES, ceil_div
 
-MOST_PARTS = 64  # that one tile is joined from
+MAX_PARTS = 64  # that one tile is joined from
 
 
 class Untileable(Error):
@@ -65,7 +65,7 @@ def vregs_of(tile: Tile) -> int:
     return math.prod(leading) * ceil_div(rows, SUBLANES) * ceil_div(columns, LANES)
 
 
-def most_vregs(chip: Chip) -> int:
+def max_vregs(chip: Chip) -> int:
     """The most that the least tile of a fusion may ask of one value."""
     return max(chip.vmem_limit_bytes // (64 * SUBLANES * LANES), 16)
 

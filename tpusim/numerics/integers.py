@@ -5,6 +5,6 @@ from typing import TypeGuard
 import numpy as np
 
 
-def is_whole(value: object) -> TypeGuard[int]:
+def is_integer(value: object) -> TypeGuard[int]:
     """Python's integers and NumPy's alike."""
     return isinstance(value, int | np.integer) and not isinstance(value, bool)
