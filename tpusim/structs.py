@@ -12,21 +12,10 @@ which has only keys: `slots[i]["cycle"]`, or `slots["cycle"]` for the column.
 """
 
 import inspect
+import typing
 from collections.abc import Iterator, Sequence
 from types import EllipsisType
-from typing import (
-    TYPE_CHECKING,
-    Annotated,
-    Any,
-    ClassVar,
-    Generic,
-    Self,
-    TypeVar,
-    cast,
-    get_args,
-    get_origin,
-    overload,
-)
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Generic, Self, TypeVar, cast, overload
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -91,11 +80,11 @@ class StructArray(np.ndarray[tuple[int, ...], np.dtype[np.void]], Generic[Row]):
 
 
 def _dtype_of(hint: type) -> DTypeLike:
-    if get_origin(hint) is not Annotated:
+    if typing.get_origin(hint) is not Annotated:
         return np.int64 if hint is int else hint
-    kind, detail = get_args(hint)
+    kind, detail = typing.get_args(hint)
     if kind is int:
         return _dtype_of(detail)
-    while get_args(kind):  # NDArray[T] is ndarray[shape, dtype[T]]
-        kind = get_args(kind)[-1]
+    while typing.get_args(kind):  # NDArray[T] is ndarray[shape, dtype[T]]
+        kind = typing.get_args(kind)[-1]
     return kind, detail

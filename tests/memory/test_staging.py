@@ -19,32 +19,19 @@ def matmul(m, k, n, dtype="bf16", *, chip="v5e", cores=None, engine="fast", **ti
 
 
 def test_narrow_formats_pack_more_rows_into_a_tile():
-    assert [tile_grid((3, 33, 129), fmt) for fmt in (F32, BF16, INT8)] == [
-        (3, 5, 2),
-        (3, 3, 2),
-        (3, 2, 2),
-    ]
+    grids = [tile_grid((3, 33, 129), fmt) for fmt in (F32, BF16, INT8)]
+    assert grids == [(3, 5, 2), (3, 3, 2), (3, 2, 2)]
     assert row_strides((3, 33, 129), BF16) == (96, 1, 48)
     assert hbm_bytes((9, 129), BF16) == 16 * 256 * 2
 
 
-def test_every_block_is_fetched_when_its_index_changes():
-    result = matmul(1024, 512, 768, bm=256, bk=128, bn=256)
-    assert result.traffic == {
-        "hbm_read": 2 * (1024 * 512 * 3 + 512 * 768 * 4),
-        "hbm_write": 4 * 1024 * 768,
-        "cmem_read": 0,
-        "cmem_write": 0,
-    }
-
-
-def test_a_block_whose_index_repeats_is_not_fetched_again():
-    assert matmul(1024, 512, 768, bm=256, bk=512, bn=256).traffic["hbm_read"] == 2 * (
-        1024 * 512 + 512 * 768 * 4
-    )
-    assert matmul(1024, 512, 768, bm=256, bk=512, bn=768).traffic["hbm_read"] == 2 * (
-        1024 * 512 + 512 * 768
-    )
+@pytest.mark.parametrize(
+    ("bk", "bn", "a_fetches", "b_fetches"), [(128, 256, 3, 4), (512, 256, 1, 4), (512, 768, 1, 1)]
+)
+def test_a_block_is_fetched_only_when_its_index_changes(bk, bn, a_fetches, b_fetches):
+    traffic = matmul(1024, 512, 768, bm=256, bk=bk, bn=bn).traffic
+    read = 2 * (1024 * 512 * a_fetches + 512 * 768 * b_fetches)
+    assert traffic == dict(hbm_read=read, hbm_write=4 * 1024 * 768, cmem_read=0, cmem_write=0)
 
 
 def test_padding_shows_in_the_traffic():
@@ -55,12 +42,8 @@ def test_padding_shows_in_the_traffic():
 @pytest.mark.parametrize("engine", ["fast", "stepped"])
 def test_latencies_of_copies_overlap(engine):
     """One step waits for its two inputs together, and then for its output."""
-    cycles = [
-        matmul(
-            8, 128, 128, chip=tpusim.chip("v5e", dma_latency_seconds=n / 1.5e9), engine=engine
-        ).cycles
-        for n in (500, 501)
-    ]
+    chips = [tpusim.chip("v5e", dma_latency_seconds=n / 1.5e9) for n in (500, 501)]
+    cycles = [matmul(8, 128, 128, chip=chip, engine=engine).cycles for chip in chips]
     assert cycles[1] - cycles[0] == 2
 
 
@@ -102,9 +85,8 @@ def test_tiles_that_do_not_fit_list_their_buffers():
         matmul(4096, 4096, 4096, bm=1024, bk=1024, bn=1024, out_dtype="bf16")
     headline, *rows = str(refusal.value).splitlines()
     assert "the limit is 16 MiB" in headline
-    assert [row.split(":")[0].strip() for row in rows] == [
-        *("a_ref", "b_ref", "out_ref", "acc_ref", "spills")
-    ]
+    names = [row.split(":")[0].strip() for row in rows]
+    assert names == ["a_ref", "b_ref", "out_ref", "acc_ref", "spills"]
     assert all(row.endswith(" 4 MiB") for row in rows[:4])
 
     roomy = tpusim.chip("v5e", vmem_limit_bytes=20 * MIB)

@@ -6,10 +6,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from ml_dtypes import bfloat16, float8_e4m3fn, float8_e5m2
 
+from tests.graphs import assert_same_bits
 from tests.oracles import exact_dot
 from tpusim.errors import Error
 from tpusim.mxu import SystolicArray
 from tpusim.mxu import array as array_module
+from tpusim.mxu.cycle_counts import count_matmuls
 
 DATAFLOWS = ("ws", "is", "os")
 DTYPES = (bfloat16, float8_e4m3fn, float8_e5m2, np.int8)
@@ -28,16 +30,10 @@ def tiles_and_stream(dataflow, rows, cols, m, n, k):
     return -(-down // rows) * -(-across // cols), stream
 
 
-def same_bits(got, expected):
-    assert got.dtype == expected.dtype
-    np.testing.assert_array_equal(got.view(np.int32), expected.view(np.int32))
-
-
 def random_operand(rng, shape, dtype, any_bits):
     if any_bits or dtype is np.int8:
-        return np.frombuffer(rng.bytes(2 * shape[0] * shape[1]), dtype, np.prod(shape)).reshape(
-            shape
-        )
+        noise = rng.bytes(2 * shape[0] * shape[1])
+        return np.frombuffer(noise, dtype, np.prod(shape)).reshape(shape)
     return (rng.standard_normal(shape) * 2.0 ** rng.integers(-6, 6, shape)).astype(dtype)
 
 
@@ -48,6 +44,8 @@ def test_without_overlap_the_count_is_scale_sims_last_cycle_plus_one(case, dataf
     result = SystolicArray(rows, cols, dataflow, False).run(np.ones((m, k)), np.ones((k, n)))
     assert result.cycles - result.drain_cycles == SCALE_SIM[case][DATAFLOWS.index(dataflow)] + 1
     assert (result.output == k).all()
+    (count,) = count_matmuls(rows, cols, dataflow, [(m, n, k)])
+    assert (count.cycles, count.drain_cycles) == (result.cycles, result.drain_cycles)
 
 
 @settings(max_examples=300)
@@ -71,7 +69,7 @@ def test_cycles_match_the_closed_forms(dataflow, overlap, case):
     else:
         assert result.drain_cycles == tiles * rows
     assert result.utilization == m * n * k / (rows * cols * result.cycles)
-    same_bits(result.output, (a @ b).astype(np.int32))
+    assert_same_bits(result.output, (a @ b).astype(np.int32))
 
 
 @settings(max_examples=200)
@@ -89,12 +87,12 @@ def test_values_follow_the_order_of_accumulation(dataflow, overlap, case, dtypes
     b = random_operand(rng, (k, n), dtypes[1], any_bits)
     output = SystolicArray(rows, cols, dataflow, overlap).run(a, b).output
     if dtypes == (np.int8, np.int8):
-        same_bits(output, a.astype(np.int32) @ b.astype(np.int32))
+        assert_same_bits(output, a.astype(np.int32) @ b.astype(np.int32))
         return
     with np.errstate(invalid="ignore"):
         a, b = (x.astype(np.float32) for x in (a, b))
         a, b = (np.where(abs(x) < 2.0**-126, 0, x) for x in (a, b))  # bf16 subnormals flush
-    same_bits(output, exact_dot(a, b, k if dataflow == "os" else rows))
+    assert_same_bits(output, exact_dot(a, b, k if dataflow == "os" else rows))
 
 
 @pytest.mark.parametrize(("dataflow", "expected"), [("ws", 2), ("is", 2), ("os", 0)])
@@ -122,7 +120,7 @@ def test_int32_sums_are_exact_and_wrap(dataflow):
 def test_other_floats_round_to_bf16(dtype):
     a = np.asfortranarray([[1 + 2**-8, 1 + 3 * 2**-8], [3, 5]], dtype)
     output = SystolicArray(2, 2).run(a, np.eye(2, dtype=np.uint8)).output
-    same_bits(output, np.array([[1, 1 + 2**-6], [3, 5]], np.float32))
+    assert_same_bits(output, np.array([[1, 1 + 2**-6], [3, 5]], np.float32))
 
 
 @pytest.mark.parametrize("dataflow", DATAFLOWS)
@@ -214,4 +212,6 @@ def test_steps_out_of_order_are_refused():
 @pytest.mark.parametrize("dataflow", DATAFLOWS)
 def test_long_rows_of_pes_at_full_occupancy(dataflow):
     a, b = np.random.default_rng(0).integers(-9, 9, (2, 200, 200)).astype(np.float32)
-    same_bits(SystolicArray(5, 139, dataflow).run(a, b).output, a @ b + 0)  # every sum is exact
+    assert_same_bits(
+        SystolicArray(5, 139, dataflow).run(a, b).output, a @ b + 0
+    )  # every sum is exact

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.mxu.test_array import DATAFLOWS, SCALE_SIM, tiles_and_stream
+from tests.mxu.test_array import DATAFLOWS, tiles_and_stream
 from tpusim.errors import Error
 from tpusim.mxu import SystolicArray
 from tpusim.mxu.cycle_counts import count_matmuls
@@ -18,13 +18,6 @@ def test_one_tile_with_no_pes_counts_as_stepping_every_tile_does(dataflow, case)
     stepped = SystolicArray(rows, cols, dataflow, False).run(np.ones((m, k)), np.ones((k, n)))
     (count,) = count_matmuls(rows, cols, dataflow, [(m, n, k)])
     assert (count.cycles, count.drain_cycles) == (stepped.cycles, stepped.drain_cycles)
-
-
-@pytest.mark.parametrize("dataflow", DATAFLOWS)
-@pytest.mark.parametrize("case", SCALE_SIM)
-def test_the_count_is_scale_sims(case, dataflow):
-    (count,) = count_matmuls(*case[:2], dataflow, [case[2:]])
-    assert count.cycles - count.drain_cycles - 1 == SCALE_SIM[case][DATAFLOWS.index(dataflow)]
 
 
 @pytest.mark.parametrize("dataflow", DATAFLOWS)

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from ml_dtypes import bfloat16
 
+from tests.graphs import assert_same_bits
 from tests.oracles import exact_dot
 from tpusim.errors import Error
 from tpusim.jit import jit
@@ -13,13 +14,8 @@ from tpusim.mxu import unit as mxu
 from tpusim.mxu.probe import read_registers
 from tpusim.numerics.formats import NAN_WORD
 
-push_weights, push_rows, pop, step, is_streaming, is_busy = (
-    jit(function)
-    for function in (
-        *(mxu.push_weights, mxu.push_rows, mxu.pop),
-        *(mxu.step, mxu.is_streaming, mxu.is_busy),
-    )
-)
+push_weights, push_rows, pop = map(jit, (mxu.push_weights, mxu.push_rows, mxu.pop))
+step, is_streaming, is_busy = map(jit, (mxu.step, mxu.is_streaming, mxu.is_busy))
 
 
 def vreg(values, dtype=np.float32, row=0, lane=0):
@@ -32,16 +28,8 @@ def vreg(values, dtype=np.float32, row=0, lane=0):
 
 def operands(seed, *shapes):
     rng = np.random.default_rng(seed)
-    return [
-        (rng.standard_normal(shape) * 2.0 ** rng.integers(-8, 8, shape))
-        .astype(bfloat16)
-        .astype(np.float32)
-        for shape in shapes
-    ]
-
-
-def same_bits(got, expected):
-    np.testing.assert_array_equal(got.view(np.int32), expected.view(np.int32))
+    drawn = (rng.standard_normal(shape) * 2.0 ** rng.integers(-8, 8, shape) for shape in shapes)
+    return [x.astype(bfloat16).astype(np.float32) for x in drawn]
 
 
 class Bench:
@@ -80,7 +68,7 @@ class Bench:
         if code == mxu.OK:
             self.result = words[:8, lane : lane + lanes].view(np.float32)
             self.poison = poison[:8, lane : lane + lanes]
-            same_bits(words, vreg(self.result, lane=lane))
+            assert_same_bits(words, vreg(self.result, lane=lane))
             assert (poison == vreg(self.poison, np.uint8, lane=lane)).all()
         return code
 
@@ -259,7 +247,7 @@ def test_cycles_that_are_not_busy_may_be_skipped():
     bench.now += 1001
     bench.push(x, switch=True)
     bench.soon(bench.pop)
-    same_bits(bench.result, exact_dot(x, w, 4))
+    assert_same_bits(bench.result, exact_dot(x, w, 4))
 
 
 def test_a_wide_mxu_is_filled_and_read_in_halves():
@@ -274,7 +262,7 @@ def test_a_wide_mxu_is_filled_and_read_in_halves():
     bench.soon(bench.push, x[:, 128:], 128, switch=True, rate=2)
     for col in (0, 128):
         bench.soon(bench.pop, col, 128, release=col > 0)
-        same_bits(bench.result, expected[:, col : col + 128])
+        assert_same_bits(bench.result, expected[:, col : col + 128])
 
 
 @settings(max_examples=40)
@@ -299,7 +287,7 @@ def test_random_programs_give_the_bits_and_poison_of_an_untimed_model(size, lane
     def check_oldest():
         values, poison = expected.pop(0)
         bench.soon(bench.pop, lane=int(rng.integers(100)))
-        same_bits(bench.result, values)
+        assert_same_bits(bench.result, values)
         assert (bench.poison == poison).all()
 
     for _ in range(14):

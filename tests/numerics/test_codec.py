@@ -5,33 +5,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.numerics.test_alu import flush
 from tests.oracles import exact_fma
 from tpusim.jit import jit
-from tpusim.numerics.codec import (
-    as_float,
-    canonical,
-    decode,
-    decode_run,
-    encode,
-    encode_run,
-    float_to_int,
-    fma,
-)
+from tpusim.numerics import codec
+from tpusim.numerics.codec import as_float, canonical, decode, encode, float_to_int
 from tpusim.numerics.formats import BF16, BOOL, E4M3, E5M2, F32, FORMATS, INT8, NAN_WORD
+from tpusim.numerics.transcendental import _fma
 
 NARROW_FLOATS = (BF16, E4M3, E5M2)
 NAN_BITS = {BF16: 0x7FC0, E4M3: 0x7F, E5M2: 0x7E}
-SMALLEST_NORMAL = np.float32(2.0**-126)
 
-
-@jit
-def run_decode(code, address, words, start, count):
-    decode_run(code, address, words, start, count)
-
-
-@jit
-def run_encode(code, words, start, address, count):
-    encode_run(code, words, start, address, count)
+run_decode, run_encode = jit(codec.decode_run), jit(codec.encode_run)
 
 
 @jit
@@ -43,7 +28,7 @@ def one_at_a_time(code, inputs, decoded, encoded):
 
 @jit
 def scalar_helpers(a, b, c):
-    return canonical(fma(as_float(a), as_float(b), as_float(c))), float_to_int(as_float(a))
+    return canonical(_fma(as_float(a), as_float(b), as_float(c))), float_to_int(as_float(a))
 
 
 def bits_type(fmt):
@@ -62,24 +47,20 @@ def encoded(fmt, words):
     return bits
 
 
-def flushed(values):
-    return np.where(abs(values) < SMALLEST_NORMAL, np.copysign(np.float32(0), values), values)
-
-
 @np.errstate(all="ignore")
 def expected_words(fmt, bits):
     if fmt is BOOL:
         return (bits != 0).astype(np.int32)
     values = bits.view(fmt.dtype).astype(fmt.wide.dtype)
     if fmt is BF16:
-        values = flushed(values)
+        values = flush(values)
     return np.where(np.isnan(values), np.int32(NAN_WORD), values.view(np.int32))
 
 
 @np.errstate(all="ignore")
 def expected_bits(fmt, words):
     values = words.view(fmt.wide.dtype)
-    narrow = (flushed(values) if fmt is BF16 else values).astype(fmt.dtype)
+    narrow = (flush(values) if fmt is BF16 else values).astype(fmt.dtype)
     bits = narrow.view(bits_type(fmt))
     if fmt in NARROW_FLOATS:
         bits[np.isnan(narrow)] = NAN_BITS[fmt]

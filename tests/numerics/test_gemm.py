@@ -32,10 +32,7 @@ SHAPES = [
     (12, 260, 64, 1),
 ]
 
-
-@jit
-def run_gemm(out, a, b, m, k, n, pass_rows, integer, workspace):
-    gemm(out, a, b, m, k, n, pass_rows, integer, workspace)
+run_gemm = jit(gemm)
 
 
 def multiply(a, b, pass_rows, run=run_gemm, words_needed=workspace_words):

@@ -47,9 +47,8 @@ def test_exp_overflows_and_vanishes_where_the_truth_does():
         with np.errstate(all="ignore"):
             truth = np.exp(x.view(np.float32).astype(np.float64)).astype(np.float32)
         ours = apply("exp", x.view(np.float32))
-        np.testing.assert_array_equal(
-            [ours == 0, ours == np.inf], [truth < 2.0**-126, truth == np.inf]
-        )
+        np.testing.assert_array_equal(ours == 0, truth < 2.0**-126)
+        np.testing.assert_array_equal(ours == np.inf, truth == np.inf)
 
 
 def test_the_bits_are_the_same_on_every_host():

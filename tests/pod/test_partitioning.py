@@ -18,9 +18,8 @@ MESH = {"a": 2, "b": 2, "c": 2}
 @pytest.fixture(autouse=True, scope="module")
 def numpy_for_a_chip():
     def runner(options, region, args):
-        return evaluate(region, args), Cost(
-            1e-6 * sum(op.opcode == "dot_general" for op in region.ops)
-        )
+        dots = sum(op.opcode == "dot_general" for op in region.ops)
+        return evaluate(region, args), Cost(1e-6 * dots)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sharded_run, "_run_segment", runner)
@@ -108,25 +107,18 @@ STATEMENTS = [
     lambda x, y: x.reshape(2, 32).T.reshape(8, 8) + y,
     lambda x, y: np.where(x > y, x, np.roll(y, 1, 0)),
 ]
-
-
-def random_programs():
-    picks = st.integers(0, 9)
-    return st.lists(
-        st.tuples(st.sampled_from(STATEMENTS), picks, picks, st.none() | specs_for(8, 8)),
-        max_size=5,
-    )
+PICKS = st.integers(0, 9)
+LINES = st.tuples(st.sampled_from(STATEMENTS), PICKS, PICKS, st.none() | specs_for(8, 8))
 
 
 @settings(max_examples=60)
-@given(random_programs(), specs_for(8, 8), specs_for(8, 8))
+@given(st.lists(LINES, max_size=5), specs_for(8, 8), specs_for(8, 8))
 def test_random_programs_give_the_unsharded_result(lines, first, second):
     def program(*values):
         for statement, left, right, spec in lines:
             result = statement(values[left % len(values)], values[right % len(values)])
-            values += (
-                np.floor(np.clip(result if spec is None else pod.constrain(result, spec), -4, 4)),
-            )
+            result = result if spec is None else pod.constrain(result, spec)
+            values += (np.floor(np.clip(result, -4, 4)),)
         return values[-2:]
 
     checked(program, X, W, specs=[first, second])

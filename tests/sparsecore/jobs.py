@@ -4,7 +4,8 @@ import numpy as np
 from hypothesis import strategies as st
 
 import tpusim
-from tests.strategies import bits, random_array
+from tests.graphs import assert_same_bits
+from tests.strategies import random_array
 from tpusim import sparsecore
 from tpusim.sparsecore import Job, Lookup, Options, Update
 
@@ -90,6 +91,5 @@ def assert_engines_agree(job, chip="v5p", load=None):
     assert fast.record.cycles == stepped.record.cycles, "the cycles differ"
     assert fast.record.to_dict() == stepped.record.to_dict()
     assert fast.record.intervals() == stepped.record.intervals()
-    for ours, theirs in zip(fast.outputs or (), stepped.outputs or (), strict=True):
-        np.testing.assert_array_equal(bits(ours), bits(theirs))
+    assert_same_bits(fast.outputs or (), stepped.outputs or ())
     return fast

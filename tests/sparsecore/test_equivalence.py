@@ -8,9 +8,9 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import tpusim
+from tests.graphs import assert_same_bits
 from tests.sparsecore import jobs
 from tests.sparsecore.jobs import assert_engines_agree, random_lookup, random_update
-from tests.strategies import bits
 from tpusim import sparsecore
 from tpusim.sparsecore import Job, Lookup, Options, fast_timing, fast_values, planner, waves
 
@@ -68,7 +68,17 @@ def test_the_stepped_machine_may_pause_anywhere():
         stepper.step(7)
     ours, theirs = stepper.finish(), sparsecore.run(job)
     assert ours.record.to_dict() == theirs.record.to_dict()
-    np.testing.assert_array_equal(bits(ours.outputs[0]), bits(theirs.outputs[0]))
+    assert_same_bits(ours.outputs, theirs.outputs)
+
+
+TIMING_FIGURES = {
+    "fetch latency": lambda schedule, _: schedule.arrays["latency_cycles"][:, 0],
+    "flush latency": lambda schedule, _: schedule.arrays["latency_cycles"][:, 1],
+    "fetch channel time": lambda schedule, _: schedule.arrays["channel_cycles"][:, 0],
+    "flush channel time": lambda schedule, _: schedule.arrays["channel_cycles"][:, 1],
+    "SIMD time": lambda schedule, _: schedule.tasks["cycles"],
+    "end of the TensorCore's load": lambda _, load: load.intervals[:1, 1],
+}
 
 
 class TestMutations:
@@ -77,47 +87,23 @@ class TestMutations:
     def check(self, job=None):
         assert_engines_agree(job or Job([random_lookup(200, 40, 80)]), self.CHIP, [(0, 600, 2000)])
 
-    def mutate_timing(self, monkeypatch, change):
-        real = fast_timing.simulate
-        monkeypatch.setattr(fast_timing, "simulate", lambda *given: real(*change(*given)))
-        with pytest.raises(AssertionError, match="the cycles differ"):
-            self.check()
-
     def test_it_passes_unmutated(self):
         self.check()
 
-    @pytest.mark.parametrize("side", [0, 1], ids=["fetch", "flush"])
-    @pytest.mark.parametrize("figure", ["latency_cycles", "channel_cycles"])
-    def test_a_request_one_cycle_longer(self, monkeypatch, figure, side):
-        def change(schedule, load):
-            schedule.arrays[figure][:, side] += 1
-            return schedule, load
+    @pytest.mark.parametrize("name", [*TIMING_FIGURES, "requests", "barrier_cycles"])
+    def test_a_figure_of_the_fast_engines_timing_one_more(self, monkeypatch, name):
+        real = fast_timing.simulate
 
-        self.mutate_timing(monkeypatch, change)
+        def simulate(schedule, load):
+            if name in TIMING_FIGURES:
+                TIMING_FIGURES[name](schedule, load)[...] += 1
+                return real(schedule, load)
+            hardware = schedule.hardware._replace(**{name: getattr(schedule.hardware, name) + 1})
+            return real(replace(schedule, hardware=hardware), load)
 
-    def test_the_simd_unit_one_cycle_slower(self, monkeypatch):
-        def change(schedule, load):
-            schedule.tasks["cycles"] += 1
-            return schedule, load
-
-        self.mutate_timing(monkeypatch, change)
-
-    @pytest.mark.parametrize("figure", ["requests", "barrier_cycles"])
-    def test_a_figure_one_more(self, monkeypatch, figure):
-        def change(schedule, load):
-            hardware = schedule.hardware._replace(
-                **{figure: getattr(schedule.hardware, figure) + 1}
-            )
-            return replace(schedule, hardware=hardware), load
-
-        self.mutate_timing(monkeypatch, change)
-
-    def test_the_tensorcore_one_cycle_longer(self, monkeypatch):
-        def change(schedule, load):
-            load.intervals[0, 1] += 1
-            return schedule, load
-
-        self.mutate_timing(monkeypatch, change)
+        monkeypatch.setattr(fast_timing, "simulate", simulate)
+        with pytest.raises(AssertionError, match="the cycles differ"):
+            self.check()
 
     def test_a_bag_added_backwards(self, monkeypatch):
         real = fast_values._sums

@@ -79,9 +79,7 @@ def test_the_next_batchs_lookups_overlap_this_batchs_layers():
         for count in (1, 3)
     )
     assert [job.record.ids for job in three.sparsecore] == [3 * 256 * dlrm.BAG] * 3
-    in_turn = sum(job.record.cycles for job in three.sparsecore) + sum(
-        k.cycles for k in three.kernels
-    )
+    in_turn = sum(x.cycles for x in (*three.kernels, *(job.record for job in three.sparsecore)))
     assert three.cycles < in_turn - one.sparsecore[0].record.cycles
     assert three.cycles < 3 * one.cycles
 
@@ -116,11 +114,8 @@ def test_the_trace_and_the_debugger_show_the_tiles(tmp_path):
     result = tpusim.run(model, *args, chip="v5p")
     result.save_trace(tmp_path / "trace.json")
     result.save_html(tmp_path / "run.html")
-    names = {
-        e["args"].get("name")
-        for e in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
-        if e["ph"] == "M"
-    }
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    names = {event["args"].get("name") for event in events if event["ph"] == "M"}
     assert {"SparseCore 3", "Tile 15", "SparseCore waits"} <= names
     debugger, end = tpusim.debug(model, *args, chip="v5p"), result.sparsecore[0].record.cycles
     for cycle in (end - 5, 3, end + 7, end - 1):
@@ -141,10 +136,8 @@ def test_the_debugger_waits_for_a_lookup_that_ends_the_program():
 
 def test_it_survives_as_text(tmp_path):
     fn = partial(lookup, combiner="mean", deduplicate=False, hot_rows=3)
-    (tmp_path / "bag.graph").write_text(tpusim.compile(fn, *BAGS).graph)
-    ours, theirs = (
-        tpusim.run(f, *BAGS, chip="v5p") for f in (fn, tpusim.load(tmp_path / "bag.graph"))
-    )
+    (path := tmp_path / "bag.graph").write_text(tpusim.compile(fn, *BAGS).graph)
+    ours, theirs = (tpusim.run(f, *BAGS, chip="v5p") for f in (fn, tpusim.load(path)))
     assert ours.sparsecore[0].record.to_dict() == theirs.sparsecore[0].record.to_dict()
 
 
@@ -155,17 +148,11 @@ def test_it_survives_as_text(tmp_path):
         (lambda t, i, o: lookup(t, i, o, t[0]), "one f32 weight for each"),
         (lambda t, i, o: lookup(t, i, o, shard="mod"), "did you mean 'sharding'"),
         (lambda t, i, o: sparsecore.sgd(t, i, o, t), "not an op of the graph"),
+        (lambda t, i, o: lookup(t, [], [0, 4]), "offsets"),  # checked even with no ids
+        (lambda t, i, o: lookup(t, [], [0, 0], combiner="max"), "combiner"),
         (partial(lookup, max_ids_per_partition=8, minibatching=False), "max_ids_per_partition"),
     ],
 )
 def test_misuse(fn, message):
     with pytest.raises(tpusim.Error, match=message):
         tpusim.run(fn, *BAGS, chip="v5p")
-
-
-def test_a_lookup_of_no_ids_still_has_its_offsets_and_combiner_checked():
-    table = np.ones((4, 8), np.float32)
-    with pytest.raises(tpusim.Error, match="offsets"):
-        tpusim.run(lambda table: sparsecore.lookup(table, [], [0, 4]), table)
-    with pytest.raises(tpusim.Error, match="combiner"):
-        tpusim.run(lambda table: sparsecore.lookup(table, [], [0, 0], combiner="max"), table)

@@ -8,7 +8,8 @@ import pytest
 
 from tests.sparsecore.jobs import random_lookup, random_update
 from tpusim import Error, Shape, sparsecore
-from tpusim.sparsecore import Job, Lookup, Options, limits, radix_sort, sharding
+from tpusim.sparsecore import Job, Lookup, Options, radix_sort, sharding
+from tpusim.sparsecore.job import LIMITS
 
 BAGS = random_lookup(1000, 16, 400)
 SENDERS = (BAGS.bags() // 100).tolist()  # v5p's four cores take runs of bags
@@ -94,7 +95,7 @@ def test_the_limits_needed_count_a_repeat_within_a_bag_once():
 @pytest.mark.parametrize("work", [BAGS, random_update(BAGS)], ids=["lookup", "update"])
 @pytest.mark.parametrize("which", [0, 1], ids=["ids", "unique_ids"])
 def test_both_sides_of_a_limit(work, which):
-    name, most = limits.LIMITS[which], needed(ENTRIES)[which]
+    name, most = LIMITS[which], needed(ENTRIES)[which]
     whole = record(work, minibatching=False, **{name: most})
     halves = record(work, **{name: most - 1})
     assert (whole.minibatches, halves.minibatches) == (1, 2)
@@ -107,7 +108,7 @@ def test_both_sides_of_a_limit(work, which):
 def test_every_minibatch_keeps_within_both_limits():
     job = Job([BAGS], Options(max_ids_per_partition=45, max_unique_ids_per_partition=9))
     batch = sharding.shard(job, 4, 16)
-    split = limits.split(job, batch)
+    split = sharding.split(job, batch)
     assert split.minibatches > 4
     for minibatch in range(split.minibatches):
         own = np.sort(batch.by_row.entry[split.row_minibatch[batch.by_row.row] == minibatch])
@@ -151,7 +152,7 @@ def test_keys_of_any_width_sort_stably(bits):
 
 
 def test_ids_of_one_bucket_cannot_be_split_either():
-    buckets = sharding.hashed(np.arange(1000), sharding.BUCKET_SALT, limits.BUCKETS)
+    buckets = sharding.hashed(np.arange(1000), sharding.BUCKET_SALT, sharding.BUCKETS)
     bag = shaped(np.flatnonzero(buckets == 0)[:10], 1000, 10)
     with pytest.raises(Error, match=r"smallest minibatches.*set max_unique_ids_per_partition=10$"):
         record(bag, sparse_cores=1, max_unique_ids_per_partition=9)

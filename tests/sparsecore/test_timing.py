@@ -102,9 +102,8 @@ def test_a_core_of_v7_loads_only_its_own_half_of_hbm():
 @pytest.mark.parametrize("chip", ["v5p", "v7"])
 def test_the_dmas_of_a_real_kernel_slow_a_lookup(chip):
     chip, batches = tpusim.chip(chip), []
-    result = tpusim.run(
-        kernels.matmul, Shape((8, 8192), "bf16"), Shape((8192, 8192), "bf16"), chip=chip
-    )
+    operands = Shape((8, 8192), "bf16"), Shape((8192, 8192), "bf16")
+    result = tpusim.run(kernels.matmul, *operands, chip=chip)
     ((replay, _),) = result._runs
     replay.play(lambda events: batches.append(events.copy()))
     events = np.concatenate(batches)

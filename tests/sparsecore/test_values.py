@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 
 import tpusim
+from tests.graphs import assert_same_bits
 from tests.sparsecore import jobs
 from tests.sparsecore.jobs import random_lookup, random_update
-from tests.strategies import bits
 from tpusim import sparsecore
 from tpusim.sparsecore import Job, Options
 
@@ -86,8 +86,8 @@ def test_the_optimizers(dtype, rtol, combiner):
     unused = np.setdiff1d(np.arange(100), bags.ids)
     assert len(unused) > 10
     assert stepped.dtype == scaled.dtype == before.dtype
-    np.testing.assert_array_equal(bits(scaled[unused]), bits(before[unused]))
-    np.testing.assert_array_equal(bits(bags.table), bits(before))
+    assert_same_bits(scaled[unused], before[unused])
+    assert_same_bits(bags.table, before)
 
 
 def test_adagrad_squares_the_whole_gradient_of_a_repeated_id():
@@ -119,9 +119,7 @@ def test_no_layout_and_no_chip_changes_a_bit(is_update):
         ("v7", Options(sharding="hash", hot_rows=5, sparse_cores=3)),
         (tpusim.chip("v6e", spmem_bytes=1024, sparse_tiles=1), Options(deduplicate=False)),
     ]:
-        outputs = sparsecore.run(Job(work, options), chip, "stepped").outputs
-        for ours, theirs in zip(outputs, expected, strict=True):
-            np.testing.assert_array_equal(bits(ours), bits(theirs))
+        assert_same_bits(sparsecore.run(Job(work, options), chip, "stepped").outputs, expected)
 
 
 def test_nothing_to_look_up():

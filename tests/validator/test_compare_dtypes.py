@@ -41,11 +41,8 @@ def test_the_figures_are_those_of_numpy(comparison, name, narrow):
     assert row.max_abs_error == pytest.approx(abs(error).max(), rel=1e-3)
     assert row.rms_relative_error == pytest.approx(power**0.5, rel=1e-3)
     assert row.snr_db == pytest.approx(-10 * np.log10(power), abs=0.01)
-    assert (row.overflows, row.underflows, row.nans) == (
-        0,
-        (narrow(A) == 0).sum() + (narrow(B) == 0).sum(),
-        0,
-    )
+    vanished = (narrow(A) == 0).sum() + (narrow(B) == 0).sum()
+    assert (row.overflows, row.underflows, row.nans) == (0, vanished, 0)
     shapes = [Shape(x.shape, row.dtype) for x in (A, B)]
     assert row.cycles == tpusim.run(kernels.matmul, *shapes, chip="v6e").cycles
 
@@ -54,9 +51,8 @@ def test_plain_e4m3_overflows(comparison):
     row = comparison.rows["e4m3"]
     assert row.overflows == row.nans == (abs(A) > 464).sum() > 0
     assert (row.max_abs_error, row.snr_db) == (np.inf, -np.inf)
-    assert (
-        json.loads(json.dumps(comparison.to_dict(), allow_nan=False))["rows"][1]["snr_db"] is None
-    )
+    stored = json.loads(json.dumps(comparison.to_dict(), allow_nan=False))
+    assert stored["rows"][1]["snr_db"] is None
     assert str(comparison).splitlines()[3].split()[:4] == ["e4m3", "inf", "inf", "-inf"]
     assert comparison._repr_html_().count("<tr>") == 7
 

@@ -16,10 +16,7 @@ def test_a_kernel_on_small_integers_gives_the_machines_values(case):
     drawn, chip = case
     kernel = drawn.kernel()
     region = tpusim.compile(kernel, *drawn.arrays, chip=chip)._region
-    found = Float64Interpreter(region, drawn.arrays, chip.cores, max_iterations=1000).run(
-        RoundedArithmetic(None, NARROW)
-    )
-    for ours, theirs in zip(
-        found, tpusim.run(kernel, *drawn.arrays, chip=chip).output, strict=True
-    ):
+    interpreter = Float64Interpreter(region, drawn.arrays, chip.cores, max_iterations=1000)
+    outputs = tpusim.run(kernel, *drawn.arrays, chip=chip).output
+    for ours, theirs in zip(interpreter.run(RoundedArithmetic(None, NARROW)), outputs, strict=True):
         np.testing.assert_array_equal(ours, theirs.astype(np.float64))

@@ -91,9 +91,8 @@ def test_a_reference_is_tracked_and_its_bound_is_tight(name):
     reference, *args = CASES[name]
     output = reference(*args)
     assert output.dtype == f32
-    (expected,) = tracked_results(
-        [output], reference, args, args, MxuModel(128, PRECISIONS["highest"])
-    )
+    mxu = MxuModel(128, PRECISIONS["highest"])
+    (expected,) = tracked_results([output], reference, args, args, mxu)
     assert not expected.is_exact
     verdict = check(output, reference, *args)
     assert verdict.ok and verdict.unchecked == 0

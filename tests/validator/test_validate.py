@@ -32,14 +32,8 @@ def by_blocks(function, x, **options):
         out_ref[...] = function(x_ref[...]).astype(f32)
 
     spec = tl.BlockSpec((8, 128), lambda i: (i, 0))
-    kernel = tl.kernel(
-        body,
-        Shape(x.shape, f32),
-        grid=(tl.cdiv(len(x), 8),),
-        in_specs=[spec],
-        out_specs=spec,
-        dimension_semantics=["parallel"],
-    )
+    grid = dict(grid=(tl.cdiv(len(x), 8),), dimension_semantics=["parallel"])
+    kernel = tl.kernel(body, Shape(x.shape, f32), in_specs=[spec], out_specs=spec, **grid)
     return tpusim.validate(kernel, x, reference=function, **options)
 
 
@@ -107,6 +101,10 @@ def test_each_kind_is_counted_once_where_it_arises(chip):
         assert code in linecache.getline(__file__, int(line))
 
 
+def add_sum_of_maxima(x):
+    return x + (x.max(1, keepdims=True) + 0 * x).sum(1, keepdims=True)
+
+
 @pytest.mark.parametrize(
     ("function", "value", "expected", "op"),
     [
@@ -119,12 +117,7 @@ def test_each_kind_is_counted_once_where_it_arises(chip):
         (lambda x: x * x, 0, (0, 0, 0), None),
         (lambda x: 1 / x, 0, (1, 0, 0), "divide"),
         (np.sqrt, -1, (0, 0, 1), "sqrt"),
-        (
-            lambda x: x + (x.max(1, keepdims=True) + 0 * x).sum(1, keepdims=True),
-            1e37,
-            (1, 0, 0),
-            "sum",
-        ),
+        (add_sum_of_maxima, 1e37, (1, 0, 0), "sum"),
         (lambda x: np.exp(x + np.where(x > 1, -np.inf, 0)), 2, (0, 0, 0), None),
         (lambda x: np.exp(np.where(x > 1, -1e30, x)), 2, (0, 0, 0), None),
     ],

@@ -40,9 +40,8 @@ def test_a_fault_in_a_rule_of_the_importer_fails(monkeypatch, dtype, factor):
     args = [tpusim.cast(x, dtype) for x in (X, W)]
     check = tpusim.validate(program, *args)
     assert (check.ok, check.end_to_end) == (True, "the function, run by JAX, agrees")
-    monkeypatch.setitem(
-        RULES, "tanh", RULES["tanh"]._replace(function=lambda x, **_: np.tanh(x) * factor)
-    )
+    wrong = RULES["tanh"]._replace(function=lambda x, **_: np.tanh(x) * factor)
+    monkeypatch.setitem(RULES, "tanh", wrong)
     assert not tpusim.validate(program, *args).ok
 
 
@@ -153,9 +152,8 @@ def test_the_verdict_says_what_to_expect_of_silicon():
 
     check = tpusim.validate(program, X)
     assert check.silicon_ulps == {"f32.power": None, "f32.reciprocal": 198, "f32.tanh": 1365.5}
-    assert "f32.tanh 1,365.5" in str(check) and "not known for f32.power" in " ".join(
-        str(check).split()
-    )
+    assert "f32.tanh 1,365.5" in str(check)
+    assert "not known for f32.power" in " ".join(str(check).split())
     assert tpusim.validate(program, X, chip="v6e").silicon_ulps["f32.tanh"] == 1.5
     assert "silicon" not in str(tpusim.validate(np.negative, X))
 

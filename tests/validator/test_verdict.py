@@ -46,11 +46,10 @@ def machine(a, b, precision="default", pass_rows=128):
     return total
 
 
-def check(output, *args, reference=np.matmul, precision="default", pass_rows=128, **options):
+def check(output, *args, reference=np.matmul, precision="default", originals=None, **model):
     outputs = output if isinstance(output, tuple) else [output]
-    return check_outputs(
-        outputs, reference, args, MxuModel(pass_rows, PRECISIONS[precision]), **options
-    )
+    mxu = MxuModel(**{"pass_rows": 128, "precision": PRECISIONS[precision]} | model)
+    return check_outputs(outputs, reference, args, mxu, originals=originals)
 
 
 def operands(dtype=f32, m=3, k=300, n=2):

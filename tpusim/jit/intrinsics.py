@@ -9,7 +9,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from tpusim.jit.numba_internals import Context, Signature
+from tpusim.jit.numba_internals import Context, Signature, cgutils
 
 Declaration = TypeVar("Declaration", bound=Callable[..., object])
 Scalar = TypeVar("Scalar", bound=np.generic, covariant=True)
@@ -58,6 +58,12 @@ def llvm(
 def same_bits(_: Context, builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     """The `emit` of a function that only bitcasts its argument."""
     return value
+
+
+def call_llvm(builder: ir.IRBuilder, name: str, result_type: ir.Type, *args: ir.Value) -> ir.Value:
+    """Emit a call to one of LLVM's own intrinsics, such as `llvm.fma.v8f32`."""
+    signature = ir.FunctionType(result_type, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
 
 
 class Pointer(Protocol[Scalar]):

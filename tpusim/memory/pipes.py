@@ -48,34 +48,25 @@ class StripedDma(Protocol):
 
 def make_pipes(chip: Chip, cores: int) -> tuple[StructArray[Pipe], NDArray[np.int64]]:
     """Idle pipes, and which of them each core takes on each route."""
+    devices = 1 if chip.cores_share_hbm else chip.cores
+    pipes = Pipe.zeros(2 + 2 * cores)  # CMEM's two, then each core's local one, then HBM's
+    local, hbm = pipes[: 2 + cores], pipes[2 + cores :]
+    local["channels"] = local["write_cost"] = 1
+    local_latency = round(chip.local_dma_latency_seconds * chip.clock_hz)
+    local["latency_cycles"] = local["write_latency_cycles"] = local_latency
+    hbm["channels"], hbm["run_bytes"] = chip.hbm_channels, chip.hbm_run_bytes
+    hbm["latency_cycles"] = round(chip.dma_latency_seconds * chip.clock_hz)
+    write_seconds = chip.dma_latency_seconds + chip.dma_write_delay_seconds
+    hbm["write_latency_cycles"] = round(write_seconds * chip.clock_hz)
+    hbm["write_cost"] = chip.hbm_write_cost
 
-    def pipe(
-        bandwidth: float,
-        seconds: float,
-        channels: int = 1,
-        run_bytes: int = 0,
-        write_delay_seconds: float = 0,
-        write_cost: float = 1,
-    ) -> tuple[float, ...]:
-        credits = round(bandwidth / chip.clock_hz / channels * _CREDITS_PER_BYTE)
-        latency = round(seconds * chip.clock_hz)
-        write_latency = round((seconds + write_delay_seconds) * chip.clock_hz)
-        rate = min(max(credits, 1), 1 << 50)
-        return latency, channels, rate, run_bytes, write_latency, write_cost, 0, 0, 0
-
-    devices, near = 1 if chip.cores_share_hbm else chip.cores, chip.local_dma_latency_seconds
-    hbm = pipe(
-        chip.hbm_bandwidth * chip.hbm_efficiency / devices,
-        chip.dma_latency_seconds,
-        chip.hbm_channels,
-        chip.hbm_run_bytes,
-        chip.dma_write_delay_seconds,
-        chip.hbm_write_cost,
-    )
-    cmem = [pipe(chip.cmem_read_bandwidth, near), pipe(chip.cmem_write_bandwidth, near)]
-    pipes = [*cmem, *[pipe(chip.vmem_bandwidth, near)] * cores, *[hbm] * cores]
+    bandwidths = [chip.cmem_read_bandwidth, chip.cmem_write_bandwidth]
+    bandwidths += [chip.vmem_bandwidth] * cores
+    bandwidths += [chip.hbm_bandwidth * chip.hbm_efficiency / devices] * cores
+    credits = np.array(bandwidths) / chip.clock_hz / pipes["channels"] * _CREDITS_PER_BYTE
+    pipes["credits_per_cycle"] = np.rint(credits).clip(1, 1 << 50)
     routes = [(2 + cores + core % devices, 0, 1, 2 + core) for core in range(cores)]
-    return Pipe.from_rows(pipes), np.array(routes, np.int64)
+    return pipes, np.array(routes, np.int64)
 
 
 @inlined

@@ -7,16 +7,9 @@ from numpy.typing import ArrayLike
 
 from tpusim.errors import Error, suggest
 from tpusim.host import require_memory
+from tpusim.mxu import mesh_state
 from tpusim.mxu.dataflows import Job, advance, make_job
-from tpusim.mxu.mesh_state import (
-    HOLD_INT32_SUMS,
-    HOLD_SUMS,
-    HOLD_WEIGHTS,
-    MAX_SIZE,
-    Floats,
-    Mesh,
-    make_mesh,
-)
+from tpusim.mxu.mesh_state import MAX_SIZE, Floats, Mesh, make_mesh
 from tpusim.mxu.probe import Registers, read_registers
 from tpusim.numerics.casts import admit, cast
 from tpusim.numerics.codec import Words
@@ -74,8 +67,8 @@ class SystolicArray:
         left, top = _as_words("a", a), _as_words("b", b)
         if self.dataflow == "is":  # weight-stationary, on the transposed product
             left, top = top.T, left.T
-        sums_mode = HOLD_INT32_SUMS if is_integer else HOLD_SUMS
-        mode = sums_mode if self.dataflow == "os" else HOLD_WEIGHTS
+        sums_mode = mesh_state.HOLD_INT32_SUMS if is_integer else mesh_state.HOLD_SUMS
+        mode = sums_mode if self.dataflow == "os" else mesh_state.HOLD_WEIGHTS
         mesh = make_mesh(1, self.rows, self.cols, 1, (1, self.cols), mode)
         self._started = mesh, make_job(mesh, left, top, self.overlap, is_integer)
         self._multiply_adds = a.size * b.shape[1]

@@ -9,18 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tpusim.jit import inlined, jit
+from tpusim.mxu import ports
 from tpusim.mxu.mesh import tick
 from tpusim.mxu.mesh_state import HOLD_WEIGHTS, Mesh
-from tpusim.mxu.ports import (
-    enter_row,
-    enter_top,
-    issue_drain,
-    issue_switch,
-    issue_write,
-    leaving,
-    read_drained,
-    read_result,
-)
 from tpusim.mxu.vector_runs import copy_run, zero_run
 from tpusim.numerics.codec import Words, as_float, canonical, flushed
 from tpusim.structs import Struct, StructArray
@@ -87,7 +78,7 @@ def advance(mesh: Mesh, job: Job, cycles: int) -> None:
         else:
             _stream_and_drain(mesh, job)
         tick(mesh, 0)
-        left_mesh = leaving(mesh, 0)
+        left_mesh = ports.leaving(mesh, 0)
         if weights_stay and left_mesh.lanes:
             _add_pass(mesh, job)
         elif not weights_stay and left_mesh.rows:
@@ -102,16 +93,16 @@ def _load_and_stream(mesh: Mesh, job: Job) -> None:
     tile, index = divmod(progress.streamed, len(job.left))
     if progress.transferred >= (tile + 1) * rows:
         if index == 0:
-            issue_switch(mesh, 0)
+            ports.issue_switch(mesh, 0)
             progress.switched += 1
         _fetch(job.left, index, tile % job.row_tiles, job.left_row)
-        enter_row(mesh, 0, job.left_row)
+        ports.enter_row(mesh, 0, job.left_row)
         progress.streamed += 1
 
     tile, k = divmod(progress.transferred, rows)
     if _may_begin(job, tile, len(job.left)):
         _fetch(job.top, tile % job.row_tiles * rows + k, tile // job.row_tiles, job.top_row[0])
-        issue_write(mesh, 0, job.top_row, k, 1, 0, job.top_row.shape[1])
+        ports.issue_write(mesh, 0, job.top_row, k, 1, 0, job.top_row.shape[1])
         progress.transferred += 1
 
 
@@ -121,10 +112,10 @@ def _stream_and_drain(mesh: Mesh, job: Job) -> None:
     progress, rows, depth = job.progress[0], len(job.left_row), len(job.left)
     tile, index = divmod(progress.streamed, depth)
     if tile > progress.switched and progress.transferred == progress.switched * rows:
-        issue_switch(mesh, 0)
+        ports.issue_switch(mesh, 0)
         progress.switched += 1
     if progress.transferred < progress.switched * rows:
-        issue_drain(mesh, 0, progress.transferred % rows)
+        ports.issue_drain(mesh, 0, progress.transferred % rows)
         progress.transferred += 1
 
     may_begin = _may_begin(job, tile, rows)
@@ -132,11 +123,11 @@ def _stream_and_drain(mesh: Mesh, job: Job) -> None:
         index = index if may_begin else depth  # past the end: zeros fill the wait for a drain
         _fetch(job.left, index, tile % job.row_tiles, job.left_row)
         _fetch(job.top, index, tile // job.row_tiles, job.top_row[0])
-        enter_row(mesh, 0, job.left_row)
-        enter_top(mesh, 0, job.top_row[0])
+        ports.enter_row(mesh, 0, job.left_row)
+        ports.enter_top(mesh, 0, job.top_row[0])
         progress.streamed += may_begin
         progress.rows_in_mesh += 1
-    progress.rows_in_mesh -= leaving(mesh, 0).lanes
+    progress.rows_in_mesh -= ports.leaving(mesh, 0).lanes
     progress.drain_cycles += progress.rows_in_mesh == 0
 
 
@@ -162,7 +153,7 @@ def _fetch(matrix: Words, row: int, tile: int, target: Words) -> None:
 def _add_pass(mesh: Mesh, job: Job) -> None:
     """Add a result row to the accumulators, which lie outside the mesh and take no time."""
     sums = job.top_row[0]
-    read_result(mesh, 0, 0, sums)
+    ports.read_result(mesh, 0, 0, sums)
     tile, row = divmod(job.progress[0].collected, len(job.left))
     output = job.output[row, tile // job.row_tiles * len(sums) :]
     for c in range(min(len(sums), len(output))):
@@ -176,7 +167,7 @@ def _add_pass(mesh: Mesh, job: Job) -> None:
 @inlined
 def _store_drained(mesh: Mesh, job: Job) -> None:
     sums, rows = job.top_row[0], len(job.left_row)
-    read_drained(mesh, 0, sums)
+    ports.read_drained(mesh, 0, sums)
     tile, k = divmod(job.progress[0].collected, rows)
     row, col = tile % job.row_tiles * rows + k, tile // job.row_tiles * len(sums)
     if row < len(job.output):

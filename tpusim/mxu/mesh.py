@@ -88,17 +88,14 @@ def _clock_lane(mesh: Mesh, unit: int, lane: int) -> None:
         k, step = (top, 1) if head & 1 else (bottom, -1)
         for _ in range(top, bottom + 1):
             above = sums[np.uint64(slot_at(sums_head, k, rows + 1))]
-            pass_sums(
-                above, weights, rings, k, head, max(youngest - k, 0), min(oldest - k + 1, cols)
-            )
+            first, stop = max(youngest - k, 0), min(oldest - k + 1, cols)
+            pass_sums(above, weights, rings, k, head, first, stop)
             k += step
-        deskew_bottom(
-            edge, head, youngest, oldest, sums[slot_at(sums_head, max(rows - 1, 0), rows + 1)]
-        )
+        last_row = sums[slot_at(sums_head, max(rows - 1, 0), rows + 1)]
+        deskew_bottom(edge, head, youngest, oldest, last_row)
     else:
         skew_top(edge, head, youngest, oldest, pes[MOVING + lane, 0])
         # From the bottom up, so that each row reads what the one above held in the last cycle.
         for k in range(bottom, top - 1, -1):
-            hold_sums(
-                mode, pes, rings, lane, k, head, max(youngest - k, 0), min(oldest - k + 1, cols)
-            )
+            first, stop = max(youngest - k, 0), min(oldest - k + 1, cols)
+            hold_sums(mode, pes, rings, lane, k, head, first, stop)

@@ -69,12 +69,7 @@ class Mesh(NamedTuple):
 
 
 def make_mesh(
-    count: int,
-    rows: int,
-    cols: int,
-    lanes: int,
-    transfer_shape: tuple[int, int],
-    mode: int = HOLD_WEIGHTS,
+    count: int, rows: int, cols: int, lanes: int, transfer_shape: tuple[int, int], mode: int
 ) -> Mesh:
     """`count` empty meshes. One transfer reaches a block of PEs of at most `transfer_shape`."""
     slots = rows + cols

@@ -5,16 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from tpusim.mxu.mesh_state import (
-    ACTIVE,
-    HOLD_INT32_SUMS,
-    HOLD_WEIGHTS,
-    MOVING,
-    SHADOW,
-    Bf16Bits,
-    Floats,
-    Mesh,
-)
+from tpusim.mxu import mesh_state
+from tpusim.mxu.mesh_state import ACTIVE, MOVING, SHADOW, Bf16Bits, Floats, Mesh
 from tpusim.numerics.formats import HostArray
 
 
@@ -40,9 +32,9 @@ def read_registers(mesh: Mesh, unit: int) -> Registers:
     slot = (head + 1 + k + c) % mesh.control.shape[1]  # the head has already moved on
     valid = mesh.control[unit]["lanes"][slot] > lane
     activations = np.where(valid, _as_float32(mesh.activations[unit][lane, k, slot]), np.float32(0))
-    sums_head = mesh.clock[unit]["sums_head"] if mode == HOLD_WEIGHTS else 0
+    sums_head = mesh.clock[unit]["sums_head"] if mode == mesh_state.HOLD_WEIGHTS else 0
     moving = np.where(valid, np.roll(mesh.pes[unit, MOVING:], -sums_head, 1)[:, 1:], np.float32(0))
-    held = pes[:MOVING].view(np.int32 if mode == HOLD_INT32_SUMS else np.float32).copy()
-    if mode == HOLD_WEIGHTS:
+    held = pes[:MOVING].view(np.int32 if mode == mesh_state.HOLD_INT32_SUMS else np.float32).copy()
+    if mode == mesh_state.HOLD_WEIGHTS:
         return Registers(_as_float32(mesh.weights[unit]), held[SHADOW], activations, moving, valid)
     return Registers(moving[0], held[SHADOW], activations, held[ACTIVE][np.newaxis], valid)

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from tpusim.errors import Error
 from tpusim.jit import inlined, jitable
 from tpusim.mxu.mesh import is_idle, tick
-from tpusim.mxu.mesh_state import MAX_SIZE, Mesh, make_mesh
+from tpusim.mxu.mesh_state import HOLD_WEIGHTS, MAX_SIZE, Mesh, make_mesh
 from tpusim.mxu.ports import enter_row, issue_switch, issue_write, leaving, read_result
 from tpusim.mxu.vector_runs import copy_run, zero_run
 from tpusim.numerics.codec import Words
@@ -26,34 +26,26 @@ Poison = NDArray[np.uint8]
 OPERAND_ROWS, OPERAND_LANES = 32, 128  # a vreg of the narrowest format, unpacked
 RESULT_ROWS = 8
 
-(
-    OK,
-    OUT_OF_RANGE,
-    BAD_ROW_COUNT,
-    BAD_RATE,
-    SWITCH_WITHOUT_LAUNCH,
-    WEIGHT_PORT_BUSY,
-    WEIGHTS_NOT_LOADED,
-    SECOND_PUSH,
-    STILL_STREAMING,
-    FIFO_FULL,
-    SECOND_POP,
-    RESULT_NOT_READY,
-) = range(12)
-REFUSALS = (
-    "accepted",
-    "the block is empty, or reaches outside the vreg or the MXU",
-    "rows are pushed 8, 16, 24 or 32 at a time",
-    "the MXU has no lanes for that many rows a cycle",
-    "the weights can switch only with a launch",
-    "the weight port is still busy with the last push",
-    "the weights switch while the weight port is still busy",
-    "rows are pushed twice in one cycle",
-    "rows are launched while earlier ones are still entering the MXU",
-    "the result FIFO has no room for the rows launched",
-    "results are popped twice in one cycle",
-    "results are popped before they have come out of the MXU",
-)
+REFUSALS: list[str] = []
+
+
+def _code(meaning: str) -> int:
+    REFUSALS.append(meaning)
+    return len(REFUSALS) - 1
+
+
+OK = _code("accepted")
+OUT_OF_RANGE = _code("the block is empty, or reaches outside the vreg or the MXU")
+BAD_ROW_COUNT = _code("rows are pushed 8, 16, 24 or 32 at a time")
+BAD_RATE = _code("the MXU has no lanes for that many rows a cycle")
+SWITCH_WITHOUT_LAUNCH = _code("the weights can switch only with a launch")
+WEIGHT_PORT_BUSY = _code("the weight port is still busy with the last push")
+WEIGHTS_NOT_LOADED = _code("the weights switch while the weight port is still busy")
+SECOND_PUSH = _code("rows are pushed twice in one cycle")
+STILL_STREAMING = _code("rows are launched while earlier ones are still entering the MXU")
+FIFO_FULL = _code("the result FIFO has no room for the rows launched")
+SECOND_POP = _code("results are popped twice in one cycle")
+RESULT_NOT_READY = _code("results are popped before they have come out of the MXU")
 
 
 class Ports(Struct):
@@ -99,7 +91,7 @@ def make_mxus(
     ports["ring_rows"] = ring_rows
     transfer_shape = min(OPERAND_ROWS, size), min(OPERAND_LANES, size)
     return Mxus(
-        mesh=make_mesh(count, size, size, max_lanes, transfer_shape),
+        mesh=make_mesh(count, size, size, max_lanes, transfer_shape, HOLD_WEIGHTS),
         ports=ports,
         words=np.zeros((count, ring_rows + OPERAND_ROWS, size), np.int32),
         poison=np.zeros((count, ring_rows + size + 1, size), np.uint8),

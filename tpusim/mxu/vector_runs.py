@@ -3,19 +3,18 @@
 Written as Numba loops, these would run slower and take seconds to compile.
 """
 
-from collections.abc import Sequence
-
 import numpy as np
 from llvmlite import ir
 from numba import types
 from numpy.typing import NDArray
 
 from tpusim.jit import llvm
+from tpusim.jit.intrinsics import call_llvm
 from tpusim.jit.numba_internals import Context, Signature, cgutils
 
 _Row = NDArray[np.number]
 
-_VECTOR_WIDTHS = (64, 8, 1)  # LLVM splits a vector into whatever registers the host has
+_VECTOR_WIDTHS = [64, 8, 1]  # LLVM splits a vector into whatever registers the host has
 
 
 def _type_copy(
@@ -66,21 +65,15 @@ def fma_run(target: _Row, a: _Row, start: int, b: _Row, c: _Row, first: int, sto
 
 
 def _fma_loops(
-    builder: ir.IRBuilder,
-    rows: list[ir.Value],
-    begin: ir.Value,
-    end: ir.Value,
-    widths: Sequence[int],
+    builder: ir.IRBuilder, rows: list[ir.Value], begin: ir.Value, end: ir.Value, widths: list[int]
 ) -> None:
     """As many of the widest vectors as fit, and then narrower ones for any rest."""
     floats, step = ir.VectorType(ir.FloatType(), widths[0]), end.type(widths[0])
-    fma = cgutils.get_or_insert_function(
-        builder.module, ir.FunctionType(floats, [floats] * 3), f"llvm.fma.v{widths[0]}f32"
-    )
     limit = builder.sub(end, builder.urem(builder.sub(end, begin), step))
     with cgutils.for_range_slice(builder, begin, limit, step) as (i, _):
         target, *sources = (builder.gep(row, [i]) for row in rows)
-        sums = builder.call(fma, [_load(builder, source, floats) for source in sources])
+        operands = [_load(builder, source, floats) for source in sources]
+        sums = call_llvm(builder, f"llvm.fma.v{widths[0]}f32", floats, *operands)
         builder.store(sums, builder.bitcast(target, floats.as_pointer()), align=4)
     if widths[1:]:
         with builder.if_then(builder.icmp_signed("<", limit, end), likely=False):
@@ -93,6 +86,5 @@ def _load(builder: ir.IRBuilder, source: ir.Value, floats: ir.VectorType) -> ir.
     if stored == floats:
         return found
     words = ir.VectorType(ir.IntType(32), floats.count)
-    return builder.bitcast(
-        builder.shl(builder.zext(found, words), words([16] * words.count)), floats
-    )
+    shifted = builder.shl(builder.zext(found, words), words([16] * words.count))
+    return builder.bitcast(shifted, floats)

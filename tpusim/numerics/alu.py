@@ -16,16 +16,8 @@ from numba import types
 
 from tpusim.jit import inlined, jitable, llvm
 from tpusim.jit.numba_internals import Context, cgutils, emit_call
-from tpusim.numerics import transcendental
-from tpusim.numerics.codec import (
-    Integer,
-    as_float,
-    canonical,
-    decode,
-    encode,
-    float_to_int,
-    flushed,
-)
+from tpusim.numerics import codec, transcendental
+from tpusim.numerics.codec import Integer, decode, encode
 from tpusim.numerics.formats import BF16_CODE, E4M3_CODE, E5M2_CODE, INT8_CODE
 
 # A built-in or a ufunc is best, as Numba takes tens of milliseconds over each Python function.
@@ -73,7 +65,7 @@ _FLOAT_RULES: dict[str, tuple[Rule, float]] = {
     "ceil": (np.ceil, 0),
     "rint": (np.rint, 0),
     "trunc": (np.trunc, 0),
-    "to_int": (lambda x: float_to_int(x), 0),
+    "to_int": (lambda x: codec.float_to_int(x), 0),
     "copy": (operator.pos, 0),
     **_TRANSCENDENTAL_RULES,
 }
@@ -219,10 +211,10 @@ def _emit_rule(
     operands = [(word, types.int32) for word in words[: entry.arity]]
     flushes = entry.on_floats and entry.name not in KEEPS_SUBNORMALS
     if entry.on_floats:
-        operands = [call(as_float, operand) for operand in operands]
+        operands = [call(codec.as_float, operand) for operand in operands]
     if flushes:
-        operands = [call(flushed, operand) for operand in operands]
+        operands = [call(codec.flushed, operand) for operand in operands]
     result = call(entry.rule, *operands)
     if result[1] == types.float32:
-        result = call(canonical, call(flushed, result) if flushes else result)
+        result = call(codec.canonical, call(codec.flushed, result) if flushes else result)
     return context.cast(builder, *result, types.int32)

@@ -77,9 +77,7 @@ def of_dot(result: HostArray, a: HostArray, b: HostArray) -> Masks:
         finite = np.outer(np.isfinite(a).all(axis=1), np.isfinite(b).all(axis=0))
         numbers = np.outer(~np.isnan(a).any(axis=1), ~np.isnan(b).any(axis=0))
         masks = _non_finite(result, finite, numbers, True)
-    if (zero := result == 0).any() and _smallest_magnitude(a) * _smallest_magnitude(
-        b
-    ) < SMALLEST_NORMAL:
+    if (zero := result == 0).any() and _smallest(a) * _smallest(b) < SMALLEST_NORMAL:
         a = a.astype(np.float64)  # a zero among larger products is cancellation
         masks[UNDERFLOWS] = zero & (a @ b != 0) & (np.abs(a) @ np.abs(b) < SMALLEST_NORMAL)
     return masks
@@ -104,7 +102,8 @@ def _non_finite(
     return {OVERFLOWS: too_large & finite, NANS: np.isnan(result) & numbers}
 
 
-def _smallest_magnitude(x: HostArray) -> float:
+def _smallest(x: HostArray) -> float:
+    """The smallest magnitude that is not zero."""
     magnitudes = np.abs(x)
     return float(magnitudes.min(where=magnitudes > 0, initial=np.inf))
 

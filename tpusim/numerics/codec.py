@@ -12,15 +12,8 @@ from numpy.typing import NDArray
 
 from tpusim.jit import inlined, jitable, llvm, pointer, wide
 from tpusim.jit.intrinsics import same_bits
-from tpusim.numerics.formats import (
-    BF16_CODE,
-    BOOL_CODE,
-    E4M3_CODE,
-    E5M2_CODE,
-    F32_CODE,
-    INT8_CODE,
-    NAN_WORD,
-)
+from tpusim.numerics import formats
+from tpusim.numerics.formats import BF16_CODE, BOOL_CODE, E4M3_CODE, E5M2_CODE, F32_CODE, INT8_CODE
 
 Words = NDArray[np.int32]
 Integer = int | np.integer  # of any width: only its low bits count
@@ -32,8 +25,7 @@ _SMALLEST_NORMAL = 0x00800000
 
 
 @llvm(
-    lambda word: types.float32(types.int32) if isinstance(word, types.Integer) else None,
-    same_bits,
+    lambda word: types.float32(types.int32) if isinstance(word, types.Integer) else None, same_bits
 )
 def as_float(word: Integer) -> np.float32:
     """The float32 whose bits are the low 32 of an integer."""
@@ -42,11 +34,6 @@ def as_float(word: Integer) -> np.float32:
 @llvm(types.int32(types.float32), same_bits)
 def as_word(value: np.float32) -> np.int32:
     """The bits of a float32."""
-
-
-@llvm(types.float32(*[types.float32] * 3), lambda _, builder, *args: builder.fma(*args))
-def fma(a: np.float32, b: np.float32, c: np.float32) -> np.float32:
-    """`a * b + c` in float32, rounded once."""
 
 
 @llvm(
@@ -60,7 +47,7 @@ def _select(condition: bool | np.bool, if_true: Integer, if_false: Integer) -> n
 @inlined
 def canonical(value: np.float32) -> np.int32:
     """The word of a float32, with every NaN made the same."""
-    return _select(value != value, NAN_WORD, as_word(value))
+    return _select(value != value, formats.NAN_WORD, as_word(value))
 
 
 @inlined
@@ -92,9 +79,8 @@ def _widen_fp8(bits: np.int32, fraction_bits: int, bias: int) -> np.int32:
     normal = (magnitude << (23 - fraction_bits)) + ((127 - bias) << 23)
     quantum = as_float((128 - bias - fraction_bits) << 23)
     subnormal = as_word(np.float32(magnitude) * quantum)
-    return _select(magnitude < 1 << fraction_bits, subnormal, normal) | np.int32(
-        (bits & 0x80) << 24
-    )
+    sign = np.int32((bits & 0x80) << 24)
+    return _select(magnitude < 1 << fraction_bits, subnormal, normal) | sign
 
 
 @inlined
@@ -115,11 +101,11 @@ def _decode(code: int, bits: np.int32) -> np.int32:
         word = np.int32(bits << 16)
         return _select(word & _INFINITY == 0, word & _SIGN, canonical(as_float(word)))
     if code == E4M3_CODE:
-        return _select(bits & 0x7F == 0x7F, NAN_WORD, _widen_fp8(bits, 3, 7))
+        return _select(bits & 0x7F == 0x7F, formats.NAN_WORD, _widen_fp8(bits, 3, 7))
     if code == E5M2_CODE:
         word = _widen_fp8(bits, 2, 15)
         word = _select(bits & 0x7F == 0x7C, word | _INFINITY, word)
-        return _select(bits & 0x7F > 0x7C, NAN_WORD, word)
+        return _select(bits & 0x7F > 0x7C, formats.NAN_WORD, word)
     if code == INT8_CODE:
         return np.int32(np.int8(bits))
     if code == BOOL_CODE:
@@ -133,7 +119,7 @@ def _encode(code: int, word: np.int32) -> np.int32:
     is_nan = magnitude > _INFINITY
     if code == BF16_CODE:
         bits = _select(magnitude < _SMALLEST_NORMAL, 0, _shift_to_even(magnitude, 16))
-        return _select(is_nan, NAN_WORD >> 16, bits | (word >> 16) & 0x8000)
+        return _select(is_nan, formats.NAN_WORD >> 16, bits | (word >> 16) & 0x8000)
     if code == E4M3_CODE:
         bits = _narrow_fp8(magnitude, 3, 7)
         return _select(bits >= 0x7F, 0x7F, bits | (word >> 24) & 0x80)

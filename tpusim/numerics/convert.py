@@ -4,16 +4,8 @@ import ml_dtypes
 import numpy as np
 
 from tpusim.jit import jit, pointer
-from tpusim.numerics.codec import (
-    Words,
-    address_of,
-    as_float,
-    as_word,
-    decode_run,
-    encode_run,
-    float_to_int,
-    flushed,
-)
+from tpusim.numerics import codec
+from tpusim.numerics.codec import Words, address_of, as_float, as_word, decode_run, encode_run
 from tpusim.numerics.formats import BOOL_CODE, INT8, Format, HostArray
 
 _RUN_WORDS = 2048  # stays in the L1 cache from one step to the next
@@ -53,10 +45,10 @@ def _convert(
         decode_run(source_code, source_address + start * source_itemsize, scratch, 0, count)
         if from_float and target_code == BOOL_CODE:
             for i in range(count):
-                words[i] = flushed(as_float(words[i])) != 0
+                words[i] = codec.flushed(as_float(words[i])) != 0
         elif from_float and not to_float:
             for i in range(count):
-                words[i] = float_to_int(as_float(words[i]))
+                words[i] = codec.float_to_int(as_float(words[i]))
         elif to_float and not from_float:
             for i in range(count):
                 words[i] = as_word(np.float32(words[i]))

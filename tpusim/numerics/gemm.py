@@ -8,22 +8,16 @@ A *block* of `b`, a whole number of passes deep, is packed into *panels* as wide
 stays in the L2 cache. A *strip* of `a`, as tall as a tile, stays in L1 and meets each panel.
 """
 
-from tpusim.jit import jitable
+from tpusim.jit import jitable, wide
+from tpusim.numerics import microkernel
 from tpusim.numerics.codec import Words, address_of
-from tpusim.numerics.microkernel import (
-    LINE_BYTES,
-    LINE_WORDS,
-    SHORT_TILE_ROWS,
-    TILE_COLUMNS,
-    TILE_ROWS,
-    multiply_tile,
-    pack_row,
-    prefetch_tile,
-)
+from tpusim.numerics.microkernel import LINE_WORDS, SHORT_TILE_ROWS, TILE_COLUMNS, TILE_ROWS
 
 _BLOCK_WORDS = 65 * 1024  # 512 columns at the usual depth, and their padding
 _BLOCK_DEPTH = 128  # shorter passes share a block
 _PANEL_ROW_BYTES = 4 * TILE_COLUMNS
+
+_Layout = tuple[int, int, int]  # of packed floats: an address, a row's stride and a chunk's
 
 
 def workspace_words(m: int, k: int, n: int, pass_rows: int) -> int:
@@ -55,8 +49,10 @@ def gemm(
     panel_bytes = (block_depth + 1) * _PANEL_ROW_BYTES
     panels = min(-(-n // TILE_COLUMNS), 4 * _BLOCK_WORDS // panel_bytes)
     strip_stride = -(-block_depth // TILE_COLUMNS) * _PANEL_ROW_BYTES
-    block = address_of(workspace, LINE_WORDS - 1) & -LINE_BYTES  # aligned to a cache line
+    block = address_of(workspace, LINE_WORDS - 1) & -4 * LINE_WORDS  # aligned to a cache line
     strip = block + panels * panel_bytes
+    into_block = block, wide(_PANEL_ROW_BYTES), panel_bytes
+    into_strip = strip, strip_stride, wide(_PANEL_ROW_BYTES)
     out_address, a_address, b_address = address_of(out, 0), address_of(a, 0), address_of(b, 0)
 
     for left in range(0, n, panels * TILE_COLUMNS):
@@ -64,7 +60,7 @@ def gemm(
         for front in range(0, k, block_depth):
             depth = min(block_depth, k - front)
             source = b_address + 4 * (front * n + left)
-            _pack(block, _PANEL_ROW_BYTES, panel_bytes, source, 4 * n, depth, depth, width, integer)
+            _pack(into_block, source, 4 * n, depth, depth, width, integer)
             top = 0
             while top < m:
                 # Two short tiles waste less than a tall one and a nearly empty short one.
@@ -72,26 +68,16 @@ def gemm(
                 rows = SHORT_TILE_ROWS if is_short else TILE_ROWS
                 height = min(rows, m - top)
                 source = a_address + 4 * (top * k + front)
-                _pack(
-                    strip,
-                    strip_stride,
-                    _PANEL_ROW_BYTES,
-                    source,
-                    4 * k,
-                    rows,
-                    height,
-                    depth,
-                    integer,
-                )
+                _pack(into_strip, source, 4 * k, rows, height, depth, integer)
                 panel = block
                 for column in range(0, width, TILE_COLUMNS):
                     tile = out_address + 4 * (top * n + left + column)
-                    prefetch_tile(tile, 4 * n)
+                    microkernel.prefetch_tile(tile, 4 * n)
                     if column < depth:  # a part of the next strip
-                        prefetch_tile(source + 4 * (height * k + column), 4 * k)
+                        microkernel.prefetch_tile(source + 4 * (height * k + column), 4 * k)
                     start = 0
                     while start < depth:
-                        multiply_tile(
+                        microkernel.multiply_tile(
                             tile,
                             4 * n,
                             strip + 4 * start,
@@ -110,23 +96,16 @@ def gemm(
 
 @jitable
 def _pack(
-    target: int,
-    row_stride: int,
-    chunk_stride: int,
-    source: int,
-    source_stride: int,
-    rows: int,
-    height: int,
-    width: int,
-    integer: bool,
+    layout: _Layout, source: int, stride: int, rows: int, height: int, width: int, integer: bool
 ) -> None:
     """Copy `height` × `width` words as floats, in chunks a tile wide, and zeros up to `rows`."""
+    target, row_stride, chunk_stride = layout
     for row in range(rows):
         count = width if row < height else 0
         for chunk in range(-(-width // TILE_COLUMNS)):
-            pack_row(
+            microkernel.pack_row(
                 target + row * row_stride + chunk * chunk_stride,
-                source + row * source_stride + chunk * _PANEL_ROW_BYTES,
+                source + row * stride + chunk * _PANEL_ROW_BYTES,
                 count - chunk * TILE_COLUMNS,
                 integer,
             )

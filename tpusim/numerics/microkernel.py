@@ -13,10 +13,12 @@ from llvmlite import ir
 from numba import types
 
 from tpusim.jit import llvm
+from tpusim.jit.intrinsics import call_llvm
 from tpusim.jit.numba_internals import Context, cgutils, cpu_features
 from tpusim.numerics.formats import NAN_WORD
 
 _INDEX, _WORD, _BYTE, _FLOAT = ir.IntType(64), ir.IntType(32), ir.IntType(8), ir.FloatType()
+_VOID = ir.VoidType()
 _SIGN, _EXPONENT = -0x80000000, 0x7F800000
 
 
@@ -61,7 +63,7 @@ class _Rows:
         return self.builder.inttoptr(address, element_type.as_pointer())
 
     def fma(self, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
-        return _call(self.builder, f"llvm.fma.v{TILE_COLUMNS}f32", self.floats, a, b, c)
+        return call_llvm(self.builder, f"llvm.fma.v{TILE_COLUMNS}f32", self.floats, a, b, c)
 
     def load(self, source: ir.Value, count: ir.Value) -> ir.Value:
         """The first `count` words at `source`, then zeros. No other memory is read."""
@@ -73,7 +75,7 @@ class _Rows:
             with ragged:
                 name = f"llvm.masked.load.v{TILE_COLUMNS}i32.p0"
                 args = source, _WORD(4), self._mask(count), self.words(None)
-                builder.store(_call(builder, name, self.words, *args), row)
+                builder.store(call_llvm(builder, name, self.words, *args), row)
         return builder.load(row)
 
     def store(self, row: ir.Value, target: ir.Value, count: ir.Value) -> None:
@@ -83,7 +85,7 @@ class _Rows:
                 self.builder.store(row, target, align=4)
             with ragged:
                 name = f"llvm.masked.store.v{TILE_COLUMNS}i32.p0"
-                _call(self.builder, name, ir.VoidType(), row, target, _WORD(4), self._mask(count))
+                call_llvm(self.builder, name, _VOID, row, target, _WORD(4), self._mask(count))
 
     def add_pass(self, total: ir.Value, sums: ir.Value, integer: ir.Value) -> ir.Value:
         """The words of `total`, plus the floats that a pass gave."""
@@ -97,10 +99,8 @@ class _Rows:
                 added = builder.fadd(builder.bitcast(total, self.floats), sums)
                 added = self._flushed(added, keeps=_SIGN)
                 is_nan = builder.fcmp_unordered("uno", added, added)
-                nan = self.splat(_WORD(NAN_WORD))
-                builder.store(
-                    builder.select(is_nan, nan, builder.bitcast(added, self.words)), result
-                )
+                nan, words = self.splat(_WORD(NAN_WORD)), builder.bitcast(added, self.words)
+                builder.store(builder.select(is_nan, nan, words), result)
         return builder.load(result)
 
     def fills(self, count: ir.Value) -> ir.Value:
@@ -120,11 +120,6 @@ class _Rows:
         return self.builder.icmp_signed("<", lanes, self.splat(self.builder.trunc(count, _WORD)))
 
 
-def _call(builder: ir.IRBuilder, name: str, result_type: ir.Type, *args: ir.Value) -> ir.Value:
-    signature = ir.FunctionType(result_type, [arg.type for arg in args])
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
-
-
 def _emit_pack_row(_: Context, builder: ir.IRBuilder, *args: ir.Value) -> None:
     target, source, count, integer = args
     rows = _Rows(builder)
@@ -142,7 +137,7 @@ def pack_row(target: int, source: int, count: int, integer: bool) -> None:
 def _emit_prefetch(_: Context, builder: ir.IRBuilder, address: ir.Value, locality: int = 3) -> None:
     line = builder.inttoptr(address, _BYTE.as_pointer())
     for_reading, as_data = _WORD(0), _WORD(1)
-    _call(builder, "llvm.prefetch.p0", ir.VoidType(), line, for_reading, _WORD(locality), as_data)
+    call_llvm(builder, "llvm.prefetch.p0", _VOID, line, for_reading, _WORD(locality), as_data)
 
 
 @llvm(types.void(types.int64), _emit_prefetch)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from tpusim.errors import Error
-from tpusim.numerics import formats
+from tpusim.numerics.formats import HostArray
 from tpusim.sparsecore.graph_op import layout_of, trace_lookup
 from tpusim.sparsecore.job import Job, Lookup, Options, Update
 from tpusim.trace.tracer import Array
@@ -33,7 +33,7 @@ def sgd(
     *,
     learning_rate: float = 0.01,
     **options: Any,
-) -> formats.HostArray:
+) -> HostArray:
     """The table after one step of SGD. `gradients` are those of the lookup's output."""
     _require_untraced(table, ids, offsets, gradients, weights)
     bags = Lookup(table, ids, offsets, weights, combiner)
@@ -51,7 +51,7 @@ def adagrad(
     learning_rate: float = 0.01,
     accumulator: Any = None,
     **options: Any,
-) -> tuple[formats.HostArray, formats.HostArray]:
+) -> tuple[HostArray, HostArray]:
     """The table and the accumulator after one step of Adagrad."""
     _require_untraced(table, ids, offsets, gradients, weights)
     bags = Lookup(table, ids, offsets, weights, combiner)
@@ -65,9 +65,7 @@ def _require_untraced(*operands: object) -> None:
         raise Error("an update is not an op of the graph; time it with sparsecore.run(Job([...]))")
 
 
-def _values(
-    work: list[Lookup] | list[Update], options: dict[str, Any]
-) -> tuple[formats.HostArray, ...]:
+def _values(work: list[Lookup] | list[Update], options: dict[str, Any]) -> tuple[HostArray, ...]:
     from tpusim.sparsecore.fast_values import compute  # imports Numba
 
     job = Job(work, Options.of(options))

@@ -10,17 +10,8 @@ import numpy as np
 from tpusim.jit import inlined, jit
 from tpusim.sparsecore import tasks
 from tpusim.sparsecore.hbm_contention import BusyIntervals
-from tpusim.sparsecore.task_lists import task_at
-from tpusim.sparsecore.tasks import (
-    FETCH,
-    FLUSH,
-    NOTHING,
-    ArraySpec,
-    Counters,
-    Ints,
-    Schedule,
-    Task,
-)
+from tpusim.sparsecore.task_scheduler import task_at
+from tpusim.sparsecore.tasks import FETCH, FLUSH, NOTHING, Counters, Ints, Schedule, Task
 from tpusim.structs import Int32, Struct, StructArray
 
 _EVENTS_AT_ONCE = 1 << 20  # between returns to Python, where Ctrl-C can interrupt
@@ -55,7 +46,7 @@ class _Channel(Struct):
 
 class _State(NamedTuple):
     tasks: StructArray[Task]
-    arrays: StructArray[ArraySpec]
+    arrays: StructArray[tasks.ArraySpec]
     intervals: Ints
     tiles: StructArray[_Tile]
     depth: int  # the requests that a side may have in flight

@@ -7,15 +7,8 @@ import numpy as np
 
 from tpusim.host import in_threads, require_memory
 from tpusim.jit import inlined, jit, pointer
-from tpusim.numerics.codec import (
-    Words,
-    address_of,
-    as_float,
-    canonical,
-    decode_run,
-    encode_run,
-    flushed,
-)
+from tpusim.numerics import codec
+from tpusim.numerics.codec import Words, as_float, canonical, decode_run, encode_run, flushed
 from tpusim.numerics.formats import F32_CODE, HostArray, format_of
 from tpusim.numerics.microkernel import LINE_BYTES, prefetch_line_to_l2
 from tpusim.sparsecore.checks import Operand
@@ -25,6 +18,8 @@ from tpusim.sparsecore.tasks import Floats, Ints
 
 _CHUNK_ELEMENTS = 1 << 23  # a thread's share at a time: a few milliseconds
 _ROWS_AHEAD, _PREFETCH_BYTES = 32, 1024  # the host's prefetcher cannot predict the next row
+
+_Table = tuple[int, int, int]  # its format's code, its address, and the stride of its rows
 
 
 def compute(job: Job) -> tuple[HostArray, ...]:
@@ -66,15 +61,13 @@ def _updated(update: Update) -> tuple[HostArray, ...]:
     starts = np.flatnonzero(run_starts(ids))
     rows, offsets = ids[starts], np.append(starts, len(order))
     sums = _sums(update.gradients, lookup.bags()[order], offsets, lookup.gains()[order])
-    table, rate = state[0], np.float32(update.learning_rate)
+    target, rate = _addressing(state[0]), np.float32(update.learning_rate)
     accumulator = state[1] if len(state) > 1 else np.empty((0, 0), np.float32)
 
     def step(first: int, last: int, words: Words) -> None:
-        _apply_gradients(
-            *_addressing(table), accumulator, rows[first:last], sums[first:last], rate, words
-        )
+        _apply_gradients(target, accumulator, rows[first:last], sums[first:last], rate, words)
 
-    _in_chunks(step, np.arange(len(rows) + 1), table.shape[1])
+    _in_chunks(step, np.arange(len(rows) + 1), sums.shape[1])
     return state
 
 
@@ -85,7 +78,7 @@ def _sums(table: Operand, ids: Ints, offsets: Ints, gains: Floats) -> Floats:
 
     def add(first: int, last: int, words: Words) -> None:
         bags, total = offsets[first : last + 1], np.zeros(len(words), np.float32)
-        _add_rows(*_addressing(table), ids, bags, gains, sums[first:last], total, words)
+        _add_rows(_addressing(table), ids, bags, gains, sums[first:last], total, words)
 
     _in_chunks(add, offsets, table.shape[1])
     return sums
@@ -98,16 +91,13 @@ def _in_chunks(work: Callable[[int, int, Words], None], offsets: Ints, width: in
     in_threads(lambda run: work(run[0], run[1], np.empty(width, np.int32)), list(pairwise(edges)))
 
 
-def _addressing(table: HostArray) -> tuple[int, int, int]:
-    """Its format's code, its address, and the stride of its rows."""
+def _addressing(table: HostArray) -> _Table:
     return format_of(table.dtype).code, table.ctypes.data, table.shape[1] * table.itemsize
 
 
 @jit
 def _add_rows(
-    code: int,
-    address: int,
-    stride: int,
+    table: _Table,
     ids: Ints,
     offsets: Ints,
     gains: Floats,
@@ -116,6 +106,7 @@ def _add_rows(
     words: Words,
 ) -> None:
     """`total` stays in the cache, and `sums` is only written: reading a fresh page faults twice."""
+    code, address, stride = table
     for bag in range(len(sums)):
         for entry in range(offsets[bag], offsets[bag + 1]):
             ahead = address + ids[min(entry + _ROWS_AHEAD, len(ids) - 1)] * stride
@@ -126,7 +117,7 @@ def _add_rows(
             source = address + ids[entry] * stride
             if code != F32_CODE:
                 decode_run(code, source, words, 0, len(words))
-                source = address_of(words, 0)
+                source = codec.address_of(words, 0)
             row, gain = pointer(source, np.float32), gains[entry]
             for i in range(len(words)):
                 total[i] = add_product(total[i], gain, row[i])
@@ -136,15 +127,9 @@ def _add_rows(
 
 @jit
 def _apply_gradients(
-    code: int,
-    address: int,
-    stride: int,
-    accumulator: Floats,
-    rows: Ints,
-    sums: Floats,
-    rate: np.float32,
-    words: Words,
+    table: _Table, accumulator: Floats, rows: Ints, sums: Floats, rate: np.float32, words: Words
 ) -> None:
+    code, address, stride = table
     for at, row in enumerate(rows):
         decode_run(code, address + row * stride, words, 0, len(words))
         for i in range(len(words)):

@@ -38,10 +38,8 @@ class Lookup:
         _set_fields(self, ids=ids, offsets=offsets)
         _set_fields(self, combiner=checks.checked_word(self.combiner, "combiner", COMBINERS))
         if self.weights is not None:
-            why = "one for each id"
-            _set_fields(
-                self, weights=checks.checked_floats(self.weights, "weights", self.ids.shape, why)
-            )
+            found = checks.checked_floats(self.weights, "weights", ids.shape, "one for each id")
+            _set_fields(self, weights=found)
 
     @property
     def output_shape(self) -> tuple[int, int]:
@@ -93,9 +91,8 @@ class Update:
             return
         if self.optimizer != "adagrad":
             raise Error(f'{self.optimizer} has no accumulator; drop it, or choose "adagrad"')
-        found = checks.checked_floats(
-            self.accumulator, "accumulator", self.lookup.table.shape, "like the table"
-        )
+        table, why = self.lookup.table, "like the table"
+        found = checks.checked_floats(self.accumulator, "accumulator", table.shape, why)
         _set_fields(self, accumulator=found)
 
     @property
@@ -155,9 +152,8 @@ class Job:
     options: Options = field(default_factory=Options)
 
     def __post_init__(self) -> None:
-        _set_fields(
-            self, work=tuple(self.work) if isinstance(self.work, Sequence) else (self.work,)
-        )
+        work = tuple(self.work) if isinstance(self.work, Sequence) else (self.work,)
+        _set_fields(self, work=work)
         if {type(each) for each in self.work} not in ({Lookup}, {Update}):
             raise Error("a job takes a list of Lookups or a list of Updates, with at least one")
         if not isinstance(self.options, Options):
@@ -187,5 +183,4 @@ class Job:
 
 
 def _set_fields(frozen: object, **values: object) -> None:
-    for name, value in values.items():
-        object.__setattr__(frozen, name, value)
+    vars(frozen).update(values)

@@ -98,13 +98,11 @@ def make_record(
     phase_cycles = dict.fromkeys(schedule.phases, 0)
     for kind, span in zip(schedule.phases, spans.tolist(), strict=True):
         phase_cycles[kind] += span
-    breakdown = _breakdown(schedule, counters)
+    breakdown = _breakdown(schedule, counters.state_cycles)
     rows_per_tile = schedule.rows_per_tile.reshape(hardware.cores, -1)
     cycles_per_tile = lengths.sum(axis=0).reshape(hardware.cores, -1)
-    served_cycles, cycles = (
-        counters.served_cycles.reshape(hardware.pipes, -1),
-        max(counters.cycles, 1),
-    )
+    served_cycles = counters.served_cycles.reshape(hardware.pipes, -1)
+    cycles = max(counters.cycles, 1)
     busy = (served_cycles + load.cycles_before(counters.cycles)[:, None]) / cycles
     ids, fetched = int(plan.ids_per_tile.sum()), int(rows_per_tile.sum())
     table_bytes = _table_bytes(job, schedule)
@@ -137,11 +135,9 @@ def make_record(
     )
 
 
-def _breakdown(schedule: Schedule, counters: Counters) -> dict[str, int]:
+def _breakdown(schedule: Schedule, state_cycles: Ints) -> dict[str, int]:
     """The cycles of the last tile to end each phase."""
-    last = counters.state_cycles[
-        np.arange(len(counters.state_cycles)), counters.state_cycles.sum(axis=2).argmax(axis=1)
-    ]
+    last = state_cycles[np.arange(len(state_cycles)), state_cycles.sum(axis=2).argmax(axis=1)]
     sorts = np.array([kind == "sort" for kind in schedule.phases], bool)
     barriers = len(last) * schedule.hardware.barrier_cycles
     cycles = last[sorts].sum(), *last[~sorts].sum(axis=0), barriers

@@ -9,11 +9,9 @@ from tpusim.errors import Error, format_bytes
 from tpusim.host import require_memory
 from tpusim.sparsecore import tasks, waves
 from tpusim.sparsecore.job import Job
-from tpusim.sparsecore.limits import Split, split
-from tpusim.sparsecore.sharding import Batch, concatenate, first_bag, shard
+from tpusim.sparsecore.sharding import Split, concatenate, first_bag, shard, split
 from tpusim.sparsecore.task_scheduler import BLOCK_IDS, NO_ROWS, Rows, Scheduler
 from tpusim.sparsecore.tasks import GRANULE_BYTES, NOTHING, Ints, Schedule, array_of
-from tpusim.structs import StructArray
 
 _PLANNING_BYTES_PER_ID = 400
 
@@ -32,18 +30,7 @@ def make_plan(job: Job, chip: Chip) -> Plan:
     cores = _cores(job, chip)
     size = sum(len(lookup.ids) + len(lookup.offsets) for lookup in job.lookups)
     require_memory(size * _PLANNING_BYTES_PER_ID, f"planning {size:,} ids and bags")
-    planner = _Planner(job, chip, cores)
-    planner.sort()
-    kinds = planner.update() if job.updates else planner.look_up()
-    ids_per_tile = np.bincount(planner.batch.by_row.owner_tile, minlength=cores * chip.sparse_tiles)
-    return Plan(
-        planner.scheduler.finish(["sort", *kinds]),
-        planner.split,
-        ids_per_tile,
-        planner.hot_hits,
-        planner.hot_rows,
-        planner.granules,
-    )
+    return _Planner(job, chip, cores).plan()
 
 
 def _cores(job: Job, chip: Chip) -> int:
@@ -59,11 +46,11 @@ def _cores(job: Job, chip: Chip) -> int:
 
 
 class _Planner:
-    """Phase 0 sorts. `look_up` and `update` add the rest, and give their kinds."""
+    """Phase 0 sorts. `_look_up` and `_update` add the rest, and give their kinds."""
 
     def __init__(self, job: Job, chip: Chip, cores: int) -> None:
         self.job, self.scheduler = job, Scheduler(job, chip, cores)
-        self.batch: Batch = shard(job, cores, chip.sparse_tiles)
+        self.batch = shard(job, cores, chip.sparse_tiles)
         self.split = split(job, self.batch)
         self.gains = concatenate([lookup.gains() for lookup in job.lookups])
         spmem = self.scheduler.arrays[array_of(np.arange(len(job.work)), tasks.SPMEM)]
@@ -71,7 +58,14 @@ class _Planner:
         self.granules = chip.spmem_bytes * chip.sparse_tiles // GRANULE_BYTES
         self.hot_hits, self.hot_rows, self.hot_granules = 0, np.empty((0, 3), np.int64), 0
 
-    def sort(self) -> None:
+    def plan(self) -> Plan:
+        self._sort()
+        kinds = self._update() if self.job.updates else self._look_up()
+        schedule, batch = self.scheduler.finish(["sort", *kinds]), self.batch
+        ids_per_tile = np.bincount(batch.by_row.owner_tile, minlength=batch.cores * batch.tiles)
+        return Plan(schedule, self.split, ids_per_tile, self.hot_hits, self.hot_rows, self.granules)
+
+    def _sort(self) -> None:
         """Each core's tiles take the blocks of its ids in turn."""
         cores, tiles, tables = self.batch.cores, self.batch.tiles, len(self.job.work)
         edges = [
@@ -84,7 +78,7 @@ class _Planner:
         tile = core * tiles + (block - np.searchsorted(core, core)) % tiles
         self.scheduler.add(tasks.SORT, 0, tile, Rows(array_of(table, tasks.IDS), block))
 
-    def look_up(self) -> list[str]:
+    def _look_up(self) -> list[str]:
         """In each wave, owners gather rows into the senders' SPMEM, and the senders add them."""
         bags, stride = self.batch.bags, self.split.minibatches + 1
         ids = concatenate([lookup.ids for lookup in self.job.lookups])
@@ -100,7 +94,7 @@ class _Planner:
         self.scheduler.add(tasks.ZERO, stride, bags.tile[empty], NO_ROWS, target)
         return (["gather"] * (stride - 1) + ["combine"]) * (int(places["wave"].max(initial=0)) + 1)
 
-    def update(self) -> list[str]:
+    def _update(self) -> list[str]:
         """Each owner adds up a row's gradients, and then rewrites the row."""
         batch, updates = self.batch, self.job.updates
         gradients = self._spread()
@@ -123,7 +117,7 @@ class _Planner:
         self.scheduler.add(op, phase, row_tile[row], source, target, gain)
         return ["spread"] + ["update"] * self.split.minibatches
 
-    def _keep_hot_rows(self, places: StructArray[waves.Place]) -> None:
+    def _keep_hot_rows(self, places: waves.Places) -> None:
         """Put the most used rows at the start of every SPMEM, and tell their entries where."""
         batch, wanted = self.batch, self.job.options.hot_rows
         widest = int(self.table_granules.max())
@@ -143,7 +137,7 @@ class _Planner:
         self.hot_rows = np.stack([batch.rows.table[hot], batch.rows.id[hot], granule[hot]], axis=1)
         self.hot_hits, self.hot_granules = int(batch.rows.uses[hot].sum()), int(sizes.sum())
 
-    def _gather(self, places: StructArray[waves.Place], stride: int) -> None:
+    def _gather(self, places: waves.Places, stride: int) -> None:
         """Bring every entry's row to its sender, and note when and where in `places`."""
         batch, by_row = self.batch, self.batch.by_row
         firsts, is_new = np.arange(len(places), dtype=np.int32), np.zeros(len(places), bool)
@@ -159,18 +153,16 @@ class _Planner:
 
     def _spread(self) -> Rows:
         """Copy the bags' gradients to SPMEM, as far as they fit. Gives where each is then."""
-        batch, core = self.batch, self.batch.bags.core.astype(np.int64)
-        sizes = np.where(batch.bags.size > 0, self.table_granules[batch.bags.table], 0)
+        bags, core = self.batch.bags, self.batch.bags.core.astype(np.int64)
+        sizes = np.where(bags.size > 0, self.table_granules[bags.table], 0)
         ends = np.empty_like(sizes)
-        for each in range(batch.cores):
+        for each in range(self.batch.cores):
             ends[core == each] = np.cumsum(sizes[core == each])
         fits = np.flatnonzero((ends <= self.granules) & (sizes > 0))
-        found = Rows(
-            array_of(batch.bags.table, tasks.GRADIENTS), batch.bags.number.astype(np.int64)
-        )
+        found = Rows(array_of(bags.table, tasks.GRADIENTS), bags.number.astype(np.int64))
         source = Rows(found.array[fits], found.row[fits])
         place = core[fits] * self.granules + (ends - sizes)[fits]
-        target = Rows(array_of(batch.bags.table[fits], tasks.SPMEM), place)
-        self.scheduler.add(tasks.COPY, 1, batch.bags.tile[fits], source, target)
+        target = Rows(array_of(bags.table[fits], tasks.SPMEM), place)
+        self.scheduler.add(tasks.COPY, 1, bags.tile[fits], source, target)
         found.array[fits], found.row[fits] = target
         return found

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 from numpy.typing import ArrayLike
 
 from tpusim import chips
-from tpusim.chips import Chip
 from tpusim.errors import Error
 from tpusim.sparsecore.checks import checked_word
 from tpusim.sparsecore.hbm_contention import busy_intervals
@@ -16,13 +15,11 @@ from tpusim.sparsecore.job_record import Outcome, make_record
 if TYPE_CHECKING:
     from tpusim.sparsecore.tile_stepper import Stepper
 
+ChipLike = str | PathLike[str] | chips.Chip
+
 
 def run(
-    job: Job,
-    chip: str | PathLike[str] | Chip = "v5p",
-    engine: str = "fast",
-    *,
-    load: ArrayLike | None = None,
+    job: Job, chip: ChipLike = "v5p", engine: str = "fast", *, load: ArrayLike | None = None
 ) -> Outcome:
     """The job's outputs, or None if it holds a shape, and its record.
 
@@ -39,13 +36,11 @@ def run(
     return Outcome(fast_values.compute(job) if job.has_values else None, record)
 
 
-def debug(
-    job: Job, chip: str | PathLike[str] | Chip = "v5p", *, load: ArrayLike | None = None
-) -> "Stepper":
+def debug(job: Job, chip: ChipLike = "v5p", *, load: ArrayLike | None = None) -> "Stepper":
     """The stepped machine at cycle 0."""
     from tpusim.sparsecore.tile_stepper import Stepper
 
-    return Stepper(_checked(job), chip, load=load)
+    return Stepper(_checked(job), chips.chip(chip), load)
 
 
 def _checked(job: object) -> Job:

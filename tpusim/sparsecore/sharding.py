@@ -1,19 +1,26 @@
 """Where each id of a job comes from and where its row lives, over all the tables at once.
 
 A job has millions of ids, so each column is as narrow as it can be, and one pass fills many.
+
+A *partition* is the ids of one table that one core sends to one owning core. `split` divides a
+batch into minibatches that keep each partition within the job's limits.
 """
 
+import math
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tpusim.errors import Error
 from tpusim.jit import inlined, jit
-from tpusim.sparsecore.job import Job
+from tpusim.sparsecore.job import LIMITS, Job
 from tpusim.sparsecore.radix_sort import sort_stably
 from tpusim.sparsecore.tasks import Indices, IntOrArray, Ints
 
 _Scalar = TypeVar("_Scalar", bound=np.generic)
+
+BUCKETS = 64  # into which ids are hashed; a minibatch is a run of them
 
 # Each use of the hash has a salt of its own, so that no two of them agree.
 CORE_SALT, BUCKET_SALT, CHANNEL_SALT, TILE_SALT = (
@@ -58,6 +65,12 @@ class Batch(NamedTuple):
     bags: Bags
     rows: UniqueRows
     by_row: SortedEntries
+
+
+class Split(NamedTuple):
+    needed: Ints  # [limit, table]: what would let the whole batch run at once
+    minibatches: int
+    row_minibatch: Indices
 
 
 def shard(job: Job, cores: int, tiles: int) -> Batch:
@@ -159,3 +172,54 @@ def hashed(number: int, salt: np.uint64, count: int) -> np.int64:
     bits = (bits ^ bits >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ bits >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
     return np.int64((bits >> np.uint64(32)) % np.uint32(count))
+
+
+def split(job: Job, batch: Batch) -> Split:
+    """Group the buckets of ids, in order, into as few minibatches as the limits allow."""
+    row_bucket = np.empty_like(batch.rows.table)
+    counts = np.zeros((BUCKETS, len(LIMITS), len(job.work), batch.cores**2), np.int64)
+    _count(batch, np.repeat(np.arange(batch.cores), batch.tiles), row_bucket, counts)
+    needed = counts.sum(axis=0).max(axis=2)
+    limits = np.array([min(getattr(job.options, name) or math.inf, 2**62) for name in LIMITS])
+    is_over = (needed.max(axis=1) > limits).any()
+    if not is_over or job.options.sharding == "replicated":
+        return Split(needed, 1, np.zeros_like(row_bucket))
+    if not job.options.minibatching:
+        raise _limit_error(job, needed, "", ", or allow minibatching")
+    least = counts.max(axis=(0, 3))
+    if (least.max(axis=1) > limits).any():
+        raise _limit_error(job, least, " even in the smallest minibatches", "")
+    bucket_minibatch, minibatch, held = np.zeros(BUCKETS, np.int32), 0, np.zeros_like(counts[0])
+    for bucket, more in enumerate(counts):
+        held += more
+        if (held.max(axis=(1, 2)) > limits).any():
+            minibatch, held = minibatch + 1, more.copy()
+        bucket_minibatch[bucket] = minibatch
+    return Split(needed, minibatch + 1, bucket_minibatch[row_bucket])
+
+
+@jit
+def _count(batch: Batch, tile_core: Ints, row_bucket: Indices, counts: Ints) -> None:
+    """`counts` is [bucket, limit, table, partition]. Repeats of an id within a bag count once."""
+    rows, by_row = batch.rows, batch.by_row
+    for row, number in enumerate(rows.id):
+        row_bucket[row] = hashed(number, BUCKET_SALT, BUCKETS)
+    last_row = last_bag = last_sender = -1
+    for at, row in enumerate(by_row.row):
+        bag, sender = by_row.bag[at], by_row.sender[at]
+        bucket, table = row_bucket[row], rows.table[row]
+        partition = sender * batch.cores + tile_core[by_row.owner_tile[at]]
+        counts[bucket, 0, table, partition] += (row != last_row) | (bag != last_bag)
+        counts[bucket, 1, table, partition] += (row != last_row) | (sender != last_sender)
+        last_row, last_bag, last_sender = row, bag, sender
+
+
+def _limit_error(job: Job, needed: Ints, when: str, other_fix: str) -> Error:
+    causes, fixes = [], []
+    for name, noun, counts in zip(LIMITS, ("ids", "unique ids"), needed, strict=True):
+        limit, most = getattr(job.options, name), int(counts.max())
+        if limit is not None and most > limit:
+            table = f" of table {counts.argmax()}" if len(counts) > 1 else ""
+            causes.append(f"a partition{table} has {most} {noun}{when}, and {name} is {limit}")
+            fixes.append(f"{name}={most}")
+    return Error(f"{'; '.join(causes)}; set {' and '.join(fixes)}{other_fix}")

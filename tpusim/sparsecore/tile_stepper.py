@@ -1,12 +1,10 @@
 """Drives the stepped machine, and gives a debugger views of its tiles and channels."""
 
 from dataclasses import dataclass
-from os import PathLike
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from tpusim import chips
 from tpusim.chips import Chip
 from tpusim.errors import Error
 from tpusim.host import require_memory
@@ -49,12 +47,10 @@ class Tile:
 
 
 class Stepper:
-    """A job on the stepped machine, at cycle 0. The arguments are those of `run`."""
+    """A job on the stepped machine, at cycle 0. `load` is as for `run`."""
 
-    def __init__(
-        self, job: Job, chip: str | PathLike[str] | Chip = "v5p", *, load: ArrayLike | None = None
-    ) -> None:
-        self.job, self.chip = job, chips.chip(chip)
+    def __init__(self, job: Job, chip: Chip, load: ArrayLike | None) -> None:
+        self.job, self.chip = job, chip
         self._plan = make_plan(job, self.chip)
         self.hardware = self._plan.schedule.hardware
         self._load = busy_intervals(load, self.chip, self.hardware.pipes)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from tpusim.jit import jit, wide
 from tpusim.sparsecore import tasks
 from tpusim.sparsecore.sharding import Bags, SortedEntries, UniqueRows
-from tpusim.sparsecore.task_lists import TaskLists, append_task, array_of
+from tpusim.sparsecore.task_scheduler import TaskLists, append_task, array_of
 from tpusim.sparsecore.tasks import NOTHING, Floats, Indices, Ints
 from tpusim.structs import Int32, Struct, StructArray
 
@@ -18,6 +18,9 @@ from tpusim.structs import Int32, Struct, StructArray
 class Place(Struct):
     wave: Int32  # in which an entry is added
     granule: Int32  # where its row is then in the sender's SPMEM; -1 if it is not there
+
+
+Places = StructArray[Place]
 
 
 @jit
@@ -36,9 +39,9 @@ def fill_waves(
     sizes: Ints,
     room: tuple[int, int],
     firsts: Indices,
-    copies: StructArray[Place],
+    copies: Places,
     cores: Ints,
-    places: StructArray[Place],
+    places: Places,
     is_new: NDArray[np.bool_],
 ) -> None:
     """A core starts a new wave when the next row that it needs would overfill its SPMEM.
@@ -65,11 +68,7 @@ def fill_waves(
 
 @jit
 def list_new(
-    entries: Indices,
-    is_new: NDArray[np.bool_],
-    places: StructArray[Place],
-    new: Indices,
-    new_places: StructArray[Place],
+    entries: Indices, is_new: NDArray[np.bool_], places: Places, new: Indices, new_places: Places
 ) -> int:
     """Pick the sorted entries that need a copy, with the place of each. Gives their count."""
     count = 0
@@ -87,7 +86,7 @@ def append_copies(
     rows: UniqueRows,
     by_row: SortedEntries,
     new: Indices,
-    places: StructArray[Place],
+    places: Places,
     row_minibatch: Indices,
     stride: int,
     granules: int,
@@ -108,7 +107,7 @@ def append_adds(
     bags: Bags,
     ids: Ints,
     gains: Floats,
-    places: StructArray[Place],
+    places: Places,
     stride: int,
     granules: int,
 ) -> None:

@@ -9,5 +9,5 @@
 
 A graph that has no reference goes to `graph_checks`, which checks it op by op, and then against the
 function that it was traced from (`user_functions`). The checks share `accumulation`, a static
-analysis of a program's sums, and `error_metrics`.
+analysis of a program's sums, `floats` and `error_metrics`.
 """

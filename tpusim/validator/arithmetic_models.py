@@ -5,7 +5,7 @@ arithmetic: it adds random errors the size of roundings, to measure how far they
 """
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import partial
 
@@ -17,13 +17,8 @@ from tpusim.numerics.casts import cast, flushed
 from tpusim.numerics.formats import BF16, F32, Format, HostArray
 from tpusim.validator.accumulation import reduction_depth
 from tpusim.validator.dot_bounds import MxuModel
-from tpusim.validator.error_bounds import (
-    F32_ROUNDOFF,
-    finite_part,
-    float_info,
-    floats_widened,
-    half_ulp,
-)
+from tpusim.validator.error_bounds import Arrays
+from tpusim.validator.floats import F32_ROUNDOFF, finite_part, float_info, floats_widened, half_ulp
 from tpusim.validator.tolerances import MARGIN
 
 _F32_NOISE = 8 * F32_ROUNDOFF  # covers the ALU's functions, and any comparison that they could flip
@@ -39,7 +34,7 @@ class RoundedArithmetic:
     formats: Collection[Format] = ()
     values: Collection[Value] = ()  # that are rounded whatever their format
 
-    def __call__(self, op: Op, operands: Sequence[HostArray]) -> HostArray:
+    def __call__(self, op: Op, operands: Arrays) -> HostArray:
         result, fmt = evaluate_in_float64(op, self._operands(op, operands)), op.result.type.format
         return self._rounded(result, fmt) if self._rounds(op) else result
 
@@ -47,7 +42,7 @@ class RoundedArithmetic:
         is_chosen = op.result.type.format in self.formats or op.result in self.values
         return is_chosen and not op.has(Trait.DATA_MOVEMENT)
 
-    def _operands(self, op: Op, operands: Sequence[HostArray]) -> Sequence[HostArray]:
+    def _operands(self, op: Op, operands: Arrays) -> Arrays:
         if not self.mxu or not isinstance(op, ops.Contraction):
             return operands
         formats = (value.type.format for value in op.operands)
@@ -75,7 +70,7 @@ class PerturbedArithmetic(RoundedArithmetic):
     perturbs_constants: bool = True  # in narrow formats, of which a reference may know more digits
     has_f32_noise: bool = True  # results get the noise of f32, or else only that of float64
 
-    def __call__(self, op: Op, operands: Sequence[HostArray]) -> HostArray:
+    def __call__(self, op: Op, operands: Arrays) -> HostArray:
         fmt = op.result.type.format
         if op.has(Trait.DATA_MOVEMENT) or isinstance(op, ops.Bitcast) or not fmt.is_float:
             return evaluate_in_float64(op, operands)
@@ -105,7 +100,7 @@ class PerturbedArithmetic(RoundedArithmetic):
         return np.where(_is_inexact(x), nearest * (1 + noise * _roundoff(fmt)), nearest)
 
     def _drift(
-        self, mxu: MxuModel, op: Op, operands: Sequence[HostArray], result: HostArray
+        self, mxu: MxuModel, op: Op, operands: Arrays, result: HostArray
     ) -> HostArray | float:
         """The error that a long sum may build up. Similar terms all round the same way."""
         sign = (-1) ** self.sample
@@ -133,7 +128,8 @@ class PerturbedArithmetic(RoundedArithmetic):
         """JAX rounds a scalar before it is traced. That error is bounded, and needs no margin."""
         if x % 1 == 0 or np.frexp(x)[0] * 8 % 1 == 0 or floats_widened(cast(x, fmt)) != x:
             return x
-        return np.asarray(x + np.sign(self._noise(x)) * half_ulp(x, fmt) * (1.25 / MARGIN))
+        step = half_ulp(x, fmt) * (1.25 / MARGIN)
+        return np.asarray(x + np.sign(self._noise(x)) * step)
 
     def _perturbed(self, x: HostArray, amount: float) -> HostArray:
         return np.where(_is_inexact(x), x * (1 + self._noise(x) * amount), x)

@@ -16,18 +16,11 @@ from tpusim.ir import Op, Region, Trait, Value, ops
 from tpusim.ir.evaluator import evaluate_in_float64
 from tpusim.numerics.casts import SMALLEST_NORMAL, cast
 from tpusim.numerics.formats import BF16, E4M3, E5M2, F32, Format, HostArray, format_of
+from tpusim.validator import floats
 from tpusim.validator.accumulation import all_ops, has_narrow_sums, narrows_dot_results
 from tpusim.validator.arithmetic_models import PerturbedArithmetic, RoundedArithmetic, noise_of
 from tpusim.validator.dot_bounds import MxuModel
-from tpusim.validator.error_bounds import (
-    Interval,
-    finite_abs,
-    float_info,
-    floats_widened,
-    half_ulp,
-    overflow_limit,
-    widened,
-)
+from tpusim.validator.error_bounds import Arrays, Interval, Intervals
 from tpusim.validator.error_metrics import difference, rms, typical, wrapped_difference
 from tpusim.validator.float64_interpreter import Arithmetic, Float64Interpreter
 from tpusim.validator.tolerances import MARGIN, NoiseSample, Tolerance, WorstError, worst_error
@@ -48,7 +41,7 @@ _SPARSE = 1 / 32  # of the elements
 class BlackBox:
     """A function whose roundings cannot be seen, such as one that JAX runs."""
 
-    run: Callable[[Sequence[HostArray]], list[Interval]]
+    run: Callable[[Arrays], list[Interval]]
     takes_float64: bool
 
 
@@ -56,7 +49,7 @@ class BlackBox:
 class DifferentialTest:
     """The machine's outputs, and the same program to interpret in float64 beside them."""
 
-    outputs: Sequence[HostArray]
+    outputs: Arrays
     program: Float64Interpreter
     mxu: MxuModel
     shares_constants: bool = False  # with the reference, so that their rounding is no excuse
@@ -77,19 +70,19 @@ class DifferentialTest:
         dots = (op for op in all_ops(self.program.region) if isinstance(op, ops.Contraction))
         return {x for op in dots for x in op.operands if x.type.format is BF16}
 
-    def is_within_f32_noise(self, wanted: Sequence[Interval]) -> bool:
+    def is_within_f32_noise(self, wanted: Intervals) -> bool:
         """Whether the outputs are `wanted` to within f32's noise, and their own rounding."""
         for output, x in zip(self.outputs, wanted, strict=True):
             error = np.abs(_output_error(output, x.value))
             if (fmt := format_of(output.dtype)) in NARROW:
-                error = np.maximum(error - half_ulp(x.value, fmt), 0)
-            size = finite_abs(x.value)
+                error = np.maximum(error - floats.half_ulp(x.value, fmt), 0)
+            size = floats.finite_abs(x.value)
             ratios = error / np.maximum(size, typical(size) or SMALLEST_NORMAL)
             if ratios.max(initial=0) > 16 * _FINE * fmt.is_float or rms(ratios) > _FINE / 2:
                 return False
         return True
 
-    def formula(self, wanted: Sequence[Interval], bounds: Bounds) -> WorstError:
+    def formula(self, wanted: Intervals, bounds: Bounds) -> WorstError:
         """The formula test, against an unrounded reference with these worst-case `bounds`."""
         wanted = [replace(x, fmt=x.fmt.wide) for x in wanted]
         tolerances = self._tolerances(self.exact, wanted, _FINE)
@@ -103,7 +96,7 @@ class DifferentialTest:
         samples = self._samples(self.exact, None, has_f32_noise=False)
         return max(worst, worst_error(self._tolerances(self.exact, wanted, _GROSS), samples))
 
-    def black_box_formula(self, wanted: Sequence[Interval], function: BlackBox) -> WorstError:
+    def black_box_formula(self, wanted: Intervals, function: BlackBox) -> WorstError:
         """The formula test. A small error that does not persist is the function's own rounding."""
         if (worst := worst_error(self._tolerances(self.exact, wanted, _FINE))).ok:
             return worst
@@ -119,11 +112,7 @@ class DifferentialTest:
         return worst
 
     def rounding(
-        self,
-        wanted: Sequence[HostArray],
-        formats: set[Format],
-        bounds: Bounds,
-        observed: Sequence[Interval] = (),
+        self, wanted: Arrays, formats: set[Format], bounds: Bounds, observed: Intervals = ()
     ) -> WorstError:
         """The rounding test. The machine may round results to `formats`.
 
@@ -136,7 +125,7 @@ class DifferentialTest:
             errors = [_output_error(output, x) for x in (centre, self.exact[i], wanted[i])]
             nearest = min(errors, key=lambda x: (np.isinf(x).sum(), rms(x)))
             # The bound follows the reference's formula, so it is what an unstable one exceeds.
-            slack = max((8 * float(float_info(x).eps) for x in own), default=_COARSE)
+            slack = max((8 * _epsilon(x) for x in own), default=_COARSE)
             ceiling = bound + _floor(centre, fmt, slack, rms(centre))
             ceiling = np.where(np.abs(errors[-1]) <= bound, np.inf, ceiling)
             floor = _floor(centre, fmt, _FINE, typical(centre))
@@ -157,14 +146,12 @@ class DifferentialTest:
         computed = (x for op in all_ops(region) if not _only_copies(op) for x in op.results)
         return given & {x.type.format for x in computed}
 
-    def _tolerances(
-        self, found: Sequence[HostArray], wanted: Sequence[Interval], share: float
-    ) -> list[Tolerance]:
+    def _tolerances(self, found: Arrays, wanted: Intervals, share: float) -> list[Tolerance]:
         """An element that the machine itself got right is right, whatever float64 made of it."""
         return [
             Tolerance(
                 x.value,
-                [wrapped_difference(y, x.value, output) for y in (ours, widened(output))],
+                [wrapped_difference(y, x.value, output) for y in (ours, floats.widened(output))],
                 _floor(x.value, x.fmt, share, typical(x.value)),
             )
             for ours, x, output in zip(found, wanted, self.outputs, strict=True)
@@ -172,7 +159,7 @@ class DifferentialTest:
 
     def _samples(
         self,
-        centre: Sequence[HostArray],
+        centre: Arrays,
         mxu: MxuModel | None,
         formats: Collection[Format] = (),
         has_f32_noise: bool = True,
@@ -183,7 +170,7 @@ class DifferentialTest:
             yield [list(map(difference, self.program.run(noisy), centre))]
 
     def _persistent_error(
-        self, wanted: Sequence[Interval], function: BlackBox, arithmetic: Arithmetic
+        self, wanted: Intervals, function: BlackBox, arithmetic: Arithmetic
     ) -> WorstError:
         """Perturbing the inputs leaves a fault much as it was, and changes a rounding error."""
         tolerances = self._tolerances(self.program.run(arithmetic), wanted, _FINE)
@@ -228,29 +215,33 @@ def _narrow_constants(region: Region) -> set[Value]:
 def _perturbed(x: HostArray, amount: float, seed: int, to_float64: bool) -> HostArray:
     if not (fmt := format_of(x.dtype)).is_float:
         return x
-    amount = amount if to_float64 else max(amount, float(float_info(fmt).eps))
-    moved = floats_widened(x) * (1 + amount * noise_of(x, seed))
+    amount = amount if to_float64 else max(amount, _epsilon(fmt))
+    moved = floats.floats_widened(x) * (1 + amount * noise_of(x, seed))
     if to_float64:
         return np.asarray(moved)
     return np.where(np.isfinite(x), cast(moved, fmt, saturate=True), x)
+
+
+def _epsilon(fmt: Format) -> float:
+    return float(floats.float_info(fmt).eps)
 
 
 def _floor(value: HostArray, fmt: Format, share: float, usual: float) -> HostArray:
     """A tolerance: a share of each element and of a `usual` one, plus one rounding to `fmt`."""
     if not fmt.is_float:
         return np.zeros(value.shape)
-    size = finite_abs(value)
-    return np.asarray(share * (size + usual) + half_ulp(value, fmt) + SMALLEST_NORMAL)
+    size = floats.finite_abs(value)
+    return np.asarray(share * (size + usual) + floats.half_ulp(value, fmt) + SMALLEST_NORMAL)
 
 
 def _output_error(output: HostArray, wanted: HostArray) -> HostArray:
     """An output may overflow where it should be beyond the range of its format."""
-    fmt, error = format_of(output.dtype), wrapped_difference(widened(output), wanted, output)
+    fmt, error = format_of(output.dtype), wrapped_difference(floats.widened(output), wanted, output)
     if not fmt.is_float or np.isfinite(error).all():
         return error
-    is_beyond = np.abs(wanted) >= overflow_limit(fmt) * (1 - float(float_info(fmt).eps))
-    overflowed = widened(cast(np.copysign(np.inf, wanted), fmt))
-    return np.where(is_beyond & (difference(widened(output), overflowed) == 0), 0, error)
+    is_beyond = np.abs(wanted) >= floats.overflow_limit(fmt) * (1 - _epsilon(fmt))
+    overflowed = floats.widened(cast(np.copysign(np.inf, wanted), fmt))
+    return np.where(is_beyond & (difference(floats.widened(output), overflowed) == 0), 0, error)
 
 
 def _only_copies(op: Op) -> bool:

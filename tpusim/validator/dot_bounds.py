@@ -1,7 +1,7 @@
 """The error bound of a dot: operands as the MXU rounds them, and the depth of its sums."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -9,18 +9,8 @@ import numpy as np
 
 from tpusim.numerics.casts import SMALLEST_NORMAL, cast
 from tpusim.numerics.formats import BF16, F32, INT32, Format, HostArray
-from tpusim.validator.error_bounds import (
-    Interval,
-    accumulated,
-    converted,
-    finite_part,
-    gamma,
-    guard_overflow,
-    may_be_zero,
-    overflow_limit,
-    unbounded,
-    widened,
-)
+from tpusim.validator.error_bounds import Interval, accumulated, converted, may_be_zero, unbounded
+from tpusim.validator.floats import finite_part, gamma, overflow_limit, widened
 
 Contraction = Callable[[HostArray, HostArray], HostArray]
 
@@ -49,6 +39,9 @@ class MxuModel:
     pass_rows: int
     precision: Precision
     sum_depth: float = math.inf  # of the program's sums on the vector unit
+    # For a reference that cannot be tracked: the inputs that feed a dot, and the largest K.
+    dot_inputs: Collection[int] = ()
+    dot_length: int = 0
     has_rounded: bool = False  # whether an exact value was changed, by the MXU or a cast
     has_cast: bool = False  # whether by a cast that the reference spells out
     formats: set[Format] = field(default_factory=set)  # to which the reference rounds its results
@@ -96,7 +89,7 @@ class MxuModel:
         size = wide.magnitude()
         flushed = np.minimum(size, SMALLEST_NORMAL)
         error = wide.errors() + size * 2.0 ** (-8 * self.precision.terms) + flushed
-        return guard_overflow(Interval(wide.value, np.asarray(error), BF16))
+        return Interval(wide.value, np.asarray(error), BF16).guard_overflow()
 
 
 def integer_dot(contract: Contraction, a: Interval, b: Interval, length: int) -> Interval:

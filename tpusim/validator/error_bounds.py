@@ -5,19 +5,18 @@ These are the rules for the vector unit. `dot_bounds` has those for the MXU.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, reduce
+from functools import reduce
 from itertools import product
+from typing import Self
 
-import ml_dtypes
 import numpy as np
 
 from tpusim.numerics.casts import SMALLEST_NORMAL, cast
-from tpusim.numerics.formats import BF16, BOOL, E4M3, F32, INT32, Format, HostArray, format_of
+from tpusim.numerics.formats import BOOL, E4M3, F32, INT32, Format, HostArray, format_of
+from tpusim.validator.floats import finite_abs, gamma, overflow_limit, rounding_bound, widened
 
 ArrayFunction = Callable[..., HostArray]
 Axis = int | tuple[int, ...] | None
-
-F32_ROUNDOFF = 2.0**-24
 
 
 @dataclass
@@ -40,15 +39,34 @@ class Interval:
         size = finite_abs(self.value)
         return size if self.error is None else np.asarray(size + self.error)
 
+    def rounded(self, fmt: Format) -> "Interval":
+        """With room in its bound for one more rounding."""
+        error = self.errors() + rounding_bound(self.magnitude(), fmt)
+        return Interval(self.value, np.asarray(error), fmt)
 
-def widened(array: HostArray) -> HostArray:
-    """A copy in the dtype that `Interval.value` has."""
-    fmt = format_of(array.dtype)
-    return array.astype(np.float64 if fmt.is_float else np.bool_ if fmt is BOOL else np.int64)
+    def flushable(self) -> Self:
+        """As an operand of arithmetic, which reads a subnormal as zero."""
+        if self.fmt is not F32:
+            return self
+        size = np.abs(self.value)
+        if not (tiny := (size < SMALLEST_NORMAL) & (size > 0)).any():
+            return self
+        return replace(self, error=np.maximum(self.errors(), np.where(tiny, size, 0)))
+
+    def guard_overflow(self) -> Self:
+        """With no bound where it may have overflowed, for rules that cannot follow that."""
+        if self.error is None or not self.fmt.is_float:
+            return self
+        may_overflow = self.magnitude() >= overflow_limit(self.fmt)
+        return replace(self, error=unbounded(self.error, may_overflow))
 
 
-def floats_widened(array: HostArray) -> HostArray:
-    return array.astype(np.float64, copy=False) if format_of(array.dtype).is_float else array
+Arrays = Sequence[HostArray]
+Intervals = Sequence[Interval]
+
+
+def exact(array: HostArray) -> Interval:
+    return Interval(widened(array), None, format_of(array.dtype))
 
 
 def constant(array: HostArray, fmt: Format) -> Interval:
@@ -56,20 +74,9 @@ def constant(array: HostArray, fmt: Format) -> Interval:
     if not fmt.is_float:
         return Interval(widened(array), None, fmt)
     value = array.astype(np.float64)
-    mxu_rounded = value.astype(np.float32) if fmt is F32 else cast(value, fmt)
-    distance = np.abs(mxu_rounded.astype(np.float64) - value)
-    return Interval(value, finite_part(distance) if (distance > 0).any() else None, fmt)
-
-
-def finite_part(sizes: HostArray) -> HostArray:
-    """Non-negative numbers, with zero for infinity and NaN."""
-    if np.isfinite(sizes.max(initial=0)):
-        return np.asarray(sizes)
-    return np.where(np.isfinite(sizes), sizes, 0)
-
-
-def finite_abs(x: HostArray) -> HostArray:
-    return finite_part(np.abs(x, dtype=np.float64))
+    nearest = value.astype(np.float32) if fmt is F32 else cast(value, fmt)
+    distance = np.abs(nearest.astype(np.float64) - value)
+    return Interval(value, finite_abs(distance) if (distance > 0).any() else None, fmt)
 
 
 def unbounded(error: HostArray, where: HostArray) -> HostArray:
@@ -81,63 +88,12 @@ def may_be_zero(value: HostArray, error: HostArray) -> HostArray:
     return (error > 0) & (error >= np.abs(value))
 
 
-def gamma(roundings: float) -> float:
-    """Higham's gamma: the relative error of so many f32 roundings in a row."""
-    return float(np.expm1(roundings * np.log1p(F32_ROUNDOFF)))
-
-
-@cache
-def float_info(fmt: Format) -> "np.finfo[np.float32]":
-    return ml_dtypes.finfo(fmt.dtype)  # type: ignore[no-untyped-call]
-
-
-def overflow_limit(fmt: Format) -> float:
-    """The magnitude from which rounding to `fmt` overflows."""
-    info = float_info(fmt)
-    return float(info.max) + 2.0 ** int(info.maxexp - info.nmant - 2)
-
-
-def rounding_bound(magnitude: HostArray, fmt: Format) -> HostArray:
-    """The most that rounding to nearest changes a number no larger than `magnitude`."""
-    info = float_info(fmt)
-    underflow = SMALLEST_NORMAL if fmt in (F32, BF16) else float(info.smallest_subnormal) / 2
-    return np.maximum(magnitude * (float(info.eps) / 2), np.minimum(magnitude, underflow))
-
-
-def half_ulp(value: HostArray, fmt: Format) -> HostArray:
-    """Half the spacing of the numbers of `fmt` around `value`."""
-    size = finite_abs(value)
-    power = np.ldexp(0.5 * (size > 0), np.frexp(size)[1])
-    return rounding_bound(np.where(size < float(float_info(fmt).smallest_normal), size, power), fmt)
-
-
-def rounded(x: Interval, fmt: Format) -> Interval:
-    """`x`, with room in its bound for one more rounding."""
-    return Interval(x.value, np.asarray(x.errors() + rounding_bound(x.magnitude(), fmt)), fmt)
-
-
-def flushable(x: Interval) -> Interval:
-    """`x` as an operand of arithmetic, which reads a subnormal as zero."""
-    if x.fmt is not F32:
-        return x
-    size = np.abs(x.value)
-    tiny = (size < SMALLEST_NORMAL) & (size > 0)
-    return replace(x, error=np.maximum(x.errors(), np.where(tiny, size, 0))) if tiny.any() else x
-
-
-def guard_overflow(x: Interval) -> Interval:
-    """`x` with no bound where it may have overflowed, for rules that cannot follow that."""
-    if x.error is None or not x.fmt.is_float:
-        return x
-    return replace(x, error=unbounded(x.error, x.magnitude() >= overflow_limit(x.fmt)))
-
-
 def converted(x: Interval, fmt: Format) -> Interval:
     """The machine's cast. Only an exact value rounds reproducibly; any other widens its bound."""
     if fmt is x.fmt:
         return x
     if fmt is BOOL:
-        x = flushable(x)
+        x = x.flushable()
         error = None if x.error is None else np.asarray(may_be_zero(x.value, x.error), np.float64)
         return Interval(np.asarray(x.value != 0), error, BOOL)
     if not fmt.is_float:
@@ -146,17 +102,17 @@ def converted(x: Interval, fmt: Format) -> Interval:
         return Interval(x.value.astype(fmt.dtype).astype(np.int64), x.error, fmt)
     if not x.fmt.is_float:
         floats = constant(x.value, F32)
-        x = floats if x.is_exact else rounded(replace(floats, error=x.error), F32)
+        x = floats if x.is_exact else replace(floats, error=x.error).rounded(F32)
     if fmt is F32:
-        return replace(guard_overflow(x), fmt=F32)
+        return replace(x.guard_overflow(), fmt=F32)
     if x.is_exact:
         return Interval(widened(cast(x.value, fmt)), None, fmt)
     if fmt is E4M3:  # which has no infinity
         x = replace(x, value=np.where(np.isinf(x.value), np.nan, x.value))
-    return rounded(guard_overflow(x), fmt)
+    return x.guard_overflow().rounded(fmt)
 
 
-def monotone(function: ArrayFunction, operands: Sequence[Interval]) -> Interval:
+def monotone(function: ArrayFunction, operands: Intervals) -> Interval:
     """`function`, unrounded. Its extremes must lie at the ends of its operands' intervals."""
     value = np.asarray(function(*(x.value for x in operands)))
     fmt = format_of(value.dtype)
@@ -188,10 +144,10 @@ def _distance(found: HostArray, value: HostArray) -> HostArray:
     return np.where(same, 0, unbounded(distance, np.isnan(distance)))
 
 
-def elementwise(function: ArrayFunction, operands: Sequence[Interval], ulps: float) -> Interval:
+def elementwise(function: ArrayFunction, operands: Intervals, ulps: float) -> Interval:
     """An op that is good to `ulps` in f32, and rounds again if its operands are narrower."""
     formats = {x.fmt for x in operands if x.fmt.is_float}
-    result = monotone(function, list(map(flushable, operands)))
+    result = monotone(function, [x.flushable() for x in operands])
     for x in operands:
         if x.error is not None:
             result.error = unbounded(result.errors(), np.isinf(x.error))
@@ -201,7 +157,7 @@ def elementwise(function: ArrayFunction, operands: Sequence[Interval], ulps: flo
         error = result.errors() + 2 * ulps * rounding_bound(result.magnitude(), F32)
         result = Interval(result.value, np.asarray(error), F32)
     fmt = formats.pop() if len(formats) == 1 else F32
-    return rounded(result, fmt) if ulps and fmt is not F32 else replace(result, fmt=fmt)
+    return result.rounded(fmt) if ulps and fmt is not F32 else replace(result, fmt=fmt)
 
 
 def selected(condition: Interval, x: Interval, y: Interval) -> Interval:
@@ -219,7 +175,7 @@ def selected(condition: Interval, x: Interval, y: Interval) -> Interval:
 
 def extremum(function: ArrayFunction, x: Interval, axis: Axis, keepdims: bool) -> Interval:
     """`np.max` or `np.min`."""
-    result = monotone(lambda value: function(value, axis, keepdims=keepdims), [flushable(x)])
+    result = monotone(lambda value: function(value, axis, keepdims=keepdims), [x.flushable()])
     if x.error is not None:
         has_no_bound = np.any(np.isinf(x.error), axis, keepdims=keepdims)
         result.error = unbounded(result.errors(), has_no_bound)
@@ -228,7 +184,7 @@ def extremum(function: ArrayFunction, x: Interval, axis: Axis, keepdims: bool) -
 
 def summed(x: Interval, axis: Axis, keepdims: bool, depth: float) -> Interval:
     """A sum in f32 or int32, in any order that takes no term through over `depth` additions."""
-    x = flushable(guard_overflow(x))
+    x = x.guard_overflow().flushable()
     value = np.asarray(np.sum(x.value, axis, keepdims=keepdims))
     propagated = np.asarray(np.sum(x.errors(), axis, keepdims=keepdims))
     if not x.fmt.is_float:
@@ -242,7 +198,7 @@ def summed(x: Interval, axis: Axis, keepdims: bool, depth: float) -> Interval:
 
 def summed_bags(x: Interval, sizes: HostArray) -> Interval:
     """The f32 sum of each run of `sizes` rows, in any order. Each term may round once more."""
-    x, bags = guard_overflow(x), np.repeat(np.arange(len(sizes)), sizes)
+    x, bags = x.guard_overflow(), np.repeat(np.arange(len(sizes)), sizes)
     value, propagated, size = totals = np.zeros((3, len(sizes), *x.value.shape[1:]))
     for total, terms in zip(totals, (x.value, x.errors(), x.magnitude()), strict=True):
         np.add.at(total, bags, terms)
@@ -256,7 +212,7 @@ def accumulated(value: HostArray, error: HostArray, size: HostArray) -> Interval
     """
     limit = overflow_limit(F32)
     if not size.max(initial=0) + error.max(initial=0) < limit:
-        total = finite_part(np.abs(value))
+        total = finite_abs(value)
         with_total, against_total = (size + total) / 2 + error, (size - total) / 2 + error
         hidden = (against_total >= limit) | (with_total >= limit) & (total + error < limit)
         hidden |= np.isinf(value) & (size + error >= limit)

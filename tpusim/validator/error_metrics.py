@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tpusim.numerics.formats import HostArray
-from tpusim.validator.error_bounds import finite_abs
+from tpusim.validator.floats import finite_abs
 
 PERCENTILES = (50, 90, 99, 99.9, 100)
 

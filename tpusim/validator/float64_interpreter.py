@@ -17,7 +17,7 @@ from tpusim.compiler.vliw.grid_spans import Span, core_spans
 from tpusim.ir import Buffer, Kernel, Op, Operand, Region, Space, Value, Window, ops
 from tpusim.ir.evaluator import evaluate_in_float64
 from tpusim.numerics.formats import HostArray
-from tpusim.validator.error_bounds import floats_widened, widened
+from tpusim.validator.floats import floats_widened, widened
 
 Arithmetic = Callable[[Op, Sequence[HostArray]], HostArray]
 Coroutine = Generator[None, None, list[HostArray]]  # yields to the other cores while it waits

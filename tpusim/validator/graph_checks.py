@@ -18,7 +18,7 @@ from tpusim.ir.evaluator import evaluate
 from tpusim.numerics.formats import HostArray, format_of
 from tpusim.validator.differential import NARROW, DifferentialTest
 from tpusim.validator.dot_bounds import MxuModel
-from tpusim.validator.error_bounds import Interval, summed_bags
+from tpusim.validator.error_bounds import Arrays, Interval, Intervals, summed_bags
 from tpusim.validator.error_metrics import max_difference
 from tpusim.validator.numpy_bounds import apply_ufunc
 from tpusim.validator.tolerances import WorstError
@@ -43,12 +43,12 @@ def check_op(op: Op, operands: list[HostArray], results: list[HostArray], mxu: M
         return [values[x] for x in body.results]
 
     length = max((x.depth for x in body.ops if isinstance(x, ops.Contraction)), default=0)
-    inputs = range(len(operands)) if length else ()
-    return check_outputs(results, reference, operands, mxu, dot_inputs=inputs, dot_length=length)
+    mxu.dot_inputs, mxu.dot_length = range(len(operands)) if length else (), length
+    return check_outputs(results, reference, operands, mxu)
 
 
 def check_graph(
-    test: DifferentialTest, originals: Sequence[HostArray] | None, steps: Sequence[Verdict]
+    test: DifferentialTest, originals: Arrays | None, steps: Sequence[Verdict]
 ) -> Verdict:
     """The errors of the outputs from end to end, with the verdict of the worst of the `steps`."""
     expected = test.mxu_rounded
@@ -110,7 +110,7 @@ def check_function(
     return verdict, outcome if not verdict.ok else f"not compared: {outcome}"
 
 
-def _extra_casts(test: DifferentialTest, wanted: Sequence[Interval]) -> WorstError:
+def _extra_casts(test: DifferentialTest, wanted: Intervals) -> WorstError:
     """A cast changes no formula, so one that the function does not have shows only as noise."""
     given = {format_of(x.dtype) for x in test.program.args} & set(NARROW)
     used = {x.type.format for op in test.program.region.walk() for x in op.results}

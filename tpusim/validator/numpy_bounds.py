@@ -12,18 +12,9 @@ from numpy.typing import ArrayLike
 from tpusim.numerics import alu
 from tpusim.numerics.formats import BOOL, F32, INT32, Format, HostArray, format_of
 from tpusim.trace.numpy.arithmetic import clip
+from tpusim.validator import error_bounds as bounds
 from tpusim.validator.dot_bounds import Contraction
-from tpusim.validator.error_bounds import (
-    ArrayFunction,
-    Axis,
-    Interval,
-    constant,
-    converted,
-    elementwise,
-    extremum,
-    may_be_zero,
-    unbounded,
-)
+from tpusim.validator.error_bounds import ArrayFunction, Axis, Interval
 
 
 class Untrackable(Exception):
@@ -49,8 +40,8 @@ DATA_MOVEMENT = {getattr(np, name) for name in _MOVEMENT.split()}
 DATA_MOVEMENT.add(np.lib.stride_tricks.sliding_window_view)
 
 EXTREMES: dict[object, Callable[..., Interval]] = {
-    **dict.fromkeys((np.max, np.amax), partial(extremum, np.max)),
-    **dict.fromkeys((np.min, np.amin), partial(extremum, np.min)),
+    **dict.fromkeys((np.max, np.amax), partial(bounds.extremum, np.max)),
+    **dict.fromkeys((np.min, np.amin), partial(bounds.extremum, np.min)),
 }
 FILLS: dict[object, int] = {np.zeros_like: 0, np.empty_like: 0, np.ones_like: 1}
 
@@ -65,7 +56,10 @@ def promoted(*operands: Interval | ArrayLike) -> list[Interval]:
         fmt = floats.pop() if len(floats) == 1 else F32
     else:
         fmt = formats.pop() if len(formats) == 1 else INT32
-    return [converted(x, fmt) if isinstance(x, Interval) else constant(x, fmt) for x in arrays]
+    return [
+        bounds.converted(x, fmt) if isinstance(x, Interval) else bounds.constant(x, fmt)
+        for x in arrays
+    ]
 
 
 def _format(x: Interval | HostArray) -> Format:
@@ -75,36 +69,36 @@ def _format(x: Interval | HostArray) -> Format:
 def apply_ufunc(name: str, ufunc: ArrayFunction, *inputs: Interval | ArrayLike) -> Interval:
     operands = promoted(*inputs)
     if name in LOGIC and operands[0].fmt is BOOL:
-        return elementwise(LOGIC[name], operands, 0)
+        return bounds.elementwise(LOGIC[name], operands, 0)
     if name not in UFUNC_ULPS:
         if any(not x.is_exact for x in operands):
             raise Untrackable
-        exact = elementwise(ufunc, [replace(x, error=None) for x in operands], 0)
+        exact = bounds.elementwise(ufunc, [replace(x, error=None) for x in operands], 0)
         if exact.fmt.is_float:
             raise Untrackable
         return exact
     if name == "divide" and _divide_evenly(*operands):  # as `np.arange` does with a length
-        return constant(np.asarray(operands[0].value // operands[1].value), F32)
+        return bounds.constant(np.asarray(operands[0].value // operands[1].value), F32)
     if name in _OF_FLOATS:
-        operands = [x if x.fmt.is_float else converted(x, F32) for x in operands]
-    result = elementwise(ufunc, operands, UFUNC_ULPS[name])
+        operands = [x if x.fmt.is_float else bounds.converted(x, F32) for x in operands]
+    result = bounds.elementwise(ufunc, operands, UFUNC_ULPS[name])
     if result.error is None:
         return result
     # An interval's endpoints say nothing of a pole, a peak or an equality inside it.
     first, last = operands[0], operands[-1]
     if name in ("divide", "reciprocal"):
-        result.error = unbounded(result.error, may_be_zero(last.value, last.errors()))
+        result.error = bounds.unbounded(result.error, bounds.may_be_zero(last.value, last.errors()))
     elif name in ("sin", "cos"):  # a peak inside it is within half the square of its radius
         result.error = np.asarray(result.error + np.square(first.errors()) / 2)
     elif name == "power":
-        pole = may_be_zero(first.value, first.errors()) & (last.value < 0)
+        pole = bounds.may_be_zero(first.value, first.errors()) & (last.value < 0)
         # NaN may become a number: the exponent may round to an integer, or the base to 1.
         may_be_whole = ~(first.value >= 0) & (last.errors() > 0)
-        may_be_one = may_be_zero(first.value - 1, first.errors()) & np.isnan(last.value)
-        result.error = unbounded(result.error, pole | may_be_whole | may_be_one)
+        may_be_one = bounds.may_be_zero(first.value - 1, first.errors()) & np.isnan(last.value)
+        result.error = bounds.unbounded(result.error, pole | may_be_whole | may_be_one)
     elif name in ("equal", "not_equal"):
         apart = np.subtract(first.value, last.value, dtype=np.float64)
-        may_match = may_be_zero(apart, first.errors() + last.errors())
+        may_match = bounds.may_be_zero(apart, first.errors() + last.errors())
         result.error = np.asarray(np.maximum(result.error, may_match))
     return result
 

@@ -1,6 +1,6 @@
 """Calls a reference on tracked arrays if it can, and on plain float64 arrays otherwise."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -12,16 +12,8 @@ from tpusim.errors import Error
 from tpusim.numerics.casts import cast
 from tpusim.numerics.formats import BF16, F32, HostArray, format_of
 from tpusim.validator.dot_bounds import MxuModel
-from tpusim.validator.error_bounds import (
-    Interval,
-    accumulated,
-    finite_part,
-    gamma,
-    guard_overflow,
-    rounded,
-    unbounded,
-    widened,
-)
+from tpusim.validator.error_bounds import Arrays, Interval, accumulated, exact, unbounded
+from tpusim.validator.floats import finite_part, gamma, widened
 from tpusim.validator.numpy_bounds import Untrackable
 from tpusim.validator.tracked_array import TrackedArray
 
@@ -33,15 +25,7 @@ _PLAIN_ROUNDINGS = 16  # assumed of the ops around the dot, in a reference that 
 class ReferenceResults:
     """What each output should be. Its bound is rigorous if `is_tracked`, and else an estimate."""
 
-    def __init__(
-        self,
-        outputs: Sequence[HostArray],
-        reference: Reference,
-        args: Sequence[HostArray],
-        mxu: MxuModel,
-        dot_inputs: Collection[int],
-        dot_length: int,
-    ) -> None:
+    def __init__(self, outputs: Arrays, reference: Reference, args: Arrays, mxu: MxuModel) -> None:
         self._outputs, self._reference, self._args = outputs, reference, args
         # The machine reads a bf16 subnormal as zero.
         inputs = self._inputs = [cast(x, F32) if x.dtype == BF16.dtype else x for x in self._args]
@@ -50,8 +34,8 @@ class ReferenceResults:
             self.is_tracked = True
         except Exception:  # if the reference itself is at fault, it fails again and says why
             mxu.has_cast, mxu.formats = False, set()
-            results = _estimated_bounds(outputs, reference, inputs, mxu, dot_inputs, dot_length)
-            self.results, self.is_tracked = results, False
+            self.results = _estimated_bounds(outputs, reference, inputs, mxu)
+            self.is_tracked = False
         self._has_rounded = mxu.has_rounded
         check_shapes(outputs, [x.value for x in self.results])
 
@@ -61,7 +45,7 @@ class ReferenceResults:
             if not fmt.is_float and (only_integers or x.fmt.is_float):
                 self.results[i] = replace(x, error=None)
             elif x.fmt not in (F32, fmt):
-                self.results[i] = guard_overflow(x)
+                self.results[i] = x.guard_overflow()
 
     @cached_property
     def ideal(self) -> list[Interval]:
@@ -70,7 +54,7 @@ class ReferenceResults:
             return self.results
         return self.ideal_of(self._inputs)
 
-    def ideal_of(self, values: Sequence[HostArray]) -> list[Interval]:
+    def ideal_of(self, values: Arrays) -> list[Interval]:
         if self.is_tracked:
             with suppress(Exception):
                 return tracked_results(self._outputs, self._reference, values, self._args, None)
@@ -92,11 +76,7 @@ def _differ(array: HostArray, original: HostArray) -> bool:
 
 
 def tracked_results(
-    outputs: Sequence[HostArray],
-    reference: Reference,
-    values: Sequence[HostArray],
-    args: Sequence[HostArray],
-    mxu: MxuModel | None,
+    outputs: Arrays, reference: Reference, values: Arrays, args: Arrays, mxu: MxuModel | None
 ) -> list[Interval]:
     """`reference` of `values`, which it takes to have the dtypes of `args`."""
 
@@ -118,14 +98,10 @@ def tracked_results(
 
 
 def _estimated_bounds(
-    outputs: Sequence[HostArray],
-    reference: Reference,
-    inputs: Sequence[HostArray],
-    mxu: MxuModel,
-    dot_inputs: Collection[int],
-    dot_length: int,
+    outputs: Arrays, reference: Reference, inputs: Arrays, mxu: MxuModel
 ) -> list[Interval]:
     """Bound the reference as if it were one sum of products, by evaluating it on magnitudes too."""
+    dot_inputs, dot_length = mxu.dot_inputs, mxu.dot_length
     values = [
         mxu.round_operand(widened(x)) if i in dot_inputs and x.dtype == F32.dtype else widened(x)
         for i, x in enumerate(inputs)
@@ -151,12 +127,12 @@ def _estimated_bounds(
             error = unbounded(error, np.isinf(size.value))  # the reference overflowed itself
             results[i] = accumulated(result.value.astype(np.float64), error, scale)
             if result.fmt.is_float and result.fmt is not F32:  # the reference rounded it too
-                results[i] = replace(rounded(results[i], result.fmt), fmt=F32)
+                results[i] = replace(results[i].rounded(result.fmt), fmt=F32)
     return results
 
 
 def plain_results(
-    reference: Reference, values: Iterable[HostArray], outputs: Sequence[HostArray] | None = None
+    reference: Reference, values: Iterable[HostArray], outputs: Arrays | None = None
 ) -> list[Interval]:
     try:
         results = _as_list(reference(*values))
@@ -174,8 +150,7 @@ def plain_results(
 
 def _exact_interval(result: object) -> Interval:
     try:
-        array = np.asarray(result)
-        return Interval(widened(array), None, format_of(array.dtype))
+        return exact(np.asarray(result))
     except (Error, TypeError, ValueError):
         raise Error(
             f"the reference returned {type(result).__name__}; it must return arrays of real numbers"
@@ -186,7 +161,7 @@ def _as_list(result: object) -> list[object]:
     return list(result) if isinstance(result, list | tuple) else [result]
 
 
-def check_shapes(outputs: Sequence[HostArray], results: Sequence[HostArray]) -> None:
+def check_shapes(outputs: Arrays, results: Arrays) -> None:
     if len(results) != len(outputs):
         raise Error(
             f"the reference gives {len(results)} output(s) and the program {len(outputs)}; "

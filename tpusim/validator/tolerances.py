@@ -11,8 +11,8 @@ from itertools import islice
 import numpy as np
 
 from tpusim.numerics.formats import HostArray
-from tpusim.validator.error_bounds import finite_abs, finite_part
 from tpusim.validator.error_metrics import typical
+from tpusim.validator.floats import finite_abs, finite_part
 
 MARGIN = 5  # times the noise
 

@@ -19,6 +19,7 @@ from tpusim.validator.error_bounds import Axis, Interval, constant, converted, s
 from tpusim.validator.numpy_bounds import Untrackable, apply_ufunc, moved, moved_many, promoted
 
 _DType = DTypeLike | None
+_Function = Callable[..., object]
 
 _MOVEMENT_METHODS = {"reshape", "transpose", "swapaxes", "squeeze", "ravel", "flatten", "copy"}
 _FUNCTION_METHODS = {"sum", "mean", "var", "std", "max", "min", "any", "all", "clip", "round"}
@@ -63,11 +64,7 @@ class TrackedArray(NDArrayOperatorsMixin):
         return result
 
     def __array_function__(
-        self,
-        function: Callable[..., object],
-        types: object,
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
+        self, function: _Function, types: object, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> object:
         if "out" in kwargs:
             raise Untrackable

@@ -11,7 +11,8 @@ from tpusim.errors import Error
 from tpusim.numerics.formats import HostArray, format_of
 from tpusim.trace.arguments import Program, flatten
 from tpusim.validator.differential import BlackBox
-from tpusim.validator.error_bounds import Interval, floats_widened, widened
+from tpusim.validator.error_bounds import Arrays, Interval, exact
+from tpusim.validator.floats import floats_widened, widened
 from tpusim.validator.references import Reference, tracked_results
 
 _TREES = (Mapping, tuple, list)
@@ -24,19 +25,17 @@ class UserFunction(NamedTuple):
     variants: Sequence[BlackBox]
 
 
-def user_function(
-    fn: Program, args: Sequence[HostArray], output: object, is_jax: bool
-) -> UserFunction:
+def user_function(fn: Program, args: Arrays, output: object, is_jax: bool) -> UserFunction:
     """A CPU may sum narrow floats or int8 in their own types, so it is tried in wider ones too."""
     outputs = flatten(fn, output)[0]
 
     def variant(prepare: Callable[[HostArray], HostArray], takes_float64: bool) -> BlackBox:
-        def run(values: Sequence[HostArray]) -> list[Interval]:
+        def run(values: Arrays) -> list[Interval]:
             return _quietly(lambda: _plain(fn, [prepare(np.array(x)) for x in values]), outputs)
 
         return BlackBox(run, takes_float64)
 
-    def run_unrounded(values: Sequence[HostArray]) -> list[Interval]:
+    def run_unrounded(values: Arrays) -> list[Interval]:
         flat = with_flat_results(fn, output)
         return _quietly(lambda: tracked_results(outputs, flat, values, args, None), outputs)
 
@@ -66,11 +65,10 @@ def _in_32_bits(x: HostArray) -> HostArray:
 
 
 def _plain(fn: Program, args: list[HostArray]) -> list[Interval]:
-    arrays = map(np.asarray, flatten(fn, fn(*args))[0])
-    return [Interval(widened(x), None, format_of(x.dtype)) for x in arrays]
+    return [exact(np.asarray(x)) for x in flatten(fn, fn(*args))[0]]
 
 
-def _quietly(call: Callable[[], list[Interval]], outputs: Sequence[HostArray]) -> list[Interval]:
+def _quietly(call: Callable[[], list[Interval]], outputs: Arrays) -> list[Interval]:
     """`call()`, without the prints and warnings that tracing has given already."""
     try:
         with redirect_stdout(None), catch_warnings(action="ignore"), np.errstate(all="ignore"):

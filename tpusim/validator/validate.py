@@ -128,19 +128,13 @@ def validate(
             verdict, end_to_end = check_function(of_ops, test, function)
         worst_op = worst_op if verdict is of_ops else ""
     else:
-        inputs, length = dot_inputs_of(compiled._region)
         is_unlimited = any(isinstance(op, ops.Loop | ops.Lookup) for op in compiled._region.walk())
         depth = math.inf if is_unlimited else sum(map(sum_depth, compiled._kernels))
+        mxu = _error_model(options, depth)
+        mxu.dot_inputs, mxu.dot_length = dot_inputs_of(compiled._region)
+        flat, imported = with_flat_results(reference, result.output), is_jax or is_loaded
         verdict = check_outputs(
-            outputs,
-            with_flat_results(reference, result.output),
-            admitted,
-            _error_model(options, depth),
-            originals=originals,
-            dot_inputs=inputs,
-            dot_length=length,
-            program=program,
-            is_imported=is_jax or is_loaded,
+            outputs, flat, admitted, mxu, originals=originals, program=program, is_imported=imported
         )
     # Copies, since the caller may change its arrays before the census is taken.
     kept = admit_arguments(tuple(before if originals is None else map(np.array, args)))

@@ -1,7 +1,7 @@
 """Checks outputs against a reference: by the worst-case bound, then by the differential tests."""
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -9,25 +9,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tpusim.numerics.formats import E4M3, Format, HostArray, format_of
+from tpusim.validator import error_metrics as metrics
 from tpusim.validator.accumulation import has_narrow_sums
 from tpusim.validator.differential import BlackBox, Bounds, DifferentialTest
 from tpusim.validator.dot_bounds import MxuModel
-from tpusim.validator.error_bounds import (
-    Interval,
-    finite_part,
-    float_info,
-    overflow_limit,
-    rounding_bound,
-    widened,
-)
-from tpusim.validator.error_metrics import (
-    Ulps,
-    distribution,
-    for_json,
-    max_difference,
-    wrapped_difference,
-)
+from tpusim.validator.error_bounds import Arrays, Interval, Intervals
 from tpusim.validator.float64_interpreter import Float64Interpreter
+from tpusim.validator.floats import finite_part, float_info, overflow_limit, rounding_bound, widened
 from tpusim.validator.references import Reference, ReferenceResults
 from tpusim.validator.tolerances import WorstError
 
@@ -51,7 +39,7 @@ class Verdict:
     bound_used: float  # the largest error over its bound: at most 1 if `ok`
     rounding_error: float  # the most that rounding the operands moves the reference
     unchecked: int  # elements that differ and have no bound, as where a partial sum may overflow
-    ulps: Ulps
+    ulps: metrics.Ulps
     non_finite: int  # elements of the outputs that are NaN or infinite, rightly or not
     problem: str  # what is wrong, unless it is just that an element is beyond its bound
 
@@ -60,32 +48,29 @@ class Verdict:
         figures = {field.name: getattr(self, field.name) for field in fields(Verdict)}
         figures["worst_index"] = list(self.worst_index)
         figures["ulps"] = self.ulps.to_dict()
-        return {name: for_json(x) for name, x in figures.items()}
+        return {name: metrics.for_json(x) for name, x in figures.items()}
 
 
 def check_outputs(
-    outputs: Sequence[HostArray],
+    outputs: Arrays,
     reference: Reference,
-    args: Sequence[HostArray],
+    args: Arrays,
     mxu: MxuModel,
     *,
     originals: Sequence[ArrayLike] | None = None,
-    dot_inputs: Collection[int] = (),
-    dot_length: int = 0,
     program: Float64Interpreter | None = None,
     is_imported: bool = False,
 ) -> Verdict:
     """Compare `outputs`, which the machine made from `args`, with `reference(*args)`.
 
-    `originals` are the inputs before they were narrowed to `args`. `dot_inputs` (the positions of
-    the inputs that feed a dot) and `dot_length` (the largest K) serve only a reference that cannot
-    be tracked. With no `program` to interpret, the worst-case bound alone decides.
+    `originals` are the inputs before they were narrowed to `args`. With no `program` to interpret,
+    the worst-case bound alone decides.
     """
     arrays, args = list(map(np.asarray, outputs)), list(map(np.asarray, args))
     with np.errstate(all="ignore"):
-        expected = ReferenceResults(arrays, reference, args, mxu, dot_inputs, dot_length)
+        expected = ReferenceResults(arrays, reference, args, mxu)
         pairs = zip(expected.results, expected.before_rounding(originals), strict=False)
-        moved = max((max_difference(a.value, b.value) for a, b in pairs), default=0.0)
+        moved = max((metrics.max_difference(a.value, b.value) for a, b in pairs), default=0.0)
         verdict = replace(check_bounds(arrays, expected.results), rounding_error=moved)
         # A cast that the reference spells out is part of what the program must do.
         if program is None or (mxu.has_cast and verdict.bound_used > 1):
@@ -96,7 +81,7 @@ def check_outputs(
         return _refined(verdict, expected, test)
 
 
-def check_bounds(outputs: Sequence[HostArray], expected: Sequence[Interval]) -> Verdict:
+def check_bounds(outputs: Arrays, expected: Intervals) -> Verdict:
     """A verdict from the bounds alone."""
     max_abs_error, all_ulps, filled = 0.0, np.empty(sum(x.size for x in outputs)), 0
     worst, unchecked, non_finite = WorstError(-1.0), 0, 0
@@ -112,7 +97,7 @@ def check_bounds(outputs: Sequence[HostArray], expected: Sequence[Interval]) -> 
             if ratios[at := int(ratios.argmax())] > worst.ratio:
                 index = tuple(map(int, np.unravel_index(start + at, output.shape)))
                 worst = WorstError(float(ratios[at]), position, index)
-    spread = distribution(all_ulps)
+    spread = metrics.distribution(all_ulps)
     return Verdict(
         ok=worst.ok and not unchecked,
         max_abs_error=max_abs_error,
@@ -173,7 +158,7 @@ def _compare(output: HostArray, wanted: Interval) -> tuple[HostArray, HostArray,
     """Each element's error, the same in units in the last place, and its bound."""
     fmt, bound = format_of(output.dtype), _bound(output, wanted)
     if not fmt.is_float:
-        error = np.abs(wrapped_difference(output, wanted.value, output))
+        error = np.abs(metrics.wrapped_difference(output, wanted.value, output))
         return error, error, bound
 
     found, value = widened(output), wanted.value.astype(np.float64, copy=False)

@@ -47,17 +47,14 @@ def _is_rematerialized(op: Op) -> bool:
 def steps_of(program: Region, ticks: Mapping[Op, Tick]) -> list[Step]:
     body = _scheduled(_live_ops(program))
     exported = {*program.results, *(op.operands[0] for op in body if isinstance(op, Collective))}
-    parts = _parts(body, exported, ticks)
-    inputs = [() if isinstance(part, Op) else inputs_of(*part[0]) for part in parts]
-    wanted = exported.union(*inputs)
-    steps: list[Step] = []
-    for part, parameters in zip(parts, inputs, strict=True):
-        if isinstance(part, Op):
-            steps.append(part)
-            continue
-        results = tuple(value for op in part[0] for value in op.results if value in wanted)
-        wanted.difference_update(results)
-        steps.append(Segment(Region(parameters, part[0], results), part[1]))
+    steps = _divided(body, exported, ticks)
+    regions = [step.region for step in steps if isinstance(step, Segment)]
+    for region in regions:
+        region.parameters = inputs_of(*region.ops)
+    wanted = exported.union(*(region.parameters for region in regions))
+    for region in regions:
+        region.results = tuple(x for op in region.ops for x in op.results if x in wanted)
+        wanted.difference_update(region.results)
     return steps
 
 
@@ -106,17 +103,15 @@ def _scheduled(body: Sequence[Op]) -> list[Op]:
     return sorted(body, key=priority.__getitem__)
 
 
-def _parts(
-    body: list[Op], exported: set[Value], ticks: Mapping[Op, Tick]
-) -> list[Collective | tuple[list[Op], Tick | None]]:
+def _divided(body: list[Op], exported: set[Value], ticks: Mapping[Op, Tick]) -> list[Step]:
     """A segment ends where a collective starts or is waited for, and where a tick ends."""
     views: dict[Value, Op] = {}
     order = {op: number for number, op in enumerate(body)}
-    parts: list[Collective | tuple[set[Op], Tick | None]] = []
+    steps: list[Step] = []
     in_flight = set[Value]()
     for op in body:
         if isinstance(op, Collective):
-            parts.append(op)
+            steps.append(op)
             in_flight.add(op.result)
             continue
         if _is_rematerialized(op):
@@ -127,15 +122,14 @@ def _parts(
         for each in needed:
             needed += [views[value] for value in {*each.reads} - reads if value in views]
             reads.update(each.reads)
-        last = parts[-1] if parts else None
-        if not isinstance(last, tuple) or last[1] != ticks.get(op) or reads & in_flight:
-            parts.append(last := (set(), ticks.get(op)))
-        last[0].update(needed)
+        last = steps[-1] if steps else None
+        if not isinstance(last, Segment) or last.tick != ticks.get(op) or reads & in_flight:
+            steps.append(last := Segment(Region((), []), ticks.get(op)))
+        last.region.ops += needed
         in_flight -= reads
-    return [
-        part if isinstance(part, Op) else (sorted(part[0], key=order.__getitem__), part[1])
-        for part in parts
-    ]
+    for region in (step.region for step in steps if isinstance(step, Segment)):
+        region.ops = sorted(set(region.ops), key=order.__getitem__)
+    return steps
 
 
 def inputs_of(*body: Op) -> tuple[Value, ...]:

@@ -1,7 +1,6 @@
 """Emits an op on one chip's shards. Most only change shape; some need the chip's index."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -18,27 +17,26 @@ _STAND_IN_ROWS = 64  # few enough to be fetched once, and one for each tile of t
 
 def partition_op(op: Op, operands: Sequence[Sharded], spec: Spec, resharder: Resharder) -> Value:
     """The chip's shard of the result, whose sharding is `spec`."""
-    return _HANDLERS.get(type(op), _default)(op, operands, spec, resharder)
-
-
-def _default(op: Op, operands: Sequence[Sharded], spec: Spec, resharder: Resharder) -> Value:
+    match op:
+        case ops.Gather():
+            return _gather(op, operands, resharder)
+        case ops.Scatter():
+            return _scatter(op, operands, spec, resharder)
+        case ops.Lookup() if axes := operands[0].spec[0]:
+            return _lookup(op, operands, axes, resharder)
     kind = resharder.mesh.shard_type(op.result.type, spec)
     local = op.on(*(x.value for x in operands))
     if isinstance(local, ops.Nullary):
         local.type = kind
     elif isinstance(local, ops.Broadcast | ops.Reshape | ops.Slice | ops.DynamicSlice):
         local.shape = kind.shape
-    return emit(local)
+    shard = emit(local)
+    if isinstance(op, ops.Iota) and (axes := spec[op.axis]):
+        return as_array(Array(shard) + resharder.axis_index(axes) * shard.type.shape[op.axis]).value
+    return shard
 
 
-def _iota(op: ops.Iota, operands: Sequence[Sharded], spec: Spec, resharder: Resharder) -> Value:
-    counts, dim = Array(_default(op, operands, spec, resharder)), op.axis
-    if not spec[dim]:
-        return counts.value
-    return as_array(counts + resharder.axis_index(spec[dim]) * counts.shape[dim]).value
-
-
-def _gather(op: Op, operands: Sequence[Sharded], spec: Spec, resharder: Resharder) -> Value:
+def _gather(op: Op, operands: Sequence[Sharded], resharder: Resharder) -> Value:
     """A chip gives the rows that it has, and zeros for the others."""
     table, *indices = operands
     local, owned = [], None
@@ -57,11 +55,9 @@ def _gather(op: Op, operands: Sequence[Sharded], spec: Spec, resharder: Resharde
     return as_array(np.where(mask, picked, np.zeros((), picked.dtype))).value
 
 
-def _lookup(op: Op, operands: Sequence[Sharded], spec: Spec, resharder: Resharder) -> Value:
+def _lookup(op: Op, operands: Sequence[Sharded], axes: Axes, resharder: Resharder) -> Value:
     """An id of another chip's row takes one of this chip's first rows, with a weight of 0."""
     table, ids, offsets, *weights = operands
-    if not (axes := table.spec[0]):
-        return _default(op, operands, spec, resharder)
     rows, given = table.value.type.shape[0], Array(ids.value)
     own = _local_ids(given, axes, rows, resharder)
     is_valid = (given >= 0) & (given < op.operands[0].type.shape[0])
@@ -83,11 +79,3 @@ def _scatter(op: Op, operands: Sequence[Sharded], spec: Spec, resharder: Reshard
 
 def _local_ids(ids: Array, axes: Axes, rows: int, resharder: Resharder) -> Array:
     return as_array(ids - resharder.axis_index(axes) * rows if axes else ids)
-
-
-_HANDLERS: dict[type[Op], Callable[[Any, Sequence[Sharded], Spec, Resharder], Value]] = {
-    ops.Iota: _iota,
-    ops.Gather: _gather,
-    ops.Lookup: _lookup,
-    ops.Scatter: _scatter,
-}

@@ -14,8 +14,8 @@ from tpusim.pod.spmd.sharded_run import run
 from tpusim.runtime.options import check_options
 from tpusim.trace.arguments import Program, admit_arguments, flat_program, flatten
 from tpusim.trace.graph_tracer import trace
-from tpusim.validator.error_bounds import finite_abs
 from tpusim.validator.error_metrics import max_difference
+from tpusim.validator.floats import finite_abs
 from tpusim.validator.validate import require_values
 
 # Sharding reorders sums, and so some later roundings go the other way.
