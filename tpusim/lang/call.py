@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar, overload
 
 from tpusim.errors import Error, suggest
 from tpusim.ir import Buffer, Kernel, Operand, Region, Source, Space, Value, ops
@@ -23,16 +23,29 @@ from tpusim.trace.tracer import Array, ArrayLike, Traced
 
 Program = TypeVar("Program", bound=Callable[..., object])
 ArrayType = Shape | Traced | HostArray  # or anything else with a shape and a dtype
+OutShape = TypeVar("OutShape", bound=ArrayType | Sequence[ArrayType])
+OutShape_co = TypeVar("OutShape_co", covariant=True)
 
 MAX_GRID_STEPS = 1 << 28
 
 _SEMANTICS = ("parallel", "arbitrary")
 
 
+class KernelFunction(Protocol[OutShape_co]):
+    """It gives one array or, if its `out_shape` is a sequence, a tuple of them."""
+
+    @overload
+    def __call__(self: "KernelFunction[ArrayType]", *arrays: ArrayLike) -> Array: ...
+    @overload
+    def __call__(
+        self: "KernelFunction[Sequence[ArrayType]]", *arrays: ArrayLike
+    ) -> tuple[Array, ...]: ...
+
+
 @located_errors()
 def kernel(
     body: Callable[..., None],
-    out_shape: ArrayType | Sequence[ArrayType],
+    out_shape: OutShape,
     *,
     grid: int | Sequence[int] = (),
     in_specs: Sequence[BlockSpec | None] | None = None,
@@ -44,7 +57,7 @@ def kernel(
     vmem_limit_bytes: int | None = None,
     cost_estimate: CostEstimate | None = None,
     name: str | None = None,
-) -> Callable[..., Any]:
+) -> KernelFunction[OutShape]:
     """A function of arrays that runs `body` on their blocks, once for each point of `grid`.
 
     `body` gets a ref for each input, then each output, then each scratch buffer. `out_shape` is
