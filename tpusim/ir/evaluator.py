@@ -5,14 +5,14 @@ are in NumPy's order, and a dot takes f32 operands whole, so those may differ in
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from tpusim.errors import CheckFailed, Error
 from tpusim.ir import ops
-from tpusim.ir.graph import Op, Region, Value
+from tpusim.ir.graph import Op, Region, Value, last_reads
 from tpusim.ir.source_locations import located
 from tpusim.ir.traits import Trait
 from tpusim.ir.types import Shape
@@ -26,7 +26,7 @@ def evaluate(region: Region, inputs: Sequence[ArrayLike]) -> list[HostArray]:
     wanted = [value.type for value in region.parameters]
     if wanted != (given := [Shape(array.shape, array.dtype) for array in arrays]):
         raise Error(f"the graph takes {wanted}, and is given {given}")
-    return [np.array(x, order="C") for x in _Evaluator().run(region, arrays)]
+    return [np.array(x, order="C") for x in _run(region, arrays, {})]
 
 
 def evaluate_op(op: Op, operands: Sequence[HostArray]) -> HostArray:
@@ -77,43 +77,38 @@ def check_expectation(op: ops.Expect, actual: HostArray, expected: HostArray) ->
             f"a check failed in {wrong.sum()} of {wrong.size} elements: at {list(first)} the value "
             f"is {actual[first]}, and {expected[first]} was expected"
         )
-        slack = f", to within {ulps} ULP" * bool(ulps) + f", give or take {tolerance}" * bool(
-            tolerance
-        )
-        raise located(CheckFailed(problem + slack), op.source)
+        problem += f", to within {ulps} ULP" if ulps else ""
+        problem += f", give or take {tolerance}" if tolerance else ""
+        raise located(CheckFailed(problem), op.source)
 
 
-@dataclass
-class _Evaluator:
-    known: dict[Value, HostArray] = field(default_factory=dict)
+def _run(
+    region: Region, arguments: Sequence[HostArray], known: dict[Value, HostArray]
+) -> list[HostArray]:
+    known.update(zip(region.parameters, arguments, strict=True))
+    dying = last_reads(region)
+    for op in region.ops:
+        known.update(zip(op.results, _results(op, known), strict=True))
+        for value in dying[op]:
+            del known[value]
+    return [known[value] for value in region.results]
 
-    def run(self, region: Region, arguments: Sequence[HostArray]) -> list[HostArray]:
-        known = self.known
-        known.update(zip(region.parameters, arguments, strict=True))
-        last_reader = {value: op for op in region.ops for value in op.reads}
-        passing = {result for op in region.ops for result in op.results} - {*region.results}
-        for op in region.ops:
-            results = self.results(op, [known[value] for value in op.operands])
-            known.update(zip(op.results, results, strict=True))
-            for value in passing.intersection(op.reads):
-                if last_reader[value] is op:
-                    del known[value]
-        return [known[value] for value in region.results]
 
-    def results(self, op: Op, operands: list[HostArray]) -> list[HostArray]:
-        match op:
-            case ops.Outlined():
-                return self.run(op.body, operands)
-            case ops.Cond():
-                return self.run(op.regions[0 if operands[0] else 1], [])
-            case ops.Loop():
-                while operands[0]:
-                    operands = self.run(op.body, operands[1:])
-                return operands[1:]
-            case ops.Expect():
-                check_expectation(op, *operands)
-                return []
-        return [evaluate_op(op, operands)]
+def _results(op: Op, known: dict[Value, HostArray]) -> list[HostArray]:
+    operands = [known[value] for value in op.operands]
+    match op:
+        case ops.Outlined():
+            return _run(op.body, operands, known)
+        case ops.Cond():
+            return _run(op.regions[0 if operands[0] else 1], [], known)
+        case ops.Loop():
+            while operands[0]:
+                operands = _run(op.body, operands[1:], known)
+            return operands[1:]
+        case ops.Expect():
+            check_expectation(op, *operands)
+            return []
+    return [evaluate_op(op, operands)]
 
 
 def _words(x: HostArray) -> HostArray:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Set
 from dataclasses import KW_ONLY, dataclass, field, fields
 from enum import IntEnum
@@ -154,9 +155,11 @@ class Op:
 
     @property
     def reads(self) -> Iterator[Value]:
-        """What it uses, and all that its regions use or give."""
-        yield from self.uses
-        for region in self.regions:
+        """What it uses, and all that its open regions use or give."""
+        yield from self.operands
+        for window in self.windows:
+            yield from window.starts
+        for region in self.open_regions:
             yield from region.results
             for op in region.ops:
                 yield from op.reads
@@ -188,6 +191,20 @@ class Region:
             yield op
             for region in op.regions:
                 yield from region.walk()
+
+
+def last_reads(region: Region) -> dict[Op, list[Value]]:
+    """For each op, the region's own values that nothing needs after it."""
+    last: dict[Value, Op | None] = dict.fromkeys(region.parameters)
+    for op in region.ops:
+        last.update((value, op) for value in op.reads if value in last)
+        last.update(dict.fromkeys(op.results, op))
+    last.update(dict.fromkeys(region.results))
+    dying = defaultdict(list)
+    for value, reader in last.items():
+        if reader:
+            dying[reader].append(value)
+    return dying
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,7 +10,6 @@ from typing import Any, Self
 import numpy as np
 
 from tpusim import host
-from tpusim.compiler.graph.liveness import last_reads
 from tpusim.compiler.graph.memory_plan import peak
 from tpusim.compiler.vliw.program import Program
 from tpusim.engines import fast
@@ -20,6 +19,7 @@ from tpusim.engines.kernel_record import Record
 from tpusim.errors import Error
 from tpusim.ir import Op, Region, Shape, Value, ops
 from tpusim.ir.evaluator import check_expectation, evaluate_op
+from tpusim.ir.graph import last_reads
 from tpusim.ir.source_locations import located
 from tpusim.numerics.formats import HostArray
 from tpusim.runtime.compiled import Argument, Compiled

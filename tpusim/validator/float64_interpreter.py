@@ -12,10 +12,10 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tpusim.compiler.graph.liveness import last_reads
 from tpusim.compiler.vliw.grid_spans import Span, core_spans
 from tpusim.ir import Buffer, Kernel, Op, Operand, Region, Space, Value, Window, ops
 from tpusim.ir.evaluator import evaluate_in_float64
+from tpusim.ir.graph import last_reads
 from tpusim.numerics.formats import HostArray
 from tpusim.validator.floats import floats_widened, widened
 

@@ -16,20 +16,6 @@ def reads_of(op: Op) -> Iterator[Value]:
             yield from reads_of(inner)
 
 
-def last_reads(region: Region) -> dict[Op, list[Value]]:
-    """For each op, the region's own values that nothing needs after it."""
-    last: dict[Value, Op | None] = dict.fromkeys(region.parameters)
-    for op in region.ops:
-        last.update((value, op) for value in reads_of(op) if value in last)
-        last.update(dict.fromkeys(op.results, op))
-    last.update(dict.fromkeys(region.results))
-    dying = defaultdict(list)
-    for value, reader in last.items():
-        if reader:
-            dying[reader].append(value)
-    return dying
-
-
 def control_dependent_values(region: Region, launches: Mapping[Op, Launch]) -> set[Value]:
     """Those that a branch or an address may depend on. A run on shapes computes no others."""
     sources: dict[Value, list[Value]] = defaultdict(list)
