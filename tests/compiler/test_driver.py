@@ -12,10 +12,8 @@ X = tpusim.Shape((8, 128), "f32")
 def dropping_an_op(run):
     def broken(*args, **options):
         made = run(*args, **options)
-        region = (
-            made[0] if isinstance(made, tuple) else made if isinstance(made, Region) else args[0]
-        )
-        del region.ops[-1]
+        candidates = made if isinstance(made, tuple) else (made, *args)
+        del next(x for x in candidates if isinstance(x, Region)).ops[-1]
         return made
 
     return broken

@@ -57,13 +57,17 @@ def test_each_gradient_counts_what_the_forward_pass_does(padding):
             assert real <= min(found) <= max(found) == usual, (size, taps, stride, gap)
 
 
-@pytest.mark.parametrize(("taps", "spread", "gap"), [(3, 2, 1), (4, 2, 1), (2, 3, 1), (3, 2, 2)])
-def test_a_transposed_convolution_counts_each_tap_at_each_pixel(taps, spread, gap):
+@pytest.mark.parametrize(
+    ("size", "taps", "spread", "gap"),
+    [(9, 3, 2, 1), (9, 4, 2, 1), (9, 2, 3, 1), (9, 3, 2, 2)]
+    + [(size, taps, 1, 1) for size, taps in [(8, 5), (8, 3), (1, 4), (2, 4)]],
+)
+def test_a_transposed_convolution_counts_each_tap_at_each_pixel(size, taps, spread, gap):
     full = [((taps - 1) * gap,) * 2]
     forward = convolution(
         window_strides=[1], padding=full, lhs_dilation=[spread], rhs_dilation=[gap]
     )
-    x, w, dy = operands(forward, (2, 9, 3), (taps, 3, 5))
+    x, w, dy = operands(forward, (2, size, 3), (taps, 3, 5))
     found = counted(with_gradients(forward), x, w, dy)
     assert found == [2 * x.size * taps * 5] * 3
 
@@ -86,9 +90,8 @@ def test_a_run_reports_them_from_jax_stablehlo_and_graph_text(groups, tmp_path):
     for program in (tpusim.from_jax(backward), *map(tpusim.load, tmp_path.iterdir())):
         result = tpusim.run(program, *shapes)
         assert result.flops == sum(op.flops for op in result.ops) == expected
-        assert result.utilization == pytest.approx(
-            expected / result.seconds / result.chip.peak_flops()
-        )
+        peak = result.seconds * result.chip.peak_flops()
+        assert result.utilization == pytest.approx(expected / peak)
 
 
 def test_the_count_changes_no_value():
@@ -101,13 +104,6 @@ def test_padding_counts_only_while_it_keeps_the_size():
     x, w = Shape((1, 8, 4), "f32"), Shape((3, 4, 4), "f32")
     same, full = (tpusim.run(lambda x, w, p=p: nn.conv(x, w, padding=p), x, w) for p in (1, 2))
     assert same.flops == full.flops == 2 * 8 * 3 * 4 * 4
-
-
-@pytest.mark.parametrize(("size", "taps"), [(8, 5), (8, 3), (1, 4), (2, 4)])
-def test_a_transposed_convolution_of_stride_1_and_its_gradients_count_alike(size, taps):
-    forward = convolution(window_strides=[1], padding=[(taps - 1, taps - 1)])
-    x, w, dy = operands(forward, (2, size, 3), (taps, 3, 5))
-    assert counted(with_gradients(forward), x, w, dy) == [2 * x.size * taps * 5] * 3
 
 
 def test_graph_text_keeps_the_extra_passes_of_a_dot_out_of_the_count(tmp_path):

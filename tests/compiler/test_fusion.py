@@ -121,9 +121,7 @@ def test_arguments_and_results_may_be_trees():
 
 def test_a_loop_runs_as_often_as_its_data_says():
     def halve(x):
-        return nn.while_loop(
-            lambda c: np.abs(c[1]).max() > 1, lambda c: (c[0] + 1, c[1] / 2), (0, x)
-        )
+        return nn.while_loop(lambda c: abs(c[1]).max() > 1, lambda c: (c[0] + 1, c[1] / 2), (0, x))
 
     turns, small = tpusim.run(halve, X * 10).output
     assert (turns, small.tolist()) == (halve(X * 10)[0], halve(X * 10)[1].tolist())

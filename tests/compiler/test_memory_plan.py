@@ -34,19 +34,12 @@ def backprop(x, w):
     return gradient
 
 
-def test_a_chain_takes_turns_with_two_buffers_in_the_fastest_memory_that_has_room():
-    ends = 2 * SIZE + W.nbytes
-    assert tpusim.compile(chain, X, W).memory == {"HBM": ends, "CMEM": 0, "VMEM": 2 * SIZE}
-    assert tpusim.compile(chain, X, W, chip="v4").memory == {
-        "HBM": ends,
-        "CMEM": 2 * SIZE,
-        "VMEM": 0,
-    }
-    assert tpusim.compile(chain, X, W, chip="v5p").memory == {
-        "HBM": ends + SIZE,
-        "CMEM": 0,
-        "VMEM": 0,
-    }
+@pytest.mark.parametrize(
+    ("name", "hbm", "cmem", "vmem"), [("v5e", 2, 0, 2), ("v4", 2, 2, 0), ("v5p", 3, 0, 0)]
+)
+def test_a_chain_alternates_two_buffers_in_the_fastest_memory_that_has_room(name, hbm, cmem, vmem):
+    expected = {"HBM": hbm * SIZE + W.nbytes, "CMEM": cmem * SIZE, "VMEM": vmem * SIZE}
+    assert tpusim.compile(chain, X, W, chip=name).memory == expected
 
 
 @pytest.mark.parametrize(("name", "in_cmem"), [("v5e", 0), ("v4", 7)])

@@ -99,9 +99,8 @@ def graph(parameters, body):
 @pytest.mark.parametrize(("run", "parameters", "before", "after"), CASES.values(), ids=CASES)
 def test_a_pass_rewrites_its_pattern(run, parameters, before, after):
     verified(rewritten := run(graph(parameters, before)))
-    assert graph_text(passes.eliminate_dead_code(rewritten)) == graph_text(
-        graph(parameters, after or before)
-    )
+    expected = graph(parameters, after or before)
+    assert graph_text(passes.eliminate_dead_code(rewritten)) == graph_text(expected)
 
 
 def test_dead_code_goes_and_checks_stay():

@@ -31,12 +31,6 @@ def double(x, *, prints=False, forgets_at=None):
     return tl.kernel(body, x, grid=x.shape[0] // 8, dimension_semantics=["parallel"], **specs)(x)
 
 
-def every_cycle(debugger):
-    while not debugger.done:
-        yield debugger
-        debugger.step()
-
-
 def test_each_pe_holds_its_weight_its_activation_and_its_share_of_the_sum():
     rng = np.random.default_rng(0)
     a, b = (rng.integers(1, 9, shape).astype(np.float32) for shape in ((16, 8), (8, 8)))
@@ -68,10 +62,8 @@ def test_a_bundle_names_its_source_and_the_vregs_and_buffers_hold_the_block():
 def test_a_stall_lasts_until_the_cycle_that_it_names_and_hides_the_target():
     debugger = tpusim.debug(double, X, chip=CHIP).run_until(lambda d: d.stall)
     dma, stall = debugger.dmas[0], debugger.stall
-    assert (
-        stall
-        == f"waits for the DMA HBM x_ref[0:8, 0:128] -> VMEM x_ref slot 0, until cycle {dma.done}"
-    )
+    copy = "HBM x_ref[0:8, 0:128] -> VMEM x_ref slot 0"
+    assert stall == f"waits for the DMA {copy}, until cycle {dma.done}"
     assert debugger.step(dma.done - 1 - debugger.cycle).stall == stall
     assert debugger.vmem.poison("x").all()
     assert debugger.step().stall is None
@@ -80,8 +72,10 @@ def test_a_stall_lasts_until_the_cycle_that_it_names_and_hides_the_target():
 
 
 def test_the_stalls_shown_are_the_stalls_counted():
-    debugger = tpusim.debug(double, X, chip=CHIP)
-    stalls = sum(d.stall is not None for d in every_cycle(debugger))
+    debugger, stalls = tpusim.debug(double, X, chip=CHIP), 0
+    while not debugger.done:
+        stalls += debugger.stall is not None
+        debugger.step()
     assert stalls == debugger.result.breakdown["dma_wait"]
     assert (debugger.cycle, debugger.bundle) == (debugger.result.cycles, ())
 
@@ -91,9 +85,8 @@ def test_a_grid_step_begins_where_stepping_first_shows_it_on_its_core():
     for step in (3, 0, 2, 1):
         cycle = debugger.seek_step(step).cycle
         assert debugger.core == step // 2
-        assert (
-            debugger.seek(0).run_until(lambda d, step=step: d.grid_step == (step,)).cycle == cycle
-        )
+        debugger.seek(0).run_until(lambda d, step=step: d.grid_step == (step,))
+        assert debugger.cycle == cycle
 
 
 def test_cycles_are_counted_across_kernels_and_the_result_does_not_move_the_debugger():
@@ -129,12 +122,10 @@ def test_a_fault_surfaces_in_its_own_cycle_and_the_debugger_goes_on():
 
 
 def test_a_fault_that_only_the_end_reveals_stops_in_the_last_cycle():
-    def half(x):
-        def body(x, out):
-            out[...] = x[...]
+    def body(x, out):
+        out[...] = x[...]
 
-        return tl.kernel(body, x, grid=2, in_specs=[ROWS], out_specs=ROWS)(x)
-
+    half = tl.kernel(body, X, grid=2, in_specs=[ROWS], out_specs=ROWS)
     debugger = tpusim.debug(half, X, chip=CHIP)
     for move in (debugger.seek, debugger.step):
         with pytest.raises(Error, match="never written"):

@@ -3,6 +3,7 @@
 import base64
 import io
 from collections import defaultdict
+from itertools import product
 
 import numpy as np
 import pytest
@@ -80,24 +81,21 @@ def test_a_kernels_mxu(size, dtype, tmp_path):
     a, b = rng.integers(1, 9, (32, size)), rng.integers(1, 9, (size, size))
     chip = tpusim.chip("v5e", mxu_size=size, mxus=1)
     debugger = tpusim.debug(kernels.matmul, tpusim.cast(a, dtype), tpusim.cast(b, dtype), chip=chip)
-    recording = record_array(
-        debugger, rows=range(0, size, size // 4), cols=range(0, size, size // 4)
-    )
+    sampled = range(0, size, size // 4)
+    recording = record_array(debugger, rows=sampled, cols=sampled)
     assert recording.shadow[0].any()
     assert not debugger.seek(recording.cycles[0] - 1).mxu[0].shadow.any()
 
     value = waves(recording, tmp_path)
     first = next(t for t in recording.cycles if value(0, 0, "valid", t))
-    for k in recording.rows:
-        for c in recording.cols:
-            assert value(k, c, "valid", first + k + c - 1) == 0
-            assert value(k, c, "weight", first + k + c) == b[k, c]
-            for row, lane in enumerate(
-                ["", "_lane1"][: chip.rows_per_cycle(tpusim.Shape((), dtype).format)]
-            ):
-                assert value(k, c, f"activation{lane}", first + k + c) == a[row, k]
-                total = a[row, : k + 1] @ b[: k + 1, c]
-                assert value(k, c, f"partial_sum{lane}", first + k + c) == total
+    lanes = ["", "_lane1"][: chip.rows_per_cycle(tpusim.Shape((), dtype).format)]
+    for k, c in product(recording.rows, recording.cols):
+        arrives = first + k + c
+        assert value(k, c, "valid", arrives - 1) == 0
+        assert value(k, c, "weight", arrives) == b[k, c]
+        for row, lane in enumerate(lanes):
+            assert value(k, c, f"activation{lane}", arrives) == a[row, k]
+            assert value(k, c, f"partial_sum{lane}", arrives) == a[row, : k + 1] @ b[: k + 1, c]
 
 
 def test_the_animation_shows_the_wavefront(tmp_path):

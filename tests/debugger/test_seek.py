@@ -91,12 +91,7 @@ TILED = partial(kernels.matmul, bm=16, bk=128, bn=128)
 CASES = {
     "ragged matmul": (TILED, operands(24, 200, 130), "v5e", {}),
     "two cores": (TILED, operands(48, 256, 128), "v4", {}),
-    "int8 and spills": (
-        kernels.matmul,
-        operands(64, 64, 40, "int8"),
-        "v5e",
-        dict(mxu_size=16, vregs=8),
-    ),
+    "spills": (kernels.matmul, operands(64, 64, 40, "int8"), "v5e", dict(mxu_size=16, vregs=8)),
     "two kernels": (twice, operands(16, 16, 16), "v4", dict(mxu_size=8)),
     "shapes": (twice, (Shape((16, 16), "bf16"),) * 2, "v5e", dict(mxu_size=8)),
     "gather": (gather, (np.array([3, 0, 7, 2]), X), "v4", {}),
@@ -131,9 +126,8 @@ def test_a_seek_gives_the_state_that_stepping_gives(case, points, monkeypatch):
     expected = tpusim.run(program, *args, chip=chip)
     stepped, sought = (tpusim.debug(program, *args, chip=chip) for _ in range(2))
     rng = np.random.default_rng(0)
-    cycles = sorted(
-        {0, expected.kernels[0].cycles, expected.cycles, *rng.integers(0, expected.cycles, points)}
-    )
+    edges = 0, expected.kernels[0].cycles, expected.cycles
+    cycles = sorted({*edges, *rng.integers(0, expected.cycles, points)})
     states = {cycle: state(stepped.step(cycle - stepped.cycle)) for cycle in cycles}
     assert stepped.done
 

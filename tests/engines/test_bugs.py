@@ -30,20 +30,17 @@ at_the_ends = pytest.mark.parametrize(("step", "cores"), [(0, 1), (3, 1), (0, 2)
 on_any_cores = pytest.mark.parametrize("cores", [1, 2])
 
 
-def by_rows(body, *scratch, source=ROWS, target=ROWS, out=X):
-    return tl.kernel(
-        body,
-        out,
-        grid=4,
-        in_specs=[source],
-        out_specs=target,
-        scratch_shapes=scratch,
-        dimension_semantics=["parallel"],
-    )
+def by_rows(body, *scratch, source=ROWS, target=ROWS, out=X, grid=4):
+    specs = dict(in_specs=[source], out_specs=target, scratch_shapes=scratch)
+    return tl.kernel(body, out, grid=grid, dimension_semantics=["parallel"], **specs)
 
 
-def at(step, cores, *inner):
-    return f"in body at grid step {(step, *inner)}" + (f" on core {step // 2}" * (cores > 1))
+def copy_block(x, out):
+    out[...] = x[...]
+
+
+def at(step, cores, *inner, name="body"):
+    return f"in {name} at grid step {(step, *inner)}" + (f" on core {step // 2}" * (cores > 1))
 
 
 def assert_caught(kernel, *args, says, cores=1):
@@ -206,43 +203,28 @@ def ring(*, awaits_data=True, awaits_room=True, signals=True):
         tl.when(tl.program_id(0) == 0)(lambda: tl.fori_loop(0, 4, produce))
         tl.when(tl.program_id(0) == 1)(lambda: tl.fori_loop(0, 4, consume))
 
-    return tl.kernel(
-        body,
-        X,
-        grid=2,
-        in_specs=[HBM],
-        out_specs=HBM,
-        scratch_shapes=[tl.CMEM((2, 8, 256), "f32"), REGULAR, REGULAR],
-        dimension_semantics=["parallel"],
-    )
+    scratch = tl.CMEM((2, 8, 256), "f32"), REGULAR, REGULAR
+    return by_rows(body, *scratch, source=HBM, target=HBM, grid=2)
 
 
 def test_a_ring_between_cores():
     assert_gives(X, ring(), X, cores=2)
     race = "there is a race on slots[0, 0:8, 0:256] with another core's access at"
     first, second = (f"in body at grid step ({core},) on core {core}" for core in (0, 1))
-    assert_caught(
-        ring(awaits_data=False), X, cores=2, says=f"<consume>: {second}, {race} <produce>"
-    )
-    assert_caught(ring(awaits_room=False), X, cores=2, says=f"<produce>: {first}, {race} <consume>")
-    says = f"<room>: {first}, the wait on free can never end"
-    assert_caught(ring(signals=False), X, cores=2, says=says)
-    assert_caught(
-        ring(), X, says=f"<signal>: {at(0, 1)}, the signal to full names a core that is not running"
-    )
-
-
-def copy_block(x, out):
-    out[...] = x[...]
+    for kernel, cores, says in [
+        (ring(awaits_data=False), 2, f"<consume>: {second}, {race} <produce>"),
+        (ring(awaits_room=False), 2, f"<produce>: {first}, {race} <consume>"),
+        (ring(signals=False), 2, f"<room>: {first}, the wait on free can never end"),
+        (ring(), 1, f"<signal>: {at(0, 1)}, the signal to full names a core that is not running"),
+    ]:
+        assert_caught(kernel, X, cores=cores, says=says)
 
 
 def test_cores_that_write_one_block():
     target = tl.BlockSpec((8, 256), lambda i: (0, 0))  # <one block>
     kernel = by_rows(copy_block, target=target, out=X[:8])
-    says = (
-        "at grid step (3,) on core 1, there is a race with core 0, which also writes block (0, 0)"
-    )
-    assert_caught(kernel, X, cores=2, says=f"<one block>: in copy_block {says} of out")
+    race = "there is a race with core 0, which also writes block (0, 0) of out"
+    assert_caught(kernel, X, cores=2, says=f"<one block>: {at(3, 2, name='copy_block')}, {race}")
     assert_gives(X[24:], kernel, X)
 
 
@@ -261,18 +243,16 @@ def test_an_index_out_of_bounds(step, cores, start):
 @pytest.mark.parametrize("depth", [1, 2, 3, 6])
 @pytest.mark.parametrize(("role", "name"), [("source", "x"), ("target", "out")])
 def test_a_block_out_of_bounds(step, cores, depth, role, name):
-    def body(x, out):
-        out[...] = x[...]
-
     def kernel(bad_step):
         def index_map(i):
             return np.where(i == bad_step, 4, i), 0
 
         spec = tl.BlockSpec((8, 256), index_map, pipeline_mode=tl.Buffered(depth))  # <map>
-        return by_rows(body, **{role: spec})
+        return by_rows(copy_block, **{role: spec})
 
     says = f"the index map of {name} gives block (4, 0), which is out of bounds for f32[32,256]"
-    assert_caught(kernel(step), X, cores=cores, says=f"<map>: {at(step, cores)}, {says}")
+    where = at(step, cores, name="copy_block")
+    assert_caught(kernel(step), X, cores=cores, says=f"<map>: {where}, {says}")
     if step == 0:  # once for each number of cores: nothing is fetched for a step past the last
         assert_gives(X, kernel(4), X, cores=cores)
 
@@ -289,14 +269,12 @@ def test_a_prefetched_table_out_of_bounds():
 
 
 def test_a_block_revisited_out_of_order():
-    def body(x, out):
-        out[...] = x[...]
-
+    kernel = partial(by_rows, copy_block, out=X[:16])
     target = tl.BlockSpec((8, 256), lambda i: (i % 2, 0))  # <back again>
-    says = f"<back again>: {at(2, 1)}, block (0, 0) of out is revisited out of order"
-    assert_caught(by_rows(body, target=target, out=X[:16]), X, says=says)
+    says = f"{at(2, 1, name='copy_block')}, block (0, 0) of out is revisited out of order"
+    assert_caught(kernel(target=target), X, says=f"<back again>: {says}")
     target = tl.BlockSpec((8, 256), lambda i: (i // 2, 0))
-    assert_gives(X[np.r_[8:16, 24:32]], by_rows(body, target=target, out=X[:16]), X, cores=2)
+    assert_gives(X[np.r_[8:16, 24:32]], kernel(target=target), X, cores=2)
 
 
 @on_any_cores

@@ -13,7 +13,8 @@ from tests.random_kernels import kernels
 from tests.strategies import assert_engines_agree, bits
 
 
-def check_correct(drawn, chip):
+def check_correct(case):
+    drawn, chip = case
     kernel = drawn.kernel()
     with mock.patch.dict(os.environ, TPUSIM_THREADS="1"):
         result = assert_engines_agree(kernel, *drawn.arrays, chip=chip)
@@ -29,8 +30,9 @@ def check_correct(drawn, chip):
         assert tpusim.run(kernel, table, *shapes, chip=chip).breakdown == result.breakdown
 
 
-def check_buggy(drawn, chip):
+def check_buggy(case):
     """The bug need not reach a result. If it does, both engines say so in the same words."""
+    drawn, chip = case
     kernel, outcomes = drawn.kernel(), []
     for engine in ("fast", "stepped"):
         try:
@@ -41,30 +43,12 @@ def check_buggy(drawn, chip):
     assert outcomes[0] == outcomes[1]
 
 
-correct = st.one_of(kernels(), kernels(exact=False))
+@pytest.mark.parametrize("examples", [12, pytest.param(300, marks=pytest.mark.slow)])
+def test_correct_kernels(examples):
+    cases = st.one_of(kernels(), kernels(exact=False))
+    settings(max_examples=examples)(given(cases)(check_correct))()
 
 
-@settings(max_examples=12)
-@given(correct)
-def test_correct_kernels(case):
-    check_correct(*case)
-
-
-@settings(max_examples=6)
-@given(kernels(buggy=True))
-def test_buggy_kernels(case):
-    check_buggy(*case)
-
-
-@pytest.mark.slow
-@settings(max_examples=300)
-@given(correct)
-def test_many_correct_kernels(case):
-    check_correct(*case)
-
-
-@pytest.mark.slow
-@settings(max_examples=150)
-@given(kernels(buggy=True))
-def test_many_buggy_kernels(case):
-    check_buggy(*case)
+@pytest.mark.parametrize("examples", [6, pytest.param(150, marks=pytest.mark.slow)])
+def test_buggy_kernels(examples):
+    settings(max_examples=examples)(given(kernels(buggy=True))(check_buggy))()

@@ -1,5 +1,7 @@
 """What costs cycles, against closed forms or on both sides of an edge."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -37,10 +39,8 @@ def test_a_small_register_file_spills():
             powers.append(powers[-1] * x)
         return sum(reversed(powers))
 
-    cycles = {
-        n: busy_cycles(all_live, ones(8, 128), vregs=n, load_latency_cycles=9) for n in (8, 32, 64)
-    }
-    assert cycles[8] > cycles[32] == cycles[64]
+    cycles = partial(busy_cycles, all_live, ones(8, 128), load_latency_cycles=9)
+    assert cycles(vregs=8) > cycles(vregs=32) == cycles(vregs=64)
 
 
 @pytest.mark.parametrize("period", [2, 5])
@@ -51,21 +51,15 @@ def test_the_eup_takes_a_vreg_each_period(period):
 
 @pytest.mark.parametrize(("period", "xlus"), [(9, 1), (9, 2), (16, 2)])
 def test_each_xlu_transposes_a_vreg_each_period(period, xlus):
-    short, long = (
-        busy_cycles(np.transpose, ones(128 * n, 128), transpose_cycles=period, xlus=xlus)
-        for n in (2, 6)
-    )
+    figures = {"transpose_cycles": period, "xlus": xlus}
+    short, long = (busy_cycles(np.transpose, ones(128 * n, 128), **figures) for n in (2, 6))
     assert long - short == pytest.approx(64 * period / xlus, abs=2 * period)
 
 
 @pytest.mark.parametrize("slots", [1, 2, 4])
 def test_the_vpu_fills_its_slots(slots):
-    def sixteen_adds(x):
-        return sum([x] * 16, x)
-
-    short, long = (
-        busy_cycles(sixteen_adds, ones(8 * n, 128), vector_slots=slots) for n in (64, 192)
-    )
+    cycles = partial(busy_cycles, lambda x: sum([x] * 16, x), vector_slots=slots)
+    short, long = (cycles(ones(8 * n, 128)) for n in (64, 192))
     assert long - short == pytest.approx(128 * 16 / slots, rel=0.05)
 
 

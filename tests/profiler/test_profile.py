@@ -2,17 +2,16 @@
 
 import json
 import pickle
-from functools import partial
 
 import numpy as np
 import pytest
 
 import tpusim
+from tests.debugger.test_seek import relay
 from tpusim import kernels
 from tpusim import lang as tl
 
 X = np.random.default_rng(0).standard_normal((256, 256), np.float32)
-IN_HBM = tl.BlockSpec(memory_space=tl.ANY)
 
 
 def line_with(profile, words):
@@ -35,27 +34,8 @@ def layer(x):
 
     read = tl.BlockSpec((128, 128), lambda i: (i, 0))
     written = tl.BlockSpec((128, 128), lambda i: (i, 0))
-    out = tpusim.Shape((256, 128), "f32")
-    return tl.kernel(
-        body, out, grid=2, in_specs=[read], out_specs=written, dimension_semantics=["parallel"]
-    )(x)
-
-
-def handover(x):
-    def body(x_ref, o_ref, shared, ready):
-        @tl.when(tl.program_id(0) == 0)
-        def _():
-            tl.sync_copy(x_ref, shared)
-            tl.semaphore_signal(ready, core_index=1)
-
-        @tl.when(tl.program_id(0) == 1)
-        def _():
-            tl.semaphore_wait(ready)
-            tl.sync_copy(shared, o_ref)
-
-    scratch = [tl.CMEM(x.shape, "f32"), tl.SemaphoreType.REGULAR]
-    specs = {"in_specs": [IN_HBM], "out_specs": IN_HBM, "scratch_shapes": scratch}
-    return tl.kernel(body, x, grid=2, dimension_semantics=["parallel"], **specs)(x)
+    specs = dict(in_specs=[read], out_specs=written, dimension_semantics=["parallel"])
+    return tl.kernel(body, tpusim.Shape((256, 128), "f32"), grid=2, **specs)(x)
 
 
 def centre(x):
@@ -71,10 +51,10 @@ def two_kernels(x):
 
 
 def square(x):
-    return partial(kernels.matmul, bm=64, bk=128, bn=128)(x, x)
+    return kernels.matmul(x, x, bm=64, bk=128, bn=128)
 
 
-@pytest.mark.parametrize("program", [layer, handover, centre, two_kernels, square])
+@pytest.mark.parametrize("program", [layer, relay, centre, two_kernels, square])
 def test_every_cycle_has_one_line_however_the_program_is_run(program):
     result = tpusim.run(program, X, chip="v4")
     profile = result.profile
@@ -106,7 +86,7 @@ def test_lines_pay_for_their_own_work():
 
 
 def test_the_profile_is_that_of_the_last_core_to_finish():
-    result = tpusim.run(handover, X, chip="v4")
+    result = tpusim.run(relay, X, chip="v4")
     wait = line_with(result.profile, "semaphore_wait")
     assert wait.stalls == result.breakdown["sync_wait"] > 0
     assert not any("semaphore_signal" in line.text for line in result.profile.lines)

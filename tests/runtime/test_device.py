@@ -28,9 +28,8 @@ def add_one_if_positive(x, out):
 
 def thrice(body, x, semantics="parallel"):
     """An execution that launches one program three times."""
-    kernel = tl.kernel(
-        body, X, grid=4, in_specs=[ROWS], out_specs=ROWS, dimension_semantics=[semantics]
-    )
+    specs = dict(in_specs=[ROWS], out_specs=ROWS, dimension_semantics=[semantics])
+    kernel = tl.kernel(body, X, grid=4, **specs)
 
     def program(x):
         return tl.fori_loop(0, 3, lambda _, y: kernel(y), x, unroll=True)
