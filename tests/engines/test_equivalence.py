@@ -42,19 +42,15 @@ def matmuls(draw):
     return program, a, b, {"chip": chip, "precision": precision}
 
 
-@settings(max_examples=20)
-@given(matmuls())
-def test_random_matmuls_on_random_chips(case):
-    *arguments, options = case
-    assert_engines_agree(*arguments, **options)
+@pytest.mark.parametrize("examples", [20, pytest.param(600, marks=pytest.mark.slow)])
+def test_random_matmuls_on_random_chips(examples):
+    @settings(max_examples=examples)
+    @given(matmuls())
+    def check(case):
+        *arguments, options = case
+        assert_engines_agree(*arguments, **options)
 
-
-@pytest.mark.slow
-@settings(max_examples=600)
-@given(matmuls())
-def test_many_random_matmuls_on_random_chips(case):
-    *arguments, options = case
-    assert_engines_agree(*arguments, **options)
+    check()
 
 
 @pytest.mark.parametrize("name", preset_names())
@@ -102,12 +98,8 @@ class TestMutations:
         ],
     )
     def test_an_mxu_thought_faster(self, monkeypatch, wrong, refusal):
-        real = backend.schedule
-
-        def schedule(code, cells, ordered, chip, *rest):
-            return real(code, cells, ordered, tpusim.chip(chip, **wrong), *rest)
-
-        monkeypatch.setattr(backend, "schedule", schedule)
+        real = backend.Scheduler
+        monkeypatch.setattr(backend, "Scheduler", lambda c, *x: real(tpusim.chip(c, **wrong), *x))
         with pytest.raises(ScheduleFault, match=refusal):
             self.check()
 

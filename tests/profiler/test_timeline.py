@@ -9,7 +9,6 @@ from ml_dtypes import bfloat16
 
 import tpusim
 from tpusim import Shape, kernels
-from tpusim.profiler.timeline_builder import make_timeline
 
 X = Shape((512, 512), bfloat16)
 TILED = partial(kernels.matmul, bm=128, bk=256, bn=256)
@@ -34,7 +33,7 @@ def busy_cycles(timeline, name, group="Core 0"):
 @pytest.mark.parametrize("most", [300, 20_000])
 def test_bins_add_up_and_slices_keep_to_the_budget(name, most):
     result = RUNS[name]()
-    timeline = make_timeline(result._runs, most)
+    timeline = result._timeline(most)
     core = f"Core {result._runs[0][1].last_core}"
     for track, total in (
         ("Grid steps", result.cycles),
@@ -56,7 +55,7 @@ def test_bins_add_up_and_slices_keep_to_the_budget(name, most):
 @pytest.mark.parametrize("name", list(RUNS)[:-1])
 def test_slices_and_bins_agree(name):
     result = RUNS[name]()
-    timeline = make_timeline(result._runs, 100_000)
+    timeline = result._timeline(100_000)
     assert not timeline.omission
     for track, slices in timeline.slices.items():
         sliced = sum((each.end - each.start) * each.busy for each in slices)
@@ -66,8 +65,7 @@ def test_slices_and_bins_agree(name):
 
 
 def test_an_mxu_is_busy_for_the_rows_that_it_takes_and_never_in_a_stall():
-    result = RUNS["one MXU"]()
-    timeline = make_timeline(result._runs, 100_000)
+    timeline = RUNS["one MXU"]()._timeline(100_000)
     assert busy_cycles(timeline, "MXU 0") == pytest.approx(512**3 / 128**2)
     busy = {track.name: share for track, share in timeline.busy.items()}
     assert (busy["Stalls"] == 1).any()
@@ -76,7 +74,7 @@ def test_an_mxu_is_busy_for_the_rows_that_it_takes_and_never_in_a_stall():
 
 
 def test_each_grid_step_appears_once_on_its_core():
-    timeline = make_timeline(RUNS["shared HBM"]()._runs, 100_000)
+    timeline = RUNS["shared HBM"]()._timeline(100_000)
     steps = [s.step for t, slices in timeline.slices.items() if t.kind == "step" for s in slices]
     assert [step for step in steps if step] == list(product(range(4), range(2), range(2)))
 
@@ -90,12 +88,12 @@ def test_each_grid_step_appears_once_on_its_core():
     ],
 )
 def test_each_queue_in_use_has_a_track(name, queues):
-    timeline = make_timeline(RUNS[name]()._runs, 1000)
+    timeline = RUNS[name]()._timeline(1000)
     assert {track.name for track in timeline.busy if track.group == "DMA queues"} == queues
 
 
 def test_what_is_left_out_is_stated():
-    timeline = make_timeline(RUNS["several batches"]()._runs, 1000)
+    timeline = RUNS["several batches"]()._timeline(1000)
     (stage,) = timeline.stages
     assert 0 < stage.sliced_until < stage.end
     assert f"{1 - stage.sliced_until / stage.end:.2%} of the run" in timeline.omission

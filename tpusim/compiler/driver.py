@@ -40,15 +40,14 @@ def lower_graph(traced: Region, cost_model: CostModel, *, merge: bool) -> Lowere
     launches = lower(region, cost_model, reasons)
     if not _always_launches(region, launches):
         launches = lower(region := stored_copy(region), cost_model, reasons)
-    plan = plan_memory(verified(region), spare)
-    _require_hbm(region, plan, launches, chip)
-    return Lowered(region, launches, reasons, plan)
+    lowered = Lowered(region, launches, reasons, plan_memory(verified(region), spare))
+    _require_hbm(lowered, chip)
+    return lowered
 
 
-def compile_launches(
-    launches: Mapping[Op, Launch], plan: MemoryPlan, chip: Chip, precision: str
-) -> dict[Op, Program]:
+def compile_launches(lowered: Lowered, chip: Chip, precision: str) -> dict[Op, Program]:
     """The VLIW program of each launch, with its arrays where the memory plan puts them."""
+    launches, plan = lowered.launches, lowered.plan
     keys = {x: _key(x) for x in dict.fromkeys(launch.kernel for launch in launches.values())}
     programs = {}
     for op, (kernel, operands, _) in launches.items():
@@ -71,16 +70,12 @@ def clear_caches() -> None:
 
 
 def _always_launches(region: Region, launches: Mapping[Op, Launch]) -> bool:
-    def is_entered(op: Op) -> bool:
-        return isinstance(op, ops.Cond) or (
-            isinstance(op, ops.Loop) and bool(op.operands[0].constant)
-        )
-
-    return any(
-        op in launches
-        or (is_entered(op) and all(_always_launches(r, launches) for r in op.regions))
-        for op in region.ops
-    )
+    """Whether every path through the region runs a kernel."""
+    for op in region.ops:
+        enters = isinstance(op, ops.Cond) or (isinstance(op, ops.Loop) and op.operands[0].constant)
+        if op in launches or (enters and all(_always_launches(r, launches) for r in op.regions)):
+            return True
+    return False
 
 
 @dataclass(frozen=True)
@@ -110,10 +105,9 @@ def _placed(key: _Key, chip: Chip, precision: str, spaces: tuple[Space, ...]) ->
     return replace(program, symbols=program.symbols.with_arrays_in(moved))
 
 
-def _require_hbm(
-    region: Region, plan: MemoryPlan, launches: Mapping[Op, Launch], chip: Chip
-) -> None:
+def _require_hbm(lowered: Lowered, chip: Chip) -> None:
     """A table that only the SparseCores read is stored row by row, and not padded to tiles."""
+    region, launches, _, plan = lowered
     needed = plan.used_bytes[Space.HBM]
     if needed > chip.hbm_bytes:
         read = {x for op in launches for x in op.operands}

@@ -110,11 +110,9 @@ def record_array(
 def _window(name: str, given: object, size: int) -> range:
     if given is None:
         return range(0, size, -(-size // _DEFAULT_SIDE))
-    if not (
-        isinstance(given, range) and given and given.step > 0 and 0 <= given[0] <= given[-1] < size
-    ):
-        raise Error(f"{name} is {given!r}; give a rising range within range({size})")
-    return given
+    if isinstance(given, range) and given and given.step > 0 and 0 <= given[0] <= given[-1] < size:
+        return given
+    raise Error(f"{name} is {given!r}; give a rising range within range({size})")
 
 
 def _cycles(given: object, now: int) -> range:

@@ -50,9 +50,7 @@ class Debugger:
         self._result: Result | None = None
         self._offloads: list[Offload] | None = None
         self._waiting_at: int | None = None  # the cycle, while the TensorCores wait for a lookup
-        if (
-            self._execution.timing_only
-        ):  # zeros stand in for shapes, so control must not depend on them
+        if self._execution.timing_only:  # shapes are stepped as zeros, which must control nothing
             try:
                 self._result = self.result
             except NeedsValues:
@@ -135,10 +133,8 @@ class Debugger:
             return None
         program, span = self._machine.program, self._machine.launch.spans[self._core]
         remaining = int(self._stepper.sregs[self._core, program.remaining_sreg])
-        is_in_prologue = (
-            self._machine.cores["basic_block"][self._core] < program.cfg.loop_headers[0]
-        )
-        if remaining <= 0 or is_in_prologue:
+        basic_block = self._machine.cores["basic_block"][self._core]
+        if remaining <= 0 or basic_block < program.cfg.loop_headers[0]:
             return None
         return span.indices(program.kernel, span.steps - remaining)
 

@@ -71,9 +71,8 @@ class Memory(Mapping[str, HostArray]):
         for known in (name, f"{name}_ref"):
             if known in self._readers:
                 return self._readers[known]()
-        raise UnknownBuffer(
-            f"{self._space.name} has no buffer {name!r}; {suggest(str(name), self)}"
-        )
+        hint = suggest(str(name), self)
+        raise UnknownBuffer(f"{self._space.name} has no buffer {name!r}; {hint}")
 
 
 def bundle(machine: Machine, core: int) -> tuple[Instruction, ...]:
@@ -110,7 +109,7 @@ def buffers_in(machine: Machine, space: Space) -> list[Buffer]:
 
 def read_buffer(stepper: Stepper, core: int, buffer: Buffer) -> Contents:
     machine = stepper.machine
-    values, codes = machine.buffers.read(core, buffer)
+    values, codes = machine.read_buffer(core, buffer)
     poison = codes != 0
     for owner, dma in in_flight(machine):
         if owner == core or buffer.space is Space.CMEM:
@@ -134,14 +133,8 @@ def _instruction(machine: Machine, ins: isa.Instruction) -> Instruction:
     file, line, scope = machine.program.symbols.ops[ins["source"]].source or ("", 0, "")
     unit = SLOTS[units_of(machine.program.chip).slot[ins["op"]]]
     code = linecache.getline(file, line).strip()
-    return Instruction(
-        instruction_text(tuple(int(ins[name]) for name in isa.FIELDS)),
-        unit,
-        file,
-        line,
-        code,
-        scope,
-    )
+    text = instruction_text(tuple(int(ins[name]) for name in isa.FIELDS))
+    return Instruction(text, unit, file, line, code, scope)
 
 
 def _format_written(machine: Machine, issued: isa.Code) -> Format:

@@ -25,14 +25,9 @@ class Stepper:
         self.longest_basic_block_cycles = int(machine.program.basic_blocks["cycles"].max())
         # As of each core's last rest, since a basic block may advance the grid step before it ends.
         self.sregs = machine.control.sregs[..., WORD].copy()
-        self._first_spill = max(
-            (
-                base + math.prod(tile_grid(buffer.type.shape, buffer.type.format))
-                for buffer, base in symbols.bases.items()
-                if buffer.space is Space.VMEM
-            ),
-            default=0,
-        )
+        in_vmem = [(x.type, base) for x, base in symbols.bases.items() if x.space is Space.VMEM]
+        ends = (base + math.prod(tile_grid(kind.shape, kind.format)) for kind, base in in_vmem)
+        self._first_spill = max(ends, default=0)
 
     def run_to(self, cycle: int) -> None:
         machine = self.machine

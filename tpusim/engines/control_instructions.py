@@ -8,19 +8,9 @@ from numpy.typing import NDArray
 
 from tpusim.core import isa
 from tpusim.core.units import window_count
-from tpusim.engines import faults
+from tpusim.engines import faults, shared_state
 from tpusim.engines.hazards import find_hazard, visit_history
-from tpusim.engines.shared_state import (
-    ADDED,
-    MAX_PENDING,
-    NEVER,
-    POISON,
-    TAKEN,
-    WORD,
-    Control,
-    Pending,
-    Scalars,
-)
+from tpusim.engines.shared_state import ADDED, NEVER, POISON, TAKEN, WORD, Control, Pending, Scalars
 from tpusim.jit import inlined, wide
 from tpusim.memory import windows as layout
 from tpusim.memory.layout import LANES, MAX_RANK, SUBLANES
@@ -94,10 +84,10 @@ def execute(ins: isa.Instruction, core: int, now: int, control: Control) -> int:
                 problem = faults.NOTHING_TO_AWAIT
         else:
             ends = control.ends[owner, decoded.semaphore]
-            if ends[ADDED] - ends[TAKEN] == MAX_PENDING:
+            if ends[ADDED] - ends[TAKEN] == shared_state.MAX_PENDING:
                 problem = faults.TOO_MANY_PENDING
             else:
-                decoded.place = ends[ADDED] % MAX_PENDING
+                decoded.place = ends[ADDED] % shared_state.MAX_PENDING
                 entry = control.pending[owner, decoded.semaphore, decoded.place]
                 ends[ADDED] += 1
                 entry.source, entry.remaining = ins.source, sregs[ins.c, WORD]
@@ -183,13 +173,13 @@ def _wait(core: int, semaphore: int, amount: int, now: int, control: Control) ->
     ends, ring = control.ends[core, semaphore], control.pending[core, semaphore]
     ready, short, place = now, amount, ends[TAKEN]
     while short > 0 and place < ends[ADDED]:
-        entry = ring[place % MAX_PENDING]
+        entry = ring[place % shared_state.MAX_PENDING]
         ready, short, place = max(ready, entry.done), short - entry.amount, place + 1
     if short > 0 or ready > now:
         return NEVER if short > 0 else ready
 
     while ends[TAKEN] < place:
-        entry = ring[ends[TAKEN] % MAX_PENDING]
+        entry = ring[ends[TAKEN] % shared_state.MAX_PENDING]
         for other in range(len(control.clocks) if entry.window < 0 else 0):
             control.clocks[core, other] = max(control.clocks[core, other], entry.clock[other])
         for side in range(2 if entry.window >= 0 else 0):

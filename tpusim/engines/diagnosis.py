@@ -84,9 +84,7 @@ def _problem(program: Program, op: Op, window: Window, fault: Fault) -> str:
     place, shape = _place(program, window, origin)
     if kind == faults.OUT_OF_BOUNDS:
         if isinstance(op, ops.DmaStart) and not op.manual:
-            return (
-                f"the index map of {name} gives block {block}, which is out of bounds for {shape}"
-            )
+            place = f"the index map of {name} gives block {block}, which"
         return f"{place} is out of bounds for {shape}"
     if kind == faults.REVISITED:
         if fault["detail"] != fault["core"]:

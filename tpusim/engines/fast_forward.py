@@ -132,9 +132,9 @@ def _copy_memory(worker: Worker, machine: Machine, core: int) -> None:
             slots[worker.sregs[counters[buffer], WORD] % depth] = codes
             words, codes = np.tile(words, depth), slots
         if len(words):
-            machine.buffers.write(core, buffer, words, codes)
-    for value, spill_slot in program.spill_slots.items():
+            machine.write_buffer(core, buffer, words, codes)
+    for value, spill_slot in program.symbols.spill_slots.items():
         block = worker.blocks[arena.table.numbers[value]]
         place = slice(block["start"], block["start"] + block["size"])
         codes = arena.poison[place] * bool(block["poisoned"])
-        machine.buffers.write(core, spill_slot.buffer, arena.words[place], codes)
+        machine.write_buffer(core, spill_slot.buffer, arena.words[place], codes)

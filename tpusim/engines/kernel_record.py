@@ -1,5 +1,6 @@
 """What an engine reports of one kernel's run."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -41,6 +42,14 @@ def make_record(causes: NDArray[np.int64], control: Control) -> Record:
     traffic = dict(zip(TRAFFIC, control.traffic.tolist(), strict=True))
     busy = float((pipes["busy_cycles"] / pipes["channels"]).max())
     return Record(causes, control.runs, control.stalls, traffic, busy)
+
+
+def mxu_passes(program: Program, record: Record) -> Iterator[tuple[ops.MxuPass, int]]:
+    """Each MXU pass of a kernel, with the multiply-adds that it did over the whole run."""
+    counts = record.basic_block_runs.sum(axis=0).tolist()
+    for basic_block, runs in zip(program.cfg.basic_blocks, counts, strict=True):
+        for op in (op for op in basic_block if isinstance(op, ops.MxuPass)):
+            yield op, runs * op.result.type.size * op.operands[0].type.shape[1]
 
 
 def scheduled_causes(program: Program, control: Control) -> NDArray[np.int64]:

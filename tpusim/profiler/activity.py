@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tpusim.compiler.vliw.program import Program
+from tpusim.compiler.vliw.program import Program, basic_block_numbers
 from tpusim.core import isa
 from tpusim.core.units import SLOTS, units_of
 
@@ -47,7 +47,7 @@ class Activity:
 
         # With the basic blocks end to end, `before` is a running sum of each unit's busy cycles.
         self.offsets = np.cumsum(self.lengths) - self.lengths
-        basic_block = np.repeat(np.arange(len(self.lengths)), blocks["end"] - blocks["first"])
+        basic_block = basic_block_numbers(blocks)
         held = np.where(launches, streaming, core.period_cycles[slots])
         self._starts = self.offsets[basic_block] + code["cycle"]
         self._ends = np.minimum(self._starts + held, (self.offsets + self.lengths)[basic_block])

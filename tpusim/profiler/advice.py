@@ -36,7 +36,7 @@ class Advice:
 
 
 class Timed(NamedTuple):
-    """What advice needs of a run."""
+    """The totals of a run that advice and the roofline need."""
 
     cycles: int
     flops: int

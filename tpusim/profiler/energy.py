@@ -6,10 +6,9 @@ from collections.abc import Iterable
 import numpy as np
 
 from tpusim.chips import Chip
-from tpusim.compiler.vliw.program import Program
+from tpusim.compiler.vliw.program import Program, basic_block_numbers
 from tpusim.core import isa
-from tpusim.engines.kernel_record import Record
-from tpusim.ir import ops
+from tpusim.engines.kernel_record import Record, mxu_passes
 from tpusim.memory.layout import LANES, SUBLANES, TILE_BYTES
 
 
@@ -17,13 +16,9 @@ def count_work(runs: Iterable[tuple[Program, Record]]) -> Counter[str]:
     """Multiply-adds, lanes of vector instructions and bytes, over all kernels and cores."""
     work: Counter[str] = Counter()
     for program, record in runs:
-        counts = record.basic_block_runs.sum(axis=0)
-        for basic_block, times in zip(program.cfg.basic_blocks, counts.tolist(), strict=True):
-            for dot in (op for op in basic_block if isinstance(op, ops.MxuPass)):
-                kind = "float_macs" if dot.formats[0].is_float else "int8_macs"
-                work[kind] += times * dot.result.type.size * dot.operands[0].type.shape[1]
-
-        each = np.repeat(counts, program.basic_blocks["end"] - program.basic_blocks["first"])
+        for dot, macs in mxu_passes(program, record):
+            work["float_macs" if dot.formats[0].is_float else "int8_macs"] += macs
+        each = record.basic_block_runs.sum(axis=0)[basic_block_numbers(program.basic_blocks)]
         issued = np.bincount(program.code["op"], each, len(isa.OPCODES))
         work["alu_lanes"] += int(issued[isa.SPLAT : isa.EUP].sum()) * SUBLANES * LANES
         work["other_lanes"] += int(issued[isa.EUP : isa.WEIGHTS].sum()) * SUBLANES * LANES

@@ -7,6 +7,7 @@ that hides behind another line's costs no cycles, and shows only in the slots th
 import linecache
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -16,13 +17,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tpusim.chips import Chip
-from tpusim.compiler.vliw.program import Program
+from tpusim.compiler.vliw.program import BlockExtent, Program, basic_block_numbers, issue_cycles
 from tpusim.compiler.vliw.stall_causes import cycle_causes, cycle_owners
 from tpusim.core import isa
 from tpusim.core.assembly import instruction_text
 from tpusim.core.units import CAUSES, DMA_WAIT_CAUSE, SLOTS, SYNC_WAIT_CAUSE, units_of
 from tpusim.engines.kernel_record import Record
 from tpusim.ir import Source
+from tpusim.structs import StructArray
 
 _UNKNOWN = Source("<unknown>", 0)
 _MACHINE_SLOTS = tuple(slot for slot in SLOTS if slot != "check")  # a check is the simulator's
@@ -36,16 +38,10 @@ class Listing:
 
     name: str
     code: isa.Code
-    basic_blocks: NDArray[np.void]
+    basic_blocks: StructArray[BlockExtent]
     sources: tuple[Source, ...]  # of each op, then of the kernel itself
     basic_block_runs: NDArray[np.int64]
     stalls: NDArray[np.int64]  # cycles, by op
-
-    @property
-    def basic_block_of(self) -> NDArray[np.int64]:
-        """The basic block of each instruction."""
-        sizes = self.basic_blocks["end"] - self.basic_blocks["first"]
-        return np.repeat(np.arange(len(sizes)), sizes)
 
 
 def listing_of(program: Program, record: Record) -> Listing:
@@ -67,7 +63,7 @@ class _Bundles(Sequence[str]):
     def _parts(self) -> list[tuple[Listing, int, NDArray[np.intp]]]:
         parts: list[tuple[Listing, int, NDArray[np.intp]]] = []
         for listing in self._listings:
-            code, basic_blocks = listing.code, listing.basic_block_of
+            code, basic_blocks = listing.code, basic_block_numbers(listing.basic_blocks)
             is_mine = np.array([source == self._source for source in listing.sources])
             has_run = listing.basic_block_runs[basic_blocks] > 0
             mine = np.flatnonzero(is_mine[code["source"]] & has_run)
@@ -126,11 +122,7 @@ class Profile:
     def to_dict(self) -> dict[str, Any]:
         """Everything but the bundles, ready for JSON."""
         lines = [
-            {
-                name: dict(value) if isinstance(value, dict) else value
-                for name, value in vars(line).items()
-                if name != "bundles"
-            }
+            {name: copy(value) for name, value in vars(line).items() if name != "bundles"}
             for line in self.lines
         ]
         return {"format": 1, "cycles": self.cycles, "lines": lines, "scopes": self.scopes}
@@ -186,9 +178,8 @@ def make_profile(listings: Sequence[Listing], chip: Chip) -> Profile:
 def _tally(listing: Listing, chip: Chip) -> _Counts:
     """Each op's cycles by cause, its instructions by slot, and its spills."""
     code, lengths, core = listing.code, listing.basic_blocks["cycles"], units_of(chip)
-    ops, basic_blocks = code["source"], listing.basic_block_of
-    issued = (np.cumsum(lengths) - lengths)[basic_blocks] + code["cycle"]
-    schedule = code, issued, int(lengths.sum())
+    ops, basic_blocks = code["source"], basic_block_numbers(listing.basic_blocks)
+    schedule = code, issue_cycles(code, listing.basic_blocks), int(lengths.sum())
 
     def by_op(kind: str, names: Sequence[str], places: Any, counts: NDArray[np.int64]) -> _Counts:
         table = np.zeros((len(listing.sources), len(names)), np.int64)

@@ -1,11 +1,9 @@
 """The rows of `Result.ops`: one for each kernel or lookup of a graph, with its dependencies."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tpusim.compiler.graph.fusion.fusion_pass import Reasons
+from tpusim.compiler.driver import Lowered
 from tpusim.compiler.graph.liveness import reads_of
-from tpusim.compiler.graph.memory_plan import MemoryPlan
 from tpusim.ir import Op, Region, Value, ops
 
 
@@ -26,7 +24,7 @@ class OpRow:
     hbm_bytes: int = 0
 
 
-def op_rows(region: Region, plan: MemoryPlan, reasons: Reasons) -> dict[Op, OpRow]:
+def op_rows(lowered: Lowered) -> dict[Op, OpRow]:
     rows: dict[Op, OpRow] = {}
     origins: dict[Value, set[int]] = {}
 
@@ -42,13 +40,13 @@ def op_rows(region: Region, plan: MemoryPlan, reasons: Reasons) -> dict[Op, OpRo
             reads = set[int]().union(*(origins.get(x, ()) for x in needs))
             origins.update(dict.fromkeys(op.results, {len(rows)} if is_row else reads))
             if is_row:
-                rows[op] = _row(op, plan, tuple(sorted(reads)), reasons)
+                rows[op] = _row(op, lowered, tuple(sorted(reads)))
 
-    visit(region)
+    visit(lowered.region)
     return rows
 
 
-def _row(op: Op, plan: MemoryPlan, reads: tuple[int, ...], reasons: Mapping[Op, str]) -> OpRow:
+def _row(op: Op, lowered: Lowered, reads: tuple[int, ...]) -> OpRow:
     if isinstance(op, ops.Fusion):
         name = op.name
         members = tuple(x.opcode for x in op.body.ops if not isinstance(x, ops.Constant))
@@ -56,6 +54,6 @@ def _row(op: Op, plan: MemoryPlan, reads: tuple[int, ...], reasons: Mapping[Op, 
         name, members = op.kernel.name, ()
     else:
         name, members = op.opcode, (op.opcode,)
-    results, (space, *_) = tuple(str(x.type) for x in op.results), plan.spaces(op.results)
+    results, (space, *_) = tuple(str(x.type) for x in op.results), lowered.plan.spaces(op.results)
     source = str(op.source or "")
-    return OpRow(name, source, members, results, space.name, reads, reasons.get(op, ""))
+    return OpRow(name, source, members, results, space.name, reads, lowered.reasons.get(op, ""))

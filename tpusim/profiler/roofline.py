@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from tpusim.chips import Chip
 from tpusim.memory.layout import LANES, SUBLANES
+from tpusim.profiler.advice import Timed
 
 
 @dataclass(frozen=True)
@@ -29,16 +30,10 @@ class Roofline:
 
 
 def make_roofline(
-    chip: Chip,
-    cores: int,
-    seconds: float,
-    *,
-    flops: int,
-    utilization: float,
-    alu_lanes: int,
-    hbm_bytes: int,
+    chip: Chip, cores: int, run: Timed, utilization: float, alu_lanes: int
 ) -> Roofline | None:
     """The MXUs' roofline or, where they do nothing, the VPU's. A plain copy has none."""
+    flops, hbm_bytes, seconds = run.flops, run.hbm_bytes, run.cycles / chip.clock_hz
     if not hbm_bytes or not (flops or alu_lanes):
         return None
     bandwidth = chip.hbm_bandwidth * (1 if chip.cores_share_hbm else cores / chip.cores)

@@ -1,32 +1,39 @@
 """Builds the `Timeline` of a whole run from its kernels' event logs and its SparseCore jobs."""
 
+import linecache
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from functools import cache
+from itertools import groupby
 
 import numpy as np
+from numpy.typing import NDArray
 
+from tpusim.compiler.vliw.symbols import Symbols, spaces_of
+from tpusim.engines.event_log import BASIC_BLOCK, DMA, STALL, Event, Events
 from tpusim.engines.kernel_record import Record
 from tpusim.engines.replay import Replay
-from tpusim.profiler.event_reader import Bins, EventReader
+from tpusim.ir import Op, Source, Space, ops
+from tpusim.memory.layout import TILE_BYTES
+from tpusim.memory.pipes import make_pipes
+from tpusim.profiler.activity import Activity
 from tpusim.profiler.timeline import Slice, Stage, Timeline, Track
 from tpusim.sparsecore import Record as SparseRecord
 
 _MAX_BINS = 2000
+_MAX_BURSTS = 64  # for one unit in one basic block
+_BATCH_EVENTS = 1 << 15
+_LONGEST_TEXT = 160
+_KEPT = ("kind", "core", "start", "end", "what", "remaining", "pipe", "bytes")
+
+Runs = Sequence[tuple[Replay, Record]]  # one for each kernel
+Jobs = Sequence[tuple[int, SparseRecord]]  # the SparseCores', each with its start
+Ints = NDArray[np.int64]
+Bins = dict[Track | str, NDArray[np.float64]]  # a total for each bin; "hbm" and "in_flight" too
 
 
-def make_timeline(
-    runs: Sequence[tuple[Replay, Record]],
-    max_slices: int,
-    starts: Sequence[int] = (),
-    jobs: Sequence[tuple[int, SparseRecord]] = (),
-) -> Timeline:
-    """It has at most `max_slices` slices, and as many bins over all its tracks.
-
-    The kernels follow one another, unless `starts` says when each begins. `jobs` are those of the
-    SparseCores, each with its start.
-    """
-    starts = starts or [0, *accumulate(record.cycles for _, record in runs[:-1])]
+def make_timeline(runs: Runs, starts: Sequence[int], jobs: Jobs, max_slices: int) -> Timeline:
+    """It has at most `max_slices` slices, and as many bins over all its tracks."""
     cycles = max([starts[-1] + runs[-1][1].cycles, *(start + job.cycles for start, job in jobs)])
     cores = max(len(replay.spans) for replay, _ in runs)
     max_tracks = cores * (runs[0][0].program.chip.mxus + 9) + 2
@@ -38,7 +45,7 @@ def make_timeline(
     stages: list[Stage] = []
     budget = max_slices // (len(runs) + len(jobs))
     for start, (replay, record) in zip(starts, runs, strict=True):
-        stages.append(EventReader(replay, record, start, edges, sums, budget).read(slices))
+        stages.append(_EventReader(replay, record, start, edges, sums, budget).read(slices))
     for track, found in _sparsecore_slices(jobs, budget, stages, cycles):
         slices[track].append(found)
         sums[track] += np.diff(np.clip(edges, found.start, found.end))
@@ -55,7 +62,7 @@ def make_timeline(
 
 
 def _sparsecore_slices(
-    jobs: Sequence[tuple[int, SparseRecord]], budget: int, stages: list[Stage], cycles: int
+    jobs: Jobs, budget: int, stages: list[Stage], cycles: int
 ) -> Iterator[tuple[Track, Slice]]:
     """Each tile's work, and the TensorCores' waits for it."""
     for start, record in jobs:
@@ -67,3 +74,183 @@ def _sparsecore_slices(
         if end < start:
             track = Track("Core 0", "SparseCore waits", "communication")
             yield track, Slice(end, start, "wait for a lookup")
+
+
+class _EventReader:
+    """Adds one kernel's log to the bins as it streams by, and keeps its start for the slices."""
+
+    def __init__(
+        self, replay: Replay, record: Record, start: int, edges: Ints, sums: Bins, budget: int
+    ) -> None:
+        self.replay, self.record, self.start, self.sums = replay, record, start, sums
+        self.program, self.edges = replay.program, edges - start
+        self.activity, self.queues = Activity(self.program), _queues(replay)
+        self.signalled = np.array([isinstance(op, ops.Wait) for op in self.program.symbols.ops])
+        self.last_done: dict[int, int] = defaultdict(int)  # by pipe
+
+        # Basic blocks are sliced finely only if half of the budget then covers the whole kernel.
+        runs = record.basic_block_runs.sum(axis=0)
+        coarsest = int(runs @ np.count_nonzero(self.activity.totals, axis=1))
+        most = int(np.clip(budget // max(2 * coarsest, 1), 1, _MAX_BURSTS))
+        self.bursts = [self.activity.bursts(block, most) for block in range(len(runs))]
+        self.costs = np.array(list(map(len, self.bursts)))
+        self.costs[self.program.cfg.loop_headers[0]] += 1  # for the grid step
+        self.budget, self.until = budget - 2 * len(replay.spans), record.cycles
+        self.kept: list[tuple[int, ...]] = []
+
+    def read(self, slices: dict[Track, list[Slice]]) -> Stage:
+        for core in range(len(self.replay.spans)):
+            for track in (self._steps(core), *self._units(core), self._stalls(core, False)):
+                self.sums[track] += 0  # a unit that does nothing still has its track
+        batch = bytearray()  # in lockstep, batches are too small to be worth a pass each
+
+        def sink(events: Events) -> None:
+            batch.extend(events.tobytes())
+            if len(batch) >= _BATCH_EVENTS * Event.dtype.itemsize:
+                self._add(Event.view(np.frombuffer(bytes(batch), np.uint8)))
+                batch.clear()
+
+        self.replay.play(sink)
+        self._add(Event.view(np.frombuffer(bytes(batch), np.uint8)))
+        for track, found in self._slices():
+            if found.start < self.until:
+                end = self.start + min(found.end, self.until)
+                slices[track].append(found._replace(start=self.start + found.start, end=end))
+        vmem, start = self.program.symbols.vmem, self.start
+        buffers = tuple((name, what, tiles * TILE_BYTES) for name, what, tiles in vmem.buffers)
+        name, end = self.program.kernel.name, start + self.record.cycles
+        return Stage(name, start, start + self.until, end, buffers)
+
+    def _steps(self, core: int) -> Track:
+        return Track(f"Core {core}", "Grid steps", "step")
+
+    def _units(self, core: int) -> list[Track]:
+        return [Track(f"Core {core}", *unit) for unit in self.activity.units.items()]
+
+    def _stalls(self, core: int, signalled: bool) -> Track:
+        kind = ("Signal waits", "communication") if signalled else ("Stalls", "idle")
+        return Track(f"Core {core}", *kind)
+
+    def _add(self, events: Events) -> None:
+        kinds, heads = events["kind"], events["start"].copy()
+        for core in range(len(self.replay.spans)):
+            mine = events["core"] == core
+            self._add_basic_blocks(core, events[mine & (kinds == BASIC_BLOCK)])
+            stalls = events[mine & (kinds == STALL)]
+            for signalled in np.unique(self.signalled[stalls["what"]]):
+                some = stalls[self.signalled[stalls["what"]] == signalled]
+                self._add_intervals(self._stalls(core, signalled), some["start"], some["end"], 1)
+
+        for pipe in np.unique(events["pipe"][kinds == DMA]).tolist():
+            # A queue's DMAs finish in order, so each is at its head once the one before is done.
+            places = np.flatnonzero((kinds == DMA) & (events["pipe"] == pipe))
+            starts, ends, sizes = (events[field][places] for field in ("start", "end", "bytes"))
+            heads[places] = head = np.maximum(starts, np.append(self.last_done[pipe], ends[:-1]))
+            self.last_done[pipe] = ends[-1]
+            self._add_intervals(self.queues[pipe], head, ends, 1)
+            self._add_intervals("in_flight", starts, ends, sizes)
+            if self.queues[pipe].name.startswith("HBM"):
+                head = np.minimum(head, ends - 1)
+                self._add_intervals("hbm", head, ends, sizes / (ends - head))
+
+        is_block = kinds == BASIC_BLOCK
+        costs = np.where(is_block, self.costs[np.where(is_block, events["what"], 0)], 1)
+        count = int(np.searchsorted(np.cumsum(costs), self.budget, "right"))
+        self.budget -= int(costs.sum())
+        self.until = int(events["start"][count:].min(initial=self.until))
+        fields = (events[field][:count] for field in _KEPT)
+        self.kept += zip(*(column.tolist() for column in (*fields, heads[:count])), strict=True)
+
+    def _add_basic_blocks(self, core: int, basic_blocks: Events) -> None:
+        if not len(basic_blocks):
+            return
+        activity = self.activity
+        starts, ends, what = (basic_blocks[field] for field in ("start", "end", "what"))
+        self._add_intervals(self._steps(core), starts[:1], ends[-1:], 1)
+        edges = np.clip(self.edges, starts[0], ends[-1])
+        at = np.searchsorted(starts, edges, "right") - 1  # the basic block that each edge falls in
+        length, offset = activity.lengths[what[at]], activity.offsets[what[at]]
+        # A stall holds its basic block just before the last cycle.
+        into = np.where(edges < ends[at], np.minimum(edges - starts[at], length - 1), length)
+        through = np.cumsum(activity.totals[what], axis=0)[at]
+        busy = through - (activity.before[offset + length] - activity.before[offset + into])
+        for track, column in zip(self._units(core), np.diff(busy, axis=0).T, strict=True):
+            self.sums[track] += column
+
+    def _add_intervals(
+        self, key: Track | str, starts: Ints, ends: Ints, weights: float | NDArray[np.number]
+    ) -> None:
+        """Add each interval's weight to the bins, once for each of its cycles."""
+        times = np.concatenate([starts, ends])
+        order, weights = np.argsort(times, kind="stable"), np.broadcast_to(weights, len(starts))
+        levels = np.cumsum(np.concatenate([weights, -weights])[order], dtype=float)
+        areas = np.append(0, np.cumsum(levels[:-1] * np.diff(times[order])))
+        self.sums[key] += np.diff(np.interp(self.edges, times[order], areas))
+
+    def _slices(self) -> Iterator[tuple[Track, Slice]]:
+        kernel, body, spans = self.program.kernel, self.program.symbols.ops, self.replay.spans
+        units = [self._units(core) for core in range(len(spans))]
+        location, title, steps = cache(_location), cache(_title), defaultdict(list)
+
+        @cache
+        def indices(core: int, remaining: int) -> tuple[int, ...] | None:
+            return spans[core].indices(kernel, spans[core].steps - remaining) if remaining else None
+
+        for kind, core, start, end, what, remaining, pipe, size_bytes, head in self.kept:
+            step = indices(core, remaining)
+            if kind == BASIC_BLOCK:
+                steps[core].append((step, start, end))
+                length = int(self.activity.lengths[what])
+                for unit, low, high, busy, op in self.bursts[what]:
+                    # What is in a basic block's last cycle comes after its stall.
+                    first = end - 1 if low == length - 1 else start + low
+                    last = end if high == length else start + high
+                    source = body[op].source or kernel.source
+                    is_scalar = units[core][unit].name == "Scalar"
+                    name, share = title(source, body[op].opcode, is_scalar), busy / (last - first)
+                    yield units[core][unit], Slice(first, last, name, location(source), step, share)
+            elif kind == STALL:
+                name = f"wait for {body[what].windows[0].buffer.name}"
+                track = self._stalls(core, bool(self.signalled[what]))
+                yield track, Slice(start, end, name, location(body[what].source), step)
+            else:
+                name, line = _copy_name(body[what], self.program.symbols), body[what].source
+                dma = Slice(head, end, name, location(line), step, 1, size_bytes, head - start)
+                yield self.queues[pipe], dma
+
+        for core, basic_blocks in steps.items():
+            for step, group in groupby(basic_blocks, key=lambda basic_block: basic_block[0]):
+                run = list(group)
+                name = "finish" if step is None else f"step {list(step)}"
+                found = Slice(run[0][1], run[-1][2], name, location(kernel.source), step)
+                yield self._steps(core), found
+
+
+def _queues(replay: Replay) -> dict[int, Track]:
+    """The track of each pipe."""
+    chip = replay.program.chip
+    names: dict[int, str] = {}
+    for core, route in enumerate(make_pipes(chip, len(replay.spans))[1].tolist()):
+        hbm = "HBM" if chip.cores_share_hbm else f"HBM {core}"
+        names |= dict(zip(route, (hbm, "CMEM read", "CMEM write", f"Local {core}"), strict=True))
+    return {pipe: Track("DMA queues", name, "memory") for pipe, name in names.items()}
+
+
+def _copy_name(op: Op, symbols: Symbols) -> str:
+    source, target = (window.buffer for window in op.windows[:2])
+    name = (target if source.space is Space.HBM else source).name
+    return f"{name}: {' to '.join(space.name for space in spaces_of(op, symbols.moved))}"
+
+
+def _title(source: Source | None, op_name: str, is_scalar: bool) -> str:
+    """Most scalar work is the pipeline's, which no line of the kernel describes."""
+    text = "control" if is_scalar else _text(source) or op_name
+    return f"[{source.scope}] {text}" if source and source.scope else text
+
+
+def _location(source: Source | None) -> str:
+    return f"{source}: {_text(source)}".removesuffix(": ") if source else ""
+
+
+def _text(source: Source | None) -> str:
+    return linecache.getline(source.path, source.line).strip()[:_LONGEST_TEXT] if source else ""

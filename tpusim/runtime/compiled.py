@@ -2,17 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
 
 from tpusim.chips import Chip
 from tpusim.compiler import driver
-from tpusim.compiler.graph.fusion.fusion_pass import Reasons
 from tpusim.compiler.graph.fusion.launches import Launch
 from tpusim.compiler.graph.liveness import control_dependent_values
-from tpusim.compiler.graph.memory_plan import MemoryPlan
 from tpusim.compiler.vliw.grid_spans import core_spans
 from tpusim.compiler.vliw.program import Program
 from tpusim.engines import fast
@@ -36,10 +34,7 @@ class Compiled:
     """A program, ready to run. All that it shows is text."""
 
     _region: Region = field(repr=False)  # as traced
-    _optimized: Region = field(repr=False)
-    _launches: Mapping[Op, Launch] = field(repr=False)
-    _reasons: Reasons = field(repr=False)
-    _plan: MemoryPlan = field(repr=False)
+    _lowered: driver.Lowered = field(repr=False)
     _programs: Mapping[Op, Program] = field(repr=False)
     _rebuild: Rebuild = field(repr=False)
     _fn: arguments.Program = field(repr=False)
@@ -52,13 +47,12 @@ class Compiled:
     @cached_property
     def optimized(self) -> str:
         """The program after its passes, as fusions."""
-        return graph_text(self._optimized, brief=True)
+        return graph_text(self._lowered.region, brief=True)
 
     @cached_property
     def kernels(self) -> tuple[str, ...]:
         """One for each fusion or call of a kernel, in order."""
-        texts = {kernel: kernel_text(kernel) for kernel in set(self._kernels)}
-        return tuple(texts[kernel] for kernel in self._kernels)
+        return tuple(map(cache(kernel_text), self._kernels))
 
     @cached_property
     def assembly(self) -> str:
@@ -68,7 +62,7 @@ class Compiled:
     @property
     def memory(self) -> dict[str, int]:
         """The bytes that the program's arrays take in HBM, CMEM and VMEM, beside its kernels'."""
-        return {space.name: size for space, size in self._plan.used_bytes.items()}
+        return {space.name: size for space, size in self._lowered.plan.used_bytes.items()}
 
     @cached_property
     def picture(self) -> str:
@@ -80,11 +74,15 @@ class Compiled:
 
     @cached_property
     def _rows(self) -> dict[Op, OpRow]:
-        return op_rows(self._optimized, self._plan, self._reasons)
+        return op_rows(self._lowered)
 
     @cached_property
     def _control_dependent(self) -> set[Value]:
-        return control_dependent_values(self._optimized, self._launches)
+        return control_dependent_values(self._lowered.region, self._launches)
+
+    @property
+    def _launches(self) -> Mapping[Op, Launch]:
+        return self._lowered.launches
 
     @property
     def _kernels(self) -> list[Kernel]:
@@ -105,15 +103,13 @@ def lower_for(fn: arguments.Program, args: Sequence[Argument], options: Options)
     """The program as kernels, none of which has its instructions yet."""
     traced, rebuild = trace(fn, args, options.target)
     cost_model = _Simulation(options.chip, options.precision, options.cores)
-    region, launches, reasons, plan = driver.lower_graph(traced, cost_model, merge=options.fuse)
-    return Compiled(traced, region, launches, reasons, plan, {}, rebuild, fn)
+    lowered = driver.lower_graph(traced, cost_model, merge=options.fuse)
+    return Compiled(traced, lowered, {}, rebuild, fn)
 
 
-def with_programs(lowered: Compiled, options: Options) -> Compiled:
-    programs = driver.compile_launches(
-        lowered._launches, lowered._plan, options.chip, options.precision
-    )
-    return replace(lowered, _programs=programs)
+def with_programs(compiled: Compiled, options: Options) -> Compiled:
+    programs = driver.compile_launches(compiled._lowered, options.chip, options.precision)
+    return replace(compiled, _programs=programs)
 
 
 @dataclass(frozen=True)

@@ -54,15 +54,7 @@ class Embedding:
     _tables: Sequence[Table]
 
     def to_dict(self) -> dict[str, Any]:
-        alternatives = [
-            {"change": change}
-            | (
-                {"refused": found}
-                if isinstance(found, str)
-                else {key: getattr(found, key) for key in ("cycles", "seconds", "bound")}
-            )
-            for change, found in self.alternatives.items()
-        ]
+        alternatives = [_describe_change(*item) for item in self.alternatives.items()]
         return self.record.to_dict() | {
             "accuracy": _accuracy(self._chip),
             "hbm_bytes": self._chip.hbm_bytes,
@@ -204,15 +196,19 @@ def _alternatives(job: Job, chip: chips.Chip) -> Iterator[tuple[str, Record | st
         if value == getattr(options, name):
             continue
         try:
-            found: Record | str = sparsecore.run(
-                Job(job.work, replace(options, **change)), chip
-            ).record
+            outcome = sparsecore.run(Job(job.work, replace(options, **change)), chip)
+            yield f"{name}={value}", outcome.record
         except Error as error:
-            found = str(error)
-        yield f"{name}={value}", found
+            yield f"{name}={value}", str(error)
 
 
-def _describe(table: Table) -> dict[str, Any]:
+def _describe_change(change: str, found: Record | str) -> dict[str, object]:
+    if isinstance(found, str):
+        return {"change": change, "refused": found}
+    return {"change": change} | {key: getattr(found, key) for key in ("cycles", "seconds", "bound")}
+
+
+def _describe(table: Table) -> dict[str, object]:
     lookup = table.lookup
     return {
         "name": table.name,
@@ -228,8 +224,7 @@ def _describe(table: Table) -> dict[str, Any]:
 
 def _accuracy(chip: chips.Chip) -> str:
     is_edited = any(source.basis == "user" for source in chip.sources.values())
+    check = "not checked against silicon"
     if chip.sources["sparse_requests"].basis == "fitted" and not is_edited:
-        return (
-            f"{chip.name}'s SparseCores are fitted to one measured gather, and checked on no other"
-        )
-    return f"{chip.name}'s SparseCores are not checked against silicon"
+        check = "fitted to one measured gather, and checked on no other"
+    return f"{chip.name}'s SparseCores are {check}"

@@ -17,18 +17,18 @@ from tpusim.engines.diagnosis import NeedsValues
 from tpusim.engines.kernel_launch import Arrays, KernelLaunch, with_aliases
 from tpusim.engines.kernel_record import Record
 from tpusim.errors import Error
-from tpusim.ir import Op, Region, Shape, Value, ops
+from tpusim.ir import IndexingSource, Op, Region, Shape, Value, ops
 from tpusim.ir.evaluator import check_expectation, evaluate_op
 from tpusim.ir.graph import last_reads
-from tpusim.ir.source_locations import located
+from tpusim.ir.source_locations import located, warn
 from tpusim.numerics.formats import HostArray
 from tpusim.runtime.compiled import Argument, Compiled
 from tpusim.runtime.device import Device, Stored
-from tpusim.runtime.index_checks import check_indices
 from tpusim.runtime.offload import Future
 from tpusim.runtime.options import Options
 from tpusim.sparsecore import Lookup
 from tpusim.sparsecore.graph_op import bags_of, options_of
+from tpusim.trace.numpy.indexing import out_of_bounds
 
 MAX_LAUNCHES = 1 << 18  # and iterations of loops, so that one that never ends is stopped
 
@@ -41,7 +41,7 @@ class Execution:
         # Called as each kernel finishes, with its op and that op's operands and results.
         self.watch: Callable[[Op, list[Any], list[Any]], None] | None = None
         if not self.timing_only:
-            ranges = {place.live for place in compiled._plan.places.values()}
+            ranges = {place.live for place in compiled._lowered.plan.places.values()}
             sizes = (x.value.type.size * x.value.type.format.itemsize for x in ranges)
             host.require_memory(peak(ranges, sizes)[0], "holding the inputs and results")
         self._ops = self._main([None if isinstance(x, Shape) else x for x in args])
@@ -93,7 +93,7 @@ class Execution:
         if self.timing_only:
             return None
         fresh, arrays = {value for op in self.compiled._launches for value in op.results}, []
-        for value in self.compiled._optimized.results:
+        for value in self.compiled._lowered.region.results:
             array = self.device.read(value)
             assert array is not None
             arrays.append(array if value in fresh else array.copy())
@@ -134,8 +134,8 @@ class Execution:
         return is_wanted and all(x is not None for x in self._read(self.op.operands))
 
     def _main(self, arguments: Arrays) -> Iterator[Op]:
-        yield from self._walk(self.compiled._optimized, arguments)
-        self._await(self.compiled._optimized.results)
+        yield from self._walk(self.compiled._lowered.region, arguments)
+        self._await(self.compiled._lowered.region.results)
         for job in self.device.sparsecores.jobs[-1:]:
             self.device.wait_for(job)
 
@@ -169,7 +169,7 @@ class Execution:
             if op in self.compiled._launches:
                 self._count_launch(op)
                 if isinstance(op, ops.Fusion):
-                    check_indices(op, device.read)
+                    _check_indices(op, device.read)
                 yield op
             elif isinstance(op, ops.Lookup):
                 layout, bags = options_of(op), self._bags(op)
@@ -224,3 +224,22 @@ def _zeros(kind: Shape) -> HostArray:
 
 def _reshaped(array: HostArray | None, kind: Shape) -> HostArray | None:
     return None if array is None else array.reshape(kind.shape)
+
+
+def _check_indices(fusion: Op, read: Callable[[Value], HostArray | None]) -> None:
+    """Warn of an index that NumPy would refuse. `read` gives None for an unknown value."""
+    for op, index, size in _indices(fusion):
+        if (found := read(index)) is not None:
+            # Tracing has added the size to a negative index.
+            for wrong in np.asarray(found)[(found < 0) | (found >= size)][:1].tolist():
+                warn(out_of_bounds(wrong - size * (wrong < 0), size), op.source)
+
+
+def _indices(fusion: Op) -> Iterator[tuple[Op, Value, int]]:
+    """Each operand that indexes as NumPy does, with the op that uses it and its axis's size."""
+    (body,) = fusion.regions
+    for op in body.ops:
+        if isinstance(op, ops.Indexed) and isinstance(op.source, IndexingSource):
+            for index, size in zip(op.indices, op.operands[0].type.shape, strict=False):
+                if index in body.parameters:
+                    yield op, fusion.operands[body.parameters.index(index)], size

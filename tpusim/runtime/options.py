@@ -40,10 +40,8 @@ def check_options(
     for name in unknown:
         known = ("chip", "engine", "precision", "fuse", "cores")
         raise Error(f"unknown option {name!r}; {suggest(name, known)}")
-    for what, given, choices in (
-        ("engine", engine, ENGINES),
-        ("precision", precision, tuple(PASSES)),
-    ):
+    checks = ("engine", engine, ENGINES), ("precision", precision, tuple(PASSES))
+    for what, given, choices in checks:
         if given not in choices:
             raise Error(f"unknown {what} {given!r}; {suggest(str(given), choices)}")
     machine = chips.chip(chip)

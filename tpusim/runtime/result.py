@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any
 from tpusim.chips import Chip
 from tpusim.compiler.vliw.program import Program
 from tpusim.core.units import CAUSES
-from tpusim.engines.kernel_record import Record
+from tpusim.engines.kernel_record import Record, mxu_passes
 from tpusim.engines.replay import Replay
 from tpusim.errors import Error
 from tpusim.io.outputs import atomic_write
-from tpusim.ir import Op, Shape, ops
+from tpusim.ir import Op, Shape
 from tpusim.profiler.advice import Advice, Runner, Timed, advise
 from tpusim.profiler.energy import count_work, estimate_energy
 from tpusim.profiler.line_profile import Profile, listing_of, make_profile
@@ -186,7 +186,7 @@ class Result:
 
     def _timeline(self, max_slices: int) -> Timeline:
         jobs = [(job.start, job.record) for job in self.sparsecore]
-        return make_timeline(self._runs, max_slices, self._starts, jobs)
+        return make_timeline(self._runs, self._starts, jobs, max_slices)
 
     @property
     def _timed(self) -> Timed:
@@ -206,15 +206,8 @@ class Result:
 
     @property
     def _roofline(self) -> Roofline | None:
-        return make_roofline(
-            self.chip,
-            self.cores,
-            self.seconds,
-            flops=self.flops,
-            utilization=self.utilization,
-            alu_lanes=self._work["alu_lanes"],
-            hbm_bytes=self.traffic["hbm_read"] + self.traffic["hbm_write"],
-        )
+        alu_lanes = self._work["alu_lanes"]
+        return make_roofline(self.chip, self.cores, self._timed, self.utilization, alu_lanes)
 
 
 def summarize(execution: Execution, rerun: Runner | None) -> Result:
@@ -244,7 +237,7 @@ def summarize(execution: Execution, rerun: Runner | None) -> Result:
         sparsecore=tuple(SparseRun(job.start, job.record) for job in offloads),
         _resident_bytes={name.lower(): compiled.memory[name] for name in ("VMEM", "CMEM")},
         _starts=tuple(kernel.start for kernel in kernels),
-        _output_types=tuple(value.type for value in compiled._optimized.results),
+        _output_types=tuple(value.type for value in compiled._lowered.region.results),
         _runs=tuple((kernel.replay, kernel.record) for kernel in kernels),
         _rerun=rerun,
     )
@@ -274,14 +267,10 @@ def _op_rows(rows: Mapping[Op, OpRow], device: Device, flops: Sequence[int]) -> 
 def _useful_work(program: Program, record: Record) -> tuple[int, float]:
     """Useful FLOPs, and the cycles that one core would need for them at its peak."""
     flops, cycles, pes = 0, 0.0, program.chip.mxus * program.chip.mxu_size**2
-    for basic_block, runs in zip(
-        program.cfg.basic_blocks, record.basic_block_runs.sum(axis=0).tolist(), strict=True
-    ):
-        for op in basic_block:
-            if isinstance(op, ops.MxuPass) and op.useful and not op.is_low_pass:
-                macs = runs * op.result.type.size * op.operands[0].type.shape[1]
-                flops += 2 * macs
-                cycles += macs / (pes * op.rows_per_cycle)
+    for op, macs in mxu_passes(program, record):
+        if op.useful and not op.is_low_pass:
+            flops += 2 * macs
+            cycles += macs / (pes * op.rows_per_cycle)
     stated = program.kernel.useful_flops
     if stated is not None and stated < flops:
         return stated, cycles * stated / flops

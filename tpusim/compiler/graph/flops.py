@@ -16,9 +16,9 @@ def useful_flops(op: Op) -> int:
 
 
 def _useful_taps(op: ops.Convolution) -> int:
-    """Over all the places of the window. Padding that keeps an image's size counts, as is usual.
+    """The taps at all positions of the window, counting padding that keeps the image's size.
 
-    Padding that enlarges the image does not, so a gradient counts what its forward pass does.
+    Padding that enlarges the image is left out, so a gradient counts what its forward pass does.
     """
     images, filters, result = (x.type.shape for x in (*op.operands, op.result))
     axes = zip(images[1:-1], filters[:-2], result[1:-1], op.strides, strict=True)

@@ -5,7 +5,7 @@ from tpusim.ir import Op, Region, Value, ops
 
 
 def hoist_lookups(region: Region) -> Region:
-    """In place. The light ops that cut out a lookup's ids go with it."""
+    """In place. The cheap ops that compute a lookup's ids move with it."""
     for op in region.ops:
         for inner in op.open_regions:
             hoist_lookups(inner)

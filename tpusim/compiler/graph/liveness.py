@@ -17,7 +17,7 @@ def reads_of(op: Op) -> Iterator[Value]:
 
 
 def control_dependent_values(region: Region, launches: Mapping[Op, Launch]) -> set[Value]:
-    """Those that a branch or an address may depend on. A run on shapes computes no others."""
+    """The values that a branch or an address may depend on. A run on shapes computes no others."""
     sources: dict[Value, list[Value]] = defaultdict(list)
     waiting: list[Value] = []
     for op in region.walk():

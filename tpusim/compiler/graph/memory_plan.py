@@ -1,7 +1,7 @@
 """Gives each array of a graph a memory and an offset in it, before the program runs.
 
 Time is an op's position, with the ops of branches and loops counted where they stand. Arrays whose
-times do not meet may share their bytes.
+live ranges do not overlap may share their bytes.
 """
 
 from collections.abc import Iterable, Mapping
@@ -17,13 +17,13 @@ from tpusim.memory.layout import hbm_bytes
 
 @dataclass(eq=False)
 class LiveRange:
-    """Of an array, which its views share."""
+    """The positions between which an array is live. Its views share the range."""
 
     value: Value
     size_bytes: int
     first: int
     last: int
-    only_fusions: bool  # make it and read it, so the compiler may put it where it likes
+    only_fusions: bool  # only fusions write and read it, so it may be placed in any memory
 
 
 class Place(NamedTuple):
@@ -101,7 +101,7 @@ def position_count(op: Op) -> int:
 def _packed(
     ranges: list[LiveRange], space: Space, capacity: int, base: int = 0
 ) -> dict[LiveRange, Place]:
-    """Each in turn takes the lowest gap that is free throughout its range, if there is one."""
+    """First fit: each takes the lowest gap that is free throughout its range, if there is one."""
     taken = np.zeros((4, len(ranges)), np.int64)  # first, last, offset and end
     found: dict[LiveRange, Place] = {}
     for live in (live for live in ranges if live.size_bytes <= capacity):
@@ -139,7 +139,7 @@ class _Walk:
             return
         for inner in op.open_regions:
             self.region(inner)
-        if isinstance(op, ops.Loop):  # the next turn reads it again
+        if isinstance(op, ops.Loop):  # the next iteration reads it again
             for live in (live for live in self.reads[earlier_reads:] if live.first < start):
                 live.last = self.now
         for value in op.operands:

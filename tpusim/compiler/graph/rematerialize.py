@@ -1,4 +1,4 @@
-"""Rematerialisation: where a graph does not fit in HBM, arrays are dropped and made again."""
+"""Rematerialisation: where a graph does not fit in HBM, arrays are dropped and recomputed."""
 
 from bisect import bisect_right
 from collections import defaultdict
@@ -6,18 +6,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from itertools import accumulate
 
+from tpusim.compiler.graph import memory_plan
 from tpusim.compiler.graph.liveness import reads_of
-from tpusim.compiler.graph.memory_plan import (
-    LiveRange,
-    live_ranges,
-    peak,
-    plan_memory,
-    position_count,
-)
+from tpusim.compiler.graph.memory_plan import LiveRange
 from tpusim.compiler.graph.tiling.emitter import AGAIN
 from tpusim.ir import Op, Region, Space, Value, ops
 
-_MAX_CHAIN_OPS = 64  # to make one array again
+_MAX_CHAIN_OPS = 64  # to recompute one array
 _FLOPS_PER_BYTE = 256  # roughly a TPU's ridge, to weigh arithmetic against traffic
 _ATTEMPTS = 4
 
@@ -26,7 +21,7 @@ def rematerialize(region: Region, limit_bytes: int, spare: Mapping[Space, int]) 
     """The same graph if it fits, and otherwise one that comes as near to fitting as it can."""
     budget = limit_bytes
     for _ in range(_ATTEMPTS):
-        plan = plan_memory(region, spare)
+        plan = memory_plan.plan_memory(region, spare)
         if (excess := plan.used_bytes[Space.HBM] - limit_bytes) <= 0:
             break
         on_chip = {value for value, place in plan.places.items() if place.space is not Space.HBM}
@@ -42,13 +37,13 @@ def rematerialize(region: Region, limit_bytes: int, spare: Mapping[Space, int]) 
 
 
 class _Peak:
-    """The position at which a graph holds the most."""
+    """The position at which a graph's live arrays take the most bytes."""
 
     def __init__(self, region: Region, on_chip: set[Value]) -> None:
-        self.region, self.ranges = region, live_ranges(region)
+        self.region, self.ranges = region, memory_plan.live_ranges(region)
         self.counted = [x for x in dict.fromkeys(self.ranges.values()) if x.value not in on_chip]
-        self.held, self.at = peak(self.counted, (live.size_bytes for live in self.counted))
-        self.positions = list(accumulate(map(position_count, region.ops)))
+        self.held, self.at = memory_plan.peak(self.counted, (x.size_bytes for x in self.counted))
+        self.positions = list(accumulate(map(memory_plan.position_count, region.ops)))
         self.producers = {value: op for op in region.ops for value in op.results}
         self.readers: dict[LiveRange, list[int]] = defaultdict(list)  # as places in the list of ops
         for place, op in enumerate(region.ops):
@@ -57,7 +52,7 @@ class _Peak:
                     self.readers[self.ranges[value]].append(place)
 
     def lowered(self, budget: int) -> tuple[int, Region | None]:
-        """What it holds, and the graph that drops the array which is cheapest for its size."""
+        """The peak's bytes, and a graph that recomputes the array that is cheapest for its size."""
         if self.held <= budget:
             return self.held, None
         results = {self.ranges.get(value) for value in self.region.results}
@@ -76,7 +71,7 @@ class _Peak:
         return self.held, self._rematerialized(live, later, chain)
 
     def _recomputation(self, live: LiveRange, later: list[int]) -> list[Op] | None:
-        """The ops that make it from what is still there when it is next read."""
+        """The ops that recompute an array from those still live when it is next read."""
         needed_at, chain = self.positions[later[0]], dict[Op, None]()
         operands = (x for place in later for x in self.region.ops[place].operands)
         waiting = [x for x in operands if self.ranges.get(x) is live]
@@ -86,7 +81,7 @@ class _Peak:
             if own is None or (own is not live and own.last >= needed_at):
                 continue
             producer = self.producers.get(value)
-            if producer is None or not isinstance(producer, ops.Fusion | ops.Reshape):
+            if not isinstance(producer, ops.Fusion | ops.Reshape):
                 return None
             if producer not in chain:
                 chain[producer] = None
@@ -98,10 +93,9 @@ class _Peak:
     def _cost(self, chain: list[Op]) -> float:
         fusions = [op for op in chain if isinstance(op, ops.Fusion)]
         arrays = [self.ranges.get(x) for op in fusions for x in (*op.operands, *op.results)]
-        flops = sum(
-            x.flops for op in fusions for x in op.body.ops if isinstance(x, ops.Contraction)
-        )
-        return sum(live.size_bytes for live in arrays if live) + flops / _FLOPS_PER_BYTE
+        dots = (x for op in fusions for x in op.body.ops if isinstance(x, ops.Contraction))
+        moved_bytes = sum(live.size_bytes for live in arrays if live)
+        return moved_bytes + sum(dot.flops for dot in dots) / _FLOPS_PER_BYTE
 
     def _rematerialized(self, live: LiveRange, later: list[int], chain: list[Op]) -> Region:
         fresh = {value: Value(value.type) for op in chain for value in op.results}

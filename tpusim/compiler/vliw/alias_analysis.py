@@ -26,9 +26,8 @@ def memory_cells(code: isa.Code) -> Cells:
         if np.ptp(accesses["s"]) == 0:
             reach = (accesses["rows"] - 1) * accesses["stride"]
             each = tile_rows(FORMATS[accesses["format"][0]])
-            ends = (
-                np.stack([accesses["imm"], accesses["imm"] + reach], axis=1) - accesses["imm"].min()
-            )
+            firsts = accesses["imm"] - accesses["imm"].min()
+            ends = np.stack([firsts, firsts + reach], axis=1)
             ends //= (reach.max() // each + 1) * each
         cells[at] = ends + count
         count = cells[at].max() + 1

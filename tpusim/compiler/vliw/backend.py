@@ -1,7 +1,6 @@
 """Takes one basic block from ops to bundles: lower, order, allocate, schedule."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -12,11 +11,10 @@ from tpusim.compiler.vliw.basic_blocks import BasicBlock
 from tpusim.compiler.vliw.instruction_order import Indices, by_time, dependences_of, order
 from tpusim.compiler.vliw.lower import lower
 from tpusim.compiler.vliw.register_allocator import allocate
-from tpusim.compiler.vliw.scheduler import schedule
+from tpusim.compiler.vliw.scheduler import Scheduler
 from tpusim.compiler.vliw.symbols import Symbols
 from tpusim.core import isa
 from tpusim.core.units import Units
-from tpusim.ir import Value, Window
 
 # Instructions for each vreg. The first suits softmax; long chains of arithmetic need more.
 _LOOKAHEADS = (6, 24, 96)
@@ -30,16 +28,13 @@ class Bundles(NamedTuple):
     spill_tiles: int
 
 
-@dataclass(frozen=True)
 class Backend:
-    chip: Chip
-    units: Units
-    symbols: Symbols
-    spill_slots: dict[Value, Window]
-    remaining_sreg: int
+    def __init__(self, chip: Chip, units: Units, symbols: Symbols, remaining_sreg: int) -> None:
+        self.chip, self.units, self.symbols = chip, units, symbols
+        self.remaining_sreg, self._schedule = remaining_sreg, Scheduler(chip, units, symbols).run
 
     def compile(self, basic_block: BasicBlock) -> Bundles:
-        stream = lower(basic_block, self.chip, self.symbols, self.spill_slots)
+        stream = lower(basic_block, self.chip, self.symbols)
         code = stream.code()
         if not len(code):
             return Bundles(code, 1, 0)
@@ -49,15 +44,13 @@ class Backend:
         if code["op"].max() < isa.LOAD:
             best = self._bundled(code, cells, 0)
         else:
-            candidates = self._candidates(
-                code, cells, self.symbols.vmem.tiles + stream.scratch_tiles
-            )
-            best = min(candidates, key=lambda bundles: bundles.cycles)
+            first_spill = self.symbols.vmem.tiles + stream.scratch_tiles
+            best = min(self._candidates(code, cells, first_spill), key=lambda each: each.cycles)
         in_order = isa.take(best.code, np.argsort(best.code["cycle"], kind="stable"))
         return Bundles(in_order, best.cycles, stream.scratch_tiles + best.spill_tiles)
 
     def _candidates(self, code: isa.Code, cells: Cells, first_spill: int) -> Iterator[Bundles]:
-        """Schedules from orders that overlap more and more work, until that stops paying."""
+        """Schedules from orders that overlap more and more work, until one is short enough."""
 
         def allocated(ordered: Indices) -> Bundles:
             return self._bundled(*allocate(code, cells, ordered, self.chip.vregs, first_spill))
@@ -83,9 +76,3 @@ class Backend:
     def _bundled(self, code: isa.Code, cells: Cells, spill_tiles: int) -> Bundles:
         code["cycle"], length = self._schedule(code, cells, np.arange(len(code), dtype=np.int32))
         return Bundles(code, length, spill_tiles)
-
-    def _schedule(
-        self, code: isa.Code, cells: Cells, ordered: Indices, lookahead: int = 0
-    ) -> tuple[Indices, int]:
-        windows, sregs = self.symbols.windows, len(self.symbols.initial_sregs)
-        return schedule(code, cells, ordered, self.chip, self.units, windows, sregs, lookahead)

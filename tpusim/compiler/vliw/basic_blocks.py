@@ -7,7 +7,7 @@ whose length the scheduler cannot know, ends its basic block.
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from tpusim.ir import Op, Region, Shape, Source, Space, Trait, Value, ops
+from tpusim.ir import Op, Region, Shape, Space, Trait, Value, ops
 from tpusim.numerics.formats import BOOL
 
 BasicBlock = list[Op]
@@ -50,7 +50,7 @@ class _Flattener:
     def __init__(self) -> None:
         self.cfg = ControlFlowGraph()
         self.renamed: dict[Value, Value] = {}  # a loop's results are the variables that it carries
-        self.cheap: dict[Value, Op] = {}  # blocks that cost less to make again than to keep
+        self.cheap: dict[Value, Op] = {}  # blocks that cost less to recompute than to spill
         self.made_here: set[Value] = set()
         self.kind_here = ""
 
@@ -87,55 +87,51 @@ class _Flattener:
                     self.cheap[op.result] = op
         region.results = tuple(self.renamed.get(value, value) for value in region.results)
 
-    def branch(
-        self, flag: Value, source: Source | None, unless: bool, target: int = 0
-    ) -> ops.Branch:
-        op = ops.Branch((flag,), unless=unless, target=target, source=source)
+    def branch(self, flag: Value, origin: Op, unless: bool, target: int = 0) -> ops.Branch:
+        op = ops.Branch((flag,), unless=unless, target=target, source=origin.source)
         self.append(op)
         return op
 
     def cond(self, op: Op) -> None:
         taken, other = op.regions
-        skip = self.branch(op.operands[0], op.source, unless=True)
+        skip = self.branch(op.operands[0], op, unless=True)
         self.region(taken)
-        self.assign(op.results, taken.results, op.source)
+        self.assign(op.results, taken.results, op)
         if other.ops or other.results:
-            leave = self.branch(ALWAYS, op.source, unless=False)
+            leave = self.branch(ALWAYS, op, unless=False)
             skip.target, skip = self.cut(), leave
             self.region(other)
-            self.assign(op.results, other.results, op.source)
+            self.assign(op.results, other.results, op)
         skip.target = self.cut()
 
     def loop(self, op: Op) -> None:
         body, (enter, *initial) = op.regions[0], op.operands
-        self.assign(body.parameters, initial, op.source)
-        skip = None if enter.constant else self.branch(enter, op.source, unless=True)
+        self.assign(body.parameters, initial, op)
+        skip = None if enter.constant else self.branch(enter, op, unless=True)
         top = self.cut()
         self.cfg.loop_headers.append(top)
         self.region(body)
-        again = self.set_aside(body.results[0], body.parameters, op.source)
-        self.assign(body.parameters, body.results[1:], op.source)
-        self.branch(again, op.source, unless=False, target=top)
+        again = self.set_aside(body.results[0], body.parameters, op)
+        self.assign(body.parameters, body.results[1:], op)
+        self.branch(again, op, unless=False, target=top)
         if skip:
             skip.target = self.cut()
         self.renamed.update(zip(op.results, body.parameters, strict=True))
 
-    def assign(
-        self, targets: Sequence[Value], values: Sequence[Value], source: Source | None
-    ) -> None:
-        """Set all `targets` at once."""
+    def assign(self, targets: Sequence[Value], values: Sequence[Value], origin: Op) -> None:
+        """A parallel copy: every value is read before any target is written."""
         pairs = [pair for pair in zip(targets, values, strict=True) if pair[0] is not pair[1]]
-        pairs.sort(key=lambda pair: pair[0].is_scalar)  # a block made again may read the scalars
+        pairs.sort(key=lambda pair: pair[0].is_scalar)  # a recomputed block may read the scalars
         changing = [target for target, _ in pairs]
-        safe = [self.set_aside(value, changing, source) for _, value in pairs]
+        safe = [self.set_aside(value, changing, origin) for _, value in pairs]
         for target, value in zip(changing, safe, strict=True):
-            self.append(ops.Move((value,), results=(target,), carried=True, source=source))
+            self.append(ops.Move((value,), results=(target,), carried=True, source=origin.source))
 
-    def set_aside(self, value: Value, changing: Sequence[Value], source: Source | None) -> Value:
+    def set_aside(self, value: Value, changing: Sequence[Value], origin: Op) -> Value:
         if value not in changing:
             return value
         copy = Value(value.type)
-        self.append(ops.Move((value,), results=(copy,), carried=False, source=source))
+        self.append(ops.Move((value,), results=(copy,), carried=False, source=origin.source))
         return copy
 
 

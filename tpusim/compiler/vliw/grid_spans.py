@@ -1,4 +1,4 @@
-"""Shares a kernel's grid out: between cores, and between the threads that compute its values."""
+"""Partitions a kernel's grid among cores, and among the threads that compute its values."""
 
 import math
 from dataclasses import dataclass, replace
@@ -55,7 +55,7 @@ def _leading_groups(kernel: Kernel) -> int:
 
 
 def split_axis(kernel: Kernel) -> int | None:
-    """The inner axis that cores share out, if no leading axis is parallel."""
+    """The inner axis that is split among cores, if no leading axis is parallel."""
     if _leading_groups(kernel) > 1:
         return None
     axes = enumerate(zip(kernel.grid, kernel.parallel, strict=True))

@@ -23,7 +23,7 @@ _DEPENDENCES = 5  # three vregs, and the access before this one to each of two m
 def dependences_of(code: isa.Code, cells: Cells) -> Indices:
     """For each instruction, those that must come before it."""
     dependences = np.full((len(code), _DEPENDENCES), isa.NONE, np.int32)
-    _link_dependences(code, cells, dependences, np.full(cells.max() + 2, isa.NONE, np.int32))
+    _link(code, cells, dependences, np.full(cells.max() + 2, isa.NONE, np.int32))
     return dependences
 
 
@@ -32,7 +32,7 @@ def order(
 ) -> Indices:
     """`mxu_order` lists the MXU instructions. A scalar instruction with `cycle` 1 goes last.
 
-    Stores that owe nothing to the MXUs go first or, with `spread`, evenly among their instructions.
+    Stores that depend on no MXU go first or, with `spread`, evenly among the MXU instructions.
     """
     op, rank = code["op"], code["cycle"]
     level = np.full(len(code), -1, np.int32)
@@ -53,9 +53,8 @@ def by_time(
 ) -> Indices:
     """The same instructions as a trial schedule issues them, but with loads just in time."""
     due = cycles.copy()
-    _delay(
-        code, dependences, ordered, due, np.full(len(code), _NEVER, np.int32), units.latency_cycles
-    )
+    wanted = np.full(len(code), _NEVER, np.int32)
+    _delay(code, dependences, ordered, due, wanted, units.latency_cycles)
     vector = ordered[code["op"][ordered] >= isa.LOAD]
     return _from_roots(code, dependences, vector[np.argsort(due[vector], kind="stable")])
 
@@ -63,34 +62,21 @@ def by_time(
 def _from_roots(code: isa.Code, dependences: Indices, roots: NDArray[np.integer]) -> Indices:
     op, rank = code["op"], code["cycle"]
     first, last = (np.flatnonzero((op < isa.LOAD) & (rank == late)) for late in (0, 1))
-    ordered = np.empty(len(code), np.int32)
-    count = _postorder(
-        np.concatenate([first, roots, last]).astype(np.int32),
-        dependences,
-        ordered,
-        np.zeros(len(code), np.bool_),
-        np.empty(len(code), np.int32),
-    )
+    roots = np.concatenate([first, roots, last]).astype(np.int32)
+    ordered, stack = np.empty(len(code), np.int32), np.empty(len(code), np.int32)
+    count = _postorder(roots, dependences, ordered, np.zeros(len(code), np.bool_), stack)
     return ordered[:count]
 
 
 @jit
-def _link_dependences(
-    code: isa.Code, cells: Cells, dependences: Indices, last_access: Indices
-) -> None:
+def _link(code: isa.Code, cells: Cells, dependences: Indices, last_access: Indices) -> None:
     for i in range(len(code)):
-        if code[i].op >= isa.LOAD:
-            dependences[i, 0], dependences[i, 1], dependences[i, 2] = (
-                code[i].a,
-                code[i].b,
-                code[i].c,
-            )
-        if cells[i, 0] != isa.NONE:
-            dependences[i, 3], dependences[i, 4] = (
-                last_access[cells[i, 0]],
-                last_access[cells[i, 1]],
-            )
-            last_access[cells[i, 0]] = last_access[cells[i, 1]] = i
+        ins, first, last = code[i], cells[i, 0], cells[i, 1]
+        if ins.op >= isa.LOAD:
+            dependences[i, 0], dependences[i, 1], dependences[i, 2] = ins.a, ins.b, ins.c
+        if first != isa.NONE:
+            dependences[i, 3], dependences[i, 4] = last_access[first], last_access[last]
+            last_access[first] = last_access[last] = i
 
 
 @jit
@@ -129,12 +115,8 @@ def _delay(
     for place in range(len(ordered) - 1, -1, -1):
         i = ordered[place]
         op = code[i].op
-        if (
-            isa.LOAD <= op <= isa.UNPACK
-            and op != isa.STORE
-            and op != isa.VECTOR
-            and wanted[i] != _NEVER
-        ):
+        frees_no_vreg = isa.LOAD <= op <= isa.UNPACK and op != isa.STORE and op != isa.VECTOR
+        if frees_no_vreg and wanted[i] != _NEVER:
             due[i] = max(due[i], wanted[i] - latency_cycles[op])
         for slot in range(_DEPENDENCES):
             if dependences[i, slot] != isa.NONE:

@@ -73,9 +73,8 @@ class Stream:
         self.length += len(table)
 
     def code(self) -> isa.Code:
-        return isa.as_code(
-            np.concatenate([np.empty((0, len(isa.FIELDS)), np.int32), *self._tables])
-        )
+        empty = np.empty((0, len(isa.FIELDS)), np.int32)
+        return isa.as_code(np.concatenate([empty, *self._tables]))
 
 
 class Block:
@@ -96,17 +95,12 @@ class Block:
         lanes_alike: bool = False,
     ) -> None:
         self.stream, self.type = stream, kind
-        self._words, self._packed = words, packed
         self.lanes_alike = lanes_alike  # each row has one value in all lanes, padding included
         self._unrounded = unrounded  # packing rounds too, so it can skip a cast's instructions
-
-    @property
-    def words(self) -> Vregs:
-        return self._unpacked if self._words is None else self._words
-
-    @property
-    def packed(self) -> Vregs:
-        return self._repacked if self._packed is None else self._packed
+        if words is not None:
+            self.words = words
+        if packed is not None:
+            self.packed = packed
 
     def widened(self, fmt: Format) -> "Block":
         if fmt is self.type.format:
@@ -115,7 +109,7 @@ class Block:
         return Block(self.stream, kind, words=self.words, lanes_alike=self.lanes_alike)
 
     @cached_property
-    def _unpacked(self) -> Vregs:
+    def words(self) -> Vregs:
         fmt = self.type.format
         if fmt.packing == 1:
             return self.packed
@@ -126,7 +120,7 @@ class Block:
         )
 
     @cached_property
-    def _repacked(self) -> Vregs:
+    def packed(self) -> Vregs:
         fmt = self.type.format
         if fmt.packing == 1:
             return self.words

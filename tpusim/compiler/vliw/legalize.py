@@ -1,21 +1,20 @@
 """Rewrites arithmetic as what the units really do: ALU functions on words, and MXU passes."""
 
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 from operator import add
 
 import numpy as np
 
 from tpusim.chips import Chip
+from tpusim.compiler.graph.passes.algebraic_simplifier import HOLDS_EXACTLY
 from tpusim.ir import Op, Region, Trait, Value, ops
 from tpusim.ir.builder import emit, inline, recording
 from tpusim.numerics import alu
-from tpusim.numerics.formats import BF16, BOOL, E4M3, E5M2, F32, INT8, INT32, Format
+from tpusim.numerics.formats import BF16, BOOL, F32, INT8, Format
 from tpusim.numerics.precision import PASSES
 from tpusim.trace.promotion import as_value
 from tpusim.trace.tracer import Array
-
-_HOLDS = {F32: (BF16, E4M3, E5M2), BF16: (E4M3, E5M2), INT32: (INT8, BOOL), INT8: (BOOL,)}
 
 
 def legalize(region: Region, chip: Chip, precision: str) -> Region:
@@ -42,17 +41,9 @@ def _dot(a: Array, b: Array, chip: Chip, precision: str) -> Array:
 
     order = PASSES[precision]
     a_terms, b_terms = (_terms(x, 1 + max(i for i, _ in order)) for x in _floats_if_mixed(a, b))
+    mxu_pass = partial(ops.MxuPass, formats=tuple(formats), rows_per_cycle=rate)
     dots = [
-        Array(
-            emit(
-                ops.MxuPass(
-                    (a_terms[i].value, b_terms[j].value),
-                    formats=tuple(formats),
-                    rows_per_cycle=rate,
-                    useful=i == j == 0,
-                )
-            )
-        )
+        Array(emit(mxu_pass((a_terms[i].value, b_terms[j].value), useful=i == j == 0)))
         for i, j in order
         if i < len(a_terms) and j < len(b_terms)
     ]
@@ -91,9 +82,7 @@ def _on_words(op: Op) -> Sequence[Value] | None:
     fmt = op.operands[0].type.format
     if op.has(Trait.COMPARISON):
         return [_alu(op.opcode, fmt.is_float, BOOL, *op.operands)]
-    if fmt is BOOL and isinstance(
-        op, ops.BitwiseOr
-    ):  # so that a clean True drops the other's poison
+    if fmt is BOOL and isinstance(op, ops.BitwiseOr):  # a clean True must drop the other's poison
         return [_alu("logical_or", False, BOOL, *op.operands)]
     if fmt is BOOL or (fmt.is_float and op.has(Trait.EXACT)):  # a narrow result needs no rounding
         return [_alu(op.opcode, fmt.is_float, fmt, *op.operands)]
@@ -108,7 +97,7 @@ def _convert(value: Value, target: Format) -> Value:
     source = value.type.format
     if source is target:
         return value
-    if source in _HOLDS.get(target, ()):
+    if source.is_float == target.is_float and source in HOLDS_EXACTLY.get(target, ()):
         return emit(ops.Widen((value,), format=target))
     if target is BOOL:
         zero = as_value(0, source.wide, value.type.shape)

@@ -23,19 +23,16 @@ from tpusim.numerics.formats import INT32
 _ROUNDINGS = {alu.function(f"to_{name}") for name in ("bf16", "e4m3", "e5m2", "int8")}
 
 
-def lower(
-    basic_block: BasicBlock, chip: Chip, symbols: Symbols, spill_slots: dict[Value, Window]
-) -> Stream:
-    """`spill_slots` are the places in VMEM of the blocks that pass between basic blocks."""
-    lowering = _Lowering(chip, symbols, spill_slots)
+def lower(basic_block: BasicBlock, chip: Chip, symbols: Symbols) -> Stream:
+    lowering = _Lowering(chip, symbols)
     for op in basic_block:
         lowering.op(op)
     return lowering.stream
 
 
 class _Lowering:
-    def __init__(self, chip: Chip, symbols: Symbols, spill_slots: dict[Value, Window]) -> None:
-        self.chip, self.symbols, self.spill_slots = chip, symbols, spill_slots
+    def __init__(self, chip: Chip, symbols: Symbols) -> None:
+        self.chip, self.symbols, self.spill_slots = chip, symbols, symbols.spill_slots
         self.stream = Stream(symbols)
         self.blocks: dict[Value, Block] = {}
         self.scalars: dict[tuple[str, int, int], int] = {}
@@ -75,9 +72,9 @@ class _Lowering:
 
     def store(self, window: Window, block: Block) -> None:
         cover, skipped = _from_a_vreg_edge(window)
-        vregs = (
-            lower_shuffles.shift_lanes(block, -skipped, cover.sizes[-1]) if skipped else block
-        ).packed
+        if skipped:
+            block = lower_shuffles.shift_lanes(block, -skipped, cover.sizes[-1])
+        vregs = block.packed
         grid, fields = self.addresses(cover)
         fields["lane"] = np.where(np.arange(vregs.shape[2]), 0, skipped)
         fields["lanes"] -= fields["lane"]
@@ -101,18 +98,16 @@ class _Lowering:
             term = self.scalar("multiply", term, self.symbols.sreg(stride))
             moving = term if moving == isa.NONE else self.scalar("add", moving, term)
 
-        *leading, (height, stride) = [(1, 1)] + [
-            (window.sizes[axis], strides[axis]) for axis in window.kept[:-1]
-        ]
+        row_axes = [(window.sizes[axis], strides[axis]) for axis in window.kept[:-1]]
+        *leading, (height, stride) = (1, 1), *row_axes
         for size, step in leading:
             address = np.add.outer(address, np.arange(size) * step)
         (tops, rows), (lefts, lanes) = spans_of(height, each), spans_of(kind.shape[-1], LANES)
+        offsets = tops[:, None] * stride + lefts // LANES * strides[-1]
         return tile_grid(kind.shape, kind.format), dict(
             unit=self.symbols.buffers[buffer],
             format=kind.format.code,
-            imm=np.reshape(address, (-1, 1, 1))
-            + tops[:, None] * stride
-            + lefts // LANES * strides[-1],
+            imm=np.reshape(address, (-1, 1, 1)) + offsets,
             s=moving,
             stride=stride,
             rows=rows[:, None],
@@ -170,12 +165,11 @@ def _iota(lowering: _Lowering, op: ops.Iota) -> Block:
     kind, axis = op.result.type, op.axis - op.result.type.ndim
     each = {-1: LANES, -2: SUBLANES}.get(axis, 1)
     firsts = np.arange(0, kind.shape[axis], each)
-    vregs = lowering.stream.emit(
-        firsts.shape, op=isa.IOTA, imm=firsts, row=axis == -2, lane=axis == -1
-    )
+    stream = lowering.stream
+    vregs = stream.emit(firsts.shape, op=isa.IOTA, imm=firsts, row=axis == -2, lane=axis == -1)
     grid = tile_grid(kind.shape, INT32)
     spread = np.broadcast_to(vregs.reshape(-1, *[1] * (-1 - axis)), (*kind.shape[:-2], *grid[1:]))
-    return Block(lowering.stream, kind, words=spread.reshape(grid))
+    return Block(stream, kind, words=spread.reshape(grid))
 
 
 ON_BLOCKS: dict[type[Op], Callable[..., Block]] = {

@@ -9,10 +9,10 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tpusim.chips import Chip
 from tpusim.compiler.vliw.instruction_stream import COLUMN, Block, Field, Ints, Stream, Vregs
+from tpusim.compiler.vliw.register_allocator import Table
 from tpusim.core import isa
 from tpusim.ir import Shape, ops
 from tpusim.memory.layout import LANES, SUBLANES, ceil_div, tile_grid, tile_rows
@@ -55,17 +55,13 @@ def lower_dot(stream: Stream, chip: Chip, op: ops.MxuPass, a: Block, b: Block) -
     add = alu.function("add", result.format.is_float).code
     # Widened to bf16, int8 still gives exact passes, but they come out as floats.
     converts = not result.format.is_float and a.type.format is not INT8
-    passes = list(
-        zip(
-            _tile_spans(k, size, LANES), _tile_spans(k, size, tile_rows(b.type.format)), strict=True
-        )
-    )
+    a_spans, b_spans = _tile_spans(k, size, LANES), _tile_spans(k, size, tile_rows(b.type.format))
 
     out = np.full(tile_grid(result.shape, result.format), isa.NONE, np.int32)
     for columns in _tile_spans(n, size, LANES):
         for band in jobs.bands:
             total = None
-            for a_lanes, b_rows in passes:
+            for a_lanes, b_rows in zip(a_spans, b_spans, strict=True):
                 sums = jobs.run(band, a_lanes, b_rows, columns)
                 if converts:
                     sums = stream.emit(sums.shape, op=isa.VECTOR, imm=_TO_INT, a=sums)
@@ -94,11 +90,10 @@ class _Jobs:
         self.stream, self.chip, self.a, self.b, self.rate = stream, chip, a, b, rate
         self.height = ceil_div(a.type.shape[0], SUBLANES) * SUBLANES
         self.count = self.first_turn = 0
-        self.templates: dict[Hashable, NDArray[np.int32]] = {}
+        self.templates: dict[Hashable, Table] = {}
         vregs = a.packed.shape[1]
-        self.bands = np.array_split(
-            np.arange(vregs), min(range(1, min(vregs, chip.mxus) + 1), key=self._cost)
-        )
+        bands = min(range(1, min(vregs, chip.mxus) + 1), key=self._cost)
+        self.bands = np.array_split(np.arange(vregs), bands)
 
     def _cost(self, bands: int) -> int:
         """More bands share few tiles among more MXUs, but each band loads the weights again."""
@@ -133,9 +128,7 @@ class _Jobs:
         stream.append(table)
         return results.reshape(-1, len(columns.vreg))
 
-    def _template(
-        self, band: Ints, a_lanes: _Span, b_rows: _Span, columns: _Span
-    ) -> NDArray[np.int32]:
+    def _template(self, band: Ints, a_lanes: _Span, b_rows: _Span, columns: _Span) -> Table:
         """A job's instructions, but for their MXU, their vregs and their round's first turn."""
         fmt, turn = self.a.type.format, len(b_rows.vreg)
         weights: dict[str, Field] = dict(

@@ -33,15 +33,14 @@ def lower_reduce(op: ops.Reduce, block: Block) -> Block:
         total = stream.emit(total.shape, op=isa.REDUCE, imm=function.code, a=total)
     elif width == SUBLANES:
         for half in (4, 2, 1):
-            total = combine(
-                total, gather(stream, isa.SHUFFLE, total[None], half + np.arange(half))[0]
-            )
+            upper = gather(stream, isa.SHUFFLE, total[None], half + np.arange(half))[0]
+            total = combine(total, upper)
     words = total.reshape(tile_grid(kind.shape, kind.format))
     return Block(stream, kind, words=words, lanes_alike=width == LANES)
 
 
 def _masked(stream: Stream, vregs: Vregs, width: int, used: int, identity: int) -> Vregs:
-    """The vregs, with the lanes or sublanes past the block's edge made harmless."""
+    """The vregs, with the lanes or sublanes past the block's edge set to the identity."""
     index = stream.emit(op=isa.IOTA, row=width == SUBLANES, lane=width == LANES)
     edge, filler = (stream.emit(op=isa.SPLAT, s=stream.symbols.sreg(x)) for x in (used, identity))
     inside = stream.emit(op=isa.VECTOR, imm=alu.function("less").code, a=index, b=edge)

@@ -4,7 +4,8 @@ Each says which row and which lane every element comes from. Whole vregs that st
 nothing; rows move on the VPU, and lanes on an XLU.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from itertools import accumulate
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 from tpusim.compiler.vliw.instruction_stream import Block, Field, Stream, Vregs, spans_of
 from tpusim.core import isa
 from tpusim.ir import Op, Shape, ops
-from tpusim.memory.layout import LANES, SUBLANES, as_matrices, tile_grid, tile_rows
+from tpusim.memory.layout import LANES, SUBLANES, as_matrices, ceil_div, tile_grid, tile_rows
 from tpusim.numerics.formats import INT32_CODE
 
 # For each row or lane of the result, the one that it takes; NONE if any will do.
@@ -21,7 +22,7 @@ Picks = NDArray[np.integer]
 
 def _grouped(picks: Picks, width: int) -> Picks:
     """The picks along the last axis, as a row for each vreg."""
-    padded = np.full((*picks.shape[:-1], -(-picks.shape[-1] // width) * width), isa.NONE)
+    padded = np.full((*picks.shape[:-1], ceil_div(picks.shape[-1], width) * width), isa.NONE)
     padded[..., : picks.shape[-1]] = picks
     return padded.reshape(-1, width)
 
@@ -45,9 +46,8 @@ def gather(stream: Stream, opcode: int, vregs: Vregs, picks: Picks) -> Vregs:
         if (key := group.tobytes()) not in made:
             made[key] = isa.NONE
             for source in np.unique(group[group >= 0] // width):
-                pattern = stream.symbols.pattern(
-                    np.where(group // width == source, group % width, -1)
-                )
+                own = np.where(group // width == source, group % width, -1)
+                pattern = stream.symbols.pattern(own)
                 made[key] = stream.emit(
                     vregs.shape[1:], op=opcode, a=vregs[source], c=made[key], imm=pattern
                 )
@@ -62,7 +62,7 @@ def gather_lanes(stream: Stream, vregs: Vregs, picks: Picks) -> Vregs:
 def _row_numbers(kind: Shape, each: int, first: int = 0) -> Picks:
     """The number of each row, when every matrix is padded to whole vregs of `each` rows."""
     matrices, rows, _ = as_matrices(kind.shape)
-    numbers = np.arange(matrices)[:, None] * -(-rows // each) * each + np.arange(rows)
+    numbers = np.arange(matrices)[:, None] * ceil_div(rows, each) * each + np.arange(rows)
     return np.reshape(first + numbers, kind.shape[:-1])
 
 
@@ -106,19 +106,16 @@ def lower_broadcast(op: Op, block: Block) -> Block:
 
 def shift_lanes(block: Block, by: int, width: int) -> Block:
     """`width` lanes, of which lane `i` is the block's lane `i + by`."""
-    lanes = np.arange(width) + by
-    return _moved(
-        block, Shape((*block.type.shape[:-1], width), block.type.format), np.asarray, lanes.clip(-1)
-    )
+    kind = Shape((*block.type.shape[:-1], width), block.type.format)
+    return _moved(block, kind, np.asarray, (np.arange(width) + by).clip(-1))
 
 
 def lower_transpose(op: ops.Transpose, block: Block) -> Block:
     kind, axes = op.result.type, op.axes
     if axes[-1] != kind.ndim - 1:
         return _swapped(block, kind)
-    return _moved(
-        block, kind, lambda numbers: numbers.transpose(axes[:-1]), np.arange(kind.shape[-1])
-    )
+    lanes = np.arange(kind.shape[-1])
+    return _moved(block, kind, lambda numbers: numbers.transpose(axes[:-1]), lanes)
 
 
 def _swapped(block: Block, kind: Shape) -> Block:
@@ -129,16 +126,8 @@ def _swapped(block: Block, kind: Shape) -> Block:
     strips = stream.scratch_tiles + np.arange(matrices * across).reshape(-1, 1, across) * down
     stream.scratch_tiles += words.size
     addresses = (strips + np.arange(down)[:, None] + stream.symbols.vmem.tiles) * SUBLANES
-    stream.emit(
-        words.shape,
-        op=isa.STORE,
-        a=words,
-        imm=addresses,
-        rows=SUBLANES,
-        lanes=LANES,
-        flags=isa.STAGED,
-        **place,
-    )
+    staged = dict(rows=SUBLANES, lanes=LANES, flags=isa.STAGED)
+    stream.emit(words.shape, op=isa.STORE, a=words, imm=addresses, **staged, **place)
 
     lefts, (tops, heights) = np.arange(0, columns, SUBLANES), spans_of(rows, LANES)
     swapped = stream.emit(
@@ -157,19 +146,16 @@ def lower_reshape(op: Op, block: Block) -> Block:
     width = kind.shape[-1]
     if width == old.shape[-1]:
         return _moved(block, kind, np.asarray, np.arange(width))
-    if (
-        as_matrices(kind.shape) in ((1, 1, old.size), (1, old.size, 1))
-        and max(as_matrices(old.shape)[1:]) == old.size
-    ):
+    is_vector = as_matrices(kind.shape) in ((1, 1, old.size), (1, old.size, 1))
+    if is_vector and max(as_matrices(old.shape)[1:]) == old.size:  # between a row and a column
         return _swapped(block, kind)
     # Give each row vregs of its own, recut that one long line, and gather the new rows again.
     across = block.words.shape[2]
     alone = _row_numbers(old, SUBLANES).reshape(-1, 1)
     line = gather(stream, isa.SHUFFLE, block.words.reshape(-1, across), alone).ravel()
     lanes = np.arange(len(alone))[:, None] * across * LANES + np.arange(old.shape[-1])
-    recut = gather(stream, isa.PERMUTE, line, lanes.reshape(-1, width)).reshape(
-        kind.size // width, -1
-    )
+    recut = gather(stream, isa.PERMUTE, line, lanes.reshape(-1, width))
+    recut = recut.reshape(kind.size // width, -1)
     rows = np.arange(len(recut)).reshape(as_matrices(kind.shape)[:2]) * SUBLANES
     words = gather(stream, isa.SHUFFLE, recut, rows)
     return Block(stream, kind, words=words.reshape(tile_grid(kind.shape, kind.format.wide)))
@@ -178,19 +164,13 @@ def lower_reshape(op: Op, block: Block) -> Block:
 def lower_concatenate(op: ops.Concatenate, *blocks: Block) -> Block:
     stream, kind, axis = blocks[0].stream, op.result.type, op.axis
     if axis == kind.ndim - 1:
-        firsts = _firsts([block.words.shape[2] * LANES for block in blocks])
-        lanes = [
-            first + np.arange(b.type.shape[-1]) for b, first in zip(blocks, firsts, strict=True)
-        ]
+        firsts = accumulate((block.words.shape[2] * LANES for block in blocks), initial=0)
+        lanes = [at + np.arange(b.type.shape[-1]) for b, at in zip(blocks, firsts, strict=False)]
         joined = np.concatenate([block.words for block in blocks], axis=2)
         return Block(stream, kind, words=gather_lanes(stream, joined, np.concatenate(lanes)))
     stacks = [block.words.reshape(-1, block.words.shape[2]) for block in blocks]
-    firsts = _firsts([len(stack) * SUBLANES for stack in stacks])
-    rows = [_row_numbers(b.type, SUBLANES, first) for b, first in zip(blocks, firsts, strict=True)]
+    firsts = accumulate((len(stack) * SUBLANES for stack in stacks), initial=0)
+    rows = [_row_numbers(b.type, SUBLANES, at) for b, at in zip(blocks, firsts, strict=False)]
     picks = np.concatenate(rows, axis).reshape(as_matrices(kind.shape)[:2])
     words = gather(stream, isa.SHUFFLE, np.concatenate(stacks), picks)
     return Block(stream, kind, words=words.reshape(tile_grid(kind.shape, kind.format.wide)))
-
-
-def _firsts(sizes: Sequence[int]) -> Sequence[int]:
-    return [sum(sizes[:place]) for place in range(len(sizes))]

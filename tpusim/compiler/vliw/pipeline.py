@@ -23,6 +23,10 @@ from tpusim.trace.promotion import as_value
 from tpusim.trace.tracer import Array
 
 Indices = Sequence[Array]
+Scalar = Array | int  # a count or a flag: traced, or known while compiling
+Scalars = Sequence[Scalar]
+Fronts = Sequence[tuple[Indices, Scalar]]  # per input of depth > 2: last step fetched, count
+State = tuple[Array, Scalars, Scalars, Indices, Fronts]  # the arguments of `_Loop.step`
 
 
 class _BufferedRef:
@@ -35,9 +39,8 @@ class _BufferedRef:
         self.added = (self.depth, *(1,) * (2 - block.type.ndim)) if operand.depth else ()
         stacked = Shape(self.added + block.type.shape, block.type.format)
         self.buffers = replace(block, type=stacked) if operand.depth else block
-        self.semaphores = Buffer(
-            block.name, Shape(self.depth, INT32), Space.DMA_SEMAPHORE, block.role
-        )
+        counters = Shape(self.depth, INT32)
+        self.semaphores = Buffer(block.name, counters, Space.DMA_SEMAPHORE, block.role)
 
     def block_at(self, indices: Indices, ahead: int) -> list[Array]:
         """The block of the step that is `ahead` steps after this one, as a fault will say."""
@@ -50,19 +53,19 @@ class _BufferedRef:
 
         return list(map(Array, inline(self.operand.index_map, [i.value for i in indices], add)))
 
-    def moves(self, here: Indices, there: Indices, ahead: int = 1) -> Any:
+    def moves(self, here: Indices, there: Indices, ahead: int = 1) -> Array:
         """Whether the step `there` sees another block than the one before it."""
         pairs = zip(self.block_at(here, ahead - 1), self.block_at(there, ahead), strict=True)
         return reduce(or_, (first != second for first, second in pairs))
 
-    def in_slot(self, window: Window, count: Any) -> Window:
+    def in_slot(self, window: Window, count: Scalar) -> Window:
         """A window of the block, in the buffer that holds the operand's block number `count`."""
         added = len(self.added)
         starts = (self._slot(count), constant(0))[:added] + window.starts
         kept = tuple(axis + added for axis in window.kept)
         return Window(self.buffers, starts, (1,) * added + window.sizes, kept)
 
-    def start(self, indices: Indices, count: Any, enabled: Any, ahead: int = 0) -> None:
+    def start(self, indices: Indices, count: Scalar, enabled: Scalar, ahead: int = 0) -> None:
         sizes = self.operand.block_sizes
         block = self.block_at(indices, ahead)
         starts = block if self.operand.by_element else list(map(mul, block, sizes))
@@ -71,13 +74,13 @@ class _BufferedRef:
         ends = (far, near) if self.is_input else (near, far)
         self._issue(ops.DmaStart(windows=ends, steps_ahead=ahead), count, enabled)
 
-    def wait(self, count: Any, enabled: Any) -> None:
+    def wait(self, count: Scalar, enabled: Scalar) -> None:
         self._issue(ops.DmaWait(), count, enabled)
 
-    def _slot(self, count: Any) -> Value:
+    def _slot(self, count: Scalar) -> Value:
         return as_value(count % self.depth if self.depth > 1 else 0)
 
-    def _issue(self, op: Op, count: Any, enabled: Any) -> None:
+    def _issue(self, op: Op, count: Scalar, enabled: Scalar) -> None:
         flag = as_value(enabled, BOOL)
         if flag.constant != 0:
             semaphore = Window(self.semaphores, (self._slot(count),), (1,), ())
@@ -94,9 +97,7 @@ class Pipelined:
 def pipeline(kernel: Kernel) -> Pipelined:
     """The grid's loop is the region's only one. It carries the steps that remain, then for each
     operand with a depth the count of the blocks that it has finished with, then the rest."""
-    refs = [
-        _BufferedRef(operand) for operand in kernel.operands if operand.block is not operand.array
-    ]
+    refs = [_BufferedRef(x) for x in kernel.operands if x.block is not x.array]
     with recording([INDEX] * (3 + len(kernel.grid))) as region, sourced_from(kernel.source):
         steps, low, high, *first = map(Array, region.parameters)
         residents = [ref for ref in refs if not ref.operand.depth]
@@ -119,7 +120,8 @@ class _Loop:
         inputs = [ref for ref in self.refs if ref.is_input]
         deep = [ref for ref in inputs if ref.depth > 2]
         # Fill all but one of each input's buffers.
-        points, fetched = [first], dict.fromkeys(inputs, 0)
+        points = [first]
+        fetched: dict[_BufferedRef, Scalar] = dict.fromkeys(inputs, 0)
         for ahead in range(max((ref.depth for ref in inputs), default=1) - 1):
             if ahead:
                 points.append(self.advance(points[-1]))
@@ -130,30 +132,23 @@ class _Loop:
 
         count = len(self.refs)
         fronts = [(points[ref.depth - 2], fetched[ref]) for ref in deep]
-        state = (steps, [0] * count, [True] * count, first, fronts)
-        _, finished, *_ = while_loop(
-            lambda state: state[0] > 0, lambda state: self.step(*state), state
-        )
+        initial: State = (steps, [0] * count, [True] * count, first, fronts)
+        _, finished, *_ = while_loop(lambda s: s[0] > 0, lambda s: self.step(*s), initial)
         for ref, written in zip(self.refs, finished, strict=True):
             for slot in range(0 if ref.is_input else ref.depth):
                 ref.wait(slot, written > slot)
 
     def step(
-        self,
-        remaining: Array,
-        finished: list[Any],
-        fresh: list[Any],
-        here: Indices,
-        fronts: list[Any],
-    ) -> Any:
-        """`fresh` says whose blocks are new. A deep input's *front* is its last step fetched."""
+        self, remaining: Array, finished: Scalars, fresh: Scalars, here: Indices, fronts: Fronts
+    ) -> State:
+        """`finished` counts each operand's blocks so far, and `fresh` says whose block is new."""
         there, more = self.advance(here), remaining > 1
         leaving = [
             ref.moves(here, there) & more if ref.is_input else ref.moves(here, there) | ~more
             for ref in self.refs
         ]
         states = list(zip(self.refs, finished, fresh, leaving, strict=True))
-        fronts, advanced = list(fronts), []
+        waiting, advanced = iter(fronts), []
         for ref, count, is_new, leaves in (state for state in states if state[0].is_input):
             ahead = ref.depth - 1
             if ahead == 0:
@@ -161,7 +156,7 @@ class _Loop:
             elif ahead == 1:
                 ref.start(there, count + 1, leaves, ahead)
             else:
-                front, fetched = fronts.pop(0)
+                front, fetched = next(waiting)
                 point = self.advance(front)
                 new = ref.moves(front, point, ahead) & (remaining > ahead)
                 ref.start(point, fetched, new, ahead)
@@ -182,7 +177,7 @@ class _Loop:
         """The next grid indices, in lexicographic order."""
         grid, split = self.kernel.grid, split_axis(self.kernel)
         there: list[Any] = list(here)
-        carry: Any = 1
+        carry: Scalar = 1
         for axis in reversed(range(len(here))):
             first, end = (self.low, self.high) if axis == split else (0, grid[axis])
             if grid[axis] > 1:
@@ -191,7 +186,7 @@ class _Loop:
                 there[axis] = np.where(carry, first, index)
         return there
 
-    def body(self, here: Indices, finished: list[Any]) -> None:
+    def body(self, here: Indices, finished: Scalars) -> None:
         held = {c.operand.block: (c, count) for c, count in zip(self.refs, finished, strict=True)}
 
         def in_slot(window: Window) -> Window:

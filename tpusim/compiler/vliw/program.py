@@ -18,8 +18,7 @@ from tpusim.core import isa
 from tpusim.core.assembly import bundle_lines
 from tpusim.core.units import CAUSES, units_of
 from tpusim.errors import Error, format_bytes
-from tpusim.ir import Buffer, Kernel, Operand, Shape, Space, Value, Window, ops
-from tpusim.numerics.formats import INT32
+from tpusim.ir import Buffer, Kernel, Operand, Space, ops
 from tpusim.structs import Struct, StructArray
 
 MAX_SEMAPHORES = 1024
@@ -34,6 +33,18 @@ class BlockExtent(Struct):
     cycles: int
 
 
+def basic_block_numbers(extents: StructArray[BlockExtent]) -> NDArray[np.int64]:
+    """The basic block that each instruction is in."""
+    return np.repeat(np.arange(len(extents)), extents["end"] - extents["first"])
+
+
+def issue_cycles(code: isa.Code, extents: StructArray[BlockExtent]) -> NDArray[np.int64]:
+    """When each instruction issues, with the basic blocks laid end to end."""
+    starts = np.cumsum(extents["cycles"]) - extents["cycles"]
+    issued: NDArray[np.int64] = starts[basic_block_numbers(extents)] + code["cycle"]
+    return issued
+
+
 @dataclass(frozen=True)
 class Program:
     """What every core runs for one kernel."""
@@ -45,7 +56,6 @@ class Program:
     parameters: list[int]  # the registers that take a span's arguments
     remaining_sreg: int  # counts a span's steps down, this one included
     staged: dict[Operand, tuple[Buffer, int]]  # buffers, and the register that counts their blocks
-    spill_slots: dict[Value, Window]  # of the blocks that pass between basic blocks
     code: isa.Code  # basic block by basic block, each in order of issue
     basic_blocks: StructArray[BlockExtent]
     vmem_limit_bytes: int
@@ -61,10 +71,7 @@ class Program:
     def basic_block_causes(self) -> NDArray[np.int64]:
         """The cycles of each basic block, by cause."""
         lengths, numbers = self.basic_blocks["cycles"], np.arange(len(self.basic_blocks))
-        starts = np.repeat(
-            np.cumsum(lengths) - lengths, self.basic_blocks["end"] - self.basic_blocks["first"]
-        )
-        issued = starts + self.code["cycle"]
+        issued = issue_cycles(self.code, self.basic_blocks)
         causes = cycle_causes(self.code, issued, lengths.sum(), self.chip, units_of(self.chip))
         bins = np.repeat(numbers * len(CAUSES), lengths) + causes
         return np.bincount(bins, minlength=len(numbers) * len(CAUSES)).reshape(-1, len(CAUSES))
@@ -89,40 +96,25 @@ def compile_kernel(kernel: Kernel, chip: Chip, precision: str) -> Program:
     pipelined = pipeline(kernel)
     region = legalize(pipelined.region, chip, precision)
     cfg = flatten(region)
-    symbols = Symbols(
-        kernel, pipelined, [op for basic_block in cfg.basic_blocks for op in basic_block]
-    )
+    symbols = Symbols(kernel, pipelined, cfg)
     parameters = [symbols.sreg(value) for value in region.parameters]
     (loop,) = (op for op in region.ops if isinstance(op, ops.Loop))
     remaining, *counts = map(symbols.sreg, loop.regions[0].parameters)
-    staged = [(operand, buffer) for operand, buffer in pipelined.buffers.items() if operand.depth]
-    slots = {
-        operand: (buffer, count) for (operand, buffer), count in zip(staged, counts, strict=False)
-    }
-    spill_slots = {value: _spill_slot(value, symbols) for value in cfg.shared}
+    buffered = zip((x for x in pipelined.buffers if x.depth), counts, strict=False)
+    staged = {operand: (pipelined.buffers[operand], count) for operand, count in buffered}
     _require_fit(kernel, chip, symbols)
     symbols.vmem.require_fit(kernel.name, limit_bytes, chip.vmem_bytes)
 
-    backend = Backend(chip, units_of(chip), symbols, spill_slots, remaining)
+    backend = Backend(chip, units_of(chip), symbols, remaining)
     streams, lengths, spill_tiles = zip(*map(backend.compile, cfg.basic_blocks), strict=True)
     symbols.vmem.reserve("spills", "vregs set aside", max(spill_tiles))
     symbols.vmem.require_fit(kernel.name, limit_bytes, chip.vmem_bytes)
 
     ends = np.cumsum([len(code) for code in streams]).tolist()
-    basic_blocks = BlockExtent.from_rows(list(zip([0, *ends], ends, lengths, strict=False)))
+    extents = BlockExtent.from_rows(list(zip([0, *ends], ends, lengths, strict=False)))
     code = isa.concatenate(list(streams))
     return Program(
-        kernel,
-        chip,
-        cfg,
-        symbols,
-        parameters,
-        remaining,
-        slots,
-        spill_slots,
-        code,
-        basic_blocks,
-        limit_bytes,
+        kernel, chip, cfg, symbols, parameters, remaining, staged, code, extents, limit_bytes
     )
 
 
@@ -138,10 +130,3 @@ def _require_fit(kernel: Kernel, chip: Chip, symbols: Symbols) -> None:
             )
     if symbols.words[Space.SEMAPHORE] > MAX_SEMAPHORES:
         raise Error(f"{kernel.name} uses more than {MAX_SEMAPHORES} semaphores; share some")
-
-
-def _spill_slot(value: Value, symbols: Symbols) -> Window:
-    buffer = Buffer("(value)", value.type, Space.VMEM, "temporary")
-    symbols.declare(buffer)
-    zero, shape = Value(Shape((), INT32), constant=0), value.type.shape
-    return Window(buffer, (zero,) * len(shape), shape, tuple(range(len(shape))))

@@ -32,28 +32,19 @@ class _Value(Struct):
 
 
 def allocate(
-    code: isa.Code, cells: Cells, ordered: Indices, vregs: int, first_spill_tile: int
+    code: isa.Code, cells: Cells, ordered: Indices, vregs: int, first_spill: int
 ) -> tuple[isa.Code, Cells, int]:
     """The ordered code on real vregs, its memory cells, and the VMEM tiles that its spills take."""
     most = len(ordered) * (2 + _SOURCES)  # each value spills once, and each use may reload it
     out, out_cells = isa.Instruction.empty(most), np.empty((most, 2), np.int32)
     values = _Value.view(np.tile(np.array([isa.NONE, isa.NONE, _NEVER], np.int32), len(code)))
-    length, spill_tiles = _allocate(
-        code,
-        isa.as_table(code),
-        cells,
-        ordered,
-        out,
-        isa.as_table(out),
-        out_cells,
-        values,
-        np.empty((len(ordered), _SOURCES), np.int32),
-        np.full(vregs, isa.NONE, np.int32),
-        np.arange(vregs, dtype=np.int32),
-        np.empty(len(ordered), np.int32),
-        first_spill_tile,
-        int(cells.max()) + 1,
-    )
+    use_after = np.empty((len(ordered), _SOURCES), np.int32)
+    holder, free = np.full(vregs, isa.NONE, np.int32), np.arange(vregs, dtype=np.int32)
+    inputs = code, isa.as_table(code), cells, ordered
+    outputs = out, isa.as_table(out), out_cells
+    scratch = use_after, holder, free, np.empty(len(ordered), np.int32)
+    first_cell = int(cells.max()) + 1
+    length, spill_tiles = _allocate(*inputs, *outputs, values, *scratch, first_spill, first_cell)
     return out[:length], out_cells[:length], spill_tiles
 
 

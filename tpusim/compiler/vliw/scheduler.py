@@ -4,6 +4,7 @@ Instructions are taken in order, and each goes in the earliest bundle where its 
 its unit can take it and a slot is free. That may be before instructions taken earlier.
 """
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 from tpusim.chips import Chip
 from tpusim.compiler.vliw.alias_analysis import Cells
 from tpusim.compiler.vliw.instruction_order import Indices
+from tpusim.compiler.vliw.symbols import Symbols
 from tpusim.core import isa
 from tpusim.core.units import SLOTS, Units, window_count
 from tpusim.errors import Error
@@ -29,7 +31,7 @@ _OUT, _POPPED = range(2)
 
 
 class _Ports(Struct):
-    """Of one MXU: the cycle from which each port is free, and its groups of 8 rows so far."""
+    """For one MXU: the cycle from which each port is free, and its groups of 8 rows so far."""
 
     weights_free: int
     stream_free: int
@@ -46,50 +48,40 @@ class _Mxu(NamedTuple):
     fifo_rows: int
 
 
-def schedule(
-    code: isa.Code,
-    cells: Cells,
-    ordered: Indices,
-    chip: Chip,
-    units: Units,
-    windows: StructArray[Window],
-    sregs: int,
-    lookahead: int = 0,
-) -> tuple[Indices, int]:
-    """The cycle of each of the `ordered` instructions, by its place in `code`, and the length.
+@dataclass(frozen=True)
+class Scheduler:
+    chip: Chip
+    units: Units
+    symbols: Symbols
 
-    With a `lookahead`, none issues before an instruction that is more than so many places earlier.
-    """
-    vregs = max(len(code), chip.vregs)
-    pops = np.count_nonzero(code["op"] == isa.POP)
-    cycles = np.zeros(len(code), np.int32)
-    room = 2 * len(code) + 4 * chip.mxu_size
-    while True:
-        length = _schedule(
-            code,
-            cells,
-            ordered,
-            cycles,
-            units,
-            windows,
-            _Mxu(2 * chip.mxu_size - 1, chip.mxu_weights_per_cycle, chip.mxu_fifo_rows),
-            np.zeros((vregs + sregs + int(cells.max()) + 1, 2), np.int64),
-            vregs,
-            vregs + sregs,
-            _Ports.zeros(chip.mxus),
-            np.zeros((chip.mxus, pops, 2), np.int32),
-            np.zeros((len(SLOTS), room), np.int32),
-            np.empty(5 + 3 * MAX_RANK, np.int64),
-            lookahead or len(ordered),
-        )
-        if length >= 0:
-            return cycles, max(length, 1)
-        if room >= MAX_BASIC_BLOCK_CYCLES:
-            raise Error(
-                f"a basic block of the kernel takes more than {MAX_BASIC_BLOCK_CYCLES:,} cycles on "
-                "this chip; use smaller blocks"
-            )
-        room = min(4 * room, MAX_BASIC_BLOCK_CYCLES)
+    def run(
+        self, code: isa.Code, cells: Cells, ordered: Indices, lookahead: int = 0
+    ) -> tuple[Indices, int]:
+        """The cycle of each of the `ordered` instructions, by its place in `code`, and the length.
+
+        With a `lookahead`, none issues before an instruction more than that many places earlier.
+        """
+        chip, lookahead = self.chip, lookahead or len(ordered)
+        first_sreg = max(len(code), chip.vregs)
+        first_cell = first_sreg + len(self.symbols.initial_sregs)
+        pops, cycles = np.count_nonzero(code["op"] == isa.POP), np.zeros(len(code), np.int32)
+        mxu = _Mxu(2 * chip.mxu_size - 1, chip.mxu_weights_per_cycle, chip.mxu_fifo_rows)
+        problem = code, cells, ordered, cycles, self.units, self.symbols.windows, mxu
+        room = 2 * len(code) + 4 * chip.mxu_size
+        while True:
+            times = np.zeros((first_cell + int(cells.max()) + 1, 2), np.int64)
+            ports, groups = _Ports.zeros(chip.mxus), np.zeros((chip.mxus, pops, 2), np.int32)
+            bundles = np.zeros((len(SLOTS), room), np.int32)
+            reads = np.empty(5 + 3 * MAX_RANK, np.int64)
+            scoreboard = times, first_sreg, first_cell, ports, groups, bundles, reads
+            if (length := _schedule(*problem, *scoreboard, lookahead)) >= 0:
+                return cycles, max(length, 1)
+            if room >= MAX_BASIC_BLOCK_CYCLES:
+                raise Error(
+                    f"a basic block of the kernel takes more than {MAX_BASIC_BLOCK_CYCLES:,} "
+                    "cycles on this chip; use smaller blocks"
+                )
+            room = min(4 * room, MAX_BASIC_BLOCK_CYCLES)
 
 
 @jit

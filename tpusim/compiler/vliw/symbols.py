@@ -1,4 +1,4 @@
-"""Numbers what a program names, and gives its buffers their places."""
+"""A program's symbol table: numbers its ops, registers and windows, and places its buffers."""
 
 import copy
 import math
@@ -8,14 +8,16 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import NDArray
 
+from tpusim.compiler.vliw.basic_blocks import ControlFlowGraph
 from tpusim.compiler.vliw.pipeline import Pipelined
 from tpusim.core import isa
-from tpusim.ir import Buffer, Kernel, Op, Source, Space, Value, ops
+from tpusim.ir import Buffer, Kernel, Op, Shape, Source, Space, Value, Window, ops
 from tpusim.memory import pipes, windows
 from tpusim.memory.layout import LANES, MAX_RANK, ceil_div, tile_grid
 from tpusim.memory.poison import site_tag
 from tpusim.memory.vmem import VmemPlan
 from tpusim.numerics import alu
+from tpusim.numerics.formats import INT32
 
 _COPY = alu.function("copy").code
 CONTROL_OPCODES = {
@@ -47,13 +49,13 @@ def plan_buffers(kernel: Kernel) -> VmemPlan:
 
 
 class Symbols:
-    def __init__(self, kernel: Kernel, pipelined: Pipelined, body: list[Op]) -> None:
+    def __init__(self, kernel: Kernel, pipelined: Pipelined, cfg: ControlFlowGraph) -> None:
         self.vmem = VmemPlan()
         self.words: Counter[Space] = Counter()  # taken in SMEM, in CMEM and of the semaphores
         self.buffers: dict[Buffer, int] = {}
         self.bases: dict[Buffer, int] = {}
         self.moved: Mapping[Buffer, Space] = {}  # arrays that the memory plan keeps on the chip
-        self.ops = list(dict.fromkeys(body))
+        self.ops = list(dict.fromkeys(op for block in cfg.basic_blocks for op in block))
         self.sources = {op: number for number, op in enumerate(self.ops)}
         self.sites: dict[tuple[Buffer, Source | None], int] = {}
         self.initial_sregs: list[int] = []
@@ -87,10 +89,8 @@ class Symbols:
         for buffer in dict.fromkeys(shared):
             self.cells[buffer] = self.cell_count
             self.cell_count += cell_count(buffer)
-        self.watched = {window.buffer for ends in copies for window in ends} | {
-            *shared,
-            *self.aliased,
-        }
+        copied = (window.buffer for ends in copies for window in ends)
+        self.watched = {*copied, *shared, *self.aliased}
         # SMEM that the timing pass cannot fill, because its contents are computed elsewhere.
         self.opaque = {
             op.windows[1].buffer
@@ -104,9 +104,11 @@ class Symbols:
             self.first_window[op] = len(records)
             records += (self._window_record(op, side) for side in range(len(op.windows)))
         self.windows = windows.Window.from_rows(records)
+        # Where in VMEM the blocks that pass between basic blocks are kept.
+        self.spill_slots = {value: self._spill_slot(value) for value in cfg.shared}
 
     def with_arrays_in(self, moved: Mapping[Buffer, Space]) -> "Symbols":
-        """The same, but for the pipes that the DMAs of these arrays take."""
+        """A copy in which these arrays are on the chip, so that their DMAs take other pipes."""
         other = copy.copy(self)
         other.moved, other.windows = moved, self.windows.copy()
         for op in (op for op in self.ops if isinstance(op, ops.DmaStart)):
@@ -126,6 +128,11 @@ class Symbols:
             space = Space.SEMAPHORE if buffer.space is Space.DMA_SEMAPHORE else buffer.space
             self.bases[buffer] = self.words[space]
             self.words[space] += kind.size
+
+    def _spill_slot(self, value: Value) -> Window:
+        self.declare(buffer := Buffer("(value)", value.type, Space.VMEM, "temporary"))
+        zero, shape = Value(Shape((), INT32), constant=0), value.type.shape
+        return Window(buffer, (zero,) * len(shape), shape, tuple(range(len(shape))))
 
     def sreg(self, scalar: Value | int) -> int:
         """The register of a value or a constant word. Constants are set before the run."""
@@ -147,12 +154,9 @@ class Symbols:
     def _window_record(self, op: Op, side: int) -> tuple[object, ...]:
         window = op.windows[side]
         buffer, unused = window.buffer, MAX_RANK - window.buffer.type.ndim
-        memory = self.aliased.get(buffer, buffer)
-        site = (
-            self.sites.setdefault((buffer, op.source), len(self.sites))
-            if isinstance(op, ops.Load)
-            else 0
-        )
+        memory, site = self.aliased.get(buffer, buffer), 0
+        if isinstance(op, ops.Load):
+            site = self.sites.setdefault((buffer, op.source), len(self.sites))
         return (
             self.buffers[memory],
             buffer.space,
@@ -209,7 +213,7 @@ def cell_count(buffer: Buffer) -> int:
 
 
 def spaces_of(op: Op, moved: Mapping[Buffer, Space]) -> list[Space]:
-    """Where a copy's ends are."""
+    """The memories of a copy's source and target."""
     return [moved.get(window.buffer, window.buffer.space) for window in op.windows[:2]]
 
 

@@ -12,8 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tpusim.engines.control_instructions import tagged
-from tpusim.engines.fast.op_table import Block
-from tpusim.engines.fast.strided_copies import SOURCE, TARGET, Strides
+from tpusim.engines.fast.op_table import SOURCE, TARGET, Block, Strides
 from tpusim.jit import Pointer, inlined, jitable, pointer, wide
 from tpusim.memory import windows as layout
 from tpusim.memory.poison import PADDING, POISON_WORD, UNWRITTEN

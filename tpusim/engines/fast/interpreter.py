@@ -15,8 +15,7 @@ from tpusim.engines import faults
 from tpusim.engines.control_instructions import is_skipped, run_scalar, tagged
 from tpusim.engines.fast import arena
 from tpusim.engines.fast.arena import AddressSpace
-from tpusim.engines.fast.op_table import ALIAS, BEGIN, COPY, DEFERRED, DOT, MAY_VIEW, Block
-from tpusim.engines.fast.strided_copies import Strides
+from tpusim.engines.fast.op_table import ALIAS, BEGIN, COPY, DEFERRED, DOT, MAY_VIEW, Block, Strides
 from tpusim.engines.shared_state import POISON, WORD, Scalars
 from tpusim.jit import inlined, jit, wide
 from tpusim.memory.layout import MAX_RANK

@@ -10,8 +10,9 @@ is used while it is in the host's cache.
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,10 +20,10 @@ from numpy.typing import NDArray
 from tpusim.compiler.vliw.basic_blocks import BasicBlock, is_vector
 from tpusim.compiler.vliw.program import Program
 from tpusim.core import isa
-from tpusim.engines.fast.strided_copies import Strides, strided_copies
+from tpusim.errors import Error
 from tpusim.ir import Buffer, Op, Space, Value, Window, ops
 from tpusim.memory import windows as layout
-from tpusim.memory.layout import as_matrices
+from tpusim.memory.layout import as_matrices, ceil_div
 from tpusim.numerics import alu
 from tpusim.numerics.gemm import workspace_words
 from tpusim.numerics.reduction import accumulator_count
@@ -37,8 +38,12 @@ DOT = isa.POP + 4
 MAY_VIEW = 1  # a flag of a load: the block may stay where it is
 DEFERRED = 1 << 16  # a flag of a window: its DMA is carried out at its wait
 
+RANK = 12  # the most dimensions of a strided copy
+SOURCE, TARGET = range(2)
+
 _ALIGNMENT = 16  # words in a cache line
 _IN_ARENA = (Space.VMEM, Space.SMEM, Space.CMEM)
+_Copy = ops.Broadcast | ops.Slice | ops.Transpose | ops.Concatenate
 
 
 class Block(Struct):
@@ -50,6 +55,15 @@ class Block(Struct):
     rows: int
     columns: int
     poisoned: int
+
+
+class Strides(Struct):
+    """A slice, broadcast or transpose of a block, or part of a concatenation, as a strided copy."""
+
+    rank: int
+    sizes: Annotated[NDArray[np.int64], (RANK,)]  # the last dimension first
+    firsts: Annotated[NDArray[np.int64], (2,)]  # in the source and in the target
+    steps: Annotated[NDArray[np.int64], (2, RANK)]
 
 
 @dataclass(frozen=True)
@@ -75,9 +89,8 @@ def build_table(program: Program) -> Table:
     code = isa.as_code(np.array(builder.rows, np.int32))
     branches = code["op"] == isa.BRANCH
     code["imm"][branches] = np.array([*firsts, len(code)])[code["imm"][branches]]
-    widest = max(
-        op.windows[0].sizes[-1] for op in program.symbols.ops if isinstance(op, ops.DmaStart)
-    )
+    dmas = (op for op in program.symbols.ops if isinstance(op, ops.DmaStart))
+    widest = max(dma.windows[0].sizes[-1] for dma in dmas)
     starts = [*(place.start for place in builder.places.values()), builder.reserve(widest)]
     return Table(
         code,
@@ -120,7 +133,7 @@ class _TableBuilder:
             if not self.symbols.watched & {buffer, operand.array}
         }
         self.places: dict[Buffer, slice] = {}
-        spill_slots = {slot.buffer for slot in program.spill_slots.values()}
+        spill_slots = {slot.buffer for slot in self.symbols.spill_slots.values()}
         for buffer in self.symbols.buffers:
             size = buffer.type.size // (buffer.type.shape[0] if buffer in self.collapsed else 1)
             size = size if buffer.space in _IN_ARENA and buffer not in spill_slots else 0
@@ -134,7 +147,7 @@ class _TableBuilder:
         if self.free[size] and not idle:
             return self.free[size].pop()
         start = self.used
-        self.used += -(-size // _ALIGNMENT) * _ALIGNMENT
+        self.used += ceil_div(size, _ALIGNMENT) * _ALIGNMENT
         self.idle += size if idle else 0
         return start
 
@@ -204,8 +217,8 @@ class _TableBuilder:
             self.workspace = max(self.workspace, width * inner)
             extents = dict(rows=shape[axis], lanes=width, stride=inner)
             yield dict(op=isa.REDUCE, imm=op.function.code, **extents, **sources)
-        elif isinstance(op, ops.Broadcast | ops.Slice | ops.Transpose | ops.Concatenate):
-            for part, (block, strides) in enumerate(zip(blocks, strided_copies(op), strict=True)):
+        elif isinstance(op, _Copy):
+            for part, (block, strides) in enumerate(zip(blocks, _strided_copies(op), strict=True)):
                 self.strides.append(strides)
                 yield dict(op=COPY, a=block, imm=len(self.strides) - 1, at=part)
         else:
@@ -219,3 +232,33 @@ def _can_view(window: Window, while_live: list[Op]) -> bool:
     contiguous = window.sizes[first + 1 :] == window.buffer.type.shape[first + 1 :]
     stores = (op for op in while_live if isinstance(op, ops.Store))
     return contiguous and all(op.windows[0].buffer is not window.buffer for op in stores)
+
+
+def _strided_copies(op: _Copy) -> Iterator[tuple[object, ...]]:
+    """A `Strides` row for each operand."""
+    shape, placed = op.result.type.shape, 0
+    for operand in op.operands:
+        own = operand.type.shape
+        sizes, first, steps, offset = shape, 0, _row_major(own), 0
+        if isinstance(op, ops.Broadcast):
+            steps = [step if size > 1 else 0 for step, size in zip(steps, own, strict=True)]
+        elif isinstance(op, ops.Transpose):
+            steps = [steps[axis] for axis in op.axes]
+        elif isinstance(op, ops.Slice):
+            first = int(np.dot(op.starts, steps))
+            steps = np.multiply(op.steps, steps).tolist()
+        else:
+            axis = op.axis
+            sizes, offset, placed = own, placed * _row_major(shape)[axis], placed + own[axis]
+        axes = [axis for axis, size in enumerate(sizes) if size > 1][::-1] or [0]
+        if len(axes) > RANK:
+            raise Error(f"{op.source}: a block can have {RANK} dimensions above 1, not {len(axes)}")
+        padded = [
+            [values[axis] for axis in axes] + [0] * (RANK - len(axes))
+            for values in (sizes, steps, _row_major(shape))
+        ]
+        yield len(axes), padded[0], (first, offset), padded[1:]
+
+
+def _row_major(shape: Sequence[int]) -> list[int]:
+    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]

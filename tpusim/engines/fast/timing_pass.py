@@ -9,21 +9,20 @@ from numpy.typing import NDArray
 
 from tpusim.compiler.vliw.program import BlockExtent
 from tpusim.core import isa
-from tpusim.engines.control_instructions import (
-    execute,
-    is_skipped,
-    newest_dma,
-    report_deadlock,
-    run_scalar,
-)
+from tpusim.engines import control_instructions as instructions
 from tpusim.engines.diagnosis import check_finish, raise_fault
+from tpusim.engines.dma_queues import reserve_pipe
 from tpusim.engines.event_log import BASIC_BLOCK, DMA, STALL, Event, Events, Sink
-from tpusim.engines.fast.control_effects import take_effect
 from tpusim.engines.kernel_launch import KernelLaunch, make_control
 from tpusim.engines.kernel_record import Record, make_record, scheduled_causes
 from tpusim.engines.shared_state import NEVER, POISON, WORD, Control, Scalars
 from tpusim.ir import Op
-from tpusim.jit import inlined, jit, jitable, wide
+from tpusim.jit import inlined, jit, jitable, pointer, wide
+from tpusim.memory import windows as layout
+from tpusim.memory.poison import PADDING, POISON_WORD, UNKNOWN, UNWRITTEN
+from tpusim.memory.windows import Origin, Window
+from tpusim.numerics.codec import decode
+from tpusim.numerics.formats import F32_CODE
 from tpusim.structs import Struct, StructArray
 
 _BASIC_BLOCKS_A_CALL = 1 << 20  # so that Ctrl-C is heard
@@ -121,7 +120,7 @@ def _advance(
         if number < 0:
             for blocked in range(len(cores) if horizon == NEVER else 0):
                 if cores[blocked].state == BLOCKED:
-                    report_deadlock(code[cores[blocked].pc], blocked, control)
+                    instructions.report_deadlock(code[cores[blocked].pc], blocked, control)
             return _OVER
         core, sregs, yields = cores[number], control.sregs[number], False
         basic_block, pc, began = core.basic_block, core.pc, core.began
@@ -143,7 +142,7 @@ def _advance(
                 if ins.op == isa.SCALAR:
                     pc = _run_scalars(code, pc, end, sregs)
                     continue
-                if is_skipped(ins, sregs):
+                if instructions.is_skipped(ins, sregs):
                     pass
                 elif ins.op == isa.BRANCH and not sregs[ins.s, POISON]:
                     following = ins.imm
@@ -152,7 +151,7 @@ def _advance(
                     yields = now > horizon
                     if yields:
                         break
-                    ready = execute(ins, number, now, control)
+                    ready = instructions.execute(ins, number, now, control)
                     if fault.kind:
                         return _OVER
                     if ready >= setting.stop_cycle:
@@ -166,9 +165,9 @@ def _advance(
                             op, steps = wide(ins.source), core.remaining
                             _log(log, setting, STALL, number, now, ready, op, steps)
                         continue
-                    pauses = take_effect(ins, number, addresses, control)
+                    pauses = _take_effect(ins, number, addresses, control)
                     if ins.op == isa.DMA_START and logs:
-                        dma, event = newest_dma(number, control), log[setting.logged]
+                        dma, event = instructions.newest_dma(number, control), log[setting.logged]
                         _log(log, setting, DMA, number, now, dma.done, dma.source, core.remaining)
                         event.pipe, event.bytes = dma.pipe, dma.bytes
                         event.pipe_cycles = dma.pipe_cycles
@@ -201,7 +200,7 @@ def _advance(
 def _run_scalars(code: isa.Code, pc: int, end: int, sregs: Scalars) -> int:
     """Most instructions are these. On its own, their loop stays in the host's registers."""
     while pc < end and code[pc].op == isa.SCALAR:
-        run_scalar(code[pc], sregs)
+        instructions.run_scalar(code[pc], sregs)
         pc += 1
     return pc
 
@@ -226,9 +225,8 @@ def _next_core(cores: StructArray[CoreTiming], stop_cycle: int) -> tuple[int, in
     number, horizon, parked = -1, NEVER, False
     for other in range(len(cores)):
         parked |= cores[other].state == PARKED
-        if cores[other].state == RUNNING and (
-            number < 0 or cores[other].reached < cores[number].reached
-        ):
+        is_earlier = number < 0 or cores[other].reached < cores[number].reached
+        if cores[other].state == RUNNING and is_earlier:
             number = other
     if number < 0:
         return number, stop_cycle if parked else NEVER
@@ -236,3 +234,54 @@ def _next_core(cores: StructArray[CoreTiming], stop_cycle: int) -> tuple[int, in
         if other != number and cores[other].state == RUNNING:
             horizon = min(horizon, cores[other].reached - (other < number))  # lower cores go first
     return number, horizon
+
+
+@inlined
+def _take_effect(
+    ins: isa.Instruction, number: int, addresses: NDArray[np.int64], control: Control
+) -> bool:
+    """The timing pass's part of an instruction. Gives whether the value pass must reach it too."""
+    op, sregs, smem = ins.op, control.sregs[number], control.smem[number]
+    if op == isa.DMA_START:
+        dma = instructions.newest_dma(number, control)
+        reserve_pipe(control.pipes[dma.pipe], dma)
+        dma.done = dma.due
+        source, target = control.windows[ins.imm], control.windows[ins.imm + 1]
+        if not target.flags & layout.OPAQUE:
+            _fill_smem(source, target, dma.origins, addresses[source.base], smem)
+        if source.space == layout.SMEM and source.flags & layout.RELEASES:
+            first = source.base + layout.element_number(source, dma.origins[0], 0)
+            for at in range(first, first + source.rows * source.sizes[layout.LAST]):
+                smem[at, POISON] = UNWRITTEN
+    elif op == isa.SCALAR_LOAD or op == isa.SCALAR_STORE:
+        window = control.windows[ins.imm]
+        if window.flags & layout.OPAQUE:
+            if op == isa.SCALAR_LOAD:
+                sregs[ins.dst, POISON] = UNKNOWN
+            return op == isa.SCALAR_LOAD
+        cell = smem[window.base + layout.element_number(window, control.decoded[0].origins[0], 0)]
+        if op == isa.SCALAR_LOAD:
+            sregs[ins.dst, WORD] = cell[WORD]
+            sregs[ins.dst, POISON] = instructions.tagged(cell[POISON], window.tag)
+        else:
+            cell[WORD], cell[POISON] = sregs[ins.a, WORD], sregs[ins.a, POISON]
+    return op == isa.SIGNAL or op == isa.PRINT
+
+
+@inlined
+def _fill_smem(
+    source: Window, target: Window, origins: Origin, address: int, smem: Scalars
+) -> None:
+    """Copy from an input in HBM, whose `address` is 0 if it is only a shape."""
+    word: int | np.int32
+    inside = layout.extent(source, origins[0], layout.LAST)
+    for row in range(source.rows):
+        first = layout.element_number(source, origins[0], row)
+        at = target.base + layout.element_number(target, origins[1], row)
+        count = inside if layout.buffer_row(source, origins[0], row) >= 0 else 0
+        for i in range(source.sizes[layout.LAST]):
+            word, poison = POISON_WORD, PADDING if i >= count else 0 if address else UNKNOWN
+            if not poison:
+                word = pointer(address, np.int32)[first + i]
+                word = decode(F32_CODE, word) if source.format == F32_CODE else word
+            smem[at + i, WORD], smem[at + i, POISON] = word, poison

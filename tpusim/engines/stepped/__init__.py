@@ -16,7 +16,7 @@ def run(launch: KernelLaunch, *, prints: bool) -> Record:
     poisoned: dict[int, PoisonedOutput] = {}  # each core's first
     while True:
         try:
-            machine.run_to(None)
+            machine.run_to()
             break
         except PoisonedOutput as error:
             fault = machine.control.fault[0]

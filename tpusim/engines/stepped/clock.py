@@ -10,14 +10,8 @@ from numpy.typing import NDArray
 from tpusim.compiler.vliw.program import BlockExtent
 from tpusim.core import isa
 from tpusim.core import units as unit
+from tpusim.engines import control_instructions as instructions
 from tpusim.engines import faults
-from tpusim.engines.control_instructions import (
-    execute,
-    is_skipped,
-    report_deadlock,
-    run_scalar,
-    tagged,
-)
 from tpusim.engines.shared_state import NEVER, POISON, WORD, Control
 from tpusim.engines.stepped.dma import access_row, enqueue, land, serve
 from tpusim.engines.stepped.state import Core, Cycles, DmaEngines, Memories, Tiles
@@ -76,7 +70,7 @@ def run_cycles(
                 elif _claim(ins, control.windows, sregs_ready, vregs_ready, landed) > now:
                     problem = faults.NOT_READY
                 elif op == isa.SCALAR:
-                    run_scalar(ins, sregs)
+                    instructions.run_scalar(ins, sregs)
                 elif op >= isa.WEIGHTS:
                     mxu = number * mxus_a_core + ins.unit
                     detail = use_mxu(ins, mxus, mxu, now, vregs, words, poison)
@@ -93,8 +87,8 @@ def run_cycles(
                     core.vector_landed = max(core.vector_landed, landed)
                 elif op < isa.DMA_START and core.landed > now:
                     problem = faults.NOT_DRAINED
-                elif not is_skipped(ins, sregs):
-                    ready = execute(ins, number, now, control)
+                elif not instructions.is_skipped(ins, sregs):
+                    ready = instructions.execute(ins, number, now, control)
                     if fault.kind:
                         return now
                     if ready > now:
@@ -155,7 +149,7 @@ def run_cycles(
         # A core that has just finished may have signalled with its last bundle.
         for number in range(len(cores) if 0 < blocked == began_running else 0):
             if cores[number].basic_block < len(basic_blocks):
-                report_deadlock(code[cores[number].pc], number, control)
+                instructions.report_deadlock(code[cores[number].pc], number, control)
         if fault.kind:
             return now
         now, goes_on = now + 1, running > 0 and not printed
@@ -193,7 +187,8 @@ def _access_scalar(
     row = buffer_row(window, origin, 0)
     access_row(stores, window, row, origin[LAST], 1, tiles, smem, words, poison)
     if not stores:
-        sregs[ins.dst, WORD], sregs[ins.dst, POISON] = words[at], tagged(poison[at], window.tag)
+        sregs[ins.dst, WORD] = words[at]
+        sregs[ins.dst, POISON] = instructions.tagged(poison[at], window.tag)
 
 
 @inlined

@@ -1,6 +1,7 @@
 """Builds the stepped machine for a program, and runs its clock."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tpusim import host
 from tpusim.core import isa
@@ -9,14 +10,16 @@ from tpusim.engines import print_output
 from tpusim.engines.diagnosis import check_finish, raise_fault
 from tpusim.engines.kernel_launch import KernelLaunch, make_control
 from tpusim.engines.kernel_record import Record, make_record
-from tpusim.engines.shared_state import MAX_PENDING, Control
-from tpusim.engines.stepped.buffers import Buffers
+from tpusim.engines.shared_state import MAX_PENDING, NEVER, Control
 from tpusim.engines.stepped.clock import run_cycles
 from tpusim.engines.stepped.state import BITS, CODES, Core, Descriptor, DmaEngines, Memories, Queue
-from tpusim.ir import Space
-from tpusim.memory.layout import LANES, SUBLANES, TILE_BYTES
+from tpusim.ir import Buffer, Space
+from tpusim.memory.layout import LANES, SUBLANES, TILE_BYTES, as_matrices, tile_grid
 from tpusim.memory.poison import POISON_WORD, UNWRITTEN
-from tpusim.mxu.unit import OPERAND_ROWS, make_mxus
+from tpusim.mxu.unit import OPERAND_ROWS, Poison, make_mxus
+from tpusim.numerics.casts import cast
+from tpusim.numerics.codec import Words
+from tpusim.numerics.formats import HostArray
 
 _PE_UPDATES_A_CALL = 1 << 29  # so that Ctrl-C is heard
 
@@ -31,7 +34,6 @@ class Machine:
         self.launch, self.program, self.prints, self.cycle = launch, program, prints, launch.start
         self.control = control or make_control(launch)
         self.memories = _memories(launch, self.control)
-        self.buffers = Buffers(program.symbols, self.control, self.memories)
         self.cores = Core.zeros(count)
         self.cores["following"] = 1
         self.causes = np.zeros((count, len(CAUSES)), np.int64)
@@ -58,13 +60,12 @@ class Machine:
     def done(self) -> bool:
         return bool(np.all(self.cores["basic_block"] == len(self.program.basic_blocks)))
 
-    def run_to(self, cycle: int | None) -> None:
+    def run_to(self, cycle: int = NEVER) -> None:
         """Run the cycles before `cycle`, or all of them."""
         state = self.cores, self.control, self.memories, self.mxus, self._dma_engines, self.causes
         arguments = *self._tables, *state, self._slots_taken, self.words, self.poison
-        while not self.done and (cycle is None or self.cycle < cycle):
-            until = self.cycle + self._cycles_a_call
-            until = until if cycle is None else min(until, cycle)
+        while not self.done and self.cycle < cycle:
+            until = min(self.cycle + self._cycles_a_call, cycle)
             self.cycle = run_cycles(self.cycle, until, *arguments)
             if self.control.fault["kind"][0]:
                 raise_fault(self.launch, self.control.fault[0])
@@ -76,10 +77,52 @@ class Machine:
     def _print(self, core: int) -> None:
         op, self.cores["prints"][core] = self.program.symbols.ops[self.cores["prints"][core] - 1], 0
         if self.prints:
-            print_output.show(op, lambda buffer: self.buffers.read(core, buffer)[0])
+            print_output.show(op, lambda buffer: self.read_buffer(core, buffer)[0])
 
     def record(self) -> Record:
         return make_record(self.causes, self.control)
+
+    def read_buffer(self, core: int, buffer: Buffer) -> tuple[HostArray, Poison]:
+        """Copies of its values and poison codes. A poisoned element reads as poison's bits."""
+        kind = buffer.type
+        if buffer.space is Space.VMEM:
+            fields = self._fields(core, buffer)
+            matrices, rows, columns = as_matrices(kind.shape)
+            padded = fields.reshape(2, matrices, -1, fields.shape[-2] * LANES)
+            bits, codes = padded[:, :, :rows, :columns].reshape(2, *kind.shape).copy()
+        else:
+            words, codes = self._flat(core, buffer).T.reshape(2, *kind.shape).copy()
+            values = cast(words.view(kind.format.wide.dtype), kind.dtype)
+            bits = values.view(f"i{kind.format.itemsize}")
+        codes = codes.astype(np.uint8)
+        bits[codes != 0] = POISON_WORD if kind.dtype != np.bool_ else 1
+        return bits.view(kind.dtype), codes
+
+    def write_buffer(self, core: int, buffer: Buffer, words: Words, codes: Poison) -> None:
+        kind = buffer.type
+        words = np.where(codes.ravel(), np.int32(POISON_WORD), words.ravel())
+        if buffer.space is not Space.VMEM:
+            self._flat(core, buffer)[:] = np.stack([words, codes.ravel()], axis=1)
+            return
+        fields, (matrices, rows, columns) = self._fields(core, buffer), as_matrices(kind.shape)
+        padded = fields.reshape(2, matrices, -1, fields.shape[-2] * LANES).copy()
+        bits = cast(words.view(kind.format.wide.dtype), kind.dtype).view(fields.dtype)
+        for plane, values in zip(padded, (bits, codes.astype(fields.dtype)), strict=True):
+            plane[:, :rows, :columns] = values.reshape(matrices, rows, columns)
+        fields[...] = padded.reshape(fields.shape)
+
+    def _flat(self, core: int, buffer: Buffer) -> NDArray[np.int32]:
+        memory = self.memories.cmem if buffer.space is Space.CMEM else self.control.smem[core]
+        return memory[self.program.symbols.bases[buffer] :][: buffer.type.size]
+
+    def _fields(self, core: int, buffer: Buffer) -> NDArray[np.signedinteger]:
+        """A view of its tiles as [plane, matrix, down, field, sublane, across, lane]."""
+        fmt = buffer.type.format
+        matrices, down, across = tile_grid(buffer.type.shape, fmt)
+        first = self.program.symbols.bases[buffer]
+        tiles = self.memories.tiles[core, first : first + matrices * down * across]
+        shape = matrices, across, down, 2, SUBLANES, LANES, -1
+        return tiles.view(f"i{fmt.itemsize}").reshape(shape).transpose(3, 0, 2, 6, 4, 1, 5)
 
 
 def _memories(launch: KernelLaunch, control: Control) -> Memories:

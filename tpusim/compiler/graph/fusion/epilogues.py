@@ -1,4 +1,4 @@
-"""Finds, before any grouping, which ops belong behind a dot and which are cheap in front of it."""
+"""Before fusion: finds each dot's epilogue, and the cost of computing a value as a prologue."""
 
 import heapq
 import math
@@ -23,9 +23,8 @@ def find_epilogues(region: Region) -> dict[Op, Op]:
     """
     users: dict[Value, list[int]] = defaultdict(list)
     for position, op in enumerate(region.ops):
-        for value in dict.fromkeys(
-            value for inner in (op, *_within(op)) for value in inner.operands
-        ):
+        nested = (inner for body in op.regions for inner in body.walk())
+        for value in dict.fromkeys(x for user in (op, *nested) for x in user.operands):
             users[value].append(position)
     leaving = {*region.results, *(x for op in region.walk() for r in op.regions for x in r.results)}
     claimed: set[int] = set()
@@ -37,14 +36,12 @@ def find_epilogues(region: Region) -> dict[Op, Op]:
             for position in users[op.result]:
                 if position not in waiting:
                     heapq.heappush(waiting, position)
-            if (
-                not waiting
-                or waiting[0] in claimed
-                or not region.ops[waiting[0]].has(Trait.ELEMENTWISE)
-            ):
+            if not waiting or waiting[0] in claimed:
+                break
+            op = region.ops[waiting[0]]
+            if not op.has(Trait.ELEMENTWISE):
                 break
             taken.append(heapq.heappop(waiting))
-            op = region.ops[taken[-1]]
             if not waiting and not is_cheap(op):
                 end, kept = op, len(taken)
         claimed.update(taken[:kept])
@@ -53,7 +50,7 @@ def find_epilogues(region: Region) -> dict[Op, Op]:
 
 
 def weigh_prologues(region: Region, epilogues: dict[Op, Op]) -> dict[Value, float]:
-    """For each value, the ops between it and arrays that are stored anyway."""
+    """For each value, how many ops it takes to compute from arrays that are stored anyway."""
     weights: dict[Value, float] = defaultdict(float)
     for op in region.ops:
         if op in epilogues:
@@ -63,7 +60,3 @@ def weigh_prologues(region: Region, epilogues: dict[Op, Op]) -> dict[Value, floa
         elif is_cheap(op) or op.has(Trait.ELEMENTWISE) or isinstance(op, ops.Pad | ops.Concatenate):
             weights[op.result] = (not is_cheap(op)) + sum(weights[x] for x in set(op.operands))
     return weights
-
-
-def _within(op: Op) -> list[Op]:
-    return [inner for region in op.regions for inner in region.walk()]

@@ -5,11 +5,7 @@ from collections import defaultdict
 from dataclasses import replace
 
 from tpusim.chips import Chip
-from tpusim.compiler.graph.fusion.epilogues import (
-    find_epilogues,
-    is_cheap,
-    weigh_prologues,
-)
+from tpusim.compiler.graph.fusion.epilogues import find_epilogues, is_cheap, weigh_prologues
 from tpusim.compiler.graph.fusion.groups import Group
 from tpusim.compiler.graph.tiling.tile_rules import TILE_RULES
 from tpusim.ir import Op, Region, Shape, Source, Trait, Value, ops
@@ -64,19 +60,19 @@ class _FusionPass:
         self.epilogues = find_epilogues(region) if merge else {}
         self.weights = weigh_prologues(region, self.epilogues)
         self.producers = {value: op for op in region.ops for value in op.results}
-        self.readers: dict[Value, dict[Group, None]] = defaultdict(dict)  # that want its tiles
-        self.due = dict.fromkeys(region.results, math.inf)  # where it is first needed in memory
+        self.readers: dict[Value, dict[Group, None]] = defaultdict(dict)  # that read its tiles
+        self.needed_at = dict.fromkeys(region.results, math.inf)  # first use from memory
         self.placed: list[Group | Op] = []  # last first
 
     def fused(self) -> Region:
         for position, op in reversed(list(enumerate(self.region.ops))):
             if isinstance(op, ops.Constant):
-                self.placed += [op] * (op.result in self.due)
+                self.placed += [op] * (op.result in self.needed_at)
             elif type(op) not in TILE_RULES:
                 self._keep(op, position)
             elif is_cheap(op):
                 self._duplicate(op, position)
-            elif self.readers[op.result] or op.result in self.due:
+            elif self.readers[op.result] or op.result in self.needed_at:
                 self._place(op, position)
         fused: list[Op] = []
         for item in reversed(self.placed):
@@ -93,10 +89,8 @@ class _FusionPass:
             if self.readers[op.result]:
                 self.reasons[op] = "its addresses come from data, so it is a kernel of its own"
         elif not isinstance(op, ops.Fusion):
-            inner = (
-                _FusionPass(r, self.chip, self.merge, self.reasons).fused() for r in op.regions
-            )
-            op = replace(op, regions=tuple(inner))
+            passes = (_FusionPass(r, self.chip, self.merge, self.reasons) for r in op.regions)
+            op = replace(op, regions=tuple(inner.fused() for inner in passes))
         self.placed.append(op)
         regions = list(op.open_regions)
         within = [inner for region in regions for inner in region.walk()]
@@ -111,9 +105,7 @@ class _FusionPass:
         # Unfused, an op still broadcasts its own operands.
         is_free = isinstance(op, ops.Broadcast | ops.Iota) or (is_view(op) and self.merge)
         producer = self.producers.get(op.operands[0]) if op.operands else None
-        is_computed = (
-            producer is not None and type(producer) in TILE_RULES and not is_cheap(producer)
-        )
+        is_computed = producer and type(producer) in TILE_RULES and not is_cheap(producer)
         is_free |= isinstance(op, ops.Convert) and op.operands[0].constant is not None
         for group in self.readers[op.result]:
             if not (self.merge or is_free):
@@ -125,7 +117,7 @@ class _FusionPass:
             if refusal:
                 reason = refusal
                 self._store(op.result, group.position)
-        if op.result not in self.due:
+        if op.result not in self.needed_at:
             return
         if is_view(op):
             self.placed.append(op)
@@ -136,7 +128,7 @@ class _FusionPass:
     def _place(self, op: Op, position: int) -> None:
         readers = sorted(self.readers[op.result], key=lambda group: group.position)
         first, others = next(iter(readers), None), readers[1:]
-        due = self.due.get(op.result)
+        due = self.needed_at.get(op.result)
         if first is None:
             reason = ""
         elif not self.merge:
@@ -145,15 +137,13 @@ class _FusionPass:
             reason = "it is needed in memory before its user runs"
         else:
             is_output = bool(others) or due is not None
-            reason = self._reason_not_to_join(first, op, is_output) or self._join(
-                first, op, is_output
-            )
+            reason = self._join_refusal(first, op, is_output) or self._join(first, op, is_output)
             if not reason:
                 return
         if not (self.merge and self._join_sibling(op, first)):
             self._start(op, position, reason)
 
-    def _reason_not_to_join(self, group: Group, op: Op, is_output: bool) -> str:
+    def _join_refusal(self, group: Group, op: Op, is_output: bool) -> str:
         hero = group.hero
         if isinstance(hero, ops.Contraction) and op.result in group.prologue:
             if op in self.epilogues:
@@ -171,7 +161,7 @@ class _FusionPass:
         kind = op.result.type
         if not op.has(Trait.ELEMENTWISE) or op in self.epilogues or kind.size == 1:
             return False
-        due = min(self.due.get(op.result, math.inf), reader.position if reader else math.inf)
+        due = min(self.needed_at.get(op.result, math.inf), reader.position if reader else math.inf)
         for value in (x for x in op.operands if x.type.size == kind.size):
             for group in list(self.readers[value])[-2:]:
                 alike = group.ops[0].result.type.shape == kind.shape and not group.hero
@@ -204,11 +194,11 @@ class _FusionPass:
                 self._store(start, group.position)
 
     def _store(self, value: Value, position: int) -> None:
-        self.due[value] = min(self.due.get(value, math.inf), position)
+        self.needed_at[value] = min(self.needed_at.get(value, math.inf), position)
 
 
 def _tiled_operands(op: Op) -> int:
-    """How many of its operands it reads in tiles. The rest are scalars that say where."""
+    """How many of its operands it reads in tiles. The rest are scalar start indices."""
     if isinstance(op, ops.Indexed) and not op.has(Trait.INDIRECT):
         return op.first_index
     return len(op.operands)

@@ -1,7 +1,7 @@
 """A fusion as it grows, from its result towards its inputs.
 
 An op may join if its tiles can be made cheaply for at least one of the group's *probes*: plans
-for the least tiles of the result. So the rules that write kernels also decide what fuses.
+for the smallest tiles of the result. So the rules that write kernels also decide what fuses.
 """
 
 import math
@@ -30,14 +30,14 @@ class Group:
         self.probes = [Plan(shape, sizes, chip) for sizes in least_sizes(shape, chip)]
         self.reason = ""  # why its root did not join a user
         if refusal := self.join(root, is_output=True, dot=dot):
-            plan = next(least_plans(root, chip), None)  # the least tile is the best hope
+            plan = next(least_plans(root, chip), None)  # the smallest tile is likeliest to fit
             if plan is None:
                 raise Untileable(refusal)
             self.probes = [plan]
             self._note(root, True, dot or (root if self.probes[0].chunks > 1 else None))
 
     def join(self, op: Op, *, is_output: bool, dot: Op | None = None) -> str:
-        """Take `op`, with room for the `dot` whose epilogue it ends; or give the reason not."""
+        """Add `op`, leaving room for the `dot` whose epilogue it ends. Returns why not, or ""."""
         if len(self.ops) >= MAX_OPS and op is not self.hero:
             return f"its user's fusion has {MAX_OPS} ops already"
         taken, reasons, hero = [], Counter[str](), dot
@@ -83,10 +83,9 @@ class Group:
         if len(fresh) > len(steps) and windows + len(fresh) > MAX_WINDOWS:
             raise Untileable("the fusion would read too many blocks at each step")
         feeds_dot = op.result in self.prologue and isinstance(self.hero, ops.Contraction)
-        largest = max((vregs_of(tile) for _, tile in needs), default=0)
         if isinstance(hero, ops.Contraction):
             self._require_full_mxu(probe, hero, list(steps))
-        elif largest > max_vregs(self.chip):
+        elif any(vregs_of(tile) > max_vregs(self.chip) for _, tile in needs):
             raise Untileable("the least tile of the fusion would not fit in VMEM")
         elif not is_cheap(op) and (hero or not feeds_dot):
             self._require_little_repeated(probe, op, steps, hero)

@@ -40,7 +40,7 @@ class Launch(NamedTuple):
 
 
 def lower(region: Region, cost_model: CostModel, reasons: Reasons) -> dict[Op, Launch]:
-    """What each op launches. A fusion that fits in no tiles is taken apart, in place."""
+    """What each op launches. A fusion that fits in no tiles is unfused, in place."""
     launches: dict[Op, Launch] = {}
     waiting, region.ops = region.ops[::-1], []
     while waiting:
@@ -79,15 +79,10 @@ def _signature(fusion: ops.Fusion, with_sources: bool) -> Hashable:
     body = fusion.body
     values = (*body.parameters, *(x for op in body.ops for x in op.results))
     numbers = {value: number for number, value in enumerate(values)}
-    rows = (
-        (
-            type(op),
-            *map(numbers.get, op.operands),
-            *op.attributes.items(),
-            with_sources and op.source,
-        )
-        for op in (*body.ops, fusion.on(*body.results))
-    )
+    rows = []
+    for op in (*body.ops, fusion.on(*body.results)):
+        source = op.source if with_sources else None
+        rows.append((type(op), *map(numbers.get, op.operands), *op.attributes.items(), source))
     return *(value.type for value in body.parameters), *rows
 
 
@@ -100,9 +95,8 @@ def _launch(key: _FusionKey, cost_model: CostModel) -> Launch:
     for op in working:
         if type(op) not in TILE_RULES:
             raise Error(f"a fusion cannot hold a {op.opcode} op")
-    return _tiled(
-        fusion, _tiling(_FusionKey(_signature(fusion, False), fusion), cost_model), cost_model.chip
-    )
+    tiling = _tiling(_FusionKey(_signature(fusion, False), fusion), cost_model)
+    return _tiled(fusion, tiling, cost_model.chip)
 
 
 @lru_cache(maxsize=1024)
@@ -133,7 +127,7 @@ def _indexed(op: ops.Gather | ops.Scatter, body: Region, chip: Chip) -> Launch:
 
 
 def _lookup_launch(op: ops.Lookup, chip: Chip) -> dict[Op, Launch]:
-    """None, if it runs on the SparseCores."""
+    """Empty if the lookup runs on the SparseCores."""
     try:
         if options_of(op) and chip.sparse_cores:
             return {}

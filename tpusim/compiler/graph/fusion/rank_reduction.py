@@ -9,12 +9,12 @@ from dataclasses import replace
 from tpusim.ir import Op, Region, Shape, Source, Trait, Value, ops
 from tpusim.memory.layout import MAX_RANK
 
-_MOST = MAX_RANK - 1
+_MAX_NDIM = MAX_RANK - 1
 
 
 def exceeds_rank(fusion: ops.Fusion) -> bool:
     is_tiled = not any(op.has(Trait.INDIRECT) for op in fusion.body.ops)
-    return is_tiled and any(x.type.ndim > _MOST for x in (*fusion.operands, *fusion.results))
+    return is_tiled and any(x.type.ndim > _MAX_NDIM for x in (*fusion.operands, *fusion.results))
 
 
 def within_rank(fusion: ops.Fusion) -> list[Op]:
@@ -37,10 +37,10 @@ def within_rank(fusion: ops.Fusion) -> list[Op]:
 
 def _merged(values: tuple[Value, ...]) -> tuple[Value, ...]:
     def merged(kind: Shape) -> Value:
-        leading, kept = kind.shape[: 1 - _MOST], kind.shape[1 - _MOST :]
+        leading, kept = kind.shape[: 1 - _MAX_NDIM], kind.shape[1 - _MAX_NDIM :]
         return Value(Shape((math.prod(leading), *kept), kind.format))
 
-    return tuple(merged(x.type) if x.type.ndim > _MOST else x for x in values)
+    return tuple(merged(x.type) if x.type.ndim > _MAX_NDIM else x for x in values)
 
 
 def _reshapes(old: tuple[Value, ...], new: tuple[Value, ...], source: Source | None) -> list[Op]:

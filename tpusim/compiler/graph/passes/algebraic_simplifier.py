@@ -15,8 +15,8 @@ from tpusim.ir import Op, Region, Trait, Value, ops
 from tpusim.ir.builder import constant
 from tpusim.numerics.formats import BF16, BOOL, E4M3, E5M2, F32, INT8, INT32, HostArray
 
-# The formats that each one holds exactly.
-_HOLDS = {
+# For each format, the others whose every value it can represent.
+HOLDS_EXACTLY = {
     F32: (BF16, E4M3, E5M2, INT8, BOOL),
     BF16: (E4M3, E5M2, INT8, BOOL),
     INT32: (INT8, BOOL),
@@ -79,13 +79,11 @@ def _convert(graph: Rewriter, op: ops.Convert) -> Value | None:
     if not (inner := graph.producer(x, ops.Convert)):
         return None
     (first,) = inner.operands
-    if first.type.format not in _HOLDS.get(x.type.format, ()):
+    if first.type.format not in HOLDS_EXACTLY.get(x.type.format, ()):
         return None
-    return (
-        _copy(graph, first)
-        if first.type.format is fmt
-        else graph.emit(ops.Convert((first,), format=fmt))
-    )
+    if first.type.format is fmt:
+        return _copy(graph, first)
+    return graph.emit(ops.Convert((first,), format=fmt))
 
 
 def _reduce(graph: Rewriter, op: Op) -> Value | None:
@@ -94,7 +92,7 @@ def _reduce(graph: Rewriter, op: Op) -> Value | None:
 
 
 def _dot(graph: Rewriter, op: Op) -> Value | None:
-    """The MXU would narrow again what was widened from bf16, and pads with zeros itself."""
+    """Drops a cast from bf16, which the MXU would undo, and folds zero padding into the op."""
     for side, x in enumerate(op.operands):
         inner = graph.producer(x, ops.Convert)
         if inner and (inner.operands[0].type.format, x.type.format) == (BF16, F32):

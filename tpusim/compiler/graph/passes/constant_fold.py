@@ -25,7 +25,7 @@ _CHUNK_WORDS = 1 << 20
 
 
 def fold_constants(region: Region) -> Region:
-    """A graph with no parameters is there to be run, and stays as it is."""
+    """A graph with no parameters is left alone, since folding would leave nothing to simulate."""
     return _Folder(region).run(region) if region.parameters else region
 
 

@@ -9,8 +9,9 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
+from tpusim.compiler.graph.passes.rewriter import retrace
 from tpusim.ir import Op, Region, Trait, Value, ops
-from tpusim.ir.builder import active, inline, recording
+from tpusim.ir.builder import active
 
 _SAMPLED_ELEMENTS = 64
 
@@ -32,9 +33,7 @@ def eliminate_common_subexpressions(region: Region) -> Region:
             builder.known[key] = builder.add(op)
         return builder.known[key]
 
-    with recording([value.type for value in region.parameters], in_kernel=False) as new:
-        new.results = inline(region, new.parameters, share)
-    return new
+    return retrace(region, share)
 
 
 def _sample(literal: ops.Literal) -> Hashable:

@@ -1,15 +1,14 @@
-"""Puts each call's body in its place, and so the side of a branch that is known to be taken."""
+"""Inlines calls and branches on a constant, and removes loops that are never entered."""
 
 from collections.abc import Sequence
 
+from tpusim.compiler.graph.passes.rewriter import retrace
 from tpusim.ir import Op, Region, Value, ops
-from tpusim.ir.builder import inline, recording
+from tpusim.ir.builder import inline
 
 
 def inline_calls(region: Region) -> Region:
-    with recording([value.type for value in region.parameters], in_kernel=False) as new:
-        new.results = inline(region, new.parameters, _in_place)
-    return new
+    return retrace(region, _in_place)
 
 
 def _in_place(op: Op) -> Sequence[Value] | None:

@@ -25,7 +25,7 @@ def assign_layouts(region: Region) -> Region:
 
 
 class _Planner:
-    """Chooses for each group in turn, taking those to come as they are written."""
+    """Chooses each group's order in turn, assuming that later groups stay as written."""
 
     def __init__(self, region: Region) -> None:
         everything = list(region.walk())
@@ -55,9 +55,8 @@ class _Planner:
 
     def best(self, group: dict[Op, None]) -> Order:
         written = tuple(range(next(iter(group)).result.type.ndim))
-        inputs = {
-            x: None for op in group for x in op.operands if self.producers.get(x) not in group
-        }
+        operands = dict.fromkeys(x for op in group for x in op.operands)
+        inputs = (x for x in operands if self.producers.get(x) not in group)
         arriving = [edge for x in inputs for edge in self.arriving(x)]
         leaving = [edge for op in group for edge in self.leaving(op.result, group)]
         saved: Counter[Order] = Counter()
@@ -78,7 +77,7 @@ class _Planner:
         return min((o for o in candidates if all(_keeps_bits(op, o) for op in group)), key=cost)
 
     def arriving(self, value: Value) -> Iterator[tuple[Value, Order]]:
-        """An input, and the order in which it needs no transpose. One that any suits has none."""
+        """An input and the order in which it needs no transpose; nothing if any order suits it."""
         producer = self.producers.get(value)
         if isinstance(producer, ops.Broadcast):
             (value,) = producer.operands
@@ -133,7 +132,7 @@ class _Transposer(Rewriter):
         return self.emit(ops.Transpose((result,), axes=tuple(map(order.index, sorted(order)))))
 
     def dot(self, op: ops.DotGeneral) -> Value | None:
-        """Takes in a transpose that keeps the order of the axes that reach the result."""
+        """Folds an operand's transpose into the dot, if it keeps the free axes in order."""
         for side, x in enumerate(op.operands):
             if not (inner := self.producer(x, ops.Transpose)):
                 continue

@@ -45,9 +45,8 @@ def reshape(graph: Rewriter, op: ops.Reshape) -> Value | None:
         if [n for n in shape if n > 1] != [n for n in x.type.shape if n > 1]:
             return None
         sizes = (own for own, n in zip(small.type.shape, x.type.shape, strict=True) if n > 1)
-        small = graph.emit(
-            ops.Reshape((small,), shape=tuple(next(sizes) if n > 1 else 1 for n in shape))
-        )
+        small_shape = tuple(next(sizes) if n > 1 else 1 for n in shape)
+        small = graph.emit(ops.Reshape((small,), shape=small_shape))
     return graph.emit(ops.Broadcast((small,), shape=shape))
 
 
@@ -62,8 +61,7 @@ def broadcast(graph: Rewriter, op: ops.Broadcast) -> Value | None:
 
 
 def slice_(graph: Rewriter, op: ops.Slice) -> Value | None:
-    (x,) = op.operands
-    starts, steps, shape = op.starts, op.steps, op.shape
+    (x,), starts, steps, shape = op.operands, op.starts, op.steps, op.shape
     if x.type.shape == shape and not any(starts):
         return x
     if inner := graph.producer(x, ops.Slice):

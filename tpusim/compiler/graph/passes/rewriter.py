@@ -4,11 +4,18 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from tpusim.ir import Op, Region, Trait, Value, ops
-from tpusim.ir.builder import active, inline, recording
+from tpusim.ir.builder import Rewrite, active, inline, recording
 from tpusim.ir.evaluator import evaluate_op
 from tpusim.numerics.formats import F32, HostArray
 
 Kind = TypeVar("Kind", bound=Op)
+
+
+def retrace(region: Region, rewrite: Rewrite) -> Region:
+    """A copy of a graph, in which `rewrite` may replace any op."""
+    with recording([value.type for value in region.parameters], in_kernel=False) as new:
+        new.results = inline(region, new.parameters, rewrite)
+    return new
 
 
 class Rewriter:
@@ -24,9 +31,7 @@ class Rewriter:
         raise NotImplementedError
 
     def run(self, region: Region) -> Region:
-        with recording([value.type for value in region.parameters], in_kernel=False) as new:
-            new.results = inline(region, new.parameters, self._rewrite)
-        return new
+        return retrace(region, self._rewrite)
 
     def emit(self, op: Op) -> Value:
         """Add an op with one result. It may be replaced in its turn."""
@@ -52,7 +57,7 @@ class Rewriter:
         return ops.constant_op(value).evaluate().astype(value.type.dtype)
 
     def is_rounded(self, value: Value) -> bool:
-        """Whether the ALU would copy `value` bit for bit, as it need not an input."""
+        """Whether the ALU would copy `value` bit for bit. An input may hold subnormals or NaNs."""
         if value.type.format.is_float and value.constant is not None:
             return not 0 < value.constant & 0x7FFFFFFF < 1 << 23
         return not value.type.format.is_float or value in self._rounded

@@ -1,6 +1,6 @@
-"""Where a tile starts, as a sum of terms that are known only when the kernel runs.
+"""Affine expressions for where a tile starts, in terms known only when the kernel runs.
 
-Keeping it in symbols shows when two tiles are the same, what one is aligned to, and whether it
+The symbolic form shows when two tiles are the same, what one is aligned to, and whether it
 can pass an edge.
 """
 
@@ -10,9 +10,10 @@ import math
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tpusim.ir import Value
+from tpusim.trace.tracer import DuckArray
 
 STREAM = -1  # the grid's last axis, along which a long sum is taken a chunk at a time
 
@@ -40,7 +41,8 @@ class Divided(NamedTuple):
 Term = Counter | Given | Divided
 
 # Traces a term, in the body or the index map that is being recorded.
-TERMS: ContextVar[Callable[[Counter | Given], Any]] = ContextVar("terms")
+TermTracer = Callable[[Counter | Given], DuckArray]
+TERMS: ContextVar[TermTracer] = ContextVar("terms")
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,7 +92,7 @@ class Index:
         for term, _ in self.terms:
             yield from term.dividend.leaves() if isinstance(term, Divided) else (term,)
 
-    def traced(self) -> Any:
+    def traced(self) -> DuckArray | int:
         return sum((_traced(term) * factor for term, factor in self.terms), self.offset)
 
 
@@ -113,7 +115,7 @@ def _bounds(term: Term) -> tuple[int, int]:
     return low // term.divisor, high // term.divisor
 
 
-def _traced(term: Term) -> Any:
+def _traced(term: Term) -> DuckArray | int:
     if not isinstance(term, Divided):
         return TERMS.get()(term)
     return divmod(term.dividend.traced(), term.divisor)[term.is_remainder]

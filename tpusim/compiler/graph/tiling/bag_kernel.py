@@ -1,20 +1,19 @@
 """The kernel for a lookup on the TensorCores: a DMA for each id, and a sum for each bag."""
 
-from typing import Any
-
 import numpy as np
 
 from tpusim import lang as tl
 from tpusim.chips import Chip
 from tpusim.compiler.graph.tiling.tiles import max_vregs
 from tpusim.ir.types import Shape
+from tpusim.lang.copies import AsyncCopy
 from tpusim.memory.layout import LANES, SUBLANES
 from tpusim.trace.tracer import Array, DuckArray
 
 _MAX_IDS = 512  # whose rows are fetched together
 
 
-def lookup(chip: Chip, combiner: str, table: Array, ids: Array, *others: Array) -> Any:
+def lookup(chip: Chip, combiner: str, table: Array, ids: Array, *others: Array) -> object:
     """`others` are the offsets, and then the weights if there are any."""
     count, bags, width = ids.size, others[0].size - 1, table.shape[1]
     max_rows = max(max_vregs(chip) // tl.cdiv(width, LANES), 1) * SUBLANES
@@ -28,7 +27,7 @@ def lookup(chip: Chip, combiner: str, table: Array, ids: Array, *others: Array) 
         first_bag = tl.program_id(0) * height
         here = np.minimum(bags - first_bag, height)
 
-        def fetch(source: tl.Ref, target: tl.Ref, start: Any) -> Any:
+        def fetch(source: tl.Ref, target: tl.Ref, start: DuckArray) -> DuckArray:
             """A copy cannot overhang, so the last starts early. Gives where it started."""
             start = np.minimum(start, source.shape[0] - target.shape[0])
             copy = tl.make_async_copy(source.at[tl.ds(start, target.shape[0])], target, semaphore)
@@ -42,21 +41,21 @@ def lookup(chip: Chip, combiner: str, table: Array, ids: Array, *others: Array) 
         if combiner != "sum":
             tl.fori_loop(0, here, lambda bag, _: totals.__setitem__(bag, 0.0))
 
-        def take_chunk(number: Any, _: None) -> None:
+        def take_chunk(number: Array, _: None) -> None:
             low = begin + number * chunk
             high, base = np.minimum(low + chunk, end), fetch(ids_ref, picks, low)
             if is_weighted:
                 fetch(weights_ref[0], gains, low)
 
-            def copy(at: Any) -> Any:
+            def copy(at: Array) -> AsyncCopy:
                 source = table_ref.at[tl.ds(picks[at], 1)]
                 return tl.make_async_copy(source, rows.at[tl.ds(at, 1)], semaphore)
 
             tl.fori_loop(low - base, high - base, lambda at, _: copy(at).start())
             tl.fori_loop(low - base, high - base, lambda at, _: copy(at).wait())
 
-            def take_bag(bag: Any, _: None) -> None:
-                def add(at: Any, _: None) -> None:
+            def take_bag(bag: Array, _: None) -> None:
+                def add(at: Array, _: None) -> None:
                     row = rows[tl.ds(at, 1)].astype(np.float32)
                     gain: Array | np.float32 = np.float32(1)
                     if is_weighted:
@@ -71,7 +70,7 @@ def lookup(chip: Chip, combiner: str, table: Array, ids: Array, *others: Array) 
 
             tl.fori_loop(0, here, take_bag)
 
-        def divide(bag: Any, _: None) -> None:
+        def divide(bag: Array, _: None) -> None:
             total: DuckArray = np.broadcast_to(totals[bag], (1, width))
             divisor = total if combiner == "mean" else np.sqrt(total)
             out_ref[tl.ds(bag, 1)] = np.where(total == 0, 0, out_ref[tl.ds(bag, 1)] / divisor)

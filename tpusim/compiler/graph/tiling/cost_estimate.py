@@ -71,9 +71,8 @@ def _axes(tile: Tile) -> set[int]:
 def _traffic(value: Value, tile: Tile, grid: dict[int, int], depth: int, chip: Chip) -> _Traffic:
     kind, axes = value.type, _axes(tile)
     tiles, runs, contiguous = 1, 1, True
-    for (start, size), length, unit in reversed(
-        [*zip(tile, kind.shape, units_of(kind.shape), strict=True)]
-    ):
+    dimensions = list(zip(tile, kind.shape, units_of(kind.shape), strict=True))
+    for (start, size), length, unit in reversed(dimensions):
         slack = unit - math.gcd(start.multiple, unit)
         count = min(ceil_div(size + slack, unit), ceil_div(length, unit))
         tiles, runs = tiles * count, runs if contiguous else runs * count
@@ -106,13 +105,11 @@ def _mxu_cycles(op: Op, step: Step, chip: Chip) -> float:
 
 
 def _held_vregs(op: Op, tile: Tile, step: Step) -> float:
-    """What a step is likely to keep in VMEM: its total, and spills."""
+    """What a step is likely to keep in VMEM: its accumulator, and spills."""
     held = vregs_of(tile) * (step.chunks > 1 or step.dots[0] > 1)
     for value, needed in step.needs:
         if isinstance(op, ops.DotGeneral):
             held += vregs_of(needed) // (2 if value.type.format.itemsize == 4 else 8)
-        elif not isinstance(op, ops.Broadcast | ops.Slice) and needed != tile:
-            held += (
-                vregs_of(needed) * (2 if isinstance(op, ops.Convolution) else 1) * (step.passes > 0)
-            )
+        elif step.passes and needed != tile and not isinstance(op, ops.Broadcast | ops.Slice):
+            held += vregs_of(needed) * (2 if isinstance(op, ops.Convolution) else 1)
     return held

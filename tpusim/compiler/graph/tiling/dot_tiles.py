@@ -5,26 +5,17 @@ fusing changes no bit.
 """
 
 import math
+from collections.abc import Callable
 from functools import reduce
-from typing import Any
+from operator import add, mul
 
 import numpy as np
 
 from tpusim.chips import Chip
+from tpusim.compiler.graph.tiling import tiles
 from tpusim.compiler.graph.tiling.oriented_blocks import Block, inside
-from tpusim.compiler.graph.tiling.reduction_tiles import under
-from tpusim.compiler.graph.tiling.tiles import (
-    MAX_PARTS,
-    Range,
-    Step,
-    Tile,
-    Untileable,
-    even_size,
-    max_vregs,
-    sizes_of,
-    streamed,
-    whole,
-)
+from tpusim.compiler.graph.tiling.reduction_tiles import input_range
+from tpusim.compiler.graph.tiling.tiles import Range, Step, Tile, Untileable, kept_axes, sizes_of
 from tpusim.ir import Op, ops
 from tpusim.memory.layout import LANES, SUBLANES, ceil_div
 from tpusim.trace.data_movement import concatenate, getitem, reshape
@@ -37,7 +28,7 @@ _USUAL_EDGE = 1024  # of a dot's tile
 
 def _depth(length: int, most: int, chip: Chip) -> int:
     unit = math.lcm(chip.mxu_size, LANES) if chip.mxu_size % LANES == 0 else LANES
-    return even_size(length, max(most // unit, 1) * unit, unit)
+    return tiles.even_size(length, max(most // unit, 1) * unit, unit)
 
 
 def _halving_pays(op: Op, depth_bytes: int, chip: Chip) -> bool:
@@ -52,18 +43,18 @@ def _halving_pays(op: Op, depth_bytes: int, chip: Chip) -> bool:
 
 
 def dot(op: Op, tile: Tile, chip: Chip) -> Step:
-    """Of [*batch, *rows, k] and [*batch, k, n], as `canonicalize` leaves it."""
+    """A dot of [*batch, *rows, k] and [*batch, k, n], as `canonicalize` leaves it."""
     a, b = op.operands
     k, batch = a.type.shape[-1], b.type.ndim - 2
     itemsize = max(a.type.format.itemsize, b.type.format.itemsize)
-    most = min(8 * max_vregs(chip), 4096) // itemsize
+    most = min(8 * tiles.max_vregs(chip), 4096) // itemsize
     if k > most >= 2 * _USUAL_EDGE and _halving_pays(op, most // 2 * itemsize, chip):
         most //= 2
-    (chunk,), chunks = streamed([k], [_depth(k, most, chip)])
+    (chunk,), chunks = tiles.streamed([k], [_depth(k, most, chip)])
     left, right = (*tile[:-1], chunk), (*tile[:batch], chunk, tile[-1])
     sizes = sizes_of(tile)
     count, rows = math.prod(sizes[:batch]), math.prod(sizes[batch:-1])
-    if count > MAX_PARTS:
+    if count > tiles.MAX_PARTS:
         raise Untileable("a tile would hold too many of the dot's batches")
 
     def finish(lhs: Block, rhs: Block) -> Block:
@@ -72,22 +63,15 @@ def dot(op: Op, tile: Tile, chip: Chip) -> Step:
         w = _in_order(inside(rhs, right, {batch: k}, 0), right)
         lead = (count,) * (count > 1)
         dot = matmul(reshape(x, (*lead, rows, -1)), reshape(w, (*lead, chunk.size, -1)))
-        return _compact(dot, sizes)
+        kept = kept_axes(sizes)
+        return Block(reshape(dot, [sizes[axis] for axis in kept]), kept)
 
     dots = count, rows, chunk.size, sizes[-1]
     return Step([(a, left), (b, right)], finish, chunks, passes=0, dots=dots)
 
 
-def _kept(sizes: list[int]) -> list[int]:
-    return [axis for axis, size in enumerate(sizes) if size > 1 or axis == len(sizes) - 1]
-
-
 def _in_order(block: Block, tile: Tile) -> Array:
-    return block.spread(_kept(sizes_of(tile)), tile)
-
-
-def _compact(x: Array, sizes: list[int]) -> Block:
-    return Block(reshape(x, [sizes[axis] for axis in _kept(sizes)]), _kept(sizes))
+    return block.spread(kept_axes(sizes_of(tile)), tile)
 
 
 def convolution(op: ops.Convolution, tile: Tile, chip: Chip) -> Step:
@@ -96,17 +80,17 @@ def convolution(op: ops.Convolution, tile: Tile, chip: Chip) -> Step:
     *window, channels, _ = w.type.shape
     strides, padding, gaps = op.strides, op.padding, op.dilations
     taps = _taps_a_step(window)
-    most = 32 * max_vregs(chip) // (math.prod(taps) * w.type.format.itemsize)
+    most = 32 * tiles.max_vregs(chip) // (math.prod(taps) * w.type.format.itemsize)
     depth = _depth(channels, min(most, 1024), chip)
-    (*offsets, chunk), chunks = streamed([*window, channels], [*taps, depth])
+    (*offsets, chunk), chunks = tiles.streamed([*window, channels], [*taps, depth])
     # Each row of patches starts a vreg.
     *places, last = tile[1:-1]
     places.append(Range(last.start, ceil_div(last.size, SUBLANES) * SUBLANES))
     befores = [before for before, _ in padding]
     is_depthwise = op.groups > 1
-    halo = map(under, places, offsets, strides, befores, gaps)
+    halo = map(input_range, places, offsets, strides, befores, gaps)
     images = (tile[0], *halo, tile[-1] if is_depthwise else chunk)
-    filters = (*offsets, whole(1) if is_depthwise else chunk, tile[-1])
+    filters = (*offsets, tiles.whole(1) if is_depthwise else chunk, tile[-1])
     edges = {axis: x.type.shape[axis] for axis, pair in enumerate(padding, 1) if any(pair)}
     if not is_depthwise:
         edges[len(tile) - 1] = channels
@@ -121,11 +105,11 @@ def convolution(op: ops.Convolution, tile: Tile, chip: Chip) -> Step:
         pixels = inside(lhs, images, edges, 0).spread(range(len(images)), images)
         weights = inside(rhs, filters, {len(taps): channels}, 0).spread(range(len(tile)), filters)
         lines = [getitem(pixels, (..., cut(-1, tap), slice(None))) for tap in range(taps[-1])]
-        dot: Any = matmul
+        dot: Callable[[Array, Array], Array] = matmul
         if is_depthwise:
             wide = op.result.type.format
             lines, weights = [line.astype(wide) for line in lines], weights.astype(wide)
-            dot = np.multiply
+            dot = mul
         elif abreast > 1:
             lines = [concatenate(lines, -1)]
             weights = reshape(weights, (*taps[:-1], 1, -1, tile[-1].size))
@@ -134,7 +118,7 @@ def convolution(op: ops.Convolution, tile: Tile, chip: Chip) -> Step:
             for at in np.ndindex(*taps[:-1])
             for across, line in enumerate(lines)
         )
-        return Block(reduce(np.add, terms)[..., : last.size, :], range(len(tile)))
+        return Block(reduce(add, terms)[..., : last.size, :], range(len(tile)))
 
     rows = tile[0].size * math.prod(sizes_of(tuple(places)))
     count = 0 if is_depthwise else math.prod(taps) // abreast
@@ -144,7 +128,7 @@ def convolution(op: ops.Convolution, tile: Tile, chip: Chip) -> Step:
 
 
 def _taps_a_step(window: list[int]) -> list[int]:
-    """Along each axis, a divisor of the window: a tap past its end would meet real pixels."""
+    """The taps per step along each axis. They divide the window: an extra tap would read pixels."""
     taps: list[int] = []
     for length in reversed(window):
         room = min(_MAX_TAPS // math.prod(taps), length)

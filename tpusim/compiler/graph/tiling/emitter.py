@@ -1,18 +1,18 @@
 """Writes a fusion's plan as an ordinary kernel."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from tpusim.compiler.graph.flops import useful_flops
-from tpusim.compiler.graph.tiling.affine_indices import STREAM, TERMS, Counter, Given
+from tpusim.compiler.graph.tiling.affine_indices import STREAM, TERMS, Counter, Given, TermTracer
 from tpusim.compiler.graph.tiling.oriented_blocks import Block
 from tpusim.compiler.graph.tiling.reduction_tiles import identity
 from tpusim.compiler.graph.tiling.step_plan import Plan, Sizes
-from tpusim.compiler.graph.tiling.tiles import Need, Range, Tile, sizes_of, whole
+from tpusim.compiler.graph.tiling.tiles import Need, Range, Tile, kept_axes, sizes_of, whole
 from tpusim.ir import Buffer, Kernel, Operand, Region, Shape, Space, Value, ops
 from tpusim.ir.builder import active, recording, sourced_from
 from tpusim.lang.operands import INDEX, checked, resident
@@ -20,7 +20,7 @@ from tpusim.lang.refs import Ref
 from tpusim.trace.context import setting
 from tpusim.trace.control_flow import when
 from tpusim.trace.promotion import as_value
-from tpusim.trace.tracer import Array
+from tpusim.trace.tracer import Array, DuckArray
 
 AGAIN = "_again"  # ends the name of a fusion that repeats another
 
@@ -38,7 +38,7 @@ class Tiling(NamedTuple):
 
 
 def is_repeat(fusion: ops.Fusion) -> bool:
-    """Whether it makes again what was dropped to save memory, which is no useful work."""
+    """Whether it recomputes what was dropped to save memory, which is no useful work."""
     return fusion.name.endswith(AGAIN)
 
 
@@ -54,17 +54,17 @@ def emit_kernel(fusion: ops.Fusion, tiling: Tiling, plan: Plan) -> tuple[Kernel,
     with emitter.on_the_grid() as region:
         emitter.step(region.parameters)
     kernel = Kernel(
-        fusion.name,
-        tuple(emitter.grid.values()),
-        tuple(axis != STREAM for axis in emitter.grid),
-        tuple(emitter.inputs.values()),
-        tuple(emitter.outputs),
-        tuple(emitter.scratch),
-        region,
-        None,
-        0 if is_repeat(fusion) else sum(map(useful_flops, body.ops)) or None,
-        (),
-        fusion.source,
+        name=fusion.name,
+        grid=tuple(emitter.grid.values()),
+        parallel=tuple(axis != STREAM for axis in emitter.grid),
+        inputs=tuple(emitter.inputs.values()),
+        outputs=tuple(emitter.outputs),
+        scratch=tuple(emitter.scratch),
+        body=region,
+        vmem_limit_bytes=None,
+        useful_flops=0 if is_repeat(fusion) else sum(map(useful_flops, body.ops)) or None,
+        aliases=(),
+        source=fusion.source,
     )
     return kernel, [body.parameters.index(value) for value, _ in emitter.inputs]
 
@@ -81,8 +81,8 @@ class _Emitter:
     def on_the_grid(self) -> Iterator[Region]:
         """Record a function of the grid's indices."""
         with recording([INDEX] * len(self.grid)) as region, sourced_from(self.source):
-            terms: Callable[[Counter | Given], Any] = partial(self.term, region.parameters)
-            with setting(TERMS, terms):
+            trace_term: TermTracer = partial(self.term, region.parameters)
+            with setting(TERMS, trace_term):
                 yield region
 
     def step(self, indices: Sequence[Value]) -> None:
@@ -99,7 +99,7 @@ class _Emitter:
     def accumulate(self, need: Need, chunk: Array) -> tuple[Ref, Sequence[int | None]]:
         reducer = self.plan.steps[need][1].reducer
         with recording(nested=True) as adding:  # first, since it settles the total's type
-            (part,) = self.made([need], {})
+            (part,) = self.compute([need], {})
             self.scratch.append(checked(Buffer("total", part.array.type, Space.VMEM, "scratch")))
             total = Ref(self.scratch[-1])
             total[...] = getattr(np, reducer)(total[...], part.array)
@@ -109,13 +109,13 @@ class _Emitter:
 
     def write(self, known: dict[Need, Block]) -> None:
         needs = [(value, self.plan.outputs[value]) for value in self.body.results]
-        for (value, tile), block in zip(needs, self.made(needs, known), strict=True):
+        for (value, tile), block in zip(needs, self.compute(needs, known), strict=True):
             name = f"out{len(self.outputs)}"
             operand, axes = self.operand(name, "output", value, tile)
             self.outputs.append(operand)
             Ref(operand.block)[...] = block.spread(axes if tile else [None], tile)
 
-    def made(self, needs: Iterable[Need], known: dict[Need, Block]) -> list[Block]:
+    def compute(self, needs: Iterable[Need], known: dict[Need, Block]) -> list[Block]:
         wanted, steps = set(needs), []
         for need, (op, step) in self.plan.steps.items():
             if need in wanted and need not in known:
@@ -139,10 +139,9 @@ class _Emitter:
         return Block(Ref(self.inputs.setdefault((value, tile), operand).block)[...], axes)
 
     def operand(self, name: str, role: str, value: Value, tile: Tile) -> tuple[Operand, list[int]]:
-        """With the dimensions that its block keeps."""
+        """The kernel's operand for a tile of `value`, and the dimensions that its block keeps."""
         kind, tile = in_memory(value.type), tile or (whole(1),)
-        sizes = sizes_of(tile)
-        kept = [axis for axis, size in enumerate(sizes) if size > 1 or axis == len(sizes) - 1]
+        kept = kept_axes(sizes := sizes_of(tile))
         with self.on_the_grid() as index_map:
             index_map.results = tuple(map(_touching, tile, kind.shape))
         leaves = [leaf for start, _ in tile for leaf in start.leaves()]
@@ -152,7 +151,7 @@ class _Emitter:
         block = Buffer(name, Shape([sizes[axis] for axis in kept], kind.format), Space.VMEM, role)
         return Operand(array, block, tuple(sizes), index_map, depth, self.source, True), kept
 
-    def term(self, indices: Sequence[Value], term: Counter | Given) -> Any:
+    def term(self, indices: Sequence[Value], term: Counter | Given) -> DuckArray:
         if isinstance(term, Counter):
             return Array(indices[list(self.grid).index(term.axis)])
         if (term.value, None) not in self.inputs:

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from functools import reduce
 from itertools import product
 from operator import and_
-from typing import Any
 
 import numpy as np
 
 from tpusim import lang as tl
 from tpusim.chips import Chip
-from tpusim.compiler.graph.tiling.step_plan import units_of
+from tpusim.compiler.graph.tiling.step_plan import Sizes, units_of
 from tpusim.compiler.graph.tiling.tiles import even_size, max_vregs
 from tpusim.ir.types import Shape
+from tpusim.lang.copies import AsyncCopy
 from tpusim.memory.layout import LANES, SUBLANES, tile_grid
 from tpusim.numerics.formats import F32
 from tpusim.trace.tracer import Array, DuckArray
@@ -21,7 +21,7 @@ from tpusim.trace.tracer import Array, DuckArray
 _MAX_INDICES = 256  # in a step
 
 
-def gather(chip: Chip, x: Array, *indices: Array) -> Any:
+def gather(chip: Chip, x: Array, *indices: Array) -> object:
     """A DMA for each index, straight into the block of the result."""
     rest, count = x.shape[len(indices) :], indices[0].size
     out = Shape((count, *(rest or (1,))), x.dtype)
@@ -34,7 +34,7 @@ def gather(chip: Chip, x: Array, *indices: Array) -> Any:
         here = np.minimum(count - tl.program_id(0) * rows, rows)
 
         def fetch(lengths: Sequence[int]) -> None:
-            def copy(row: Any) -> Any:
+            def copy(row: Array) -> AsyncCopy:
                 pairs = zip(id_refs, x.shape, strict=False)
                 at: list[DuckArray] = [np.clip(ids[row], 0, n - 1) for ids, n in pairs]
                 axes = enumerate(zip(part, lengths, strict=True), 1)
@@ -47,9 +47,8 @@ def gather(chip: Chip, x: Array, *indices: Array) -> Any:
             tl.fori_loop(0, here, lambda row, _: copy(row).wait())
 
         # A DMA of our own cannot overhang, so the ragged end of each axis has its own branch.
-        for lengths in product(
-            *({n, length % n or n} for n, length in zip(part, out.shape[1:], strict=True))
-        ):
+        choices = ({n, length % n or n} for n, length in zip(part, out.shape[1:], strict=True))
+        for lengths in product(*choices):
             axes = enumerate(zip(lengths, part, out.shape[1:], strict=True), 1)
             ends = [
                 (tl.program_id(axis) == grid[axis] - 1) == (n < size)
@@ -71,7 +70,7 @@ def gather(chip: Chip, x: Array, *indices: Array) -> Any:
     )(x, *indices)
 
 
-def scatter(chip: Chip, function: str, x: Array, updates: Array, *indices: Array) -> Any:
+def scatter(chip: Chip, function: str, x: Array, updates: Array, *indices: Array) -> object:
     """Each block of the result stays in VMEM while every update goes by, in order."""
     picked, count = len(indices), indices[0].size
     is_elementwise = picked == x.ndim
@@ -91,7 +90,7 @@ def scatter(chip: Chip, function: str, x: Array, updates: Array, *indices: Array
         def _() -> None:
             out_ref[...] = x_ref[...]
 
-        def update(row: Any, carried: None) -> None:
+        def update(row: Array, carried: None) -> None:
             ids = [ref[row] for ref in id_refs]
             at = [index - tl.program_id(axis) * sizes[axis] for axis, index in enumerate(ids)]
             tests = zip(ids, at, x.shape, sizes, strict=False)
@@ -129,12 +128,10 @@ def _max_indices(chip: Chip, vectors: int) -> int:
     return max(min(chip.smem_bytes // (8 * vectors), _MAX_INDICES) // SUBLANES, 1) * SUBLANES
 
 
-def _fitted(
-    shape: Sequence[int], most: Sequence[int], vregs: int, axes: int | None = None
-) -> list[int]:
+def _fitted(shape: Sizes, most: Sizes, vregs: int, axes: int | None = None) -> list[int]:
     """A block of at most `vregs`, if cutting the first `axes` dimensions in turn can give one."""
     sizes = list(map(min, shape, most))
-    for axis, unit in enumerate(units_of(tuple(shape))[:axes]):
+    for axis, unit in enumerate(units_of(shape)[:axes]):
         while math.prod(tile_grid(tuple(sizes), F32)) > vregs and sizes[axis] > unit:
             sizes[axis] = even_size(shape[axis], max(sizes[axis] // 2 // unit, 1) * unit, unit)
     return sizes

@@ -1,4 +1,4 @@
-"""A tile in vregs, lying whichever way it came.
+"""A tile in vregs, with its dimensions in whichever order they were produced.
 
 A transpose or a broadcast only relabels a block. Its elements move when an op needs them in some
 order, so that a chain of such ops moves them once, or never.
@@ -7,7 +7,6 @@ order, so that a chain of such ops moves them once, or never.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -17,7 +16,7 @@ from tpusim.ir.builder import emit
 from tpusim.lang.primitives import iota
 from tpusim.trace.data_movement import along, broadcast_to, reshape, transpose
 from tpusim.trace.promotion import as_value
-from tpusim.trace.tracer import Array
+from tpusim.trace.tracer import Array, ArrayLike
 
 Axes = Sequence[int | None]
 Ranges = Sequence[tuple[Index, int]]
@@ -35,7 +34,7 @@ class Block:
         return Block(self.array, [a if a is None else rename(a) for a in self.axes])
 
     def laid(self, axes: Axes) -> Array:
-        """With its dimensions in the places that `axes` gives them. A scalar stays one."""
+        """The array, with its dimensions in the order of `axes`. A scalar stays a scalar."""
         if not self.axes:
             return self.array
         rank = max(len(axes), len(self.axes))
@@ -54,7 +53,7 @@ class Block:
         return reshape(x, [sizes.get(axis, 1) for axis in axes])
 
     def spread(self, axes: Axes, tile: Ranges) -> Array:
-        """The same, with every element of `tile` along `axes` really there."""
+        """As `laid`, and broadcast to the tile's full size along `axes`."""
         return broadcast_to(self.laid(axes), [1 if a is None else tile[a][1] for a in axes])
 
     def holding(self, axis: int, tile: Ranges) -> tuple[Array, list[int | None]]:
@@ -79,15 +78,11 @@ def common_axes(blocks: Sequence[Block]) -> list[int | None]:
 
 
 def combined(op: Op, *blocks: Block) -> Block:
-    """An elementwise op, on these in place of its own operands."""
+    """Apply an elementwise op to `blocks`, in place of its own operands."""
     axes = common_axes(blocks)
     arrays = [block.laid(axes) for block in blocks]
     shape = np.broadcast_shapes(*(array.shape for array in arrays))
     return Block(Array(emit(op.on(*(as_value(x, shape=shape) for x in arrays)))), axes)
-
-
-def filled(number: Any, like: Block) -> Block:
-    return Block(Array(as_value(number, like.array.type.format)))
 
 
 def positions(axis: int, tile: Ranges, like: Axes = ()) -> Block:
@@ -102,8 +97,8 @@ def positions(axis: int, tile: Ranges, like: Axes = ()) -> Block:
     return Block(counted + start.traced() if start.multiple else counted, axes)
 
 
-def inside(block: Block, tile: Ranges, lengths: dict[int, int], otherwise: Any) -> Block:
-    """`block`, but `otherwise` where the tile overhangs its array along the axes in `lengths`."""
+def inside(block: Block, tile: Ranges, lengths: dict[int, int], fill: Block | ArrayLike) -> Block:
+    """`block`, but `fill` where the tile overhangs its array along the axes in `lengths`."""
     keep = None
     for axis, length in lengths.items():
         low, high = tile[axis][0].bounds
@@ -115,8 +110,9 @@ def inside(block: Block, tile: Ranges, lengths: dict[int, int], otherwise: Any) 
             keep = test if keep is None else combined(ops.BitwiseAnd(), keep, test)
     if keep is None:
         return block
-    other = otherwise if isinstance(otherwise, Block) else filled(otherwise, block)
-    return combined(ops.Select(), keep, block, other)
+    if not isinstance(fill, Block):
+        fill = Block(Array(as_value(fill, block.array.type.format)))
+    return combined(ops.Select(), keep, block, fill)
 
 
 def _named(axes: Axes) -> list[int]:

@@ -5,17 +5,9 @@ import functools
 import numpy as np
 
 from tpusim.chips import Chip
+from tpusim.compiler.graph.tiling import tiles
 from tpusim.compiler.graph.tiling.oriented_blocks import Block, inside
-from tpusim.compiler.graph.tiling.tiles import (
-    Range,
-    Step,
-    Tile,
-    even_size,
-    max_vregs,
-    replaced,
-    streamed,
-    whole,
-)
+from tpusim.compiler.graph.tiling.tiles import Range, Step, Tile, replaced, whole
 from tpusim.ir import ops
 from tpusim.ir.builder import emit
 from tpusim.numerics import alu
@@ -28,6 +20,7 @@ _MAX_SERIAL_TAPS = 4  # a longer window is built by doubling
 
 
 def identity(function: str, fmt: Format) -> np.generic:
+    """The machine's identity for a reducer. For a sum it is −0, where `ops.identity` has +0."""
     word = np.int32(identity_word(alu.function(function, fmt.is_float)))
     return word.view(np.float32) if fmt.is_float else word
 
@@ -36,14 +29,14 @@ def chunk_length(op: ops.Reduce, chip: Chip) -> int:
     """How much of its axis a reduction takes at a time."""
     kind, axis = op.operands[0].type, op.axis
     width, length = accumulator_count(axis, kind.ndim), kind.shape[axis]
-    most = max_vregs(chip) * width // 2
-    return length if length <= most else even_size(length, most // 2, width)
+    most = tiles.max_vregs(chip) * width // 2
+    return length if length <= most else tiles.even_size(length, most // 2, width)
 
 
 def reduce(op: ops.Reduce, tile: Tile, chip: Chip) -> Step:
     (x,), axis, function = op.operands, op.axis, op.function
     length, after = x.type.shape[axis], x.type.ndim - 1 - axis
-    (chunk,), chunks = streamed([length], [chunk_length(op, chip)])
+    (chunk,), chunks = tiles.streamed([length], [chunk_length(op, chip)])
     own = replaced(tile, axis, chunk)
 
     def finish(block: Block) -> Block:
@@ -63,8 +56,8 @@ def reduce(op: ops.Reduce, tile: Tile, chip: Chip) -> Step:
     return Step([(x, own)], finish, chunks, function.name)
 
 
-def under(outputs: Range, taps: Range, stride: int, before: int, gap: int) -> Range:
-    """The inputs that some taps of a sliding window meet, for a run of its places."""
+def input_range(outputs: Range, taps: Range, stride: int, before: int, gap: int) -> Range:
+    """The range of inputs that `taps` of a sliding window read, for a range of its outputs."""
     start = outputs.start * stride + taps.start * gap + -before
     return Range(start, (outputs.size - 1) * stride + (taps.size - 1) * gap + 1)
 
@@ -73,7 +66,7 @@ def reduce_window(op: ops.ReduceWindow, tile: Tile, _: Chip) -> Step:
     (x,), function = op.operands, op.function
     slides = list(zip(op.window, op.strides, op.padding, op.dilations, strict=True))
     own = tuple(
-        under(outputs, whole(taps), stride, before, gap)
+        input_range(outputs, whole(taps), stride, before, gap)
         for outputs, (taps, stride, (before, _), gap) in zip(tile, slides, strict=True)
     )
     padded = {axis: x.type.shape[axis] for axis, slide in enumerate(slides) if any(slide[2])}

@@ -8,17 +8,10 @@ from typing import Any
 import numpy as np
 
 from tpusim.chips import Chip
+from tpusim.compiler.graph.tiling import tiles
 from tpusim.compiler.graph.tiling.movement_tiles import joined
 from tpusim.compiler.graph.tiling.oriented_blocks import Block, inside
-from tpusim.compiler.graph.tiling.tiles import (
-    MAX_PARTS,
-    Range,
-    Step,
-    Tile,
-    Untileable,
-    replaced,
-    whole,
-)
+from tpusim.compiler.graph.tiling.tiles import Range, Step, Tile, Untileable, replaced, whole
 from tpusim.ir import Op
 from tpusim.memory.layout import ceil_div
 from tpusim.trace import data_movement
@@ -29,13 +22,13 @@ Link = tuple[list[Tile], Callable[..., Block]]  # the tiles needed, and what to 
 def reshape(op: Op, tile: Tile, _: Chip) -> Step:
     (x,), shape = op.operands, op.result.type.shape
     old, new = ([axis for axis, n in enumerate(s) if n > 1] for s in (x.type.shape, shape))
-    tiles, finish = _chain(
+    sources, finish = _chain(
         [x.type.shape[axis] for axis in old],
         [shape[axis] for axis in new],
         tuple(tile[axis] for axis in new),
     )
     axes = range(x.type.ndim)
-    needs = [(x, tuple(t[old.index(a)] if a in old else whole(1) for a in axes)) for t in tiles]
+    needs = [(x, tuple(t[old.index(a)] if a in old else whole(1) for a in axes)) for t in sources]
 
     def relabelled(*blocks: Block) -> Block:
         return finish(*(block.renamed(old.index) for block in blocks)).renamed(new.__getitem__)
@@ -45,7 +38,7 @@ def reshape(op: Op, tile: Tile, _: Chip) -> Step:
 
 
 def is_one_link(op: Op) -> bool:
-    """Whether it merges or splits at most once. Then its least tile always suits it."""
+    """Whether it merges or splits at most once. Then its smallest tile always suits it."""
     old, new = _squeezed(op)
     return old == new or old == _last_link(old, new)[1]
 
@@ -73,10 +66,10 @@ def _chain(old: Sequence[int], new: Sequence[int], tile: Tile) -> Link:
         return [tile], lambda block: block
     at, before = _last_link(old, new)
     if len(before) > len(new):
-        tiles, finish = _merge(at, before[at + 1], tile)
+        sources, finish = _merge(at, before[at + 1], tile)
     else:
-        tiles, finish = _split(at, new[at + 1], tile)
-    links = [_chain(old, before, part) for part in tiles]
+        sources, finish = _split(at, new[at + 1], tile)
+    links = [_chain(old, before, part) for part in sources]
     needs = [part for parts, _ in links for part in parts]
     _require_few(len(needs))
 
@@ -99,17 +92,17 @@ def _merge(at: int, inner: int, tile: Tile) -> Link:
         return [own], lambda block: merged(_flattened(block, at, own))
     # Otherwise read a window from each row that the tile can meet, shifted to where it lands.
     _require_few(rows := ceil_div(column.bounds[1] + size, inner))
-    tiles = [
+    sources = [
         replaced(tile, at, Range(row + down, 1), Range(column + -down * inner, size))
         for down in range(rows)
     ]
 
     def overlaid(first: Block, *others: Block) -> Block:
-        for own, block in zip(tiles[1:], others, strict=True):
+        for own, block in zip(sources[1:], others, strict=True):
             first = inside(block, own, {at + 1: inner}, first)
         return merged(first)
 
-    return tiles, overlaid
+    return sources, overlaid
 
 
 def _flattened(block: Block, at: int, tile: Tile) -> Block:
@@ -117,7 +110,7 @@ def _flattened(block: Block, at: int, tile: Tile) -> Block:
     block = Block(*block.holding(at + 1, tile))
     others = [axis for axis in block.axes if axis != at]
     place = others.index(at + 1)
-    if _has_rows_beside_lanes(others, place) and tile[at].size <= MAX_PARTS:
+    if _has_rows_beside_lanes(others, place) and tile[at].size <= tiles.MAX_PARTS:
         stack = block.spread([at, *others], tile)
         return Block(data_movement.concatenate(list(stack), -1), others)
     x = block.spread([*others[:place], at, *others[place:]], tile)
@@ -136,9 +129,9 @@ def _split(at: int, inner: int, tile: Tile) -> Link:
         own = replaced(rest, at, Range(first, rows * inner))
         return [own], lambda block: _unflattened(parted(block), at, rows)
     _require_few(rows)
-    tiles = [replaced(rest, at, Range(first + down * inner, columns)) for down in range(rows)]
+    sources = [replaced(rest, at, Range(first + down * inner, columns)) for down in range(rows)]
     stack = partial(joined, at, [replaced(tile, at, whole(1))] * rows)
-    return tiles, parted if rows == 1 else lambda *blocks: stack(*map(parted, blocks))
+    return sources, parted if rows == 1 else lambda *blocks: stack(*map(parted, blocks))
 
 
 def _unflattened(block: Block, at: int, rows: int) -> Block:
@@ -146,7 +139,7 @@ def _unflattened(block: Block, at: int, rows: int) -> Block:
     if at + 1 not in block.axes:
         return block
     x, axes, place = block.array, block.axes, block.axes.index(at + 1)
-    if _has_rows_beside_lanes(axes, place) and rows <= MAX_PARTS:
+    if _has_rows_beside_lanes(axes, place) and rows <= tiles.MAX_PARTS:
         numpy: Any = np  # its stubs know nothing of traced arrays
         return Block(numpy.stack(numpy.split(x, rows, -1)), [at, *axes])
     x = data_movement.reshape(x, (*x.shape[:place], rows, -1, *x.shape[place + 1 :]))
@@ -159,5 +152,5 @@ def _has_rows_beside_lanes(axes: Sequence[int | None], place: int) -> bool:
 
 
 def _require_few(parts: int) -> None:
-    if parts > MAX_PARTS + 1:
+    if parts > tiles.MAX_PARTS + 1:
         raise Untileable("the reshape would scatter each tile over too many rows")

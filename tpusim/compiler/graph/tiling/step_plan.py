@@ -7,15 +7,7 @@ from itertools import islice, product
 from tpusim.chips import Chip
 from tpusim.compiler.graph.tiling.affine_indices import Counter, counter
 from tpusim.compiler.graph.tiling.tile_rules import TILE_RULES
-from tpusim.compiler.graph.tiling.tiles import (
-    Need,
-    Range,
-    Step,
-    Tile,
-    Untileable,
-    max_vregs,
-    vregs_of,
-)
+from tpusim.compiler.graph.tiling.tiles import Need, Range, Step, Tile, Untileable, fits_vmem
 from tpusim.ir import Op, Region, Value, ops
 from tpusim.memory.layout import LANES, SUBLANES, ceil_div
 
@@ -33,11 +25,11 @@ def least_sizes(shape: Sizes, chip: Chip) -> list[Sizes]:
     """Tiles in which each dimension is as small as it can be, or whole. The smallest is first."""
     choices = [sorted({min(unit, n), n}) for unit, n in zip(units_of(shape), shape, strict=True)]
     least, *others = islice(product(*choices), _MAX_PROBE_TILES)
-    return [least, *(s for s in others if vregs_of(_tile(shape, s)) <= max_vregs(chip))]
+    return [least, *(s for s in others if fits_vmem(_tile(shape, s), chip))]
 
 
 def least_plans(op: Op, chip: Chip) -> Iterator["Plan"]:
-    """For each of the least tiles of its result that `op` can give."""
+    """A plan for each of the `least_sizes` of its result that `op` can compute."""
     shape = op.result.type.shape
     for sizes in least_sizes(shape, chip):
         plan = Plan(shape, sizes, chip)
@@ -119,10 +111,10 @@ class Plan:
             if part.is_whole(length):
                 continue
             term = next(part.start.leaves(), None)
-            count = unused.pop(term.axis, 0) if isinstance(term, Counter) else 0
-            follows = (
-                isinstance(term, Counter) and part.start == counter(term.axis, count) * part.size
-            )
-            if not follows or count != ceil_div(length, part.size) or part.size % unit:
+            if not isinstance(term, Counter) or part.size % unit:
+                return False
+            count = unused.pop(term.axis, 0)
+            follows_grid = part.start == counter(term.axis, count) * part.size
+            if not follows_grid or count != ceil_div(length, part.size):
                 return False
         return not unused

@@ -12,7 +12,7 @@ from tpusim.compiler.graph.tiling.tiles import Untileable, even_size
 from tpusim.errors import Error
 from tpusim.ir import Region, ops
 
-_CLIMBS = 2  # from the best of the least tiles
+_CLIMBS = 2  # hill climbs, each from one of the best of the `least_sizes`
 _MAX_TRIED = 10
 # The estimate is roughest for a short kernel, where the ends of the pipeline matter.
 _TIMED_IF_SHORT, _TIMED_IF_LONG, _SHORT_CYCLES = 8, 3, 40  # the last in DMA latencies
@@ -54,13 +54,10 @@ class _Space:
     def __init__(self, body: Region, chip: Chip, cores: int) -> None:
         self.body, self.chip, self.cores = body, chip, cores
         self.shape = body.results[0].type.shape
-        reshaped = {
-            n for op in body.ops if isinstance(op, ops.Reshape) for n in op.operands[0].type.shape
-        }
-        self.ladders = [
-            _ladder(length, unit, reshaped)
-            for length, unit in zip(self.shape, units_of(self.shape), strict=True)
-        ]
+        reshapes = (op for op in body.ops if isinstance(op, ops.Reshape))
+        reshaped = {n for op in reshapes for n in op.operands[0].type.shape}
+        axes = zip(self.shape, units_of(self.shape), strict=True)
+        self.ladders = [_ladder(length, unit, reshaped) for length, unit in axes]
         self.scores: dict[Tiling, Score] = {}
         self.vmem_bytes: dict[Tiling, float] = {}
         self.best: dict[Sizes, Score] = {}

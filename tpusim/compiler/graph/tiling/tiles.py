@@ -14,7 +14,7 @@ from tpusim.errors import Error
 from tpusim.ir import Value
 from tpusim.memory.layout import LANES, SUBLANES, ceil_div
 
-MAX_PARTS = 64  # that one tile is joined from
+MAX_PARTS = 64  # the most blocks that one tile may be assembled from
 
 
 class Untileable(Error):
@@ -37,7 +37,7 @@ Need = tuple[Value, Tile]
 
 
 class Step(NamedTuple):
-    """With several `chunks`, its needs move along `STREAM`, and `reducer` combines them."""
+    """How to compute a tile. `reducer` combines its `chunks`, which follow along `STREAM`."""
 
     needs: Sequence[Need]
     finish: Callable[..., Block]  # takes a block for each need
@@ -59,15 +59,24 @@ def sizes_of(tile: Tile) -> list[int]:
     return [size for _, size in tile]
 
 
+def kept_axes(sizes: Sequence[int]) -> list[int]:
+    """The dimensions that a tile keeps as a block: those longer than 1, and the last."""
+    return [axis for axis, size in enumerate(sizes) if size > 1 or axis == len(sizes) - 1]
+
+
 def vregs_of(tile: Tile) -> int:
-    """Of 32-bit elements. Only the last dimension takes room when its size is 1."""
+    """The vregs that a tile of 32-bit elements takes, in its `kept_axes`."""
     *leading, rows, columns = 1, *(n for _, n in tile[:-1] if n > 1), tile[-1].size if tile else 1
     return math.prod(leading) * ceil_div(rows, SUBLANES) * ceil_div(columns, LANES)
 
 
 def max_vregs(chip: Chip) -> int:
-    """The most that the least tile of a fusion may ask of one value."""
+    """The most vregs that one value may take in a fusion's smallest tile."""
     return max(chip.vmem_limit_bytes // (64 * SUBLANES * LANES), 16)
+
+
+def fits_vmem(tile: Tile, chip: Chip) -> bool:
+    return vregs_of(tile) <= max_vregs(chip)
 
 
 def even_size(length: int, most: int, unit: int) -> int:
