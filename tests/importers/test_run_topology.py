@@ -21,15 +21,6 @@ RECORDED = {
 }
 
 
-@pytest.fixture
-def saved(tmp_path):
-    def save(text):
-        (tmp_path / "net.csv").write_text(text)
-        return tmp_path / "net.csv"
-
-    return save
-
-
 @pytest.mark.parametrize("dataflow", RECORDED)
 def test_a_bare_array_counts_as_scale_sim_did(saved, dataflow):
     result = run_topology(saved(MIXED), chip=SystolicArray(8, 4, dataflow, overlap=False))

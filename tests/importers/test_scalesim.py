@@ -152,11 +152,8 @@ def test_a_damaged_file_is_read_or_refused(saved, data):
     read, text = data.draw(st.sampled_from([(read_topology, CONVS), (read_config, CONFIG)]))
     for _ in range(3):
         at, cut = data.draw(st.integers(0, len(text))), data.draw(st.integers(0, 9))
-        text = (
-            text[:at]
-            + data.draw(st.text(',;\t\n"#:=[]-.019e²DPMNK ', max_size=4))
-            + text[at + cut :]
-        )
+        inserted = data.draw(st.text(',;\t\n"#:=[]-.019e²DPMNK ', max_size=4))
+        text = text[:at] + inserted + text[at + cut :]
     with suppress(Error):
         found = read(saved(text))
         sizes = found[:2] if read is read_config else [min(each.shape) for each in found.layers]

@@ -179,13 +179,11 @@ def cases(text):
     return re.split(r" ; |\n", text.strip())
 
 
-def as_function(code, returned):
+def as_function(code, returns_arguments=True):
     names = [name for name in ARRAYS if re.search(rf"\b{name}\b", code)]
-    scope = {"np": np, "nn": nn}
-    body = (
-        f"return {code}" if returned is None else f"{code}\n return {returned or ','.join(names)}"
-    )
-    exec(f"def fn({', '.join(names)}):\n {body}", scope)
+    scope, parameters = {"np": np, "nn": nn}, ", ".join(names)
+    body = f"{code}\n return {parameters}" if returns_arguments else f"return {code}"
+    exec(f"def fn({parameters}):\n {body}", scope)
     return scope["fn"], [ARRAYS[name].copy() for name in names]
 
 
@@ -200,12 +198,12 @@ def assert_as_in_numpy(fn, args):
 
 @pytest.mark.parametrize("code", cases(EXPRESSIONS))
 def test_expression(code):
-    assert_as_in_numpy(*as_function(code, None))
+    assert_as_in_numpy(*as_function(code, returns_arguments=False))
 
 
 @pytest.mark.parametrize("code", cases(STATEMENTS))
 def test_assignment(code):
-    assert_as_in_numpy(*as_function(code, ""))
+    assert_as_in_numpy(*as_function(code))
 
 
 @settings(max_examples=150)
@@ -233,11 +231,8 @@ def test_a_traced_index_outside_is_clamped_to_read_and_writes_nothing():
         w[k], w[np.stack([k, -k])] = 9, 8
         return v[k], v[-k], w
 
-    assert [x.tolist() for x in evaluated(fn, np.int32([1, 2, 3]), np.int32(5))] == [
-        3,
-        1,
-        [1, 2, 3],
-    ]
+    results = evaluated(fn, np.int32([1, 2, 3]), np.int32(5))
+    assert [x.tolist() for x in results] == [3, 1, [1, 2, 3]]
 
 
 def test_narrow_floats_accumulate_in_32_bits_and_round_once():
@@ -312,7 +307,7 @@ def test_a_view_whose_source_is_gone_can_be_assigned_to():
     ],
 )
 def test_what_a_graph_cannot_do_is_named(code, message):
-    fn, args = as_function(code, "")
+    fn, args = as_function(code)
     with pytest.raises(Error, match=message) as caught:
         graph_of(fn, *args)
     assert str(caught.value).startswith("<string>:2: ")

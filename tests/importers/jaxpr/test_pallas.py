@@ -7,6 +7,7 @@ import pytest
 
 import tpusim
 from tests.graphs import assert_same_bits, normal
+from tests.strategies import assert_engines_agree
 from tpusim import lang as tl
 from tpusim.importers.jaxpr import from_jax
 
@@ -26,13 +27,7 @@ def like(*shape, dtype=np.float32):
 
 
 def output(function, *arrays, **options):
-    fast, stepped = (
-        tpusim.run(from_jax(function), *arrays, engine=engine, **options)
-        for engine in ("fast", "stepped")
-    )
-    assert fast.cycles == stepped.cycles
-    assert_same_bits(fast.output, stepped.output)
-    return fast.output
+    return assert_engines_agree(from_jax(function), *arrays, **options).output
 
 
 def on_block(function, out=X):

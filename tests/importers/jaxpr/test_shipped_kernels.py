@@ -7,6 +7,7 @@ import pytest
 
 import tpusim
 from tests.graphs import assert_same_bits, normal
+from tests.strategies import assert_engines_agree
 from tpusim.importers.jaxpr import from_jax
 
 jax = pytest.importorskip("jax")
@@ -133,13 +134,9 @@ def test_paged_attention_is_plain_attention_on_both_engines():
     q, k, v, *rest = arrays = paged_inputs(16)
     k[...], v[...] = (x.astype(jnp.bfloat16) for x in (k, v))  # as the kernel reads them
     program = partial(from_jax(paged_attention), pages_per_compute_block=2)
-    fast = tpusim.run(program, *arrays, precision="highest")
-    stepped = tpusim.run(program, *arrays, precision="highest", engine="stepped")
-    timed = tpusim.run(
-        program, *(tpusim.Shape(x.shape, x.dtype) for x in (q, k, v)), *rest, precision="highest"
-    )
-    assert fast.cycles == stepped.cycles == timed.cycles
-    assert_same_bits(fast.output, stepped.output)
+    fast = assert_engines_agree(program, *arrays, precision="highest")
+    shapes = (tpusim.Shape(x.shape, x.dtype) for x in (q, k, v))
+    assert tpusim.run(program, *shapes, *rest, precision="highest").cycles == fast.cycles
     for row in np.flatnonzero(LENGTHS):
         keys, values = (x[:, PAGES[row]].reshape(2, -1, 128)[:, : LENGTHS[row]] for x in (k, v))
         weights = np.exp(q[row].reshape(2, 8, 128) @ keys.mT)

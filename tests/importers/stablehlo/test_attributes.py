@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import tpusim
+from tpusim.importers.stablehlo import attribute_names, mlir_bindings, rule_table
 
 X = np.float32([[3, 1, 2], [4, 6, 5]])
 EXPORTED = (Path(__file__).parent / "samples" / "two_platforms.jaxexport").read_bytes()
@@ -44,9 +45,6 @@ def test_an_unknown_attribute_is_refused_with_its_line(loaded):
 
 
 def test_every_attribute_that_a_supported_operation_defines_is_known():
-    pytest.importorskip("jax")
-    from tpusim.importers.stablehlo import attribute_names, mlir_bindings, rule_table
-
     defined = {
         name: re.findall(r'attributes\["(\w+)"\]', inspect.getsource(op.__init__))
         for dialect in (mlir_bindings.stablehlo, mlir_bindings.chlo)
@@ -60,13 +58,10 @@ def test_every_attribute_that_a_supported_operation_defines_is_known():
 
 
 def test_the_manual_lists_the_supported_operations():
-    pytest.importorskip("jax")
-    from tpusim.importers.stablehlo.rule_table import RULES
-
     page = (Path(__file__).parents[3] / "docs" / "importing.md").read_text("utf-8")
     table = page.partition("### Operations")[2].partition("\n## ")[0]
     listed = set(re.findall(r"`(\S+\w)`", table))
-    assert listed == {name.removeprefix("chlo.") for name in RULES}
+    assert listed == {name.removeprefix("chlo.") for name in rule_table.RULES}
 
 
 @pytest.mark.parametrize(("largest", "values"), [("true", [3, 2]), ("false", [1, 2])])

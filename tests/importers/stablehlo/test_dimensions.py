@@ -12,9 +12,10 @@ from jax import lax
 from tests.importers.jax_reference import run_by_jax
 
 randomly = settings(max_examples=15)
-seeds = st.integers(0, 2**32)
+generators = st.integers(0, 2**32).map(np.random.default_rng)
 
 ELEMENTS = {"f32": np.float32, "i32": np.int32, "i8": np.int8}
+elements = st.sampled_from(list(ELEMENTS))
 
 
 def numbers(rng, shape, element="f32", low=-4, high=5):
@@ -73,9 +74,7 @@ def reducer(rng, element):
     if name == "other":
         lines = ["%m = stablehlo.abs %a : $", "%n = stablehlo.abs %b : $"]
         lines.append("%r = stablehlo.maximum %m, %n : $")
-    return region(
-        element, *lines
-    ), f"dense<{initial}{'.0' * (element == 'f32')}> : tensor<{element}>"
+    return region(element, *lines), f"dense<{ELEMENTS[element](initial)}> : tensor<{element}>"
 
 
 def random_window(rng, shape):
@@ -113,9 +112,8 @@ def random_indexing(rng):
 
 
 @randomly
-@given(seeds)
-def test_gather(meets_the_specification, seed):
-    rng = np.random.default_rng(seed)
+@given(generators)
+def test_gather(meets_the_specification, rng):
     shape, indices, axes, sizes, slices = random_indexing(rng)
     fields = (
         "offset_dims = {}, collapsed_slice_dims = {}, operand_batching_dims = {}, "
@@ -127,9 +125,8 @@ def test_gather(meets_the_specification, seed):
 
 
 @randomly
-@given(seeds, st.sampled_from(list(ELEMENTS)))
-def test_scatter(meets_the_specification, seed, element):
-    rng = np.random.default_rng(seed)
+@given(generators, elements)
+def test_scatter(meets_the_specification, rng, element):
     shape, indices, axes, _, slices = random_indexing(rng)
     fields = (
         "update_window_dims = {}, inserted_window_dims = {}, input_batching_dims = {}, "
@@ -143,10 +140,9 @@ def test_scatter(meets_the_specification, seed, element):
 
 
 @randomly
-@given(seeds, st.sampled_from(list(ELEMENTS)))
-def test_convolution(runner, loaded, seed, element):
+@given(generators, elements)
+def test_convolution(runner, loaded, rng, element):
     """Against JAX, since the interpreter aborts on some of these."""
-    rng = np.random.default_rng(seed)
     space = rng.integers(2, 7, rng.integers(4))
     window, strides, padding, holes, gaps, places = random_window(rng, space)
     features, batches = rng.permutation([1, rng.integers(1, 4)])
@@ -173,15 +169,11 @@ def test_convolution(runner, loaded, seed, element):
         )
     arrays = [numbers(rng, shape, element) for shape in shapes[:2]]
     text = program("convolution", arrays, attributes, tensor(shapes[2], element))
-    specs = [
-        layout.replace(", ", "").translate(str.maketrans("bfio", "NCIO")) for layout in layouts
+    axes = [
+        tuple(map(layout.split(", ").index, names + "012"[: len(space)]))
+        for layout, names in zip(layouts, ("bf", "oi", "bf"), strict=True)
     ]
-    numbered = lax.ConvDimensionNumbers(
-        *(
-            tuple(map(spec.index, ("OI" if "O" in spec else "NC") + "012"[: len(space)]))
-            for spec in specs
-        )
-    )
+    numbered = lax.ConvDimensionNumbers(*axes)
     x, w = arrays[0], np.flip(arrays[1], np.array(numbered.rhs_spec[2:], int)[flipped])
     window = strides.tolist(), padding.tolist(), holes.tolist(), gaps.tolist()
     options = *window, numbered, int(features), int(batches)
@@ -190,9 +182,8 @@ def test_convolution(runner, loaded, seed, element):
 
 
 @randomly
-@given(seeds, st.sampled_from(list(ELEMENTS)))
-def test_reduce_window(meets_the_specification, seed, element):
-    rng = np.random.default_rng(seed)
+@given(generators, elements)
+def test_reduce_window(meets_the_specification, rng, element):
     x = numbers(rng, rng.integers(1, 7, rng.integers(1, 4)), element)
     window, strides, padding, holes, gaps, places = random_window(rng, x.shape)
     attributes = (
@@ -201,15 +192,13 @@ def test_reduce_window(meets_the_specification, seed, element):
     )
     body, initial = reducer(rng, element)
     result = tensor(places, element)
-    meets_the_specification(
-        program("reduce_window", [x], attributes, result, body, constant=initial), x
-    )
+    text = program("reduce_window", [x], attributes, result, body, constant=initial)
+    meets_the_specification(text, x)
 
 
 @randomly
-@given(seeds, st.sampled_from(list(ELEMENTS)))
-def test_reduce(meets_the_specification, seed, element):
-    rng = np.random.default_rng(seed)
+@given(generators, elements)
+def test_reduce(meets_the_specification, rng, element):
     x = numbers(rng, rng.integers(1, 7, rng.integers(4)), element)
     axes = rng.permutation(x.ndim)[: rng.integers(x.ndim + 1)]
     body, initial = reducer(rng, element)
@@ -219,9 +208,8 @@ def test_reduce(meets_the_specification, seed, element):
 
 
 @randomly
-@given(seeds, st.sampled_from(["GE", "GT", "LE"]))
-def test_select_and_scatter(meets_the_specification, seed, direction):
-    rng = np.random.default_rng(seed)
+@given(generators, st.sampled_from(["GE", "GT", "LE"]))
+def test_select_and_scatter(meets_the_specification, rng, direction):
     x = numbers(rng, rng.integers(2, 7, rng.integers(1, 3)))
     window, strides = rng.integers(1, 4, (2, x.ndim))
     padding = rng.integers(0, window[:, None], (x.ndim, 2))
@@ -242,9 +230,8 @@ def test_select_and_scatter(meets_the_specification, seed, direction):
 
 
 @randomly
-@given(seeds)
-def test_pad(meets_the_specification, seed):
-    rng = np.random.default_rng(seed)
+@given(generators)
+def test_pad(meets_the_specification, rng):
     x = numbers(rng, rng.integers(1, 5, rng.integers(1, 4)), low=1, high=99)
     (low, high), holes = rng.integers(-4, 5, (2, x.ndim)), rng.integers(0, 3, x.ndim)
     assume(((shape := x.shape + low + high + holes * np.subtract(x.shape, 1)) > 0).all())
@@ -269,9 +256,8 @@ def test_an_integer_dot_whose_products_have_more_axes_than_an_array_may(meets_th
 
 
 @randomly
-@given(seeds, st.sampled_from(list(ELEMENTS)))
-def test_dot_general(meets_the_specification, seed, element):
-    rng = np.random.default_rng(seed)
+@given(generators, elements)
+def test_dot_general(meets_the_specification, rng, element):
     batch, inner, *free = (list(rng.integers(1, 5, rng.integers(3))) for _ in range(4))
     arrays, fields = [], []
     for side, own in zip(("lhs", "rhs"), free, strict=True):

@@ -77,6 +77,10 @@ def test_a_program_can_go_to_another_process(loaded, evaluator):
     assert evaluator(cloudpickle.loads(cloudpickle.dumps(loaded(TEXT))), X)[0].tolist() == SUMS
 
 
+def inserting(operation, before="%scale ="):
+    return before, f"%z = stablehlo.{operation}\n{before}"
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
@@ -90,26 +94,10 @@ def test_a_program_can_go_to_another_process(loaded, evaluator):
         ("call @sum", "call @gone", "8: not valid StableHLO: .*gone"),
         ("f32", "f16", "4: the type f16 is not supported"),
         ("f32", "f64", "4: the type f64 is not supported"),
-        (
-            "    return",
-            "%z = stablehlo.iota dim = 0 : tensor<2xui8>\nreturn",
-            "16: the type ui8 is",
-        ),
-        (
-            "%scale =",
-            "%z = stablehlo.iota dim = 0 : tensor<2xcomplex<f32>>\n%scale =",
-            "5: .*complex",
-        ),
-        (
-            "%scale =",
-            "%z = stablehlo.replica_id : tensor<ui32>\n%scale =",
-            "5: .*replica_id is not",
-        ),
-        (
-            "%scale =",
-            "%z = stablehlo.constant dense<4294967296> : tensor<i64>\n%scale =",
-            "5: .*fit",
-        ),
+        (*inserting("iota dim = 0 : tensor<2xui8>", before="    return"), "16: the type ui8 is"),
+        (*inserting("iota dim = 0 : tensor<2xcomplex<f32>>"), "5: .*complex"),
+        (*inserting("replica_id : tensor<ui32>"), "5: .*replica_id is not"),
+        (*inserting("constant dense<4294967296> : tensor<i64>"), "5: .*fit"),
         ("dense<[1.0, 0.5, -2.0]>", "dense_resource<__elided__>", "5: the data .* is missing"),
         ("dense<0.0>", "dense<" + "[" * 100_000, "12: brackets nest over 100 deep"),
     ],
@@ -121,14 +109,9 @@ def test_what_cannot_run_is_named_with_its_line(loaded, old, new, message):
 
 
 def calling(levels, calls):
-    lines = "\n".join(["call @f{1}() : () -> ()"] * calls)
-    functions = [
-        f"func.func private @f{{0}}() {{{{\n{lines}\nreturn\n}}}}".format(i, i + 1)
-        for i in range(levels)
-    ]
-    return "\n".join([*functions, f"func.func private @f{levels}() {{ return }}"]).replace(
-        "@f0", "@main"
-    )
+    bodies = [f"call @f{level + 1}() : () -> ()\n" * calls for level in range(levels)] + [""]
+    functions = (f"func.func private @f{i}() {{\n{body}return\n}}" for i, body in enumerate(bodies))
+    return "\n".join(functions).replace("@f0", "@main")
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,11 @@
 """Operations, and forms of them, that JAX seldom or never writes."""
 
+import jax
 import numpy as np
 import pytest
 
-import tpusim
 from tests.importers.jax_reference import run_by_jax
-from tpusim.errors import CheckFailed
+from tpusim.errors import CheckFailed, Error
 
 X = np.float32([[1, -2, 3], [4, 5, -6]])
 
@@ -99,8 +99,6 @@ def test_a_reducer_meets_its_operands_in_order(meets_the_specification):
 
 
 def test_batch_normalisation_and_its_gradient(loaded, runner):
-    import jax
-
     body = """
     %y:3 = "stablehlo.batch_norm_training"(%x, %s, %s) {epsilon = 0.5 : f32, feature_index = 1}
       : (!x, !f, !f) -> (!x, !f, !f)
@@ -162,7 +160,6 @@ def test_a_region_of_scalars_takes_only_elementwise_operations(loaded, evaluator
       stablehlo.return %b : tensor<f32>
     }) {dimensions = array<i64: 0>} : (tensor<3xf32>) -> tensor<3xf32>
     return %y : tensor<3xf32>"""
-    with pytest.raises(
-        tpusim.Error, match=r"model.mlir:3: dot_general is not supported in a region"
-    ):
-        evaluator(loaded(main("%x: tensor<3xf32>", "tensor<3xf32>", body)), X[0])
+    program = loaded(main("%x: tensor<3xf32>", "tensor<3xf32>", body))
+    with pytest.raises(Error, match=r"model.mlir:3: dot_general is not supported in a region"):
+        evaluator(program, X[0])

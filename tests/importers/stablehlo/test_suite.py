@@ -7,8 +7,6 @@ import pytest
 import tpusim
 from tpusim.errors import CheckFailed
 
-pytest.importorskip("jax")
-
 
 @pytest.mark.slow
 def test_nearly_all_pass_and_the_others_only_add_in_another_order(public_data, tmp_path):
