@@ -4,15 +4,14 @@ from ml_dtypes import bfloat16
 
 import tpusim
 from tests.graphs import assert_same_bits, evaluated, graph_of, normal
-from tpusim import Shape, kernels, nn
+from tpusim import kernels, nn
 from tpusim.errors import CheckFailed, Error
 from tpusim.ir import ops
-from tpusim.ir.builder import active, recording
+from tpusim.ir.builder import active, inline
 from tpusim.ir.evaluator import evaluate, evaluate_in_float64
 from tpusim.ir.verifier import verify
 from tpusim.numerics.formats import FORMATS
 from tpusim.trace import hlo
-from tpusim.trace.retrace import replay
 from tpusim.trace.tracer import Array
 
 EDGES = np.float32([0, -0.0, 1e-40, -1e-40, 2**-126, 1.004, -2.9, 200.7, 465, 7e4, 3e9, -3e9])
@@ -105,17 +104,12 @@ def test_wrong_arguments_and_kernels_are_refused():
         evaluate(tpusim.compile(kernels.matmul, x, x)._region, [x, x])
 
 
-def test_replay_keeps_sources_and_keeps_fusions_closed():
+def test_inlining_keeps_sources_and_keeps_fusions_closed():
     x = normal(3)
     inner = graph_of(lambda x: fused(lambda a: a + 1, nn.cond(x[0] > 0, lambda: x, lambda: -x)), x)
-    outer = graph_of(lambda x: Array(replay(inner, [(x + 1).value])[0]), x)
+    outer = graph_of(lambda x: Array(inline(inner, [(x + 1).value])[0]), x)
     assert outer.ops[-1].source == inner.ops[-1].source
     assert_same_bits(evaluate(outer, [x]), evaluate(inner, [x + 1]))
-    with (
-        recording([Shape(4, "f32")], in_kernel=False) as wrong,
-        pytest.raises(Error, match="takes"),
-    ):
-        replay(inner, wrong.parameters)
 
 
 def test_a_fusion_may_not_use_the_values_around_it():

@@ -78,10 +78,10 @@ def _load_graph(path: Path) -> LoadedProgram:
 
 
 def _replayed(region: Region, inputs: Sequence[Array]) -> list[Array]:
-    from tpusim.trace.retrace import replay
+    from tpusim.ir.builder import inline
     from tpusim.trace.tracer import Array
 
-    return list(map(Array, replay(region, [array.value for array in inputs])))
+    return list(map(Array, inline(region, [array.value for array in inputs])))
 
 
 def _load_stablehlo(path: Path, magic: bytes) -> LoadedProgram:

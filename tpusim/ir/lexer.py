@@ -3,13 +3,11 @@
 import json
 import re
 from collections.abc import Callable
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 from tpusim.errors import Error, suggest
-from tpusim.ir.types import Shape
+from tpusim.ir.types import Item, Shape
 from tpusim.numerics.formats import FORMATS
-
-Item = TypeVar("Item")
 
 MAX_ITEMS = 100_000
 MAX_RANK = 32

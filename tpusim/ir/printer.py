@@ -3,7 +3,6 @@
 import base64
 import json
 from collections.abc import Iterable
-from contextlib import AbstractContextManager
 
 import numpy as np
 
@@ -18,33 +17,31 @@ IN_THE_RESULT_TYPE = ("type", "shape", "format")  # attributes that a graph's te
 _LISTED_ELEMENTS = 16
 _BRIEF_BYTES = 256
 
+# A user's print options could drop digits, and the text keys the cache of compiled kernels.
+_with_plain_numbers = np.printoptions(legacy=False)
 
+
+@_with_plain_numbers
 def graph_text(region: Region, *, brief: bool = False) -> str:
     """What `parse_graph` reads. With `brief`, for a person, large literals leave out their data."""
     printer = _GraphPrinter(brief)
     printer.line(0, f"{HEADER} {VERSION}")
-    with _plain_numbers():
-        printer.region("main", region, 0)
+    printer.region("main", region, 0)
     return "\n".join(printer.lines) + "\n"
 
 
+@_with_plain_numbers
 def region_text(region: Region) -> str:
     printer = _Printer()
-    with _plain_numbers():
-        printer.region("program", region, 0)
+    printer.region("program", region, 0)
     return "\n".join(printer.lines)
 
 
+@_with_plain_numbers
 def kernel_text(kernel: Kernel) -> str:
     printer = _Printer()
-    with _plain_numbers():
-        printer.kernel(kernel, 0)
+    printer.kernel(kernel, 0)
     return "\n".join(printer.lines)
-
-
-def _plain_numbers() -> AbstractContextManager[object]:
-    """A user's print options could drop digits, and the text keys the cache of compiled kernels."""
-    return np.printoptions(legacy=False)
 
 
 class _Printer:

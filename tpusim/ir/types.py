@@ -12,8 +12,10 @@ from tpusim.errors import Error
 from tpusim.numerics.formats import Format, format_of
 
 Axes = Sequence[int]
+Box = tuple[slice, ...]
 Ints = tuple[int, ...]
 Padding = tuple[tuple[int, int], ...]  # before and after, for each axis
+Widths = Sequence[Sequence[int]]  # padding as a caller gives it
 
 Item = TypeVar("Item")
 

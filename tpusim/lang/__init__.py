@@ -8,9 +8,9 @@ from tpusim.lang.copies import (
     semaphore_wait,
     sync_copy,
 )
-from tpusim.lang.debug_prints import debug_print
 from tpusim.lang.primitives import (
     cdiv,
+    debug_print,
     erf,
     iota,
     multiple_of,

@@ -1,18 +1,22 @@
-"""What a kernel can say beyond NumPy: where it is in the grid, and what it runs on."""
+"""What a kernel can say beyond NumPy: its place in the grid, its chip, hints and printing."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import replace
 from typing import TypeVar
 
+import numpy as np
+
 from tpusim.errors import Error
-from tpusim.ir import Shape, Value
+from tpusim.ir import Buffer, Shape, Space, Value, ops
 from tpusim.ir.builder import active
 from tpusim.ir.source_locations import SCOPE
+from tpusim.lang.refs import whole
 from tpusim.numerics.formats import INT32
 from tpusim.trace import hlo
 from tpusim.trace.context import TARGET, Target, setting
-from tpusim.trace.promotion import elementwise
+from tpusim.trace.promotion import as_value, elementwise
 from tpusim.trace.tracer import Array, ArrayLike, DuckArray
 
 Integer = TypeVar("Integer", int, Array, DuckArray)
@@ -77,3 +81,29 @@ def named_scope(name: str) -> Iterator[None]:
     """Label the ops traced inside, for the profile and the debugger."""
     with setting(SCOPE, f"{SCOPE.get()}/{name}".lstrip("/")):
         yield
+
+
+def debug_print(text: str, *values: ArrayLike) -> None:
+    """Print `text` with `values` in its `{}` places, or after it if it has none.
+
+    The values go through VMEM, which costs cycles. A run for timing alone prints nothing.
+    """
+    if not isinstance(text, str):
+        raise Error('tl.debug_print takes a text first, as in tl.debug_print("x is {}", x)')
+    if "{" not in text:
+        text += " {}" * len(values)
+    traced = list(map(as_value, values))
+    try:
+        text.format(*(np.zeros(x.type.shape, x.type.format.wide.dtype)[()] for x in traced))
+    except (LookupError, ValueError, TypeError, AttributeError):
+        raise Error(
+            f"the text {text!r} does not suit {[x.type for x in traced]}; give each value a "
+            "{}, with a format only if it is a scalar"
+        ) from None
+    windows = []
+    for value in traced:
+        kind = Shape(value.type.shape or 1, value.type.format)
+        window = whole(Buffer("(printed)", kind, Space.VMEM, "temporary"))
+        windows.append(replace(window, kept=()) if value.is_scalar else window)
+        active().add(ops.Store((value,), windows=(windows[-1],)))
+    active().add(ops.Print(text=text, windows=tuple(windows)))

@@ -69,7 +69,7 @@ class Ref(Traced):
         sizes = iter(window.type.shape)
         shape = tuple(1 if item is None else next(sizes) for item in rest)
         target = _staging(window) if self.buffer.space is Space.CMEM else window
-        stored = reshape(fit_to(value, fmt, shape), _with_lanes(target).type.shape)
+        stored = reshape(fit_to(value, fmt, shape), with_lanes(target).type.shape)
         self._access(ops.Store, target, stored.value)
         if target is not window:
             copy_and_wait(target, window)
@@ -97,7 +97,7 @@ class Ref(Traced):
         if buffer.space is Space.SMEM and window.kept:
             raise Error(f"{buffer.name} is in SMEM, which holds scalars; index every dimension")
         is_dynamic = any(start.constant is None for start in window.starts)
-        return active().add(kind(operands, windows=(_with_lanes(window),), checked=is_dynamic))
+        return active().add(kind(operands, windows=(with_lanes(window),), checked=is_dynamic))
 
     def _check_within(self, start: Value, size: int, length: int) -> None:
         """An access is checked against its whole buffer, so a part needs a check of its own."""
@@ -162,7 +162,7 @@ def whole(buffer: Buffer) -> Window:
     return Window(buffer, (constant(0),) * len(shape), shape, tuple(range(len(shape))))
 
 
-def _with_lanes(window: Window) -> Window:
+def with_lanes(window: Window) -> Window:
     """A block is loaded and stored with the buffer's last dimension along its lanes."""
     last = len(window.sizes) - 1
     lacks_lanes = window.kept and window.kept[-1] < last
@@ -171,7 +171,7 @@ def _with_lanes(window: Window) -> Window:
 
 def _staging(window: Window) -> Window:
     """The vregs reach CMEM through a DMA and a place in VMEM."""
-    buffer = Buffer(f"({window.buffer.name})", _with_lanes(window).type, Space.VMEM, "temporary")
+    buffer = Buffer(f"({window.buffer.name})", with_lanes(window).type, Space.VMEM, "temporary")
     if not window.kept:
         return replace(whole(replace(buffer, type=Shape(1, buffer.type.format))), kept=())
     return replace(whole(buffer), kept=tuple(range(len(window.kept))))

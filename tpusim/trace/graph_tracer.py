@@ -110,10 +110,8 @@ def _require_callable(fn: Program, inputs: int) -> None:
     except ValueError:
         return
     parameters = signature.parameters.values()
-    if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in parameters):
-        known = [
-            parameter.name for parameter in parameters if parameter.default is not parameter.empty
-        ]
+    if all(p.kind is not p.VAR_KEYWORD for p in parameters):
+        known = [p.name for p in parameters if p.default is not p.empty]
         for name in keywords.keys() - signature.parameters.keys():
             raise Error(f"unknown parameter {name!r}; {suggest(name, known)}")
     try:

@@ -8,14 +8,12 @@ import numpy as np
 from tpusim.errors import Error
 from tpusim.ir import Shape, Value, ops
 from tpusim.ir.builder import active, emit, recording
+from tpusim.ir.types import Axes, Ints, Padding, Widths
 from tpusim.memory.layout import MAX_RANK
 from tpusim.numerics.formats import BOOL, INT32
 from tpusim.trace.data_movement import broadcast_to, getitem, reshape, transpose
 from tpusim.trace.promotion import as_array, as_value, common_format, common_shape
 from tpusim.trace.tracer import Array, ArrayLike
-
-Axes = Sequence[int]
-Padding = Sequence[Sequence[int]]  # before and after, for each axis
 
 
 def iota(shape: Sequence[int], axis: int) -> Array:
@@ -74,7 +72,7 @@ def convolution(
     x: ArrayLike,
     w: ArrayLike,
     strides: Axes,
-    padding: Padding,
+    padding: Widths,
     dilations: Axes,
     groups: int = 1,
     useful_taps: int | None = None,
@@ -96,7 +94,7 @@ def convolution(
 
 
 def reduce_window(
-    x: ArrayLike, function: str, window: Axes, strides: Axes, padding: Padding, dilations: Axes = ()
+    x: ArrayLike, function: str, window: Axes, strides: Axes, padding: Widths, dilations: Axes = ()
 ) -> Array:
     """`function` is add, multiply, maximum or minimum, and the padding holds its identity.
 
@@ -116,7 +114,7 @@ def reduce_window(
     return Array(emit(op)).astype(x.type.format)
 
 
-def pad(x: ArrayLike, fill: ArrayLike, widths: Padding) -> Array:
+def pad(x: ArrayLike, fill: ArrayLike, widths: Widths) -> Array:
     """Each axis has widths before, after and, if given, between. A negative width cuts."""
     x = as_array(x)
     if len(widths) != x.ndim:
@@ -188,15 +186,15 @@ def pad_axis(x: Array, axis: int, fill: ArrayLike, widths: tuple[int, int]) -> A
     return pad(x, fill, [widths if other == axis else (0, 0) for other in range(x.ndim)])
 
 
-def _ints(numbers: Axes) -> tuple[int, ...]:
+def _ints(numbers: Axes) -> Ints:
     return tuple(map(int, numbers))
 
 
-def _pairs(sides: Sequence[Axes]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def _pairs(sides: Sequence[Axes]) -> tuple[Ints, Ints]:
     return _ints(sides[0]), _ints(sides[1])
 
 
-def _nonnegative(padding: Padding) -> tuple[tuple[int, int], ...]:
+def _nonnegative(padding: Widths) -> Padding:
     return tuple((max(int(lo), 0), max(int(hi), 0)) for lo, hi in padding)
 
 
@@ -207,7 +205,7 @@ def _index(index: ArrayLike) -> Value:
     return as_value(index, INT32)
 
 
-def _vectors(indices: Sequence[ArrayLike]) -> tuple[tuple[int, ...], list[Value]]:
+def _vectors(indices: Sequence[ArrayLike]) -> tuple[Ints, list[Value]]:
     shape = common_shape(indices)
     spread = (broadcast_to(Array(_index(index)), shape) for index in indices)
     return shape, [reshape(index, math.prod(shape)).value for index in spread]

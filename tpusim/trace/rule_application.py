@@ -133,7 +133,9 @@ def _as_view(name: str, args: Args, options: Options, result: Array) -> Array:
     if name == "ravel":
         return views.ravel_of(x.T if "F" in (*args[1:], *options.values()) else x, result)
     view = views.view_of(x, result, is_diagonal=name == "diagonal")
-    return views.read_only(view) if name in ("diagonal", "broadcast_to") else view
+    if name in ("diagonal", "broadcast_to"):
+        view.layout = view.layout._replace(writable=False)
+    return view
 
 
 def _as_indexed(name: str, args: Args, options: Options, result: Array) -> Array:

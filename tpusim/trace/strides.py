@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from tpusim.ir import Op, ops
+from tpusim.ir.types import Ints
 from tpusim.numerics.formats import HostArray
 from tpusim.trace.storage import Layout
 from tpusim.trace.tracer import Array
@@ -86,17 +87,13 @@ def is_c_ordered(thing: object) -> bool:
 
 
 def of_result(
-    function: Callable[..., Any],
-    args: Sequence[object],
-    options: Mapping[str, object],
-    shape: Strides,
+    function: Callable[..., Any], args: Sequence[object], options: Mapping[str, object], shape: Ints
 ) -> Strides | None:
     """Of a new array. NumPy itself shows the order of its axes, on miniatures of the arguments."""
     try:
+        named = {key: _miniature(x) for key, x in options.items()}
         with np.errstate(all="ignore"):
-            made = function(
-                *map(_miniature, args), **{k: _miniature(x) for k, x in options.items()}
-            )
+            made = function(*map(_miniature, args), **named)
     except (ValueError, TypeError, LookupError):  # as when an argument holds sizes or indices
         return None
     made = made[0] if isinstance(made, tuple) else made

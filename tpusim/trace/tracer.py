@@ -18,6 +18,7 @@ from tpusim.trace.storage import Layout, Storage
 
 _METHODS = frozenset(dir(np.ndarray))
 _IN_C_ORDER = Layout()
+_call_for_array: Callable[..., Array] = call
 
 
 class UnknownAttribute(Error, AttributeError):
@@ -91,8 +92,7 @@ class Traced:
         return self.shape[0]
 
     def __getitem__(self, index: Index) -> Array:
-        item: Array = call("getitem", self, index)
-        return item
+        return _call_for_array("getitem", self, index)
 
     def __iter__(self) -> Iterator[Array]:
         return map(self.__getitem__, range(len(self)))
@@ -176,20 +176,16 @@ class Array(Traced):
         pass
 
     def astype(self, dtype: DTypeLike, *, copy: bool = True, **options: str) -> Array:
-        cast: Array = call("astype", self, dtype, copy=copy, **options)
-        return cast
+        return _call_for_array("astype", self, dtype, copy=copy, **options)
 
     def view(self, dtype: DTypeLike = None) -> Array:
-        view: Array = call("ndarray.view", self, self.dtype if dtype is None else dtype)
-        return view
+        return _call_for_array("ndarray.view", self, self.dtype if dtype is None else dtype)
 
     def reshape(self, *shape: ShapeLike, **options: str) -> Array:
-        view: Array = call("reshape", self, shape[0] if len(shape) == 1 else shape, **options)
-        return view
+        return _call_for_array("reshape", self, shape[0] if len(shape) == 1 else shape, **options)
 
     def transpose(self, *axes: AxisLike) -> Array:
-        view: Array = call("transpose", self, axes[0] if len(axes) == 1 else axes or None)
-        return view
+        return _call_for_array("transpose", self, axes[0] if len(axes) == 1 else axes or None)
 
     @property
     def T(self) -> Array:
@@ -216,8 +212,7 @@ class Array(Traced):
         call("setitem", self, index, value)
 
     def __copy__(self, _: object = None) -> Array:
-        copy: Array = call("copy", self) if self.ndim else self.copy()
-        return copy
+        return _call_for_array("copy", self) if self.ndim else self.copy()
 
     def __round__(self, digits: int | None = None) -> DuckArray:
         return np.round(self).astype(INT32) if digits is None else np.round(self, digits)

@@ -52,11 +52,6 @@ def ravel_of(x: Array, result: Array) -> Array:
     return view_of(x, result) if steps and strides.is_contiguous(x.shape, steps) else copy
 
 
-def read_only(x: Array) -> Array:
-    x.layout = x.layout._replace(writable=False)
-    return x
-
-
 def _view_ops_between(source: Value, result: Value) -> list[Op] | None:
     view_ops: list[Op] = []
     while result is not source:

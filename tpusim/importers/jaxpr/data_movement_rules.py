@@ -17,9 +17,9 @@ from tpusim.importers.xla import bit_ops, indexed_ops
 from tpusim.importers.xla.indexed_ops import DimensionNumbers, OutOfBounds
 from tpusim.importers.xla.reduction_ops import Reducer
 from tpusim.ir.builder import active
+from tpusim.ir.types import Axes, Widths
 from tpusim.trace import data_movement, hlo
 from tpusim.trace.data_movement import along, broadcast_to, getitem, transpose
-from tpusim.trace.hlo import Axes, Padding
 from tpusim.trace.numpy import manipulation
 from tpusim.trace.tracer import Array, ArrayLike, DuckArray
 
@@ -53,7 +53,7 @@ def concatenate(*parts: DuckArray, dimension: int, **_: object) -> Array:
     return data_movement.concatenate([part for part in parts if not is_empty(part)], dimension)
 
 
-def pad(x: Array, fill: Array, padding_config: Padding, out: ShapedArray, **_: object) -> Array:
+def pad(x: Array, fill: Array, padding_config: Widths, out: ShapedArray, **_: object) -> Array:
     if is_empty(x):
         return broadcast_to(fill, out.shape)
     if not active().in_kernel:

@@ -14,9 +14,9 @@ from tpusim.importers.jaxpr.values import format_for, is_empty
 from tpusim.importers.xla import window_ops
 from tpusim.importers.xla.dot_precision import Algorithm, Precision, dot_with_precision
 from tpusim.ir.builder import active
+from tpusim.ir.types import Axes, Widths
 from tpusim.numerics.precision import PASSES
 from tpusim.trace import hlo
-from tpusim.trace.hlo import Axes, Padding
 from tpusim.trace.promotion import as_array
 from tpusim.trace.tracer import Array, ArrayLike, DuckArray
 
@@ -77,7 +77,7 @@ def conv_general_dilated(
     w: Array,
     dimension_numbers: lax.ConvDimensionNumbers,
     window_strides: Axes,
-    padding: Padding,
+    padding: Widths,
     lhs_dilation: Axes,
     rhs_dilation: Axes,
     feature_group_count: int,

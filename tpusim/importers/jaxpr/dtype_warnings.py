@@ -42,10 +42,8 @@ def warn_of_64_bits(jaxpr: Jaxpr, caller: Source | None) -> None:
 def needs_stand_ins(jaxpr: Jaxpr, caller: Source | None) -> bool:
     """Whether an argument of a dtype that the machine lacks is used uncast. If so, this warns."""
     lacking = STAND_INS.keys() & map(_dtype, jaxpr.invars)
-    uses = [
-        (_dtype_sensitive(x), source)
-        for x, source in (_equations(jaxpr, caller) if lacking else ())
-    ]
+    equations = _equations(jaxpr, caller) if lacking else ()
+    uses = [(_dtype_sensitive(equation), source) for equation, source in equations]
     for atoms, source in (*uses, (jaxpr.outvars, caller)):
         for dtype in sorted(lacking.intersection(map(_dtype, atoms))):
             warn(

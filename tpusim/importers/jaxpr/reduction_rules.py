@@ -15,8 +15,8 @@ from tpusim.importers.xla import reduction_ops, sort_network, window_ops
 from tpusim.importers.xla.reduction_ops import Reducer
 from tpusim.importers.xla.window_ops import Window
 from tpusim.ir.builder import active
+from tpusim.ir.types import Axes, Widths
 from tpusim.trace.data_movement import broadcast_to
-from tpusim.trace.hlo import Axes, Padding
 from tpusim.trace.numpy.arithmetic import where
 from tpusim.trace.tracer import Array, ArrayLike
 
@@ -93,7 +93,7 @@ def _windowed(function: RuleFunction) -> RuleFunction:
         *operands: Array,
         window_dimensions: Axes,
         window_strides: Axes,
-        padding: Padding,
+        padding: Widths,
         base_dilation: Axes = (),
         window_dilation: Axes = (),
         **keywords: object,

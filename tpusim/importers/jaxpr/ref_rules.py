@@ -1,7 +1,6 @@
 """The rules of a Pallas kernel's refs: memory spaces, allocation, loads and stores."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 from jax._src.state import TransformedRef
@@ -17,6 +16,7 @@ from tpusim.importers.jaxpr.translator import Traits, Translator, rules, unsuppo
 from tpusim.importers.jaxpr.values import JaxValue, Key, format_for, reshaped
 from tpusim.ir import Buffer, Shape, Space
 from tpusim.lang.operands import checked
+from tpusim.lang.refs import with_lanes
 from tpusim.lang.specs import MemorySpace, Scratch
 from tpusim.trace.data_movement import along, getitem, transpose
 from tpusim.trace.numpy.arithmetic import where
@@ -129,7 +129,8 @@ def load(ref: tl.Ref, transforms: Sequence[Transform]) -> Array:
     if transforms and isinstance(last := transforms[-1], TransposeTransform):
         return transpose(load(ref, transforms[:-1]), last.permutation)
     ref, strides = _apply_indexers(ref, transforms)
-    block = reshaped(_with_lanes(ref)[...], ref.shape)
+    # With the lanes kept, loading or storing a column needs no transpose.
+    block = reshaped(tl.Ref(ref.buffer, with_lanes(ref.window))[...], ref.shape)
     if max(strides, default=1) == 1:
         return block
     return getitem(block, tuple(slice(None, None, stride) for stride in strides))
@@ -144,20 +145,13 @@ def store(ref: tl.Ref, transforms: Sequence[Transform], value: Array) -> None:
 def _store_strided(ref: tl.Ref, strides: list[int], value: Array) -> None:
     axis = next((axis for axis, stride in enumerate(strides) if stride > 1), None)
     if axis is None:
-        _with_lanes(ref)[...] = reshaped(value, _with_lanes(ref).shape)
+        target = tl.Ref(ref.buffer, with_lanes(ref.window))
+        target[...] = reshaped(value, target.shape)
         return
     rest = [*strides[:axis], 1, *strides[axis + 1 :]]
     for row in range(value.shape[axis]):
         place = (*[slice(None)] * axis, tl.ds(row * strides[axis], 1))
         _store_strided(ref.at[place], rest, along(value, axis, slice(row, row + 1)))
-
-
-def _with_lanes(ref: tl.Ref) -> tl.Ref:
-    """Keep the buffer's last axis, so that loading or storing a column needs no transpose."""
-    window, last = ref.window, ref.buffer.type.ndim - 1
-    if not window.kept or last in window.kept:
-        return ref
-    return tl.Ref(ref.buffer, replace(window, kept=(*window.kept, last)))
 
 
 def _swap(ref: tl.Ref, transforms: Sequence[Transform], value: Array, mask: Array | None) -> Array:

@@ -21,18 +21,10 @@ from jax.core import Atom
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
 from tpusim.errors import Error
+from tpusim.importers.jaxpr import values
 from tpusim.importers.jaxpr.parameters import require_known
 from tpusim.importers.jaxpr.source_info import source_of
-from tpusim.importers.jaxpr.values import (
-    LAYOUT_PRIMITIVES,
-    JaxValue,
-    Key,
-    cast_to_aval,
-    from_constant,
-    is_empty,
-    is_uint32,
-    with_stand_in,
-)
+from tpusim.importers.jaxpr.values import JaxValue, Key, cast_to_aval, from_constant, is_empty
 from tpusim.ir.builder import active, sourced_from
 from tpusim.ir.source_locations import located
 from tpusim.trace.numpy.float_bits import MAGNITUDE
@@ -100,27 +92,28 @@ class Translator:
         name = equation.primitive.name
         avals_in = [atom.aval for atom in equation.invars]
         avals_out = [atom.aval for atom in equation.outvars]
-        if name in LAYOUT_PRIMITIVES:
-            avals_out = list(map(with_stand_in, avals_out))
+        if name in values.LAYOUT_PRIMITIVES:
+            avals_out = list(map(values.with_stand_in, avals_out))
         if avals_out and all(map(is_empty, avals_out)) and not equation.effects:
             return [cast_to_aval(None, aval) for aval in avals_out]
         function, traits, index_operands = self._rule_for(name)
         require_known(name, function, equation.params)
         for at in range(len(operands))[index_operands]:
-            if is_uint32(avals_in[at]) and not is_empty(avals_in[at]):
+            if values.is_uint32(avals_in[at]) and not is_empty(avals_in[at]):
                 # An index of 2**31 or more looks negative as an int32. It is past any array's end.
                 operands[at] = np.where(operands[at] < 0, MAGNITUDE, operands[at])
                 avals_in[at] = avals_in[at].update(dtype=np.dtype(np.int32))
         moves_data = Traits.DATA_MOVEMENT in traits
-        if not moves_data and Traits.SIGNLESS not in traits and any(map(is_uint32, avals_in)):
+        is_signless = moves_data or Traits.SIGNLESS in traits
+        if not is_signless and any(map(values.is_uint32, avals_in)):
             if name not in self.uint32_overrides:
                 raise unsupported(f"the JAX primitive {name} on uint32", "cast to int32 first")
             function = partial(self.uint32_overrides[name], signed=function)
         out = avals_out[0] if avals_out else None
         extras = dict(avals_in=avals_in, out=out, context=equation.ctx, translator=self)
 
-        def call(*values: object) -> Any:
-            results = function(*values, **equation.params, **extras)
+        def call(*arguments: object) -> Any:
+            results = function(*arguments, **equation.params, **extras)
             return results if equation.primitive.multiple_results else [results]
 
         if moves_data and any(isinstance(x, Key) for x in operands):

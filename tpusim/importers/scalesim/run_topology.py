@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tpusim.errors import Error
+from tpusim.errors import Error, prefixing_errors
 from tpusim.importers.scalesim import is_config
 from tpusim.importers.scalesim.config import Config, read_config
 from tpusim.importers.scalesim.layer_shapes import ConvAxis, Layer
@@ -154,10 +154,8 @@ def _on_chip(
     for layer in layers:
         work = replace(layer, name="", line=0)  # layers of one shape are simulated once
         if work not in figures:
-            try:
+            with prefixing_errors(f"{path}, line {layer.line} ({layer.name[:40]!r})"):
                 figures[work] = _timed(layer, dtype, options)
-            except Error as error:
-                raise Error(f"{path}, line {layer.line} ({layer.name[:40]!r}): {error}") from None
         runs.append(_layer_run(layer, **figures[work]))
     return runs
 
@@ -193,8 +191,5 @@ def _program(layer: Layer) -> tuple[Callable[..., object], tuple[int, ...], tupl
 
 def _layer_run(layer: Layer, **figures: Any) -> LayerRun:
     m, n, k = layer.shape
-    sizes: dict[str, Any] = {"m": m, "n": n, "k": k, "products": layer.matmuls}
-    flops = 2 * math.prod(sizes.values())
-    return LayerRun(
-        name=layer.name, line=layer.line, kind=layer.kind, flops=flops, **sizes, **figures
-    )
+    figures |= dict(m=m, n=n, k=k, products=layer.matmuls, flops=2 * m * n * k * layer.matmuls)
+    return LayerRun(name=layer.name, line=layer.line, kind=layer.kind, **figures)

@@ -1,21 +1,16 @@
-"""A topology file: a row for each convolution or GEMM. Whatever is skipped gets a note."""
+"""A topology file: a row for each convolution or GEMM. Whatever is skipped gets a note.
+
+SCALE-Sim never reads a header, so real ones are misspelt and even name a column twice. Columns go
+by position, unless the header names every one of them in another order.
+"""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from tpusim.errors import Error
-from tpusim.importers.scalesim.headers import (
-    CONV,
-    GEMM,
-    NAME,
-    STRIDE_ACROSS,
-    Columns,
-    as_header,
-    by_position,
-)
 from tpusim.importers.scalesim.layer_shapes import ConvAxis, Layer
 from tpusim.io.numerals import is_number
 from tpusim.io.tables import Row, read_rows
@@ -23,9 +18,40 @@ from tpusim.io.tables import Row, read_rows
 MAX_BYTES = 4 << 20
 MAX_SIZE = 2**31 - 1
 
+GEMM = ("M", "N", "K")
+CONV = ("height", "width", "filter height", "filter width", "channels", "filters", "stride")
+NAME, STRIDE_ACROSS = "name", "stride width"
+
+_IMAGE, _FILTER, _COUNT = "(ifmap|input|image)?", "(filter|kernel|f|k)", "(num|numberof|noof)?"
+_SPELLINGS = {
+    NAME: "l|layers?|(layer)?name",
+    **{size: size.lower() for size in GEMM},
+    "height": f"{_IMAGE}h(eight)?",
+    "width": f"{_IMAGE}w(idth)?",
+    "filter height": f"{_FILTER}h(eight)?",
+    "filter width": f"{_FILTER}w(idth)?",
+    "channels": f"{_COUNT}(in|input)?channels?",
+    "filters": f"{_COUNT}filters?|out(put)?channels?",
+    "stride": "strides?(h|height)?",
+    STRIDE_ACROSS: "strides?w(idth)?",
+}
+_PATTERN = re.compile("|".join(f"(?:{spelling})" for spelling in _SPELLINGS.values()))
 _FORMS = f"name, {', '.join(CONV)}; or name, {', '.join(GEMM)}"
 _MAX_LISTED = 8
 _COMMENT = re.compile(r"([\d.:]*)\s*#(?![A-Z/0#]{3,}[!?]?$)")  # but not a spreadsheet's #REF!
+
+
+class Columns(NamedTuple):
+    sizes: tuple[str, ...]  # GEMM or CONV
+    positions: dict[str, int]
+    header: Sequence[str] = ()
+
+    @property
+    def reordered(self) -> bool:
+        return [self.positions[size] for size in self.sizes] != [*range(1, len(self.sizes) + 1)]
+
+    def title(self, position: int) -> str:
+        return self.header[position] if position < len(self.header) else ""
 
 
 class Topology(NamedTuple):
@@ -41,7 +67,7 @@ def read_topology(path: str | Path) -> Topology:
     columns = None
     for written in read_rows(path, max_bytes=MAX_BYTES):
         row = _without_comment(written)
-        if header := as_header(written):
+        if header := _as_header(written):
             columns = header
             if header.reordered:
                 notes.append(
@@ -69,6 +95,42 @@ def read_topology(path: str | Path) -> Topology:
     return Topology(layers, notes)
 
 
+def _by_position(sizes: tuple[str, ...], header: Sequence[str] = ()) -> Columns:
+    return Columns(sizes, {field: at for at, field in enumerate((NAME, *sizes))}, header)
+
+
+def _as_header(row: Row) -> Columns | None:
+    """The columns that a row names, if it is a header."""
+    fields = [_field(cell) for cell in row.cells]
+    sizes = max(CONV, GEMM, key=lambda sizes: len({*sizes} & {*fields}))
+    if len({*sizes} & {*fields}) < len(GEMM) or any(map(str.isdigit, row.cells[1 : len(GEMM) + 1])):
+        return None
+    if all(fields.count(size) == 1 for size in sizes):
+        known = (NAME, *sizes, *[STRIDE_ACROSS] * (sizes is CONV))
+        positions = {field: fields.index(field) for field in known if field in fields}
+        if fields[0] is None:
+            positions.setdefault(NAME, 0)
+        return Columns(sizes, positions, row.cells)
+    columns = _by_position(sizes, row.cells)
+    in_place = {
+        field for at, field in enumerate(fields) if columns.positions.get(field or "") == at
+    }
+    for at, field in enumerate(fields):
+        if field in sizes and field not in in_place:
+            raise row.error(
+                f"column {at + 1} is {row.cells[at]!r}, which SCALE-Sim has elsewhere; "
+                f"give the columns as {', '.join(columns.positions)}"
+            )
+    return columns
+
+
+def _field(cell: str) -> str | None:
+    plain = re.sub(r"\([^()]*\)|[\W_]", "", cell[:100]).casefold()
+    if not _PATTERN.fullmatch(plain):  # as with nearly every cell
+        return None
+    return next(field for field, pattern in _SPELLINGS.items() if re.fullmatch(pattern, plain))
+
+
 def _without_comment(row: Row) -> Row:
     for at, cell in enumerate(row.cells[1:], 1):
         if comment := _COMMENT.match(cell):
@@ -87,7 +149,7 @@ def _from_first_layer(row: Row) -> Columns:
     count = len(row.cells) - 1 if count is None else count
     if count != len(GEMM) and count < len(CONV):
         raise row.error(f"this is neither a convolution nor a GEMM; write {_FORMS}")
-    return by_position(GEMM if count == len(GEMM) else CONV)
+    return _by_position(GEMM if count == len(GEMM) else CONV)
 
 
 def _layer(row: Row, columns: Columns) -> Layer:

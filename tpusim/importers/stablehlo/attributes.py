@@ -87,22 +87,17 @@ def _elements(attribute: ir.DenseElementsAttr) -> HostArray:
 
 def _from_bytes(data: bytes, attribute: ir.Attribute) -> HostArray:
     shape, fmt = read_tensor_type(attribute.type)
-    dtype = (
-        np.dtype(np.int64)
-        if str(ir.ShapedType(attribute.type).element_type) == "i64"
-        else fmt.dtype
-    )
+    is_i64 = str(ir.ShapedType(attribute.type).element_type) == "i64"
+    dtype = np.dtype(np.int64) if is_i64 else fmt.dtype
     if len(data) != math.prod(shape) * dtype.itemsize:
         raise Error(f"a constant of {attribute.type} has {len(data)} bytes; export it again")
     return admit(np.frombuffer(data, dtype).reshape(shape))
 
 
 def _gather(n: stablehlo.GatherDimensionNumbers) -> DimensionNumbers:
+    own = n.offset_dims, n.collapsed_slice_dims, n.start_index_map
     batch = n.operand_batching_dims, n.start_indices_batching_dims
-    indexed = n.start_index_map
-    return DimensionNumbers(
-        n.offset_dims, n.collapsed_slice_dims, indexed, *batch, n.index_vector_dim
-    )
+    return DimensionNumbers(*own, *batch, n.index_vector_dim)
 
 
 def _scatter(n: stablehlo.ScatterDimensionNumbers) -> DimensionNumbers:

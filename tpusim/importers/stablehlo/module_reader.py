@@ -1,9 +1,10 @@
-"""Converts MLIR's module to plain data, refusing unsupported operations and types by line."""
+"""Reads a module's text into plain data, refusing unsupported operations and types by line."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,7 @@ from typing import Any
 from tpusim.errors import Error
 from tpusim.importers.stablehlo.attribute_names import names_to_read
 from tpusim.importers.stablehlo.attributes import read_attribute, read_tensor_type, read_type
-from tpusim.importers.stablehlo.mlir_bindings import ir
-from tpusim.importers.stablehlo.mlir_parser import parsed, source_of
+from tpusim.importers.stablehlo.mlir_bindings import ir, new_context
 from tpusim.importers.stablehlo.module import Block, Operation, Variable
 from tpusim.importers.stablehlo.rule_table import RULES
 from tpusim.ir import Source
@@ -20,6 +20,10 @@ from tpusim.ir.source_locations import located_errors, warn
 
 MAX_OPERATIONS = 1_000_000  # with every call inlined
 DEEPEST = 50  # calls and regions within one another
+MAX_BRACKETS = 100  # within one another: MLIR's parser recurses, with no limit of its own
+
+_TOKEN = re.compile(r'"(?:[^"\\\n]++|\\.)*+"|//.*|->|(?:#[\w.$-]++\s*=\s*)?\bloc\(|[(\[{<>}\])]')
+_ESCAPES = re.compile(r"\\(?:\\|[89a-fA-F][0-9a-fA-F](?:\\[89a-fA-F][0-9a-fA-F])*+)")
 
 # These depend on how many bits a number has, so they cannot take an i64 narrowed to 32.
 _ON_BITS = ("bitcast_convert", "count_leading_zeros", "popcnt", "shift_left", "shift_right_logical")
@@ -32,7 +36,7 @@ _NESTED_ATTRIBUTES = ("composite_attributes", "mhlo.attributes")
 
 def read_main(text: str, path: Path) -> Block:
     """The function `main`, or else the only public one, with all that it calls."""
-    with parsed(text, path) as module:
+    with _parsed(text, path) as module:
         reader = _Reader(module, text, path)
         public = [
             name
@@ -52,6 +56,56 @@ def read_main(text: str, path: Path) -> Block:
     return main
 
 
+@contextmanager
+def _parsed(text: str, path: Path) -> Iterator[ir.Module]:
+    """The verified module, in which each operation's location is its line of `text`."""
+    with new_context():
+        try:
+            module = ir.Module.parse(_without_locations(_with_readable_names(text), path))
+        except ir.MLIRError as error:
+            first = error.error_diagnostics[0]
+            problem = " ".join(first.message.split())[:300]
+            source = _source_of(first.location, path)
+            raise Error(f"{source}: not valid StableHLO: {problem}") from None
+        yield module
+
+
+def _source_of(location: ir.Location, path: Path) -> Source:
+    found = re.search(r":(\d+):", str(location))
+    return Source(str(path), int(found[1]) if found else 1)
+
+
+def _with_readable_names(text: str) -> str:
+    """Escaped bytes that are not UTF-8 become text: in a name, they can abort the bindings."""
+
+    def readable(escapes: re.Match[str]) -> str:
+        try:
+            bytes.fromhex(escapes[0].replace("\\", "")).decode()
+        except UnicodeDecodeError:
+            return escapes[0].replace("\\", "\\\\")
+        return escapes[0]
+
+    return _ESCAPES.sub(readable, text)
+
+
+def _without_locations(text: str, path: Path) -> str:
+    """Drop each `loc(...)`, which would hide the line of the file, and keep every line's number."""
+    kept, copied, depth, inside = [], 0, 0, None
+    for token in _TOKEN.finditer(text):
+        if text[token.start()] in '"/-':
+            continue
+        if text[token.end() - 1] in "([{<":
+            if inside is None and token[0].endswith("loc("):
+                inside, start = depth, token.start()
+            if (depth := depth + 1) > MAX_BRACKETS:
+                line = text.count("\n", 0, token.start()) + 1
+                raise Error(f"{Source(str(path), line)}: brackets nest over {MAX_BRACKETS} deep")
+        elif (depth := max(depth - 1, 0)) == inside:
+            kept += [text[copied:start], "\n" * text.count("\n", start, token.end())]
+            copied, inside = token.end(), None
+    return "".join([*kept, text[copied:]])
+
+
 class _Reader:
     def __init__(self, module: ir.Module, text: str, path: Path) -> None:
         self.text, self.path = text, path
@@ -69,7 +123,7 @@ class _Reader:
     def function(self, name: str) -> Block:
         if name not in self.read:
             self.read[name] = None
-            with located_errors(source_of(self.functions[name].location, self.path)):
+            with located_errors(_source_of(self.functions[name].location, self.path)):
                 self.read[name] = self.block(self.functions[name].regions[0])
         if (block := self.read[name]) is None:
             raise Error(f"@{name} calls itself, which is not supported; use a while loop")
@@ -97,7 +151,7 @@ class _Reader:
         return block
 
     def operation(self, op: ir.Operation) -> Operation:
-        source = source_of(op.location, self.path)
+        source = _source_of(op.location, self.path)
         with located_errors(source):
             name, results = _name(op), self.defined(op.results)
             if name in _ON_BITS and any("i64>" in str(x.type) for x in (*op.operands, *op.results)):

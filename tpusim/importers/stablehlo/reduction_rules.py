@@ -1,17 +1,23 @@
-"""The rules of the operations with a region of scalars: reductions, scatter, sort and map."""
+"""The rules of the operations with a region of scalars: reductions, scatter, sort and map.
+
+They recognise the regions that the IR has a direct form for, and trace any other on whole arrays.
+"""
 
 from collections.abc import Sequence
 from typing import Any
 
-from tpusim.importers.stablehlo import reducer_patterns
 from tpusim.importers.stablehlo.data_movement_rules import or_empty
 from tpusim.importers.stablehlo.module import Block, Operation
-from tpusim.importers.stablehlo.reducer_patterns import reducer_of
 from tpusim.importers.stablehlo.translator import Rule, Translator
 from tpusim.importers.xla import indexed_ops, reduction_ops, sort_network, window_ops
+from tpusim.importers.xla.reduction_ops import Reducer
 from tpusim.importers.xla.window_ops import Window
 from tpusim.trace.data_movement import broadcast_to
 from tpusim.trace.tracer import Array, ArrayLike
+
+_UFUNCS = {name: name for name in ("add", "multiply", "maximum", "minimum")}
+_UFUNCS |= {name: f"bitwise_{name}" for name in ("and", "or", "xor")}
+_LONGEST = 9  # the most operations in a region that is recognised
 
 
 def reduce(ctx: Translator, op: Operation, *operands: Array | None) -> list[Array]:
@@ -19,12 +25,12 @@ def reduce(ctx: Translator, op: Operation, *operands: Array | None) -> list[Arra
     xs, initials = _operands_and_initials(ctx, body, operands)
     if xs[0] is None:
         return [broadcast_to(initial, op.type.shape) for initial in initials]
-    if names := reducer_patterns.ufuncs_of(body):
+    if names := _ufuncs_of(body):
         apart = zip(xs, initials, names, strict=True)
         return [reduction_ops.reduce([x], [initial], name, axes)[0] for x, initial, name in apart]
-    if function := reducer_patterns.arg_extremum(body):
+    if function := _arg_extremum(body):
         xs, axes = reduction_ops.extremum_and_index(xs[0], xs[1], function, axes), []
-    return reduction_ops.reduce(xs, initials, reducer_of(ctx, body), axes)
+    return reduction_ops.reduce(xs, initials, _reducer_of(ctx, body), axes)
 
 
 def reduce_window(ctx: Translator, op: Operation, *operands: Array | None) -> list[Array]:
@@ -35,7 +41,7 @@ def reduce_window(ctx: Translator, op: Operation, *operands: Array | None) -> li
         shape = [n + size - 1 for n, size in zip(op.type.shape, window.sizes, strict=True)]
         xs, ones = [broadcast_to(x, shape) for x in initials], [1] * len(shape)
         window = Window(window.sizes, ones, [[0, 0]] * len(shape), ones, ones)
-    return window_ops.reduce_window(xs, initials, reducer_of(ctx, body), window)
+    return window_ops.reduce_window(xs, initials, _reducer_of(ctx, body), window)
 
 
 def select_and_scatter(
@@ -46,7 +52,7 @@ def select_and_scatter(
 
     if source is None:
         return broadcast_to(initial, op.type.shape)
-    source, reducer = source.astype(op.type.format), reducer_of(ctx, op.blocks[1])
+    source, reducer = source.astype(op.type.format), _reducer_of(ctx, op.blocks[1])
     window = window_of(op, op.attributes.get("window_dimensions", []))
     return window_ops.select_and_scatter(x, source, initial, select, reducer, window)
 
@@ -73,7 +79,7 @@ def scatter(ctx: Translator, op: Operation, *operands: Array | None) -> list[Arr
         return xs
     indices = or_empty(operands[count], op.operands[count])
     numbers = op.attributes["scatter_dimension_numbers"]
-    reducer = "copy" if reducer_patterns.is_copy(body) else reducer_of(ctx, body)
+    reducer = "copy" if _is_copy(body) else _reducer_of(ctx, body)
     unique = op.attributes.get("unique_indices", False)
     return indexed_ops.scatter(xs, indices, updates, numbers, reducer, "trim", unique)
 
@@ -106,6 +112,52 @@ def _operands_and_initials(
 ) -> tuple[list[Any], list[ArrayLike]]:
     promoted, count = _promoted(body, operands), len(operands) // 2
     return promoted[:count], list(map(ctx.constant_or_traced, promoted[count:]))
+
+
+def _reducer_of(ctx: Translator, block: Block) -> Reducer:
+    names = set(_ufuncs_of(block) or ())
+    if len(names) == 1:
+        return names.pop()
+    return lambda lefts, rights: ctx.run_vectorized(block, [*lefts, *rights])
+
+
+def _ufuncs_of(block: Block) -> list[str] | None:
+    """The ufunc of each result, if each depends on its own pair of operands alone."""
+    count, names = len(block.results), []
+    for i, expression in enumerate(_expressions(block)):
+        name, _, operands = expression.partition("(")
+        if name not in _UFUNCS or operands not in (f"{i},{count + i})", f"{count + i},{i})"):
+            return None
+        names.append(_UFUNCS[name])
+    return names or None
+
+
+def _is_copy(block: Block) -> bool:
+    count = len(block.results)
+    return _expressions(block) == [str(count + i) for i in range(count)]
+
+
+def _arg_extremum(block: Block) -> str | None:
+    """The extremum that the region finds, if it is that of JAX's argmax or argmin."""
+    for name, direction in (("maximum", "GT"), ("minimum", "LT")):
+        wins = f"or({direction}(0,2),NE(0,0))"
+        usual = [f"select({wins},0,2)", f"select(or({wins},and(EQ(0,2),LT(1,3))),1,3)"]
+        if _expressions(block) == usual:
+            return name
+    return None
+
+
+def _expressions(block: Block) -> list[str]:
+    """Each result as text, such as `add(0,1)` with parameters by number. A long region has none."""
+    expressions = {parameter: str(number) for number, parameter in enumerate(block.parameters)}
+    for op in block.operations:
+        is_plain = len(op.results) == 1 and op.attributes.get("compare_type") != "TOTALORDER"
+        if block.size > _LONGEST or not is_plain or len(op.operands) > 3:
+            return []
+        name = op.attributes.get("comparison_direction", op.name)
+        operands = ",".join(expressions.get(x, "?") for x in op.operands)
+        expressions[op.results[0]] = f"{name}({operands})"
+    return [expressions.get(result, "?") for result in block.results]
 
 
 RULES = {

@@ -7,10 +7,10 @@ import numpy as np
 
 from tpusim.importers.xla.arithmetic_ops import clamp
 from tpusim.importers.xla.reduction_ops import Reducer, builtin_reducer, combine
+from tpusim.ir.types import Axes
 from tpusim.numerics.formats import INT32
 from tpusim.trace import control_flow, hlo
 from tpusim.trace.data_movement import broadcast_to, moveaxis, reshape, transpose
-from tpusim.trace.hlo import Axes
 from tpusim.trace.numpy.arithmetic import where
 from tpusim.trace.promotion import as_array
 from tpusim.trace.tracer import Array, ArrayLike, DuckArray

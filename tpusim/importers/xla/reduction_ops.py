@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from tpusim.ir import ops
+from tpusim.ir.types import Axes
 from tpusim.numerics.formats import BOOL, INT8, Format
 from tpusim.trace import hlo
 from tpusim.trace.data_movement import broadcast_to, concatenate, reshape, transpose
-from tpusim.trace.hlo import Axes
 from tpusim.trace.numpy.arithmetic import where
 from tpusim.trace.numpy.formulas import logaddexp
 from tpusim.trace.promotion import as_array

@@ -39,19 +39,15 @@ def sort(
     count, shape, axis = len(xs), xs[0].shape, axis % xs[0].ndim
     place = hlo.iota(shape, axis)
     xs += [place] * stable
-
-    def shifted(x: Array, by: int) -> Array:
-        return hlo.pad(x, 0, [(by, -by) if i == axis else (0, 0) for i in range(len(shape))])
-
     for bit, wanted, gap in _exchanges(shape[axis]):
-        later = [shifted(x, -gap) for x in xs]
+        later = [hlo.pad_axis(x, axis, 0, (-gap, gap)) for x in xs]
         swap = precedes(later[:count], xs[:count])
         if stable:
             swap = swap | ~precedes(xs[:count], later[:count]) & (later[-1] < xs[-1])
         swap = swap & (place & bit == wanted) & (place < shape[axis] - gap)
-        swapped = shifted(swap, gap)
+        swapped = hlo.pad_axis(swap, axis, 0, (gap, -gap))
         xs = [
-            where(swap, high, where(swapped, shifted(x, gap), x))
+            where(swap, high, where(swapped, hlo.pad_axis(x, axis, 0, (gap, -gap)), x))
             for x, high in zip(xs, later, strict=True)
         ]
     return xs[:count]

@@ -9,10 +9,11 @@ import numpy as np
 from tpusim.errors import Error
 from tpusim.importers.xla import reduction_ops
 from tpusim.importers.xla.reduction_ops import Reducer, combine
+from tpusim.ir import ops
+from tpusim.ir.types import Axes, Box, Widths
 from tpusim.numerics.formats import BOOL, INT8, INT32
 from tpusim.trace import hlo
 from tpusim.trace.data_movement import broadcast_to, flip, moveaxis, reshape, transpose
-from tpusim.trace.hlo import Axes, Padding
 from tpusim.trace.numpy.arithmetic import where
 from tpusim.trace.promotion import as_array
 from tpusim.trace.tracer import Array, ArrayLike, DuckArray
@@ -25,7 +26,7 @@ class Window(NamedTuple):
 
     sizes: Axes
     strides: Axes
-    padding: Padding
+    padding: Widths
     base_dilation: Axes  # the step between the operand's elements: a convolution's lhs_dilation
     dilation: Axes  # the step between the window's taps: a convolution's rhs_dilation
     reversal: Sequence[bool] = ()
@@ -36,20 +37,18 @@ class Window(NamedTuple):
         return math.prod(self.base_dilation) > 1 or any(min(edges) < 0 for edges in self.padding)
 
     @property
-    def pad_widths(self) -> Padding:
+    def pad_widths(self) -> Widths:
         pairs = zip(self.padding, self.base_dilation, strict=True)
         return [(*edges, step - 1) for edges, step in pairs]
 
-    def tap_slices(self, shape: Axes) -> Iterator[tuple[slice, ...]]:
+    def tap_slices(self, shape: Axes) -> Iterator[Box]:
         """For each tap, the elements of a padded operand that it covers as the window slides."""
         if math.prod(self.sizes) > MAX_TAPS:
             raise Error(
                 f"a window of {tuple(self.sizes)} has more than {MAX_TAPS} taps, the most for "
                 "this function and format; use a smaller one"
             )
-        for tap in np.ndindex(*self.sizes):
-            axes = zip(tap, shape, self.sizes, self.strides, self.dilation, strict=True)
-            yield tuple(slice(i * gap, n - (w - 1 - i) * gap, step) for i, n, w, step, gap in axes)
+        return ops.tap_slices(shape, self.sizes, self.strides, self.dilation)
 
 
 def convolution(

@@ -1,6 +1,5 @@
 """Ops that move elements to places which are known while compiling."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Self
 
@@ -10,7 +9,7 @@ from numpy.typing import ArrayLike
 from tpusim.errors import Error
 from tpusim.ir.graph import Op
 from tpusim.ir.traits import Trait
-from tpusim.ir.types import Ints, Padding, Shape, permuted
+from tpusim.ir.types import Ints, Padding, Shape, Widths, permuted
 from tpusim.numerics.formats import HostArray
 
 _STRIDED = frozenset({Trait.DATA_MOVEMENT, Trait.STRIDED, Trait.NUMPY_VIEW, Trait.CHEAP})
@@ -143,7 +142,7 @@ class Pad(Op):
         return replace(self, widths=permuted(self.widths, order))
 
 
-def pad(x: HostArray, fill: ArrayLike, widths: Sequence[Sequence[int]]) -> HostArray:
+def pad(x: HostArray, fill: ArrayLike, widths: Widths) -> HostArray:
     axes = list(zip(x.shape, widths, strict=True))
     padded = np.full([lo + size + hi for size, (lo, hi) in axes], fill, x.dtype)
     padded[tuple(slice(lo, lo + size) for size, (lo, _) in axes)] = x

@@ -1,7 +1,6 @@
 """The ops that run on the MXUs."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import field
 
 import numpy as np
@@ -9,9 +8,9 @@ import numpy as np
 from tpusim.errors import Error
 from tpusim.ir.graph import Op
 from tpusim.ir.ops.data_movement import pad
-from tpusim.ir.ops.reductions import window_places, window_taps
+from tpusim.ir.ops.reductions import tap_slices, window_places
 from tpusim.ir.traits import Trait
-from tpusim.ir.types import Axes, Ints, Padding, Shape
+from tpusim.ir.types import Axes, Ints, Padding, Shape, Widths
 from tpusim.numerics.formats import BOOL, F32, INT8, INT32, Format, HostArray
 
 LOW_PASS = "low pass"  # the scope of a dot of f32 operands' low terms
@@ -141,16 +140,11 @@ class Convolution(Contraction):
 
 
 def convolution(
-    x: HostArray,
-    w: HostArray,
-    strides: Axes,
-    padding: Sequence[Axes],
-    dilations: Axes,
-    groups: int = 1,
+    x: HostArray, w: HostArray, strides: Axes, padding: Widths, dilations: Axes, groups: int = 1
 ) -> HostArray:
     x = pad(x, 0, [(0, 0), *padding, (0, 0)])
-    taps = window_taps(x, (1, *w.shape[:-2], 1), (1, *strides, 1), (1, *dilations, 1))
-    patches = np.stack(list(taps), -2)
+    boxes = tap_slices(x.shape, (1, *w.shape[:-2], 1), (1, *strides, 1), (1, *dilations, 1))
+    patches = np.stack([x[box] for box in boxes], -2)
     parts = zip(np.split(patches, groups, -1), np.split(w, groups, -1), strict=True)
     products = [np.tensordot(a, b.reshape(-1, *b.shape[-2:]), 2) for a, b in parts]
     return np.concatenate(products, -1)

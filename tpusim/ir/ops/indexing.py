@@ -10,7 +10,7 @@ from tpusim.errors import Error
 from tpusim.ir.graph import Op, Value
 from tpusim.ir.ops.reductions import REDUCERS, require_function
 from tpusim.ir.traits import Trait
-from tpusim.ir.types import Ints, Shape
+from tpusim.ir.types import Box, Ints, Shape
 from tpusim.numerics.formats import BF16, F32, INT32, HostArray
 
 _MOVES = frozenset({Trait.GRAPH_ONLY, Trait.DATA_MOVEMENT})
@@ -157,7 +157,7 @@ def dynamic_update_slice(x: HostArray, update: ArrayLike, starts: Sequence[Array
     return x
 
 
-def _box(x: HostArray, starts: Sequence[ArrayLike], shape: Sequence[int]) -> tuple[slice, ...]:
+def _box(x: HostArray, starts: Sequence[ArrayLike], shape: Sequence[int]) -> Box:
     firsts = np.clip(np.asarray(starts), 0, np.subtract(x.shape, shape)).astype(int).tolist()
     return tuple(slice(first, first + size) for first, size in zip(firsts, shape, strict=True))
 

@@ -12,7 +12,7 @@ from tpusim.errors import Error
 from tpusim.ir.graph import Op
 from tpusim.ir.ops.data_movement import pad, with_size
 from tpusim.ir.traits import Trait
-from tpusim.ir.types import Axes, Ints, Padding, Shape, permuted
+from tpusim.ir.types import Axes, Box, Ints, Padding, Shape, Widths, permuted
 from tpusim.numerics import alu
 from tpusim.numerics.formats import HostArray
 
@@ -95,15 +95,11 @@ class ReduceWindow(Op):
 
 
 def reduce_window(
-    x: HostArray,
-    function: str,
-    window: Axes,
-    strides: Axes,
-    padding: Sequence[Axes],
-    dilations: Axes,
+    x: HostArray, function: str, window: Axes, strides: Axes, padding: Widths, dilations: Axes
 ) -> HostArray:
     x = pad(x, identity(function, x.dtype), padding)
-    return np.array(reduce(getattr(np, function), window_taps(x, window, strides, dilations)))
+    taps = (x[box] for box in tap_slices(x.shape, window, strides, dilations))
+    return np.array(reduce(getattr(np, function), taps))
 
 
 def identity(function: str, dtype: DTypeLike) -> float:
@@ -117,13 +113,11 @@ def require_function(op: Op, known: Sequence[str]) -> None:
         raise Error(f"{op.opcode} takes {', '.join(known)}, not {op.scalar_function!r}")
 
 
-def window_taps(x: HostArray, window: Axes, strides: Axes, dilations: Axes) -> Iterator[HostArray]:
+def tap_slices(shape: Axes, window: Axes, strides: Axes, dilations: Axes) -> Iterator[Box]:
     """For each tap of a window, the elements that it meets as the window slides."""
     for taps in np.ndindex(*window):
-        axes = zip(taps, x.shape, window, strides, dilations, strict=True)
-        yield x[
-            tuple(slice(at * gap, n - (w - 1 - at) * gap, step) for at, n, w, step, gap in axes)
-        ]
+        axes = zip(taps, shape, window, strides, dilations, strict=True)
+        yield tuple(slice(at * gap, n - (w - 1 - at) * gap, step) for at, n, w, step, gap in axes)
 
 
 def window_places(

@@ -16,11 +16,11 @@ import numpy as np
 from tpusim.errors import Error
 from tpusim.ir import ops
 from tpusim.ir.builder import active, emit
+from tpusim.ir.types import Axes
 from tpusim.numerics.formats import BF16, BOOL, INT32
 from tpusim.trace import hlo
 from tpusim.trace.data_movement import axes_of, broadcast_to, concatenate, reshape, transpose
 from tpusim.trace.dispatch import Rule
-from tpusim.trace.hlo import Axes
 from tpusim.trace.numpy.manipulation import diagonal
 from tpusim.trace.promotion import as_array, common_shape, elementwise
 from tpusim.trace.tracer import Array, ArrayLike, AxisLike

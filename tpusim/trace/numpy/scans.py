@@ -9,11 +9,10 @@ from tpusim.numerics.formats import INT32
 from tpusim.trace import hlo
 from tpusim.trace.data_movement import along, axes_of, reshape, with_axis
 from tpusim.trace.dispatch import Rule
+from tpusim.trace.numpy.float_bits import MAGNITUDE, word
 from tpusim.trace.numpy.manipulation import roll
 from tpusim.trace.promotion import as_array
 from tpusim.trace.tracer import Array, ArrayLike, DTypeLike, DuckArray
-
-_LARGEST = 2**31 - 1
 
 
 def accumulate(
@@ -63,7 +62,7 @@ def _sorted(x: Array, axis: int, *carried: Array) -> list[Array]:
     size = x.shape[axis]
     rounds = (size - 1).bit_length()
     spare = (0, (1 << rounds) - size)
-    keys = hlo.pad_axis(as_ordered_integers(x), axis, _LARGEST, spare)
+    keys = hlo.pad_axis(as_ordered_integers(x), axis, MAGNITUDE, spare)
     place = hlo.iota(keys.shape, axis)
     ours = [keys, place, *(hlo.pad_axis(part, axis, 0, spare) for part in carried)]
     for run in range(1, rounds + 1):
@@ -82,8 +81,8 @@ def as_ordered_integers(x: Array) -> Array:
     """Both zeros are equal, and the machine's NaN is last."""
     if not x.type.format.is_float:
         return x.astype(INT32)
-    bits = x.astype(np.float32).view(np.int32)
-    return as_array(np.where(bits < 0, -(bits & _LARGEST), bits))
+    bits = word(x)
+    return as_array(np.where(bits < 0, -(bits & MAGNITUDE), bits))
 
 
 GRAPH_ONLY_RULES: dict[str, Rule] = {

@@ -17,13 +17,18 @@ from tpusim.trace.tracer import Array, ArrayLike, DuckArray
 _LARGE = 2.0**12  # from here, 1 is lost beside a square
 _SHIFT = 6  # the gamma functions' asymptotic series are good to f32 from here
 
+FUNCTIONS: dict[str, Callable[..., Array]] = {}  # by the names that JAX and CHLO give them
 
-def _in_f32(function: Callable[..., DuckArray]) -> Callable[..., Array]:
+
+def _special(function: Callable[..., DuckArray]) -> Callable[..., Array]:
+    """Makes a function compute in f32, and lists it in `FUNCTIONS`."""
+
     @wraps(function)
     def rounded(*operands: ArrayLike) -> Array:
         xs = list(map(as_array, operands))
         return as_array(function(*(x.astype(F32) for x in xs))).astype(xs[0].dtype)
 
+    FUNCTIONS[function.__name__] = rounded
     return rounded
 
 
@@ -35,34 +40,34 @@ def _polynomial(x: DuckArray, coefficients: Sequence[float]) -> DuckArray:
     return total
 
 
-@_in_f32
+@_special
 def rsqrt(x: Array) -> DuckArray:
     return elementwise("rsqrt", x)
 
 
-@_in_f32
+@_special
 def erf(x: Array) -> DuckArray:
     return elementwise("erf", x)
 
 
-@_in_f32
+@_special
 def logistic(x: Array) -> DuckArray:
     return 1 / (1 + elementwise("exp", -x))
 
 
-@_in_f32
+@_special
 def cbrt(x: Array) -> DuckArray:
     root = elementwise("power", abs(x), 1 / 3)
     better = root + (abs(x) / (root * root) - root) / 3  # Newton's step: f32 has no exact third
     return copysign(np.where(better == better, better, root), x)
 
 
-@_in_f32
+@_special
 def tan(x: Array) -> DuckArray:
     return np.sin(x) / np.cos(x)
 
 
-@_in_f32
+@_special
 def atan2(y: Array, x: Array) -> DuckArray:
     low, high = np.minimum(abs(x), abs(y)), np.maximum(abs(x), abs(y))
     ratio = np.where(high == 0, 0, np.where(low == high, 1, low / high))
@@ -74,17 +79,17 @@ def atan2(y: Array, x: Array) -> DuckArray:
     return copysign(np.where(word(x) < 0, math.pi - angle, angle), y)
 
 
-@_in_f32
+@_special
 def atan(x: Array) -> DuckArray:
     return atan2(x, 1.0)
 
 
-@_in_f32
+@_special
 def asin(x: Array) -> DuckArray:
     return atan2(x, np.sqrt((1 - x) * (1 + x)))
 
 
-@_in_f32
+@_special
 def acos(x: Array) -> DuckArray:
     return atan2(np.sqrt((1 - x) * (1 + x)), x)
 
@@ -95,37 +100,37 @@ def _half_exp(x: Array) -> DuckArray:
     return root / 2 * root
 
 
-@_in_f32
+@_special
 def sinh(x: Array) -> DuckArray:
     grown = np.expm1(abs(x))
     return copysign(np.where(abs(x) < 80, (grown + grown / (grown + 1)) / 2, _half_exp(abs(x))), x)
 
 
-@_in_f32
+@_special
 def cosh(x: Array) -> DuckArray:
     grown = np.exp(abs(x))
     return np.where(abs(x) < 80, (grown + 1 / grown) / 2, _half_exp(abs(x)))
 
 
-@_in_f32
+@_special
 def asinh(x: Array) -> DuckArray:
     size = abs(x)
     near = np.log1p(size + x * x / (1 + np.sqrt(1 + x * x)))
     return copysign(np.where(size < _LARGE, near, np.log(size) + math.log(2)), x)
 
 
-@_in_f32
+@_special
 def acosh(x: Array) -> DuckArray:
     near = np.log1p(x - 1 + np.sqrt(x - 1) * np.sqrt(x + 1))
     return np.where(x < _LARGE, near, np.log(x) + math.log(2))
 
 
-@_in_f32
+@_special
 def atanh(x: Array) -> DuckArray:
     return as_array(np.log1p(x) - np.log1p(-x)) / 2
 
 
-@_in_f32
+@_special
 def erfc(x: Array) -> DuckArray:
     size = np.minimum(abs(x), 11)
     t = 2 / (2 + size)
@@ -134,7 +139,7 @@ def erfc(x: Array) -> DuckArray:
     return np.where(x < 0.5, 1 - erf(x), np.exp(-head * head) * tail)
 
 
-@_in_f32
+@_special
 def erf_inv(x: Array) -> DuckArray:
     w = -np.log1p(-abs(x)) - np.log1p(abs(x))
     ratio = np.where(
@@ -143,7 +148,7 @@ def erf_inv(x: Array) -> DuckArray:
     return x * np.where(abs(x) == 1, np.inf, ratio)
 
 
-@_in_f32
+@_special
 def lgamma(x: Array) -> DuckArray:
     """By Stirling's series, the recurrence below `_SHIFT`, and reflection below zero."""
     size = abs(x)
@@ -158,7 +163,7 @@ def lgamma(x: Array) -> DuckArray:
     return np.where(size == np.inf, np.inf, np.where(x < 0, negative, positive))
 
 
-@_in_f32
+@_special
 def digamma(x: Array) -> DuckArray:
     """In the same three ways as `lgamma`."""
     size = np.where(x < 0, 1 - x, x)
@@ -169,16 +174,6 @@ def digamma(x: Array) -> DuckArray:
     negative = positive - math.pi / tan(math.pi * part)
     return np.where(x <= 0, np.where(part == 0, np.nan, negative), positive)
 
-
-# By the names that JAX and CHLO give them.
-FUNCTIONS = {
-    function.__name__: function
-    for group in (
-        (rsqrt, cbrt, logistic, erf, erfc, erf_inv, lgamma, digamma),
-        (tan, asin, acos, atan, atan2, sinh, cosh, asinh, acosh, atanh),
-    )
-    for function in group
-}
 
 # Least-squares fits at Chebyshev nodes: of erfc(x) exp(x²) / t, and of erf_inv(x) / x.
 # fmt: off
