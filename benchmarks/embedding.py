@@ -50,9 +50,8 @@ def measure(
         with on_threads(1):
             ours, *times = best_seconds(works, rounds)
         name = f"{ids:,} {distribution} lookups of {WIDTH} f32 in bags of {size}"
-        yield from beside(
-            name, MILLISECONDS, ours, dict(zip(peers, times, strict=True)), at_most(2)
-        )
+        found = dict(zip(peers, times, strict=True))
+        yield from beside(name, MILLISECONDS, ours, found, at_most(2))
 
     huge, small = (_peak_bytes(ids, height) for height in (10**9, rows))
     name = f"{ids:,} lookups, timing only, peak memory with 10⁹ rows vs {rows:,}"

@@ -24,20 +24,17 @@ def measure(topology: str = "16x20x28", sequence: int = 4096) -> Iterator[Row]:
     yield Row(name, MILLISECONDS, took, target=within(30, "30 s"))
     for (rows, columns), real in GATHERS:
         ours = pod.collective("all_gather", 2 * rows * columns, "v5e", "4x4", "x").seconds
-        yield Row(
-            f"all-gather of bf16[{rows}, {columns}], simulated vs silicon", MICROSECONDS, ours, real
-        )
+        name = f"all-gather of bf16[{rows}, {columns}], simulated vs silicon"
+        yield Row(name, MICROSECONDS, ours, real)
     for shape, real in TWISTS:
         plain, twisted = (
             pod.collective("all_to_all", 2**30, "v4", shape + twist).seconds
             for twist in ("", "_twisted")
         )
-        yield Row(
-            f"all-to-all, gain from twisting {shape}, vs silicon", TIMES, plain / twisted, real
-        )
+        name = f"all-to-all, gain from twisting {shape}, vs silicon"
+        yield Row(name, TIMES, plain / twisted, real)
 
 
 def _step_seconds(topology: str, sequence: int) -> float:
-    return seconds(
-        partial(pod.step, CONFIG, chip="v5p", topology=topology, sequence=sequence, tensor=4)
-    )
+    work = partial(pod.step, CONFIG, chip="v5p", topology=topology, sequence=sequence, tensor=4)
+    return seconds(work)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from math import isnan, nan
 
-from tpusim.report.text import column_widths
+from tpusim.report.text import column_widths, number_text
 
 Unit = tuple[str, float]  # its name, and how many of the measured unit it holds
 
@@ -53,7 +53,7 @@ class Row:
     def cells(self) -> tuple[str, ...]:
         unit, scale = self.unit
         ours, peer = (
-            "" if isnan(x) else f"{_number(x / scale)} {unit}" for x in (self.ours, self.peer)
+            "" if isnan(x) else f"{number_text(x / scale)} {unit}" for x in (self.ours, self.peer)
         )
         ratio, target = _ratio(self.ours / self.peer), self.target.text if self.target else ""
         if self.timed_out:
@@ -86,8 +86,4 @@ def markdown(cells: Iterable[tuple[str, ...]]) -> str:
 def _ratio(ratio: float) -> str:
     if isnan(ratio):
         return ""
-    return f"1/{_number(1 / ratio)}" if 0 < ratio < 0.1 else _number(ratio)
-
-
-def _number(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+    return f"1/{number_text(1 / ratio)}" if 0 < ratio < 0.1 else number_text(ratio)

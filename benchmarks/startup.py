@@ -35,11 +35,10 @@ def measure(size: int = 256, rounds: int = 5) -> Iterator[Row]:
             ours, peer = best_seconds(works, rounds)
             with patch.dict(os.environ, NUMBA_CACHE_DIR=str(Path(folder, "empty"))):
                 first = seconds(works[0])
-    yield Row(
-        f"tpusim run, {size}³, the very first time", MILLISECONDS, first, target=within(20, "20 s")
-    )
+    name = f"tpusim run, {size}³"
+    yield Row(f"{name}, the very first time", MILLISECONDS, first, target=within(20, "20 s"))
     target = Target("<= peer + 1 s", lambda ours, peer: ours <= peer + 1)
-    yield Row(f"tpusim run, {size}³, vs a cached Numba call", MILLISECONDS, ours, peer, target)
+    yield Row(f"{name}, vs a cached Numba call", MILLISECONDS, ours, peer, target)
 
     log = _python("-X", "importtime", "-m", "tpusim", "--help").stderr
     packages = [line.rpartition("|")[2].strip().partition(".")[0] for line in log.splitlines()]

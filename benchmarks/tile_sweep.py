@@ -21,16 +21,15 @@ TINY = dict(size=256, spaces=[{"bm": [128, 256]}], rounds=1)
 
 def measure(size: int = 4096, spaces: list[dict] = SPACES, rounds: int = 2) -> Iterator[Row]:
     operand = tpusim.Shape((size, size), "bf16")
-    tpusim.run(tpusim.kernels.matmul, operand, operand)  # loads what Numba has compiled
+    problem = tpusim.kernels.matmul, operand, operand
+    tpusim.run(*problem)  # loads what Numba has compiled
     for space in spaces:
         times = []
         for _ in range(rounds):
             forget_compiled()
             start = time.process_time()
             with on_threads(1):
-                found = tpusim.tune(
-                    tpusim.kernels.matmul, operand, operand, space=space, progress=False
-                )
+                found = tpusim.tune(*problem, space=space, progress=False)
             times.append(time.process_time() - start)
         fit = sum(trial.error is None for trial in found.trials)
         name = f"{size}³ bf16, {len(found.trials)} tile choices of which {fit} fit"

@@ -100,8 +100,7 @@ def main(arguments: list[str]) -> int:
         rows = read_all(options.paths)
         rows = list(map(without_copies, rows)) if options.no_copies else rows
         if options.fit:
-            for chip in dict.fromkeys(row.chip for row in rows):
-                own = [row for row in rows if row.chip == chip]
+            for chip, own in grouped(rows, lambda row: row.chip).items():
                 figures = calibration.fit(own, calibration.free_figures(chip))
                 print(chip, figures or "has no figure that is marked as fitted", flush=True)
             return 0

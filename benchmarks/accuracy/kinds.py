@@ -11,6 +11,8 @@ from tpusim import lang as tl
 
 Fields = Mapping[str, Any]
 
+_BLOCKS = ("bq", "bk", "bk_inner")  # the tiles of attention
+
 
 @dataclass(frozen=True)
 class Replay:
@@ -85,7 +87,7 @@ def _copy(row: Fields) -> Replay:
 def _attention(row: Fields) -> Replay:
     """Models keep heads beside the head dimension, so the timings are assumed to take in four
     changes of layout: of q, k, v and the result. Each is replayed as one copy in HBM."""
-    tiles = {name: row[name] for name in ("bq", "bk", "bk_inner")}
+    tiles = {name: row[name] for name in _BLOCKS}
     q = _bf16(row["batch"], row["heads"], row["seq"], row["dim"])
 
     def program(q: Any, *relaid: Any) -> Any:
@@ -99,12 +101,7 @@ def _attention(row: Fields) -> Replay:
 
 # A file is of the kind whose columns it has.
 KINDS = (
-    Kind(
-        "attention",
-        ("batch", "heads", "seq", "dim", "causal", "bq", "bk", "bk_inner"),
-        _attention,
-        0.2,
-    ),
+    Kind("attention", ("batch", "heads", "seq", "dim", "causal", *_BLOCKS), _attention, 0.2),
     Kind("tiled matmul", ("m", "k", "n", "bm", "bk", "bn"), _matmul, 0.1),
     Kind("vector", ("op", "m", "n", "bm", "bn"), _vector, 0.05),
     Kind("compiled matmul", ("m", "k", "n"), _matmul, 0.15),

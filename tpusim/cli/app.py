@@ -11,12 +11,10 @@ import typer
 from typer import Argument, Option
 
 from tpusim import __version__
-from tpusim.cli import pod
+from tpusim.cli import fleet, pod
 from tpusim.cli.embed import embed
-from tpusim.cli.goodput import goodput
-from tpusim.cli.place import place
+from tpusim.cli.options import AsJson, Engine, Precision, file_option
 from tpusim.cli.scalesim import require_whole_chip, run_layers
-from tpusim.cli.sweep_options import AsJson
 from tpusim.cli.terminal import rendered, show, show_error, show_json
 from tpusim.cli.tune import tune
 from tpusim.errors import CheckFailed, Error
@@ -61,9 +59,6 @@ Dtype = Annotated[
 Settings = Annotated[
     list[str] | None,
     Option("--set", metavar="NAME=VALUE", help="A parameter, such as bm=512. Repeatable."),
-]
-Precision = Annotated[
-    str, Option(metavar="default|high|highest", help="1, 3 or 6 passes for f32 operands.")
 ]
 Cores = Annotated[int | None, Option(metavar="N", help="TensorCores to use; all by default.")]
 NoFuse = Annotated[bool, Option("--no-fuse", help="Run each op of a graph as its own kernel.")]
@@ -126,9 +121,7 @@ def run(
     timing_only: Annotated[
         bool, Option("--timing-only", help="Count cycles from the shapes alone.")
     ] = False,
-    engine: Annotated[
-        str, Option(metavar="fast|stepped", help="Stepped simulates every clock.")
-    ] = "fast",
+    engine: Engine = "fast",
     precision: Precision = "default",
     cores: Cores = None,
     no_fuse: NoFuse = False,
@@ -138,23 +131,17 @@ def run(
     bundles: Annotated[
         bool, Option("--profile-bundles", help="The profile, with each line's first bundles.")
     ] = False,
-    out: Annotated[
-        Path | None, Option(metavar="FILE", help="Save the output: .npy, .npz or .safetensors.")
-    ] = None,
-    trace: Annotated[
-        Path | None, Option(metavar="FILE", help="Save a trace for Perfetto: .json.")
-    ] = None,
+    out: Annotated[Path | None, file_option("Save the output: .npy, .npz or .safetensors.")] = None,
+    trace: Annotated[Path | None, file_option("Save a trace for Perfetto: .json.")] = None,
     html: Annotated[
-        Path | None, Option(metavar="FILE", help="Save a page with a timeline and advice: .html.")
+        Path | None, file_option("Save a page with a timeline and advice: .html.")
     ] = None,
     compare_dtypes: Annotated[
         bool, Option("--compare-dtypes", help="Compare the error in bf16, FP8 and int8.")
     ] = False,
-    vcd: Annotated[
-        Path | None, Option(metavar="FILE", help="Save a waveform of an MXU's PEs: .vcd.")
-    ] = None,
+    vcd: Annotated[Path | None, file_option("Save a waveform of an MXU's PEs: .vcd.")] = None,
     animation: Annotated[
-        Path | None, Option(metavar="FILE", help="Save an animation of an MXU's PEs: .gif.")
+        Path | None, file_option("Save an animation of an MXU's PEs: .gif.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -201,10 +188,7 @@ def step(
 app.command()(tune)
 app.command()(embed)
 app.add_typer(pod.app, name="pod")
-fleet = typer.Typer(rich_markup_mode=None, help="Many jobs: goodput under faults, and placement.")
-fleet.command()(goodput)
-fleet.command()(place)
-app.add_typer(fleet, name="fleet")
+app.add_typer(fleet.app, name="fleet")
 
 
 @app.command()

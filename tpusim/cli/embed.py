@@ -2,11 +2,12 @@
 
 from typing import Annotated, Any
 
-from typer import Argument, BadParameter, Option
+from typer import Argument, BadParameter, Context, Option
 
+from tpusim.cli.options import AsJson, Engine, Plot
 from tpusim.cli.scalesim import require_whole_chip
-from tpusim.cli.sweep_options import AsJson, Plot, report
-from tpusim.cli.terminal import status
+from tpusim.cli.sweep_options import report
+from tpusim.cli.terminal import FIRST_RUN_NOTE, status
 from tpusim.errors import Error
 from tpusim.io.numerals import parse_number
 
@@ -24,6 +25,7 @@ def _number(words: str) -> Any:
 
 
 def embed(
+    context: Context,
     ids: Annotated[
         list[str],
         Argument(
@@ -66,9 +68,7 @@ def embed(
     compare: Annotated[
         bool, Option("--compare", help="Also time other shardings, hot rows and de-duplication.")
     ] = False,
-    engine: Annotated[
-        str, Option(metavar="fast|stepped", help="Stepped simulates every clock.")
-    ] = "fast",
+    engine: Engine = "fast",
     as_json: AsJson = False,
     plot: Plot = None,
 ) -> None:
@@ -80,30 +80,13 @@ def embed(
     from tpusim.runtime import embedding
 
     require_whole_chip(chip)
+    # Every other option is the keyword of the same name.
+    own = ("ids", "dtype", "as_json", "plot")
+    keywords = {name: value for name, value in context.params.items() if name not in own}
+    keywords.update(rows=rows or None, width=width or embedding.WIDTH)
 
     def simulate() -> embedding.Embedding:
-        with status("simulating (a first run takes some seconds to compile with Numba)"):
-            return embedding.embed(
-                *ids,
-                chip=chip,
-                rows=rows or None,
-                width=width or embedding.WIDTH,
-                dtype=named_format(dtype).dtype,
-                bag_size=bag_size,
-                padding=padding,
-                bags=bags,
-                stride=stride,
-                seed=seed,
-                update=update,
-                compare=compare,
-                engine=engine,
-                sharding=sharding,
-                hot_rows=hot_rows,
-                deduplicate=deduplicate,
-                max_ids_per_partition=max_ids_per_partition,
-                max_unique_ids_per_partition=max_unique_ids_per_partition,
-                minibatching=minibatching,
-                sparse_cores=sparse_cores,
-            )
+        with status(f"simulating {FIRST_RUN_NOTE}"):
+            return embedding.embed(*ids, dtype=named_format(dtype).dtype, **keywords)
 
-    report(simulate, as_json=as_json, plot=plot, dpi=110)
+    report(simulate, as_json, plot, dpi=110)

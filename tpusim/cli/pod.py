@@ -7,16 +7,8 @@ import typer
 from typer import Argument, Option
 
 from tpusim.cli.executors import executor_for
-from tpusim.cli.sweep_options import (
-    AsJson,
-    Jobs,
-    Plot,
-    Scheduler,
-    Sweeps,
-    report,
-    run_and_report,
-    swept_space,
-)
+from tpusim.cli.options import AsJson, Plot, file_option, swept_space
+from tpusim.cli.sweep_options import Jobs, Scheduler, SweepOptions, report, with_sweep_options
 from tpusim.cli.terminal import status
 from tpusim.errors import Error
 from tpusim.report import TRACE_SUFFIXES
@@ -49,7 +41,9 @@ Sizes = Annotated[str | None, Option(metavar="N,N", help="The sizes to try for t
 
 
 @app.command()
+@with_sweep_options
 def collective(
+    options: SweepOptions,
     op: Annotated[
         str, Argument(help="all_gather, reduce_scatter, all_reduce, all_to_all or permute.")
     ],
@@ -61,11 +55,6 @@ def collective(
     ] = None,
     dead_links: DeadLinks = None,
     slow_links: SlowLinks = None,
-    sweep: Sweeps = None,
-    jobs: Jobs = None,
-    scheduler: Scheduler = None,
-    as_json: AsJson = False,
-    plot: Plot = None,
 ) -> None:
     """Time a collective as transfers on the links of a slice.
 
@@ -75,14 +64,16 @@ def collective(
 
     settings: dict[str, object] = {"op": op, "nbytes": _bytes(size), "axes": axes}
     settings |= _slice(chip, topology, dead_links, slow_links)
-    space = swept_space(sweep)
+    space = swept_space(options.sweep)
     if "size" in space:
         space["nbytes"] = [_bytes(str(each)) for each in space.pop("size")]
-    run_and_report(pod.collective, settings, space, jobs, scheduler, as_json, plot)
+    options.run(pod.collective, settings, space)
 
 
 @app.command()
+@with_sweep_options
 def step(
+    options: SweepOptions,
     config: Config,
     chip: Chip = "v5e",
     topology: Topology = None,
@@ -98,12 +89,7 @@ def step(
     overlap: Overlap = True,
     dead_links: DeadLinks = None,
     slow_links: SlowLinks = None,
-    trace: Annotated[Path | None, Option(metavar="FILE", help="Save a trace for Perfetto.")] = None,
-    sweep: Sweeps = None,
-    jobs: Jobs = None,
-    scheduler: Scheduler = None,
-    as_json: AsJson = False,
-    plot: Plot = None,
+    trace: Annotated[Path | None, file_option("Save a trace for Perfetto.")] = None,
 ) -> None:
     """Simulate one training step of a transformer. Spare chips go to --fsdp.
 
@@ -116,7 +102,7 @@ def step(
     settings |= dict(data=data, fsdp=fsdp, tensor=tensor, pipeline=pipeline, expert=expert)
     settings |= dict(microbatch=microbatch, recompute=recompute, overlap=overlap)
     settings |= dict(config=config, batch=batch, sequence=sequence)
-    space = swept_space(sweep)
+    space = swept_space(options.sweep)
     if trace and space:
         raise Error("--trace saves one step; leave out --sweep")
     if trace:
@@ -127,8 +113,7 @@ def step(
         (found := pod.step(**given)).save_trace(trace)
         return found
 
-    function = traced if trace else pod.step
-    run_and_report(function, settings, space, jobs, scheduler, as_json, plot)
+    options.run(traced if trace else pod.step, settings, space)
 
 
 @app.command()
@@ -173,7 +158,7 @@ def plan(
             found = pod.plan(config, batch=batch, sequence=sequence, executor=executor, **given)
         return found.ranked(by)
 
-    report(search, as_json=as_json, plot=plot)
+    report(search, as_json, plot)
 
 
 def _slice(
@@ -185,9 +170,8 @@ def _slice(
         try:
             shares[link] = float(share)
         except ValueError:
-            raise Error(
-                f"--slow-link is {text!r:.40}; give a link and a share, as in 0,3+x=0.5"
-            ) from None
+            fix = "give a link and a share, as in 0,3+x=0.5"
+            raise Error(f"--slow-link is {text!r:.40}; {fix}") from None
     return dict(chip=chip, topology=topology, dead_links=dead or (), slow_links=shares)
 
 

@@ -1,7 +1,7 @@
-"""Turns the command line of `run` or `step` into a program, its arguments and its options."""
+"""Turns the command line of `run`, `step` or `tune` into a program, its arguments and options."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,22 +11,21 @@ import numpy as np
 import tpusim
 from tpusim.chips import chip
 from tpusim.cli.program_loader import Program, bind, find_program, locating_errors, parse_settings
-from tpusim.cli.terminal import show_error, status
+from tpusim.cli.terminal import FIRST_RUN_NOTE, show_error, status
 from tpusim.importers.program_files import LoadedProgram
 from tpusim.io.inputs import Input, find_input, named_format
 from tpusim.ir.types import Shape
 from tpusim.numerics.formats import INT32, Format, HostArray
 from tpusim.runtime.timing_inputs import may_affect_timing
 from tpusim.trace.arguments import flat_program, has_own_types
+from tpusim.tuner.sweep_axes import Inputs, holds_indices
 
 
 class Loaded(NamedTuple):
     program: Program
     arguments: list[Shape | HostArray]
     options: dict[str, Any]
-    originals: (
-        list[HostArray] | None
-    )  # the arrays before their cast, if there was one and they are kept
+    originals: list[HostArray] | None  # before their cast, if there was one and they are kept
 
 
 @dataclass(frozen=True)
@@ -89,16 +88,15 @@ class Job:
         if [each.format for each in kept] != [each.format for each in cast]:
             for inputs in (cast, kept):
                 with suppress(tpusim.Error):
-                    tpusim.compile(
-                        with_file_dtypes(program, inputs)[0], *map(_shape, inputs), **options
-                    )
+                    typed, _ = with_file_dtypes(program, inputs)
+                    tpusim.compile(typed, *map(_shape, inputs), **options)
                     return inputs
         return cast
 
     @contextmanager
     def working(self, doing: str) -> Iterator[None]:
         """Around any code of the user's, whose prints must stay out of the report."""
-        text = f"{doing} (a first run takes some seconds to compile with Numba)"
+        text = f"{doing} {FIRST_RUN_NOTE}"
         with status(text), locating_errors(self.program), redirect_stdout(sys.stderr):
             yield
 
@@ -107,10 +105,29 @@ def with_file_dtypes(program: Program, inputs: list[Input]) -> tuple[Program, li
     """A JAX program sees each file's own dtype, such as uint32, as it would see an array's."""
     if not has_own_types(program):
         return program, inputs
-    examples = [
-        np.zeros((), x.format.dtype if x.own_dtype is None else x.own_dtype) for x in inputs
-    ]
+    dtypes = (x.format.dtype if x.own_dtype is None else x.own_dtype for x in inputs)
+    examples = [np.zeros((), dtype) for dtype in dtypes]
     return flat_program(program, examples)[0], [x.as_bits() for x in inputs]
+
+
+def sweep_inputs(
+    program: Program, given: list[str], specs: Sequence[str] | None, fmt: Format | None
+) -> Inputs:
+    """Only headers are read, but for arrays that may affect timing."""
+    _, found = with_file_dtypes(program, find_tuned_inputs(specs or given, fmt))
+    return Inputs(list(map(_timing_input, found)), lambda: [x.load().array for x in found])
+
+
+def find_tuned_inputs(specs: Sequence[str], fmt: Format | None) -> list[Input]:
+    """Each is cast to `fmt`, unless it holds indices."""
+    found = []
+    for position, spec in enumerate(specs):
+        try:
+            own = find_input(spec, position)
+        except tpusim.Error:  # an FP8 file needs to be told its format
+            own = find_input(spec, position, fmt)
+        found.append(own if holds_indices(own.format) else find_input(spec, position, fmt))
+    return found
 
 
 def _random(kind: Shape, position: int) -> Input:

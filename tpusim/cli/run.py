@@ -35,10 +35,8 @@ def run_and_report(request: Request) -> bool:
     """Whether the check, if there is one, passed."""
     for name in _NEED_VALUES:
         if request.timing_only and getattr(request, name):
-            flag = f"--{name.replace('_', '-')}"
-            raise Error(
-                f"{flag} needs the values, which --timing-only skips; leave one of them out"
-            )
+            problem = f"--{name.replace('_', '-')} needs the values, which --timing-only skips"
+            raise Error(f"{problem}; leave one of them out")
     if request.out:
         require_writable(request.out)
     for name, suffixes in _SUFFIXES.items():

@@ -2,7 +2,7 @@
 
 import typer
 
-from tpusim.cli.terminal import show, show_json, status
+from tpusim.cli.terminal import FIRST_RUN_NOTE, show, show_json, status
 from tpusim.errors import Error
 from tpusim.importers.scalesim import is_config
 
@@ -43,7 +43,7 @@ def run_layers(context: typer.Context) -> None:
 
     if "dtype" in options:
         options["dtype"] = named_format(options["dtype"]).dtype
-    with status("simulating (a first run takes some seconds to compile with Numba)"):
+    with status(f"simulating {FIRST_RUN_NOTE}"):
         result = run_topology(values["program"], chip=values["chip"], **options)
     if values["as_json"]:
         show_json(result.to_dict())

@@ -202,9 +202,8 @@ class _Names(dict[str, object]):
     """What an expression sees: `d`, `np`, and the debugger's attributes as they are now."""
 
     def __init__(self, debugger: Debugger) -> None:
-        super().__init__(
-            d=debugger, np=np, exit=sys.exit, quit=sys.exit
-        )  # the builtins close stdin
+        # The built-in exit and quit would close stdin.
+        super().__init__(d=debugger, np=np, exit=sys.exit, quit=sys.exit)
 
     def __missing__(self, name: str) -> object:
         if not isinstance(getattr(Debugger, name, None), property):

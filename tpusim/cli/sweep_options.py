@@ -3,13 +3,16 @@
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import redirect_stdout
+from dataclasses import dataclass
+from functools import wraps
+from inspect import Signature, signature
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Protocol
+from typing import TYPE_CHECKING, Annotated, Any, Protocol
 
 from typer import Option
 
 from tpusim.cli.executors import MAX_JOBS, executor_for
-from tpusim.cli.list_options import parse_spaces
+from tpusim.cli.options import AsJson, Plot, Space
 from tpusim.cli.terminal import show, show_json, status
 from tpusim.errors import Error
 from tpusim.report import PICTURE_SUFFIXES
@@ -19,19 +22,12 @@ if TYPE_CHECKING:
 
 Sweeps = Annotated[
     list[str] | None,
-    Option(
-        "--sweep", metavar="NAME=A,B", help="Run each of these values of an option. Repeatable."
-    ),
+    Option(metavar="NAME=A,B", help="Run each of these values of an option. Repeatable."),
 ]
 Jobs = Annotated[
-    int | None,
-    Option("--jobs", metavar="N", min=1, max=MAX_JOBS, help="Sweep or search in N processes."),
+    int | None, Option(metavar="N", min=1, max=MAX_JOBS, help="Sweep or search in N processes.")
 ]
-Scheduler = Annotated[
-    str | None, Option("--scheduler", metavar="ADDRESS", help="Or on this Dask scheduler.")
-]
-AsJson = Annotated[bool, Option("--json", help="Print JSON alone.")]
-Plot = Annotated[Path | None, Option("--plot", metavar="FILE", help="Save a plot: .png or .svg.")]
+Scheduler = Annotated[str | None, Option(metavar="ADDRESS", help="Or on this Dask scheduler.")]
 
 
 class Reportable(Protocol):
@@ -39,41 +35,49 @@ class Reportable(Protocol):
     def plot(self) -> "Figure": ...
 
 
-def swept_space(texts: list[str] | None) -> dict[str, list[object]]:
-    """The values of each `--sweep`, by keyword. A name may be spelled as its option is."""
-    named = (text.partition("=") for text in texts or [])
-    return parse_spaces(
-        "--sweep", [name.lstrip("-").replace("-", "_") + sign + rest for name, sign, rest in named]
-    )
+@dataclass(frozen=True, kw_only=True)
+class SweepOptions:
+    sweep: Sweeps = None
+    jobs: Jobs = None
+    scheduler: Scheduler = None
+    as_json: AsJson = False
+    plot: Plot = None
 
+    def run(
+        self, call: Callable[..., Reportable], given: Mapping[str, object], space: Space
+    ) -> None:
+        """Report on one call, or on a sweep of `space`, whose values replace those in `given`."""
+        from tpusim.fleet.sweeps import sweep
 
-def run_and_report(
-    function: Callable[..., Reportable],
-    settings: Mapping[str, object],
-    space: dict[str, list[object]],
-    jobs: int | None,
-    scheduler: str | None,
-    as_json: bool,
-    plot: Path | None,
-) -> None:
-    """Call `function` once, or over `space`, whose values take the place of those in `settings`."""
-    from tpusim.fleet.sweeps import sweep
-
-    if not space and (scheduler is not None or jobs is not None):
-        raise Error("--jobs and --scheduler run a sweep; add --sweep NAME=A,B, or leave them out")
-    fixed = {name: value for name, value in settings.items() if name not in space}
-
-    def work() -> Reportable:
-        with status("simulating"), executor_for(scheduler, jobs) as executor:
-            return (
-                sweep(function, space, executor=executor, **fixed) if space else function(**fixed)
+        if not space and (self.scheduler is not None or self.jobs is not None):
+            raise Error(
+                "--jobs and --scheduler run a sweep; add --sweep NAME=A,B, or leave them out"
             )
+        fixed = {name: value for name, value in given.items() if name not in space}
 
-    report(work, as_json=as_json, plot=plot)
+        def work() -> Reportable:
+            with status("simulating"), executor_for(self.scheduler, self.jobs) as executor:
+                return sweep(call, space, executor=executor, **fixed) if space else call(**fixed)
+
+        report(work, self.as_json, self.plot)
+
+
+def with_sweep_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Add each field of `SweepOptions` to a command's options. Its first parameter takes them."""
+    _, *own = signature(command).parameters.values()
+    shared = signature(SweepOptions).parameters
+
+    @wraps(command)
+    def wrapper(**given: Any) -> None:
+        options = SweepOptions(**{name: given.pop(name) for name in shared})
+        command(options, **given)
+
+    wrapper.__signature__ = Signature([*own, *shared.values()])  # type: ignore[attr-defined]
+    return wrapper
 
 
 def report(
-    work: Callable[[], Reportable], *, as_json: bool, plot: Path | None, dpi: int = 150
+    work: Callable[[], Reportable], as_json: bool, plot: Path | None, dpi: int = 150
 ) -> None:
     from tpusim.io.outputs import atomic_write, require_writable
 

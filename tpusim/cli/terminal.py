@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from rich.console import RenderableType
 
 STATUS_INTERVAL_SECONDS = 1.0
+FIRST_RUN_NOTE = "(a first run takes some seconds to compile with Numba)"
 
 _ERASE_LINE = "\r\x1b[K"
 _IN_ASCII = str.maketrans({"─": "-", "×": "x"})

@@ -2,26 +2,19 @@
 
 import os
 import sys
-from collections.abc import Iterable, Sequence
 from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from tpusim.cli.executors import MAX_JOBS, executor_for
-from tpusim.cli.list_options import parse_spaces, split_values
-from tpusim.cli.program_loader import Program, bind, find_program, locating_errors, parse_settings
-from tpusim.cli.sweep_options import AsJson
+from tpusim.cli.options import AsJson, Precision, file_option, parse_spaces, split_values
+from tpusim.cli.program_loader import bind, find_program, locating_errors, parse_settings
 from tpusim.cli.terminal import show, show_json
 from tpusim.errors import Error, suggest
 from tpusim.report import PICTURE_SUFFIXES
-
-if TYPE_CHECKING:
-    from tpusim.io.inputs import Input
-    from tpusim.numerics.formats import Format
-    from tpusim.tuner.sweep_axes import Inputs
 
 
 def _many(flag: str, metavar: str, description: str) -> Any:
@@ -48,23 +41,18 @@ def tune(
     chip_set: Annotated[
         Texts, _many("--chip-set", "FIGURE=A,B", "Values for a chip's figure: mxu_size=64,128.")
     ] = None,
-    precision: Annotated[
-        str, Option(metavar="default|high|highest", help="1, 3 or 6 passes for f32 operands.")
-    ] = "default",
+    precision: Precision = "default",
     cores: Annotated[int | None, Option(metavar="N", help="TensorCores; all by default.")] = None,
     budget: Annotated[
         int | None, Option(metavar="N", min=1, help="Search, with N trials for each setting.")
     ] = None,
     seed: Annotated[int, Option(metavar="N", min=0, help="Seeds the search.")] = 0,
     top: Annotated[int, Option(metavar="N", min=1, help="Rows for each setting.")] = 10,
-    csv: Annotated[Path | None, Option(metavar="FILE", help="Save every trial as CSV.")] = None,
+    csv: Annotated[Path | None, file_option("Save every trial as CSV.")] = None,
     as_json: AsJson = False,
-    plot: Annotated[
-        Path | None, Option(metavar="FILE", help="Save a heat map: .png or .svg.")
-    ] = None,
+    plot: Annotated[Path | None, file_option("Save a heat map: .png or .svg.")] = None,
     resume: Annotated[
-        Path | None,
-        Option(metavar="FILE", help="Keep finished trials here, and skip those it has."),
+        Path | None, file_option("Keep finished trials here, and skip those it has.")
     ] = None,
     scheduler: Annotated[
         str | None, Option(metavar="ADDRESS", help="Run the trials on this Dask scheduler.")
@@ -74,9 +62,10 @@ def tune(
     ] = None,
 ) -> None:
     """Find the fastest tile sizes, on any number of shapes, dtypes and chips."""
-    from tpusim.cli.program_arguments import with_file_dtypes
+    from tpusim.cli.program_arguments import find_tuned_inputs, sweep_inputs, with_file_dtypes
     from tpusim.io.outputs import require_writable
     from tpusim.report.tuning import Progress
+    from tpusim.tuner.search_space import tile_keywords
     from tpusim.tuner.sweep_axes import settings_of
     from tpusim.tuner.tune import sweep
 
@@ -88,21 +77,22 @@ def tune(
     fixed, keywords = parse_settings(settings or []), parse_spaces("--space", space or [])
     for name in fixed.keys() & keywords.keys():
         raise Error(f"{name} is in both --set and --space; leave one of them out")
-    sets = ([inputs] if inputs else []) + [
-        split_values("--shapes", [text]) for text in shapes or []
-    ]
+    sets = [inputs] if inputs else []
+    sets += [split_values("--shapes", [text]) for text in shapes or []]
     if len(set(map(len, sets))) > 1:
         raise Error("each --shapes lists all of the inputs, such as --shapes 512x768,768x768")
-    axes = _axes(split_values("--chip", chip), split_values("--dtype", dtype), chip_set or [])
+    chips = split_values("--chip", chip) or ["v5e"]
+    axes = _axes(chips, split_values("--dtype", dtype), chip_set or [])
     axes |= {"shapes": sets} if shapes else {}
-    first_chip = (split_values("--chip", chip) or ["v5e"])[0]
 
     with locating_errors(program), redirect_stdout(sys.stderr):
         function = find_program(program)
-        swept = settings_of(axes, first_chip, partial(_inputs, function, inputs or []))
+        swept = settings_of(axes, chips[0], partial(sweep_inputs, function, inputs or []))
         count = len(swept[0].inputs.arguments)
-        bind(program, function, count, _placeholder_keywords(function, count, keywords) | fixed)
-        found_inputs = _found(sets[0] if sets else [], axes.get("dtype", [None])[0])
+        # Check the signature against the keywords that the sweep will give.
+        placeholders = dict.fromkeys(keywords or tile_keywords(function, count))
+        bind(program, function, count, placeholders | fixed)
+        found_inputs = find_tuned_inputs(sets[0] if sets else [], axes.get("dtype", [None])[0])
         bound, _ = with_file_dtypes(partial(function, **fixed), found_inputs)
         options = {"precision": precision, "cores": cores}
         with executor_for(scheduler, jobs) as executor, Progress(True, 0) as progress:
@@ -119,15 +109,6 @@ def tune(
     _ = found.best  # says why, if nothing can run
 
 
-def _placeholder_keywords(
-    function: Program, count: int, keywords: Iterable[str]
-) -> dict[str, object]:
-    """The keywords that the sweep will give, for the signature to be checked with."""
-    from tpusim.tuner.search_space import tile_keywords
-
-    return dict.fromkeys(keywords or tile_keywords(function, count))
-
-
 def _axes(chips: list[str], dtypes: list[str], chip_set: list[str]) -> dict[str, list[Any]]:
     from tpusim.chips.model import FIGURES
     from tpusim.io.inputs import named_format
@@ -140,34 +121,3 @@ def _axes(chips: list[str], dtypes: list[str], chip_set: list[str]) -> dict[str,
     if dtypes:
         axes["dtype"] = list(map(named_format, dtypes))
     return axes
-
-
-def _inputs(
-    function: Program, given: list[str], specs: Sequence[str] | None, fmt: "Format | None"
-) -> "Inputs":
-    """Only headers are read, but for arrays that may affect timing."""
-    from tpusim.cli.program_arguments import with_file_dtypes
-    from tpusim.ir.types import Shape
-    from tpusim.runtime.timing_inputs import may_affect_timing
-    from tpusim.tuner.sweep_axes import Inputs
-
-    _, found = with_file_dtypes(function, _found(specs or given, fmt))
-    arguments = [
-        x.load().array if may_affect_timing(x.shape, x.format) else Shape(x.shape, x.format)
-        for x in found
-    ]
-    return Inputs(arguments, lambda: [x.load().array for x in found])
-
-
-def _found(specs: Sequence[str], fmt: "Format | None") -> "list[Input]":
-    from tpusim.io.inputs import find_input
-    from tpusim.tuner.sweep_axes import holds_indices
-
-    found = []
-    for position, spec in enumerate(specs):
-        try:
-            own = find_input(spec, position)
-        except Error:  # an FP8 file needs to be told its format
-            own = find_input(spec, position, fmt)
-        found.append(own if holds_indices(own.format) else find_input(spec, position, fmt))
-    return found

@@ -1,5 +1,5 @@
+from .faults.goodput import Goodput as Goodput
 from .faults.goodput import goodput as goodput
-from .faults.goodput_result import Goodput as Goodput
 from .placement import Job as Job
 from .placement import Node as Node
 from .placement import Placement as Placement

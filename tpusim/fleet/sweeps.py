@@ -41,9 +41,7 @@ class Sweep:
         return zip(self.settings, self.results, strict=True)
 
     def to_dict(self) -> dict[str, Any]:
-        runs = [
-            {"setting": to_json(setting), "result": result.to_dict()} for setting, result in self
-        ]
+        runs = [{"setting": to_json(each), "result": result.to_dict()} for each, result in self]
         return {"format": FORMAT, "runs": runs}
 
     def table(self) -> str:
@@ -119,8 +117,5 @@ def _run(
 def _columns(result: Any) -> Record:
     if hasattr(result, "_headline"):
         return dict(result._headline())
-    return {
-        name: value
-        for name, value in result.to_dict().items()
-        if isinstance(value, int | float) and name != "format"
-    }
+    figures = result.to_dict().items()
+    return {name: x for name, x in figures if isinstance(x, int | float) and name != "format"}

@@ -19,9 +19,7 @@ _HEADINGS = (
     "\ncores",
     "MXUs\nx size",
     "clock\nGHz",
-    "bf16\nTOP/s",
-    "FP8\nTOP/s",
-    "int8\nTOP/s",
+    *(f"{dtype}\nTOP/s" for dtype in ("bf16", "FP8", "int8")),
     "HBM\nGiB",
     "HBM\nGB/s",
     "VMEM\nMiB",
@@ -69,10 +67,8 @@ def chip_sheet(chip: Chip) -> RenderableType:
         table.add_row(key, value, *map(_text, chip.sources[key]))
     for name, flops in _peaks(chip).items():
         if flops is not None:
-            unit = "TOP/s" if name == "int8" else "TFLOP/s"
-            table.add_row(
-                f"peak {name}", f"{_tera(flops)} {unit}", "derived", "the MXUs and the clock"
-            )
+            peak = f"{_tera(flops)} {'TOP/s' if name == 'int8' else 'TFLOP/s'}"
+            table.add_row(f"peak {name}", peak, "derived", "the MXUs and the clock")
     notes = [_text(f"\n{chip.notes}")] if chip.notes else []
     return Group(_text(chip.name, style="bold"), table, _text(f"\n{chip.accuracy}."), *notes)
 

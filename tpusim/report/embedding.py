@@ -5,16 +5,8 @@ import math
 import numpy as np
 
 from tpusim.errors import format_bytes
-from tpusim.report.text import (
-    Record,
-    aligned,
-    labelled,
-    paragraph,
-    printable,
-    seconds_text,
-    shortened,
-    text_bar,
-)
+from tpusim.report import text
+from tpusim.report.text import Record, labelled, printable, seconds_text, text_bar
 
 HOT = 1.25  # a core with this much of the mean load is a hot spot
 _FEW = 8  # rows a tile, below which chance alone would make one
@@ -44,7 +36,7 @@ BOUNDS = {
 
 def embedding_report(run: Record) -> str:
     sections = [
-        [paragraph(heading(run)), paragraph(run["accuracy"])],
+        [text.paragraph(heading(run)), text.paragraph(run["accuracy"])],
         _tables(run),
         _totals(run),
         _loads(run),
@@ -65,7 +57,7 @@ def heading(run: Record) -> str:
 
 
 def _aligned(rows: list[list[str]]) -> list[str]:
-    return [line.rstrip() for line in aligned(rows, name_width=11)]
+    return [line.rstrip() for line in text.aligned(rows, name_width=11)]
 
 
 def _tables(run: Record) -> list[str]:
@@ -73,14 +65,15 @@ def _tables(run: Record) -> list[str]:
     for table, *limits in zip(run["tables"], *run["limits_needed"].values(), strict=True):
         shape = f"{table['dtype']}[{table['rows']},{table['width']}]"
         counts = (f"{count:,}" for count in (table["bags"], table["ids"], *limits))
-        rows.append([shortened(printable(table["name"])), shape, *counts])
+        rows.append([text.shortened(printable(table["name"])), shape, *counts])
         if table["note"]:
             notes += labelled("Note", printable(f"{table['name']}: {table['note']}."))
     return _aligned(rows) + notes
 
 
 def _totals(run: Record) -> list[str]:
-    traffic, minibatches = run["traffic"], run["minibatches"]
+    minibatches, busy = run["minibatches"], run["hbm_utilization"]
+    read, written = (format_bytes(run["traffic"][way]) for way in ("hbm_read", "hbm_write"))
     limits = " ".join(f"{name}={max(counts)}" for name, counts in run["limits_needed"].items())
     limits += " would take this batch at once"
     if minibatches > 1:
@@ -93,11 +86,7 @@ def _totals(run: Record) -> list[str]:
         *labelled("Time", f"{seconds_text(run['seconds'])}, {run['cycles']:,} cycles"),
         *labelled("Rows", f"{run['rows_fetched']:,} fetched for {run['ids']:,} ids"),
         *labelled("Spared", rates),
-        *labelled(
-            "HBM",
-            f"{format_bytes(traffic['hbm_read'])} read, {format_bytes(traffic['hbm_write'])} "
-            f"written, channels {run['hbm_utilization']:.0%} busy",
-        ),
+        *labelled("HBM", f"{read} read, {written} written, channels {busy:.0%} busy"),
         *labelled("Tables", f"{size} {format_bytes(run['hbm_bytes'])} of HBM"),
         *labelled("Limits", limits),
     ]
@@ -132,27 +121,27 @@ def _hot_spot(run: Record) -> list[str]:
     fetched, ids = np.array(run["rows_per_tile"]), np.array(run["ids_per_tile"])
     cores, sharding = fetched.sum(axis=1), run["options"]["sharding"]
     if fetched.mean() >= _FEW and run["imbalance"]["core"] >= HOT:
-        text = f"SparseCore {cores.argmax()} fetches {cores.max() / cores.sum():.0%} of the rows."
+        advice = f"SparseCore {cores.argmax()} fetches {cores.max() / cores.sum():.0%} of the rows."
         strides = [t["stride"] for t in run["tables"] if t["stride"]]
         shared = max((math.gcd(stride, len(cores)) for stride in strides), default=1)
         if sharding == "mod" and shared > 1:
-            text += f" A table's ids all differ by multiples of {shared}, so id % {len(cores)} "
-            text += "misses cores. Shard by hash or by block."
+            advice += f" A table's ids all differ by multiples of {shared}, so id % {len(cores)} "
+            advice += "misses cores. Shard by hash or by block."
         elif sharding == "block":
-            text += " The ids crowd into its block. Shard by mod or by hash."
+            advice += " The ids crowd into its block. Shard by mod or by hash."
         elif sharding == "mod":
-            text += " Shard by hash."
-        return labelled("Hot spot", text)
+            advice += " Shard by hash."
+        return labelled("Hot spot", advice)
     if run["bound"] == "imbalance" and ids.mean() >= 1 and ids.max() >= 2 * ids.mean():
         core, tile = np.unravel_index(ids.argmax(), ids.shape)
-        text = f"Tile {tile} of SparseCore {core} has {ids.max() / ids.sum():.1%} of the ids."
+        advice = f"Tile {tile} of SparseCore {core} has {ids.max() / ids.sum():.1%} of the ids."
         if run["update"]:
-            text += " One tile adds up all the gradients of a row, under any sharding."
+            advice += " One tile adds up all the gradients of a row, under any sharding."
         elif not run["options"]["deduplicate"]:
-            text += " De-duplicate them, or keep hot rows in SPMEM."
+            advice += " De-duplicate them, or keep hot rows in SPMEM."
         else:  # a tile's ids are then not its work
             return []
-        return labelled("Hot spot", text)
+        return labelled("Hot spot", advice)
     return []
 
 
@@ -162,8 +151,6 @@ def _alternatives(run: Record) -> list[str]:
         if "refused" in other:
             refusals += labelled("Refused", f"{other['change']}: {other['refused']}")
         else:
-            gain = run["cycles"] / max(other["cycles"], 1)
-            rows.append(
-                [other["change"], seconds_text(other["seconds"]), f"{gain:.2f}x", other["bound"]]
-            )
+            time, gain = seconds_text(other["seconds"]), run["cycles"] / max(other["cycles"], 1)
+            rows.append([other["change"], time, f"{gain:.2f}x", other["bound"]])
     return _aligned(rows) + refusals if run["alternatives"] else []

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from tpusim.report.style import COLOURS
-from tpusim.report.text import Record
+from tpusim.report.text import Record, number_text
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -24,11 +24,8 @@ _LEAST_DRAWN = 0.001  # of the best goodput, which spares the curve a long flat 
 
 
 def text(run: Record) -> str:
-    settings, bounds, interval = (
-        run["settings"],
-        run["confidence_interval"],
-        run["interval_seconds"],
-    )
+    settings, bounds = run["settings"], run["confidence_interval"]
+    interval = run["interval_seconds"]
     best = f"the best is {_time(run['best_interval_seconds'])}, for {run['best_goodput']:.2%}"
     is_best = interval == run["best_interval_seconds"]
     saves = f"after each {_time(interval)} of work"
@@ -37,10 +34,10 @@ def text(run: Record) -> str:
     rows = {
         "95% interval": bounds
         and f"{bounds[0]:.2%} to {bounds[1]:.2%}, from {settings['runs']} runs",
-        "steps": f"{_number(run['steps_per_day'])} a day, of {_number(settings['step'])} s",
+        "steps": f"{number_text(run['steps_per_day'])} a day, of {number_text(settings['step'])} s",
         "checkpoints": f"{saves}; {'that is the best' if is_best else best}",
-        "interruptions": f"{_number(run['interruptions_per_day'])} a day, "
-        f"{_number(run['interruptions_per_1000_chip_hours'])} per 1,000 chip-hours",
+        "interruptions": f"{number_text(run['interruptions_per_day'])} a day, "
+        f"{number_text(run['interruptions_per_1000_chip_hours'])} per 1,000 chip-hours",
         "with spares": settings["spare_chips"]
         and f"goodput {run['goodput_with_spares']:.2%}; "
         f"{run['usable_share']:.1%} of the chips make healthy slices",
@@ -98,9 +95,5 @@ def _losses(run: Record) -> list[tuple[str, float]]:
 def _time(seconds: float) -> str:
     for unit, size in (("days", _DAY_SECONDS), ("h", 3600), ("min", 60)):
         if seconds >= 2 * size:
-            return f"{_number(seconds / size)} {unit}"
-    return f"{_number(seconds)} s"
-
-
-def _number(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+            return f"{number_text(seconds / size)} {unit}"
+    return f"{number_text(seconds)} s"

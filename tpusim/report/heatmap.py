@@ -13,6 +13,8 @@ from tpusim.errors import Error, suggest
 from tpusim.report.text import Record, assignments, label
 from tpusim.report.tuning import duration
 
+Cells = dict[tuple[int, int], Record]  # the best trial at each row and column
+
 _MAX_LABELLED = 20  # cells along an axis
 _SLOWEST_SHADE = 4  # times the best; a wider scale would blur the choices that matter
 
@@ -31,7 +33,7 @@ def heat_map(tuning: Record, x: str | None, y: str | None) -> Figure:
     if not x:
         x, y = y, ""
     rows, columns = values.get(y, [""]), values.get(x, [""])
-    cells: dict[tuple[int, int], Record] = {}
+    cells: Cells = {}
     for trial in trials:
         at = {name: label(value) for name, value in _coordinates(trial).items()} | {"": ""}
         if x in at and y in at:
@@ -40,7 +42,7 @@ def heat_map(tuning: Record, x: str | None, y: str | None) -> Figure:
     width, height = (min(len(labels), _MAX_LABELLED) for labels in (columns, rows))
     figure = Figure((max(0.95 * width + 3, 7), max(0.6 * height + 1.8, 3)), layout="constrained")
     axes = figure.add_subplot()
-    _paint(figure, axes, cells, (len(rows), len(columns)), best, list(spare))
+    _paint(axes, cells, (len(rows), len(columns)), best, list(spare))
     for axis, name, labels in ((axes.xaxis, x, columns), (axes.yaxis, y, rows)):
         step = math.ceil(len(labels) / _MAX_LABELLED)
         places, texts = range(0, len(labels), step), labels[::step]
@@ -54,12 +56,7 @@ def heat_map(tuning: Record, x: str | None, y: str | None) -> Figure:
 
 
 def _paint(
-    figure: Figure,
-    axes: Axes,
-    cells: dict[tuple[int, int], Record],
-    shape: tuple[int, int],
-    best: Record,
-    hidden: list[str],
+    axes: Axes, cells: Cells, shape: tuple[int, int], best: Record, hidden: list[str]
 ) -> None:
     ratios = np.full(shape, np.nan)
     for place, trial in cells.items():
@@ -68,9 +65,8 @@ def _paint(
     top = min(slowest, _SLOWEST_SHADE)
     norm = LogNorm(1, top)
     image = axes.imshow(ratios, colormaps["viridis_r"], norm, aspect="auto", origin="lower")
-    bar = figure.colorbar(
-        image, label="time over the best", extend="max" if slowest > top else "neither"
-    )
+    extend = "max" if slowest > top else "neither"
+    bar = axes.figure.colorbar(image, label="time over the best", extend=extend)
     ticks = np.geomspace(1, top, 5).tolist()
     bar.set_ticks(ticks, labels=[f"{tick:.2f}×" for tick in ticks])
     bar.minorticks_off()

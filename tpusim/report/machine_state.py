@@ -17,6 +17,7 @@ _EDGE = 3
 _POISON, _NOTHING, _GAP = "?", ".", "..."
 
 Mask = NDArray[np.bool_]
+Plane = tuple[str, HostArray, Mask | None]  # a register's name, its values, and which are valid
 
 
 def position_text(cycle: int, core: int, kernel: int, step: tuple[int, ...] | None) -> str:
@@ -33,38 +34,26 @@ def bundle_text(bundle: Sequence[Any], stall: str | None) -> str:
 
 
 def dmas_text(dmas: Sequence[Any]) -> str:
-    rows = [
-        (
-            str(dma),
-            format_bytes(dma.size_bytes),
-            f"cycles {dma.started} to {dma.done}",
-            _location(dma.file, dma.line),
-        )
-        for dma in dmas
-    ]
+    rows = []
+    for dma in dmas:
+        size, span = format_bytes(dma.size_bytes), f"cycles {dma.started} to {dma.done}"
+        rows.append((str(dma), size, span, _location(dma.file, dma.line)))
     return _columns(rows) or "  no DMA is in flight"
 
 
 def mxus_text(mxus: Sequence[Registers]) -> str:
-    rows = [
-        (
-            f"mxu {number}",
-            _sizes(mxu.weights),
-            f"{mxu.valid.any(axis=0).sum():,} PEs at work",
-            f"{np.count_nonzero(mxu.weights):,} weights and "
-            f"{np.count_nonzero(mxu.shadow):,} next weights are not zero",
-        )
-        for number, mxu in enumerate(mxus)
-    ]
+    rows = []
+    for number, mxu in enumerate(mxus):
+        working = f"{mxu.valid.any(axis=0).sum():,} PEs at work"
+        weights, shadow = np.count_nonzero(mxu.weights), np.count_nonzero(mxu.shadow)
+        loaded = f"{weights:,} weights and {shadow:,} next weights are not zero"
+        rows.append((f"mxu {number}", _sizes(mxu.weights), working, loaded))
     return _columns(rows) or "  this core has no work"
 
 
 def pes_text(mxu: Registers) -> str:
     """A cell for each PE, with a line for each of its registers."""
-    planes: list[tuple[str, HostArray, Mask | None]] = [
-        ("weight", mxu.weights, None),
-        ("next", mxu.shadow, None),
-    ]
+    planes: list[Plane] = [("weight", mxu.weights, None), ("next", mxu.shadow, None)]
     for lane, valid in enumerate(mxu.valid):
         suffix = str(lane) if len(mxu.valid) > 1 else ""
         planes += [(f"act{suffix}", mxu.activations[lane], valid)]
@@ -75,31 +64,27 @@ def pes_text(mxu: Registers) -> str:
     heading = "".join(f"{_GAP if c is None else c:>10}" for c in columns)
     lines = [" " * 12 + heading, rule]
     for k in rows:
-        for number, (name, values, valid) in enumerate([] if k is None else planes):
-            cells = (
-                _GAP
-                if c is None
-                else _number(values[k, c], 3)
-                if valid is None or valid[k, c]
-                else _NOTHING
-                for c in columns
-            )
+        if k is None:
+            lines += [f"{_GAP:>4}", rule]
+            continue
+        for number, (name, values, valid) in enumerate(planes):
+            cells = (_GAP if c is None else _register(values, valid, k, c) for c in columns)
             label = f"{'' if number else k:>4} {name:<7}"
             lines.append(label + "".join(f"|{cell:>9}" for cell in cells) + "|")
-        lines += [f"{_GAP:>4}", rule] if k is None else [rule]
+        lines.append(rule)
     return "\n".join(lines)
 
 
+def _register(values: HostArray, valid: Mask | None, row: int, column: int) -> str:
+    return _number(values[row, column], 3) if valid is None or valid[row, column] else _NOTHING
+
+
 def vregs_text(vregs: Mapping[int, Any], cycle: int) -> str:
-    rows = [
-        (
-            f"v{number}",
-            *_overview(vreg.values, vreg.poison),
-            f"lands at {vreg.ready}" if vreg.ready > cycle else "",
-            vreg.writer.text.partition(" = ")[2],
-        )
-        for number, vreg in vregs.items()
-    ]
+    rows = []
+    for number, vreg in vregs.items():
+        landing = f"lands at {vreg.ready}" if vreg.ready > cycle else ""
+        writer = vreg.writer.text.partition(" = ")[2]
+        rows.append((f"v{number}", *_overview(vreg.values, vreg.poison), landing, writer))
     return _columns(rows) or "  no vreg is live"
 
 

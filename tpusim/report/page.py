@@ -37,21 +37,18 @@ def write_page(
     """In place of the advice, an error says why there is none."""
     lines = sorted(profile.lines, key=lambda line: -line.cycles - line.stalls)
     fullest = max(timeline.stages, key=lambda stage: sum(size for *_, size in stage.buffers))
-    page = (
-        _templates()
-        .get_template("page.html")
-        .render(
-            run=run,
-            data=_script_data(run, timeline),
-            omission=timeline.omission,
-            roofline=roofline,
-            roof=roofline and _roof_geometry(roofline),
-            lines=lines,
-            fullest=fullest,
-            picture=graph_svg(run["ops"]) if summary.is_graph(run) else "",
-            advice=() if isinstance(advice, Error) else advice,
-            no_advice=str(advice) if isinstance(advice, Error) else "",
-        )
+    template = _templates().get_template("page.html")
+    page = template.render(
+        run=run,
+        data=_script_data(run, timeline),
+        omission=timeline.omission,
+        roofline=roofline,
+        roof=roofline and _roof_geometry(roofline),
+        lines=lines,
+        fullest=fullest,
+        picture=graph_svg(run["ops"]) if summary.is_graph(run) else "",
+        advice=() if isinstance(advice, Error) else advice,
+        no_advice=str(advice) if isinstance(advice, Error) else "",
     )
     stream.write(page.encode("utf-8", "backslashreplace"))
 

@@ -23,9 +23,8 @@ _KERNELS = Track("Program", "Kernels", "step")
 def write_trace(stream: BinaryIO, run: Record, timeline: Timeline) -> None:
     about = {key: run[key] for key in ("chip", "accuracy", "clock_hz", "cycles")}
     about["left_out"] = timeline.omission or "nothing"
-    stream.write(
-        f'{{"displayTimeUnit":"ns","otherData":{json.dumps(about)},"traceEvents":['.encode()
-    )
+    opening = f'{{"displayTimeUnit":"ns","otherData":{json.dumps(about)},"traceEvents":['
+    stream.write(opening.encode())
     for number, event in enumerate(_events(timeline, run["clock_hz"])):
         stream.write(f"{',' * bool(number)}\n{json.dumps(event, separators=(',', ':'))}".encode())
     stream.write(b"\n]}\n")
@@ -65,10 +64,9 @@ def _event(name: str, kind: str, ids: Event, start_ns: float, end_ns: float) -> 
 def _metadata(tracks: list[tuple[str, str]]) -> tuple[list[Event], list[tuple[Event, list[Event]]]]:
     """The events that name the groups; and for each (group, name), its ids and such events."""
     pids = {group: pid for pid, group in enumerate(dict(tracks), 1)}
-    processes = [
-        x for name, pid in pids.items() for x in _names("process", {"pid": pid}, name, pid)
-    ]
-    threads = []
+    processes, threads = [], []
+    for name, pid in pids.items():
+        processes += _names("process", {"pid": pid}, name, pid)
     for tid, (group, name) in enumerate(tracks, len(pids) + 1):
         ids: Event = {"pid": pids[group], "tid": tid}
         threads.append((ids, _names("thread", ids, name, tid)))

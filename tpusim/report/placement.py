@@ -13,12 +13,7 @@ if TYPE_CHECKING:
 _LIGHT_LOAD = 0.1
 _LEAST_SHOWN = 0.05  # accelerators: a cause that would print as 0.0 is left to the JSON
 _UNITS = (("days", 2 * 86400, 86400), ("h", 2 * 3600, 3600), ("min", 120, 60), ("s", 0, 1))
-_LABELS = {
-    "cpu": "CPU",
-    "ram": "RAM",
-    "hbm": "HBM",
-    "io_cpu": "I/O CPU",
-}
+_LABELS = {"cpu": "CPU", "ram": "RAM", "hbm": "HBM", "io_cpu": "I/O CPU"}
 
 
 def text(run: Record) -> str:
@@ -73,7 +68,8 @@ def figure(run: Record) -> "Figure":
     from tpusim.report.plots import draw_bars, titled_figure  # matplotlib is slow to import
 
     whole = titled_figure(_title(run), 4.6)
-    axes = whole.subplot_mosaic("UW;QW", height_ratios=(2.2, 1), width_ratios=(2, 1))
+    panels = whole.subplot_mosaic("UW;QW", height_ratios=(2.2, 1), width_ratios=(2, 1))
+    usage, queue, wasted = (panels[key] for key in "UQW")
     line, percent = run["timeline"], 100 / run["accelerators"]
     if "seconds" in line:
         unit, size = _unit(run["makespan_seconds"])
@@ -82,26 +78,24 @@ def figure(run: Record) -> "Figure":
         x, label = np.array(line["accelerators_asked"]) * percent, "Accelerators asked for (%)"
     parts = {"allocated": COLOURS["compute"], "stranded": COLOURS["idle"]}
     shares = [np.array(line[name]) * percent for name in parts]
-    axes["U"].stackplot(x, *shares, labels=list(parts), colors=list(parts.values()), alpha=0.85)
-    axes["U"].set(
+    usage.stackplot(x, *shares, labels=list(parts), colors=list(parts.values()), alpha=0.85)
+    usage.set(
         ylabel="Accelerators (%)", ylim=(0, 100 if run["allocation"] >= _LIGHT_LOAD else None)
     )
-    axes["U"].legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2, frameon=False)
-    axes["U"].margins(x=0)
-    axes["Q"].sharex(axes["U"])
-    axes["Q"].fill_between(x, line["waiting_jobs"], color=COLOURS["step"])
-    axes["Q"].set(
-        xlabel=label, ylabel="Jobs waiting", ylim=(0, 1.1 * max(1, *line["waiting_jobs"]))
-    )
-    axes["Q"].margins(x=0)
+    usage.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2, frameon=False)
+    usage.margins(x=0)
+    queue.sharex(usage)
+    queue.fill_between(x, line["waiting_jobs"], color=COLOURS["step"])
+    queue.set(xlabel=label, ylabel="Jobs waiting", ylim=(0, 1.1 * max(1, *line["waiting_jobs"])))
+    queue.margins(x=0)
 
     waste = [(cause, amount, COLOURS["idle"]) for cause, amount in _causes(run)]
     waste += [("stalled on I/O", run["stalled_accelerators"], COLOURS["communication"])]
-    draw_bars(axes["W"], "Accelerators wasted", [(*row, f"{row[1]:,.1f}") for row in waste])
-    axes["W"].set_xlabel(f"${run['waste_dollars_per_year']:,.0f} a year", parse_math=False)
+    draw_bars(wasted, "Accelerators wasted", [(*row, f"{row[1]:,.1f}") for row in waste])
+    wasted.set_xlabel(f"${run['waste_dollars_per_year']:,.0f} a year", parse_math=False)
     if not any(amount for _, amount, _ in waste):
-        axes["W"].set_yticks([])
-        axes["W"].text(0.5, 0.5, "none", ha="center", transform=axes["W"].transAxes)
+        wasted.set_yticks([])
+        wasted.text(0.5, 0.5, "none", ha="center", transform=wasted.transAxes)
     return whole
 
 

@@ -12,15 +12,8 @@ from matplotlib.patches import Patch
 
 from tpusim.profiler.roofline import Roofline
 from tpusim.profiler.timeline import Timeline
-from tpusim.report.style import (
-    CAUSE_COLOURS,
-    COLOURS,
-    COMPONENTS,
-    energy_text,
-    rate_text,
-    time_text,
-    title,
-)
+from tpusim.report import style
+from tpusim.report.style import COLOURS, COMPONENTS, energy_text
 from tpusim.report.text import Record
 
 MAX_SLICES = 30_000  # only the bins are drawn, and this leaves room for them
@@ -49,7 +42,7 @@ def legend_above(axes: Axes, **options: Any) -> Legend:
 def plot_run(run: Record, timeline: Timeline, roofline: Roofline | None) -> Figure:
     tall = min(0.23 * len(timeline.busy), 30)
     headline = (
-        f"{title(run)}: {run['cycles']:,} cycles, {time_text(run['seconds'])}, "
+        f"{style.title(run)}: {run['cycles']:,} cycles, {style.time_text(run['seconds'])}, "
         f"{run['utilization']:.0%} of the MXUs' peak"
     )
     figure = titled_figure(headline, tall + 3.9, font_size=14)
@@ -59,7 +52,7 @@ def plot_run(run: Record, timeline: Timeline, roofline: Roofline | None) -> Figu
 
     causes, roofs, energy = bottom.subplots(1, 3)
     rows = [
-        (cause, cycles, CAUSE_COLOURS[cause], f"{cycles / run['cycles']:.0%}")
+        (cause, cycles, style.CAUSE_COLOURS[cause], f"{cycles / run['cycles']:.0%}")
         for cause, cycles in run["breakdown"].items()
     ]
     draw_bars(causes, "Where the cycles went", rows)
@@ -117,7 +110,7 @@ def _roofline(axes: Axes, roofline: Roofline | None) -> None:
     axes.loglog([ridge, high], [peak, peak], color=COLOURS["compute"], lw=2)
     point = roofline.intensity, roofline.rate / 1e12
     axes.plot(*point, "o", color=_INK)
-    label = rate_text(roofline.rate, roofline.unit)
+    label = style.rate_text(roofline.rate, roofline.unit)
     axes.annotate(label, point, xytext=(6, -12), textcoords="offset points", size=9, color=_INK)
     axes.set_xlabel(f"{roofline.unit}s for each byte of HBM traffic", size=9, color=MUTED)
     axes.set_ylabel(f"T{roofline.unit}/s", size=9, color=MUTED)

@@ -67,11 +67,7 @@ def _array_convention(run: Record) -> str:
 def _table(run: Record) -> list[str]:
     layers = run["layers"]
     trivial = {"products": 1, "drain_cycles": 0}  # a column of nothing else is left out
-    shown = [
-        key
-        for key in _COLUMNS
-        if any(each.get(key) not in (None, trivial.get(key)) for each in layers)
-    ]
+    shown = [key for key in _COLUMNS if {x.get(key) for x in layers} - {None, trivial.get(key)}]
 
     def cells(name: str, figures: Record) -> list[str]:
         return [name, *(_COLUMNS[key][1](figures[key]) if key in figures else "" for key in shown)]

@@ -8,20 +8,10 @@ import textwrap
 from collections.abc import Iterable
 
 from tpusim.errors import format_bytes
+from tpusim.report import text
 from tpusim.report.fused_graph import ops_table
 from tpusim.report.numerics import study_lines, verdict_text
-from tpusim.report.text import (
-    LABEL_WIDTH,
-    TOGETHER,
-    WIDTH,
-    Record,
-    joules_text,
-    labelled,
-    listed,
-    scaled,
-    seconds_text,
-    text_bar,
-)
+from tpusim.report.text import WIDTH, Record, joules_text, labelled, seconds_text, text_bar
 
 _RATE_UNITS = tuple(f"{prefix}FLOP/s" for prefix in ("", "k", "M", "G", "T", "P"))
 
@@ -76,10 +66,8 @@ def is_graph(run: Record) -> bool:
 
 def _work(run: Record) -> list[list[str]]:
     if is_graph(run):
-        return [
-            [*_totals(run), *_on_chip(run), *_lookups(run)],
-            ops_table(run["ops"], run["cycles"]),
-        ]
+        totals = [*_totals(run), *_on_chip(run), *_lookups(run)]
+        return [totals, ops_table(run["ops"], run["cycles"])]
     return [[*_totals(run), *(line for kernel in run["kernels"] for line in _kernel(kernel, run))]]
 
 
@@ -91,11 +79,11 @@ def resident_bytes(run: Record, memory: str) -> int:
 def _on_chip(run: Record) -> list[str]:
     vmem, cmem = (resident_bytes(run, memory) for memory in ("vmem", "cmem"))
     kept = "for arrays kept between kernels"
-    text = f"{format_bytes(run['vmem_bytes'] - vmem)} for the largest kernel"
+    words = f"{format_bytes(run['vmem_bytes'] - vmem)} for the largest kernel"
     if vmem:
-        text = f"{format_bytes(run['vmem_bytes'])}: {text}, and {format_bytes(vmem)} {kept}"
+        words = f"{format_bytes(run['vmem_bytes'])}: {words}, and {format_bytes(vmem)} {kept}"
     in_cmem = labelled("CMEM", f"{format_bytes(cmem)} {kept}") if cmem else []
-    return [*labelled("VMEM", text), *in_cmem]
+    return [*labelled("VMEM", words), *in_cmem]
 
 
 def _lookups(run: Record) -> list[str]:
@@ -103,8 +91,8 @@ def _lookups(run: Record) -> list[str]:
         return []
     ids, busy = (sum(job[figure] for job in jobs) for figure in ("ids", "cycles"))
     waited = run["cycles"] - sum(kernel["cycles"] for kernel in run["kernels"])
-    text = f"{ids:,} ids in {busy:,} cycles, of which the TensorCores waited for {waited:,}"
-    return labelled("SparseCores", text)
+    words = f"{ids:,} ids in {busy:,} cycles, of which the TensorCores waited for {waited:,}"
+    return labelled("SparseCores", words)
 
 
 def _heading(run: Record) -> list[str]:
@@ -113,16 +101,16 @@ def _heading(run: Record) -> list[str]:
         names = f"A graph of {len(run['ops']):,} kernels and lookups"
         names = names if run["sparsecore"] else names.removesuffix(" and lookups")
     cores = f"{run['cores']} core{'' if run['cores'] == 1 else 's'}"
-    text = (
+    words = (
         f"{names or 'A program'} on {run['chip']}: {cores} at {run['clock_hz'] / 1e9:g} GHz, "
         f"{run['engine']} engine, {run['precision']} precision"
     )
-    return [*textwrap.wrap(text, WIDTH), *textwrap.wrap(run["accuracy"], WIDTH)]
+    return [*textwrap.wrap(words, WIDTH), *textwrap.wrap(run["accuracy"], WIDTH)]
 
 
 def _totals(run: Record) -> list[str]:
-    outputs = listed(f"{out['dtype']} {_sizes(out['shape'])}" for out in run["outputs"])
-    rate = scaled(run["flops"] / run["seconds"] if run["seconds"] else 0, _RATE_UNITS)
+    outputs = text.listed(f"{out['dtype']} {_sizes(out['shape'])}" for out in run["outputs"])
+    rate = text.scaled(run["flops"] / run["seconds"] if run["seconds"] else 0, _RATE_UNITS)
     uses_cmem = run["traffic"].get("cmem_read") or run["traffic"].get("cmem_write")
     busy = f"busy {run['hbm_utilization']:.0%} of the time"
     return [
@@ -147,10 +135,10 @@ def _traffic(run: Record, memory: str) -> str:
 
 
 def _kernel(kernel: Record, run: Record) -> list[str]:
-    blocks = listed(
+    blocks = text.listed(
         f"{name.removesuffix('_ref')} {_sizes(shape)}" for name, shape in kernel["blocks"].items()
     )
-    grid = f"grid{TOGETHER}{_sizes(kernel['grid']) if kernel['grid'] else 'of one step'}"
+    grid = f"grid{text.TOGETHER}{_sizes(kernel['grid']) if kernel['grid'] else 'of one step'}"
     used, limit = format_bytes(kernel["vmem_bytes"]), format_bytes(kernel["vmem_limit_bytes"])
     lines = [
         *labelled("Tiles", f"{blocks}; {grid}"),
@@ -169,20 +157,20 @@ def _breakdown(run: Record, ascii_only: bool) -> list[str]:
             continue
         share = cycles / max(run["cycles"], 1)
         figures = f"{text_bar(share, ascii_only)} {share:6.1%}  {cycles:>{digits},}"
-        line = f"  {cause:<{LABEL_WIDTH - 2}}  {figures}"
+        line = f"  {cause:<{text.LABEL_WIDTH - 2}}  {figures}"
         explained = f"{line}  {CAUSES.get(cause, '')}".rstrip()
         lines.append(explained if len(explained) <= WIDTH else line)
     return lines
 
 
 def _check(check: Record, cast: bool) -> list[str]:
-    text = verdict_text(check, _figure)
+    words = verdict_text(check, _figure)
     cause = "casting the inputs and rounding" if cast else "rounding the operands"
     moved = check["rounding_error"]
     effect = f"moves the exact result by up to {_figure(moved)}, apart from the error above"
     rounding = f"{cause} for the MXU {'changes nothing' if moved == 0 else effect}"
     label = "Cast" if cast else "Rounding"
-    return [*labelled("Check", text), *labelled(label, rounding), *study_lines(check)]
+    return [*labelled("Check", words), *labelled(label, rounding), *study_lines(check)]
 
 
 def _sizes(shape: Iterable[int]) -> str:

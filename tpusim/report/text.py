@@ -65,6 +65,10 @@ def scaled(value: float, units: tuple[str, ...]) -> str:
     return f"{value / 1000**step:g} {units[step]}"
 
 
+def number_text(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
 def seconds_text(seconds: float) -> str:
     return scaled(seconds * 1e9, ("ns", "us", "ms", "s"))
 

@@ -112,10 +112,9 @@ class Progress:
     def _write(self, end: str = "") -> None:
         self._written = self._latest
         if self._stream:
+            text = f"\r{self._latest}{end}" if self._in_place else f"{self._latest}\n"
             with suppress(OSError):
-                self._stream.write(
-                    f"\r{self._latest}{end}" if self._in_place else f"{self._latest}\n"
-                )
+                self._stream.write(text)
                 self._stream.flush()
 
 

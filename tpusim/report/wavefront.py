@@ -54,9 +54,8 @@ def _frames(history: History, indices: range) -> Iterator[Image.Image]:
     for index in indices:
         frame = blank.copy()
         draw = ImageDraw.Draw(frame)
-        draw.text(
-            (_MARGIN_PIXELS, 10), f"{history.title}: cycle {history.cycles[index]}", _INK, large
-        )
+        title = f"{history.title}: cycle {history.cycles[index]}"
+        draw.text((_MARGIN_PIXELS, 10), title, _INK, large)
         for panel, (name, plane, peak) in enumerate(zip(_PANELS, planes, peaks, strict=True)):
             values, left = plane[index], _MARGIN_PIXELS + panel * pitch
             shown = (values != 0) | (history.valid[index, 0] & (panel > 0))
@@ -94,9 +93,8 @@ def _palette() -> bytes:
 
 def _label(value: float, room: int) -> str:
     """As many digits as fit in about `room` characters."""
-    texts = [
-        f"{value:.{digits}g}".replace("e+0", "e").replace("e-0", "e-") for digits in (5, 4, 3, 2, 1)
-    ]
+    written = (f"{value:.{digits}g}" for digits in (5, 4, 3, 2, 1))
+    texts = [text.replace("e+0", "e").replace("e-0", "e-") for text in written]
     return next((text for text in texts if len(text.lstrip("-")) <= room), texts[-1])
 
 

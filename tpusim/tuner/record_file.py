@@ -25,6 +25,8 @@ from tpusim.errors import Error
 from tpusim.io.json_values import json_key, to_json
 from tpusim.tuner.trials import Trial
 
+Entry = dict[str, object]  # a JSON object: a line of the file, or a part of one
+
 FORMAT = 1
 
 _KIND = "tpusim tuning record"
@@ -48,7 +50,7 @@ def timing_rules() -> str:
 class Contents:
     """What a file holds. Each trial is there once, by its setting and keywords."""
 
-    sweep: dict[str, object] | None = None  # none if it was killed before its header was whole
+    sweep: Entry | None = None  # none if it was killed before its header was whole
     rules: object = None
     trusted: dict[str, Trial] = field(default_factory=dict)
     stale: dict[str, Trial] = field(default_factory=dict)
@@ -72,12 +74,7 @@ class Record:
     `chosen` is the part of `sweep` that the user gave. The rest may change with a release.
     """
 
-    def __init__(
-        self,
-        path: str | os.PathLike[str] | None,
-        sweep: dict[str, object],
-        chosen: dict[str, object],
-    ) -> None:
+    def __init__(self, path: str | os.PathLike[str] | None, sweep: Entry, chosen: Entry) -> None:
         self.path = None if path is None else Path(os.path.expanduser(path))
         self.trials: dict[str, Trial] = {}
         self._sweep = sweep
@@ -88,9 +85,8 @@ class Record:
             self._write(self._header(), "wb")
             return
         is_current = found.rules == timing_rules()
-        if difference := _difference(
-            found.sweep, to_json(sweep if is_current else chosen), "sweep"
-        ):
+        expected = to_json(sweep if is_current else chosen)
+        if difference := _difference(found.sweep, expected, "sweep"):
             raise self.refusal(difference)
         with _naming(self.path), self.path.open("a+b") as file:
             file.seek(-1, os.SEEK_END)
@@ -105,7 +101,7 @@ class Record:
         self._write(self._header())
         self.trials = {}
 
-    def find(self, setting: dict[str, object], params: dict[str, object]) -> Trial | None:
+    def find(self, setting: Entry, params: Entry) -> Trial | None:
         return self.trials.get(json_key([setting, params])) if self.trials else None
 
     def add(self, trial: Trial) -> None:
@@ -117,11 +113,11 @@ class Record:
             f"{self.path} records a different sweep ({difference}); name another file, or delete it"
         )
 
-    def _header(self) -> dict[str, object]:
+    def _header(self) -> Entry:
         sweep = to_json(self._sweep)
         return {"kind": _KIND, "format": FORMAT, "rules": timing_rules(), "sweep": sweep}
 
-    def _write(self, entry: dict[str, object], mode: str = "ab") -> None:
+    def _write(self, entry: Entry, mode: str = "ab") -> None:
         assert self.path
         with _naming(self.path), self.path.open(mode) as file:
             file.write(f"{json.dumps(entry)}\n".encode())
@@ -151,25 +147,25 @@ def read_record(path: Path) -> Contents:
     return contents
 
 
-def _is_header(entry: dict[str, object]) -> bool:
+def _is_header(entry: Entry) -> bool:
     return entry.get("kind") == _KIND and isinstance(entry.get("sweep"), dict)
 
 
-def _line(trial: Trial) -> dict[str, object]:
+def _line(trial: Trial) -> Entry:
     """Its `seal` is a checksum of its figures and the rules, to show a copied or edited line."""
     entry = trial.to_dict() | {"digest": trial._digest}
     seal = hashlib.sha256(json_key([timing_rules(), entry]).encode())
     return entry | {"seal": seal.hexdigest()[:16]}
 
 
-def _parsed(line: bytes) -> dict[str, object]:
+def _parsed(line: bytes) -> Entry:
     with suppress(ValueError, RecursionError):
         if isinstance(entry := json.loads(line), dict):
             return entry
     return {}
 
 
-def _trial(entry: dict[str, object]) -> Trial | None:
+def _trial(entry: Entry) -> Trial | None:
     """None for a torn or damaged line, whose trial then runs again."""
     with suppress(ValueError):
         trial = _TRIAL.validate_python(entry | {"_digest": entry.get("digest")})
@@ -183,15 +179,10 @@ def _difference(old: object, new: object, name: str) -> str | None:
     """The first thing that differs. A key that only one release writes is no difference."""
     if isinstance(old, dict) and isinstance(new, dict):
         pairs = [(old[key], new[key], key) for key in old if key in new]
-    elif (
-        name == "settings"
-        and isinstance(old, list)
-        and isinstance(new, list)
-        and len(old) == len(new)
-    ):
-        pairs = [(*pair, "setting") for pair in zip(old, new, strict=True)]
     elif name == "settings":
-        return "it ranges over other shapes, dtypes or chips"
+        if not (isinstance(old, list) and isinstance(new, list) and len(old) == len(new)):
+            return "it ranges over other shapes, dtypes or chips"
+        pairs = [(*pair, "setting") for pair in zip(old, new, strict=True)]
     else:
         return None if old == new else f"{name} was {str(old)[:80]}, and is {str(new)[:80]}"
     return next(filter(None, (_difference(*pair) for pair in pairs)), None)

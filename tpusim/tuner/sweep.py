@@ -25,6 +25,7 @@ class WantsValues(Trial):
 
 # Takes a program, its keywords, a chip, the arguments, and their values if those are loaded.
 Runner = Callable[..., Trial]
+Job = tuple[Setting, Params]
 Progress = Callable[[int, int, int], None]  # trials finished, in all, and taken from the record
 
 
@@ -56,9 +57,7 @@ class Plan:
 class Sweep:
     def __init__(self, runner: Runner, workers: Workers, record: Record) -> None:
         self._runner, self._workers, self._record = runner, workers, record
-        self._values: dict[
-            int, list[Argument]
-        ] = {}  # by the id of the inputs that have needed them
+        self._values: dict[int, list[Argument]] = {}  # by the id of the inputs that needed them
 
     def run(self, plans: list[Plan], budget: int | None, seed: int, progress: Progress) -> None:
         total, finished, resumed = count_trials(plans, budget), 0, 0
@@ -75,9 +74,7 @@ class Sweep:
             for plan, point in batch:
                 plan.seconds[point] = plan.trials[point].seconds or math.inf
 
-    def trials(
-        self, jobs: list[tuple[Setting, Params]]
-    ) -> Generator[tuple[int, Trial, bool], None, None]:
+    def trials(self, jobs: list[Job]) -> Generator[tuple[int, Trial, bool], None, None]:
         """Each job's number, its trial, and whether the record had it, as they finish."""
         new = {}
         for number, (setting, params) in enumerate(jobs):
@@ -89,7 +86,7 @@ class Sweep:
             self._record.add(trial)
             yield number, trial, False
 
-    def _simulate(self, jobs: dict[int, tuple[Setting, Params]]) -> Iterator[tuple[int, Trial]]:
+    def _simulate(self, jobs: dict[int, Job]) -> Iterator[tuple[int, Trial]]:
         """Arrays are loaded and sent only once a trial has asked for them."""
         again = {}
         tasks = ((number, self._task(*job)) for number, job in jobs.items())

@@ -29,9 +29,7 @@ Shapes = Sequence[Any]  # an entry of the `shapes` axis: a shape or a file's nam
 
 class Inputs(NamedTuple):
     arguments: list[Argument]  # shapes, but for the arrays that may affect timing
-    load: (
-        Callable[[], list[Argument]] | None
-    )  # gives every array, for timing that depends on values
+    load: Callable[[], list[Argument]] | None  # gives every array, for timing that needs values
 
 
 @dataclass(frozen=True, eq=False)

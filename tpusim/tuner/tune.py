@@ -263,10 +263,8 @@ def _run_trial(
     arguments: list[Argument],
     values: list[Argument] | None,
 ) -> Trial:
-    program, options = (
-        partial(deserialize(fn), **deserialize(params)),
-        check_options(chip, **run_options),
-    )
+    program = partial(deserialize(fn), **deserialize(params))
+    options = check_options(chip, **run_options)
     trial = Trial()
     try:
         traced = lower_for(program, arguments, options)

@@ -41,8 +41,7 @@ class Episodes(NamedTuple):
         return float(np.max(self.start_seconds + np.nan_to_num(self.length_seconds, posinf=0)))
 
 
-def require_within_limits(scenario: Scenario, trace: Episodes | None) -> None:
-    s = scenario
+def require_within_limits(s: Scenario, trace: Episodes | None) -> None:
     if (hosts := max(s.all_hosts, s.trace_hosts or 0)) * s.runs > MAX_HOSTS:
         raise Error(f"{hosts:,} hosts allow at most {MAX_HOSTS // hosts} runs; give fewer runs")
     rate = s.faults_per_host_day + s.faults_per_rack_day + s.stragglers_per_host_day
@@ -54,9 +53,8 @@ def require_within_limits(scenario: Scenario, trace: Episodes | None) -> None:
         )
 
 
-def events_of(scenario: Scenario, trace: Episodes | None, run: int) -> Iterator[Event]:
+def events_of(s: Scenario, trace: Episodes | None, run: int) -> Iterator[Event]:
     """The run's events in order."""
-    s = scenario
     own, racks, replay, slowing = np.random.default_rng([s.seed, run]).spawn(4)
     sources = [_host_faults(s, own), _rack_faults(s, racks)]
     faults = _joined([*sources, *_replayed(s, trace, replay)] if trace else sources)
@@ -94,9 +92,8 @@ def _host_faults(s: Scenario, rng: np.random.Generator) -> Episodes:
 
 def _rack_faults(s: Scenario, rng: np.random.Generator) -> Episodes:
     size = min(s.hosts_per_rack, s.all_hosts)
-    racks = _arrivals(
-        s, rng, math.ceil(s.all_hosts / size), s.faults_per_rack_day, s.repair_seconds
-    )
+    count = math.ceil(s.all_hosts / size)
+    racks = _arrivals(s, rng, count, s.faults_per_rack_day, s.repair_seconds)
     hosts = (racks.hosts[:, None] * size + np.arange(size)).ravel()
     return _present(s, hosts, racks.start_seconds.repeat(size), racks.length_seconds.repeat(size))
 

@@ -21,24 +21,20 @@ CUBE_CHIPS = 64  # 4×4×4, the part of a pod that optical switches can join to 
 _MAX_SECONDS = MAX_DAYS * DAY_SECONDS
 
 
-def _number(
-    default: float | None, description: str, least: float = 0, most: float = _MAX_SECONDS
-) -> Any:
-    return field(
-        default=default, metadata={"kind": float, "help": description, "range": (least, most)}
-    )
+def _setting(default: object, description: str, kind: type, **rules: object) -> Any:
+    return field(default=default, metadata={"kind": kind, "help": description, **rules})
 
 
-def _count(default: int | None, description: str, least: int = 1, most: int = MAX_CHIPS) -> Any:
-    return field(
-        default=default, metadata={"kind": int, "help": description, "range": (least, most)}
-    )
+def _number(default: float | None, text: str, least: float = 0, most: float = _MAX_SECONDS) -> Any:
+    return _setting(default, text, float, range=(least, most))
 
 
-def _choice(description: str, *choices: str) -> Any:
-    return field(
-        default=choices[0], metadata={"kind": str, "help": description, "choices": choices}
-    )
+def _count(default: int | None, text: str, least: int = 1, most: int = MAX_CHIPS) -> Any:
+    return _setting(default, text, int, range=(least, most))
+
+
+def _choice(text: str, *choices: str) -> Any:
+    return _setting(choices[0], text, str, choices=choices)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,9 +52,7 @@ class Scenario:
     offender_factor: float = _number(20.0, "How many times as often those fail.", 1)
     faults_per_rack_day: float = _number(0.0, "Faults that take a whole rack down.")
     hosts_per_rack: int = _count(16, "Hosts in a rack.")
-    trace: Any = field(
-        default=None, metadata={"kind": str, "help": "Faults to replay: JSON or CSV."}
-    )
+    trace: Any = field(default=None, metadata=dict(kind=str, help="Faults to replay: JSON or CSV."))
     trace_hosts: int = _count(None, "Hosts that the trace watched; by default, as many as here.")
     stragglers_per_host_day: float = _number(0.0, "How often a host turns slow.")
     straggler_slowdown: float = _number(1.5, "How many times as long a step then takes.", 1)

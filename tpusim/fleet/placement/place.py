@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import islice
-from numbers import Integral
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +16,7 @@ from tpusim.fleet.placement.placement_result import Placement, summarise
 from tpusim.fleet.placement.policies import Scheduler, UserPolicy, policy_name
 from tpusim.fleet.placement.resources import MAX_JOBS, MAX_NODES, Job, Node, check_amount
 from tpusim.fleet.placement.simulation import TimedRun, run_filling
+from tpusim.numerics.integers import is_integer
 
 PathLike = str | os.PathLike[str]
 
@@ -41,7 +41,14 @@ def place(
     waits for its I/O instead of sharing it. `dollars_per_hour` is the price of an accelerator.
     """
     name = policy_name(policy)
-    _check_settings(fill, speedup, reserve_io, dollars_per_hour, seed)
+    check_amount("dollars_per_hour", dollars_per_hour)
+    if fill is not None:
+        check_amount("fill", fill, may_be_zero=False)
+    check_amount("speedup", speedup, may_be_zero=False)
+    if not isinstance(reserve_io, bool | np.bool_ | None):
+        raise Error(f"reserve_io is True, False or None, not {reserve_io!r}")
+    if not is_integer(seed) or seed < 0:
+        raise Error(f"seed must be a whole number, 0 or more, not {seed!r}")
     # Two streams, so that every policy meets the same load.
     load_rng, policy_rng = np.random.default_rng(seed).spawn(2)
     if is_made_up := nodes is None and jobs is None:
@@ -79,18 +86,6 @@ def place(
         "seed": int(seed),
     }
     return summarise(settings, cluster, log, arrivals, notes + more_notes)
-
-
-def _check_settings(
-    fill: object, speedup: object, reserve_io: object, price: object, seed: object
-) -> None:
-    check_amount("dollars_per_hour", price)
-    for name, value in {"fill": 1 if fill is None else fill, "speedup": speedup}.items():
-        check_amount(name, value, may_be_zero=False)
-    if not isinstance(reserve_io, bool | np.bool_ | None):
-        raise Error(f"reserve_io is True, False or None, not {reserve_io!r}")
-    if isinstance(seed, bool) or not isinstance(seed, Integral) or int(seed) < 0:
-        raise Error(f"seed must be a whole number, 0 or more, not {seed!r}")
 
 
 def _load_items(

@@ -44,9 +44,8 @@ class Network:
 
     def unfold(self, by_link: Floats) -> Floats:
         """A figure for each link of the slice, from one for each link of the tile."""
-        return by_link.reshape(self.chips, -1)[
-            self.representative(np.arange(self.slice.chips))
-        ].ravel()
+        representatives = self.representative(np.arange(self.slice.chips))
+        return by_link.reshape(self.chips, -1)[representatives].ravel()
 
     def bandwidths(self) -> Floats:
         bandwidths = np.full(self.chips * self.slice.ports, self.slice.link_bandwidth)
@@ -87,9 +86,8 @@ def route(network: Network, sources: Ints, moves: Ints, kinds: Ints) -> Routes:
         for hop in range(np.abs(moves[:, axis]).max()):
             going = np.flatnonzero(np.abs(moves[:, axis]) > hop)
             signs = np.sign(moves[going, axis])
-            legs.append(
-                (going, network.representative(at[going]) * slice_.ports + 2 * axis + (signs < 0))
-            )
+            senders = network.representative(at[going])
+            legs.append((going, senders * slice_.ports + 2 * axis + (signs < 0)))
             at[going] = slice_.moved(at[going], signs[:, None] * unit)
     owners, links = (np.concatenate(column) for column in zip(*legs, strict=True))
 
@@ -99,9 +97,8 @@ def route(network: Network, sources: Ints, moves: Ints, kinds: Ints) -> Routes:
     for owner, link in zip(owners[dead], links[dead], strict=True):
         shares, length = ways_round[link]
         hops[owner] += length - 1
-        parts.append(
-            (np.full(len(shares), owner), np.array([*shares]), np.array([*shares.values()]))
-        )
+        detour = np.array([*shares]), np.array([*shares.values()])
+        parts.append((np.full(len(shares), owner), *detour))
     owners, links, leg_shares = (np.concatenate(column) for column in zip(*parts, strict=True))
 
     order = np.argsort(owners, kind="stable")

@@ -29,13 +29,9 @@ def meshes(job: Job, fixed: FixedSizes) -> list[Layout]:
             if problem := _problem(model, axis, size):
                 raise Error(f"{axis} is {size}; {problem}")
     sharded = ("pipeline", "expert", "tensor")
-    open_sizes = {
-        axis: [n for n in divisors(chips) if _is_likely(model, axis, n)] for axis in sharded
-    }
+    likely = {axis: [n for n in divisors(chips) if _is_likely(model, axis, n)] for axis in sharded}
     found = []
-    for pipeline, expert, tensor in product(
-        *(fixed.get(axis, open_sizes[axis]) for axis in sharded)
-    ):
+    for pipeline, expert, tensor in product(*(fixed.get(axis, likely[axis]) for axis in sharded)):
         replicas, spare = divmod(chips, pipeline * expert * tensor)
         for fsdp in () if spare else _fsdp_sizes(replicas, fixed):
             found.append(Layout(job, (pipeline, replicas // fsdp, fsdp, expert, tensor)))
@@ -64,13 +60,9 @@ def variants(mesh: Layout, microbatch: int | None, recompute: bool | None) -> li
         fitting = [layout for layout in layouts if layout.fits]
         gathers = mesh.chips(("fsdp", "expert")) > 1
         if found:  # recomputing can pay only by allowing a larger microbatch
-            found += [
-                each for each in fitting[-1:] if gathers and each.microbatch > found[0].microbatch
-            ]
+            found += [x for x in fitting[-1:] if gathers and x.microbatch > found[0].microbatch]
         elif fitting:
-            small = [
-                each for each in fitting if each.microbatch * sequence >= FEWEST_MICROBATCH_TOKENS
-            ]
+            small = [x for x in fitting if x.microbatch * sequence >= FEWEST_MICROBATCH_TOKENS]
             found = [fitting[-1], *small[:-1][: mesh.mesh["pipeline"] > 1]]
     return found or layouts[:1]
 
@@ -92,12 +84,11 @@ def _fsdp_sizes(replicas: int, fixed: FixedSizes) -> Iterator[int]:
 
 
 def _problem(model: Model, axis: str, size: int) -> str | None:
-    if axis == "tensor" and (
-        model.heads % size or (model.kv_heads % size and size % model.kv_heads)
-    ):
+    heads, kv_heads = model.heads, model.kv_heads
+    if axis == "tensor" and (heads % size or (kv_heads % size and size % kv_heads)):
         return (
-            f"choose a size that divides the {model.heads} heads, and that divides the "
-            f"{model.kv_heads} key heads or is a multiple of them"
+            f"choose a size that divides the {heads} heads, and that divides the "
+            f"{kv_heads} key heads or is a multiple of them"
         )
     if axis == "pipeline" and size > model.layers:
         return f"choose no more stages than the {model.layers} layers"

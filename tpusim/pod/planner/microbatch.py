@@ -62,12 +62,10 @@ class Passes:
         return self._on_weights("reduce_scatter", layer, after) or after
 
     def _on_weights(self, op: str, layer: Layer, after: After) -> After:
-        collectives = (
-            Communication(op, WEIGHT_BYTES * n, axes) for axes, n in layer.weights.items()
-        )
-        return tuple(
-            number for each in collectives for number in self._add(self._task(each), after)
-        )
+        added = After()
+        for axes, count in layer.weights.items():
+            added += self._add(self._task(Communication(op, WEIGHT_BYTES * count, axes)), after)
+        return added
 
     def _finish(self, layer: Layer, after: After, accumulates: bool, syncs: bool) -> None:
         held = self._layout.held((layer,))
@@ -75,9 +73,8 @@ class Passes:
             seconds = work.accumulating_seconds(held, self._layout.job.chip)
             after = self._add(Task("accumulate", COMPUTE, seconds), after)
         if syncs:
-            self._add(
-                self._task(Communication("all_reduce", WEIGHT_BYTES * held, ("data",))), after
-            )
+            summing = Communication("all_reduce", WEIGHT_BYTES * held, ("data",))
+            self._add(self._task(summing), after)
 
     def _add(self, task: Task | None, after: After) -> After:
         if task is None:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tpusim.errors import Error, suggest
+from tpusim.errors import Error, prefixing_errors, suggest
 from tpusim.io.text_files import read_text
 from tpusim.ir.source_locations import warn
 from tpusim.pod.planner import families
@@ -49,16 +49,14 @@ def read_model(config: Config) -> Model:
         return _model(config)
     if not isinstance(config, str | os.PathLike):
         raise Error(f"the config is {config!r:.40}; give the path of a config.json, or a dict")
-    path = (
-        Path(config, "config.json") if os.path.isdir(os.path.expanduser(config)) else Path(config)
-    )
+    is_folder = os.path.isdir(os.path.expanduser(config))
+    path = Path(config, "config.json") if is_folder else Path(config)
     text = read_text(path, MAX_BYTES)
     try:
-        return _model(json.loads(text, object_pairs_hook=_unambiguous))
+        with prefixing_errors(path):
+            return _model(json.loads(text, object_pairs_hook=_unambiguous))
     except (ValueError, RecursionError) as error:
         raise Error(f"{path} is not JSON ({error}); give a model's config.json") from None
-    except Error as error:
-        raise Error(f"{path}: {error}") from None
 
 
 def _unambiguous(pairs: Iterable[tuple[object, object]]) -> dict[str, object]:
@@ -118,10 +116,8 @@ def _warn_of_other_names(
 
 
 def _llama(given: Mapping[str, object], defaults: Mapping[str, object], family: str) -> Model:
-    config = {
-        **defaults,
-        **given,
-    }  # a null stays, and stands for the size that follows from the others
+    # A null stays, and stands for the size that follows from the others.
+    config = {**defaults, **given}
     hidden, heads = _size(config, "hidden_size"), _size(config, "num_attention_heads")
     has_experts = "num_experts" in defaults
     experts = _aliased(given, defaults, *families.EXPERT_COUNTS) if has_experts else 1

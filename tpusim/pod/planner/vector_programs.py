@@ -9,19 +9,19 @@ from tpusim.lang import Array
 from tpusim.nn.array_kinds import like, widened
 from tpusim.trace.tracer import DuckArray
 
+Pair = tuple[DuckArray, DuckArray]
+
 EPSILON = 1e-5
 
 
-def add_and_norm(
-    x: Array, branch: Array, scale: Array, *, centred: bool
-) -> tuple[DuckArray, DuckArray]:
+def add_and_norm(x: Array, branch: Array, scale: Array, *, centred: bool) -> Pair:
     total = x + branch
     return total, (nn.layer_norm if centred else nn.rms_norm)(total, scale, eps=EPSILON)
 
 
 def norm_gradients(
     x: Array, d_normal: Array, d_total: Array, scale: Array, *, centred: bool
-) -> tuple[DuckArray, DuckArray]:
+) -> Pair:
     """The gradients of the norm's input (plus `d_total`, from the residual path) and its scale."""
     wide = _centred(widened(x), centred)
     inverse = nn.rsqrt(_mean(wide * wide) + EPSILON)
@@ -43,7 +43,7 @@ def gate(x: Array, up: Array) -> Any:
     return like(x, nn.silu(widened(x)) * widened(up))
 
 
-def gate_gradients(x: Array, up: Array, d_out: Array) -> tuple[DuckArray, DuckArray]:
+def gate_gradients(x: Array, up: Array, d_out: Array) -> Pair:
     wide, sigmoid = widened(x), nn.sigmoid(widened(x))
     d_silu = widened(d_out) * sigmoid
     return like(x, d_silu * widened(up) * (1 + wide * (1 - sigmoid))), like(x, d_silu * wide)
@@ -61,16 +61,15 @@ def mix(rows: Array, weights: Array) -> Any:
     return like(rows, (widened(rows) * weights).sum(axis=0))
 
 
-def mix_gradients(rows: Array, weights: Array, d_out: Array) -> tuple[DuckArray, DuckArray]:
+def mix_gradients(rows: Array, weights: Array, d_out: Array) -> Pair:
     return like(rows, widened(d_out) * weights), row_dots(rows, d_out)
 
 
-def cross_entropy(logits: Array, labels: Array, token_ids: Array) -> tuple[DuckArray, DuckArray]:
+def cross_entropy(logits: Array, labels: Array, token_ids: Array) -> Pair:
     """Each token's loss, and the gradient of its logits. `token_ids` is 0, 1, 2, and so on."""
     logs, is_label = nn.log_softmax(widened(logits)), token_ids == labels
-    return -np.where(is_label, logs, 0).sum(axis=-1, keepdims=True), like(
-        logits, np.exp(logs) - is_label
-    )
+    losses = -np.where(is_label, logs, 0).sum(axis=-1, keepdims=True)
+    return losses, like(logits, np.exp(logs) - is_label)
 
 
 def table_gradient(table: Array, ids: Array, d_rows: Array) -> Any:

@@ -1,24 +1,56 @@
-"""`tpusim fleet place`: its options, and policies that come from the user's files."""
+"""`tpusim fleet`: goodput under faults, and placement, whose policies may be the user's own."""
 
 from contextlib import ExitStack
+from dataclasses import Field, fields
+from inspect import Parameter, Signature, signature
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Option, Typer
 
+from tpusim.cli.options import swept_space
 from tpusim.cli.program_loader import find_program, locating_errors
-from tpusim.cli.sweep_options import (
-    AsJson,
-    Jobs,
-    Plot,
-    Scheduler,
-    Sweeps,
-    run_and_report,
-    swept_space,
-)
+from tpusim.cli.sweep_options import SweepOptions, with_sweep_options
 from tpusim.errors import Error
+from tpusim.fleet.faults.scenario import Scenario
+
+app = Typer(rich_markup_mode=None, help="Many jobs: goodput under faults, and placement.")
+
+_METAVARS = {int: "N", float: "X", str: "FILE"}
 
 
+def goodput(options: SweepOptions, **settings: object) -> None:
+    """Simulate a long job under faults, and report how much of its time survives.
+
+    Try: tpusim fleet goodput --chips 16384 --step 6
+    """
+    from tpusim import fleet
+
+    options.run(fleet.goodput, settings, swept_space(options.sweep))
+
+
+def _option(setting: Field[object]) -> Parameter:
+    kind, choices = setting.metadata["kind"], setting.metadata.get("choices")
+    description, default = setting.metadata["help"], setting.default
+    if default:
+        description += f"  [default: {default:g}]" if kind is float else f"  [default: {default}]"
+    option = Option(
+        metavar="|".join(choices or [_METAVARS[kind]]), help=description, show_default=False
+    )
+    annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
+    return Parameter(setting.name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+
+
+# Each setting of a `Scenario` is an option, in place of `**settings`.
+goodput.__signature__ = Signature(  # type: ignore[attr-defined]
+    [signature(goodput).parameters["options"], *map(_option, fields(Scenario))]
+)
+app.command()(with_sweep_options(goodput))
+
+
+@app.command()
+@with_sweep_options
 def place(
+    options: SweepOptions,
     nodes: Annotated[
         str | None, Argument(metavar="NODES", help="A table with a row for each node.")
     ] = None,
@@ -49,11 +81,6 @@ def place(
         float, Option(metavar="X", help="The price of an accelerator.")
     ] = 3,
     seed: Annotated[int, Option(metavar="N", min=0, help="Seeds the load and the ties.")] = 0,
-    sweeps: Sweeps = None,
-    jobs: Jobs = None,
-    scheduler: Scheduler = None,
-    as_json: AsJson = False,
-    plot: Plot = None,
 ) -> None:
     """Place jobs on a cluster, and report what is left stranded.
 
@@ -62,7 +89,7 @@ def place(
     from tpusim.fleet import placement
     from tpusim.fleet.placement.policies import NAMES, policy_name
 
-    space = swept_space(sweeps)
+    space = swept_space(options.sweep)
     if nodes is not None and trace is None and "jobs" not in space:
         raise Error(f"{nodes} is taken for the nodes; name the file of jobs after it")
     given = space.get("policy") or swept_space([f"policy={policy}"])["policy"]
@@ -85,4 +112,4 @@ def place(
             "dollars_per_hour": dollars_per_hour,
             "seed": seed,
         }
-        run_and_report(placement.place, settings, space, jobs, scheduler, as_json, plot)
+        options.run(placement.place, settings, space)

@@ -1,25 +1,49 @@
-"""Options that take several values, as `NAME=A,B`."""
+"""The options that several commands share, and those that take a list, as `NAME=A,B`."""
 
 import os
 import re
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
 
 from tpusim.cli.program_loader import parse_settings
 from tpusim.errors import Error
 
+Precision = Annotated[
+    str, Option(metavar="default|high|highest", help="1, 3 or 6 passes for f32 operands.")
+]
+Engine = Annotated[str, Option(metavar="fast|stepped", help="Stepped simulates every clock.")]
+AsJson = Annotated[bool, Option("--json", help="Print JSON alone.")]
+Plot = Annotated[Path | None, Option("--plot", metavar="FILE", help="Save a plot: .png or .svg.")]
+
+Space = dict[str, list[object]]  # the values to try for each name
+
 _BYTES = {"kib": 2**10, "mib": 2**20, "gib": 2**30}
 
 
-def parse_spaces(flag: str, texts: list[str]) -> dict[str, list[object]]:
+def file_option(description: str) -> object:
+    return Option(metavar="FILE", help=description)
+
+
+def parse_spaces(flag: str, texts: list[str]) -> Space:
     from tpusim.tuner.search_space import distinct_values
 
-    found: dict[str, list[object]] = {}
+    found: Space = {}
     for text in texts:
         name, _, values = (part.strip() for part in text.partition("="))
         if not name or not values:
             raise Error(f"{flag} takes a name, =, and values with commas between, not {text!r}")
         found.setdefault(name, []).extend(map(_value, split_values(flag, [values])))
     return {name: distinct_values(name, values) for name, values in found.items()}
+
+
+def swept_space(texts: list[str] | None) -> Space:
+    """The values of each `--sweep`, by keyword. A name may be spelled as its option is."""
+    named = (text.partition("=") for text in texts or [])
+    keyed = [name.lstrip("-").replace("-", "_") + sign + rest for name, sign, rest in named]
+    return parse_spaces("--sweep", keyed)
 
 
 def _value(text: str) -> object:
