@@ -6,7 +6,7 @@ from importlib import import_module
 
 import pytest
 
-from benchmarks import FAMILIES, cycle_counts, memory, stepped_engine, topology
+from benchmarks import FAMILIES, cycle_counts, embedding, memory, stepped_engine, topology
 from benchmarks.__main__ import main
 from benchmarks.matmul import Case
 from benchmarks.rows import MILLISECONDS, Row, at_least, at_most, beside, table
@@ -15,8 +15,7 @@ SLOW = ("startup", "models", "pod", "scaling", "placement", "attention", "memory
 
 
 @pytest.mark.parametrize(
-    "family",
-    [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in FAMILIES],
+    "family", [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in FAMILIES]
 )
 def test_a_tiny_size_runs(family, monkeypatch):
     monkeypatch.delenv("SCALESIM_PYTHON", raising=False)
@@ -68,12 +67,8 @@ def test_the_target_applies_to_the_strongest_peer(target, best, verdicts):
     assert [row.verdict for row in rows] == verdicts
 
 
-@pytest.mark.parametrize("family", ["stepping", "embedding"])
-def test_no_row_of_a_job_has_a_stronger_peer_than_the_one_with_its_target(family):
-    module, best = (
-        import_module(f"benchmarks.{FAMILIES[family]}"),
-        max if family == "stepping" else min,
-    )
+@pytest.mark.parametrize(("module", "best"), [(stepped_engine, max), (embedding, min)])
+def test_no_row_of_a_job_has_a_stronger_peer_than_the_one_with_its_target(module, best):
     rows = list(module.measure(**module.TINY))
     for row in (row for row in rows if row.target):
         job = row.name.partition(", vs ")[0]

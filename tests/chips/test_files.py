@@ -170,20 +170,10 @@ def test_a_file_that_says_nothing_of_sparsecores_has_those_of_its_parent(save):
     assert chip(save(SAMPLE.replace("v5e", "v5p"))).sparse_cores == 4
 
 
-def test_ulps_merge_entry_by_entry_and_leave_the_timings_checked(tmp_path):
-    path = tmp_path / "fine.toml"
-    path.write_text('extends = "v5e"\n[ulps.f32]\ntanh = 2\nPower = { value = 9, source = "ours" }')
-    fine = chip(path)
+def test_ulps_merge_entry_by_entry_and_leave_the_timings_checked(save):
+    text = 'extends = "v5e"\n[ulps.f32]\ntanh = 2\nPower = { value = 9, source = "ours" }'
+    fine = chip(save(text))
     assert [fine.ulps[f"f32.{name}"] for name in ("tanh", "power", "exp")] == [2, 9, 116]
     assert fine.sources["ulps.f32.power"] == ("user", "ours")
     assert "is checked against silicon" in fine.accuracy
     assert chip("v1", ulps=fine.ulps).ulps == fine.ulps
-
-
-@pytest.mark.parametrize(
-    ("ulps", "message"),
-    [(3, "must be a table"), ({"f32": {"tahn": 1}}, "f32.tanh"), ({"f32.exp": -1}, "from 0 to")],
-)
-def test_bad_ulps_are_named(ulps, message):
-    with pytest.raises(Error, match=message):
-        chip("v5e", ulps=ulps)

@@ -37,10 +37,8 @@ def test_dtypes_merge_key_by_key():
     mine = chip("v7", dtypes={"int8": "widened", ml_dtypes.float8_e5m2: "Native"})
     assert mine.dtypes == {"bf16": "native", "e4m3": "double", "e5m2": "native", "int8": "widened"}
     assert mine.operand_format(INT8) is BF16
-    assert [mine.sources[f"dtypes.{name}"].basis for name in ("int8", "e4m3")] == [
-        "user",
-        "published",
-    ]
+    bases = [mine.sources[f"dtypes.{name}"].basis for name in ("int8", "e4m3")]
+    assert bases == ["user", "published"]
 
 
 def test_an_inherited_vmem_limit_follows_vmem_down_but_not_up():
@@ -102,6 +100,10 @@ def test_both_sides_of_a_limit(key, last, past):
         ({"cores_share_hbm": 1}, "true or false"),
         ({"name": "a\nb"}, "one line"),
         ({"notes": 3}, "must be text"),
+        ({"ici_dimensions": 1}, "ici_dimensions is 1; it must be 2 or 3, or 0"),
+        ({"ulps": 3}, "must be a table"),
+        ({"ulps": {"f32": {"tahn": 1}}}, "f32.tanh"),
+        ({"ulps": {"f32.exp": -1}}, "from 0 to"),
         ({"dtypes": "int8"}, "must be a table"),
         ({"dtypes": {"int4": "native"}}, "no entry 'int4'; did you mean 'int8'"),
         ({"dtypes": {"f32": "native"}}, "no entry 'f32'"),

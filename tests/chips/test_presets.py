@@ -33,13 +33,9 @@ def test_preset_names():
 
 
 @pytest.mark.parametrize("name", PUBLISHED_PEAKS)
-def test_peaks_are_within_one_percent_of_the_published(name):
+def test_published_peaks_hold_within_one_percent_and_other_dtypes_are_refused(name):
     for dtype, tera in PUBLISHED_PEAKS[name].items():
         assert chip(name).peak_flops(dtype) == pytest.approx(tera * 1e12, rel=0.01)
-
-
-@pytest.mark.parametrize("name", PUBLISHED_PEAKS)
-def test_a_dtype_with_no_published_peak_is_refused(name):
     for dtype in {"bf16", "int8"} - set(PUBLISHED_PEAKS[name]):
         with pytest.raises(Error, match=f"{name} takes no {dtype}"):
             chip(name).peak_flops(dtype)
@@ -102,8 +98,6 @@ def test_the_interconnects():
     for preset in presets[1:]:
         assert preset.pod_chips % preset.ici_wrap_chips**preset.ici_dimensions == 0
     assert chip("v5e", ici_link_bandwidth=1e9, pod_chips=4).accuracy == chip("v5e").accuracy
-    with pytest.raises(Error, match="ici_dimensions is 1; it must be 2 or 3, or 0"):
-        chip("v5e", ici_dimensions=1)
 
 
 def test_which_chips_share_their_hbm():

@@ -1,3 +1,4 @@
+import json
 import sys
 from typing import NamedTuple
 
@@ -19,6 +20,18 @@ def cli(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setenv("COLUMNS", "80")
     return lambda line: Outcome(exit_code(line.split()), *capsys.readouterr())
+
+
+@pytest.fixture
+def cli_json(cli):
+    """What a command line prints with --json. It must succeed, and print nothing on stderr."""
+
+    def run(line):
+        code, out, err = cli(f"{line} --json")
+        assert (code, err) == (0, "")
+        return json.loads(out)
+
+    return run
 
 
 @pytest.fixture

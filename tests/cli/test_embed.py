@@ -1,4 +1,3 @@
-import json
 import re
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -12,13 +11,7 @@ from tpusim.runtime.embedding import embed
 SMALL = "--bags 512 --width 32"
 
 
-def report(cli, line):
-    code, out, err = cli(f"embed {line} --json")
-    assert (code, err) == (0, "")
-    return json.loads(out)
-
-
-def test_a_file_costs_what_its_job_does(cli):
+def test_a_file_costs_what_its_job_does(cli_json):
     ids = np.random.default_rng(0).integers(0, 500, (64, 8))
     np.save("ids.npy", ids)
     np.savetxt("ids.csv", ids)
@@ -27,33 +20,35 @@ def test_a_file_costs_what_its_job_does(cli):
     expected = sparsecore.run(sparsecore.Job([bags], options), "v6e").record.to_dict()
     flags = "--chip v6e --rows 1e9 --width 64 --dtype bf16 --sharding hash --hot-rows 3"
     for source in ("ids.npy", "ids.csv", "ids.npy --engine stepped"):
-        assert report(cli, f"{source} {flags}").items() >= expected.items()
+        assert cli_json(f"embed {source} {flags}").items() >= expected.items()
     assert embed(bags, chip="v6e", sharding="hash", hot_rows=3).record.to_dict() == expected
 
 
-def test_each_table_has_its_own_size(cli):
+def test_each_table_has_its_own_size(cli_json):
     Path("a.csv").write_text("3,4\n9\n")
-    tables = report(cli, "uniform zipf:1.2 --bags 10 --bag-size 2 --width 8 --width 16")["tables"]
+    tables = cli_json("embed uniform zipf:1.2 --bags 10 --bag-size 2 --width 8 --width 16")[
+        "tables"
+    ]
     assert [(t["rows"], t["width"], t["ids"]) for t in tables] == [(10**6, 8, 20), (10**6, 16, 20)]
-    (table,) = report(cli, "a.csv --padding 4")["tables"]
+    (table,) = cli_json("embed a.csv --padding 4")["tables"]
     assert (table["rows"], table["bags"], table["ids"]) == (10, 2, 2)
 
 
-def test_the_seed_fixes_the_ids(cli):
-    first, again, other = (report(cli, f"zipf {SMALL} --seed {seed}") for seed in (1, 1, 2))
+def test_the_seed_fixes_the_ids(cli_json):
+    first, again, other = (cli_json(f"embed zipf {SMALL} --seed {seed}") for seed in (1, 1, 2))
     assert first == again != other
 
 
-def test_the_hot_spot_its_cause_and_its_cures(cli):
-    line = "uniform --stride 4 --bags 1024 --compare"
-    text = " ".join(cli(f"embed {line}").out.split())
+def test_the_hot_spot_its_cause_and_its_cures(cli, cli_json):
+    line = "embed uniform --stride 4 --bags 1024 --compare"
+    text = " ".join(cli(line).out.split())
     assert "SparseCore 0 fetches 100% of the rows" in text
     assert "multiples of 4, so id % 4 misses cores. Shard by hash or by block" in text
-    found = report(cli, line)
+    found = cli_json(line)
     others = {other["change"]: other["cycles"] for other in found["alternatives"]}
     assert max(others["sharding=hash"], others["sharding=block"]) < 0.6 * found["cycles"]
-    assert report(cli, f"{line} --sharding hash")["cycles"] == others["sharding=hash"]
-    assert "Hot spot" not in cli(f"embed {line} --sharding hash").out
+    assert cli_json(f"{line} --sharding hash")["cycles"] == others["sharding=hash"]
+    assert "Hot spot" not in cli(f"{line} --sharding hash").out
 
 
 @pytest.mark.parametrize(
@@ -81,11 +76,11 @@ def test_an_edited_chip_is_not_called_fitted():
     assert "not checked" in found.to_dict()["accuracy"]
 
 
-def test_the_limits_reported_are_just_enough(cli, refusal):
-    (ids,), (unique,) = report(cli, f"zipf {SMALL}")["limits_needed"].values()
+def test_the_limits_reported_are_just_enough(cli_json, refusal):
+    (ids,), (unique,) = cli_json(f"embed zipf {SMALL}")["limits_needed"].values()
     line = f"zipf {SMALL} --no-minibatching --max-ids-per-partition {ids}"
     line += " --max-unique-ids-per-partition"
-    assert report(cli, f"{line} {unique}")["minibatches"] == 1
+    assert cli_json(f"embed {line} {unique}")["minibatches"] == 1
     assert f"max_unique_ids_per_partition={unique}" in refusal(f"embed {line} {unique - 1}")
 
 
@@ -145,10 +140,8 @@ def test_a_name_cannot_steer_the_terminal(cli):
 def test_the_plot_shows_the_loads():
     found = embed("uniform", bags=64, stride=2, chip="v6e", compare=True)
     panels = {axes.get_title("left").split(" (")[0]: axes for axes in found.plot().axes}
-    assert [bar.get_height() for bar in panels["Rows a core"].patches] == [
-        found.record.rows_fetched,
-        0,
-    ]
+    heights = [bar.get_height() for bar in panels["Rows a core"].patches]
+    assert heights == [found.record.rows_fetched, 0]
     assert len(panels["Rows a tile"].patches) == 32
     assert len(panels["With one option changed"].patches) == 1 + len(found.alternatives)
 

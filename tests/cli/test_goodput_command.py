@@ -30,11 +30,10 @@ def test_a_trace_replays(cli):
     assert found["interruptions_per_day"] == 0.2
 
 
-def test_a_sweep_is_printed_and_plotted(cli):
+def test_a_sweep_is_printed_and_plotted(cli_json):
     line = f"{JOB} --sweep checkpoint-bytes=1e12,4e12 --sweep checkpoint=storage,memory"
-    code, out, _ = cli(f"{line} --plot sweep.svg --json")
-    assert code == 0
-    assert json.loads(out)["runs"][1]["setting"] == dict(checkpoint_bytes=1e12, checkpoint="memory")
+    runs = cli_json(f"{line} --plot sweep.svg")["runs"]
+    assert runs[1]["setting"] == dict(checkpoint_bytes=1e12, checkpoint="memory")
     assert "<svg" in Path("sweep.svg").read_text("utf-8")
 
 

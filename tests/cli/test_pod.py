@@ -27,16 +27,12 @@ def test_a_sweep_says_in_words_whether_a_step_fits(cli):
     assert [row.split()[-1] for row in rows] == ["fits", "True", "False"]
 
 
-def test_sweeps_plots_and_traces(cli):
-    assert (
-        cli("pod collective all_gather 1 --topology 4x4 --sweep size=1MiB,2MB --plot a.png").code
-        == 0
-    )
+def test_sweeps_plots_and_traces(cli, cli_json):
+    gather = "pod collective all_gather 1 --topology 4x4"
+    assert cli(f"{gather} --sweep size=1MiB,2MB --plot a.png").code == 0
     assert "bubble" in cli(f"{STEP} --pipeline 2 --trace t.json --plot b.svg").out
     assert len(cli(f"{STEP} --sweep tensor=1,2").out.splitlines()) >= 3
-    steps = json.loads(
-        cli("pod plan . --topology 4 --tensor 1,2 --by hbm_bytes --json --plot c.png").out
-    )["steps"]
+    steps = cli_json("pod plan . --topology 4 --tensor 1,2 --by hbm_bytes --plot c.png")["steps"]
     assert [each["hbm_bytes"] for each in steps] == sorted(each["hbm_bytes"] for each in steps)
     assert all(Path(name).stat().st_size for name in ("a.png", "b.svg", "c.png", "t.json"))
 

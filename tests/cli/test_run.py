@@ -7,11 +7,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
+from PIL import Image
 
 import tpusim
 from tpusim.cli.program_loader import parse_settings
 
 SMALL = "run matmul 16x128 128x128"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 PROGRAMS = """\
 from tpusim import kernels, lang as tl
 
@@ -42,15 +44,12 @@ def operands(cli):
     return a, b
 
 
-def test_the_command_gives_what_the_api_gives(cli, operands):
-    code, out, err = cli(
-        "run matmul a.npy b.npz:w --chip v4 --cores 1 --dtype bf16 --set bm=8 --set bk=128 "
-        "--out y.npy --json"
-    )
+def test_the_command_gives_what_the_api_gives(cli_json, operands):
+    options = "--chip v4 --cores 1 --dtype bf16 --set bm=8 --set bk=128 --out y.npy"
+    found = cli_json(f"run matmul a.npy b.npz:w {options}")
     a, b = (x.astype(np.float32).astype(bfloat16) for x in operands)
     result = tpusim.run(partial(tpusim.kernels.matmul, bm=8, bk=128), a, b, chip="v4", cores=1)
-    assert (code, err) == (0, "")
-    assert json.loads(out) == json.loads(json.dumps(result.to_dict()))
+    assert found == json.loads(json.dumps(result.to_dict()))
     assert np.load("y.npy").tobytes() == result.output.tobytes()
 
 
@@ -108,6 +107,54 @@ def test_an_output_is_an_input(cli, dtype):
     assert cli("run matmul y.npy 128x8 --check").code == 0
 
 
+@pytest.mark.parametrize("option", ["--dtype bf16", "--timing-only"])
+def test_a_file_of_indices_stays_as_it_is(cli_json, option):
+    np.save("sizes.npy", [5, 0, 15])
+    line = "run grouped_matmul 20x130 3x130x7 sizes.npy"
+    assert cli_json(line)["cycles"] == cli_json(f"{line} {option}")["cycles"]
+
+
+def test_a_matrix_of_integers_is_still_cast(cli):
+    np.save("a.npy", np.eye(8, dtype=np.int64))
+    assert cli("run matmul a.npy a.npy --dtype int8 --check").code == 0
+
+
+def test_a_trace_and_a_page(cli_json):
+    cycles = cli_json("run matmul 128x128 128x128 --check --trace t.json --html r.html")["cycles"]
+    assert json.loads(Path("t.json").read_bytes())["otherData"]["cycles"] == cycles
+    assert "× faster" in Path("r.html").read_text("utf-8")
+
+
+def test_the_check_counts_and_names_what_went_out_of_range(cli):
+    x = np.zeros((8, 128), np.float32)
+    x[0, :3] = -500
+    np.save("x.npy", x)
+    words = " ".join(cli("run softmax x.npy --check").out.split())
+    assert "Error, ULPs median 0" in words
+    assert "Underflows 3; the first is from exp at softmax.py:" in words
+    check = json.loads(cli("run softmax x.npy --dtype e4m3 --check --json").out)["check"]
+    assert check["overflows"]["first"]["op"] == "the cast of input 1 to e4m3"
+    assert sum(each["count"] for each in check["ulps"]["histogram"]) == x.size
+
+
+def test_formats_are_compared_on_the_arrays_before_any_cast(cli):
+    np.save("a.npy", np.random.default_rng(0).standard_normal((16, 128)))
+    line = "run matmul a.npy 128x128:f32 --compare-dtypes"
+    assert "int8 scaled" in cli(line).out
+    plain, cast = (json.loads(cli(f"{line} --json {x}").out) for x in ("", "--dtype e5m2"))
+    assert plain["dtypes"] == cast["dtypes"]
+    assert 50 < plain["dtypes"]["rows"][0]["snr_db"] < 55  # 8 bits in each of two factors
+
+
+def test_a_waveform_and_an_animation(cli):
+    Path("small.toml").write_text((EXAMPLES / "teaching.toml").read_text())
+    code, out, _ = cli("run matmul 8x8 8x8 --chip small.toml --vcd w.vcd --animation w.gif --json")
+    assert (code, json.loads(out)["format"]) == (0, 1)
+    assert Path("w.vcd").read_text().count(" partial_sum $end") == 64
+    with Image.open("w.gif") as image:
+        assert image.n_frames > 15
+
+
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
@@ -130,10 +177,19 @@ def test_an_output_is_an_input(cli, dtype):
         (f"{SMALL} --timing-only --check", "--check needs the values"),
         (f"{SMALL} --timing-only --out y.npy", "--out needs the values"),
         ("run matmul 8x8 9x8 --out gone/y.npy", "no folder"),  # before the shapes are judged
+        (f"{SMALL} --timing-only --compare-dtypes", "--compare-dtypes needs the values"),
+        (f"{SMALL} --timing-only --vcd w.vcd", "--vcd needs the values"),
+        (f"{SMALL} --vcd w.vcd --animation w.mp4", "end its name with .gif"),
+        ("run softmax 8x128 --vcd w.vcd", "does not use the MXUs"),
+        # A bad destination is refused before the inputs are read.
+        ("run matmul a.npy b.npy --trace no/t.json", "error: cannot write"),
+        ("run matmul a.npy b.npy --html r.npy", "error: cannot write"),
+        ("run matmul a.npy b.npy --html .", "error: cannot write"),
     ],
 )
-def test_bad_input_takes_one_line(refusal, line, cause):
+def test_bad_input_takes_one_line_and_leaves_no_file(refusal, line, cause):
     assert cause in refusal(line)
+    assert not list(Path().iterdir())
 
 
 def test_tiles_past_vmem_list_the_buffers(cli):
@@ -179,16 +235,11 @@ def test_faults_in_a_users_file_cite_it(refusal, line, cause):
 
 
 @pytest.mark.slow
-def test_a_layer_of_distilgpt2(cli):
-    script = Path(__file__).parents[2] / "examples" / "distilgpt2_inputs.py"
-    subprocess.run([sys.executable, script, "."], check=True)
+def test_a_layer_of_distilgpt2(cli_json):
+    subprocess.run([sys.executable, EXAMPLES / "distilgpt2_inputs.py", "."], check=True)
     x = np.load("x.npy")
     assert (x.dtype, x.shape) == (np.float32, (512, 768))
-    code, out, err = cli(
-        "run matmul x.npy model.safetensors:transformer.h.0.mlp.c_fc.weight "
-        "--chip v5e --dtype bf16 --set bm=256 --check --json"
-    )
-    assert (code, err) == (0, "")
-    run = json.loads(out)
+    weight = "model.safetensors:transformer.h.0.mlp.c_fc.weight"
+    run = cli_json(f"run matmul x.npy {weight} --chip v5e --dtype bf16 --set bm=256 --check")
     assert run["flops"] == 2 * 512 * 768 * 3072
     assert 0 < run["check"]["max_abs_error"] < run["check"]["rounding_error"] < 0.5

@@ -8,12 +8,8 @@ from tpusim.io.text_files import read_text
 
 
 @pytest.fixture
-def read(tmp_path):
-    def run(data):
-        (tmp_path / "file").write_bytes(data)
-        return read_text(tmp_path / "file", 1000)
-
-    return run
+def read(saved):
+    return lambda data: read_text(saved(data), 1000)
 
 
 # A statistical guesser misreads the short ones, and an XML parser obeys the last.

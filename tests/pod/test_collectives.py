@@ -98,10 +98,8 @@ def test_all_to_all_takes_only_shortest_ways(chip, topology):
 )
 def test_a_gather_brings_each_chip_every_other_shard_once(chip, topology):
     slice_ = sliced(chip, topology)
-    carried, ends = (
-        pod.collective("all_gather", GIB, chip, topology).link_bytes,
-        slice_.neighbours(),
-    )
+    carried = pod.collective("all_gather", GIB, chip, topology).link_bytes
+    ends = slice_.neighbours()
     received = np.bincount(ends[ends >= 0], carried.ravel()[ends >= 0])
     assert received == pytest.approx(GIB * (1 - 1 / slice_.chips))
 
@@ -139,9 +137,8 @@ def test_part_of_a_ring_is_a_line_and_strided_groups_share_links():
 def test_symmetry_changes_no_result(op, topology, axes):
     slice_ = sliced("v4", topology)
     factors = named_factors(slice_, axes)
-    tile, whole = (
-        simulate(op, 2**24, slice_, factors, use_symmetry=fold) for fold in (True, False)
-    )
+    tile = simulate(op, 2**24, slice_, factors)
+    whole = simulate(op, 2**24, slice_, factors, use_symmetry=False)
     assert tile.seconds == pytest.approx(whole.seconds)
     assert tile.link_bytes == pytest.approx(whole.link_bytes)
 
@@ -159,10 +156,8 @@ def test_a_slow_link_holds_its_ring_back():
 
 
 def test_traffic_goes_round_a_dead_link():
-    healthy, hurt = (
-        pod.collective("all_reduce", GIB, "v4", "4x4x4", dead_links=dead)
-        for dead in ([], ["0,0,0+x"])
-    )
+    healthy = pod.collective("all_reduce", GIB, "v4", "4x4x4")
+    hurt = pod.collective("all_reduce", GIB, "v4", "4x4x4", dead_links=["0,0,0+x"])
     assert hurt.link_bytes[0, 0, 0, 0, 0] == hurt.link_bytes[1, 0, 0, 0, 1] == 0
     rerouted = healthy.link_bytes[0, 0, 0, 0, 0] + healthy.link_bytes[1, 0, 0, 0, 1]
     assert hurt.link_bytes.sum() == pytest.approx(healthy.link_bytes.sum() + 2 * rerouted)

@@ -44,9 +44,8 @@ def test_llama_has_its_published_parameters_and_six_flops_for_each(even_work):
 @pytest.mark.parametrize("microbatches", [1, 4, 32])
 def test_the_bubble_is_about_the_closed_forms(even_work, microbatches):
     found = step(pipeline=4, batch=microbatches, microbatch=1)
-    assert found.breakdown["bubble"] / found.seconds == pytest.approx(
-        3 / (microbatches + 3), abs=0.03
-    )
+    bubble = found.breakdown["bubble"] / found.seconds
+    assert bubble == pytest.approx(3 / (microbatches + 3), abs=0.03)
     assert sum(found.breakdown.values()) == pytest.approx(found.seconds)
 
 
@@ -120,22 +119,14 @@ def test_the_backward_programs_are_the_gradients_of_the_forward_ones():
     jax = pytest.importorskip("jax")
     x, up, d_out, scale = *(normal(8, 16, seed=seed) for seed in range(3)), normal(16)
 
-    def gradients(function, *args):
-        return jax.vjp(function, *args)[1](d_out)
-
-    for ours, theirs in (
-        (
-            vector_programs.gate_gradients(x, up, d_out),
-            gradients(lambda x, u: jax.nn.silu(x) * u, x, up),
-        ),
-        ([vector_programs.gelu_gradient(x, d_out)], gradients(jax.nn.gelu, x)),
-        (
-            vector_programs.norm_gradients(x, d_out, 0 * x, scale, centred=True),
-            gradients(lambda x, scale: jax.nn.standardize(x) * scale, x, scale),
-        ),
-    ):
-        for found, expected in zip(ours, theirs, strict=True):
+    def check(ours, forward, *args):
+        for found, expected in zip(ours, jax.vjp(forward, *args)[1](d_out), strict=True):
             np.testing.assert_allclose(found, expected, atol=1e-4)
+
+    check(vector_programs.gate_gradients(x, up, d_out), lambda x, u: jax.nn.silu(x) * u, x, up)
+    check([vector_programs.gelu_gradient(x, d_out)], jax.nn.gelu, x)
+    ours = vector_programs.norm_gradients(x, d_out, 0 * x, scale, centred=True)
+    check(ours, lambda x, scale: jax.nn.standardize(x) * scale, x, scale)
 
 
 def test_the_attention_kernels_give_its_gradients():

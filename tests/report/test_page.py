@@ -113,11 +113,8 @@ def test_zooming_panning_and_pointing(opened):
 
 def test_the_users_text_stays_text(opened):
     page = opened(hostile())
-    assert page.evaluate("[window.ran, document.scripts.length, document.images.length]") == [
-        None,
-        2,
-        0,
-    ]
+    found = page.evaluate("[window.ran, document.scripts.length, document.images.length]")
+    assert found == [None, 2, 0]
     assert page.inner_text("h1") == f"{MARKUP} on {MARKUP}"
     assert MARKUP in page.inner_text("#profile")
     assert "# </script><script>window.ran=1</script>" in page.inner_text("#profile")

@@ -8,7 +8,6 @@ from ml_dtypes import bfloat16
 
 import tpusim
 from tpusim import Shape, kernels
-from tpusim.cli.app import exit_code
 from tpusim.report import perfetto
 
 X = Shape((512, 512), bfloat16)
@@ -55,22 +54,3 @@ def test_a_long_run_is_merged_to_the_bound_and_says_so(tmp_path, monkeypatch):
     last = tracks["Core 0", "Stalls"][-1]
     assert last["name"].startswith("merged")
     assert last["args"]["cycle"] + last["args"]["cycles"] == result.cycles
-
-
-def test_the_command_line_writes_both_reports(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    line = "run matmul 128x128 128x128 --check --json --trace t.json --html r.html"
-    assert exit_code(line.split()) == 0
-    cycles = json.loads(capsys.readouterr().out)["cycles"]
-    assert json.loads((tmp_path / "t.json").read_bytes())["otherData"]["cycles"] == cycles
-    assert "× faster" in (tmp_path / "r.html").read_text("utf-8")
-
-
-@pytest.mark.parametrize("option", ["--trace no/t.json", "--html r.npy", "--html ."])
-def test_a_bad_destination_is_refused_before_the_inputs_are_read(
-    option, tmp_path, monkeypatch, capsys
-):
-    monkeypatch.chdir(tmp_path)
-    assert exit_code(f"run matmul a.npy b.npy {option}".split()) == 2
-    assert capsys.readouterr().err.startswith("error: cannot write")
-    assert not list(tmp_path.iterdir())

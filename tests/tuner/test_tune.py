@@ -80,10 +80,10 @@ def test_a_default_space_follows_the_shapes_and_lists_no_kernel_twice():
 
 
 def test_tiles_that_collapse_only_together_are_listed_once():
-    def program(x, bm=8, bn=8):
+    def program(x, bm=64, bn=64):
         return double(x, block_rows=min(bm, bn))
 
-    found = tune(lambda x, bm=64, bn=64: program(x, bm, bn), Shape((64, 128), "f32"))
+    found = tune(program, Shape((64, 128), "f32"))
     assert sorted(min(t.params.values()) for t in found.trials if t.cycles) == [8, 16, 32, 64]
 
 
@@ -192,9 +192,8 @@ def test_sweeping_any_figure_changes_what_an_override_does(name):
 def test_a_higher_vmem_limit_admits_larger_tiles():
     big = Shape((2048, 2048), "bf16")
     space = {"bm": 2048, "bn": 1024, "bk": 128, "vmem_limit_bytes": [2**24, 2**26]}
-    assert [t.setting for t in tune(kernels.matmul, big, big, space=space).bests] == [
-        {"vmem_limit_bytes": 2**26}
-    ]
+    (best,) = tune(kernels.matmul, big, big, space=space).bests
+    assert best.setting == {"vmem_limit_bytes": 2**26}
 
 
 def test_a_budget_comes_near_the_best_and_beats_chance():

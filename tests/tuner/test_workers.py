@@ -52,14 +52,10 @@ def dask():
 )
 def test_results_are_identical(kind, request):
     executor, rows = request.getfixturevalue(kind), np.array([200, 312])
-    experts = Shape((2, 512, 128), "bf16")
+    grouped, experts = partial(kernels.grouped_matmul, bk=256), Shape((2, 512, 128), "bf16")
     for program, arguments, options in [
         (lambda a, **tiles: kernels.matmul(a, a, **tiles), [X], dict(space=SPACE, budget=9)),
-        (
-            partial(kernels.grouped_matmul, bk=256),
-            [X, experts, rows],
-            dict(space={"bm": [128, 256], "chip": ["v4", "v6e"]}),
-        ),
+        (grouped, [X, experts, rows], dict(space={"bm": [128, 256], "chip": ["v4", "v6e"]})),
     ]:
         expected = tune(program, *arguments, **options)
         assert expected.best.cycles

@@ -56,9 +56,8 @@ def test_json_holds_the_figures_and_the_settings_that_repeat_them():
 
 
 def test_a_setting_with_no_effect_is_noted():
-    assert "repair_seconds changes nothing without spare_chips" in repr(
-        goodput(**JOB, repair_seconds=5)
-    )
+    found = goodput(**JOB, repair_seconds=5)
+    assert "repair_seconds changes nothing without spare_chips" in repr(found)
 
 
 @pytest.mark.parametrize("settings", [{}, dict(faults_per_host_day=900, days=0.01, runs=1)])

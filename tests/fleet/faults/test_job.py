@@ -192,15 +192,8 @@ def test_the_last_fault_of_a_trace_is_in_the_run():
     seed=st.integers(0, 99),
 )
 def test_goodput_and_the_losses_are_all_of_the_time(**given):
-    found = goodput(
-        chips=256,
-        replicas=2,
-        days=2,
-        runs=1,
-        faults_per_host_day=0.2,
-        checkpoint_bytes=1e12,
-        **given,
-    )
+    job = dict(chips=256, replicas=2, faults_per_host_day=0.2, checkpoint_bytes=1e12)
+    found = goodput(days=2, runs=1, **job, **given)
     assert found.goodput + sum(found.lost.values()) == approx(1)
     assert min(found.goodput, *found.lost.values()) >= -1e-12
 

@@ -51,9 +51,8 @@ def test_the_best_interval_and_its_goodput(
     assert exact(gap, checkpoint, restart, best) == approx(most, abs=1e-5)
     assert found.goodput == approx(most, abs=tolerance)
     assert found.best_interval_seconds / 60 == approx(best, rel=4 * tolerance)
-    assert math.sqrt(2 * checkpoint * 1440 / found.interruptions_per_day) == approx(
-        young, tolerance
-    )
+    gap_minutes = 1440 / found.interruptions_per_day
+    assert math.sqrt(2 * checkpoint * gap_minutes) == approx(young, tolerance)
     for seconds, share in found.curve:
         if seconds < 120 * gap:
             assert share == approx(exact(gap, checkpoint, restart, seconds / 60), abs=2 * tolerance)
@@ -61,14 +60,11 @@ def test_the_best_interval_and_its_goodput(
 
 @pytest.mark.slow
 def test_the_confidence_interval_holds_the_truth_19_times_in_20():
-    bounds = [
-        with_exponential_faults(60, 5, 10, 800, 4, interval_seconds=1200, seed=seed)
-        for seed in range(200)
-    ]
-    held = sum(
-        each.confidence_interval[0] <= exact(60, 5, 10, 20) <= each.confidence_interval[1]
-        for each in bounds
-    )
+    truth, held = exact(60, 5, 10, 20), 0
+    for seed in range(200):
+        found = with_exponential_faults(60, 5, 10, 800, 4, interval_seconds=1200, seed=seed)
+        low, high = found.confidence_interval
+        held += low <= truth <= high
     assert 182 <= held <= 197
 
 

@@ -25,14 +25,8 @@ def faults_of(source):
 
 
 @pytest.fixture(scope="module")
-def read(tmp_path_factory):
-    path = tmp_path_factory.mktemp("traces") / "trace"
-
-    def run(content):
-        path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return faults_of(path)
-
-    return run
+def read(saved):
+    return lambda content: faults_of(saved(content))
 
 
 def dated(*times):
@@ -163,6 +157,6 @@ def test_a_damaged_file_gives_sound_faults_or_an_error(read, text, place, cut, i
     try:
         faults = read(text[:place] + inserted + text[place + cut :])
     except Error as error:
-        assert "trace" in str(error)
+        assert "table.csv" in str(error)
     else:
         assert all(0 <= start < math.inf and not length < 0 for _, start, length in faults)
