@@ -81,6 +81,15 @@ def test_other_rules_are_not_trusted_even_if_the_fastest_trial_agrees(sweep, mon
     assert [sweep(), sweep()] == [(expected, 3), (expected, 1)]
 
 
+@pytest.mark.parametrize("ending", [b"\r\n", b"\r"])
+def test_a_record_with_other_line_endings_resumes(path, sweep, ending):
+    trials, ran = sweep()
+    path.write_bytes(saved := path.read_bytes().replace(b"\n", ending))
+    again, ran_again = sweep()
+    assert (again, ran_again < ran) == (trials, True)
+    assert path.read_bytes().startswith(saved)
+
+
 def test_an_edited_line_runs_again(path, sweep):
     expected, _ = sweep()
     edit(path, 3, make_fastest)

@@ -6,7 +6,6 @@ A trial is trusted only by the source code that timed it (see `timing_rules`). O
 new header and starts again, so the trials that count are those after the last header.
 """
 
-import codecs
 import hashlib
 import json
 import logging
@@ -30,7 +29,7 @@ Entry = dict[str, object]  # a JSON object: a line of the file, or a part of one
 FORMAT = 1
 
 _KIND = "tpusim tuning record"
-_OPENING = json.dumps({"kind": _KIND}).encode()[:-1]
+_OPENING = json.dumps({"kind": _KIND})[:-1]
 _MAX_HEADER_BYTES = 1 << 26
 _TRIAL = TypeAdapter(Trial)
 
@@ -128,10 +127,10 @@ def read_record(path: Path) -> Contents:
     with _naming(path):
         if path.exists() and not path.is_file():
             raise Error(f"{path} is a folder or a device; name a file")
-        with path.open("rb") as file:
-            first = file.readline(_MAX_HEADER_BYTES).removeprefix(codecs.BOM_UTF8)
+        with path.open(encoding="utf-8-sig", errors="replace") as file:
+            first = file.readline(_MAX_HEADER_BYTES)
             header = _parsed(first)
-            is_torn = not header and not first.endswith(b"\n")
+            is_torn = not header and not first.endswith("\n")
             if is_torn and first.startswith(_OPENING[: len(first)]):
                 return contents
             version = header.get("format")
@@ -158,7 +157,7 @@ def _line(trial: Trial) -> Entry:
     return entry | {"seal": seal.hexdigest()[:16]}
 
 
-def _parsed(line: bytes) -> Entry:
+def _parsed(line: str) -> Entry:
     with suppress(ValueError, RecursionError):
         if isinstance(entry := json.loads(line), dict):
             return entry
