@@ -30,7 +30,10 @@ def processes(count):
 @contextmanager
 def dask(count):
     distributed = pytest.importorskip("distributed")
-    with distributed.Client(processes=False, n_workers=count, dashboard_address=None) as client:
+    # Even with no dashboard, a scheduler serves HTTP, and by default on every interface.
+    scheduler = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
+    local = dict(host="127.0.0.1", dashboard_address=None, scheduler_kwargs=scheduler)
+    with distributed.Client(processes=False, n_workers=count, **local) as client:
         yield client
 
 
