@@ -78,7 +78,7 @@ def cmem_pipeline(
     (m, k), (hidden, n) = x.shape, w2.shape
 
     # Both cores run one program. Each stays at the first block of what only the other needs.
-    result: Array = tl.kernel(
+    return tl.kernel(
         partial(cmem_pipeline_kernel, hidden=hidden),
         Shape((m, n), np.float32),
         grid=(2, tl.cdiv(m, bm), tl.cdiv(hidden, bh)),
@@ -98,7 +98,6 @@ def cmem_pipeline(
         cost_estimate=tl.CostEstimate(flops=2 * m * hidden * (k + n)),
         name="cmem_pipeline",
     )(x, w1, w2)
-    return result
 
 
 def _hidden_dtype(x: Array) -> DTypeLike:

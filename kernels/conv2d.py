@@ -91,7 +91,7 @@ def conv2d(
     x_specs = [x_spec(row, block) for block in across.column_blocks(bw) for row in down.rows(bh)]
     w_spec = tl.BlockSpec((*w.shape[:2], bk, bn), lambda f, b, i, j, step: (0, 0, step, f))
     body = partial(conv2d_kernel, windows=windows, k=k)
-    result: Array = tl.kernel(
+    return tl.kernel(
         with_refs(body, x_refs=x_specs, acc_ref=bk < k),
         out,
         grid=list(map(tl.cdiv, (n, *shape[:3], k), (bn, bb, bh, bw, bk))),
@@ -102,7 +102,6 @@ def conv2d(
         cost_estimate=tl.CostEstimate(flops=2 * out.size * w.size // n),
         name="conv2d",
     )(*[x] * len(x_specs), w)
-    return result
 
 
 def _load_row(

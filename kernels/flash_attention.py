@@ -106,7 +106,7 @@ def flash_attention(
         lambda b, h, i, step: (b, h // group, np.minimum(step, last_step(i)), 0),
     )
     body = partial(flash_attention_kernel, causal=causal, keys=keys, bk_inner=bk_inner)
-    result: Array = tl.kernel(
+    return tl.kernel(
         partial(body, last_step=last_step),
         q,
         grid=(batch, heads, tl.cdiv(queries, bq), tl.cdiv(keys, bk)),
@@ -117,7 +117,6 @@ def flash_attention(
         cost_estimate=tl.CostEstimate(flops=4 * batch * heads * pairs * dim),
         name="flash_attention",
     )(q, k, v)
-    return result
 
 
 class OnlineSoftmax(NamedTuple):

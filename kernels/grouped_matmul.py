@@ -77,7 +77,7 @@ def grouped_matmul(
 
     x_spec = tl.BlockSpec((bm, bk), lambda j, v, s, plan: (plan[v, X_BLOCK], at(v, s, plan)))
     w_spec = tl.BlockSpec((None, bk, bn), lambda j, v, s, plan: (plan[v, GROUP], at(v, s, plan), j))
-    product: Array = tl.kernel(
+    return tl.kernel(
         partial(grouped_matmul_kernel, k=k),
         out,
         grid=(tl.cdiv(n, bn), visits, steps),
@@ -89,7 +89,6 @@ def grouped_matmul(
         cost_estimate=tl.CostEstimate(flops=2 * m * k * n),  # if the groups fill x
         name="grouped_matmul",
     )(_plan_visits(group_sizes, m, bm, visits), x, w)
-    return product
 
 
 def _plan_visits(group_sizes: Array, m: int, bm: int, visits: int) -> Array:
@@ -113,11 +112,10 @@ def _plan_visits(group_sizes: Array, m: int, bm: int, visits: int) -> Array:
 
         tl.fori_loop(0, visits, plan_visit, (0, -1, 0, 0, 0))
 
-    plan: Array = tl.kernel(
+    return tl.kernel(
         body,
         Shape((visits, 5), np.int32),
         num_scalar_prefetch=1,
         out_specs=tl.BlockSpec(memory_space=tl.SMEM),
         name="plan_visits",
     )(group_sizes)
-    return plan

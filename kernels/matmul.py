@@ -96,7 +96,7 @@ def matmul(
     a_spec = tl.BlockSpec((bm, bk), lambda i, j, step: (i, step), pipeline_mode=buffers)
     b_spec = tl.BlockSpec((bk, bn), lambda i, j, step: (step, j), pipeline_mode=buffers)
     bias_specs = [tl.BlockSpec((1, bn), lambda *index: (0, index[-2])) for _ in biases]
-    product: Array = tl.kernel(
+    return tl.kernel(
         with_refs(body, bias_ref=bool(biases), acc_ref=has_scratch),
         out,
         grid=(*batch, tl.cdiv(m, bm), tl.cdiv(n, bn), tl.cdiv(k, bk)),
@@ -107,4 +107,3 @@ def matmul(
         cost_estimate=tl.CostEstimate(flops=2 * out.size * k),
         name="matmul",
     )(a, b, *biases)
-    return product

@@ -98,7 +98,7 @@ def paged_attention(
 
     q_spec = tl.BlockSpec((None, heads, dim), lambda b, *_: (b, 0, 0))
     in_hbm = tl.BlockSpec(memory_space=tl.HBM)
-    result: Array = tl.kernel(
+    return tl.kernel(
         paged_attention_kernel,
         q,
         grid=batch,
@@ -115,4 +115,3 @@ def paged_attention(
         cost_estimate=tl.CostEstimate(flops=4 * heads * page_indices.size * page_size * dim),
         name="paged_attention",
     )(lengths, page_indices, q, k_pages, v_pages)
-    return result

@@ -55,7 +55,7 @@ def scaled_matmul(
     if a_scale.shape[1] > bm and bm % LANES:  # a row can be cut only at whole vregs
         a_scale = _to_column(a_scale)
 
-    product: Array = tl.kernel(
+    return tl.kernel(
         partial(scaled_matmul_kernel, k=k),
         out,
         grid=(tl.cdiv(m, bm), tl.cdiv(n, bn), tl.cdiv(k, bk)),
@@ -71,7 +71,6 @@ def scaled_matmul(
         cost_estimate=tl.CostEstimate(flops=2 * m * k * n),
         name="scaled_matmul",
     )(a, b, a_scale, b_scale)
-    return product
 
 
 def _scale_spec(scale: Array, tile: int, grid_axis: int) -> tl.BlockSpec:
@@ -87,7 +86,7 @@ def _to_column(row: Array) -> Array:
         column_ref[...] = row_ref[...].astype(np.float32).T
 
     size = min(row.size, 4 * LANES)
-    column: Array = tl.kernel(
+    return tl.kernel(
         body,
         Shape((row.size, 1), np.float32),
         grid=tl.cdiv(row.size, size),
@@ -96,4 +95,3 @@ def _to_column(row: Array) -> Array:
         dimension_semantics=("parallel",),
         name="to_column",
     )(row)
-    return column

@@ -70,7 +70,7 @@ def map_rows(
     weight_spec = tl.BlockSpec((1, bn), lambda *index: (0, index[-1]))
     # The output stays at its first block until the last sweep writes it.
     out_spec = tl.BlockSpec(block, lambda *index: (*index[:-2], index[-1] * (index[-2] == last)))
-    result: Array = tl.kernel(
+    return tl.kernel(
         with_refs(body, weight_refs=vectors, totals_ref=last > 0),
         rows,
         grid=(*batch, tl.cdiv(m, bm), last + 1, tl.cdiv(n, bn)),
@@ -81,7 +81,6 @@ def map_rows(
         cost_estimate=tl.CostEstimate(flops=flops),
         name=name,
     )(rows, *vectors.values()).reshape(x.shape)
-    return result
 
 
 def _reducer(totals_ref: Ref | None, sweep: int, j: Array, n: int) -> Reduce:

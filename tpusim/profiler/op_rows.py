@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from tpusim.compiler.driver import Lowered
-from tpusim.compiler.graph.liveness import reads_of
 from tpusim.ir import Op, Region, Value, ops
 
 
@@ -36,7 +35,7 @@ def op_rows(lowered: Lowered) -> dict[Op, OpRow]:
                     origins[parameter] = origins.get(value, set())
                 visit(inner)
             given = (x for inner in op.regions for x in inner.results)
-            needs = (*op.operands, *given) if op.regions and not is_row else reads_of(op)
+            needs = (*op.operands, *given) if op.regions and not is_row else op.reads
             reads = set[int]().union(*(origins.get(x, ()) for x in needs))
             origins.update(dict.fromkeys(op.results, {len(rows)} if is_row else reads))
             if is_row:

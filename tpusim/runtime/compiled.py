@@ -9,8 +9,8 @@ import numpy as np
 
 from tpusim.chips import Chip
 from tpusim.compiler import driver
+from tpusim.compiler.graph.control_dependence import control_dependent_values
 from tpusim.compiler.graph.fusion.launches import Launch
-from tpusim.compiler.graph.liveness import control_dependent_values
 from tpusim.compiler.vliw.grid_spans import core_spans
 from tpusim.compiler.vliw.program import Program
 from tpusim.engines import fast

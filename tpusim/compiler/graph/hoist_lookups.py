@@ -1,6 +1,5 @@
 """Moves lookups as early as they can go, so that the SparseCores work ahead of the TensorCores."""
 
-from tpusim.compiler.graph.liveness import reads_of
 from tpusim.ir import Op, Region, Value, ops
 
 
@@ -16,7 +15,7 @@ def hoist_lookups(region: Region) -> Region:
     anchors: dict[Op, int] = {}
     movable: set[Op] = set()
     for place, op in enumerate(region.ops):
-        needed = [producers[x] for x in reads_of(op) if x in producers]
+        needed = [producers[x] for x in op.reads if x in producers]
         if _is_light(op) and not any(isinstance(x, ops.Lookup) for x in needed):
             movable.add(op)
             anchors[op] = max((anchors[x] for x in needed), default=-1)

@@ -7,7 +7,6 @@ from dataclasses import replace
 from itertools import accumulate
 
 from tpusim.compiler.graph import memory_plan
-from tpusim.compiler.graph.liveness import reads_of
 from tpusim.compiler.graph.memory_plan import LiveRange
 from tpusim.compiler.graph.tiling.emitter import AGAIN
 from tpusim.ir import Op, Region, Space, Value, ops
@@ -47,7 +46,7 @@ class _Peak:
         self.producers = {value: op for op in region.ops for value in op.results}
         self.readers: dict[LiveRange, list[int]] = defaultdict(list)  # as places in the list of ops
         for place, op in enumerate(region.ops):
-            for value in reads_of(op) if not isinstance(op, ops.Reshape) else ():
+            for value in op.reads if not isinstance(op, ops.Reshape) else ():
                 if value in self.ranges:
                     self.readers[self.ranges[value]].append(place)
 
@@ -110,6 +109,6 @@ class _Peak:
             body[place] = replace(body[place])
             body[place].rename(own)
         body[later[0] : later[0]] = copies
-        read = {*self.region.results, *(x for op in body for x in reads_of(op))}
+        read = {*self.region.results, *(x for op in body for x in op.reads)}
         kept = [op for op in body if op not in chain or not read.isdisjoint(op.results)]
         return Region(self.region.parameters, kept, self.region.results)

@@ -1,19 +1,10 @@
-"""When a graph's arrays are needed, and which of them decide what it does."""
+"""Which of a graph's values decide what it does, and so how long it takes."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 from tpusim.compiler.graph.fusion.launches import Launch
 from tpusim.ir import Op, Region, Space, Value, ops
-
-
-def reads_of(op: Op) -> Iterator[Value]:
-    """Its operands, and all that its branches or its loop's body read."""
-    yield from op.operands
-    for region in op.open_regions:
-        yield from region.results
-        for inner in region.ops:
-            yield from reads_of(inner)
 
 
 def control_dependent_values(region: Region, launches: Mapping[Op, Launch]) -> set[Value]:
