@@ -27,14 +27,15 @@ def test_an_empty_file_is_read_without_a_warning(read, data, capsys, monkeypatch
     assert not capsys.readouterr().err
 
 
-def test_bytes_that_windows_1252_lacks_are_latin_1(read):
-    assert read(b"\xe9\x81") == "é\x81"
-
-
 @pytest.mark.parametrize(
     "data",
-    [gzip.compress(b"a", mtime=0), "ab".encode("utf-16-le"), "ab".encode("utf-16")[:-1]],
-    ids=["gzip", "no mark", "cut off"],
+    [
+        gzip.compress(b"a", mtime=0),
+        "ab".encode("utf-16-le"),
+        "ab".encode("utf-16")[:-1],
+        "、名前".encode("shift-jis"),
+    ],
+    ids=["gzip", "no mark", "cut off", "Shift JIS"],
 )
 def test_other_bytes_are_refused(read, data):
     with pytest.raises(Error, match="is not text in a known encoding"):

@@ -11,7 +11,7 @@ logging.getLogger("bs4.dammit").addHandler(logging.NullHandler())
 
 
 def read_text(path: str | Path, max_bytes: int) -> str:
-    """A file's text: UTF-8, UTF-16 or UTF-32 with a byte order mark, Windows-1252 or Latin-1."""
+    """A file's text: UTF-8, UTF-16 or UTF-32 with a byte order mark, or Windows-1252."""
     try:
         with open(os.path.expanduser(path), "rb") as stream:
             data = stream.read(max_bytes + 1)
@@ -21,7 +21,9 @@ def read_text(path: str | Path, max_bytes: int) -> str:
         raise Error(f"{path} is larger than the limit of {format_bytes(max_bytes)}; shorten it")
     from bs4 import UnicodeDammit  # slow to import
 
-    text = UnicodeDammit(data, user_encodings=["utf-8", "cp1252", "latin-1"]).unicode_markup
-    if text is None or "\0" in text:
+    # Any bytes decode as Latin-1, so listing it stops the library from guessing at others.
+    decoded = UnicodeDammit(data, user_encodings=["utf-8", "cp1252", "latin-1"])
+    text = decoded.unicode_markup
+    if text is None or "\0" in text or (text and decoded.original_encoding == "latin-1"):
         raise Error(f"{path} is not text in a known encoding; unpack it, or save it as UTF-8 text")
     return text
