@@ -6,7 +6,7 @@ from functools import partial
 from numbers import Real
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from tpusim import Error, Shape
 from tpusim import lang as tl
@@ -36,6 +36,12 @@ def matmul(a: Array, b: Array, transpose_a: bool, transpose_b: bool) -> Sizes:
             return *np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), m, k, n
     lhs, rhs = "k, m" if transpose_a else "m, k", "n, k" if transpose_b else "k, n"
     raise Error(f"matmul takes shapes (..., {lhs}) and (..., {rhs}), not {a.shape} and {b.shape}")
+
+
+def require_machine_dtype(dtype: DTypeLike | None, scalar: Array) -> None:
+    """`Shape` would widen a dtype that the machine lacks. A cast in a kernel refuses it."""
+    if dtype is not None:
+        scalar.astype(dtype)
 
 
 def matmul_tiles(

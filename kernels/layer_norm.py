@@ -8,14 +8,14 @@ from tpusim import lang as tl
 
 from . import _arguments
 from ._blocks import Array
-from .softmax import Reduce, map_rows
+from .softmax import Rows, map_rows
 
 
 def layer_norm_block(
-    x: Array, reduce: Reduce, n: int, eps: float, gamma: Array | None, beta: Array | None
+    x: Array, rows: Rows, eps: float, gamma: Array | None, beta: Array | None
 ) -> Array:
-    centred = x - reduce(np.sum, x) / n
-    y: Array = centred * tl.rsqrt(reduce(np.sum, centred * centred) / n + eps)
+    centred = x - rows.mean(x)
+    y: Array = centred * tl.rsqrt(rows.mean(centred * centred) + eps)
     y = y if gamma is None else y * gamma
     return y if beta is None else y + beta
 

@@ -84,8 +84,7 @@ def matmul(
         a_ref: Ref, b_ref: Ref, bias_ref: Ref | None, out_ref: Ref, acc_ref: Ref | None
     ) -> None:
         step, sums = tl.program_id(len(batch) + 2), out_ref if acc_ref is None else acc_ref
-        if out_dtype is not None:
-            step.astype(out_dtype)  # refuses a dtype that the machine does not have
+        _arguments.require_machine_dtype(out_dtype, step)
         matmul_kernel(view(a_ref, transpose_a), view(b_ref, transpose_b), sums, step, k)
 
         @tl.when(step == tl.cdiv(k, bk) - 1 if has_scratch or biases or activation else False)

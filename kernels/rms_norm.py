@@ -8,11 +8,11 @@ from tpusim import lang as tl
 
 from . import _arguments
 from ._blocks import Array
-from .softmax import Reduce, map_rows
+from .softmax import Rows, map_rows
 
 
-def rms_norm_block(x: Array, reduce: Reduce, n: int, eps: float, gamma: Array | None) -> Array:
-    y: Array = x * tl.rsqrt(reduce(np.sum, x * x) / n + eps)
+def rms_norm_block(x: Array, rows: Rows, eps: float, gamma: Array | None) -> Array:
+    y: Array = x * tl.rsqrt(rows.mean(x * x) + eps)
     return y if gamma is None else y * gamma
 
 

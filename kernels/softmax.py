@@ -1,8 +1,9 @@
 """Softmax along the last axis, and `map_rows`, the call that it shares with the norms."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
-from itertools import count
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -11,13 +12,11 @@ from tpusim import lang as tl
 from . import _arguments
 from ._blocks import Array, Ref, keep_first, with_refs
 
-# `reduce(np.sum, x)` gives each row's sum as a column, and `reduce(np.max, x)` its maximum.
-Reduce = Callable[[Callable[..., Array], Array], Array]
 
-
-def softmax_block(x: Array, reduce: Reduce, n: int) -> Array:
-    powers: Array = np.exp(x - reduce(np.max, x))
-    return powers * (1 / reduce(np.sum, powers))  # one division for each row
+def softmax_block(x: Array, rows: Rows) -> Array:
+    """For a block of rows. `rows.max(x)` is `x.max(axis=1, keepdims=True)`, at any row length."""
+    powers: Array = np.exp(x - rows.max(x))
+    return powers * (1 / rows.sum(powers))  # one division for each row
 
 
 def reference(x: Array) -> Array:
@@ -42,14 +41,14 @@ def map_rows(
     flops: int,
     **weights: Array | None,
 ) -> Array:
-    """Run `formula(block, reduce, n, **weights)` in float32, over rows of length `n`.
+    """Run `formula(block, rows, **weights)` in float32, on each block of `x`.
 
     The grid is (*batch, i, sweep, j). Usually a block is `bm` whole rows, and `sweep` and `j` stay
     0. Rows too long for VMEM are cut into blocks `j`, and swept once for each of the formula's
     `reductions` and once more for its result.
     """
-    rows, vectors, (bm, bn) = _arguments.map_rows(name, x, weights, reductions, bm)
-    *batch, m, n = rows.shape
+    matrix, vectors, (bm, bn) = _arguments.map_rows(name, x, weights, reductions, bm)
+    *batch, m, n = matrix.shape
     last = reductions if bn < n else 0  # the sweep that writes the result
 
     def body(x_ref: Ref, weight_refs: list[Ref], out_ref: Ref, totals_ref: Ref | None) -> None:
@@ -58,7 +57,7 @@ def map_rows(
         def run(number: int) -> None:
             *blocks, x = (ref[...].astype(np.float32) for ref in (*weight_refs, x_ref))
             given = weights | dict(zip(vectors, blocks, strict=True))
-            y = formula(x, _reducer(totals_ref, number, j, n), n, **given)
+            y = formula(x, Rows(n, totals_ref, number, j), **given)
             if number == last:
                 out_ref[...] = y.astype(out_ref.dtype)
 
@@ -72,7 +71,7 @@ def map_rows(
     out_spec = tl.BlockSpec(block, lambda *index: (*index[:-2], index[-1] * (index[-2] == last)))
     return tl.kernel(
         with_refs(body, weight_refs=vectors, totals_ref=last > 0),
-        rows,
+        matrix,
         grid=(*batch, tl.cdiv(m, bm), last + 1, tl.cdiv(n, bn)),
         in_specs=[x_spec] + [weight_spec] * len(vectors),
         out_specs=out_spec,
@@ -80,20 +79,34 @@ def map_rows(
         dimension_semantics=["parallel"] * (len(batch) + 1) + ["arbitrary"] * 2,
         cost_estimate=tl.CostEstimate(flops=flops),
         name=name,
-    )(rows, *vectors.values()).reshape(x.shape)
+    )(matrix, *vectors.values()).reshape(x.shape)
 
 
-def _reducer(totals_ref: Ref | None, sweep: int, j: Array, n: int) -> Reduce:
-    """For long rows, it adds block `j` to the total of reduction number `sweep`."""
-    calls = count()
+@dataclass
+class Rows:
+    """Reduces each row of a block to a column. Long rows take one sweep for each reduction."""
 
-    def reduce(op: Callable[..., Array], x: Array) -> Any:
-        if totals_ref is None:
+    length: int
+    totals_ref: Ref | None  # None if a block holds whole rows
+    sweep: int
+    j: Array
+    calls: int = 0
+
+    def max(self, x: Array) -> Array:
+        return self._reduce(np.max, np.maximum, -np.inf, x)
+
+    def sum(self, x: Array) -> Array:
+        return self._reduce(np.sum, np.add, 0, x)
+
+    def mean(self, x: Array) -> Array:
+        return self.sum(x) / self.length
+
+    def _reduce(self, op: Callable[..., Array], combine: np.ufunc, fill: float, x: Array) -> Array:
+        totals, number, self.calls = self.totals_ref, self.calls, self.calls + 1
+        if totals is None:
             return op(x, axis=1, keepdims=True)
-        if (number := next(calls)) == sweep:
-            combine, identity = (np.maximum, -np.inf) if op is np.max else (np.add, 0)
-            part = op(keep_first(n - j * x.shape[1], x, 1, identity), axis=1, keepdims=True)
-            totals_ref[number] = np.where(j == 0, part, combine(totals_ref[number], part))
-        return totals_ref[number]  # those of earlier sweeps are complete
-
-    return reduce
+        if number == self.sweep:  # add block j to this total; those of earlier sweeps are complete
+            valid = keep_first(self.length - self.j * x.shape[1], x, 1, fill)
+            part = op(valid, axis=1, keepdims=True)
+            totals[number] = np.where(self.j == 0, part, combine(totals[number], part))
+        return totals[number]
