@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from graphlib import TopologicalSorter
 
 import grimp
@@ -11,3 +13,8 @@ def test_no_modules_import_one_another():
     # The one exception: a traced array's methods call NumPy's rules, which make traced arrays.
     imports["tpusim.trace.dispatch"].remove("tpusim.trace.rule_table")
     TopologicalSorter(imports).prepare()
+
+
+def test_shapes_and_chips_need_no_numba():
+    script = "import sys; from tpusim import Shape, chip; sys.exit('numba' in sys.modules)"
+    subprocess.run([sys.executable, "-c", script], check=True)

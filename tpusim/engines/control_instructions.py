@@ -13,7 +13,7 @@ from tpusim.engines.hazards import find_hazard, visit_history
 from tpusim.engines.shared_state import ADDED, NEVER, POISON, TAKEN, WORD, Control, Pending, Scalars
 from tpusim.jit import inlined, wide
 from tpusim.memory import windows as layout
-from tpusim.memory.layout import LANES, MAX_RANK, SUBLANES
+from tpusim.memory.layout import CMEM, HBM, LANES, MAX_RANK, SEMAPHORE, SUBLANES
 from tpusim.memory.pipes import HBM_ROUTE, LOCAL_ROUTE
 from tpusim.memory.poison import PADDING
 from tpusim.memory.windows import Origin, Window
@@ -70,7 +70,7 @@ def execute(ins: isa.Instruction, core: int, now: int, control: Control) -> int:
         if layout.overlap(source, decoded.origins[0], target, decoded.origins[1]):
             problem, at = faults.OVERLAPS_ITSELF, 1
 
-    if not problem and count and control.windows[ins.imm + at].space >= layout.SEMAPHORE:
+    if not problem and count and control.windows[ins.imm + at].space >= SEMAPHORE:
         window, origin = control.windows[ins.imm + at], decoded.origins[at]
         decoded.semaphore = window.base + layout.element_number(window, origin, 0)
         amount = 1 if ins.a == isa.NONE else sregs[ins.a, WORD]
@@ -139,11 +139,11 @@ def _start_dma(dma: Pending, first_window: int, core: int, control: Control) -> 
         window, origin = control.windows[first_window + side], origins[side]
         for axis in range(window.first_axis, MAX_RANK):
             dma.origins[side, axis] = origin[axis]
-        in_hbm = window.space == layout.HBM
-        if in_hbm or window.space == layout.CMEM or (side == 1 and not tiles):
+        in_hbm = window.space == HBM
+        if in_hbm or window.space == CMEM or (side == 1 and not tiles):
             count, own_runs, first = layout.hbm_tiles(window, origin)
             # The route of an array that the memory plan keeps on the chip is not HBM's.
-            if (in_hbm or window.space == layout.CMEM) and source.route != LOCAL_ROUTE:
+            if (in_hbm or window.space == CMEM) and source.route != LOCAL_ROUTE:
                 is_off_chip = in_hbm and source.route == HBM_ROUTE
                 control.traffic[side + (0 if is_off_chip else 2)] += count * tile_bytes
             if in_hbm:  # a copy within HBM crosses the pipe twice

@@ -8,8 +8,7 @@ that. So what is found depends on the program, and not on the luck of its timing
 from tpusim.engines import faults
 from tpusim.engines.shared_state import ADDED, MAX_PENDING, TAKEN, Control
 from tpusim.jit import inlined, jitable
-from tpusim.memory import windows as layout
-from tpusim.memory.layout import LANES
+from tpusim.memory.layout import CMEM, HBM, LANES
 from tpusim.memory.windows import LAST, MANUAL, WRITES, Origin, Window, buffer_row, extent, overlap
 
 _CLOCK, _OP = range(2)
@@ -18,7 +17,7 @@ _CLOCK, _OP = range(2)
 @inlined
 def find_hazard(window: Window, origin: Origin, core: int, control: Control) -> tuple[int, int]:
     """The fault, or 0, for an access that is about to start, and the op that it clashes with."""
-    shared = window.space == layout.HBM or window.space == layout.CMEM
+    shared = window.space == HBM or window.space == CMEM
     for owner in range(0 if shared else core, len(control.ends) if shared else core + 1):
         for semaphore in range(control.ends.shape[1]):
             ends = control.ends[owner, semaphore]

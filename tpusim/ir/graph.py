@@ -5,15 +5,15 @@ from __future__ import annotations
 import inspect
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Set
-from dataclasses import KW_ONLY, dataclass, field, fields
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from enum import IntEnum
 from pathlib import Path
-from typing import ClassVar, NamedTuple, Self, dataclass_transform
+from typing import Any, ClassVar, NamedTuple, Self, dataclass_transform
 
 from tpusim.errors import Error
 from tpusim.ir.traits import Trait
 from tpusim.ir.types import Shape
-from tpusim.memory import windows
+from tpusim.memory import layout
 from tpusim.numerics.formats import HostArray
 
 
@@ -33,12 +33,12 @@ class IndexingSource(Source):
 
 
 class Space(IntEnum):
-    HBM = windows.HBM
-    VMEM = windows.VMEM
-    SMEM = windows.SMEM
-    CMEM = windows.CMEM
-    SEMAPHORE = windows.SEMAPHORE
-    DMA_SEMAPHORE = windows.DMA_SEMAPHORE
+    HBM = layout.HBM
+    VMEM = layout.VMEM
+    SMEM = layout.SMEM
+    CMEM = layout.CMEM
+    SEMAPHORE = layout.SEMAPHORE
+    DMA_SEMAPHORE = layout.DMA_SEMAPHORE
 
 
 @dataclass(eq=False)
@@ -75,6 +75,11 @@ class Window:
     @property
     def type(self) -> Shape:
         return Shape([self.sizes[axis] for axis in self.kept], self.buffer.type.format)
+
+
+def attributes_of_type(kind: Shape) -> dict[str, Any]:
+    """An op's attribute with one of these names states the type of its result."""
+    return {"type": kind, "shape": kind.shape, "format": kind.format}
 
 
 @dataclass_transform(eq_default=False, kw_only_default=True, field_specifiers=(field,))
@@ -136,6 +141,11 @@ class Op:
         copy = object.__new__(type(self))
         copy.__dict__.update(self.__dict__, operands=operands)
         return copy
+
+    def giving(self, kind: Shape) -> Self:
+        """A copy whose attributes that state its result's type, if it has any, state this one."""
+        stated = attributes_of_type(kind)
+        return replace(self, **{x: stated[x] for x in self.attribute_names if x in stated})
 
     def require(self, holds: bool, needs: str) -> None:
         if not holds:

@@ -9,7 +9,7 @@ import numpy as np
 
 from tpusim.errors import Error, suggest
 from tpusim.ir import ops
-from tpusim.ir.graph import Op, Region, Source, Value
+from tpusim.ir.graph import Op, Region, Source, Value, attributes_of_type
 from tpusim.ir.lexer import Tokens, shown
 from tpusim.ir.printer import HEADER, IN_THE_RESULT_TYPE, VERSION
 from tpusim.ir.traits import Trait
@@ -169,8 +169,7 @@ def _op(tokens: Tokens, operand: Callable[[], Value], types: list[Shape], source
     operands: list[Value] = []
     found: dict[str, Any] = {}
     for kind in types[:1]:
-        implied = zip(IN_THE_RESULT_TYPE, (kind, kind.shape, kind.format), strict=True)
-        found = {key: value for key, value in implied if key in declared}
+        found = {key: value for key, value in attributes_of_type(kind).items() if key in declared}
 
     def argument() -> None:
         if (key := tokens.next) not in keys or key in IN_THE_RESULT_TYPE:

@@ -11,6 +11,8 @@ import math
 
 from tpusim.numerics.formats import Format
 
+HBM, VMEM, SMEM, CMEM, SEMAPHORE, DMA_SEMAPHORE = range(6)  # the spaces, as jitted code has them
+
 SUBLANES = 8
 LANES = 128
 TILE_BYTES = SUBLANES * LANES * 4

@@ -14,7 +14,6 @@ from tpusim.jit import inlined, jitable
 from tpusim.memory.layout import LANES, MAX_RANK, SUBLANES
 from tpusim.structs import Struct
 
-HBM, VMEM, SMEM, CMEM, SEMAPHORE, DMA_SEMAPHORE = range(6)
 LAST = MAX_RANK - 1
 _LANE_BITS, _SUBLANE_BITS = LANES.bit_length() - 1, SUBLANES.bit_length() - 1
 

@@ -15,8 +15,9 @@ from tpusim.engines.control_instructions import tagged
 from tpusim.engines.fast.op_table import SOURCE, TARGET, Block, Strides
 from tpusim.jit import Pointer, inlined, jitable, pointer, wide
 from tpusim.memory import windows as layout
+from tpusim.memory.layout import HBM
 from tpusim.memory.poison import PADDING, POISON_WORD, UNWRITTEN
-from tpusim.memory.windows import HBM, LAST, Origin, Window, buffer_row, element_number, extent
+from tpusim.memory.windows import LAST, Origin, Window, buffer_row, element_number, extent
 from tpusim.mxu.unit import Poison
 from tpusim.numerics.alu import AND, LOGICAL_OR, SELECT, decides
 from tpusim.numerics.codec import Words, decode_run, encode_run

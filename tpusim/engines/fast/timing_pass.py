@@ -19,6 +19,7 @@ from tpusim.engines.shared_state import NEVER, POISON, WORD, Control, Scalars
 from tpusim.ir import Op
 from tpusim.jit import inlined, jit, jitable, pointer, wide
 from tpusim.memory import windows as layout
+from tpusim.memory.layout import SMEM
 from tpusim.memory.poison import PADDING, POISON_WORD, UNKNOWN, UNWRITTEN
 from tpusim.memory.windows import Origin, Window
 from tpusim.numerics.codec import decode
@@ -249,7 +250,7 @@ def _take_effect(
         source, target = control.windows[ins.imm], control.windows[ins.imm + 1]
         if not target.flags & layout.OPAQUE:
             _fill_smem(source, target, dma.origins, addresses[source.base], smem)
-        if source.space == layout.SMEM and source.flags & layout.RELEASES:
+        if source.space == SMEM and source.flags & layout.RELEASES:
             first = source.base + layout.element_number(source, dma.origins[0], 0)
             for at in range(first, first + source.rows * source.sizes[layout.LAST]):
                 smem[at, POISON] = UNWRITTEN

@@ -17,8 +17,8 @@ from tpusim.engines.stepped.dma import access_row, enqueue, land, serve
 from tpusim.engines.stepped.state import Core, Cycles, DmaEngines, Memories, Tiles
 from tpusim.engines.stepped.vector import access_memory, compute, use_mxu
 from tpusim.jit import inlined, jit, wide
-from tpusim.memory.layout import LANES, MAX_RANK
-from tpusim.memory.windows import LAST, VMEM, Window, buffer_row
+from tpusim.memory.layout import LANES, MAX_RANK, VMEM
+from tpusim.memory.windows import LAST, Window, buffer_row
 from tpusim.mxu.unit import Mxus, Poison, is_busy, is_streaming, step
 from tpusim.numerics.codec import Words
 from tpusim.structs import StructArray

@@ -7,10 +7,10 @@ from tpusim.engines.shared_state import POISON, WORD, Control, Pending, Scalars
 from tpusim.engines.stepped.state import DmaEngines, Memories, Tiles
 from tpusim.engines.stepped.tile_rows import read_row, rows_in_tile, write_row
 from tpusim.jit import inlined, jit, jitable, wide
-from tpusim.memory.layout import LANES
+from tpusim.memory.layout import CMEM, HBM, LANES, VMEM
 from tpusim.memory.pipes import cycles_to_move, share_bytes
 from tpusim.memory.poison import PADDING, POISON_WORD, UNWRITTEN
-from tpusim.memory.windows import CMEM, HBM, LAST, RELEASES, VMEM, Window, buffer_row, extent
+from tpusim.memory.windows import LAST, RELEASES, Window, buffer_row, extent
 from tpusim.mxu.unit import Poison
 from tpusim.numerics.codec import Words, decode_run, encode_run
 

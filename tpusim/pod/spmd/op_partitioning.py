@@ -25,12 +25,7 @@ def partition_op(op: Op, operands: Sequence[Sharded], spec: Spec, resharder: Res
         case ops.Lookup() if axes := operands[0].spec[0]:
             return _lookup(op, operands, axes, resharder)
     kind = resharder.mesh.shard_type(op.result.type, spec)
-    local = op.on(*(x.value for x in operands))
-    if isinstance(local, ops.Nullary):
-        local.type = kind
-    elif isinstance(local, ops.Broadcast | ops.Reshape | ops.Slice | ops.DynamicSlice):
-        local.shape = kind.shape
-    shard = emit(local)
+    shard = emit(op.giving(kind).on(*(x.value for x in operands)))
     if isinstance(op, ops.Iota) and (axes := spec[op.axis]):
         return as_array(Array(shard) + resharder.axis_index(axes) * shard.type.shape[op.axis]).value
     return shard
