@@ -76,19 +76,19 @@ def time_training_step(tokens: int = TOKENS) -> tpusim.Result:
         linear, silu = staticmethod(jnp.matmul), staticmethod(jax.nn.silu)
 
         @staticmethod
-        def rms_norm(x: jax.np.ndarray, scale: jax.np.ndarray) -> jax.np.ndarray:
+        def rms_norm(x: jax.Array, scale: jax.Array) -> jax.Array:
             squares = jnp.square(x.astype(jnp.float32)).mean(-1, keepdims=True)
             return (x * jax.lax.rsqrt(squares + 1e-6) * scale).astype(x.dtype)
 
         @staticmethod
-        def attention(*qkv: jax.np.ndarray, causal: bool) -> jax.np.ndarray:
+        def attention(*qkv: jax.Array, causal: bool) -> jax.Array:
             q, k, v = (x.transpose(1, 0, 2) for x in qkv)
             return jax.nn.dot_product_attention(q, k, v, is_causal=causal).transpose(1, 0, 2)
 
-    def loss(weights: Any, x: jax.np.ndarray, rope: Any) -> jax.np.ndarray:
+    def loss(weights: Any, x: jax.Array, rope: Any) -> jax.Array:
         return jnp.square(layer(weights, x, rope, jnp, Layers).astype(jnp.float32)).mean()
 
-    def step(weights: Any, x: jax.np.ndarray, rope: Any) -> Any:
+    def step(weights: Any, x: jax.Array, rope: Any) -> Any:
         gradients, x_gradient = jax.grad(loss, (0, 1))(weights, x, rope)
         return jax.tree.map(lambda w, g: w - LEARNING_RATE * g, weights, gradients), x_gradient
 

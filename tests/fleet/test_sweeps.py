@@ -33,7 +33,7 @@ def dask(count):
     # Even with no dashboard, a scheduler serves HTTP, and by default on every interface.
     scheduler = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
     local = dict(host="127.0.0.1", dashboard_address=None, scheduler_kwargs=scheduler)
-    with distributed.Client(processes=False, n_workers=count, **local) as client:
+    with distributed.Client(processes=False, n_workers=count, protocol="tcp", **local) as client:
         yield client
 
 
