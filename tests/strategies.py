@@ -65,5 +65,6 @@ def assert_engines_agree(program, *args, **options):
     assert fast.to_dict() == stepped.to_dict() | {"engine": "fast"}
     outputs = (r.output if isinstance(r.output, tuple) else (r.output,) for r in (fast, stepped))
     for ours, theirs in zip(*outputs, strict=True):
+        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
         np.testing.assert_array_equal(bits(ours), bits(theirs))
     return fast

@@ -42,7 +42,7 @@ def matmuls(draw):
     return program, a, b, {"chip": chip, "precision": precision}
 
 
-@pytest.mark.parametrize("examples", [20, pytest.param(600, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [60, pytest.param(600, marks=pytest.mark.slow)])
 def test_random_matmuls_on_random_chips(examples):
     @settings(max_examples=examples)
     @given(matmuls())

@@ -43,12 +43,12 @@ def check_buggy(case):
     assert outcomes[0] == outcomes[1]
 
 
-@pytest.mark.parametrize("examples", [12, pytest.param(300, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [30, pytest.param(300, marks=pytest.mark.slow)])
 def test_correct_kernels(examples):
     cases = st.one_of(kernels(), kernels(exact=False))
     settings(max_examples=examples)(given(cases)(check_correct))()
 
 
-@pytest.mark.parametrize("examples", [6, pytest.param(150, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [15, pytest.param(150, marks=pytest.mark.slow)])
 def test_buggy_kernels(examples):
     settings(max_examples=examples)(given(kernels(buggy=True))(check_buggy))()

@@ -31,11 +31,12 @@ def test_an_empty_file_is_read_without_a_warning(read, data, capsys, monkeypatch
     "data",
     [
         gzip.compress(b"a", mtime=0),
+        b"a\x81",
         "ab".encode("utf-16-le"),
         "ab".encode("utf-16")[:-1],
         "、名前".encode("shift-jis"),
     ],
-    ids=["gzip", "no mark", "cut off", "Shift JIS"],
+    ids=["gzip", "not cp1252", "no mark", "cut off", "Shift JIS"],
 )
 def test_other_bytes_are_refused(read, data):
     with pytest.raises(Error, match="is not text in a known encoding"):
