@@ -9,8 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tpusim
+from tests.graphs import assert_same_bits
 from tests.random_kernels import kernels
-from tests.strategies import assert_engines_agree, bits
+from tests.strategies import assert_engines_agree
 
 
 def check_correct(case):
@@ -20,8 +21,7 @@ def check_correct(case):
         result = assert_engines_agree(kernel, *drawn.arrays, chip=chip)
     with mock.patch.dict(os.environ, TPUSIM_THREADS="3"):
         threaded = tpusim.run(kernel, *drawn.arrays, chip=chip)
-    for ours, theirs in zip(result.output, threaded.output, strict=True):
-        np.testing.assert_array_equal(bits(ours), bits(theirs))
+    assert_same_bits(result.output, threaded.output)
     for ours, expected in zip(result.output, drawn.expected(), strict=True) if drawn.exact else ():
         np.testing.assert_array_equal(ours.astype(np.float32), expected.astype(np.float32))
     if not drawn.is_data_dependent:

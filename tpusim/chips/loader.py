@@ -19,6 +19,8 @@ from tpusim.chips.overrides import (
 )
 from tpusim.errors import Error, format_bytes, prefixing_errors, suggest
 
+ChipLike = str | os.PathLike[str] | Chip
+
 FORMAT = 1
 MAX_FILE_BYTES = 1 << 20
 MAX_CHAIN_FILES = 32
@@ -26,7 +28,7 @@ MAX_CHAIN_FILES = 32
 _PRESETS = Path(__file__).with_name("presets")
 
 
-def chip(name_or_path: str | os.PathLike[str] | Chip, **overrides: object) -> Chip:
+def chip(name_or_path: ChipLike, **overrides: object) -> Chip:
     """A preset, the chip in a TOML file, or a `Chip`, with any of its fields overridden."""
     if isinstance(name_or_path, Chip):
         base = name_or_path

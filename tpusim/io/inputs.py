@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tpusim.errors import Error, suggest
+from tpusim.errors import Error, prefixing_errors, suggest
 from tpusim.host import require_memory
 from tpusim.io import npy, safetensors
 from tpusim.io.stored_array import UNNAMED_BYTE, Stored, checked_shape
@@ -99,12 +99,11 @@ def named_format(name: str) -> Format:
 @contextmanager
 def naming_file(spec: str) -> Iterator[None]:
     name = spec if spec and spec.isprintable() else repr(spec)
-    try:
-        yield
-    except Error as error:
-        raise Error(f"{name}: {error}") from None
-    except OSError as error:
-        raise Error(f"{name}: cannot read it ({error.strerror or error})") from None
+    with prefixing_errors(name):
+        try:
+            yield
+        except OSError as error:
+            raise Error(f"cannot read it ({error.strerror or error})") from None
 
 
 def _split_path(spec: str) -> tuple[Path, str]:

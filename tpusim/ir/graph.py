@@ -77,9 +77,12 @@ class Window:
         return Shape([self.sizes[axis] for axis in self.kept], self.buffer.type.format)
 
 
+# An op's attribute with one of these names states the type of its result.
+IN_THE_RESULT_TYPE = ("type", "shape", "format")
+
+
 def attributes_of_type(kind: Shape) -> dict[str, Any]:
-    """An op's attribute with one of these names states the type of its result."""
-    return {"type": kind, "shape": kind.shape, "format": kind.format}
+    return dict(zip(IN_THE_RESULT_TYPE, (kind, kind.shape, kind.format), strict=True))
 
 
 @dataclass_transform(eq_default=False, kw_only_default=True, field_specifiers=(field,))

@@ -9,9 +9,9 @@ import numpy as np
 
 from tpusim.errors import Error, suggest
 from tpusim.ir import ops
-from tpusim.ir.graph import Op, Region, Source, Value, attributes_of_type
+from tpusim.ir.graph import IN_THE_RESULT_TYPE, Op, Region, Source, Value, attributes_of_type
 from tpusim.ir.lexer import Tokens, shown
-from tpusim.ir.printer import HEADER, IN_THE_RESULT_TYPE, VERSION
+from tpusim.ir.printer import HEADER, VERSION
 from tpusim.ir.traits import Trait
 from tpusim.ir.types import Ints, Padding, Shape
 from tpusim.ir.verifier import verify_op

@@ -7,12 +7,11 @@ from collections.abc import Iterable
 import numpy as np
 
 from tpusim.ir import ops
-from tpusim.ir.graph import Buffer, Kernel, Op, Region, Value, Window
+from tpusim.ir.graph import IN_THE_RESULT_TYPE, Buffer, Kernel, Op, Region, Value, Window
 from tpusim.numerics import alu
 from tpusim.numerics.formats import HostArray, format_of
 
 HEADER, VERSION = "tpusim graph", 1
-IN_THE_RESULT_TYPE = ("type", "shape", "format")  # attributes that a graph's text leaves out
 
 _LISTED_ELEMENTS = 16
 _BRIEF_BYTES = 256

@@ -59,6 +59,14 @@ BOOL = Format("bool", BOOL_CODE, np.dtype(np.bool_), False)
 
 FORMATS = (F32, BF16, E4M3, E5M2, INT32, INT8, BOOL)  # indexed by code
 
+# For each format, the others whose every value it can represent.
+HOLDS_EXACTLY = {
+    F32: (BF16, E4M3, E5M2, INT8, BOOL),
+    BF16: (E4M3, E5M2, INT8, BOOL),
+    INT32: (INT8, BOOL),
+    **dict.fromkeys((E4M3, E5M2, INT8), (BOOL,)),
+}
+
 _BY_DTYPE = {fmt.dtype: fmt for fmt in FORMATS}
 _BY_NAME = {
     **{fmt.name: fmt for fmt in FORMATS},

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tpusim.compiler.vliw.program import Program, basic_block_numbers
+from tpusim.compiler.vliw.program import Program, basic_block_numbers, issue_cycles
 from tpusim.core import isa
 from tpusim.core.units import SLOTS, units_of
 
@@ -49,7 +49,7 @@ class Activity:
         self.offsets = np.cumsum(self.lengths) - self.lengths
         basic_block = basic_block_numbers(blocks)
         held = np.where(launches, streaming, core.period_cycles[slots])
-        self._starts = self.offsets[basic_block] + code["cycle"]
+        self._starts = issue_cycles(code, blocks)
         self._ends = np.minimum(self._starts + held, (self.offsets + self.lengths)[basic_block])
         size = int(self.lengths.sum()) + 1
         self.before = np.zeros((size, len(names)), np.int32)

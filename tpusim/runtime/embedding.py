@@ -11,6 +11,7 @@ from numpy.random import Generator
 from numpy.typing import ArrayLike, DTypeLike
 
 from tpusim import chips, sparsecore
+from tpusim.chips import ChipLike
 from tpusim.errors import Error
 from tpusim.io.ids import Bags, array_bags, read_ids
 from tpusim.io.inputs import naming_file
@@ -18,7 +19,6 @@ from tpusim.ir.types import Shape
 from tpusim.numerics.formats import F32, format_of
 from tpusim.numerics.integers import is_integer
 from tpusim.report.embedding import embedding_report
-from tpusim.runtime.options import ChipLike
 from tpusim.sparsecore import Job, Lookup, Options, Record, Update
 from tpusim.sparsecore.checks import MAX_IDS, MAX_ROWS, checked_count, checked_word
 from tpusim.sparsecore.job import OPTIMIZERS, SHARDINGS

@@ -1,17 +1,14 @@
 """The options that every way of running a program takes."""
 
-import os
 from dataclasses import dataclass
 
 import numpy as np
 
 from tpusim import chips
-from tpusim.chips import Chip
+from tpusim.chips import Chip, ChipLike
 from tpusim.errors import Error, suggest
 from tpusim.numerics.precision import PASSES
 from tpusim.trace.context import Target
-
-ChipLike = Chip | str | os.PathLike[str]
 
 ENGINES = ("fast", "stepped")
 

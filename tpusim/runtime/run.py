@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from tpusim.chips import ChipLike
 from tpusim.ir import Shape, Value
 from tpusim.numerics.formats import Format, format_of
 from tpusim.profiler.advice import Timed
 from tpusim.runtime.compiled import Argument, Compiled, compile_for
 from tpusim.runtime.execution import Execution
-from tpusim.runtime.options import ChipLike, Options, check_options
+from tpusim.runtime.options import Options, check_options
 from tpusim.runtime.result import Result, summarize
 from tpusim.runtime.timing_inputs import may_affect_timing
 from tpusim.trace.arguments import Program, admit_arguments, flat_program

@@ -1,11 +1,11 @@
 """Runs a job on a chip's SparseCores, in either engine. Numba is imported only then."""
 
-from os import PathLike
 from typing import TYPE_CHECKING
 
 from numpy.typing import ArrayLike
 
 from tpusim import chips
+from tpusim.chips import ChipLike
 from tpusim.errors import Error
 from tpusim.sparsecore.checks import checked_word
 from tpusim.sparsecore.hbm_contention import busy_intervals
@@ -14,8 +14,6 @@ from tpusim.sparsecore.job_record import Outcome, make_record
 
 if TYPE_CHECKING:
     from tpusim.sparsecore.tile_stepper import Stepper
-
-ChipLike = str | PathLike[str] | chips.Chip
 
 
 def run(

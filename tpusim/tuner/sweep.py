@@ -9,10 +9,11 @@ from functools import partial
 from tpusim.errors import Error
 from tpusim.io.json_values import json_key
 from tpusim.report.text import assignments
+from tpusim.runtime.compiled import Argument
 from tpusim.tuner.record_file import Record
 from tpusim.tuner.search import Point, search
 from tpusim.tuner.search_space import Space
-from tpusim.tuner.sweep_axes import Argument, Setting
+from tpusim.tuner.sweep_axes import Setting
 from tpusim.tuner.trials import Params, Trial, ranked
 from tpusim.tuner.workers import Workers
 

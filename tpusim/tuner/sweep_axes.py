@@ -9,12 +9,13 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from tpusim import chips
+from tpusim.chips import ChipLike
 from tpusim.chips.model import FIGURES, Chip
 from tpusim.errors import Error
 from tpusim.ir.types import Shape
 from tpusim.numerics.casts import cast
-from tpusim.numerics.formats import BOOL, INT32, Format, HostArray, format_of
-from tpusim.runtime.options import ChipLike
+from tpusim.numerics.formats import BOOL, INT32, Format, format_of
+from tpusim.runtime.compiled import Argument
 from tpusim.runtime.timing_inputs import may_affect_timing
 from tpusim.tuner.search_space import Space
 
@@ -23,7 +24,6 @@ MAX_SETTINGS = 10_000
 _MAX_HASHED_ELEMENTS = 1 << 20  # fixed by the format of a tuning record
 
 
-Argument = Shape | HostArray
 Shapes = Sequence[Any]  # an entry of the `shapes` axis: a shape or a file's name for each input
 
 

@@ -19,7 +19,7 @@ from tpusim.io.outputs import atomic_write
 from tpusim.numerics.integers import is_integer
 from tpusim.report import PICTURE_SUFFIXES
 from tpusim.report import tuning as views
-from tpusim.runtime.compiled import Compiled, lower_for, with_programs
+from tpusim.runtime.compiled import Argument, Compiled, lower_for, with_programs
 from tpusim.runtime.options import Options, check_options
 from tpusim.runtime.run import execute
 from tpusim.trace.arguments import Program, admit_arguments, flat_program
@@ -27,7 +27,7 @@ from tpusim.tuner import search_space, sweep_axes
 from tpusim.tuner.record_file import Record, read_record
 from tpusim.tuner.search_space import Space, Traced
 from tpusim.tuner.sweep import Plan, Sweep, WantsValues, count_trials
-from tpusim.tuner.sweep_axes import Argument, Setting
+from tpusim.tuner.sweep_axes import Setting
 from tpusim.tuner.trials import Params, by_setting, ranked
 from tpusim.tuner.trials import Trial as Trial
 from tpusim.tuner.workers import ExecutorLike, Pickled, Workers, deserialize

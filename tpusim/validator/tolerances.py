@@ -12,7 +12,7 @@ import numpy as np
 
 from tpusim.numerics.formats import HostArray
 from tpusim.validator.error_metrics import typical
-from tpusim.validator.floats import finite_abs, finite_part
+from tpusim.validator.floats import finite_abs
 
 MARGIN = 5  # times the noise
 
@@ -58,7 +58,7 @@ class Tolerance:
 
     def add(self, deviations: Sequence[HostArray]) -> None:
         """Take in one sample: how far each source of noise moved this output."""
-        spread = sum(finite_part(np.abs(x)) for x in deviations)
+        spread = sum(finite_abs(x) for x in deviations)
         self._spread = np.asarray(spread if self._spread is None else np.fmax(self._spread, spread))
         self._bias_spread = max(self._bias_spread, sum(abs(self._slope(x)) for x in deviations))
         # Where noise takes over, as in a chaotic loop, the result is unrelated and seems to shrink.

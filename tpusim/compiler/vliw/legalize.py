@@ -7,11 +7,10 @@ from operator import add
 import numpy as np
 
 from tpusim.chips import Chip
-from tpusim.compiler.graph.passes.algebraic_simplifier import HOLDS_EXACTLY
 from tpusim.ir import Op, Region, Trait, Value, ops
 from tpusim.ir.builder import emit, inline, recording
 from tpusim.numerics import alu
-from tpusim.numerics.formats import BF16, BOOL, F32, INT8, Format
+from tpusim.numerics.formats import BF16, BOOL, F32, HOLDS_EXACTLY, INT8, Format
 from tpusim.numerics.precision import PASSES
 from tpusim.trace.promotion import as_value
 from tpusim.trace.tracer import Array

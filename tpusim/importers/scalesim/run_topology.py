@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from tpusim.chips import ChipLike
 from tpusim.errors import Error, prefixing_errors
 from tpusim.importers.scalesim import is_config
 from tpusim.importers.scalesim.config import Config, read_config
@@ -19,7 +20,7 @@ from tpusim.mxu import SystolicArray
 from tpusim.mxu.cycle_counts import count_matmuls
 from tpusim.numerics.formats import format_of
 from tpusim.report.scalesim import topology_report
-from tpusim.runtime.options import ChipLike, check_options
+from tpusim.runtime.options import check_options
 from tpusim.runtime.result import FORMAT
 from tpusim.runtime.run import run
 from tpusim.trace.tracer import DTypeLike

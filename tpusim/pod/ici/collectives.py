@@ -1,7 +1,6 @@
 """One collective on a slice: the entry points, and the result."""
 
 import math
-import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -139,7 +138,7 @@ class Collective:
 def collective(
     op: str,
     nbytes: float,
-    chip: str | os.PathLike[str] | chips.Chip = "v5e",
+    chip: chips.ChipLike = "v5e",
     topology: Topology | None = None,
     axes: int | str | Sequence[int | str] | None = None,
     *,

@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 
 from tpusim import chips
+from tpusim.chips import ChipLike
 from tpusim.errors import Error, format_bytes
 from tpusim.numerics.integers import is_integer
 from tpusim.pod.ici.link_faults import Link, SlowLinks, with_faults
@@ -17,7 +18,6 @@ from tpusim.pod.planner.parallelism import Job, Layout
 from tpusim.pod.planner.step_result import Plan, Step
 from tpusim.pod.planner.transformer import Config, read_model
 from tpusim.report.pod import mesh_text
-from tpusim.runtime.options import ChipLike
 from tpusim.tuner.search_space import distinct_values
 from tpusim.tuner.workers import ExecutorLike, Workers
 

@@ -8,6 +8,7 @@ import numpy as np
 
 import tpusim
 from tpusim import host
+from tpusim.chips import ChipLike
 from tpusim.compiler.graph.flops import useful_flops
 from tpusim.errors import Error, format_bytes
 from tpusim.ir import Op, Region, Shape, ops
@@ -25,7 +26,7 @@ from tpusim.pod.spmd.partitioner import Partition, partition
 from tpusim.pod.spmd.shard_executor import MAX_COMPUTING_CHIPS, Cost, ShardExecutor, Shards
 from tpusim.pod.spmd.sharded_result import Run
 from tpusim.pod.task_timeline import length
-from tpusim.runtime.options import ChipLike, check_options
+from tpusim.runtime.options import check_options
 from tpusim.trace.arguments import Program, admit_arguments, flat_program
 from tpusim.trace.context import setting
 from tpusim.trace.graph_tracer import trace

@@ -68,6 +68,6 @@ def _errors(ours: HostArray, theirs: HostArray) -> tuple[float, float]:
     """The largest error, and that over the largest value."""
     if ours.shape != theirs.shape:
         return math.inf, math.inf
-    worst = max_difference(ours.astype(np.float64), exact := theirs.astype(np.float64))
-    scale = float(finite_abs(exact).max(initial=0)) * format_of(theirs.dtype).is_float
+    worst = max_difference(ours, theirs)
+    scale = float(finite_abs(theirs).max(initial=0)) * format_of(theirs.dtype).is_float
     return worst, worst / scale if scale else math.inf if worst else 0.0

@@ -11,7 +11,14 @@ from tpusim.chips import Chip
 from tpusim.compiler.graph.fusion.epilogues import is_cheap
 from tpusim.compiler.graph.tiling.step_plan import Plan, least_plans, least_sizes
 from tpusim.compiler.graph.tiling.tile_rules import TILE_RULES
-from tpusim.compiler.graph.tiling.tiles import Step, Tile, Untileable, max_vregs, vregs_of
+from tpusim.compiler.graph.tiling.tiles import (
+    Step,
+    Tile,
+    Untileable,
+    fits_vmem,
+    max_vregs,
+    vregs_of,
+)
 from tpusim.ir import Op, Value, ops
 from tpusim.memory.layout import LANES, SUBLANES
 
@@ -85,7 +92,7 @@ class Group:
         feeds_dot = op.result in self.prologue and isinstance(self.hero, ops.Contraction)
         if isinstance(hero, ops.Contraction):
             self._require_full_mxu(probe, hero, list(steps))
-        elif any(vregs_of(tile) > max_vregs(self.chip) for _, tile in needs):
+        elif not all(fits_vmem(tile, self.chip) for _, tile in needs):
             raise Untileable("the least tile of the fusion would not fit in VMEM")
         elif not is_cheap(op) and (hero or not feeds_dot):
             self._require_little_repeated(probe, op, steps, hero)

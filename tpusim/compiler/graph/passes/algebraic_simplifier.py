@@ -13,15 +13,13 @@ from tpusim.compiler.graph.passes import movement_simplifier
 from tpusim.compiler.graph.passes.rewriter import Rewriter
 from tpusim.ir import Op, Region, Trait, Value, ops
 from tpusim.ir.builder import constant
-from tpusim.numerics.formats import BF16, BOOL, E4M3, E5M2, F32, INT8, INT32, HostArray
-
-# For each format, the others whose every value it can represent.
-HOLDS_EXACTLY = {
-    F32: (BF16, E4M3, E5M2, INT8, BOOL),
-    BF16: (E4M3, E5M2, INT8, BOOL),
-    INT32: (INT8, BOOL),
-    **dict.fromkeys((E4M3, E5M2, INT8), (BOOL,)),
-}
+from tpusim.numerics.formats import (
+    BF16,
+    BOOL,
+    F32,
+    HOLDS_EXACTLY,
+    HostArray,
+)
 
 
 def simplify(region: Region) -> Region:

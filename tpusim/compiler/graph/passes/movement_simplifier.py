@@ -8,6 +8,7 @@ from typing import Any
 
 from tpusim.compiler.graph.passes.rewriter import Rewriter
 from tpusim.ir import Op, Value, ops
+from tpusim.ir.types import permuted
 
 Rule = Callable[[Rewriter, Any], Value | None]  # each takes its own kind of op
 
@@ -21,7 +22,7 @@ def is_reshape(shape: Sequence[int], axes: Sequence[int]) -> bool:
 def transpose(graph: Rewriter, op: ops.Transpose) -> Value | None:
     (x,), axes, shape = op.operands, op.axes, op.result.type.shape
     if inner := graph.producer(x, ops.Transpose):
-        merged = tuple(inner.axes[axis] for axis in axes)
+        merged = permuted(inner.axes, axes)
         return graph.emit(ops.Transpose(inner.operands, axes=merged))
     if spread := graph.producer(x, ops.Broadcast):
         (small,) = spread.operands
