@@ -105,9 +105,11 @@ def flash_attention(
         (None, None, bk, dim),
         lambda b, h, i, step: (b, h // group, np.minimum(step, last_step(i)), 0),
     )
-    body = partial(flash_attention_kernel, causal=causal, keys=keys, bk_inner=bk_inner)
+    body = partial(
+        flash_attention_kernel, causal=causal, keys=keys, bk_inner=bk_inner, last_step=last_step
+    )
     return tl.kernel(
-        partial(body, last_step=last_step),
+        body,
         q,
         grid=(batch, heads, tl.cdiv(queries, bq), tl.cdiv(keys, bk)),
         in_specs=[q_spec, kv_spec, kv_spec],

@@ -156,8 +156,21 @@ def run(
 
     options = dict(chip=chip, engine=engine, precision=precision, cores=cores, fuse=not no_fuse)
     job = Job(program, inputs or [], settings or [], dtype, options)
-    views = profile or bundles, bundles, out, as_json, trace, html, compare_dtypes, vcd, animation
-    if not run_and_report(Request(job, check, timing_only, *views)):
+    request = Request(
+        job,
+        check=check,
+        timing_only=timing_only,
+        profile=profile or bundles,
+        profile_bundles=bundles,
+        out=out,
+        as_json=as_json,
+        trace=trace,
+        html=html,
+        compare_dtypes=compare_dtypes,
+        vcd=vcd,
+        animation=animation,
+    )
+    if not run_and_report(request):
         raise typer.Exit(CHECK_FAILED)
 
 

@@ -40,9 +40,10 @@ class Replay:
         run_in_lockstep(timing, make_workers(launch), prints=False)
 
 
-def make_replay(launch: KernelLaunch) -> Replay:
-    """`launch` holds the inputs as they were before the kernel ran. Its outputs are ignored."""
-    program, spans = launch.program, launch.spans
+def make_replay(
+    program: Program, spans: list[Span], inputs: Arrays, backlog: DmaQueues | None
+) -> Replay:
+    """`inputs` are as they were before the kernel ran."""
     in_smem = {
         op.windows[0].buffer
         for op in program.symbols.ops
@@ -51,9 +52,9 @@ def make_replay(launch: KernelLaunch) -> Replay:
     everything = _reads_computed_scalars(program)
     kept = [
         array.copy() if array is not None and (everything or operand.array in in_smem) else None
-        for operand, array in zip(program.kernel.inputs, launch.arrays, strict=False)
+        for operand, array in zip(program.kernel.inputs, inputs, strict=True)
     ]
-    return Replay(program, spans, kept, launch.queues.backlog(launch.start, len(spans)))
+    return Replay(program, spans, kept, backlog)
 
 
 def _reads_computed_scalars(program: Program) -> bool:

@@ -63,14 +63,14 @@ class SystolicArray:
         """Empty the array, and stand at cycle 0 of `a @ b`."""
         a, b = admit(a), admit(b)
         _check_shapes(a.shape, b.shape)
-        is_integer = not (format_of(a.dtype).is_float or format_of(b.dtype).is_float)
+        on_integers = not (format_of(a.dtype).is_float or format_of(b.dtype).is_float)
         left, top = _as_words("a", a), _as_words("b", b)
         if self.dataflow == "is":  # weight-stationary, on the transposed product
             left, top = top.T, left.T
-        sums_mode = mesh_state.HOLD_INT32_SUMS if is_integer else mesh_state.HOLD_SUMS
+        sums_mode = mesh_state.HOLD_INT32_SUMS if on_integers else mesh_state.HOLD_SUMS
         mode = sums_mode if self.dataflow == "os" else mesh_state.HOLD_WEIGHTS
         mesh = make_mesh(1, self.rows, self.cols, 1, (1, self.cols), mode)
-        self._started = mesh, make_job(mesh, left, top, self.overlap, is_integer)
+        self._started = mesh, make_job(mesh, left, top, self.overlap, on_integers)
         self._multiply_adds = a.size * b.shape[1]
 
     def step(self, n: int = 1) -> None:

@@ -53,7 +53,9 @@ class Device:
 
     def retire(self, op: Op, program: Program, inputs: Arrays, record: Record) -> None:
         """The kernel last launched has run: keep its use of the queues, and move to its end."""
-        replay = make_replay(self.launch(program, inputs))
+        spans = core_spans(program.kernel, self.cores)
+        backlog = self.dma_queues.backlog(self.cycle, len(spans))
+        replay = make_replay(program, spans, inputs, backlog)
         self.kernels.append(RetiredKernel(op, self.cycle, replay, record))
         self.dma_queues.commit()
         self.cycle += record.cycles

@@ -49,7 +49,7 @@ class Tuning:
     @property
     def best(self) -> Trial:
         """The fastest trial of all. Raises `Error` if none can run."""
-        if not self.bests:
+        if all(trial.error is not None for trial in self.trials):
             raise Error(views.why_none_runs([trial.to_dict() for trial in self.trials]))
         return self.trials[0]
 

@@ -57,8 +57,11 @@ class _Core:
     _last_reads: dict[Region, dict[Op, list[Value]]] = field(default_factory=dict)
 
     def run(self, region: Region, arguments: Sequence[HostArray]) -> Coroutine:
-        if region not in self._last_reads:
-            self._last_reads[region] = last_reads(region)
+        if region not in self._last_reads:  # scalars stay, so that a constant is computed once
+            self._last_reads[region] = {
+                op: [x for x in dying if not x.is_scalar]
+                for op, dying in last_reads(region).items()
+            }
         values, dead = self.values, self._last_reads[region]
         values.update(zip(region.parameters, arguments, strict=True))
         for op in region.ops:
@@ -71,8 +74,7 @@ class _Core:
                 results = self._results(op, operands)
             values.update(zip(op.results, results, strict=True))
             for value in dead.get(op, ()):
-                if not value.is_scalar:  # a window may still use a scalar
-                    del values[value]
+                del values[value]
         return [values[value] for value in region.results]
 
     def _control(self, op: Op, operands: list[HostArray]) -> Coroutine:

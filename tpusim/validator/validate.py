@@ -108,7 +108,7 @@ def validate(
     if [x.shape for x in before] != [x.shape for x in admitted]:
         raise Error("originals must hold one array for each input, with that input's shape")
     compiled = compile_for(fn, admitted, options)
-    by_op = not (reference or _stated_reference(fn)) and _has_no_kernels(compiled._region)
+    by_op = not (reference or _stated_reference(fn) or _has_kernels(compiled._region))
     if not (reference or by_op):
         reference = default_reference(fn, admitted, options)
     result, worst_op, end_to_end = execute(compiled, admitted, options), "", ""
@@ -208,7 +208,7 @@ def default_reference(fn: Program, args: list[HostArray], options: Options) -> R
     if stated := _stated_reference(fn):
         return stated
     region = trace(fn, args, options.target).region
-    if not _has_no_kernels(region):
+    if _has_kernels(region):
         raise Error(
             "the program has no NumPy reference to check against; pass reference=, or decorate "
             "it with tl.with_reference"
@@ -216,8 +216,8 @@ def default_reference(fn: Program, args: list[HostArray], options: Options) -> R
     return lambda *arrays: Float64Interpreter(region, arrays, options.cores, MAX_LAUNCHES).run()
 
 
-def _has_no_kernels(region: Region) -> bool:
-    return all(not isinstance(op, ops.KernelCall) for op in region.walk())
+def _has_kernels(region: Region) -> bool:
+    return any(isinstance(op, ops.KernelCall) for op in region.walk())
 
 
 def _stated_reference(fn: Program) -> Reference | None:
