@@ -51,7 +51,10 @@ def result_of(finished: Execution) -> Result:
 
 
 class Rerun:
-    """Times a program again with something changed, for advice. It keeps no large array."""
+    """Times a program again with something changed, for advice.
+
+    It keeps only the inputs that may affect timing.
+    """
 
     def __init__(self, execution: Execution) -> None:
         compiled = execution.compiled

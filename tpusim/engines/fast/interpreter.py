@@ -42,7 +42,7 @@ class Cursor(Struct):
 
 
 class Request(Struct):
-    """A semaphore's deferred DMA. One more than there are semaphores serves all other accesses."""
+    """A semaphore's deferred DMA. An extra one, the last, serves all other accesses."""
 
     window: int  # 1 + its first window, or 0
     origins: Annotated[NDArray[np.int64], (3, MAX_RANK)]

@@ -1,4 +1,4 @@
-"""XLA's maximum and minimum, for which −0 is less than +0. The ALU's return the second zero.
+"""XLA's maximum and minimum, for which −0 is less than +0. Of two zeros, the ALU gives the second.
 
 An imported program is traced with the ALU's, and then corrected. That is free where an operand's
 sign is known, as in a relu, and is left out where no result depends on it, as in a softmax.
