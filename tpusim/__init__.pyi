@@ -11,6 +11,7 @@ from .debugger.array_recorder import record_array as record_array
 from .debugger.debug import Debugger as Debugger
 from .debugger.debug import debug as debug
 from .errors import Error as Error
+from .errors import PortabilityWarning as PortabilityWarning
 from .importers.jaxpr import from_jax as from_jax
 from .importers.program_files import load as load
 from .importers.scalesim.run_topology import run_topology as run_topology

@@ -13,6 +13,10 @@ class CheckFailed(Error):
     """A program's own check of its results did not hold."""
 
 
+class PortabilityWarning(UserWarning):
+    """This runs here, but a real TPU would refuse it or may give garbage."""
+
+
 @contextmanager
 def prefixing_errors(origin: object) -> Iterator[None]:
     """Start any error's message with its origin, such as the file at fault."""

@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from types import FrameType
 from typing import Any
 
-from tpusim.errors import Error
+from tpusim.errors import Error, PortabilityWarning
 from tpusim.ir.graph import Source
 
 SCOPE: ContextVar[str] = ContextVar("scope", default="")
@@ -41,10 +41,15 @@ def located(error: Error, source: Source | None) -> Error:
     return error
 
 
-def warn(problem: str, source: Source | None = None) -> None:
+def warn(problem: str, source: Source | None = None, category: type[Warning] = UserWarning) -> None:
     """Of something that runs, though perhaps not as its author meant."""
     path, line, _ = source = source or user_source() or Source("tpusim", 0)
-    warnings.warn_explicit(f"{source}: {problem}", UserWarning, path, line, registry=_warned)
+    warnings.warn_explicit(f"{source}: {problem}", category, path, line, registry=_warned)
+
+
+def warn_portability(problem: str, source: Source | None = None) -> None:
+    """Of something that a real TPU would refuse, or for which it may give garbage."""
+    warn(problem, source, PortabilityWarning)
 
 
 @contextmanager

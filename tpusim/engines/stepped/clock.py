@@ -14,8 +14,9 @@ from tpusim.engines import control_instructions as instructions
 from tpusim.engines import faults
 from tpusim.engines.shared_state import NEVER, POISON, WORD, Control
 from tpusim.engines.stepped.dma import access_row, enqueue, land, serve
+from tpusim.engines.stepped.matrix import use_mxu
 from tpusim.engines.stepped.state import Core, Cycles, DmaEngines, Memories, Tiles
-from tpusim.engines.stepped.vector import access_memory, compute, use_mxu
+from tpusim.engines.stepped.vector import access_memory, compute
 from tpusim.jit import inlined, jit, wide
 from tpusim.memory.layout import LANES, MAX_RANK, VMEM
 from tpusim.memory.windows import LAST, Window, buffer_row

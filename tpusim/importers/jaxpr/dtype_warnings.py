@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
-from jax._src.core import jaxprs_in_params
 from jax.core import Atom
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
+from tpusim.importers.jaxpr.jax_internals import jaxprs_in_params
 from tpusim.importers.jaxpr.rule_table import RULES
 from tpusim.importers.jaxpr.source_info import source_of
 from tpusim.importers.jaxpr.translator import Traits

@@ -9,8 +9,6 @@ from operator import and_, or_
 from typing import Any, NamedTuple
 
 import numpy as np
-from jax._src.pallas.core import BlockMapping, GridMapping, Mesh
-from jax._src.state.types import AbstractRef, AccumEffect, WriteEffect
 from jax.core import ShapedArray
 from jax.experimental import pallas as pl
 from jax.extend.core import Jaxpr
@@ -18,6 +16,14 @@ from jax.extend.core import Jaxpr
 from tpusim import lang as tl
 from tpusim.compiler.vliw.grid_spans import core_spans
 from tpusim.importers.jaxpr import ref_rules
+from tpusim.importers.jaxpr.jax_internals import (
+    AbstractRef,
+    AccumEffect,
+    BlockMapping,
+    GridMapping,
+    Mesh,
+    WriteEffect,
+)
 from tpusim.importers.jaxpr.parameters import require_known_fields
 from tpusim.importers.jaxpr.ref_rules import as_declared, scratch_for, space_of, stored_type
 from tpusim.importers.jaxpr.translator import Traits, Translator, rules, unsupported

@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from jax._src.core import JaxprEqnContext
 from jax.core import ShapedArray
 
+from tpusim.importers.jaxpr.jax_internals import JaxprEqnContext
 from tpusim.importers.jaxpr.translator import Traits, rules, unsupported, without_parameters
 from tpusim.importers.jaxpr.values import Key, unpack_keys
 from tpusim.trace import hlo

@@ -3,15 +3,20 @@
 from collections.abc import Sequence
 
 import numpy as np
-from jax._src.state import TransformedRef
-from jax._src.state.indexing import NDIndexer
-from jax._src.state.types import AbstractRef, ReshapeTransform, Transform, TransposeTransform
 from jax.core import ShapedArray
 from jax.experimental import pallas as pl
 from jax.extend.core import Jaxpr
 from jax.tree_util import PyTreeDef
 
 from tpusim import lang as tl
+from tpusim.importers.jaxpr.jax_internals import (
+    AbstractRef,
+    NDIndexer,
+    ReshapeTransform,
+    Transform,
+    TransformedRef,
+    TransposeTransform,
+)
 from tpusim.importers.jaxpr.translator import Traits, Translator, rules, unsupported
 from tpusim.importers.jaxpr.values import JaxValue, Key, format_for, reshaped
 from tpusim.ir import Buffer, Shape, Space

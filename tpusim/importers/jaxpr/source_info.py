@@ -5,9 +5,9 @@ import traceback
 from functools import cache
 from pathlib import Path
 
-from jax._src.source_info_util import is_user_filename
 from jax.extend.core import JaxprEqn
 
+from tpusim.importers.jaxpr.jax_internals import is_user_filename
 from tpusim.ir import Source
 
 _PACKAGE = f"{Path(__file__).parents[2]}{os.sep}"
