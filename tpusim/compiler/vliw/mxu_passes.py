@@ -6,11 +6,26 @@ from operator import add
 import numpy as np
 
 from tpusim.chips import Chip
-from tpusim.ir import ops
-from tpusim.ir.builder import emit
+from tpusim.ir import Op, Region, Value, ops
+from tpusim.ir.builder import Rewrite, emit, inline, recording
 from tpusim.numerics.formats import BF16, F32, INT8
 from tpusim.numerics.precision import PASSES
 from tpusim.trace.tracer import Array
+
+
+class DotRewriter:
+    """For the dots of a region that is being traced again, with `values` as its map of values."""
+
+    def __init__(self, region: Region, chip: Chip, precision: str) -> None:
+        self.region, self.chip, self.precision = region, chip, precision
+        self.values: dict[Value, Value] = {}
+
+    def rewrite(self, dot: Op, then: Rewrite) -> tuple[Value, ...]:
+        """Trace the passes, and rewrite each new op with `then`."""
+        with recording(dot.operand_types, nested=True) as passes:
+            a, b = map(Array, passes.parameters)
+            passes.results = (as_passes(a, b, self.chip, self.precision).value,)
+        return inline(passes, dot.operands, then)
 
 
 def as_passes(a: Array, b: Array, chip: Chip, precision: str) -> Array:
