@@ -6,7 +6,7 @@ cannot change a value, or it is an error.
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 
 from tpusim.errors import Error
@@ -87,9 +87,16 @@ _FIELDS = {
 def require_known(
     primitive: str, rule: Callable[..., object], parameters: Mapping[str, object]
 ) -> None:
+    for error in unknown_parameters(primitive, rule, parameters):
+        raise error
+
+
+def unknown_parameters(
+    primitive: str, rule: Callable[..., object], parameters: Mapping[str, object]
+) -> Iterator[Error]:
     for name in sorted(parameters.keys() - _known(primitive, rule)):
         if name not in names_for(primitive, _ONLY_UNSET) or parameters[name]:
-            raise _unknown(name, f"the JAX primitive {primitive}")
+            yield _unknown(name, f"the JAX primitive {primitive}")
 
 
 def require_known_fields(record: object) -> None:
@@ -104,7 +111,7 @@ def require_known_fields(record: object) -> None:
 def _unknown(name: str, owner: str) -> Error:
     return Error(
         f"the parameter {name} of {owner} is not supported, and may change the result; leave it "
-        "out, or use a release of JAX 0.10 that does not set it"
+        "out, or use a release of JAX that does not set it"
     )
 
 

@@ -1,5 +1,6 @@
 """The rules of all the JAX primitives that are supported, and the translator that uses them."""
 
+from tpusim import lang as tl
 from tpusim.importers.jaxpr import (
     control_flow_rules,
     data_movement_rules,
@@ -12,7 +13,9 @@ from tpusim.importers.jaxpr import (
     ref_rules,
     uint32_rules,
 )
+from tpusim.importers.jaxpr.jax_internals import AbstractRef
 from tpusim.importers.jaxpr.translator import Translator
+from tpusim.ir import Buffer
 
 RULES = {
     **elementwise_rules.RULES,
@@ -25,4 +28,13 @@ RULES = {
     **ref_rules.RULES,
     **dma_rules.RULES,
 }
-TRANSLATOR = Translator(RULES, uint32_rules.OVERRIDES)
+
+
+def _placeholder_ref(aval: AbstractRef) -> tl.Ref:
+    scratch = ref_rules.scratch_for(aval)
+    return ref_rules.as_declared(
+        tl.Ref(Buffer("a ref", scratch.type, scratch.space, "scratch")), aval
+    )
+
+
+TRANSLATOR = Translator(RULES, uint32_rules.OVERRIDES, _placeholder_ref)

@@ -8,28 +8,37 @@ A rule takes the equation's operands, and as keywords its parameters and these:
 
 Its results are cast to the types that JAX declares. A parameter that the rule's signature does not
 name is an error, unless the `parameters` module lists it as harmless.
+
+An equation that is refused gives placeholders and the translation goes on, so that one error can
+list everything that a program lacks.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from enum import Flag, auto
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from jax.core import Atom
+from jax.core import Atom, ShapedArray
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
 from tpusim.errors import Error
 from tpusim.importers.jaxpr import values
-from tpusim.importers.jaxpr.parameters import require_known
+from tpusim.importers.jaxpr.jax_internals import AbstractRef, jaxprs_in_params
+from tpusim.importers.jaxpr.parameters import require_known, unknown_parameters
+from tpusim.importers.jaxpr.refusals import Refusals, misplaced, missing_rule, problems_of
+from tpusim.importers.jaxpr.refusals import unsupported as unsupported
 from tpusim.importers.jaxpr.source_info import source_of
 from tpusim.importers.jaxpr.values import JaxValue, Key, cast_to_aval, from_constant, is_empty
-from tpusim.ir.builder import active, sourced_from
-from tpusim.ir.source_locations import located
+from tpusim.ir import Source
+from tpusim.ir.builder import active, recording, sourced_from
 from tpusim.trace.numpy.float_bits import MAGNITUDE
 
 RuleFunction = Callable[..., Any]
+
+_LAUNCHES = ("pallas_call", "mpmd_map", "core_map")  # whose jaxprs are kernels
 
 
 class Traits(Flag):
@@ -57,38 +66,82 @@ def without_parameters(function: RuleFunction) -> RuleFunction:
     return lambda *operands, **_: function(*operands)
 
 
-def unsupported(what: str, fix: str) -> Error:
-    return Error(f"{what} is not supported; {fix}")
-
-
 @dataclass(frozen=True)
 class Translator:
     rules: Mapping[str, Rule]
     uint32_overrides: Mapping[str, RuleFunction]  # each also takes the `signed` rule function
+    placeholder_ref: Callable[[AbstractRef], JaxValue]
+    is_survey: bool = False  # whether it only looks for problems, in a jaxpr that no rule reached
 
-    def run(self, jaxpr: Jaxpr | ClosedJaxpr, arguments: Sequence[JaxValue]) -> list[Any]:
+    def run(self, jaxpr: Jaxpr | ClosedJaxpr, arguments: Sequence[JaxValue | None]) -> list[Any]:
         """The results of `jaxpr`. If it is not closed, its constants come first in `arguments`."""
+        constants: dict[Atom, Any] = {}
         if isinstance(jaxpr, ClosedJaxpr):
-            avals = [variable.aval for variable in jaxpr.jaxpr.constvars]
-            return self.run(jaxpr.jaxpr, [*map(from_constant, jaxpr.consts, avals), *arguments])
-        known = dict(zip((*jaxpr.constvars, *jaxpr.invars), arguments, strict=True))
+            constants = dict(zip(jaxpr.jaxpr.constvars, jaxpr.consts, strict=True))
+            jaxpr = jaxpr.jaxpr
+        inputs = jaxpr.invars if constants else (*jaxpr.constvars, *jaxpr.invars)
+        known: dict[Atom, JaxValue | None] = dict(zip(inputs, arguments, strict=True))
+        caller = active().pinned[-1] if active().pinned else None
+        errors: list[tuple[Error, Source | None]] = []
 
-        def read(atom: Atom) -> JaxValue:
+        def read(atom: Atom) -> JaxValue | None:
             return from_constant(atom.val, atom.aval) if isinstance(atom, Literal) else known[atom]
 
-        caller = active().pinned[-1] if active().pinned else None
+        for variable, constant in constants.items():
+            try:
+                known[variable] = from_constant(constant, variable.aval)
+            except Error as error:
+                errors.append((error, caller))
+                known[variable] = self._placeholder(variable)
         for equation in jaxpr.eqns:
             source = source_of(equation, caller)
-            try:
-                with sourced_from(source):
+            with sourced_from(source):
+                try:
                     results = self._apply(equation, list(map(read, equation.invars)))
-            except Error as error:
-                located(error, source)
-                raise
+                except Exception as error:
+                    if isinstance(error, Error):
+                        errors += [(each, source) for each in self._all_errors(equation, error)]
+                    elif not errors and not self.is_survey:  # or else a placeholder upset the rule
+                        raise
+                    results = list(map(self._placeholder, equation.outvars))
             known.update(zip(equation.outvars, results, strict=True))
+        if errors:
+            raise Refusals(problems_of(errors), jaxpr)
         return list(map(read, jaxpr.outvars))
 
-    def _apply(self, equation: JaxprEqn, operands: list[Any]) -> list[JaxValue]:
+    def _all_errors(self, equation: JaxprEqn, first: Error) -> Iterator[Error]:
+        """A rule stops at its first error, so look for the equation's others."""
+        yield first
+        if rule := self.rules.get(equation.primitive.name):
+            yield from unknown_parameters(equation.primitive.name, rule.function, equation.params)
+        yield from values.dtype_errors(x.aval for x in (*equation.invars, *equation.outvars))
+        in_kernel, source = active().in_kernel, active().pinned[-1]
+        in_kernel |= equation.primitive.name in _LAUNCHES
+        for body in jaxprs_in_params(equation.params):
+            if not isinstance(first, Refusals) or body is not first.jaxpr:
+                yield from self._survey(body, in_kernel, source)
+
+    def _survey(self, jaxpr: Jaxpr, in_kernel: bool, caller: Source | None) -> list[Error]:
+        inputs = (*jaxpr.constvars, *jaxpr.invars)
+        errors = values.dtype_errors(x.aval for x in inputs)
+        with recording(in_kernel=in_kernel), sourced_from(caller):
+            try:
+                replace(self, is_survey=True).run(jaxpr, list(map(self._placeholder, inputs)))
+            except Error as error:
+                errors.append(error)
+        return errors
+
+    def _placeholder(self, variable: Atom) -> JaxValue | None:
+        """A value that nothing computes, or `None` if the machine has no such type."""
+        aval = variable.aval
+        with suppress(Error):
+            if isinstance(aval, AbstractRef):
+                return self.placeholder_ref(aval)
+            if isinstance(aval, ShapedArray):
+                return values.placeholder(aval)
+        return None
+
+    def _apply(self, equation: JaxprEqn, operands: list[Any]) -> list[JaxValue | None]:
         name = equation.primitive.name
         avals_in = [atom.aval for atom in equation.invars]
         avals_out = [atom.aval for atom in equation.outvars]
@@ -96,8 +149,11 @@ class Translator:
             avals_out = list(map(values.with_stand_in, avals_out))
         if avals_out and all(map(is_empty, avals_out)) and not equation.effects:
             return [cast_to_aval(None, aval) for aval in avals_out]
-        function, traits, index_operands = self._rule_for(name)
+        function, traits, index_operands = self._rule_for(equation)
         require_known(name, function, equation.params)
+        # A survey has no grid for a rule such as that of `program_id` to ask about.
+        if any(x is None for x in operands) or (self.is_survey and not operands):
+            raise Refusals({})
         for at in range(len(operands))[index_operands]:
             if values.is_uint32(avals_in[at]) and not is_empty(avals_in[at]):
                 # An index of 2**31 or more looks negative as an int32. It is past any array's end.
@@ -121,13 +177,10 @@ class Translator:
             return list(map(cast_to_aval, map(Key, *words), avals_out))
         return list(map(cast_to_aval, call(*operands) or (), avals_out))
 
-    def _rule_for(self, name: str) -> Rule:
+    def _rule_for(self, equation: JaxprEqn) -> Rule:
+        name, in_kernel = equation.primitive.name, active().in_kernel
         if (rule := self.rules.get(name)) is None:
-            raise unsupported(
-                f"the JAX primitive {name}", "compute it before the run, or from others"
-            )
-        in_kernel = active().in_kernel
+            raise missing_rule(equation, in_kernel)
         if (Traits.GRAPH_ONLY if in_kernel else Traits.KERNEL_ONLY) in rule.traits:
-            place = "in" if in_kernel else "outside"
-            raise Error(f"the JAX primitive {name} is not supported {place} a Pallas kernel")
+            raise misplaced(name, in_kernel)
         return rule

@@ -4,6 +4,7 @@ Most are `Array`s, and a kernel's refs are `Ref`s. A uint32 is the int32 with th
 random key is a pair of those, and an array with no elements stays a NumPy array.
 """
 
+from collections.abc import Iterable
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
@@ -11,8 +12,9 @@ import numpy as np
 from jax.core import AbstractValue, ShapedArray
 
 from tpusim.errors import Error
+from tpusim.ir import Shape, Value
 from tpusim.ir.builder import active
-from tpusim.numerics.formats import FORMATS, Format, HostArray, format_of
+from tpusim.numerics.formats import FORMATS, INT32, Format, HostArray, format_of
 from tpusim.trace.data_movement import broadcast_to, reshape
 from tpusim.trace.promotion import as_value
 from tpusim.trace.tracer import Array, ShapeLike, Traced
@@ -92,11 +94,22 @@ def is_empty(x: object) -> bool:
 
 def format_for(aval: ShapedArray) -> Format:
     if (name := aval.dtype.name) not in _FORMATS:
-        raise Error(
-            f"the machine has no dtype {name}; use float32, bfloat16, float8_e4m3fn, "
-            "float8_e5m2, int32, int8 or bool"
-        )
+        raise _no_dtype(aval.dtype)
     return _FORMATS[name]
+
+
+def dtype_errors(avals: Iterable[AbstractValue]) -> list[Error]:
+    """An error for each array or ref whose NumPy dtype the machine lacks."""
+    dtypes = [getattr(aval, "dtype", None) for aval in avals if not is_empty(aval)]
+    return [_no_dtype(x) for x in dtypes if isinstance(x, np.dtype) and x.name not in _FORMATS]
+
+
+def _no_dtype(dtype: np.dtype[np.generic]) -> Error:
+    fix = "keep the real and imaginary parts as two arrays of float32"
+    if not jax.dtypes.issubdtype(dtype, np.complexfloating):
+        is_float = jax.dtypes.issubdtype(dtype, np.floating)
+        fix = f"use one of {', '.join(x.dtype.name for x in FORMATS if x.is_float == is_float)}"
+    return Error(f"the machine has no dtype {dtype}; {fix}")
 
 
 def with_stand_in(aval: ShapedArray) -> ShapedArray:
@@ -128,3 +141,11 @@ def cast_to_aval(x: Any, aval: ShapedArray) -> JaxValue:
 
 def zeros(aval: ShapedArray) -> JaxValue:
     return cast_to_aval(Key(0, 0) if is_key(aval.dtype) else 0, aval)
+
+
+def placeholder(aval: ShapedArray) -> JaxValue:
+    """Unlike zeros it is not a constant, so no branch that depends on it is left out."""
+    if is_empty(aval):
+        return zeros(aval)
+    array = Array(Value(Shape(aval.shape, INT32 if is_key(aval.dtype) else format_for(aval))))
+    return Key(array, array) if is_key(aval.dtype) else array
