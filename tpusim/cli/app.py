@@ -13,7 +13,7 @@ from typer import Argument, Option
 from tpusim import __version__
 from tpusim.cli import fleet, pod
 from tpusim.cli.embed import embed
-from tpusim.cli.options import AsJson, Engine, Precision, file_option
+from tpusim.cli.options import AsJson, Engine, Precision, Strict, file_option
 from tpusim.cli.scalesim import require_whole_chip, run_layers
 from tpusim.cli.terminal import rendered, show, show_error, show_json
 from tpusim.cli.tune import tune
@@ -125,6 +125,7 @@ def run(
     precision: Precision = "default",
     cores: Cores = None,
     no_fuse: NoFuse = False,
+    strict: Strict = False,
     profile: Annotated[
         bool, Option("--profile", help="Show the cycles of each source line.")
     ] = False,
@@ -155,7 +156,7 @@ def run(
     from tpusim.cli.run import Request, run_and_report
 
     options = dict(chip=chip, engine=engine, precision=precision, cores=cores, fuse=not no_fuse)
-    job = Job(program, inputs or [], settings or [], dtype, options)
+    job = Job(program, inputs or [], settings or [], dtype, options | {"strict": strict})
     request = Request(
         job,
         check=check,
@@ -184,6 +185,7 @@ def step(
     precision: Precision = "default",
     cores: Cores = None,
     no_fuse: NoFuse = False,
+    strict: Strict = False,
 ) -> None:
     """Step through a program, with commands from the terminal or a pipe. Type help for them."""
     if is_topology(program):
@@ -193,7 +195,7 @@ def step(
     from tpusim.cli.program_arguments import Job
     from tpusim.cli.step import step_through
 
-    options = {"chip": chip, "precision": precision, "cores": cores, "fuse": not no_fuse}
+    options = dict(chip=chip, precision=precision, cores=cores, fuse=not no_fuse, strict=strict)
     if not step_through(Job(program, inputs or [], settings or [], dtype, options)):
         raise typer.Exit(BAD_INPUT)
 

@@ -15,6 +15,7 @@ Precision = Annotated[
     str, Option(metavar="default|high|highest", help="1, 3 or 6 passes for f32 operands.")
 ]
 Engine = Annotated[str, Option(metavar="fast|stepped", help="Stepped simulates every clock.")]
+Strict = Annotated[bool, Option("--strict", help="Make an error of what a real TPU would refuse.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON alone.")]
 Plot = Annotated[Path | None, Option("--plot", metavar="FILE", help="Save a plot: .png or .svg.")]
 

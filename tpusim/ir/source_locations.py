@@ -1,19 +1,36 @@
-"""Finds the user's line, for ops to remember and for errors to start with."""
+"""Finds the user's line, for ops to remember and for errors and warnings to start with."""
 
 import sys
 import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import lru_cache, wraps
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 from tpusim.errors import Error, PortabilityWarning
 from tpusim.ir.graph import Source
 
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+
+
+class Finding(NamedTuple):
+    """What a portability warning says."""
+
+    problem: str
+    source: Source
+
+    def __str__(self) -> str:
+        return f"{self.source}: {self.problem}"
+
+
 SCOPE: ContextVar[str] = ContextVar("scope", default="")
 
+_COLLECTED: ContextVar[list[Finding] | None] = ContextVar("collected", default=None)
+_NOWHERE = Source("tpusim", 0)
 _NOT_USER_CODE = frozenset({"tpusim", "numpy", "contextlib", "inspect"})
 # What Python and NumPy raise when a function is called wrongly.
 _MISUSE = (TypeError, AttributeError, ValueError, LookupError, ArithmeticError)
@@ -43,13 +60,53 @@ def located(error: Error, source: Source | None) -> Error:
 
 def warn(problem: str, source: Source | None = None, category: type[Warning] = UserWarning) -> None:
     """Of something that runs, though perhaps not as its author meant."""
-    path, line, _ = source = source or user_source() or Source("tpusim", 0)
+    path, line, _ = source = source or user_source() or _NOWHERE
     warnings.warn_explicit(f"{source}: {problem}", category, path, line, registry=_warned)
 
 
 def warn_portability(problem: str, source: Source | None = None) -> None:
     """Of something that a real TPU would refuse, or for which it may give garbage."""
-    warn(problem, source, PortabilityWarning)
+    if (collected := _COLLECTED.get()) is None:
+        warn(problem, source, PortabilityWarning)
+    else:
+        collected.append(Finding(problem, source or user_source() or _NOWHERE))
+
+
+@contextmanager
+def collected_warnings() -> Iterator[list[Finding]]:
+    """Portability warnings inside go to this list, and are not shown."""
+    token = _COLLECTED.set(found := list[Finding]())
+    try:
+        yield found
+    finally:
+        _COLLECTED.reset(token)
+
+
+class Cached(Protocol[T_co]):
+    def __call__(self, *args: object, **keywords: object) -> T_co: ...
+    def cache_clear(self) -> None: ...
+
+
+def cache_with_warnings(maxsize: int) -> Callable[[Callable[..., T]], Cached[T]]:
+    """A typed `lru_cache` whose hits repeat the portability warnings of the first call."""
+
+    def decorate(function: Callable[..., T]) -> Cached[T]:
+        @lru_cache(maxsize, typed=True)
+        def cached(*args: object, **keywords: object) -> tuple[T, list[Finding]]:
+            with collected_warnings() as found:
+                return function(*args, **keywords), found
+
+        @wraps(function)
+        def repeating(*args: object, **keywords: object) -> T:
+            result, found = cached(*args, **keywords)
+            for finding in found:
+                warn_portability(*finding)
+            return result
+
+        vars(repeating)["cache_clear"] = cached.cache_clear
+        return cast(Cached[T], repeating)
+
+    return decorate
 
 
 @contextmanager

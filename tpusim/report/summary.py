@@ -53,6 +53,8 @@ def summary(
         _breakdown(run, ascii_only),
         labelled("Bound by", BOUNDS.get(run["bound"]) or run["bound"]),
     ]
+    if warnings := run.get("warnings"):  # which a stored result may lack
+        sections.append([line for each in warnings for line in labelled("Warning", each)])
     if check is not None:
         sections.append(_check(check, cast))
     return "\n\n".join("\n".join(lines) for lines in sections)

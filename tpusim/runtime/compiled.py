@@ -18,10 +18,12 @@ from tpusim.engines.dma_queues import DmaQueues
 from tpusim.engines.kernel_launch import KernelLaunch
 from tpusim.ir import Kernel, Op, Region, Shape, Space, Value
 from tpusim.ir.printer import graph_text, kernel_text
+from tpusim.ir.source_locations import Finding, collected_warnings
 from tpusim.numerics.formats import HostArray
 from tpusim.profiler.op_rows import OpRow, op_rows
 from tpusim.report.fused_graph import graph_svg
 from tpusim.runtime.options import Options, check_options
+from tpusim.runtime.warning_log import WarningLog
 from tpusim.trace import arguments
 from tpusim.trace.arguments import Rebuild, admit_arguments, flat_program
 from tpusim.trace.graph_tracer import trace, trace_library
@@ -38,6 +40,7 @@ class Compiled:
     _programs: Mapping[Op, Program] = field(repr=False)
     _rebuild: Rebuild = field(repr=False)
     _fn: arguments.Program = field(repr=False)
+    _findings: tuple[Finding, ...] = field(repr=False)  # from tracing and compiling
 
     @cached_property
     def graph(self) -> str:
@@ -101,15 +104,20 @@ def compile_for(fn: arguments.Program, args: Sequence[Argument], options: Option
 
 def lower_for(fn: arguments.Program, args: Sequence[Argument], options: Options) -> Compiled:
     """The program as kernels, none of which has its instructions yet."""
-    traced, rebuild = trace(fn, args, options.target)
+    log = WarningLog(options.strict)
+    with log.recording():
+        traced, rebuild = trace(fn, args, options.target)
     cost_model = _Simulation(options.chip, options.precision, options.cores)
-    lowered = driver.lower_graph(traced, cost_model, merge=options.fuse)
-    return Compiled(traced, lowered, {}, rebuild, fn)
+    with collected_warnings():  # the kernels that it writes and tries are not the user's
+        lowered = driver.lower_graph(traced, cost_model, merge=options.fuse)
+    return Compiled(traced, lowered, {}, rebuild, fn, log.findings)
 
 
 def with_programs(compiled: Compiled, options: Options) -> Compiled:
-    programs = driver.compile_launches(compiled._lowered, options.chip, options.precision)
-    return replace(compiled, _programs=programs)
+    log = WarningLog(options.strict, compiled._findings)
+    with log.recording():
+        programs = driver.compile_launches(compiled._lowered, options.chip, options.precision)
+    return replace(compiled, _programs=programs, _findings=log.findings)
 
 
 @dataclass(frozen=True)

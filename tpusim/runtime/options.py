@@ -20,6 +20,7 @@ class Options:
     precision: str
     cores: int
     fuse: bool = True
+    strict: bool = False
 
     @property
     def target(self) -> Target:
@@ -32,10 +33,11 @@ def check_options(
     precision: str = "default",
     fuse: bool = True,
     cores: int | None = None,
+    strict: bool = False,
     **unknown: object,
 ) -> Options:
     for name in unknown:
-        known = ("chip", "engine", "precision", "fuse", "cores")
+        known = ("chip", "engine", "precision", "fuse", "cores", "strict")
         raise Error(f"unknown option {name!r}; {suggest(name, known)}")
     checks = ("engine", engine, ENGINES), ("precision", precision, tuple(PASSES))
     for what, given, choices in checks:
@@ -45,4 +47,4 @@ def check_options(
     cores = machine.cores if cores is None else cores
     if not isinstance(cores, int | np.integer) or not 1 <= cores <= machine.cores:
         raise Error(f"cores is {cores!r}; on {machine.name} it can be from 1 to {machine.cores}")
-    return Options(machine, engine, precision, int(cores), bool(fuse))
+    return Options(machine, engine, precision, int(cores), bool(fuse), bool(strict))

@@ -17,6 +17,7 @@ from tpusim.engines.replay import Replay
 from tpusim.errors import Error
 from tpusim.io.outputs import atomic_write
 from tpusim.ir import Op, Shape
+from tpusim.ir.source_locations import collected_warnings
 from tpusim.profiler.advice import Advice, Runner, Timed, advise
 from tpusim.profiler.energy import count_work, estimate_energy
 from tpusim.profiler.line_profile import Profile, listing_of, make_profile
@@ -67,6 +68,7 @@ class Result:
     kernels: tuple[KernelRun, ...] = field(repr=False)
     ops: tuple[OpRow, ...] = field(repr=False)
     sparsecore: tuple[SparseRun, ...] = field(repr=False)  # a job for each batch of lookups
+    warnings: tuple[str, ...] = field(default=(), repr=False)  # each `PortabilityWarning`, once
     _resident_bytes: dict[str, int] = field(repr=False)  # for arrays kept in VMEM and in CMEM
     _starts: tuple[int, ...] = field(repr=False)  # of each kernel
     _output_types: tuple[Shape, ...] = field(repr=False)
@@ -152,6 +154,7 @@ class Result:
                 for row in self.ops
             ],
             "sparsecore": [{"start": job.start} | job.record.to_dict() for job in self.sparsecore],
+            "warnings": list(self.warnings),
         }
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
@@ -186,7 +189,8 @@ class Result:
 
     def _timeline(self, max_slices: int) -> Timeline:
         jobs = [(job.start, job.record) for job in self.sparsecore]
-        return make_timeline(self._runs, self._starts, jobs, max_slices)
+        with collected_warnings():  # the run has given them
+            return make_timeline(self._runs, self._starts, jobs, max_slices)
 
     @property
     def _timed(self) -> Timed:

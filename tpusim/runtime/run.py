@@ -10,6 +10,7 @@ import numpy as np
 
 from tpusim.chips import ChipLike
 from tpusim.ir import Shape, Value
+from tpusim.ir.source_locations import collected_warnings
 from tpusim.numerics.formats import Format, format_of
 from tpusim.profiler.advice import Timed
 from tpusim.runtime.compiled import Argument, Compiled, compile_for
@@ -17,6 +18,7 @@ from tpusim.runtime.execution import Execution
 from tpusim.runtime.options import Options, check_options
 from tpusim.runtime.result import Result, summarize
 from tpusim.runtime.timing_inputs import may_affect_timing
+from tpusim.runtime.warning_log import WarningLog
 from tpusim.trace.arguments import Program, admit_arguments, flat_program
 
 
@@ -28,6 +30,7 @@ def run(
     precision: str = "default",
     fuse: bool = True,
     cores: int | None = None,
+    strict: bool = False,
 ) -> Result:
     """Run `fn(*args)` on a simulated chip.
 
@@ -35,19 +38,27 @@ def run(
     "default", "high" or "highest": 1, 3 or 6 bf16 passes for f32 operands. Without `fuse`, each op
     of a NumPy function is a kernel of its own. `cores` is the number of TensorCores to use, all by
     default. An argument may be a tuple, list or dict of arrays. If any array is a `Shape`, the run
-    gives timing alone.
+    gives timing alone. With `strict`, each `PortabilityWarning` is an `Error`.
     """
     fn, args = flat_program(fn, args)
-    options, admitted = check_options(chip, engine, precision, fuse, cores), admit_arguments(args)
+    options = check_options(chip, engine, precision, fuse, cores, strict)
+    admitted = admit_arguments(args)
     return execute(compile_for(fn, admitted, options), admitted, options)
 
 
 def execute(compiled: Compiled, args: Sequence[Argument], options: Options) -> Result:
-    return result_of(Execution(compiled, args, options).run())
+    log = WarningLog(options.strict, compiled._findings)
+    with log.recording():
+        finished = Execution(compiled, args, options).run()
+    return result_of(finished, log)
 
 
-def result_of(finished: Execution) -> Result:
-    return summarize(finished, Rerun(finished))
+def result_of(finished: Execution, log: WarningLog | None = None) -> Result:
+    """`log` has the warnings of the execution so far."""
+    log = log or WarningLog(finished.options.strict, finished.compiled._findings)
+    with log.recording():
+        result = summarize(finished, Rerun(finished))
+    return replace(result, warnings=tuple(map(str, log.findings)))
 
 
 class Rerun:
@@ -84,8 +95,9 @@ class Rerun:
             Shape(arg.shape, dtype) if dtype and _is_float_matrix(arg) else arg
             for arg in self._args
         ]
-        compiled = compile_for(partial(self._fn, **keywords), args, options)
-        return summarize(Execution(compiled, args, options).run(), None)._timed
+        with collected_warnings():
+            compiled = compile_for(partial(self._fn, **keywords), args, options)
+            return summarize(Execution(compiled, args, options).run(), None)._timed
 
 
 def _stand_in(arg: Argument, parameter: Value, compiled: Compiled) -> Argument:
