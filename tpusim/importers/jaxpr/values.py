@@ -5,13 +5,14 @@ random key is a pair of those, and an array with no elements stays a NumPy array
 """
 
 from collections.abc import Iterable
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import jax
 import numpy as np
 from jax.core import AbstractValue, ShapedArray
 
 from tpusim.errors import Error
+from tpusim.importers.jaxpr.jax_internals import AbstractRef
 from tpusim.ir import Shape, Value
 from tpusim.ir.builder import active
 from tpusim.numerics.formats import FORMATS, INT32, Format, HostArray, format_of
@@ -128,6 +129,8 @@ def from_constant(constant: jax.typing.ArrayLike, aval: AbstractValue) -> JaxVal
 
 def cast_to_aval(x: Any, aval: ShapedArray) -> JaxValue:
     """Cast and broadcast a rule's result to the type that JAX declares for it."""
+    if isinstance(aval, AbstractRef):
+        return cast(JaxValue, x)
     if is_empty(aval):
         return np.empty(aval.shape, np.int32 if is_key(aval.dtype) else aval.dtype)
     if is_key(aval.dtype):
