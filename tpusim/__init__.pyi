@@ -10,6 +10,7 @@ from .chips import chip as chip
 from .debugger.array_recorder import record_array as record_array
 from .debugger.debug import Debugger as Debugger
 from .debugger.debug import debug as debug
+from .emulator.emulate import emulate as emulate
 from .errors import Error as Error
 from .errors import PortabilityWarning as PortabilityWarning
 from .importers.jaxpr import from_jax as from_jax

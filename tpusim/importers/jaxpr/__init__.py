@@ -1,13 +1,14 @@
 """Programs from JAX functions, Pallas kernels included. JAX is imported on first use."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import wraps
 from typing import Any
 
 from tpusim.errors import Error
 from tpusim.ir.builder import is_tracing
 
-__all__ = ["from_jax"]
+__all__ = ["from_jax", "needing_jax"]
 
 
 def from_jax(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -18,10 +19,8 @@ def from_jax(fn: Callable[..., Any]) -> Callable[..., Any]:
     """
     if not callable(fn):
         raise Error(f"from_jax takes a function, such as jax.nn.relu, not {type(fn).__name__}")
-    try:
+    with needing_jax("from_jax"):
         from tpusim.importers.jaxpr import jax_function, pytrees
-    except ImportError as error:
-        raise Error(f"from_jax needs JAX; run: pip install 'jax==0.10.*' ({error})") from error
 
     @wraps(fn, updated=())
     def program(*args: Any, **keywords: Any) -> Any:
@@ -29,3 +28,12 @@ def from_jax(fn: Callable[..., Any]) -> Callable[..., Any]:
 
     vars(program)["flatten_tree"] = pytrees.flatten_tree
     return program
+
+
+@contextmanager
+def needing_jax(feature: str) -> Iterator[None]:
+    """Around the import of a module that imports JAX."""
+    try:
+        yield
+    except ImportError as error:
+        raise Error(f"{feature} needs JAX; run: pip install 'jax==0.10.*' ({error})") from error

@@ -10,27 +10,27 @@ from jax.core import ShapedArray
 from jax.experimental.pallas import tpu as pltpu
 from jax.extend.core import ClosedJaxpr
 from jax.interpreters.partial_eval import dce_jaxpr
-from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
 
 from tpusim.errors import Error
 from tpusim.importers.jaxpr.dtype_warnings import needs_stand_ins, warn_of_64_bits
 from tpusim.importers.jaxpr.pytrees import TypedLeaf
 from tpusim.importers.jaxpr.rule_table import TRANSLATOR
 from tpusim.importers.jaxpr.source_info import raised_at
+from tpusim.importers.jaxpr.tpu_device import on_chip
 from tpusim.importers.jaxpr.values import STAND_INS, Key, is_empty, is_key, unpack_keys
 from tpusim.importers.xla.signed_zeros import with_ordered_zeros
 from tpusim.ir.builder import sourced_from
 from tpusim.ir.source_locations import located, user_source
-from tpusim.trace.context import TARGET
 from tpusim.trace.tracer import Array, DuckArray
 
-_DEVICE_KINDS = {"v7": "TPU7x"}  # where JAX's name for a chip is not "TPU " and ours
+# Whether kernels go to Pallas' interpreter, even inside `emulate`.
+INTERPRETING = jax.make_user_context(False)
 
 
 def interpret(fn: Callable[..., Any], args: tuple[object, ...], keywords: dict[str, object]) -> Any:
     # On NumPy arrays, `x.sum()` and `x @ w` would be computed by NumPy.
     args = jax.tree.map(lambda x: jax.numpy.asarray(x) if isinstance(x, np.ndarray) else x, args)
-    with pltpu.force_tpu_interpret_mode(), _on_device("v5e", 1):
+    with pltpu.force_tpu_interpret_mode(), INTERPRETING(True), on_chip():
         return fn(*args, **keywords)
 
 
@@ -59,7 +59,7 @@ def trace(fn: Callable[..., Any], args: tuple[object, ...], keywords: dict[str, 
         found = TRANSLATOR.run(jaxpr, [unpack_keys(x) if is_key(t.dtype) else x for x, t in pairs])
         return [np.stack(x, -1) if isinstance(x, Key) else x for x in found if not is_empty(x)]
 
-    with sourced_from(caller):
+    with sourced_from(caller), on_chip():
         results = iter(with_ordered_zeros(translated, [x.array for x in inputs]))
     return jax.tree.structure(returned).unflatten(
         np.empty(aval.shape, aval.dtype) if is_empty(aval) else _typed(next(results), aval)
@@ -69,9 +69,8 @@ def trace(fn: Callable[..., Any], args: tuple[object, ...], keywords: dict[str, 
 
 def _jaxpr_of(fn: Callable[..., Any], types: list[jax.ShapeDtypeStruct]) -> tuple[ClosedJaxpr, Any]:
     """The jaxpr, without dead code such as a gradient's unused residuals, and the results' tree."""
-    target = TARGET.get(None)
     try:
-        with _on_device(target.chip.name, target.cores) if target else _on_device("v5e", 1):
+        with on_chip():
             closed, returned = jax.make_jaxpr(fn, return_shape=True)(*types)
     except Error:
         raise
@@ -81,12 +80,6 @@ def _jaxpr_of(fn: Callable[..., Any], types: list[jax.ShapeDtypeStruct]) -> tupl
         raise located(problem, raised_at(error)) from error
     jaxpr, _ = dce_jaxpr(closed.jaxpr, True, instantiate=True)
     return ClosedJaxpr(jaxpr, closed.consts), returned
-
-
-def _on_device(chip: str, cores: int) -> use_abstract_mesh:
-    """A context in which `pltpu.get_tpu_info` describes the chip."""
-    device = AbstractDevice(_DEVICE_KINDS.get(chip, f"TPU {chip}"), cores, "tpu")
-    return use_abstract_mesh(AbstractMesh((), (), abstract_device=device))
 
 
 def _type_of(leaf: TypedLeaf) -> jax.ShapeDtypeStruct:

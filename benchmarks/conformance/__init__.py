@@ -1,0 +1,1 @@
+"""How much of other projects' code runs here: `python -m benchmarks.conformance`."""

@@ -1,0 +1,53 @@
+"""One call of a Pallas kernel in a JAX program: compiled once, and run at each launch."""
+
+from collections.abc import Mapping, Sequence
+
+import jax
+import numpy as np
+from jax.core import ShapedArray
+from jax.extend.core import Primitive
+
+from tpusim.importers.jaxpr import from_jax
+from tpusim.importers.jaxpr.values import is_key
+from tpusim.numerics.formats import HostArray
+from tpusim.runtime.compiled import compile_for
+from tpusim.runtime.options import Options
+from tpusim.runtime.result import Result
+from tpusim.runtime.run import execute
+from tpusim.trace.arguments import admit_arguments, flat_program
+
+
+class Launcher:
+    """It takes and gives arrays as XLA holds them, so a random key is its words."""
+
+    def __init__(
+        self,
+        primitive: Primitive,
+        parameters: Mapping[str, object],
+        avals: Sequence[ShapedArray],
+        options: Options,
+    ) -> None:
+        def call(*arrays: jax.Array) -> list[jax.Array]:
+            operands = [
+                jax.random.wrap_key_data(x, dtype=aval.dtype) if is_key(aval.dtype) else x
+                for x, aval in zip(arrays, avals, strict=True)
+            ]
+            results = primitive.bind(*operands, **{**parameters, "interpret": False})
+            return [jax.random.key_data(x) if is_key(x.dtype) else x for x in results]
+
+        self._program, self._options = from_jax(call), options
+        zeros = [np.broadcast_to(np.zeros((), x.dtype), x.shape) for x in map(as_stored, avals)]
+        program, leaves = flat_program(self._program, zeros)
+        self._compiled = compile_for(program, admit_arguments(leaves), options)
+
+    def __call__(self, arrays: Sequence[HostArray]) -> Result:
+        # XLA reuses its buffers, and a result may keep an input to replay the run.
+        _, leaves = flat_program(self._program, [np.array(x) for x in arrays])
+        return execute(self._compiled, admit_arguments(leaves), self._options)
+
+
+def as_stored(aval: ShapedArray) -> ShapedArray:
+    if not is_key(aval.dtype):
+        return aval
+    words = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(aval.shape, aval.dtype))
+    return ShapedArray(words.shape, words.dtype)
