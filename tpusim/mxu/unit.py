@@ -23,8 +23,9 @@ from tpusim.structs import Struct, StructArray
 
 Poison = NDArray[np.uint8]
 
-OPERAND_ROWS, OPERAND_LANES = 32, 128  # a vreg of the narrowest format, unpacked
+OPERAND_ROWS, OPERAND_LANES = 32, 128  # the most in one push: half of a vreg of a 4-bit format
 RESULT_ROWS = 8
+TRANSPOSED_COST = 2  # times the weight port's usual cycles
 
 REFUSALS: list[str] = []
 
@@ -44,7 +45,7 @@ WEIGHTS_NOT_LOADED = _code("the weights switch while the weight port is still bu
 SECOND_PUSH = _code("rows are pushed twice in one cycle")
 STILL_STREAMING = _code("rows are launched while earlier ones are still entering the MXU")
 FIFO_FULL = _code("the result FIFO has no room for the rows launched")
-SECOND_POP = _code("results are popped twice in one cycle")
+SECOND_POP = _code("results are popped too often in one cycle")
 RESULT_NOT_READY = _code("results are popped before they have come out of the MXU")
 
 
@@ -57,6 +58,7 @@ class Ports(Struct):
     stream_free: int
     push_free: int
     pop_free: int
+    pops: int  # in the cycle `pop_free`, so far
     # The block of PEs that the weight port is writing.
     to_row: int
     weight_rows: int
@@ -89,11 +91,11 @@ def make_mxus(
     ports["weights_per_cycle"] = weights_per_cycle
     ports["fifo_rows"] = fifo_rows
     ports["ring_rows"] = ring_rows
-    transfer_shape = min(OPERAND_ROWS, size), min(OPERAND_LANES, size)
+    side = min(OPERAND_LANES, size)  # of the block of PEs that a push may reach, transposed or not
     return Mxus(
-        mesh=make_mesh(count, size, size, max_lanes, transfer_shape, HOLD_WEIGHTS),
+        mesh=make_mesh(count, size, size, max_lanes, (side, side), HOLD_WEIGHTS),
         ports=ports,
-        words=np.zeros((count, ring_rows + OPERAND_ROWS, size), np.int32),
+        words=np.zeros((count, ring_rows + side, size), np.int32),
         poison=np.zeros((count, ring_rows + size + 1, size), np.uint8),
     )
 
@@ -111,19 +113,27 @@ def push_weights(
     lanes: int,
     to_row: int,
     to_col: int,
+    transposed: bool = False,
 ) -> int:
     """Send a block to the shadow registers. The write is issued in the port's last busy cycle."""
     port, size = mxus.ports[unit], mxus.words.shape[2]
-    if not _fits(row, to_row, rows, OPERAND_ROWS, size):
+    if not _fits(row, to_col if transposed else to_row, rows, OPERAND_ROWS, size):
         return OUT_OF_RANGE
-    if not _fits(lane, to_col, lanes, OPERAND_LANES, size):
+    if not _fits(lane, to_row if transposed else to_col, lanes, OPERAND_LANES, size):
         return OUT_OF_RANGE
     if now < port.weights_free:
         return WEIGHT_PORT_BUSY
-    port.weights_free = now + _ceil_div(rows * lanes, port.weights_per_cycle)
-    port.to_row, port.weight_rows = to_row, rows
-    port.to_col, port.weight_cols = to_col, lanes
-    base = port.ring_rows
+    cost = TRANSPOSED_COST if transposed else 1
+    port.weights_free = now + _ceil_div(cost * rows * lanes, port.weights_per_cycle)
+    port.to_row, port.to_col, base = to_row, to_col, port.ring_rows
+    if transposed:
+        port.weight_rows, port.weight_cols = lanes, rows
+        for i in range(rows):
+            for j in range(lanes):
+                mxus.words[unit, base + j, i] = words[row + i, lane + j]
+                mxus.poison[unit, base + to_row + j, to_col + i] = poison[row + i, lane + j]
+        return OK
+    port.weight_rows, port.weight_cols = rows, lanes
     for i in range(rows):
         copy_run(words[row + i], lane, mxus.words[unit, base + i], 0, lanes)
         copy_run(poison[row + i], lane, mxus.poison[unit, base + to_row + i], to_col, lanes)
@@ -193,6 +203,7 @@ def pop(
     lane: int,
     lanes: int,
     release: bool,
+    pops_per_cycle: int = 1,
 ) -> int:
     """Read columns of the oldest 8 result rows, and perhaps drop those rows."""
     port = mxus.ports[unit]
@@ -202,7 +213,8 @@ def pop(
         return SECOND_POP
     if port.emerged - port.released < RESULT_ROWS:
         return RESULT_NOT_READY
-    port.pop_free = now + 1
+    port.pops = port.pops + 1 if now == port.pop_free else 1
+    port.pop_free, port.pops = now + port.pops // pops_per_cycle, port.pops % pops_per_cycle
     for i in range(RESULT_ROWS):
         place = (port.released + i) % port.ring_rows
         copy_run(mxus.words[unit, place], from_col, words[i], lane, lanes)

@@ -2,7 +2,7 @@
 
 A pass is `pass_rows` consecutive values of k. Its sum starts at +0 and takes its products by fused
 multiply-add, in k order. The result starts at +0 and adds the passes, in k order. A subnormal is
-flushed when it leaves a pass, and after each of those additions.
+flushed when it enters a pass or leaves one, and after each of those additions.
 
 A *block* of `b`, a whole number of passes deep, is packed into *panels* as wide as a tile, and
 stays in the L2 cache. A *strip* of `a`, as tall as a tile, stays in L1 and meets each panel.
@@ -41,8 +41,8 @@ def gemm(
 ) -> None:
     """Overwrite `out` (m×n) with `a` (m×k) times `b` (k×n), all row-major words.
 
-    With `integer`, the operands are in int8's range and the passes add in wrapping int32. A pass
-    of up to 1024 such products stays within 2**24, so it is exact in float32.
+    With `integer`, the passes add in wrapping int32. The compiler keeps the sums of a pass within
+    2**24, so that they are exact in float32.
     """
     block_depth = min(k, max(_BLOCK_DEPTH // pass_rows, 1) * pass_rows)
     # The extra row keeps the panels from competing for the same cache sets while they are packed.

@@ -95,9 +95,9 @@ class _Rows:
             with as_integers:
                 builder.store(builder.add(total, builder.fptosi(sums, self.words)), result)
             with as_floats:
-                sums = self._flushed(sums, keeps=0)
+                sums = self.flushed(sums, keeps=0)
                 added = builder.fadd(builder.bitcast(total, self.floats), sums)
-                added = self._flushed(added, keeps=_SIGN)
+                added = self.flushed(added, keeps=_SIGN)
                 is_nan = builder.fcmp_unordered("uno", added, added)
                 nan, words = self.splat(_WORD(NAN_WORD)), builder.bitcast(added, self.words)
                 builder.store(builder.select(is_nan, nan, words), result)
@@ -107,7 +107,7 @@ class _Rows:
         """Whether `count` words are a whole row."""
         return self.builder.icmp_signed(">=", count, _INDEX(TILE_COLUMNS))
 
-    def _flushed(self, floats: ir.Value, keeps: int) -> ir.Value:
+    def flushed(self, floats: ir.Value, keeps: int) -> ir.Value:
         """Of a zero or a subnormal, only the bits in `keeps` stay."""
         builder, words = self.builder, self.builder.bitcast(floats, self.words)
         exponents = builder.and_(words, self.splat(_WORD(_EXPONENT)))
@@ -124,14 +124,14 @@ def _emit_pack_row(_: Context, builder: ir.IRBuilder, *args: ir.Value) -> None:
     target, source, count, integer = args
     rows = _Rows(builder)
     words = rows.load(builder.inttoptr(source, rows.words.as_pointer()), count)
-    converted, same = builder.sitofp(words, rows.floats), builder.bitcast(words, rows.floats)
-    floats = builder.select(integer, converted, same)
+    flushed = rows.flushed(builder.bitcast(words, rows.floats), keeps=_SIGN)
+    floats = builder.select(integer, builder.sitofp(words, rows.floats), flushed)
     builder.store(floats, builder.inttoptr(target, rows.floats.as_pointer()), align=4)
 
 
 @llvm(types.void(*[types.int64] * 3, types.boolean), _emit_pack_row)
 def pack_row(target: int, source: int, count: int, integer: bool) -> None:
-    """Write `TILE_COLUMNS` floats: the values of up to `count` words at `source`, then zeros."""
+    """Write `TILE_COLUMNS` floats: up to `count` words at `source`, flushed, then zeros."""
 
 
 def _emit_prefetch(_: Context, builder: ir.IRBuilder, address: ir.Value, locality: int = 3) -> None:
