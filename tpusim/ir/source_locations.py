@@ -30,6 +30,7 @@ class Finding(NamedTuple):
 SCOPE: ContextVar[str] = ContextVar("scope", default="")
 
 _COLLECTED: ContextVar[list[Finding] | None] = ContextVar("collected", default=None)
+_IGNORED: ContextVar[bool] = ContextVar("ignored", default=False)
 _NOWHERE = Source("tpusim", 0)
 _NOT_USER_CODE = frozenset({"tpusim", "numpy", "contextlib", "inspect"})
 # What Python and NumPy raise when a function is called wrongly.
@@ -80,6 +81,21 @@ def collected_warnings() -> Iterator[list[Finding]]:
         yield found
     finally:
         _COLLECTED.reset(token)
+
+
+@contextmanager
+def ignored_warnings() -> Iterator[None]:
+    """Nobody will read the portability warnings inside, so costly checks can be skipped."""
+    token = _IGNORED.set(True)
+    try:
+        with collected_warnings():
+            yield
+    finally:
+        _IGNORED.reset(token)
+
+
+def warnings_are_ignored() -> bool:
+    return _IGNORED.get()
 
 
 class Cached(Protocol[T_co]):

@@ -10,7 +10,7 @@ import numpy as np
 
 from tpusim.chips import ChipLike
 from tpusim.ir import Shape, Value
-from tpusim.ir.source_locations import collected_warnings
+from tpusim.ir.source_locations import ignored_warnings
 from tpusim.numerics.formats import Format, format_of
 from tpusim.profiler.advice import Timed
 from tpusim.runtime.compiled import Argument, Compiled, compile_for
@@ -95,7 +95,7 @@ class Rerun:
             Shape(arg.shape, dtype) if dtype and _is_float_matrix(arg) else arg
             for arg in self._args
         ]
-        with collected_warnings():
+        with ignored_warnings():
             compiled = compile_for(partial(self._fn, **keywords), args, options)
             return summarize(Execution(compiled, args, options).run(), None)._timed
 

@@ -17,11 +17,11 @@ class WarningLog:
         return tuple(self._findings.values())
 
     @contextmanager
-    def recording(self) -> Iterator[None]:
+    def recording(self) -> Iterator[list[Finding]]:
         """Warnings wait for the end of the block, where no handler within it can swallow them."""
         try:
             with collected_warnings() as found:
-                yield
+                yield found
         except Error:
             self._show(found)  # they may explain the error
             raise
