@@ -27,7 +27,8 @@ class KernelLaunch(NamedTuple):
     start: int = 0  # on the chip's clock, which the engines count in
 
     def addresses(self) -> NDArray[np.int64]:
-        return np.array([0 if x is None else x.ctypes.data for x in self.arrays], np.int64)
+        memory = [*self.arrays, *[None] * len(self.arrays)]
+        return np.array([0 if x is None else x.ctypes.data for x in memory], np.int64)
 
 
 def make_control(launch: KernelLaunch) -> Control:

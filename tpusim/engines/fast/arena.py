@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from tpusim.engines.control_instructions import tagged
 from tpusim.engines.fast.op_table import SOURCE, TARGET, Block, Strides
+from tpusim.engines.hbm import read_hbm, write_hbm
 from tpusim.jit import Pointer, inlined, jitable, pointer, wide
 from tpusim.memory import windows as layout
 from tpusim.memory.layout import HBM
@@ -20,7 +21,7 @@ from tpusim.memory.poison import PADDING, POISON_WORD, UNWRITTEN
 from tpusim.memory.windows import LAST, Origin, Window, buffer_row, element_number, extent
 from tpusim.mxu.unit import Poison
 from tpusim.numerics.alu import AND, LOGICAL_OR, SELECT, decides
-from tpusim.numerics.codec import Words, decode_run, encode_run
+from tpusim.numerics.codec import Words
 from tpusim.numerics.microkernel import LINE_WORDS, prefetch_line
 
 Element = TypeVar("Element", np.int32, np.uint8)  # a word, or its poison
@@ -86,7 +87,7 @@ def worst_poison(poison: Poison, start: int, count: int) -> int:
 
 @inlined
 def copy_window(source: Window, target: Window, origins: Origin, space: AddressSpace) -> int:
-    """A whole DMA. Gives the worst poison that it sent to HBM."""
+    """A whole DMA. Gives the worst of the kernel's own poison that it sent to HBM."""
     words, poison, _, starts, addresses = space
     width, worst = source.sizes[LAST], 0
     inside = min(extent(source, origins[0], LAST), extent(target, origins[1], LAST))
@@ -107,12 +108,9 @@ def copy_window(source: Window, target: Window, origins: Origin, space: AddressS
             ahead = address + source.shape[LAST] * source.itemsize
             for offset in range(0, min(count * source.itemsize, _PREFETCH_BYTES), 4 * LINE_WORDS):
                 prefetch_line(ahead + offset)
-            decode_run(source.format, address, words, here + early, count - early)
-            fill(poison, here + early, count - early, 0)
+            read_hbm(addresses, source, read + early, words, poison, here + early, count - early)
         if target.space == HBM:
-            worst = max(worst, worst_poison(poison, here, count))
-            address = addresses[target.base] + write * source.itemsize
-            encode_run(source.format, words, here, address, count)
+            worst = max(worst, write_hbm(addresses, target, write, words, poison, here, count))
         elif source.space != HBM:
             _move(words, there, 1, here, 1, width)
             _move(poison, there, 1, here, 1, width)

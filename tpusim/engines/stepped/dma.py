@@ -3,6 +3,7 @@
 from tpusim.engines import faults
 from tpusim.engines.control_instructions import newest_dma
 from tpusim.engines.dma_queues import reserve_pipe
+from tpusim.engines.hbm import read_hbm, write_hbm
 from tpusim.engines.shared_state import POISON, WORD, Control, Pending, Scalars
 from tpusim.engines.stepped.state import DmaEngines, Memories, Tiles
 from tpusim.engines.stepped.tile_rows import read_row, rows_in_tile, write_row
@@ -12,7 +13,7 @@ from tpusim.memory.pipes import cycles_to_move, share_bytes
 from tpusim.memory.poison import PADDING, POISON_WORD, UNWRITTEN
 from tpusim.memory.windows import LAST, RELEASES, Window, buffer_row, extent
 from tpusim.mxu.unit import Poison
-from tpusim.numerics.codec import Words, decode_run, encode_run
+from tpusim.numerics.codec import Words
 
 
 @inlined
@@ -60,7 +61,7 @@ def land(
     """Move a DMA's data, 128 lanes at a time."""
     source, target = control.windows[dma.window], control.windows[dma.window + 1]
     inside = min(extent(source, dma.origins[0], LAST), extent(target, dma.origins[1], LAST))
-    tiles, smem, worst = memories.tiles[core], control.smem[core], 0
+    tiles, smem, hbm, worst = memories.tiles[core], control.smem[core], memories.addresses, 0
     for row in range(source.rows):
         rows = buffer_row(source, dma.origins[0], row), buffer_row(target, dma.origins[1], row)
         for left in range(0, source.sizes[LAST], LANES):
@@ -80,14 +81,10 @@ def land(
                     access_row(writes, window, at, column, lanes, tiles, flat, words, poison)
                     continue
                 element = rows[side] * window.shape[LAST] + column
-                address = memories.addresses[window.base] + element * window.itemsize
                 if side == 0:
-                    address += early * window.itemsize
-                    decode_run(window.format, address, words, early, count - early)
-                    continue
-                encode_run(window.format, words, 0, address, count)
-                for i in range(count):
-                    worst = max(worst, poison[i])
+                    read_hbm(hbm, window, element + early, words, poison, early, count - early)
+                else:
+                    worst = max(worst, write_hbm(hbm, window, element, words, poison, 0, count))
     if worst:
         fault, kind, origin = control.fault[0], faults.POISONED_OUTPUT, dma.origins[0]
         faults.report(fault, kind, core, dma.source, dma.remaining, dma.window, worst, origin)

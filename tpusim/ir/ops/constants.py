@@ -37,6 +37,16 @@ class Literal(Nullary):
         return self.array
 
 
+class Empty(Nullary):
+    """An array in HBM that nothing has written. A run tracks it as poison, over zeros."""
+
+    opcode = "empty"
+    traits = frozenset({Trait.GRAPH_ONLY, Trait.READS_MEMORY})
+
+    def evaluate(self, *operands: HostArray) -> HostArray:
+        return np.zeros(self.type.shape, self.type.dtype)
+
+
 class Iota(Nullary):
     """Each element's index along `axis`."""
 

@@ -1,0 +1,97 @@
+"""Reads and writes the arrays in HBM, with their poison.
+
+An array may have a *shadow*: a header, and then a poison code for each element. Nothing past the
+header is touched until poison is written, so a clean array's shadow takes no time and no memory.
+`addresses` holds the address of each array of a launch, and then that of each shadow, or 0.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tpusim.engines.shared_state import MAX_CORES
+from tpusim.jit import inlined, jitable, pointer, wide
+from tpusim.memory.poison import is_inherited
+from tpusim.memory.windows import Window
+from tpusim.mxu.unit import Poison
+from tpusim.numerics.codec import Words, decode_run, encode_run
+
+Addresses = NDArray[np.int64]
+
+# A header has an int64 for each code, which says when it was first written: see `write_time`.
+HEADER_BYTES = 8 * 256
+IS_DIRTY = 0  # in place of the clean code: whether any element may have poison
+STEP_BITS = 40
+
+
+@inlined
+def write_time(core: int, remaining: int) -> int:
+    """Greatest for the earliest step of the lowest core, an order that both engines can keep."""
+    return (MAX_CORES - core) << STEP_BITS | remaining
+
+
+@inlined
+def _shadow(addresses: Addresses, window: Window) -> int:
+    return wide(addresses[len(addresses) // 2 + window.base])
+
+
+@jitable
+def read_hbm(
+    addresses: Addresses,
+    window: Window,
+    element: int,
+    words: Words,
+    poison: Poison,
+    start: int,
+    count: int,
+) -> None:
+    """`count` elements of the window's array, from `element` on, into `words[start:]`."""
+    address, shadow = addresses[window.base] + element * window.itemsize, _shadow(addresses, window)
+    decode_run(window.format, address, words, start, count)
+    codes = pointer(wide(poison.ctypes.data) + start, np.uint8)
+    if shadow and pointer(shadow, np.int64)[IS_DIRTY]:
+        stored = pointer(shadow + HEADER_BYTES + element, np.uint8)
+        for i in range(count):
+            codes[i] = stored[i]
+    else:
+        for i in range(count):
+            codes[i] = 0
+
+
+@jitable
+def write_hbm(
+    addresses: Addresses,
+    window: Window,
+    element: int,
+    words: Words,
+    poison: Poison,
+    start: int,
+    count: int,
+) -> int:
+    """The reverse of `read_hbm`. Gives the worst poison that is the kernel's own.
+
+    The bits under that differ between engines and threads, so zeros are stored in their place.
+    """
+    address, shadow = addresses[window.base] + element * window.itemsize, _shadow(addresses, window)
+    encode_run(window.format, words, start, address, count)
+    codes, found = pointer(wide(poison.ctypes.data) + start, np.uint8), np.uint8(0)
+    for i in range(count):
+        found = codes[i] if codes[i] > found else found
+    header, worst = pointer(shadow, np.int64), 0
+    if shadow and (found or header[IS_DIRTY]):
+        header[IS_DIRTY], stored = 1, pointer(shadow + HEADER_BYTES + element, np.uint8)
+        for i in range(count):
+            stored[i] = codes[i]
+    for i in range(count if found else 0):
+        if codes[i] and not is_inherited(wide(codes[i])):
+            worst = max(worst, wide(codes[i]))
+            for byte in range(window.itemsize):
+                pointer(address, np.uint8)[i * window.itemsize + byte] = 0
+    return worst
+
+
+@inlined
+def note_poison(addresses: Addresses, window: Window, code: int, time: int) -> None:
+    """Keep, for a message, the first DMA that wrote a code to the window's array."""
+    if shadow := _shadow(addresses, window):
+        header = pointer(shadow, np.int64)
+        header[code] = max(header[code], time)
