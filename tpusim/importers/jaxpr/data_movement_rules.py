@@ -1,5 +1,6 @@
 """The rules of JAX's data movement primitives, gathers and scatters included."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate, pairwise
@@ -12,11 +13,21 @@ from jax.extend.core import Jaxpr
 
 from tpusim.importers.jaxpr.reduction_rules import reducer_of
 from tpusim.importers.jaxpr.translator import Rule, Traits, Translator, rules, unsupported
-from tpusim.importers.jaxpr.values import format_for, is_empty, is_uint32, reshaped, zeros
+from tpusim.importers.jaxpr.values import (
+    JaxValue,
+    format_for,
+    is_empty,
+    is_key,
+    is_uint32,
+    reshaped,
+    zeros,
+)
 from tpusim.importers.xla import bit_ops, indexed_ops
 from tpusim.importers.xla.indexed_ops import DimensionNumbers, OutOfBounds
 from tpusim.importers.xla.reduction_ops import Reducer
-from tpusim.ir.builder import active
+from tpusim.ir import Shape, ops
+from tpusim.ir.builder import active, emit
+from tpusim.ir.divisibility import hint_multiple
 from tpusim.ir.types import Axes, Widths
 from tpusim.trace import data_movement, hlo
 from tpusim.trace.data_movement import along, broadcast_to, getitem, transpose
@@ -138,9 +149,21 @@ def _scatter_rule(function: str, traits: Traits) -> Rule:
     return Rule(partial(_scatter, function), Traits.GRAPH_ONLY | traits, slice(1, 2))
 
 
+def multiple_of(x: Array, values: Sequence[int], **_: object) -> Array:
+    hint_multiple(x.value, math.lcm(*values))
+    return x
+
+
+def empty(out: ShapedArray, **_: object) -> JaxValue:
+    """Uninitialised HBM. A kernel's vregs, and the scalars, start as zeros."""
+    if active().in_kernel or is_key(out.dtype) or not out.ndim:
+        return zeros(out)
+    return Array(emit(ops.Empty(type=Shape(out.shape, format_for(out)))))
+
+
 # These name or place a value, or direct differentiation, which JAX has already done.
 _IDENTITIES = (
-    "copy stop_gradient name sharding_constraint layout_constraint reshard multiple_of "
+    "copy stop_gradient name sharding_constraint layout_constraint reshard "
     "random_clone with_memory_space_constraint"
 )
 _IN_A_GRAPH = Traits.GRAPH_ONLY | Traits.DATA_MOVEMENT
@@ -150,7 +173,9 @@ RULES = {
         Traits.DATA_MOVEMENT,
         **dict.fromkeys(_IDENTITIES.split(), lambda x, **_: x),
         **dict.fromkeys(("device_put", "optimization_barrier"), lambda *operands, **_: operands),
-        **dict.fromkeys(("empty", "empty2"), lambda out, **_: zeros(out)),
+        empty=empty,
+        empty2=empty,
+        multiple_of=multiple_of,
         slice=static_slice,
         squeeze=lambda x, out, **_: reshaped(x, out.shape),
         broadcast_to=lambda x, out, **_: broadcast_to(x, out.shape),

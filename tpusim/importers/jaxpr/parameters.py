@@ -58,7 +58,6 @@ _HINTS = {  # names, promises, and advice to another compiler
     "dma_start": "priority",
     "jit": "inline keep_unused compiler_options_kvs",
     "masked_load masked_swap": "cache_modifier eviction_policy is_volatile",
-    "multiple_of": "values",
     "pallas_call mpmd_map": "debug interpret metadata",
     "reciprocal": "approx full_range",
 }

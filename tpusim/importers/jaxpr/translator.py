@@ -31,6 +31,7 @@ from tpusim.importers.jaxpr.parameters import require_known, unknown_parameters
 from tpusim.importers.jaxpr.refusals import Refusals, misplaced, missing_rule, problems_of
 from tpusim.importers.jaxpr.refusals import unsupported as unsupported
 from tpusim.importers.jaxpr.source_info import source_of
+from tpusim.importers.jaxpr.tpu_lowering import warn_if_jax_refuses
 from tpusim.importers.jaxpr.values import JaxValue, Key, cast_to_aval, from_constant, is_empty
 from tpusim.ir import Source
 from tpusim.ir.builder import active, recording, sourced_from
@@ -98,6 +99,8 @@ class Translator:
             with sourced_from(source):
                 try:
                     results = self._apply(equation, list(map(read, equation.invars)))
+                    if equation.primitive.name in _LAUNCHES and not self.is_survey:
+                        warn_if_jax_refuses(equation, source)
                 except Exception as error:
                     if isinstance(error, Error):
                         errors += [(each, source) for each in self._all_errors(equation, error)]
