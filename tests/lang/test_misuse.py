@@ -79,7 +79,7 @@ IN_A_CALL = {
     "tl.kernel(copy)(x)": "out_shape",
     "tl.kernel(copy, (16, 128))(x)": "tpusim.Shape(shape, dtype)",
     "tl.kernel(copy, {'a': X})(x)": "not dict",
-    "tl.kernel(copy, [])(x)": "needs an output",
+    "tl.kernel(copy, [])(x)": "must take 1 refs",
     "tl.kernel(copy, X, interpret=True)(x)": "interpret",
     "tl.kernel(copy, X, grid=16 / 8)(x)": "whole numbers",
     "tl.kernel(copy, X, grid=2, dimension_semantics='parallel')(x)": "lists one word",

@@ -17,6 +17,7 @@ from tpusim.compiler.vliw.program import Program, compile_kernel
 from tpusim.errors import Error, format_bytes
 from tpusim.ir import Kernel, Op, Operand, Region, Source, Space, ops
 from tpusim.ir.printer import kernel_text
+from tpusim.ir.source_locations import cache_with_warnings
 from tpusim.ir.verifier import verified
 
 
@@ -91,12 +92,12 @@ def _key(kernel: Kernel) -> _Key:
     return _Key(kernel_text(kernel), tuple(part.source for part in parts), kernel)
 
 
-@lru_cache(maxsize=128)
+@cache_with_warnings(maxsize=128)
 def _compile_once(key: _Key, chip: Chip, precision: str) -> Program:
     return compile_kernel(key.kernel, chip, precision)
 
 
-@lru_cache(maxsize=512)
+@cache_with_warnings(maxsize=512)
 def _placed(key: _Key, chip: Chip, precision: str, spaces: tuple[Space, ...]) -> Program:
     """The kernel's program, with each of its arrays in one of these memories."""
     program = _compile_once(key, chip, precision)

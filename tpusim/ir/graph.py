@@ -16,6 +16,9 @@ from tpusim.ir.types import Shape
 from tpusim.memory import layout
 from tpusim.numerics.formats import HostArray
 
+# These are shown with their folders, to tell one from another.
+_COMMON_FILE_NAMES = {"kernel", "kernels", "__init__", "ops", "util", "utils", "common", "base"}
+
 
 class Source(NamedTuple):
     """The line of the user's code that traced an op."""
@@ -25,7 +28,9 @@ class Source(NamedTuple):
     scope: str = ""  # the `named_scope`s around it, joined by slashes
 
     def __str__(self) -> str:
-        return f"{Path(self.path).name}:{self.line}"
+        path = Path(self.path)
+        shown = path.parts[-3:] if path.stem in _COMMON_FILE_NAMES else path.parts[-1:]
+        return f"{Path(*shown)}:{self.line}"
 
 
 class IndexingSource(Source):
@@ -231,6 +236,16 @@ class Operand:
     depth: int  # its buffers; 0 if it stays in HBM, or is copied once before the grid starts
     source: Source | None
     by_element: bool = False  # its index map counts elements, and an input may overhang any edge
+    overlaps: bool = False  # an output whose blocks may start anywhere
+    reloads: bool = False  # an output whose block is fetched at each visit
+
+    @property
+    def is_tiled(self) -> bool:
+        """For an output: whether the pipeline only writes it, in blocks that tile the array."""
+        return bool(self.depth) and not self.overlaps and not self.reloads
+
+
+DYNAMIC = -1  # the size of a grid axis that is not known until the kernel is launched
 
 
 @dataclass(frozen=True, eq=False)
@@ -239,13 +254,14 @@ class Kernel:
     grid: tuple[int, ...]
     parallel: tuple[bool, ...]  # for each grid axis
     inputs: tuple[Operand, ...]
-    outputs: tuple[Operand, ...]
+    outputs: tuple[Operand, ...]  # then any arrays in HBM that are scratch
     scratch: tuple[Buffer, ...]
     body: Region  # its parameters are the grid indices
     vmem_limit_bytes: int | None
     useful_flops: int | None
     aliases: tuple[tuple[int, int], ...]  # an input and the output that shares its memory
     source: Source | None
+    grid_inputs: tuple[tuple[int, int], ...] = ()  # a dynamic axis and the input that has its size
 
     @property
     def operands(self) -> tuple[Operand, ...]:

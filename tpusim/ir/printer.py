@@ -97,11 +97,13 @@ class _Printer:
             depth,
             f"{kernel.name} grid={kernel.grid} parallel={kernel.parallel} "
             f"vmem_limit_bytes={kernel.vmem_limit_bytes} useful_flops={kernel.useful_flops} "
-            f"aliases={kernel.aliases}",
+            f"aliases={kernel.aliases}"
+            + (f" grid_inputs={kernel.grid_inputs}" if kernel.grid_inputs else ""),
         )
         for operand in kernel.operands:
             title = f"{_buffer(operand.block)} of {operand.array.type} by {operand.block_sizes}"
             at = "from element" if operand.by_element else "at"
+            title += ", overlapping" * operand.overlaps + ", reloaded" * operand.reloads
             self.region(f"{title}, {operand.depth} deep, {at} ", operand.index_map, depth + 1)
         for buffer in kernel.scratch:
             self.line(depth + 1, _buffer(buffer))

@@ -1,23 +1,25 @@
 """`tl.kernel`: traces a body and its block specs into a kernel op."""
 
 import inspect
-import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Protocol, TypeVar, overload
 
-from tpusim.errors import Error, suggest
-from tpusim.ir import Buffer, Kernel, Operand, Region, Source, Space, Value, ops
-from tpusim.ir.builder import active, literal, recording
-from tpusim.ir.source_locations import located_errors
+from tpusim.errors import Error
+from tpusim.ir import Buffer, Kernel, Operand, Region, Space, Value, ops
+from tpusim.ir.builder import active, literal
+from tpusim.ir.memory_effects import written_buffers
+from tpusim.ir.source_locations import located_errors, warn_portability
 from tpusim.ir.types import Shape, dimensions
 from tpusim.ir.verifier import verify
-from tpusim.lang.operands import INDEX, blocked, checked, resident, spec_list
-from tpusim.lang.primitives import GRID
-from tpusim.lang.refs import Ref
+from tpusim.lang.blocks import Argument, blocked, spec_list, unblocked
+from tpusim.lang.grids import Grid, GridLike
+from tpusim.lang.operands import checked, ref_to, resident, stored
 from tpusim.lang.specs import BlockSpec, CostEstimate, Scratch, current_source
 from tpusim.numerics.formats import HostArray
 from tpusim.trace import captures
 from tpusim.trace.context import setting
+from tpusim.trace.data_movement import reshape
 from tpusim.trace.promotion import CAPTURE, as_value
 from tpusim.trace.tracer import Array, ArrayLike, Traced
 
@@ -25,10 +27,6 @@ Program = TypeVar("Program", bound=Callable[..., object])
 ArrayType = Shape | Traced | HostArray  # or anything else with a shape and a dtype
 OutShape = TypeVar("OutShape", bound=ArrayType | Sequence[ArrayType])
 OutShape_co = TypeVar("OutShape_co", covariant=True)
-
-MAX_GRID_STEPS = 1 << 28
-
-_SEMANTICS = ("parallel", "arbitrary")
 
 
 class KernelFunction(Protocol[OutShape_co]):
@@ -47,7 +45,7 @@ def kernel(
     body: Callable[..., None],
     out_shape: OutShape,
     *,
-    grid: int | Sequence[int] = (),
+    grid: GridLike = (),
     in_specs: Sequence[BlockSpec | None] | None = None,
     out_specs: BlockSpec | Sequence[BlockSpec | None] | None = None,
     scratch_shapes: Sequence[Scratch] = (),
@@ -63,20 +61,16 @@ def kernel(
     `body` gets a ref for each input, then each output, then each scratch buffer. `out_shape` is
     anything with a shape and a dtype, or a sequence of those. The first `num_scalar_prefetch`
     inputs have no spec: they are copied to SMEM before the grid starts, for index maps to read.
+    A size in `grid` may be a traced integer.
     """
     source = current_source()
-    sizes = dimensions(grid, "a grid")
-    if math.prod(sizes) > MAX_GRID_STEPS:
-        raise Error(f"the grid {sizes} has more than {MAX_GRID_STEPS:,} steps; use larger blocks")
-    parallel = _parallel_axes(dimension_semantics, len(sizes))
+    steps = Grid(grid, dimension_semantics, source)
     shapes = out_shape if isinstance(out_shape, tuple | list) else [out_shape]
     out_types = list(map(_type_of, shapes))
     outs = spec_list(out_specs, len(out_types), "output")
     listed = isinstance(scratch_shapes, Sequence)
     if not listed or not all(isinstance(scratch, Scratch) for scratch in scratch_shapes):
         raise Error("scratch_shapes is a list, each made by tl.VMEM(shape, dtype) or the like")
-    if not out_types:
-        raise Error("out_shape is empty, and a kernel needs an output")
     if not isinstance(input_output_aliases, Mapping | None):
         raise Error("input_output_aliases maps an input's number to an output's, as in {0: 0}")
     if not isinstance(cost_estimate, CostEstimate | None):
@@ -94,31 +88,33 @@ def kernel(
         names = iter(_ref_names(body, len(values) + len(out_types) + len(scratch_shapes)))
         sources = [Buffer(next(names), value.type, Space.HBM, "input") for value in values]
         targets = [Buffer(next(names), kind, Space.HBM, "output") for kind in out_types]
-        scratch = [checked(Buffer(next(names), s.type, s.space, "scratch")) for s in scratch_shapes]
+        scratch = [Buffer(next(names), s.type, s.space, "scratch") for s in scratch_shapes]
 
-        axes, rest = len(sizes), sources[num_scalar_prefetch:]
-        first = [resident(x, Space.SMEM, axes, source) for x in sources[:num_scalar_prefetch]]
+        rest = sources[num_scalar_prefetch:]
+        first = [unblocked(x, Space.SMEM, steps) for x in sources[:num_scalar_prefetch]]
         pairs = zip(rest, spec_list(in_specs, len(rest), "input"), strict=True)
-        inputs = first + [blocked(*pair, axes, first) for pair in pairs]
-        outputs = [blocked(*pair, axes, first) for pair in zip(targets, outs, strict=True)]
-        buffers = [*(operand.block for operand in inputs + outputs), *scratch]
-        region, captured = _trace_body(body, buffers, sizes, source)
+        inputs = first + [blocked(*pair, steps, first) for pair in pairs]
+        outputs = [blocked(*pair, steps, first) for pair in zip(targets, outs, strict=True)]
+        region, held, captured = _trace_body(body, inputs + outputs, scratch, steps)
+        values += map(literal, captured.values())
         traced = Kernel(
             name or getattr(getattr(body, "func", body), "__name__", "kernel"),
-            sizes,
-            parallel,
-            (*inputs, *captured),
-            tuple(outputs),
-            tuple(scratch),
+            steps.sizes,
+            steps.parallel,
+            (*(x.operand for x in inputs), *captured, *steps.inputs.values()),
+            tuple(x.operand for x in outputs),
+            tuple(buffer for buffer in held if buffer.space is not Space.HBM),
             region,
             vmem_limit_bytes,
             cost_estimate.flops if cost_estimate else None,
             _aliases(input_output_aliases or {}, sources, targets),
             source,
+            tuple((axis, number) for number, axis in enumerate(steps.inputs, len(values))),
         )
-        values += map(literal, captured.values())
-        op = ops.KernelCall(tuple(values), kernel=traced)
-        results = tuple(map(Array, active().add(op)))
+        _warn_of_stale_indices(traced)
+        op = ops.KernelCall((*values, *steps.values), kernel=_with_hbm_scratch(traced))
+        found = zip(map(Array, active().add(op)), out_types, strict=False)
+        results = tuple(x if kind.ndim else reshape(x, ()) for x, kind in found)
         return results if shapes is out_shape else results[0]
 
     return call
@@ -147,17 +143,6 @@ def _type_of(out: object) -> Shape:
             f"out_shape is tpusim.Shape(shape, dtype) or a list of those, not {type(out).__name__}"
         )
     return Shape(out.shape, out.dtype)
-
-
-def _parallel_axes(semantics: Sequence[str] | None, axes: int) -> tuple[bool, ...]:
-    if semantics is None:
-        return (False,) * axes
-    if isinstance(semantics, str) or len(semantics) != axes:
-        raise Error(f"dimension_semantics lists one word for each of the grid's {axes} axes")
-    for word in semantics:
-        if word not in _SEMANTICS:
-            raise Error(f"unknown dimension semantics {word!r}; {suggest(str(word), _SEMANTICS)}")
-    return tuple(word == "parallel" for word in semantics)
 
 
 def _ref_names(body: Callable[..., None], count: int) -> list[str]:
@@ -189,21 +174,48 @@ def _aliases(
 
 
 def _trace_body(
-    body: Callable[..., object], buffers: list[Buffer], grid: tuple[int, ...], source: Source | None
-) -> tuple[Region, dict[Operand, HostArray]]:
-    """The body, and the extra inputs that hold the arrays that it captured."""
+    body: Callable[..., object], arguments: list[Argument], scratch: list[Buffer], grid: Grid
+) -> tuple[Region, list[Buffer], dict[Operand, HostArray]]:
+    """The body, its scratch as that is stored, and the inputs that hold the arrays it captured."""
     captured: dict[Operand, HostArray] = {}
+    held = [checked(replace(buffer, type=stored(buffer.type))) for buffer in scratch]
 
     def capture(array: HostArray) -> Value:
         name, kind = f"(constant {len(captured)})", Shape(array.shape, array.dtype)
-        operand = resident(Buffer(name, kind, Space.HBM, "input"), Space.VMEM, len(grid), source)
-        captured[operand] = array
-        return Ref(operand.block)[...].value
+        argument = unblocked(Buffer(name, kind, Space.HBM, "input"), Space.VMEM, grid)
+        captured[argument.operand] = array
+        return argument.ref()[...].value
 
-    with recording([INDEX] * len(grid)) as region, setting(CAPTURE, capture), captures.scope():
-        with setting(GRID, list(zip(region.parameters, grid, strict=True))):
-            returned = body(*map(Ref, buffers))
-        if returned is not None:
+    with grid.recording() as region, setting(CAPTURE, capture), captures.scope():
+        refs = [argument.ref() for argument in arguments]
+        refs += map(ref_to, held, (buffer.type.ndim for buffer in scratch))
+        if body(*refs) is not None:
             raise Error("a kernel's body returns nothing; store its result with out_ref[...] = x")
     verify(region)
-    return region, captured
+    return region, held, captured
+
+
+def _with_hbm_scratch(traced: Kernel) -> Kernel:
+    """Scratch in HBM is an output that nothing reads. So is an input that the body writes there,
+    unless it has an alias: the caller's array must not change."""
+    used = dict.fromkeys(window.buffer for op in traced.body.walk() for window in op.windows)
+    arrays = [buffer for buffer in used if (buffer.space, buffer.role) == (Space.HBM, "scratch")]
+    aliases, written = dict(traced.aliases), written_buffers(traced.body)
+    for number, operand in enumerate(traced.inputs):
+        if operand.array in written and number not in aliases:
+            aliases[number] = len(traced.outputs) + len(arrays)
+            arrays.append(replace(operand.array, role="scratch"))
+    hidden = (resident(x, Space.HBM, len(traced.grid), traced.source) for x in arrays)
+    return replace(traced, outputs=(*traced.outputs, *hidden), aliases=tuple(aliases.items()))
+
+
+def _warn_of_stale_indices(traced: Kernel) -> None:
+    written = written_buffers(traced.body)
+    for operand in traced.operands:
+        read = (window.buffer for op in operand.index_map.walk() for window in op.windows)
+        if changed := next((buffer for buffer in read if buffer in written), None):
+            warn_portability(
+                f"the index map of {operand.array.name} reads {changed.name}, which the body "
+                "writes; index maps run ahead of the body, so keep what changes in scratch",
+                operand.source,
+            )

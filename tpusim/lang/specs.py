@@ -8,13 +8,11 @@ from tpusim.errors import Error
 from tpusim.ir import Source, Space
 from tpusim.ir.builder import active, is_tracing
 from tpusim.ir.source_locations import located_errors, user_source
-from tpusim.ir.types import Shape, dimensions
-from tpusim.memory.layout import LANES, SUBLANES
+from tpusim.ir.types import Shape
 from tpusim.numerics.formats import INT32
 from tpusim.trace.tracer import DTypeLike
 
 MAX_BUFFERS = 256
-_TILE = (LANES, SUBLANES)  # from the last axis
 
 
 @dataclass(frozen=True)
@@ -31,8 +29,6 @@ class MemorySpace:
 
     @located_errors()
     def __call__(self, shape: int | Iterable[int], dtype: DTypeLike) -> Scratch:
-        if self.space is Space.HBM:
-            raise Error("scratch cannot be in HBM; make it an output with memory_space=tl.HBM")
         return Scratch(Shape(shape, dtype), self.space)
 
 
@@ -55,9 +51,14 @@ class SemaphoreType:
 
 @dataclass(frozen=True)
 class Buffered:
-    """A `pipeline_mode`. An input's blocks are fetched `buffer_count - 1` steps ahead."""
+    """A `pipeline_mode`. An input's blocks are fetched `buffer_count - 1` steps ahead.
+
+    With `revisit`, an output's block is fetched whenever its index changes, so steps that share it
+    need not be consecutive. It then has one buffer.
+    """
 
     buffer_count: int
+    revisit: bool = field(default=False, kw_only=True)
 
     @located_errors()
     def __post_init__(self) -> None:
@@ -68,7 +69,7 @@ class Buffered:
 
 @dataclass(frozen=True)
 class Element:
-    """A size in an input's `block_shape`, along which the index map counts elements."""
+    """A size in a `block_shape`, along which the index map counts elements."""
 
     block_size: int
 
@@ -118,21 +119,3 @@ class CostEstimate:
     flops: int
     transcendentals: int = 0
     bytes_accessed: int = 0
-
-
-def block_shapes(spec: BlockSpec, array: Shape, name: str) -> tuple[tuple[int, ...], Shape]:
-    """A block's size along each of the array's dimensions, and its type as the body sees it."""
-    stated = array.shape if spec.block_shape is None else spec.block_shape
-    given = tuple(size.block_size if isinstance(size, Element) else size for size in stated)
-    if len(given) != array.ndim:
-        raise Error(f"the block shape {given} of {name} needs a size for each dimension of {array}")
-    sizes = dimensions([1 if size is None else size for size in given], f"the block of {name}")
-    for size, whole, multiple in zip(sizes[::-1], array.shape[::-1], _TILE, strict=False):
-        if size != whole and size % multiple and spec.memory_space == VMEM:
-            raise Error(
-                f"the hardware refuses the block shape {given} for {name}, which is {array}: the "
-                f"last two sizes must be multiples of {SUBLANES} and {LANES}, or the array's own"
-            )
-    if not given or given[-1] is None:
-        raise Error(f"the block of {name} must keep its last dimension; give it a size of 1")
-    return sizes, Shape([size for size in given if size is not None], array.format)

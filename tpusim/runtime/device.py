@@ -1,13 +1,18 @@
 """The chip that a program runs on. Its clock, memories and queues outlive each kernel."""
 
-from tpusim.compiler.vliw.grid_spans import core_spans
+from dataclasses import replace
+
+from tpusim.compiler.vliw.grid_spans import core_spans, with_grid_sizes
 from tpusim.compiler.vliw.program import Program
 from tpusim.engines import fast
+from tpusim.engines.diagnosis import NeedsValues
 from tpusim.engines.dma_queues import DmaQueues
 from tpusim.engines.kernel_launch import Arrays, KernelLaunch
 from tpusim.engines.kernel_record import Record
 from tpusim.engines.replay import make_replay
+from tpusim.errors import Error
 from tpusim.ir import Op, Space, Value
+from tpusim.ir.source_locations import located
 from tpusim.numerics.formats import HostArray
 from tpusim.runtime.offload import Future, Offload, RetiredKernel, SparseCoreQueue
 from tpusim.runtime.options import Options
@@ -24,6 +29,7 @@ class Device:
         self.kernels: list[RetiredKernel] = []
         self.sparsecores = SparseCoreQueue(options, self.kernels)
         self._timings: dict[int, Record] = {}  # by the program's id
+        self._sized_programs: dict[tuple[int, tuple[int, ...]], Program] = {}  # and by its grid
 
     def read(self, value: Value) -> HostArray | None:
         array = self.memory[value]
@@ -32,6 +38,7 @@ class Device:
 
     def launch(self, program: Program, arrays: Arrays) -> KernelLaunch:
         """A kernel that starts in this cycle, for either engine to run."""
+        program = self._sized(program, arrays)
         spans = core_spans(program.kernel, self.cores)
         return KernelLaunch(program, spans, arrays, self.dma_queues, self.cycle)
 
@@ -53,12 +60,29 @@ class Device:
 
     def retire(self, op: Op, program: Program, inputs: Arrays, record: Record) -> None:
         """The kernel last launched has run: keep its use of the queues, and move to its end."""
+        program = self._sized(program, inputs)
         spans = core_spans(program.kernel, self.cores)
         backlog = self.dma_queues.backlog(self.cycle, len(spans))
         replay = make_replay(program, spans, inputs, backlog)
         self.kernels.append(RetiredKernel(op, self.cycle, replay, record))
         self.dma_queues.commit()
         self.cycle += record.cycles
+
+    def _sized(self, program: Program, inputs: Arrays) -> Program:
+        """The same code, for a kernel whose dynamic axes have the sizes that its inputs give."""
+        kernel = program.kernel
+        if not kernel.grid_inputs:
+            return program
+        try:
+            if any(inputs[number] is None for _, number in kernel.grid_inputs):
+                raise NeedsValues(
+                    f"the grid of {kernel.name} depends on an input that is only a shape; "
+                    "pass its values"
+                )
+            sized = replace(program, kernel=with_grid_sizes(kernel, inputs))
+        except Error as error:
+            raise located(error, kernel.source) from None
+        return self._sized_programs.setdefault((id(program), sized.kernel.grid), sized)
 
     def wait_for(self, job: Offload) -> None:
         """The TensorCores idle until the SparseCores have finished a job."""

@@ -7,7 +7,8 @@ whose length the scheduler cannot know, ends its basic block.
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from tpusim.ir import Op, Region, Shape, Space, Trait, Value, ops
+from tpusim.ir import Buffer, Op, Region, Shape, Space, Trait, Value, ops
+from tpusim.ir.memory_effects import written_buffers
 from tpusim.numerics.formats import BOOL
 
 BasicBlock = list[Op]
@@ -25,7 +26,7 @@ class ControlFlowGraph:
 
 
 def flatten(region: Region) -> ControlFlowGraph:
-    flattener = _Flattener()
+    flattener = _Flattener(written_buffers(region))
     flattener.region(region)
     cfg = flattener.cfg
     if not cfg.basic_blocks[-1]:
@@ -47,8 +48,8 @@ def _kind(op: Op) -> str:
 
 
 class _Flattener:
-    def __init__(self) -> None:
-        self.cfg = ControlFlowGraph()
+    def __init__(self, written: set[Buffer]) -> None:
+        self.cfg, self.written = ControlFlowGraph(), written
         self.renamed: dict[Value, Value] = {}  # a loop's results are the variables that it carries
         self.cheap: dict[Value, Op] = {}  # blocks that cost less to recompute than to spill
         self.made_here: set[Value] = set()
@@ -83,7 +84,7 @@ class _Flattener:
                 self.loop(op)
             elif not isinstance(op, ops.Constant):
                 self.append(op)
-                if is_vector(op) and _is_cheap(op):
+                if is_vector(op) and _is_cheap(op, self.written):
                     self.cheap[op.result] = op
         region.results = tuple(self.renamed.get(value, value) for value in region.results)
 
@@ -135,9 +136,9 @@ class _Flattener:
         return copy
 
 
-def _is_cheap(op: Op) -> bool:
+def _is_cheap(op: Op, written: set[Buffer]) -> bool:
     if isinstance(op, ops.Load):
-        return op.windows[0].buffer.role == "input"
+        return op.windows[0].buffer.role == "input" and op.windows[0].buffer not in written
     return isinstance(op, ops.Iota) or (isinstance(op, ops.Broadcast) and op.operands[0].is_scalar)
 
 

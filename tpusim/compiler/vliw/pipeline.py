@@ -15,8 +15,10 @@ import numpy as np
 from tpusim.compiler.vliw.grid_spans import split_axis
 from tpusim.ir import Buffer, Kernel, Op, Operand, Region, Shape, Space, Value, Window, ops
 from tpusim.ir.builder import active, constant, inline, recording, sourced_from
+from tpusim.ir.graph import DYNAMIC
+from tpusim.ir.memory_effects import written_buffers
 from tpusim.lang.operands import INDEX
-from tpusim.lang.refs import whole
+from tpusim.lang.refs import Ref, whole
 from tpusim.numerics.formats import BOOL, INT32
 from tpusim.trace.control_flow import while_loop
 from tpusim.trace.promotion import as_value
@@ -46,9 +48,10 @@ class _BufferedRef:
         """The block of the step that is `ahead` steps after this one, as a fault will say."""
 
         def add(op: Op) -> Sequence[Value]:
-            results = active().add(op)
-            if isinstance(op, ops.Load):  # marked afterwards, so that steps still share a load
-                op.steps_ahead = ahead
+            if not isinstance(op, ops.Load):
+                return active().add(op)
+            results = _load_once(op)
+            op.steps_ahead = ahead  # marked afterwards, so that steps still share a load
             return results
 
         return list(map(Array, inline(self.operand.index_map, [i.value for i in indices], add)))
@@ -65,13 +68,16 @@ class _BufferedRef:
         kept = tuple(axis + added for axis in window.kept)
         return Window(self.buffers, starts, (1,) * added + window.sizes, kept)
 
-    def start(self, indices: Indices, count: Scalar, enabled: Scalar, ahead: int = 0) -> None:
+    def start(
+        self, indices: Indices, count: Scalar, enabled: Scalar, ahead: int = 0, *, out: bool = False
+    ) -> None:
+        """Start to fetch a block or, with `out`, to write it back."""
         sizes = self.operand.block_sizes
         block = self.block_at(indices, ahead)
         starts = block if self.operand.by_element else list(map(mul, block, sizes))
         far = replace(whole(self.operand.array), starts=tuple(s.value for s in starts), sizes=sizes)
         near = self.in_slot(whole(self.operand.block), count)
-        ends = (far, near) if self.is_input else (near, far)
+        ends = (near, far) if out else (far, near)
         self._issue(ops.DmaStart(windows=ends, steps_ahead=ahead), count, enabled)
 
     def wait(self, count: Scalar, enabled: Scalar) -> None:
@@ -86,6 +92,14 @@ class _BufferedRef:
             semaphore = Window(self.semaphores, (self._slot(count),), (1,), ())
             with sourced_from(self.operand.source):
                 active().add(replace(op, operands=(flag,), windows=(*op.windows, semaphore)))
+
+
+def _load_once(load: ops.Load) -> Sequence[Value]:
+    """A scalar that does not change is shared by the index maps and the body."""
+    builder, key = active(), (ops.Load, load.windows)
+    if key not in builder.known:
+        builder.known[key] = builder.add(load)
+    return builder.known[key]
 
 
 @dataclass(frozen=True)
@@ -105,7 +119,10 @@ def pipeline(kernel: Kernel) -> Pipelined:
             ref.start(first, 0, True)
         for ref in residents:
             ref.wait(0, True)
-        _Loop(kernel, [c for c in refs if c.operand.depth], low, high).trace(steps, first)
+        sizes: list[Scalar] = list(kernel.grid)
+        for axis, number in kernel.grid_inputs:
+            sizes[axis] = Ref(kernel.inputs[number].block)[0]
+        _Loop(kernel, [c for c in refs if c.operand.depth], sizes, low, high).trace(steps, first)
     return Pipelined(region, {ref.operand: ref.buffers for ref in refs})
 
 
@@ -113,6 +130,7 @@ def pipeline(kernel: Kernel) -> Pipelined:
 class _Loop:
     kernel: Kernel
     refs: list[_BufferedRef]
+    sizes: Scalars  # of the grid
     low: Array
     high: Array
 
@@ -120,13 +138,15 @@ class _Loop:
         inputs = [ref for ref in self.refs if ref.is_input]
         deep = [ref for ref in inputs if ref.depth > 2]
         # Fill all but one of each input's buffers.
-        points = [first]
+        points, begins = [first], min(self.kernel.grid, default=1) > 0 or steps > 0
         fetched: dict[_BufferedRef, Scalar] = dict.fromkeys(inputs, 0)
         for ahead in range(max((ref.depth for ref in inputs), default=1) - 1):
             if ahead:
                 points.append(self.advance(points[-1]))
             for ref in (ref for ref in inputs if ahead < ref.depth - 1):
-                new = ref.moves(points[-2], points[-1], ahead) & (steps > ahead) if ahead else True
+                new = (
+                    ref.moves(points[-2], points[-1], ahead) & (steps > ahead) if ahead else begins
+                )
                 ref.start(points[-1], fetched[ref], new, ahead)
                 fetched[ref] += new
 
@@ -168,9 +188,12 @@ class _Loop:
         following = (remaining - 1, counts, leaving, there, advanced)
         for ref, count, waits in zip(self.refs, finished, due, strict=True):
             ref.wait(count, waits)
+        for ref, count, is_new, _ in (state for state in states if state[0].operand.reloads):
+            ref.start(here, count, is_new)
+            ref.wait(count, is_new)
         self.body(here, finished)
         for ref, count, _, leaves in (state for state in states if not state[0].is_input):
-            ref.start(here, count, leaves)
+            ref.start(here, count, leaves, out=True)
         return following
 
     def advance(self, here: Indices) -> list[Array]:
@@ -179,10 +202,10 @@ class _Loop:
         there: list[Any] = list(here)
         carry: Scalar = 1
         for axis in reversed(range(len(here))):
-            first, end = (self.low, self.high) if axis == split else (0, grid[axis])
-            if grid[axis] > 1:
+            first, end = (self.low, self.high) if axis == split else (0, self.sizes[axis])
+            if grid[axis] > 1 or grid[axis] == DYNAMIC:
                 index = here[axis] + carry
-                carry = index == end
+                carry = index >= end if grid[axis] == DYNAMIC else index == end  # it may be 0
                 there[axis] = np.where(carry, first, index)
         return there
 
@@ -195,7 +218,13 @@ class _Loop:
             ref, count = held[window.buffer]
             return ref.in_slot(window, count)
 
-        def redirect(op: Op) -> None:
+        fixed = {x.block for x in self.kernel.inputs} - written_buffers(self.kernel.body)
+
+        def redirect(op: Op) -> Sequence[Value] | None:
+            is_fixed = bool(op.windows) and op.windows[0].buffer in fixed
             op.windows = tuple(map(in_slot, op.windows))
+            if is_fixed and isinstance(op, ops.Load) and not op.windows[0].kept:
+                return _load_once(op)
+            return None
 
         inline(self.kernel.body, [index.value for index in here], redirect)

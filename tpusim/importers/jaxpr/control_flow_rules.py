@@ -142,10 +142,11 @@ def _with_row(index: Array | int, x: Array, row: Array) -> Array:
 
 
 def platform_index(platforms: Sequence[Sequence[str] | None], **_: object) -> int:
-    """The branch of `lax.platform_dependent` that a TPU takes."""
-    for number, names in enumerate(platforms):
-        if names is None or "tpu" in names:
-            return number
+    """The branch of `lax.platform_dependent` that a TPU takes. In a kernel, its name is mosaic."""
+    for platform in ("mosaic", "tpu") if active().in_kernel else ("tpu",):
+        for number, names in enumerate(platforms):
+            if names is None or platform in names:
+                return number
     raise unsupported(f"code for the platforms {platforms} alone", "give it a branch for tpu")
 
 

@@ -1,0 +1,79 @@
+"""Turns Pallas' description of an operand's blocks into a `tl.BlockSpec`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jax.experimental import pallas as pl
+
+from tpusim import lang as tl
+from tpusim.importers.jaxpr.jax_internals import AbstractRef, BlockMapping
+from tpusim.importers.jaxpr.parameters import require_known_fields
+from tpusim.importers.jaxpr.ref_rules import as_declared, space_of
+from tpusim.importers.jaxpr.translator import Translator, unsupported
+from tpusim.importers.jaxpr.values import is_key
+from tpusim.ir.builder import active, sourced_from
+from tpusim.lang.specs import MemorySpace
+from tpusim.trace.tracer import Array
+
+KEY_WORDS = 2  # in memory, they are a last dimension
+
+
+def operand_space(aval: AbstractRef) -> MemorySpace:
+    if "semaphore" in str(aval.memory_space) or "sem" in aval.dtype.name:
+        raise unsupported(
+            "a semaphore that passes between kernels",
+            "make it scratch, and wait for each copy in the kernel that starts it",
+        )
+    is_copied = str(aval.memory_space) not in ("any", "hbm")
+    return tl.SMEM if is_key(aval.dtype) and is_copied else space_of(aval)
+
+
+def block_spec(
+    translator: Translator, mapping: BlockMapping, scalars: Sequence[AbstractRef]
+) -> tl.BlockSpec:
+    """`scalars` are the prefetched refs, which an index map takes after the grid's indices."""
+    require_known_fields(mapping)
+    require_known_fields(mode := mapping.pipeline_mode or pl.Buffered(2))
+    space, shape = operand_space(mapping.transformed_block_aval), _block_shape(mapping)
+    if space is tl.HBM:
+        if not mapping.has_trivial_window():
+            raise unsupported(
+                "a block of an array that stays in HBM, which a TPU also refuses,",
+                "give it no block shape, and slice the whole array's ref",
+            )
+        return tl.BlockSpec(memory_space=space)
+    words = [KEY_WORDS] * is_key(mapping.array_aval.dtype)
+    shape, revisit = shape + words, mode.revisit is pl.RevisitMode.ANY
+    if mapping.has_trivial_window():  # which Pallas gives one buffer
+        once = tl.Buffered(1, revisit=revisit)
+        return tl.BlockSpec(shape or None, memory_space=space, pipeline_mode=once)
+    source = active().pinned[-1]
+
+    def index_map(*given: Any) -> list[Array | int]:
+        first = len(given) - len(scalars)
+        with sourced_from(source):
+            refs = map(as_declared, given[first:], scalars)
+            indices = translator.run(mapping.index_map_jaxpr, [*given[:first], *refs])
+            pairs = zip(indices, mapping.block_shape, strict=True)
+            lows = [(index, getattr(size, "padding", (0,))[0]) for index, size in pairs]
+            return [index - low if low else index for index, low in lows] + [0] * len(words)
+
+    buffers = tl.Buffered(mode.buffer_count, revisit=revisit)
+    return tl.BlockSpec(shape, index_map, memory_space=space, pipeline_mode=buffers)
+
+
+def _block_shape(mapping: BlockMapping) -> list[int | tl.Element | None]:
+    sizes: list[int | tl.Element | None] = []
+    for size in mapping.block_shape:
+        if isinstance(size, pl.Squeezed):
+            sizes.append(None)
+        elif isinstance(size, pl.Blocked):
+            sizes.append(size.block_size)
+        elif isinstance(size, pl.Element):
+            sizes.append(tl.Element(size.block_size))
+        else:
+            raise unsupported(
+                f"a block size of {size} in a pallas_call, which a TPU also refuses,",
+                "use a number, None or pl.Element, or move the block to pltpu.emit_pipeline",
+            )
+    return sizes

@@ -1,0 +1,65 @@
+"""The rules of JAX's mutable arrays.
+
+Outside a kernel, JAX discharges them: a ref becomes a chain of values, and a `core_map` becomes a
+kernel whose outputs alias the refs that it writes. Inside one, they are scratch.
+"""
+
+from collections.abc import Sequence
+
+from jax._src.core import extend_axis_env_nd, internal_mutable_array_effect  # noqa: TID251
+from jax._src.state.discharge import discharge_state  # noqa: TID251
+from jax.extend.core import ClosedJaxpr, Jaxpr
+
+from tpusim import lang as tl
+from tpusim.importers.jaxpr import ref_rules
+from tpusim.importers.jaxpr.jax_internals import AbstractRef, JaxprEqnContext
+from tpusim.importers.jaxpr.mesh_rules import device_axes
+from tpusim.importers.jaxpr.translator import Traits, Translator, rules
+from tpusim.importers.jaxpr.values import JaxValue, zeros
+from tpusim.trace.tracer import Array
+
+
+def without_refs(program: ClosedJaxpr) -> ClosedJaxpr:
+    """The same program, with no `jax.new_ref` or `jax.empty_ref` outside its kernels."""
+    return discharge_state(program) if internal_mutable_array_effect in program.effects else program
+
+
+def run_state(
+    *operands: JaxValue,
+    jaxpr: Jaxpr,
+    is_initialized: Sequence[bool],
+    which_linear: object,
+    context: JaxprEqnContext,
+    translator: Translator,
+    **_: object,
+) -> list[JaxValue]:
+    """It gives the last value of each of its refs."""
+    with context.manager, extend_axis_env_nd(device_axes(context).items()):
+        pure = discharge_state(ClosedJaxpr(jaxpr, ()))
+    given, states = iter(operands), zip(is_initialized, pure.in_avals, strict=True)
+    return translator.run(pure, [next(given) if is_set else zeros(aval) for is_set, aval in states])
+
+
+def empty_ref(
+    out: AbstractRef, ty: object = None, memory_space: object = None, **_: object
+) -> tl.Ref:
+    return ref_rules.as_declared(ref_rules.allocate("empty_ref", ref_rules.scratch_for(out)), out)
+
+
+def new_ref(
+    value: Array, out: AbstractRef, memory_space: object, kind: object, **_: object
+) -> tl.Ref:
+    ref_rules.store(ref := empty_ref(out), (), value)
+    return ref
+
+
+RULES = (
+    rules(Traits.GRAPH_ONLY | Traits.SIGNLESS, run_state)
+    | rules(Traits.DATA_MOVEMENT, pin=lambda x, to, **_: x, unpin=lambda x, **_: x)
+    | rules(
+        Traits.KERNEL_ONLY | Traits.SIGNLESS,
+        *(empty_ref, new_ref),
+        freeze=lambda ref, **_: ref_rules.load(ref, ()),
+        free_ref=lambda ref, **_: None,
+    )
+)
