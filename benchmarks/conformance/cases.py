@@ -43,15 +43,11 @@ class Outcome:
 
 def serve(pipe: Connection, checkout: Path, path: Path, chip: str, engine: str) -> None:
     """Send the file's cases by test, and then the outcome of each case that is asked for."""
-    import jax
-
     from tpusim.emulator import lowering
     from tpusim.emulator.emulate import emulating
     from tpusim.runtime.options import check_options
 
-    # JAX's wheel leaves out some of its tests' helpers, which a checkout has.
-    for package in (jax._src, jax._src.pallas):
-        package.__path__.append(str(checkout.joinpath(*package.__name__.split("."))))
+    _prepare(checkout)
     sys.argv[1:] = []  # the tests parse flags
     with (
         emulating(check_options(chip, engine), rounds_dots=True) as emulation,
@@ -82,6 +78,18 @@ def serve(pipe: Connection, checkout: Path, path: Path, chip: str, engine: str) 
                     else "",
                 )
             )
+
+
+def _prepare(checkout: Path) -> None:
+    import jax.experimental.pallas
+
+    from benchmarks.conformance.vllm_checkout import make_importable
+
+    if (checkout / "tpu_inference").is_dir():
+        make_importable(checkout)
+    else:
+        for package in (jax._src, jax._src.pallas):  # JAX's wheel lacks some helpers of its tests
+            package.__path__.append(str(checkout.joinpath(*package.__name__.split("."))))
 
 
 def _load(path: Path) -> dict[str, type[unittest.TestCase]]:

@@ -16,6 +16,7 @@ JAX_FILES = (
     "pallas_test",
     "tpu_pallas_pipeline_test",
 )
+VLLM_FILES = ("ragged_kv_cache_update_v2_test", "ragged_paged_attention_kernel_v3_test")
 _CASES_PER_PROCESS = 300  # JAX's caches grow
 
 

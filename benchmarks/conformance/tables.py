@@ -19,6 +19,10 @@ def share(count: int, total: int) -> str:
     return f"{count} ({count / total:.1%})" if total else "0"
 
 
+def brief(reason: str) -> str:
+    return " ".join(_LOCATION.sub("", reason).split())[:200]
+
+
 def verdicts(outcomes: Sequence[Outcome]) -> str:
     counts = defaultdict(Counter)
     for outcome in outcomes:
@@ -38,7 +42,7 @@ def misses(outcomes: Sequence[Outcome]) -> str:
     groups = defaultdict(list)
     for outcome in outcomes:
         if outcome.verdict in LAUNCHING and outcome.verdict != PASSED:
-            groups[outcome.verdict, _LOCATION.sub("", outcome.reason)[:200]].append(outcome)
+            groups[outcome.verdict, brief(outcome.reason)].append(outcome)
     rows = []
     for (verdict, reason), group in sorted(groups.items(), key=lambda item: -len(item[1])):
         tests = dict.fromkeys(f"`{outcome.test.partition('.')[2]}`" for outcome in group)
