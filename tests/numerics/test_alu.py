@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 import pytest
-from ml_dtypes import bfloat16, float8_e4m3fn, float8_e5m2
+from ml_dtypes import bfloat16
 
 from tpusim.jit import jit
 from tpusim.numerics import alu
-from tpusim.numerics.formats import NAN_WORD
+from tpusim.numerics.formats import FORMATS, NAN_WORD
 
 SIZES = [0, 1e-45, 1e-40, 2**-126, 2**-25, 0.25, 0.5, 0.75, 1 - 2**-24, 1, 1 + 2**-23, 1.5, 2, 2.5]
 SIZES += [3, math.pi, 4, 88.7, 88.8, 103.9, 104, 128, 149, 150, 464, 465, 61440, 2**23 + 1, 2**24]
@@ -38,12 +38,30 @@ def flush(x):
     return np.where(abs(x) < 2.0**-126, np.copysign(np.float32(0), x), x)
 
 
-def rounded_to(dtype):
-    return lambda words: flush(words.view(np.float32)).astype(dtype).astype(np.float32)
+def narrowed_to(fmt):
+    def narrowed(words):
+        values = words.view(fmt.wide.dtype)
+        if fmt.is_float:
+            values = np.where(np.isnan(values), np.float32(np.nan), flush(values))
+        return values.astype(fmt.dtype).astype(fmt.wide.dtype)
+
+    return narrowed
 
 
-def truncated(x):
-    return np.clip(np.nan_to_num(x.astype(np.float64)), -(2**31), 2**31 - 1)
+def truncated(x, dtype):
+    limits = np.iinfo(dtype)
+    return np.clip(np.nan_to_num(x.astype(np.float64)), limits.min, limits.max).astype(dtype)
+
+
+def pack_bf16(*words):
+    halves = (words_of(narrowed_to(FORMATS[1])(x)).view(np.float32).astype(bfloat16) for x in words)
+    return np.stack(list(halves), 1).view(np.int32).ravel()
+
+
+def threefry(row, column_key, key):
+    primitive = pytest.importorskip("jax.extend.random").threefry2x32_p
+    words = (x.view(np.uint32) for x in (column_key, key, row, np.zeros_like(row)))
+    return np.bitwise_xor(*primitive.bind(*words))
 
 
 def power(x, y):
@@ -55,12 +73,15 @@ def power(x, y):
 REFERENCES = {
     "select": np.where,
     "copy": np.copy,
-    "to_int": lambda x: truncated(x).astype(np.int32),
+    "to_int": lambda x: truncated(x, np.int32),
+    "to_uint32": lambda x: truncated(x, np.uint32),
     "to_float": np.float32,
-    "to_bf16": rounded_to(bfloat16),
-    "to_e4m3": rounded_to(float8_e4m3fn),
-    "to_e5m2": rounded_to(float8_e5m2),
-    "to_int8": lambda x: x.astype(np.int8),
+    **{name: narrowed_to(fmt) for name, fmt in alu.NARROWINGS.items()},
+    "pack": lambda low, high, bits: (
+        low.astype(np.int64) % 2 ** (bits % np.int64(32)) | high << bits % 32
+    ),
+    "pack_bf16": pack_bf16,
+    "random": threefry,
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "erf": np.vectorize(math.erf),
     "sin": lambda x: np.where(abs(x) < 2**48, np.sin(x), np.nan),
@@ -68,12 +89,14 @@ REFERENCES = {
     "power": power,
 }
 APPROXIMATE = [e for e in alu.FUNCTIONS if e.name in alu.TRANSCENDENTAL - {"divide", "sqrt"}]
-EXACT = [entry for entry in alu.FUNCTIONS if entry not in APPROXIMATE]
+# `encode` and `decode` are the codec's, and are tested in bitcasts of scalars.
+EXACT = [e for e in alu.FUNCTIONS if e not in APPROXIMATE and e.name not in ("encode", "decode")]
 
 
 @np.errstate(all="ignore")
 def reference(entry, operands):
-    values = [x.view(np.float32) if entry.on_floats else x for x in operands[: entry.arity]]
+    dtype = np.float32 if entry.on_floats else np.uint32 if entry.unsigned else np.int32
+    values = [x.view(dtype) for x in operands[: entry.arity]]
     flushes = entry.on_floats and entry.name not in ("copy", "negative", "absolute")
     values = list(map(flush, values)) if flushes else values
     if entry in APPROXIMATE:

@@ -1,4 +1,4 @@
-"""The codec against ml_dtypes, with the machine's two differences: the bf16 flush and one NaN."""
+"""The codec against ml_dtypes, and on what it leaves open: every bit pattern comes back."""
 
 import numpy as np
 import pytest
@@ -9,21 +9,23 @@ from tests.numerics.test_alu import flush
 from tests.oracles import exact_fma
 from tpusim.jit import jit
 from tpusim.numerics import codec
-from tpusim.numerics.codec import as_float, canonical, decode, encode, float_to_int
-from tpusim.numerics.formats import BF16, BOOL, E4M3, E5M2, F32, FORMATS, INT8, NAN_WORD
+from tpusim.numerics.casts import cast
+from tpusim.numerics.codec import as_float, canonical, decode, encode, float_to_int, narrow
+from tpusim.numerics.formats import BF16, BOOL, E4M3, E5M2, FORMATS, NAN_WORD
 from tpusim.numerics.transcendental import _fma
 
-NARROW_FLOATS = (BF16, E4M3, E5M2)
-NAN_BITS = {BF16: 0x7FC0, E4M3: 0x7F, E5M2: 0x7E}
+NARROW_FLOATS = [fmt for fmt in FORMATS if fmt.is_float and fmt.bits < 32]
+NAN_BITS = {"bf16": 0x7FC0, "f16": 0x7E00, "e4m3": 0x7F, "e5m2": 0x7E, "e4m3b11": 0x80, "e2m1": 8}
 
 run_decode, run_encode = jit(codec.decode_run), jit(codec.encode_run)
 
 
 @jit
-def one_at_a_time(code, inputs, decoded, encoded):
+def one_at_a_time(code, inputs, decoded, encoded, narrowed):
     for i in range(len(inputs)):
         decoded[i] = decode(code, inputs[i])
         encoded[i] = encode(code, inputs[i])
+        narrowed[i] = narrow(code, inputs[i])
 
 
 @jit
@@ -47,70 +49,75 @@ def encoded(fmt, words):
     return bits
 
 
-@np.errstate(all="ignore")
-def expected_words(fmt, bits):
-    if fmt is BOOL:
-        return (bits != 0).astype(np.int32)
-    values = bits.view(fmt.dtype).astype(fmt.wide.dtype)
-    if fmt is BF16:
-        values = flush(values)
-    return np.where(np.isnan(values), np.int32(NAN_WORD), values.view(np.int32))
+def scalars(fmt, inputs):
+    """What `decode`, `encode` and `narrow` give."""
+    results = np.empty_like(inputs), *np.empty((2, len(inputs)), np.int64)
+    one_at_a_time(fmt.code, inputs, *results)
+    return results
 
 
 @np.errstate(all="ignore")
 def expected_bits(fmt, words):
+    """Those of a cast, which flushes subnormals and has one NaN."""
     values = words.view(fmt.wide.dtype)
-    narrow = (flush(values) if fmt is BF16 else values).astype(fmt.dtype)
-    bits = narrow.view(bits_type(fmt))
-    if fmt in NARROW_FLOATS:
-        bits[np.isnan(narrow)] = NAN_BITS[fmt]
+    if fmt not in NARROW_FLOATS:
+        return values.astype(fmt.dtype).view(bits_type(fmt))
+    rounded = flush(values).astype(fmt.dtype)
+    bits = rounded.view(bits_type(fmt))
+    bits[np.isnan(values) | np.isnan(rounded)] = NAN_BITS[fmt.name]
     return bits
 
 
 @pytest.fixture(scope="module")
 def boundaries():
     """Every value of a narrow float, every tie between two, and the float32s on either side."""
-    high = np.arange(1 << 16, dtype=np.uint32)[:, None] << 16
-    low = np.array([0, 1, 0x7F, 0x80, 0xFF, 0x7FFF, 0x8000, 0x8001, 0xFFFF], np.uint32)
-    return (high | low).view(np.int32).ravel()
+    high = np.arange(1 << 20, dtype=np.uint32)[:, None] << 12
+    return (high | np.array([0, 1, 0xFFF], np.uint32)).view(np.int32).ravel()
 
 
 @pytest.mark.parametrize("fmt", FORMATS, ids=str)
-def test_decode_every_pattern(fmt, boundaries):
-    if fmt.itemsize < 4:
-        bits = np.arange(256**fmt.itemsize).astype(bits_type(fmt))
-    else:
-        bits = boundaries.view(np.uint32)
-    np.testing.assert_array_equal(decoded(fmt, bits), expected_words(fmt, bits))
+@np.errstate(all="ignore")
+def test_decode_every_pattern_and_encode_it_back(fmt, boundaries):
+    bits = np.arange(2**fmt.bits).astype(bits_type(fmt)) if fmt.bits < 32 else boundaries.view("u4")
+    words = decoded(fmt, bits)
+    if fmt is BOOL:
+        np.testing.assert_array_equal(words, bits != 0)
+        return
+    expected = bits.view(fmt.dtype).astype(fmt.wide.dtype)
+    numbers = ~np.isnan(expected)
+    np.testing.assert_array_equal(words[numbers], expected.view(np.int32)[numbers])
+    assert np.isnan(words.view(np.float32)[~numbers]).all()
+    np.testing.assert_array_equal(encoded(fmt, words), bits)
 
 
-@pytest.mark.parametrize("fmt", FORMATS, ids=str)
-def test_encode_every_rounding_boundary(fmt, boundaries):
-    np.testing.assert_array_equal(encoded(fmt, boundaries), expected_bits(fmt, boundaries))
+@pytest.mark.parametrize("fmt", [fmt for fmt in FORMATS if fmt.bits < 32], ids=str)
+def test_narrow_at_every_rounding_boundary(fmt, boundaries):
+    np.testing.assert_array_equal(scalars(fmt, boundaries)[2], expected_bits(fmt, boundaries))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fmt", NARROW_FLOATS, ids=str)
-def test_encode_every_float32(fmt):
+@pytest.mark.parametrize("fmt", [BF16, E4M3, E5M2], ids=str)
+def test_cast_every_float32(fmt):
     low = np.arange(1 << 16, dtype=np.uint32)
     for high in range(0, 1 << 32, 1 << 16):
         words = (low + high).view(np.int32)
-        assert np.array_equal(encoded(fmt, words), expected_bits(fmt, words)), hex(high)
+        found = cast(words.view(np.float32), fmt).view(bits_type(fmt))
+        assert np.array_equal(found, expected_bits(fmt, words)), hex(high)
 
 
 @pytest.mark.parametrize("fmt", FORMATS, ids=str)
 def test_scalar_codec_agrees_and_ignores_high_bits(fmt, boundaries):
-    words, bits = np.empty_like(boundaries), np.empty(len(boundaries), np.int64)
-    for inputs in (boundaries, boundaries.byteswap()):
-        one_at_a_time(fmt.code, inputs, words, bits)
-        np.testing.assert_array_equal(words, expected_words(fmt, inputs.astype(bits_type(fmt))))
-        np.testing.assert_array_equal(bits, expected_bits(fmt, inputs))
+    for inputs in (boundaries[::7].copy(), boundaries[::7].byteswap()):
+        words, bits, _ = scalars(fmt, inputs)
+        low = (inputs.view(np.uint32) & 2**fmt.bits - 1).astype(bits_type(fmt))
+        np.testing.assert_array_equal(words, decoded(fmt, low))
+        np.testing.assert_array_equal(bits, encoded(fmt, inputs))
 
 
-@pytest.mark.parametrize("fmt", [F32, BF16, E4M3, INT8], ids=str)
+@pytest.mark.parametrize("fmt", [fmt for fmt in FORMATS if fmt is not BOOL], ids=str)
 @pytest.mark.parametrize("count", [0, 1, 7, 33, 100])
 def test_runs_touch_only_their_range(fmt, count):
-    values = (np.arange(count) % 15 + 1).astype(fmt.dtype)
+    values = (np.arange(count) % 4 + 1).astype(fmt.dtype)
     words = np.full(count + 6, -1, np.int32)
     run_decode(fmt.code, values.ctypes.data, words, 3, count)
     assert words.tolist() == [-1] * 3 + values.astype(fmt.wide.dtype).view("i4").tolist() + [-1] * 3

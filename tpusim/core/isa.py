@@ -27,6 +27,7 @@ WEIGHTS, ROWS, POP = range(22, 25)
 
 # Flags. The last two only label loads and stores: those of a spill, and of a transpose's input.
 LAST, SWITCH, UNLESS, SPILL, STAGED = 1, 2, 4, 8, 16
+TRANSPOSED = 32  # of mxu.weights: the vreg's rows go to the MXU's columns
 NONE = -1
 
 

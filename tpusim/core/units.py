@@ -64,6 +64,8 @@ def units_of(chip: Chip) -> Units:
     }
     # A check is the simulator's and not the machine's, so it never runs out of slots.
     counts = {"dma": 1, "eup": 1, "xlu": chip.xlus, "transpose": chip.xlus, "check": 1 << 30}
+    if chip.pop_slots >= chip.mxus:  # each MXU has its own, which its port limits
+        counts["pop"] = 1 << 30
     periods = {"eup": chip.eup_cycles, "transpose": chip.transpose_cycles}
     slots, latencies = zip(*(table[op] for op in range(len(isa.OPCODES))), strict=True)
     return Units(

@@ -22,6 +22,7 @@ from tpusim.runtime.offload import Offload
 from tpusim.runtime.options import check_options
 from tpusim.runtime.result import Result
 from tpusim.runtime.run import result_of
+from tpusim.runtime.warning_log import WarningLog
 from tpusim.trace.arguments import Program, admit_arguments, flat_program
 
 if TYPE_CHECKING:
@@ -47,6 +48,7 @@ class Debugger:
 
     def __init__(self, start: Callable[[], Execution]) -> None:
         self._start, self._execution, self._core = start, start(), 0
+        self._log = WarningLog(self._execution.options.strict, self._execution.compiled._findings)
         self._result: Result | None = None
         self._offloads: list[Offload] | None = None
         self._waiting_at: int | None = None  # the cycle, while the TensorCores wait for a lookup
@@ -62,7 +64,8 @@ class Debugger:
 
     def step(self, n: int = 1) -> Self:
         """Run `n` cycles, one clock at a time. `debug_print` prints."""
-        self._run_to(self.cycle + _count(n, "the number of cycles"), seeks=False)
+        with self._log.recording():
+            self._run_to(self.cycle + _count(n, "the number of cycles"), seeks=False)
         return self
 
     def seek(self, cycle: int) -> Self:
@@ -74,7 +77,8 @@ class Debugger:
                 self._execution = self._run_fast(sum(end <= cycle for end in ends))
             if not self._execution.done:
                 self._hand_over(0)
-        self._run_to(cycle, seeks=True)
+        with self._log.recording():
+            self._run_to(cycle, seeks=True)
         return self
 
     def seek_step(self, *indices: int, kernel: int | None = None) -> Self:
@@ -196,7 +200,8 @@ class Debugger:
     def result(self) -> Result:
         """What `run` gives. Before the end, the fast engine finds it and the debugger stays put."""
         if self._result is None:
-            self._result = result_of(self._execution if self.done else self._run_fast(NEVER))
+            finished = self._execution if self.done else self._run_fast(NEVER)
+            self._result = result_of(finished, self._log)
         return self._result
 
     def __repr__(self) -> str:
@@ -226,7 +231,7 @@ class Debugger:
     def _run_fast(self, kernels: int) -> Execution:
         """Another execution, with its first kernels run in silence."""
         execution = self._start()
-        with redirect_stdout(None):
+        with redirect_stdout(None), self._log.recording():
             while not execution.done and len(execution.device.kernels) < kernels:
                 execution.run_kernel("fast")
         return execution

@@ -13,12 +13,11 @@ from tpusim.core.units import SLOTS, units_of
 from tpusim.debugger.dma_state import endpoints, in_flight
 from tpusim.debugger.stepper import Stepper
 from tpusim.engines.stepped.machine import Machine
+from tpusim.engines.stepped.tile_arrays import show_poison, unpack_tiles
 from tpusim.errors import Error, suggest
 from tpusim.ir import Buffer, Space
-from tpusim.memory.layout import LANES, SUBLANES
-from tpusim.memory.poison import POISON_WORD
 from tpusim.memory.windows import RELEASES
-from tpusim.numerics.formats import FORMATS, INT32, Format, HostArray
+from tpusim.numerics.formats import FORMATS, INT32, Format, HostArray, format_of
 
 Contents = tuple[HostArray, NDArray[np.bool_]]  # values, and which of them are poison
 
@@ -35,7 +34,7 @@ class Instruction:
 
 @dataclass(frozen=True, eq=False)
 class Vreg:
-    values: HostArray  # [row, lane]: 8 rows, or 16 or 32 of a packed format
+    values: HostArray  # [row, lane]: 8 rows, or 16, 32 or 64 of a packed format
     poison: NDArray[np.bool_]
     ready: int  # the cycle in which the values land
     writer: Instruction
@@ -46,7 +45,7 @@ class UnknownBuffer(Error, KeyError):
 
 
 class Memory(Mapping[str, HostArray]):
-    """A memory's buffers, by the names of the body's refs. Poison reads as NaN, or as −1."""
+    """A memory's buffers, by the names of the body's refs. Poison reads as all ones: NaN, or −1."""
 
     def __init__(self, space: Space, contents: Mapping[str, Callable[[], Contents]]) -> None:
         self._space, self._readers = space, contents
@@ -94,10 +93,8 @@ def vregs(machine: Machine, core: int) -> dict[int, Vreg]:
     for number in np.flatnonzero(ready).tolist():
         place = np.flatnonzero(issued["dst"] == number)[-1]
         fmt = _format_written(machine, issued[: place + 1])
-        fields = memories.tiles[core, memories.first_vreg + number].view(f"i{fmt.itemsize}")
-        fields = fields.reshape(2, SUBLANES, LANES, -1).transpose(0, 3, 1, 2)
-        bits, codes = fields.reshape(2, -1, LANES).copy()
-        contents = _poisoned(bits.view(fmt.dtype), codes.astype(np.uint8) != 0)
+        values, codes = unpack_tiles(memories.tiles[core, memories.first_vreg + number], fmt)
+        contents = _poisoned(values, codes != 0)
         found[number] = Vreg(*contents, int(ready[number]), _instruction(machine, issued[place]))
     return found
 
@@ -125,7 +122,7 @@ def read_buffer(stepper: Stepper, core: int, buffer: Buffer) -> Contents:
 
 
 def _poisoned(values: HostArray, poison: NDArray[np.bool_]) -> Contents:
-    values.view(f"i{values.itemsize}")[poison] = 1 if values.dtype == np.bool_ else POISON_WORD
+    show_poison(values, format_of(values.dtype), poison)
     return values, poison
 
 
@@ -145,7 +142,7 @@ def _format_written(machine: Machine, issued: isa.Code) -> Format:
         place = np.flatnonzero(issued["dst"][:store] == issued["a"][store])[-1]
         return _format_written(machine, issued[: place + 1])
     fmt: Format = FORMATS[ins["format"]]
-    if ins["op"] in (isa.LOAD, isa.PACK) and fmt.itemsize < 4:
+    if ins["op"] in (isa.LOAD, isa.PACK) and fmt.packing > 1:
         return fmt
     op = machine.program.symbols.ops[ins["source"]]
     values = (*op.results, *op.operands)

@@ -7,13 +7,15 @@ from dataclasses import replace
 from typing import TypeVar
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from tpusim.errors import Error
 from tpusim.ir import Buffer, Shape, Space, Value, ops
-from tpusim.ir.builder import active
+from tpusim.ir.builder import active, emit
+from tpusim.ir.divisibility import hint_multiple
 from tpusim.ir.source_locations import SCOPE
 from tpusim.lang.refs import whole
-from tpusim.numerics.formats import INT32
+from tpusim.numerics.formats import BOOL, INT32, format_of
 from tpusim.trace import hlo
 from tpusim.trace.context import TARGET, Target, setting
 from tpusim.trace.promotion import as_value, elementwise
@@ -21,7 +23,8 @@ from tpusim.trace.tracer import Array, ArrayLike, DuckArray
 
 Integer = TypeVar("Integer", int, Array, DuckArray)
 
-GRID: ContextVar[Sequence[tuple[Value, int]]] = ContextVar("grid")  # each axis's index and size
+_Axis = tuple[Value, int | Array]  # its index and its size
+GRID: ContextVar[Sequence[_Axis]] = ContextVar("grid")
 
 
 def target() -> Target:
@@ -35,12 +38,12 @@ def program_id(axis: int) -> Array:
     return Array(_grid_axis(axis)[0])
 
 
-def num_programs(axis: int) -> int:
-    """The size of a grid axis."""
+def num_programs(axis: int) -> int | Array:
+    """The size of a grid axis: a traced scalar, if it is known only at run time."""
     return _grid_axis(axis)[1]
 
 
-def _grid_axis(axis: int) -> tuple[Value, int]:
+def _grid_axis(axis: int) -> _Axis:
     grid = GRID.get(None)
     if grid is None:
         raise Error("the grid is known only inside a kernel's body")
@@ -63,7 +66,9 @@ def iota(shape: Iterable[int], axis: int) -> Array:
 
 
 def multiple_of(index: Integer, multiple: int) -> Integer:
-    """Pallas' hint on alignment. It does nothing: alignment is checked as the kernel runs."""
+    """A promise that `index` is a multiple of `multiple`, for a TPU's compiler to rely on."""
+    if isinstance(index, Array):
+        hint_multiple(index.value, multiple)
     return index
 
 
@@ -74,6 +79,20 @@ def rsqrt(x: ArrayLike) -> Array:
 
 def erf(x: ArrayLike) -> Array:
     return elementwise("erf", x)
+
+
+def bitcast(x: ArrayLike, dtype: DTypeLike) -> Array:
+    """The same bits as another dtype. One of another width scales the dimension before the last.
+
+    Rows `2 * i` and `2 * i + 1` of a 16-bit block are the low and the high halves of row `i` of a
+    32-bit one. That is how vregs hold them, so nothing moves.
+    """
+    value, fmt = as_value(x), format_of(dtype)
+    if value.type.format is fmt:
+        return Array(value)
+    if value.type.format.bits == fmt.bits and BOOL not in (value.type.format, fmt):
+        return Array(emit(ops.Bitcast((value,), format=fmt)))
+    return Array(emit(ops.BitcastRows((value,), format=fmt)))
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """Elementwise arithmetic on words. Each function is defined once, for every unit and engine.
 
 A function is named after the NumPy ufunc that it stands for, which is how kernels reach it.
-NumPy has none for `rsqrt` and `erf`.
+NumPy has none for `rsqrt` and `erf`, nor for those that only the compiler uses.
 """
 
 import inspect
@@ -16,9 +16,10 @@ from numba import types
 
 from tpusim.jit import inlined, jitable, llvm
 from tpusim.jit.numba_internals import Context, cgutils, emit_call
-from tpusim.numerics import codec, transcendental
-from tpusim.numerics.codec import Integer, decode, encode
-from tpusim.numerics.formats import BF16_CODE, E4M3_CODE, E5M2_CODE, INT8_CODE
+from tpusim.numerics import codec, formats, transcendental
+from tpusim.numerics.codec import Integer, decode, encode, narrow
+from tpusim.numerics.formats import BF16_CODE, Format
+from tpusim.numerics.prng import threefry
 
 # A built-in or a ufunc is best, as Numba takes tens of milliseconds over each Python function.
 Rule = Callable[..., object]
@@ -66,9 +67,18 @@ _FLOAT_RULES: dict[str, tuple[Rule, float]] = {
     "rint": (np.rint, 0),
     "trunc": (np.trunc, 0),
     "to_int": (lambda x: codec.float_to_int(x), 0),
+    "to_uint32": (lambda x: codec.float_to_uint(x), 0),
     "copy": (operator.pos, 0),
     **_TRANSCENDENTAL_RULES,
 }
+
+# The formats that a word is rounded or wrapped to, by the name of the function that does it.
+NARROWINGS = {f"to_{x.name}": x for x in formats.FORMATS if x.bits < 32 and x is not formats.BOOL}
+
+
+def _narrowing(code: int) -> Rule:
+    return lambda x: decode(code, narrow(code, x))
+
 
 # On int32 values, wrapping, or on any word's bits.
 _WORD_RULES: dict[str, Rule] = {
@@ -94,10 +104,26 @@ _WORD_RULES: dict[str, Rule] = {
     "select": lambda chosen, x, y: x if chosen else y,
     "copy": operator.pos,
     "to_float": lambda x: np.float32(x),
-    "to_bf16": lambda x: decode(BF16_CODE, encode(BF16_CODE, x)),
-    "to_e4m3": lambda x: decode(E4M3_CODE, encode(E4M3_CODE, x)),
-    "to_e5m2": lambda x: decode(E5M2_CODE, encode(E5M2_CODE, x)),
-    "to_int8": lambda x: decode(INT8_CODE, encode(INT8_CODE, x)),
+    **{name: _narrowing(fmt.code) for name, fmt in NARROWINGS.items()},
+    # Between an element's word and its bits, given the code of its format.
+    "encode": lambda x, code: encode(code & 15, x),
+    "decode": lambda x, code: decode(code & 15, x),
+    "pack": lambda low, high, bits: low & ~(-1 << (bits & 31)) | high << (bits & 31),
+    "pack_bf16": lambda low, high: narrow(BF16_CODE, low) | narrow(BF16_CODE, high) << 16,
+    "random": lambda row, column_key, key: threefry(column_key, key, row, np.int32(0)),
+}
+
+# On uint32 values, where the function of int32 would give other bits.
+_UNSIGNED_RULES: dict[str, Rule] = {
+    "floor_divide": lambda x, y: x // y if y else np.uint32(0),
+    "remainder": lambda x, y: x % y if y else np.uint32(0),
+    "absolute": operator.pos,
+    "maximum": lambda x, y: max(x, y),
+    "minimum": lambda x, y: min(x, y),
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "right_shift": lambda x, y: np.int64(x) >> (y & 31) if y < 32 else 0,
+    "to_float": lambda x: np.float32(x),
 }
 
 
@@ -105,6 +131,7 @@ _WORD_RULES: dict[str, Rule] = {
 class Function:
     name: str
     on_floats: bool
+    unsigned: bool
     code: int
     rule: Rule
     ulps: float  # its error bound, which `validate` holds it to
@@ -115,20 +142,22 @@ class Function:
             return self.rule.nin
         return len(inspect.signature(self.rule).parameters)
 
-    def __reduce__(self) -> tuple[Callable[[str, bool], "Function"], tuple[str, bool]]:
-        return function, (self.name, self.on_floats)
+    def __reduce__(self) -> tuple[Callable[..., "Function"], tuple[str, bool, bool]]:
+        return function, (self.name, self.on_floats, self.unsigned)
 
     def __repr__(self) -> str:
-        return f"{self.name}.f32" if self.on_floats else self.name
+        return self.name + (".f32" if self.on_floats else ".u32" if self.unsigned else "")
 
 
-_ENTRIES = [(name, True, rule, ulps) for name, (rule, ulps) in _FLOAT_RULES.items()]
-_ENTRIES += [(name, False, rule, 0) for name, rule in _WORD_RULES.items()]
+_ENTRIES = [(name, True, False, rule, ulps) for name, (rule, ulps) in _FLOAT_RULES.items()]
+_ENTRIES += [(name, False, False, rule, 0) for name, rule in _WORD_RULES.items()]
+_ENTRIES += [(name, False, True, rule, 0) for name, rule in _UNSIGNED_RULES.items()]
 FUNCTIONS = tuple(  # indexed by code
-    Function(name, on_floats, code, inlined(rule) if inspect.isfunction(rule) else rule, ulps)
-    for code, (name, on_floats, rule, ulps) in enumerate(_ENTRIES)
+    Function(name, floats, unsigned, code, inlined(f) if inspect.isfunction(f) else f, ulps)
+    for code, (name, floats, unsigned, f, ulps) in enumerate(_ENTRIES)
 )
-_BY_NAME = {(entry.name, entry.on_floats): entry for entry in FUNCTIONS}
+_BY_NAME = {(entry.name, entry.on_floats): entry for entry in FUNCTIONS if not entry.unsigned}
+_UNSIGNED = {entry.name: entry for entry in FUNCTIONS if entry.unsigned}
 
 FLOAT_CODES = len(_FLOAT_RULES)  # the functions of floats come first
 SELECT, AND, LOGICAL_OR = (_BY_NAME[x, False].code for x in ("select", "bitwise_and", "logical_or"))
@@ -138,8 +167,13 @@ def has_function(name: str, on_floats: bool) -> bool:
     return (name, on_floats) in _BY_NAME
 
 
-def function(name: str, on_floats: bool = False) -> Function:
-    return _BY_NAME[name, on_floats]
+def function(name: str, on_floats: bool = False, unsigned: bool = False) -> Function:
+    return _UNSIGNED[name] if unsigned and name in _UNSIGNED else _BY_NAME[name, on_floats]
+
+
+def function_on(name: str, fmt: Format) -> Function:
+    """The function for operands of a format."""
+    return function(name, fmt.is_float, fmt is formats.UINT32)
 
 
 @inlined
@@ -208,7 +242,7 @@ def _emit_rule(
     context: Context, builder: ir.IRBuilder, entry: Function, words: Sequence[ir.Value]
 ) -> ir.Value:
     call = partial(emit_call, context, builder)
-    operands = [(word, types.int32) for word in words[: entry.arity]]
+    operands = [(x, types.uint32 if entry.unsigned else types.int32) for x in words[: entry.arity]]
     flushes = entry.on_floats and entry.name not in KEEPS_SUBNORMALS
     if entry.on_floats:
         operands = [call(codec.as_float, operand) for operand in operands]

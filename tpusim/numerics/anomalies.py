@@ -1,6 +1,6 @@
 """Which elements of an op's result are an overflow, an underflow or a new NaN.
 
-Operands and results are float32 or int32. A kind that cannot have occurred is left out.
+Operands and results are float32, int32 or uint32. A kind that cannot have occurred is left out.
 """
 
 from collections.abc import Sequence
@@ -8,8 +8,9 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from tpusim.numerics.alu import NARROWINGS
 from tpusim.numerics.casts import SMALLEST_NORMAL, cast
-from tpusim.numerics.formats import E4M3, Format, HostArray, format_of
+from tpusim.numerics.formats import E2M1, E4M3, E4M3B11, INT32, UINT32, Format, HostArray, format_of
 
 Mask = NDArray[np.bool_]
 Masks = dict[str, Mask]  # for each kind of anomaly, where it is
@@ -19,7 +20,9 @@ KINDS = OVERFLOWS, UNDERFLOWS, NANS = "overflows", "underflows", "nans"
 _MASKED_BELOW = -1e8  # an argument of exp below this is a mask: -1e9 or finfo.min for -inf
 _WRAPPING = ("add", "subtract", "multiply", "negative", "absolute")
 # How many leading operands of each function make its result exactly zero, if one of them is zero.
-_FACTORS = dict(multiply=2, divide=1, power=1, exp=0, exp2=0, to_bf16=1, to_e4m3=1, to_e5m2=1)
+_FACTORS = dict(multiply=2, divide=1, power=1, exp=0, exp2=0) | dict.fromkeys(NARROWINGS, 1)
+_OVERFLOW_TO_NAN = (E4M3, E4M3B11)
+_E2M1_OVERFLOW = 7  # it has no infinity and no NaN, so from here on a value is clamped to 6
 
 
 def held(array: ArrayLike) -> Masks:
@@ -32,7 +35,9 @@ def of_cast(original: ArrayLike, narrowed: HostArray) -> tuple[Format, Masks]:
     """The format of `narrowed`, and where the cast to it overflowed, underflowed or made a NaN."""
     fmt, before = format_of(narrowed.dtype), _as_builtin(original)
     after = cast(narrowed, fmt.wide)
-    masks = _non_finite(after, np.isfinite(before), ~np.isnan(before), fmt is E4M3)
+    masks = _non_finite(after, np.isfinite(before), ~np.isnan(before), fmt in _OVERFLOW_TO_NAN)
+    if fmt is E2M1:
+        masks[OVERFLOWS] = _clamped(before)
     return fmt, masks | {UNDERFLOWS: (after == 0) & (before != 0) & np.isfinite(before)}
 
 
@@ -45,7 +50,9 @@ def of_elementwise(name: str, result: HostArray, operands: Sequence[HostArray]) 
         return masks
     if not np.isfinite(result).all():
         finite, numbers = np.isfinite(operands).all(axis=0), ~np.isnan(operands).any(axis=0)
-        masks = _non_finite(result, finite, numbers, name == "to_e4m3")
+        masks = _non_finite(result, finite, numbers, NARROWINGS.get(name) in _OVERFLOW_TO_NAN)
+    if NARROWINGS.get(name) is E2M1:
+        masks[OVERFLOWS] = _clamped(operands[0])
     if name in _FACTORS and (lost := result == 0).any():
         for position, x in enumerate(operands):
             lost &= np.isfinite(x) & (x != 0) if position < _FACTORS[name] else np.isfinite(x)
@@ -71,7 +78,7 @@ def of_reduction(name: str, result: HostArray, operand: HostArray, axis: int) ->
 def of_dot(result: HostArray, a: HostArray, b: HostArray) -> Masks:
     masks: Masks = {}
     if result.dtype.kind != "f":
-        may_wrap = len(b) * 128 * 128 >= 2**31
+        may_wrap = len(b) * 255 * 255 >= 2**31
         return {OVERFLOWS: a.astype(np.float64) @ b != result} if may_wrap else masks
     if not np.isfinite(result).all():
         finite = np.outer(np.isfinite(a).all(axis=1), np.isfinite(b).all(axis=0))
@@ -85,13 +92,19 @@ def of_dot(result: HostArray, a: HostArray, b: HostArray) -> Masks:
 
 def _of_integers(name: str, result: HostArray, operands: Sequence[HostArray]) -> Masks:
     x = operands[0]
-    if name == "to_int":
-        return {OVERFLOWS: np.isfinite(x) & ((x >= 2.0**31) | (x < -(2.0**31)))}
-    if name == "to_int8":
+    if fmt := {"to_int": INT32, "to_uint32": UINT32}.get(name):
+        beyond = (x >= fmt.maximum + 1.0) | (np.trunc(x) < fmt.minimum)
+        return {OVERFLOWS: np.isfinite(x) & beyond}
+    if name in NARROWINGS:
         return {OVERFLOWS: result != x}
     if name in _WRAPPING:
         return {OVERFLOWS: getattr(np, name)(*operands, dtype=np.int64) != result}
     return {}
+
+
+def _clamped(x: HostArray) -> Mask:
+    clamped: Mask = np.isfinite(x) & (np.abs(x) >= _E2M1_OVERFLOW)
+    return clamped
 
 
 def _non_finite(

@@ -5,7 +5,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from tpusim.errors import Error
 from tpusim.host import in_threads, require_memory
-from tpusim.numerics.formats import INT32, Format, HostArray, format_of
+from tpusim.numerics.formats import INT32, Format, HostArray, format_of, keeps_words
 
 SMALLEST_NORMAL = 2.0**-126  # of f32 and bf16
 
@@ -15,7 +15,7 @@ _CHUNK_ELEMENTS = 1 << 20  # a thread's share at a time: under a millisecond
 def admit(array: ArrayLike) -> HostArray:
     """`array` as the machine takes it: C-contiguous, aligned, native, and in one of its formats.
 
-    Other floats become float32 and other integers int32. Nothing is copied without need.
+    Wider floats become float32 and wider integers int32. Nothing is copied without need.
     """
     array = _as_array(array)
     fmt = format_of(array.dtype)
@@ -45,6 +45,15 @@ def cast(array: ArrayLike, dtype: DTypeLike | Format, *, saturate: bool = False)
     result = np.empty(array.shape, target.dtype)
     if array.size:
         in_threads(lambda pair: _cast_chunk(*pair, source, target, saturate), _split(array, result))
+    return result
+
+
+def from_words(words: HostArray, fmt: Format) -> HostArray:
+    """A new array of the elements whose words these are: the inverse of a cast to `fmt.wide`."""
+    from tpusim.numerics.convert import convert  # imports Numba
+
+    result = np.empty(words.shape, fmt.dtype)
+    convert(np.ascontiguousarray(words), fmt.wide, result, fmt, saturate=False, exact=True)
     return result
 
 
@@ -78,9 +87,9 @@ def _cast_chunk(
     chunk: HostArray, result: HostArray, source: Format, target: Format, saturate: bool
 ) -> None:
     chunk = admit(chunk)
-    if source is target and not source.is_float:
+    if source is target and not (saturate and source.is_float):
         result[...] = chunk
         return
     from tpusim.numerics.convert import convert  # imports Numba
 
-    convert(chunk, source, result, target, saturate)
+    convert(chunk, source, result, target, saturate, keeps_words(source, target))

@@ -1,10 +1,14 @@
 """Between a format's bits and words: the one definition of each rounding, for jitted code.
 
 A word is an int32 that holds the float32's bits, or the int32, of an element's value.
+`decode` gives every bit pattern a word of its own, and `encode` gives the pattern back, so moving
+data changes nothing. It is `narrow`, the cast, that flushes subnormals and makes NaNs the same.
 
 Every conditional on a value compiles to a select, so loops over these helpers vectorise. Numba
 widens integer arithmetic to 64 bits; the `np.int32` around each step keeps the lanes narrow.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 from numba import types
@@ -13,7 +17,7 @@ from numpy.typing import NDArray
 from tpusim.jit import inlined, jitable, llvm, pointer, wide
 from tpusim.jit.intrinsics import same_bits
 from tpusim.numerics import formats
-from tpusim.numerics.formats import BF16_CODE, BOOL_CODE, E4M3_CODE, E5M2_CODE, F32_CODE, INT8_CODE
+from tpusim.numerics.formats import BF16_CODE, BOOL_CODE, FORMATS, Format
 
 Words = NDArray[np.int32]
 Integer = int | np.integer  # of any width: only its low bits count
@@ -21,7 +25,39 @@ Integer = int | np.integer  # of any width: only its low bits count
 _SIGN = -0x80000000
 _MAGNITUDE = 0x7FFFFFFF
 _INFINITY = 0x7F800000
-_SMALLEST_NORMAL = 0x00800000
+
+
+class _Encoding(NamedTuple):
+    """What a format's bits mean. All from `fraction_bits` on describe a minifloat."""
+
+    bits: np.int32
+    sign: np.int32  # the mask of the sign bit, or 0
+    fraction_bits: np.int32
+    bias: np.int32
+    largest: np.int32  # the bits of the largest finite value
+    overflow: np.int32  # the bits that a larger magnitude becomes
+    overflow_sign: np.int32  # the sign bit, if an overflow keeps it
+    zero_sign: np.int32  # and if a zero does
+    nan: np.int32  # the bits that the canonical NaN becomes
+    payload: np.int32  # the mask of the bits that tell NaNs apart
+
+
+# A minifloat is a float whose exponent is narrower than float32's.
+_MINIFLOATS = {
+    formats.F16: (10, 15, 0x7BFF, 0x7C00, 0x8000, 0x8000, 0x7E00, 0x3FF),
+    formats.E5M2: (2, 15, 0x7B, 0x7C, 0x80, 0x80, 0x7E, 3),
+    formats.E4M3: (3, 7, 0x7E, 0x7F, 0, 0x80, 0x7F, 0),
+    formats.E4M3B11: (3, 11, 0x7F, 0x80, 0, 0, 0x80, 0),
+    formats.E2M1: (1, 1, 7, 7, 8, 8, 8, 0),  # with no NaN, ml_dtypes gives a zero
+}
+
+
+def _encoding(fmt: Format) -> _Encoding:
+    sign = 1 << fmt.bits - 1 if fmt.is_signed and fmt.bits < 32 else 0
+    return _Encoding(*map(np.int32, (fmt.bits, sign, *_MINIFLOATS.get(fmt, [0] * 8))))
+
+
+_ENCODINGS = tuple(map(_encoding, FORMATS))
 
 
 @llvm(
@@ -66,6 +102,15 @@ def float_to_int(value: np.float32) -> np.int32:
 
 
 @inlined
+def float_to_uint(value: np.float32) -> np.int32:
+    """The same for a uint32, whose bits it gives."""
+    top = np.float32(2.0**31)
+    is_high = value >= top
+    low = float_to_int(value - top if is_high else value)
+    return _select(is_high, low | _SIGN, _select(low < 0, 0, low))
+
+
+@inlined
 def _shift_to_even(magnitude: np.int32, shift: int) -> np.int32:
     """`magnitude / 2**shift`, rounded to nearest even."""
     odd = (magnitude >> shift) & 1
@@ -73,76 +118,96 @@ def _shift_to_even(magnitude: np.int32, shift: int) -> np.int32:
 
 
 @inlined
-def _widen_fp8(bits: np.int32, fraction_bits: int, bias: int) -> np.int32:
-    """The word of a finite FP8 value."""
-    magnitude = np.int32(bits & 0x7F)
-    normal = (magnitude << (23 - fraction_bits)) + ((127 - bias) << 23)
-    quantum = as_float((128 - bias - fraction_bits) << 23)
+def _decode_minifloat(fmt: _Encoding, bits: np.int32) -> np.int32:
+    shift, magnitude = (23 - fmt.fraction_bits) & 31, np.int32(bits & (fmt.sign - 1))
+    normal = (magnitude << shift) + ((127 - fmt.bias) << 23)
+    quantum = as_float((128 - fmt.bias - fmt.fraction_bits) << 23)
     subnormal = as_word(np.float32(magnitude) * quantum)
-    sign = np.int32((bits & 0x80) << 24)
-    return _select(magnitude < 1 << fraction_bits, subnormal, normal) | sign
+    word = _select(magnitude < np.int32(1 << fmt.fraction_bits), subnormal, normal)
+    special = (magnitude & fmt.payload) << shift | (_INFINITY if fmt.payload else formats.NAN_WORD)
+    word = _select(magnitude > fmt.largest, special, word)
+    word = _select(np.int32(bits & fmt.sign) != 0, word | _SIGN, word)
+    # Without a negative zero, its bits are the NaN.
+    return _select(word == np.int32(-1 if fmt.zero_sign else _SIGN), formats.NAN_WORD, word)
 
 
 @inlined
-def _narrow_fp8(magnitude: np.int32, fraction_bits: int, bias: int) -> np.int32:
-    """The FP8 bits of a word with no sign, as if the exponent had no upper limit."""
-    normal = _shift_to_even(magnitude, 23 - fraction_bits) - ((127 - bias) << fraction_bits)
-    # The last place of this power of two is FP8's smallest subnormal, so adding it rounds.
-    anchor = (151 - bias - fraction_bits) << 23
+def _encode_minifloat(fmt: _Encoding, word: np.int32) -> np.int32:
+    shift, magnitude = (23 - fmt.fraction_bits) & 31, np.int32(word & _MAGNITUDE)
+    normal = _shift_to_even(magnitude, shift) - ((127 - fmt.bias) << fmt.fraction_bits)
+    # The last place of this power of two is the smallest subnormal, so adding it rounds.
+    anchor = (151 - fmt.bias - fmt.fraction_bits) << 23
     subnormal = as_word(as_float(magnitude) + as_float(anchor)) - anchor
-    return _select(magnitude < (128 - bias) << 23, subnormal, normal)
+    bits = _select(magnitude < np.int32((128 - fmt.bias) << 23), subnormal, normal)
+    payload = np.int32(magnitude >> shift & fmt.payload)
+    is_nan, overflows = magnitude > _INFINITY, bits > fmt.largest
+    sign = _select(overflows, fmt.overflow_sign, _select(bits == 0, fmt.zero_sign, fmt.sign))
+    bits = _select(overflows, fmt.overflow, bits)
+    bits = _select(is_nan, _select(payload != 0, fmt.overflow | payload, fmt.nan), bits)
+    return np.int32(bits | _select(is_nan, fmt.sign, sign) & word >> 31)
 
 
 @inlined
-def _decode(code: int, bits: np.int32) -> np.int32:
-    if code == F32_CODE:
-        return canonical(as_float(bits))
-    if code == BF16_CODE:
-        word = np.int32(bits << 16)
-        return _select(word & _INFINITY == 0, word & _SIGN, canonical(as_float(word)))
-    if code == E4M3_CODE:
-        return _select(bits & 0x7F == 0x7F, formats.NAN_WORD, _widen_fp8(bits, 3, 7))
-    if code == E5M2_CODE:
-        word = _widen_fp8(bits, 2, 15)
-        word = _select(bits & 0x7F == 0x7C, word | _INFINITY, word)
-        return _select(bits & 0x7F > 0x7C, formats.NAN_WORD, word)
-    if code == INT8_CODE:
-        return np.int32(np.int8(bits))
-    if code == BOOL_CODE:
-        return np.int32(bits & 0xFF != 0)
-    return bits
-
-
-@inlined
-def _encode(code: int, word: np.int32) -> np.int32:
+def _encode_bf16(word: np.int32) -> np.int32:
     magnitude = np.int32(word & _MAGNITUDE)
-    is_nan = magnitude > _INFINITY
-    if code == BF16_CODE:
-        bits = _select(magnitude < _SMALLEST_NORMAL, 0, _shift_to_even(magnitude, 16))
-        return _select(is_nan, formats.NAN_WORD >> 16, bits | (word >> 16) & 0x8000)
-    if code == E4M3_CODE:
-        bits = _narrow_fp8(magnitude, 3, 7)
-        return _select(bits >= 0x7F, 0x7F, bits | (word >> 24) & 0x80)
-    if code == E5M2_CODE:
-        bits = _narrow_fp8(magnitude, 2, 15)
-        return _select(is_nan, 0x7E, _select(bits > 0x7C, 0x7C, bits) | (word >> 24) & 0x80)
-    if code == INT8_CODE:
-        return np.int32(word & 0xFF)
-    if code == BOOL_CODE:
-        return np.int32(word != 0)
-    return word
+    top = np.int32(magnitude >> 16)
+    nan = _select(top == _INFINITY >> 16, formats.NAN_WORD >> 16, top)
+    bits = _select(magnitude > _INFINITY, nan, _shift_to_even(magnitude, 16))
+    return np.int32(bits | (word >> 16) & 0x8000)
+
+
+@inlined
+def _low_bits(fmt: _Encoding, word: np.int32) -> np.int32:
+    return np.int32(word & ((1 << fmt.bits) - 1))
+
+
+@inlined
+def _decode_integer(fmt: _Encoding, bits: np.int32) -> np.int32:
+    return np.int32((_low_bits(fmt, bits) ^ fmt.sign) - fmt.sign)
+
+
+@inlined
+def bits_of(code: int) -> int:
+    return wide(_ENCODINGS[code].bits)
 
 
 @inlined
 def decode(code: int, bits: Integer) -> np.int32:
-    """The word for the low bits of `bits`. Exact, but that bf16 subnormals read as zero."""
-    return _decode(code, np.int32(bits))
+    """The word for the low bits of `bits`."""
+    fmt, low = _ENCODINGS[code], np.int32(bits)
+    if fmt.fraction_bits:
+        return _decode_minifloat(fmt, low)
+    if code == BF16_CODE:
+        return np.int32(low << 16)
+    if code == BOOL_CODE:
+        return np.int32(low & 0xFF != 0)
+    return _decode_integer(fmt, low)
 
 
 @inlined
 def encode(code: int, word: Integer) -> np.uint32:
-    """The bits for a word, rounded to nearest even, as a uint32."""
-    return np.uint32(_encode(code, np.int32(word)))
+    """The bits for a word, rounded to nearest even or wrapped, as a uint32."""
+    fmt, low = _ENCODINGS[code], np.int32(word)
+    if fmt.fraction_bits:
+        return np.uint32(_encode_minifloat(fmt, low))
+    if code == BF16_CODE:
+        return np.uint32(_encode_bf16(low))
+    if code == BOOL_CODE:
+        return np.uint32(low != 0)
+    return np.uint32(_low_bits(fmt, low))
+
+
+@inlined
+def as_operand(word: Integer) -> np.int32:
+    """A float's word as a cast reads it: flushed, and with every NaN made the same."""
+    return canonical(flushed(as_float(word)))
+
+
+@inlined
+def narrow(code: int, word: Integer) -> np.uint32:
+    """The bits that a cast to a narrow format makes of a word."""
+    is_float = code == BF16_CODE or _ENCODINGS[code].fraction_bits != 0
+    return encode(code, as_operand(word) if is_float else np.int32(word))
 
 
 @inlined
@@ -151,59 +216,63 @@ def address_of(words: Words, index: int) -> int:
     return wide(words.ctypes.data) + 4 * index
 
 
-# Each loop below names its format, so that it compiles to that format's arithmetic alone.
+# In these runs an element has a host array's size, so one of 4 bits takes a byte. Each loop has
+# one kind of arithmetic and one size, so that it vectorises.
 
 
 @jitable
 def decode_run(code: int, address: int, words: Words, start: int, count: int) -> None:
     """Read `count` elements at `address` into `words[start:]`."""
-    target = pointer(address_of(words, start), np.int32)
+    fmt, target = _ENCODINGS[code], pointer(address_of(words, start), np.int32)
     bytes_, halves = pointer(address, np.uint8), pointer(address, np.uint16)
     full_words = pointer(address, np.int32)
-    if code == F32_CODE:
-        for i in range(count):
-            target[i] = _decode(F32_CODE, full_words[i])
-    elif code == BF16_CODE:
-        for i in range(count):
-            target[i] = _decode(BF16_CODE, np.int32(halves[i]))
-    elif code == E4M3_CODE:
-        for i in range(count):
-            target[i] = _decode(E4M3_CODE, np.int32(bytes_[i]))
-    elif code == E5M2_CODE:
-        for i in range(count):
-            target[i] = _decode(E5M2_CODE, np.int32(bytes_[i]))
-    elif code == INT8_CODE:
-        for i in range(count):
-            target[i] = _decode(INT8_CODE, np.int32(bytes_[i]))
-    elif code == BOOL_CODE:
-        for i in range(count):
-            target[i] = _decode(BOOL_CODE, np.int32(bytes_[i]))
-    else:
+    if fmt.bits == 32:
         for i in range(count):
             target[i] = full_words[i]
+    elif code == BF16_CODE:
+        for i in range(count):
+            target[i] = np.int32(halves[i]) << 16
+    elif code == BOOL_CODE:
+        for i in range(count):
+            target[i] = bytes_[i] != 0
+    elif fmt.fraction_bits and fmt.bits == 16:
+        for i in range(count):
+            target[i] = _decode_minifloat(fmt, np.int32(halves[i]))
+    elif fmt.fraction_bits:
+        for i in range(count):
+            target[i] = _decode_minifloat(fmt, np.int32(bytes_[i]))
+    elif fmt.bits == 16:
+        for i in range(count):
+            target[i] = _decode_integer(fmt, np.int32(halves[i]))
+    else:
+        for i in range(count):
+            target[i] = _decode_integer(fmt, np.int32(bytes_[i]))
 
 
 @jitable
 def encode_run(code: int, words: Words, start: int, address: int, count: int) -> None:
     """Write `count` elements from `words[start:]` at `address`."""
-    source = pointer(address_of(words, start), np.int32)
+    fmt, source = _ENCODINGS[code], pointer(address_of(words, start), np.int32)
     bytes_, halves = pointer(address, np.uint8), pointer(address, np.uint16)
     full_words = pointer(address, np.int32)
-    if code == BF16_CODE:
-        for i in range(count):
-            halves[i] = _encode(BF16_CODE, source[i])
-    elif code == E4M3_CODE:
-        for i in range(count):
-            bytes_[i] = _encode(E4M3_CODE, source[i])
-    elif code == E5M2_CODE:
-        for i in range(count):
-            bytes_[i] = _encode(E5M2_CODE, source[i])
-    elif code == INT8_CODE:
-        for i in range(count):
-            bytes_[i] = _encode(INT8_CODE, source[i])
-    elif code == BOOL_CODE:
-        for i in range(count):
-            bytes_[i] = _encode(BOOL_CODE, source[i])
-    else:
+    if fmt.bits == 32:
         for i in range(count):
             full_words[i] = source[i]
+    elif code == BF16_CODE:
+        for i in range(count):
+            halves[i] = _encode_bf16(source[i])
+    elif code == BOOL_CODE:
+        for i in range(count):
+            bytes_[i] = source[i] != 0
+    elif fmt.fraction_bits and fmt.bits == 16:
+        for i in range(count):
+            halves[i] = _encode_minifloat(fmt, source[i])
+    elif fmt.fraction_bits:
+        for i in range(count):
+            bytes_[i] = _encode_minifloat(fmt, source[i])
+    elif fmt.bits == 16:
+        for i in range(count):
+            halves[i] = source[i]
+    else:
+        for i in range(count):
+            bytes_[i] = _low_bits(fmt, source[i])

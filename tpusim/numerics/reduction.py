@@ -9,19 +9,21 @@ import numpy as np
 
 from tpusim.jit import inlined, pointer
 from tpusim.numerics.alu import FLOAT_CODES, Function, evaluate_run
-from tpusim.numerics.codec import flushed
+from tpusim.numerics.codec import as_operand
 
-_IDENTITIES = {  # for floats, and for integers; adding −0 changes nothing, not even a zero's sign
-    "add": (-0.0, 0),
-    "multiply": (1.0, 1),
-    "maximum": (-np.inf, -(2**31)),
-    "minimum": (np.inf, 2**31 - 1),
+_IDENTITIES = {  # for f32, int32 and uint32; adding −0 changes nothing, not even a zero's sign
+    "add": (-0.0, 0, 0),
+    "multiply": (1.0, 1, 1),
+    "maximum": (-np.inf, -(2**31), 0),
+    "minimum": (np.inf, 2**31 - 1, -1),
 }
 
 
 def identity_word(function: Function) -> int:
-    on_floats, on_integers = _IDENTITIES[function.name]
-    return int(np.float32(on_floats).view(np.int32)) if function.on_floats else on_integers
+    on_floats, signed, unsigned = _IDENTITIES[function.name]
+    if function.on_floats:
+        return int(np.float32(on_floats).view(np.int32))
+    return unsigned if function.unsigned else signed
 
 
 def accumulator_count(axis: int, ndim: int) -> int:
@@ -46,6 +48,6 @@ def reduce_words(
         total, chunk = min(total, chunk), chunk // 2
         evaluate_run(code, scratch, scratch, scratch + 4 * chunk, scratch, max(total - chunk, 0))
     for i in range(inner if length == 1 and code < FLOAT_CODES else 0):  # no ALU has flushed it
-        pointer(scratch, np.float32)[i] = flushed(pointer(scratch, np.float32)[i])
+        pointer(scratch, np.int32)[i] = as_operand(pointer(scratch, np.int32)[i])
     for i in range(inner):
         pointer(out, np.int32)[i] = pointer(scratch, np.int32)[i]

@@ -14,6 +14,7 @@ from tpusim.core import isa
 from tpusim.errors import Error
 from tpusim.ir.types import Shape
 from tpusim.memory.layout import tile_grid
+from tpusim.numerics import alu
 from tpusim.numerics.formats import Format
 
 MAX_INSTRUCTIONS = 1 << 22
@@ -24,6 +25,7 @@ Field = int | Ints  # one value for all the instructions of an array, or one for
 
 COLUMN = {name: column for column, name in enumerate(isa.FIELDS)}
 _BLANK = dict(zip(isa.FIELDS, isa.BLANK.tolist(), strict=True))
+_COPY = alu.function("copy").code
 
 
 class Stream:
@@ -34,6 +36,7 @@ class Stream:
         self.length = 0
         self.source = 0
         self.mxu_jobs = 0
+        self.widened_vregs: set[int] = set()  # those that a bitcast has read in a wider format
         self.mxu_turns = 0  # an MXU instruction's `cycle` is its turn until it is scheduled
 
     def require_room(self, instructions: int) -> None:
@@ -96,7 +99,7 @@ class Block:
     ) -> None:
         self.stream, self.type = stream, kind
         self.lanes_alike = lanes_alike  # each row has one value in all lanes, padding included
-        self._unrounded = unrounded  # packing rounds too, so it can skip a cast's instructions
+        self._unrounded = unrounded  # a pack can round too, so it can skip a cast's instructions
         if words is not None:
             self.words = words
         if packed is not None:
@@ -107,6 +110,22 @@ class Block:
             return self
         kind = Shape(self.type.shape, fmt)
         return Block(self.stream, kind, words=self.words, lanes_alike=self.lanes_alike)
+
+    def bitcast(self, kind: Shape) -> "Block":
+        """The same packed vregs, as a block of another type.
+
+        An element has one poison code, so a wider one takes the worst of its parts. A vreg learns
+        that only from an instruction, which a bitcast that undoes another must therefore add.
+        """
+        stream, fmt, packed = self.stream, self.type.format, self.packed
+        if kind.format.bits > fmt.bits:
+            stream.widened_vregs.update(packed.ravel().tolist())
+        elif kind.format.bits < fmt.bits and not stream.widened_vregs.isdisjoint(packed.ravel()):
+            if fmt.packing == 1:
+                packed = stream.emit(packed.shape, op=isa.VECTOR, imm=_COPY, a=packed)
+            else:
+                packed = Block(stream, self.type, words=self.words).packed
+        return Block(stream, kind, packed=packed, lanes_alike=self.lanes_alike)
 
     @cached_property
     def words(self) -> Vregs:
@@ -129,11 +148,10 @@ class Block:
         # Fields past the last row repeat it; nothing reads them.
         rows = np.arange(shape[1] * fmt.packing).clip(max=words.shape[1] - 1)
         packed: Field = isa.NONE
+        kind = dict(format=fmt.code, imm=int(self._unrounded is not None))
         for field in range(0, fmt.packing, 2):
             a, b = (words[:, rows[at :: fmt.packing]] for at in (field, field + 1))
-            packed = self.stream.emit(
-                shape, op=isa.PACK, a=a, b=b, c=packed, at=field, format=fmt.code
-            )
+            packed = self.stream.emit(shape, op=isa.PACK, a=a, b=b, c=packed, at=field, **kind)
         return np.asarray(packed)
 
 

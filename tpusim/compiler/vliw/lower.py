@@ -20,8 +20,6 @@ from tpusim.memory.layout import LANES, SUBLANES, row_strides, tile_grid, tile_r
 from tpusim.numerics import alu
 from tpusim.numerics.formats import INT32
 
-_ROUNDINGS = {alu.function(f"to_{name}") for name in ("bf16", "e4m3", "e5m2", "int8")}
-
 
 def lower(basic_block: BasicBlock, chip: Chip, symbols: Symbols) -> Stream:
     lowering = _Lowering(chip, symbols)
@@ -143,7 +141,7 @@ def _alu(lowering: _Lowering, op: ops.Alu) -> Block:
         lowering.stream,
         op.result.type,
         words=np.broadcast_to(words, blocks[0].words.shape),
-        unrounded=blocks[0].words if function in _ROUNDINGS else None,
+        unrounded=blocks[0].words if function.name in alu.NARROWINGS else None,
         lanes_alike=alike,
     )
 
@@ -173,6 +171,7 @@ def _iota(lowering: _Lowering, op: ops.Iota) -> Block:
 
 
 ON_BLOCKS: dict[type[Op], Callable[..., Block]] = {
+    ops.BitcastRows: lambda op, block: block.bitcast(op.result.type),
     ops.Broadcast: lower_shuffles.lower_broadcast,
     ops.Concatenate: lower_shuffles.lower_concatenate,
     ops.Reduce: lower_reduce,
@@ -188,6 +187,8 @@ LOWERINGS: dict[type[Op], Callable[[_Lowering, Any], Block]] = {
     ops.Load: lambda low, op: low.load(
         op.windows[0], low.symbols.windows["tag"][low.symbols.first_window[op]]
     ),
-    ops.Move: lambda low, op: low.block(op.operands[0]),
+    **dict.fromkeys(
+        (ops.Move, ops.WeightCast, ops.WeightTranspose), lambda low, op: low.block(op.operands[0])
+    ),
     ops.Widen: lambda low, op: low.block(op.operands[0]).widened(op.result.type.format),
 }

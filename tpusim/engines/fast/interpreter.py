@@ -15,7 +15,18 @@ from tpusim.engines import faults
 from tpusim.engines.control_instructions import is_skipped, run_scalar, tagged
 from tpusim.engines.fast import arena
 from tpusim.engines.fast.arena import AddressSpace
-from tpusim.engines.fast.op_table import ALIAS, BEGIN, COPY, DEFERRED, DOT, MAY_VIEW, Block, Strides
+from tpusim.engines.fast.bitcast import bitcast_rows
+from tpusim.engines.fast.op_table import (
+    ALIAS,
+    BEGIN,
+    BITCAST,
+    COPY,
+    DEFERRED,
+    DOT,
+    MAY_VIEW,
+    Block,
+    Strides,
+)
 from tpusim.engines.shared_state import POISON, WORD, Scalars
 from tpusim.jit import inlined, jit, wide
 from tpusim.memory.layout import MAX_RANK
@@ -172,6 +183,9 @@ def _compute(
             arena.fill(poison, out.start, out.size, 0)
             out.poisoned = a.poisoned
         arena.copy_strided(strides[imm], out, a, words, poison)
+    elif op == BITCAST:
+        out.poisoned = a.poisoned
+        bitcast_rows(imm, a, wide(ins.format), out, words, poison, workspace)
     elif op == isa.SPLAT:
         out.poisoned = sregs[ins.s, POISON]
         arena.fill(words, out.start, out.size, wide(sregs[ins.s, WORD]))

@@ -34,6 +34,7 @@ BEGIN = isa.POP + 1  # a basic block starts
 ALIAS = isa.POP + 2  # another name for a block
 COPY = isa.POP + 3  # a strided copy
 DOT = isa.POP + 4
+BITCAST = isa.POP + 5  # from the format `imm`
 
 MAY_VIEW = 1  # a flag of a load: the block may stay where it is
 DEFERRED = 1 << 16  # a flag of a window: its DMA is carried out at its wait
@@ -90,7 +91,7 @@ def build_table(program: Program) -> Table:
     branches = code["op"] == isa.BRANCH
     code["imm"][branches] = np.array([*firsts, len(code)])[code["imm"][branches]]
     dmas = (op for op in program.symbols.ops if isinstance(op, ops.DmaStart))
-    widest = max(dma.windows[0].sizes[-1] for dma in dmas)
+    widest = max((dma.windows[0].sizes[-1] for dma in dmas), default=0)
     starts = [*(place.start for place in builder.places.values()), builder.reserve(widest)]
     return Table(
         code,
@@ -217,6 +218,10 @@ class _TableBuilder:
             self.workspace = max(self.workspace, width * inner)
             extents = dict(rows=shape[axis], lanes=width, stride=inner)
             yield dict(op=isa.REDUCE, imm=op.function.code, **extents, **sources)
+        elif isinstance(op, ops.BitcastRows):
+            self.workspace = max(self.workspace, 2 * op.result.type.shape[-1])
+            source = op.operands[0].type.format
+            yield dict(op=BITCAST, imm=source.code, format=op.format.code, **sources)
         elif isinstance(op, _Copy):
             for part, (block, strides) in enumerate(zip(blocks, _strided_copies(op), strict=True)):
                 self.strides.append(strides)

@@ -12,12 +12,24 @@ from tpusim.engines.kernel_launch import KernelLaunch, make_control
 from tpusim.engines.kernel_record import Record, make_record
 from tpusim.engines.shared_state import MAX_PENDING, NEVER, Control
 from tpusim.engines.stepped.clock import run_cycles
-from tpusim.engines.stepped.state import BITS, CODES, Core, Descriptor, DmaEngines, Memories, Queue
+from tpusim.engines.stepped.state import (
+    BITS,
+    LOW_CODES,
+    MAX_TILE_ROWS,
+    PLANES,
+    Core,
+    Descriptor,
+    DmaEngines,
+    Memories,
+    Queue,
+    Tiles,
+)
+from tpusim.engines.stepped.tile_arrays import pack_tiles, show_poison, unpack_tiles
 from tpusim.ir import Buffer, Space
 from tpusim.memory.layout import LANES, SUBLANES, TILE_BYTES, as_matrices, tile_grid
 from tpusim.memory.poison import POISON_WORD, UNWRITTEN
-from tpusim.mxu.unit import OPERAND_ROWS, Poison, make_mxus
-from tpusim.numerics.casts import cast
+from tpusim.mxu.unit import Poison, make_mxus
+from tpusim.numerics.casts import from_words
 from tpusim.numerics.codec import Words
 from tpusim.numerics.formats import HostArray
 
@@ -53,8 +65,8 @@ class Machine:
         self._tables = program.code, program.basic_blocks, patterns, units_of(chip)
         # Scratch space, since jitted code cannot allocate.
         self._slots_taken = np.zeros(len(SLOTS), np.int64)
-        self.words = np.zeros((OPERAND_ROWS, LANES), np.int32)
-        self.poison = np.zeros((OPERAND_ROWS, LANES), np.uint8)
+        self.words = np.zeros((MAX_TILE_ROWS, LANES), np.int32)
+        self.poison = np.zeros((MAX_TILE_ROWS, LANES), np.uint8)
 
     @property
     def done(self) -> bool:
@@ -84,57 +96,65 @@ class Machine:
 
     def read_buffer(self, core: int, buffer: Buffer) -> tuple[HostArray, Poison]:
         """Copies of its values and poison codes. A poisoned element reads as poison's bits."""
-        kind = buffer.type
+        shape, fmt = buffer.type.shape, buffer.type.format
         if buffer.space is Space.VMEM:
-            fields = self._fields(core, buffer)
-            matrices, rows, columns = as_matrices(kind.shape)
-            padded = fields.reshape(2, matrices, -1, fields.shape[-2] * LANES)
-            bits, codes = padded[:, :, :rows, :columns].reshape(2, *kind.shape).copy()
+            padded = unpack_tiles(self._tiles(core, buffer), fmt)
+            values, codes = (_from_strips(x, shape) for x in padded)
         else:
-            words, codes = self._flat(core, buffer).T.reshape(2, *kind.shape).copy()
-            values = cast(words.view(kind.format.wide.dtype), kind.dtype)
-            bits = values.view(f"i{kind.format.itemsize}")
-        codes = codes.astype(np.uint8)
-        bits[codes != 0] = POISON_WORD if kind.dtype != np.bool_ else 1
-        return bits.view(kind.dtype), codes
+            words, codes = self._flat(core, buffer).T.reshape(2, *shape)
+            values, codes = from_words(words, fmt), codes.astype(np.uint8)
+        show_poison(values, fmt, codes != 0)
+        return values, codes
 
     def write_buffer(self, core: int, buffer: Buffer, words: Words, codes: Poison) -> None:
-        kind = buffer.type
-        words = np.where(codes.ravel(), np.int32(POISON_WORD), words.ravel())
+        shape, fmt = buffer.type.shape, buffer.type.format
+        words, codes = np.where(codes.ravel(), np.int32(POISON_WORD), words.ravel()), codes.ravel()
         if buffer.space is not Space.VMEM:
-            self._flat(core, buffer)[:] = np.stack([words, codes.ravel()], axis=1)
+            self._flat(core, buffer)[:] = np.stack([words, codes], axis=1)
             return
-        fields, (matrices, rows, columns) = self._fields(core, buffer), as_matrices(kind.shape)
-        padded = fields.reshape(2, matrices, -1, fields.shape[-2] * LANES).copy()
-        bits = cast(words.view(kind.format.wide.dtype), kind.dtype).view(fields.dtype)
-        for plane, values in zip(padded, (bits, codes.astype(fields.dtype)), strict=True):
-            plane[:, :rows, :columns] = values.reshape(matrices, rows, columns)
-        fields[...] = padded.reshape(fields.shape)
+        tiles, values = self._tiles(core, buffer), from_words(words, fmt)
+        show_poison(values, fmt, codes != 0)
+        padded = unpack_tiles(tiles, fmt)
+        for strips, array in zip(padded, (values, codes), strict=True):
+            _into_strips(strips, array.reshape(as_matrices(shape)))
+        pack_tiles(tiles, fmt, *padded)
 
     def _flat(self, core: int, buffer: Buffer) -> NDArray[np.int32]:
         memory = self.memories.cmem if buffer.space is Space.CMEM else self.control.smem[core]
         return memory[self.program.symbols.bases[buffer] :][: buffer.type.size]
 
-    def _fields(self, core: int, buffer: Buffer) -> NDArray[np.signedinteger]:
-        """A view of its tiles as [plane, matrix, down, field, sublane, across, lane]."""
-        fmt = buffer.type.format
-        matrices, down, across = tile_grid(buffer.type.shape, fmt)
+    def _tiles(self, core: int, buffer: Buffer) -> Tiles:
+        """A view of its tiles, as [matrix, across, down]."""
+        matrices, down, across = tile_grid(buffer.type.shape, buffer.type.format)
         first = self.program.symbols.bases[buffer]
         tiles = self.memories.tiles[core, first : first + matrices * down * across]
-        shape = matrices, across, down, 2, SUBLANES, LANES, -1
-        return tiles.view(f"i{fmt.itemsize}").reshape(shape).transpose(3, 0, 2, 6, 4, 1, 5)
+        return tiles.reshape(matrices, across, down, *tiles.shape[1:])
+
+
+def _from_strips(strips: HostArray, shape: tuple[int, ...]) -> HostArray:
+    """An array, from its padded rows as [matrix, across, down, row, lane]."""
+    matrices, rows, columns = as_matrices(shape)
+    padded = np.moveaxis(strips, 1, 3).reshape(matrices, -1, strips.shape[1] * LANES)
+    return padded[:, :rows, :columns].reshape(shape).copy()
+
+
+def _into_strips(strips: HostArray, matrices: HostArray) -> None:
+    rows = strips.reshape(*strips.shape[:2], -1, LANES)
+    for across in range(strips.shape[1]):
+        part = matrices[..., across * LANES : (across + 1) * LANES]
+        rows[:, across, : part.shape[1], : part.shape[2]] = part
 
 
 def _memories(launch: KernelLaunch, control: Control) -> Memories:
     symbols, count = launch.program.symbols, len(control.sregs)
     tile_count = symbols.vmem.tiles + launch.program.chip.vregs
-    host.require_memory(2 * count * tile_count * TILE_BYTES, "stepping the cores' VMEM")
-    tiles = np.empty((count, tile_count, 2, SUBLANES, LANES), np.int32)
-    tiles[:, :, BITS], tiles.view(np.uint8)[:, :, CODES] = POISON_WORD, UNWRITTEN
+    host.require_memory(PLANES * count * tile_count * TILE_BYTES, "stepping the cores' VMEM")
+    tiles = np.empty((count, tile_count, PLANES, SUBLANES, LANES), np.int32)
+    tiles[:, :, BITS], tiles.view(np.uint8)[:, :, LOW_CODES:] = POISON_WORD, UNWRITTEN
     return Memories(
         np.zeros(control.sregs.shape[:2], np.int64),
         tiles,
-        np.zeros((count, tile_count, OPERAND_ROWS), np.int64),
+        np.zeros((count, tile_count, MAX_TILE_ROWS), np.int64),
         symbols.vmem.tiles,
         np.tile(np.array([POISON_WORD, UNWRITTEN], np.int32), (symbols.words[Space.CMEM], 1)),
         launch.addresses(),

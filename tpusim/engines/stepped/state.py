@@ -1,7 +1,8 @@
 """The registers and memories of the stepped machine.
 
-A *tile* is a vreg or its worth of VMEM, as [plane, sublane, lane]. One plane holds the bits. The
-other holds each element's poison code, in the low byte of the same field.
+A *tile* is a vreg or its worth of VMEM, as [plane, sublane, lane]. One plane holds the bits. Two
+more hold a poison code for every 4 of those bits: each of their bytes stands for the low half, or
+for the high half, of the same byte of the bits. So a tile can be read in any format.
 """
 
 from typing import Annotated, NamedTuple
@@ -14,7 +15,9 @@ from tpusim.memory.pipes import MAX_CHANNELS, Pipe
 from tpusim.structs import Int32, Struct, StructArray
 
 Tiles = NDArray[np.int32]  # one tile, or an array of them
-BITS, CODES = range(2)
+BITS, LOW_CODES, HIGH_CODES = range(3)
+PLANES = 3
+MAX_TILE_ROWS = 64  # of a 4-bit format
 Cycles = NDArray[np.int64]
 
 
@@ -62,7 +65,7 @@ class Memories(NamedTuple):
 
     sregs_ready: Cycles  # [core, register]
     tiles: Tiles  # [core, tile]: VMEM, and after it the vregs
-    rows_ready: Cycles  # [core, tile, row]; a vreg uses its first row for all of it
+    rows_ready: Cycles  # [core, tile, row of 4 bits]; a vreg uses its first row for all of it
     first_vreg: int
     cmem: Scalars  # [address]
     addresses: NDArray[np.int64]  # of the arrays in HBM

@@ -3,49 +3,74 @@
 import numpy as np
 
 from tpusim.engines.control_instructions import tagged
-from tpusim.engines.stepped.state import BITS, CODES, Tiles
-from tpusim.jit import inlined, jitable
+from tpusim.engines.stepped.state import BITS, HIGH_CODES, LOW_CODES, Tiles
+from tpusim.jit import inlined, jitable, wide
 from tpusim.memory.layout import LANES, SUBLANES
 from tpusim.mxu.unit import Poison
-from tpusim.numerics.codec import Words, decode, encode
-from tpusim.numerics.formats import FORMATS
+from tpusim.numerics.codec import Words, bits_of, decode, encode
 
-_FIELD_BITS = tuple(8 * fmt.itemsize for fmt in FORMATS)
+_EACH_BYTE = 0x01010101
 
 
 @inlined
 def rows_in_tile(fmt: int) -> int:
-    return SUBLANES * 32 // _FIELD_BITS[fmt]
+    return SUBLANES * 32 // bits_of(fmt)
 
 
 @inlined
 def _field(fmt: int, row: int) -> tuple[int, int, int]:
-    """A row's sublane, and the shift and the mask of its field."""
-    bits = _FIELD_BITS[fmt]
-    return row % SUBLANES, row // SUBLANES * bits, (1 << bits) - 1
+    """A row's sublane, and the shift of its field and the mask of it in the word."""
+    bits = bits_of(fmt)
+    sublane, shift = divmod(row * bits, 32)
+    return sublane, shift, (1 << bits) - 1 << shift
+
+
+@inlined
+def _code_masks(mask: int) -> tuple[int, int]:
+    """The bytes of the two planes of codes that stand for the bits in `mask`."""
+    return (mask & _EACH_BYTE) * 0xFF, (mask >> 4 & _EACH_BYTE) * 0xFF
+
+
+@inlined
+def poison_of(tile: Tiles, sublane: int, lane: int, mask: int) -> int:
+    """The worst code of some bits of a word. A mask of -1 takes them all."""
+    low_mask, high_mask = _code_masks(mask)
+    low = tile[LOW_CODES, sublane, lane] & low_mask
+    high = tile[HIGH_CODES, sublane, lane] & high_mask
+    worst = 0
+    while low | high:
+        worst, low, high = max(worst, low & 0xFF, high & 0xFF), low >> 8, high >> 8
+    return worst
+
+
+@inlined
+def set_poison(tile: Tiles, sublane: int, lane: int, mask: int, code: int) -> None:
+    (low_mask, high_mask), codes = _code_masks(mask), code * _EACH_BYTE
+    tile[LOW_CODES, sublane, lane] = tile[LOW_CODES, sublane, lane] & ~low_mask | codes & low_mask
+    high = tile[HIGH_CODES, sublane, lane]
+    tile[HIGH_CODES, sublane, lane] = high & ~high_mask | codes & high_mask
 
 
 @jitable
 def copy_row(
     fmt: int, source: Tiles, from_row: int, target: Tiles, row: int, lane: int, lanes: int, tag: int
 ) -> None:
-    """A `tag` of 0 leaves the poison as it is."""
-    from_sublane, from_shift, mask = _field(fmt, from_row)
-    sublane, shift, _ = _field(fmt, row)
-    for plane in range(2):
-        old, new = target[plane, sublane, lane:], source[plane, from_sublane, lane:]
-        for i in range(lanes):
-            field = new[i] >> from_shift & mask
-            field = tagged(field & 0xFF, tag) if tag and plane == CODES else field
-            old[i] = old[i] & ~(mask << shift) | field << shift
+    """A `tag` of 0 leaves the poison's codes as they are."""
+    from_sublane, from_shift, from_mask = _field(fmt, from_row)
+    sublane, shift, mask = _field(fmt, row)
+    old, new = target[BITS, sublane], source[BITS, from_sublane]
+    for i in range(lane, lane + lanes):
+        old[i] = old[i] & ~mask | (new[i] & from_mask) >> from_shift << shift
+        code = poison_of(source, from_sublane, i, from_mask)
+        set_poison(target, sublane, i, mask, tagged(code, tag))
 
 
 @jitable
 def read_row(fmt: int, tile: Tiles, row: int, words: Words, poison: Poison) -> None:
-    sublane, shift, _ = _field(fmt, row)
+    sublane, shift, mask = _field(fmt, row)
     for lane in range(LANES):
         words[lane] = decode(fmt, tile[BITS, sublane, lane] >> shift)
-        poison[lane] = np.uint8(tile[CODES, sublane, lane] >> shift)
+        poison[lane] = poison_of(tile, sublane, lane, mask)
 
 
 @jitable
@@ -53,7 +78,7 @@ def write_row(
     fmt: int, tile: Tiles, row: int, words: Words, poison: Poison, first: int, lanes: int
 ) -> None:
     sublane, shift, mask = _field(fmt, row)
-    bits, codes = tile[BITS, sublane], tile[CODES, sublane]
+    bits = tile[BITS, sublane]
     for lane in range(first, first + lanes):
-        bits[lane] = bits[lane] & ~(mask << shift) | np.int64(encode(fmt, words[lane])) << shift
-        codes[lane] = codes[lane] & ~(mask << shift) | np.int64(poison[lane]) << shift
+        bits[lane] = bits[lane] & ~mask | np.int64(encode(fmt, words[lane])) << shift
+        set_poison(tile, sublane, lane, mask, wide(poison[lane]))

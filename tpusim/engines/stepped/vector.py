@@ -6,15 +6,24 @@ from numpy.typing import NDArray
 from tpusim.core import isa
 from tpusim.core.isa import Instruction
 from tpusim.engines import faults
-from tpusim.engines.stepped.state import BITS, CODES, Cycles, Tiles
-from tpusim.engines.stepped.tile_rows import copy_row, read_row, rows_in_tile, write_row
+from tpusim.engines.stepped.state import BITS, MAX_TILE_ROWS, PLANES, Cycles, Tiles
+from tpusim.engines.stepped.tile_rows import (
+    copy_row,
+    poison_of,
+    read_row,
+    rows_in_tile,
+    set_poison,
+    write_row,
+)
 from tpusim.jit import inlined, wide
 from tpusim.memory.layout import LANES, SUBLANES
 from tpusim.mxu.unit import Poison
 from tpusim.numerics.alu import SELECT, decides, evaluate_run
-from tpusim.numerics.codec import Words, address_of
+from tpusim.numerics.codec import Words, address_of, decode, narrow
 from tpusim.numerics.formats import INT32_CODE
 from tpusim.numerics.reduction import reduce_words
+
+_WORD = -1  # the mask of all its bits
 
 
 @inlined
@@ -23,19 +32,28 @@ def access_memory(
 ) -> int:
     """A load, a store or a transpose. A row that an earlier store has not reached is a fault."""
     fmt, each = wide(ins.format), rows_in_tile(ins.format)
+    nibbles = MAX_TILE_ROWS // each
     for row in range(ins.rows):
         tile, place = divmod(address + row * ins.stride, each)
         if not 0 <= tile < len(tiles) - len(vregs):
             return 0  # the access's own check will fault before this basic block ends
-        if ready[tile, place] > now:
-            return faults.NOT_READY
-        if ins.op == isa.LOAD:
+        for nibble in range(place * nibbles, (place + 1) * nibbles):
+            if ready[tile, nibble] > now:
+                return faults.NOT_READY
+            if ins.op == isa.STORE:
+                ready[tile, nibble] = landed
+        if ins.flags & isa.SPILL:  # a vreg of any format, whose fields keep their own poison
+            source = vregs[ins.a] if ins.op == isa.STORE else tiles[tile]
+            target = tiles[tile] if ins.op == isa.STORE else vregs[ins.dst]
+            for plane in range(PLANES):
+                for lane in range(LANES):
+                    target[plane, row, lane] = source[plane, row, lane]
+        elif ins.op == isa.LOAD:
             copy_row(fmt, tiles[tile], place, vregs[ins.dst], row, 0, LANES, wide(ins.at))
         elif ins.op == isa.STORE:
             copy_row(fmt, vregs[ins.a], row, tiles[tile], place, wide(ins.lane), wide(ins.lanes), 0)
-            ready[tile, place] = landed
         else:
-            for plane in range(2):
+            for plane in range(PLANES):
                 for i in range(SUBLANES):
                     vregs[ins.dst, plane, i, row] = tiles[tile, plane, place, ins.lane + i]
     return 0
@@ -58,11 +76,13 @@ def compute(
     if op == isa.VECTOR or op == isa.EUP:
         for i in range(SUBLANES):
             for j in range(LANES):
-                second = c[CODES, i, j] if imm == SELECT and a[BITS, i, j] == 0 else b[CODES, i, j]
-                first, second = a[CODES, i, j] & 0xFF, second & 0xFF
+                first, second = poison_of(a, i, j, _WORD), poison_of(b, i, j, _WORD)
+                third = poison_of(c, i, j, _WORD) if ins.c != isa.NONE else 0
+                if imm == SELECT:
+                    second, third = second if a[BITS, i, j] else third, 0
                 clean = b if first else a
                 settled = not (first and second) and decides(imm, clean[BITS, i, j])
-                out[CODES, i, j] = 0 if settled else max(first, second)
+                set_poison(out, i, j, _WORD, 0 if settled else max(first, second, third))
         result, left = address_of(out, 0), address_of(a, 0)
         evaluate_run(imm, result, left, address_of(b, 0), address_of(c, 0), SUBLANES * LANES)
     elif op == isa.UNPACK:
@@ -74,25 +94,29 @@ def compute(
             copy_row(fmt, c, row, out, row, 0, LANES, 0)
         for row in range(2 * SUBLANES):
             read_row(INT32_CODE, a if row < SUBLANES else b, row % SUBLANES, words[0], poison[0])
+            for j in range(LANES if imm else 0):
+                words[0, j] = decode(fmt, narrow(fmt, words[0, j]))
             write_row(fmt, out, ins.at * SUBLANES + row, words[0], poison[0], 0, LANES)
     elif op == isa.SHUFFLE or op == isa.PERMUTE:
-        for plane in range(2):
-            for i in range(SUBLANES):
-                for j in range(LANES):
-                    row = patterns[imm, i] if op == isa.SHUFFLE else i
-                    lane = j if op == isa.SHUFFLE else patterns[imm, j]
-                    is_kept = row < 0 or lane < 0
-                    out[plane, i, j] = c[plane, i, j] if is_kept else a[plane, row, lane]
+        for i in range(SUBLANES):
+            for j in range(LANES):
+                row = wide(patterns[imm, i]) if op == isa.SHUFFLE else i
+                lane = j if op == isa.SHUFFLE else wide(patterns[imm, j])
+                source, row, lane = (c, i, j) if row < 0 or lane < 0 else (a, row, lane)
+                out[BITS, i, j] = source[BITS, row, lane]
+                set_poison(out, i, j, _WORD, poison_of(source, row, lane, _WORD))
     elif op == isa.REDUCE:
         for i in range(SUBLANES):
             result, row_address = address_of(words, 0), address_of(a, i * LANES)
             reduce_words(imm, result, row_address, LANES, LANES, 1, address_of(words, LANES))
             worst = 0
             for j in range(LANES):
-                worst = max(worst, a[CODES, i, j] & 0xFF)
+                worst = max(worst, poison_of(a, i, j, _WORD))
             for j in range(LANES):
-                out[BITS, i, j], out[CODES, i, j] = words[0, 0], worst
+                out[BITS, i, j] = words[0, 0]
+                set_poison(out, i, j, _WORD, worst)
     else:
         for i in range(SUBLANES):
             for j in range(LANES):
-                out[BITS, i, j], out[CODES, i, j] = word + imm + ins.row * i + ins.lane * j, code
+                out[BITS, i, j] = word + imm + ins.row * i + ins.lane * j
+                set_poison(out, i, j, _WORD, wide(code))

@@ -11,6 +11,7 @@ from tpusim.ir.graph import Op, Value
 from tpusim.ir.traits import Trait
 from tpusim.ir.types import Shape
 from tpusim.numerics import alu
+from tpusim.numerics.casts import from_words
 from tpusim.numerics.formats import BOOL, Format, HostArray
 
 _ELEMENTWISE = frozenset({Trait.ELEMENTWISE, Trait.ANY_LAYOUT})
@@ -31,6 +32,17 @@ class Ufunc(Op):
 
     def evaluate(self, *operands: HostArray) -> HostArray:
         return type(self).reference(*operands)
+
+    def identity(self) -> float | None:
+        """Its right identity in the format of its operands, if it has one."""
+        fmt = self.operands[0].type.format
+        number = self.right_identity[not fmt.is_float]
+        if fmt.is_float or fmt is BOOL or number is None:
+            return number
+        all_ones = -1 if fmt.is_signed else fmt.maximum
+        return {-(2**31): fmt.minimum, 2**31 - 1: fmt.maximum, -1: all_ones}.get(
+            int(number), number
+        )
 
     @property
     def scalar_function(self) -> str:
@@ -141,7 +153,9 @@ class Convert(Cast):
             return np.not_equal(x, 0)
         if self.format.is_float or x.dtype.kind in "iub":
             return x
-        return np.clip(np.nan_to_num(x.astype(np.float64)), -(2**31), 2**31 - 1).astype(np.int32)
+        wide = self.format.wide
+        clipped = np.clip(np.nan_to_num(x.astype(np.float64)), wide.minimum, wide.maximum)
+        return clipped.astype(wide.dtype)
 
 
 class Bitcast(Cast):
@@ -149,12 +163,17 @@ class Bitcast(Cast):
     traits = _ELEMENTWISE | {Trait.NUMPY_VIEW}
 
     def verify(self) -> None:
-        holds = self.operands[0].type.format.packing == self.format.packing == 1
-        self.require(holds, "formats of 32 bits")
+        source = self.operands[0].type.format
+        holds = source.bits == self.format.bits and BOOL not in (source, self.format)
+        self.require(holds, "formats of one width, and not bool")
 
     def evaluate(self, *operands: HostArray) -> HostArray:
-        (x,) = operands
-        return x.astype(np.int32 if x.dtype.kind in "iu" else np.float32).view(self.format.dtype)
+        return in_own_format(operands[0], self.operands[0].type.format).view(self.format.dtype)
+
+
+def in_own_format(x: HostArray, fmt: Format) -> HostArray:
+    """An operand that an interpreter may have widened, with the bits that it has in `fmt`."""
+    return x if x.dtype == fmt.dtype else from_words(x.astype(fmt.wide.dtype), fmt)
 
 
 class Select(Op):

@@ -1,13 +1,16 @@
 """Ops that only a kernel has: those on its memories, and those that the VLIW compiler makes."""
 
+import numpy as np
+
 from tpusim.errors import Error
 from tpusim.ir.graph import Op
+from tpusim.ir.ops.data_movement import Transpose
 from tpusim.ir.ops.dots import Dot
-from tpusim.ir.ops.elementwise import Cast
+from tpusim.ir.ops.elementwise import Cast, in_own_format
 from tpusim.ir.traits import Trait
 from tpusim.ir.types import Shape
 from tpusim.numerics import alu
-from tpusim.numerics.formats import Format
+from tpusim.numerics.formats import BOOL, Format, HostArray
 
 _PURE = frozenset({Trait.KERNEL_ONLY})
 _EFFECT = _PURE | {Trait.SIDE_EFFECT}
@@ -83,6 +86,39 @@ class Print(Op):
     text: str  # with braces for each window
 
 
+class BitcastRows(Cast):
+    """Reads a block's vregs in another format, which scales the dimension before the last.
+
+    Of the rows that share a word, the first is in its lowest bits.
+    """
+
+    opcode = "bitcast_rows"
+    traits = _PURE
+
+    def result_types(self) -> list[Shape]:
+        kind, fmt = self.operands[0].type, self.format
+        if BOOL in (kind.format, fmt) or not kind.ndim:
+            raise Error(f"cannot bitcast {kind} to {fmt}; a bitcast takes a block, and no bool")
+        if kind.format.bits == fmt.bits:
+            return [Shape(kind.shape, fmt)]
+        if kind.ndim < 2 or kind.shape[-2] * kind.format.bits % fmt.bits:
+            raise Error(
+                f"cannot bitcast {kind} to {fmt}, which scales the dimension before the last by "
+                f"{kind.format.bits}/{fmt.bits}; reshape it so that this gives whole rows"
+            )
+        *leading, rows, columns = kind.shape
+        return [Shape((*leading, rows * kind.format.bits // fmt.bits, columns), fmt)]
+
+    def evaluate(self, *operands: HostArray) -> HostArray:
+        source, (shape, fmt) = self.operands[0].type.format, (self.result.type.shape, self.format)
+        bits = in_own_format(operands[0], source).view(f"u{source.itemsize}").astype(np.uint32)
+        shifts = np.arange(0, 32, 4, np.uint32)[:, None]
+        nibbles = bits.reshape(-1, 1, shape[-1]) >> shifts[: source.bits // 4] & 15
+        fields = nibbles.reshape(-1, fmt.bits // 4, shape[-1]) << shifts[: fmt.bits // 4]
+        joined: HostArray = fields.sum(1, f"u{fmt.itemsize}")
+        return joined.view(fmt.dtype).reshape(shape)
+
+
 class Alu(Cast):
     """One function of the ALU, on words. `legalize` makes these of all elementwise ops."""
 
@@ -108,6 +144,20 @@ class MxuPass(Dot):
     formats: tuple[Format, ...]  # in which the MXU takes the operands
     rows_per_cycle: int
     useful: bool  # or else it multiplies the low terms of f32 operands
+    weights_transposed: bool = False  # its weights come from a WeightTranspose
+
+
+class WeightTranspose(Transpose):
+    """A transpose that the MXU's weight port does, for the pass that follows."""
+
+    opcode = "weight_transpose"
+    traits = _PURE
+
+
+class WeightCast(Alu):
+    """A cast of integers to floats that the MXU's weight port does, for the pass that follows."""
+
+    opcode = "weight_cast"
 
 
 class Branch(Op):
