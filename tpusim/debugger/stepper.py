@@ -13,7 +13,7 @@ from tpusim.core import isa
 from tpusim.debugger.dma_state import stalled_on, wait_instruction
 from tpusim.engines.shared_state import NEVER, WORD
 from tpusim.engines.stepped.machine import Machine
-from tpusim.engines.stepped.state import BITS, CODES
+from tpusim.engines.stepped.state import BITS, LOW_CODES
 from tpusim.ir import Space
 from tpusim.memory.layout import tile_grid
 from tpusim.memory.poison import POISON_WORD, UNWRITTEN
@@ -65,6 +65,6 @@ class Stepper:
             if written.any():
                 written[:] = 0
                 tiles = memories.tiles[core, self._first_spill :]
-                tiles[:, BITS], tiles.view(np.uint8)[:, CODES] = POISON_WORD, UNWRITTEN
+                tiles[:, BITS], tiles.view(np.uint8)[:, LOW_CODES:] = POISON_WORD, UNWRITTEN
                 for registers in (machine.mxus.mesh.pes, machine.mxus.mesh.weights):
                     registers[core * mxus : (core + 1) * mxus] = 0
