@@ -35,7 +35,12 @@ def test_whole_floats_and_numpy_scalars_become_plain_numbers():
 
 def test_dtypes_merge_key_by_key():
     mine = chip("v7", dtypes={"int8": "widened", ml_dtypes.float8_e5m2: "Native"})
-    assert mine.dtypes == {"bf16": "native", "e4m3": "double", "e5m2": "native", "int8": "widened"}
+    assert (
+        mine.dtypes
+        == {**chip("v7").dtypes, "e5m2": "native", "int8": "widened"}
+        != chip("v7").dtypes
+    )
+    assert (mine.dtypes["bf16"], mine.dtypes["e4m3"]) == ("native", "double")
     assert mine.operand_format(INT8) is BF16
     bases = [mine.sources[f"dtypes.{name}"].basis for name in ("int8", "e4m3")]
     assert bases == ["user", "published"]
@@ -54,7 +59,16 @@ def test_push_and_pop_slots_follow_the_mxus_until_they_are_set():
     assert (fixed.push_slots, fixed.pop_slots) == (2, 8)
 
 
-@pytest.mark.parametrize("key", [key for key in FIGURES if key != "cores_share_hbm"])
+SWITCHES = ("cores_share_hbm", "mxu_integer_rows", "mxu_widens_rows")
+
+
+@pytest.mark.parametrize("key", SWITCHES)
+def test_a_switch_takes_no_number(key):
+    with pytest.raises(Error, match=f"{key} is 1; it must be true or false"):
+        chip("v5e", **{key: 1})
+
+
+@pytest.mark.parametrize("key", [key for key in FIGURES if key not in SWITCHES])
 def test_every_number_is_checked(key):
     bad = [-1, float("nan"), float("inf"), 1e30, 10**400, 10**5000, True, np.True_, "4", None, [4]]
     may_be_zero = ("cmem_bytes", "hbm_run_bytes", "ici_dimensions", "sparse_cores")
@@ -105,7 +119,7 @@ def test_both_sides_of_a_limit(key, last, past):
         ({"ulps": {"f32": {"tahn": 1}}}, "f32.tanh"),
         ({"ulps": {"f32.exp": -1}}, "from 0 to"),
         ({"dtypes": "int8"}, "must be a table"),
-        ({"dtypes": {"int4": "native"}}, "no entry 'int4'; did you mean 'int8'"),
+        ({"dtypes": {"int88": "native"}}, "no entry 'int88'; did you mean 'int8'"),
         ({"dtypes": {"f32": "native"}}, "no entry 'f32'"),
         ({"dtypes": {"int8": "widen"}}, "did you mean 'widened'"),
         ({"dtypes": {"int8": "native", "i8": "double"}}, "int8 is given twice"),

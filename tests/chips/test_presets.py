@@ -4,6 +4,7 @@ import dataclasses
 import pickle
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
 import ml_dtypes
@@ -13,7 +14,7 @@ import pytest
 from tpusim.chips import chip, preset_names
 from tpusim.chips.model import DTYPES, FIGURES
 from tpusim.errors import Error
-from tpusim.numerics.formats import BF16, BOOL, E4M3, E5M2, F32, INT8, INT32
+from tpusim.numerics.formats import BF16, BOOL, E4M3, E5M2, F32, FORMATS, INT8, INT32
 
 # Tera-operations a second, from the ISCA 2017 paper, Cloud TPU's docs and JAX's tpu_info.py.
 PUBLISHED_PEAKS = {
@@ -21,10 +22,12 @@ PUBLISHED_PEAKS = {
     "v2": {"bf16": 46},
     "v3": {"bf16": 123},
     "v4": {"bf16": 275, "int8": 275},
-    "v5e": {"bf16": 197, "int8": 394},
-    "v5p": {"bf16": 459, "int8": 918},
-    "v6e": {"bf16": 918, "int8": 1836, "e4m3": 918, "e5m2": 918},
+    "v4i": {"bf16": 137, "int8": 138},
+    "v5e": {"bf16": 197, "int8": 394, "int4": 788},
+    "v5p": {"bf16": 459, "int8": 918, "int4": 1840},
+    "v6e": {"bf16": 918, "int8": 1836, "e4m3": 918, "e5m2": 918, "int4": 3680},
     "v7": {"bf16": 2307, "e4m3": 4614, "e5m2": 4614},
+    "8i": {"bf16": 1101, "e4m3": 8808, "e5m2": 8808},
 }
 
 
@@ -87,21 +90,35 @@ def test_the_sparsecores():
         "v5p": (4, 16, 8),
         "v6e": (2, 16, 8),
         "v7": (4, 16, 16),
+        "8i": (2, 4, 16),
     }
-    assert [c.sources["sparse_requests"].basis for c in presets] == [*["assumed"] * 3, "fitted"]
+    bases = [c.sources["sparse_requests"].basis for c in presets]
+    assert bases == [*["assumed"] * 3, "fitted", "assumed"]
+    for key in ("sparse_cores", "sparse_tiles", "sparse_lanes", "spmem_bytes"):
+        assert "ISCA 2023" in chip("v4").sources[key].source  # JAX lists none for v4
 
 
 def test_the_interconnects():
     presets = [chip(name) for name in preset_names()]
-    assert [c.ici_dimensions for c in presets] == [0, 2, 2, 3, 2, 3, 2, 3]
-    assert [c.pod_chips for c in presets] == [1, 256, 1024, 4096, 256, 8960, 256, 9216]
+    assert [c.ici_dimensions for c in presets] == [0, 2, 2, 3, 2, 2, 3, 2, 3, 3]
+    assert [c.pod_chips for c in presets] == [1, 256, 1024, 4096, 4, 256, 8960, 256, 9216, 1152]
     for preset in presets[1:]:
-        assert preset.pod_chips % preset.ici_wrap_chips**preset.ici_dimensions == 0
+        wraps = preset.pod_chips % preset.ici_wrap_chips**preset.ici_dimensions == 0
+        assert wraps == (preset.name != "v4i")
     assert chip("v5e", ici_link_bandwidth=1e9, pod_chips=4).accuracy == chip("v5e").accuracy
 
 
 def test_which_chips_share_their_hbm():
-    assert [name for name in preset_names() if not chip(name).cores_share_hbm] == ["v2", "v3", "v7"]
+    apart = [name for name in preset_names() if not chip(name).cores_share_hbm]
+    assert apart == ["v2", "v3", "v7", "8i"]
+
+
+@pytest.mark.parametrize("name", [name for name in preset_names() if name >= "v4" or name == "8i"])
+def test_the_pairs_that_the_mxu_takes_are_those_that_jax_lists(name):
+    pltpu = pytest.importorskip("jax.experimental.pallas.tpu")
+    info = pltpu.get_tpu_info_for_chip(pltpu.ChipVersion(name.replace("v7", "7x")), 1)
+    for a, b in product(FORMATS, repeat=2):
+        assert chip(name).multiplies(a, b) == info.is_matmul_supported(a.dtype, b.dtype), (a, b)
 
 
 @pytest.mark.parametrize(

@@ -157,6 +157,16 @@ def test_one_push_and_one_pop_a_cycle():
     assert bench.pop() == mxu.RESULT_NOT_READY
 
 
+def test_a_faster_format_pops_more_than_once_a_cycle():
+    bench = Bench()
+    bench.push(ones(8))
+    bench.step(30)
+    twice_a_cycle = pop, vreg([[1]]), vreg([[1]], np.uint8), 0, 0, 4, False, 2
+    for _ in range(2):
+        assert [bench.call(*twice_a_cycle) for _ in range(3)] == [mxu.OK, mxu.OK, mxu.SECOND_POP]
+        bench.step()
+
+
 @pytest.mark.parametrize(("rate", "fifo_rows"), [(1, 9), (2, 2)])
 def test_fifo_has_room_for_its_rows_and_those_in_flight(rate, fifo_rows):
     roomy, tight = Bench(fifo_rows=fifo_rows), Bench(fifo_rows=fifo_rows - 1)

@@ -48,7 +48,8 @@ def chip(name_or_path: ChipLike, **overrides: object) -> Chip:
 @cache
 def preset_names() -> tuple[str, ...]:
     """The names of the chips that come with tpusim, oldest first."""
-    return tuple(sorted(path.stem for path in _PRESETS.glob("[!_]*.toml")))
+    names = (path.stem for path in _PRESETS.glob("[!_]*.toml"))
+    return tuple(sorted(names, key=lambda name: name.removeprefix("v")))
 
 
 @cache

@@ -7,15 +7,16 @@ from typing import Annotated, NamedTuple, TypeVar
 from pydantic import ConfigDict, Field
 from pydantic.dataclasses import dataclass
 
+from tpusim.chips.mxu_formats import DTYPES as DTYPES
+from tpusim.chips.mxu_formats import MAIN_DTYPES, SPEEDUPS, MxuFormats
 from tpusim.errors import Error, format_bytes
 from tpusim.numerics.formats import BF16, F32, Format, format_of
 
 Value = TypeVar("Value")
 
-DTYPES = ("bf16", "e4m3", "e5m2", "int8")
-SUPPORTS = ("native", "double", "widened", "refused")
 _FUNCTIONS = "reciprocal sqrt rsqrt exp exp2 expm1 log log2 log1p tanh erf sin cos power"
 MEASURED = tuple(f"{fmt}.{name}" for fmt in (F32, BF16) for name in _FUNCTIONS.split())  # in `ulps`
+TEXTS = ("name", "silicon", "device_kind", "notes")  # the fields that hold text
 BASES = ("published", "derived", "fitted", "assumed", "user")
 
 
@@ -69,6 +70,8 @@ class Chip:
     mxu_rows_per_cycle: Annotated[int, Field(ge=1, le=16)]
     mxu_weights_per_cycle: Annotated[int, Field(ge=1, le=2**20)]
     mxu_fifo_rows: Annotated[int, Field(ge=32, le=2**16)]
+    mxu_integer_rows: Annotated[bool, Field(strict=True)] = True
+    mxu_widens_rows: Annotated[bool, Field(strict=True)] = True
 
     vregs: Annotated[int, Field(ge=8, le=4096)]
     scalar_slots: Slots
@@ -136,6 +139,7 @@ class Chip:
     # The most that the real chip's functions are off. The simulation does not depend on it.
     ulps: FrozenMap[float] = field(default=FrozenMap({}), repr=False)
     silicon: str = field(default="", repr=False)  # the real timings that it was checked against
+    device_kind: str = field(default="", repr=False)  # JAX's name for it
     notes: str = field(default="", repr=False)
     # By field name, and by "dtypes.bf16" and so on.
     sources: FrozenMap[Source] = field(repr=False, compare=False)
@@ -150,14 +154,14 @@ class Chip:
             raise Error("hbm_efficiency leaves under 1000 bytes/s of hbm_bandwidth; raise either")
         if self.ici_dimensions == 1:
             raise Error("ici_dimensions is 1; it must be 2 or 3, or 0 for no interconnect")
-        widened = [name for name in DTYPES if self.dtypes[name] == "widened"]
-        if widened and self.dtypes["bf16"] not in ("native", "double"):
+        widened = [name for name in MAIN_DTYPES if self.dtypes[name] == "widened"]
+        if widened and self.dtypes["bf16"] not in SPEEDUPS:
             raise Error(
                 f"widening {' and '.join(widened)} needs a native bf16, and bf16 is "
                 f"{self.dtypes['bf16']}; make bf16 native, or widen nothing"
             )
-        if set(self.dtypes.values()) == {"refused"}:
-            raise Error("every dtype is refused; make at least one of them native")
+        if all(self.dtypes[name] == "refused" for name in MAIN_DTYPES):
+            raise Error(f"every dtype of {', '.join(MAIN_DTYPES)} is refused; make one native")
 
     @property
     def accuracy(self) -> str:
@@ -176,43 +180,28 @@ class Chip:
             return f"{self.name}, as changed, is not checked against silicon"
         return f"{self.name} is checked against silicon on {self.silicon}"
 
-    def operand_format(self, fmt: Format) -> Format:
-        """The format in which the MXU takes an operand of format `fmt`."""
-        support = self._support(fmt)
-        if support == "refused":
-            raise Error(self._refusal(fmt))
-        return BF16 if fmt is F32 or support == "widened" else fmt
+    def multiplies(self, left: Format, right: Format) -> bool:
+        """Whether the MXU takes this pair of operands with no cast. An f32 counts as bf16."""
+        return mxu_formats(self).multiplies(left, right)
 
-    def rows_per_cycle(self, fmt: Format) -> int:
-        """Rows of format `fmt` that each MXU takes in a cycle."""
-        doubled = self._support(self.operand_format(fmt)) == "double"
-        return self.mxu_rows_per_cycle * (2 if doubled else 1)
+    def operand_format(self, fmt: Format) -> Format:
+        """The format in which the MXU takes two operands of format `fmt`."""
+        return mxu_formats(self).chosen(fmt, fmt)[0]
+
+    def rows_per_cycle(self, fmt: Format, weights: Format | None = None) -> int:
+        """Rows of format `fmt` that each MXU takes in a cycle, by default against such weights."""
+        formats = mxu_formats(self)
+        return self.mxu_rows_per_cycle * formats.rate(*formats.chosen(fmt, weights or fmt))
 
     def peak_flops(self, dtype: object = "bf16") -> float:
         """Operations a second with every MXU of the chip busy; a multiply-add counts as two."""
         pes = self.cores * self.mxus * self.mxu_size**2
         return 2 * pes * self.rows_per_cycle(format_of(dtype)) * self.clock_hz
 
-    def _support(self, fmt: Format) -> str:
-        return self.dtypes.get(_entry(fmt), "refused")
 
-    def _refusal(self, fmt: Format) -> str:
-        taken = [name for name in ("f32", *DTYPES) if self._support(format_of(name)) != "refused"]
-        fix = "cast the operand" if len(taken) > 1 else f"cast the operand to {taken[0]}"
-        if _entry(fmt) in DTYPES:
-            support = "widened" if "bf16" in taken else "native"
-            fix += f', or use a chip with dtypes={{"{_entry(fmt)}": "{support}"}}'
-        return f"the MXU of {self.name} takes no {fmt} operands, only {', '.join(taken)}; {fix}"
-
-
-def _entry(fmt: Format) -> str:
-    """The entry of `dtypes` that governs a format: f32 goes through the MXU as bf16 terms."""
-    return BF16.name if fmt is F32 else fmt.name
+def mxu_formats(chip: Chip) -> MxuFormats:
+    return MxuFormats(chip.name, chip.dtypes, chip.mxu_integer_rows, chip.mxu_widens_rows)
 
 
 # The fields that hold one number or switch.
-FIGURES = tuple(
-    f.name
-    for f in fields(Chip)
-    if f.name not in ("name", "dtypes", "ulps", "silicon", "notes", "sources")
-)
+FIGURES = tuple(f.name for f in fields(Chip) if f.name not in (*TEXTS, "dtypes", "ulps", "sources"))

@@ -7,11 +7,12 @@ from typing import Any, get_type_hints
 import numpy as np
 from pydantic import ValidationError
 
-from tpusim.chips.model import BASES, DTYPES, FIGURES, MEASURED, SUPPORTS, Chip, FrozenMap, Source
+from tpusim.chips.model import BASES, FIGURES, MEASURED, TEXTS, Chip, FrozenMap, Source
+from tpusim.chips.mxu_formats import DTYPES, SUPPORTS
 from tpusim.errors import Error, suggest
 from tpusim.numerics.formats import format_of
 
-KEYS = ("name", *FIGURES, "dtypes", "ulps", "silicon", "notes")
+KEYS = (*TEXTS, *FIGURES, "dtypes", "ulps")
 
 # Values or sources by field name, with each dtype apart as "dtypes.bf16" and so on.
 Figures = tuple[dict[str, Any], dict[str, Source]]
@@ -31,7 +32,7 @@ def parse(settings: Mapping[str, object], origin: str) -> Figures:
     """Separate values from their sources. `origin` is the source of those that name none."""
     entries = lowercase_keys(settings, KEYS)
     values: dict[str, object] = {
-        key: _text(key, entries.pop(key)) for key in ("name", "silicon", "notes") if key in entries
+        key: _text(key, entries.pop(key)) for key in TEXTS if key in entries
     }
     entries |= _dtype_entries(entries.pop("dtypes", {}))
     sources = {}

@@ -31,7 +31,7 @@ _TEMPLATES = {
     isa.VECTOR: "{function} {operands}",
     isa.UNPACK: "unpack.{format} {operands}.{at}",
     isa.PACK: "pack.{format} {operands}",
-    isa.WEIGHTS: "mxu{unit}.weights.{format} [{imm},{at}] {operands}",
+    isa.WEIGHTS: "mxu{unit}.weights.{format}{transposed} [{imm},{at}] {operands}",
     isa.ROWS: "mxu{unit}.rows.{format}{switch} {operands}",
     isa.POP: "mxu{unit}.pop",
 }
@@ -50,6 +50,7 @@ def instruction_text(record: tuple[int, ...]) -> str:
         address=imm if s == isa.NONE else f"s{s}+{imm}",
         s=f"s{s}",
         sense="unless" if flags & isa.UNLESS else "if",
+        transposed=".transposed" if flags & isa.TRANSPOSED else "",
         switch=".switch" if flags & isa.SWITCH else "",
     )
     result = "" if fields["dst"] == isa.NONE else f"{bank}{fields['dst']} = "

@@ -152,11 +152,11 @@ def _check_shapes(a: tuple[int, ...], b: tuple[int, ...]) -> None:
 
 
 def _as_words(name: str, operand: HostArray) -> Words:
-    """An operand as the PEs take it: the float32 bits of its bf16, FP8 or int8 values."""
+    """An operand as the PEs take it: the float32 bits of its values in bf16 or int8."""
     fmt = format_of(operand.dtype)
-    if fmt is F32:
-        operand = cast(operand, BF16)
-    elif fmt is INT32:
+    if fmt.is_float:
+        operand = cast(cast(operand, F32), BF16)  # which flushes subnormals
+    else:
         for extreme in (int(operand.min()), int(operand.max())):
             if not -128 <= extreme <= 127:
                 raise Error(

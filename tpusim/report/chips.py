@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 from rich import box
@@ -11,7 +12,8 @@ from rich.table import Table
 from rich.text import Text
 
 from tpusim.chips.model import BASES, DTYPES, FIGURES, Chip
-from tpusim.errors import format_bytes
+from tpusim.errors import Error, format_bytes
+from tpusim.numerics.formats import format_of
 
 _LISTED = ("cores", "mxus", "mxu_size", "clock_hz", "hbm_bytes", "hbm_bandwidth", "vmem_bytes")
 
@@ -67,7 +69,7 @@ def chip_sheet(chip: Chip) -> RenderableType:
         table.add_row(key, value, *map(_text, chip.sources[key]))
     for name, flops in _peaks(chip).items():
         if flops is not None:
-            peak = f"{_tera(flops)} {'TOP/s' if name == 'int8' else 'TFLOP/s'}"
+            peak = f"{_tera(flops)} {'TFLOP/s' if format_of(name).is_float else 'TOP/s'}"
             table.add_row(f"peak {name}", peak, "derived", "the MXUs and the clock")
     notes = [_text(f"\n{chip.notes}")] if chip.notes else []
     return Group(_text(chip.name, style="bold"), table, _text(f"\n{chip.accuracy}."), *notes)
@@ -83,6 +85,7 @@ def chip_dict(chip: Chip) -> dict[str, Any]:
         "ulps": dict(chip.ulps),
         "peak_flops": _peaks(chip),
         "accuracy": chip.accuracy,
+        "device_kind": chip.device_kind,
         "notes": chip.notes,
         "sources": {key: source._asdict() for key, source in chip.sources.items()},
     }
@@ -98,9 +101,11 @@ def _text(words: str, style: str = "") -> Text:
 
 
 def _peaks(chip: Chip) -> dict[str, float | None]:
-    return {
-        name: None if chip.dtypes[name] == "refused" else chip.peak_flops(name) for name in DTYPES
-    }
+    peaks: dict[str, float | None] = dict.fromkeys(DTYPES)
+    for name in DTYPES:
+        with suppress(Error):  # it is refused, or there is nothing to widen it to
+            peaks[name] = chip.peak_flops(name)
+    return peaks
 
 
 def _peak(chip: Chip, *names: str) -> str:

@@ -20,6 +20,7 @@ from tpusim.errors import Error
 from tpusim.jit import inlined, jit
 from tpusim.memory.layout import MAX_RANK, SUBLANES
 from tpusim.memory.windows import Window
+from tpusim.mxu.unit import TRANSPOSED_COST
 from tpusim.structs import Struct, StructArray
 
 MAX_BASIC_BLOCK_CYCLES = 1 << 26
@@ -37,6 +38,7 @@ class _Ports(Struct):
     stream_free: int
     push_free: int
     pop_free: int
+    pops: int  # in the cycle `pop_free`, so far
     switched: int
     launched: int
     popped: int
@@ -192,9 +194,11 @@ def _mxu_issue(
     ins: isa.Instruction, port: _Ports, groups: NDArray[np.int32], mxu: _Mxu, now: int
 ) -> None:
     if ins.op == isa.WEIGHTS:
-        port.weights_free = now + (ins.rows * ins.lanes - 1) // mxu.weights_per_cycle + 1
+        load = ins.rows * ins.lanes * (TRANSPOSED_COST if ins.flags & isa.TRANSPOSED else 1)
+        port.weights_free = now + (load - 1) // mxu.weights_per_cycle + 1
     elif ins.op == isa.POP:
-        port.pop_free = now + 1
+        port.pops = port.pops + 1 if now == port.pop_free else 1
+        port.pop_free, port.pops = now + port.pops // ins.imm, port.pops % ins.imm
         if ins.flags & isa.LAST:
             groups[port.popped, _POPPED] = now
             port.popped += 1

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from tpusim.chips import Chip
 from tpusim.core import isa, units
 from tpusim.memory.layout import SUBLANES
+from tpusim.mxu.unit import TRANSPOSED_COST
 
 Cycles = NDArray[np.int64]
 # A cause, the instructions that give rise to it, and for how many cycles from their issue.
@@ -54,6 +55,7 @@ def _claims(
 
     launches, weights = (op == isa.ROWS) & last, op == isa.WEIGHTS
     rows, loaded = code["rows"][launches], code["rows"][weights] * code["lanes"][weights]
+    loaded *= np.where(code["flags"][weights] & isa.TRANSPOSED, TRANSPOSED_COST, 1)
     launched, popped = issued[launches], issued[(op == isa.POP) & last]
     inside = np.cumsum(_count(launched, length, rows) - SUBLANES * _count(popped, length))
     empty = np.append(np.flatnonzero(inside <= 0), length)

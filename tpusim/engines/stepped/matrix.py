@@ -30,7 +30,7 @@ def use_mxu(
         for i in range(SUBLANES):
             for j in range(LANES):
                 words[i, j], poison[i, j] = 0, 0
-        refusal = pop(mxus, unit, now, words, poison, at, lane, lanes, last, max(imm, 1))
+        refusal = pop(mxus, unit, now, words, poison, at, lane, lanes, last, imm)
         for i in range(SUBLANES):
             for j in range(0 if is_float else LANES):
                 words[i, j] = np.int32(as_float(words[i, j]))
@@ -42,7 +42,7 @@ def use_mxu(
             word = words[i, j]
             words[i, j] = as_word(flushed(as_float(word)) if is_float else np.float32(word))
     if ins.op == isa.WEIGHTS:
-        transposed = False
+        transposed = ins.flags & isa.TRANSPOSED != 0
         return push_weights(
             mxus, unit, now, words, poison, 0, rows, lane, lanes, imm, at, transposed
         )

@@ -9,15 +9,13 @@ from tpusim.errors import Error
 from tpusim.importers.xla.arithmetic_ops import convert
 from tpusim.ir import ops
 from tpusim.ir.builder import active, sourced_from
-from tpusim.numerics.formats import BF16, E4M3, E5M2, F32, INT8, INT32, Format
+from tpusim.numerics.formats import BF16, BOOL, E4M3, E5M2, F32, Format
 from tpusim.numerics.precision import PASSES
 from tpusim.trace.numpy.arithmetic import where
 from tpusim.trace.promotion import as_array
 from tpusim.trace.tracer import Array, ArrayLike
 
 Dot = Callable[[Array, Array], Array]  # a dot or a convolution, with its dimensions bound
-
-_MAX_INT8_TERMS = 2**31 // 128**2 - 1  # a longer sum of int8 products may overflow int32
 
 # From an algorithm's operand type and number of passes to a format to cast to and a precision.
 _ALGORITHMS = {
@@ -47,16 +45,28 @@ def dot_with_precision(
 ) -> Array:
     """`dot(a, b)`, in the format `result`. Each of its elements sums `terms` products."""
     a, b = as_array(a), as_array(b)
-    formats = {a.type.format, b.type.format}
+    formats = a.type.format, b.type.format
     if isinstance(precision, Algorithm):
         a, b, precision = _apply_algorithm(a, b, precision)
     elif any(fmt.is_float for fmt in formats):
-        a, b = (x.astype(F32) if x.type.format is INT32 else x for x in (a, b))
-    elif result.is_float and (formats != {INT8} or terms > _MAX_INT8_TERMS):
+        a, b = (x.astype(F32) if _exceeds_bf16(x) else x for x in (a, b))
+    elif result.is_float and not _sums_in_int32(formats, terms):
         # XLA converts first, so the sum cannot wrap. Nor may integers be rounded to bf16.
-        a, b = (x.astype(F32 if x.type.format is INT32 else BF16) for x in (a, b))
+        a, b = (x.astype(F32 if _exceeds_bf16(x) else BF16) for x in (a, b))
         precision = precision or "highest"
     return convert(_in_passes(dot, a, b, precision), result)
+
+
+def _exceeds_bf16(x: Array) -> bool:
+    return x.type.format.bits > 8 and x.type.format is not BF16
+
+
+def _sums_in_int32(formats: tuple[Format, Format], terms: int) -> bool:
+    """Whether these are integers for the MXU, whose sum cannot wrap."""
+    if any(fmt is BOOL or fmt.bits > 8 for fmt in formats):
+        return False
+    left, right = (max(-fmt.minimum, fmt.maximum) for fmt in formats)
+    return terms * left * right < 2**31
 
 
 def _apply_algorithm(a: Array, b: Array, algorithm: Algorithm) -> tuple[Array, Array, str | None]:

@@ -11,7 +11,7 @@ from tpusim.ir.ops.data_movement import pad
 from tpusim.ir.ops.reductions import tap_slices, window_places
 from tpusim.ir.traits import Trait
 from tpusim.ir.types import Axes, Ints, Padding, Shape, Widths
-from tpusim.numerics.formats import BOOL, F32, INT8, INT32, Format, HostArray
+from tpusim.numerics.formats import BOOL, F32, INT32, UINT32, Format, HostArray
 
 LOW_PASS = "low pass"  # the scope of a dot of f32 operands' low terms
 
@@ -41,9 +41,9 @@ class Contraction(Op):
     def accumulator_format(self) -> Format:
         a, b = (x.type.format for x in self.operands)
         for fmt in (a, b):
-            if fmt in (INT32, BOOL):
+            if fmt in (INT32, UINT32, BOOL):
                 raise Error(f"the MXU takes no {fmt} operands; cast them to int8, bf16 or f32")
-        return INT32 if a is b is INT8 else F32
+        return F32 if a.is_float or b.is_float else INT32
 
 
 class Dot(Contraction):

@@ -17,7 +17,7 @@ from tpusim.errors import Error
 from tpusim.ir import ops
 from tpusim.ir.builder import active, emit
 from tpusim.ir.types import Axes
-from tpusim.numerics.formats import BF16, BOOL, INT32
+from tpusim.numerics.formats import BF16, BOOL
 from tpusim.trace import hlo
 from tpusim.trace.data_movement import axes_of, broadcast_to, concatenate, reshape, transpose
 from tpusim.trace.dispatch import Rule
@@ -60,7 +60,8 @@ def tensordot(a: ArrayLike, b: ArrayLike, axes: int | Sequence[AxisLike] = 2) ->
 def _uses_matrix_dots(a: Array, b: Array) -> bool:
     """In a kernel, except for integers that the MXU does not take, which go to the VPU."""
     left, right = a.type.format, b.type.format
-    on_mxu = left.is_float or right.is_float or (left is right and left is not INT32)
+    are_narrow = max(left.bits, right.bits) < 32 and (left is BOOL) == (right is BOOL)
+    on_mxu = left.is_float or right.is_float or are_narrow
     return on_mxu and active().in_kernel
 
 
@@ -79,7 +80,10 @@ def _contract(
     if [a.shape[i] for i in contracting[0]] != [b.shape[i] for i in contracting[1]]:
         raise Error(f"cannot multiply {a.type} by {b.type}: the contracted axes differ")
     left = _merge_axes(a, batch[0], rows, contracting[0])
-    right = _merge_axes(b, batch[1], contracting[1], columns)
+    if b.ndim - 1 in contracting[1]:  # the lanes stay, and the MXU does the last swap
+        right = transpose(_merge_axes(b, batch[1], columns, contracting[1]), (0, 2, 1))
+    else:
+        right = _merge_axes(b, batch[1], contracting[1], columns)
     shape = [a.shape[i] for i in (*batch[0], *rows)] + [b.shape[i] for i in columns]
     return reshape(_matrix_dots(left, right, left.shape[:1]), shape)
 
@@ -98,7 +102,7 @@ def _matrix_dots(a: Array, b: Array, batch: tuple[int, ...] = ()) -> Array:
     if a.ndim == b.ndim == 2:
         return Array(emit(ops.Dot((a.value, b.value))))
     if b.ndim == 1:
-        return reshape(_matrix_dots(a, reshape(b, (-1, 1))), a.shape[:-1])
+        return reshape(_matrix_dots(a, transpose(reshape(b, (1, -1)))), a.shape[:-1])
     if a.ndim == 1:
         row = _matrix_dots(reshape(a, (1, -1)), b, b.shape[:-2])
         return reshape(row, (*b.shape[:-2], -1))
