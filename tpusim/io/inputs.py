@@ -18,9 +18,9 @@ import numpy as np
 from tpusim.errors import Error, prefixing_errors, suggest
 from tpusim.host import require_memory
 from tpusim.io import npy, safetensors
-from tpusim.io.stored_array import UNNAMED_BYTE, Stored, checked_shape
+from tpusim.io.stored_array import BYTE_FORMATS, UNNAMED_BYTE, Stored, checked_shape
 from tpusim.numerics.casts import admit, cast
-from tpusim.numerics.formats import BF16, BOOL, E4M3, E5M2, FORMATS, Format, HostArray, format_of
+from tpusim.numerics.formats import BF16, BOOL, FORMATS, Format, HostArray, format_of
 
 _RANDOM = re.compile(r"([0-9]{1,30}(?:[x×][0-9]{1,30})*)(?::(\w*))?", re.IGNORECASE)
 _UP_TO_SUFFIX = re.compile(r".*?\.(?:npy|npz|safetensors|json)(?=:|$)", re.IGNORECASE)
@@ -42,10 +42,7 @@ class Input:
     own_dtype: np.dtype[np.generic] | None = None  # the file's, unless a cast was asked for
 
     def as_bits(self) -> "Input":
-        """A uint32 as the int32 with the same bits, for a program that knows it as such."""
-        if self.own_dtype != np.uint32:
-            return self
-        return replace(self, _read=lambda: self._read().view(np.int32))
+        return self
 
     def load(self) -> Loaded:
         with naming_file(self.spec):
@@ -58,13 +55,18 @@ class Input:
     def _overflow_warning(self, original: HostArray, array: HostArray) -> str | None:
         if original.dtype == array.dtype or not self.format.is_float:
             return None
+        overflowed = float(cast(np.inf, self.format))  # the largest value, if it has no inf or NaN
         with np.errstate(invalid="ignore"):
-            lost = np.count_nonzero(np.isfinite(original) & ~np.isfinite(array))
+            if math.isfinite(overflowed):
+                lost = np.count_nonzero(~(np.abs(original.astype(np.float64)) <= overflowed))
+            else:
+                lost = np.count_nonzero(np.isfinite(original) & ~np.isfinite(array))
         if not lost:
             return None
+        into = {"nan": "NaN", "inf": "inf"}.get(str(overflowed), f"±{overflowed:g}")
         return (
             f"{self.spec}: the cast to {self.format} turns {lost:,} of {array.size:,} values into "
-            f"{'NaN' if self.format is E4M3 else 'inf'}; scale the data down"
+            f"{into}; scale the data down"
         )
 
 
@@ -78,17 +80,17 @@ def find_input(spec: str, position: int = 0, default: Format | None = None) -> I
         stored, own = _find_stored(*_split_path(spec))
         wanted = own or default
         if stored.dtype == UNNAMED_BYTE:
-            if wanted not in (E4M3, E5M2):
-                raise Error(
-                    "the file does not name its 8-bit format; end the input with :e4m3 or :e5m2"
-                )
+            if wanted is None or wanted not in BYTE_FORMATS:
+                *some, last = (f":{fmt}" for fmt in BYTE_FORMATS)
+                endings = f"{', '.join(some)} or {last}"
+                raise Error(f"the file does not name its format; end the input with {endings}")
             stored = replace(stored, dtype=wanted.dtype)
         fmt, own_dtype = (wanted, None) if wanted else (format_of(stored.dtype), stored.dtype)
         return Input(spec, stored.shape, fmt, stored.read, own_dtype)
 
 
 def named_format(name: str) -> Format:
-    """The format that a user typed. Unlike `format_of`, it takes no `float16` to mean f32."""
+    """The format that a user typed. Unlike `format_of`, it takes no `float64` to mean f32."""
     if len(name) > 1:
         with suppress(Error):
             return format_of(name.upper())  # our names ignore case, and NumPy's do not
@@ -175,8 +177,11 @@ def _random(shape: tuple[int, ...], fmt: Format, seed: int) -> HostArray:
     generator = np.random.default_rng(seed)
     if fmt.is_float:
         return cast(generator.standard_normal(shape, np.float32), fmt.dtype)
-    low, high = (0, 2) if fmt is BOOL else (-128, 128)
-    return generator.integers(low, high, shape, fmt.dtype)
+    if fmt is BOOL:
+        return generator.integers(0, 2, shape, fmt.dtype)
+    low, high = max(fmt.minimum, -128), min(fmt.maximum, 127 if fmt.is_signed else 255)
+    drawn = generator.integers(low, high + 1, shape, np.int8 if fmt.bits == 4 else fmt.dtype)
+    return drawn.astype(fmt.dtype, copy=False)
 
 
 def _convert(array: HostArray, fmt: Format) -> HostArray:
@@ -189,7 +194,7 @@ def _convert(array: HostArray, fmt: Format) -> HostArray:
         values = array.astype(np.float64)
         converted = values.astype(fmt.dtype, order="C")
     if (changed := converted != values).any():
-        low, high = (0, 1) if fmt is BOOL else (np.iinfo(fmt.dtype).min, np.iinfo(fmt.dtype).max)
+        low, high = (0, 1) if fmt is BOOL else (fmt.minimum, fmt.maximum)
         raise Error(
             f"{fmt} holds whole numbers from {low} to {high}, not "
             f"{values.flat[changed.argmax()]:.10g}; quantise the data first (scale, then round)"

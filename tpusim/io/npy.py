@@ -18,6 +18,7 @@ import numpy as np
 
 from tpusim.errors import Error
 from tpusim.io.stored_array import (
+    BYTE_FORMATS,
     UNNAMED_BYTE,
     Opener,
     Stored,
@@ -25,13 +26,13 @@ from tpusim.io.stored_array import (
     damaged,
     require_length,
 )
-from tpusim.numerics.formats import BF16, E4M3, E5M2, HostArray
+from tpusim.numerics.formats import BF16, E5M2, HostArray
 
 MAGIC = b"\x93NUMPY"
 
 _MAX_HEADER_BYTES = 1 << 16
-# np.save does not name an FP8 format, so we save it as a record whose one field does.
-_FP8_RECORDS = {fmt.dtype: np.dtype([(fmt.name, "V1")]) for fmt in (E4M3, E5M2)}
+# np.save does not name these formats, so we save each as a record whose one field does.
+_RECORDS = {fmt.dtype: np.dtype([(fmt.name, "V1")]) for fmt in BYTE_FORMATS}
 _ZIP_FAULTS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, UnicodeDecodeError)
 
 
@@ -74,7 +75,7 @@ def write_npz(stream: IO[bytes], arrays: Mapping[str, HostArray]) -> None:
 
 
 def _self_describing(array: HostArray) -> HostArray:
-    return array.view(_FP8_RECORDS.get(array.dtype, array.dtype))
+    return array.view(_RECORDS.get(array.dtype, array.dtype))
 
 
 @contextmanager
@@ -122,9 +123,9 @@ def _dtype(descr: Any) -> np.dtype[np.generic]:
     if descr in ("<f1", "|f1", ">f1"):
         return E5M2.dtype
     dtype: np.dtype[np.generic] = np.lib.format.descr_to_dtype(descr)
-    for fp8, record in _FP8_RECORDS.items():
+    for named, record in _RECORDS.items():
         if dtype == record:
-            return fp8
+            return named
     if dtype.hasobject:
         raise Error("it holds pickled Python objects, which can run code; save an array of numbers")
     is_number = dtype.kind in "biuf" and dtype.itemsize <= 8

@@ -1,7 +1,8 @@
 """Safetensors files: the length of a header, the header in JSON, then each tensor's bytes.
 
-The header is parsed here because the library's NumPy loader refuses FP8, and its `deserialize`
-reads the whole model to give one tensor. A sharded checkpoint has an index, which is JSON too.
+The header is read and written here because the library's NumPy interface refuses FP8 and FP4, and
+its `deserialize` reads the whole model to give one tensor. A sharded checkpoint has an index, which
+is JSON too.
 """
 
 import json
@@ -12,19 +13,25 @@ from typing import IO, Any
 import numpy as np
 
 from tpusim.errors import Error, prefixing_errors
-from tpusim.io.stored_array import Stored, checked_shape, damaged, require_length
+from tpusim.io.stored_array import BYTE_FORMATS, Stored, checked_shape, damaged, require_length
 from tpusim.io.text_files import read_text
-from tpusim.numerics.formats import BF16, E4M3, E5M2, HostArray
+from tpusim.numerics.formats import BF16, E2M1, E4M3, E5M2, INT4, HostArray, format_of
 
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _DTYPES: dict[str, np.dtype[np.generic]] = {
     "BF16": BF16.dtype,
     "F8_E4M3": E4M3.dtype,
     "F8_E5M2": E5M2.dtype,
+    "F4": E2M1.dtype,
     "BOOL": np.dtype(np.bool_),
     **{f"F{8 * size}": np.dtype(f"f{size}") for size in (2, 4, 8)},
     **{f"{kind.upper()}{8 * n}": np.dtype(f"{kind}{n}") for kind in "iu" for n in (1, 2, 4, 8)},
 }
+_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_METADATA = "__metadata__"
+# What safetensors has no type for is saved as I8 or U8, with its format under this prefix.
+_FORMAT_KEY = "tpusim.dtype."
+_BYTE_DTYPES = {fmt.name: fmt.dtype for fmt in BYTE_FORMATS}
 
 
 def safetensors_keys(path: Path) -> list[str]:
@@ -32,14 +39,16 @@ def safetensors_keys(path: Path) -> list[str]:
 
 
 def find_in_safetensors(path: Path, key: str) -> Stored:
-    entries, data_offset_bytes = _header(path)
+    entries, metadata, data_offset_bytes = _header(path)
     entry = entries[key]
     name = str(entry.get("dtype"))
     if name not in _DTYPES:
         raise Error(f"it holds {name!r} values; save it as one of {', '.join(_DTYPES)}")
     start, end = entry["data_offsets"]
     shape = checked_shape(entry.get("shape"))
-    stored = Stored(shape, _DTYPES[name], lambda: path.open("rb"), data_offset_bytes + start)
+    noted = str(metadata.get(_FORMAT_KEY + key)) if name in ("I8", "U8") else ""
+    dtype, offset_bytes = _BYTE_DTYPES.get(noted, _DTYPES[name]), data_offset_bytes + start
+    stored = Stored(shape, dtype, lambda: path.open("rb"), offset_bytes, is_packed=name == "F4")
     if stored.nbytes != end - start:
         raise damaged("a tensor's shape and its size disagree")
     return stored
@@ -70,14 +79,36 @@ def find_in_shard(index: Path, name: str, key: str) -> Stored:
 
 
 def write_safetensors(stream: IO[bytes], arrays: Mapping[str, HostArray]) -> None:
-    from safetensors.numpy import save
+    """The widest elements come first, so that every tensor is aligned."""
+    if _METADATA in arrays:
+        raise Error(f"safetensors keeps the name {_METADATA} for itself; rename that output")
+    header: dict[str, dict[str, object]] = {}
+    parts, end = [], 0
+    for key, array in sorted(arrays.items(), key=lambda item: -item[1].itemsize):
+        name, data = _encoded(array)
+        if _DTYPES[name] != array.dtype:
+            header.setdefault(_METADATA, {})[_FORMAT_KEY + key] = format_of(array.dtype).name
+        header[key] = {"dtype": name, "shape": array.shape, "data_offsets": (end, end + data.size)}
+        parts.append(data)
+        end += data.size
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    stream.writelines([len(text).to_bytes(8, "little"), text, *(part.data for part in parts)])
 
-    # The library takes an array's memory as it lies, whatever its strides.
-    stream.write(save({key: np.asarray(array, order="C") for key, array in arrays.items()}))
+
+def _encoded(array: HostArray) -> tuple[str, HostArray]:
+    """A tensor's type and its bytes. Other readers take F4 only if each row is whole bytes."""
+    if array.dtype == INT4.dtype:
+        array = array.astype(np.int8)
+    data = np.ravel(array).view(np.uint8)
+    if array.dtype != E2M1.dtype:
+        return _NAMES.get(array.dtype, "U8"), data
+    is_even = array.ndim and array.shape[-1] % 2 == 0
+    return ("F4", data[::2] & 0xF | data[1::2] << 4) if is_even else ("U8", data)
 
 
-def _header(path: Path) -> tuple[dict[str, dict[str, Any]], int]:
-    """The entry of each tensor, and where the data starts."""
+def _header(path: Path) -> tuple[dict[str, dict[str, Any]], dict[str, object], int]:
+    """The entry of each tensor, the metadata, and where the data starts."""
     size_bytes = path.stat().st_size
     with path.open("rb") as stream:
         header_bytes = int.from_bytes(stream.read(8), "little")
@@ -86,11 +117,12 @@ def _header(path: Path) -> tuple[dict[str, dict[str, Any]], int]:
         require_length(8 + header_bytes, size_bytes)
         text = stream.read(header_bytes)
     try:
-        entries = {key: entry for key, entry in json.loads(text).items() if key != "__metadata__"}
+        entries = dict(json.loads(text).items())
+        metadata = entries.pop(_METADATA, None)
         spans = [(start, end) for start, end in (e["data_offsets"] for e in entries.values())]
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         raise damaged("its header cannot be read") from None
     if any(type(offset) is not int or offset < 0 for span in spans for offset in span):
         raise damaged("a tensor's offsets are not sizes")
     require_length(8 + header_bytes + max((end for _, end in spans), default=0), size_bytes)
-    return entries, 8 + header_bytes
+    return entries, metadata if isinstance(metadata, dict) else {}, 8 + header_bytes

@@ -10,12 +10,15 @@ import numpy as np
 
 from tpusim.errors import Error, format_bytes
 from tpusim.host import require_memory
-from tpusim.numerics.formats import HostArray
+from tpusim.numerics.formats import FORMATS, INT4, Format, HostArray, format_of
 
 Opener = Callable[[], AbstractContextManager[IO[bytes]]]
 
-UNNAMED_BYTE = np.dtype("V1")  # all that np.save records of most 8-bit floats
+# The formats of a byte or less that NumPy has no name for, and all that np.save records of most.
+BYTE_FORMATS = tuple(fmt for fmt in FORMATS if fmt.itemsize == 1 and fmt.dtype.kind not in "iub")
+UNNAMED_BYTE = np.dtype("V1")
 
+_NIBBLES = {fmt.dtype for fmt in FORMATS if fmt.bits == 4}
 _MAX_DIMENSIONS = 32
 _CHUNK_BYTES = 1 << 24  # a member of a zip file is read through a copy, so keep that small
 
@@ -30,14 +33,16 @@ class Stored:
     offset_bytes: int
     fortran_order: bool = False
     big_endian: bool = False
+    is_packed: bool = False  # two elements in a byte, the first in its low half
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+        count = math.prod(self.shape)
+        return -(-count // 2) if self.is_packed else count * self.dtype.itemsize
 
     def read(self) -> HostArray:
         """The array, in the host's byte order."""
-        require_memory(self.nbytes, "reading it")
+        require_memory(self.nbytes * (5 if self.is_packed else 1), "reading it")
         raw = np.empty(self.nbytes, np.uint8)
         with self.open() as stream:
             stream.seek(self.offset_bytes)
@@ -48,7 +53,19 @@ class Stored:
                 chunk[:] = np.frombuffer(data, np.uint8)
         if self.big_endian == np.little_endian:
             raw.view(f"u{self.dtype.itemsize}").byteswap(inplace=True)
+        if self.is_packed:
+            raw = np.stack([raw & 0xF, raw >> 4], axis=1).reshape(-1)[: math.prod(self.shape)]
+        elif self.dtype in _NIBBLES:
+            raw = _nibbles(raw, format_of(self.dtype))
         return raw.view(self.dtype).reshape(self.shape, order="F" if self.fortran_order else "C")
+
+
+def _nibbles(raw: HostArray, fmt: Format) -> HostArray:
+    """Each byte holds four bits, and above them zeros or copies of an integer's sign."""
+    is_wider = (raw > 0xF) & (raw < 0xF8) if fmt is INT4 else raw > 0xF
+    if is_wider.any():
+        raise Error(f"it has a byte of {raw[is_wider][0]:#04x}, so it is not {fmt}; name its dtype")
+    return raw & 0xF
 
 
 def checked_shape(sizes: object) -> tuple[int, ...]:

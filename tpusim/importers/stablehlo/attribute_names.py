@@ -13,6 +13,7 @@ _READ = {
     "batch_norm_grad batch_norm_inference batch_norm_training": "epsilon feature_index",
     "broadcast_in_dim dynamic_broadcast_in_dim": "broadcast_dimensions",
     "chlo.top_k @mhlo.topk": "k largest",
+    "cholesky": "lower",
     "compare": "comparison_direction compare_type",
     "concatenate get_dimension_size": "dimension",
     "constant chlo.constant": "value",
@@ -32,6 +33,7 @@ _READ = {
     "slice": "start_indices limit_indices strides",
     "sort": "dimension is_stable",
     "transpose": "permutation",
+    "triangular_solve": "left_side lower unit_diagonal transpose_a",
 }
 # These repeat what the types or the callee say, or they are advice to another compiler.
 _HARMLESS = {

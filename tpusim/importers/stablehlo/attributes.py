@@ -13,10 +13,17 @@ from tpusim.importers.stablehlo.module import Tensor, Type
 from tpusim.importers.xla.dot_precision import Algorithm
 from tpusim.importers.xla.indexed_ops import DimensionNumbers
 from tpusim.numerics.casts import admit
-from tpusim.numerics.formats import BF16, BOOL, E4M3, E5M2, F32, INT8, INT32, HostArray
+from tpusim.numerics.formats import BOOL, F32, FORMATS, INT32, HostArray, format_of
 
-FORMATS = {"f32": F32, "bf16": BF16, "f8E4M3FN": E4M3, "f8E5M2": E5M2}
-FORMATS |= {"i64": INT32, "i32": INT32, "i8": INT8, "i1": BOOL}
+_FLOATS = {"f32": "f32", "bf16": "bf16", "f16": "f16", "f8E4M3FN": "e4m3", "f8E5M2": "e5m2"}
+_FLOATS |= {"f8E4M3B11FNUZ": "e4m3b11", "f4E2M1FN": "e2m1"}
+_INTEGERS = [fmt for fmt in FORMATS if not fmt.is_float and fmt is not BOOL]
+ELEMENT_TYPES = {
+    **{theirs: format_of(ours) for theirs, ours in _FLOATS.items()},
+    **{f"{'i' if fmt.is_signed else 'ui'}{fmt.bits}": fmt for fmt in _INTEGERS},
+    "i64": INT32,
+    "i1": BOOL,
+}
 MAX_ELEMENTS = 2**40  # of one tensor: more than any chip's HBM holds
 
 # Gives the bytes of a `dense_resource` by its name.
@@ -34,14 +41,14 @@ def read_type(kind: ir.Type) -> Type:
 def read_tensor_type(kind: ir.Type) -> Tensor:
     if not isinstance(kind, ir.RankedTensorType) or not kind.has_static_shape:
         raise Error(f"the type {kind} is not supported; export tensors of fixed shapes")
-    if (element := str(kind.element_type)) not in FORMATS:
+    if (element := str(kind.element_type)) not in ELEMENT_TYPES:
         raise Error(
             f"the type {element} is not supported (in {kind}); the machine takes "
-            f"{', '.join(FORMATS)}, so cast to one of those before you export"
+            f"{', '.join(ELEMENT_TYPES)}, so cast to one of those before you export"
         )
     if math.prod(max(size, 1) for size in kind.shape) > MAX_ELEMENTS or kind.rank > 24:
         raise Error(f"{kind} is too large: the most is 2^40 elements, in 24 dimensions")
-    return Tensor(tuple(kind.shape), FORMATS[element])
+    return Tensor(tuple(kind.shape), ELEMENT_TYPES[element])
 
 
 def read_attribute(attribute: ir.Attribute, resources: Resources) -> object:
@@ -68,11 +75,11 @@ def _elements(attribute: ir.DenseElementsAttr) -> HostArray:
     shape, fmt = read_tensor_type(attribute.type)
     if 0 in shape:
         return np.empty(shape, fmt.dtype)
-    if fmt is F32 or not fmt.is_float:
+    if fmt is F32 or not (fmt.is_float or fmt.bits == 4):
         array = np.asarray(memoryview(attribute))  # type: ignore[arg-type]
         array = admit(np.array(array.flat[0] if attribute.is_splat else array))
         return np.broadcast_to(array, shape)
-    # The bindings give no buffer of the narrow floats, but MLIR prints them exactly.
+    # The bindings give no buffer of the narrow floats or of 4-bit integers, but MLIR prints them exactly.
     text = str(attribute)
     text = text[len("dense<") : text.index(">")]
     if text.startswith('"'):
@@ -91,7 +98,8 @@ def _from_bytes(data: bytes, attribute: ir.Attribute) -> HostArray:
     dtype = np.dtype(np.int64) if is_i64 else fmt.dtype
     if len(data) != math.prod(shape) * dtype.itemsize:
         raise Error(f"a constant of {attribute.type} has {len(data)} bytes; export it again")
-    return admit(np.frombuffer(data, dtype).reshape(shape))
+    bits = np.frombuffer(data, np.uint8) & 0xF if fmt.bits == 4 else data
+    return admit(np.frombuffer(bits, dtype).reshape(shape))
 
 
 def _gather(n: stablehlo.GatherDimensionNumbers) -> DimensionNumbers:
@@ -134,6 +142,7 @@ _STRUCTURES: dict[str, Callable[[Any], object]] = {
     "DotDimensionNumbers": _dot,
     "DotAlgorithm": _algorithm,
     **dict.fromkeys(
-        ("ComparisonDirectionAttr", "ComparisonTypeAttr", "PrecisionAttr"), lambda a: a.value
+        ("ComparisonDirectionAttr", "ComparisonTypeAttr", "PrecisionAttr", "TransposeAttr"),
+        lambda a: a.value,
     ),
 }

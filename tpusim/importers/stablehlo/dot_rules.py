@@ -1,4 +1,4 @@
-"""The rules of StableHLO's dots, convolutions and batch normalisation."""
+"""The rules of StableHLO's dots, convolutions, batch normalisation and linear algebra."""
 
 import math
 from functools import partial
@@ -6,7 +6,7 @@ from functools import partial
 from tpusim.importers.stablehlo.module import Operation
 from tpusim.importers.stablehlo.reduction_rules import window_of
 from tpusim.importers.stablehlo.translator import Rule, Translator
-from tpusim.importers.xla import window_ops
+from tpusim.importers.xla import linear_algebra, window_ops
 from tpusim.importers.xla.dot_precision import Dot, dot_with_precision
 from tpusim.numerics.formats import F32
 from tpusim.trace import hlo
@@ -74,5 +74,16 @@ def _per_feature(op: Operation, feature: Array) -> Array:
     return expand_dims(feature.astype(F32), _batch_axes(op))
 
 
+def triangular_solve(ctx: Translator, op: Operation, a: Array, b: Array) -> Array:
+    flags = {name: op.attributes[name] for name in ("left_side", "lower", "unit_diagonal")}
+    transposed = op.attributes["transpose_a"] != "NO_TRANSPOSE"
+    return linear_algebra.triangular_solve(a, b, transposed=transposed, **flags)
+
+
+def cholesky(ctx: Translator, op: Operation, a: Array) -> Array:
+    return linear_algebra.cholesky(a, lower=op.attributes.get("lower", False))
+
+
 _NORMS = (batch_norm_inference, batch_norm_training, batch_norm_grad)
-RULES = {rule.__name__: Rule(rule) for rule in (dot_general, dot, convolution, *_NORMS)}
+_MATRICES = (dot_general, dot, convolution, triangular_solve, cholesky)
+RULES = {rule.__name__: Rule(rule) for rule in (*_MATRICES, *_NORMS)}
