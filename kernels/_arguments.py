@@ -67,7 +67,7 @@ def matmul_tiles(
         blocks += bm * bn * (2 * out.dtype.itemsize + 4)
         # Converted operands, or the vregs that mask a ragged K; and a strip of partial sums.
         spills = max(2 * bm, 4 * LANES) * bk + 4 * bm * max(chip.mxu_size, LANES) * 2
-        if 4 in (a.itemsize, b.itemsize):
+        if _is_split(a) or _is_split(b):
             spills += 6 * (bm * bk + bk * bn) + 8 * bm * bn
         return blocks + spills + extra
 
@@ -96,7 +96,7 @@ def scaled_matmul(a: Array, b: Array, a_scale: ArrayLike, b_scale: ArrayLike) ->
 def grouped_matmul(x: Array, w: Array, group_sizes: Array) -> None:
     expected = "grouped_matmul takes shapes (m, k), (groups, k, n) and (groups,)"
     _require_shapes(expected, "mk gkn g", x, w, group_sizes)
-    _require_int32(group_sizes=group_sizes)
+    _require_indices(group_sizes=group_sizes)
 
 
 def conv2d_windows(x: Array, w: Array, stride: int, padding: str | int) -> list[Window]:
@@ -121,7 +121,7 @@ def conv2d_windows(x: Array, w: Array, stride: int, padding: str | int) -> list[
 def conv2d(x: Array, w: Array, out: Shape, windows: list[Window], *asked: int | None) -> Sizes:
     (batch, height, width, n), k, (down, across) = out.shape, w.shape[2], windows
     taps = down.taps * across.taps
-    terms = 3 if 4 in (x.dtype.itemsize, w.dtype.itemsize) else 1  # f32 spills as bf16 terms
+    terms = 3 if _is_split(x) or _is_split(w) else 1
 
     def vmem_bytes(bb: int, bh: int, bw: int, bk: int, bn: int) -> int:
         lines, pixels = bb * down.span(bh), bb * bh * round_up(bw, SUBLANES)
@@ -199,7 +199,7 @@ def paged_attention(
         expected = f"lengths and page_indices must have shapes ({batch},) and ({batch}, pages)"
         raise Error(f"{expected}, not {lengths.shape} and {indices.shape}")
     _require_floats(q=q, k_pages=k, v_pages=v)
-    _require_int32(lengths=lengths, page_indices=indices)
+    _require_indices(lengths=lengths, page_indices=indices)
     group, itemsize = _group_size(heads, kv_heads), max(k.dtype.itemsize, v.dtype.itemsize)
 
     def vmem_bytes(pages_per_block: int) -> int:
@@ -225,7 +225,7 @@ def cmem_pipeline(x: Array, w1: Array, w2: Array, slots: int, *asked: int | None
 
     def vmem_bytes(bm: int, bh: int) -> int:
         blocks = [(bm, k, x.dtype.itemsize), (k, bh, w1.dtype.itemsize), (bh, n, w2.dtype.itemsize)]
-        wide = any(itemsize == 4 for *_, itemsize in blocks)  # then it spills bf16 terms and sums
+        wide = any(map(_is_split, (x, w1, w2)))  # then it spills its sums too
         inputs = sum(block_bytes(*block) for block in blocks)
         return (4 if wide else 3) * inputs + (1 + 2 * wide) * block_bytes(bm, n + 2 * bh, 4)
 
@@ -260,12 +260,17 @@ def _scale(name: str, scale: ArrayLike, channels: tuple[int, int]) -> Array:
 
 
 def is_float(array: Array | Shape) -> bool:
-    return array.dtype.kind not in "iub"  # bf16 and FP8 have kinds of their own
+    return "float" in array.dtype.name  # NumPy has no kind for bf16, FP8 or int4
 
 
 def keeps_integers(bias: Array | None, activation: str | None) -> bool:
     """Whether an integer matmul is still an integer after this bias and activation."""
     return activation in (None, "relu") and (bias is None or not is_float(bias))
+
+
+def _is_split(operand: Array) -> bool:
+    """Whether it goes through the MXU in parts, which spill, as f32 does in bf16 terms."""
+    return operand.dtype.itemsize > 1 and operand.dtype.name != "bfloat16"
 
 
 def _group_size(heads: int, kv_heads: int) -> int:
@@ -292,10 +297,10 @@ def _require_shapes(expected: str, subscripts: str, *arrays: Array) -> None:
 def _require_floats(**arrays: Array) -> None:
     for name, array in arrays.items():
         if not is_float(array):
-            raise Error(f"{name} is {array.dtype}; cast it to f32, bf16 or FP8")
+            raise Error(f"{name} is {array.dtype}; cast it to f32, bf16, f16 or FP8")
 
 
-def _require_int32(**arrays: Array) -> None:
+def _require_indices(**arrays: Array) -> None:
     for name, array in arrays.items():
-        if array.dtype not in (np.int32, np.int64):  # int64 is narrowed on its way in
+        if array.dtype.kind not in "iu":
             raise Error(f"{name} is {array.dtype}; make it int32")

@@ -34,7 +34,8 @@ def view(ref: Ref, transposed: bool) -> Readable:
 
 
 def accumulator_dtype(a: Array, b: Array) -> type[np.number]:
-    return np.int32 if a.dtype == b.dtype == np.int8 else np.float32
+    """int32 for integers of a byte or less. Sums of wider ones would soon overflow it."""
+    return np.int32 if all("int" in x.dtype.name and x.itemsize == 1 for x in (a, b)) else np.float32
 
 
 def keep_first(count: Array | int, block: Array, axis: int, fill: float = 0) -> Array:

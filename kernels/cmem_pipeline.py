@@ -72,7 +72,7 @@ def cmem_pipeline(
 ) -> Array:
     """`relu(x @ w1) @ w2`, in float32, through a ring of `slots` hidden blocks of [bm, bh].
 
-    The hidden layer is bf16, unless `x` is float32.
+    The hidden layer is bf16, unless `x` is float32 or float16.
     """
     bm, bh = _arguments.cmem_pipeline(x, w1, w2, slots, bm, bh)
     (m, k), (hidden, n) = x.shape, w2.shape
@@ -101,4 +101,4 @@ def cmem_pipeline(
 
 
 def _hidden_dtype(x: Array) -> DTypeLike:
-    return x.dtype if x.dtype.itemsize >= 4 else bfloat16
+    return x.dtype if x.dtype.itemsize >= 2 else bfloat16

@@ -118,4 +118,4 @@ def _plan_visits(group_sizes: Array, m: int, bm: int, visits: int) -> Array:
         num_scalar_prefetch=1,
         out_specs=tl.BlockSpec(memory_space=tl.SMEM),
         name="plan_visits",
-    )(group_sizes)
+    )(group_sizes.astype(np.int32))

@@ -70,7 +70,7 @@ def matmul(
 
     Leading dimensions are a batch, and broadcast. A tile size that is left out is chosen to fit the
     chip, and one past the matrix is cut down to it. Unless `out_dtype` says otherwise, the result
-    is float32, or int32 for int8 operands with no float bias and no activation but relu.
+    is float32, or int32 for integers of up to 8 bits with no float bias and no activation but relu.
     """
     *batch, m, k, n = _arguments.matmul(a, b, transpose_a, transpose_b)
     activate, acc_dtype = _arguments.as_activation(activation), accumulator_dtype(a, b)

@@ -48,7 +48,7 @@ class Builder:
         if Trait.ELEMENTWISE in traits and (folded := _fold(op, types[0])):
             return (folded,)
         key = None
-        if traits.isdisjoint(_IMPURE) or _loads_a_fixed_scalar(op):
+        if traits.isdisjoint(_IMPURE):
             key = (type(op), op.operands, op.windows, *[getattr(op, x) for x in op.attribute_names])
             if (known := self.known.get(key)) is not None:
                 return known
@@ -131,12 +131,6 @@ def constant(number: float | np.integer | np.floating | np.bool_, fmt: Format = 
 def literal(array: HostArray) -> Value:
     """An array in HBM that is part of the program."""
     return emit(ops.Literal(type=Shape(array.shape, array.dtype), array=array))
-
-
-def _loads_a_fixed_scalar(op: Op) -> bool:
-    if not isinstance(op, ops.Load):
-        return False
-    return op.windows[0].buffer.role == "input" and not op.windows[0].kept
 
 
 def _fold(op: Op, result: Shape) -> Value | None:

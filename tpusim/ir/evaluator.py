@@ -16,8 +16,10 @@ from tpusim.ir.graph import Op, Region, Value, last_reads
 from tpusim.ir.source_locations import located
 from tpusim.ir.traits import Trait
 from tpusim.ir.types import Shape
-from tpusim.numerics.casts import admit, flushed
-from tpusim.numerics.formats import BF16, Format, HostArray, format_of
+from tpusim.numerics.casts import admit, cast, flushed
+from tpusim.numerics.formats import BF16, Format, HostArray, format_of, keeps_words
+
+_KEEP_BITS = (ops.Literal, ops.Bitcast, ops.BitcastRows)
 
 
 def evaluate(region: Region, inputs: Sequence[ArrayLike]) -> list[HostArray]:
@@ -32,10 +34,12 @@ def evaluate(region: Region, inputs: Sequence[ArrayLike]) -> list[HostArray]:
 def evaluate_op(op: Op, operands: Sequence[HostArray]) -> HostArray:
     """The op's reference semantics, rounded to the format of its result."""
     with np.errstate(all="ignore"):
-        if op.has(Trait.DATA_MOVEMENT) or isinstance(op, ops.Literal):
+        if op.has(Trait.DATA_MOVEMENT) or isinstance(op, _KEEP_BITS):
             return np.asarray(op.evaluate(*operands))
+        if isinstance(op, ops.Convert) and keeps_words(op.operands[0].type.format, op.format):
+            return cast(operands[0], op.format)
         words = list(map(_words, operands))
-        if isinstance(op, ops.Scatter):  # which rounds after each update
+        if isinstance(op, ops.Scatter) and op.result.type.format.is_float:  # each update rounds
             words = [word.astype(x.dtype) for word, x in zip(words, operands, strict=True)]
         return _rounded(_with_subnormals_flushed(op, words), op.result.type.format)
 
@@ -44,7 +48,7 @@ def _with_subnormals_flushed(op: Op, words: Sequence[HostArray]) -> HostArray:
     """Arithmetic reads a subnormal as zero, and gives zero for one. A copy keeps it."""
     is_cast = isinstance(op, ops.Convert) and op.format.is_float
     keeps = isinstance(op, ops.Ufunc) and op.has(Trait.KEEPS_SUBNORMALS)
-    if is_cast or keeps or isinstance(op, ops.Bitcast) or op.scalar_function == "copy":
+    if is_cast or keeps or op.scalar_function == "copy":
         return op.evaluate(*words)
     result = flushed(np.asarray(op.evaluate(*map(flushed, words))))
     if not isinstance(op, ops.Scatter):
@@ -55,8 +59,11 @@ def _with_subnormals_flushed(op: Op, words: Sequence[HostArray]) -> HostArray:
 
 
 def evaluate_in_float64(op: Op, operands: Sequence[HostArray]) -> HostArray:
-    """The result of an op before any rounding. Integers are int32, and wrap."""
+    """The result of an op before any rounding. Integers wrap."""
     with np.errstate(all="ignore"):
+        if isinstance(op, _KEEP_BITS):
+            result = np.asarray(op.evaluate(*operands))
+            return result.astype(np.float64) if op.result.type.format.is_float else result
         words = (x if x.dtype == np.float64 else _words(x) for x in operands)
         wide = [x.astype(np.float64) if x.dtype.kind == "f" else x for x in words]
         result, fmt = op.evaluate(*wide), op.result.type.format
@@ -112,7 +119,7 @@ def _results(op: Op, known: dict[Value, HostArray]) -> list[HostArray]:
 
 
 def _words(x: HostArray) -> HostArray:
-    """As the units see it: f32 or int32."""
+    """As the units see it: f32, int32 or uint32."""
     fmt = format_of(x.dtype)
     wide = x.astype(fmt.wide.dtype, copy=False)
     return _one_nan(flushed(wide) if fmt is BF16 else wide) if fmt.is_float else wide
@@ -132,7 +139,7 @@ def _one_nan(x: HostArray) -> HostArray:
 
 def _rank(x: HostArray) -> HostArray:
     """Whole numbers that count the values of a format, in order."""
-    if not format_of(x.dtype).is_float:
+    if not (fmt := format_of(x.dtype)).is_float:
         return x.astype(np.int64)
-    bits = x.view(f"i{x.itemsize}").astype(np.int64)
-    return np.where(bits < 0, -(1 << 8 * x.itemsize - 1) - bits, bits)
+    bits, sign = x.view(f"u{x.itemsize}").astype(np.int64), 1 << fmt.bits - 1
+    return np.where(bits >= sign, sign - bits, bits)

@@ -16,7 +16,7 @@ from tpusim.ir.traits import Trait
 from tpusim.ir.types import Ints, Padding, Shape
 from tpusim.ir.verifier import verify_op
 from tpusim.numerics import alu
-from tpusim.numerics.formats import BOOL, F32, INT32, NAN_WORD, HostArray
+from tpusim.numerics.formats import BOOL, E2M1, F32, INT32, NAN_WORD, HostArray
 
 MAX_CHARACTERS = 1 << 28
 MAX_LINES = 500_000
@@ -212,8 +212,7 @@ def _literal(tokens: Tokens, kind: Shape) -> HostArray:
     if tokens.next == "[":
         if fmt.is_float or fmt is BOOL:
             return _array(tokens.listed(tokens.truth if fmt is BOOL else tokens.real), kind)
-        limits = np.iinfo(fmt.dtype)
-        return _array(tokens.listed(lambda: tokens.whole(limits.min, limits.max)), kind)
+        return _array(tokens.listed(lambda: tokens.whole(fmt.minimum, fmt.maximum)), kind)
     try:
         data = base64.b64decode(tokens.string(), validate=True)
     except ValueError:
@@ -223,6 +222,8 @@ def _literal(tokens: Tokens, kind: Shape) -> HostArray:
     bits = np.frombuffer(data, f"<u{fmt.itemsize}").astype(f"u{fmt.itemsize}").reshape(kind.shape)
     if fmt is BOOL and bits.max() > 1:
         raise Error("each byte of a bool literal is 0 or 1")
+    if fmt.bits == 4 and bits.max() > 0xF:
+        raise Error(f"each byte of a literal of {fmt} holds one element, in its low four bits")
     return bits.view(fmt.dtype)
 
 
@@ -231,6 +232,9 @@ def _array(numbers: Sequence[float], kind: Shape) -> HostArray:
         raise Error(f"{kind} has {kind.size} elements, and the list has {len(numbers)}")
     with np.errstate(all="ignore"):
         array = np.array(numbers, kind.format.wide.dtype).astype(kind.dtype)
-    for number in np.array(numbers)[np.isfinite(numbers) & ~np.isfinite(array)][:1]:
+    is_lost = np.isfinite(numbers) & ~np.isfinite(array.astype(np.float64))
+    if kind.format is E2M1:  # which has no inf or NaN
+        is_lost = ~(np.abs(numbers) < 7)
+    for number in np.array(numbers)[is_lost][:1]:
         raise Error(f"{number} is too large for {kind.format}")
     return array.reshape(kind.shape)

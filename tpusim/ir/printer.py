@@ -149,6 +149,7 @@ class _GraphPrinter(_Printer):
         if array.size <= _LISTED_ELEMENTS and not _has_unusual_nan(array):
             return _nested(list(array.astype(np.float32 if is_float else array.dtype).flat))
         bits = array.view(f"u{array.itemsize}").astype(f"<u{array.itemsize}", copy=False)
+        bits = bits & 0xF if format_of(array.dtype).bits == 4 else bits
         return f'"{base64.b64encode(bits.tobytes()).decode()}"'
 
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from tpusim.numerics.formats import format_of
 from tpusim.trace.tracer import DuckArray, Traced
 
 
@@ -14,9 +15,10 @@ def widened(x: DuckArray) -> DuckArray:
     x = x if hasattr(x, "dtype") else np.asarray(x)
     if x.dtype.itemsize >= 4:
         return x
-    return x.astype(np.int32 if x.dtype.kind in "iub" else np.float32)
+    return x.astype(format_of(x.dtype).wide.dtype)
 
 
 def like(x: DuckArray, result: DuckArray) -> DuckArray:
     """A result that was computed in 32 bits, back in the format of `x` if that is a float."""
-    return result.astype(x.dtype) if hasattr(x, "dtype") and x.dtype.kind not in "iub" else result
+    is_float = hasattr(x, "dtype") and format_of(x.dtype).is_float
+    return result.astype(x.dtype) if is_float else result

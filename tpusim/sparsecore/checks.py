@@ -6,9 +6,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from tpusim.errors import Error, suggest
+from tpusim.ir.ops.indexing import TABLE_FORMATS
 from tpusim.ir.types import Shape
 from tpusim.numerics.casts import admit
-from tpusim.numerics.formats import BF16, F32, HostArray, format_of
+from tpusim.numerics.formats import HostArray, format_of
 from tpusim.numerics.integers import is_integer
 
 MAX_ROWS = 1 << 40
@@ -22,8 +23,8 @@ def checked_table(table: ArrayLike | Shape) -> Operand:
     found = table if isinstance(table, Shape) else admit(table)
     if found.ndim != 2 or 0 in found.shape:
         raise Error(f"the table has shape {found.shape}; it must be [rows, width], neither empty")
-    if format_of(found.dtype) not in (F32, BF16):
-        raise Error(f"the table is {format_of(found.dtype)}; cast it to f32 or bf16")
+    if format_of(found.dtype) not in TABLE_FORMATS:
+        raise Error(f"the table is {format_of(found.dtype)}; cast it to f32, bf16 or f16")
     if found.shape[0] > MAX_ROWS or found.shape[1] > MAX_WIDTH:
         raise Error(
             f"the table has shape {found.shape}; split it into tables of at most "

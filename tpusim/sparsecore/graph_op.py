@@ -10,12 +10,13 @@ from tpusim.errors import Error
 from tpusim.host import require_memory
 from tpusim.ir import Shape, ops
 from tpusim.ir.builder import emit
-from tpusim.numerics.formats import HostArray
+from tpusim.numerics.formats import BOOL, HostArray
 from tpusim.numerics.integers import is_integer
 from tpusim.sparsecore import checks
 from tpusim.sparsecore.job import COMBINERS, Lookup, Options
+from tpusim.trace import hlo
 from tpusim.trace.promotion import as_array
-from tpusim.trace.tracer import Array
+from tpusim.trace.tracer import Array, ArrayLike
 
 _ON_TENSORCORES = "sparse_cores=0"
 
@@ -39,13 +40,20 @@ def trace_lookup(operands: Sequence[Any], combiner: str, layout: Options | None)
         if not isinstance(offsets, Array):
             checks.checked_bags(ids, offsets, table.shape[0])
         return np.zeros((len(offsets) - 1, table.shape[1]), np.float32, like=table)
-    arrays = [*map(as_array, (table, ids, offsets)), *(as_array(x).astype("f32") for x in weights)]
+    arrays = [as_array(table), *map(_in_int32, (ids, offsets))]
+    arrays += [as_array(x).astype("f32") for x in weights]
     checks.checked_table(arrays[0].type)
     text = _ON_TENSORCORES
     if layout:
         usual = asdict(Options())
         text = " ".join(f"{key}={x}" for key, x in asdict(layout).items() if x != usual[key])
     return Array(emit(ops.Lookup(tuple(x.value for x in arrays), combiner=combiner, options=text)))
+
+
+def _in_int32(places: ArrayLike) -> Array:
+    """Anything but integers stays as it is, for the op to refuse."""
+    fmt = (x := as_array(places)).type.format
+    return x if fmt.is_float or fmt is BOOL else hlo.as_indices(x)
 
 
 def options_of(op: ops.Lookup) -> Options | None:

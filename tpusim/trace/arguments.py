@@ -14,7 +14,7 @@ from tpusim.numerics.casts import admit
 from tpusim.numerics.formats import FORMATS, HostArray
 from tpusim.trace.context import setting
 from tpusim.trace.tracer import Array
-from tpusim.trace.widened_dtypes import TRACKING, WIDENED
+from tpusim.trace.uint64_tracking import TRACKING
 
 Program = Callable[..., Any]
 Rebuild = Callable[[Sequence[object]], Any]  # from leaves to the tree that holds them
@@ -41,35 +41,39 @@ def flat_program(
     trees = [np.asarray(x) if _is_numbers(x, is_typed) else x for x in args]
     leaves, rebuild = flatten(order_of or fn, trees)
     is_bare = len(leaves) == len(args) and not any(isinstance(x, _TREES) for x in args)
-    widened = [None if is_typed else _widened_dtype(leaf) for leaf in leaves]
-    if is_bare and not is_typed and not any(map(_is_empty_or_0d, leaves)) and not any(widened):
+    tracked = [None if is_typed else _tracked_dtype(leaf) for leaf in leaves]
+    if is_bare and not is_typed and not any(map(_is_empty_or_0d, leaves)) and not any(tracked):
         return fn, tuple(leaves)
     are_arrays = [isinstance(leaf, np.ndarray) for leaf in leaves]
-    leaves, rebuild = without_empty(leaves, partial(_as_in_numpy, are_arrays, widened, rebuild))
+    leaves, rebuild = without_empty(leaves, partial(_as_in_numpy, are_arrays, tracked, rebuild))
     function = partial(fn.func, *fn.args) if isinstance(fn, partial) else fn
-    flat = _Flat(function, rebuild, is_widened=any(widened))
+    flat = _Flat(function, rebuild, has_uint64=any(tracked))
     if is_bare and hasattr(_innermost(fn), "__name__"):
         vars(flat)["__name__"] = _innermost(fn).__name__  # a tuning record knows it by this
     return partial(flat, **fn.keywords) if isinstance(fn, partial) else flat, tuple(leaves)
 
 
 def has_own_types(fn: Program) -> bool:
-    """Whether it has dtypes of its own that the machine lacks, as a JAX function has uint32."""
+    """Whether it has dtypes of its own that the machine lacks, as a JAX function has keys."""
     while isinstance(fn, partial):
         fn = fn.func
     return hasattr(fn, "flatten_tree")
 
 
+def is_from_jax(fn: Program) -> bool:
+    return has_own_types(_innermost(fn))
+
+
 def _is_plain(arg: object, is_typed: bool) -> bool:
     if isinstance(arg, np.ndarray):
-        is_held = arg.dtype in _MACHINE_DTYPES if is_typed else arg.dtype not in WIDENED
+        is_held = arg.dtype in _MACHINE_DTYPES if is_typed else arg.dtype != np.uint64
         return is_held and not _is_empty_or_0d(arg)
     return isinstance(arg, Shape)
 
 
-def _widened_dtype(leaf: object) -> np.dtype[np.generic] | None:
+def _tracked_dtype(leaf: object) -> np.dtype[np.generic] | None:
     dtype = leaf.dtype if isinstance(leaf, np.ndarray | np.generic) else None
-    return dtype if dtype is not None and dtype in WIDENED else None
+    return dtype if dtype is not None and dtype == np.uint64 else None
 
 
 def _is_empty_or_0d(leaf: object) -> bool:
@@ -78,12 +82,12 @@ def _is_empty_or_0d(leaf: object) -> bool:
 
 def _as_in_numpy(
     are_arrays: Sequence[bool],
-    widened: Sequence[np.dtype[np.generic] | None],
+    tracked: Sequence[np.dtype[np.generic] | None],
     rebuild: Rebuild,
     leaves: Sequence[object],
 ) -> object:
     """The machine holds a 0-d array as it does a scalar, but only the array can be updated."""
-    for is_array, dtype, leaf in zip(are_arrays, widened, leaves, strict=True):
+    for is_array, dtype, leaf in zip(are_arrays, tracked, leaves, strict=True):
         if isinstance(leaf, Array):
             leaf.is_scalar, leaf.numpy_dtype = leaf.is_scalar and not is_array, dtype
     return rebuild(leaves)
@@ -151,8 +155,8 @@ def _innermost(fn: Any) -> Any:
 class _Flat:
     """A program of trees, called with their leaves."""
 
-    def __init__(self, func: Program, rebuild: Rebuild, is_widened: bool = False) -> None:
-        self.func, self._rebuild, self._is_widened = func, rebuild, is_widened
+    def __init__(self, func: Program, rebuild: Rebuild, has_uint64: bool = False) -> None:
+        self.func, self._rebuild, self._has_uint64 = func, rebuild, has_uint64
         with suppress(ValueError):
             self.__signature__ = _flat_signature(func)
         if reference := getattr(_innermost(func), "reference", None):
@@ -161,7 +165,7 @@ class _Flat:
     def __call__(self, *leaves: object, **keywords: object) -> object:
         args = self._rebuild(leaves)
         try:
-            with setting(TRACKING, self._is_widened):
+            with setting(TRACKING, self._has_uint64):
                 return self.func(*args, **keywords)
         except (AttributeError, TypeError, Error) as problem:
             # A list of rows may have been meant as one array.

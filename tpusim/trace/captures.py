@@ -21,6 +21,7 @@ from tpusim.ir.source_locations import user_source, warn
 from tpusim.numerics.casts import admit
 from tpusim.numerics.formats import HostArray, format_of
 from tpusim.trace.storage import Storage
+from tpusim.trace.widening import held_format
 
 _FIX = "start from a traced array, such as np.zeros(..., like=x), or pass it as an argument"
 _LOCKED = ("traced", "values")  # the fields of that dtype; NumPy would cast a single one
@@ -105,6 +106,7 @@ def _living(own: _Scope | None) -> Iterator[_Overwritten]:
 def snapshot(thing: HostArray) -> HostArray:
     """What it holds now, as the machine takes it. The function may go on to change it."""
     array, own = admit(thing), _scope.get()
+    array = array.astype(held_format(format_of(array.dtype)).dtype, copy=False)
     if _is_frozen(array):
         return array
     snapshots = own.snapshots if own else {}

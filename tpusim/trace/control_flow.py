@@ -163,7 +163,7 @@ def fori_loop(
 
 
 def as_index(operand: ArrayLike, what: str) -> Value:
-    value = as_value(operand)
+    value = as_value(int(operand) if isinstance(operand, np.integer) else operand)
     if not value.is_scalar or value.type.format.is_float:
         raise Error(f"{what} must be one integer, not {value.type}")
     return as_value(Array(value), INT32)

@@ -65,11 +65,10 @@ def _to_scalar(x: Array) -> Array:
 
 
 def bitcast(x: Array, dtype: DTypeLike) -> Array:
+    """To a format of the same width."""
     fmt = named_format(dtype)
     if fmt is x.type.format:
         return x
-    if fmt.packing != 1 or x.type.format.packing != 1:
-        raise Error(f"only f32 and int32 can be viewed as each other, not {x.type} as {fmt}")
     return Array(emit(ops.Bitcast((x.value,), format=fmt)))
 
 

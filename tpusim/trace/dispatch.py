@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from tpusim.errors import Error
 from tpusim.ir.builder import active, active_or_none
 from tpusim.ir.source_locations import warn
-from tpusim.trace.widened_dtypes import TRACKING, call_tracked
+from tpusim.trace.uint64_tracking import TRACKING, call_tracked
 
 Rule = Callable[..., object]
 

@@ -4,7 +4,7 @@ import inspect
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache, partial
+from functools import partial
 from types import FunctionType
 from typing import NamedTuple
 
@@ -12,16 +12,17 @@ import numpy as np
 
 from tpusim.errors import Error, suggest
 from tpusim.ir import Region, Shape, Source, ops
-from tpusim.ir.builder import literal, recording
-from tpusim.ir.source_locations import located, located_errors, user_source
+from tpusim.ir.builder import literal, recording, sourced_from
+from tpusim.ir.source_locations import cache_with_warnings, located, located_errors, user_source
 from tpusim.numerics.formats import HostArray
 from tpusim.trace import captures
-from tpusim.trace.arguments import Program, Rebuild, flatten, without_empty
+from tpusim.trace.arguments import Program, Rebuild, flatten, is_from_jax, without_empty
 from tpusim.trace.boolean_masks import Selection
 from tpusim.trace.context import TARGET, Target, setting
 from tpusim.trace.one_hot import indexable_tables
 from tpusim.trace.promotion import CAPTURE, as_value
 from tpusim.trace.tracer import Array
+from tpusim.trace.widening import held_format, widened_if_need_be
 
 _ARRAYS = Array | Selection | np.ndarray | np.generic
 _SETTINGS = (int, str, type, np.dtype, type(None))  # whose equal values trace alike
@@ -44,7 +45,7 @@ def trace(fn: Program, args: Sequence[Shape | HostArray], target: Target) -> Tra
     return _traced(fn, types, target)
 
 
-@lru_cache(maxsize=64, typed=True)
+@cache_with_warnings(maxsize=64)
 def trace_library(
     fn: Program, types: tuple[Shape, ...], target: Target, /, **keywords: object
 ) -> TracedProgram:
@@ -66,12 +67,19 @@ def tracing(types: Sequence[Shape], definition: Source | None = None) -> Iterato
 
 def _traced(fn: Program, types: Sequence[Shape], target: Target) -> TracedProgram:
     _require_callable(fn, len(types))
+    attempt = partial(_recorded, fn, types, target)
+    return attempt() if is_from_jax(fn) else widened_if_need_be(attempt)
+
+
+def _recorded(fn: Program, types: Sequence[Shape], target: Target) -> TracedProgram:
     with tracing(types, _definition(fn)) as region, setting(TARGET, target):
+        with sourced_from(_definition(fn)):
+            inputs = [as_value(Array(x), held_format(x.type.format)) for x in region.parameters]
         with _pointing_to_from_jax():
-            returned = fn(*map(Array, region.parameters))
+            returned = fn(*map(Array, inputs))
         results, rebuild = flatten(fn, returned)
         known = all(isinstance(x, _ARRAYS | int | float) for x in results)
-        arrays = any(isinstance(x, _ARRAYS) for x in results)
+        arrays = any(isinstance(x, _ARRAYS) for x in results) or _runs_only_kernels(returned, region)
         if not known or not (arrays or any(isinstance(op, ops.Expect) for op in region.walk())):
             problem = f"the program must return arrays that it computes, not {returned!r}"
             hint = "; if it is the body of a kernel, wrap it in tl.kernel" * (returned is None)
@@ -79,6 +87,12 @@ def _traced(fn: Program, types: Sequence[Shape], target: Target) -> TracedProgra
         results, rebuild = without_empty(results, rebuild)
         region.results = tuple(map(as_value, results))
     return TracedProgram(region, rebuild)
+
+
+def _runs_only_kernels(returned: object, region: Region) -> bool:
+    """A kernel may have no outputs, and then a program returns an empty list."""
+    is_empty = isinstance(returned, list | tuple) and not returned
+    return is_empty and any(isinstance(op, ops.KernelCall) for op in region.walk())
 
 
 @contextmanager

@@ -10,10 +10,12 @@ from tpusim.ir import Shape, Value, ops
 from tpusim.ir.builder import active, emit, recording
 from tpusim.ir.types import Axes, Ints, Padding, Widths
 from tpusim.memory.layout import MAX_RANK
-from tpusim.numerics.formats import BOOL, INT32
+from tpusim.numerics.formats import BOOL, F32, INT32, UINT32
 from tpusim.trace.data_movement import broadcast_to, getitem, reshape, transpose
-from tpusim.trace.promotion import as_array, as_value, common_format, common_shape
+from tpusim.trace.promotion import as_array, as_value, common_format, common_shape, elementwise
 from tpusim.trace.tracer import Array, ArrayLike
+
+NOT_ON_MXU = (INT32, UINT32, BOOL)
 
 
 def iota(shape: Sequence[int], axis: int) -> Array:
@@ -34,19 +36,19 @@ def dot_general(
 ) -> Array:
     """Gives f32, or int32 of integers. What the MXU does not take is multiplied on the VPU."""
     a, b = promote_for_dot(as_array(a), as_array(b))
-    if a.type.format is INT32:
+    if a.type.format in NOT_ON_MXU:
         return _integer_dot(a, b, _pairs(contracting), _pairs(batch))
     op = ops.DotGeneral((a.value, b.value), contracting=_pairs(contracting), batch=_pairs(batch))
     return Array(emit(op))
 
 
 def promote_for_dot(a: Array, b: Array) -> tuple[Array, Array]:
-    """The MXU takes no int32 or bool. Beside a float, one becomes f32; otherwise both are int32."""
-    if a.type.format not in (INT32, BOOL) and b.type.format not in (INT32, BOOL):
+    """An operand that the MXU does not take becomes f32 beside a float. Else both get 32 bits."""
+    if a.type.format not in NOT_ON_MXU and b.type.format not in NOT_ON_MXU:
         return a, b
     fmt = common_format([a, b]).wide
-    a, b = (x.astype(fmt) if x.type.format in (INT32, BOOL) else x for x in (a, b))
-    return (a.astype(fmt), b.astype(fmt)) if fmt is INT32 else (a, b)
+    a, b = (x.astype(fmt) if x.type.format in NOT_ON_MXU else x for x in (a, b))
+    return (a, b) if fmt is F32 else (a.astype(fmt), b.astype(fmt))
 
 
 def _integer_dot(a: Array, b: Array, contracting: Sequence[Axes], batch: Sequence[Axes]) -> Array:
@@ -198,11 +200,18 @@ def _nonnegative(padding: Widths) -> Padding:
     return tuple((max(int(lo), 0), max(int(hi), 0)) for lo, hi in padding)
 
 
+def as_indices(x: ArrayLike) -> Array:
+    """In int32. A uint32 that is too large for that stays past the end of every axis."""
+    if (own := as_array(x)).type.format is UINT32:
+        x = elementwise("minimum", own, INT32.maximum)
+    return Array(as_value(x, INT32))
+
+
 def _index(index: ArrayLike) -> Value:
     kind = as_value(index).type
     if kind.format.is_float or kind.format is BOOL:
         raise Error(f"an index must hold integers, not {kind}; to mask an array, use np.where")
-    return as_value(index, INT32)
+    return as_indices(index).value
 
 
 def _vectors(indices: Sequence[ArrayLike]) -> tuple[Ints, list[Value]]:

@@ -1,6 +1,6 @@
 """Turns operands into values of the IR, with type promotion and broadcasting."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextvars import ContextVar
 
 import numpy as np
@@ -8,16 +8,19 @@ import numpy as np
 from tpusim.errors import Error
 from tpusim.ir import Trait, Value, ops
 from tpusim.ir.builder import active, constant, emit, literal
+from tpusim.ir.source_locations import warn
 from tpusim.ir.types import EmptyError
 from tpusim.numerics import alu
-from tpusim.numerics.formats import BF16, BOOL, F32, INT8, INT32, Format, HostArray, format_of
+from tpusim.numerics.formats import BF16, BOOL, F16, F32, INT32, SIGNED, UINT32, UNSIGNED, Format, HostArray, format_of
 from tpusim.trace import captures
 from tpusim.trace.tracer import Array, ArrayLike, DTypeLike, Traced
+from tpusim.trace.widening import held_format
 
 # Gives the value of a NumPy array that the code being traced has captured; by default a literal.
 CAPTURE: ContextVar[Callable[[HostArray], Value]] = ContextVar("capture")
 
 _ON_BOOLS = {"add": "bitwise_or", "multiply": "bitwise_and"}
+_NARROWEST_FIRST = [by_bits[bits] for bits in SIGNED for by_bits in (UNSIGNED, SIGNED)]
 
 
 def named_format(dtype: DTypeLike) -> Format:
@@ -94,35 +97,61 @@ def _is_uniform(array: HostArray) -> bool:
 def _scalar(array: HostArray, fmt: Format | None) -> Value:
     """The constant that every element of `array` holds."""
     own = INT32 if array.dtype == object else format_of(array.dtype)  # an int past 64 bits
-    number = array.flat[0]
+    number, own = array.flat[0], held_format(own)
     if own.is_float or (fmt is not None and fmt.is_float):
         value = constant(float(number), F32)
     elif -(2**31) <= int(number) < 2**31:
         value = constant(number, BOOL if own is BOOL else INT32)
+    elif UINT32 in (own, fmt) and 0 <= int(number) < 2**32:
+        value = constant(int(number) - 2**32)
     else:
         raise Error(f"the integer {number} does not fit in 32 bits")
-    narrow = own.packing > 1 and own is not BOOL and fmt is None
-    return emit(ops.Convert((value,), format=own)) if narrow else value
+    is_cast = own is not value.type.format and fmt is None
+    return emit(ops.Convert((value,), format=own)) if is_cast else value
 
 
 def common_format(operands: Sequence[ArrayLike]) -> Format:
     """The format that operands are promoted to. As in JAX, a Python number takes on the others'."""
-    weak = [type(operand) for operand in operands if type(operand) in (int, float)]
-    strong = {
-        operand.type.format
-        if isinstance(operand, Traced)
-        else format_of(_as_numbers(operand).dtype)
-        for operand in operands
-        if type(operand) not in (int, float)
-    }
+    fmt = _promoted(operands)
+    if _loses_top_bit(operands, fmt):
+        warn(
+            "NumPy computes a uint32 with a signed integer in int64, and the machine in int32, so "
+            "a value from 2**31 up turns negative; cast one to the other's dtype"
+        )
+    return fmt
+
+
+def _promoted(operands: Sequence[ArrayLike]) -> Format:
+    strong = {_format(x) for x in operands if type(x) not in (int, float)}
     if floats := {fmt for fmt in strong if fmt.is_float}:
-        return floats.pop() if len(floats) == 1 else F32 if F32 in floats else BF16
-    if float in weak:
+        if F32 in floats or (F16 in floats and any(x.bits > 8 for x in strong - {F16})):
+            return F32
+        return floats.pop() if len(floats) == 1 else F16 if F16 in floats else BF16
+    if any(type(x) is float for x in operands):
         return F32
-    integers = strong - {BOOL}
-    if INT8 in integers and any(type(x) is int and not -128 <= x < 128 for x in operands):
-        return INT32
-    return integers.pop() if len(integers) == 1 else INT32 if integers or weak else BOOL
+    return integer_format(strong, [x for x in operands if type(x) is int])
+
+
+def integer_format(formats: Collection[Format], numbers: Sequence[int]) -> Format:
+    """The narrowest that holds every value of `formats`. It is int32 if a number lies outside it."""
+    integers = [fmt for fmt in formats if fmt is not BOOL]
+    if not integers or INT32 in integers:
+        return INT32 if integers or numbers else BOOL
+    low, high = min(x.minimum for x in integers), max(x.maximum for x in integers)
+    fmt = next((x for x in _NARROWEST_FIRST if x.minimum <= low and high <= x.maximum), INT32)
+    return fmt if all(fmt.minimum <= x <= fmt.maximum for x in numbers) else INT32
+
+
+def _format(x: ArrayLike) -> Format:
+    return x.type.format if isinstance(x, Traced) else held_format(format_of(_as_numbers(x).dtype))
+
+
+def _loses_top_bit(operands: Sequence[ArrayLike], fmt: Format) -> bool:
+    return fmt is INT32 and any(map(_is_uint32, operands))
+
+
+def _is_uint32(x: ArrayLike) -> bool:
+    return type(x) is not int and _format(x) is UINT32
 
 
 def common_shape(operands: Sequence[ArrayLike]) -> tuple[int, ...]:
@@ -130,8 +159,13 @@ def common_shape(operands: Sequence[ArrayLike]) -> tuple[int, ...]:
 
 
 def elementwise(name: str, *operands: ArrayLike) -> Array:
-    fmt, shape = common_format(operands), common_shape(operands)
-    if fmt is BOOL and name == "absolute":
+    fmt, shape = _promoted(operands), common_shape(operands)
+    if _loses_top_bit(operands, fmt) and alu.has_function(name, on_floats=False):
+        if ops.UFUNCS[name].has(Trait.COMPARISON):
+            return _compared_across_signs(name, *operands)
+        is_unsigned_shift = name.endswith("_shift") and _is_uint32(operands[0])
+        fmt = UINT32 if is_unsigned_shift else common_format(operands)
+    if not fmt.is_signed and name == "absolute":
         return as_array(operands[0])
     name = _ON_BOOLS.get(name, name) if fmt is BOOL else name
     if not fmt.is_float and not alu.has_function(name, on_floats=False):
@@ -139,6 +173,14 @@ def elementwise(name: str, *operands: ArrayLike) -> Array:
     elif fmt is BOOL and not _takes_bools(ops.UFUNCS[name]):
         fmt = INT32
     return Array(emit(ops.UFUNCS[name](tuple([as_value(x, fmt, shape) for x in operands]))))
+
+
+def _compared_across_signs(name: str, x: ArrayLike, y: ArrayLike) -> Array:
+    """A uint32 and a signed integer, which is the lesser wherever it is negative."""
+    unsigned = elementwise(name, *(Array(as_value(side, UINT32)) for side in (x, y)))
+    is_negative = elementwise("less", y if _is_uint32(x) else x, 0)
+    holds_then = getattr(np, name)(*((0, -1) if _is_uint32(x) else (-1, 0)))
+    return unsigned | is_negative if holds_then else unsigned & ~is_negative
 
 
 def _takes_bools(ufunc: type[ops.Ufunc]) -> bool:

@@ -28,7 +28,7 @@ Options = dict[str, Any]
 
 _VIEWS = """
     reshape transpose swapaxes moveaxis matrix_transpose linalg.matrix_transpose expand_dims squeeze
-    flip fliplr flipud rot90 split array_split hsplit vsplit dsplit unstack ndarray.view
+    flip fliplr flipud rot90 split array_split hsplit vsplit dsplit unstack
 """
 # Their rules are made of other calls to NumPy, and give whatever those give.
 _COMPOSED = """
@@ -149,6 +149,15 @@ def _as_cast(name: str, args: Args, options: Options, result: Array) -> Array:
     return args[0] if is_kept else _as_new(name, (args[0], result.dtype), options, result)
 
 
+def _as_bits(name: str, args: Args, options: Options, result: Array) -> Array:
+    """A view of another width is computed, so a write to it could not reach the array."""
+    view = _as_view(name, args, options, result)
+    if view.storage is not args[0].storage and not view.is_scalar:
+        view.layout = view.layout._replace(writable=False)
+        args[0].storage.add_alias(view.storage)
+    return view
+
+
 def _as_einsum(name: str, args: Args, options: Options, result: Array) -> Array:
     """An einsum of one operand that sums nothing gives a view."""
     if len(args) == 2 and dots.gives_view(args[0], args[1]):
@@ -162,5 +171,6 @@ _ALIASING: dict[str, Callable[[str, Args, Options, Array], Array]] = {
     **dict.fromkeys(_COMPOSED.split(), lambda name, args, options, result: result),
     "getitem": _as_indexed,
     "astype": _as_cast,
+    "ndarray.view": _as_bits,
     "einsum": _as_einsum,
 }

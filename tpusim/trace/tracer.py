@@ -153,7 +153,7 @@ class Array(Traced):
     ) -> None:
         self.storage, self.layout = storage or Storage(value), layout
         self.is_scalar = storage is None and not value.type.shape  # and not a 0-d array
-        self.numpy_dtype: np.dtype[np.generic] | None = None  # see `widened_dtypes`
+        self.numpy_dtype: np.dtype[np.generic] | None = None  # see `uint64_tracking`
         self._value, self._stored = value, self.storage.value
 
     @property

@@ -16,6 +16,7 @@ from tpusim.ir.types import Shape
 from tpusim.numerics.casts import cast
 from tpusim.numerics.formats import BOOL, INT32, Format, format_of
 from tpusim.runtime.compiled import Argument
+from tpusim.runtime.timing_inputs import holds_indices as holds_indices
 from tpusim.runtime.timing_inputs import may_affect_timing
 from tpusim.tuner.search_space import Space
 
@@ -100,11 +101,6 @@ def array_inputs(arguments: list[Argument], shapes: Shapes | None, fmt: Format |
     if any(isinstance(x, Shape) for x in arguments):
         return Inputs(light, None)
     return Inputs(light, lambda: [_converted(x, own) for x, own in pairs])
-
-
-def holds_indices(fmt: Format) -> bool:
-    """Lengths, offsets and masks keep their dtype when the data's changes."""
-    return fmt in (INT32, BOOL)
 
 
 def _converted(argument: Argument, fmt: Format) -> Argument:

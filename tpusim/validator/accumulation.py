@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tpusim.ir import Buffer, Kernel, Op, Region, Trait, Value, ops
+from tpusim.ir.memory_effects import written_buffers
 from tpusim.numerics.formats import F32, HostArray
 from tpusim.numerics.reduction import accumulator_count
 
@@ -58,7 +59,8 @@ def reduction_depth(op: Op, operands: Sequence[HostArray] = ()) -> int:
 def sum_depth(kernel: Kernel) -> float:
     """The most additions on the vector unit that any term passes through. A loop has no limit."""
     body = list(kernel.body.walk())
-    if any(isinstance(op, ops.Loop) for op in body):
+    revisits = any(not x.is_tiled and x.depth for x in kernel.outputs) or not kernel.outputs
+    if kernel.grid_inputs or revisits or any(isinstance(op, ops.Loop) for op in body):
         return math.inf
     floats = [op for op in body if op.results and op.result.type.format.is_float]
     in_order = math.prod(
@@ -92,6 +94,7 @@ def has_narrow_sums(region: Region) -> bool:
         totals[value] = _PartialSum(bits[origin], is_carried and _is_narrow(value), is_carried)
         upstream[value] |= bits[origin]
 
+    written = _written(region)
     for op in all_ops(region):
         for x in op.body.parameters if isinstance(op, ops.Loop) else ():
             start(x, x, True)
@@ -100,7 +103,7 @@ def has_narrow_sums(region: Region) -> bool:
         if len(op.results) != 1 or not op.result.type.format.is_float:
             continue
         sums = [totals[x] for x in op.operands if x in totals]
-        if isinstance(op, ops.Load) and op.windows[0].buffer.role != "input":
+        if isinstance(op, ops.Load) and op.windows[0].buffer in written:
             start(op.result, op.windows[0].buffer, True)
         elif isinstance(op, ops.Contraction | ops.Reduce):
             start(op.result, op, False)
@@ -123,6 +126,7 @@ def narrows_dot_results(region: Region, outside_kernels: bool) -> bool:
     """Whether a kernel with only f32 outputs casts a dot or an accumulator to a narrow float."""
     kernels = (op.kernel for op in region.walk() if isinstance(op, ops.KernelCall))
     bodies = [x.body for x in kernels if not any(_is_narrow(out.array) for out in x.outputs)]
+    written = _written(region)
     for body in [*bodies, region] if outside_kernels else bodies:
         dots = {x for op in body.walk() if isinstance(op, ops.Contraction) for x in op.results}
         carried = {x for op in body.walk() if isinstance(op, ops.Loop) for x in op.body.parameters}
@@ -132,10 +136,18 @@ def narrows_dot_results(region: Region, outside_kernels: bool) -> bool:
                 if is_carried or op.operands[0] in dots:
                     return True
             elif isinstance(op, ops.Load):
-                carried.update(op.results if op.windows[0].buffer.role != "input" else ())
+                carried.update(op.results if op.windows[0].buffer in written else ())
             elif is_carried and _propagates_sum(op):
                 carried.update(op.results)
     return False
+
+
+def _written(region: Region) -> set[Buffer]:
+    """The buffers that may carry a sum from one grid step to the next."""
+    kernels = [op.kernel for op in region.walk() if isinstance(op, ops.KernelCall)]
+    buffers = {x.buffer for kernel in kernels for op in kernel.body.walk() for x in op.windows}
+    inputs = {x for kernel in kernels for x in written_buffers(kernel.body)}
+    return {x for x in buffers if x.role != "input" or x in inputs}
 
 
 def _propagates_sum(op: Op) -> bool:

@@ -14,11 +14,11 @@ import numpy as np
 from tpusim.ir import Op, Trait, Value, ops
 from tpusim.ir.evaluator import evaluate_in_float64
 from tpusim.numerics.casts import cast, flushed
-from tpusim.numerics.formats import BF16, F32, Format, HostArray
+from tpusim.numerics.formats import BF16, F16, F32, Format, HostArray
 from tpusim.validator.accumulation import reduction_depth
 from tpusim.validator.dot_bounds import MxuModel
 from tpusim.validator.error_bounds import Arrays
-from tpusim.validator.floats import F32_ROUNDOFF, finite_part, float_info, floats_widened, half_ulp
+from tpusim.validator.floats import F32_ROUNDOFF, finite_part, float_info, floats_widened, half_ulp, is_split
 from tpusim.validator.tolerances import MARGIN
 
 _F32_NOISE = 8 * F32_ROUNDOFF  # covers the ALU's functions, and any comparison that they could flip
@@ -52,7 +52,7 @@ class RoundedArithmetic:
         if not fmt.is_float:
             return x
         # FP8 is not the MXU's doing: a cast to it counts only if it is in `formats`.
-        return mxu.round_operand(x) if fmt is F32 else self._rounded(x, BF16)
+        return mxu.round_operand(x) if is_split(fmt) else self._rounded(x, BF16)
 
     def _rounded(self, x: HostArray, fmt: Format) -> HostArray:
         return floats_widened(cast(x, fmt))
@@ -91,7 +91,7 @@ class PerturbedArithmetic(RoundedArithmetic):
         return self._rounded(result, fmt) if self._rounds(op) else result
 
     def _mxu_operand(self, mxu: MxuModel, x: HostArray, fmt: Format) -> HostArray:
-        x = self._perturbed(x, 2.0 ** (-8 * mxu.precision.terms)) if fmt is F32 else x
+        x = self._perturbed(x, 2.0 ** (-8 * mxu.precision.terms)) if fmt in (F32, F16) else x
         return super()._mxu_operand(mxu, x, fmt)
 
     def _rounded(self, x: HostArray, fmt: Format) -> HostArray:

@@ -15,19 +15,19 @@ from tpusim.errors import Error
 from tpusim.ir import Op, Region, Trait, Value, ops
 from tpusim.ir.evaluator import evaluate_in_float64
 from tpusim.numerics.casts import SMALLEST_NORMAL, cast
-from tpusim.numerics.formats import BF16, E4M3, E5M2, F32, Format, HostArray, format_of
+from tpusim.numerics.formats import BF16, F32, FORMATS, Format, HostArray, format_of
 from tpusim.validator import floats
 from tpusim.validator.accumulation import all_ops, has_narrow_sums, narrows_dot_results
 from tpusim.validator.arithmetic_models import PerturbedArithmetic, RoundedArithmetic, noise_of
 from tpusim.validator.dot_bounds import MxuModel
-from tpusim.validator.error_bounds import Arrays, Interval, Intervals
+from tpusim.validator.error_bounds import Arrays, Interval, Intervals, saturated
 from tpusim.validator.error_metrics import difference, rms, typical, wrapped_difference
 from tpusim.validator.float64_interpreter import Arithmetic, Float64Interpreter
 from tpusim.validator.tolerances import MARGIN, NoiseSample, Tolerance, WorstError, worst_error
 
 Bounds = Sequence[HostArray | float]  # on the error of each output
 
-NARROW = (BF16, E4M3, E5M2)
+NARROW = tuple(fmt for fmt in FORMATS if fmt.is_float and fmt is not F32)
 
 _FINE = 2.0**-20  # a few roundings of constants to f32
 _COARSE = 2.0**-11  # what a reference's own f32 sums may lose
@@ -236,7 +236,9 @@ def _floor(value: HostArray, fmt: Format, share: float, usual: float) -> HostArr
 
 def _output_error(output: HostArray, wanted: HostArray) -> HostArray:
     """An output may overflow where it should be beyond the range of its format."""
-    fmt, error = format_of(output.dtype), wrapped_difference(floats.widened(output), wanted, output)
+    if (fmt := format_of(output.dtype)).is_float:
+        wanted = saturated(wanted, fmt)
+    error = wrapped_difference(floats.widened(output), wanted, output)
     if not fmt.is_float or np.isfinite(error).all():
         return error
     is_beyond = np.abs(wanted) >= floats.overflow_limit(fmt) * (1 - _epsilon(fmt))

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tpusim.numerics.casts import SMALLEST_NORMAL, cast
-from tpusim.numerics.formats import BF16, F32, INT32, Format, HostArray
-from tpusim.validator.error_bounds import Interval, accumulated, converted, may_be_zero, unbounded
-from tpusim.validator.floats import finite_part, gamma, overflow_limit, widened
+from tpusim.numerics.casts import SMALLEST_NORMAL, cast, flushed
+from tpusim.numerics.formats import BF16, F32, Format, HostArray
+from tpusim.validator.error_bounds import Interval, accumulated, converted, may_be_zero, unbounded, word_format
+from tpusim.validator.floats import finite_part, gamma, is_split, overflow_limit, widened
 
 Contraction = Callable[[HostArray, HostArray], HostArray]
 
@@ -69,7 +69,7 @@ class MxuModel:
     def dot(self, contract: Contraction, a: Interval, b: Interval, length: int) -> Interval:
         if not (a.fmt.is_float or b.fmt.is_float):
             return integer_dot(contract, a, b, length)
-        relative = self.relative_error(length, both_split=a.fmt is F32 and b.fmt is F32)
+        relative = self.relative_error(length, both_split=is_split(a.fmt) and is_split(b.fmt))
         a, b = self._operand(a), self._operand(b)
         size = _magnitude_sum(contract, a, b, length)
         error = size * relative
@@ -82,25 +82,26 @@ class MxuModel:
     def _operand(self, x: Interval) -> Interval:
         wide = converted(x, F32)
         if wide.is_exact:
-            value = wide.value if x.fmt.itemsize < 4 else self.round_operand(wide.value)
+            value = self.round_operand(wide.value) if is_split(x.fmt) else flushed(wide.value)
             return Interval(value, None, F32)
-        if x.fmt.itemsize < 4:
+        if not is_split(x.fmt):
             return wide
         size = wide.magnitude()
-        flushed = np.minimum(size, SMALLEST_NORMAL)
-        error = wide.errors() + size * 2.0 ** (-8 * self.precision.terms) + flushed
+        underflow = np.minimum(size, SMALLEST_NORMAL)
+        error = wide.errors() + size * 2.0 ** (-8 * self.precision.terms) + underflow
         return Interval(wide.value, np.asarray(error), BF16).guard_overflow()
 
 
 def integer_dot(contract: Contraction, a: Interval, b: Interval, length: int) -> Interval:
-    """An exact dot that wraps as int32 does."""
+    """An exact dot that wraps at 32 bits."""
     if _largest(a.value) * _largest(b.value) * length < 2**53:  # then BLAS is exact, and fast
         value = contract(a.value.astype(np.float64), b.value.astype(np.float64))
     else:
         value = contract(a.value.astype(np.int64), b.value.astype(np.int64))
-    wrapped = widened(np.asarray(value).astype(np.int64).astype(np.int32))
+    fmt = word_format([a, b])
+    wrapped = widened(np.asarray(value).astype(np.int64).astype(fmt.dtype))
     error = None if a.is_exact and b.is_exact else _propagated_error(contract, a, b)
-    return Interval(wrapped, error, INT32)
+    return Interval(wrapped, error, fmt)
 
 
 def _largest(array: HostArray) -> float:

@@ -12,18 +12,22 @@ from numpy.typing import DTypeLike
 from tpusim.errors import Error
 from tpusim.ir.types import Shape
 from tpusim.numerics.casts import cast
-from tpusim.numerics.formats import BF16, E4M3, E5M2, F32, INT8, Format, HostArray, format_of
+from tpusim.numerics.formats import BOOL, FORMATS, Format, HostArray, format_of
 from tpusim.report import numerics
 from tpusim.runtime.compiled import compile_for
 from tpusim.runtime.options import Options, check_options
 from tpusim.trace.arguments import Program, admit_arguments, flat_program, flatten
 from tpusim.validator.error_metrics import difference, for_json
+from tpusim.validator.floats import float_info
 from tpusim.validator.references import Reference, check_shapes, plain_results
 from tpusim.validator.validate import default_reference, require_values, take_census
 
 # Whether each format is tried as it is, scaled, or both.
-_SCALINGS = {F32: [False], BF16: [False], E4M3: [False, True], E5M2: [False, True], INT8: [True]}
-_LARGEST = {E4M3: 448, E5M2: 57344, INT8: 127}
+_SCALINGS = {
+    fmt: [False] * fmt.is_float + [True] * (fmt.bits <= 8 or not fmt.is_float)
+    for fmt in FORMATS
+    if fmt is not BOOL and (fmt.is_float or fmt.bits < 32)
+}
 _LINEARITY = 1e-5  # a relative tolerance: a reference may round to float32 itself
 
 
@@ -69,8 +73,8 @@ def compare_dtypes(
 ) -> Comparison:
     """Run `fn` with its float inputs in each format, against `reference(*args)` in float64.
 
-    FP8 runs both as it is and scaled, and int8 only scaled: each input is divided by one number so
-    that it fills the format's range, and the result is multiplied back.
+    FP8 and FP4 run both as they are and scaled, and integers only scaled: each input is divided by
+    one number so that it fills the format's range, and the result is multiplied back.
     """
     formats = _formats(dtypes)
     reference = reference and flat_program(reference, args, order_of=fn)[0]
@@ -165,7 +169,8 @@ class _Errors(NamedTuple):
 
 def _scale_for(values: HostArray, fmt: Format) -> float:
     """The divisor that takes the largest finite magnitude to the largest value of `fmt`."""
-    return float(np.abs(values).max(where=np.isfinite(values), initial=0)) / _LARGEST[fmt] or 1.0
+    largest = float(float_info(fmt).max) if fmt.is_float else fmt.maximum
+    return float(np.abs(values).max(where=np.isfinite(values), initial=0)) / largest or 1.0
 
 
 def _quantize(values: HostArray, fmt: Format) -> HostArray:
@@ -173,6 +178,8 @@ def _quantize(values: HostArray, fmt: Format) -> HostArray:
         return cast(values, fmt)
     if not np.isfinite(values).all():
         raise Error(f"an input holds inf or NaN, which {fmt} cannot")
+    if not fmt.is_signed and (values < 0).any():
+        raise Error(f"an input holds negative numbers, which {fmt} cannot")
     return cast(np.rint(values), fmt)
 
 

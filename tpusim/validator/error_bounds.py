@@ -12,8 +12,8 @@ from typing import Self
 import numpy as np
 
 from tpusim.numerics.casts import SMALLEST_NORMAL, cast
-from tpusim.numerics.formats import BOOL, E4M3, F32, INT32, Format, HostArray, format_of
-from tpusim.validator.floats import finite_abs, gamma, overflow_limit, rounding_bound, widened
+from tpusim.numerics.formats import BF16, BOOL, E2M1, F32, INT32, UINT32, Format, HostArray, format_of
+from tpusim.validator.floats import OVERFLOW_TO_NAN, finite_abs, float_info, gamma, overflow_limit, rounding_bound, widened
 
 ArrayFunction = Callable[..., HostArray]
 Axis = int | tuple[int, ...] | None
@@ -46,7 +46,7 @@ class Interval:
 
     def flushable(self) -> Self:
         """As an operand of arithmetic, which reads a subnormal as zero."""
-        if self.fmt is not F32:
+        if self.fmt not in (F32, BF16):
             return self
         size = np.abs(self.value)
         if not (tiny := (size < SMALLEST_NORMAL) & (size > 0)).any():
@@ -98,7 +98,8 @@ def converted(x: Interval, fmt: Format) -> Interval:
         return Interval(np.asarray(x.value != 0), error, BOOL)
     if not fmt.is_float:
         if x.fmt.is_float:
-            x = monotone(lambda v: np.nan_to_num(v).clip(-(2**31), 2**31 - 1).astype(np.int64), [x])
+            low, high = fmt.wide.minimum, fmt.wide.maximum
+            x = monotone(lambda v: np.nan_to_num(v).clip(low, high).astype(fmt.wide.dtype), [x])
         return Interval(x.value.astype(fmt.dtype).astype(np.int64), x.error, fmt)
     if not x.fmt.is_float:
         floats = constant(x.value, F32)
@@ -107,16 +108,29 @@ def converted(x: Interval, fmt: Format) -> Interval:
         return replace(x.guard_overflow(), fmt=F32)
     if x.is_exact:
         return Interval(widened(cast(x.value, fmt)), None, fmt)
-    if fmt is E4M3:  # which has no infinity
+    if fmt in OVERFLOW_TO_NAN:
         x = replace(x, value=np.where(np.isinf(x.value), np.nan, x.value))
-    return x.guard_overflow().rounded(fmt)
+    return replace(x, value=saturated(x.value, fmt)).guard_overflow().rounded(fmt)
+
+
+def saturated(value: HostArray, fmt: Format) -> HostArray:
+    """E2M1 has neither an infinity nor a NaN to overflow to."""
+    largest = float(float_info(fmt).max)
+    return np.asarray(value.clip(-largest, largest)) if fmt is E2M1 else value
+
+
+def word_format(operands: Intervals) -> Format:
+    """Of arithmetic on integers."""
+    return UINT32 if any(x.fmt is UINT32 for x in operands) else INT32
 
 
 def monotone(function: ArrayFunction, operands: Intervals) -> Interval:
     """`function`, unrounded. Its extremes must lie at the ends of its operands' intervals."""
     value = np.asarray(function(*(x.value for x in operands)))
     fmt = format_of(value.dtype)
-    value = value.astype(np.int32).astype(np.int64) if fmt is INT32 else value
+    if fmt in (INT32, UINT32):
+        fmt = word_format(operands) if fmt is INT32 else fmt
+        value = value.astype(fmt.dtype).astype(np.int64)
     if all(x.error is None for x in operands):
         return Interval(value, None, fmt)
     corners = product(*map(_endpoints, operands))
@@ -188,7 +202,8 @@ def summed(x: Interval, axis: Axis, keepdims: bool, depth: float) -> Interval:
     value = np.asarray(np.sum(x.value, axis, keepdims=keepdims))
     propagated = np.asarray(np.sum(x.errors(), axis, keepdims=keepdims))
     if not x.fmt.is_float:
-        return Interval(widened(value.astype(np.int32)), None if x.is_exact else propagated, INT32)
+        fmt = x.fmt.wide
+        return Interval(widened(value.astype(fmt.dtype)), None if x.is_exact else propagated, fmt)
     size = np.sum(x.magnitude(), axis, keepdims=keepdims)
     additions = max(x.value.size // max(value.size, 1) - 1, 0)
     flushed = np.minimum(additions * SMALLEST_NORMAL, size)  # from subnormal partial sums

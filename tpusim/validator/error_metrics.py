@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from tpusim.numerics.formats import HostArray
+from tpusim.numerics.formats import BOOL, format_of, HostArray
 from tpusim.validator.floats import finite_abs
 
 PERCENTILES = (50, 90, 99, 99.9, 100)
@@ -55,7 +55,7 @@ def difference(found: HostArray, wanted: HostArray) -> HostArray:
 
 def wrapped_difference(found: HostArray, wanted: HostArray, output: HostArray) -> HostArray:
     """The same, where integers wrap as they do in the dtype of `output`."""
-    if output.dtype.kind == "i":
+    if not (fmt := format_of(output.dtype)).is_float and fmt is not BOOL:
         wanted = np.where(wanted % 1 == 0, wanted.astype(np.int64).astype(output.dtype), wanted)
     return difference(found, wanted)
 

@@ -6,16 +6,17 @@ no races, and a DMA can take effect at the moment that it starts.
 
 import math
 from collections import Counter
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tpusim.compiler.vliw.grid_spans import Span, core_spans
+from tpusim.compiler.vliw.grid_spans import Span, core_spans, with_grid_sizes
 from tpusim.ir import Buffer, Kernel, Op, Operand, Region, Space, Value, Window, ops
 from tpusim.ir.evaluator import evaluate_in_float64
 from tpusim.ir.graph import last_reads
+from tpusim.ir.memory_effects import written_buffers
 from tpusim.numerics.formats import HostArray
 from tpusim.validator.floats import floats_widened, widened
 
@@ -54,6 +55,7 @@ class _Core:
     memory: dict[Buffer, HostArray] = field(default_factory=dict)
     semaphores: Counter[Semaphore] = field(default_factory=Counter)  # of all the cores
     values: dict[Value, HostArray] = field(default_factory=dict)
+    written: Collection[Buffer] = ()  # by the kernel's body
     _last_reads: dict[Region, dict[Op, list[Value]]] = field(default_factory=dict)
 
     def run(self, region: Region, arguments: Sequence[HostArray]) -> Coroutine:
@@ -104,7 +106,8 @@ class _Core:
                 return self._kernel(op.kernel, operands)
             case ops.Load():
                 view = self._view(op.windows[0]).reshape(op.result.type.shape)
-                return [view if op.windows[0].buffer.role == "input" else view.copy()]
+                buffer = op.windows[0].buffer
+                return [view if buffer.role == "input" and buffer not in self.written else view.copy()]
             case ops.Store():
                 view = self._view(op.windows[0])
                 view[...] = np.reshape(operands[0], view.shape)
@@ -130,6 +133,7 @@ class _Core:
         return window.buffer, core, *self._starts(window)
 
     def _kernel(self, kernel: Kernel, inputs: list[HostArray]) -> list[HostArray]:
+        kernel = with_grid_sizes(kernel, inputs)
         arrays = [x.reshape(o.array.type.shape) for x, o in zip(inputs, kernel.inputs, strict=True)]
         arrays += [_uninitialized(output.array) for output in kernel.outputs]
         for source, target in kernel.aliases:
@@ -139,7 +143,7 @@ class _Core:
         shared = {
             x: _uninitialized(x) for x in kernel.scratch if x.space in (Space.CMEM, Space.HBM)
         }
-        first = _Core(self.program, self.arithmetic)
+        first = _Core(self.program, self.arithmetic, written=written_buffers(kernel.body))
         running = [
             replace(first, number=number, memory=dict(shared), values={})._steps(kernel, s, arrays)
             for number, s in enumerate(core_spans(kernel, self.program.cores))
@@ -159,7 +163,9 @@ class _Core:
                 starts = [int(block) * unit for block, unit in zip(blocks, units, strict=True)]
                 inside = array[_slices(starts, sizes)]
                 is_new, places[operand] = places.get(operand) != starts, starts
-                if inside.shape == sizes:  # only axes of length 1 are dropped, so this is a view
+                is_input = operand.array.role == "input" and operand.block is not operand.array
+                # Only axes of length 1 are dropped, so a reshape gives a view.
+                if inside.shape == sizes and not (is_input and operand.block in self.written):
                     self.memory[operand.block] = inside.reshape(operand.block.type.shape)
                     continue
                 if is_new:

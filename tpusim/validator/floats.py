@@ -6,9 +6,15 @@ import ml_dtypes
 import numpy as np
 
 from tpusim.numerics.casts import SMALLEST_NORMAL
-from tpusim.numerics.formats import BF16, BOOL, F32, Format, HostArray, format_of
+from tpusim.numerics.formats import BF16, BOOL, E4M3, E4M3B11, F32, HOLDS_EXACTLY, Format, HostArray, format_of
 
 F32_ROUNDOFF = 2.0**-24
+OVERFLOW_TO_NAN = (E4M3, E4M3B11)  # they have no infinity
+
+
+def is_split(fmt: Format) -> bool:
+    """Whether the MXU takes it as bf16 terms, beside a float."""
+    return fmt is not BF16 and fmt not in HOLDS_EXACTLY[BF16]
 
 
 def widened(array: HostArray) -> HostArray:

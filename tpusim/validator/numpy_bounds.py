@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,8 +11,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tpusim.numerics import alu
-from tpusim.numerics.formats import BOOL, F32, INT32, Format, HostArray, format_of
+from tpusim.numerics.formats import BOOL, F32, INT32, UINT32, Format, HostArray, format_of
 from tpusim.trace.numpy.arithmetic import clip
+from tpusim.trace.promotion import integer_format
 from tpusim.validator import error_bounds as bounds
 from tpusim.validator.dot_bounds import Contraction
 from tpusim.validator.error_bounds import ArrayFunction, Axis, Interval
@@ -20,6 +22,9 @@ from tpusim.validator.error_bounds import ArrayFunction, Axis, Interval
 class Untrackable(Exception):
     """The reference did something that has no error rule, so it must run on plain arrays."""
 
+
+# Whether a reference's narrow integers wrap in their own dtypes. Otherwise they have 32 bits.
+WRAPS: ContextVar[bool] = ContextVar("wraps", default=False)
 
 # Ufuncs go by name, so that SciPy's need no import. Those that the ALU has take its errors.
 UFUNC_ULPS = {entry.name: entry.ulps for entry in alu.FUNCTIONS if entry.on_floats}
@@ -54,6 +59,9 @@ def promoted(*operands: Interval | ArrayLike) -> list[Interval]:
         strong = {_format(x) for x in operands if isinstance(x, Interval | np.ndarray)}
         floats = {fmt for fmt in strong if fmt.is_float}
         fmt = floats.pop() if len(floats) == 1 else F32
+    elif WRAPS.get() or UINT32 in formats:
+        own = {_format(x) for x, given in zip(arrays, operands, strict=True) if type(given) is not int}
+        fmt = integer_format(own, [x for x in operands if type(x) is int])
     else:
         fmt = formats.pop() if len(formats) == 1 else INT32
     return [
@@ -67,7 +75,12 @@ def _format(x: Interval | HostArray) -> Format:
 
 
 def apply_ufunc(name: str, ufunc: ArrayFunction, *inputs: Interval | ArrayLike) -> Interval:
-    operands = promoted(*inputs)
+    result, fmt = _applied(name, ufunc, operands := promoted(*inputs)), operands[0].fmt
+    wraps = WRAPS.get() and result.fmt is INT32 and not fmt.is_float and fmt is not BOOL
+    return bounds.converted(result, fmt) if wraps else result
+
+
+def _applied(name: str, ufunc: ArrayFunction, operands: Sequence[Interval]) -> Interval:
     if name in LOGIC and operands[0].fmt is BOOL:
         return bounds.elementwise(LOGIC[name], operands, 0)
     if name not in UFUNC_ULPS:
@@ -183,7 +196,7 @@ COMPOSITES: dict[object, Callable[..., object]] = {
     np.var: _var,
     np.std: lambda *args, **kwargs: np.sqrt(_var(*args, **kwargs)),
     np.clip: clip,
-    np.round: lambda x: np.rint(x) if x.dtype.kind != "i" else x,
+    np.round: lambda x: np.rint(x) if format_of(x.dtype).is_float else x,
     np.any: lambda x, *args, **kwargs: np.max(x.astype(bool), *args, **kwargs),
     np.all: lambda x, *args, **kwargs: np.min(x.astype(bool), *args, **kwargs),
     np.astype: lambda x, dtype, copy=True: x.astype(dtype),

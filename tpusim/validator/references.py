@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from tpusim.errors import Error
 from tpusim.numerics.casts import cast
-from tpusim.numerics.formats import BF16, F32, HostArray, format_of
+from tpusim.numerics.formats import BF16, F16, F32, HostArray, format_of
 from tpusim.validator.dot_bounds import MxuModel
 from tpusim.validator.error_bounds import Arrays, Interval, accumulated, exact, unbounded
 from tpusim.validator.floats import finite_part, gamma, widened
@@ -19,6 +19,7 @@ from tpusim.validator.tracked_array import TrackedArray
 
 Reference = Callable[..., object]
 
+_SPLIT = (F32.dtype, F16.dtype)
 _PLAIN_ROUNDINGS = 16  # assumed of the ops around the dot, in a reference that cannot be tracked
 
 
@@ -27,7 +28,6 @@ class ReferenceResults:
 
     def __init__(self, outputs: Arrays, reference: Reference, args: Arrays, mxu: MxuModel) -> None:
         self._outputs, self._reference, self._args = outputs, reference, args
-        # The machine reads a bf16 subnormal as zero.
         inputs = self._inputs = [cast(x, F32) if x.dtype == BF16.dtype else x for x in self._args]
         try:
             self.results = tracked_results(outputs, reference, inputs, args, mxu)
@@ -103,7 +103,7 @@ def _estimated_bounds(
     """Bound the reference as if it were one sum of products, by evaluating it on magnitudes too."""
     dot_inputs, dot_length = mxu.dot_inputs, mxu.dot_length
     values = [
-        mxu.round_operand(widened(x)) if i in dot_inputs and x.dtype == F32.dtype else widened(x)
+        mxu.round_operand(widened(x)) if i in dot_inputs and x.dtype in _SPLIT else widened(x)
         for i, x in enumerate(inputs)
     ]
     # Integers are addresses or counts, unless they feed a dot.

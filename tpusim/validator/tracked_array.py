@@ -96,8 +96,6 @@ class TrackedArray(NDArrayOperatorsMixin):
 
     def astype(self, dtype: DTypeLike, copy: bool = True) -> Self:
         x, fmt = self.interval, format_of(dtype)
-        if np.dtype(dtype) != fmt.dtype and np.dtype(dtype).itemsize <= 4:
-            raise Untrackable  # such as float16: a rounding that the machine does not have
         result = converted(x, F32 if fmt.is_float and not self.mxu else fmt)
         narrows = fmt.is_float and fmt not in (F32, x.fmt) and x.is_exact
         if self.mxu and narrows and not np.array_equal(result.value, x.value, equal_nan=True):

@@ -16,7 +16,7 @@ from tpusim.engines.fast.anomaly_counter import AnomalyCounter, Tally
 from tpusim.errors import Error
 from tpusim.importers.program_files import LoadedProgram
 from tpusim.ir import Op, Region, Shape, Trait, ops
-from tpusim.numerics.formats import HostArray
+from tpusim.numerics.formats import BOOL, HostArray, format_of
 from tpusim.report import numerics
 from tpusim.runtime.compiled import Compiled, compile_for
 from tpusim.runtime.execution import MAX_LAUNCHES, Execution
@@ -24,6 +24,9 @@ from tpusim.runtime.options import Options, check_options
 from tpusim.runtime.result import Result
 from tpusim.runtime.run import execute, result_of
 from tpusim.trace.arguments import Program, admit_arguments, flat_program, flatten, has_own_types
+from tpusim.trace.context import setting
+from tpusim.validator.numpy_bounds import WRAPS
+from tpusim.ir.source_locations import collected_warnings
 from tpusim.trace.graph_tracer import trace
 from tpusim.validator.accumulation import all_ops, dot_inputs_of, sum_depth
 from tpusim.validator.differential import DifferentialTest
@@ -133,9 +136,12 @@ def validate(
         mxu = _error_model(options, depth)
         mxu.dot_inputs, mxu.dot_length = dot_inputs_of(compiled._region)
         flat, imported = with_flat_results(reference, result.output), is_jax or is_loaded
-        verdict = check_outputs(
-            outputs, flat, admitted, mxu, originals=originals, program=program, is_imported=imported
-        )
+        check = partial(check_outputs, originals=originals, program=program, is_imported=imported)
+        verdict = check(outputs, flat, admitted, replace(mxu, formats=set()))
+        if not verdict.ok and any(_is_narrow_integer(x) for x in (*admitted, *outputs)):
+            with setting(WRAPS, True):  # the reference may count on NumPy's wrap-around
+                wrapped = check(outputs, flat, admitted, mxu)
+            verdict = wrapped if wrapped.ok else verdict
     # Copies, since the caller may change its arrays before the census is taken.
     kept = admit_arguments(tuple(before if originals is None else map(np.array, args)))
     recount = partial(take_census, compiled, kept, before, options)
@@ -147,6 +153,11 @@ def validate(
         end_to_end=end_to_end,
         silicon_ulps=_silicon_ulps(compiled._region, options.chip),
     )
+
+
+def _is_narrow_integer(x: HostArray) -> bool:
+    fmt = format_of(x.dtype)
+    return not fmt.is_float and fmt.bits < 32 and fmt is not BOOL
 
 
 def _error_model(options: Options, depth: float = math.inf) -> MxuModel:
@@ -162,6 +173,7 @@ def _silicon_ulps(region: Region, chip: Chip) -> dict[str, float | None]:
     return {name: chip.ulps.get(name) for name in sorted(used)}
 
 
+@collected_warnings()
 def _op_verdicts(
     fn: Program, args: list[HostArray], options: Options, fused: list[HostArray]
 ) -> list[tuple[str, Verdict]]:
@@ -192,6 +204,7 @@ def require_values(args: Sequence[object]) -> None:
         raise Error("validation needs values; pass arrays instead of shapes")
 
 
+@collected_warnings()
 def take_census(
     compiled: Compiled, args: list[HostArray], originals: Sequence[ArrayLike], options: Options
 ) -> tuple[dict[str, Tally], Result]:

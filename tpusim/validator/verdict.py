@@ -13,9 +13,9 @@ from tpusim.validator import error_metrics as metrics
 from tpusim.validator.accumulation import has_narrow_sums
 from tpusim.validator.differential import BlackBox, Bounds, DifferentialTest
 from tpusim.validator.dot_bounds import MxuModel
-from tpusim.validator.error_bounds import Arrays, Interval, Intervals
+from tpusim.validator.error_bounds import saturated, Arrays, Interval, Intervals
 from tpusim.validator.float64_interpreter import Float64Interpreter
-from tpusim.validator.floats import finite_part, float_info, overflow_limit, rounding_bound, widened
+from tpusim.validator.floats import OVERFLOW_TO_NAN, finite_part, float_info, overflow_limit, rounding_bound, widened
 from tpusim.validator.references import Reference, ReferenceResults
 from tpusim.validator.tolerances import WorstError
 
@@ -161,11 +161,12 @@ def _compare(output: HostArray, wanted: Interval) -> tuple[HostArray, HostArray,
         error = np.abs(metrics.wrapped_difference(output, wanted.value, output))
         return error, error, bound
 
-    found, value = widened(output), wanted.value.astype(np.float64, copy=False)
+    found, value = widened(output), saturated(wanted.value.astype(np.float64, copy=False), fmt)
     error = np.abs(found - value)
     if not np.isfinite(error.max()):
-        reach = (np.abs(value) if fmt is E4M3 else np.sign(found) * value) + wanted.errors()
-        is_overflow = np.isnan(found) if fmt is E4M3 else np.isinf(found)
+        to_nan = fmt in OVERFLOW_TO_NAN
+        reach = (np.abs(value) if to_nan else np.sign(found) * value) + wanted.errors()
+        is_overflow = np.isnan(found) if to_nan else np.isinf(found)
         allowed = (found == value) | np.isnan(found) & np.isnan(value)
         allowed |= is_overflow & (reach >= overflow_limit(fmt)) & np.isfinite(bound)
         error = np.where(np.isfinite(error), error, np.where(allowed, 0, np.inf))

@@ -15,13 +15,14 @@ from numpy.typing import NDArray
 from tpusim.errors import Error
 from tpusim.importers.stablehlo.module import Block, Operation, Tensor, Variable
 from tpusim.ir import Source
-from tpusim.numerics.formats import BF16, BOOL, E4M3, E5M2, F32, INT8, INT32
+from tpusim.numerics.formats import format_of
 
 # The numbers of the fields of the tables `Exported` and `AbstractValue` in JAX's schema.
 _IN_AVALS, _PLATFORMS, _MODULE, _KEPT, _UNIQUE_AVALS, _IN_AVAL_INDICES = 3, 9, 13, 15, 19, 22
 _SHAPE, _DTYPE = 1, 2
-_FORMATS = {0: BOOL, 1: INT8, 14: BF16, 18: E4M3, 20: E5M2}  # by its `DType`
-_FORMATS |= dict.fromkeys((2, 3, 4, 5, 6, 7, 8), INT32) | dict.fromkeys((9, 10, 11), F32)
+_FIRST_DTYPES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64"
+_DTYPES = dict(enumerate(_FIRST_DTYPES.split()))  # by its `DType`
+_DTYPES |= {14: "bf16", 15: "int4", 16: "uint4", 17: "e4m3b11", 18: "e4m3", 20: "e5m2", 26: "e2m1"}
 
 
 class Exported(NamedTuple):
@@ -65,12 +66,12 @@ def with_exported_signature(main: Block, exported: Exported, path: Path) -> Bloc
 
 def _tensor(aval: "_Table", path: Path) -> Tensor:
     sizes, at = aval.strings(_SHAPE), aval.position(_DTYPE)
-    fmt = _FORMATS.get(aval.data[at] if at else 0)
+    dtype = _DTYPES.get(aval.data[at] if at else 0)
     if not all(size.isdecimal() for size in sizes):
         raise Error(f"{path} takes the shape ({', '.join(sizes):.80}); export it with fixed shapes")
-    if fmt is None:
+    if dtype is None:
         raise Error(f"{path} takes a dtype that the machine lacks; export it with f32 or the like")
-    return Tensor(tuple(map(int, sizes)), fmt)
+    return Tensor(tuple(map(int, sizes)), format_of(dtype))
 
 
 def _damaged(path: Path) -> Error:

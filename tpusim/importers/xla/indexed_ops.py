@@ -8,7 +8,6 @@ import numpy as np
 from tpusim.importers.xla.arithmetic_ops import clamp
 from tpusim.importers.xla.reduction_ops import Reducer, builtin_reducer, combine
 from tpusim.ir.types import Axes
-from tpusim.numerics.formats import INT32
 from tpusim.trace import control_flow, hlo
 from tpusim.trace.data_movement import broadcast_to, moveaxis, reshape, transpose
 from tpusim.trace.numpy.arithmetic import where
@@ -118,7 +117,7 @@ def _starts(indices: DuckArray, numbers: DimensionNumbers) -> tuple[Axes, dict[i
     """The shape of the batch, and where its windows start along each axis that has an index."""
     if not indices.size:  # the index vectors are empty, so no axis reads these zeros
         indices = broadcast_to(0, [max(size, 1) for size in indices.shape])
-    indices = as_array(indices).astype(INT32)
+    indices = hlo.as_indices(indices)
     vector = indices.ndim - 1 if numbers.index_vector is None else numbers.index_vector
     parts = [indices] if vector == indices.ndim else list(moveaxis(indices, vector, 0))
     batch, starts = parts[0].shape, dict(zip(numbers.indexed, parts, strict=False))

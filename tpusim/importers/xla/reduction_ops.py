@@ -7,7 +7,7 @@ import numpy as np
 
 from tpusim.ir import ops
 from tpusim.ir.types import Axes
-from tpusim.numerics.formats import BOOL, INT8, Format
+from tpusim.numerics.formats import BOOL, Format
 from tpusim.trace import hlo
 from tpusim.trace.data_movement import broadcast_to, concatenate, reshape, transpose
 from tpusim.trace.numpy.arithmetic import where
@@ -24,7 +24,6 @@ METHODS = dict(add="sum", multiply="prod", maximum="max", minimum="min")  # of t
 SHORT_SCAN = 32  # up to this length a scan is one sliding window, and past it log2(n) steps
 
 _ON_BOOLS = dict(add="maximum", bitwise_or="maximum", multiply="minimum", bitwise_and="minimum")
-_NARROW_RANGES = {BOOL: (0, 1), INT8: (-128, 127)}
 
 
 def builtin_reducer(reducer: Reducer, x: Array) -> str | None:
@@ -45,7 +44,7 @@ def combine(reducer: Reducer, lefts: Sequence[Array], rights: Sequence[Array]) -
 
 def identity(function: str, fmt: Format) -> float:
     """The identity of `function`, within the range of `fmt`."""
-    low, high = _NARROW_RANGES.get(fmt, (-np.inf, np.inf))
+    low, high = (-np.inf, np.inf) if fmt.is_float else (fmt.minimum, fmt.maximum)
     return min(max(ops.identity(function, fmt.dtype), low), high)
 
 

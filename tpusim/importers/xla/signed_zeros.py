@@ -10,6 +10,7 @@ from functools import partial
 
 from tpusim.ir import Buffer, Op, Region, Trait, Value, ops
 from tpusim.ir.builder import active, emit, inline, recording
+from tpusim.ir.divisibility import carry_hints
 from tpusim.numerics import alu
 from tpusim.trace.numpy.arithmetic import where
 from tpusim.trace.numpy.float_bits import word
@@ -37,7 +38,10 @@ def with_ordered_zeros(
         fix = fixes.get(op.results[0]) if op.results else None
         return [fix(op)] if fix else None
 
-    return list(map(Array, inline(region, [x.value for x in inputs], rewrite)))
+    copies: dict[Value, Value] = {}
+    results = inline(region, [x.value for x in inputs], rewrite, copies)
+    carry_hints(copies)
+    return list(map(Array, results))
 
 
 def _extremum(op: Op) -> str | None:

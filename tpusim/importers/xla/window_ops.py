@@ -11,7 +11,7 @@ from tpusim.importers.xla import reduction_ops
 from tpusim.importers.xla.reduction_ops import Reducer, combine
 from tpusim.ir import ops
 from tpusim.ir.types import Axes, Box, Widths
-from tpusim.numerics.formats import BOOL, INT8, INT32
+from tpusim.numerics.formats import BOOL
 from tpusim.trace import hlo
 from tpusim.trace.data_movement import broadcast_to, flip, moveaxis, reshape, transpose
 from tpusim.trace.numpy.arithmetic import where
@@ -72,7 +72,7 @@ def convolution(
         axes = zip(x.shape[1:-1], w.shape, strides, padding, base_dilation, dilation, strict=False)
         useful_taps = max(math.prod(_useful_taps(*axis) for axis in axes), 1)
         x, padding = hlo.pad(x, 0, [(0, 0), *window.pad_widths, (0, 0)]), [(0, 0)] * len(space)
-    if not space or {x.type.format, w.type.format} & {INT32, BOOL}:
+    if not space or {x.type.format, w.type.format} & {*hlo.NOT_ON_MXU}:
         y = _sum_of_dots(hlo.pad(x, 0, [(0, 0), *padding, (0, 0)]), w, window, count)
     else:
         y = hlo.convolution(x, w, strides, padding, dilation, count, useful_taps)
@@ -120,7 +120,7 @@ def reduce_window(
         plain = neutral and not window.needs_explicit_padding
         if plain and (scan := _as_scan(x.shape, window)):
             return [reduction_ops.cumulative(x, function, *scan)]
-        if not plain or fmt in (INT8, BOOL):  # the IR pads with int32's identity
+        if not plain or not (fmt.is_float or fmt is fmt.wide):  # the IR pads with int32's identity
             fill = reduction_ops.identity(function, fmt) if neutral else initial
             wide, padding = hlo.pad(wide, fill, window.pad_widths), [(0, 0)] * x.ndim
         y = hlo.reduce_window(wide, function, *window[:2], padding, window.dilation)

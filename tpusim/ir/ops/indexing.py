@@ -11,7 +11,9 @@ from tpusim.ir.graph import Op, Value
 from tpusim.ir.ops.reductions import REDUCERS, require_function
 from tpusim.ir.traits import Trait
 from tpusim.ir.types import Box, Ints, Shape
-from tpusim.numerics.formats import BF16, F32, INT32, HostArray
+from tpusim.numerics.formats import BF16, F16, F32, INT32, HostArray
+
+TABLE_FORMATS = (F32, BF16, F16)  # of a lookup
 
 _MOVES = frozenset({Trait.GRAPH_ONLY, Trait.DATA_MOVEMENT})
 _UPDATES = (*REDUCERS, "copy")
@@ -124,8 +126,8 @@ class Lookup(Op):
         table, ids, offsets, *weights = self.operand_types
         if self.combiner not in ("sum", "mean", "sqrtn"):
             raise Error(f"a lookup takes sum, mean or sqrtn, not {self.combiner!r:.40}")
-        if table.ndim != 2 or table.format not in (F32, BF16):
-            raise Error(f"a lookup's table is a matrix of f32 or bf16, not {table}")
+        if table.ndim != 2 or table.format not in TABLE_FORMATS:
+            raise Error(f"a lookup's table is a matrix of f32, bf16 or f16, not {table}")
         if any(x.ndim != 1 or x.format is not INT32 for x in (ids, offsets)) or offsets.size < 2:
             raise Error(
                 f"a lookup has ids of {ids} and offsets of {offsets}; pass flat arrays of "

@@ -14,7 +14,7 @@ from tpusim.ir.ops.data_movement import pad, with_size
 from tpusim.ir.traits import Trait
 from tpusim.ir.types import Axes, Box, Ints, Padding, Shape, Widths, permuted
 from tpusim.numerics import alu
-from tpusim.numerics.formats import HostArray
+from tpusim.numerics.formats import HostArray, format_of
 
 REDUCERS = ("add", "multiply", "maximum", "minimum")
 
@@ -36,7 +36,7 @@ class Reduce(Op):
         (x,) = self.operand_types
         is_wide = x.format is x.format.wide
         holds = 0 <= self.axis < x.ndim and is_wide and self.function.name in REDUCERS
-        self.require(holds, f"f32 or int32, one of its axes, and one of {', '.join(REDUCERS)}")
+        self.require(holds, f"32 bits, one of its axes, and one of {', '.join(REDUCERS)}")
 
     def evaluate(self, *operands: HostArray) -> HostArray:
         (x,), ufunc = operands, getattr(np, self.function.name)
@@ -64,7 +64,7 @@ class ReduceWindow(Op):
         (x,) = self.operand_types
         require_function(self, REDUCERS)
         if x.format is not x.format.wide:
-            raise Error(f"reduce_window takes f32 or int32, not {x}")
+            raise Error(f"reduce_window takes f32, int32 or uint32, not {x}")
         places = window_places(
             self.opcode, x.shape, self.window, self.strides, self.padding, self.dilations
         )
@@ -104,7 +104,8 @@ def reduce_window(
 
 def identity(function: str, dtype: DTypeLike) -> float:
     """The number that a reducer leaves others unchanged by."""
-    low, high = (-(2**31), 2**31 - 1) if np.dtype(dtype).kind in "iub" else (-np.inf, np.inf)
+    fmt = format_of(dtype).wide
+    low, high = (-np.inf, np.inf) if fmt.is_float else (fmt.minimum, fmt.maximum)
     return {"add": 0, "multiply": 1, "maximum": low, "minimum": high}[function]
 
 

@@ -44,7 +44,7 @@ def bf16(*shape: int) -> Shape:
 
 
 def size_bytes(*shapes: Shape) -> int:
-    return sum(shape.size * shape.format.itemsize for shape in shapes)
+    return sum(shape.format.nbytes(shape.size) for shape in shapes)
 
 
 def seconds(item: Work, chip: Chip) -> float:

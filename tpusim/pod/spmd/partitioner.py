@@ -112,7 +112,7 @@ class _Partitioner:
 
     def _by_rule(self, op: Op, rule: Rule, operands: list[Sharded]) -> Sharded:
         sizes = [
-            v.type.size * v.type.format.itemsize * (v not in self.remat_depth) for v in op.operands
+            v.type.format.nbytes(v.type.size) * (v not in self.remat_depth) for v in op.operands
         ]
         candidates = rule.candidates([x.spec for x in operands], sizes)
         sharding = propagate(op, rule, candidates, self.mesh)

@@ -8,6 +8,7 @@ import numpy as np
 
 from tpusim.ir import Region, Shape, Value
 from tpusim.ir.printer import region_text
+from tpusim.runtime.timing_inputs import holds_indices
 from tpusim.numerics.casts import cast
 from tpusim.numerics.formats import INT32, HostArray
 from tpusim.pod.spmd.collective_order import Segment, Step
@@ -53,8 +54,8 @@ class ShardExecutor:
 
     def _segment(self, region: Region, operands: list[Shards]) -> tuple[list[Shards], Cost]:
         known = [x for x in operands if isinstance(x, list)]
-        is_int32 = all(value.type.format is INT32 for value in region.results)
-        wanted = not self._timing_only or (is_int32 and self._mesh.chips <= MAX_COMPUTING_CHIPS)
+        are_indices = all(holds_indices(value.type.format) for value in region.results)
+        wanted = not self._timing_only or (are_indices and self._mesh.chips <= MAX_COMPUTING_CHIPS)
         if len(known) < len(operands) or not wanted:
             return [value.type for value in region.results], self._time(region, operands)
         runs: dict[tuple[int, ...], tuple[Sequence[HostArray], Cost]] = {}

@@ -30,6 +30,7 @@ from tpusim.runtime.options import check_options
 from tpusim.trace.arguments import Program, admit_arguments, flat_program
 from tpusim.trace.context import setting
 from tpusim.trace.graph_tracer import trace
+from tpusim.runtime.timing_inputs import holds_indices
 from tpusim.trace.tracer import Array
 
 
@@ -134,7 +135,7 @@ def run(
 
 def _shards(arg: HostArray | Shape, spec: Spec, mesh: Mesh, timing_only: bool) -> Shards:
     kind = Shape(arg.shape, arg.dtype)
-    if isinstance(arg, Shape) or (timing_only and kind.format is not INT32):
+    if isinstance(arg, Shape) or (timing_only and not holds_indices(kind.format)):
         return mesh.shard_type(kind, spec)
     return mesh.shard_array(arg, spec)
 

@@ -51,7 +51,7 @@ def array_bytes(op: Collective, fabric: Fabric) -> int:
     """The whole array of one group, as `collective` counts it."""
     shard = op.operands[0].type
     holders = 1 if op.fold else fabric.chips(op.axes)
-    return shard.size * shard.format.itemsize * holders
+    return shard.format.nbytes(shard.size) * holders
 
 
 def peak_bytes(program: Region, steps: Sequence[Step]) -> int:

@@ -7,7 +7,7 @@ import numpy as np
 from tpusim.errors import Error
 from tpusim.ir import ops
 from tpusim.ir.builder import emit
-from tpusim.numerics.formats import BOOL, INT32
+from tpusim.numerics.formats import BOOL, INT32, UNSIGNED
 from tpusim.trace import hlo
 from tpusim.trace.data_movement import axes_of
 from tpusim.trace.dispatch import Rule
@@ -74,8 +74,15 @@ def clip(
 ) -> ArrayLike:
     for limit, bounds in ((np.maximum, (a_min, min)), (np.minimum, (a_max, max))):
         for bound in bounds:
-            x = x if bound is None else limit(x, bound)
+            x = x if bound is None or _is_never_met(limit, x, bound) else limit(x, bound)
     return x
+
+
+def _is_never_met(limit: np.ufunc, x: ArrayLike, bound: ArrayLike) -> bool:
+    """As in NumPy, a Python integer beyond the range of the dtype does not promote it."""
+    if type(bound) is not int or not isinstance(x, Array) or (fmt := x.type.format).is_float:
+        return False
+    return fmt is not BOOL and (bound < fmt.minimum if limit is np.maximum else bound > fmt.maximum)
 
 
 def triangle(keeps: np.ufunc, x: Array, k: int = 0) -> Array:
@@ -83,8 +90,15 @@ def triangle(keeps: np.ufunc, x: Array, k: int = 0) -> Array:
     return where(keeps(columns, rows + k), x, np.zeros((), x.dtype))
 
 
+def _invert(x: Array) -> Array:
+    fmt = x.type.format
+    return x ^ (True if fmt is BOOL else -1 if fmt.is_signed else fmt.maximum)
+
+
 def _sign(x: Array) -> Array:
     """A subnormal compares as a zero, and the product makes it one."""
+    if x.type.format in UNSIGNED.values():
+        return elementwise("minimum", x, 1)
     return where(x > 0, 1, where(x < 0, -1, x * 0 if x.dtype == np.float32 else x))
 
 
@@ -105,7 +119,7 @@ RULES: dict[str, Rule] = {
     "ndim": lambda x: x.ndim,
     "greater": lambda x, y: elementwise("less", y, x),
     "greater_equal": lambda x, y: elementwise("less_equal", y, x),
-    "invert": lambda x: x ^ (True if x.dtype == np.bool_ else -1),
+    "invert": _invert,
     "logical_not": lambda x: ~_truth(x),
     "logical_and": lambda x, y: _truth(x) & _truth(y),
     "logical_or": lambda x, y: _truth(x) | _truth(y),

@@ -7,7 +7,7 @@ from functools import partial, wraps
 import ml_dtypes
 import numpy as np
 
-from tpusim.numerics.formats import F32, INT32
+from tpusim.numerics.formats import F32
 from tpusim.trace.data_movement import reshape
 from tpusim.trace.dispatch import Rule
 from tpusim.trace.numpy import arithmetic, float_bits, special
@@ -92,7 +92,7 @@ def round_(x: Array, decimals: int = 0) -> DuckArray:
     if not decimals or (decimals > 0 and not x.type.format.is_float):
         return arithmetic.rounded("rint", x)
     if not x.type.format.is_float:
-        return _round_integer(x.astype(INT32), 10**-decimals).astype(x.dtype)
+        return _round_integer(x.astype(x.type.format.wide), 10**-decimals).astype(x.dtype)
     wide, scale = x.astype(F32), 10.0 ** abs(decimals)
     rounded = np.rint(wide * scale) / scale if decimals > 0 else np.rint(wide / scale) * scale
     return rounded.astype(x.dtype)
@@ -100,7 +100,7 @@ def round_(x: Array, decimals: int = 0) -> DuckArray:
 
 def _round_integer(x: DuckArray, unit: int) -> DuckArray:
     """To the nearest even multiple of `unit`. An f32 could not hold every digit."""
-    if unit >= 2**31:
+    if unit > np.iinfo(x.dtype).max:
         return np.zeros_like(x)
     count, rest = divmod(x, unit)
     return (count + (rest + (count & 1) > unit // 2)) * unit

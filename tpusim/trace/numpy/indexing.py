@@ -162,8 +162,9 @@ def _normalized(index: IndexItem | _Masked, size: int) -> DuckArray:
             raise Error(boolean_masks.DATA_DEPENDENT)
         if (known := index.value.constant) is not None and not -size <= known < size:
             warn(out_of_bounds(known, size))
-        whole = np.issubdtype(index.dtype, np.integer)
-        return np.where(index < 0, index.astype(np.int32) + size, index) if whole else index
+        if index.type.format.is_float or not index.type.format.is_signed:
+            return index
+        return np.where(index < 0, index.astype(np.int32) + size, index)
     index = np.asarray(index)
     if not index.size:
         raise EmptyError("an index is empty")

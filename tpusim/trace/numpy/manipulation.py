@@ -17,7 +17,6 @@ from tpusim.trace.control_flow import as_index
 from tpusim.trace.data_movement import (
     along,
     axes_of,
-    bitcast,
     broadcast_to,
     concatenate,
     expand_dims,
@@ -31,6 +30,7 @@ from tpusim.trace.data_movement import (
 from tpusim.trace.dispatch import Rule
 from tpusim.trace.numpy import indexing
 from tpusim.trace.numpy.arithmetic import where
+from tpusim.trace.numpy.bit_views import view
 from tpusim.trace.promotion import as_array, as_value, common_shape
 from tpusim.trace.tracer import Array, ArrayLike, Axis, DuckArray, ShapeLike
 
@@ -283,7 +283,7 @@ RULES: dict[str, Rule] = {
     **{rule.__name__: rule for rule in (roll, repeat, tile, pad)},
     **dict.fromkeys(("ravel", "ndarray.flatten"), lambda a, order="C": _reshape(a, -1, order)),
     "reshape": _reshape,
-    "ndarray.view": bitcast,
+    "ndarray.view": view,
     "stack": lambda arrays, axis=0: concatenate([expand_dims(x, axis) for x in arrays], axis),
 }
 GRAPH_ONLY_RULES: dict[str, Rule] = {

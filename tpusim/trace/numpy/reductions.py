@@ -9,7 +9,7 @@ from tpusim.errors import Error
 from tpusim.ir import ops
 from tpusim.ir.builder import emit
 from tpusim.numerics import alu
-from tpusim.numerics.formats import BOOL, F32, INT32
+from tpusim.numerics.formats import BOOL, F32
 from tpusim.trace import hlo
 from tpusim.trace.data_movement import axes_of, broadcast_to, reshape
 from tpusim.trace.dispatch import Rule
@@ -62,7 +62,7 @@ def _reduce(name: str, x: Array, axes: tuple[int, ...]) -> Array:
     for axis in axes:
         if x.shape[axis] > 1:
             value = emit(ops.Reduce((value,), function=alu.function(name, fmt.is_float), axis=axis))
-    return Array(value).astype(fmt if fmt.is_float or name in ("maximum", "minimum") else INT32)
+    return Array(value).astype(fmt if fmt.is_float or name in ("maximum", "minimum") else fmt.wide)
 
 
 def _mean(x: Array, axes: tuple[int, ...]) -> DuckArray:

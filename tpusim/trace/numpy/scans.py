@@ -5,11 +5,11 @@ from functools import partial
 import numpy as np
 
 from tpusim.ir import ops
-from tpusim.numerics.formats import INT32
+from tpusim.numerics.formats import INT32, UINT32
 from tpusim.trace import hlo
 from tpusim.trace.data_movement import along, axes_of, reshape, with_axis
 from tpusim.trace.dispatch import Rule
-from tpusim.trace.numpy.float_bits import MAGNITUDE, word
+from tpusim.trace.numpy.float_bits import MAGNITUDE, SIGN, word
 from tpusim.trace.numpy.manipulation import roll
 from tpusim.trace.promotion import as_array
 from tpusim.trace.tracer import Array, ArrayLike, DTypeLike, DuckArray
@@ -27,7 +27,7 @@ def accumulate(
         earlier = hlo.pad_axis(along(total, axis, slice(size - gap)), axis, fill, (gap, 0))
         total = getattr(np, function)(earlier, total)
     keeps_format = fmt.is_float or dtype is not None or function in ("maximum", "minimum")
-    return total.astype(fmt if keeps_format else INT32)
+    return total.astype(fmt if keeps_format else fmt.wide)
 
 
 def diff(
@@ -80,7 +80,7 @@ def _sorted(x: Array, axis: int, *carried: Array) -> list[Array]:
 def as_ordered_integers(x: Array) -> Array:
     """Both zeros are equal, and the machine's NaN is last."""
     if not x.type.format.is_float:
-        return x.astype(INT32)
+        return x.astype(INT32) ^ SIGN if x.type.format is UINT32 else x.astype(INT32)
     bits = word(x)
     return as_array(np.where(bits < 0, -(bits & MAGNITUDE), bits))
 

@@ -12,7 +12,7 @@ _MAX_EPILOGUE_OPS = 48
 def is_cheap(op: Op) -> bool:
     """Whether it is cheaper to repeat for each user than to store."""
     if isinstance(op, ops.Convert):
-        return op.result.type.format.itemsize > op.operands[0].type.format.itemsize
+        return op.result.type.format.bits > op.operands[0].type.format.bits
     return op.has(Trait.CHEAP)
 
 

@@ -12,6 +12,7 @@ from tpusim.compiler.graph.fusion.epilogues import is_cheap
 from tpusim.compiler.graph.tiling.step_plan import Plan, least_plans, least_sizes
 from tpusim.compiler.graph.tiling.tile_rules import TILE_RULES
 from tpusim.compiler.graph.tiling.tiles import (
+    operand_bytes,
     Step,
     Tile,
     Untileable,
@@ -114,5 +115,5 @@ class Group:
         if tile[-1].size < min(shape[-1], LANES) or tile[-2].size < min(shape[-2], SUBLANES):
             raise Untileable("its user's tiles are too narrow for the MXU")
         for value, needed in TILE_RULES[type(dot)](dot, tile, self.chip).needs:
-            if vregs_of(needed) * value.type.format.itemsize > 8 * max_vregs(self.chip):
+            if vregs_of(needed) * operand_bytes(value) > 8 * max_vregs(self.chip):
                 raise Untileable(f"its user needs whole rows, too long for the {dot.opcode}")

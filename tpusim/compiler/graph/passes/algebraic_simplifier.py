@@ -18,7 +18,9 @@ from tpusim.numerics.formats import (
     BOOL,
     F32,
     HOLDS_EXACTLY,
+    UINT32,
     HostArray,
+    keeps_words,
 )
 
 
@@ -46,7 +48,7 @@ def _identity(graph: Rewriter, op: ops.Ufunc) -> Value | None:
     x, y = op.operands
     if x.type.format is BOOL and not op.has(Trait.BITWISE):
         return None
-    number = op.right_identity[not x.type.format.is_float]
+    number = op.identity()
     if _is(graph.uniform(y), number):
         return _copy(graph, x)
     on_either_side = op.has(Trait.COMMUTATIVE) or op.has(Trait.EXACT)
@@ -73,14 +75,19 @@ def _negative(graph: Rewriter, op: Op) -> Value | None:
 def _convert(graph: Rewriter, op: ops.Convert) -> Value | None:
     (x,), fmt = op.operands, op.format
     if x.type.format is fmt:
-        return _copy(graph, x)
+        return x
     if not (inner := graph.producer(x, ops.Convert)):
         return None
     (first,) = inner.operands
     if first.type.format not in HOLDS_EXACTLY.get(x.type.format, ()):
         return None
+    if fmt is UINT32 and x.type.format.is_float:  # a negative float saturates, and an integer wraps
+        return None
+    rounds_no_more = keeps_words(first.type.format, fmt) and not keeps_words(x.type.format, fmt)
+    if rounds_no_more and not graph.is_rounded(first):
+        return None
     if first.type.format is fmt:
-        return _copy(graph, first)
+        return first
     return graph.emit(ops.Convert((first,), format=fmt))
 
 

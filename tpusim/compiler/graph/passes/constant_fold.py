@@ -14,9 +14,9 @@ from tpusim.ir.builder import literal
 from tpusim.ir.evaluator import evaluate_op
 from tpusim.jit import jit
 from tpusim.numerics import alu
-from tpusim.numerics.casts import cast
+from tpusim.numerics.casts import SMALLEST_NORMAL, cast
 from tpusim.numerics.codec import Words
-from tpusim.numerics.formats import HostArray
+from tpusim.numerics.formats import BOOL, F32, INT32, Format, HostArray
 from tpusim.trace.promotion import as_value
 
 SMALL_BYTES = 16 << 10  # a literal may always grow to this
@@ -72,19 +72,25 @@ class _Folder(Rewriter):
             self.arrays[value] = np.broadcast_to(self.arrays[op.operands[0]], value.type.shape)
         return value
 
-    def filled(self, op: Op, scalar: HostArray) -> Value:
+    def filled(self, op: Op, scalar: HostArray) -> Value | None:
         kind = op.result.type
-        value = as_value(scalar.astype(kind.format.wide.dtype) if _is_narrow(op) else scalar)
-        if _is_narrow(op):
+        if isinstance(op, ops.Bitcast) and not _is_ordinary(scalar):
+            return None
+        value = as_value(scalar.astype(_constant_format(kind.format).dtype))
+        if value.type.format is not kind.format:
             (value,) = self.keep(ops.Convert((value,), format=kind.format))
         if kind.shape:
             (value,) = self.keep(ops.Broadcast((value,), shape=kind.shape))
         return value
 
 
-def _is_narrow(op: Op) -> bool:
-    """Whether its format is one that no constant has."""
-    return op.result.type.format.packing > 1 and op.result.type.dtype != np.bool_
+def _constant_format(fmt: Format) -> Format:
+    return F32 if fmt.is_float else BOOL if fmt is BOOL else INT32
+
+
+def _is_ordinary(scalar: HostArray) -> bool:
+    """Whether a constant keeps its bits, as it may not those of a NaN or a subnormal."""
+    return float(scalar) == 0 or abs(float(scalar)) >= SMALLEST_NORMAL
 
 
 def _is_exact(op: Op) -> bool:
@@ -102,7 +108,7 @@ def _computed(op: Op, operands: list[HostArray]) -> HostArray:
     words = [cast(x, fmt.wide).reshape(-1).view(np.int32) for x in operands]
     for start in range(0, words[0].size, _CHUNK_WORDS):
         first, last = (x[start : start + _CHUNK_WORDS] for x in (words[0], words[-1]))
-        _in_place(alu.function(op.opcode, fmt.is_float).code, first, last)
+        _in_place(alu.function_on(op.opcode, fmt).code, first, last)
     wide = words[0] if op.has(Trait.COMPARISON) else words[0].view(fmt.wide.dtype)
     return cast(wide.reshape(operands[0].shape), op.result.type.format)
 

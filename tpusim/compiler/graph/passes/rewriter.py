@@ -6,7 +6,7 @@ from typing import TypeVar
 from tpusim.ir import Op, Region, Trait, Value, ops
 from tpusim.ir.builder import Rewrite, active, inline, recording
 from tpusim.ir.evaluator import evaluate_op
-from tpusim.numerics.formats import F32, HostArray
+from tpusim.numerics.formats import F32, HostArray, keeps_words
 
 Kind = TypeVar("Kind", bound=Op)
 
@@ -68,12 +68,13 @@ class Rewriter:
 
     def _note(self, op: Op) -> None:
         self._producers[op.result] = op
-        passes = op.has(Trait.DATA_MOVEMENT) or (
+        converts = isinstance(op, ops.Convert)
+        widens = converts and keeps_words(op.operands[0].type.format, op.result.type.format)
+        passes = widens or op.has(Trait.DATA_MOVEMENT) or (
             op.has(Trait.KEEPS_SUBNORMALS)
             and op.operands[0].type.format is op.result.type.format is F32
         )
         if all(map(self.is_rounded, op.operands)) if passes else op.has(Trait.ROUNDS):
             self._rounded.add(op.result)
-        converts = isinstance(op, ops.Convert)
         if (converts or op.has(Trait.STRIDED)) and (x := self.uniform(op.operands[0])) is not None:
             self._uniform[op.result] = evaluate_op(op, [x]) if converts else x

@@ -46,7 +46,7 @@ def dot(op: Op, tile: Tile, chip: Chip) -> Step:
     """A dot of [*batch, *rows, k] and [*batch, k, n], as `canonicalize` leaves it."""
     a, b = op.operands
     k, batch = a.type.shape[-1], b.type.ndim - 2
-    itemsize = max(a.type.format.itemsize, b.type.format.itemsize)
+    itemsize = max(map(tiles.operand_bytes, op.operands))
     most = min(8 * tiles.max_vregs(chip), 4096) // itemsize
     if k > most >= 2 * _USUAL_EDGE and _halving_pays(op, most // 2 * itemsize, chip):
         most //= 2
@@ -80,7 +80,7 @@ def convolution(op: ops.Convolution, tile: Tile, chip: Chip) -> Step:
     *window, channels, _ = w.type.shape
     strides, padding, gaps = op.strides, op.padding, op.dilations
     taps = _taps_a_step(window)
-    most = 32 * tiles.max_vregs(chip) // (math.prod(taps) * w.type.format.itemsize)
+    most = 32 * tiles.max_vregs(chip) // (math.prod(taps) * tiles.operand_bytes(w))
     depth = _depth(channels, min(most, 1024), chip)
     (*offsets, chunk), chunks = tiles.streamed([*window, channels], [*taps, depth])
     # Each row of patches starts a vreg.

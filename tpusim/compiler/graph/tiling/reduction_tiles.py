@@ -21,8 +21,9 @@ _MAX_SERIAL_TAPS = 4  # a longer window is built by doubling
 
 def identity(function: str, fmt: Format) -> np.generic:
     """The machine's identity for a reducer. For a sum it is −0, where `ops.identity` has +0."""
-    word = np.int32(identity_word(alu.function(function, fmt.is_float)))
-    return word.view(np.float32) if fmt.is_float else word
+    word = np.int32(identity_word(alu.function_on(function, fmt)))
+    number: np.generic = word.view(fmt.wide.dtype)
+    return number
 
 
 def chunk_length(op: ops.Reduce, chip: Chip) -> int:

@@ -13,6 +13,7 @@ from tpusim.compiler.graph.tiling.oriented_blocks import Block
 from tpusim.errors import Error
 from tpusim.ir import Value
 from tpusim.memory.layout import LANES, SUBLANES, ceil_div
+from tpusim.numerics.formats import BF16
 
 MAX_PARTS = 64  # the most blocks that one tile may be assembled from
 
@@ -92,3 +93,9 @@ def streamed(lengths: Sequence[int], sizes: Sequence[int]) -> tuple[Tile, int]:
         rest, place = divmod(rest, count)
         ranges.append(Range(place * size, size))
     return tuple(ranges[::-1]), math.prod(counts)
+
+
+def operand_bytes(value: Value) -> int:
+    """What an element of a dot's operand may take once it is ready for the MXU."""
+    fmt = value.type.format
+    return 4 if fmt.bits == 16 and fmt is not BF16 else fmt.itemsize  # split in parts, as f32 is

@@ -1,7 +1,7 @@
-"""Integer dtypes that the machine lacks, such as uint8, and holds as int32.
+"""uint64, which the machine lacks and holds as int32.
 
-Arithmetic on them overflows at a different point than in NumPy. So a traced array remembers its
-`numpy_dtype`, and arithmetic that NumPy would do in that dtype draws a warning.
+Below zero it wraps in NumPy, and not here. So a traced array remembers its `numpy_dtype`, and
+arithmetic that NumPy would do in uint64 draws a warning.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,8 +12,6 @@ import numpy as np
 
 from tpusim.ir.source_locations import warn
 from tpusim.trace.context import setting
-
-WIDENED = frozenset(map(np.dtype, ("uint8", "int16", "uint16", "uint32", "uint64")))
 
 _MAY_WRAP = {"add", "subtract", "multiply", "negative", "invert", "left_shift", "power", "square"}
 _MAY_WRAP |= {"matmul", "dot", "vdot", "inner", "outer", "tensordot", "einsum", "diff"}
@@ -39,7 +37,7 @@ def call_tracked(
     is_wide = name.removeprefix("nan").partition(".")[-1] in ("reduce", "accumulate")
     own = [getattr(x, "numpy_dtype", None) or x.dtype for x in arrays]
     dtype = np.result_type(bool, *(x for x in own if x.kind in "iu"))
-    if is_chosen or is_wide or name.removeprefix("nan") in _WIDE or dtype not in WIDENED:
+    if is_chosen or is_wide or name.removeprefix("nan") in _WIDE or dtype != np.uint64:
         return result
     for x in _arrays([result]):
         if hasattr(x, "numpy_dtype") and x.dtype == np.int32:
