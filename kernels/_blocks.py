@@ -35,7 +35,8 @@ def view(ref: Ref, transposed: bool) -> Readable:
 
 def accumulator_dtype(a: Array, b: Array) -> type[np.number]:
     """int32 for integers of a byte or less. Sums of wider ones would soon overflow it."""
-    return np.int32 if all("int" in x.dtype.name and x.itemsize == 1 for x in (a, b)) else np.float32
+    are_small = all("int" in x.dtype.name and x.dtype.itemsize == 1 for x in (a, b))
+    return np.int32 if are_small else np.float32
 
 
 def keep_first(count: Array | int, block: Array, axis: int, fill: float = 0) -> Array:

@@ -114,4 +114,4 @@ def paged_attention(
         # With every sequence full. A run never counts more than it has computed.
         cost_estimate=tl.CostEstimate(flops=4 * heads * page_indices.size * page_size * dim),
         name="paged_attention",
-    )(lengths, page_indices, q, k_pages, v_pages)
+    )(lengths.astype(np.int32), page_indices.astype(np.int32), q, k_pages, v_pages)

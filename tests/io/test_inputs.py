@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from ml_dtypes import bfloat16, float8_e4m3fn, float8_e5m2
+from ml_dtypes import bfloat16, float4_e2m1fn, float8_e4m3fn, float8_e5m2, int4, uint4
 from safetensors.numpy import save, save_file
 
 from tpusim import host
@@ -61,8 +61,9 @@ def zipped(name, data):
 @pytest.mark.parametrize(
     ("stored", "expected"),
     [
-        *((dtype, np.float32) for dtype in ("<f2", ">f2", "<f4", ">f4", "<f8", ">f8")),
-        *((dtype, np.int32) for dtype in (">i2", "<i4", ">i8")),
+        *((dtype, np.float32) for dtype in ("<f4", ">f4", "<f8", ">f8")),
+        *((dtype, np.int32) for dtype in ("<i4", ">i8")),
+        *((order + kind, kind) for order in "<>" for kind in ("f2", "i2")),
         *((dtype, dtype) for dtype in (np.int8, bfloat16, float8_e5m2)),
     ],
 )
@@ -90,9 +91,34 @@ def test_safetensors_keep_their_format(dtype):
     assert_reads("m.safetensors:w", dtype)
 
 
-def test_half_precision_safetensors_widen():
-    save_file({"w": VALUES.astype(np.float16)}, "m.safetensors")
-    assert_reads("m.safetensors", np.float32)
+@pytest.mark.parametrize("dtype", [np.float16, np.uint8, np.int16, np.uint16, np.uint32])
+def test_safetensors_keep_their_own_type(dtype):
+    array = np.arange(6).reshape(2, 3).astype(dtype)
+    save_file({"w": array}, "m.safetensors")
+    np.testing.assert_array_equal(find_input("m.safetensors").load().array, array, strict=True)
+
+
+def test_fp4_in_safetensors_has_its_first_element_in_the_low_bits():
+    header = json.dumps({"w": {"dtype": "F4", "shape": [2, 2], "data_offsets": [0, 2]}}).encode()
+    Path("m.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + b"\x21\xf5")
+    array = find_input("m.safetensors").load().array
+    assert (array.dtype, array.astype(float).tolist()) == (float4_e2m1fn, [[0.5, 1], [3, -6]])
+
+
+@pytest.mark.parametrize("dtype", [int4, uint4, float4_e2m1fn])
+def test_unnamed_4_bit_arrays_take_their_format_from_the_user(dtype):
+    np.save("a.npy", array := np.array([0, 1, -2, 6]).astype(dtype))
+    np.save("b.npy", VALUES.astype(float8_e4m3fn))
+    name = np.dtype(dtype).name
+    np.testing.assert_array_equal(find_input(f"a.npy:{name}").load().array, array, strict=True)
+    with pytest.raises(Error, match=r"it has a byte of 0x.., so it is not"):
+        find_input(f"b.npy:{name}").load()
+
+
+@pytest.mark.parametrize(("name", "into"), [("f16", "inf"), ("e4m3b11", "NaN"), ("e2m1", "±6")])
+def test_a_cast_says_what_an_overflow_becomes(name, into):
+    np.save("a.npy", np.float32([1, 1e6, -6]))
+    assert f"turns 1 of 3 values into {into};" in find_input(f"a.npy:{name}").load().warning
 
 
 def test_unnamed_fp8_takes_its_format_from_the_user():
@@ -129,7 +155,7 @@ def test_colons_and_capitals_in_paths_and_keys():
         ("", "no such file"),
         (".", "a folder"),
         ("0x4", "empty"),
-        ("4x4:float16", "no dtype 'float16'"),
+        ("4x4:float64", "no dtype 'float64'"),
         ("4x4:f8", "no dtype 'f8'"),
         ("x".join("1" * 70), "70 dimensions"),
         ("99999999x99999999", "needs .* of memory"),
@@ -168,7 +194,7 @@ BAD_FILES = [
     (npy_header("nonsense", (1,)), "damaged"),
     (zipped("a.npy", npy_header("<f4", (10**6, 10**6))), "cut off"),
     (safetensors_header(w=3), "damaged"),
-    (tensor(dtype="F4"), "'F4' values"),
+    (tensor(dtype="F6_E2M3"), "'F6_E2M3' values"),
     (tensor(shape=(2,)), "disagree"),
     (tensor(data_offsets=(-4, 0)), "damaged"),
     (tensor(shape=(10**12,), data_offsets=(0, 4 * 10**12)), "cut off"),

@@ -1,15 +1,17 @@
 import numpy as np
 import pytest
+from safetensors import safe_open
 
 from tpusim.errors import Error
 from tpusim.io.inputs import find_input
 from tpusim.io.outputs import require_writable, save_outputs
-from tpusim.numerics.formats import BOOL, FORMATS
+from tpusim.numerics.formats import BOOL, E2M1, FORMATS
 
 
 def any_bits(fmt):
     """Not contiguous, and with NaNs and subnormals among the values."""
-    raw = np.random.default_rng(0).integers(0, 2 if fmt is BOOL else 256, (32, 64), np.uint8)
+    most = 2 if fmt is BOOL else 16 if fmt.bits == 4 else 256
+    raw = np.random.default_rng(0).integers(0, most, (32, 64), np.uint8)
     return raw.view(fmt.dtype).T
 
 
@@ -39,6 +41,17 @@ def test_several_outputs_read_back(tmp_path, name):
 def test_numpy_opens_every_npy(tmp_path, fmt):
     save_outputs(tmp_path / "y.npy", any_bits(fmt))
     assert np.load(tmp_path / "y.npy").view(fmt.dtype).tobytes() == any_bits(fmt).tobytes()
+
+
+def test_the_library_opens_every_safetensors(tmp_path):
+    arrays = {fmt.name: any_bits(fmt) for fmt in FORMATS} | {"odd": any_bits(E2M1)[:3, :3]}
+    save_outputs(tmp_path / "y.safetensors", arrays)
+    with safe_open(tmp_path / "y.safetensors", "numpy") as file:
+        assert file.get_slice("e2m1").get_dtype() == "F4"
+        for name in ("f32", "f16", "uint32", "int16", "int4", "uint4", "bool"):
+            ours, theirs = (x.astype(np.float32) for x in (arrays[name], file.get_tensor(name)))
+            np.testing.assert_array_equal(ours, theirs)
+    assert_reads_back(f"{tmp_path / 'y.safetensors'}:odd", arrays["odd"])
 
 
 def test_a_failed_write_leaves_the_old_file(tmp_path):

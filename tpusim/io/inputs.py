@@ -81,8 +81,8 @@ def find_input(spec: str, position: int = 0, default: Format | None = None) -> I
         wanted = own or default
         if stored.dtype == UNNAMED_BYTE:
             if wanted is None or wanted not in BYTE_FORMATS:
-                *some, last = (f":{fmt}" for fmt in BYTE_FORMATS)
-                endings = f"{', '.join(some)} or {last}"
+                first, second, *others = (f":{fmt}" for fmt in BYTE_FORMATS)
+                endings = f"{first} or {second} (or {', '.join(others)})"
                 raise Error(f"the file does not name its format; end the input with {endings}")
             stored = replace(stored, dtype=wanted.dtype)
         fmt, own_dtype = (wanted, None) if wanted else (format_of(stored.dtype), stored.dtype)

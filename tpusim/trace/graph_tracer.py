@@ -79,7 +79,8 @@ def _recorded(fn: Program, types: Sequence[Shape], target: Target) -> TracedProg
             returned = fn(*map(Array, inputs))
         results, rebuild = flatten(fn, returned)
         known = all(isinstance(x, _ARRAYS | int | float) for x in results)
-        arrays = any(isinstance(x, _ARRAYS) for x in results) or _runs_only_kernels(returned, region)
+        arrays = any(isinstance(x, _ARRAYS) for x in results)
+        arrays |= _runs_only_kernels(returned, region)
         if not known or not (arrays or any(isinstance(op, ops.Expect) for op in region.walk())):
             problem = f"the program must return arrays that it computes, not {returned!r}"
             hint = "; if it is the body of a kernel, wrap it in tl.kernel" * (returned is None)

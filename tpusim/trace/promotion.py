@@ -11,7 +11,19 @@ from tpusim.ir.builder import active, constant, emit, literal
 from tpusim.ir.source_locations import warn
 from tpusim.ir.types import EmptyError
 from tpusim.numerics import alu
-from tpusim.numerics.formats import BF16, BOOL, F16, F32, INT32, SIGNED, UINT32, UNSIGNED, Format, HostArray, format_of
+from tpusim.numerics.formats import (
+    BF16,
+    BOOL,
+    F16,
+    F32,
+    INT32,
+    SIGNED,
+    UINT32,
+    UNSIGNED,
+    Format,
+    HostArray,
+    format_of,
+)
 from tpusim.trace import captures
 from tpusim.trace.tracer import Array, ArrayLike, DTypeLike, Traced
 from tpusim.trace.widening import held_format
@@ -133,7 +145,7 @@ def _promoted(operands: Sequence[ArrayLike]) -> Format:
 
 
 def integer_format(formats: Collection[Format], numbers: Sequence[int]) -> Format:
-    """The narrowest that holds every value of `formats`. It is int32 if a number lies outside it."""
+    """The narrowest that holds every value of `formats`, or int32 if a number is outside that."""
     integers = [fmt for fmt in formats if fmt is not BOOL]
     if not integers or INT32 in integers:
         return INT32 if integers or numbers else BOOL

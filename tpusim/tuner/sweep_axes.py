@@ -14,7 +14,7 @@ from tpusim.chips.model import FIGURES, Chip
 from tpusim.errors import Error
 from tpusim.ir.types import Shape
 from tpusim.numerics.casts import cast
-from tpusim.numerics.formats import BOOL, INT32, Format, format_of
+from tpusim.numerics.formats import Format, format_of
 from tpusim.runtime.compiled import Argument
 from tpusim.runtime.timing_inputs import holds_indices as holds_indices
 from tpusim.runtime.timing_inputs import may_affect_timing

@@ -18,7 +18,14 @@ from tpusim.numerics.formats import BF16, F16, F32, Format, HostArray
 from tpusim.validator.accumulation import reduction_depth
 from tpusim.validator.dot_bounds import MxuModel
 from tpusim.validator.error_bounds import Arrays
-from tpusim.validator.floats import F32_ROUNDOFF, finite_part, float_info, floats_widened, half_ulp, is_split
+from tpusim.validator.floats import (
+    F32_ROUNDOFF,
+    finite_part,
+    float_info,
+    floats_widened,
+    half_ulp,
+    is_split,
+)
 from tpusim.validator.tolerances import MARGIN
 
 _F32_NOISE = 8 * F32_ROUNDOFF  # covers the ALU's functions, and any comparison that they could flip

@@ -9,7 +9,14 @@ import numpy as np
 
 from tpusim.numerics.casts import SMALLEST_NORMAL, cast, flushed
 from tpusim.numerics.formats import BF16, F32, Format, HostArray
-from tpusim.validator.error_bounds import Interval, accumulated, converted, may_be_zero, unbounded, word_format
+from tpusim.validator.error_bounds import (
+    Interval,
+    accumulated,
+    converted,
+    may_be_zero,
+    unbounded,
+    word_format,
+)
 from tpusim.validator.floats import finite_part, gamma, is_split, overflow_limit, widened
 
 Contraction = Callable[[HostArray, HostArray], HostArray]

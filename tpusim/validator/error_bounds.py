@@ -12,8 +12,26 @@ from typing import Self
 import numpy as np
 
 from tpusim.numerics.casts import SMALLEST_NORMAL, cast
-from tpusim.numerics.formats import BF16, BOOL, E2M1, F32, INT32, UINT32, Format, HostArray, format_of
-from tpusim.validator.floats import OVERFLOW_TO_NAN, finite_abs, float_info, gamma, overflow_limit, rounding_bound, widened
+from tpusim.numerics.formats import (
+    BF16,
+    BOOL,
+    E2M1,
+    F32,
+    INT32,
+    UINT32,
+    Format,
+    HostArray,
+    format_of,
+)
+from tpusim.validator.floats import (
+    OVERFLOW_TO_NAN,
+    finite_abs,
+    float_info,
+    gamma,
+    overflow_limit,
+    rounding_bound,
+    widened,
+)
 
 ArrayFunction = Callable[..., HostArray]
 Axis = int | tuple[int, ...] | None

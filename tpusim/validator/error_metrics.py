@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from tpusim.numerics.formats import BOOL, format_of, HostArray
+from tpusim.numerics.formats import BOOL, HostArray, format_of
 from tpusim.validator.floats import finite_abs
 
 PERCENTILES = (50, 90, 99, 99.9, 100)

@@ -107,7 +107,8 @@ class _Core:
             case ops.Load():
                 view = self._view(op.windows[0]).reshape(op.result.type.shape)
                 buffer = op.windows[0].buffer
-                return [view if buffer.role == "input" and buffer not in self.written else view.copy()]
+                is_fixed = buffer.role == "input" and buffer not in self.written
+                return [view if is_fixed else view.copy()]
             case ops.Store():
                 view = self._view(op.windows[0])
                 view[...] = np.reshape(operands[0], view.shape)

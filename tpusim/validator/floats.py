@@ -6,7 +6,17 @@ import ml_dtypes
 import numpy as np
 
 from tpusim.numerics.casts import SMALLEST_NORMAL
-from tpusim.numerics.formats import BF16, BOOL, E4M3, E4M3B11, F32, HOLDS_EXACTLY, Format, HostArray, format_of
+from tpusim.numerics.formats import (
+    BF16,
+    BOOL,
+    E4M3,
+    E4M3B11,
+    F32,
+    HOLDS_EXACTLY,
+    Format,
+    HostArray,
+    format_of,
+)
 
 F32_ROUNDOFF = 2.0**-24
 OVERFLOW_TO_NAN = (E4M3, E4M3B11)  # they have no infinity

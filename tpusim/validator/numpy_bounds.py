@@ -60,7 +60,7 @@ def promoted(*operands: Interval | ArrayLike) -> list[Interval]:
         floats = {fmt for fmt in strong if fmt.is_float}
         fmt = floats.pop() if len(floats) == 1 else F32
     elif WRAPS.get() or UINT32 in formats:
-        own = {_format(x) for x, given in zip(arrays, operands, strict=True) if type(given) is not int}
+        own = {_format(x) for x, y in zip(arrays, operands, strict=True) if type(y) is not int}
         fmt = integer_format(own, [x for x in operands if type(x) is int])
     else:
         fmt = formats.pop() if len(formats) == 1 else INT32

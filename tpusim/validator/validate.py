@@ -16,6 +16,7 @@ from tpusim.engines.fast.anomaly_counter import AnomalyCounter, Tally
 from tpusim.errors import Error
 from tpusim.importers.program_files import LoadedProgram
 from tpusim.ir import Op, Region, Shape, Trait, ops
+from tpusim.ir.source_locations import collected_warnings
 from tpusim.numerics.formats import BOOL, HostArray, format_of
 from tpusim.report import numerics
 from tpusim.runtime.compiled import Compiled, compile_for
@@ -25,14 +26,13 @@ from tpusim.runtime.result import Result
 from tpusim.runtime.run import execute, result_of
 from tpusim.trace.arguments import Program, admit_arguments, flat_program, flatten, has_own_types
 from tpusim.trace.context import setting
-from tpusim.validator.numpy_bounds import WRAPS
-from tpusim.ir.source_locations import collected_warnings
 from tpusim.trace.graph_tracer import trace
 from tpusim.validator.accumulation import all_ops, dot_inputs_of, sum_depth
 from tpusim.validator.differential import DifferentialTest
 from tpusim.validator.dot_bounds import PRECISIONS, MxuModel
 from tpusim.validator.float64_interpreter import Float64Interpreter
 from tpusim.validator.graph_checks import check_function, check_graph, check_op, severity
+from tpusim.validator.numpy_bounds import WRAPS
 from tpusim.validator.references import Reference
 from tpusim.validator.user_functions import user_function, with_flat_results
 from tpusim.validator.verdict import Verdict, check_outputs

@@ -8,14 +8,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tpusim.numerics.formats import E4M3, Format, HostArray, format_of
+from tpusim.numerics.formats import Format, HostArray, format_of
 from tpusim.validator import error_metrics as metrics
 from tpusim.validator.accumulation import has_narrow_sums
 from tpusim.validator.differential import BlackBox, Bounds, DifferentialTest
 from tpusim.validator.dot_bounds import MxuModel
-from tpusim.validator.error_bounds import saturated, Arrays, Interval, Intervals
+from tpusim.validator.error_bounds import Arrays, Interval, Intervals, saturated
 from tpusim.validator.float64_interpreter import Float64Interpreter
-from tpusim.validator.floats import OVERFLOW_TO_NAN, finite_part, float_info, overflow_limit, rounding_bound, widened
+from tpusim.validator.floats import (
+    OVERFLOW_TO_NAN,
+    finite_part,
+    float_info,
+    overflow_limit,
+    rounding_bound,
+    widened,
+)
 from tpusim.validator.references import Reference, ReferenceResults
 from tpusim.validator.tolerances import WorstError
 

@@ -79,7 +79,7 @@ def _elements(attribute: ir.DenseElementsAttr) -> HostArray:
         array = np.asarray(memoryview(attribute))  # type: ignore[arg-type]
         array = admit(np.array(array.flat[0] if attribute.is_splat else array))
         return np.broadcast_to(array, shape)
-    # The bindings give no buffer of the narrow floats or of 4-bit integers, but MLIR prints them exactly.
+    # The bindings give no buffer of the other types, but MLIR prints them exactly.
     text = str(attribute)
     text = text[len("dense<") : text.index(">")]
     if text.startswith('"'):

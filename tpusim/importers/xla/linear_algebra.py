@@ -37,7 +37,8 @@ def cholesky(a: Array, *, lower: bool) -> Array:
         column = column / np.sqrt(_line(column, at, -2))
         return where(columns == at, column, where(columns > at, x - column * column.mT, x))
 
-    x = np.tril(control_flow.fori_loop(0, a.shape[-1], eliminate, (a if lower else a.mT).astype(F32)))
+    x = (a if lower else a.mT).astype(F32)
+    x = as_array(np.tril(control_flow.fori_loop(0, a.shape[-1], eliminate, x)))
     return as_array(x if lower else x.mT, a.dtype)
 
 

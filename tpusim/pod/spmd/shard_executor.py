@@ -8,12 +8,12 @@ import numpy as np
 
 from tpusim.ir import Region, Shape, Value
 from tpusim.ir.printer import region_text
-from tpusim.runtime.timing_inputs import holds_indices
 from tpusim.numerics.casts import cast
-from tpusim.numerics.formats import INT32, HostArray
+from tpusim.numerics.formats import HostArray
 from tpusim.pod.spmd.collective_order import Segment, Step
 from tpusim.pod.spmd.partition_specs import Mesh
 from tpusim.pod.spmd.spmd_ops import Collective, Permute
+from tpusim.runtime.timing_inputs import holds_indices
 
 MAX_COMPUTING_CHIPS = 256
 

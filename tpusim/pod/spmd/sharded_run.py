@@ -14,7 +14,7 @@ from tpusim.errors import Error, format_bytes
 from tpusim.ir import Op, Region, Shape, ops
 from tpusim.ir.builder import inline
 from tpusim.ir.printer import region_text
-from tpusim.numerics.formats import INT32, HostArray
+from tpusim.numerics.formats import HostArray
 from tpusim.pod.fabric import Fabric
 from tpusim.pod.ici.link_faults import Link, SlowLinks, with_faults
 from tpusim.pod.ici.topology import Topology, compact_shape, make_slice
@@ -27,10 +27,10 @@ from tpusim.pod.spmd.shard_executor import MAX_COMPUTING_CHIPS, Cost, ShardExecu
 from tpusim.pod.spmd.sharded_result import Run
 from tpusim.pod.task_timeline import length
 from tpusim.runtime.options import check_options
+from tpusim.runtime.timing_inputs import holds_indices
 from tpusim.trace.arguments import Program, admit_arguments, flat_program
 from tpusim.trace.context import setting
 from tpusim.trace.graph_tracer import trace
-from tpusim.runtime.timing_inputs import holds_indices
 from tpusim.trace.tracer import Array
 
 

@@ -12,12 +12,12 @@ from tpusim.compiler.graph.fusion.epilogues import is_cheap
 from tpusim.compiler.graph.tiling.step_plan import Plan, least_plans, least_sizes
 from tpusim.compiler.graph.tiling.tile_rules import TILE_RULES
 from tpusim.compiler.graph.tiling.tiles import (
-    operand_bytes,
     Step,
     Tile,
     Untileable,
     fits_vmem,
     max_vregs,
+    operand_bytes,
     vregs_of,
 )
 from tpusim.ir import Op, Value, ops

@@ -70,9 +70,13 @@ class Rewriter:
         self._producers[op.result] = op
         converts = isinstance(op, ops.Convert)
         widens = converts and keeps_words(op.operands[0].type.format, op.result.type.format)
-        passes = widens or op.has(Trait.DATA_MOVEMENT) or (
-            op.has(Trait.KEEPS_SUBNORMALS)
-            and op.operands[0].type.format is op.result.type.format is F32
+        passes = (
+            widens
+            or op.has(Trait.DATA_MOVEMENT)
+            or (
+                op.has(Trait.KEEPS_SUBNORMALS)
+                and op.operands[0].type.format is op.result.type.format is F32
+            )
         )
         if all(map(self.is_rounded, op.operands)) if passes else op.has(Trait.ROUNDS):
             self._rounded.add(op.result)

@@ -1,4 +1,4 @@
-"""Arithmetic that NumPy does in a dtype that the machine lacks warns, and other uses do not."""
+"""Arithmetic that NumPy does in uint64, which the machine lacks, warns, and other uses do not."""
 
 import warnings
 
@@ -9,7 +9,6 @@ import tpusim
 from tpusim import nn
 from tpusim.ir import source_locations
 
-DTYPES = ["uint8", "int16", "uint16", "uint32", "uint64"]
 TABLE = np.arange(512, dtype=np.float32).reshape(256, 2)
 
 
@@ -46,19 +45,19 @@ def forget_earlier_warnings():
     source_locations._warned.clear()
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("name", MAY_WRAP)
-def test_arithmetic_that_may_wrap_warns_with_its_line(name, dtype):
-    x = np.array([[200, 100], [3, 0]], dtype)
+def test_arithmetic_that_may_wrap_warns_with_its_line(name):
+    x = np.array([[200, 100], [3, 0]], np.uint64)
     with pytest.warns(
-        UserWarning, match=rf"test_widened_dtypes\.py:\d+: NumPy computes this in {dtype}"
+        UserWarning, match=r"test_uint64_tracking\.py:\d+: NumPy computes this in uint64"
     ):
         tpusim.compile(lambda tree: MAY_WRAP[name](tree["x"]), {"x": x})
 
 
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint64])
 @pytest.mark.parametrize("name", EXACT)
-def test_other_uses_are_silent_and_right(name):
-    x = np.array([[200, 100], [3, 0]], np.uint8)
+def test_other_uses_are_silent_and_right(name, dtype):
+    x = np.array([[200, 100], [3, 0]], dtype)
     with warnings.catch_warnings(action="error"):
         found = tpusim.run(EXACT[name], x).output
     np.testing.assert_allclose(found, EXACT[name](x), rtol=1e-6)
