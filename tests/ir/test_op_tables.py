@@ -14,7 +14,7 @@ IN_GRAPHS = ALL - set(ops.having(Trait.KERNEL_ONLY))
 IN_KERNELS = ALL - set(ops.having(Trait.GRAPH_ONLY))
 # The host, or an interpreter, carries these out itself.
 CONTROL = {op for op in ALL if op.region_titles} | {ops.KernelCall, ops.Expect}
-GIVEN = {ops.Constant, ops.Literal}
+GIVEN = {ops.Constant, ops.Literal, ops.Empty}
 OWN_KERNEL = {*ops.having(Trait.INDIRECT), ops.Lookup}
 # `legalize` rewrites these as Alu, Widen and MxuPass.
 LEGALIZED = {*ops.having(Trait.ELEMENTWISE), ops.Dot}
@@ -42,7 +42,8 @@ def test_a_table_has_every_op_that_can_reach_it(table):
 
 def test_every_function_of_the_alu_is_an_op_or_a_step_of_one():
     names = {entry.name for entry in alu.FUNCTIONS if not entry.name.startswith("to_")}
-    assert names - {"select", "copy", "logical_or"} == set(ops.UFUNCS)
+    steps = {"select", "copy", "logical_or", "encode", "decode", "pack", "pack_bf16", "random"}
+    assert names - steps == set(ops.UFUNCS)
 
 
 @pytest.mark.parametrize("op", ops.having(Trait.ANY_LAYOUT), ids=lambda op: op.opcode)

@@ -68,7 +68,7 @@ def test_integers_on_the_machine(name, dtype, engine):
 @pytest.mark.parametrize("dtype", [*NIBBLES, *FLOATS, np.uint32])
 def test_each_format_keeps_its_type_on_the_machine(dtype, engine):
     def program(x, y):
-        return x + y, x * y, np.maximum(x, y), x.T, x < y, x.astype(np.float32)
+        return x + y, x * y, np.where(x > y, x, y), x.T, x < y, x.astype(np.float32)
 
     x, y = drawn(dtype), drawn(dtype, seed=1)
     found = tpusim.run(program, x, y, engine=engine).output
@@ -165,7 +165,7 @@ def test_graph_text_keeps_literals(dtype, size):
 
 def test_4_bit_arrays_take_half_a_byte_of_hbm():
     def moved(dtype):
-        return tpusim.run(np.negative, tpusim.Shape((512, 1024), dtype)).hbm_bytes
+        return tpusim.run(np.negative, tpusim.Shape((512, 1024), dtype)).traffic["hbm_read"]
 
     assert moved("int4") == moved("e2m1") == moved("int8") // 2
 

@@ -94,7 +94,7 @@ def _mxu_cycles(op: Op, step: Step, chip: Chip) -> float:
     (count, m, k, n), size = step.dots, chip.mxu_size
     if not count:
         return 0
-    streaming = m / min(chip.rows_per_cycle(x.type.format) for x in op.operands)
+    streaming = m / chip.rows_per_cycle(*(x.type.format for x in op.operands))
     loading = min(k, size) * min(n, size) / chip.mxu_weights_per_cycle
     jobs = count * ceil_div(k, size) * ceil_div(n, size)
     rounds = min(
