@@ -123,3 +123,13 @@ def test_scalars_and_squeezed_last_dimensions():
     scaled, total = assert_engines_agree(kernel, 1, 3.0, column).output
     np.testing.assert_array_equal(scaled, 3 * column)
     assert total.shape == () and total == 6
+
+
+def test_timing_computes_only_the_inputs_that_control_a_kernel():
+    def program(steps, x):
+        return first_blocks(steps + 1, np.zeros_like(x) + steps)
+
+    huge = tpusim.Shape((1 << 22, 128), "f32")  # 2 GiB
+    compiled = tpusim.compile(program, 1, huge)
+    assert max(value.type.size for value in compiled._control_dependent) == 1
+    assert tpusim.run(program, 1, huge).kernels[-1].grid == (2,)

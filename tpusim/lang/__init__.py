@@ -9,6 +9,7 @@ from tpusim.lang.copies import (
     sync_copy,
 )
 from tpusim.lang.primitives import (
+    bitcast,
     cdiv,
     debug_print,
     erf,
@@ -50,6 +51,7 @@ __all__ = [
     "Ref",
     "SemaphoreType",
     "async_copy",
+    "bitcast",
     "cdiv",
     "cond",
     "debug_print",

@@ -61,8 +61,8 @@ def test_blocks_of_keys():
         out_ref[...] = jax.random.bits(key_ref[...], out_ref.shape).astype(np.float32)
 
     def function(seed):
-        spec = pl.BlockSpec((None,), lambda i: (i,), memory_space=pltpu.SMEM)
-        keys = jax.random.split(jax.random.key(seed), 4)
+        spec = pl.BlockSpec((None, None), lambda i: (i, 0), memory_space=pltpu.SMEM)
+        keys = jax.random.split(jax.random.key(seed), 4)[:, None]
         return pl.pallas_call(body, X, grid=4, in_specs=[spec], out_specs=ROWS)(keys)
 
     expected = [jax.random.bits(key, (8, 128)) for key in jax.random.split(jax.random.key(3), 4)]
@@ -77,7 +77,8 @@ def test_a_kernel_makes_its_own_refs():
         count[...] += 1
         out_ref[...] = doubled[...] + jax.freeze(count)
 
-    np.testing.assert_array_equal(output(pl.pallas_call(body, X), X), 2 * X + 2)
+    with pytest.warns(tpusim.PortabilityWarning, match="new_ref"):
+        np.testing.assert_array_equal(output(pl.pallas_call(body, X), X), 2 * X + 2)
 
 
 def add_core_index(x_ref, out_ref):

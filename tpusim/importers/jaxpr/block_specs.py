@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from jax.core import ShapedArray
 from jax.experimental import pallas as pl
 
 from tpusim import lang as tl
@@ -18,7 +19,9 @@ from tpusim.trace.tracer import Array
 KEY_WORDS = 2  # in memory, they are a last dimension
 
 
-def operand_space(aval: AbstractRef) -> MemorySpace:
+def operand_space(aval: AbstractRef | ShapedArray) -> MemorySpace:
+    if not isinstance(aval, AbstractRef):  # a scalar that the body captures
+        return tl.SMEM
     if "semaphore" in str(aval.memory_space) or "sem" in aval.dtype.name:
         raise unsupported(
             "a semaphore that passes between kernels",
@@ -58,8 +61,16 @@ def block_spec(
             lows = [(index, getattr(size, "padding", (0,))[0]) for index, size in pairs]
             return [index - low if low else index for index, low in lows] + [0] * len(words)
 
-    buffers = tl.Buffered(mode.buffer_count, revisit=revisit)
+    buffers = tl.Buffered(1 if _is_only_block(mapping) else mode.buffer_count, revisit=revisit)
     return tl.BlockSpec(shape, index_map, memory_space=space, pipeline_mode=buffers)
+
+
+def _is_only_block(mapping: BlockMapping) -> bool:
+    """Whether the block covers its array, so that its index cannot change."""
+    return all(
+        not isinstance(size, pl.Element) and getattr(size, "block_size", 1) >= length
+        for size, length in zip(mapping.block_shape, mapping.array_aval.shape, strict=True)
+    )
 
 
 def _block_shape(mapping: BlockMapping) -> list[int | tl.Element | None]:

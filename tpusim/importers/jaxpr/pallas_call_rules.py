@@ -26,7 +26,7 @@ from tpusim.importers.jaxpr.jax_internals import (
 from tpusim.importers.jaxpr.parameters import require_known_fields
 from tpusim.importers.jaxpr.ref_rules import as_declared, scratch_for, stored_type
 from tpusim.importers.jaxpr.translator import Traits, Translator, rules, unsupported
-from tpusim.importers.jaxpr.values import Key, is_key, unpack_keys
+from tpusim.importers.jaxpr.values import JaxValue, Key, cast_to_aval, is_key, unpack_keys
 from tpusim.importers.xla.signed_zeros import with_ordered_zeros
 from tpusim.ir import Kernel, Region, Shape
 from tpusim.ir.builder import active, sourced_from
@@ -181,8 +181,12 @@ def _stored_type(aval: ShapedArray, space: MemorySpace) -> Shape:
     )
 
 
-def _as_declared(ref: tl.Ref, aval: AbstractRef) -> tl.Ref | Key[tl.Ref]:
-    return Key(ref.at[..., 0], ref.at[..., 1]) if is_key(aval.dtype) else as_declared(ref, aval)
+def _as_declared(ref: tl.Ref, aval: AbstractRef | ShapedArray) -> JaxValue:
+    """What the jaxpr takes: a ref or, for a scalar that the body captures, its value."""
+    parts = Key(ref.at[..., 0], ref.at[..., 1]) if is_key(aval.dtype) else [as_declared(ref, aval)]
+    found = [part if isinstance(aval, AbstractRef) else part[...] for part in parts]
+    declared = Key(*found) if is_key(aval.dtype) else found[0]
+    return declared if isinstance(aval, AbstractRef) else cast_to_aval(declared, aval)
 
 
 def _writable(ref: tl.Ref, plan: _Plan) -> tl.Ref:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from jax._src.core import extend_axis_env_nd, internal_mutable_array_effect  # noqa: TID251
 from jax._src.state.discharge import discharge_state  # noqa: TID251
+from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, Jaxpr
 
 from tpusim import lang as tl
@@ -15,7 +16,9 @@ from tpusim.importers.jaxpr import ref_rules
 from tpusim.importers.jaxpr.jax_internals import AbstractRef, JaxprEqnContext
 from tpusim.importers.jaxpr.mesh_rules import device_axes
 from tpusim.importers.jaxpr.translator import Traits, Translator, rules
-from tpusim.importers.jaxpr.values import JaxValue, zeros
+from tpusim.importers.jaxpr.values import JaxValue, format_for
+from tpusim.ir import Shape, ops
+from tpusim.ir.builder import emit
 from tpusim.trace.tracer import Array
 
 
@@ -37,7 +40,11 @@ def run_state(
     with context.manager, extend_axis_env_nd(device_axes(context).items()):
         pure = discharge_state(ClosedJaxpr(jaxpr, ()))
     given, states = iter(operands), zip(is_initialized, pure.in_avals, strict=True)
-    return translator.run(pure, [next(given) if is_set else zeros(aval) for is_set, aval in states])
+    return translator.run(pure, [next(given) if is_set else _empty(x) for is_set, x in states])
+
+
+def _empty(aval: ShapedArray) -> Array:
+    return Array(emit(ops.Empty(type=Shape(aval.shape, format_for(aval)))))
 
 
 def empty_ref(
