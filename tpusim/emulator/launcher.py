@@ -33,7 +33,8 @@ class Launcher:
                 for x, aval in zip(arrays, avals, strict=True)
             ]
             results = primitive.bind(*operands, **{**parameters, "interpret": False})
-            return [jax.random.key_data(x) if is_key(x.dtype) else x for x in results]
+            stored = [jax.random.key_data(x) if is_key(x.dtype) else x for x in results]
+            return stored or [jax.numpy.int32(0)]  # a program must return something
 
         self._program, self._options = from_jax(call), options
         zeros = [np.broadcast_to(np.zeros((), x.dtype), x.shape) for x in map(as_stored, avals)]

@@ -69,7 +69,7 @@ class _Callback:
             raise
         for log in _logs[-1:]:
             log.append(result)
-        pairs = zip(result.output, self._results, strict=True)
+        pairs = zip(result.output, self._results, strict=False)
         return [np.asarray(x, aval.dtype) for x, aval in pairs]
 
 

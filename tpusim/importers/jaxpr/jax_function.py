@@ -1,7 +1,6 @@
 """Calls a JAX function: on traced arrays by way of its jaxpr, and on plain ones as it is."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import jax
@@ -12,12 +11,13 @@ from jax.extend.core import ClosedJaxpr
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from tpusim.errors import Error
-from tpusim.importers.jaxpr.dtype_warnings import needs_stand_ins, warn_of_64_bits
+from tpusim.importers.jaxpr.dtype_warnings import warn_of_64_bits
 from tpusim.importers.jaxpr.pytrees import TypedLeaf
 from tpusim.importers.jaxpr.rule_table import TRANSLATOR
 from tpusim.importers.jaxpr.source_info import raised_at
+from tpusim.importers.jaxpr.state_rules import without_refs
 from tpusim.importers.jaxpr.tpu_device import on_chip
-from tpusim.importers.jaxpr.values import STAND_INS, Key, is_empty, is_key, unpack_keys
+from tpusim.importers.jaxpr.values import Key, is_empty, is_key, unpack_keys
 from tpusim.importers.xla.signed_zeros import with_ordered_zeros
 from tpusim.ir.builder import sourced_from
 from tpusim.ir.source_locations import located, user_source
@@ -47,11 +47,6 @@ def trace(fn: Callable[..., Any], args: tuple[object, ...], keywords: dict[str, 
     inputs = [x if isinstance(x, TypedLeaf) else TypedLeaf(x, x.dtype) for x in traced.values()]
     jaxpr, returned = _jaxpr_of(of_leaves, list(map(_type_of, inputs)))
     caller = user_source()
-    if needs_stand_ins(jaxpr.jaxpr, caller):
-        inputs = [
-            replace(x, dtype=x.array.dtype) if x.dtype.name in STAND_INS else x for x in inputs
-        ]
-        jaxpr, returned = _jaxpr_of(of_leaves, list(map(_type_of, inputs)))
     warn_of_64_bits(jaxpr.jaxpr, caller)
 
     def translated(*arrays: Array) -> list[DuckArray]:
@@ -72,6 +67,7 @@ def _jaxpr_of(fn: Callable[..., Any], types: list[jax.ShapeDtypeStruct]) -> tupl
     try:
         with on_chip():
             closed, returned = jax.make_jaxpr(fn, return_shape=True)(*types)
+            closed = without_refs(closed)
     except Error:
         raise
     except Exception as error:
@@ -88,5 +84,4 @@ def _type_of(leaf: TypedLeaf) -> jax.ShapeDtypeStruct:
 
 
 def _typed(result: Array, aval: ShapedArray) -> Array | TypedLeaf:
-    is_plain = not is_key(aval.dtype) and aval.dtype != np.uint32
-    return result if is_plain else TypedLeaf(result, aval.dtype)
+    return TypedLeaf(result, aval.dtype) if is_key(aval.dtype) else result

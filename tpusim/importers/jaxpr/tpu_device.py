@@ -130,6 +130,11 @@ def _devices(_: Target, original: Callable[..., object], *args: object, **keywor
     return original(*args, **{name: x for name, x in keywords.items() if x != "tpu"})
 
 
+def _tpu_branch(_: Target, original: Callable[..., Any], *args: object, **branches: Any) -> Any:
+    branch = branches.get("tpu") or branches.get("default")
+    return branch(*args) if branch else original(*args, **branches)
+
+
 _hook_attribute(xla_client.Client, "platform", lambda *_: "tpu")
 _hook_attribute(jax.Device, "platform", lambda *_: "tpu")
 _hook_attribute(jax.Device, "device_kind", lambda target, _: device_kind(target.chip))
@@ -139,6 +144,7 @@ _hook_attribute(jax.Device, "core_on_chip", lambda *_: 0)
 _hook_function(jax, "default_backend", lambda *_: "tpu")
 for _name in ("devices", "local_devices", "device_count", "local_device_count"):
     _hook_function(jax, _name, _devices)
+_hook_function(jax.lax, "platform_dependent", _tpu_branch)
 _hook_function(pltpu, "create_tensorcore_mesh", _core_mesh)
 _hook_function(tpu_info, "get_device_kind", lambda target, _: device_kind(target.chip))
 _hook_function(tpu_info, "get_num_device_cores", lambda target, _: target.cores)
