@@ -205,7 +205,7 @@ def test_a_kernel_with_no_results_runs_for_its_effects(capsys):
     call = pl.pallas_call(body, (), in_specs=[pl.BlockSpec(memory_space=pltpu.SMEM)])
     with tpusim.emulate() as emulation:
         jax.jit(call)(np.int32([7]))
-    assert len(emulation.results) == 1
+    assert len(emulation.results) == 1 and str(emulation.results[0])
     assert "n is 7" in capsys.readouterr().out
 
 

@@ -22,7 +22,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from tpusim.emulator.launcher import Launcher, as_stored
-from tpusim.importers.jaxpr.jax_function import INTERPRETING
+from tpusim.importers.jaxpr.pallas_interpreter import INTERPRETING
 from tpusim.importers.jaxpr.tpu_device import CHIP_IN_USE
 from tpusim.numerics.formats import HostArray
 from tpusim.runtime.options import Options

@@ -53,6 +53,7 @@ def _row(op: Op, lowered: Lowered, reads: tuple[int, ...]) -> OpRow:
         name, members = op.kernel.name, ()
     else:
         name, members = op.opcode, (op.opcode,)
-    results, (space, *_) = tuple(str(x.type) for x in op.results), lowered.plan.spaces(op.results)
+    results = tuple(str(x.type) for x in op.results)
+    memory = next((space.name for space in lowered.plan.spaces(op.results)), "")
     source = str(op.source or "")
-    return OpRow(name, source, members, results, space.name, reads, lowered.reasons.get(op, ""))
+    return OpRow(name, source, members, results, memory, reads, lowered.reasons.get(op, ""))

@@ -18,7 +18,7 @@ def check_interpreted(
     The interpreter rounds as a CPU does, so it can only vouch for the program's formula. The
     machine's outputs are held to that formula in float64.
     """
-    from tpusim.importers.jaxpr.interpreter_gaps import first_gap
+    from tpusim.importers.jaxpr.pallas_interpreter import first_gap
 
     program = test.program
     with setting(TARGET, options.target):

@@ -6,12 +6,12 @@ from typing import Any
 import jax
 import numpy as np
 from jax.core import ShapedArray
-from jax.experimental.pallas import tpu as pltpu
 from jax.extend.core import ClosedJaxpr
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from tpusim.errors import Error
 from tpusim.importers.jaxpr.dtype_warnings import warn_of_64_bits
+from tpusim.importers.jaxpr.pallas_interpreter import interpreting
 from tpusim.importers.jaxpr.pytrees import TypedLeaf
 from tpusim.importers.jaxpr.rule_table import TRANSLATOR
 from tpusim.importers.jaxpr.source_info import raised_at
@@ -23,14 +23,11 @@ from tpusim.ir.builder import sourced_from
 from tpusim.ir.source_locations import located, user_source
 from tpusim.trace.tracer import Array, DuckArray
 
-# Whether kernels go to Pallas' interpreter, even inside `emulate`.
-INTERPRETING = jax.make_user_context(False)
-
 
 def interpret(fn: Callable[..., Any], args: tuple[object, ...], keywords: dict[str, object]) -> Any:
     # On NumPy arrays, `x.sum()` and `x @ w` would be computed by NumPy.
     args = jax.tree.map(lambda x: jax.numpy.asarray(x) if isinstance(x, np.ndarray) else x, args)
-    with pltpu.force_tpu_interpret_mode(), INTERPRETING(True), on_chip():
+    with interpreting(), on_chip():
         return fn(*args, **keywords)
 
 

@@ -25,8 +25,6 @@ CHIP_IN_USE = jax.make_user_context(None)
 
 # The parts of JAX that ask about the device on behalf of a kernel or of a test.
 _ASKERS = ("jax._src.pallas.", "jax._src.test_util", "jax._src.public_test_util")
-_KINDS = {"v4i": "TPU v4 lite", "v5e": "TPU v5 lite", "v5p": "TPU v5", "v6e": "TPU v6 lite"}
-_KINDS |= {"v2": "TPU v2", "v3": "TPU v3", "v4": "TPU v4", "v7": "TPU7x", "8i": "TPU8i"}
 
 
 def on_chip() -> AbstractContextManager[None]:
@@ -37,7 +35,9 @@ def on_chip() -> AbstractContextManager[None]:
 
 
 def device_kind(chip: Chip) -> str:
-    return getattr(chip, "device_kind", "") or _KINDS.get(chip.name, "TPU v5 lite")
+    """A chip that JAX does not know, such as v1, passes for a v5e."""
+    is_known = tpu_info.chip_version_from_device_kind(chip.device_kind)
+    return chip.device_kind if is_known else chips.chip("v5e").device_kind
 
 
 def _described(real: pltpu.TpuInfo, chip: Chip) -> pltpu.TpuInfo:
