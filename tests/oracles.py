@@ -3,6 +3,7 @@
 import math
 from fractions import Fraction
 
+import ml_dtypes
 import numpy as np
 
 
@@ -51,3 +52,17 @@ def exact_dot(a, b, pass_rows):
             out[i, j] = total
     out.view(np.int32)[np.isnan(out)] = 0x7FC00000
     return out
+
+
+def bitcast_rows(x, dtype):
+    """Down each column, the elements' bits are one string, lowest first, that is cut anew."""
+    dtype = np.dtype(dtype)
+    old, new = (_width(kind) for kind in (x.dtype, dtype))
+    columns = np.ascontiguousarray(x.swapaxes(-1, -2))
+    string = np.unpackbits(columns[..., None].view(np.uint8), -1, old, "little")
+    elements = np.packbits(string.reshape(*columns.shape[:-1], -1, new), -1, "little")
+    return np.ascontiguousarray(elements.view(dtype)[..., 0].swapaxes(-1, -2))
+
+
+def _width(dtype):
+    return (ml_dtypes.iinfo if "int" in dtype.name else ml_dtypes.finfo)(dtype).bits

@@ -46,13 +46,22 @@ def chips(draw, sizes=(5, 8, 16, 32, 48, 100, 128, 160, 256)):
 def random_array(shape, dtype, seed=0, *, special=False):
     """With `special`, a few elements are zeros, subnormals, huge, infinite or NaN."""
     rng = np.random.default_rng(seed)
-    if dtype in ("int8", "int32"):
-        return rng.integers(-128, 128, shape).astype(dtype)
+    if "int" in str(dtype):
+        return rng.integers(-128, 128, shape).astype(tpusim.Shape(1, dtype).dtype)
     values = rng.standard_normal(shape) * 2.0 ** rng.integers(-4, 4, shape)
     if special:
         odd = [0.0, -0.0, 1e-40, -1e-30, 3e38, -1e25, np.inf, -np.inf, np.nan]
         values.flat[rng.integers(0, values.size, 4)] = rng.choice(odd, 4)
     return tpusim.cast(values, dtype)
+
+
+def random_bits(shape, fmt, seed=0):
+    """Any bit patterns, so subnormals and NaNs of every kind too."""
+    return (
+        np.random.default_rng(seed)
+        .integers(0, 2**fmt.bits, shape, f"u{fmt.itemsize}")
+        .view(fmt.dtype)
+    )
 
 
 def bits(array):

@@ -9,7 +9,7 @@ import pytest
 from tpusim.errors import Error
 from tpusim.numerics import casts
 from tpusim.numerics.casts import admit, cast
-from tpusim.numerics.formats import FORMATS, format_of
+from tpusim.numerics.formats import BOOL, E4M3, E4M3B11, FORMATS, UINT32, format_of
 
 F32_MAX = float(np.finfo(np.float32).max)
 BF16_MAX = (2 - 2**-7) * 2.0**127
@@ -37,7 +37,22 @@ pytestmark = pytest.mark.filterwarnings("error")
         (2.0**-16, "e5m2", 2.0**-16, 2.0**-16),
         (2.0**-149, "f32", 2.0**-149, 2.0**-149),
         (1e300, "f32", inf, F32_MAX),
-        (-nan, "f32", nan, nan),
+        (-nan, "f32", -nan, -nan),
+        (65519.0, "f16", 65504.0, 65504.0),
+        (65520.0, "f16", inf, 65504.0),
+        (1.5 * 2.0**-24, "f16", 2.0**-23, 2.0**-23),
+        (31.0, "e4m3b11", nan, 30.0),
+        (-0.0, "e4m3b11", 0.0, 0.0),
+        (-inf, "e2m1", -6.0, -6.0),
+        (2.5, "e2m1", 2.0, 2.0),
+        (2.0**32 - 256, "uint32", 2**32 - 256, 2**32 - 256),
+        (inf, "uint32", 2**32 - 1, 2**32 - 1),
+        (-1.0, "uint32", 0, 0),
+        (-1, "uint32", 2**32 - 1, 0),
+        (np.uint32(2**32 - 1), "int32", -1, 2**31 - 1),
+        (np.uint32(2**32 - 1), "f32", 2.0**32, 2.0**32),
+        (-1.0, "uint8", 255, 0),
+        (9, "int4", -7, 7),
         (-2.9, "int32", -2, -2),
         (2.0**31 - 128, "int32", 2**31 - 128, 2**31 - 128),
         (2.0**31, "int32", 2**31 - 1, 2**31 - 1),
@@ -67,12 +82,22 @@ def test_edge_values(value, dtype, plain, saturated):
 @pytest.mark.parametrize("source", FORMATS, ids=str)
 @pytest.mark.parametrize("target", FORMATS, ids=str)
 def test_every_pair_of_formats(source, target):
-    array = np.random.default_rng(0).uniform(-100, 100, (3, 1500)).astype(source.dtype)
-    array[0, :9] = 0
+    numbers = np.random.default_rng(0).uniform(-100, 100, (3, 1500))
+    numbers[0, :9] = 0
+    numbers = numbers.clip(-30, 30) if source is E4M3B11 else numbers  # it overflows to NaN
+    array = (numbers if source.is_float else numbers.astype(np.int64)).astype(source.dtype)
+    exact = array.astype(np.float64)
+    if not target.is_float and target is not BOOL:
+        exact = exact.clip(0) if source.is_float and target is UINT32 else exact
+        exact = exact.astype(np.int64)
+    with np.errstate(over="ignore"):
+        expected = (exact.astype(np.float32) if target.is_float else exact).astype(target.dtype)
+    if target is E4M3:
+        expected[np.isnan(expected)] = nan  # an overflow has no sign
     result = cast(array, target.dtype)
     assert result.dtype == target.dtype
     assert not np.shares_memory(result, array)
-    assert result.tobytes() == array.astype(np.float32).astype(target.dtype).tobytes()
+    assert result.tobytes() == expected.tobytes()
 
 
 @pytest.mark.parametrize("shape", [(1000,), (37, 29), (2, 3, 250), (1, 1000), (1000, 1), (0, 5)])
@@ -112,7 +137,7 @@ def test_admit_copies_only_what_it_must_convert(fmt):
         assert result.tobytes() == array.tobytes()
 
 
-@pytest.mark.parametrize("dtype", ["f2", "f8", ">f8", np.longdouble, "u1", "i2", "u4", ">i8", "u8"])
+@pytest.mark.parametrize("dtype", ["f8", ">f8", np.longdouble, ">i8", "u8"])
 def test_admit_narrows_to_32_bits(dtype):
     result = admit(np.array(7, dtype))
     assert (result.shape, result.item()) == ((), 7)

@@ -7,15 +7,19 @@ from dataclasses import replace
 from typing import TypeVar
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from tpusim.errors import Error
 from tpusim.ir import Buffer, Shape, Space, Value, ops
-from tpusim.ir.builder import active, emit
+from tpusim.ir.builder import active
 from tpusim.ir.divisibility import hint_multiple
 from tpusim.ir.source_locations import SCOPE
+from tpusim.lang.packing import bitcast as bitcast
+from tpusim.lang.packing import pack_elementwise as pack_elementwise
+from tpusim.lang.packing import unpack_elementwise as unpack_elementwise
+from tpusim.lang.prng import prng_random_bits as prng_random_bits
+from tpusim.lang.prng import prng_seed as prng_seed
 from tpusim.lang.refs import whole
-from tpusim.numerics.formats import BOOL, INT32, format_of
+from tpusim.numerics.formats import INT32
 from tpusim.trace import hlo
 from tpusim.trace.context import TARGET, Target, setting
 from tpusim.trace.promotion import as_value, elementwise
@@ -79,20 +83,6 @@ def rsqrt(x: ArrayLike) -> Array:
 
 def erf(x: ArrayLike) -> Array:
     return elementwise("erf", x)
-
-
-def bitcast(x: ArrayLike, dtype: DTypeLike) -> Array:
-    """The same bits as another dtype. One of another width scales the dimension before the last.
-
-    Rows `2 * i` and `2 * i + 1` of a 16-bit block are the low and the high halves of row `i` of a
-    32-bit one. That is how vregs hold them, so nothing moves.
-    """
-    value, fmt = as_value(x), format_of(dtype)
-    if value.type.format is fmt:
-        return Array(value)
-    if value.type.format.bits == fmt.bits and BOOL not in (value.type.format, fmt):
-        return Array(emit(ops.Bitcast((value,), format=fmt)))
-    return Array(emit(ops.BitcastRows((value,), format=fmt)))
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from tpusim.compiler.vliw.basic_blocks import BasicBlock, is_vector
 from tpusim.compiler.vliw.instruction_order import PROGRESS_STEPS
 from tpusim.compiler.vliw.instruction_stream import Block, Field, Stream, spans_of
 from tpusim.compiler.vliw.lower_dots import lower_dot
+from tpusim.compiler.vliw.lower_gathers import lower_gather, lower_rotate
 from tpusim.compiler.vliw.lower_reductions import lower_reduce
 from tpusim.compiler.vliw.symbols import Symbols
 from tpusim.core import isa
@@ -174,6 +175,7 @@ ON_BLOCKS: dict[type[Op], Callable[..., Block]] = {
     ops.BitcastRows: lambda op, block: block.bitcast(op.result.type),
     ops.Broadcast: lower_shuffles.lower_broadcast,
     ops.Concatenate: lower_shuffles.lower_concatenate,
+    ops.DynamicGather: lower_gather,
     ops.Reduce: lower_reduce,
     ops.Reshape: lower_shuffles.lower_reshape,
     ops.Slice: lower_shuffles.lower_slice,
@@ -190,5 +192,6 @@ LOWERINGS: dict[type[Op], Callable[[_Lowering, Any], Block]] = {
     **dict.fromkeys(
         (ops.Move, ops.WeightCast, ops.WeightTranspose), lambda low, op: low.block(op.operands[0])
     ),
+    ops.Rotate: lambda low, op: lower_rotate(op, low.block(op.operands[0])),
     ops.Widen: lambda low, op: low.block(op.operands[0]).widened(op.result.type.format),
 }

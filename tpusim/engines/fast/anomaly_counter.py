@@ -132,8 +132,9 @@ def _low_terms(body: Sequence[Op]) -> tuple[set[Op], set[Op]]:
     producers = {result: op for op in body for result in op.results}
     dots = [op for op in body if isinstance(op, ops.MxuPass)]
     low: set[Op] = {op for op in dots if not op.useful}
-    terms = {x for op in low for x in op.operands}
-    terms -= {x for op in dots if op not in low for x in op.operands}
+    turned = {op.result: op.operands[0] for op in body if isinstance(op, ops.WeightTranspose)}
+    terms = {turned.get(x, x) for op in low for x in op.operands}
+    terms -= {turned.get(x, x) for op in dots if op not in low for x in op.operands}
     merges: set[Op] = set()
     for op in body:
         if any(producers.get(x) in low for x in op.operands):

@@ -16,6 +16,7 @@ from tpusim.engines.control_instructions import is_skipped, run_scalar, tagged
 from tpusim.engines.fast import arena
 from tpusim.engines.fast.arena import AddressSpace
 from tpusim.engines.fast.bitcast import bitcast_rows
+from tpusim.engines.fast.gather import gather
 from tpusim.engines.fast.op_table import (
     ALIAS,
     BEGIN,
@@ -23,6 +24,7 @@ from tpusim.engines.fast.op_table import (
     COPY,
     DEFERRED,
     DOT,
+    GATHER,
     MAY_VIEW,
     Block,
     Strides,
@@ -186,6 +188,12 @@ def _compute(
     elif op == BITCAST:
         out.poisoned = a.poisoned
         bitcast_rows(imm, a, wide(ins.format), out, words, poison, workspace)
+    elif op == GATHER:
+        rotates, shift = ins.s != isa.NONE, sregs[max(ins.s, 0)]
+        gather(out, a, b, ins.lane != 0, rotates, wide(shift[WORD]), words, poison)
+        if rotates and shift[POISON]:
+            out.poisoned = shift[POISON]
+            arena.fill(poison, out.start, out.size, out.poisoned)
     elif op == isa.SPLAT:
         out.poisoned = sregs[ins.s, POISON]
         arena.fill(words, out.start, out.size, wide(sregs[ins.s, WORD]))

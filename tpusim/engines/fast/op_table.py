@@ -35,6 +35,7 @@ ALIAS = isa.POP + 2  # another name for a block
 COPY = isa.POP + 3  # a strided copy
 DOT = isa.POP + 4
 BITCAST = isa.POP + 5  # from the format `imm`
+GATHER = isa.POP + 6  # by the indices `b`, or else a rotate by `s`
 
 MAY_VIEW = 1  # a flag of a load: the block may stay where it is
 DEFERRED = 1 << 16  # a flag of a window: its DMA is carried out at its wait
@@ -199,7 +200,7 @@ class _TableBuilder:
         if isinstance(op, ops.Broadcast) and op.operands[0].is_scalar:
             yield dict(op=isa.SPLAT, s=self.symbols.sreg(op.operands[0]))
             return
-        blocks = [self.numbers[operand] for operand in op.operands]
+        blocks = [self.numbers[operand] for operand in op.operands if not operand.is_scalar]
         sources = dict(zip("abc", blocks, strict=False))
         if isinstance(op, ops.Iota):
             shape, axis = op.result.type.shape, op.axis
@@ -222,6 +223,9 @@ class _TableBuilder:
             self.workspace = max(self.workspace, 2 * op.result.type.shape[-1])
             source = op.operands[0].type.format
             yield dict(op=BITCAST, imm=source.code, format=op.format.code, **sources)
+        elif isinstance(op, ops.DynamicGather | ops.Rotate):
+            shift = self.symbols.sreg(op.operands[1]) if isinstance(op, ops.Rotate) else isa.NONE
+            yield dict(op=GATHER, lane=op.axis == op.result.type.ndim - 1, s=shift, **sources)
         elif isinstance(op, _Copy):
             for part, (block, strides) in enumerate(zip(blocks, _strided_copies(op), strict=True)):
                 self.strides.append(strides)

@@ -97,6 +97,16 @@ def compute(
             for j in range(LANES if imm else 0):
                 words[0, j] = decode(fmt, narrow(fmt, words[0, j]))
             write_row(fmt, out, ins.at * SUBLANES + row, words[0], poison[0], 0, LANES)
+    elif (op == isa.SHUFFLE or op == isa.PERMUTE) and ins.b != isa.NONE:
+        for i in range(SUBLANES):
+            for j in range(LANES):
+                pick = b[BITS, i, j] - ins.at
+                row, lane = (pick, j) if op == isa.SHUFFLE else (i, pick)
+                is_here = 0 <= row < SUBLANES and 0 <= lane < LANES
+                source, row, lane = (a, row, lane) if is_here else (c, i, j)
+                out[BITS, i, j] = source[BITS, row, lane]
+                worst = poison_of(b, i, j, _WORD) or poison_of(source, row, lane, _WORD)
+                set_poison(out, i, j, _WORD, worst)
     elif op == isa.SHUFFLE or op == isa.PERMUTE:
         for i in range(SUBLANES):
             for j in range(LANES):

@@ -1,4 +1,4 @@
-"""Ops that only a kernel has: those on its memories, and those that the VLIW compiler makes."""
+"""Ops that only a kernel has: those on its memories and vregs, and those the compiler makes."""
 
 import numpy as np
 
@@ -9,10 +9,12 @@ from tpusim.ir.ops.dots import Dot
 from tpusim.ir.ops.elementwise import Cast, in_own_format
 from tpusim.ir.traits import Trait
 from tpusim.ir.types import Shape
-from tpusim.numerics import alu
-from tpusim.numerics.formats import BOOL, Format, HostArray
+from tpusim.memory.layout import LANES, SUBLANES
+from tpusim.numerics import alu, alu_arrays
+from tpusim.numerics.formats import BOOL, INT32, Format, HostArray
 
 _PURE = frozenset({Trait.KERNEL_ONLY})
+_MOVES = _PURE | {Trait.DATA_MOVEMENT}
 _EFFECT = _PURE | {Trait.SIDE_EFFECT}
 
 
@@ -119,12 +121,70 @@ class BitcastRows(Cast):
         return joined.view(fmt.dtype).reshape(shape)
 
 
+class DynamicGather(Op):
+    """`np.take_along_axis` on one of the last two axes. An index wraps around its axis."""
+
+    opcode, arity = "dynamic_gather", 2
+    traits = _MOVES
+    axis: int
+
+    def result_types(self) -> list[Shape]:
+        x, indices = self.operand_types
+        return [Shape(indices.shape, x.format)]
+
+    def verify(self) -> None:
+        x, indices = self.operand_types
+        holds = indices.format is INT32 and indices.ndim == x.ndim
+        holds = holds and max(x.ndim - 2, 0) <= self.axis < x.ndim
+        others = (axis for axis in range(x.ndim) if axis != self.axis)
+        holds = holds and all(x.shape[axis] == indices.shape[axis] for axis in others)
+        self.require(holds, "one of the last two axes, and int32 indices that match on the others")
+
+    def evaluate(self, *operands: HostArray) -> HostArray:
+        x, indices = operands
+        return np.take_along_axis(x, indices % x.shape[self.axis], self.axis)
+
+
+class Rotate(Op):
+    """`np.roll` by a scalar, on an axis for which `can_rotate` holds."""
+
+    opcode, arity = "rotate", 2
+    traits = _MOVES
+    axis: int
+
+    def result_types(self) -> list[Shape]:
+        return [self.operands[0].type]
+
+    def verify(self) -> None:
+        x, shift = self.operand_types
+        holds = shift == Shape((), INT32) and can_rotate(x, self.axis)
+        self.require(holds, "an int32 shift, and an axis of one vreg or of whole vregs")
+
+    def evaluate(self, *operands: HostArray) -> HostArray:
+        x, shift = operands
+        return np.roll(x, int(shift), self.axis)
+
+
+def can_rotate(kind: Shape, axis: int) -> bool:
+    """Whether `axis` runs along lanes or sublanes, within one vreg or over whole ones."""
+    width = {-1: LANES, -2: SUBLANES}.get(axis - kind.ndim)
+    if width is None or axis < 0:
+        return False
+    return kind.shape[axis] <= width or kind.shape[axis] % width == 0
+
+
 class Alu(Cast):
     """One function of the ALU, on words. `legalize` makes these of all elementwise ops."""
 
     opcode, variadic = "alu", True
     traits = _PURE
     function: alu.Function
+
+    def evaluate(self, *operands: HostArray) -> HostArray:
+        words = (
+            x.astype(v.type.format.wide.dtype) for x, v in zip(operands, self.operands, strict=True)
+        )
+        return alu_arrays.apply(self.function, *words).view(self.format.wide.dtype)
 
     @property
     def scalar_function(self) -> str:
