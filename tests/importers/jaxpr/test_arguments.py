@@ -139,11 +139,15 @@ def test_the_philox_kernel_has_jaxs_values():
     assert_same_bits(tpusim.run(from_jax(kernel), key).output, np.asarray(first ^ second))
 
 
-@pytest.mark.parametrize("dtype", ["uint8", "int16", "float16"])
-def test_arithmetic_in_a_dtype_that_the_machine_lacks_warns(dtype):
-    for function in (lambda x: x + x, lambda x: jax.jit(lambda y: y)(x).astype("f4") * 2):
-        with pytest.warns(UserWarning, match=rf"test_arguments.py:\d+: the machine has no {dtype}"):
-            assert evaluated(function, np.array([200], dtype)) == 400
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("dtype", "number", "doubled"),
+    [("uint8", 200, 144), ("int16", 20000, -25536), ("float16", 60000, np.inf)],
+)
+def test_arithmetic_is_in_the_arguments_own_dtype(dtype, number, doubled):
+    x = np.array([number], dtype)
+    assert_same_bits(evaluated(lambda x: x + x, x), np.array([doubled], dtype))
+    assert evaluated(lambda x: jax.jit(lambda y: y)(x).astype("f4") * 2, x) == 2 * number
 
 
 @pytest.mark.parametrize(
@@ -151,6 +155,7 @@ def test_arithmetic_in_a_dtype_that_the_machine_lacks_warns(dtype):
     [
         (lambda x: x.astype(jnp.int64) * x, np.int32([3]), "int64"),
         (lambda x: jax.lax.fori_loop(0, 2, lambda _, y: y * y, x), np.int64([3]), "int64"),
+        (lambda x: x * x, np.uint64([3]), "uint64"),
         (lambda x: x + 1e-10, np.float64([1]), "float64"),
         (lambda x: x > 1, np.float64([1 + 1e-10]), "float64"),
         (lambda x: x.astype(jnp.int32), np.float64([2**24 + 1]), "float64"),

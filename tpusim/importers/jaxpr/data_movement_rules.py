@@ -11,18 +11,11 @@ from jax import lax
 from jax.core import ShapedArray
 from jax.extend.core import Jaxpr
 
+from tpusim.importers.jaxpr.pallas_value_rules import gather_along_axis
 from tpusim.importers.jaxpr.reduction_rules import reducer_of
 from tpusim.importers.jaxpr.translator import Rule, Traits, Translator, rules, unsupported
-from tpusim.importers.jaxpr.values import (
-    JaxValue,
-    format_for,
-    is_empty,
-    is_key,
-    is_uint32,
-    reshaped,
-    zeros,
-)
-from tpusim.importers.xla import bit_ops, indexed_ops
+from tpusim.importers.jaxpr.values import JaxValue, format_for, is_empty, is_key, reshaped, zeros
+from tpusim.importers.xla import indexed_ops
 from tpusim.importers.xla.indexed_ops import DimensionNumbers, OutOfBounds
 from tpusim.importers.xla.reduction_ops import Reducer
 from tpusim.ir import Shape, ops
@@ -32,7 +25,8 @@ from tpusim.ir.types import Axes, Widths
 from tpusim.trace import data_movement, hlo
 from tpusim.trace.data_movement import along, broadcast_to, getitem, transpose
 from tpusim.trace.numpy import manipulation
-from tpusim.trace.tracer import Array, ArrayLike, DuckArray
+from tpusim.trace.promotion import as_array
+from tpusim.trace.tracer import Array, DuckArray
 
 
 def broadcast_in_dim(x: Array, broadcast_dimensions: Axes, out: ShapedArray, **_: object) -> Array:
@@ -74,34 +68,14 @@ def pad(x: Array, fill: Array, padding_config: Widths, out: ShapedArray, **_: ob
     return manipulation.pad(x, [widths[:2] for widths in padding_config], constant_values=fill)
 
 
-def roll(
-    x: Array, shift: Array, axis: int, stride: int | None, stride_axis: int, **_: object
-) -> Array:
-    """Pallas' roll. With a `stride`, each slice along `stride_axis` is rolled that much more."""
-    if stride:
-        parts = enumerate(manipulation.split(x, x.shape[stride_axis], stride_axis))
-        rolled = [manipulation.roll(part, i * stride, axis) for i, part in parts]
-        x = data_movement.concatenate(rolled, stride_axis)
-    if shift.value.constant is not None:
-        return manipulation.roll(x, shift.value.constant, axis)
-    return manipulation.barrel_shift(x, shift, axis)
-
-
-def bitcast(x: Array, out: ShapedArray, **_: object) -> Array:
-    """Pallas' bitcast, which packs and unpacks rows."""
-    fmt = format_for(out)
-    if fmt.itemsize > x.itemsize:
-        x = data_movement.reshape(x, (*out.shape[:-1], -1, out.shape[-1])).mT
-    cast = bit_ops.bitcast(x, fmt)
-    return cast if cast.shape == out.shape else data_movement.reshape(cast.mT, out.shape)
-
-
 def dynamic_slice(x: Array, *starts: Array, out: ShapedArray, **_: object) -> Array:
     return hlo.dynamic_slice(x, starts, out.shape)
 
 
 def dynamic_update_slice(x: Array, update: Array, *starts: Array, **_: object) -> Array:
-    return x if is_empty(update) else hlo.dynamic_update_slice(x, update, starts)
+    return (
+        x if is_empty(update) else hlo.dynamic_update_slice(x, update, starts)
+    )
 
 
 def gather(
@@ -114,10 +88,11 @@ def gather(
     out: ShapedArray,
     **_: object,
 ) -> Array:
-    fill: ArrayLike | None = None
-    if mode == lax.GatherScatterMode.FILL_OR_DROP:
-        fill = np.array(fill_value, np.uint32).view(np.int32) if is_uint32(out) else fill_value
-    return indexed_ops.gather(x, indices, DimensionNumbers(*dimension_numbers), slice_sizes, fill)
+    fill = np.array(fill_value, x.dtype) if mode == lax.GatherScatterMode.FILL_OR_DROP else None
+    if active().in_kernel:
+        return gather_along_axis(as_array(x), as_array(indices), dimension_numbers, out, fill)
+    numbers = DimensionNumbers(*dimension_numbers)
+    return indexed_ops.gather(x, indices, numbers, slice_sizes, fill)
 
 
 def _scatter(
@@ -145,8 +120,8 @@ def _scatter(
     return indexed_ops.scatter([x], indices, [updates], numbers, reducer, policy, unique_indices)[0]
 
 
-def _scatter_rule(function: str, traits: Traits) -> Rule:
-    return Rule(partial(_scatter, function), Traits.GRAPH_ONLY | traits, slice(1, 2))
+def _scatter_rule(function: str, traits: Traits = Traits.NONE) -> Rule:
+    return Rule(partial(_scatter, function), Traits.GRAPH_ONLY | traits)
 
 
 def multiple_of(x: Array, values: Sequence[int], **_: object) -> Array:
@@ -164,11 +139,11 @@ def empty(out: ShapedArray, **_: object) -> JaxValue:
 # These name or place a value, or direct differentiation, which JAX has already done.
 _IDENTITIES = (
     "copy stop_gradient name sharding_constraint layout_constraint reshard "
-    "random_clone with_memory_space_constraint"
+    "random_clone stage with_memory_space_constraint"
 )
 _IN_A_GRAPH = Traits.GRAPH_ONLY | Traits.DATA_MOVEMENT
 RULES = {
-    **rules(Traits.DATA_MOVEMENT, broadcast_in_dim, reshape, split, concatenate, pad, roll),
+    **rules(Traits.DATA_MOVEMENT, broadcast_in_dim, reshape, split, concatenate, pad),
     **rules(
         Traits.DATA_MOVEMENT,
         **dict.fromkeys(_IDENTITIES.split(), lambda x, **_: x),
@@ -186,14 +161,13 @@ RULES = {
         unstack=lambda x, axis, **_: [along(x, axis, i) for i in range(x.shape[axis])],
         iota=lambda shape, dimension, **_: hlo.iota(shape, dimension),
     ),
-    "bitcast": Rule(bitcast, Traits.SIGNLESS),
-    "dynamic_slice": Rule(dynamic_slice, _IN_A_GRAPH, slice(1, None)),
-    "dynamic_update_slice": Rule(dynamic_update_slice, _IN_A_GRAPH, slice(2, None)),
-    "gather": Rule(gather, _IN_A_GRAPH, slice(1, 2)),
+    "dynamic_slice": Rule(dynamic_slice, _IN_A_GRAPH),
+    "dynamic_update_slice": Rule(dynamic_update_slice, _IN_A_GRAPH),
+    "gather": Rule(gather, Traits.DATA_MOVEMENT),
     "scatter": _scatter_rule("copy", Traits.DATA_MOVEMENT),
-    "scatter-add": _scatter_rule("add", Traits.SIGNLESS),
-    "scatter-sub": _scatter_rule("subtract", Traits.SIGNLESS),
-    "scatter-mul": _scatter_rule("multiply", Traits.SIGNLESS),
-    "scatter-min": _scatter_rule("minimum", Traits.NONE),
-    "scatter-max": _scatter_rule("maximum", Traits.NONE),
+    "scatter-add": _scatter_rule("add"),
+    "scatter-sub": _scatter_rule("subtract"),
+    "scatter-mul": _scatter_rule("multiply"),
+    "scatter-min": _scatter_rule("minimum"),
+    "scatter-max": _scatter_rule("maximum"),
 }

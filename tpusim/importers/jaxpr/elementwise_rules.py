@@ -12,8 +12,6 @@ from tpusim.importers.jaxpr.values import Key, Reshaped, format_for, origin_of, 
 from tpusim.importers.xla import arithmetic_ops, bit_ops
 from tpusim.trace.numpy import special
 from tpusim.trace.numpy.arithmetic import where
-from tpusim.trace.numpy.float_bits import SIGN
-from tpusim.trace.promotion import elementwise
 from tpusim.trace.tracer import Array, DuckArray
 
 
@@ -45,7 +43,9 @@ def div(x: Array, y: Array, **_: object) -> Array:
     """A positive constant divisor, as in most index maps, needs no test for zero or for sign."""
     if x.type.format.is_float or (y.value.constant or 0) <= 0:
         return arithmetic_ops.divide(x, y)
-    return x if y.value.constant == 1 else (x + (x >> 31 & y - 1)) // y
+    if y.value.constant == 1:
+        return x
+    return (x + (x >> 31 & y - 1) if x.type.format.is_signed else x) // y
 
 
 def rem(x: Array, y: Array, **_: object) -> DuckArray:
@@ -53,10 +53,7 @@ def rem(x: Array, y: Array, **_: object) -> DuckArray:
 
 
 def convert_element_type(x: Array, out: ShapedArray, **_: object) -> Array:
-    if out.dtype != np.uint32 or not x.type.format.is_float:
-        return arithmetic_ops.convert(x, format_for(out))
-    x = elementwise("maximum", x.astype(np.float32), 0)
-    return where(x >= 2.0**31, (x - 2.0**31).astype(np.int32) ^ SIGN, x.astype(np.int32))
+    return arithmetic_ops.convert(x, format_for(out))
 
 
 def reduce_precision(x: Array, exponent_bits: int, mantissa_bits: int, **_: object) -> Array:
@@ -80,13 +77,14 @@ def _in_total_order(compare: np.ufunc) -> Callable[[Array, Array], Array]:
     return lambda x, y: compare(bit_ops.to_total_order(x), bit_ops.to_total_order(y))
 
 
-# These take their operands alone.
-_SIGNLESS: dict[str, RuleFunction] = {
+_AS_IN_NUMPY = "sign floor ceil sqrt exp exp2 expm1 log log1p tanh sin cos reciprocal square"
+_OF_OPERANDS_ALONE: dict[str, RuleFunction] = {
+    **{name: getattr(np, name) for name in _AS_IN_NUMPY.split()},
+    **special.FUNCTIONS,
     "add": np.add,
     "add_any": np.add,
     "sub": np.subtract,
     "neg": np.negative,
-    "square": np.square,
     "eq": lambda x, y: _keys_equal(x, y) if isinstance(x, Key) else x == y,
     "ne": lambda x, y: ~_keys_equal(x, y) if isinstance(x, Key) else x != y,
     "and": np.bitwise_and,
@@ -94,15 +92,10 @@ _SIGNLESS: dict[str, RuleFunction] = {
     "xor": np.bitwise_xor,
     "not": np.invert,
     "shift_left": np.left_shift,
-    "shift_right_arithmetic": np.right_shift,
+    "shift_right_arithmetic": bit_ops.shift_right_arithmetic,
     "shift_right_logical": bit_ops.shift_right_logical,
     "population_count": bit_ops.population_count,
     "clz": bit_ops.count_leading_zeros,
-}
-_AS_IN_NUMPY = "sign floor ceil sqrt exp exp2 expm1 log log1p tanh sin cos reciprocal"
-_SIGNED: dict[str, RuleFunction] = {
-    **{name: getattr(np, name) for name in _AS_IN_NUMPY.split()},
-    **special.FUNCTIONS,
     "abs": np.absolute,
     "max": np.maximum,
     "min": np.minimum,
@@ -119,16 +112,13 @@ _SIGNED: dict[str, RuleFunction] = {
     "pow": _power,
 }
 _ARITHMETIC = {
-    **{name: Rule(without_parameters(f), Traits.SIGNLESS) for name, f in _SIGNLESS.items()},
-    **{name: Rule(without_parameters(f)) for name, f in _SIGNED.items()},
+    **{name: Rule(without_parameters(f)) for name, f in _OF_OPERANDS_ALONE.items()},
     **rules(Traits.NONE, div, rem, convert_element_type, reduce_precision, round=_round),
     "mul": Rule(lambda x, y, out, **_: x.astype(format_for(out)) * y.astype(format_for(out))),
-    "integer_pow": Rule(lambda x, y, **_: arithmetic_ops.integer_power(x, y), Traits.SIGNLESS),
+    "integer_pow": Rule(lambda x, y, **_: arithmetic_ops.integer_power(x, y)),
     "select_n": Rule(select_n, Traits.DATA_MOVEMENT),
 }
 RULES = {
     **{name: Rule(_keeping_columns(r.function), r.traits) for name, r in _ARITHMETIC.items()},
-    "bitcast_convert_type": Rule(
-        lambda x, out, **_: bit_ops.bitcast(x, format_for(out)), Traits.SIGNLESS
-    ),
+    "bitcast_convert_type": Rule(lambda x, out, **_: bit_ops.bitcast(x, format_for(out))),
 }

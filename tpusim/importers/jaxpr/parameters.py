@@ -25,9 +25,10 @@ _IN_THE_RESULTS_TYPE = {
     "conv_general_dilated dot_general": "preferred_element_type",
     "dynamic_slice": "slice_sizes",
     "mul": "out_dtype",
-    "random_seed random_wrap": "impl",
+    "prng_join random_seed random_wrap": "impl",
     "reshape": "new_sizes",
     "squeeze": "dimensions",
+    "stochastic_round unpack_elementwise": "target_dtype unpacked_dtype",
 }
 _FOR_TRANSFORMATIONS = {  # such as grad and vmap, which JAX has already applied
     "cond": "branches_platforms",
@@ -54,12 +55,14 @@ _HINTS = {  # names, promises, and advice to another compiler
     f"{_SCATTERS} gather": "indices_are_sorted unique_indices",
     _TRANSCENDENTALS: "accuracy",  # the machine has one way to compute each
     "composite": "attributes version",
+    "debug_callback": "callback effect partitioned",
     "debug_print": "has_placeholders logging_record np_printoptions ordered partitioned",
     "dma_start": "priority",
     "jit": "inline keep_unused compiler_options_kvs",
     "masked_load masked_swap": "cache_modifier eviction_policy is_volatile",
     "pallas_call mpmd_map": "debug interpret metadata",
     "reciprocal": "approx full_range",
+    "trace_value": "label",
 }
 _ONLY_UNSET = {  # these may be ignored only while they are empty or None
     "mpmd_map": "external_meshes",

@@ -7,19 +7,17 @@ from typing import Any
 import jax
 import numpy as np
 
-from tpusim.importers.jaxpr.values import STAND_INS, is_key, key_words, require_threefry
+from tpusim.importers.jaxpr.values import NARROWED, is_key, key_words, require_two_words, wrap_keys
 from tpusim.ir.types import Shape
 from tpusim.numerics.formats import format_of
 from tpusim.trace.tracer import Array
 
-# The dtypes that the machine holds as another.
-_CONVERTED = {*STAND_INS, "uint32", "int64", "float64"}
 _JaxType = tuple[jax.typing.DTypeLike, bool]  # a dtype, and whether it is weak
 
 
 @dataclass(frozen=True)
 class TypedLeaf:
-    """A traced leaf with a JAX type that the machine lacks: uint32, a key or a weak type."""
+    """A traced leaf with a JAX type that the machine lacks: a key, or a weak or 64-bit type."""
 
     array: Array
     dtype: jax.typing.DTypeLike
@@ -47,18 +45,16 @@ def _to_machine(leaf: Any) -> tuple[object, _JaxType | None]:
         return leaf, None
     if is_key(leaf.dtype):
         if isinstance(leaf, jax.ShapeDtypeStruct):
-            require_threefry(leaf)
-            return Shape((*leaf.shape, 2), np.int32), (leaf.dtype, False)
+            require_two_words(leaf)
+            return Shape((*leaf.shape, 2), np.uint32), (leaf.dtype, False)
         return key_words(leaf), (leaf.dtype, False)
     dtype, weak = leaf.dtype, getattr(leaf, "weak_type", False)
-    if dtype.name in _CONVERTED:
+    if dtype.name in NARROWED:
         dtype = jax.dtypes.canonicalize_dtype(dtype.name)  # of 32 bits, unless x64 is on
-    kind = (dtype, weak) if weak or dtype.name in _CONVERTED else None
+    kind = (dtype, weak) if weak or dtype.name in NARROWED else None
     if isinstance(leaf, jax.ShapeDtypeStruct):
         return Shape(leaf.shape, dtype), kind
-    if dtype == np.uint32:
-        return np.asarray(leaf).astype(dtype, copy=False).view(np.int32), kind
-    return np.asarray(leaf), kind
+    return np.asarray(leaf, dtype if dtype == np.uint32 else None), kind  # JAX wraps a uint64
 
 
 def _to_jax(leaf: object, kind: _JaxType | None) -> object:
@@ -70,7 +66,7 @@ def _to_jax(leaf: object, kind: _JaxType | None) -> object:
         return TypedLeaf(leaf, leaf.dtype if is_recast else dtype, weak)
     array = np.asarray(leaf)
     if is_key(dtype):
-        return jax.random.wrap_key_data(array.astype(np.uint32), impl="threefry2x32")
+        return wrap_keys(array, dtype)
     if weak and not array.ndim:
         return array.item()
     return array if dtype.kind == "f" else array.astype(dtype)

@@ -16,8 +16,12 @@ from tpusim.importers.xla.reduction_ops import Reducer
 from tpusim.importers.xla.window_ops import Window
 from tpusim.ir.builder import active
 from tpusim.ir.types import Axes, Widths
+from tpusim.numerics.formats import F32
+from tpusim.trace import hlo
 from tpusim.trace.data_movement import broadcast_to
 from tpusim.trace.numpy.arithmetic import where
+from tpusim.trace.numpy.manipulation import roll
+from tpusim.trace.promotion import as_array
 from tpusim.trace.tracer import Array, ArrayLike
 
 # JAX's primitives that the IR can reduce with, and the IR's names for them.
@@ -31,7 +35,7 @@ def reducer_of(
     """A jaxpr on scalars, as one of the IR's reducers or else as a function of whole arrays."""
     closed = jaxpr if isinstance(jaxpr, ClosedJaxpr) else ClosedJaxpr(jaxpr, constants)
     body = closed.jaxpr
-    if len(body.eqns) == 1 and closed.out_avals[0].dtype != np.uint32:
+    if len(body.eqns) == 1:
         (only,) = body.eqns
         whole = list(only.invars) == list(body.invars) and list(only.outvars) == list(body.outvars)
         if whole and only.primitive.name in _REDUCERS:
@@ -44,7 +48,7 @@ def reducer_of(
             function = jax.vmap(function)
         types = [jax.ShapeDtypeStruct(shape, aval.dtype) for aval in closed.in_avals]
         operands = [broadcast_to(x, shape) for x in (*lefts, *rights)]
-        return translator.run(jax.make_jaxpr(function)(*types), operands)
+        return list(map(as_array, translator.call(function, operands, types)))
 
     return combine
 
@@ -82,7 +86,14 @@ def reduce(
 
 
 def _cumulative(function: str, x: Array, *, axis: int, reverse: bool, **_: object) -> Array:
-    return reduction_ops.cumulative(x, function, axis, reverse)
+    if not active().in_kernel:
+        return reduction_ops.cumulative(x, function, axis, reverse)
+    running, index = x.astype(F32 if x.type.format.is_float else x.dtype), hlo.iota(x.shape, axis)
+    distance = x.shape[axis] - 1 - index if reverse else index
+    for gap in (2**step for step in range((x.shape[axis] - 1).bit_length())):
+        earlier = roll(running, -gap if reverse else gap, axis)
+        running = where(distance >= gap, getattr(np, function)(earlier, running), running)
+    return running
 
 
 def _windowed(function: RuleFunction) -> RuleFunction:
@@ -152,25 +163,24 @@ def sort(*xs: Array, dimension: int, is_stable: bool, num_keys: int, **_: object
     return sort_network.sort(xs, dimension, sort_network.by_keys(num_keys), stable)
 
 
-def _family(traits: Traits, **reducers: str) -> dict[str, Rule]:
+def _family(**reducers: str) -> dict[str, Rule]:
     """The primitives that JAX has for each reducer, by its suffix: a reduction, scan and pool."""
-    table, graph_only = {}, traits | Traits.GRAPH_ONLY
+    table, graph_only = {}, Traits.GRAPH_ONLY
     for suffix, function in reducers.items():
-        table[f"reduce_{suffix}"] = Rule(partial(_arithmetic, function), traits)
-        table[f"cum{suffix}"] = Rule(partial(_cumulative, function), graph_only)
+        table[f"reduce_{suffix}"] = Rule(partial(_arithmetic, function))
+        table[f"cum{suffix}"] = Rule(partial(_cumulative, function))
         if suffix != "prod":
             table[f"reduce_window_{suffix}"] = Rule(_windowed(partial(_pool, function)), graph_only)
     return table
 
 
 RULES = {
-    **_family(Traits.SIGNLESS, sum="add", prod="multiply"),
-    **_family(Traits.NONE, max="maximum", min="minimum"),
-    **{f"reduce_{op}": Rule(partial(_bitwise, op), Traits.SIGNLESS) for op in ("and", "or", "xor")},
+    **_family(sum="add", prod="multiply", max="maximum", min="minimum"),
+    **{f"reduce_{op}": Rule(partial(_bitwise, op)) for op in ("and", "or", "xor")},
     **{name: Rule(partial(_along_axes, name)) for name in ("argmax", "argmin")},
     **rules(Traits.GRAPH_ONLY, select_and_scatter_add, select_and_gather_add, sort),
-    "reduce": Rule(reduce, Traits.SIGNLESS),
-    "reduce_window": Rule(reduce_window, Traits.GRAPH_ONLY | Traits.SIGNLESS),
+    "reduce": Rule(reduce),
+    "reduce_window": Rule(reduce_window, Traits.GRAPH_ONLY),
     "cumlogsumexp": Rule(partial(_cumulative, "logaddexp"), Traits.GRAPH_ONLY),
     "top_k": Rule(lambda x, k, axis, **_: sort_network.top_k(x, k, axis), Traits.GRAPH_ONLY),
 }

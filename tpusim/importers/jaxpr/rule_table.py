@@ -8,10 +8,10 @@ from tpusim.importers.jaxpr import (
     dot_rules,
     elementwise_rules,
     pallas_call_rules,
+    pallas_value_rules,
     prng_rules,
     reduction_rules,
     ref_rules,
-    uint32_rules,
 )
 from tpusim.importers.jaxpr.jax_internals import AbstractRef
 from tpusim.importers.jaxpr.translator import Translator
@@ -24,6 +24,7 @@ RULES = {
     **dot_rules.RULES,
     **control_flow_rules.RULES,
     **prng_rules.RULES,
+    **pallas_value_rules.RULES,
     **pallas_call_rules.RULES,
     **ref_rules.RULES,
     **dma_rules.RULES,
@@ -37,4 +38,4 @@ def _placeholder_ref(aval: AbstractRef) -> tl.Ref:
     )
 
 
-TRANSLATOR = Translator(RULES, uint32_rules.OVERRIDES, _placeholder_ref)
+TRANSLATOR = Translator(RULES, _placeholder_ref)

@@ -17,10 +17,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from enum import Flag, auto
-from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
+import jax
 from jax.core import Atom, ShapedArray
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
@@ -35,7 +34,6 @@ from tpusim.importers.jaxpr.tpu_lowering import warn_if_jax_refuses
 from tpusim.importers.jaxpr.values import JaxValue, Key, cast_to_aval, from_constant, is_empty
 from tpusim.ir import Source
 from tpusim.ir.builder import active, recording, sourced_from
-from tpusim.trace.numpy.float_bits import MAGNITUDE
 
 RuleFunction = Callable[..., Any]
 
@@ -46,14 +44,13 @@ class Traits(Flag):
     NONE = 0
     GRAPH_ONLY = auto()
     KERNEL_ONLY = auto()
-    SIGNLESS = auto()  # right for uint32 too, which is held as the int32 with the same bits
-    DATA_MOVEMENT = auto()  # only copies elements, so it is right for uint32 and for random keys
+    SIGNLESS = 0
+    DATA_MOVEMENT = auto()  # only copies elements, so it is right for each word of random keys
 
 
 class Rule(NamedTuple):
     function: RuleFunction
     traits: Traits = Traits.NONE
-    index_operands: slice = slice(0)
 
 
 def rules(traits: Traits, /, *functions: RuleFunction, **named: RuleFunction) -> dict[str, Rule]:
@@ -70,7 +67,6 @@ def without_parameters(function: RuleFunction) -> RuleFunction:
 @dataclass(frozen=True)
 class Translator:
     rules: Mapping[str, Rule]
-    uint32_overrides: Mapping[str, RuleFunction]  # each also takes the `signed` rule function
     placeholder_ref: Callable[[AbstractRef], JaxValue]
     is_survey: bool = False  # whether it only looks for problems, in a jaxpr that no rule reached
 
@@ -112,6 +108,15 @@ class Translator:
             raise Refusals(problems_of(errors), jaxpr)
         return list(map(read, jaxpr.outvars))
 
+    def call(
+        self,
+        function: Callable[..., object],
+        operands: Sequence[JaxValue],
+        types: Sequence[ShapedArray | jax.ShapeDtypeStruct],
+    ) -> list[JaxValue]:
+        """The results of a JAX function, for a primitive that JAX defines by one."""
+        return self.run(jax.make_jaxpr(function)(*types), operands)
+
     def _all_errors(self, equation: JaxprEqn, first: Error) -> Iterator[Error]:
         """A rule stops at its first error, so look for the equation's others."""
         yield first
@@ -148,26 +153,13 @@ class Translator:
         name = equation.primitive.name
         avals_in = [atom.aval for atom in equation.invars]
         avals_out = [atom.aval for atom in equation.outvars]
-        if name in values.LAYOUT_PRIMITIVES:
-            avals_out = list(map(values.with_stand_in, avals_out))
         if avals_out and all(map(is_empty, avals_out)) and not equation.effects:
             return [cast_to_aval(None, aval) for aval in avals_out]
-        function, traits, index_operands = self._rule_for(equation)
+        function, traits = self._rule_for(equation)
         require_known(name, function, equation.params)
         # A survey has no grid for a rule such as that of `program_id` to ask about.
         if any(x is None for x in operands) or (self.is_survey and not operands):
             raise Refusals({})
-        for at in range(len(operands))[index_operands]:
-            if values.is_uint32(avals_in[at]) and not is_empty(avals_in[at]):
-                # An index of 2**31 or more looks negative as an int32. It is past any array's end.
-                operands[at] = np.where(operands[at] < 0, MAGNITUDE, operands[at])
-                avals_in[at] = avals_in[at].update(dtype=np.dtype(np.int32))
-        moves_data = Traits.DATA_MOVEMENT in traits
-        is_signless = moves_data or Traits.SIGNLESS in traits
-        if not is_signless and any(map(values.is_uint32, avals_in)):
-            if name not in self.uint32_overrides:
-                raise unsupported(f"the JAX primitive {name} on uint32", "cast to int32 first")
-            function = partial(self.uint32_overrides[name], signed=function)
         out = avals_out[0] if avals_out else None
         extras = dict(avals_in=avals_in, out=out, context=equation.ctx, translator=self)
 
@@ -175,7 +167,7 @@ class Translator:
             results = function(*arguments, **equation.params, **extras)
             return results if equation.primitive.multiple_results else [results]
 
-        if moves_data and any(isinstance(x, Key) for x in operands):
+        if Traits.DATA_MOVEMENT in traits and any(isinstance(x, Key) for x in operands):
             words = (call(*(x[i] if isinstance(x, Key) else x for x in operands)) for i in (0, 1))
             return list(map(cast_to_aval, map(Key, *words), avals_out))
         return list(map(cast_to_aval, call(*operands) or (), avals_out))

@@ -1,7 +1,7 @@
 """The values of a jaxpr's variables during translation.
 
-Most are `Array`s, and a kernel's refs are `Ref`s. A uint32 is the int32 with the same bits, a
-random key is a pair of those, and an array with no elements stays a NumPy array.
+Most are `Array`s, and a kernel's refs are `Ref`s. A random key is a pair of uint32 arrays, and an
+array with no elements stays a NumPy array.
 """
 
 from collections.abc import Iterable
@@ -15,26 +15,23 @@ from tpusim.errors import Error
 from tpusim.importers.jaxpr.jax_internals import AbstractRef
 from tpusim.ir import Shape, Value
 from tpusim.ir.builder import active
-from tpusim.numerics.formats import FORMATS, INT32, Format, HostArray, format_of
+from tpusim.numerics.formats import F32, FORMATS, INT32, UINT32, Format, HostArray
 from tpusim.trace.data_movement import broadcast_to, reshape
 from tpusim.trace.promotion import as_value
 from tpusim.trace.tracer import Array, ShapeLike, Traced
 
-_NARROWED = ("float64", "int64", "uint32")
-_FORMATS = {fmt.dtype.name: fmt for fmt in FORMATS} | {name: format_of(name) for name in _NARROWED}
+NARROWED = {"float64": F32, "int64": INT32, "uint64": UINT32}
+_FORMATS = {fmt.dtype.name: fmt for fmt in FORMATS} | NARROWED
 
-# The dtypes that only an argument may have, and the dtype that the machine holds each in.
-STAND_INS = {"float16": "float32", **dict.fromkeys(("uint8", "int16", "uint16", "uint64"), "int32")}
-# Such an argument may pass through these on its way to a cast.
-LAYOUT_PRIMITIVES = {"reshape", "squeeze", "transpose", "rev", "slice"}
-LAYOUT_PRIMITIVES |= {"broadcast_in_dim", "concatenate"}
+# The dtypes of keys. Pallas' seed a TPU's generator, and its stateful ones draw on as it stands.
+THREEFRY_KEY, PALLAS_KEY, STATEFUL_KEY = "key<fry>", "key<pl>", "key<_pl_stateful>"
 
 Word = TypeVar("Word", covariant=True)
 Words = TypeVar("Words", Array, HostArray)
 
 
 class Key(NamedTuple, Generic[Word]):
-    """An array of Threefry keys, as one array for each of their two 32-bit words."""
+    """An array of random keys, as one array for each of their two 32-bit words."""
 
     high: Word
     low: Word
@@ -71,22 +68,24 @@ def is_key(dtype: object) -> bool:
 
 
 def key_words(keys: jax.Array) -> HostArray:
-    """The words of concrete keys, as int32, along a last axis."""
-    require_threefry(keys)
-    return np.asarray(jax.random.key_data(keys)).view(np.int32)
+    """The words of concrete keys, along a last axis."""
+    require_two_words(keys)
+    return np.asarray(jax.random.key_data(keys)).reshape(*keys.shape, 2)
+
+
+def wrap_keys(words: HostArray, dtype: jax.typing.DTypeLike) -> jax.Array:
+    """The inverse of `key_words`."""
+    shape = (*words.shape[:-1], *dtype._impl.key_shape)
+    return jax.random.wrap_key_data(words.astype(np.uint32).reshape(shape), impl=dtype._impl)
 
 
 def unpack_keys(words: Words) -> Key[Words]:
     return Key(words[..., 0], words[..., 1])
 
 
-def require_threefry(keys: ShapedArray | jax.ShapeDtypeStruct | jax.Array) -> None:
-    if (name := keys.dtype.name) != "key<fry>":
+def require_two_words(keys: ShapedArray | jax.ShapeDtypeStruct | jax.Array) -> None:
+    if keys.dtype.itemsize != 8 and (name := keys.dtype.name) != STATEFUL_KEY:
         raise Error(f"random keys of type {name} are not supported; use threefry2x32 keys")
-
-
-def is_uint32(aval: AbstractValue) -> bool:
-    return isinstance(aval, ShapedArray) and aval.dtype.name == "uint32"
 
 
 def is_empty(x: object) -> bool:
@@ -113,18 +112,12 @@ def _no_dtype(dtype: np.dtype[np.generic]) -> Error:
     return Error(f"the machine has no dtype {dtype}; {fix}")
 
 
-def with_stand_in(aval: ShapedArray) -> ShapedArray:
-    stand_in = STAND_INS.get(aval.dtype.name)
-    return aval.update(dtype=np.dtype(stand_in)) if stand_in else aval
-
-
 def from_constant(constant: jax.typing.ArrayLike, aval: AbstractValue) -> JaxValue:
     if not hasattr(aval, "dtype") or isinstance(constant, jax.Ref):
         raise Error(f"a program cannot capture {aval}; pass it an array")
     if is_key(aval.dtype):
         return cast_to_aval(unpack_keys(key_words(constant)), aval)
-    array = np.asarray(constant, aval.dtype)
-    return cast_to_aval(array.view(np.int32) if array.dtype == np.uint32 else array, aval)
+    return cast_to_aval(np.asarray(constant, aval.dtype), aval)
 
 
 def cast_to_aval(x: Any, aval: ShapedArray) -> JaxValue:
@@ -132,10 +125,10 @@ def cast_to_aval(x: Any, aval: ShapedArray) -> JaxValue:
     if isinstance(aval, AbstractRef):
         return cast(JaxValue, x)
     if is_empty(aval):
-        return np.empty(aval.shape, np.int32 if is_key(aval.dtype) else aval.dtype)
+        return np.empty(aval.shape, np.uint32 if is_key(aval.dtype) else aval.dtype)
     if is_key(aval.dtype):
-        require_threefry(aval)
-        return Key(*(broadcast_to(word, aval.shape) for word in x))
+        require_two_words(aval)
+        return Key(*(Array(as_value(word, UINT32, aval.shape)) for word in x))
     fmt = format_for(aval)
     if isinstance(x, Array) and x.type.format is fmt and x.shape == aval.shape:
         return x
@@ -150,5 +143,5 @@ def placeholder(aval: ShapedArray) -> JaxValue:
     """Unlike zeros it is not a constant, so no branch that depends on it is left out."""
     if is_empty(aval):
         return zeros(aval)
-    array = Array(Value(Shape(aval.shape, INT32 if is_key(aval.dtype) else format_for(aval))))
+    array = Array(Value(Shape(aval.shape, UINT32 if is_key(aval.dtype) else format_for(aval))))
     return Key(array, array) if is_key(aval.dtype) else array

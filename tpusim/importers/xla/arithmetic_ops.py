@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tpusim.numerics.formats import F32, INT8, INT32, Format
+from tpusim.numerics.formats import BOOL, F32, INT32, Format
 from tpusim.trace.numpy.arithmetic import where
 from tpusim.trace.numpy.float_bits import fmod
 from tpusim.trace.promotion import as_array, elementwise
@@ -11,16 +11,18 @@ from tpusim.trace.tracer import Array, ArrayLike, DuckArray
 
 def convert(x: Array, fmt: Format) -> Array:
     """Converting a float to any integer format saturates."""
-    if fmt is INT8 and x.type.format.is_float:
-        x = clamp(-128, x.astype(INT32), 127)
+    if x.type.format.is_float and not fmt.is_float and fmt.bits < 32 and fmt is not BOOL:
+        x = clamp(fmt.minimum, x.astype(INT32), fmt.maximum)
     return x.astype(fmt)
 
 
 def divide(x: Array, y: Array) -> Array:
-    """Integer division truncates, and gives -1 for a divisor of 0."""
+    """Integer division truncates, and gives all ones for a divisor of 0."""
     if x.type.format.is_float:
         return x / y
     floor = x // y
+    if not x.type.format.is_signed:
+        return where(y == 0, x.type.format.maximum, floor)
     return where(y == 0, -1, where(((x ^ y) < 0) & (floor * y != x), floor + 1, floor))
 
 
@@ -45,7 +47,7 @@ def power(x: Array, y: Array) -> Array:
         return elementwise("power", x.astype(F32), y.astype(F32)).astype(x.dtype)
     result: DuckArray = np.ones((), x.dtype)
     square = x
-    for bit in range(8 * y.itemsize - 1):
+    for bit in range(y.type.format.bits - y.type.format.is_signed):
         result = where(y >> bit & 1, result * square, result)
         square = square * square
     return where((y < 0) & (abs(x) != 1), 0, result)

@@ -4,19 +4,23 @@ import ml_dtypes
 import numpy as np
 
 from tpusim.errors import Error
-from tpusim.numerics.formats import BOOL, F32, INT8, INT32, Format
+from tpusim.numerics.formats import BOOL, F32, INT32, SIGNED, UINT32, UNSIGNED, Format
 from tpusim.trace.numpy.arithmetic import where
-from tpusim.trace.numpy.float_bits import MAGNITUDE, copysign, word
+from tpusim.trace.numpy.float_bits import MAGNITUDE, SIGN, copysign, word
 from tpusim.trace.promotion import as_array
 from tpusim.trace.tracer import Array
 
 
 def to_total_order(x: Array) -> Array:
     """Integer keys that sort in IEEE 754's total order: -NaN, -inf, ..., -0, +0, ..., inf, NaN."""
+    if x.type.format is UINT32:
+        return x.astype(INT32) ^ SIGN
     return _flip_negatives(word(x)) if x.type.format.is_float else x.astype(INT32)
 
 
 def from_total_order(key: Array, fmt: Format) -> Array:
+    if fmt is UINT32:
+        return (key ^ SIGN).astype(fmt)
     return (_flip_negatives(key).view(F32) if fmt.is_float else key).astype(fmt)
 
 
@@ -24,14 +28,27 @@ def _flip_negatives(bits: Array) -> Array:
     return bits ^ (bits >> 31 & MAGNITUDE)
 
 
-def shift_right_logical(x: Array, count: Array) -> Array:
-    count = count.astype(INT32)
-    shifted = _zero_extended(x) >> count & MAGNITUDE >> count - 1
-    return where(count == 0, x, shifted.astype(x.dtype))
+def _as_integer(x: Array, is_signed: bool) -> Array:
+    """The same bits, in the integer format of their width."""
+    fmt = (SIGNED if is_signed else UNSIGNED)[x.type.format.bits]
+    return x.view(fmt) if x.type.format.is_float else x.astype(fmt)
 
 
 def _zero_extended(x: Array) -> Array:
-    return x.astype(INT32) & 0xFF if x.type.format is INT8 else x.astype(INT32)
+    return _as_integer(x, is_signed=x.type.format.bits == 32).astype(INT32)
+
+
+def _from_low_bits(bits: Array, fmt: Format) -> Array:
+    return bits.astype(SIGNED[fmt.bits]).view(fmt) if fmt.is_float else bits.astype(fmt)
+
+
+def shift_right_logical(x: Array, count: Array) -> Array:
+    return (_as_integer(x, is_signed=False).astype(UINT32) >> count.astype(UINT32)).astype(x.dtype)
+
+
+def shift_right_arithmetic(x: Array, count: Array) -> Array:
+    """It copies the top bit, even that of an unsigned integer."""
+    return (_as_integer(x, is_signed=True).astype(INT32) >> count.astype(INT32)).astype(x.dtype)
 
 
 def population_count(x: Array) -> Array:
@@ -48,7 +65,7 @@ def count_leading_zeros(x: Array) -> Array:
     bits = _zero_extended(x)
     for width in (1, 2, 4, 8, 16):
         bits = bits | bits >> width
-    return (8 * x.dtype.itemsize - _ones_in(bits)).astype(x.dtype)
+    return (x.type.format.bits - _ones_in(bits)).astype(x.dtype)
 
 
 def bitcast(x: Array, target: Format) -> Array:
@@ -56,16 +73,17 @@ def bitcast(x: Array, target: Format) -> Array:
     source = x.type.format
     if source is target:
         return as_array(x)
-    for fmt in {source, target}:
-        if fmt is BOOL or (fmt.is_float and fmt.itemsize == 1):
-            raise Error(f"the bits of {fmt} cannot be cast to or from another format")
-    old, new = 8 * source.itemsize, 8 * target.itemsize
-    bits = word(x) >> 32 - old if source.is_float else x.astype(INT32)
+    if BOOL in (source, target):
+        raise Error(f"the bits of {BOOL} cannot be cast to or from another format; convert it")
+    old, new = source.bits, target.bits
+    if old == new:
+        return as_array(x.view(target))
+    bits = _zero_extended(x)
     if new < old:
         bits = as_array(np.stack([bits >> at for at in range(0, old, new)], -1))
-    elif new > old:
-        bits = as_array(sum((bits[..., i] & 2**old - 1) << i * old for i in range(new // old)))
-    return ((bits << 32 - new).view(F32) if target.is_float else bits).astype(target)
+    else:
+        bits = as_array(sum(bits[..., i] << i * old for i in range(new // old)))
+    return _from_low_bits(bits, target)
 
 
 def reduce_precision(x: Array, exponent_bits: int, mantissa_bits: int) -> Array:
@@ -82,11 +100,12 @@ def reduce_precision(x: Array, exponent_bits: int, mantissa_bits: int) -> Array:
 
 
 def nextafter(x: Array, toward: Array) -> Array:
+    """A step of one in the magnitude's bits."""
     fmt = x.type.format
-    if fmt.itemsize == 1:
-        raise Error(f"nextafter takes f32 or bf16, not {fmt}; cast to bf16")
-    step = 1 << 32 - 8 * fmt.itemsize
-    moved = (word(x) + where((x < toward) == (x > 0), step, -step)).view(F32)
-    least = np.float32(2.0 ** (-149 if fmt is F32 else -126))  # bf16 has no subnormals here
-    moved = where(x == 0, copysign(least, toward), moved).astype(fmt)
+    sign = -(2 ** (fmt.bits - 1))
+    bits = _as_integer(x, is_signed=True).astype(INT32) + where((x < toward) == (x > 0), 1, -1)
+    bits = where(x == 0, where(toward < 0, sign + 1, 1), bits)
+    if not np.signbit(fmt.dtype.type(-0.0)):  # the bits that would be -0 are its NaN
+        bits = where(bits == sign, 0, bits)
+    moved = _from_low_bits(bits, fmt)
     return where((x != x) | (toward != toward), np.nan, where(x == toward, toward, moved))
