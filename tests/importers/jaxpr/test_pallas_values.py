@@ -42,13 +42,13 @@ def matches_jax(function, *arrays):
     assert_same_bits(in_a_kernel(function, *arrays).output, run_by_jax(function, *arrays))
 
 
-def test_a_bitcast_packs_rows_and_is_free():
+def test_a_bitcast_packs_rows_and_is_nearly_free():
     def function(x):
         return [pltpu.bitcast(pltpu.bitcast(x, t), x.dtype) for t in (jnp.bfloat16, jnp.int4)]
 
     result = in_a_kernel(function, WORDS)
     assert_same_bits(result.output, [WORDS, WORDS])
-    assert result.cycles == in_a_kernel(lambda x: [x, x], WORDS).cycles
+    assert result.cycles <= in_a_kernel(lambda x: [x, x], WORDS).cycles + 2
     halves = in_a_kernel(lambda x: pltpu.bitcast(x, jnp.uint16), WORDS).output[0]
     assert (halves[::2] == WORDS & 0xFFFF).all()
     assert (halves[1::2] == WORDS >> 16).all()

@@ -16,10 +16,11 @@ from tpusim.importers.jaxpr.translator import Traits, Translator, rules
 from tpusim.importers.jaxpr.values import JaxValue, format_for, reshaped
 from tpusim.importers.xla import bit_ops
 from tpusim.ir.builder import active
-from tpusim.lang import primitives
+from tpusim.lang import packing
 from tpusim.numerics.formats import F32, INT32, HostArray
 from tpusim.trace import hlo
 from tpusim.trace.data_movement import broadcast_to, reshape, transpose
+from tpusim.trace.lane_gathers import gather_along
 from tpusim.trace.numpy import manipulation
 from tpusim.trace.numpy.arithmetic import where
 from tpusim.trace.numpy.float_bits import copysign, word
@@ -33,7 +34,8 @@ def roll(
     """With a `stride`, each slice along `stride_axis` is rolled that much more."""
     if stride:
         places = hlo.iota(x.shape, axis) - (shift + stride * hlo.iota(x.shape, stride_axis))
-        return as_array(np.take_along_axis(x, places % x.shape[axis], axis))
+        take = gather_along if active().in_kernel else np.take_along_axis
+        return as_array(take(x, places % x.shape[axis], axis))
     known = shift.value.constant
     return manipulation.roll(x, shift if known is None else known, axis)
 
@@ -42,7 +44,7 @@ def bitcast(x: Array, out: ShapedArray, **_: object) -> Array:
     """It packs and unpacks rows, which in a kernel moves nothing."""
     fmt = format_for(out)
     if active().in_kernel:
-        return primitives.bitcast(x, fmt.dtype)
+        return packing.bitcast(x, fmt.dtype)
     if fmt.bits > x.type.format.bits:
         x = reshape(x, (*out.shape[:-1], -1, out.shape[-1])).mT
     cast = bit_ops.bitcast(x, fmt)
@@ -50,13 +52,13 @@ def bitcast(x: Array, out: ShapedArray, **_: object) -> Array:
 
 
 def pack_elementwise(*xs: Array, packed_dtype: jax.typing.DTypeLike, **_: object) -> Array:
-    return primitives.pack_elementwise(xs, packed_dtype)
+    return packing.pack_elementwise(xs, packed_dtype)
 
 
 def unpack_elementwise(
     x: Array, index: int, packed_dtype: jax.typing.DTypeLike, out: ShapedArray, **_: object
 ) -> Array:
-    return primitives.unpack_elementwise(x, index, packed_dtype, out.dtype)
+    return packing.unpack_elementwise(x, index, packed_dtype, out.dtype)
 
 
 def stochastic_round(x: Array, random_bits: Array, out: ShapedArray, **_: object) -> Array:
@@ -126,7 +128,7 @@ def gather_along_axis(
     indices = reshaped(indices, [n if at in batch else 1 for at, n in enumerate(out.shape)])
     indices = transpose(broadcast_to(hlo.as_indices(indices), out.shape), order)
     inside = as_array(np.clip(indices, 0, x.shape[axis] - 1))
-    picked = as_array(np.take_along_axis(x, inside, axis))
+    picked = gather_along(x, inside, axis)
     if fill is not None:
         picked = where(inside == indices, picked, fill)
     return transpose(picked, np.argsort(order).tolist())

@@ -20,7 +20,7 @@ from tpusim.importers.jaxpr.values import (
     unpack_keys,
 )
 from tpusim.ir.builder import active
-from tpusim.lang import primitives
+from tpusim.lang import prng
 from tpusim.numerics.formats import UINT32
 from tpusim.trace import hlo
 from tpusim.trace.data_movement import reshape
@@ -129,7 +129,7 @@ def random_bits(
         raise unsupported("this draw from a Pallas key", "draw in a kernel, from one key at a time")
     if dtype.name == PALLAS_KEY:
         prng_seed(key)
-    return primitives.prng_random_bits(shape)
+    return prng.prng_random_bits(shape)
 
 
 def _by_implementation(
@@ -158,7 +158,7 @@ def random_unwrap(key: Key[Array], out: ShapedArray, **_: object) -> DuckArray:
 
 
 def prng_seed(*seeds: Array | Key[Array], **_: object) -> None:
-    primitives.prng_seed(
+    prng.prng_seed(
         *(word for seed in seeds for word in (seed if isinstance(seed, Key) else [seed]))
     )
 
@@ -173,5 +173,5 @@ RULES = rules(
 ) | rules(
     Traits.KERNEL_ONLY,
     prng_seed,
-    prng_random_bits=lambda shape, **_: primitives.prng_random_bits(shape),
+    prng_random_bits=lambda shape, **_: prng.prng_random_bits(shape),
 )

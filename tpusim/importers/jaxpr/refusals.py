@@ -18,6 +18,7 @@ _REMEDIES = {
     "all_gather_invariant ragged_all_to_all reduce_scatter": _ON_ONE_CHIP,
     "pure_callback io_callback debug_callback debug_print ffi_call": _ON_THE_HOST,
     "dynamic_slice dynamic_update_slice": "store the value in a ref, and index that with pl.ds",
+    "matmul_push_rhs matmul_acc_lhs matmul_pop": "the MXU has no accumulators here; use jnp.dot",
     "rng_bit_generator rng_uniform": "draw with jax.random, from a threefry2x32 key",
 }
 
