@@ -22,6 +22,7 @@ from tpusim.trace.context import setting
 from tpusim.trace.data_movement import reshape
 from tpusim.trace.promotion import CAPTURE, as_value
 from tpusim.trace.tracer import Array, ArrayLike, Traced
+from tpusim.trace.widening import held_type
 
 Program = TypeVar("Program", bound=Callable[..., object])
 ArrayType = Shape | Traced | HostArray  # or anything else with a shape and a dtype
@@ -87,8 +88,10 @@ def kernel(
             raise Error(f"num_scalar_prefetch is {num_scalar_prefetch}, of {len(values)} inputs")
         names = iter(_ref_names(body, len(values) + len(out_types) + len(scratch_shapes)))
         sources = [Buffer(next(names), value.type, Space.HBM, "input") for value in values]
-        targets = [Buffer(next(names), kind, Space.HBM, "output") for kind in out_types]
-        scratch = [Buffer(next(names), s.type, s.space, "scratch") for s in scratch_shapes]
+        targets = [Buffer(next(names), held_type(x), Space.HBM, "output") for x in out_types]
+        scratch = [
+            Buffer(next(names), held_type(s.type), s.space, "scratch") for s in scratch_shapes
+        ]
 
         rest = sources[num_scalar_prefetch:]
         first = [unblocked(x, Space.SMEM, steps) for x in sources[:num_scalar_prefetch]]
