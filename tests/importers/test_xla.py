@@ -20,6 +20,8 @@ REFERENCES = {
     "asinh": (np.arcsinh, 4, 0),
     "atan": (np.arctan, 4, 0),
     "atanh": (np.arctanh, 4, 0),
+    "bessel_i0e": (scipy.i0e, 6, 0),
+    "bessel_i1e": (scipy.i1e, 8, 0),
     "cbrt": (np.cbrt, 4, 0),
     "cosh": (np.cosh, 4, 0),
     "erf_inv": (scipy.erfinv, 6, 0),

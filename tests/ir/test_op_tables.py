@@ -22,7 +22,16 @@ LEGALIZED = {*ops.having(Trait.ELEMENTWISE), ops.Dot}
 TABLES = {
     "reference semantics (Op.evaluate)": (
         {op for op in ALL if op.evaluate is not Op.evaluate},
-        (IN_GRAPHS - CONTROL) | {ops.Dot, ops.BitcastRows, ops.WeightTranspose},
+        (IN_GRAPHS - CONTROL)
+        | {
+            ops.Dot,
+            ops.BitcastRows,
+            ops.DynamicGather,
+            ops.Rotate,
+            ops.Alu,
+            ops.WeightCast,
+            ops.WeightTranspose,
+        },
     ),
     "tile_rules.TILE_RULES": (set(TILE_RULES), IN_GRAPHS - CONTROL - GIVEN - OWN_KERNEL),
     "sharding_rules.SHARDING_RULES": (set(SHARDING_RULES), IN_GRAPHS - CONTROL - GIVEN),

@@ -188,3 +188,19 @@ def test_compare_dtypes_ranks_the_formats_by_their_bits():
     assert rows["f16"].snr_db > 60 > rows["e4m3b11"].snr_db > 25 > rows["int4 scaled"].snr_db > 10
     assert 25 > rows["e2m1 scaled"].snr_db > 10
     assert "negative" in rows["uint8 scaled"].problem
+
+
+@pytest.mark.parametrize("returned", ["%2, %4", "%4, %4", "%2, %3"])
+def test_a_fusion_in_graph_text_may_return_what_it_does_not_compute(tmp_path, returned):
+    (path := tmp_path / "x.graph").write_text(f"""tpusim graph 1
+    main(%0: uint8[8], %1: uint8[8]) {{
+      %5: uint8[8], %6: uint8[8] = fusion %0, %1, name="f"
+        body(%2: uint8[8], %3: uint8[8]) {{
+          %4: uint8[8] = add %2, %3
+          return {returned}
+        }}
+      return %5, %6
+    }}""")
+    x, y = drawn(np.uint8, 8), drawn(np.uint8, 8, seed=1)
+    wanted = [{"%2": x, "%3": y, "%4": x + y}[name] for name in returned.split(", ")]
+    assert_same_bits(tpusim.run(tpusim.load(path), x, y).output, wanted)

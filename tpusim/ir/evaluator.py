@@ -34,10 +34,17 @@ def evaluate(region: Region, inputs: Sequence[ArrayLike]) -> list[HostArray]:
 def evaluate_op(op: Op, operands: Sequence[HostArray]) -> HostArray:
     """The op's reference semantics, rounded to the format of its result."""
     with np.errstate(all="ignore"):
-        if op.has(Trait.DATA_MOVEMENT) or isinstance(op, _KEEP_BITS):
+        if (
+            op.has(Trait.DATA_MOVEMENT)
+            or isinstance(op, _KEEP_BITS)
+            or op.scalar_function == "copy"
+        ):
             return np.asarray(op.evaluate(*operands))
         if isinstance(op, ops.Convert) and keeps_words(op.operands[0].type.format, op.format):
             return cast(operands[0], op.format)
+        if isinstance(op, ops.Ufunc) and op.has(Trait.KEEPS_SUBNORMALS):
+            wide = op.evaluate(*map(_words, operands))
+            return _one_nan(np.asarray(wide).astype(op.result.type.dtype))
         words = list(map(_words, operands))
         if isinstance(op, ops.Scatter) and op.result.type.format.is_float:  # each update rounds
             words = [word.astype(x.dtype) for word, x in zip(words, operands, strict=True)]
@@ -46,9 +53,7 @@ def evaluate_op(op: Op, operands: Sequence[HostArray]) -> HostArray:
 
 def _with_subnormals_flushed(op: Op, words: Sequence[HostArray]) -> HostArray:
     """Arithmetic reads a subnormal as zero, and gives zero for one. A copy keeps it."""
-    is_cast = isinstance(op, ops.Convert) and op.format.is_float
-    keeps = isinstance(op, ops.Ufunc) and op.has(Trait.KEEPS_SUBNORMALS)
-    if is_cast or keeps or op.scalar_function == "copy":
+    if isinstance(op, ops.Convert) and op.format.is_float:
         return op.evaluate(*words)
     result = flushed(np.asarray(op.evaluate(*map(flushed, words))))
     if not isinstance(op, ops.Scatter):
@@ -122,7 +127,7 @@ def _words(x: HostArray) -> HostArray:
     """As the units see it: f32, int32 or uint32."""
     fmt = format_of(x.dtype)
     wide = x.astype(fmt.wide.dtype, copy=False)
-    return _one_nan(flushed(wide) if fmt is BF16 else wide) if fmt.is_float else wide
+    return _one_nan(wide) if fmt.is_float else wide
 
 
 def _rounded(x: HostArray, fmt: Format) -> HostArray:
@@ -133,7 +138,7 @@ def _rounded(x: HostArray, fmt: Format) -> HostArray:
 
 
 def _one_nan(x: HostArray) -> HostArray:
-    nans = np.isnan(x)
+    nans = x != x
     return np.where(nans, np.array(np.nan, x.dtype), x) if nans.any() else x
 
 

@@ -33,6 +33,7 @@ from tpusim.validator.dot_bounds import PRECISIONS, MxuModel
 from tpusim.validator.float64_interpreter import Float64Interpreter
 from tpusim.validator.graph_checks import check_function, check_graph, check_op, severity
 from tpusim.validator.numpy_bounds import WRAPS
+from tpusim.validator.pallas_reference import check_interpreted
 from tpusim.validator.references import Reference
 from tpusim.validator.user_functions import user_function, with_flat_results
 from tpusim.validator.verdict import Verdict, check_outputs
@@ -95,7 +96,8 @@ def validate(
     """Run `fn(*args)` and compare it with `reference(*args)` in float64.
 
     Library kernels carry their own reference, and a NumPy function is its own: each of its ops is
-    checked alone, and the whole against the function as NumPy or JAX runs it.
+    checked alone, and the whole against the function as NumPy or JAX runs it. A Pallas kernel is
+    checked against Pallas' interpreter.
     `originals` are the arguments before you cast them, so that `rounding_error` and
     the counts can include the cast.
     """
@@ -112,7 +114,8 @@ def validate(
         raise Error("originals must hold one array for each input, with that input's shape")
     compiled = compile_for(fn, admitted, options)
     by_op = not (reference or _stated_reference(fn) or _has_kernels(compiled._region))
-    if not (reference or by_op):
+    is_pallas = is_jax and not (reference or by_op or _stated_reference(fn))
+    if not (reference or by_op or is_pallas):
         reference = default_reference(fn, admitted, options)
     result, worst_op, end_to_end = execute(compiled, admitted, options), "", ""
     outputs = flatten(fn, result.output)[0]
@@ -120,7 +123,10 @@ def validate(
     iterations = (len(result.kernels) if by_op else result.cycles) + _SPARE_ITERATIONS
     empty = {place: x for place, x in enumerate(outputs) if not x.size}
     program = Float64Interpreter(compiled._region, admitted, options.cores, iterations, empty)
-    if reference is None:
+    if is_pallas:
+        test = DifferentialTest(outputs, program, _error_model(options), shares_constants=True)
+        verdict, end_to_end = check_interpreted(fn, result.output, test, options)
+    elif reference is None:
         steps = _op_verdicts(fn, admitted, options, outputs)
         worst_op = max(steps, key=lambda step: severity(step[1]), default=[""])[0]
         test = DifferentialTest(outputs, program, _error_model(options), shares_constants=True)

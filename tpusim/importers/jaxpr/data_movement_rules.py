@@ -73,9 +73,7 @@ def dynamic_slice(x: Array, *starts: Array, out: ShapedArray, **_: object) -> Ar
 
 
 def dynamic_update_slice(x: Array, update: Array, *starts: Array, **_: object) -> Array:
-    return (
-        x if is_empty(update) else hlo.dynamic_update_slice(x, update, starts)
-    )
+    return x if is_empty(update) else hlo.dynamic_update_slice(x, update, starts)
 
 
 def gather(

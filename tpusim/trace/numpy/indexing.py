@@ -21,6 +21,7 @@ from tpusim.ir.types import EmptyError
 from tpusim.trace import boolean_masks, data_movement, hlo
 from tpusim.trace.data_movement import axes_of, expand_index, reshape, transpose, with_axis
 from tpusim.trace.dispatch import Rule
+from tpusim.trace.lane_gathers import gather_along
 from tpusim.trace.promotion import as_array, common_shape
 from tpusim.trace.tracer import Array, ArrayLike, DuckArray, Index, IndexItem, Traced
 
@@ -192,6 +193,8 @@ def take(
 
 def take_along_axis(x: ArrayLike, indices: ArrayLike, axis: int | None = -1) -> Array:
     x, axis = with_axis(x, axis)
+    if active().in_kernel:
+        return gather_along(x, indices, axis)
     places = along_axis(x, indices, axis)
     with checked():
         return hlo.gather(x, places)
@@ -210,5 +213,5 @@ def along_axis(x: DuckArray, indices: ArrayLike, axis: int) -> list[DuckArray]:
     ]
 
 
-RULES: dict[str, Rule] = {"getitem": getitem}
-GRAPH_ONLY_RULES: dict[str, Rule] = {"take": take, "take_along_axis": take_along_axis}
+RULES: dict[str, Rule] = {"getitem": getitem, "take_along_axis": take_along_axis}
+GRAPH_ONLY_RULES: dict[str, Rule] = {"take": take}

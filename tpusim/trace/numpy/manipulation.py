@@ -10,6 +10,7 @@ import numpy as np
 import numpy.typing as npt
 
 from tpusim.errors import Error
+from tpusim.ir import ops
 from tpusim.ir.builder import active
 from tpusim.ir.types import EmptyError, dimensions
 from tpusim.trace import hlo
@@ -28,6 +29,7 @@ from tpusim.trace.data_movement import (
     with_axis,
 )
 from tpusim.trace.dispatch import Rule
+from tpusim.trace.lane_gathers import rotate
 from tpusim.trace.numpy import indexing
 from tpusim.trace.numpy.arithmetic import where
 from tpusim.trace.numpy.bit_views import view
@@ -102,7 +104,9 @@ def roll(x: Array, shift: ShapeLike | Array, axis: Axis = None) -> Array:
 
 
 def barrel_shift(x: Array, shift: Array, axis: int) -> Array:
-    """A roll by a traced shift, as a fixed roll and a select for each of its bits."""
+    """A roll by a traced shift: a rotate, or a fixed roll and a select for each of its bits."""
+    if active().in_kernel and ops.can_rotate(x.type, axis % x.ndim):
+        return rotate(x, Array(as_index(shift, "a shift")), axis % x.ndim)
     for bit in range((x.shape[axis] - 1).bit_length()):
         rolled = roll(x, 2**bit, axis)
         x = where(shift % x.shape[axis] & 2**bit, rolled, x)

@@ -175,7 +175,21 @@ def digamma(x: Array) -> DuckArray:
     return np.where(x <= 0, np.where(part == 0, np.nan, negative), positive)
 
 
-# Least-squares fits at Chebyshev nodes: of erfc(x) exp(x²) / t, and of erf_inv(x) / x.
+@_special
+def bessel_i0e(x: Array) -> DuckArray:
+    shifted = 4 + abs(x)
+    return _polynomial(4 / shifted - 0.5, _SCALED_I0) * rsqrt(shifted)
+
+
+@_special
+def bessel_i1e(x: Array) -> DuckArray:
+    shifted = 4 + abs(x)
+    ratio = np.where(np.isinf(x), np.sign(x), x / shifted)
+    return _polynomial(4 / shifted - 0.5, _SCALED_I1) * ratio * rsqrt(shifted)
+
+
+# Least-squares fits at Chebyshev nodes: of erfc(x) exp(x²) / t, of erf_inv(x) / x, and of what the
+# Bessel functions leave when their other factors are taken out.
 # fmt: off
 _SCALED_ERFC = (
     0.510791358, 0.687160716, 0.558942142, 0.145764319, -0.171956755, -0.103488297,
@@ -188,5 +202,15 @@ _ERF_INV_MIDDLE = (
 _ERF_INV_TAIL = (
     2.8329768, 1.00167501, 0.00944564121, -0.00763816675, 0.00568388263, -0.00359274447,
     0.00149342161, -6.66124257e-05, -0.000316473789, 0.000123007615,
+)
+_SCALED_I0 = (
+    0.5854898, 0.69300725, 1.32006047, 2.85734156, 5.45043406, 5.78628692, -4.23949956,
+    -18.3872818, 4.0795764, 51.4753942, -14.389945, -125.327699, 50.7382266, 206.621385,
+    -95.3825023, -159.855568, 72.581232,
+)
+_SCALED_I1 = (
+    1.01116752, 2.49884247, 4.56147507, 5.81728652, 2.3345514, -7.93287938, -10.7754264,
+    15.8056225, 30.3160061, -48.4777353, -80.1654877, 139.672307, 184.02538, -260.925758,
+    -300.622672, 219.643645, 240.957903,
 )
 # fmt: on

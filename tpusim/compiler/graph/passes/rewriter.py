@@ -6,7 +6,7 @@ from typing import TypeVar
 from tpusim.ir import Op, Region, Trait, Value, ops
 from tpusim.ir.builder import Rewrite, active, inline, recording
 from tpusim.ir.evaluator import evaluate_op
-from tpusim.numerics.formats import F32, HostArray, keeps_words
+from tpusim.numerics.formats import HostArray, keeps_words
 
 Kind = TypeVar("Kind", bound=Op)
 
@@ -69,16 +69,14 @@ class Rewriter:
     def _note(self, op: Op) -> None:
         self._producers[op.result] = op
         converts = isinstance(op, ops.Convert)
-        widens = converts and keeps_words(op.operands[0].type.format, op.result.type.format)
-        passes = (
-            widens
-            or op.has(Trait.DATA_MOVEMENT)
-            or (
-                op.has(Trait.KEEPS_SUBNORMALS)
-                and op.operands[0].type.format is op.result.type.format is F32
-            )
-        )
-        if all(map(self.is_rounded, op.operands)) if passes else op.has(Trait.ROUNDS):
+        if all(map(self.is_rounded, op.operands)) if _passes_bits(op) else op.has(Trait.ROUNDS):
             self._rounded.add(op.result)
         if (converts or op.has(Trait.STRIDED)) and (x := self.uniform(op.operands[0])) is not None:
             self._uniform[op.result] = evaluate_op(op, [x]) if converts else x
+
+
+def _passes_bits(op: Op) -> bool:
+    """Whether a subnormal or an unusual NaN among its operands may reach its result."""
+    if isinstance(op, ops.Convert):
+        return keeps_words(op.operands[0].type.format, op.format)
+    return op.has(Trait.DATA_MOVEMENT) or op.has(Trait.KEEPS_SUBNORMALS)
