@@ -18,20 +18,13 @@ GIVEN = {ops.Constant, ops.Literal, ops.Empty}
 OWN_KERNEL = {*ops.having(Trait.INDIRECT), ops.Lookup}
 # `legalize` rewrites these as Alu, Widen and MxuPass.
 LEGALIZED = {*ops.having(Trait.ELEMENTWISE), ops.Dot}
+EVALUATED_IN_KERNELS = {ops.Dot, ops.BitcastRows, ops.DynamicGather, ops.Rotate, ops.Alu}
+EVALUATED_IN_KERNELS |= {ops.WeightCast, ops.WeightTranspose}
 
 TABLES = {
     "reference semantics (Op.evaluate)": (
         {op for op in ALL if op.evaluate is not Op.evaluate},
-        (IN_GRAPHS - CONTROL)
-        | {
-            ops.Dot,
-            ops.BitcastRows,
-            ops.DynamicGather,
-            ops.Rotate,
-            ops.Alu,
-            ops.WeightCast,
-            ops.WeightTranspose,
-        },
+        (IN_GRAPHS - CONTROL) | EVALUATED_IN_KERNELS,
     ),
     "tile_rules.TILE_RULES": (set(TILE_RULES), IN_GRAPHS - CONTROL - GIVEN - OWN_KERNEL),
     "sharding_rules.SHARDING_RULES": (set(SHARDING_RULES), IN_GRAPHS - CONTROL - GIVEN),

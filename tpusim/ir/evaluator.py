@@ -34,11 +34,8 @@ def evaluate(region: Region, inputs: Sequence[ArrayLike]) -> list[HostArray]:
 def evaluate_op(op: Op, operands: Sequence[HostArray]) -> HostArray:
     """The op's reference semantics, rounded to the format of its result."""
     with np.errstate(all="ignore"):
-        if (
-            op.has(Trait.DATA_MOVEMENT)
-            or isinstance(op, _KEEP_BITS)
-            or op.scalar_function == "copy"
-        ):
+        is_copy = op.has(Trait.DATA_MOVEMENT) or op.scalar_function == "copy"
+        if is_copy or isinstance(op, _KEEP_BITS):
             return np.asarray(op.evaluate(*operands))
         if isinstance(op, ops.Convert) and keeps_words(op.operands[0].type.format, op.format):
             return cast(operands[0], op.format)

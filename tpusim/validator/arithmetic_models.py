@@ -79,7 +79,8 @@ class PerturbedArithmetic(RoundedArithmetic):
 
     def __call__(self, op: Op, operands: Arrays) -> HostArray:
         fmt = op.result.type.format
-        if op.has(Trait.DATA_MOVEMENT) or isinstance(op, ops.Bitcast) or not fmt.is_float:
+        on_bits = isinstance(op, ops.Bitcast | ops.BitcastRows | ops.Alu)
+        if op.has(Trait.DATA_MOVEMENT) or on_bits or not fmt.is_float:
             return evaluate_in_float64(op, operands)
         if _never_rounds(op):  # so that `x == x.max()` still holds somewhere
             return evaluate_in_float64(op, list(map(flushed, operands)) if self.mxu else operands)

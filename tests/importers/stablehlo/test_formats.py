@@ -44,7 +44,9 @@ def test_reductions_and_sorts_of_integers(matches_jax, dtype):
 
 def test_a_uint32_index_from_2_to_the_31_is_past_the_end(loaded, runner):
     def function(x, ids):
-        return x.at[ids].get(mode="promise_in_bounds"), lax.dynamic_slice(x, ids[:1], (2,))
+        rows = lax.GatherDimensionNumbers((), (0,), (0,))
+        picked = lax.gather(x, ids[:, None], rows, (1,), mode="promise_in_bounds")
+        return picked, lax.dynamic_slice(x, ids[:1], (2,))
 
     x, ids = np.float32([10, 11, 12, 13]), np.uint32([2**31, 1, 2**32 - 1])
     gathered, sliced = runner(loaded(jax.jit(function).lower(x, ids).as_text()), x, ids)
