@@ -8,8 +8,8 @@ from tpusim.lang.copies import (
     semaphore_wait,
     sync_copy,
 )
+from tpusim.lang.packing import bitcast, pack_elementwise, unpack_elementwise
 from tpusim.lang.primitives import (
-    bitcast,
     cdiv,
     debug_print,
     erf,
@@ -21,6 +21,7 @@ from tpusim.lang.primitives import (
     rsqrt,
     target,
 )
+from tpusim.lang.prng import prng_random_bits, prng_seed
 from tpusim.lang.refs import Ref, ds
 from tpusim.lang.specs import (
     ANY,
@@ -64,12 +65,16 @@ __all__ = [
     "multiple_of",
     "named_scope",
     "num_programs",
+    "pack_elementwise",
+    "prng_random_bits",
+    "prng_seed",
     "program_id",
     "rsqrt",
     "semaphore_signal",
     "semaphore_wait",
     "sync_copy",
     "target",
+    "unpack_elementwise",
     "when",
     "while_loop",
     "with_reference",

@@ -1,7 +1,7 @@
 """A kernel's grid, as it is traced. A dynamic axis has its size in an input, in SMEM."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -28,8 +28,8 @@ class Grid:
     def __init__(
         self, given: GridLike, semantics: Sequence[str] | None, source: Source | None
     ) -> None:
-        is_listed = hasattr(given, "__iter__") and getattr(given, "ndim", 1)
-        sizes: list[Any] = list(given) if is_listed else [given]  # type: ignore[arg-type]
+        is_scalar = isinstance(given, Array) and not given.ndim
+        sizes: list[Any] = [*given] if isinstance(given, Iterable) and not is_scalar else [given]
         self.inputs: dict[int, Operand] = {}  # by axis
         self.values: list[Value] = []  # of those inputs, in the graph
         for axis, size in enumerate(sizes):

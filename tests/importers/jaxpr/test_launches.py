@@ -99,13 +99,58 @@ def with_run_state(x):
     return pl.run_state(lambda refs: add_core_index(*refs))((x, jnp.zeros_like(x)))[1]
 
 
+def with_new_refs(x):
+    x_ref, out_ref = jax.new_ref(x - 8), pl.empty_ref_like(jax.ShapeDtypeStruct.like(x))
+    x_ref[...] = x
+    add_core_index(x_ref, out_ref)
+    return jax.freeze(out_ref)
+
+
+def in_a_loop(x):
+    @jax.jit
+    def step(_, x):
+        add_core_index(jax.new_ref(x), out_ref := jax.empty_ref(jax.ShapeDtypeStruct.like(x)))
+        return out_ref[...]
+
+    return lax.while_loop(lambda c: c[0] < 1, lambda c: (c[0] + 1, step(*c)), (0, x))[1]
+
+
 @pytest.mark.parametrize(("chip", "cores"), [("v5e", 1), ("v5p", 2)])
-@pytest.mark.parametrize("function", [with_run_state])
+@pytest.mark.parametrize("function", [with_run_state, with_new_refs, in_a_loop])
 def test_a_core_map_runs_on_each_core(function, chip, cores):
     result = assert_engines_agree(from_jax(function), X, chip=chip)
     added = np.repeat(np.arange(1, cores + 1, dtype=np.float32), len(X) // cores)[:, None]
     np.testing.assert_array_equal(result.output, X + added)
-    assert len(result._runs[-1][0].spans) == cores
+    assert max(len(replay.spans) for replay, _ in result._runs) == cores
+
+
+@pytest.mark.parametrize("space", [pltpu.VMEM, pltpu.SMEM])
+def test_a_core_map_updates_a_ref_on_the_chip_with_a_scalar_that_it_captures(space):
+    def function(x, amount):
+        x_ref = jax.new_ref(x, memory_space=space)
+        at = (0, 1) if space == pltpu.SMEM else (pl.ds(0, 1), pl.ds(1, 1))
+
+        @pl.core_map(pltpu.create_tensorcore_mesh("core"))
+        def _():
+            x_ref[at] += amount
+
+        return x_ref[...]
+
+    expected = X.copy()
+    expected[0, 1] += 3
+    np.testing.assert_array_equal(output(function, X, 3.0), expected)
+
+
+def test_a_dynamic_grid_keeps_state_in_a_prefetched_scalar():
+    def body(count_ref, out_ref):
+        count_ref[0] *= 2
+        out_ref[0] = count_ref[0]
+
+    def function(count):
+        spec = pltpu.PrefetchScalarGridSpec(1, (count[0],), [], IN_SMEM)
+        return pl.pallas_call(body, count, grid_spec=spec)(count) + count
+
+    assert output(function, np.array([3], np.int32)) == 3 * 2**3 + 3
 
 
 def test_a_mesh_with_too_many_cores_draws_a_warning():

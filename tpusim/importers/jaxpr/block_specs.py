@@ -10,7 +10,8 @@ from tpusim import lang as tl
 from tpusim.importers.jaxpr.jax_internals import AbstractRef, BlockMapping
 from tpusim.importers.jaxpr.parameters import require_known_fields
 from tpusim.importers.jaxpr.ref_rules import as_declared, space_of
-from tpusim.importers.jaxpr.translator import Translator, unsupported
+from tpusim.importers.jaxpr.refusals import unsupported
+from tpusim.importers.jaxpr.translator import Translator
 from tpusim.importers.jaxpr.values import is_key
 from tpusim.ir.builder import active, sourced_from
 from tpusim.lang.specs import MemorySpace

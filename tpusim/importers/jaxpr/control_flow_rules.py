@@ -8,7 +8,8 @@ import numpy as np
 from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr
 
-from tpusim.importers.jaxpr.translator import Traits, Translator, rules, unsupported
+from tpusim.importers.jaxpr.refusals import unsupported
+from tpusim.importers.jaxpr.translator import Traits, Translator, rules
 from tpusim.importers.jaxpr.values import JaxValue, Key, is_empty, zeros
 from tpusim.ir.builder import active
 from tpusim.trace import control_flow, hlo
@@ -160,7 +161,7 @@ def custom_linear_solve(
 
 
 RULES = rules(
-    Traits.SIGNLESS,
+    Traits.NONE,
     cond,
     scan,
     platform_index,

@@ -12,7 +12,8 @@ from jax.sharding import Mesh
 from tpusim import lang as tl
 from tpusim.errors import Error
 from tpusim.importers.jaxpr.jax_internals import JaxprEqnContext
-from tpusim.importers.jaxpr.translator import Traits, Translator, rules, unsupported
+from tpusim.importers.jaxpr.refusals import unsupported
+from tpusim.importers.jaxpr.translator import Traits, Translator, rules
 from tpusim.importers.jaxpr.values import JaxValue, zeros
 from tpusim.trace.context import setting
 from tpusim.trace.data_movement import reshape
@@ -116,7 +117,7 @@ _EXCHANGES = (
 )
 _RETYPINGS = "pvary preduced reduced_vary_cast_p vary_unreduced_cast_p"  # of how a value varies
 RULES = (
-    rules(Traits.GRAPH_ONLY | Traits.SIGNLESS, shard_map)
+    rules(Traits.GRAPH_ONLY, shard_map)
     | rules(
         Traits.KERNEL_ONLY,
         program_id=lambda axis, **_: tl.program_id(_grid_axis(axis)),

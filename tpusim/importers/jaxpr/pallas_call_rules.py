@@ -4,6 +4,7 @@ import inspect
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial, reduce, wraps
+from numbers import Integral
 from operator import and_, or_
 from typing import NamedTuple
 
@@ -25,14 +26,15 @@ from tpusim.importers.jaxpr.jax_internals import (
 )
 from tpusim.importers.jaxpr.parameters import require_known_fields
 from tpusim.importers.jaxpr.ref_rules import as_declared, scratch_for, stored_type
-from tpusim.importers.jaxpr.translator import Traits, Translator, rules, unsupported
+from tpusim.importers.jaxpr.refusals import unsupported
+from tpusim.importers.jaxpr.translator import Traits, Translator, rules
 from tpusim.importers.jaxpr.values import JaxValue, Key, cast_to_aval, is_key, unpack_keys
 from tpusim.importers.xla.signed_zeros import with_ordered_zeros
 from tpusim.ir import Kernel, Region, Shape
 from tpusim.ir.builder import active, sourced_from
 from tpusim.ir.source_locations import warn_portability
 from tpusim.lang.specs import MemorySpace, Scratch
-from tpusim.numerics.formats import INT32
+from tpusim.numerics.formats import UINT32
 from tpusim.trace.context import setting
 from tpusim.trace.data_movement import reshape
 from tpusim.trace.promotion import as_array
@@ -64,11 +66,9 @@ def pallas_call(
     **_: object,
 ) -> _Plan:
     """Its first operands are the sizes of the grid's dynamic axes."""
-    rest, prefetched = iter(operands), grid_mapping.num_index_operands
-    grid = tuple(
-        size if isinstance(size, int | np.integer) else reshape(as_array(next(rest)), ())
-        for size in grid_mapping.grid
-    )
+    dynamic, prefetched = grid_mapping.num_dynamic_grid_bounds, grid_mapping.num_index_operands
+    sizes = (reshape(x, ()) for x in operands[:dynamic] if isinstance(x, Array))
+    grid = tuple(int(n) if isinstance(n, Integral) else next(sizes) for n in grid_mapping.grid)
     own = [axis for axis in range(len(grid)) if axis not in grid_mapping.vmapped_dims]
     semantics = getattr(compiler_params, "dimension_semantics", None) or ()
     kinds = dict(zip(own, (getattr(kind, "value", kind) for kind in semantics), strict=False))
@@ -79,7 +79,7 @@ def pallas_call(
     is_whole = [True] * prefetched + [mapping.has_trivial_window() for mapping in mappings]
     written = [e.input for e in jaxpr.effects if isinstance(e, WriteEffect | AccumEffect)]
     stateful = [i for i, whole in enumerate(is_whole) if whole and jaxpr.invars[i] in written]
-    return _Plan(jaxpr, list(rest), specs, grid, parallel, axes, stateful)
+    return _Plan(jaxpr, operands[dynamic:], specs, grid, parallel, axes, stateful)
 
 
 def mpmd_map(
@@ -177,7 +177,7 @@ def _launch(
 
 def _stored_type(aval: ShapedArray, space: MemorySpace) -> Shape:
     return (
-        Shape((*aval.shape, KEY_WORDS), INT32) if is_key(aval.dtype) else stored_type(aval, space)
+        Shape((*aval.shape, KEY_WORDS), UINT32) if is_key(aval.dtype) else stored_type(aval, space)
     )
 
 
@@ -191,7 +191,15 @@ def _as_declared(ref: tl.Ref, aval: AbstractRef | ShapedArray) -> JaxValue:
 
 def _writable(ref: tl.Ref, plan: _Plan) -> tl.Ref:
     """Inputs are read-only here, so a body that keeps state in one gets a scratch copy of it."""
-    outline = Kernel("", plan.grid, plan.parallel, (), (), (), Region(()), None, None, (), None)
+    traced = [
+        is_split
+        for n, is_split in zip(plan.grid, plan.parallel, strict=True)
+        if isinstance(n, Array)
+    ]
+    if any(traced) and tl.target().cores > 1:
+        raise unsupported("writing an input on a traced parallel axis", "make the axis arbitrary")
+    grid = tuple(2 if isinstance(size, Array) else size for size in plan.grid)
+    outline = Kernel("", grid, plan.parallel, (), (), (), Region(()), None, None, (), None)
     firsts = [span.indices(outline, 0) for span in core_spans(outline, tl.target().cores)]
     here = [[tl.program_id(axis) == at for axis, at in enumerate(first)] for first in firsts]
     is_first_step_on_core = reduce(or_, (reduce(and_, matches, True) for matches in here))
@@ -212,5 +220,6 @@ def _writable(ref: tl.Ref, plan: _Plan) -> tl.Ref:
 
 
 # With `wraps`, the parameters that a planner names count as read by the rule.
-_CALLS = [wraps(planner)(partial(_launch, planner)) for planner in (pallas_call, mpmd_map)]
-RULES = rules(Traits.GRAPH_ONLY | Traits.SIGNLESS, *_CALLS) | mesh_rules.RULES | state_rules.RULES
+_PLANNERS: tuple[Callable[..., _Plan], ...] = pallas_call, mpmd_map
+_CALLS = [wraps(planner)(partial(_launch, planner)) for planner in _PLANNERS]
+RULES = rules(Traits.GRAPH_ONLY, *_CALLS) | mesh_rules.RULES | state_rules.RULES

@@ -61,10 +61,10 @@ def new_ref(
 
 
 RULES = (
-    rules(Traits.GRAPH_ONLY | Traits.SIGNLESS, run_state)
+    rules(Traits.GRAPH_ONLY, run_state)
     | rules(Traits.DATA_MOVEMENT, pin=lambda x, to, **_: x, unpin=lambda x, **_: x)
     | rules(
-        Traits.KERNEL_ONLY | Traits.SIGNLESS,
+        Traits.KERNEL_ONLY,
         *(empty_ref, new_ref),
         freeze=lambda ref, **_: ref_rules.load(ref, ()),
         free_ref=lambda ref, **_: None,
