@@ -90,13 +90,15 @@ def _tests(checkout: Path, paths: list[Path], chip: str, given: argparse.Namespa
 def _kernels(workloads: dict, given: argparse.Namespace) -> str:
     from benchmarks.conformance.workloads import TARGET_SECONDS, check, timed
 
+    chip = given.chip or "v6e"
+
     def checked(workload) -> Iterator[str]:
-        error = check(workload, given.chip)
+        error = check(workload, chip)
         yield f"within {error:.2%}" if error else "exact"
 
     def measured(workload) -> Iterator[str]:
-        call, result, seconds = timed(workload, given.chip)
-        yield from (call.size, f"{result.seconds * 1e6:,.0f} µs on {result.chip.name}")
+        call, result, seconds = timed(workload, chip)
+        yield from (call.size, f"{result.seconds * 1e6:,.0f} µs")
         yield f"{seconds:.1f} s" + " (missed)" * (seconds > TARGET_SECONDS)
 
     header = ["Kernel", "Reference, on both engines", "Production size", "Simulated", "Time taken"]
@@ -112,7 +114,7 @@ def _kernels(workloads: dict, given: argparse.Namespace) -> str:
                     traceback.print_exception(error, limit=-4, chain=False)
         print(*row, sep="; ", file=sys.stderr)
         rows.append(row + [""] * (len(header) - len(row)))
-    return tables.markdown(header, rows)
+    return f"On {chip}:\n\n{tables.markdown(header, rows)}"
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -1,6 +1,7 @@
 """Checks a production kernel against its reference at a small size, and times it at a real one."""
 
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -21,7 +22,6 @@ class Call:
     reference: Callable[..., Any]  # of the same arguments, with no kernel
     size: str
     tolerance: float = 0.02  # as a share of the largest expected value; for rounding to bf16
-    chip: str = "v6e"
 
 
 class Inputs:
@@ -60,14 +60,10 @@ class Inputs:
 Workload = Callable[[Inputs], Call]
 
 
-def check(workload: Workload, chip: str | None = None) -> float:
+def check(workload: Workload, chip: str) -> float:
     """The largest error as a share of the largest value. Anything amiss is an `AssertionError`."""
     call = workload(Inputs(is_production=False))
-    program, chip = tpusim.from_jax(call.function), chip or call.chip
-    fast, stepped = (
-        tpusim.run(program, *call.args, chip=chip, engine=engine) for engine in ("fast", "stepped")
-    )
-    assert not fast.warnings + stepped.warnings, f"it warns: {fast.warnings + stepped.warnings}"
+    fast, stepped = (_run(call, chip, engine) for engine in ("fast", "stepped"))
     assert fast.cycles == stepped.cycles, "the engines' cycles differ"
     expected, errors = call.reference(*jax.tree.map(jnp.array, call.args)), []
     for ours, other, theirs in zip(
@@ -82,12 +78,18 @@ def check(workload: Workload, chip: str | None = None) -> float:
     return error
 
 
-def timed(workload: Workload, chip: str | None = None) -> tuple[Call, tpusim.Result, float]:
+def timed(workload: Workload, chip: str) -> tuple[Call, tpusim.Result, float]:
     """A run on shapes, and the seconds that it took, with tracing and compilation."""
     call, start = workload(Inputs(is_production=True)), time.perf_counter()
-    result = tpusim.run(tpusim.from_jax(call.function), *call.args, chip=chip or call.chip)
-    assert not result.warnings, f"it warns: {result.warnings}"
-    return call, result, time.perf_counter() - start
+    return call, _run(call, chip, "fast"), time.perf_counter() - start
+
+
+def _run(call: Call, chip: str, engine: str) -> tpusim.Result:
+    with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
+        result = tpusim.run(tpusim.from_jax(call.function), *call.args, chip=chip, engine=engine)
+    messages = [str(x.message) for x in caught if issubclass(x.category, UserWarning)]
+    assert not messages, f"it warns: {messages[0]}"
+    return result
 
 
 def with_gradient(function: Callable[..., Any], count: int) -> Callable[..., Any]:
