@@ -90,6 +90,9 @@ def test_a_read_only_wheel_with_the_newest_dependencies_from_two_processes(sourc
         )  # which holds even for a user who can write anywhere
     finally:
         subprocess.run(["chmod", "-R", "u+w", package], check=True)
+    subprocess.run([tmp_path / "env/bin/pip", "install", "--quiet", "pytest"], check=True)
+    plugin = [tmp_path / "env/bin/pytest", "--tpusim=v5e"]
+    assert b"emulate needs JAX" in subprocess.run(plugin, cwd=tmp_path, capture_output=True).stderr
     (tmp_path / "model.mlir").write_text("module {}")
     assert "pip install" in install.run("run model.mlir", 2)
     assert "pip install 'dask[distributed]'" in install.run(
