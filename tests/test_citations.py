@@ -9,11 +9,13 @@ import tomllib
 from functools import cache
 from itertools import takewhile
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import typer
 
 from tpusim.cli.app import app
+from tpusim.emulator.pytest_plugin import pytest_addoption
 
 ROOT = Path(__file__).parents[1]
 SOURCES = sorted(
@@ -67,6 +69,14 @@ def flags_of(command):
     return own.union(["--help"], *map(flags_of, getattr(command, "commands", {}).values()))
 
 
+@cache
+def all_flags():
+    """Those of the command line, and those that the plugin adds to pytest's."""
+    pytest_addoption(parser := Mock())
+    added = parser.getgroup().addoption.call_args_list
+    return flags_of(root_command()) | {call.args[0] for call in added}
+
+
 def is_command(line):
     command = root_command()
     for word in takewhile(lambda word: word[0] not in f"-{HOLE}", line.split()):
@@ -102,7 +112,7 @@ def dead_ends(text):
     yield from bad_installs(text)
     yield from (x[0] for x in FILE.finditer(text) if not is_file(*x.groups()))
     yield from (x[0] for x in COMMAND.finditer(text) if not is_command(x[1]))
-    yield from (x for x in FLAG.findall(text) if x not in flags_of(root_command()))
+    yield from (x for x in FLAG.findall(text) if x not in all_flags())
     yield from (x[0] for x in NAME.finditer(text) if not is_name(*x.groups()))
 
 
