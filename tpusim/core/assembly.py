@@ -10,7 +10,7 @@ from tpusim.numerics.formats import FORMATS
 
 _TEMPLATES = {
     isa.SCALAR: "{function} {operands}",
-    isa.DMA_START: "dma.start w{imm} if {s}",
+    isa.DMA_START: "dma.start w{imm}{core} if {s}",
     isa.DMA_WAIT: "dma.wait w{imm} if {s}",
     isa.SIGNAL: "signal w{imm} {operands}",
     isa.WAIT: "wait w{imm} {operands}",
@@ -48,6 +48,7 @@ def instruction_text(record: tuple[int, ...]) -> str:
         function=FUNCTIONS[imm] if "{function}" in _TEMPLATES[op] else None,
         format="spill" if flags & isa.SPILL else FORMATS[fields["format"]],
         address=imm if s == isa.NONE else f"s{s}+{imm}",
+        core="" if fields["a"] == isa.NONE else f" to core s{fields['a']}",
         s=f"s{s}",
         sense="unless" if flags & isa.UNLESS else "if",
         transposed=".transposed" if flags & isa.TRANSPOSED else "",

@@ -1,5 +1,6 @@
 """The debugger's view of DMAs in flight, and of what a core waits for."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,8 +9,9 @@ import numpy as np
 from tpusim.core import isa
 from tpusim.engines.shared_state import MAX_PENDING, NEVER, WORD, Pending, pending_dmas
 from tpusim.engines.stepped.machine import Machine
-from tpusim.ir import Buffer, Space
-from tpusim.memory.layout import MAX_RANK
+from tpusim.ir import Space, Window
+from tpusim.ir.types import Box
+from tpusim.memory.windows import FENCE
 
 
 @dataclass(frozen=True)
@@ -36,16 +38,17 @@ class Wait(NamedTuple):
 def in_flight(machine: Machine) -> list[tuple[int, Pending]]:
     """The DMAs that are not done, with their cores, oldest first."""
     pending = pending_dmas(machine.control)
-    return [(core, dma) for core, dma in pending if dma["due"] > machine.cycle]
+    moving = [x for x in pending if not machine.control.windows["flags"][x[1]["window"]] & FENCE]
+    return [(core, dma) for core, dma in moving if dma["due"] > machine.cycle]
 
 
-def endpoints(machine: Machine, dma: Pending) -> list[tuple[Buffer, tuple[slice, ...]]]:
-    """A DMA's source and target, each as a buffer and an index into it."""
+def endpoints(machine: Machine, dma: Pending) -> list[tuple[Window, Box]]:
+    """A DMA's source and target, each as a window and an index into its buffer or view."""
     windows = machine.program.symbols.ops[dma["source"]].windows[:2]
     ends = []
-    for window, origin in zip(windows, dma["origins"].tolist(), strict=True):
-        box = zip(origin[MAX_RANK - len(window.sizes) :], window.sizes, strict=True)
-        ends.append((window.buffer, tuple(slice(start, start + size) for start, size in box)))
+    for window, origin in zip(windows, dma["origins"], strict=True):
+        box = origin.reshape(2, -1)[:, -len(window.sizes) :].T.tolist()
+        ends.append((window, tuple(slice(start, start + size) for start, size in box)))
     return ends
 
 
@@ -54,7 +57,8 @@ def describe(machine: Machine, dma: Pending) -> Dma:
     source, target = (_place(machine, *end) for end in endpoints(machine, dma))
     kind, (file, line, _) = op.windows[0].type, op.source or ("", 0, "")
     started, done = int(dma["started"]), int(dma["due"])
-    return Dma(source, target, kind.size * kind.format.itemsize, started, done, file, line)
+    size = math.prod(edge.stop - edge.start for edge in endpoints(machine, dma)[0][1])
+    return Dma(source, target, kind.format.nbytes(size), started, done, file, line)
 
 
 def wait_instruction(machine: Machine, core: int) -> isa.Instruction | None:
@@ -74,12 +78,15 @@ def stalled_on(machine: Machine, core: int) -> Wait | None:
     if ins is None or (ins["s"] != isa.NONE and not words[ins["s"]]):
         return None
     window = control.windows[ins["imm"]]
-    buffer = machine.program.symbols.ops[ins["source"]].windows[0].buffer
+    waited = machine.program.symbols.ops[ins["source"]].windows[0]
+    buffer, (kind, strides) = waited.buffer, waited.seen
     index = words[window["starts"][window["first_axis"] :]].tolist()
-    if not all(0 <= at < size for at, size in zip(index, buffer.type.shape, strict=True)):
+    if not all(0 <= at < size for at, size in zip(index, kind.shape, strict=True)):
         return None  # it faults instead
-    semaphore = window["base"] + np.ravel_multi_index(index, buffer.type.shape)
+    semaphore = window["base"] + np.dot(index, strides)
     short = amount = 1 if ins["a"] == isa.NONE else int(words[ins["a"]])
+    if window["unit_bytes"]:
+        short = amount = int(words[ins["s"]] * window["unit_bytes"])
     entries = []
     for place in range(*control.ends[core, semaphore]):
         if short > 0:
@@ -102,11 +109,12 @@ def stall_text(machine: Machine, wait: Wait) -> str:
     return f"{text}; {sent} signalled so far"
 
 
-def _place(machine: Machine, buffer: Buffer, box: tuple[slice, ...]) -> str:
-    name = f"{buffer.space.name} {buffer.name}"
+def _place(machine: Machine, window: Window, box: Box) -> str:
+    buffer, shape = window.buffer, window.seen.type.shape
+    name = f"{buffer.space.name} {buffer.name}" + (f"<{window.view.type}>" if window.view else "")
     if any(buffer is staged for staged, _ in machine.program.staged.values()):
         return f"{name} slot {box[0].start}"
-    if buffer.space is Space.HBM or box != tuple(slice(0, size) for size in buffer.type.shape):
-        sizes = zip(box, buffer.type.shape, strict=True)
+    if buffer.space is Space.HBM or box != tuple(slice(0, size) for size in shape):
+        sizes = zip(box, shape, strict=True)
         return f"{name}[{', '.join(f'{at.start}:{min(at.stop, size)}' for at, size in sizes)}]"
     return name

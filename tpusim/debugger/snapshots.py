@@ -16,6 +16,7 @@ from tpusim.engines.stepped.machine import Machine
 from tpusim.engines.stepped.tile_arrays import show_poison, unpack_tiles
 from tpusim.errors import Error, suggest
 from tpusim.ir import Buffer, Space
+from tpusim.ir.view_elements import stored_elements
 from tpusim.memory.windows import RELEASES
 from tpusim.numerics.formats import FORMATS, INT32, Format, HostArray, format_of
 
@@ -112,7 +113,9 @@ def read_buffer(stepper: Stepper, core: int, buffer: Buffer) -> Contents:
         if owner == core or buffer.space is Space.CMEM:
             releases = machine.control.windows["flags"][dma["window"]] & RELEASES
             for end, box in endpoints(machine, dma)[0 if releases else 1 :]:
-                if end is buffer:
+                if end.buffer is buffer and end.view:
+                    poison.flat[stored_elements(end, box)[0]] = True
+                elif end.buffer is buffer:
                     poison[box] = True
     for operand, (staged, counter) in machine.program.staged.items():
         if staged is buffer:

@@ -3,17 +3,15 @@
 What differs is left to the engine: when a DMA is done, and what data it moves.
 """
 
-import numpy as np
-from numpy.typing import NDArray
-
 from tpusim.core import isa
 from tpusim.core.units import window_count
-from tpusim.engines import faults, shared_state
-from tpusim.engines.hazards import find_hazard, visit_history
+from tpusim.engines import faults, semaphores, shared_state
+from tpusim.engines.hazards import find_hazard, is_shared, visit_history
 from tpusim.engines.shared_state import ADDED, NEVER, POISON, TAKEN, WORD, Control, Pending, Scalars
 from tpusim.jit import inlined, wide
 from tpusim.memory import windows as layout
-from tpusim.memory.layout import CMEM, HBM, LANES, MAX_RANK, SEMAPHORE, SUBLANES
+from tpusim.memory.layout import HBM, LANES, MAX_RANK, SEMAPHORE
+from tpusim.memory.overlap import overlap
 from tpusim.memory.pipes import HBM_ROUTE, LOCAL_ROUTE
 from tpusim.memory.poison import PADDING
 from tpusim.memory.windows import Origin, Window
@@ -61,43 +59,58 @@ def execute(ins: isa.Instruction, core: int, now: int, control: Control) -> int:
     for register in (ins.s, ins.a, ins.b):
         if register != isa.NONE and op != isa.SCALAR_STORE and sregs[register, POISON]:
             problem, detail = faults.POISONED_CONTROL, sregs[register, POISON]
+    named = ins.a if op == isa.DMA_START else ins.b
+    decoded.owner, decoded.shortfall = core if named == isa.NONE else sregs[named, WORD], 0
+    if not problem and not 0 <= decoded.owner < len(control.ends):
+        problem, at = faults.BAD_SIGNAL, count
     while at < count and not problem:
-        problem, detail = _locate(control.windows[ins.imm + at], decoded.origins[at], core, control)
+        window, home = control.windows[ins.imm + at], decoded.owner if at else core
+        problem, detail = _locate(ins, window, decoded.origins[at], core, home, control)
         at += 1
     at = max(at - 1, 0)
-    if op == isa.DMA_START and not problem and control.windows[ins.imm].flags & layout.MANUAL:
+    if op == isa.DMA_START and not problem:
         source, target = control.windows[ins.imm], control.windows[ins.imm + 1]
-        if layout.overlap(source, decoded.origins[0], target, decoded.origins[1]):
+        meets = target.flags & layout.WRITES and (decoded.owner == core or is_shared(target))
+        is_manual = source.flags & layout.MANUAL
+        if is_manual and meets and overlap(source, decoded.origins[0], target, decoded.origins[1]):
             problem, at = faults.OVERLAPS_ITSELF, 1
 
     if not problem and count and control.windows[ins.imm + at].space >= SEMAPHORE:
-        window, origin = control.windows[ins.imm + at], decoded.origins[at]
-        decoded.semaphore = window.base + layout.element_number(window, origin, 0)
-        amount = 1 if ins.a == isa.NONE else sregs[ins.a, WORD]
-        owner = core if ins.b == isa.NONE else sregs[ins.b, WORD]
-        if amount < 0 or not 0 <= owner < len(control.ends):
-            problem = faults.BAD_SIGNAL
-        elif op == isa.DMA_WAIT or op == isa.WAIT:
-            ready = _wait(core, decoded.semaphore, amount, now, control)
-            is_unused = not control.ends[core, decoded.semaphore, ADDED]
-            if op == isa.DMA_WAIT and ready == NEVER and is_unused:
-                problem = faults.NOTHING_TO_AWAIT
+        window = control.windows[ins.imm + at]
+        decoded.semaphore = window.base + layout.first_element(window, decoded.origins[at])
+        if op == isa.DMA_START or op == isa.DMA_WAIT:
+            amount = sregs[ins.s, WORD] * window.unit_bytes if window.unit_bytes else 1
         else:
-            ends = control.ends[owner, decoded.semaphore]
-            if ends[ADDED] - ends[TAKEN] == shared_state.MAX_PENDING:
-                problem = faults.TOO_MANY_PENDING
+            amount = 1 if ins.a == isa.NONE else sregs[ins.a, WORD]
+        ends = control.ends[decoded.owner, decoded.semaphore]
+        if amount < 0:
+            problem = faults.BAD_SIGNAL
+        elif op == isa.SCALAR_LOAD:
+            sregs[ins.dst, WORD] = semaphores.held(core, decoded.semaphore, now, control)
+            sregs[ins.dst, POISON] = 0
+        elif op == isa.DMA_WAIT or op == isa.WAIT:
+            ready = semaphores.take(core, decoded.semaphore, amount, now, control)
+            if op == isa.DMA_WAIT and decoded.shortfall and not window.flags & layout.REMOTE:
+                problem, detail = faults.NOTHING_TO_AWAIT, amount - decoded.shortfall
+        elif ends[ADDED] - ends[TAKEN] == shared_state.MAX_PENDING:
+            problem = faults.TOO_MANY_PENDING
+        else:
+            decoded.place = ends[ADDED] % shared_state.MAX_PENDING
+            entry = newest(control)
+            ends[ADDED] += 1
+            entry.source, entry.sender, entry.remaining = ins.source, core, sregs[ins.c, WORD]
+            entry.started, entry.amount = now, amount
+            if op == isa.SIGNAL or decoded.owner != core:
+                semaphores.release(entry, core, control)
+            if op == isa.SIGNAL:
+                entry.window, entry.due = isa.NONE, now + control.signal_cycles
+                if window.flags & layout.TIMER:
+                    entry.amount, entry.due = 1, now + amount
+                entry.done = entry.due
             else:
-                decoded.place = ends[ADDED] % shared_state.MAX_PENDING
-                entry = control.pending[owner, decoded.semaphore, decoded.place]
-                ends[ADDED] += 1
-                entry.source, entry.remaining = ins.source, sregs[ins.c, WORD]
-                entry.started, entry.amount = now, amount
-                if op == isa.SIGNAL:
-                    _signal(entry, core, now + control.signal_cycles, control.clocks)
-                else:
-                    detail = _start_dma(entry, ins.imm, core, control)
-                    if detail >= 0:
-                        problem, at = faults.REVISITED, 1
+                detail = _start_dma(entry, ins.imm, core, control)
+                if detail >= 0 and detail != core:
+                    problem, at = faults.REVISITED, 1
     if problem:
         source_op, steps = wide(ins.source), wide(sregs[ins.c, WORD])
         fault, origin = control.fault[0], decoded.origins[at]
@@ -106,7 +119,9 @@ def execute(ins: isa.Instruction, core: int, now: int, control: Control) -> int:
 
 
 @inlined
-def _locate(window: Window, origin: Origin, core: int, control: Control) -> tuple[int, int]:
+def _locate(
+    ins: isa.Instruction, window: Window, origin: Origin, core: int, home: int, control: Control
+) -> tuple[int, int]:
     """Work out where a window is. Gives what is wrong with that, if anything, and a detail."""
     poison = layout.locate(window, control.sregs[core], origin)
     if poison:
@@ -115,17 +130,12 @@ def _locate(window: Window, origin: Origin, core: int, control: Control) -> tupl
         return faults.OUT_OF_BOUNDS, 0
     if not layout.is_aligned(window, origin):
         return faults.MISALIGNED, 0
-    if window.flags & layout.WATCHED:
-        return find_hazard(window, origin, core, control)
-    return 0, 0
-
-
-@inlined
-def _signal(entry: Pending, core: int, arrives: int, clocks: NDArray[np.int32]) -> None:
-    entry.window, entry.due, entry.done = isa.NONE, arrives, arrives
-    for other in range(len(clocks)):
-        entry.clock[other] = clocks[core, other]
-    clocks[core, core] += 1
+    if not window.flags & layout.WATCHED:
+        return 0, 0
+    hazard = find_hazard(window, origin, core, home, control)
+    if window.cells >= 0 and ins.op != isa.DMA_START:  # a DMA is recorded at its wait
+        visit_history(window, origin, core, home, wide(ins.source), control)
+    return hazard
 
 
 @inlined
@@ -133,28 +143,30 @@ def _start_dma(dma: Pending, first_window: int, core: int, control: Control) -> 
     """Describe a DMA and count its traffic. Gives the core that wrote its block before, or -1."""
     origins, source = control.decoded[0].origins, control.windows[first_window]
     dma.window, dma.done, dma.pipe = first_window, NEVER, control.routes[core, source.route]
-    tile_bytes = SUBLANES * LANES * source.itemsize
-    tiles = runs = written = dma.first_channel = 0
+    tiles = runs = written = dma.bytes = dma.first_channel = 0
     for side in range(2):
         window, origin = control.windows[first_window + side], origins[side]
         for axis in range(window.first_axis, MAX_RANK):
             dma.origins[side, axis] = origin[axis]
+            dma.origins[side, MAX_RANK + axis] = layout.size(origin, axis)
         in_hbm = window.space == HBM
-        if in_hbm or window.space == CMEM or (side == 1 and not tiles):
+        if not window.flags & layout.FENCE and (is_shared(window) or (side == 1 and not tiles)):
             count, own_runs, first = layout.hbm_tiles(window, origin)
+            size_bytes = count * window.tile_rows * LANES * window.bits // 8
             # The route of an array that the memory plan keeps on the chip is not HBM's.
-            if (in_hbm or window.space == CMEM) and source.route != LOCAL_ROUTE:
+            if is_shared(window) and source.route != LOCAL_ROUTE:
                 is_off_chip = in_hbm and source.route == HBM_ROUTE
-                control.traffic[side + (0 if is_off_chip else 2)] += count * tile_bytes
+                control.traffic[side + (0 if is_off_chip else 2)] += size_bytes
             if in_hbm:  # a copy within HBM crosses the pipe twice
                 written, tiles = side * count, count + (tiles if runs else 0)
+                dma.bytes = size_bytes + (dma.bytes if runs else 0)
                 runs, dma.first_channel = runs + own_runs, first
             elif not tiles:
-                tiles = count
+                tiles, dma.bytes = count, size_bytes
     pipe = control.pipes[dma.pipe]
-    channels, dma.bytes = pipe.channels, tiles * tile_bytes
+    channels, tile_bytes = pipe.channels, dma.bytes // max(tiles, 1)
     dma.begins = dma.started + (pipe.write_latency_cycles if written else pipe.latency_cycles)
-    dma.tile_cost_bytes = tile_bytes * (1 + (pipe.write_cost - 1) * written / tiles)
+    dma.tile_cost_bytes = tile_bytes * (1 + (pipe.write_cost - 1) * written / max(tiles, 1))
     dma.channels, dma.first_channel = min(tiles, channels), dma.first_channel % channels
     dma.tiles_each, dma.tiles_over = divmod(tiles, channels)
     dma.runs_each, dma.runs_over = divmod(runs, channels)
@@ -168,37 +180,10 @@ def _start_dma(dma: Pending, first_window: int, core: int, control: Control) -> 
 
 
 @inlined
-def _wait(core: int, semaphore: int, amount: int, now: int, control: Control) -> int:
-    """Take `amount` from a semaphore, oldest first, if it has arrived. Gives when it has."""
-    ends, ring = control.ends[core, semaphore], control.pending[core, semaphore]
-    ready, short, place = now, amount, ends[TAKEN]
-    while short > 0 and place < ends[ADDED]:
-        entry = ring[place % shared_state.MAX_PENDING]
-        ready, short, place = max(ready, entry.done), short - entry.amount, place + 1
-    if short > 0 or ready > now:
-        return NEVER if short > 0 else ready
-
-    while ends[TAKEN] < place:
-        entry = ring[ends[TAKEN] % shared_state.MAX_PENDING]
-        for other in range(len(control.clocks) if entry.window < 0 else 0):
-            control.clocks[core, other] = max(control.clocks[core, other], entry.clock[other])
-        for side in range(2 if entry.window >= 0 else 0):
-            window = control.windows[entry.window + side]
-            if window.cells >= 0:
-                visit_history(window, entry.origins[side], core, entry.source, control)
-        if ends[TAKEN] == place - 1 and short < 0:
-            entry.amount = -short
-            return now
-        ends[TAKEN] += 1
-    if ends[TAKEN] == ends[ADDED]:  # starting the ring again keeps it in the cache
-        ends[TAKEN] = ends[ADDED] = 0
-    return now
-
-
-@inlined
-def newest_dma(core: int, control: Control) -> Pending:
-    """The DMA that `execute` has just started."""
-    return control.pending[core, control.decoded[0].semaphore, control.decoded[0].place]
+def newest(control: Control) -> Pending:
+    """The DMA or the signal that `execute` has just issued."""
+    decoded = control.decoded[0]
+    return control.pending[decoded.owner, decoded.semaphore, decoded.place]
 
 
 @inlined

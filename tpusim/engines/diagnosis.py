@@ -79,9 +79,11 @@ def raise_fault(launch: KernelLaunch, fault: Fault) -> None:
 
 def _problem(program: Program, op: Op, window: Window, fault: Fault) -> str:
     kind, name = int(fault["kind"]), window.buffer.name
-    origin = fault["origin"][-len(window.sizes) :].tolist()
+    if isinstance(op, ops.Check) and op.problem:
+        return op.problem
+    origin, sizes = fault["origin"].reshape(2, -1)[:, -len(window.sizes) :].tolist()
     block = tuple(start // size for start, size in zip(origin, window.sizes, strict=True))
-    place, shape = _place(program, window, origin)
+    place, shape = _place(program, window, origin, sizes)
     if kind == faults.OUT_OF_BOUNDS:
         if isinstance(op, ops.DmaStart) and not op.manual:
             place = f"the index map of {name} gives block {block}, which"
@@ -106,6 +108,13 @@ def _problem(program: Program, op: Op, window: Window, fault: Fault) -> str:
         is_target = isinstance(op, ops.DmaStart) and window is op.windows[1]
         verb = "overwritten" if is_target else _VERBS[type(op)]
         return f"{place} is {verb} before the wait for the DMA started at {other}"
+    if kind == faults.NOTHING_TO_AWAIT and fault["detail"]:
+        return (
+            f"the wait on {name} can never end: it is for more than the {fault['detail']:,} bytes "
+            "that are pending on it; wait for the size that was copied"
+        )
+    if kind == faults.BAD_SIGNAL and isinstance(op, ops.DmaStart):
+        return f"the copy to {op.windows[1].buffer.name} names a core that is not running"
     if kind == faults.BAD_SIGNAL and len(op.operands) > 1 and (op.operands[0].constant or 0) >= 0:
         return (
             f"the signal to {name} names a core that is not running"
@@ -115,16 +124,20 @@ def _problem(program: Program, op: Op, window: Window, fault: Fault) -> str:
     return _PLAIN_FAULTS[kind].format(name=name, place=place)
 
 
-def _place(program: Program, window: Window, origin: list[int]) -> tuple[str, Shape]:
+def _place(
+    program: Program, window: Window, origin: list[int], sizes: list[int]
+) -> tuple[str, Shape]:
     """A window as an index, and its ref's type. The pipeline's own dimensions are left out."""
-    kind = window.buffer.type
+    kind, name = window.buffer.type, window.buffer.name
     for operand, (buffer, _) in program.staged.items():
         kind = operand.block.type if buffer is window.buffer else kind
+    if window.view:
+        kind, name = window.view.type, f"{name}<{window.view.type}>"
     axes = [
         f"{start}:{start + size}" if axis in window.kept else str(start)
-        for axis, (start, size) in enumerate(zip(origin, window.sizes, strict=True))
+        for axis, (start, size) in enumerate(zip(origin, sizes, strict=True))
     ]
-    return f"{window.buffer.name}[{', '.join(axes[-kind.ndim :])}]", kind
+    return f"{name}[{', '.join(axes[-kind.ndim :])}]", kind
 
 
 def _poison(program: Program, op: Op, kind: int, code: int) -> tuple[Source | None, str]:

@@ -21,7 +21,6 @@ from tpusim.engines.shared_state import NEVER, POISON, WORD, pending_dmas
 from tpusim.engines.stepped.dma import land
 from tpusim.engines.stepped.machine import Machine
 from tpusim.errors import Error
-from tpusim.ir import ops
 from tpusim.memory.poison import UNWRITTEN
 
 # Each call gives the same launch, with the outputs as they are before it starts.
@@ -72,7 +71,7 @@ def _run_timing(
     launch: KernelLaunch, stop_cycle: int = NEVER, stop_step: tuple[int, int] | None = None
 ) -> tuple[Timing, list[Worker] | None]:
     """A timing pass that has run to its stop, and the workers that it needed, if any."""
-    if not any(isinstance(op, ops.Signal) for op in launch.program.symbols.ops):
+    if not launch.program.symbols.needs_lockstep:
         with suppress(NeedsValues):
             timing = Timing(launch, stop_cycle=stop_cycle, stop_step=stop_step)
             timing.advance()
@@ -126,7 +125,9 @@ def _copy_memory(worker: Worker, machine: Machine, core: int) -> None:
     counters = dict(program.staged.values())
     for buffer in arena.table.places:
         words, codes = worker.memory(buffer)
-        if 0 < len(words) < buffer.type.size:  # collapsed to the slot that is in use
+        if (
+            0 < len(words) < program.symbols.stored_type(buffer).size
+        ):  # collapsed to the slot that is in use
             depth = buffer.type.shape[0]
             slots = np.full((depth, len(codes)), UNWRITTEN, np.uint8)
             slots[worker.sregs[counters[buffer], WORD] % depth] = codes

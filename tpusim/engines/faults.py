@@ -1,8 +1,9 @@
 """Faults, as jitted code reports them. `tpusim.engines.diagnosis` puts them into words."""
 
+from typing import Annotated
+
 from tpusim.jit import jitable
-from tpusim.memory.layout import MAX_RANK
-from tpusim.memory.windows import Origin, PerAxis
+from tpusim.memory.windows import ORIGIN_LENGTH, Origin
 from tpusim.structs import Struct
 
 # A kernel's own mistakes. The comments say what `detail` holds.
@@ -23,7 +24,7 @@ class Fault(Struct):
     remaining: int  # grid steps in the core's span
     window: int
     detail: int
-    origin: PerAxis
+    origin: Annotated[Origin, (ORIGIN_LENGTH,)]
 
 
 @jitable
@@ -34,5 +35,5 @@ def report(
     if not fault.kind:
         fault.kind, fault.core, fault.source, fault.remaining = kind, core, op, steps
         fault.window, fault.detail = window, detail
-        for axis in range(MAX_RANK):
+        for axis in range(ORIGIN_LENGTH):
             fault.origin[axis] = at[axis]

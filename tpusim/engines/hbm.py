@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from tpusim.engines.shared_state import MAX_CORES
 from tpusim.jit import inlined, jitable, pointer, wide
 from tpusim.memory.poison import is_inherited
-from tpusim.memory.windows import Window
+from tpusim.memory.windows import Window, part_count, stored_part
 from tpusim.mxu.unit import Poison
-from tpusim.numerics.codec import Words, decode_run, encode_run
+from tpusim.numerics.codec import Words, decode, decode_run, encode, encode_run
 
 Addresses = NDArray[np.int64]
 
@@ -27,6 +27,12 @@ STEP_BITS = 40
 def write_time(core: int, remaining: int) -> int:
     """Greatest for the earliest step of the lowest core, an order that both engines can keep."""
     return (MAX_CORES - core) << STEP_BITS | remaining
+
+
+@inlined
+def itemsize(window: Window) -> int:
+    """Of the host's array, where an element of 4 bits has a byte."""
+    return (window.stored_bits + 7) // 8
 
 
 @inlined
@@ -45,7 +51,11 @@ def read_hbm(
     count: int,
 ) -> None:
     """`count` elements of the window's array, from `element` on, into `words[start:]`."""
-    address, shadow = addresses[window.base] + element * window.itemsize, _shadow(addresses, window)
+    if window.format != window.stored_format:
+        _read_bitcast(addresses, window, element, words, poison, start, count)
+        return
+    address = addresses[window.base] + element * itemsize(window)
+    shadow = _shadow(addresses, window)
     decode_run(window.format, address, words, start, count)
     codes = pointer(wide(poison.ctypes.data) + start, np.uint8)
     if shadow and pointer(shadow, np.int64)[IS_DIRTY]:
@@ -71,7 +81,10 @@ def write_hbm(
 
     The bits under that differ between engines and threads, so zeros are stored in their place.
     """
-    address, shadow = addresses[window.base] + element * window.itemsize, _shadow(addresses, window)
+    if window.format != window.stored_format:
+        return _write_bitcast(addresses, window, element, words, poison, start, count)
+    address = addresses[window.base] + element * itemsize(window)
+    shadow = _shadow(addresses, window)
     encode_run(window.format, words, start, address, count)
     codes, found = pointer(wide(poison.ctypes.data) + start, np.uint8), np.uint8(0)
     for i in range(count):
@@ -84,8 +97,68 @@ def write_hbm(
     for i in range(count if found else 0):
         if codes[i] and not is_inherited(wide(codes[i])):
             worst = max(worst, wide(codes[i]))
-            for byte in range(window.itemsize):
-                pointer(address, np.uint8)[i * window.itemsize + byte] = 0
+            for byte in range(itemsize(window)):
+                pointer(address, np.uint8)[i * itemsize(window) + byte] = 0
+    return worst
+
+
+@inlined
+def stored_bits(addresses: Addresses, window: Window, element: int) -> int:
+    first, bits = pointer(addresses[window.base] + element * itemsize(window), np.uint8), 0
+    for byte in range(itemsize(window)):
+        bits |= wide(first[byte]) << 8 * byte
+    return bits
+
+
+@inlined
+def _read_bitcast(
+    addresses: Addresses,
+    window: Window,
+    element: int,
+    words: Words,
+    poison: Poison,
+    start: int,
+    count: int,
+) -> None:
+    shadow, mask = _shadow(addresses, window), (1 << min(window.bits, window.stored_bits)) - 1
+    is_dirty = shadow and pointer(shadow, np.int64)[IS_DIRTY]
+    for i in range(count):
+        bits = worst = 0
+        for part in range(part_count(window)):
+            at, shift = stored_part(window, element + i, part)
+            field = stored_bits(addresses, window, at) >> shift & mask
+            bits |= field << part * window.stored_bits
+            if is_dirty:
+                worst = max(worst, wide(pointer(shadow + HEADER_BYTES, np.uint8)[at]))
+        words[start + i], poison[start + i] = decode(window.format, bits), worst
+
+
+@inlined
+def _write_bitcast(
+    addresses: Addresses,
+    window: Window,
+    element: int,
+    words: Words,
+    poison: Poison,
+    start: int,
+    count: int,
+) -> int:
+    """A stored element has one code, so the write to its lowest bits stands for all of it."""
+    shadow, mask = _shadow(addresses, window), (1 << min(window.bits, window.stored_bits)) - 1
+    memory, header, worst = pointer(addresses[window.base], np.uint8), pointer(shadow, np.int64), 0
+    for i in range(count):
+        code, bits = wide(poison[start + i]), wide(encode(window.format, words[start + i]))
+        if code and not is_inherited(code):
+            bits, worst = 0, max(worst, code)
+        for part in range(part_count(window)):
+            at, shift = stored_part(window, element + i, part)
+            stored = stored_bits(addresses, window, at) & ~(mask << shift)
+            stored |= (bits >> part * window.stored_bits & mask) << shift
+            for byte in range(itemsize(window)):
+                memory[at * itemsize(window) + byte] = stored >> 8 * byte & 0xFF
+            if shadow and (code or header[IS_DIRTY]):
+                header[IS_DIRTY], codes = 1, pointer(shadow + HEADER_BYTES, np.uint8)
+                codes[at] = codes[at] if shift and codes[at] > code else code
     return worst
 
 

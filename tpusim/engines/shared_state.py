@@ -6,9 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tpusim.engines.faults import Fault
-from tpusim.memory.layout import MAX_RANK
 from tpusim.memory.pipes import Pipe
-from tpusim.memory.windows import Window
+from tpusim.memory.windows import ORIGIN_LENGTH, Window
 from tpusim.structs import Struct, StructArray
 
 NEVER = 2**62
@@ -27,11 +26,12 @@ class Pending(Struct):
 
     window: int  # a DMA's source, which its target follows; -1 for a signal
     source: int  # the op
+    sender: int  # the core that issued it
     remaining: int  # grid steps in the core's span
     started: int
     due: int  # when it will be done
     done: int  # the same, but NEVER until the stepped engine has finished serving it
-    amount: int
+    amount: int  # that has not been taken yet
     pipe: int
     first_channel: int
     channels: int
@@ -43,8 +43,8 @@ class Pending(Struct):
     tiles_over: int
     runs_each: int
     runs_over: int
-    origins: Annotated[NDArray[np.int64], (2, MAX_RANK)]
-    clock: Annotated[NDArray[np.int32], (MAX_CORES,)]  # a signal's vector clock
+    origins: Annotated[NDArray[np.int64], (2, ORIGIN_LENGTH)]
+    clock: Annotated[NDArray[np.int32], (MAX_CORES,)]  # its sender's vector clock
 
 
 class Decoded(Struct):
@@ -52,7 +52,9 @@ class Decoded(Struct):
 
     semaphore: int
     place: int  # in that semaphore's ring, of the DMA or signal that it issued
-    origins: Annotated[NDArray[np.int64], (3, MAX_RANK)]  # of its windows
+    owner: int  # the core whose ring that is
+    shortfall: int  # what a wait lacks even once all that is pending has arrived
+    origins: Annotated[NDArray[np.int64], (3, ORIGIN_LENGTH)]  # of its windows
 
 
 class Control(NamedTuple):

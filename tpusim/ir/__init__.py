@@ -10,6 +10,7 @@ from tpusim.ir.graph import (
     Source,
     Space,
     Value,
+    View,
     Window,
 )
 from tpusim.ir.traits import Trait
@@ -27,5 +28,6 @@ __all__ = [
     "Space",
     "Trait",
     "Value",
+    "View",
     "Window",
 ]

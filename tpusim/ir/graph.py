@@ -12,7 +12,7 @@ from typing import Any, ClassVar, NamedTuple, Self, dataclass_transform
 
 from tpusim.errors import Error
 from tpusim.ir.traits import Trait
-from tpusim.ir.types import Shape
+from tpusim.ir.types import Shape, row_major
 from tpusim.memory import layout
 from tpusim.numerics.formats import HostArray
 
@@ -67,19 +67,51 @@ class Buffer:
     space: Space
     role: str  # as messages name it: input, output, scratch or temporary
 
+    @property
+    def is_semaphore(self) -> bool:
+        return self.space in (Space.SEMAPHORE, Space.DMA_SEMAPHORE)
+
+
+class View(NamedTuple):
+    """A buffer's memory, seen as another array.
+
+    The strides count elements of the view's format, in row-major order. In another format the
+    buffer keeps its last dimension, and its rows are packed together or taken apart.
+    """
+
+    type: Shape
+    strides: tuple[int, ...]
+
 
 @dataclass(frozen=True)
 class Window:
-    """A box within a buffer. Dimensions that are not `kept` have size 1 and are dropped."""
+    """A box within a buffer or a view. Axes that are not `kept` have size 1, and are dropped."""
 
     buffer: Buffer
     starts: tuple[Value, ...]
     sizes: tuple[int, ...]
     kept: tuple[int, ...]
+    view: View | None = None
+    lengths: tuple[tuple[int, Value], ...] = ()  # axes whose size is traced, and at most `sizes`
+
+    @property
+    def seen(self) -> View:
+        return self.view or View(self.buffer.type, row_major(self.buffer.type.shape))
 
     @property
     def type(self) -> Shape:
-        return Shape([self.sizes[axis] for axis in self.kept], self.buffer.type.format)
+        return Shape(
+            [self.sizes[axis] for axis in self.kept], (self.view or self.buffer).type.format
+        )
+
+    @property
+    def values(self) -> tuple[Value, ...]:
+        return (*self.starts, *(length for _, length in self.lengths))
+
+    def renamed(self, values: Mapping[Value, Value]) -> Window:
+        starts = tuple([values.get(start, start) for start in self.starts])
+        lengths = self.lengths and tuple((axis, values.get(x, x)) for axis, x in self.lengths)
+        return Window(self.buffer, starts, self.sizes, self.kept, self.view, lengths)
 
 
 # An op's attribute with one of these names states the type of its result.
@@ -169,14 +201,14 @@ class Op:
 
     @property
     def uses(self) -> tuple[Value, ...]:
-        return (*self.operands, *(start for window in self.windows for start in window.starts))
+        return (*self.operands, *(value for window in self.windows for value in window.values))
 
     @property
     def reads(self) -> Iterator[Value]:
         """What it uses, and all that its open regions use or give."""
         yield from self.operands
         for window in self.windows:
-            yield from window.starts
+            yield from window.values
         for region in self.open_regions:
             yield from region.results
             for op in region.ops:
@@ -190,10 +222,7 @@ class Op:
     def rename(self, values: Mapping[Value, Value]) -> None:
         """Use other values in place of some that it uses."""
         self.operands = tuple(values.get(value, value) for value in self.operands)
-        self.windows = tuple(
-            Window(w.buffer, tuple(values.get(start, start) for start in w.starts), w.sizes, w.kept)
-            for w in self.windows
-        )
+        self.windows = tuple(window.renamed(values) for window in self.windows)
 
 
 @dataclass(eq=False)

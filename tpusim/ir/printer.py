@@ -65,11 +65,15 @@ class _Printer:
         return ", ".join(f"{self.name(value)}: {value.type}" for value in values)
 
     def window(self, window: Window) -> str:
+        lengths = {axis: self.name(length) for axis, length in window.lengths}
         axes = (
-            f"{self.name(start)}+:{size}" if axis in window.kept else self.name(start)
+            f"{self.name(start)}+:{lengths.get(axis, size)}"
+            if axis in window.kept
+            else self.name(start)
             for axis, (start, size) in enumerate(zip(window.starts, window.sizes, strict=True))
         )
-        return f"{window.buffer.name}[{', '.join(axes)}]"
+        view = f"<{window.view.type} by {list(window.view.strides)}>" if window.view else ""
+        return f"{window.buffer.name}{view}[{', '.join(axes)}]"
 
     def region(self, title: str, region: Region, depth: int) -> None:
         self.line(depth, f"{title}({self.declared(region.parameters)}) {{")

@@ -24,6 +24,11 @@ def permuted(items: Sequence[Item], order: Axes) -> tuple[Item, ...]:
     return tuple(items[axis] for axis in order)
 
 
+def row_major(shape: Sequence[int]) -> Ints:
+    """The strides, in elements, of a contiguous array."""
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
 class EmptyError(Error):
     """An array would have no elements."""
 

@@ -3,7 +3,11 @@
 from tpusim.lang.call import kernel, with_reference
 from tpusim.lang.copies import (
     async_copy,
+    delay,
+    get_barrier_semaphore,
     make_async_copy,
+    make_async_remote_copy,
+    semaphore_read,
     semaphore_signal,
     semaphore_wait,
     sync_copy,
@@ -11,6 +15,7 @@ from tpusim.lang.copies import (
 from tpusim.lang.packing import bitcast, pack_elementwise, unpack_elementwise
 from tpusim.lang.primitives import (
     cdiv,
+    debug_check,
     debug_print,
     erf,
     iota,
@@ -22,7 +27,8 @@ from tpusim.lang.primitives import (
     target,
 )
 from tpusim.lang.prng import prng_random_bits, prng_seed
-from tpusim.lang.refs import Ref, ds
+from tpusim.lang.refs import Ref
+from tpusim.lang.slices import ds
 from tpusim.lang.specs import (
     ANY,
     CMEM,
@@ -55,13 +61,17 @@ __all__ = [
     "bitcast",
     "cdiv",
     "cond",
+    "debug_check",
     "debug_print",
+    "delay",
     "ds",
     "erf",
     "fori_loop",
+    "get_barrier_semaphore",
     "iota",
     "kernel",
     "make_async_copy",
+    "make_async_remote_copy",
     "multiple_of",
     "named_scope",
     "num_programs",
@@ -70,6 +80,7 @@ __all__ = [
     "prng_seed",
     "program_id",
     "rsqrt",
+    "semaphore_read",
     "semaphore_signal",
     "semaphore_wait",
     "sync_copy",

@@ -13,6 +13,7 @@ from tpusim.ir import Buffer, Shape, Space, Value, ops
 from tpusim.ir.builder import active
 from tpusim.ir.divisibility import hint_multiple
 from tpusim.ir.source_locations import SCOPE
+from tpusim.lang.bounds import holding
 from tpusim.lang.packing import bitcast as bitcast
 from tpusim.lang.packing import pack_elementwise as pack_elementwise
 from tpusim.lang.packing import unpack_elementwise as unpack_elementwise
@@ -90,6 +91,12 @@ def named_scope(name: str) -> Iterator[None]:
     """Label the ops traced inside, for the profile and the debugger."""
     with setting(SCOPE, f"{SCOPE.get()}/{name}".lstrip("/")):
         yield
+
+
+def debug_check(condition: ArrayLike, message: str) -> None:
+    """Stop the run with `message` unless a scalar condition holds."""
+    for check in holding(condition, f"a check failed: {message}"):
+        active().add(check)
 
 
 def debug_print(text: str, *values: ArrayLike) -> None:

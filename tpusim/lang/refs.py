@@ -4,39 +4,43 @@ from __future__ import annotations
 
 import builtins
 from dataclasses import dataclass, replace
-from typing import NoReturn
+from itertools import pairwise
+from typing import Any, NoReturn
 
 from tpusim.errors import Error
 from tpusim.ir import Buffer, Space, Value, Window, ops
 from tpusim.ir.builder import active, constant
-from tpusim.ir.types import Shape, dimensions
-from tpusim.numerics.formats import BOOL, INT32
-from tpusim.trace.control_flow import as_index
-from tpusim.trace.data_movement import expand_index, fit_to, getitem, reshape, static_range
-from tpusim.trace.tracer import Array, ArrayLike, IndexItem, Traced, UnknownAttribute
-
-
-@dataclass(frozen=True, eq=False)
-class Slice:
-    start: ArrayLike
-    size: int
-
-
-RefIndex = IndexItem | Slice | tuple[object, ...]  # the items are checked as they are used
-
-
-def ds(start: ArrayLike, size: int) -> Slice:
-    """`size` elements from `start`, which may be traced."""
-    if isinstance(size, Traced):
-        raise Error("the size of a slice must be fixed; take the most, and mask it with np.where")
-    return Slice(start, dimensions(size, "the size of a slice")[0])
+from tpusim.ir.types import Shape
+from tpusim.lang import views
+from tpusim.lang.bounds import Checks, holding, in_bounds
+from tpusim.lang.slices import RefIndex, Rest, narrowed
+from tpusim.numerics.formats import BOOL, INT32, format_of
+from tpusim.trace import hlo
+from tpusim.trace.data_movement import (
+    along,
+    concatenate,
+    fit_to,
+    getitem,
+    reshape,
+    reshaped_sizes,
+)
+from tpusim.trace.numpy.arithmetic import where
+from tpusim.trace.numpy.manipulation import repeat
+from tpusim.trace.tracer import (
+    Array,
+    ArrayLike,
+    DTypeLike,
+    Traced,
+    UnknownAttribute,
+)
 
 
 class Ref(Traced):
     """Memory. `ref[index]` loads, `ref[index] = x` stores, and `ref.at[index]` is a part of it."""
 
-    def __init__(self, buffer: Buffer, window: Window | None = None) -> None:
-        self.buffer, self._window = buffer, window
+    def __init__(self, buffer: Buffer, window: Window | None = None, checks: Checks = ()) -> None:
+        # An access is checked against its buffer or view. `checks` are for the parts on the way.
+        self.buffer, self._window, self._checks = buffer, window, checks
 
     @property
     def window(self) -> Window:
@@ -50,29 +54,40 @@ class Ref(Traced):
     def at(self) -> _Parts:
         return _Parts(self)
 
+    def reshape(self, *shape: Any) -> Ref:
+        """The same memory, in row-major order, with another shape."""
+        sizes = reshaped_sizes(self.type, shape[0] if len(shape) == 1 else shape)
+        return self if sizes == self.shape else self._viewed(views.reshaped(self.window, sizes))
+
+    def bitcast(self, dtype: DTypeLike) -> Ref:
+        """The same bits in another format. Its width scales the second-to-last dimension: the low
+        half of a uint32 in row `i` is the bf16 in row `2 * i`, and the high half is in the next."""
+        if (fmt := format_of(dtype)) is self.type.format:
+            return self
+        if BOOL in (fmt, self.type.format):
+            raise Error(f"{self.buffer.name} cannot be bitcast to or from bool; use int8")
+        window, is_aligned = views.bitcast(self.window, fmt)
+        problem = f"this part of {self.buffer.name} starts inside an element of {fmt}; align it"
+        return self._viewed(window, holding(is_aligned, problem))
+
     def __getitem__(self, index: RefIndex) -> Array:
-        window, rest = self._narrowed(index)
-        if self.buffer.space is Space.CMEM:
-            staged = _staging(window)
-            copy_and_wait(window, staged)
-            window = staged
-        loaded = self._access(ops.Load, window)[0]
-        return getitem(reshape(Array(loaded), window.type.shape), rest)
+        part, rest = self._narrowed(index)
+        return getitem(part._load(), rest)
 
     def __setitem__(self, index: RefIndex, value: ArrayLike) -> None:
-        self.require_writable()
-        window, rest = self._narrowed(index)
-        if any(item is not None and item != slice(None) for item in rest):
-            raise Error(f"a store to {self.buffer.name} takes slices with a step of 1")
+        part, rest = self._narrowed(index)
+        steps = [item.step or 1 for item in rest if item]
+        counts = [(size - 1) // abs(step) + 1 for size, step in zip(part.shape, steps, strict=True)]
+        sizes = iter(counts)
         # As in Pallas, a traced value is never cast silently.
         fmt = None if isinstance(value, Traced) else self.type.format
-        sizes = iter(window.type.shape)
-        shape = tuple(1 if item is None else next(sizes) for item in rest)
-        target = _staging(window) if self.buffer.space is Space.CMEM else window
-        stored = reshape(fit_to(value, fmt, shape), with_lanes(target).type.shape)
-        self._access(ops.Store, target, stored.value)
-        if target is not window:
-            copy_and_wait(target, window)
+        block = fit_to(value, fmt, tuple(1 if item is None else next(sizes) for item in rest))
+        if any(step != 1 for step in steps):
+            signs = tuple(slice(None, None, -1 if step < 0 else 1) for step in steps)
+            block = getitem(reshape(block, counts), signs)
+            if block.shape != part.shape:
+                block = _interleaved(block, part._load(), abs(steps[-1]))
+        part._store(block)
 
     def __getattr__(self, name: str) -> NoReturn:
         raise UnknownAttribute(f"a ref has no attribute {name!r}; read its value with ref[...]")
@@ -81,8 +96,33 @@ class Ref(Traced):
         return f"Ref({self.buffer.name}: {self.type})"
 
     def require_writable(self) -> None:
-        if self.buffer.role == "input":
-            raise Error(f"{self.buffer.name} is an input; write to an output or to scratch")
+        """Every ref is writable. A store to an input never reaches the caller's array."""
+
+    def _load(self) -> Array:
+        if cut := views.irregular_cut(self.window):
+            if rows := views.unfolded(self.window):
+                return reshape(self._viewed(rows)._load(), self.shape)
+            return concatenate([part._load() for _, part in self._cut(*cut)], cut[0])
+        window = accessed(self)
+        if self.buffer.space is Space.CMEM:
+            _copy_and_wait(window, window := _staging(window))
+        return reshape(Array(self._access(ops.Load, window)[0]), self.shape)
+
+    def _store(self, block: Array) -> None:
+        if cut := views.irregular_cut(self.window):
+            if rows := views.unfolded(self.window):
+                return self._viewed(rows)._store(block)
+            for place, part in self._cut(*cut):
+                part._store(along(reshape(block, self.shape), cut[0], place))
+            return None
+        window = accessed(self)
+        target = _staging(window) if self.buffer.space is Space.CMEM else window
+        self._access(ops.Store, target, reshape(block, with_lanes(target).type.shape).value)
+        return None if target is window else _copy_and_wait(target, window)
+
+    def _cut(self, axis: int, edges: list[int]) -> list[tuple[slice, Ref]]:
+        places = [slice(*edge) for edge in pairwise(edges)]
+        return [(place, self.at[(*[slice(None)] * axis, place)]) for place in places]
 
     def _access(
         self, kind: builtins.type[ops.Access], window: Window, *operands: Value
@@ -96,38 +136,22 @@ class Ref(Traced):
             )
         if buffer.space is Space.SMEM and window.kept:
             raise Error(f"{buffer.name} is in SMEM, which holds scalars; index every dimension")
+        if window.lengths:
+            raise Error(
+                "the size of a slice must be fixed, unless it is only copied; take the most, and "
+                "mask it with np.where"
+            )
         is_dynamic = any(start.constant is None for start in window.starts)
         return active().add(kind(operands, windows=(with_lanes(window),), checked=is_dynamic))
 
-    def _check_within(self, start: Value, size: int, length: int) -> None:
-        """An access is checked against its whole buffer, so a part needs a check of its own."""
-        if start.constant is None:
-            kind = Shape(length, self.dtype)
-            part = Buffer(f"{self.buffer.name}.at[...]", kind, Space.HBM, "part")
-            active().add(ops.Check(windows=(Window(part, (start,), (size,), (0,)),)))
+    def _viewed(self, window: Window, checks: Checks = ()) -> Ref:
+        """A view forgets the bounds of what it was made from, so those get a check."""
+        checks = self._checks + in_bounds(self.window, self.buffer.name) + checks
+        return Ref(self.buffer, window, checks)
 
-    def _narrowed(self, index: RefIndex) -> tuple[Window, tuple[slice | None, ...]]:
-        """The window that an index covers, and what is left of the index to apply to its value."""
-        window = self.window
-        starts, sizes, kept = list(window.starts), list(window.sizes), []
-        rest: list[slice | None] = []
-        axes = iter(window.kept)
-        for item in expand_index(index, self.ndim):
-            if item is None:
-                rest.append(None)
-                continue
-            axis = next(axes)
-            try:
-                start, sizes[axis], step = _span(item, sizes[axis])
-            except Error as error:
-                raise Error(f"{self.buffer.name}: {error}") from None
-            if isinstance(start, Array) and window.sizes[axis] < self.buffer.type.shape[axis]:
-                self._check_within(start.value, sizes[axis], window.sizes[axis])
-            starts[axis] = (Array(starts[axis]) + start).value
-            if isinstance(item, slice | Slice):
-                kept.append(axis)
-                rest.append(slice(None, None, None if step == 1 else step))
-        return Window(self.buffer, tuple(starts), tuple(sizes), tuple(kept)), tuple(rest)
+    def _narrowed(self, index: RefIndex) -> tuple[Ref, Rest]:
+        window, checks, rest = narrowed(self.window, index)
+        return Ref(self.buffer, window, self._checks + checks), rest
 
 
 @dataclass(frozen=True)
@@ -138,23 +162,31 @@ class _Parts:
         raise Error("ref.at[index] only names a part; store with ref[index] = x")
 
     def __getitem__(self, index: RefIndex) -> Ref:
-        window, rest = self.ref._narrowed(index)
+        part, rest = self.ref._narrowed(index)
         if any(item != slice(None) for item in rest):
-            raise Error(f"{self.ref.buffer.name}.at takes integers and slices with a step of 1")
-        return Ref(self.ref.buffer, window)
+            raise Error(
+                f"{part.buffer.name}.at takes integers and slices that step forwards, and by 1 "
+                "along the last dimension"
+            )
+        return part
 
 
-def _span(item: IndexItem | Slice, size: int) -> tuple[Array | int, int, int]:
-    """Where an index item starts, how far it reaches, and its step."""
-    if isinstance(item, Slice | Array):
-        start, length = (item.start, item.size) if isinstance(item, Slice) else (item, 1)
-        first = as_index(start, "an index")
-        if not 0 <= (first.constant or 0) <= size - length:
-            begins = "" if first.constant is None else f" from {first.constant}"
-            raise Error(f"{length} elements{begins} are out of bounds for a dimension of {size}")
-        return Array(first), length, 1
-    picked = static_range(item, size)
-    return min(picked[0], picked[-1]), abs(picked[-1] - picked[0]) + 1, picked.step
+def _interleaved(block: Array, old: Array, step: int) -> Array:
+    """`old`, with the block's lanes in every `step`th of its own."""
+    spread = along(repeat(block, step, axis=-1), old.ndim - 1, slice(old.shape[-1]))
+    return where(hlo.iota(old.shape, old.ndim - 1) % step == 0, spread, old)
+
+
+def accessed(ref: Ref) -> Window:
+    """A ref's window, for an access that follows."""
+    for check in ref._checks:
+        active().add(check.on())
+    return ref.window
+
+
+def along_lanes(ref: Ref) -> Ref:
+    """The ref with its buffer's last dimension, so that a column moves with no transpose."""
+    return Ref(ref.buffer, with_lanes(ref.window), ref._checks)
 
 
 def whole(buffer: Buffer) -> Window:
@@ -177,16 +209,11 @@ def _staging(window: Window) -> Window:
     return replace(whole(buffer), kept=tuple(range(len(window.kept))))
 
 
-def start_copy(source: Window, target: Window, semaphore: Window) -> None:
-    enabled = (constant(True, BOOL),)
+def temporary_semaphore(space: Space) -> Window:
+    return whole(Buffer("(semaphore)", Shape(1, INT32), space, "temporary"))
+
+
+def _copy_and_wait(source: Window, target: Window) -> None:
+    semaphore, enabled = temporary_semaphore(Space.DMA_SEMAPHORE), (constant(True, BOOL),)
     active().add(ops.DmaStart(enabled, windows=(source, target, semaphore), manual=True))
-
-
-def wait_for_copy(semaphore: Window) -> None:
-    active().add(ops.DmaWait((constant(True, BOOL),), windows=(semaphore,)))
-
-
-def copy_and_wait(source: Window, target: Window) -> None:
-    semaphore = whole(Buffer("(semaphore)", Shape(1, INT32), Space.DMA_SEMAPHORE, "temporary"))
-    start_copy(source, target, semaphore)
-    wait_for_copy(semaphore)
+    active().add(ops.DmaWait(enabled, windows=(semaphore,)))

@@ -1,10 +1,13 @@
 """How arrays lie in memory: in tiles of 8 sublanes by 128 lanes.
 
-A VMEM tile is a vreg's worth of 32-bit words. Narrow formats pack 16 or 32 rows into it: row `r`
-is in sublane `r % 8`, in the field number `r // 8` of each word. An array is cut into strips of
-128 lanes, and a strip's tiles follow one another, so one number addresses a row of a strip.
+A VMEM tile is a vreg's worth of 32-bit words. Narrow formats pack 16, 32 or 64 rows into it: row
+`r` is in sublane `r // packing`, in field `r % packing` of each word. A buffer is cut into strips
+of 128 lanes. A strip holds all the buffer's rows, one after another, so one number addresses a row
+of a strip, whatever shape or format the buffer is seen in.
 
 An HBM tile is 8 by 128 elements of any format, and a DMA moves whole tiles.
+
+In both memories a stack of short matrices, such as a KV cache's heads, has shorter tiles.
 """
 
 import math
@@ -39,15 +42,29 @@ def tile_grid(shape: tuple[int, ...], fmt: Format) -> tuple[int, int, int]:
     return matrices, ceil_div(rows, tile_rows(fmt)), ceil_div(columns, LANES)
 
 
-def row_strides(shape: tuple[int, ...], fmt: Format) -> tuple[int, ...]:
-    """How a VMEM row address grows with each index. The last is for a step of 128 lanes."""
-    _, down, across = tile_grid(shape, fmt)
-    strip = down * tile_rows(fmt)
-    leading = [across * strip * math.prod(shape[axis + 1 : -2]) for axis in range(len(shape) - 2)]
-    return (*leading, 1, strip)[-len(shape) :]
+def _short_tile_rows(shape: tuple[int, ...], fmt: Format, most: int) -> int:
+    """The least power of two that holds a matrix and fills whole words, as Mosaic chooses."""
+    return (
+        min(max(1 << (shape[-2] - 1).bit_length(), fmt.packing), most) if len(shape) > 2 else most
+    )
+
+
+def vmem_tiles(shape: tuple[int, ...], fmt: Format) -> int:
+    """The room that a buffer takes, with each matrix padded to whole tiles."""
+    (matrices, rows, columns), each = as_matrices(shape), tile_rows(fmt)
+    height = _short_tile_rows(shape, fmt, each)
+    return ceil_div(matrices * ceil_div(rows, height) * height, each) * ceil_div(columns, LANES)
+
+
+def strip_tiles(shape: tuple[int, ...], fmt: Format) -> int:
+    return ceil_div(math.prod(shape[:-1]), tile_rows(fmt))
+
+
+def hbm_tile_rows(shape: tuple[int, ...], fmt: Format) -> int:
+    return _short_tile_rows(shape, fmt, SUBLANES)
 
 
 def hbm_bytes(shape: tuple[int, ...], fmt: Format) -> int:
-    matrices, rows, columns = as_matrices(shape)
-    tiles = matrices * ceil_div(rows, SUBLANES) * ceil_div(columns, LANES)
-    return tiles * SUBLANES * LANES * fmt.itemsize
+    (matrices, rows, columns), height = as_matrices(shape), hbm_tile_rows(shape, fmt)
+    tiles = matrices * ceil_div(rows, height) * ceil_div(columns, LANES)
+    return fmt.nbytes(tiles * height * LANES)

@@ -1,10 +1,9 @@
 """Places a kernel's buffers in VMEM, or says why they do not fit."""
 
-import math
 from dataclasses import dataclass, field
 
 from tpusim.errors import Error, format_bytes
-from tpusim.memory.layout import TILE_BYTES, tile_grid
+from tpusim.memory.layout import TILE_BYTES, vmem_tiles
 from tpusim.numerics.formats import Format
 
 
@@ -19,7 +18,7 @@ class VmemPlan:
 
     def place(self, name: str, contents: str, shape: tuple[int, ...], fmt: Format) -> int:
         """Set room aside for an array, and give its first tile."""
-        return self.reserve(name, contents, math.prod(tile_grid(shape, fmt)))
+        return self.reserve(name, contents, vmem_tiles(shape, fmt))
 
     def reserve(self, name: str, contents: str, tiles: int) -> int:
         if tiles:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tpusim.compiler.vliw.grid_spans import core_spans, with_grid_sizes
+from tpusim.compiler.vliw.grid_spans import Span, core_spans, with_grid_sizes
 from tpusim.compiler.vliw.program import Program
 from tpusim.engines import fast
 from tpusim.engines.diagnosis import NeedsValues
@@ -10,6 +10,7 @@ from tpusim.engines.dma_queues import DmaQueues
 from tpusim.engines.kernel_launch import Arrays, KernelLaunch
 from tpusim.engines.kernel_record import Record
 from tpusim.engines.replay import make_replay
+from tpusim.engines.uneven_waits import with_working_waits
 from tpusim.errors import Error
 from tpusim.ir import Op, Space, Value
 from tpusim.ir.source_locations import located
@@ -28,8 +29,9 @@ class Device:
         self.dma_queues = DmaQueues(options.chip, options.cores)
         self.kernels: list[RetiredKernel] = []
         self.sparsecores = SparseCoreQueue(options, self.kernels)
-        self._timings: dict[int, Record] = {}  # by the program's id
+        self._timings: dict[int, tuple[Program, Record]] = {}  # by the program's id
         self._sized_programs: dict[tuple[int, tuple[int, ...]], Program] = {}  # and by its grid
+        self._launched: tuple[Program, list[Span]]
 
     def read(self, value: Value) -> HostArray | None:
         array = self.memory[value]
@@ -40,7 +42,9 @@ class Device:
         """A kernel that starts in this cycle, for either engine to run."""
         program = self._sized(program, arrays)
         spans = core_spans(program.kernel, self.cores)
-        return KernelLaunch(program, spans, arrays, self.dma_queues, self.cycle)
+        launch = KernelLaunch(program, spans, arrays, self.dma_queues, self.cycle)
+        self._launched = (launch := with_working_waits(launch)).program, spans
+        return launch
 
     def time(self, launch: KernelLaunch) -> Record:
         """Run a kernel for timing alone.
@@ -51,17 +55,16 @@ class Device:
         key, buffers = id(launch.program), launch.program.symbols.buffers
         is_repeatable = self.dma_queues.are_idle(self.cycle)
         if is_repeatable and key in self._timings:
-            return self._timings[key]
+            return self._timings[key][1]
         record = fast.run(launch)
         is_repeatable &= self.dma_queues.are_idle(self.cycle + record.cycles)
         if is_repeatable and all(buffer.space is not Space.SMEM for buffer in buffers):
-            self._timings[key] = record
+            self._timings[key] = launch.program, record
         return record
 
-    def retire(self, op: Op, program: Program, inputs: Arrays, record: Record) -> None:
+    def retire(self, op: Op, inputs: Arrays, record: Record) -> None:
         """The kernel last launched has run: keep its use of the queues, and move to its end."""
-        program = self._sized(program, inputs)
-        spans = core_spans(program.kernel, self.cores)
+        program, spans = self._launched
         backlog = self.dma_queues.backlog(self.cycle, len(spans))
         replay = make_replay(program, spans, inputs, backlog)
         self.kernels.append(RetiredKernel(op, self.cycle, replay, record))

@@ -70,7 +70,7 @@ class Execution:
         assert self.op
         if self.watch:
             self.watch(self.op, self._read(self.op.operands), self._read(self.op.results))
-        self.device.retire(self.op, self._program(), self._inputs(), record)
+        self.device.retire(self.op, self._inputs(), record)
         self.op = next(self._ops, None)
 
     def run_kernel(self, engine: str | None = None) -> None:

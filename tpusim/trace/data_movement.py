@@ -42,13 +42,20 @@ def axes_of(axis: AxisLike, ndim: int) -> tuple[int, ...]:
     return tuple(one % ndim for one in axes)
 
 
-def reshape(x: ArrayLike, shape: ShapeLike) -> Array:
-    x, sizes = as_array(x), list(map(operator.index, _listed(shape)))
+def reshaped_sizes(kind: Shape, shape: ShapeLike) -> tuple[int, ...]:
+    """A new shape for the same elements, with any -1 worked out."""
+    sizes = list(map(operator.index, _listed(shape)))
     if sizes.count(-1) == 1:
-        sizes[sizes.index(-1)] = max(x.size // max(-math.prod(sizes), 1), 1)
+        sizes[sizes.index(-1)] = max(kind.size // max(-math.prod(sizes), 1), 1)
     shape = dimensions(sizes, "a shape")
-    if math.prod(shape) != x.size:
-        raise Error(f"cannot reshape {x.type} to {shape}")
+    if math.prod(shape) != kind.size:
+        raise Error(f"cannot reshape {kind} to {shape}")
+    return shape
+
+
+def reshape(x: ArrayLike, shape: ShapeLike) -> Array:
+    x = as_array(x)
+    shape = reshaped_sizes(x.type, shape)
     if shape == x.shape:
         return as_array(x)
     if not active().in_kernel or (shape and x.shape):

@@ -18,6 +18,7 @@ from tpusim.ir.evaluator import evaluate_in_float64
 from tpusim.ir.graph import last_reads
 from tpusim.ir.memory_effects import written_buffers
 from tpusim.numerics.formats import HostArray
+from tpusim.validator.buffer_views import read_view, write_view
 from tpusim.validator.floats import floats_widened, widened
 
 Arithmetic = Callable[[Op, Sequence[HostArray]], HostArray]
@@ -52,11 +53,15 @@ class _Core:
     program: Float64Interpreter
     arithmetic: Arithmetic
     number: int = 0
-    memory: dict[Buffer, HostArray] = field(default_factory=dict)
+    memories: list[dict[Buffer, HostArray]] = field(default_factory=list)  # of all the cores
     semaphores: Counter[Semaphore] = field(default_factory=Counter)  # of all the cores
     values: dict[Value, HostArray] = field(default_factory=dict)
     written: Collection[Buffer] = ()  # by the kernel's body
     _last_reads: dict[Region, dict[Op, list[Value]]] = field(default_factory=dict)
+
+    @property
+    def memory(self) -> dict[Buffer, HostArray]:
+        return self.memories[self.number]
 
     def run(self, region: Region, arguments: Sequence[HostArray]) -> Coroutine:
         if region not in self._last_reads:  # scalars stay, so that a constant is computed once
@@ -70,7 +75,7 @@ class _Core:
             if isinstance(op, ops.Constant) and op.result in values:
                 continue
             operands = [values[value] for value in op.operands]
-            if op.regions or isinstance(op, ops.Wait):
+            if op.regions or isinstance(op, ops.Wait | ops.DmaWait):
                 results = yield from self._control(op, operands)
             else:
                 results = self._results(op, operands)
@@ -90,13 +95,14 @@ class _Core:
                     operands = yield from self.run(op.regions[0], operands[1:])
                 self.program.was_cut_off |= bool(operands[0])
                 return operands[1:]
-            case ops.Wait():
-                semaphore = self._semaphore(op.windows[0], self.number)
-                for _ in range(self.program.max_iterations):
-                    if self.semaphores[semaphore] >= operands[0]:
+            case ops.Wait() | ops.DmaWait():
+                semaphore, amount = self._semaphore(op.windows[0], self.number), int(operands[0])
+                amount *= (op.unit_bytes or 0) if isinstance(op, ops.DmaWait) else 1
+                for _ in range(self.program.max_iterations if len(self.memories) > 1 else 0):
+                    if self.semaphores[semaphore] >= amount:
                         break
                     yield
-                self.semaphores[semaphore] -= int(operands[0])
+                self.semaphores[semaphore] -= amount
                 return []
         return (yield from self.run(op.regions[0], operands))
 
@@ -104,28 +110,52 @@ class _Core:
         match op:
             case ops.KernelCall():
                 return self._kernel(op.kernel, operands)
+            case ops.Load() if op.windows[0].buffer.is_semaphore:
+                held = self.semaphores[self._semaphore(op.windows[0], self.number)]
+                return [np.array(held, np.int32)]
             case ops.Load():
-                view = self._view(op.windows[0]).reshape(op.result.type.shape)
-                buffer = op.windows[0].buffer
+                found, buffer = self._read(op.windows[0]), op.windows[0].buffer
                 is_fixed = buffer.role == "input" and buffer not in self.written
-                return [view if is_fixed else view.copy()]
+                return [(found if is_fixed else found.copy()).reshape(op.result.type.shape)]
             case ops.Store():
-                view = self._view(op.windows[0])
-                view[...] = np.reshape(operands[0], view.shape)
-            case ops.DmaStart() if operands[0]:
-                source, target = map(self._view, op.windows[:2])
-                target[...] = source.reshape(target.shape)
+                self._write(op.windows[0], operands[0], self.number)
+            case ops.DmaStart() if operands[-1]:
+                core = int(operands[0]) if op.is_remote else self.number
+                if not op.fence:
+                    self._write(op.windows[1], self._read(op.windows[0]), core)
+                semaphore = self._semaphore(op.windows[2], core)
+                self.semaphores[semaphore] += int(operands[-1]) * (op.unit_bytes or 0)
             case ops.Signal():
                 core = int(operands[1]) if len(operands) > 1 else self.number
-                self.semaphores[self._semaphore(op.windows[0], core)] += int(operands[0])
+                amount = 1 if op.timer else int(operands[0])
+                self.semaphores[self._semaphore(op.windows[0], core)] += amount
             case _ if op.results:
                 return [self.arithmetic(op, operands)]
         return []
 
-    def _view(self, window: Window) -> HostArray:
-        if window.buffer not in self.memory:
-            self.memory[window.buffer] = _uninitialized(window.buffer)
-        return self.memory[window.buffer][_slices(self._starts(window), window.sizes)]
+    def _memory(self, buffer: Buffer, core: int) -> HostArray:
+        memory = self.memories[core]
+        if buffer not in memory:
+            memory[buffer] = _uninitialized(buffer)
+        return memory[buffer]
+
+    def _box(self, window: Window) -> tuple[slice, ...]:
+        lengths = {axis: int(self.values[length]) for axis, length in window.lengths}
+        sizes = [lengths.get(axis, size) for axis, size in enumerate(window.sizes)]
+        return _slices(self._starts(window), sizes)
+
+    def _read(self, window: Window) -> HostArray:
+        memory = self._memory(window.buffer, self.number)
+        if window.view:
+            return read_view(memory, window, self._box(window))
+        return memory[self._box(window)]
+
+    def _write(self, window: Window, values: HostArray, core: int) -> None:
+        memory, box = self._memory(window.buffer, core), self._box(window)
+        if window.view:
+            write_view(memory, window, box, values)
+        else:
+            memory[box] = np.reshape(values, memory[box].shape)
 
     def _starts(self, window: Window) -> list[int]:
         return [int(self.values[start]) for start in window.starts]
@@ -144,10 +174,12 @@ class _Core:
         shared = {
             x: _uninitialized(x) for x in kernel.scratch if x.space in (Space.CMEM, Space.HBM)
         }
-        first = _Core(self.program, self.arithmetic, written=written_buffers(kernel.body))
+        spans, written = core_spans(kernel, self.program.cores), written_buffers(kernel.body)
+        memories = [dict(shared) for _ in spans]
+        first = _Core(self.program, self.arithmetic, memories=memories, written=written)
         running = [
-            replace(first, number=number, memory=dict(shared), values={})._steps(kernel, s, arrays)
-            for number, s in enumerate(core_spans(kernel, self.program.cores))
+            replace(first, number=number, values={})._steps(kernel, s, arrays)
+            for number, s in enumerate(spans)
         ]
         while running:
             running = [core for core in running if next(core, "done") is None]

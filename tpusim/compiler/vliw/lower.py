@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
 from tpusim.chips import Chip
 from tpusim.compiler.vliw import lower_shuffles
+from tpusim.compiler.vliw.addresses import fixed_offset, moving_starts, skipped_lanes
 from tpusim.compiler.vliw.basic_blocks import BasicBlock, is_vector
 from tpusim.compiler.vliw.instruction_order import PROGRESS_STEPS
 from tpusim.compiler.vliw.instruction_stream import Block, Field, Stream, spans_of
@@ -17,7 +19,7 @@ from tpusim.compiler.vliw.lower_reductions import lower_reduce
 from tpusim.compiler.vliw.symbols import Symbols
 from tpusim.core import isa
 from tpusim.ir import Op, Shape, Trait, Value, Window, ops
-from tpusim.memory.layout import LANES, SUBLANES, row_strides, tile_grid, tile_rows
+from tpusim.memory.layout import LANES, SUBLANES, strip_tiles, tile_grid, tile_rows
 from tpusim.numerics import alu
 from tpusim.numerics.formats import INT32
 
@@ -84,25 +86,19 @@ class _Lowering:
 
     def addresses(self, window: Window) -> tuple[tuple[int, ...], dict[str, Field]]:
         """The grid of the loads or stores that cover a window, and their fields."""
-        buffer, kind = window.buffer, window.type
-        strides, each = row_strides(buffer.type.shape, kind.format), tile_rows(kind.format)
-        address: Field = self.symbols.bases[buffer] * each
-        moving = isa.NONE
-        for axis, (start, stride) in enumerate(zip(window.starts, strides, strict=True)):
-            unit = LANES if axis == len(strides) - 1 else 1
-            if start.constant is not None:
-                address += start.constant // unit * stride
-                continue
-            term = self.scalar("floor_divide", self.symbols.sreg(start), self.symbols.sreg(unit))
-            term = self.scalar("multiply", term, self.symbols.sreg(stride))
-            moving = term if moving == isa.NONE else self.scalar("add", moving, term)
+        buffer, kind, strides = window.buffer, window.type, window.seen.strides
+        columns, each = buffer.type.shape[-1], tile_rows(kind.format)
+        strip = strip_tiles(buffer.type.shape, buffer.type.format) * each
+        row, column = divmod(fixed_offset(window), columns)
+        moving, column = self.moving_address(window, column - column % LANES, strip)
+        address: Field = self.symbols.bases[buffer] * each + row + column // LANES * strip
 
-        row_axes = [(window.sizes[axis], strides[axis]) for axis in window.kept[:-1]]
+        row_axes = [(window.sizes[axis], strides[axis] // columns) for axis in window.kept[:-1]]
         *leading, (height, stride) = (1, 1), *row_axes
         for size, step in leading:
             address = np.add.outer(address, np.arange(size) * step)
         (tops, rows), (lefts, lanes) = spans_of(height, each), spans_of(kind.shape[-1], LANES)
-        offsets = tops[:, None] * stride + lefts // LANES * strides[-1]
+        offsets = tops[:, None] * stride + lefts // LANES * strip
         return tile_grid(kind.shape, kind.format), dict(
             unit=self.symbols.buffers[buffer],
             format=kind.format.code,
@@ -113,9 +109,32 @@ class _Lowering:
             lanes=lanes,
         )
 
+    def moving_address(self, window: Window, column: int, strip: int) -> tuple[int, int]:
+        """The register that holds what traced starts add to an address, and the column left."""
+        sreg, (by_rows, by_elements) = self.symbols.sreg, moving_starts(window)
+
+        def total(terms: list[tuple[int, int]]) -> int:
+            products = (self.scalar("multiply", term, sreg(factor)) for term, factor in terms)
+            return reduce(partial(self.scalar, "add"), products) if terms else isa.NONE
+
+        rows = [(sreg(start), stride) for start, stride in by_rows]
+        if by_elements:
+            element = total([(sreg(start), stride) for start, stride in by_elements])
+            if window.view:  # a reshape may have folded several of its rows into one
+                columns = sreg(window.buffer.type.shape[-1])
+                element, column = (
+                    self.scalar("add", element, sreg(column)) if column else element,
+                    0,
+                )
+                rows.append((self.scalar("floor_divide", element, columns), 1))
+                row_start = self.scalar("multiply", rows[-1][0], columns)
+                element = self.scalar("subtract", element, row_start)
+            rows.append((self.scalar("floor_divide", element, sreg(LANES)), strip))
+        return total(rows), column
+
     def scalar(self, name: str, a: int, b: int) -> int:
         """The register of some address arithmetic, done once in a basic block."""
-        if name != "add" and b == self.symbols.sreg(1):
+        if name in ("multiply", "floor_divide") and b == self.symbols.sreg(1):
             return a
         if (name, a, b) not in self.scalars:
             self.scalars[name, a, b] = dst = self.symbols.sreg(Value(Shape((), INT32)))
@@ -125,7 +144,7 @@ class _Lowering:
 
 def _from_a_vreg_edge(window: Window) -> tuple[Window, int]:
     """The window, widened to start at a multiple of 128 lanes, and the lanes that this adds."""
-    skipped = (window.starts[-1].constant or 0) % LANES
+    skipped = skipped_lanes(window)
     return replace(window, sizes=(*window.sizes[:-1], window.sizes[-1] + skipped)), skipped
 
 

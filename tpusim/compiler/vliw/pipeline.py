@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from tpusim.compiler.vliw.grid_spans import split_axis
-from tpusim.ir import Buffer, Kernel, Op, Operand, Region, Shape, Space, Value, Window, ops
+from tpusim.ir import Buffer, Kernel, Op, Operand, Region, Shape, Space, Value, View, Window, ops
 from tpusim.ir.builder import active, constant, inline, recording, sourced_from
 from tpusim.ir.graph import DYNAMIC
 from tpusim.ir.memory_effects import written_buffers
@@ -63,10 +63,18 @@ class _BufferedRef:
 
     def in_slot(self, window: Window, count: Scalar) -> Window:
         """A window of the block, in the buffer that holds the operand's block number `count`."""
-        added = len(self.added)
+        added, view = len(self.added), window.view
+        if view and added:
+            block, fmt = self.operand.block.type, view.type.format
+            slot_stride = block.size * block.format.bits // fmt.bits
+            added, view = (
+                1,
+                View(Shape((self.depth, *view.type.shape), fmt), (slot_stride, *view.strides)),
+            )
         starts = (self._slot(count), constant(0))[:added] + window.starts
         kept = tuple(axis + added for axis in window.kept)
-        return Window(self.buffers, starts, (1,) * added + window.sizes, kept)
+        lengths = tuple((axis + added, length) for axis, length in window.lengths)
+        return Window(self.buffers, starts, (1,) * added + window.sizes, kept, view, lengths)
 
     def start(
         self, indices: Indices, count: Scalar, enabled: Scalar, ahead: int = 0, *, out: bool = False

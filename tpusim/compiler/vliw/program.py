@@ -96,7 +96,7 @@ def compile_kernel(kernel: Kernel, chip: Chip, precision: str) -> Program:
     pipelined = pipeline(kernel)
     region = legalize(pipelined.region, chip, precision)
     cfg = flatten(region)
-    symbols = Symbols(kernel, pipelined, cfg)
+    symbols = Symbols(kernel, pipelined, cfg, chip.cores)
     parameters = [symbols.sreg(value) for value in region.parameters]
     (loop,) = (op for op in region.ops if isinstance(op, ops.Loop))
     remaining, *counts = map(symbols.sreg, loop.regions[0].parameters)

@@ -74,7 +74,7 @@ class Scheduler:
             times = np.zeros((first_cell + int(cells.max()) + 1, 2), np.int64)
             ports, groups = _Ports.zeros(chip.mxus), np.zeros((chip.mxus, pops, 2), np.int32)
             bundles = np.zeros((len(SLOTS), room), np.int32)
-            reads = np.empty(5 + 3 * MAX_RANK, np.int64)
+            reads = np.empty(5 + 6 * MAX_RANK, np.int64)
             scoreboard = times, first_sreg, first_cell, ports, groups, bundles, reads
             if (length := _schedule(*problem, *scoreboard, lookahead)) >= 0:
                 return cycles, max(length, 1)
@@ -119,7 +119,8 @@ def _schedule(
         for window in range(ins.imm, ins.imm + window_count(ins)):
             for axis in range(MAX_RANK):
                 reads[count] = first_sreg + windows[window].starts[axis]
-                count += 1
+                reads[count + 1] = first_sreg + windows[window].lengths[axis]
+                count += 1 + (windows[window].lengths[axis] != isa.NONE)
         writes = (bank + ins.dst, bank + ins.dst)
         if op == isa.STORE:
             writes = (first_cell + cells[i, 0], first_cell + cells[i, 1])

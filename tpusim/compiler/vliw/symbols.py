@@ -4,20 +4,22 @@ import copy
 import math
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tpusim.compiler.vliw.addresses import moving_starts, skipped_lanes
 from tpusim.compiler.vliw.basic_blocks import ControlFlowGraph
 from tpusim.compiler.vliw.pipeline import Pipelined
 from tpusim.core import isa
-from tpusim.ir import Buffer, Kernel, Op, Shape, Source, Space, Value, Window, ops
+from tpusim.ir import Buffer, Kernel, Op, Shape, Source, Space, Value, View, Window, ops
 from tpusim.memory import pipes, windows
-from tpusim.memory.layout import LANES, MAX_RANK, ceil_div, tile_grid
+from tpusim.memory.layout import LANES, MAX_RANK, ceil_div, hbm_tile_rows, strip_tiles, vmem_tiles
 from tpusim.memory.poison import site_tag
 from tpusim.memory.vmem import VmemPlan
 from tpusim.numerics import alu
-from tpusim.numerics.formats import INT32
+from tpusim.numerics.formats import INT32, Format
 
 _COPY = alu.function("copy").code
 CONTROL_OPCODES = {
@@ -39,7 +41,7 @@ def plan_buffers(kernel: Kernel) -> VmemPlan:
     for operand in kernel.operands:
         block, depth = operand.block, max(operand.depth, 1)
         if block is not operand.array and block.space is Space.VMEM:
-            tiles = depth * math.prod(tile_grid(block.type.shape, block.type.format))
+            tiles = depth * vmem_tiles(block.type.shape, block.type.format)
             plan.reserve(block.name, f"{block.role}, {depth} x {block.type}", tiles)
     for buffer in kernel.scratch:
         if buffer.space is Space.VMEM:
@@ -49,7 +51,9 @@ def plan_buffers(kernel: Kernel) -> VmemPlan:
 
 
 class Symbols:
-    def __init__(self, kernel: Kernel, pipelined: Pipelined, cfg: ControlFlowGraph) -> None:
+    def __init__(
+        self, kernel: Kernel, pipelined: Pipelined, cfg: ControlFlowGraph, cores: int
+    ) -> None:
         self.vmem = VmemPlan()
         self.words: Counter[Space] = Counter()  # taken in SMEM, in CMEM and of the semaphores
         self.buffers: dict[Buffer, int] = {}
@@ -63,7 +67,7 @@ class Symbols:
         self._patterns: dict[bytes, int] = {}
 
         for operand, staged in pipelined.buffers.items():
-            self.declare(staged, f"{staged.role}, {max(operand.depth, 1)} x {operand.block.type}")
+            self.declare(staged, operand.block.type, max(operand.depth, 1))
         for buffer in kernel.scratch:
             self.declare(buffer)
         for number, operand in enumerate(kernel.operands):
@@ -80,6 +84,23 @@ class Symbols:
             self.visits[out.array] = self.output_blocks
             self.output_blocks += math.prod(map(ceil_div, out.array.type.shape, out.block_sizes))
 
+        self._narrowest: dict[Buffer, Format] = {}
+        self._views: dict[View | None, int] = {None: 0}
+        for window in (window for op in self.ops for window in op.windows if window.view):
+            self._views.setdefault(window.view, len(self._views))
+            fmt, buffer = window.type.format, window.buffer
+            if buffer.space is Space.VMEM and fmt.bits < self.stored_type(buffer).format.bits:
+                self._narrowest[buffer] = fmt
+
+        remote = [op for op in self.ops if isinstance(op, ops.DmaStart) and op.is_remote]
+        self._reached = dict.fromkeys(w.buffer for op in remote for w in op.windows[1:])
+        # Whether values depend on time, or one core's values on another's.
+        self.needs_lockstep = bool(remote) or any(
+            isinstance(op, ops.Signal)
+            or (isinstance(op, ops.Load) and op.windows[0].buffer.is_semaphore)
+            for op in self.ops
+        )
+
         # Memory that cores could race on has a cell of history for each 128 lanes of each row.
         copies = [op.windows[:2] for op in self.ops if isinstance(op, ops.DmaStart) and op.manual]
         shared = [b for b in self.buffers if b.space is Space.CMEM or b in self.aliased.values()]
@@ -89,6 +110,11 @@ class Symbols:
         for buffer in dict.fromkeys(shared):
             self.cells[buffer] = self.cell_count
             self.cell_count += cell_count(buffer)
+        self._core_cells: dict[Buffer, int] = {}
+        for buffer in (b for b in self._reached if b.space in (Space.VMEM, Space.SMEM)):
+            self._core_cells[buffer] = cell_count(replace(buffer, type=self.stored_type(buffer)))
+            self.cells[buffer] = self.cell_count
+            self.cell_count += cores * self._core_cells[buffer]
         copied = (window.buffer for ends in copies for window in ends)
         self.watched = {*copied, *shared, *self.aliased}
         # SMEM that the timing pass cannot fill, because its contents are computed elsewhere.
@@ -116,18 +142,34 @@ class Symbols:
             other.windows["route"][first : first + 2] = _route(spaces_of(op, moved))
         return other
 
+    def counting_copies(self) -> "Symbols":
+        """A copy in which every wait takes one whole DMA, whatever their sizes."""
+        other = copy.copy(self)
+        other.windows = self.windows.copy()
+        other.windows["unit_bytes"] = 0
+        return other
+
+    def stored_type(self, buffer: Buffer) -> Shape:
+        """A buffer as the fast engine keeps it: in the narrowest format that it is seen in."""
+        if (fmt := self._narrowest.get(buffer)) is None:
+            return buffer.type
+        *leading, rows, columns = buffer.type.shape
+        return Shape((*leading, rows * buffer.type.format.bits // fmt.bits, columns), fmt)
+
     def _is_fixed(self, buffer: Buffer) -> bool:
         return buffer.space is Space.HBM and buffer.role == "input" and buffer not in self.aliased
 
-    def declare(self, buffer: Buffer, contents: str = "") -> None:
-        self.buffers[buffer], kind = len(self.buffers), buffer.type
+    def declare(self, buffer: Buffer, block: Shape | None = None, depth: int = 1) -> None:
+        """Place a buffer, which may be a stack of `depth` blocks."""
+        self.buffers[buffer], kind = len(self.buffers), block or buffer.type
         if buffer.space is Space.VMEM:
-            contents = contents or f"{buffer.role}, {kind}"
-            self.bases[buffer] = self.vmem.place(buffer.name, contents, kind.shape, kind.format)
+            contents = f"{buffer.role}, {depth} x {kind}" if block else f"{buffer.role}, {kind}"
+            tiles = depth * vmem_tiles(kind.shape, kind.format)
+            self.bases[buffer] = self.vmem.reserve(buffer.name, contents, tiles)
         else:
             space = Space.SEMAPHORE if buffer.space is Space.DMA_SEMAPHORE else buffer.space
             self.bases[buffer] = self.words[space]
-            self.words[space] += kind.size
+            self.words[space] += buffer.type.size
 
     def _spill_slot(self, value: Value) -> Window:
         self.declare(buffer := Buffer("(value)", value.type, Space.VMEM, "temporary"))
@@ -153,43 +195,62 @@ class Symbols:
 
     def _window_record(self, op: Op, side: int) -> tuple[object, ...]:
         window = op.windows[side]
-        buffer, unused = window.buffer, MAX_RANK - window.buffer.type.ndim
-        memory, site = self.aliased.get(buffer, buffer), 0
+        buffer, (kind, strides) = window.buffer, window.seen
+        memory, site, unused = self.aliased.get(buffer, buffer), 0, MAX_RANK - kind.ndim
         if isinstance(op, ops.Load):
             site = self.sites.setdefault((buffer, op.source), len(self.sites))
+        is_flat = buffer.space in (Space.SMEM, Space.CMEM)  # its words suit every 32-bit format
+        stored = kind.format if is_flat else self.stored_type(buffer).format
+        tiled = buffer.type if window.view is None or kind.ndim < 3 else kind
+        lengths = {axis: self.sreg(length) for axis, length in window.lengths}
         return (
             self.buffers[memory],
             buffer.space,
-            buffer.type.format.code,
-            buffer.type.format.itemsize,
+            *(kind.format.code, kind.format.bits, stored.code, stored.bits),
+            buffer.type.shape[-1],
             self.bases[buffer],
+            strip_tiles(buffer.type.shape, buffer.type.format),
+            max(
+                hbm_tile_rows(tiled.shape, tiled.format) * tiled.format.bits // kind.format.bits, 1
+            ),
             self._flags(op, side),
+            skipped_lanes(window) if isinstance(op, ops.Access) else 0,
+            (op.unit_bytes or 0) if isinstance(op, ops.Dma) else 0,
             site_tag(site),
             _route(spaces_of(op, self.moved)),
             self.visits.get(buffer, isa.NONE),
             self.cells.get(memory, isa.NONE),
-            math.prod(window.sizes[:-1]),
+            self._core_cells.get(buffer, 0),
+            self._views[window.view],
             unused,
-            (1,) * unused + buffer.type.shape,
+            (1,) * unused + kind.shape,
+            (0,) * unused + strides,
             (self.sreg(0),) * unused + tuple(map(self.sreg, window.starts)),
             (1,) * unused + window.sizes,
+            [lengths.get(axis, isa.NONE) for axis in range(-unused, kind.ndim)],
         )
 
     def _flags(self, op: Op, side: int) -> int:
         window, copies = op.windows[side], isinstance(op, ops.DmaStart)
         space, manual = window.buffer.space, not isinstance(op, ops.DmaStart) or bool(op.manual)
-        writes = side == 1 if copies else isinstance(op, ops.Store)
-        moving_lanes = bool(window.kept) and window.starts[-1].constant is None
-        shared_write = manual and writes and space in (Space.HBM, Space.CMEM)
+        is_fence = isinstance(op, ops.DmaStart) and bool(op.fence)
+        writes = side == 1 and not is_fence if copies else isinstance(op, ops.Store)
+        # A DMA takes a reshaped buffer's rows as they come.
+        is_folded = window.seen.type.shape[-1] != window.buffer.type.shape[-1]
+        in_vregs = not is_folded if copies else bool(window.kept and moving_starts(window)[1])
+        shared_write = manual and writes and space in (Space.HBM, Space.CMEM) and not is_folded
         conditions = {
             windows.WRITES: writes,
             windows.MANUAL: manual,
             windows.WATCHED: window.buffer in self.watched,
             windows.CLIPS: not manual and space is Space.HBM,
             windows.RELEASES: not manual and side == 0 and space is not Space.HBM,
-            windows.ALIGNED: shared_write or (space is Space.VMEM and (copies or moving_lanes)),
+            windows.ALIGNED: shared_write or (space is Space.VMEM and in_vregs),
             windows.WHOLE_LANES: shared_write,
             windows.OPAQUE: space is not Space.SMEM or window.buffer in self.opaque,
+            windows.FENCE: is_fence,
+            windows.REMOTE: window.buffer in self._reached,
+            windows.TIMER: isinstance(op, ops.Signal) and op.timer,
         }
         return sum(flag for flag, holds in conditions.items() if holds)
 

@@ -25,7 +25,8 @@ def run(launch: KernelLaunch) -> Record:
         return Timing(launch).finish()
     from tpusim.engines.fast import value_pass  # timing alone need not load the value pass
 
-    if not any(isinstance(op, ops.Signal | ops.Print) for op in launch.program.symbols.ops):
+    symbols = launch.program.symbols
+    if not symbols.needs_lockstep and not any(isinstance(op, ops.Print) for op in symbols.ops):
         try:
             record = Timing(launch).finish()
         except NeedsValues:
@@ -66,4 +67,5 @@ def run_in_lockstep(
         if isinstance(op, ops.Print) and prints:
             workers[core].show(op)
         for register in map(timing.launch.program.symbols.sreg, op.results):
-            timing.control.sregs[core, register] = workers[core].sregs[register]
+            timed, computed = timing.control.sregs[core, register], workers[core].sregs[register]
+            timed[:] = computed[:] = timed if op.windows[0].buffer.is_semaphore else computed

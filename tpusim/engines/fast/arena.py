@@ -13,15 +13,16 @@ from numpy.typing import NDArray
 
 from tpusim.engines.control_instructions import tagged
 from tpusim.engines.fast.op_table import SOURCE, TARGET, Block, Strides
-from tpusim.engines.hbm import read_hbm, write_hbm
+from tpusim.engines.hbm import itemsize, read_hbm, write_hbm
+from tpusim.engines.shared_state import POISON, WORD, Scalars
 from tpusim.jit import Pointer, inlined, jitable, pointer, wide
 from tpusim.memory import windows as layout
-from tpusim.memory.layout import HBM
+from tpusim.memory.layout import CMEM, HBM
 from tpusim.memory.poison import PADDING, POISON_WORD, UNWRITTEN
-from tpusim.memory.windows import LAST, Origin, Window, buffer_row, element_number, extent
+from tpusim.memory.windows import LAST, Origin, Window, extent, row_start
 from tpusim.mxu.unit import Poison
 from tpusim.numerics.alu import AND, LOGICAL_OR, SELECT, decides
-from tpusim.numerics.codec import Words
+from tpusim.numerics.codec import Words, decode, encode
 from tpusim.numerics.microkernel import LINE_WORDS, prefetch_line
 
 Element = TypeVar("Element", np.int32, np.uint8)  # a word, or its poison
@@ -85,37 +86,80 @@ def worst_poison(poison: Poison, start: int, count: int) -> int:
     return wide(worst)
 
 
+@jitable
+def _repack(
+    stores: bool,
+    window: Window,
+    first: int,
+    element: int,
+    here: int,
+    count: int,
+    words: Words,
+    poison: Poison,
+) -> None:
+    """Between the buffer at `first` and words at `here`, for a window in another format.
+
+    The arena keeps a buffer in the narrowest format that it is seen in, so no part is shared.
+    """
+    mask = (1 << window.stored_bits) - 1
+    for i in range(here, here + count):
+        bits, worst = wide(encode(window.format, words[i])) if stores else 0, 0
+        for part in range(layout.part_count(window)):
+            at = first + layout.stored_part(window, element + i - here, part)[0]
+            shift = part * window.stored_bits
+            if stores:
+                words[at], poison[at] = decode(window.stored_format, bits >> shift), poison[i]
+            else:
+                bits |= (wide(encode(window.stored_format, words[at])) & mask) << shift
+                worst = max(worst, wide(poison[at]))
+        if not stores:
+            words[i], poison[i] = decode(window.format, bits), worst
+
+
 @inlined
-def copy_window(source: Window, target: Window, origins: Origin, space: AddressSpace) -> int:
-    """A whole DMA. Gives the worst of the kernel's own poison that it sent to HBM."""
+def copy_window(
+    source: Window, target: Window, origins: Origin, space: AddressSpace, remote_offset: int
+) -> int:
+    """A whole DMA. Gives the worst of the kernel's own poison that it sent to HBM.
+
+    Another core's buffers are `remote_offset` words on from this one's.
+    """
     words, poison, _, starts, addresses = space
-    width, worst = source.sizes[LAST], 0
+    width, worst, spare = layout.size(origins[0], LAST), 0, starts[-1]
     inside = min(extent(source, origins[0], LAST), extent(target, origins[1], LAST))
-    for row in range(source.rows):
-        from_row, to_row = buffer_row(source, origins[0], row), buffer_row(target, origins[1], row)
-        count = inside if from_row >= 0 and to_row >= 0 else 0
-        read = from_row * source.shape[LAST] + origins[0, LAST]
-        write = to_row * target.shape[LAST] + origins[1, LAST]
+    offset = 0 if target.space == CMEM else remote_offset
+    repacks = target.space != HBM and target.format != target.stored_format
+    for row in range(0 if source.flags & layout.FENCE else layout.row_count(source, origins[0])):
+        read, write = row_start(source, origins[0], row), row_start(target, origins[1], row)
+        count = inside if read >= 0 and write >= 0 else 0
+        read, write = read + origins[0, LAST], write + origins[1, LAST]
+        early = min(max(-origins[0, LAST], -origins[1, LAST], 0), count)
         here = starts[source.buffer] + read
-        there = starts[-1] if target.space == HBM else starts[target.buffer] + write
+        there = spare if target.space == HBM or repacks else starts[target.buffer] + offset + write
         if source.space == HBM:
-            here, early = there, min(max(-origins[0, LAST], 0), count)
+            here = there
             if count - early < width:
                 fill(words, here, width, POISON_WORD)
                 fill(poison, here, width, PADDING)
-            address = addresses[source.base] + (read + early) * source.itemsize
             # The host does not foresee the jump to the next row of a wider array.
-            ahead = address + source.shape[LAST] * source.itemsize
-            for offset in range(0, min(count * source.itemsize, _PREFETCH_BYTES), 4 * LINE_WORDS):
-                prefetch_line(ahead + offset)
+            ahead = addresses[source.base] + (read + early + source.columns) * itemsize(source)
+            for byte in range(0, min(count * itemsize(source), _PREFETCH_BYTES), 4 * LINE_WORDS):
+                prefetch_line(ahead + byte)
             read_hbm(addresses, source, read + early, words, poison, here + early, count - early)
+        elif source.format != source.stored_format:
+            here = there
+            _repack(False, source, starts[source.buffer], read, here, width, words, poison)
         if target.space == HBM:
+            write, here, count = write + early, here + early, count - early
             worst = max(worst, write_hbm(addresses, target, write, words, poison, here, count))
-        elif source.space != HBM:
+        elif repacks:
+            _repack(True, target, starts[target.buffer] + offset, write, here, width, words, poison)
+        elif here != there:
             _move(words, there, 1, here, 1, width)
             _move(poison, there, 1, here, 1, width)
-        if source.flags & layout.RELEASES:
-            fill(poison, here, width, UNWRITTEN)
+        for part in range(layout.part_count(source) if source.flags & layout.RELEASES else 0):
+            stored = layout.stored_part(source, read, part)[0]
+            fill(poison, starts[source.buffer] + stored, width, UNWRITTEN)
     return worst
 
 
@@ -125,15 +169,19 @@ def access(
 ) -> None:
     """Load or store a window."""
     words, poison, first = space.words, space.poison, space.starts[window.buffer]
-    width = window.sizes[LAST]
-    if may_view:
-        block.start, block.poisoned = first + element_number(window, origin, 0), 0
+    width, repacks = window.sizes[LAST], window.format != window.stored_format
+    if may_view and not repacks:
+        block.start, block.poisoned = first + layout.first_element(window, origin), 0
         if not worst_poison(poison, block.start, block.size):
             return
         block.start = block.own  # tagging must leave the buffer's own poison alone
-    for row in range(window.rows):
-        there, here = first + element_number(window, origin, row), block.start + row * width
-        target, source = (there, here) if stores else (here, there)
+    for row in range(layout.row_count(window, origin)):
+        element, here = row_start(window, origin, row) + origin[LAST], block.start + row * width
+        target, source = (first + element, here) if stores else (here, first + element)
+        if repacks:
+            fill(poison, here, width if stores and not block.poisoned else 0, 0)
+            _repack(stores, window, first, element, here, width, words, poison)
+            continue
         _move(words, target, 1, source, 1, width)
         if block.poisoned or not stores:
             _move(poison, target, 1, source, 1, width)
@@ -144,6 +192,21 @@ def access(
         codes = _at(poison, block.start)
         for i in range(block.size if block.poisoned else 0):
             codes[i] = tagged(wide(codes[i]), window.tag)
+
+
+@inlined
+def access_scalar(
+    stores: bool, window: Window, origin: Origin, register: Scalars, space: AddressSpace
+) -> None:
+    words, poison, first = space.words, space.poison, space.starts[window.buffer]
+    element, repacks = layout.first_element(window, origin), window.format != window.stored_format
+    at = space.starts[-1] if repacks else first + element
+    if stores:
+        words[at], poison[at] = register[WORD], register[POISON]
+    if repacks:
+        _repack(stores, window, first, element, at, 1, words, poison)
+    if not stores:
+        register[WORD], register[POISON] = words[at], tagged(poison[at], window.tag)
 
 
 @inlined

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from tpusim.core import isa
 from tpusim.core.units import window_count
 from tpusim.engines import faults
-from tpusim.engines.control_instructions import is_skipped, run_scalar, tagged
+from tpusim.engines.control_instructions import is_skipped, run_scalar
 from tpusim.engines.fast import arena
 from tpusim.engines.fast.arena import AddressSpace
 from tpusim.engines.fast.bitcast import bitcast_rows
@@ -31,8 +31,9 @@ from tpusim.engines.fast.op_table import (
 )
 from tpusim.engines.shared_state import POISON, WORD, Scalars
 from tpusim.jit import inlined, jit, wide
-from tpusim.memory.layout import MAX_RANK
-from tpusim.memory.windows import LAST, OPAQUE, RELEASES, Window, element_number, locate
+from tpusim.memory import windows as layout
+from tpusim.memory.layout import SEMAPHORE
+from tpusim.memory.windows import LAST, OPAQUE, ORIGIN_LENGTH, RELEASES, Window, locate
 from tpusim.numerics.alu import evaluate_run
 from tpusim.numerics.codec import address_of
 from tpusim.numerics.formats import INT32_CODE
@@ -52,13 +53,15 @@ class Cursor(Struct):
     max_basic_blocks: int
     pausing: int
     remaining_sreg: int
+    core: int
+    core_words: int  # from one core's buffers to the next one's
 
 
 class Request(Struct):
     """A semaphore's deferred DMA. An extra one, the last, serves all other accesses."""
 
     window: int  # 1 + its first window, or 0
-    origins: Annotated[NDArray[np.int64], (3, MAX_RANK)]
+    origins: Annotated[NDArray[np.int64], (3, ORIGIN_LENGTH)]
 
 
 @jit
@@ -74,7 +77,7 @@ def interpret(
     fault: StructArray[faults.Fault],
 ) -> bool:
     """Gives whether it stopped only to let Python run."""
-    cursor, work, words, poison = cursors[0], 0, space.words, space.poison
+    cursor, work = cursors[0], 0
     while cursor.pc < len(code):
         if work > _WORK_A_CALL:
             return True
@@ -100,7 +103,7 @@ def interpret(
         if op == isa.DMA_WAIT or (op == isa.DMA_START and windows[ins.imm + 1].flags & DEFERRED):
             semaphore = windows[ins.imm + window_count(ins) - 1]
             if not locate(semaphore, sregs, request.origins[0]):
-                number = element_number(semaphore, request.origins[0], 0)
+                number = layout.first_element(semaphore, request.origins[0])
                 request = requests[semaphore.base + number]
         origins, problem = request.origins, faults.POISONED_CONTROL
         worst = 0 if ins.s == isa.NONE else sregs[ins.s, POISON]
@@ -116,9 +119,13 @@ def interpret(
         elif op == isa.DMA_START or (op == isa.DMA_WAIT and request.window):
             first, request.window = ins.imm if op == isa.DMA_START else request.window - 1, 0
             source, problem = windows[first], faults.POISONED_OUTPUT
-            worst = arena.copy_window(source, windows[first + 1], origins, space)
+            is_remote = op == isa.DMA_START and ins.a != isa.NONE
+            offset = (sregs[ins.a, WORD] - cursor.core) * cursor.core_words if is_remote else 0
+            worst = arena.copy_window(source, windows[first + 1], origins, space, offset)
             cursor.written_blocks += source.flags & RELEASES != 0
-            work += source.rows * source.sizes[LAST]
+            work += layout.row_count(source, origins[0]) * source.sizes[LAST]
+            if is_remote and not worst and cursor.pausing & IN_LOCKSTEP:
+                return False
         elif op >= isa.LOAD:
             window, block = windows[ins.imm], blocks[ins.a if op == isa.STORE else ins.dst]
             stores, may_view = op == isa.STORE, ins.flags == MAY_VIEW
@@ -126,14 +133,11 @@ def interpret(
             work += block.size
         elif op == isa.SCALAR_LOAD or op == isa.SCALAR_STORE:
             window = windows[ins.imm]
-            at = space.starts[window.buffer] + element_number(window, origins[0], 0)
-            if op == isa.SCALAR_STORE:
-                words[at], poison[at] = sregs[ins.a, WORD], sregs[ins.a, POISON]
-            else:
-                sregs[ins.dst, WORD] = words[at]
-                sregs[ins.dst, POISON] = tagged(poison[at], window.tag)
-                if cursor.pausing & IN_LOCKSTEP and window.flags & OPAQUE:
-                    return False
+            if window.space < SEMAPHORE:  # only the timing pass knows what a semaphore holds
+                register = sregs[ins.a if op == isa.SCALAR_STORE else ins.dst]
+                arena.access_scalar(op == isa.SCALAR_STORE, window, origins[0], register, space)
+            if op == isa.SCALAR_LOAD and cursor.pausing & IN_LOCKSTEP and window.flags & OPAQUE:
+                return False
         elif cursor.pausing & IN_LOCKSTEP and (op == isa.SIGNAL or op == isa.PRINT):
             return False
         if worst:

@@ -10,7 +10,7 @@ is used while it is in the host's cache.
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -22,6 +22,7 @@ from tpusim.compiler.vliw.program import Program
 from tpusim.core import isa
 from tpusim.errors import Error
 from tpusim.ir import Buffer, Op, Space, Value, Window, ops
+from tpusim.ir.types import row_major
 from tpusim.memory import windows as layout
 from tpusim.memory.layout import as_matrices, ceil_div
 from tpusim.numerics import alu
@@ -92,7 +93,7 @@ def build_table(program: Program) -> Table:
     branches = code["op"] == isa.BRANCH
     code["imm"][branches] = np.array([*firsts, len(code)])[code["imm"][branches]]
     dmas = (op for op in program.symbols.ops if isinstance(op, ops.DmaStart))
-    widest = max((dma.windows[0].sizes[-1] for dma in dmas), default=0)
+    widest = max((dma.windows[0].sizes[-1] for dma in dmas), default=1)
     starts = [*(place.start for place in builder.places.values()), builder.reserve(widest)]
     return Table(
         code,
@@ -137,7 +138,9 @@ class _TableBuilder:
         self.places: dict[Buffer, slice] = {}
         spill_slots = {slot.buffer for slot in self.symbols.spill_slots.values()}
         for buffer in self.symbols.buffers:
-            size = buffer.type.size // (buffer.type.shape[0] if buffer in self.collapsed else 1)
+            size = self.symbols.stored_type(buffer).size // (
+                buffer.type.shape[0] if buffer in self.collapsed else 1
+            )
             size = size if buffer.space in _IN_ARENA and buffer not in spill_slots else 0
             start = self.reserve(size)
             self.places[buffer] = slice(start, start + size)
@@ -240,6 +243,7 @@ def _can_view(window: Window, while_live: list[Op]) -> bool:
     first = next((axis for axis, size in enumerate(window.sizes) if size > 1), len(window.sizes))
     contiguous = window.sizes[first + 1 :] == window.buffer.type.shape[first + 1 :]
     stores = (op for op in while_live if isinstance(op, ops.Store))
+    contiguous = contiguous and window.view is None
     return contiguous and all(op.windows[0].buffer is not window.buffer for op in stores)
 
 
@@ -248,7 +252,7 @@ def _strided_copies(op: _Copy) -> Iterator[tuple[object, ...]]:
     shape, placed = op.result.type.shape, 0
     for operand in op.operands:
         own = operand.type.shape
-        sizes, first, steps, offset = shape, 0, _row_major(own), 0
+        sizes, first, steps, offset = shape, 0, list(row_major(own)), 0
         if isinstance(op, ops.Broadcast):
             steps = [step if size > 1 else 0 for step, size in zip(steps, own, strict=True)]
         elif isinstance(op, ops.Transpose):
@@ -258,16 +262,12 @@ def _strided_copies(op: _Copy) -> Iterator[tuple[object, ...]]:
             steps = np.multiply(op.steps, steps).tolist()
         else:
             axis = op.axis
-            sizes, offset, placed = own, placed * _row_major(shape)[axis], placed + own[axis]
+            sizes, offset, placed = own, placed * row_major(shape)[axis], placed + own[axis]
         axes = [axis for axis, size in enumerate(sizes) if size > 1][::-1] or [0]
         if len(axes) > RANK:
             raise Error(f"{op.source}: a block can have {RANK} dimensions above 1, not {len(axes)}")
         padded = [
             [values[axis] for axis in axes] + [0] * (RANK - len(axes))
-            for values in (sizes, steps, _row_major(shape))
+            for values in (sizes, steps, row_major(shape))
         ]
         yield len(axes), padded[0], (first, offset), padded[1:]
-
-
-def _row_major(shape: Sequence[int]) -> list[int]:
-    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]

@@ -13,17 +13,17 @@ from tpusim.engines import control_instructions as instructions
 from tpusim.engines.diagnosis import check_finish, raise_fault
 from tpusim.engines.dma_queues import reserve_pipe
 from tpusim.engines.event_log import BASIC_BLOCK, DMA, STALL, Event, Events, Sink
+from tpusim.engines.hbm import Addresses, stored_bits
 from tpusim.engines.kernel_launch import KernelLaunch, make_control
 from tpusim.engines.kernel_record import Record, make_record, scheduled_causes
 from tpusim.engines.shared_state import NEVER, POISON, WORD, Control, Scalars
 from tpusim.ir import Op
-from tpusim.jit import inlined, jit, jitable, pointer, wide
+from tpusim.jit import inlined, jit, jitable, wide
 from tpusim.memory import windows as layout
-from tpusim.memory.layout import SMEM
+from tpusim.memory.layout import SEMAPHORE, SMEM
 from tpusim.memory.poison import PADDING, POISON_WORD, UNKNOWN, UNWRITTEN
 from tpusim.memory.windows import Origin, Window
 from tpusim.numerics.codec import decode
-from tpusim.numerics.formats import F32_CODE
 from tpusim.structs import Struct, StructArray
 
 _BASIC_BLOCKS_A_CALL = 1 << 20  # so that Ctrl-C is heard
@@ -168,13 +168,13 @@ def _advance(
                         continue
                     pauses = _take_effect(ins, number, addresses, control)
                     if ins.op == isa.DMA_START and logs:
-                        dma, event = instructions.newest_dma(number, control), log[setting.logged]
+                        dma, event = instructions.newest(control), log[setting.logged]
                         _log(log, setting, DMA, number, now, dma.done, dma.source, core.remaining)
                         event.pipe, event.bytes = dma.pipe, dma.bytes
                         event.pipe_cycles = dma.pipe_cycles
-                    if ins.op == isa.SIGNAL:  # it may wake a core that is further behind
-                        woken = cores[number if ins.b == isa.NONE else sregs[ins.b, WORD]]
-                        horizon = now
+                    owner = control.decoded[0].owner
+                    if ins.op == isa.SIGNAL or owner != number:
+                        woken, horizon = cores[owner], now  # which may be further behind
                         woken.state = RUNNING if woken.state == BLOCKED else woken.state
                     if pauses and setting.lockstep:
                         core.basic_block, core.pc, core.began = basic_block, pc + 1, began
@@ -243,24 +243,27 @@ def _take_effect(
 ) -> bool:
     """The timing pass's part of an instruction. Gives whether the value pass must reach it too."""
     op, sregs, smem = ins.op, control.sregs[number], control.smem[number]
+    decoded = control.decoded[0]
     if op == isa.DMA_START:
-        dma = instructions.newest_dma(number, control)
+        dma = instructions.newest(control)
         reserve_pipe(control.pipes[dma.pipe], dma)
         dma.done = dma.due
         source, target = control.windows[ins.imm], control.windows[ins.imm + 1]
         if not target.flags & layout.OPAQUE:
-            _fill_smem(source, target, dma.origins, addresses[source.base], smem)
+            _fill_smem(source, target, dma.origins, addresses, control.smem[decoded.owner])
         if source.space == SMEM and source.flags & layout.RELEASES:
-            first = source.base + layout.element_number(source, dma.origins[0], 0)
-            for at in range(first, first + source.rows * source.sizes[layout.LAST]):
+            first = source.base + layout.first_element(source, dma.origins[0])
+            count = layout.row_count(source, dma.origins[0]) * source.sizes[layout.LAST]
+            for at in range(first, first + count):
                 smem[at, POISON] = UNWRITTEN
-    elif op == isa.SCALAR_LOAD or op == isa.SCALAR_STORE:
+        return ins.a != isa.NONE
+    if op == isa.SCALAR_LOAD or op == isa.SCALAR_STORE:
         window = control.windows[ins.imm]
         if window.flags & layout.OPAQUE:
-            if op == isa.SCALAR_LOAD:
+            if op == isa.SCALAR_LOAD and window.space < SEMAPHORE:
                 sregs[ins.dst, POISON] = UNKNOWN
             return op == isa.SCALAR_LOAD
-        cell = smem[window.base + layout.element_number(window, control.decoded[0].origins[0], 0)]
+        cell = smem[window.base + layout.first_element(window, decoded.origins[0])]
         if op == isa.SCALAR_LOAD:
             sregs[ins.dst, WORD] = cell[WORD]
             sregs[ins.dst, POISON] = instructions.tagged(cell[POISON], window.tag)
@@ -271,18 +274,19 @@ def _take_effect(
 
 @inlined
 def _fill_smem(
-    source: Window, target: Window, origins: Origin, address: int, smem: Scalars
+    source: Window, target: Window, origins: Origin, addresses: Addresses, smem: Scalars
 ) -> None:
-    """Copy from an input in HBM, whose `address` is 0 if it is only a shape."""
-    word: int | np.int32
-    inside = layout.extent(source, origins[0], layout.LAST)
-    for row in range(source.rows):
-        first = layout.element_number(source, origins[0], row)
-        at = target.base + layout.element_number(target, origins[1], row)
-        count = inside if layout.buffer_row(source, origins[0], row) >= 0 else 0
-        for i in range(source.sizes[layout.LAST]):
-            word, poison = POISON_WORD, PADDING if i >= count else 0 if address else UNKNOWN
-            if not poison:
-                word = pointer(address, np.int32)[first + i]
-                word = decode(F32_CODE, word) if source.format == F32_CODE else word
-            smem[at + i, WORD], smem[at + i, POISON] = word, poison
+    """Copy from an input in HBM, whose address is 0 if it is only a shape."""
+    address, inside = addresses[source.base], layout.extent(source, origins[0], layout.LAST)
+    for row in range(layout.row_count(source, origins[0])):
+        start = layout.row_start(source, origins[0], row)
+        first, count = start + origins[0, layout.LAST], inside if start >= 0 else 0
+        at = target.base + layout.row_start(target, origins[1], row) + origins[1, layout.LAST]
+        for i in range(layout.size(origins[0], layout.LAST)):
+            cell = smem[at + i]
+            cell[WORD], cell[POISON] = (
+                POISON_WORD,
+                PADDING if i >= count else 0 if address else UNKNOWN,
+            )
+            if not cell[POISON]:
+                cell[WORD] = decode(source.format, stored_bits(addresses, source, first + i))

@@ -91,6 +91,7 @@ class Worker:
         self.sregs = program.sregs(launch.spans[core])
         self.cursor, self.fault = Cursor.zeros(1), faults.Fault.zeros(1)
         self.cursor["remaining_sreg"] = program.remaining_sreg
+        self.cursor["core"], self.cursor["core_words"] = core, table.arena_words
         self.requests = Request.zeros(program.symbols.words[Space.SEMAPHORE] + 1)
 
     def memory(self, buffer: Buffer) -> tuple[Words, Poison]:

@@ -12,14 +12,14 @@ from tpusim.core import isa
 from tpusim.core import units as unit
 from tpusim.engines import control_instructions as instructions
 from tpusim.engines import faults
-from tpusim.engines.shared_state import NEVER, POISON, WORD, Control
-from tpusim.engines.stepped.dma import access_row, enqueue, land, serve
+from tpusim.engines.shared_state import POISON, WORD, Control
+from tpusim.engines.stepped.dma import access_run, enqueue, land, serve
 from tpusim.engines.stepped.matrix import use_mxu
 from tpusim.engines.stepped.state import Core, Cycles, DmaEngines, Memories, Tiles
 from tpusim.engines.stepped.vector import access_memory, compute
 from tpusim.jit import inlined, jit, wide
-from tpusim.memory.layout import LANES, MAX_RANK, VMEM
-from tpusim.memory.windows import LAST, Window, buffer_row
+from tpusim.memory.layout import MAX_RANK, SEMAPHORE
+from tpusim.memory.windows import Window, first_element
 from tpusim.mxu.unit import Mxus, Poison, is_busy, is_streaming, step
 from tpusim.numerics.codec import Words
 from tpusim.structs import StructArray
@@ -94,13 +94,13 @@ def run_cycles(
                         return now
                     if ready > now:
                         stall = unit.SYNC_WAIT_CAUSE if op == isa.WAIT else unit.DMA_WAIT_CAUSE
-                        blocked += op == isa.WAIT and ready == NEVER
+                        blocked += control.decoded[0].shortfall > 0
                         control.stalls[number, ins.source] += 1
                         break
                     if op == isa.BRANCH:
                         core.following = ins.imm
                     elif op == isa.DMA_START:
-                        enqueue(number, control, dma_engines)
+                        enqueue(control, dma_engines)
                     elif op == isa.PRINT:
                         core.prints, printed = ins.source + 1, 1
                     elif op == isa.SCALAR_LOAD or op == isa.SCALAR_STORE:
@@ -169,6 +169,8 @@ def _claim(
     for window in range(ins.imm, ins.imm + unit.window_count(ins)):
         for axis in range(MAX_RANK):
             latest = max(latest, sregs[windows[window].starts[axis]])
+            if windows[window].lengths[axis] != isa.NONE:
+                latest = max(latest, sregs[windows[window].lengths[axis]])
     if ins.dst != isa.NONE and ins.op < isa.LOAD:
         sregs[ins.dst] = landed
     elif ins.dst != isa.NONE:
@@ -182,14 +184,15 @@ def _access_scalar(
 ) -> None:
     window, origin = control.windows[ins.imm], control.decoded[0].origins[0]
     sregs, smem = control.sregs[core], control.smem[core]
-    stores, at = ins.op == isa.SCALAR_STORE, origin[LAST] % LANES if window.space == VMEM else 0
+    if window.space >= SEMAPHORE:  # `execute` has read it
+        return
+    stores = ins.op == isa.SCALAR_STORE
     if stores:
-        words[at], poison[at] = sregs[ins.a, WORD], sregs[ins.a, POISON]
-    row = buffer_row(window, origin, 0)
-    access_row(stores, window, row, origin[LAST], 1, tiles, smem, words, poison)
+        words[0], poison[0] = sregs[ins.a, WORD], sregs[ins.a, POISON]
+    access_run(stores, window, first_element(window, origin), 1, tiles, smem, words, poison)
     if not stores:
-        sregs[ins.dst, WORD] = words[at]
-        sregs[ins.dst, POISON] = instructions.tagged(poison[at], window.tag)
+        sregs[ins.dst, WORD] = words[0]
+        sregs[ins.dst, POISON] = instructions.tagged(poison[0], window.tag)
 
 
 @inlined

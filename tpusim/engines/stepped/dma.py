@@ -1,28 +1,29 @@
 """The DMA engines. Each cycle every channel serves one DMA; a DMA's data lands when it is done."""
 
 from tpusim.engines import faults
-from tpusim.engines.control_instructions import newest_dma
+from tpusim.engines.control_instructions import newest
 from tpusim.engines.dma_queues import reserve_pipe
 from tpusim.engines.hbm import read_hbm, write_hbm
 from tpusim.engines.shared_state import POISON, WORD, Control, Pending, Scalars
 from tpusim.engines.stepped.state import DmaEngines, Memories, Tiles
 from tpusim.engines.stepped.tile_rows import read_row, rows_in_tile, write_row
 from tpusim.jit import inlined, jit, jitable, wide
+from tpusim.memory import windows as layout
 from tpusim.memory.layout import CMEM, HBM, LANES, VMEM
 from tpusim.memory.pipes import cycles_to_move, share_bytes
 from tpusim.memory.poison import PADDING, POISON_WORD, UNWRITTEN
-from tpusim.memory.windows import LAST, RELEASES, Window, buffer_row, extent
+from tpusim.memory.windows import LAST, RELEASES, Window, extent, row_start
 from tpusim.mxu.unit import Poison
 from tpusim.numerics.codec import Words
 
 
 @inlined
-def enqueue(core: int, control: Control, engines: DmaEngines) -> None:
+def enqueue(control: Control, engines: DmaEngines) -> None:
     """Put the DMA that has just been started in its pipe's queue."""
-    dma, decoded = newest_dma(core, control), control.decoded[0]
+    dma, decoded = newest(control), control.decoded[0]
     queue = engines.queues[dma.pipe]
     entry = engines.descriptors[dma.pipe, queue.started % engines.descriptors.shape[1]]
-    entry.core, entry.semaphore, entry.place = core, decoded.semaphore, decoded.place
+    entry.core, entry.semaphore, entry.place = decoded.owner, decoded.semaphore, decoded.place
     entry.channels_left = dma.channels
     queue.started += 1
     reserve_pipe(engines.forecasts[dma.pipe], dma)
@@ -58,64 +59,75 @@ def serve(number: int, control: Control, engines: DmaEngines, now: int) -> None:
 def land(
     dma: Pending, core: int, control: Control, memories: Memories, words: Words, poison: Poison
 ) -> None:
-    """Move a DMA's data, 128 lanes at a time."""
+    """Move a DMA's data, at most a tile's row at a time. Its target is `core`'s."""
     source, target = control.windows[dma.window], control.windows[dma.window + 1]
     inside = min(extent(source, dma.origins[0], LAST), extent(target, dma.origins[1], LAST))
-    tiles, smem, hbm, worst = memories.tiles[core], control.smem[core], memories.addresses, 0
-    for row in range(source.rows):
-        rows = buffer_row(source, dma.origins[0], row), buffer_row(target, dma.origins[1], row)
-        for left in range(0, source.sizes[LAST], LANES):
-            lanes = min(source.sizes[LAST] - left, LANES)
-            count = min(max(inside - left, 0), LANES) if min(rows[0], rows[1]) >= 0 else 0
-            early = min(max(-dma.origins[0, LAST] - left, 0), count)
+    hbm, width, worst = memories.addresses, layout.size(dma.origins[0], LAST), 0
+    for row in range(
+        0 if source.flags & layout.FENCE else layout.row_count(source, dma.origins[0])
+    ):
+        rows = row_start(source, dma.origins[0], row), row_start(target, dma.origins[1], row)
+        left = 0
+        while left < width:
+            lanes = min(width - left, LANES)
+            for side in range(2):
+                window = control.windows[dma.window + side]
+                if window.space == VMEM:
+                    element = rows[side] + dma.origins[side, LAST] + left
+                    lanes = min(lanes, layout.lanes_left(window, element))
+            count = min(max(inside - left, 0), lanes) if min(rows[0], rows[1]) >= 0 else 0
+            early = min(max(-dma.origins[0, LAST] - left, -dma.origins[1, LAST] - left, 0), count)
             # Read the source, write the target, and perhaps leave the source unwritten.
             for phase in range(3 if source.flags & RELEASES else 2):
-                side = phase % 2
-                window, column = control.windows[dma.window + side], dma.origins[side, LAST] + left
+                side, home = phase % 2, core if phase == 1 else dma.sender
+                window = control.windows[dma.window + side]
+                element = rows[side] + dma.origins[side, LAST] + left
                 for i in range(lanes if phase != 1 else 0):
                     words[i] = POISON_WORD
                     poison[i] = UNWRITTEN if phase else 0 if early <= i < count else PADDING
                 if window.space != HBM:
-                    flat = memories.cmem if window.space == CMEM else smem
-                    writes, at = phase > 0, rows[side]
-                    access_row(writes, window, at, column, lanes, tiles, flat, words, poison)
-                    continue
-                element = rows[side] * window.shape[LAST] + column
-                if side == 0:
+                    flat = memories.cmem if window.space == CMEM else control.smem[home]
+                    tiles = memories.tiles[home]
+                    access_run(phase > 0, window, element, lanes, tiles, flat, words, poison)
+                elif side == 0:
                     read_hbm(hbm, window, element + early, words, poison, early, count - early)
                 else:
-                    worst = max(worst, write_hbm(hbm, window, element, words, poison, 0, count))
+                    code = write_hbm(
+                        hbm, window, element + early, words, poison, early, count - early
+                    )
+                    worst = max(worst, code)
+            left += lanes
     if worst:
         fault, kind, origin = control.fault[0], faults.POISONED_OUTPUT, dma.origins[0]
         faults.report(fault, kind, core, dma.source, dma.remaining, dma.window, worst, origin)
 
 
 @jitable
-def access_row(
+def access_run(
     writes: bool,
     window: Window,
-    row: int,
-    column: int,
+    element: int,
     lanes: int,
     tiles: Tiles,
     flat: Scalars,
     words: Words,
     poison: Poison,
 ) -> None:
-    """Read or write part of a buffer's row. In VMEM, element `column` is at `column % 128` of
-    `words` and `poison`; in `flat`, which is SMEM or CMEM, it is at 0."""
+    """Read or write elements of one row of a tile, or of `flat`, which is SMEM or CMEM."""
     if window.space == VMEM:
-        each = rows_in_tile(window.format)
-        down = (window.shape[LAST - 1] - 1) // each + 1
-        matrix, row = divmod(row, window.shape[LAST - 1])
-        strip = matrix * ((window.shape[LAST] - 1) // LANES + 1) + column // LANES
-        tile = tiles[window.base + strip * down + row // each]
+        line, column = divmod(element, window.columns)
+        (down, row), lane = divmod(line, rows_in_tile(window.format)), column % LANES
+        tile = tiles[window.base + column // LANES * window.strip_tiles + down]
         if writes:
-            write_row(window.format, tile, row % each, words, poison, column % LANES, lanes)
+            for i in range(lanes - 1 if lane else -1, -1, -1):
+                words[lane + i], poison[lane + i] = words[i], poison[i]
+            write_row(window.format, tile, row, words, poison, lane, lanes)
         else:
-            read_row(window.format, tile, row % each, words, poison)
+            read_row(window.format, tile, row, words, poison)
+            for i in range(lanes if lane else 0):
+                words[i], poison[i] = words[lane + i], poison[lane + i]
         return
-    first = window.base + row * window.shape[LAST] + column
+    first = window.base + element
     for i in range(lanes):
         if writes:
             flat[first + i, WORD], flat[first + i, POISON] = words[i], poison[i]

@@ -1,5 +1,7 @@
 """Builds the stepped machine for a program, and runs its clock."""
 
+import math
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -26,7 +28,7 @@ from tpusim.engines.stepped.state import (
 )
 from tpusim.engines.stepped.tile_arrays import pack_tiles, show_poison, unpack_tiles
 from tpusim.ir import Buffer, Space
-from tpusim.memory.layout import LANES, SUBLANES, TILE_BYTES, as_matrices, tile_grid
+from tpusim.memory.layout import LANES, SUBLANES, TILE_BYTES, ceil_div, strip_tiles
 from tpusim.memory.poison import POISON_WORD, UNWRITTEN
 from tpusim.mxu.unit import Poison, make_mxus
 from tpusim.numerics.casts import from_words
@@ -107,7 +109,9 @@ class Machine:
         return values, codes
 
     def write_buffer(self, core: int, buffer: Buffer, words: Words, codes: Poison) -> None:
-        shape, fmt = buffer.type.shape, buffer.type.format
+        """The words are in the format that the fast engine keeps the buffer in."""
+        kind = self.program.symbols.stored_type(buffer)
+        shape, fmt = kind.shape, kind.format
         words, codes = np.where(codes.ravel(), np.int32(POISON_WORD), words.ravel()), codes.ravel()
         if buffer.space is not Space.VMEM:
             self._flat(core, buffer)[:] = np.stack([words, codes], axis=1)
@@ -116,7 +120,7 @@ class Machine:
         show_poison(values, fmt, codes != 0)
         padded = unpack_tiles(tiles, fmt)
         for strips, array in zip(padded, (values, codes), strict=True):
-            _into_strips(strips, array.reshape(as_matrices(shape)))
+            _into_strips(strips, array.reshape(-1, shape[-1]))
         pack_tiles(tiles, fmt, *padded)
 
     def _flat(self, core: int, buffer: Buffer) -> NDArray[np.int32]:
@@ -124,25 +128,23 @@ class Machine:
         return memory[self.program.symbols.bases[buffer] :][: buffer.type.size]
 
     def _tiles(self, core: int, buffer: Buffer) -> Tiles:
-        """A view of its tiles, as [matrix, across, down]."""
-        matrices, down, across = tile_grid(buffer.type.shape, buffer.type.format)
-        first = self.program.symbols.bases[buffer]
-        tiles = self.memories.tiles[core, first : first + matrices * down * across]
-        return tiles.reshape(matrices, across, down, *tiles.shape[1:])
+        """A view of its tiles, as [across, down]."""
+        kind, first = buffer.type, self.program.symbols.bases[buffer]
+        across, down = ceil_div(kind.shape[-1], LANES), strip_tiles(kind.shape, kind.format)
+        tiles = self.memories.tiles[core, first : first + across * down]
+        return tiles.reshape(across, down, *tiles.shape[1:])
 
 
 def _from_strips(strips: HostArray, shape: tuple[int, ...]) -> HostArray:
-    """An array, from its padded rows as [matrix, across, down, row, lane]."""
-    matrices, rows, columns = as_matrices(shape)
-    padded = np.moveaxis(strips, 1, 3).reshape(matrices, -1, strips.shape[1] * LANES)
-    return padded[:, :rows, :columns].reshape(shape).copy()
+    """An array, from its padded rows as [across, down, row, lane]."""
+    padded = np.moveaxis(strips, 0, 2).reshape(-1, len(strips) * LANES)
+    return padded[: math.prod(shape[:-1]), : shape[-1]].reshape(shape).copy()
 
 
-def _into_strips(strips: HostArray, matrices: HostArray) -> None:
-    rows = strips.reshape(*strips.shape[:2], -1, LANES)
-    for across in range(strips.shape[1]):
-        part = matrices[..., across * LANES : (across + 1) * LANES]
-        rows[:, across, : part.shape[1], : part.shape[2]] = part
+def _into_strips(strips: HostArray, matrix: HostArray) -> None:
+    for across, rows in enumerate(strips.reshape(len(strips), -1, LANES)):
+        part = matrix[:, across * LANES : (across + 1) * LANES]
+        rows[: len(part), : part.shape[1]] = part
 
 
 def _memories(launch: KernelLaunch, control: Control) -> Memories:

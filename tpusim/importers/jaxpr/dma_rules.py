@@ -1,71 +1,105 @@
 """The rules of a Pallas kernel's DMAs and semaphores."""
 
-from collections.abc import Sequence
-from weakref import WeakKeyDictionary
+from collections.abc import Callable
+from functools import partial
+from typing import TypeAlias
 
+import jax
 import numpy as np
 from jax.tree_util import PyTreeDef
 
 from tpusim import lang as tl
-from tpusim.errors import Error
-from tpusim.importers.jaxpr.ref_rules import sub_ref
-from tpusim.importers.jaxpr.translator import Traits, rules, unsupported
+from tpusim.importers.jaxpr.jax_internals import TransformedRef
+from tpusim.importers.jaxpr.mesh_rules import GRID_AXES
+from tpusim.importers.jaxpr.ref_rules import transformed
+from tpusim.importers.jaxpr.refusals import unsupported
+from tpusim.importers.jaxpr.translator import Traits, rules
 from tpusim.importers.jaxpr.values import JaxValue
-from tpusim.ir import Buffer
-from tpusim.lang.copies import AsyncCopy
+from tpusim.ir.builder import active
+from tpusim.lang.bounds import holding
+from tpusim.lang.copies import RemoteCopy, start_copy, wait_for_bytes
+from tpusim.trace.promotion import as_array
+from tpusim.trace.tracer import Array
 
-# The sizes in bytes of the copies traced so far, for each array of semaphores.
-_STARTED: WeakKeyDictionary[Buffer, set[int]] = WeakKeyDictionary()
-
-
-def _async_copy(operands: Sequence[JaxValue], tree: PyTreeDef) -> tuple[AsyncCopy, int]:
-    """The copy, and its size in bytes."""
-    source, target, semaphore, _, device = tree.unflatten(operands)
-    _require_local(device)
-    copy = AsyncCopy(sub_ref(source), sub_ref(target), sub_ref(semaphore))
-    return copy, copy.target.type.size * copy.target.type.format.itemsize
+AnyRef: TypeAlias = TransformedRef | tl.Ref
 
 
 def dma_start(*operands: JaxValue, tree: PyTreeDef, add: bool, **_: object) -> None:
     if add:
         raise unsupported("a copy that adds", "copy to scratch, and add from there")
-    copy, size_bytes = _async_copy(operands, tree)
-    copy.start()
-    _STARTED.setdefault(copy.semaphore.buffer, set()).add(size_bytes)
+    source, target, semaphore, sent, device = tree.unflatten(operands)
+    if sent is None:
+        return _with_refs(start_copy, source, target, semaphore)
+    core = _core_of(device)
+
+    def start(*refs: tl.Ref) -> None:
+        RemoteCopy(refs[0], refs[1], refs[2], refs[3], core).start()
+
+    return _with_refs(start, source, target, sent, semaphore)
 
 
 def dma_wait(*operands: JaxValue, tree: PyTreeDef, **_: object) -> None:
-    """Pallas' semaphores count bytes and the machine's count copies, so one wait may be several."""
-    copy, wanted = _async_copy(operands, tree)
-    sizes = _STARTED.get(copy.semaphore.buffer, {wanted})
-    each = wanted if wanted in sizes else min(sizes)
-    if each != wanted and (len(sizes) > 1 or wanted % each):
-        raise unsupported(
-            f"a wait for {wanted} bytes, among copies of {sorted(sizes)} bytes,",
-            "wait for each copy with its own description",
-        )
-    for _copy in range(wanted // each):
-        copy.wait()
+    """JAX has put the end whose size counts second, and that end's semaphore third."""
+    _with_refs(wait_for_bytes, *tree.unflatten(operands)[1:3])
+
+
+def _with_refs(use: Callable[..., None], *refs: AnyRef) -> None:
+    """Call `use` on plain refs, in a branch for each one that a `select_ref` may choose."""
+    if not refs:
+        return use()
+    first, *rest = refs
+    return _with_ref(first, lambda ref: _with_refs(partial(use, ref), *rest))
+
+
+def _with_ref(ref: AnyRef, use: Callable[[tl.Ref], None]) -> None:
+    if not isinstance(ref, TransformedRef):
+        return use(ref)
+    if not ref.multiref:
+        return _with_ref(ref.ref, lambda inner: use(transformed(inner, ref.transforms)))
+    select, *transforms = ref.transforms
+    last = len(ref.ref) - 1  # which any index that is out of range chooses
+    index = np.where(as_array(select.idx) < 0, last, np.minimum(select.idx, last))
+    for number, option in enumerate(ref.ref):
+        choice = partial(_with_ref, option, lambda inner: use(transformed(inner, transforms)))
+        tl.when(index == number)(choice)
+    return None
 
 
 def semaphore_signal(*operands: JaxValue, args_tree: PyTreeDef, **_: object) -> None:
     semaphore, transforms, amount, device, core = args_tree.unflatten(operands)
-    _require_local(device)
-    tl.semaphore_signal(sub_ref(semaphore, transforms), amount, core_index=core)
+    named = _core_of(device)
+    core = named if core is None else core
+    tl.semaphore_signal(transformed(semaphore, transforms), amount, core_index=core)
 
 
 def semaphore_wait(*operands: JaxValue, args_tree: PyTreeDef, **_: object) -> None:
     semaphores, transforms, amount, decrements = args_tree.unflatten(operands)
-    semaphore = sub_ref(semaphores, transforms)
+    semaphore = transformed(semaphores, transforms)
     tl.semaphore_wait(semaphore, amount)
     tl.when(np.logical_not(decrements))(lambda: tl.semaphore_signal(semaphore, amount))
 
 
-def _require_local(device: object) -> None:
-    if device is not None:
-        raise Error("a program runs on one chip, so it cannot reach a device_id; see tpusim.pod")
+def semaphore_read(*operands: JaxValue, args_tree: PyTreeDef, **_: object) -> Array:
+    return tl.semaphore_read(transformed(*args_tree.unflatten(operands)))
+
+
+def _core_of(device: object) -> Array | None:
+    """The core that a `device_id` names, if it names one. Its device must be this one."""
+    core = None
+    if isinstance(device, dict):
+        core = next((index for axis, index in device.items() if axis in GRID_AXES.get()), None)
+        device = [index for axis, index in device.items() if axis not in GRID_AXES.get()]
+    problem = "a program runs on one chip, so it cannot reach another device_id; see tpusim.pod"
+    for index in jax.tree.leaves(device):
+        for check in holding(as_array(index) == 0, problem):
+            active().add(check)
+    return core
 
 
 RULES = rules(
-    Traits.KERNEL_ONLY | Traits.SIGNLESS, dma_start, dma_wait, semaphore_signal, semaphore_wait
+    Traits.KERNEL_ONLY,
+    *(dma_start, dma_wait, semaphore_signal, semaphore_wait, semaphore_read),
+    get_barrier_semaphore=lambda **_: tl.get_barrier_semaphore().at[0],
+    delay=lambda nanoseconds, **_: tl.delay(nanoseconds),
+    add_dependency=lambda *refs, **_: None,  # `pltpu.touch`: it only keeps a buffer alive
 )

@@ -8,6 +8,7 @@ from jax._src.state.indexing import NDIndexer
 from jax._src.state.types import (
     AbstractRef,
     AccumEffect,
+    BitcastTransform,
     ReshapeTransform,
     Transform,
     TransposeTransform,
@@ -17,6 +18,7 @@ from jax._src.state.types import (
 __all__ = [
     "AbstractRef",
     "AccumEffect",
+    "BitcastTransform",
     "BlockMapping",
     "GridMapping",
     "JaxprEqnContext",

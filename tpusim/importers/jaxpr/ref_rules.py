@@ -11,20 +11,22 @@ from jax.tree_util import PyTreeDef
 from tpusim import lang as tl
 from tpusim.importers.jaxpr.jax_internals import (
     AbstractRef,
+    BitcastTransform,
     NDIndexer,
     ReshapeTransform,
     Transform,
-    TransformedRef,
     TransposeTransform,
 )
-from tpusim.importers.jaxpr.translator import Traits, Translator, rules, unsupported
+from tpusim.importers.jaxpr.refusals import unsupported
+from tpusim.importers.jaxpr.translator import Traits, Translator, rules
 from tpusim.importers.jaxpr.values import JaxValue, Key, format_for, reshaped
 from tpusim.ir import Buffer, Shape, Space
 from tpusim.lang.operands import checked
-from tpusim.lang.refs import with_lanes
+from tpusim.lang.refs import along_lanes
 from tpusim.lang.specs import MemorySpace, Scratch
-from tpusim.trace.data_movement import along, getitem, transpose
+from tpusim.trace.data_movement import transpose
 from tpusim.trace.numpy.arithmetic import where
+from tpusim.trace.promotion import as_array
 from tpusim.trace.tracer import Array
 
 _SPACES = {
@@ -65,8 +67,9 @@ def allocate(name: str, scratch: Scratch) -> tl.Ref:
 
 
 def run_scoped(
-    *operands: JaxValue, jaxpr: Jaxpr, translator: Translator, **_: object
+    *operands: JaxValue, jaxpr: Jaxpr, translator: Translator, collective_axes: object, **_: object
 ) -> list[JaxValue]:
+    """Each core has buffers of its own, at the same addresses, so all are collective."""
     avals = [variable.aval for variable in jaxpr.invars]
     refs = map(allocate, ref_names(jaxpr), map(scratch_for, avals))
     return translator.run(jaxpr, [*operands, *map(as_declared, refs, avals)])
@@ -82,41 +85,37 @@ def ref_names(jaxpr: Jaxpr) -> list[str]:
     return names
 
 
-def _apply_indexers(ref: tl.Ref, transforms: Sequence[Transform]) -> tuple[tl.Ref, list[int]]:
-    """The contiguous part of a ref that the indexers span, and the stride along each axis."""
-    strides = [1] * ref.ndim
+def transformed(ref: tl.Ref, transforms: Sequence[Transform]) -> tl.Ref:
     for transform in transforms:
-        if not isinstance(transform, NDIndexer):
+        if isinstance(transform, NDIndexer):
+            ref = ref.at[tuple(map(_item, transform.indices))]
+        elif isinstance(transform, ReshapeTransform):
+            ref = ref.reshape(transform.shape)
+        elif isinstance(transform, BitcastTransform):
+            ref = ref.bitcast(format_for(transform))
+        else:
             name = type(transform).__name__.removesuffix("Transform").lower()
             raise unsupported(f"this {name} of a ref", f"load the value, and {name} that")
-        if max(strides, default=1) > 1:
-            raise unsupported("indexing a strided part of a ref", "give all the indices at once")
-        ref = ref.at[tuple(map(_item, transform.indices))]
-        strides = [item.stride for item in transform.indices if isinstance(item, pl.Slice)]
-    return ref, strides
+    return ref
 
 
 def _item(index: pl.Slice | Array | int) -> object:
     if isinstance(index, pl.Slice):
-        size = index.size.value.constant if isinstance(index.size, Array) else index.size
-        if size is None:
-            raise unsupported("a slice whose size is traced", "take the most, and mask it")
-        return tl.ds(index.start, int((size - 1) * index.stride + 1))
+        return tl.ds(index.start, as_array(index.size), index.stride)
     if np.ndim(index):
         raise unsupported("indexing a ref with an array", "load one row at a time, in a loop")
     return index
 
 
-def sub_ref(ref: TransformedRef | tl.Ref, transforms: Sequence[Transform] = ()) -> tl.Ref:
-    """The source or the target of a copy, or a semaphore. It cannot be strided."""
-    if isinstance(ref, TransformedRef):
-        if ref.multiref:
-            raise unsupported("pl.select_ref", "choose between the refs with pl.when")
-        ref, transforms = ref.ref, ref.transforms
-    found, strides = _apply_indexers(ref, transforms)
-    if max(strides, default=1) > 1:
-        raise unsupported("a copy with a stride", "copy the whole span, or each row")
-    return found
+def _part(ref: tl.Ref, transforms: Sequence[Transform]) -> tuple[tl.Ref, slice]:
+    """What a load or a store spans, and which of its lanes it takes."""
+    if transforms and isinstance(last := transforms[-1], NDIndexer) and last.indices:
+        *leading, lanes = last.indices
+        if isinstance(lanes, pl.Slice) and lanes.stride > 1:
+            span = tl.ds(lanes.start, (lanes.size - 1) * lanes.stride + 1)
+            part = transformed(ref, transforms[:-1]).at[(*map(_item, leading), span)]
+            return part, slice(None, None, lanes.stride)
+    return transformed(ref, transforms), slice(None)
 
 
 def get(
@@ -129,34 +128,23 @@ def get(
 
 
 def load(ref: tl.Ref, transforms: Sequence[Transform]) -> Array:
-    if transforms and isinstance(last := transforms[-1], ReshapeTransform):
+    if transforms and isinstance(last := transforms[-1], ReshapeTransform):  # of any part
         return reshaped(load(ref, transforms[:-1]), last.shape)
     if transforms and isinstance(last := transforms[-1], TransposeTransform):
         return transpose(load(ref, transforms[:-1]), last.permutation)
-    ref, strides = _apply_indexers(ref, transforms)
-    # With the lanes kept, loading or storing a column needs no transpose.
-    block = reshaped(tl.Ref(ref.buffer, with_lanes(ref.window))[...], ref.shape)
-    if max(strides, default=1) == 1:
-        return block
-    return getitem(block, tuple(slice(None, None, stride) for stride in strides))
+    part, lanes = _part(ref, transforms)
+    return part[..., lanes] if lanes.step else reshaped(along_lanes(part)[...], part.shape)
 
 
 def store(ref: tl.Ref, transforms: Sequence[Transform], value: Array) -> None:
+    part, lanes = _part(ref, transforms)
     if ref.buffer.space is Space.SMEM:
-        value = value.astype(ref.dtype)
-    _store_strided(*_apply_indexers(ref, transforms), value)
-
-
-def _store_strided(ref: tl.Ref, strides: list[int], value: Array) -> None:
-    axis = next((axis for axis, stride in enumerate(strides) if stride > 1), None)
-    if axis is None:
-        target = tl.Ref(ref.buffer, with_lanes(ref.window))
+        value = value.astype(part.dtype)
+    if lanes.step:
+        part[..., lanes] = value
+    else:
+        target = along_lanes(part)
         target[...] = reshaped(value, target.shape)
-        return
-    rest = [*strides[:axis], 1, *strides[axis + 1 :]]
-    for row in range(value.shape[axis]):
-        place = (*[slice(None)] * axis, tl.ds(row * strides[axis], 1))
-        _store_strided(ref.at[place], rest, along(value, axis, slice(row, row + 1)))
 
 
 def _swap(ref: tl.Ref, transforms: Sequence[Transform], value: Array, mask: Array | None) -> Array:
@@ -185,9 +173,19 @@ def debug_print(
     tl.debug_print(fmt, *operands)
 
 
-RULES = rules(Traits.KERNEL_ONLY, debug_print) | rules(
-    Traits.KERNEL_ONLY | Traits.SIGNLESS,
-    *(get, addupdate, masked_load, run_scoped),
+def check(*operands: Array, err_tree: PyTreeDef, debug: bool, **_: object) -> None:
+    """`pl.debug_check`, which does nothing unless Pallas' debug checks are on."""
+    if not debug:
+        raise unsupported("checkify.check in a kernel", "use pl.debug_check")
+    error = err_tree.unflatten(operands)
+    for kind, failed in error._pred.items() if pl.debug_checks_enabled() else ():
+        (tree,) = error._metadata.values()
+        tl.debug_check(~failed, tree.unflatten(error._payload[kind]).fmt_string)
+
+
+RULES = rules(
+    Traits.KERNEL_ONLY,
+    *(get, addupdate, masked_load, run_scoped, debug_print, check),
     swap=lambda ref, value, *indices, tree, **_: _swap(ref, tree.unflatten(indices), value, None),
     masked_swap=lambda *operands, args_tree, **_: _swap(*args_tree.unflatten(operands)),
 )

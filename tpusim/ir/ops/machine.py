@@ -45,20 +45,35 @@ class Store(Access):
         return []
 
 
-class DmaStart(Op):
-    """Its windows are the source, the target and the semaphore. Its operand enables it."""
+class Dma(Op):
+    """Its last window is the semaphore, and its last operand enables it.
+
+    With `unit_bytes`, the semaphore counts bytes: that many, times that operand. Otherwise it
+    counts copies, which suits the pipeline, whose every wait is for one whole block.
+    """
+
+    unit_bytes: int | None = None
+
+
+class DmaStart(Dma):
+    """Its first windows are the source and the target. An operand before the last names another
+    core, whose target and semaphore are meant."""
 
     opcode = "dma_start"
     traits = _EFFECT
     manual: bool | None = None  # whether it is the kernel's own, and not the pipeline's
     steps_ahead: int | None = None
+    fence: bool | None = None  # it moves nothing, and so is done with the DMA before it
+
+    @property
+    def is_remote(self) -> bool:
+        return len(self.operands) == 2
 
 
-class DmaWait(Op):
-    """Its window is the semaphore, and its operand enables it."""
-
+class DmaWait(Dma):
     opcode = "dma_wait"
     traits = _EFFECT | {Trait.TERMINATOR}
+    or_one_copy: bool | None = None  # it may count copies, if the kernel runs no other way
 
 
 class Signal(Op):
@@ -66,6 +81,7 @@ class Signal(Op):
 
     opcode, variadic = "signal", True
     traits = _EFFECT
+    timer: bool | None = None  # it adds 1, after as many cycles as its operand says
 
 
 class Wait(Op):
@@ -80,6 +96,7 @@ class Check(Op):
 
     opcode, arity = "check", 0
     traits = _EFFECT | {Trait.IGNORES_ZERO_SIGN}
+    problem: str | None = None  # what to say then, if the window stands for a condition
 
 
 class Print(Op):

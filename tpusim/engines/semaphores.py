@@ -1,0 +1,54 @@
+"""A semaphore is a ring of the DMAs and signals that have added to it and are not yet taken."""
+
+from tpusim.engines.hazards import is_shared, visit_history
+from tpusim.engines.shared_state import ADDED, MAX_PENDING, NEVER, TAKEN, Control, Pending
+from tpusim.jit import inlined
+
+
+@inlined
+def release(entry: Pending, core: int, control: Control) -> None:
+    """Whoever takes the entry will know that all this core has done so far is over."""
+    for other in range(len(control.clocks)):
+        entry.clock[other] = control.clocks[core, other]
+    control.clocks[core, core] += 1
+
+
+@inlined
+def held(core: int, semaphore: int, now: int, control: Control) -> int:
+    ends, total = control.ends[core, semaphore], 0
+    for place in range(ends[TAKEN], ends[ADDED]):
+        entry = control.pending[core, semaphore, place % MAX_PENDING]
+        total += entry.amount if entry.done <= now else 0
+    return total
+
+
+@inlined
+def take(core: int, semaphore: int, amount: int, now: int, control: Control) -> int:
+    """Take `amount`, oldest first, if it has arrived. Gives when it has.
+
+    A DMA keeps its source and its target until the last of its bytes is taken.
+    """
+    ends, ring = control.ends[core, semaphore], control.pending[core, semaphore]
+    ready, short, place = now, amount, ends[TAKEN]
+    while short > 0 and place < ends[ADDED]:
+        entry = ring[place % MAX_PENDING]
+        ready, short, place = max(ready, entry.done), short - entry.amount, place + 1
+    control.decoded[0].shortfall = max(short, 0)
+    if short > 0 or ready > now:
+        return NEVER if short > 0 else ready
+
+    while ends[TAKEN] < place:
+        entry = ring[ends[TAKEN] % MAX_PENDING]
+        for other in range(len(control.clocks) if entry.sender != core else 0):
+            control.clocks[core, other] = max(control.clocks[core, other], entry.clock[other])
+        if ends[TAKEN] == place - 1 and short < 0:
+            entry.amount = -short
+            return now
+        for side in range(2 if entry.window >= 0 else 0):
+            window = control.windows[entry.window + side]
+            if window.cells >= 0 and (side == 1 or entry.sender == core or is_shared(window)):
+                visit_history(window, entry.origins[side], core, core, entry.source, control)
+        ends[TAKEN] += 1
+    if ends[TAKEN] == ends[ADDED]:  # starting the ring again keeps it in the cache
+        ends[TAKEN] = ends[ADDED] = 0
+    return now
