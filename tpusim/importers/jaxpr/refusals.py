@@ -31,7 +31,7 @@ class Refusals(Error):
         lines = [f"{_cited(at)}: {problem}" if at else problem for problem, at in problems.items()]
         heading = [f"{len(lines)} things keep this program from running:"] * (len(lines) > 1)
         super().__init__("\n  ".join([*heading, *lines]))
-        self.cited = len(lines) > 1 or any(problems.values())
+        self.cited = True  # so that `located` adds no line of its own
 
     def __reduce__(self) -> tuple[type[Error], tuple[object]]:
         return Refusals, (self.problems,)
@@ -43,7 +43,7 @@ def problems_of(errors: Iterable[tuple[Error, Source | None]]) -> dict[str, Sour
     for error, source in errors:
         own = {str(error): None if vars(error).get("cited") else source}
         for problem, at in (error.problems if isinstance(error, Refusals) else own).items():
-            problems.setdefault(problem, at or own[str(error)])
+            problems.setdefault(problem, at)
     return problems
 
 
