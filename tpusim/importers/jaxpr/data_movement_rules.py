@@ -13,7 +13,8 @@ from jax.extend.core import Jaxpr
 
 from tpusim.importers.jaxpr.pallas_value_rules import gather_along_axis
 from tpusim.importers.jaxpr.reduction_rules import reducer_of
-from tpusim.importers.jaxpr.translator import Rule, Traits, Translator, rules, unsupported
+from tpusim.importers.jaxpr.refusals import unsupported
+from tpusim.importers.jaxpr.translator import Rule, Traits, Translator, rules
 from tpusim.importers.jaxpr.values import JaxValue, format_for, is_empty, is_key, reshaped, zeros
 from tpusim.importers.xla import indexed_ops
 from tpusim.importers.xla.indexed_ops import DimensionNumbers, OutOfBounds

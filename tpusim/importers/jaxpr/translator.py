@@ -44,7 +44,6 @@ class Traits(Flag):
     NONE = 0
     GRAPH_ONLY = auto()
     KERNEL_ONLY = auto()
-    SIGNLESS = 0
     DATA_MOVEMENT = auto()  # only copies elements, so it is right for each word of random keys
 
 
