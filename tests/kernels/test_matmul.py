@@ -137,6 +137,8 @@ def test_the_published_peak_comes_out_of_the_machine(name):
     """Twice the rows through the same weights: the extra time is the MXUs' own rate."""
     chip = tpusim.chip(name, hbm_bandwidth=1e17, vmem_bytes=1 << 30, vmem_limit_bytes=1 << 30)
     for dtype in (d for d, support in chip.dtypes.items() if support not in ("widened", "refused")):
+        if name == "v6e" and "int4" in dtype:
+            continue  # adding to the sums in VMEM fills its VPU; tests/mxu shows this peak
         short, long = (
             tpusim.run(
                 partial(kernels.matmul, bm=bm, bk=2048, bn=512),

@@ -56,6 +56,7 @@ def assembly(function, *shapes, chip="v5e"):
         *(("v6e", *pair) for pair in zip(INTEGERS, INTEGERS, strict=True)),
         *(("v5e", *pair) for pair in zip(INTEGERS, np.roll(INTEGERS, 1), strict=True)),
         *product(["v1", "v4", "v7"], ["int4", "int16"], ["uint4", "uint8"]),
+        *product(["v1", "v2"], ["int16"], ["int8", "int16"]),
     ],
 )
 def test_integer_products_lose_no_bits(chip, left, right):
@@ -194,3 +195,15 @@ def test_poison_follows_transposed_weights_to_its_column():
             tpusim.run(
                 lambda a, b: program(a, b, slice(1, 9)), ones, ones, engine=engine, strict=True
             )
+
+
+@pytest.mark.parametrize("dtype", ["int4", "uint4"])
+def test_the_4_bit_peak_of_v6e_comes_out_of_the_machine(dtype):
+    """Twice the rows through the same weights: the extra time is the MXUs' own rate."""
+    chip, weights = tpusim.chip("v6e", hbm_bandwidth=1e17), Shape((512, 512), dtype)
+    short, long = (
+        tpusim.run(kernel_of(np.matmul), Shape((m, 512), dtype), weights, chip=chip)
+        for m in (2048, 4096)
+    )
+    rate = (long.flops - short.flops) / (long.seconds - short.seconds)
+    assert rate == pytest.approx(3.68e15, rel=0.01)

@@ -42,13 +42,17 @@ class MxuFormats:
             return left.is_float
         return not (left.is_float or right.is_float) and left.bits == right.bits
 
-    @lru_cache(maxsize=256)  # noqa: B019  (it holds only a few small values)
     def chosen(self, left: Format, right: Format) -> tuple[Format, Format]:
-        """The formats in which to multiply: with the fewest casts, and then the fastest."""
+        """The formats in which to multiply a program's operands, unless the chip refuses them."""
         floats = [fmt for fmt in (left, right) if fmt.is_float]
         refused = [fmt for fmt in floats or (left, right) if self._is_refused(fmt)]
         if len(refused) >= (1 if floats else 2):  # an integer may follow the other operand
             raise Error(self._refusal(refused[0]))
+        return self.cheapest(left, right)
+
+    @lru_cache(maxsize=256)  # noqa: B019  (it keeps only a few small values alive)
+    def cheapest(self, left: Format, right: Format) -> tuple[Format, Format]:
+        """Of the MXU's pairs that hold these: one with the fewest casts, and then the fastest."""
         pairs = product(self._holders(left), self._holders(right))
         taken = [(a, b) for a, b in pairs if a is b or self.multiplies(a, b)]
         if not taken:

@@ -30,10 +30,14 @@ _TEMPLATES = {
     isa.IOTA: "iota {imm}",
     isa.VECTOR: "{function} {operands}",
     isa.UNPACK: "unpack.{format} {operands}.{at}",
-    isa.PACK: "pack.{format} {operands}",
+    isa.PACK: "pack.{format}{rounds} {operands}",
     isa.WEIGHTS: "mxu{unit}.weights.{format}{transposed} [{imm},{at}] {operands}",
     isa.ROWS: "mxu{unit}.rows.{format}{switch} {operands}",
     isa.POP: "mxu{unit}.pop",
+}
+# With `b`, these take their picks from that vreg.
+_GATHERS = {
+    op: f"{isa.OPCODES[op]}.gather {{operands}} from {{at}}" for op in (isa.SHUFFLE, isa.PERMUTE)
 }
 
 
@@ -51,11 +55,13 @@ def instruction_text(record: tuple[int, ...]) -> str:
         core="" if fields["a"] == isa.NONE else f" to core s{fields['a']}",
         s=f"s{s}",
         sense="unless" if flags & isa.UNLESS else "if",
+        rounds=".round" if imm else "",
         transposed=".transposed" if flags & isa.TRANSPOSED else "",
         switch=".switch" if flags & isa.SWITCH else "",
     )
     result = "" if fields["dst"] == isa.NONE else f"{bank}{fields['dst']} = "
-    return result + _TEMPLATES[op].format(**fields)
+    template = _GATHERS[op] if op in _GATHERS and fields["b"] != isa.NONE else _TEMPLATES[op]
+    return result + template.format(**fields)
 
 
 def bundle_lines(code: isa.Code) -> Iterator[str]:

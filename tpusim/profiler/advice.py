@@ -8,6 +8,7 @@ from functools import reduce
 from typing import Any, NamedTuple, Protocol
 
 from tpusim.chips import Chip, chip
+from tpusim.chips.mxu_formats import SPEEDUPS
 from tpusim.errors import Error, format_bytes
 from tpusim.numerics.formats import BF16, E4M3, E5M2, F32, INT8, Format
 
@@ -163,7 +164,7 @@ def _what_ifs(
     if F32 in runner.formats:
         yield "Storing the inputs as bf16", _CHECK, {}, {"dtype": BF16}
     if base.flops and any(fmt.itemsize > 1 for fmt in runner.formats):
-        direct = [f for f in (E4M3, E5M2, INT8) if machine.dtypes[f.name] in ("native", "double")]
+        direct = [f for f in (E4M3, E5M2, INT8) if machine.dtypes[f.name] in SPEEDUPS]
         if direct:
             fmt = max(direct, key=machine.rows_per_cycle)
             yield f"Quantising the inputs to {fmt.name}", _CHECK, {}, {"dtype": fmt}

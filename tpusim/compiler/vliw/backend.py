@@ -12,6 +12,7 @@ from tpusim.compiler.vliw.instruction_order import Indices, by_time, dependences
 from tpusim.compiler.vliw.lower import lower
 from tpusim.compiler.vliw.register_allocator import allocate
 from tpusim.compiler.vliw.scheduler import Scheduler
+from tpusim.compiler.vliw.staging import share_staging
 from tpusim.compiler.vliw.symbols import Symbols
 from tpusim.core import isa
 from tpusim.core.units import Units
@@ -25,7 +26,7 @@ _SLOW = [isa.EUP, isa.PERMUTE, isa.REDUCE, isa.TRANSPOSE]
 class Bundles(NamedTuple):
     code: isa.Code
     cycles: int
-    spill_tiles: int
+    spill_tiles: int  # with those that transposes pass through
 
 
 class Backend:
@@ -44,16 +45,19 @@ class Backend:
         if code["op"].max() < isa.LOAD:
             best = self._bundled(code, cells, 0)
         else:
-            first_spill = self.symbols.vmem.tiles + stream.scratch_tiles
-            best = min(self._candidates(code, cells, first_spill), key=lambda each: each.cycles)
+            candidates = self._candidates(code, cells, stream.scratch_tiles)
+            best = min(candidates, key=lambda each: each.cycles)
         in_order = isa.take(best.code, np.argsort(best.code["cycle"], kind="stable"))
-        return Bundles(in_order, best.cycles, stream.scratch_tiles + best.spill_tiles)
+        return best._replace(code=in_order)
 
-    def _candidates(self, code: isa.Code, cells: Cells, first_spill: int) -> Iterator[Bundles]:
+    def _candidates(self, code: isa.Code, cells: Cells, staging_tiles: int) -> Iterator[Bundles]:
         """Schedules from orders that overlap more and more work, until one is short enough."""
 
         def allocated(ordered: Indices) -> Bundles:
-            return self._bundled(*allocate(code, cells, ordered, self.chip.vregs, first_spill))
+            first = self.symbols.vmem.tiles
+            shared, its_cells, staging = share_staging(code, cells, ordered, first, staging_tiles)
+            placed = allocate(shared, its_cells, ordered, self.chip.vregs, first + staging)
+            return self._bundled(*placed[:2], staging + placed[2])
 
         dependences, mxu = dependences_of(code, cells), np.flatnonzero(code["op"] >= isa.WEIGHTS)
         mxu = mxu[np.argsort(code["cycle"][mxu], kind="stable")]

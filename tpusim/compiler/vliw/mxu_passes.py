@@ -89,7 +89,7 @@ class _Passes:
     transposed: bool  # whether the weights are given as [n, k]
 
     def dot(self, a: Array, b: Array, precision: str) -> Array:
-        mxu_formats(self.chip).chosen(a.type.format, b.type.format)  # a refusal names these formats
+        mxu_formats(self.chip).chosen(a.type.format, b.type.format)  # or refuse them
         if not (a.type.format.is_float or b.type.format.is_float):
             return reduce(add, self._integer_dots(a, b))
         order = PASSES[precision]
@@ -131,7 +131,7 @@ class _Passes:
         return list(zip(digits, (*lows, top), strict=True))
 
     def _pass(self, a: Array, b: Array, useful: bool) -> Array:
-        formats = mxu_formats(self.chip).chosen(a.type.format, b.type.format)
+        formats = mxu_formats(self.chip).cheapest(a.type.format, b.type.format)
         if a.type.format.is_float != b.type.format.is_float:
             a, b = (
                 x if x.type.format.is_float else x.astype(fmt)

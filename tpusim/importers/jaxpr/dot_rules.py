@@ -2,21 +2,26 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce
+from operator import add
 from string import ascii_letters
 
 import numpy as np
 from jax import lax
 from jax.core import ShapedArray
 
-from tpusim.importers.jaxpr.translator import Traits, rules, unsupported
+from tpusim import lang as tl
+from tpusim.importers.jaxpr.refusals import unsupported
+from tpusim.importers.jaxpr.translator import Traits, rules
 from tpusim.importers.jaxpr.values import format_for, is_empty
 from tpusim.importers.xla import window_ops
 from tpusim.importers.xla.dot_precision import Algorithm, Precision, dot_with_precision
 from tpusim.ir.builder import active
 from tpusim.ir.types import Axes, Widths
+from tpusim.numerics.formats import BF16, E4M3, INT8, INT32
 from tpusim.numerics.precision import PASSES
 from tpusim.trace import hlo
+from tpusim.trace.data_movement import along
 from tpusim.trace.promotion import as_array
 from tpusim.trace.tracer import Array, ArrayLike, DuckArray
 
@@ -27,6 +32,7 @@ _PRESETS: dict[str, str | Algorithm] = {
     "BF16_BF16_F32_X6": Algorithm("bf16", "bf16", "f32", 6),
     "F32_F32_F32": Algorithm("f32", "f32", "f32", 1),
 }
+_EXACT_TERMS = 2**24 // 128**2  # a longer sum of int8 products may be rounded in f32
 _MLIR_TYPES = dict(float32="f32", bfloat16="bf16", float8_e4m3fn="f8E4M3FN", float8_e5m2="f8E5M2")
 
 
@@ -64,12 +70,25 @@ def dot_general(
 
 
 def _kernel_dot(a: Array, b: Array, contracting: Sequence[Axes], batch: Sequence[Axes]) -> Array:
+    if _mosaic_casts(a, b) and len(contracting[0]) == 1:
+        (i,), (j,) = contracting
+        spans = [slice(k, k + _EXACT_TERMS) for k in range(0, a.shape[i], _EXACT_TERMS)]
+        parts = ((along(a, i, at), along(b, j, at)) for at in spans)
+        dots = (_kernel_dot(x.astype(BF16), y.astype(BF16), contracting, batch) for x, y in parts)
+        return reduce(add, (dot.astype(INT32) for dot in dots))
     left, right = list(ascii_letters[: a.ndim]), list(ascii_letters[-b.ndim :][: b.ndim])
     for left_axis, right_axis in (*zip(*batch, strict=True), *zip(*contracting, strict=True)):
         right[right_axis] = left[left_axis]
     shared = {*left} & {*right}
     output = [left[axis] for axis in batch[0]] + [x for x in left + right if x not in shared]
     return as_array(np.einsum(f"{''.join(left)},{''.join(right)}->{''.join(output)}", a, b))
+
+
+def _mosaic_casts(a: Array, b: Array) -> bool:
+    """Where the MXU has FP8 in place of int8, a kernel's int8 operands are multiplied as bf16."""
+    chip = tl.target().chip
+    is_refused = a.type.format is b.type.format is INT8 and chip.dtypes["int8"] == "refused"
+    return is_refused and chip.multiplies(E4M3, E4M3)
 
 
 def conv_general_dilated(

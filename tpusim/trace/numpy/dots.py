@@ -19,7 +19,14 @@ from tpusim.ir.builder import active, emit
 from tpusim.ir.types import Axes
 from tpusim.numerics.formats import BF16, BOOL
 from tpusim.trace import hlo
-from tpusim.trace.data_movement import axes_of, broadcast_to, concatenate, reshape, transpose
+from tpusim.trace.data_movement import (
+    axes_of,
+    broadcast_to,
+    concatenate,
+    reshape,
+    swapaxes,
+    transpose,
+)
 from tpusim.trace.dispatch import Rule
 from tpusim.trace.numpy.manipulation import diagonal
 from tpusim.trace.promotion import as_array, common_shape, elementwise
@@ -79,13 +86,14 @@ def _contract(
     )
     if [a.shape[i] for i in contracting[0]] != [b.shape[i] for i in contracting[1]]:
         raise Error(f"cannot multiply {a.type} by {b.type}: the contracted axes differ")
-    left = _merge_axes(a, batch[0], rows, contracting[0])
+    a_batch, b_batch = ([axes] if axes else [] for axes in batch)
+    left = _merge_axes(a, *a_batch, rows, contracting[0])
     if b.ndim - 1 in contracting[1]:  # the lanes stay, and the MXU does the last swap
-        right = transpose(_merge_axes(b, batch[1], columns, contracting[1]), (0, 2, 1))
+        right = swapaxes(_merge_axes(b, *b_batch, columns, contracting[1]), -1, -2)
     else:
-        right = _merge_axes(b, batch[1], contracting[1], columns)
+        right = _merge_axes(b, *b_batch, contracting[1], columns)
     shape = [a.shape[i] for i in (*batch[0], *rows)] + [b.shape[i] for i in columns]
-    return reshape(_matrix_dots(left, right, left.shape[:1]), shape)
+    return reshape(_matrix_dots(left, right, left.shape[:-2]), shape)
 
 
 def _merge_axes(x: Array, *groups: Axes) -> Array:
