@@ -11,6 +11,7 @@ from tpusim.chips import Chip
 from tpusim.compiler import driver
 from tpusim.compiler.graph.control_dependence import control_dependent_values
 from tpusim.compiler.graph.fusion.launches import Launch
+from tpusim.compiler.mosaic_rules import findings_of
 from tpusim.compiler.vliw.grid_spans import core_spans
 from tpusim.compiler.vliw.program import Program
 from tpusim.engines import fast
@@ -18,7 +19,7 @@ from tpusim.engines.dma_queues import DmaQueues
 from tpusim.engines.kernel_launch import KernelLaunch
 from tpusim.ir import Kernel, Op, Region, Shape, Space, Value
 from tpusim.ir.printer import graph_text, kernel_text
-from tpusim.ir.source_locations import Finding, collected_warnings
+from tpusim.ir.source_locations import Finding, collected_warnings, warnings_are_ignored
 from tpusim.numerics.formats import HostArray
 from tpusim.profiler.op_rows import OpRow, op_rows
 from tpusim.report.fused_graph import graph_svg
@@ -105,8 +106,11 @@ def compile_for(fn: arguments.Program, args: Sequence[Argument], options: Option
 def lower_for(fn: arguments.Program, args: Sequence[Argument], options: Options) -> Compiled:
     """The program as kernels, none of which has its instructions yet."""
     log = WarningLog(options.strict)
-    with log.recording():
+    with log.recording() as found:
         traced, rebuild = trace(fn, args, options.target)
+        if not warnings_are_ignored():
+            cited = {x.source[:2] for x in found}  # JAX's lowering has some of the same rules
+            found += [x for x in findings_of(traced, options.chip) if x.source[:2] not in cited]
     cost_model = _Simulation(options.chip, options.precision, options.cores)
     with collected_warnings():  # the kernels that it writes and tries are not the user's
         lowered = driver.lower_graph(traced, cost_model, merge=options.fuse)
