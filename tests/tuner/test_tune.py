@@ -207,13 +207,13 @@ def test_a_budget_comes_near_the_best_and_beats_chance():
         seen = {}
         for batch in search([5, 5, 5], seen, 30, seed):
             seen |= {point: slowdown[point] for point in batch}
-        assert len(seen) == 30
+        assert np.isfinite([*seen.values()]).sum() == 30
         searched.append(min(seen.values()))
         drawn.append(min(random.Random(seed).sample(list(slowdown.values()), 30)))
     assert statistics.mean(searched) < min(1.01, statistics.mean(drawn))
 
     found = tune(kernels.matmul, a, a, space=space, budget=30, seed=3)
-    assert len(found.trials) == 30
+    assert [trial.error for trial in found.trials] == [None] * 30
     assert found.best.seconds / everything.best.seconds == searched[3]
 
 

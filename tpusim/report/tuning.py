@@ -133,6 +133,7 @@ def _sections(tuning: Record, top: int) -> Iterator[tuple[str, Rows, list[str]]]
             ratio = own["seconds"] / running[0]["seconds"]
             note = f"Untuned, it takes {own['cycles']:,} cycles: {ratio:.3f}x the best here."
             notes.insert(0, note)
+        notes += [f"Warning for #1: {x}" for best in running[:1] for x in best["warnings"]]
         title = f"{assignments(setting)}: {title}" if setting else title
         yield title, _rows(running[:top], []), notes
     if len(groups) > 1 and (bests := tuning["bests"]):

@@ -6,20 +6,31 @@ depend on the order in which trials finish.
 
 import math
 import random
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain, islice, permutations, product
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import chain, filterfalse, islice, permutations, product
 
 Point = tuple[int, ...]  # a place in each keyword's values
 
+MAX_REFUSALS = 3  # for each trial of the budget
+_MAX_DRAWS = 10_000  # after which a random search takes it that no point is left
+
 
 def search(
-    lengths: Sequence[int], seconds: Mapping[Point, float], budget: int | None, seed: int
+    lengths: Sequence[int],
+    seconds: Mapping[Point, float],
+    budget: int | None,
+    seed: int,
+    start: Point | None = None,
+    is_hopeless: Callable[[Point], bool] = lambda _: False,
 ) -> Iterator[list[Point]]:
     """Batches of points. The caller adds each to `seconds`, as infinity if it cannot run.
 
     A budget is spent beside the fastest points so far. A tile that spans its whole dimension saves
     a grid axis and its copies, which no smaller tile hints at, so each *face*, where one keyword
-    has its last value, gets a search of its own too.
+    has its last value, gets a search of its own too. With a `start` that is known to
+    run, the search climbs from there instead, and so keeps away from sizes that are far too large.
+
+    Only points that run count against the budget.
     """
     if budget is None or budget >= math.prod(lengths):
         yield list(product(*map(range, lengths)))
@@ -27,7 +38,7 @@ def search(
     chance, faces = random.Random(seed), [axis for axis, n in enumerate(lengths) if n > 1]
 
     def anywhere() -> Iterator[Point]:
-        while True:  # of its methods, only `random` promises the same numbers in every Python
+        for _ in range(_MAX_DRAWS):  # only `random` promises the same numbers in every Python
             yield tuple(int(chance.random() * length) for length in lengths)
 
     def promising(face: int | None) -> Iterator[Point]:
@@ -37,6 +48,8 @@ def search(
         if face is None and min(seconds.values()) == math.inf:
             yield (0,) * len(lengths)  # the smallest tiles are the likeliest to fit
         for point in sorted(filter(is_on, seconds), key=seconds.__getitem__):
+            if start is not None and seconds[point] < math.inf:
+                yield _all_larger(point, lengths)
             yield from filter(is_on, _neighbours(point, lengths, seconds[point] < math.inf))
         yield from anywhere()
 
@@ -47,10 +60,19 @@ def search(
         for face in faces
     ]
     first = _untried(chain([middle, largest], centres, anywhere()), set())
-    yield list(islice(first, min(2 + len(faces) + budget // 10, budget)))
-    while left := budget - len(seconds):
-        seen = set(seconds)
-        yield [next(_untried(promising(face), seen)) for face in [None, None, *faces][:left]]
+    if start is None:
+        yield list(islice(first, min(2 + len(faces) + budget // 10, budget)))
+    else:
+        yield list(islice(_untried(iter([start, _all_larger(start, lengths)]), set()), budget))
+    searches = [None, None, *(faces if start is None else [])]
+    while True:
+        refused = [*seconds.values()].count(math.inf)
+        left, seen = budget - len(seconds) + refused, set(seconds)
+        hopeful = (filterfalse(is_hopeless, _untried(promising(x), seen)) for x in searches[:left])
+        batch = [point for points in hopeful for point in islice(points, 1)]
+        if not batch or refused >= MAX_REFUSALS * budget:
+            return
+        yield batch
 
 
 def _untried(points: Iterator[Point], seen: set[Point]) -> Iterator[Point]:
@@ -58,6 +80,10 @@ def _untried(points: Iterator[Point], seen: set[Point]) -> Iterator[Point]:
         if point not in seen:
             seen.add(point)
             yield point
+
+
+def _all_larger(point: Point, lengths: Sequence[int]) -> Point:
+    return tuple(min(place + 1, n - 1) for place, n in zip(point, lengths, strict=True))
 
 
 def _neighbours(point: Point, lengths: Sequence[int], runs: bool) -> Iterator[Point]:

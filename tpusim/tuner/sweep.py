@@ -1,7 +1,8 @@
 """Drives a search on each setting: from the record where it can, and on the workers otherwise."""
 
 import math
-from collections.abc import Callable, Generator, Iterator
+from bisect import bisect
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -12,7 +13,7 @@ from tpusim.report.text import assignments
 from tpusim.runtime.compiled import Argument
 from tpusim.tuner.record_file import Record
 from tpusim.tuner.search import Point, search
-from tpusim.tuner.search_space import Space
+from tpusim.tuner.search_space import Space, is_tile_keyword
 from tpusim.tuner.sweep_axes import Setting
 from tpusim.tuner.trials import Params, Trial, ranked
 from tpusim.tuner.workers import Workers
@@ -37,6 +38,7 @@ class Plan:
     setting: Setting
     space: Space
     is_default: bool
+    own_sizes: Mapping[str, int] = field(default_factory=dict)
     trials: dict[Point, Trial] = field(default_factory=dict)
     seconds: dict[Point, float] = field(default_factory=dict)
 
@@ -47,12 +49,32 @@ class Plan:
     def params(self, point: Point) -> Params:
         return {name: self.space[name][at] for name, at in zip(self.space, point, strict=True)}
 
-    def ranking(self) -> list[Trial]:
-        """Every trial of a user's space; of a default space, one for each distinct kernel."""
+    @property
+    def start(self) -> Point | None:
+        """The point of the program's own sizes, if they are all known."""
+        if not self.own_sizes or not self.space.keys() <= self.own_sizes.keys():
+            return None
+        places = (bisect(values, self.own_sizes[name]) for name, values in self.space.items())
+        return tuple(max(place - 1, 0) for place in places)
+
+    def is_hopeless(self, point: Point) -> bool:
+        """Whether tiles that are no larger have overflowed VMEM."""
+        grows = [is_tile_keyword(x) and {*map(type, self.space[x])} == {int} for x in self.space]
+        return any(
+            all(a <= b if more else a == b for a, b, more in zip(other, point, grows, strict=True))
+            for other, trial in self.trials.items()
+            if trial.error and " of VMEM and the limit is " in trial.error
+        )
+
+    def ranking(self, budget: int | None) -> list[Trial]:
+        """Every trial of a user's space; of a default space, one for each distinct kernel.
+
+        Those that cannot run are listed as far as the budget has room.
+        """
         distinct: dict[str | Point, Trial] = {}
         for point, trial in sorted(self.trials.items()):
             distinct.setdefault((self.is_default and trial._digest) or point, trial)
-        return ranked(distinct.values())
+        return ranked(distinct.values())[:budget]
 
 
 class Sweep:
@@ -63,14 +85,18 @@ class Sweep:
     def run(self, plans: list[Plan], budget: int | None, seed: int, progress: Progress) -> None:
         total, finished, resumed = count_trials(plans, budget), 0, 0
         self._check_record(plans)
-        searches = {plan: search(plan.lengths, plan.seconds, budget, seed) for plan in plans}
+        searches = {
+            plan: search(plan.lengths, plan.seconds, budget, seed, plan.start, plan.is_hopeless)
+            for plan in plans
+        }
         while batch := [(plan, point) for plan in plans for point in next(searches[plan], [])]:
             jobs = [(plan.setting, plan.params(point)) for plan, point in batch]
             with closing(self.trials(jobs)) as trials:
                 for number, trial, is_resumed in trials:
                     plan, point = batch[number]
                     plan.trials[point] = trial
-                    finished, resumed = finished + 1, resumed + is_resumed
+                    if trial.error is None or math.prod(plan.lengths) <= (budget or math.inf):
+                        finished, resumed = finished + 1, resumed + is_resumed
                     progress(finished, total, resumed)
             for plan, point in batch:
                 plan.seconds[point] = plan.trials[point].seconds or math.inf

@@ -22,6 +22,7 @@ class Trial:
     vmem_bytes: int | None = None
     bound: str | None = None
     error: str | None = None
+    warnings: tuple[str, ...] = ()  # as `Result.warnings`
     # Alike for trials that trace to the same kernels.
     _digest: str | None = field(default=None, repr=False, compare=False)
 

@@ -4,6 +4,7 @@ import gc
 import hashlib
 import json
 import os
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -12,10 +13,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from tpusim.chips import Chip
+from tpusim.compiler.vliw.symbols import plan_buffers
 from tpusim.engines.diagnosis import NeedsValues
-from tpusim.errors import Error, suggest
+from tpusim.errors import Error, PortabilityWarning, suggest
 from tpusim.io.json_values import json_key
 from tpusim.io.outputs import atomic_write
+from tpusim.ir.source_locations import collected_warnings, ignored_warnings
 from tpusim.numerics.integers import is_integer
 from tpusim.report import PICTURE_SUFFIXES
 from tpusim.report import tuning as views
@@ -25,7 +28,8 @@ from tpusim.runtime.run import execute
 from tpusim.trace.arguments import Program, admit_arguments, flat_program
 from tpusim.tuner import search_space, sweep_axes
 from tpusim.tuner.record_file import Record, read_record
-from tpusim.tuner.search_space import Space, Traced
+from tpusim.tuner.search_space import Space
+from tpusim.tuner.size_probes import Sizes, Traced
 from tpusim.tuner.sweep import Plan, Sweep, WantsValues, count_trials
 from tpusim.tuner.sweep_axes import Setting
 from tpusim.tuner.trials import Params, by_setting, ranked
@@ -133,8 +137,9 @@ def tune(
 
     `space` maps keywords of `fn` to their values; with none, its tile keywords get a default space.
     It may also hold "shapes", "dtype", "chip" and any figure of a chip, and each combination of
-    those is tuned apart, in at most `budget` trials. `executor` is a `concurrent.futures.Executor`
-    or a Dask client. `resume` names a file that keeps finished trials. Other options are `run`'s.
+    those is tuned apart, in at most `budget` trials that run. `executor` is a Dask client or a
+    `concurrent.futures.Executor`. `resume` names a file that keeps finished trials. Other options
+    are `run`'s; with `strict`, a choice that draws a `PortabilityWarning` cannot run.
     """
     if not isinstance(space, Mapping | None):
         raise Error(f"space maps keywords to values, such as {{'bm': [128, 256]}}, not {space!r}")
@@ -162,7 +167,7 @@ def sweep(
     seed, workers = _whole("seed", seed, 0), Workers(executor, fn)
     run_options = {name: value for name, value in run_options.items() if name != "chip"}
     options = [check_options(setting.chip, **run_options) for setting in swept]
-    plans = _plans(fn, swept, keywords, options)
+    plans = _plans(fn, swept, keywords, options, budget)
     count_trials(plans, budget)
     function = fn.func if isinstance(fn, partial) else fn
     chosen = {
@@ -172,6 +177,7 @@ def sweep(
         "default_space": plans[0].is_default,
         "precision": options[0].precision,
         "fuse": options[0].fuse,
+        "strict": options[0].strict,
         "settings": [setting.identity(only_chosen=True) for setting in swept],
     }
     identity = chosen | {
@@ -183,11 +189,15 @@ def sweep(
         driver.run(plans, budget, seed, progress.show)
     own = [(plan.setting, Params()) for plan in plans if plan.is_default and plan.space]
     untuned = {number: trial for number, trial, _ in driver.trials(own) if trial.error is None}
-    return Tuning(
-        ranked(trial for plan in plans for trial in plan.ranking()),
+    found = Tuning(
+        ranked(trial for plan in plans for trial in plan.ranking(budget)),
         [untuned[number] for number in sorted(untuned)],
         list(dict.fromkeys(setting.chip.accuracy for setting in swept)),
     )
+    winners = found.bests or ([found.best] if options[0].strict else [])  # which then raises
+    for message in dict.fromkeys(message for trial in winners for message in trial.warnings):
+        warnings.warn(message, PortabilityWarning, stacklevel=3)
+    return found
 
 
 @contextmanager
@@ -220,7 +230,7 @@ def _split_space(fn: Program, inputs: int, given: Mapping[str, object]) -> tuple
 
 
 def _plans(
-    fn: Program, swept: list[Setting], keywords: Space, options: list[Options]
+    fn: Program, swept: list[Setting], keywords: Space, options: list[Options], budget: int | None
 ) -> list[Plan]:
     tiles = search_space.tile_keywords(fn, len(swept[0].inputs.arguments))
     if keywords or (not tiles and swept[0].labels):
@@ -235,19 +245,24 @@ def _plans(
         arguments = setting.inputs.arguments
         trace, shapes = partial(_probe, fn, arguments, chosen), [x.shape for x in arguments]
         try:
-            found = search_space.default_space(trace, tiles, shapes, setting.chip)
+            found, own = search_space.default_space(trace, tiles, shapes, setting.chip, budget)
         except Exception as problem:  # the setting's one trial will report it
-            found = {}
+            found, own = {}, {}
             problems.append(problem)
-        plans.append(Plan(setting, found, is_default=True))
+        plans.append(Plan(setting, found, is_default=True, own_sizes=own))
     if len(problems) == len(plans):
         raise problems[0]
     return plans
 
 
-def _probe(fn: Program, arguments: list[Argument], options: Options, params: Params) -> Traced:
-    traced = lower_for(partial(fn, **params), arguments, options)
-    return Traced(traced._kernels, _digest(traced))
+def _probe(fn: Program, arguments: list[Argument], options: Options, sizes: Sizes) -> Traced:
+    with ignored_warnings():
+        traced = lower_for(partial(fn, **sizes), arguments, replace(options, strict=False))
+    fits = all(
+        plan_buffers(x).used_bytes <= (x.vmem_limit_bytes or options.chip.vmem_limit_bytes)
+        for x in traced._kernels
+    )
+    return Traced(traced._kernels, _digest(traced), fits)
 
 
 def _digest(traced: Compiled) -> str:
@@ -255,6 +270,7 @@ def _digest(traced: Compiled) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
+@collected_warnings()  # the trial lists them
 def _run_trial(
     run_options: dict[str, Any],
     fn: Program | Pickled[Program],
@@ -281,7 +297,7 @@ def _run_trial(
     except Exception as error:  # a kernel refuses tiles with an assert as often as with an Error
         cause = str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
         return replace(trial, error=cause.removesuffix(": "))
-    figures = ("cycles", "seconds", "utilization", "vmem_bytes", "bound")
+    figures = ("cycles", "seconds", "utilization", "vmem_bytes", "bound", "warnings")
     return replace(trial, **{name: getattr(result, name) for name in figures})
 
 
