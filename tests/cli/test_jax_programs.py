@@ -9,6 +9,9 @@ pytest.importorskip("jax")
 PROGRAMS = """import jax, tpusim
 halved = tpusim.from_jax(lambda x: x >> 1)
 draw = tpusim.from_jax(lambda key, size=4: jax.random.bits(key, (size,)))
+from jax.experimental import pallas as pl
+def body(x, out): out[0, 0] = x[...].sum()
+total = tpusim.from_jax(pl.pallas_call(body, jax.ShapeDtypeStruct((1, 1), "float32")))
 """
 WORDS = np.uint32([2**32 - 1, 2**31])
 
@@ -35,7 +38,6 @@ def test_a_file_may_hold_a_raw_key(cli):
 
 @pytest.mark.filterwarnings("default")
 def test_a_warning_is_one_line(cli):
-    np.save("bytes.npy", np.uint8([200]))
-    code, _, err = cli("run p.py:halved bytes.npy")
+    code, _, err = cli("run p.py:total 8x128:f32")
     assert (code, err.count("\n")) == (0, 1)
-    assert err.startswith("warning: p.py:2: the machine has no uint8")
+    assert err.startswith("warning: p.py:5: JAX's TPU lowering refuses")

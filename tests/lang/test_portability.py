@@ -121,6 +121,17 @@ def test_copies(dtype, shape, part, words):
     assert_says(said(program, INDEX, Shape(shape, dtype)), words)
 
 
+@pytest.mark.parametrize(("rows", "words"), [(8, ""), (4, "this copy's size")])
+def test_a_copy_of_run_time_size(rows, words):
+    def body(count_ref, x_ref, out_ref):
+        part = tl.ds(0, count_ref[0] * rows)
+        tl.sync_copy(x_ref.at[part], out_ref.at[part])
+
+    x = Shape((64, 128), "bf16")
+    found = said(tl.kernel(body, x, num_scalar_prefetch=1), INDEX, x)
+    assert [words in warning for warning in found] == [True, True] * bool(words)  # for each end
+
+
 @pytest.mark.parametrize(
     ("dtype", "size", "buffers", "words"),
     [

@@ -54,7 +54,7 @@ Chip = Annotated[
 ]
 Dtype = Annotated[
     str | None,
-    Option("--dtype", metavar="DTYPE", help="Cast the inputs: bf16, e4m3, e5m2, int8 or f32."),
+    Option("--dtype", metavar="DTYPE", help="Cast the inputs: bf16, f32, e4m3, int8, int4, ..."),
 ]
 Settings = Annotated[
     list[str] | None,

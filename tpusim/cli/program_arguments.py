@@ -15,10 +15,10 @@ from tpusim.cli.terminal import FIRST_RUN_NOTE, show_error, status
 from tpusim.importers.program_files import LoadedProgram
 from tpusim.io.inputs import Input, find_input, named_format
 from tpusim.ir.types import Shape
-from tpusim.numerics.formats import INT32, Format, HostArray
-from tpusim.runtime.timing_inputs import may_affect_timing
+from tpusim.numerics.formats import BOOL, Format, HostArray
+from tpusim.runtime.timing_inputs import holds_indices, may_affect_timing
 from tpusim.trace.arguments import flat_program, has_own_types
-from tpusim.tuner.sweep_axes import Inputs, holds_indices
+from tpusim.tuner.sweep_axes import Inputs
 
 
 class Loaded(NamedTuple):
@@ -49,7 +49,7 @@ class Job:
             program = bind(self.program, program, len(inputs), settings)
             if default is not None and not isinstance(program, LoadedProgram):
                 inputs = self._keep_integer_dtypes(inputs, program, options)
-            program, inputs = with_file_dtypes(program, inputs)
+            program = with_file_dtypes(program, inputs)
             if shapes_only:
                 return Loaded(program, list(map(_timing_input, inputs)), options, None)
             loaded = [each.load() for each in inputs]
@@ -83,12 +83,13 @@ class Job:
         kept = list(cast)
         for position, spec in enumerate(self.inputs):
             with suppress(tpusim.Error):
-                if (plain := find_input(spec, position)).format is INT32:
+                plain = find_input(spec, position)
+                if holds_indices(plain.format) and plain.format is not BOOL:
                     kept[position] = plain
         if [each.format for each in kept] != [each.format for each in cast]:
             for inputs in (cast, kept):
                 with suppress(tpusim.Error):
-                    typed, _ = with_file_dtypes(program, inputs)
+                    typed = with_file_dtypes(program, inputs)
                     tpusim.compile(typed, *map(_shape, inputs), **options)
                     return inputs
         return cast
@@ -101,20 +102,18 @@ class Job:
             yield
 
 
-def with_file_dtypes(program: Program, inputs: list[Input]) -> tuple[Program, list[Input]]:
-    """A JAX program sees each file's own dtype, such as uint32, as it would see an array's."""
+def with_file_dtypes(program: Program, inputs: list[Input]) -> Program:
+    """A JAX program sees each file's own dtype, such as float64, as it would see an array's."""
     if not has_own_types(program):
-        return program, inputs
+        return program
     dtypes = (x.format.dtype if x.own_dtype is None else x.own_dtype for x in inputs)
     examples = [np.zeros((), dtype) for dtype in dtypes]
-    return flat_program(program, examples)[0], [x.as_bits() for x in inputs]
+    return flat_program(program, examples)[0]
 
 
-def sweep_inputs(
-    program: Program, given: list[str], specs: Sequence[str] | None, fmt: Format | None
-) -> Inputs:
+def sweep_inputs(given: list[str], specs: Sequence[str] | None, fmt: Format | None) -> Inputs:
     """Only headers are read, but for arrays that may affect timing."""
-    _, found = with_file_dtypes(program, find_tuned_inputs(specs or given, fmt))
+    found = find_tuned_inputs(specs or given, fmt)
     return Inputs(list(map(_timing_input, found)), lambda: [x.load().array for x in found])
 
 

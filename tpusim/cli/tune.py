@@ -88,13 +88,13 @@ def tune(
 
     with locating_errors(program), redirect_stdout(sys.stderr):
         function = find_program(program)
-        swept = settings_of(axes, chips[0], partial(sweep_inputs, function, inputs or []))
+        swept = settings_of(axes, chips[0], partial(sweep_inputs, inputs or []))
         count = len(swept[0].inputs.arguments)
         # Check the signature against the keywords that the sweep will give.
         placeholders = dict.fromkeys(keywords or tile_keywords(function, count))
         bind(program, function, count, placeholders | fixed)
         found_inputs = find_tuned_inputs(sets[0] if sets else [], axes.get("dtype", [None])[0])
-        bound, _ = with_file_dtypes(partial(function, **fixed), found_inputs)
+        bound = with_file_dtypes(partial(function, **fixed), found_inputs)
         options = {"precision": precision, "cores": cores, "strict": strict}
         with executor_for(scheduler, jobs) as executor, Progress(True, 0) as progress:
             found = sweep(bound, swept, keywords, executor, budget, seed, resume, progress, options)

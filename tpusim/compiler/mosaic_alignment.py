@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from tpusim.ir import Op, Shape, Space, Window, ops
+from tpusim.ir import Op, Shape, Space, Value, Window, ops
 from tpusim.ir.divisibility import Divisibility
 from tpusim.memory.layout import LANES, SUBLANES
 from tpusim.numerics.formats import BOOL
@@ -35,9 +35,15 @@ def _copy_problems(window: Window, known: Divisibility) -> Iterator[str]:
         start, size = window.starts[axis], window.sizes[axis]
         reaches_the_edge = start.constant == window.buffer.type.shape[axis] - size
         whole_tiles = f"a TPU copies whole tiles of {tile} {_AXES[axis]}s of {_described(window)}"
-        if size % tile and not reaches_the_edge:
+        if length := _length(window, axis):
+            if known.factor(length) < tile:
+                yield (
+                    f"{whole_tiles}, and cannot prove that this copy's size is whole tiles; round "
+                    f"it up and say so with multiple_of(size, {tile}), or slice a leading axis"
+                )
+        elif size % tile and not reaches_the_edge:
             yield f"{whole_tiles}, not {size}; copy a multiple of {tile}, or slice a leading axis"
-        elif start.constant is not None and start.constant % tile:
+        if start.constant is not None and start.constant % tile:
             yield f"{whole_tiles}, and this copy starts at {start.constant}; align it"
         elif known.factor(start) < tile:
             fix = _fix(window, axis, tile)
@@ -47,13 +53,20 @@ def _copy_problems(window: Window, known: Divisibility) -> Iterator[str]:
 def _tiles_cut(window: Window) -> Iterator[tuple[int, int]]:
     """Each tiled axis of which the window takes only a part, with the tile's size along it."""
     kind = window.buffer.type
-    if window.sizes[-1] < kind.shape[-1]:
+    if window.view:  # no source says how Mosaic tiles those
+        return
+    if window.sizes[-1] < kind.shape[-1] or _length(window, -1):
         yield -1, LANES
-    if kind.ndim > 1 and window.sizes[-2] < kind.shape[-2]:
+    if kind.ndim > 1 and (window.sizes[-2] < kind.shape[-2] or _length(window, -2)):
         # A row of 32-bit values is a sublane of its own, and those of one column of tiles adjoin.
         is_free = _packing(kind) == 1 and (kind.shape[-1] <= LANES or window.sizes[-2] == 1)
         if not is_free:
             yield -2, _tile_rows(kind)
+
+
+def _length(window: Window, axis: int) -> Value | None:
+    """Its size along an axis, if that is known only at run time."""
+    return dict(window.lengths).get(axis % len(window.sizes))
 
 
 def _tile_rows(kind: Shape) -> int:

@@ -33,7 +33,8 @@ def _problems(kernel: Kernel, chip: Chip) -> Iterator[tuple[Op | Operand, str]]:
     for op in kernel.body.walk():
         if _gives_a_column(op, columns):
             columns.update(op.results)
-        if any(window.buffer.role == "temporary" for window in op.windows[:2]):
+        is_fence = isinstance(op, ops.DmaStart) and op.fence
+        if is_fence or any(window.buffer.role == "temporary" for window in op.windows[:2]):
             continue  # the language's own access
         problems = [*_memory_problems(op), *alignment_problems(op, known)]
         problems += [*_arithmetic_problems(op, chip), *_mask_problems(op, columns)]

@@ -16,8 +16,7 @@ from tpusim.ir.types import Shape
 from tpusim.numerics.casts import cast
 from tpusim.numerics.formats import Format, format_of
 from tpusim.runtime.compiled import Argument
-from tpusim.runtime.timing_inputs import holds_indices as holds_indices
-from tpusim.runtime.timing_inputs import may_affect_timing
+from tpusim.runtime.timing_inputs import holds_indices, may_affect_timing
 from tpusim.tuner.search_space import Space
 
 AXES = ("shapes", "dtype", "chip", *FIGURES)

@@ -88,7 +88,7 @@ def _as_operand(x: jax.Array, aval: object) -> object:
     return jax.new_ref(x, memory_space=aval.memory_space) if isinstance(aval, AbstractRef) else x
 
 
-def _explained(error: BaseException) -> Refusal | None:
+def _explained(error: Exception) -> Refusal | None:
     """None for a failure that is no verdict on the kernel."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     frames = [frame for frame in frames if frame.f_globals.get("__name__") == _LOWERING]
@@ -104,7 +104,7 @@ def _explained(error: BaseException) -> Refusal | None:
     return problem, source or raised_at(error)
 
 
-def _reason(error: BaseException) -> str:
+def _reason(error: Exception) -> str:
     """The first sentence of JAX's message."""
     line = str(error).strip().partition("\n")[0]
     if missing := _UNIMPLEMENTED.match(line):
