@@ -238,6 +238,7 @@ def test_only_tests_get_a_tpus_precision_outside_kernels():
     with emulating(check_options(), rounds_dots=True):
         np.testing.assert_allclose(jnp.dot(X, X.T), rounded, atol=1e-4)
         np.testing.assert_allclose(jnp.dot(X, X.T, precision="highest"), exact, atol=1e-4)
+        np.testing.assert_allclose(jnp.dot(X, X[0]), exact[0], atol=1e-4)
 
 
 def test_run_and_the_interpreter_are_not_launches():

@@ -3,6 +3,7 @@
 The rules are registered once. Outside `launching` they defer to JAX's own.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -124,9 +125,16 @@ def _lower_kernel(
 def _lower_dot(
     settings: _Settings, usual: Rule, context: mlir.LoweringRuleContext, *sides: Any, **params: Any
 ) -> Sequence[mlir.ir.Value]:
-    """At the default precision, a TPU rounds f32 operands to bf16."""
+    """At the default precision, a TPU rounds f32 operands to bf16, unless one is a single row."""
     is_default = params["precision"] in (None, (lax.Precision.DEFAULT,) * 2)
-    if settings.rounds_dots and is_default and settings.options.precision == "default":
+    is_default &= settings.options.precision == "default"
+    rows = [
+        math.prod(n for axis, n in enumerate(aval.shape) if axis not in (*contracting, *batch))
+        for aval, contracting, batch in zip(
+            context.avals_in, *params["dimension_numbers"], strict=True
+        )
+    ]
+    if settings.rounds_dots and is_default and min(rows) > 1:
         rounded = mlir.lower_fun(
             partial(lax.reduce_precision, exponent_bits=8, mantissa_bits=7), False
         )
