@@ -158,8 +158,26 @@ def test_a_jitted_kernel_is_lowered_once_and_warned_of_in_each_run(monkeypatch):
     asked, lower = [], tpu_lowering._lower
     monkeypatch.setattr(tpu_lowering, "_lower", lambda launch: lower(asked.append(1) or launch))
     program = tpusim.from_jax(jax.jit(applying(lambda x: x[::-1])))
-    first, second = (tpusim.run(program, X).warnings for _ in range(2))
-    assert len(asked) == len(first) == 1 and first == second
+    first = tpusim.run(program, X).warnings
+    assert asked and len(first) == 1
+    asked.clear()
+    assert tpusim.run(program, X).warnings == first and not asked
+
+
+@pytest.mark.parametrize("last", [jnp.tanh, jnp.expm1])
+def test_an_unrolled_kernel_is_lowered_without_its_repeats(monkeypatch, last):
+    def unrolled(x):
+        for _ in range(100):
+            x = x * x + 1
+        return last(x)
+
+    asked, lower = [], tpu_lowering._lower
+    monkeypatch.setattr(
+        tpu_lowering, "_lower", lambda launch: lower(asked.append(launch) or launch)
+    )
+    found = said(applying(unrolled), X[:8])
+    assert len(asked[0].params["jaxpr"].eqns) < 10
+    assert (len(asked), len(found)) == ((1, 0) if last is jnp.tanh else (2, 1))
 
 
 @pytest.mark.parametrize("chip", ["v1", "v3", "v5p", "v7", tpusim.chip("v5e", mxu_size=64)])

@@ -7,6 +7,7 @@ rules of that compiler.
 import re
 import traceback
 import warnings
+from contextlib import suppress
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -15,6 +16,7 @@ from jax._src.config import traceback_filtering  # noqa: TID251
 from jax.extend.core import Jaxpr, JaxprEqn
 
 from tpusim.importers.jaxpr.jax_internals import AbstractRef, jaxprs_in_params
+from tpusim.importers.jaxpr.repeated_equations import without_repeats
 from tpusim.importers.jaxpr.source_info import raised_at, source_of
 from tpusim.ir import Source
 from tpusim.ir.source_locations import warn_portability, warnings_are_ignored
@@ -61,11 +63,14 @@ def warn_if_jax_refuses(launch: JaxprEqn, source: Source | None) -> None:
 
 
 def _refusal(launch: JaxprEqn) -> Refusal | None:
-    try:
-        with warnings.catch_warnings(action="ignore"), traceback_filtering("off"):
+    with warnings.catch_warnings(action="ignore"), traceback_filtering("off"):
+        with suppress(Exception):  # only the kernel itself can confirm a refusal
+            _lower(without_repeats(launch))
+            return None
+        try:
             _lower(launch)
-    except Exception as error:
-        return _explained(error)
+        except Exception as error:
+            return _explained(error)
     return None
 
 

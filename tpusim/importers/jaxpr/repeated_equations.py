@@ -1,0 +1,55 @@
+"""Thins out an unrolled kernel, for a check that looks at one equation at a time.
+
+Production kernels repeat a few lines thousands of times. The result has the types of the original,
+but does not compute the same values.
+"""
+
+from collections.abc import Hashable
+from typing import Any
+
+from jax.core import Atom
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+
+from tpusim.importers.jaxpr.jax_internals import jaxprs_in_params
+
+_FEW = 100  # equations, which are not worth thinning
+
+
+def without_repeats(equation: JaxprEqn) -> JaxprEqn:
+    """In each long jaxpr within it, an equation stands for all from its line with its types."""
+    if not any(jaxprs_in_params(equation.params)):
+        return equation
+    return equation.replace(params={name: _within(x) for name, x in equation.params.items()})
+
+
+def _within(parameter: Any) -> Any:
+    if isinstance(parameter, Jaxpr):
+        return _thinned(parameter)
+    if isinstance(parameter, ClosedJaxpr):
+        thinned = _thinned(parameter.jaxpr)
+        return parameter if thinned is parameter.jaxpr else parameter.replace(jaxpr=thinned)
+    return tuple(map(_within, parameter)) if type(parameter) is tuple else parameter
+
+
+def _thinned(jaxpr: Jaxpr) -> Jaxpr:
+    if len(jaxpr.eqns) <= _FEW and not any(any(jaxprs_in_params(x.params)) for x in jaxpr.eqns):
+        return jaxpr
+    kept: dict[Hashable, JaxprEqn] = {}
+    stand_ins: dict[Atom, Atom] = {}
+
+    def renamed(atoms: list[Atom]) -> list[Atom]:
+        return [x if isinstance(x, Literal) else stand_ins.get(x, x) for x in atoms]
+
+    for number, equation in enumerate(jaxpr.eqns):
+        key = _likeness(equation) if len(jaxpr.eqns) > _FEW else number
+        if first := kept.get(key):
+            stand_ins.update(zip(equation.outvars, first.outvars, strict=True))
+        else:
+            kept[key] = without_repeats(equation).replace(invars=renamed(equation.invars))
+    return jaxpr.replace(eqns=[*kept.values()], outvars=renamed(jaxpr.outvars))
+
+
+def _likeness(equation: JaxprEqn) -> Hashable:
+    types = [(type(x), x.aval) for x in (*equation.invars, *equation.outvars)]
+    bodies = map(id, jaxprs_in_params(equation.params))
+    return equation.primitive, equation.source_info.traceback, *types, *bodies
