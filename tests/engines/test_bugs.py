@@ -51,9 +51,19 @@ def assert_caught(kernel, *args, says, cores=1):
         assert str(caught.value)[: len(expected)] == expected, engine
 
 
+def assert_warned(kernel, *args, says, cores=1):
+    """Gives the result."""
+    with pytest.warns(tpusim.PortabilityWarning):
+        result = assert_engines_agree(kernel, *args, chip="v4", cores=cores)
+    expected = re.sub(r"<[\w ]+>", lambda mark: LINES[mark[0]], says)
+    assert [warning[: len(expected)] for warning in result.warnings] == [expected]
+    return result
+
+
 def assert_gives(expected, kernel, *args, cores=1):
     result = assert_engines_agree(kernel, *args, chip="v4", cores=cores)
     np.testing.assert_array_equal(result.output, expected)
+    assert not result.warnings
 
 
 @on_any_cores
@@ -198,7 +208,7 @@ def ring(*, awaits_data=True, awaits_room=True, signals=True):
         def consume(n, _):
             tl.when(awaits_data)(lambda: tl.semaphore_wait(full))
             tl.sync_copy(slots.at[n % 2], out.at[tl.ds(8 * n, 8)])  # <consume>
-            tl.when(signals)(lambda: tl.semaphore_signal(free, core_index=0))
+            tl.when((n < 2) & signals)(lambda: tl.semaphore_signal(free, core_index=0))
 
         tl.when(tl.program_id(0) == 0)(lambda: tl.fori_loop(0, 4, produce))
         tl.when(tl.program_id(0) == 1)(lambda: tl.fori_loop(0, 4, consume))
@@ -282,7 +292,10 @@ def test_a_block_that_no_step_visits(cores):
     target = tl.BlockSpec((8, 256), lambda i: (i, 0))  # <short grid>
     kernel = by_rows(copy_block, target=target, out=tpusim.Shape((33, 256), "f32"))
     says = "<short grid>: in copy_block, block (4, 0) of out is never written"
-    assert_caught(kernel, X, cores=cores, says=says)
+    result = assert_warned(kernel, X, cores=cores, says=says)
+    np.testing.assert_array_equal(result.output, [*X, np.full(256, np.nan)])
+    assert result.warnings[0].endswith("256 of the 8,448 elements of the result, within [32:33, 0:256]")
+    assert_warned(kernel, tpusim.Shape(X.shape, "f32"), cores=cores, says=says)
 
 
 @at_the_ends
@@ -293,7 +306,9 @@ def test_a_block_that_a_step_leaves_unwritten(step, cores):
 
     target = tl.BlockSpec((8, 256), lambda i: (i, 0))  # <unwritten>
     says = f"<unwritten>: {at(step, cores)}, part of the block of out is never written"
-    assert_caught(by_rows(body, target=target), X, cores=cores, says=says)
+    output = assert_warned(by_rows(body, target=target), X, cores=cores, says=says).output
+    is_written = np.arange(32)[:, None] != 8 * step + 7
+    np.testing.assert_array_equal(output, np.where(is_written, X, np.nan))
 
 
 @at_the_ends

@@ -3,14 +3,14 @@
 import numpy as np
 
 from tpusim.compiler.vliw.program import Program
-from tpusim.compiler.vliw.symbols import cell_count
 from tpusim.engines import faults
 from tpusim.engines.faults import Fault
 from tpusim.engines.kernel_launch import KernelLaunch
-from tpusim.engines.shared_state import MAX_PENDING, Control, pending_dmas
+from tpusim.engines.shared_state import ADDED, MAX_PENDING, TAKEN, Control, pending_dmas
 from tpusim.errors import Error
-from tpusim.ir import Op, Shape, Source, Space, Window, ops
-from tpusim.memory.layout import LANES, ceil_div
+from tpusim.ir import Buffer, Op, Shape, Source, Window, ops
+from tpusim.ir.source_locations import warn_portability
+from tpusim.memory.layout import LANES
 from tpusim.memory.poison import UNKNOWN, untagged
 from tpusim.mxu.unit import REFUSALS
 
@@ -42,39 +42,29 @@ class NeedsValues(Error):
     """The kernel's control flow depends on data that a run for timing alone does not have."""
 
 
-class PoisonedOutput(Error):
-    """Poison has reached HBM. That does not affect control flow, so a run can go on past it.
-
-    The fast engine's values are not in the order of time. So that both engines name the same fault,
-    any other kind comes before this one, and a lower core's before a higher one's.
-    """
-
-
 def raise_fault(launch: KernelLaunch, fault: Fault) -> None:
-    program, spans = launch.program, launch.spans
+    program = launch.program
     kind, detail, core = (int(fault[name]) for name in ("kind", "detail", "core"))
     op = program.symbols.ops[fault["source"]]
     if kind >= faults.NOT_READY:
         reason = REFUSALS[detail] if kind == faults.MXU_REFUSED else _SCHEDULE_FAULTS[kind]
         raise ScheduleFault(f"{op.source}: {op.opcode} on core {core}: {reason}")
 
-    span, kernel = spans[core], program.kernel
     ahead = op.steps_ahead if isinstance(op, ops.Load | ops.DmaStart) else None
-    step = span.steps - int(fault["remaining"]) + (ahead or 0)
-    where = f"in {kernel.name} at grid step {span.indices(kernel, step) or 0}"
-    where += f" on core {core}" if len(spans) > 1 else ""
-    window = None
-    if op.windows:
-        window = op.windows[fault["window"] - program.symbols.first_window[op]]
-    if kind in (faults.POISONED_OUTPUT, faults.POISONED_CONTROL):
-        source, problem = _poison(program, op, kind, detail)
+    where = describe_step(launch, core, int(fault["remaining"]) - (ahead or 0))
+    if kind == faults.POISONED_CONTROL:
+        source, problem = _poisoned_control(program, op, detail)
     else:
-        assert window is not None
+        window = op.windows[fault["window"] - program.symbols.first_window[op]]
         source, problem = op.source, _problem(program, op, window, fault)
-    if kind == faults.POISONED_OUTPUT:
-        raise PoisonedOutput(f"{source}: {where}, {problem}")
     needs_values = kind == faults.POISONED_CONTROL and detail == UNKNOWN
     raise (NeedsValues if needs_values else Error)(f"{source}: {where}, {problem}")
+
+
+def describe_step(launch: KernelLaunch, core: int, remaining: int) -> str:
+    span, kernel = launch.spans[core], launch.program.kernel
+    where = f"in {kernel.name} at grid step {span.indices(kernel, span.steps - remaining) or 0}"
+    return f"{where} on core {core}" if len(launch.spans) > 1 else where
 
 
 def _problem(program: Program, op: Op, window: Window, fault: Fault) -> str:
@@ -140,33 +130,36 @@ def _place(
     return f"{name}[{', '.join(axes[-kind.ndim :])}]", kind
 
 
-def _poison(program: Program, op: Op, kind: int, code: int) -> tuple[Source | None, str]:
+def _poisoned_control(program: Program, op: Op, code: int) -> tuple[Source | None, str]:
     """The line that read the poison, and what became of it."""
-    if kind == faults.POISONED_OUTPUT:
-        reached = f"the output {op.windows[1].buffer.name}"
-    else:
-        reached = f"{'a branch' if isinstance(op, ops.Branch) else 'an address'} at {op.source}"
+    use = "a branch" if isinstance(op, ops.Branch) else "an address"
     if code == UNKNOWN:
         return op.source, (
-            f"{reached.split(' at ')[0]} depends on values, which a run for timing alone does not "
-            "have; pass real arrays for the inputs that control it"
+            f"{use} depends on values, which a run for timing alone does not have; pass real "
+            "arrays for the inputs that control it"
         )
-    site, is_padding = untagged(code)
-    if site is None:
-        name = op.windows[0].buffer.name
-        if op.windows[0].buffer.role == "output" and op.windows[0].buffer.space is not Space.HBM:
-            return op.source, f"part of the block of {name} is never written; store all of it"
-        source = op.source
-    else:
-        sites = list(program.symbols.sites)
-        buffer, source = sites[min(site, len(sites) - 1)]
-        name = buffer.name.strip("()")  # CMEM is read through a temporary named after it
-    if is_padding:
-        return source, (
+    if site := poison_site(program, code):
+        return site[1], describe_poison(site[0], code, f"{use} at {op.source}")
+    return op.source, f"uninitialised memory in HBM reaches {use}; write it first, or mask it"
+
+
+def poison_site(program: Program, code: int) -> tuple[Buffer, Source | None] | None:
+    """The buffer and the line of the load that tagged a code, if one did."""
+    site, sites = untagged(code)[0], list(program.symbols.sites)
+    return None if site is None else sites[min(site, len(sites) - 1)]
+
+
+def describe_poison(buffer: Buffer, code: int, reached: str) -> str:
+    name = buffer.name.strip("()")  # CMEM is read through a temporary named after it
+    if untagged(code)[1]:
+        return (
             f"the padding of {name}, past the edge of its array, reaches {reached}; "
             "mask it with np.where"
         )
-    return source, f"uninitialised memory read from {name} reaches {reached}; write {name} first"
+    problem = f"uninitialised memory read from {name} reaches {reached}; write {name} first"
+    if buffer.role == "output":
+        problem += " (an output's block starts uninitialised, and so does one that is revisited)"
+    return problem
 
 
 def check_finish(launch: KernelLaunch, control: Control) -> None:
@@ -177,22 +170,22 @@ def check_finish(launch: KernelLaunch, control: Control) -> None:
         fault["source"], fault["remaining"] = dma["source"], dma["remaining"]
         fault["window"] = dma["window"] + 1
         raise_fault(launch, fault)
+    _warn_of_signals_left(launch, control)
+    if launch.shadows:
+        launch.shadows.finished = control
 
-    symbols, kernel = launch.program.symbols, launch.program.kernel
-    for out in (out for out in kernel.outputs if out.array not in symbols.aliased.values()):
-        shape = out.array.type.shape
-        if out.depth:
-            grid = tuple(map(ceil_div, shape, out.block_sizes))
-            written = control.visits[symbols.visits[out.array] :][: np.prod(grid)] > 0
-            what, fix = "block", "the grid and the index map must cover every block"
-        else:
-            grid = (*shape[:-1], ceil_div(shape[-1], LANES))
-            cells = control.history[symbols.cells[out.array] :][: cell_count(out.array)]
-            written, what, fix = cells[:, :, 1, 0].max(axis=1) > 0, "element", "copy to all of it"
-        if not written.all():
-            *index, last = map(int, np.unravel_index(written.argmin(), grid))
-            missed = (*index, last if out.depth else last * LANES)
-            raise Error(
-                f"{out.source}: in {kernel.name}, {what} {missed} of {out.array.name} is never "
-                f"written by any grid step; {fix}"
+
+def _warn_of_signals_left(launch: KernelLaunch, control: Control) -> None:
+    program, ends = launch.program, control.ends
+    for core, semaphore in np.argwhere(ends[..., TAKEN] < ends[..., ADDED]):
+        places = np.arange(*ends[core, semaphore]) % MAX_PENDING
+        left = control.pending[core, semaphore, ...][places]
+        if len(signals := left[(left["window"] < 0) & (left["amount"] > 0)]):
+            op = program.symbols.ops[signals["source"][0]]
+            on_core = f" on core {core}" if len(ends) > 1 else ""
+            warn_portability(
+                f"{program.kernel.name} ends with the semaphore {op.windows[0].buffer.name} at "
+                f"{signals['amount'].sum()}{on_core}, and a TPU needs it to be zero; wait for all "
+                "that is signalled",
+                op.source,
             )

@@ -20,13 +20,13 @@ Addresses = NDArray[np.int64]
 # A header has an int64 for each code, which says when it was first written: see `write_time`.
 HEADER_BYTES = 8 * 256
 IS_DIRTY = 0  # in place of the clean code: whether any element may have poison
-STEP_BITS = 40
+CORE_SHIFT, STEP_SHIFT = 56, 24
 
 
 @inlined
-def write_time(core: int, remaining: int) -> int:
+def write_time(core: int, remaining: int, op: int) -> int:
     """Greatest for the earliest step of the lowest core, an order that both engines can keep."""
-    return (MAX_CORES - core) << STEP_BITS | remaining
+    return (MAX_CORES - core) << CORE_SHIFT | remaining << STEP_SHIFT | op
 
 
 @inlined

@@ -11,6 +11,7 @@ from tpusim.compiler.vliw.grid_spans import Span
 from tpusim.compiler.vliw.program import Program
 from tpusim.engines.dma_queues import DmaQueues
 from tpusim.engines.faults import Fault
+from tpusim.engines.shadows import Shadows
 from tpusim.engines.shared_state import MAX_PENDING, TRAFFIC, Control, Decoded, Pending
 from tpusim.ir import Kernel, Space
 from tpusim.memory.poison import POISON_WORD, UNWRITTEN
@@ -25,9 +26,12 @@ class KernelLaunch(NamedTuple):
     arrays: Arrays  # the inputs, and then the outputs
     queues: DmaQueues
     start: int = 0  # on the chip's clock, which the engines count in
+    shadows: Shadows | None = None  # without them, HBM forgets poison
 
     def addresses(self) -> NDArray[np.int64]:
-        memory = [*self.arrays, *[None] * len(self.arrays)]
+        """Of the arrays, and then of their shadows."""
+        shadows = self.shadows.of_arrays if self.shadows else [None] * len(self.arrays)
+        memory = [*self.arrays, *(x.memory if x else None for x in shadows)]
         return np.array([0 if x is None else x.ctypes.data for x in memory], np.int64)
 
 

@@ -31,4 +31,4 @@ def site_tag(site: int) -> int:
 
 def untagged(code: int) -> tuple[int | None, bool]:
     """The site that tagged a code, if any did, and whether the poison is padding."""
-    return (code - FIRST_TAGGED) // 2 if code > PADDING else None, code % 2 == 0
+    return (code - FIRST_TAGGED) // 2 if code >= FIRST_TAGGED else None, code % 2 == 0

@@ -5,17 +5,20 @@ all arithmetic, on a flag too, is in kernels.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import repeat
 from typing import Any, Self
 
 import numpy as np
 
 from tpusim import host
 from tpusim.compiler.graph.memory_plan import peak
+from tpusim.compiler.vliw.carried_state import warn_of_carried_state
 from tpusim.compiler.vliw.program import Program
 from tpusim.engines import fast
 from tpusim.engines.diagnosis import NeedsValues
 from tpusim.engines.kernel_launch import Arrays, KernelLaunch, with_aliases
 from tpusim.engines.kernel_record import Record
+from tpusim.engines.shadows import Shadows
 from tpusim.errors import Error
 from tpusim.ir import IndexingSource, Op, Region, Shape, Value, ops
 from tpusim.ir.evaluator import check_expectation, evaluate_op
@@ -23,7 +26,8 @@ from tpusim.ir.graph import last_reads
 from tpusim.ir.source_locations import located, warn
 from tpusim.numerics.formats import HostArray
 from tpusim.runtime.compiled import Argument, Compiled
-from tpusim.runtime.device import Device, Stored
+from tpusim.runtime.device import Device
+from tpusim.runtime.garbage import GarbageTracker, report_gaps
 from tpusim.runtime.offload import Future
 from tpusim.runtime.options import Options
 from tpusim.sparsecore import Lookup
@@ -44,6 +48,8 @@ class Execution:
             ranges = {place.live for place in compiled._lowered.plan.places.values()}
             sizes = (x.value.type.size * x.value.type.format.itemsize for x in ranges)
             host.require_memory(peak(ranges, sizes)[0], "holding the inputs and results")
+        self._garbage = GarbageTracker()
+        self._launch: KernelLaunch | None = None  # the last
         self._ops = self._main([None if isinstance(x, Shape) else x for x in args])
         self._launch_count = 0
         self.op = next(self._ops, None)  # that launches the next kernel
@@ -63,15 +69,37 @@ class Execution:
             inputs = [_zeros(operand.array.type) if x is None else x for x, operand in pairs]
         for value, array in zip(self.op.results, outputs, strict=True):
             self.device.memory[value] = _reshaped(array if computes else None, value.type)
-        return self.device.launch(program, with_aliases(kernel, inputs, outputs))
+        launch = self.device.launch(program, with_aliases(kernel, inputs, outputs))
+        if computes:
+            shadows = self._garbage.shadows_for(launch, self._operands())
+        else:
+            shadows = Shadows([None] * len(launch.arrays))
+        self._launch = launch._replace(shadows=shadows)
+        return self._launch
 
     def finish(self, record: Record) -> None:
         """The kernel last launched has run: go on to the next."""
         assert self.op
+        self._find_garbage(self.op)
         if self.watch:
             self.watch(self.op, self._read(self.op.operands), self._read(self.op.results))
         self.device.retire(self.op, self._inputs(), record)
         self.op = next(self._ops, None)
+
+    def _find_garbage(self, op: Op) -> None:
+        launch, results = self._launch, self.compiled._lowered.region.results
+        assert launch
+        if isinstance(op, ops.KernelCall):
+            warn_of_carried_state(launch.program.kernel)
+            if self.timing_only:
+                report_gaps(launch, op, results)
+        if self._computes():
+            self._garbage.retire(launch, op, self._operands())
+        else:
+            self._garbage.assign(op.results, repeat(None))
+        if not self.timing_only:  # so that the debugger stops in the kernel at fault
+            self._garbage.raise_bugs(results, among=op.results)
+        self._launch = None
 
     def run_kernel(self, engine: str | None = None) -> None:
         computes = self._computes()
@@ -98,6 +126,7 @@ class Execution:
             assert array is not None
             arrays.append(array if value in fresh else array.copy())
             fresh.discard(value)  # each output owns its memory, even if two are equal
+        self._garbage.report(self.compiled._lowered.region.results, arrays)
         return self.compiled._rebuild(arrays)
 
     def _read(self, values: Sequence[Value]) -> list[HostArray | None]:
@@ -107,11 +136,16 @@ class Execution:
         assert self.op
         return self.compiled._programs[self.op]
 
+    def _operands(self) -> list[Value]:
+        """One for each input of the next kernel."""
+        assert self.op
+        return [self.op.operands[place] for place in self.compiled._launches[self.op].operands]
+
     def _inputs(self) -> Arrays:
         """Where a gather's or a scatter's indices are shapes, uniform ones stand in."""
         assert self.op
-        kernel, places, lengths = self.compiled._launches[self.op]
-        given = self._read([self.op.operands[place] for place in places])
+        kernel, _, lengths = self.compiled._launches[self.op]
+        given = self._read(self._operands())
         if isinstance(self.op, ops.Lookup):  # the host checks the ids, as for the SparseCores
             bags = self._bags(self.op)
             given[1:3] = bags.ids.astype(np.int32), bags.offsets.astype(np.int32)
@@ -134,8 +168,10 @@ class Execution:
         return is_wanted and all(x is not None for x in self._read(self.op.operands))
 
     def _main(self, arguments: Arrays) -> Iterator[Op]:
-        yield from self._walk(self.compiled._lowered.region, arguments)
-        self._await(self.compiled._lowered.region.results)
+        region = self.compiled._lowered.region
+        self.device.memory.update(zip(region.parameters, arguments, strict=True))
+        yield from self._walk(region)
+        self._await(region.results)
         for job in self.device.sparsecores.jobs[-1:]:
             self.device.wait_for(job)
 
@@ -153,16 +189,21 @@ class Execution:
                     operands = [bags.table, bags.ids, bags.offsets, bags.weights]
                     self.watch(op, operands[: len(op.operands)], [memory[value]])
 
+    def _assign(self, targets: Sequence[Value], sources: Sequence[Value]) -> None:
+        memory = self.device.memory
+        memory.update(zip(targets, [memory[x] for x in sources], strict=True))
+        self._garbage.assign(targets, sources)
+
     def _bags(self, op: ops.Lookup) -> Lookup:
+        self._garbage.require_clean(op.operands[1:3], "the ids of this lookup", op)
         try:
             return bags_of(op, self._read(op.operands))
         except Error as error:
             raise located(error, op.source) from None
 
-    def _walk(self, region: Region, arguments: Sequence[Stored]) -> Iterator[Op]:
+    def _walk(self, region: Region) -> Iterator[Op]:
         """Gives each op that launches a kernel, and goes on once that has run."""
         device, memory, dying = self.device, self.device.memory, last_reads(region)
-        memory.update(zip(region.parameters, arguments, strict=True))
         for op in region.ops:
             if not isinstance(op, ops.Loop):  # which may carry a future into its body
                 self._await(op.operands)
@@ -174,40 +215,52 @@ class Execution:
             elif isinstance(op, ops.Lookup):
                 layout, bags = options_of(op), self._bags(op)
                 assert layout
+                self._garbage.warn_of_use(op.operands, op)
                 memory[op.result] = device.sparsecores.issue(op, bags, layout, device.cycle)
             elif isinstance(op, ops.Cond):
                 side = op.regions[0 if self._flag(op.operands[0], op) else 1]
-                yield from self._walk(side, ())
-                memory.update(zip(op.results, [memory[x] for x in side.results], strict=True))
+                yield from self._walk(side)
+                self._assign(op.results, side.results)
             elif isinstance(op, ops.Loop):
                 yield from self._loop(op)
             else:
                 self._evaluate(op)
             for value in dying[op]:
                 del memory[value]
+            self._garbage.assign(dying[op], repeat(None))
 
     def _evaluate(self, op: Op) -> None:
         """An op that needs no kernel: an expectation, a constant, a literal or a view."""
         operands = [x for x in self._read(op.operands) if x is not None]
         if len(operands) < len(op.operands):
             self.device.memory.update(dict.fromkeys(op.results))
+        elif isinstance(op, ops.Empty) and self.timing_only:
+            is_needed = op.result in self.compiled._control_dependent
+            self.device.memory[op.result] = _zeros(op.type) if is_needed else None
+        elif isinstance(op, ops.Empty):
+            self.device.memory[op.result] = _zeros(op.type)
+            self._garbage.add_empty(op)
         elif isinstance(op, ops.Expect):
+            self._garbage.warn_of_use(op.operands, op)
             check_expectation(op, *operands)
         else:
             self.device.memory[op.result] = evaluate_op(op, operands)
+            self._garbage.assign(op.results, op.operands)
 
     def _loop(self, op: Op) -> Iterator[Op]:
-        (body,), (flag, *values), memory = op.regions, op.operands, self.device.memory
+        (body,), (flag, *values) = op.regions, op.operands
         while self._flag(flag, op):
             self._count_launch(op)
-            yield from self._walk(body, [memory[x] for x in values])
+            self._assign(body.parameters, values)
+            yield from self._walk(body)
             flag, *values = body.results
-        memory.update(zip(op.results, [memory[x] for x in values], strict=True))
+        self._assign(op.results, values)
 
     def _flag(self, flag: Value, op: Op) -> bool:
         if (array := self.device.read(flag)) is None:
             problem = f"this {op.opcode} depends on an input that is only a shape; pass its values"
             raise located(NeedsValues(problem), op.source)
+        self._garbage.require_clean([flag], f"the condition of this {op.opcode}", op)
         return bool(array)
 
     def _count_launch(self, op: Op) -> None:

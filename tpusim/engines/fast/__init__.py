@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from tpusim.engines.diagnosis import NeedsValues, PoisonedOutput
+from tpusim.engines.diagnosis import NeedsValues
 from tpusim.engines.fast.timing_pass import Timing
 from tpusim.engines.kernel_launch import KernelLaunch
 from tpusim.engines.kernel_record import Record
@@ -28,42 +28,24 @@ def run(launch: KernelLaunch) -> Record:
     symbols = launch.program.symbols
     if not symbols.needs_lockstep and not any(isinstance(op, ops.Print) for op in symbols.ops):
         try:
-            record = Timing(launch).finish()
+            record = (timing := Timing(launch)).finish()
         except NeedsValues:
             pass
         else:
-            value_pass.run_values(launch)
+            value_pass.run_values(launch, timing.control)
             return record
     timing, workers = Timing(launch, lockstep=True), value_pass.make_workers(launch)
-    poisoned: dict[int, PoisonedOutput] = {}
-    run_in_lockstep(timing, workers, poisoned=poisoned)
+    run_in_lockstep(timing, workers)
     record = timing.finish()
-    for core, worker in enumerate(workers):
-        if core in poisoned:
-            raise poisoned[core]
+    for worker in workers:
         worker.run()
     return record
 
 
-def run_in_lockstep(
-    timing: Timing,
-    workers: list[Worker],
-    *,
-    prints: bool = True,
-    poisoned: dict[int, PoisonedOutput] | None = None,
-) -> None:
-    """Given `poisoned`, each core's first poisoned output goes there, and the run goes on."""
+def run_in_lockstep(timing: Timing, workers: list[Worker], *, prints: bool = True) -> None:
     while (paused := timing.advance()) is not None:
         core, op = paused
-        while True:
-            try:
-                workers[core].catch_up()
-                break
-            except PoisonedOutput as error:
-                if poisoned is None:
-                    raise
-                poisoned.setdefault(core, error)
-                workers[core].fault["kind"] = 0
+        workers[core].catch_up()
         if isinstance(op, ops.Print) and prints:
             workers[core].show(op)
         for register in map(timing.launch.program.symbols.sreg, op.results):

@@ -20,8 +20,9 @@ from tpusim.engines.diagnosis import raise_fault
 from tpusim.engines.fast.arena import AddressSpace
 from tpusim.engines.fast.interpreter import IN_LOCKSTEP, Cursor, Request, interpret
 from tpusim.engines.fast.op_table import DEFERRED, Table, build_table
+from tpusim.engines.hbm import write_time
 from tpusim.engines.kernel_launch import KernelLaunch
-from tpusim.engines.shared_state import NEVER
+from tpusim.engines.shared_state import NEVER, Control
 from tpusim.errors import Error
 from tpusim.ir import Buffer, Space
 from tpusim.ir.ops import Print
@@ -109,11 +110,25 @@ class Worker:
         cursor["pausing"], cursor["max_basic_blocks"] = pausing, basic_blocks
         state = self._space, self.blocks, self.sregs, self.requests, cursor, self.fault
         arguments = table.code, table.windows, table.strides, *state
-        while interpret(*arguments) and not (stop and stop.is_set()):
-            pass
-        if self.fault["kind"][0]:
-            self.fault["core"] = self.core
-            raise_fault(self.launch, self.fault[0])
+        while not (stop and stop.is_set()):
+            is_unfinished = interpret(*arguments)
+            if self.fault["kind"][0] == faults.POISONED_OUTPUT:
+                self._note_poison(stop)
+            elif self.fault["kind"][0]:
+                self.fault["core"] = self.core
+                raise_fault(self.launch, self.fault[0])
+            elif not is_unfinished:
+                return
+
+    def _note_poison(self, stop: Event | None) -> None:
+        """A DMA has taken poison to HBM. For a thread, that may be what an earlier span left."""
+        fault, shadows = self.fault[0], self.launch.shadows
+        fault["kind"], target = 0, self.arena.table.windows["base"][fault["window"] + 1]
+        if stop:
+            stop.set()
+        elif shadows and (shadow := shadows.of_arrays[target]):
+            time = write_time(self.core, fault["remaining"], fault["source"])
+            shadow.header[fault["detail"]] = max(shadow.header[fault["detail"]], time)
 
     def catch_up(self) -> None:
         """Past the next op at which the timing pass pauses in lockstep."""
@@ -140,7 +155,7 @@ def make_workers(launch: KernelLaunch) -> list[Worker]:
     return [Worker(launch, core, arena) for core in range(len(launch.spans))]
 
 
-def run_values(launch: KernelLaunch) -> None:
+def run_values(launch: KernelLaunch, timed: Control) -> None:
     """For a kernel whose cores need nothing from one another, and whose timing has been run."""
     program, spans, table = launch.program, launch.spans, table_of(launch.program)
     elements = sum(x.size for x in launch.arrays if x is not None)
@@ -149,18 +164,21 @@ def run_values(launch: KernelLaunch) -> None:
     if threads > 1 and not program.symbols.cells:
         each = -(-threads * _SPANS_A_THREAD // len(spans))
         parts = [part for span in spans for part in subdivide(program.kernel, span, each)]
-        if len(parts) > 1 and _in_threads(launch._replace(spans=parts), min(threads, len(parts))):
+        blocks = int(np.count_nonzero(np.atleast_2d(timed.visits).any(axis=0)))
+        threads = min(threads, len(parts))
+        if threads > 1 and _in_threads(launch._replace(spans=parts), threads, blocks):
             return
     with _borrowed(program) as arena:
         for core in range(len(spans)):
             Worker(launch, core, arena).run()
 
 
-def _in_threads(launch: KernelLaunch, threads: int) -> bool:
+def _in_threads(launch: KernelLaunch, threads: int, blocks: int) -> bool:
     """Whether the spans proved independent, as `parallel` promises.
 
-    One that needs what an earlier span left in VMEM meets poison, and faults. One that shares an
-    output block with another writes it back a second time.
+    One that needs what an earlier span left in VMEM meets poison, and stops them all if it uses
+    that. One that shares an output block with another writes it back a second time, so that there
+    are more write-backs than `blocks`.
     """
     program, stop = launch.program, Event()
     waiting: SimpleQueue[int | None] = SimpleQueue()
@@ -182,6 +200,6 @@ def _in_threads(launch: KernelLaunch, threads: int) -> bool:
     with ThreadPoolExecutor(threads) as pool:
         try:
             written = sum(job.result() for job in [pool.submit(work) for _ in range(threads)])
-            return written == program.symbols.output_blocks and not stop.is_set()
+            return written == blocks and not stop.is_set()
         finally:
             stop.set()

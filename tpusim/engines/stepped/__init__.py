@@ -4,7 +4,6 @@ It does not trust the scheduler. It keeps its own account of latencies, slots an
 with a `ScheduleFault` at an instruction that comes too early.
 """
 
-from tpusim.engines.diagnosis import PoisonedOutput
 from tpusim.engines.kernel_launch import KernelLaunch
 from tpusim.engines.kernel_record import Record
 from tpusim.engines.stepped.machine import Machine
@@ -13,15 +12,5 @@ from tpusim.engines.stepped.machine import Machine
 def run(launch: KernelLaunch, *, prints: bool) -> Record:
     """Every array must be there, since the machine always moves data."""
     machine = Machine(launch, prints=prints)
-    poisoned: dict[int, PoisonedOutput] = {}  # each core's first
-    while True:
-        try:
-            machine.run_to()
-            break
-        except PoisonedOutput as error:
-            fault = machine.control.fault[0]
-            poisoned.setdefault(int(fault["core"]), error)
-            fault["kind"], machine.cycle = 0, machine.cycle + 1  # it arises as a cycle ends
-    if poisoned:
-        raise poisoned[min(poisoned)]
+    machine.run_to()
     return machine.record()

@@ -1,9 +1,8 @@
 """The DMA engines. Each cycle every channel serves one DMA; a DMA's data lands when it is done."""
 
-from tpusim.engines import faults
 from tpusim.engines.control_instructions import newest
 from tpusim.engines.dma_queues import reserve_pipe
-from tpusim.engines.hbm import read_hbm, write_hbm
+from tpusim.engines.hbm import note_poison, read_hbm, write_hbm, write_time
 from tpusim.engines.shared_state import POISON, WORD, Control, Pending, Scalars
 from tpusim.engines.stepped.state import DmaEngines, Memories, Tiles
 from tpusim.engines.stepped.tile_rows import read_row, rows_in_tile, write_row
@@ -98,8 +97,7 @@ def land(
                     worst = max(worst, code)
             left += lanes
     if worst:
-        fault, kind, origin = control.fault[0], faults.POISONED_OUTPUT, dma.origins[0]
-        faults.report(fault, kind, core, dma.source, dma.remaining, dma.window, worst, origin)
+        note_poison(hbm, target, worst, write_time(core, dma.remaining, dma.source))
 
 
 @jitable
