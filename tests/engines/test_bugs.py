@@ -294,7 +294,9 @@ def test_a_block_that_no_step_visits(cores):
     says = "<short grid>: in copy_block, block (4, 0) of out is never written"
     result = assert_warned(kernel, X, cores=cores, says=says)
     np.testing.assert_array_equal(result.output, [*X, np.full(256, np.nan)])
-    assert result.warnings[0].endswith("256 of the 8,448 elements of the result, within [32:33, 0:256]")
+    assert result.warnings[0].endswith(
+        "256 of the 8,448 elements of the result, within [32:33, 0:256]"
+    )
     assert_warned(kernel, tpusim.Shape(X.shape, "f32"), cores=cores, says=says)
 
 

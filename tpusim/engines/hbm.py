@@ -165,6 +165,7 @@ def _write_bitcast(
 @inlined
 def note_poison(addresses: Addresses, window: Window, code: int, time: int) -> None:
     """Keep, for a message, the first DMA that wrote a code to the window's array."""
-    if shadow := _shadow(addresses, window):
-        header = pointer(shadow, np.int64)
-        header[code] = max(header[code], time)
+    shadow = _shadow(addresses, window)
+    header = pointer(shadow, np.int64)
+    if shadow and time > header[code]:
+        header[code] = time
