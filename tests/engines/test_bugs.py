@@ -278,11 +278,16 @@ def test_a_prefetched_table_out_of_bounds():
     assert_caught(kernel, np.arange(3), X, says=says)
 
 
-def test_a_block_revisited_out_of_order():
+def test_a_block_that_is_revisited_starts_uninitialised():
+    def body(x, out):
+        tl.when(tl.program_id(0) < 2)(lambda: out.__setitem__(..., 0))
+        out[...] += x[...]  # <back again>
+
     kernel = partial(by_rows, copy_block, out=X[:16])
-    target = tl.BlockSpec((8, 256), lambda i: (i % 2, 0))  # <back again>
-    says = f"{at(2, 1, name='copy_block')}, block (0, 0) of out is revisited out of order"
-    assert_caught(kernel(target=target), X, says=f"<back again>: {says}")
+    target = tl.BlockSpec((8, 256), lambda i: (i % 2, 0))
+    says = f"<back again>: {at(2, 1)}, uninitialised memory read from out reaches the output"
+    assert_caught(by_rows(body, target=target, out=X[:16]), X, says=says)
+    assert_gives(X[16:], kernel(target=target), X)
     target = tl.BlockSpec((8, 256), lambda i: (i // 2, 0))
     assert_gives(X[np.r_[8:16, 24:32]], kernel(target=target), X, cores=2)
 
@@ -297,7 +302,8 @@ def test_a_block_that_no_step_visits(cores):
     assert result.warnings[0].endswith(
         "256 of the 8,448 elements of the result, within [32:33, 0:256]"
     )
-    assert_warned(kernel, tpusim.Shape(X.shape, "f32"), cores=cores, says=says)
+    with pytest.warns(tpusim.PortabilityWarning, match=r"block \(4, 0\) of out is never written"):
+        tpusim.run(kernel, tpusim.Shape(X.shape, "f32"), chip="v4", cores=cores)
 
 
 @at_the_ends

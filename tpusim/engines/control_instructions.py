@@ -108,9 +108,7 @@ def execute(ins: isa.Instruction, core: int, now: int, control: Control) -> int:
                     entry.amount, entry.due = 1, now + amount
                 entry.done = entry.due
             else:
-                detail = _start_dma(entry, ins.imm, core, control)
-                if detail >= 0 and detail != core:
-                    problem, at = faults.REVISITED, 1
+                _start_dma(entry, ins.imm, core, control)
     if problem:
         source_op, steps = wide(ins.source), wide(sregs[ins.c, WORD])
         fault, origin = control.fault[0], decoded.origins[at]
@@ -139,8 +137,8 @@ def _locate(
 
 
 @inlined
-def _start_dma(dma: Pending, first_window: int, core: int, control: Control) -> int:
-    """Describe a DMA and count its traffic. Gives the core that wrote its block before, or -1."""
+def _start_dma(dma: Pending, first_window: int, core: int, control: Control) -> None:
+    """Describe a DMA, count its traffic, and mark the block of an output that it writes."""
     origins, source = control.decoded[0].origins, control.windows[first_window]
     dma.window, dma.done, dma.pipe = first_window, NEVER, control.routes[core, source.route]
     tiles = runs = written = dma.bytes = dma.first_channel = 0
@@ -172,11 +170,9 @@ def _start_dma(dma: Pending, first_window: int, core: int, control: Control) -> 
     dma.runs_each, dma.runs_over = divmod(runs, channels)
 
     target = control.windows[first_window + 1]
-    if target.visits < 0:
-        return -1
-    mark = target.visits + layout.block_number(target, origins[1])
-    earlier, control.visits[mark] = control.visits[mark] - 1, core + 1
-    return int(earlier)
+    if target.visits >= 0:
+        mark = target.visits + layout.block_number(target, origins[1])
+        control.visits[core, mark] = dma.remaining + 1
 
 
 @inlined

@@ -78,16 +78,6 @@ def _problem(program: Program, op: Op, window: Window, fault: Fault) -> str:
         if isinstance(op, ops.DmaStart) and not op.manual:
             place = f"the index map of {name} gives block {block}, which"
         return f"{place} is out of bounds for {shape}"
-    if kind == faults.REVISITED:
-        if fault["detail"] != fault["core"]:
-            return (
-                f"there is a race with core {fault['detail']}, which also writes block {block} of "
-                f"{name}; an axis that the output's index map ignores cannot be parallel"
-            )
-        return (
-            f"block {block} of {name} is revisited out of order, after it has been written back; "
-            "the steps that write one block must be consecutive"
-        )
     if kind in (faults.IN_FLIGHT, faults.RACE):
         other = program.symbols.ops[fault["detail"]].source
         if kind == faults.RACE:

@@ -10,7 +10,6 @@ from tpusim.structs import Struct
 OUT_OF_BOUNDS, MISALIGNED, TOO_MANY_PENDING, NOTHING_TO_AWAIT, DEADLOCK, NEVER_AWAITED = range(1, 7)
 POISONED_OUTPUT = 7  # the poison's code. It is no mistake yet: the value pass notes it, and goes on
 POISONED_CONTROL = 8  # the poison's code
-REVISITED = 9  # the core that wrote the block before
 IN_FLIGHT, RACE = range(10, 12)  # the other op
 BAD_SIGNAL, OVERLAPS_ITSELF = range(12, 14)
 # The schedule's mistakes, which only the stepped engine can see.

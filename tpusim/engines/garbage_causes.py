@@ -122,10 +122,11 @@ def gaps(launch: KernelLaunch, out: Operand, control: Control) -> Iterator[Gap]:
     name, shape = out.array.name, out.array.type.shape
     if out.array in symbols.aliased.values():
         return
-    sizes = out.block_sizes if out.is_tiled else (*(1,) * (len(shape) - 1), LANES)
+    is_tiled = out.array in symbols.visits
+    sizes = out.block_sizes if is_tiled else (*(1,) * (len(shape) - 1), LANES)
     grid = tuple(map(ceil_div, shape, sizes))
-    if out.is_tiled:
-        visits = control.visits.reshape(-1, symbols.output_blocks)[:, symbols.visits[out.array] :]
+    if is_tiled:
+        visits = control.visits[:, symbols.visits[out.array] :]
         visits = visits[:, : math.prod(grid)].reshape(-1, *grid)
         writers = np.count_nonzero(visits, axis=0)
         if (shared := writers > 1).any():
@@ -137,7 +138,7 @@ def gaps(launch: KernelLaunch, out: Operand, control: Control) -> Iterator[Gap]:
     if (missed := writers == 0).any():
         *index, last = _first(missed)
         what, fix = f"element {(*index, last * LANES)}", "copy to all of it"
-        if out.is_tiled:
+        if is_tiled:
             what, fix = f"block {(*index, last)}", "make the grid and the index map cover it"
         problem = f"in {kernel.name}, {what} of {name} is never written by any grid step"
         problem += f", and stays uninitialised; {fix}, or {_DROP}"

@@ -52,7 +52,7 @@ def make_control(launch: KernelLaunch) -> Control:
         np.zeros((cores, semaphores, 2), np.int64),
         np.eye(cores, dtype=np.int32),
         np.zeros((symbols.cell_count, cores, 2, 2), np.int32),
-        np.zeros(symbols.output_blocks, np.int8),
+        np.zeros((cores, symbols.output_blocks), np.int32),
         np.zeros(len(TRAFFIC), np.int64),
         np.zeros((cores, len(symbols.ops)), np.int64),
         np.zeros((cores, len(program.basic_blocks)), np.int64),

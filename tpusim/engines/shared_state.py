@@ -68,7 +68,7 @@ class Control(NamedTuple):
     ends: NDArray[np.int64]  # [core, semaphore, end]
     clocks: NDArray[np.int32]  # [core, core]: each core's vector clock
     history: NDArray[np.int32]  # [cell, core, read or write, its clock or its op]
-    visits: NDArray[np.int8]  # for each output block, 1 + the core that has written it
+    visits: NDArray[np.int32]  # [core, output block]: 1 + the steps left when it wrote that, or 0
     traffic: NDArray[np.int64]
     stalls: NDArray[np.int64]  # [core, op]: cycles
     runs: NDArray[np.int64]  # [core, basic block]

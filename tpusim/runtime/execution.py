@@ -27,7 +27,7 @@ from tpusim.ir.source_locations import located, warn
 from tpusim.numerics.formats import HostArray
 from tpusim.runtime.compiled import Argument, Compiled
 from tpusim.runtime.device import Device
-from tpusim.runtime.garbage import GarbageTracker, report_gaps
+from tpusim.runtime.garbage import GAPS_ARE_ERRORS, GarbageTracker, report_gaps
 from tpusim.runtime.offload import Future
 from tpusim.runtime.options import Options
 from tpusim.sparsecore import Lookup
@@ -91,7 +91,7 @@ class Execution:
         assert launch
         if isinstance(op, ops.KernelCall):
             warn_of_carried_state(launch.program.kernel)
-            if self.timing_only:
+            if self.timing_only or GAPS_ARE_ERRORS.get():
                 report_gaps(launch, op, results)
         if self._computes():
             self._garbage.retire(launch, op, self._operands())

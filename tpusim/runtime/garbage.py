@@ -19,6 +19,8 @@ from tpusim.numerics.formats import HostArray
 
 # Set where a program's results go on to code that is not simulated, which may yet drop garbage.
 RESULTS_ARE_INTERMEDIATE: ContextVar[bool] = ContextVar("results_are_intermediate", default=False)
+# Set by a search for the fastest program, which one that skips blocks of its result would win.
+GAPS_ARE_ERRORS: ContextVar[bool] = ContextVar("gaps_are_errors", default=False)
 
 
 class Garbage(NamedTuple):
@@ -160,13 +162,13 @@ class GarbageTracker:
 
 
 def report_gaps(launch: KernelLaunch, op: Op, results: Sequence[Value]) -> None:
-    """What a run for timing alone can know: the DMAs that wrote the program's own results."""
-    control = launch.shadows and launch.shadows.finished
+    """What can be known with no values: which DMAs wrote the program's own results."""
+    control = launch.shadows.finished if launch.shadows else None
+    if control is None or RESULTS_ARE_INTERMEDIATE.get():
+        return
     for value, out in zip(op.results, launch.program.kernel.outputs, strict=False):
-        for cause, *_ in (
-            garbage_causes.gaps(launch, out, control) if control and value in results else ()
-        ):
-            if cause.kind.is_bug:
+        for cause, _, _ in garbage_causes.gaps(launch, out, control) if value in results else ():
+            if cause.kind.is_bug or GAPS_ARE_ERRORS.get():
                 raise located(Error(cause.problem), cause.source)
             warn_portability(cause.problem, cause.source)
 

@@ -33,9 +33,10 @@ def warn_of_carried_state(kernel: Kernel) -> None:
 
 
 def _private_state(kernel: Kernel) -> set[Buffer]:
-    """The buffers that the body reads, and that only a core's own stores can fill."""
+    """The buffers that the body reads and writes, and that only a core's own stores can fill."""
     body = list(kernel.body.walk())
     read = {op.windows[0].buffer for op in body if isinstance(op, ops.Load)}
+    read &= {op.windows[0].buffer for op in body if isinstance(op, ops.Store)}
     read -= {op.windows[1].buffer for op in body if isinstance(op, ops.DmaStart)}
     return {x for x in read if x.role != "input" and x.space in (Space.VMEM, Space.SMEM)}
 

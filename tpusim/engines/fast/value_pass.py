@@ -164,7 +164,7 @@ def run_values(launch: KernelLaunch, timed: Control) -> None:
     if threads > 1 and not program.symbols.cells:
         each = -(-threads * _SPANS_A_THREAD // len(spans))
         parts = [part for span in spans for part in subdivide(program.kernel, span, each)]
-        blocks = int(np.count_nonzero(np.atleast_2d(timed.visits).any(axis=0)))
+        blocks = int(np.count_nonzero(timed.visits.any(axis=0)))
         threads = min(threads, len(parts))
         if threads > 1 and _in_threads(launch._replace(spans=parts), threads, blocks):
             return
