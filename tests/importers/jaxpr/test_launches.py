@@ -56,6 +56,7 @@ def test_vmap_adds_a_parallel_axis_to_a_dynamic_grid():
     np.testing.assert_allclose(found, [BLOCKS[:2].mean(0), -BLOCKS[:2].mean(0)], atol=1e-6)
 
 
+@pytest.mark.filterwarnings("ignore::tpusim.PortabilityWarning")
 def test_blocks_of_keys():
     def body(key_ref, out_ref):
         out_ref[...] = jnp.full(out_ref.shape, jax.random.bits(key_ref[...]), np.float32)
