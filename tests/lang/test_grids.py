@@ -103,6 +103,17 @@ def test_the_tools_see_a_dynamic_grid(steps, tmp_path):
     assert seen - {None} == {(i,) for i in range(steps)}
 
 
+@pytest.mark.parametrize("fmt", ["bf16", "e4m3", "int8", "uint16", "int4", "bool"])
+def test_smem_holds_any_format(fmt):
+    def body(order_ref, x_ref, out_ref):
+        for at in range(3):
+            out_ref[at] = x_ref[order_ref[at]]
+
+    order, x = np.array([2, 0, 1], np.uint8), tpusim.cast(np.array([0, 5, 1], np.float32), fmt)
+    kernel = tl.kernel(body, x, num_scalar_prefetch=1, in_specs=[IN_SMEM], out_specs=IN_SMEM)
+    np.testing.assert_array_equal(assert_engines_agree(kernel, order, x).output, x[order])
+
+
 def test_scalars_and_squeezed_last_dimensions():
     def body(step_ref, scale_ref, column_ref, out_ref, total_ref, last_ref):
         assert (step_ref.shape, scale_ref.shape, column_ref.shape) == ((), (), (8,))

@@ -18,8 +18,6 @@ def checked(buffer: Buffer) -> Buffer:
         raise Error(f"{buffer.name} is {buffer.type}; give it at most {MAX_RANK - 1} dimensions")
     if max(buffer.type.shape) > MAX_LENGTH:
         raise Error(f"{buffer.name} is {buffer.type}; no dimension can be over {MAX_LENGTH:,}")
-    if buffer.space is Space.SMEM and buffer.type.format.packing != 1:
-        raise Error(f"SMEM holds int32 and f32, and {buffer.name} is {buffer.type}")
     return buffer
 
 

@@ -80,7 +80,7 @@ class Symbols:
         # Each block that the pipeline writes back has a mark, which its write-back sets.
         self.visits: dict[Buffer, int] = {}
         self.output_blocks = 0
-        for out in (out for out in kernel.outputs if out.depth):
+        for out in (out for out in kernel.outputs if out.is_tiled):
             self.visits[out.array] = self.output_blocks
             self.output_blocks += math.prod(map(ceil_div, out.array.type.shape, out.block_sizes))
 
@@ -104,7 +104,7 @@ class Symbols:
         # Memory that cores could race on has a cell of history for each 128 lanes of each row.
         copies = [op.windows[:2] for op in self.ops if isinstance(op, ops.DmaStart) and op.manual]
         shared = [b for b in self.buffers if b.space is Space.CMEM or b in self.aliased.values()]
-        shared += [out.array for out in kernel.outputs if not out.depth]
+        shared += [out.array for out in kernel.outputs if not out.is_tiled]
         self.cells: dict[Buffer, int] = {}
         self.cell_count = 0
         for buffer in dict.fromkeys(shared):

@@ -50,7 +50,7 @@ def block_spec(
     shape, revisit = shape + words, mode.revisit is pl.RevisitMode.ANY
     if mapping.has_trivial_window():  # which Pallas gives one buffer
         once = tl.Buffered(1, revisit=revisit)
-        return tl.BlockSpec(shape or None, memory_space=space, pipeline_mode=once)
+        return tl.BlockSpec(shape, memory_space=space, pipeline_mode=once)
     source = active().pinned[-1]
 
     def index_map(*given: Any) -> list[Array | int]:

@@ -3,9 +3,8 @@
 import inspect
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import partial, reduce, wraps
+from functools import partial, wraps
 from numbers import Integral
-from operator import and_, or_
 from typing import NamedTuple
 
 import numpy as np
@@ -14,26 +13,29 @@ from jax.experimental import pallas as pl
 from jax.extend.core import Jaxpr
 
 from tpusim import lang as tl
-from tpusim.compiler.vliw.grid_spans import core_spans
 from tpusim.importers.jaxpr import mesh_rules, ref_rules, state_rules
 from tpusim.importers.jaxpr.block_specs import KEY_WORDS, block_spec, operand_space
 from tpusim.importers.jaxpr.jax_internals import (
     AbstractRef,
-    AccumEffect,
     GridMapping,
     Mesh,
-    WriteEffect,
 )
 from tpusim.importers.jaxpr.parameters import require_known_fields
-from tpusim.importers.jaxpr.ref_rules import as_declared, scratch_for, stored_type
+from tpusim.importers.jaxpr.ref_rules import as_declared, scratch_for
 from tpusim.importers.jaxpr.refusals import unsupported
 from tpusim.importers.jaxpr.translator import Traits, Translator, rules
-from tpusim.importers.jaxpr.values import JaxValue, Key, cast_to_aval, is_key, unpack_keys
+from tpusim.importers.jaxpr.values import (
+    JaxValue,
+    Key,
+    format_for,
+    is_key,
+    unpack_keys,
+)
 from tpusim.importers.xla.signed_zeros import with_ordered_zeros
-from tpusim.ir import Kernel, Region, Shape
+from tpusim.ir import Shape
 from tpusim.ir.builder import active, sourced_from
 from tpusim.ir.source_locations import warn_portability
-from tpusim.lang.specs import MemorySpace, Scratch
+from tpusim.lang.specs import MemorySpace
 from tpusim.numerics.formats import UINT32
 from tpusim.trace.context import setting
 from tpusim.trace.data_movement import reshape
@@ -54,7 +56,6 @@ class _Plan(NamedTuple):
     grid: tuple[int | Array, ...]
     parallel: tuple[bool, ...]
     axes: dict[Hashable, int]
-    stateful: Sequence[int] = ()  # the operands that are whole arrays, and that the body writes
 
 
 def pallas_call(
@@ -76,10 +77,7 @@ def pallas_call(
     axes = dict(enumerate(own)) | dict(zip(grid_mapping.grid_names or (), own, strict=False))
     scalars, mappings = [x.aval for x in jaxpr.invars[:prefetched]], grid_mapping.block_mappings
     specs = [block_spec(translator, mapping, scalars) for mapping in mappings]
-    is_whole = [True] * prefetched + [mapping.has_trivial_window() for mapping in mappings]
-    written = [e.input for e in jaxpr.effects if isinstance(e, WriteEffect | AccumEffect)]
-    stateful = [i for i, whole in enumerate(is_whole) if whole and jaxpr.invars[i] in written]
-    return _Plan(jaxpr, operands[dynamic:], specs, grid, parallel, axes, stateful)
+    return _Plan(jaxpr, operands[dynamic:], specs, grid, parallel, axes)
 
 
 def mpmd_map(
@@ -141,23 +139,16 @@ def _launch(
     def body(*given: tl.Ref) -> None:
         with sourced_from(source):
             refs = [given[merged.get(number, number)] for number in range(len(given))]
-            for number in plan.stateful:
-                if number < inputs and spaces[number] is not tl.HBM:
-                    refs[number] = _writable(refs[number], plan)
             declared = list(map(_as_declared, refs, avals))
             with_ordered_zeros(lambda: translator.run(jaxpr, declared), [])
 
     positional = inspect.Parameter.POSITIONAL_ONLY
     names = [inspect.Parameter(ref, positional) for ref in ref_rules.ref_names(jaxpr)]
     vars(body)["__signature__"] = inspect.Signature(names)
-    out_types = list(map(_stored_type, out_avals, spaces[inputs:]))
-    types = list(map(stored_type, arrays, spaces))
-    for number, output in aliases.items():
-        types[number] = out_types[output]
     flops = cost_estimate and cost_estimate.flops  # if it gives only bytes, we count the FLOPs
     call = tl.kernel(
         body,
-        out_types,
+        list(map(_stored_type, out_avals)),
         grid=plan.grid,
         in_specs=specs[: inputs - prefetched],
         out_specs=specs[inputs - prefetched :],
@@ -169,54 +160,22 @@ def _launch(
         cost_estimate=tl.CostEstimate(flops) if flops else None,
         name=name or jaxpr.debug_info.func_name,
     )
-    stored = [reshape(x, t.shape).astype(t.format) for x, t in zip(arrays, types, strict=True)]
     with setting(mesh_rules.GRID_AXES, plan.axes):
-        results = zip(call(*stored), out_avals, strict=True)
-    return [unpack_keys(x) if is_key(aval.dtype) else reshape(x, aval.shape) for x, aval in results]
+        results = zip(call(*arrays), out_avals, strict=True)
+    return [unpack_keys(x) if is_key(aval.dtype) else x for x, aval in results]
 
 
-def _stored_type(aval: ShapedArray, space: MemorySpace) -> Shape:
-    return (
-        Shape((*aval.shape, KEY_WORDS), UINT32) if is_key(aval.dtype) else stored_type(aval, space)
-    )
+def _stored_type(aval: ShapedArray) -> Shape:
+    if is_key(aval.dtype):
+        return Shape((*aval.shape, KEY_WORDS), UINT32)
+    return Shape(aval.shape, format_for(aval))
 
 
 def _as_declared(ref: tl.Ref, aval: AbstractRef | ShapedArray) -> JaxValue:
     """What the jaxpr takes: a ref or, for a scalar that the body captures, its value."""
-    parts = Key(ref.at[..., 0], ref.at[..., 1]) if is_key(aval.dtype) else [as_declared(ref, aval)]
-    found = [part if isinstance(aval, AbstractRef) else part[...] for part in parts]
-    declared = Key(*found) if is_key(aval.dtype) else found[0]
-    return declared if isinstance(aval, AbstractRef) else cast_to_aval(declared, aval)
-
-
-def _writable(ref: tl.Ref, plan: _Plan) -> tl.Ref:
-    """Inputs are read-only here, so a body that keeps state in one gets a scratch copy of it."""
-    traced = [
-        is_split
-        for n, is_split in zip(plan.grid, plan.parallel, strict=True)
-        if isinstance(n, Array)
-    ]
-    if any(traced) and tl.target().cores > 1:
-        raise unsupported("writing an input on a traced parallel axis", "make the axis arbitrary")
-    grid = tuple(2 if isinstance(size, Array) else size for size in plan.grid)
-    outline = Kernel("", grid, plan.parallel, (), (), (), Region(()), None, None, (), None)
-    firsts = [span.indices(outline, 0) for span in core_spans(outline, tl.target().cores)]
-    here = [[tl.program_id(axis) == at for axis, at in enumerate(first)] for first in firsts]
-    is_first_step_on_core = reduce(or_, (reduce(and_, matches, True) for matches in here))
-    copy = ref_rules.allocate(f"{ref.buffer.name} (written)", Scratch(ref.type, ref.buffer.space))
-
-    def copy_word(number: Array | int, _: None) -> None:
-        at = [number // math.prod(ref.shape[i + 1 :]) % n for i, n in enumerate(ref.shape)]
-        copy[*at] = ref[*at]
-
-    @tl.when(is_first_step_on_core)
-    def _() -> None:
-        if ref.buffer.space is tl.SMEM.space:
-            tl.fori_loop(0, ref.size, copy_word, unroll=8)
-        else:
-            copy[...] = ref[...]
-
-    return copy
+    if not isinstance(aval, AbstractRef):
+        return Key(ref[0], ref[1]) if is_key(aval.dtype) else ref[...]
+    return Key(ref.at[..., 0], ref.at[..., 1]) if is_key(aval.dtype) else as_declared(ref, aval)
 
 
 # With `wraps`, the parameters that a planner names count as read by the rule.

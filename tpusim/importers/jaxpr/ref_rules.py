@@ -20,7 +20,7 @@ from tpusim.importers.jaxpr.jax_internals import (
 from tpusim.importers.jaxpr.refusals import unsupported
 from tpusim.importers.jaxpr.translator import Traits, Translator, rules
 from tpusim.importers.jaxpr.values import JaxValue, Key, format_for, reshaped
-from tpusim.ir import Buffer, Shape, Space
+from tpusim.ir import Buffer, Shape
 from tpusim.lang.operands import checked
 from tpusim.lang.refs import along_lanes
 from tpusim.lang.specs import MemorySpace, Scratch
@@ -44,17 +44,16 @@ def space_of(aval: AbstractRef) -> MemorySpace:
     return _SPACES[name]
 
 
-def stored_type(aval: ShapedArray | Array, space: MemorySpace) -> Shape:
-    """Memory has at least one dimension, and SMEM holds 32-bit words."""
-    fmt = format_for(aval)
-    return Shape(aval.shape or 1, fmt.wide if space is tl.SMEM else fmt)
+def stored_type(aval: ShapedArray | Array) -> Shape:
+    """Memory has at least one dimension."""
+    return Shape(aval.shape or 1, format_for(aval))
 
 
 def scratch_for(aval: AbstractRef) -> Scratch:
     if aval.dtype.name in _SEMAPHORES:
         return _SEMAPHORES[aval.dtype.name](aval.shape)
-    kind = stored_type(aval, space := space_of(aval))
-    return space(kind.shape, kind.format)
+    kind = stored_type(aval)
+    return space_of(aval)(kind.shape, kind.format)
 
 
 def as_declared(ref: tl.Ref, aval: AbstractRef) -> tl.Ref:
@@ -138,8 +137,6 @@ def load(ref: tl.Ref, transforms: Sequence[Transform]) -> Array:
 
 def store(ref: tl.Ref, transforms: Sequence[Transform], value: Array) -> None:
     part, lanes = _part(ref, transforms)
-    if ref.buffer.space is Space.SMEM:
-        value = value.astype(part.dtype)
     if lanes.step:
         part[..., lanes] = value
     else:
