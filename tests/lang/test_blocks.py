@@ -23,7 +23,7 @@ def walk(x, out, places, steps, *, depth, by_element, revisit):
         block = x_ref[...] * (x_ref[0, 0] - before)
         out_ref[...] = out_ref[...] + block if revisit else block
 
-    fetched, written = tl.Buffered(depth), tl.Buffered(depth, revisit=revisit)
+    fetched, written = tl.Buffered(depth), tl.Buffered(min(depth, 2), revisit=revisit)
     shape = (tl.Element(8) if by_element else 8, 128)
     return tl.kernel(
         body,

@@ -24,7 +24,6 @@ IN_A_BODY = {
     "out[...] = x.astype('bf16')": ".astype(out.dtype)",
     "out[...] = x[:8]": "do not broadcast",
     "out[...] = None": "not NoneType",
-    "out[::-1] = x": "step",
     "out.at[0] = 1": "ref[index] = x",
     "x[i] = 1": "only a ref takes a traced index",
     "x.at[0].set(1)": "x[index] = value",

@@ -193,3 +193,43 @@ def test_shard_map_on_several_devices_is_refused():
     function = jax.shard_map(lambda x: x + 1, mesh=mesh, in_specs=P("x"), out_specs=P("x"))
     with pytest.raises(tpusim.Error, match="this shard_map is over 2 devices"):
         tpusim.run(from_jax(function), X)
+
+
+@pytest.mark.parametrize("chip", ["v5e", "v5p"])
+def test_both_forms_of_emit_pipeline(chip):
+    def kernel(count_ref, x_ref, _, out_ref):
+        count = count_ref[0]
+
+        def body(x_block, out_block):
+            @pl.when(count > 0)
+            def _():
+                out_block[...] = x_block[...] + (10 * pl.num_programs(1) + pl.program_id(1))
+
+        pltpu.emit_pipeline(
+            body,
+            grid=(2, count),
+            in_specs=[pl.BlockSpec((None, 8, 128), lambda i, j: (i, count - 1 - j, 0))],
+            out_specs=[pl.BlockSpec((None, 8, 128), lambda i, j: (i, j, 0))],
+            core_axis=0,
+            dimension_semantics=(pltpu.PARALLEL, pltpu.ARBITRARY),
+        )(x_ref, out_ref)
+
+    def function(count, x):
+        return pl.pallas_call(
+            lambda *refs: kernel(*refs),  # so that JAX traces it afresh
+            x,
+            grid=jax.devices()[0].num_cores,
+            in_specs=[IN_SMEM, IN_HBM, IN_HBM],
+            out_specs=IN_HBM,
+            input_output_aliases={2: 0},
+            compiler_params=pltpu.CompilerParams(dimension_semantics=["parallel"]),
+        )(count, x, jnp.zeros_like(x))
+
+    x, expected = np.stack([BLOCKS, -BLOCKS]), np.zeros((2, *BLOCKS.shape), np.float32)
+    expected[:, :3] = x[:, 2::-1] + np.float32([30, 31, 32])[:, None, None]
+    arrays, results = (np.array([3], np.int32), x.reshape(2, *X.shape)), []
+    for is_primitive in (False, True):
+        with jax._src.config.use_emit_pipeline_primitive(is_primitive):
+            results.append(assert_engines_agree(from_jax(function), *arrays, chip=chip))
+        np.testing.assert_array_equal(results[-1].output.reshape(x.shape), expected)
+    assert results[0].traffic == results[1].traffic

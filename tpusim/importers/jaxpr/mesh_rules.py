@@ -22,6 +22,9 @@ from tpusim.trace.tracer import Array, DuckArray
 # From a kernel's axes, by number or by name, to the grid's. They differ where `vmap` added one.
 GRID_AXES: ContextVar[Mapping[Hashable, int]] = ContextVar("grid_axes")
 _DEVICE_AXES: ContextVar[Mapping[Hashable, int]] = ContextVar("device_axes")  # and their sizes
+# The index and size of each axis of the `emit_pipeline` around an equation. They hide the grid's
+# own. Only the pipeline's body has indices.
+PIPELINE_GRID: ContextVar[Sequence[tuple[Array | None, Array | int]]] = ContextVar("pipeline_grid")
 
 Axes = Hashable | tuple[Hashable, ...]
 
@@ -52,6 +55,13 @@ def device_axes(context: JaxprEqnContext) -> dict[Hashable, int]:
     return {**context.cur_abstract_mesh.shape, **_DEVICE_AXES.get({})}
 
 
+def axis_sizes(context: JaxprEqnContext) -> dict[Hashable, int]:
+    """Those of the named axes around an equation, which JAX needs to trace there again."""
+    named = (item for item in GRID_AXES.get({}).items() if not isinstance(item[0], int))
+    sizes = {name: tl.num_programs(axis) for name, axis in named}
+    return device_axes(context) | {name: n for name, n in sizes.items() if isinstance(n, int)}
+
+
 def _require_one_device(axes: Axes, context: JaxprEqnContext) -> None:
     for axis in axes if isinstance(axes, tuple) else (axes,):
         if device_axes(context).get(axis) != 1:
@@ -66,6 +76,19 @@ def axis_index(axis_name: Hashable, context: JaxprEqnContext, **_: object) -> Ar
         return tl.program_id(_grid_axis(axis_name))
     _require_one_device(axis_name, context)
     return 0
+
+
+def program_id(axis: int, **_: object) -> Array:
+    if axis >= len(inner := PIPELINE_GRID.get(())):
+        return tl.program_id(_grid_axis(axis))
+    if (index := inner[axis][0]) is None:
+        raise unsupported("program_id in an index map of emit_pipeline", "use the map's arguments")
+    return index
+
+
+def num_programs(axis: int, **_: object) -> Array | int:
+    inner = PIPELINE_GRID.get(())
+    return inner[axis][1] if axis < len(inner) else tl.num_programs(_grid_axis(axis))
 
 
 def _grid_axis(axis: Hashable) -> int:
@@ -118,11 +141,7 @@ _EXCHANGES = (
 _RETYPINGS = "pvary preduced reduced_vary_cast_p vary_unreduced_cast_p"  # of how a value varies
 RULES = (
     rules(Traits.GRAPH_ONLY, shard_map)
-    | rules(
-        Traits.KERNEL_ONLY,
-        program_id=lambda axis, **_: tl.program_id(_grid_axis(axis)),
-        num_programs=lambda axis, **_: tl.num_programs(_grid_axis(axis)),
-    )
+    | rules(Traits.KERNEL_ONLY, program_id, num_programs)
     | rules(
         Traits.NONE,
         axis_index,

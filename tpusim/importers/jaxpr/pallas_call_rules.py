@@ -13,7 +13,7 @@ from jax.experimental import pallas as pl
 from jax.extend.core import Jaxpr
 
 from tpusim import lang as tl
-from tpusim.importers.jaxpr import mesh_rules, ref_rules, state_rules
+from tpusim.importers.jaxpr import mesh_rules, pipeline_rules, ref_rules, state_rules
 from tpusim.importers.jaxpr.block_specs import KEY_WORDS, block_spec, operand_space
 from tpusim.importers.jaxpr.jax_internals import (
     AbstractRef,
@@ -181,4 +181,6 @@ def _as_declared(ref: tl.Ref, aval: AbstractRef | ShapedArray) -> JaxValue:
 # With `wraps`, the parameters that a planner names count as read by the rule.
 _PLANNERS: tuple[Callable[..., _Plan], ...] = pallas_call, mpmd_map
 _CALLS = [wraps(planner)(partial(_launch, planner)) for planner in _PLANNERS]
-RULES = rules(Traits.GRAPH_ONLY, *_CALLS) | mesh_rules.RULES | state_rules.RULES
+RULES = (
+    rules(Traits.GRAPH_ONLY, *_CALLS) | mesh_rules.RULES | state_rules.RULES | pipeline_rules.RULES
+)
