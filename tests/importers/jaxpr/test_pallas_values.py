@@ -177,3 +177,10 @@ def test_keys_that_draw_with_a_kernel_give_threefrys_bits():
 
     ours = tpusim.run(from_jax(partial(draw, impl="pallas_threefry2x32")), np.int32(3)).output
     assert_same_bits(ours, run_by_jax(partial(draw, impl="threefry2x32"), np.int32(3)))
+
+
+def test_a_shift_by_zero_costs_nothing():
+    words = np.tile(WORDS, (8, 1))
+    shifted, copied = (in_a_kernel(f, words) for f in (lambda x: x >> 0 << 0, lambda x: x))
+    assert_same_bits(shifted.output, words)
+    assert shifted.cycles == copied.cycles

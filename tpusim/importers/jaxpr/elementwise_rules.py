@@ -69,6 +69,11 @@ def _round(x: Array, rounding_method: lax.RoundingMethod, **_: object) -> DuckAr
     return arithmetic_ops.round_away(x) if away else np.rint(x)
 
 
+def _shifting(shift: Callable[[Array, Array], object]) -> RuleFunction:
+    """A kernel that unpacks fields in a Python loop shifts the first by 0, which Mosaic drops."""
+    return lambda x, count: x if count.value.constant == 0 else shift(x, count)
+
+
 def _keys_equal(x: Key[Array], y: Key[Array]) -> Array:
     return (x.high == y.high) & (x.low == y.low)
 
@@ -91,9 +96,9 @@ _OF_OPERANDS_ALONE: dict[str, RuleFunction] = {
     "or": np.bitwise_or,
     "xor": np.bitwise_xor,
     "not": np.invert,
-    "shift_left": np.left_shift,
-    "shift_right_arithmetic": bit_ops.shift_right_arithmetic,
-    "shift_right_logical": bit_ops.shift_right_logical,
+    "shift_left": _shifting(np.left_shift),
+    "shift_right_arithmetic": _shifting(bit_ops.shift_right_arithmetic),
+    "shift_right_logical": _shifting(bit_ops.shift_right_logical),
     "population_count": bit_ops.population_count,
     "clz": bit_ops.count_leading_zeros,
     "abs": np.absolute,
