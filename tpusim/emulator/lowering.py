@@ -12,17 +12,20 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax import lax
-from jax._src.callback import emit_python_callback  # noqa: TID251
-from jax._src.dispatch import runtime_tokens  # noqa: TID251
-from jax._src.interpreters.mlir import _lowerings, _platform_specific_lowerings  # noqa: TID251
-from jax._src.interpreters.pxla import ExecuteReplicated  # noqa: TID251
-from jax._src.pallas.mpmd import mpmd_map_p  # noqa: TID251
-from jax._src.pallas.pallas_call import pallas_call_p  # noqa: TID251
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from tpusim.emulator.launcher import Launcher, as_stored
+from tpusim.importers.jaxpr.jax_internals import (
+    ExecuteReplicated,
+    _lowerings,
+    _platform_specific_lowerings,
+    emit_python_callback,
+    mpmd_map_p,
+    pallas_call_p,
+    runtime_tokens,
+)
 from tpusim.importers.jaxpr.pallas_interpreter import INTERPRETING
 from tpusim.importers.jaxpr.tpu_device import CHIP_IN_USE
 from tpusim.numerics.formats import HostArray

@@ -1,9 +1,33 @@
 """Every private name of JAX that tpusim uses."""
 
-from jax._src.core import JaxprEqnContext, jaxprs_in_params
-from jax._src.pallas.core import BlockMapping, GridMapping, Mesh
+from jax._src.callback import emit_python_callback
+from jax._src.config import traceback_filtering
+from jax._src.core import (
+    JaxprEqnContext,
+    extend_axis_env_nd,
+    internal_mutable_array_effect,
+    jaxprs_in_params,
+)
+from jax._src.dispatch import runtime_tokens
+from jax._src.interpreters.mlir import _lowerings, _platform_specific_lowerings
+from jax._src.interpreters.pxla import ExecuteReplicated
+from jax._src.lib import xla_client
+from jax._src.pallas.core import (
+    BlockMapping,
+    GridMapping,
+    Mesh,
+    debug_checks_enabled,
+    is_dynamic_dim,
+    tracing_grid_env,
+)
+from jax._src.pallas.einshape import _einshape, _einshape_kernel
+from jax._src.pallas.mosaic import pipeline as emitter
+from jax._src.pallas.mosaic import tpu_info
+from jax._src.pallas.mpmd import mpmd_map_p
+from jax._src.pallas.pallas_call import pallas_call_p
 from jax._src.source_info_util import is_user_filename
 from jax._src.state import TransformedRef
+from jax._src.state.discharge import discharge_state
 from jax._src.state.indexing import NDIndexer
 from jax._src.state.types import (
     AbstractRef,
@@ -14,12 +38,14 @@ from jax._src.state.types import (
     TransposeTransform,
     WriteEffect,
 )
+from jax._src.tree_util import tracing_registry
 
 __all__ = [
     "AbstractRef",
     "AccumEffect",
     "BitcastTransform",
     "BlockMapping",
+    "ExecuteReplicated",
     "GridMapping",
     "JaxprEqnContext",
     "Mesh",
@@ -29,6 +55,25 @@ __all__ = [
     "TransformedRef",
     "TransposeTransform",
     "WriteEffect",
+    "_einshape",
+    "_einshape_kernel",
+    "_lowerings",
+    "_platform_specific_lowerings",
+    "debug_checks_enabled",
+    "discharge_state",
+    "emit_python_callback",
+    "emitter",
+    "extend_axis_env_nd",
+    "internal_mutable_array_effect",
+    "is_dynamic_dim",
     "is_user_filename",
     "jaxprs_in_params",
+    "mpmd_map_p",
+    "pallas_call_p",
+    "runtime_tokens",
+    "tpu_info",
+    "traceback_filtering",
+    "tracing_grid_env",
+    "tracing_registry",
+    "xla_client",
 ]

@@ -4,12 +4,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import jax
-from jax._src.pallas.mpmd import mpmd_map_p  # noqa: TID251
-from jax._src.pallas.pallas_call import pallas_call_p  # noqa: TID251
 from jax.experimental.pallas import tpu as pltpu
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive
 
-from tpusim.importers.jaxpr.jax_internals import jaxprs_in_params
+from tpusim.importers.jaxpr.jax_internals import jaxprs_in_params, mpmd_map_p, pallas_call_p
 from tpusim.importers.jaxpr.source_info import source_of
 
 INTERPRETING = jax.make_user_context(False)  # which holds even inside `emulate`

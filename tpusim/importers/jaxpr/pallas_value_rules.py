@@ -7,10 +7,10 @@ import jax
 import ml_dtypes
 import numpy as np
 from jax import lax
-from jax._src.pallas.einshape import _einshape, _einshape_kernel  # noqa: TID251
 from jax.core import ShapedArray
 from jax.experimental.hijax import VJPHiPrimitive
 
+from tpusim.importers.jaxpr.jax_internals import _einshape, _einshape_kernel
 from tpusim.importers.jaxpr.refusals import unsupported
 from tpusim.importers.jaxpr.translator import Traits, Translator, rules
 from tpusim.importers.jaxpr.values import JaxValue, format_for, reshaped

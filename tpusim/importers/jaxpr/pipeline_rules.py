@@ -10,17 +10,22 @@ from itertools import islice
 from typing import Any
 
 import jax
-from jax._src.core import extend_axis_env_nd  # noqa: TID251
-from jax._src.pallas.core import is_dynamic_dim, tracing_grid_env  # noqa: TID251
-from jax._src.pallas.mosaic import pipeline as emitter  # noqa: TID251
-from jax._src.tree_util import tracing_registry  # noqa: TID251
 from jax.core import AbstractValue
 from jax.extend.core import ClosedJaxpr, Jaxpr
 from jax.tree_util import PyTreeDef
 
 from tpusim import lang as tl
 from tpusim.importers.jaxpr.dma_rules import _with_refs as with_refs
-from tpusim.importers.jaxpr.jax_internals import GridMapping, JaxprEqnContext, TransformedRef
+from tpusim.importers.jaxpr.jax_internals import (
+    GridMapping,
+    JaxprEqnContext,
+    TransformedRef,
+    emitter,
+    extend_axis_env_nd,
+    is_dynamic_dim,
+    tracing_grid_env,
+    tracing_registry,
+)
 from tpusim.importers.jaxpr.mesh_rules import PIPELINE_GRID, axis_sizes
 from tpusim.importers.jaxpr.tpu_device import on_chip
 from tpusim.importers.jaxpr.translator import Traits, Translator, rules

@@ -16,6 +16,7 @@ from tpusim.importers.jaxpr.jax_internals import (
     ReshapeTransform,
     Transform,
     TransposeTransform,
+    debug_checks_enabled,
 )
 from tpusim.importers.jaxpr.refusals import unsupported
 from tpusim.importers.jaxpr.translator import Traits, Translator, rules
@@ -175,7 +176,7 @@ def check(*operands: Array, err_tree: PyTreeDef, debug: bool, **_: object) -> No
     if not debug:
         raise unsupported("checkify.check in a kernel", "use pl.debug_check")
     error = err_tree.unflatten(operands)
-    for kind, failed in error._pred.items() if pl.debug_checks_enabled() else ():
+    for kind, failed in error._pred.items() if debug_checks_enabled() else ():
         (tree,) = error._metadata.values()
         tl.debug_check(~failed, tree.unflatten(error._payload[kind]).fmt_string)
 

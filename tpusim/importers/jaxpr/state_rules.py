@@ -6,14 +6,18 @@ kernel whose outputs alias the refs that it writes. Inside one, they are scratch
 
 from collections.abc import Sequence
 
-from jax._src.core import extend_axis_env_nd, internal_mutable_array_effect  # noqa: TID251
-from jax._src.state.discharge import discharge_state  # noqa: TID251
 from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, Jaxpr
 
 from tpusim import lang as tl
 from tpusim.importers.jaxpr import ref_rules
-from tpusim.importers.jaxpr.jax_internals import AbstractRef, JaxprEqnContext
+from tpusim.importers.jaxpr.jax_internals import (
+    AbstractRef,
+    JaxprEqnContext,
+    discharge_state,
+    extend_axis_env_nd,
+    internal_mutable_array_effect,
+)
 from tpusim.importers.jaxpr.mesh_rules import device_axes
 from tpusim.importers.jaxpr.translator import Traits, Translator, rules
 from tpusim.importers.jaxpr.values import JaxValue, format_for

@@ -12,12 +12,11 @@ from functools import wraps
 from typing import Any
 
 import jax
-from jax._src.lib import xla_client  # noqa: TID251
-from jax._src.pallas.mosaic import tpu_info  # noqa: TID251
 from jax.experimental.pallas import tpu as pltpu
 
 from tpusim import chips
 from tpusim.chips import Chip
+from tpusim.importers.jaxpr.jax_internals import tpu_info, xla_client
 from tpusim.trace.context import TARGET, Target
 
 # It is part of the keys of JAX's caches, so what was traced for one chip is not used for another.

@@ -12,10 +12,9 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import jax
-from jax._src.config import traceback_filtering  # noqa: TID251
 from jax.extend.core import Jaxpr, JaxprEqn
 
-from tpusim.importers.jaxpr.jax_internals import AbstractRef, jaxprs_in_params
+from tpusim.importers.jaxpr.jax_internals import AbstractRef, jaxprs_in_params, traceback_filtering
 from tpusim.importers.jaxpr.repeated_equations import without_repeats
 from tpusim.importers.jaxpr.source_info import raised_at, source_of
 from tpusim.ir import Source
