@@ -17,8 +17,8 @@ from numba import types
 from tpusim.jit import inlined, jitable, llvm
 from tpusim.jit.numba_internals import Context, cgutils, emit_call
 from tpusim.numerics import codec, formats, transcendental
-from tpusim.numerics.codec import Integer, decode, encode, narrow
-from tpusim.numerics.formats import BF16_CODE, Format
+from tpusim.numerics.codec import Integer, decode, encode, round_bf16
+from tpusim.numerics.formats import Format
 from tpusim.numerics.prng import threefry
 
 # A built-in or a ufunc is best, as Numba takes tens of milliseconds over each Python function.
@@ -76,8 +76,10 @@ _FLOAT_RULES: dict[str, tuple[Rule, float]] = {
 NARROWINGS = {f"to_{x.name}": x for x in formats.FORMATS if x.bits < 32 and x is not formats.BOOL}
 
 
-def _narrowing(code: int) -> Rule:
-    return lambda x: decode(code, narrow(code, x))
+@jitable
+def _recode(code: int, encodes: bool, word: np.int32) -> np.int32:
+    """A call, so that the loops and the engines do not each compile every format again."""
+    return np.int32(encode(code & 15, word)) if encodes else decode(code & 15, word)
 
 
 # On int32 values, wrapping, or on any word's bits.
@@ -104,12 +106,12 @@ _WORD_RULES: dict[str, Rule] = {
     "select": lambda chosen, x, y: x if chosen else y,
     "copy": operator.pos,
     "to_float": lambda x: np.float32(x),
-    **{name: _narrowing(fmt.code) for name, fmt in NARROWINGS.items()},
+    **{name: codec.narrowing(fmt) for name, fmt in NARROWINGS.items()},
     # Between an element's word and its bits, given the code of its format.
-    "encode": lambda x, code: encode(code & 15, x),
-    "decode": lambda x, code: decode(code & 15, x),
+    "encode": lambda x, code: _recode(code, np.bool_(1), x),
+    "decode": lambda x, code: _recode(code, np.bool_(0), x),
     "pack": lambda low, high, bits: low & ~(-1 << (bits & 31)) | high << (bits & 31),
-    "pack_bf16": lambda low, high: narrow(BF16_CODE, low) | narrow(BF16_CODE, high) << 16,
+    "pack_bf16": lambda low, high: round_bf16(low) | round_bf16(high) << 16,
     "random": lambda row, column_key, key: threefry(column_key, key, row, np.int32(0)),
 }
 

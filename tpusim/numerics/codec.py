@@ -8,6 +8,7 @@ Every conditional on a value compiles to a select, so loops over these helpers v
 widens integer arithmetic to 64 bits; the `np.int32` around each step keeps the lanes narrow.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +18,7 @@ from numpy.typing import NDArray
 from tpusim.jit import inlined, jitable, llvm, pointer, wide
 from tpusim.jit.intrinsics import same_bits
 from tpusim.numerics import formats
-from tpusim.numerics.formats import BF16_CODE, BOOL_CODE, FORMATS, Format
+from tpusim.numerics.formats import BF16_CODE, BOOL_CODE, E4M3_CODE, E5M2_CODE, FORMATS, Format
 
 Words = NDArray[np.int32]
 Integer = int | np.integer  # of any width: only its low bits count
@@ -25,6 +26,7 @@ Integer = int | np.integer  # of any width: only its low bits count
 _SIGN = -0x80000000
 _MAGNITUDE = 0x7FFFFFFF
 _INFINITY = 0x7F800000
+_SMALLEST_NORMAL = 0x00800000
 
 
 class _Encoding(NamedTuple):
@@ -58,6 +60,7 @@ def _encoding(fmt: Format) -> _Encoding:
 
 
 _ENCODINGS = tuple(map(_encoding, FORMATS))
+_E4M3, _E5M2 = _ENCODINGS[E4M3_CODE], _ENCODINGS[E5M2_CODE]
 
 
 @llvm(
@@ -128,23 +131,28 @@ def _decode_minifloat(fmt: _Encoding, bits: np.int32) -> np.int32:
     word = _select(magnitude > fmt.largest, special, word)
     word = _select(np.int32(bits & fmt.sign) != 0, word | _SIGN, word)
     # Without a negative zero, its bits are the NaN.
-    return _select(word == np.int32(-1 if fmt.zero_sign else _SIGN), formats.NAN_WORD, word)
+    return _select((word == _SIGN) & (fmt.zero_sign == 0), formats.NAN_WORD, word)
 
 
 @inlined
-def _encode_minifloat(fmt: _Encoding, word: np.int32) -> np.int32:
-    shift, magnitude = (23 - fmt.fraction_bits) & 31, np.int32(word & _MAGNITUDE)
-    normal = _shift_to_even(magnitude, shift) - ((127 - fmt.bias) << fmt.fraction_bits)
+def _round_minifloat(fmt: _Encoding, word: np.int32) -> np.int32:
+    magnitude = np.int32(word & _MAGNITUDE)
+    normal = _shift_to_even(magnitude, (23 - fmt.fraction_bits) & 31)
+    normal -= (127 - fmt.bias) << fmt.fraction_bits
     # The last place of this power of two is the smallest subnormal, so adding it rounds.
     anchor = (151 - fmt.bias - fmt.fraction_bits) << 23
     subnormal = as_word(as_float(magnitude) + as_float(anchor)) - anchor
     bits = _select(magnitude < np.int32((128 - fmt.bias) << 23), subnormal, normal)
-    payload = np.int32(magnitude >> shift & fmt.payload)
-    is_nan, overflows = magnitude > _INFINITY, bits > fmt.largest
-    sign = _select(overflows, fmt.overflow_sign, _select(bits == 0, fmt.zero_sign, fmt.sign))
-    bits = _select(overflows, fmt.overflow, bits)
-    bits = _select(is_nan, _select(payload != 0, fmt.overflow | payload, fmt.nan), bits)
-    return np.int32(bits | _select(is_nan, fmt.sign, sign) & word >> 31)
+    finite = bits | _select(bits == 0, fmt.zero_sign, fmt.sign) & word >> 31
+    beyond = _select(magnitude > _INFINITY, fmt.nan, fmt.overflow | fmt.overflow_sign & word >> 31)
+    return _select(bits > fmt.largest, beyond, finite)
+
+
+@inlined
+def _encode_minifloat(fmt: _Encoding, word: np.int32) -> np.int32:
+    payload = np.int32(word >> ((23 - fmt.fraction_bits) & 31) & fmt.payload)
+    nan = _select(payload != 0, fmt.overflow | payload, fmt.nan) | fmt.sign & word >> 31
+    return _select(np.int32(word & _MAGNITUDE) > _INFINITY, nan, _round_minifloat(fmt, word))
 
 
 @inlined
@@ -154,6 +162,14 @@ def _encode_bf16(word: np.int32) -> np.int32:
     nan = _select(top == _INFINITY >> 16, formats.NAN_WORD >> 16, top)
     bits = _select(magnitude > _INFINITY, nan, _shift_to_even(magnitude, 16))
     return np.int32(bits | (word >> 16) & 0x8000)
+
+
+@inlined
+def round_bf16(word: np.int32) -> np.int32:
+    """What `narrow` gives for bf16."""
+    magnitude = np.int32(word & _MAGNITUDE)
+    bits = _select(magnitude < _SMALLEST_NORMAL, 0, _shift_to_even(magnitude, 16))
+    return _select(magnitude > _INFINITY, formats.NAN_WORD >> 16, bits | (word >> 16) & 0x8000)
 
 
 @inlined
@@ -206,8 +222,20 @@ def as_operand(word: Integer) -> np.int32:
 @inlined
 def narrow(code: int, word: Integer) -> np.uint32:
     """The bits that a cast to a narrow format makes of a word."""
-    is_float = code == BF16_CODE or _ENCODINGS[code].fraction_bits != 0
-    return encode(code, as_operand(word) if is_float else np.int32(word))
+    fmt, low = _ENCODINGS[code], np.int32(word)
+    if fmt.fraction_bits:
+        return np.uint32(_round_minifloat(fmt, low))
+    return np.uint32(round_bf16(low)) if code == BF16_CODE else encode(code, low)
+
+
+def narrowing(fmt: Format) -> Callable[[np.int32], object]:
+    """`decode` of `narrow` for one format, which compiles much faster than they do."""
+    encoding = _ENCODINGS[fmt.code]
+    if fmt in _MINIFLOATS:
+        return lambda word: _decode_minifloat(encoding, _round_minifloat(encoding, word))
+    if fmt.is_float:
+        return lambda word: round_bf16(word) << 16
+    return lambda word: _decode_integer(encoding, word)
 
 
 @inlined
@@ -217,7 +245,8 @@ def address_of(words: Words, index: int) -> int:
 
 
 # In these runs an element has a host array's size, so one of 4 bits takes a byte. Each loop has
-# one kind of arithmetic and one size, so that it vectorises.
+# one kind of arithmetic and one size, so that it vectorises. The usual FP8 formats have loops of
+# their own, which are twice as fast with their encodings as constants.
 
 
 @jitable
@@ -235,6 +264,12 @@ def decode_run(code: int, address: int, words: Words, start: int, count: int) ->
     elif code == BOOL_CODE:
         for i in range(count):
             target[i] = bytes_[i] != 0
+    elif code == E4M3_CODE:
+        for i in range(count):
+            target[i] = _decode_minifloat(_E4M3, np.int32(bytes_[i]))
+    elif code == E5M2_CODE:
+        for i in range(count):
+            target[i] = _decode_minifloat(_E5M2, np.int32(bytes_[i]))
     elif fmt.fraction_bits and fmt.bits == 16:
         for i in range(count):
             target[i] = _decode_minifloat(fmt, np.int32(halves[i]))
@@ -264,6 +299,12 @@ def encode_run(code: int, words: Words, start: int, address: int, count: int) ->
     elif code == BOOL_CODE:
         for i in range(count):
             bytes_[i] = source[i] != 0
+    elif code == E4M3_CODE:
+        for i in range(count):
+            bytes_[i] = _encode_minifloat(_E4M3, source[i])
+    elif code == E5M2_CODE:
+        for i in range(count):
+            bytes_[i] = _encode_minifloat(_E5M2, source[i])
     elif fmt.fraction_bits and fmt.bits == 16:
         for i in range(count):
             halves[i] = _encode_minifloat(fmt, source[i])

@@ -52,15 +52,37 @@ def set_poison(tile: Tiles, sublane: int, lane: int, mask: int, code: int) -> No
 
 
 @jitable
+def is_clean(tile: Tiles, sublane: int, mask: int) -> bool:
+    """Whether those bits are clean in every lane. It is much faster than asking for each."""
+    (low_mask, high_mask), low, high = _code_masks(mask), np.int32(0), np.int32(0)
+    for lane in range(LANES):
+        low = np.int32(low | tile[LOW_CODES, sublane, lane])
+        high = np.int32(high | tile[HIGH_CODES, sublane, lane])
+    return bool(low & low_mask | high & high_mask == 0)
+
+
+@jitable
+def fill_poison(tile: Tiles, sublane: int, lane: int, lanes: int, mask: int, code: int) -> None:
+    for plane, own in zip((LOW_CODES, HIGH_CODES), _code_masks(mask)):  # noqa: B905
+        codes = tile[plane, sublane, lane:]
+        for i in range(lanes):
+            codes[i] = codes[i] & ~own | code * _EACH_BYTE & own
+
+
+@jitable
 def copy_row(
     fmt: int, source: Tiles, from_row: int, target: Tiles, row: int, lane: int, lanes: int, tag: int
 ) -> None:
     """A `tag` of 0 leaves the poison's codes as they are."""
     from_sublane, from_shift, from_mask = _field(fmt, from_row)
     sublane, shift, mask = _field(fmt, row)
-    old, new = target[BITS, sublane], source[BITS, from_sublane]
-    for i in range(lane, lane + lanes):
+    old, new = target[BITS, sublane, lane:], source[BITS, from_sublane, lane:]
+    for i in range(lanes):
         old[i] = old[i] & ~mask | (new[i] & from_mask) >> from_shift << shift
+    if is_clean(source, from_sublane, from_mask):
+        fill_poison(target, sublane, lane, lanes, mask, wide(0))
+        return
+    for i in range(lane, lane + lanes):
         code = poison_of(source, from_sublane, i, from_mask)
         set_poison(target, sublane, i, mask, tagged(code, tag))
 
@@ -69,7 +91,8 @@ def copy_row(
 def read_row(fmt: int, tile: Tiles, row: int, words: Words, poison: Poison) -> None:
     sublane, shift, mask = _field(fmt, row)
     for lane in range(LANES):
-        words[lane] = decode(fmt, tile[BITS, sublane, lane] >> shift)
+        words[lane], poison[lane] = decode(fmt, tile[BITS, sublane, lane] >> shift), 0
+    for lane in range(0 if is_clean(tile, sublane, mask) else LANES):
         poison[lane] = poison_of(tile, sublane, lane, mask)
 
 
@@ -81,4 +104,5 @@ def write_row(
     bits = tile[BITS, sublane]
     for lane in range(first, first + lanes):
         bits[lane] = bits[lane] & ~mask | np.int64(encode(fmt, words[lane])) << shift
+    for lane in range(first, first + lanes):
         set_poison(tile, sublane, lane, mask, wide(poison[lane]))

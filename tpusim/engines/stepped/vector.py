@@ -9,6 +9,8 @@ from tpusim.engines import faults
 from tpusim.engines.stepped.state import BITS, MAX_TILE_ROWS, PLANES, Cycles, Tiles
 from tpusim.engines.stepped.tile_rows import (
     copy_row,
+    fill_poison,
+    is_clean,
     poison_of,
     read_row,
     rows_in_tile,
@@ -22,8 +24,6 @@ from tpusim.numerics.alu import SELECT, decides, evaluate_run
 from tpusim.numerics.codec import Words, address_of, decode, narrow
 from tpusim.numerics.formats import INT32_CODE
 from tpusim.numerics.reduction import reduce_words
-
-_WORD = -1  # the mask of all its bits
 
 
 @inlined
@@ -73,16 +73,20 @@ def compute(
     op, out, a, fmt, imm = ins.op, vregs[ins.dst], vregs[ins.a], wide(ins.format), wide(ins.imm)
     b = vregs[ins.b] if ins.b != isa.NONE else a
     c = vregs[ins.c] if ins.c != isa.NONE else a
+    every = wide(-1)  # the mask of all a word's bits
     if op == isa.VECTOR or op == isa.EUP:
         for i in range(SUBLANES):
+            if is_clean(a, i, every) and is_clean(b, i, every) and is_clean(c, i, every):
+                fill_poison(out, i, wide(0), wide(LANES), every, wide(0))
+                continue
             for j in range(LANES):
-                first, second = poison_of(a, i, j, _WORD), poison_of(b, i, j, _WORD)
-                third = poison_of(c, i, j, _WORD) if ins.c != isa.NONE else 0
+                first, second = poison_of(a, i, j, every), poison_of(b, i, j, every)
+                third = poison_of(c, i, j, every) if ins.c != isa.NONE else 0
                 if imm == SELECT:
                     second, third = second if a[BITS, i, j] else third, 0
                 clean = b if first else a
                 settled = not (first and second) and decides(imm, clean[BITS, i, j])
-                set_poison(out, i, j, _WORD, 0 if settled else max(first, second, third))
+                set_poison(out, i, j, every, 0 if settled else max(first, second, third))
         result, left = address_of(out, 0), address_of(a, 0)
         evaluate_run(imm, result, left, address_of(b, 0), address_of(c, 0), SUBLANES * LANES)
     elif op == isa.UNPACK:
@@ -105,8 +109,8 @@ def compute(
                 is_here = 0 <= row < SUBLANES and 0 <= lane < LANES
                 source, row, lane = (a, row, lane) if is_here else (c, i, j)
                 out[BITS, i, j] = source[BITS, row, lane]
-                worst = poison_of(b, i, j, _WORD) or poison_of(source, row, lane, _WORD)
-                set_poison(out, i, j, _WORD, worst)
+                worst = poison_of(b, i, j, every) or poison_of(source, row, lane, every)
+                set_poison(out, i, j, every, worst)
     elif op == isa.SHUFFLE or op == isa.PERMUTE:
         for i in range(SUBLANES):
             for j in range(LANES):
@@ -114,19 +118,19 @@ def compute(
                 lane = j if op == isa.SHUFFLE else wide(patterns[imm, j])
                 source, row, lane = (c, i, j) if row < 0 or lane < 0 else (a, row, lane)
                 out[BITS, i, j] = source[BITS, row, lane]
-                set_poison(out, i, j, _WORD, poison_of(source, row, lane, _WORD))
+                set_poison(out, i, j, every, poison_of(source, row, lane, every))
     elif op == isa.REDUCE:
         for i in range(SUBLANES):
             result, row_address = address_of(words, 0), address_of(a, i * LANES)
             reduce_words(imm, result, row_address, LANES, LANES, 1, address_of(words, LANES))
             worst = 0
             for j in range(LANES):
-                worst = max(worst, poison_of(a, i, j, _WORD))
+                worst = max(worst, poison_of(a, i, j, every))
             for j in range(LANES):
                 out[BITS, i, j] = words[0, 0]
-                set_poison(out, i, j, _WORD, worst)
+            fill_poison(out, i, wide(0), wide(LANES), every, worst)
     else:
         for i in range(SUBLANES):
             for j in range(LANES):
                 out[BITS, i, j] = word + imm + ins.row * i + ins.lane * j
-                set_poison(out, i, j, _WORD, wide(code))
+            fill_poison(out, i, wide(0), wide(LANES), every, wide(code))
