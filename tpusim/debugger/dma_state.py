@@ -11,7 +11,7 @@ from tpusim.engines.shared_state import MAX_PENDING, NEVER, WORD, Pending, pendi
 from tpusim.engines.stepped.machine import Machine
 from tpusim.ir import Space, Window
 from tpusim.ir.types import Box
-from tpusim.memory.windows import FENCE
+from tpusim.memory.windows import FENCE, REMOTE
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,8 @@ def endpoints(machine: Machine, dma: Pending) -> list[tuple[Window, Box]]:
 def describe(machine: Machine, dma: Pending) -> Dma:
     op = machine.program.symbols.ops[dma["source"]]
     source, target = (_place(machine, *end) for end in endpoints(machine, dma))
+    if machine.control.windows["flags"][dma["window"] + 2] & REMOTE:
+        source += f" of core {dma['sender']}"
     kind, (file, line, _) = op.windows[0].type, op.source or ("", 0, "")
     started, done = int(dma["started"]), int(dma["due"])
     size = math.prod(edge.stop - edge.start for edge in endpoints(machine, dma)[0][1])
@@ -99,9 +101,10 @@ def stalled_on(machine: Machine, core: int) -> Wait | None:
 
 
 def stall_text(machine: Machine, wait: Wait) -> str:
-    if wait.entries and wait.entries[0]["window"] >= 0:
-        dma = describe(machine, wait.entries[0])
-        return f"waits for the DMA {dma}, until cycle {dma.done}"
+    if wait.ends < NEVER and wait.entries[0]["window"] >= 0:
+        last = describe(machine, max(wait.entries, key=lambda entry: int(entry["due"])))
+        others = f" and {len(wait.entries) - 1} more" if len(wait.entries) > 1 else ""
+        return f"waits for the DMA {last}{others}, until cycle {last.done}"
     text = f"waits for semaphore {wait.semaphore} to reach {wait.amount}"
     if wait.ends < NEVER:
         return f"{text}, until cycle {wait.ends}"

@@ -15,9 +15,10 @@ from tpusim.debugger.stepper import Stepper
 from tpusim.engines.stepped.machine import Machine
 from tpusim.engines.stepped.tile_arrays import show_poison, unpack_tiles
 from tpusim.errors import Error, suggest
-from tpusim.ir import Buffer, Space
+from tpusim.ir import Buffer, Space, ops
 from tpusim.ir.view_elements import stored_elements
 from tpusim.memory.windows import RELEASES
+from tpusim.numerics import alu
 from tpusim.numerics.formats import FORMATS, INT32, Format, HostArray, format_of
 
 Contents = tuple[HostArray, NDArray[np.bool_]]  # values, and which of them are poison
@@ -151,4 +152,10 @@ def _format_written(machine: Machine, issued: isa.Code) -> Format:
     values = (*op.results, *op.operands)
     if ins["op"] in (isa.LOAD, isa.UNPACK, isa.POP):
         return fmt.wide
+    selects = ins["op"] == isa.VECTOR and ins["imm"] == alu.SELECT
+    moves = selects or ins["op"] in (isa.SHUFFLE, isa.PERMUTE)
+    if isinstance(op, ops.DynamicGather | ops.Rotate) and not moves:  # it works out the indices
+        return INT32
+    if isinstance(op, ops.BitcastRows):
+        values = op.operands
     return values[0].type.format.wide if values else INT32
