@@ -1,7 +1,8 @@
 """Random kernels from the whole language, as source text, and plain NumPy to run that text on.
 
-In an *exact* kernel every value is a whole number from -8 to 8. All formats hold those, and sums of
-them do not depend on their order, so NumPy's result is the machine's. The others take wild data.
+In an *exact* kernel every value is a whole number from -8 to 8. Its formats hold those, and sums of
+them do not depend on their order, so NumPy's result is the machine's. The others take wild data, in
+every format.
 """
 
 import itertools
@@ -14,12 +15,15 @@ import numpy as np
 from hypothesis import strategies as st
 
 import tpusim
+from tests.oracles import bitcast_rows
 from tests.strategies import chips, random_array
 from tpusim import lang as tl
+from tpusim.numerics.formats import format_of
 
 FLOATS = ("f32", "f32", "bf16", "e4m3", "e5m2")
-NUMBERS = (*FLOATS, "int32", "int32", "int8")
-DTYPES = {name: tpusim.Shape(1, name).dtype for name in (*NUMBERS, "bool")}
+NUMBERS = (*FLOATS, "f16", "int32", "int32", "int16", "int8")
+INEXACT = ("e4m3b11", "e2m1", "uint32", "uint16", "uint8", "int4", "uint4")
+DTYPES = {name: tpusim.Shape(1, name).dtype for name in (*NUMBERS, *INEXACT, "bool")}
 ROWS, LANES = (1, 2, 3, 8, 9, 16, 20, 35), (1, 2, 5, 8, 100, 128, 128, 130, 256)
 BUGS = ("unmasked edge", "unwritten scratch", "missing wait", "out of bounds")
 CURVES = ("tanh({})", "exp({} / 4)", "log(abs({}) + 1)", "sqrt(abs({}))", "sin({})", "cos({})")
@@ -39,6 +43,9 @@ class Writer:
 
     def __init__(self, seed, size, cores, exact=True, bug=None):
         self.random, self.exact, self.bug = random.Random(seed), exact, bug
+        self.numbers = NUMBERS if exact else NUMBERS + INEXACT
+        # A float's bits show the sign of a zero, on which NumPy and the machine may differ.
+        self.reinterpreted = [x for x in NUMBERS + INEXACT if "int" in x or not exact]
         self.lines, self.depth, self.names = [], 1, itertools.count()
         self.values, self.indices, self.memories = [], ["i", "j", "k"], []
         self.is_data_dependent = False  # whether data decides a branch or an address
@@ -51,6 +58,8 @@ class Writer:
         if relay:
             self.grid[:2], self.semantics[0] = (cores, 1), "parallel"
         self.line("i, j, k = map(tl.program_id, range(3))")
+        if not exact:
+            self.line("tl.when(k == 0)(lambda: tl.prng_seed(i, j))")
         self.argument("table", np.array([self.number(0, 7) for _ in range(8)], np.int32))
         self.add_inputs()
         self.add_outputs()
@@ -96,7 +105,7 @@ class Writer:
 
     def add_inputs(self):
         for name in ("x", "y", "z")[: self.number(1, 3)]:
-            dtype, block = self.pick(*NUMBERS), (self.pick(8, 16, 40), self.pick(128, 256))
+            dtype, block = self.pick(*self.numbers), (self.pick(8, 16, 40), self.pick(128, 256))
             counts = [self.number(1, 3) for _ in range(3)]
             ragged = self.chance(0.4) or self.bug == "unmasked edge"
             rows, lanes = (
@@ -115,7 +124,7 @@ class Writer:
                 for axis, edge in enumerate((rows, lanes))
             )
             self.define(f"np.where({inside}, {name}[...], {dtype}.type(0))", block, dtype)
-        self.far = Memory("far", (3, 40, 384), self.pick(*NUMBERS), "HBM")
+        self.far = Memory("far", (3, 40, 384), self.pick(*self.numbers), "HBM")
         for name, shape, dtype in (("far", self.far.shape, self.far.dtype), ("few", (4, 6), "f32")):
             self.argument(name, self.data(shape, dtype))
             self.in_specs.append(tl.BlockSpec(memory_space=tl.HBM))
@@ -123,7 +132,7 @@ class Writer:
     def add_outputs(self):
         outputs = []
         for number in range(self.number(1, 2)):
-            dtype, block = self.pick(*NUMBERS), (self.pick(8, 24), self.pick(128, 256))
+            dtype, block = self.pick(*self.numbers), (self.pick(8, 24), self.pick(128, 256))
             shape = [
                 n * size - self.pick(0, 0, 3) for n, size in zip(self.grid, block, strict=False)
             ]
@@ -141,7 +150,7 @@ class Writer:
 
     def add_scratch(self):
         near = Memory("near", (2, 20, 256), self.far.dtype)
-        own = [near, Memory("acc", self.shape(), self.pick(*NUMBERS, "bool"))]
+        own = [near, Memory("acc", self.shape(), self.pick(*self.numbers, "bool"))]
         own += [Memory("words", (6,), "f32", "SMEM"), Memory("ints", (2, 3), "int32", "SMEM")]
         self.refs += [memory.name for memory in own] + ["shared", "sems", "baton"]
         self.scratch += [getattr(tl, m.space)(m.shape, m.dtype) for m in own]
@@ -220,8 +229,21 @@ class Writer:
             if self.chance(0.4):
                 unit = 128 if lanes else 1
                 start = f"{self.index((whole - size) // unit + 1)} * {unit}"
-            items.append(f"tl.ds({start}, {size})" if axis in sizes else str(start))
+            stride = self.pick(1, 1, 2, 3) if not (aligned or lanes) and size * 3 < whole else 1
+            start = start if stride == 1 else f"({start}) % {whole - (size - 1) * stride}"
+            items.append(f"tl.ds({start}, {size}, {stride})" if axis in sizes else str(start))
         return ", ".join(items)
+
+    def view(self, memory):
+        """Now and then, a memory's bits as integers of another width."""
+        if len(memory.shape) < 2 or memory.space != "VMEM" or self.chance(0.7):
+            return None
+        old, new = format_of(memory.dtype), format_of(self.pick("int32", "uint16", "int8", "int4"))
+        *leading, rows, lanes = memory.shape
+        if memory.dtype not in self.reinterpreted or rows * old.bits % new.bits:
+            return None
+        shape = (*leading, rows * old.bits // new.bits, lanes)
+        return Memory(f"{memory.name}.bitcast({new})", shape, new.name)
 
     def leaf(self, shape, dtype):
         sources = [*self.values, *self.memories]
@@ -238,6 +260,8 @@ class Writer:
                 starts = [self.number(0, room) for room in slack]
                 items = [f"{a}:{a + n}" if n else str(a) for a, n in zip(starts, sizes)]  # noqa: B905
                 return f"{source.name}[{', '.join(items) or '()'}].astype({dtype})"
+            if (view := self.view(source)) and (at := self.window(view, shape)):
+                return self.tamed(f"{view.name}[{at}]", dtype)
             if not (shape and source.space == "SMEM") and (at := self.window(source, shape)):
                 return f"{source.name}[{at}].astype({dtype})"
         if not shape:
@@ -260,13 +284,16 @@ class Writer:
 
         kinds = ["binary", "binary", "cast", "select", "curve", "reduce", "compare"]
         kinds += ["broadcast", "transpose", "reshape", "slice", "join", "roll"] * bool(shape)
+        kinds += (
+            ["gather", "rotate"] * bool(shape) + ["bitcast", "pack"] + ["random"] * (not self.exact)
+        )
         kind = self.pick(*kinds, *["dot", "dot"] * (len(shape) == 2))
-        other, axis = self.pick(*NUMBERS), self.number(0, max(len(shape) - 1, 0))
+        other, axis = self.pick(*self.numbers), self.number(0, max(len(shape) - 1, 0))
         narrower = [self.pick(n, n, 1) for n in shape][self.number(0, len(shape)) :]
         if kind == "binary":
             return self.combined(sub(), sub(narrower), dtype)
         if kind == "cast":
-            return f"{sub(dtype=self.pick(*NUMBERS, 'bool'))}.astype({dtype})"
+            return f"{sub(dtype=self.pick(*self.numbers, 'bool'))}.astype({dtype})"
         if kind == "compare":
             relation = self.pick("<", "<=", "==", "!=", ">")
             return f"({sub(dtype=other)} {relation} {sub(narrower, other)}).astype({dtype})"
@@ -287,6 +314,27 @@ class Writer:
             return self.tamed(
                 f"dot({sub((shape[0], inner), other)}, {sub((inner, shape[1]), other)})", dtype
             )
+        if kind == "bitcast":
+            source, target = (format_of(self.pick(*self.reinterpreted)) for _ in range(2))
+            if len(shape) < 2 or shape[-2] * target.bits % source.bits:
+                source, rows = format_of(f"int{target.bits}"), shape
+            else:
+                rows = (*shape[:-2], shape[-2] * target.bits // source.bits, shape[-1])
+            operand = f"{sub(rows, 'int32' if self.exact else other)}.astype({source})"
+            return self.tamed(f"tl.bitcast({operand}, {target})", dtype)
+        if kind == "pack":
+            wide, packed = self.pick(("f32", "bf16"), ("int32", "int16"), ("int8", "int4"))
+            both = f"tl.pack_elementwise([{sub(dtype=wide)}, {sub(dtype=wide)}], {packed})"
+            one = f"tl.unpack_elementwise({both}, {self.pick(0, 1)}, {packed}, {wide})"
+            return self.tamed(one, dtype)
+        if kind == "random":
+            return f"(tl.prng_random_bits({shape}) >> 27).astype({dtype})"
+        if kind == "gather":
+            size = self.pick(*(LANES if axis == len(shape) - 1 else ROWS if axis else (2, 3)))
+            picks = f"{sub(dtype='int32')} * 37 % {size}"
+            return f"np.take_along_axis({sub(resized(size))}, {picks}, {axis})"
+        if kind == "rotate":
+            return f"np.roll({sub()}, {self.index(9)} * 43 - 50, {axis})"
         if kind == "broadcast":
             return f"np.broadcast_to({sub(narrower)}, {shape})"
         if kind == "transpose":
@@ -319,11 +367,12 @@ class Writer:
             self.pick(self.assign, self.store, self.store, *nested * (count > 1))(count // 2)
 
     def assign(self, _):
-        shape, dtype = self.pick(self.shape(), self.shape(), ()), self.pick(*NUMBERS, "bool")
+        shape, dtype = self.pick(self.shape(), self.shape(), ()), self.pick(*self.numbers, "bool")
         self.define(self.block(shape, dtype, 3), shape, dtype)
 
     def store(self, _):
         memory = self.pick(*(memory for memory in self.memories if memory.writable))
+        memory = memory if self.exact else self.view(memory) or memory
         shape = tuple(self.pick(n, self.number(1, n)) for n in memory.shape)
         shape = () if memory.space == "SMEM" else shape[self.pick(0, 0, 0, 1, 3) :]
         if at := self.window(memory, shape):
@@ -352,7 +401,7 @@ class Writer:
         return name
 
     def types(self):
-        types = [(self.pick(self.shape(), ()), self.pick(*NUMBERS, "bool")) for _ in range(2)]
+        types = [(self.pick(self.shape(), ()), self.pick(*self.numbers, "bool")) for _ in range(2)]
         return [self.pick(*types) for _ in range(self.number(0, 3))]
 
     def unpack(self, call, types):
@@ -461,6 +510,9 @@ class _EagerRef:
     def __getitem__(self, index):
         return self.at[index].copy()
 
+    def bitcast(self, dtype):
+        return _EagerRef(bitcast_rows(self.at, dtype))
+
     def __setitem__(self, index, value):
         self.at[index] = value
 
@@ -485,8 +537,11 @@ def _eager(step, grid):
     return SimpleNamespace(
         program_id=lambda axis: np.int32(step[axis]),
         num_programs=grid.__getitem__,
-        ds=lambda start, size: slice(start, start + size),
+        ds=lambda start, size, stride: slice(start, start + size * stride, stride),
         iota=lambda shape, axis: np.indices(shape, np.int32)[axis],
+        bitcast=lambda x, dtype: bitcast_rows(x, dtype) if x.ndim > 1 else x.view(dtype),
+        pack_elementwise=lambda xs, packed: [x.astype(packed) for x in xs],
+        unpack_elementwise=lambda fields, index, _, wide: fields[index].astype(wide),
         when=lambda flag: lambda body: body() if flag else None,
         cond=lambda flag, taken, other: taken() if flag else other(),
         while_loop=while_loop,

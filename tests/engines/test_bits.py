@@ -7,7 +7,8 @@ import tpusim
 from tests.oracles import bitcast_rows
 from tests.strategies import assert_engines_agree, bits, random_bits
 from tpusim import lang as tl
-from tpusim.lang.packing import bitcast, pack_elementwise, unpack_elementwise
+from tpusim.lang import bitcast, pack_elementwise, unpack_elementwise
+from tpusim.numerics.anomalies import KINDS
 from tpusim.numerics.formats import BF16, BOOL, F32, FORMATS, SIGNED, UNSIGNED, format_of
 
 NUMBERS = [fmt for fmt in FORMATS if fmt is not BOOL]
@@ -151,3 +152,37 @@ def test_misuse_is_named(function, message):
     x = np.ones((3, 128), np.float32)
     with pytest.raises(tpusim.Error, match=message):
         check(function, [x], x)
+
+
+@pytest.mark.parametrize("fmt", NUMBERS, ids=str)
+def test_the_debugger_shows_every_format(fmt):
+    def body(few_ref, x_ref, out):
+        out[:3] = x_ref[:3]
+        out[3:] = x_ref[3:]
+
+    few, x = random_bits((5,), fmt.wide), random_bits((8 * fmt.packing, 128), fmt)
+    debugger = tpusim.debug(tl.kernel(body, x, num_scalar_prefetch=1), few, x)
+    debugger.run_until(lambda d: not d.vmem.poison("out").all())
+    assert debugger.smem["few"].tobytes() == few.tobytes()
+    assert debugger.vmem["x"].tobytes() == x.tobytes()
+    assert debugger.vmem["out"][:3].tobytes() == x[:3].tobytes()
+    assert debugger.vmem.poison("out").all(1).tolist() == [False] * 3 + [True] * (len(x) - 3)
+    vreg = next(vreg for vreg in debugger.vregs.values() if vreg.poison[3].all())
+    assert (vreg.values.dtype, vreg.values[:3].tobytes()) == (fmt.dtype, x[:3].tobytes())
+
+
+@pytest.mark.parametrize(
+    ("dtype", "counts"),
+    [
+        ("f16", (1, 1, 0)),
+        ("e4m3b11", (2, 1, 2)),
+        ("e2m1", (3, 1, 0)),
+        ("uint32", (1, 0, 0)),
+        ("uint8", (1, 0, 0)),
+        ("int4", (3, 0, 0)),
+    ],
+)
+def test_casts_count_their_anomalies(dtype, counts):
+    x = np.float32([[1, 1e-9, 9, 40, -1e5]])
+    found = tpusim.validate(lambda x: x.astype(format_of(dtype).dtype), x)
+    assert tuple(getattr(found, kind).count for kind in KINDS) == counts

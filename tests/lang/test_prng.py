@@ -6,7 +6,7 @@ import pytest
 import tpusim
 from tests.strategies import assert_engines_agree
 from tpusim import lang as tl
-from tpusim.lang.prng import prng_random_bits, prng_seed
+from tpusim.lang import prng_random_bits, prng_seed
 
 
 def draws(seeds, shape, steps=1):

@@ -14,11 +14,6 @@ from tpusim.ir.builder import active
 from tpusim.ir.divisibility import hint_multiple
 from tpusim.ir.source_locations import SCOPE
 from tpusim.lang.bounds import holding
-from tpusim.lang.packing import bitcast as bitcast
-from tpusim.lang.packing import pack_elementwise as pack_elementwise
-from tpusim.lang.packing import unpack_elementwise as unpack_elementwise
-from tpusim.lang.prng import prng_random_bits as prng_random_bits
-from tpusim.lang.prng import prng_seed as prng_seed
 from tpusim.lang.refs import whole
 from tpusim.numerics.formats import INT32
 from tpusim.trace import hlo
