@@ -20,11 +20,12 @@ from tpusim.importers.jaxpr.jax_internals import (
 )
 from tpusim.importers.jaxpr.refusals import unsupported
 from tpusim.importers.jaxpr.translator import Traits, Translator, rules
-from tpusim.importers.jaxpr.values import JaxValue, Key, format_for, reshaped
+from tpusim.importers.jaxpr.values import JaxValue, Key, format_for, is_key, reshaped
 from tpusim.ir import Buffer, Shape
 from tpusim.lang.operands import checked
 from tpusim.lang.refs import along_lanes
 from tpusim.lang.specs import MemorySpace, Scratch
+from tpusim.numerics.formats import UINT32
 from tpusim.trace.data_movement import transpose
 from tpusim.trace.numpy.arithmetic import where
 from tpusim.trace.promotion import as_array
@@ -32,7 +33,7 @@ from tpusim.trace.tracer import Array
 
 _SPACES = {
     **dict.fromkeys(("None", "default", "vmem"), tl.VMEM),
-    **dict.fromkeys(("smem", "index"), tl.SMEM),
+    **dict.fromkeys(("smem", "index", "key"), tl.SMEM),
     **dict.fromkeys(("any", "hbm"), tl.HBM),
     "cmem": tl.CMEM,
 }
@@ -46,7 +47,9 @@ def space_of(aval: AbstractRef) -> MemorySpace:
 
 
 def stored_type(aval: ShapedArray | Array) -> Shape:
-    """Memory has at least one dimension."""
+    """Memory has at least one dimension, and the words of keys are a last one."""
+    if is_key(aval.dtype):
+        return Shape((*aval.shape, len(Key._fields)), UINT32)
     return Shape(aval.shape or 1, format_for(aval))
 
 
@@ -54,12 +57,13 @@ def scratch_for(aval: AbstractRef) -> Scratch:
     if aval.dtype.name in _SEMAPHORES:
         return _SEMAPHORES[aval.dtype.name](aval.shape)
     kind = stored_type(aval)
-    return space_of(aval)(kind.shape, kind.format)
+    space = tl.SMEM if is_key(aval.dtype) and space_of(aval) is tl.VMEM else space_of(aval)
+    return space(kind.shape, kind.format)
 
 
 def as_declared(ref: tl.Ref, aval: AbstractRef) -> tl.Ref:
     """The ref with the shape that JAX declares: `stored_type` gave a scalar one dimension."""
-    return ref.at[..., 0] if ref.ndim > len(aval.shape) else ref
+    return ref.at[..., 0] if ref.ndim > len(aval.shape) and not is_key(aval.dtype) else ref
 
 
 def allocate(name: str, scratch: Scratch) -> tl.Ref:
@@ -118,13 +122,18 @@ def _part(ref: tl.Ref, transforms: Sequence[Transform]) -> tuple[tl.Ref, slice]:
     return transformed(ref, transforms), slice(None)
 
 
-def get(
-    ref: tl.Ref | Key[tl.Ref], *indices: Array, tree: PyTreeDef, **_: object
-) -> Array | Key[Array]:
+def get(ref: tl.Ref, *indices: Array, tree: PyTreeDef, out: ShapedArray, **_: object) -> JaxValue:
     transforms = tree.unflatten(indices)
-    if isinstance(ref, Key):
-        return Key(load(ref.high, transforms), load(ref.low, transforms))
+    if is_key(out.dtype):
+        return Key(*(load(word, ()) for word in _words(ref, transforms)))
     return load(ref, transforms)
+
+
+def _words(keys: tl.Ref, transforms: Sequence[Transform]) -> Key[tl.Ref]:
+    if isinstance(keys, Key):
+        return Key(*(transformed(word, transforms) for word in keys))
+    part = transformed(keys, transforms)
+    return Key(part.at[..., 0], part.at[..., 1])
 
 
 def load(ref: tl.Ref, transforms: Sequence[Transform]) -> Array:
@@ -145,8 +154,13 @@ def store(ref: tl.Ref, transforms: Sequence[Transform], value: Array) -> None:
         target[...] = reshaped(value, target.shape)
 
 
-def _swap(ref: tl.Ref, transforms: Sequence[Transform], value: Array, mask: Array | None) -> Array:
+def _swap(
+    ref: tl.Ref, transforms: Sequence[Transform], value: Array | Key[Array], mask: Array | None
+) -> JaxValue:
     """The compiler drops the load, unless its result is used."""
+    if isinstance(value, Key):
+        pairs = zip(_words(ref, transforms), value, strict=True)
+        return Key(*(as_array(_swap(word, (), new, mask)) for word, new in pairs))
     old = load(ref, transforms)
     store(ref, transforms, value if mask is None else where(mask, value, old))
     return old
