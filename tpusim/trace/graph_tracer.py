@@ -80,7 +80,8 @@ def _recorded(fn: Program, types: Sequence[Shape], target: Target) -> TracedProg
         results, rebuild = flatten(fn, returned)
         known = all(isinstance(x, _ARRAYS | int | float) for x in results)
         arrays = any(isinstance(x, _ARRAYS) for x in results)
-        arrays |= _runs_only_kernels(returned, region)
+        if isinstance(returned, list | tuple) and not returned:
+            arrays = _may_give_nothing(fn, region)
         if not known or not (arrays or any(isinstance(op, ops.Expect) for op in region.walk())):
             problem = f"the program must return arrays that it computes, not {returned!r}"
             hint = "; if it is the body of a kernel, wrap it in tl.kernel" * (returned is None)
@@ -90,10 +91,9 @@ def _recorded(fn: Program, types: Sequence[Shape], target: Target) -> TracedProg
     return TracedProgram(region, rebuild)
 
 
-def _runs_only_kernels(returned: object, region: Region) -> bool:
-    """A kernel may have no outputs, and then a program returns an empty list."""
-    is_empty = isinstance(returned, list | tuple) and not returned
-    return is_empty and any(isinstance(op, ops.KernelCall) for op in region.walk())
+def _may_give_nothing(fn: Program, region: Region) -> bool:
+    """A kernel may have no outputs, and the results of a program from a file may all be empty."""
+    return hasattr(fn, "input_types") or any(isinstance(op, ops.KernelCall) for op in region.walk())
 
 
 @contextmanager

@@ -90,3 +90,8 @@ def test_cholesky(loaded, runner, lower):
     a, text = A @ A.mT, applying("cholesky", ["%a"], f"lower = {str(lower).lower()}")
     (factor,) = runner(loaded(text), np.tril(a) if lower else np.triu(a))
     np.testing.assert_allclose(factor, np.linalg.cholesky(a, upper=not lower), atol=1e-5)
+
+
+def test_a_program_whose_results_are_all_empty_runs(loaded):
+    x = np.ones(3, np.float32)
+    assert tpusim.run(loaded(jax.jit(lambda x: x[:0] + x[0]).lower(x).as_text()), x).output == ()
