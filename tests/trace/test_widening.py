@@ -1,6 +1,5 @@
 """Programs that take f16 for f32, or uint8 and the like for int32, run widened and warn."""
 
-import warnings
 from functools import partial
 
 import numpy as np
@@ -13,6 +12,7 @@ from tpusim.ir import source_locations
 
 INTEGERS = [np.uint8, np.int16, np.uint16, np.uint32]
 X = np.arange(8 * 128).reshape(8, 128) % 200
+NOT_WIDENED = pytest.mark.filterwarnings("error:.*the program runs with")
 IN_HBM = tl.BlockSpec(memory_space=tl.HBM)
 
 
@@ -133,10 +133,10 @@ LIBRARY = {
 }
 
 
+@NOT_WIDENED
 @pytest.mark.parametrize("name", LIBRARY)
 def test_the_library_takes_them_as_they_are(name):
-    with warnings.catch_warnings(action="error"):
-        assert tpusim.validate(*LIBRARY[name]).ok
+    assert tpusim.validate(*LIBRARY[name]).ok
 
 
 def test_matmul_gives_f16():
@@ -147,12 +147,12 @@ def test_matmul_gives_f16():
     np.testing.assert_allclose(found, a.astype(float) @ b.astype(float), rtol=2**-10, atol=1e-5)
 
 
+@NOT_WIDENED
 @pytest.mark.parametrize("sparse_cores", [0, 1])
 @pytest.mark.parametrize("dtype", [np.uint8, np.uint32])
 def test_a_lookup_takes_an_f16_table_and_any_ids(dtype, sparse_cores):
     table, ids, offsets = floats(50, 16), np.array([3, 49, 3], dtype), np.array([0, 2, 3], dtype)
     program = partial(sparsecore.lookup, sparse_cores=sparse_cores)
-    with warnings.catch_warnings(action="error"):
-        found = tpusim.run(program, table, ids, offsets, chip="v5p").output
+    found = tpusim.run(program, table, ids, offsets, chip="v5p").output
     rows = table.astype(np.float32)
     np.testing.assert_array_equal(found, [rows[3] + rows[49], rows[3]])

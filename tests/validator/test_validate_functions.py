@@ -101,7 +101,8 @@ def test_a_function_that_only_the_tracer_can_run_is_said_not_to_be_compared(tmp_
     assert "not compared" in str(tpusim.validate(tpusim.load(tmp_path / "f.graph"), X))
 
 
-FLOAT_FUNCTIONS = [x for x in alu.FUNCTIONS if x.on_floats and x.name not in ("copy", "to_int")]
+CASTS = ("copy", "to_int", "to_uint32")
+FLOAT_FUNCTIONS = [x for x in alu.FUNCTIONS if x.on_floats and x.name not in CASTS]
 
 
 @pytest.mark.parametrize("entry", FLOAT_FUNCTIONS, ids=repr)

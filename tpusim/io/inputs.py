@@ -41,9 +41,6 @@ class Input:
     _read: Callable[[], HostArray]
     own_dtype: np.dtype[np.generic] | None = None  # the file's, unless a cast was asked for
 
-    def as_bits(self) -> "Input":
-        return self
-
     def load(self) -> Loaded:
         with naming_file(self.spec):
             # Making or casting an array goes through 32-bit words.

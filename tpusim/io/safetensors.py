@@ -30,7 +30,7 @@ _DTYPES: dict[str, np.dtype[np.generic]] = {
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _METADATA = "__metadata__"
 # What safetensors has no type for is saved as I8 or U8, with its format under this prefix.
-_FORMAT_KEY = "tpusim.dtype."
+_FORMAT_KEY = "tpusim_dtype:"
 _BYTE_DTYPES = {fmt.name: fmt.dtype for fmt in BYTE_FORMATS}
 
 

@@ -24,7 +24,7 @@ def checked_table(table: ArrayLike | Shape) -> Operand:
     if found.ndim != 2 or 0 in found.shape:
         raise Error(f"the table has shape {found.shape}; it must be [rows, width], neither empty")
     if format_of(found.dtype) not in TABLE_FORMATS:
-        raise Error(f"the table is {format_of(found.dtype)}; cast it to f32, bf16 or f16")
+        raise Error(f"the table is {format_of(found.dtype)}; cast it to f32 or bf16")
     if found.shape[0] > MAX_ROWS or found.shape[1] > MAX_WIDTH:
         raise Error(
             f"the table has shape {found.shape}; split it into tables of at most "
