@@ -1,15 +1,16 @@
 """DMAs and semaphores that a kernel manages itself."""
 
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass
-from functools import reduce
+from functools import cache, reduce
 from operator import mul
 
 from tpusim.errors import Error
 from tpusim.ir import Buffer, Shape, Space, Value, Window, ops
 from tpusim.ir.builder import active, constant, emit
 from tpusim.lang.bounds import holding
-from tpusim.lang.refs import Ref, accessed, temporary_semaphore, whole
+from tpusim.lang.refs import Ref, accessed, temporary_semaphore
 from tpusim.numerics.formats import F32, INT32
 from tpusim.trace.context import TARGET
 from tpusim.trace.control_flow import as_index
@@ -17,7 +18,6 @@ from tpusim.trace.promotion import as_value
 from tpusim.trace.tracer import Array, ArrayLike
 
 _MEMORIES = (Space.HBM, Space.VMEM, Space.SMEM, Space.CMEM)
-_BARRIER = Buffer("(barrier)", Shape(1, INT32), Space.SEMAPHORE, "temporary")
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,7 +140,12 @@ def semaphore_read(semaphore: Ref) -> Array:
 
 def get_barrier_semaphore() -> Ref:
     """A regular semaphore that every core has from the start of the kernel."""
-    return Ref(_BARRIER, whole(_BARRIER))
+    return Ref(barrier(None))
+
+
+@cache
+def barrier(tag: Hashable) -> Buffer:
+    return Buffer("(barrier)", Shape(1, INT32), Space.SEMAPHORE, "temporary")
 
 
 def delay(nanoseconds: ArrayLike) -> None:

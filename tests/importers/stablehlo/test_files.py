@@ -153,7 +153,7 @@ def test_without_jax_the_error_says_what_to_install(loaded, monkeypatch):
     monkeypatch.setitem(sys.modules, "jaxlib.mlir", None)
     monkeypatch.delitem(sys.modules, "tpusim.importers.stablehlo.mlir_bindings")
     monkeypatch.delattr(stablehlo, "mlir_bindings")
-    with pytest.raises(tpusim.Error, match=re.escape("pip install 'jax==0.10.*'")):
+    with pytest.raises(tpusim.Error, match=re.escape("pip install 'jax>=0.10.2'")):
         loaded(TEXT)
 
 

@@ -36,4 +36,4 @@ def needing_jax(feature: str) -> Iterator[None]:
     try:
         yield
     except ImportError as error:
-        raise Error(f"{feature} needs JAX; run: pip install 'jax==0.10.*' ({error})") from error
+        raise Error(f"{feature} needs JAX; run: pip install 'jax>=0.10.2' ({error})") from error

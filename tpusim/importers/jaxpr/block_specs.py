@@ -11,6 +11,7 @@ from tpusim.importers.jaxpr.jax_internals import AbstractRef, BlockMapping
 from tpusim.importers.jaxpr.parameters import require_known_fields
 from tpusim.importers.jaxpr.ref_rules import as_declared, space_of
 from tpusim.importers.jaxpr.refusals import unsupported
+from tpusim.importers.jaxpr.releases import block_aval
 from tpusim.importers.jaxpr.translator import Translator
 from tpusim.importers.jaxpr.values import is_key
 from tpusim.ir.builder import active, sourced_from
@@ -38,7 +39,7 @@ def block_spec(
     """`scalars` are the prefetched refs, which an index map takes after the grid's indices."""
     require_known_fields(mapping)
     require_known_fields(mode := mapping.pipeline_mode or pl.Buffered(2))
-    space, shape = operand_space(mapping.transformed_block_aval), _block_shape(mapping)
+    space, shape = operand_space(block_aval(mapping)), _block_shape(mapping)
     if space is tl.HBM:
         if not mapping.has_trivial_window():
             raise unsupported(

@@ -168,11 +168,18 @@ RULES = rules(
     custom_linear_solve,
     **{"while": while_loop},
     **dict.fromkeys(
-        ("jit", "remat2", "composite"),
+        ("jit", "remat2", "composite", "xla_metadata_call"),
         lambda *operands, jaxpr, translator, **_: translator.run(jaxpr, operands),
     ),
     **dict.fromkeys(
-        ("call", "closed_call", "custom_jvp_call", "custom_vjp_call"),
+        (
+            "call",
+            "closed_call",
+            "eval_jaxpr",
+            "program_order",
+            "custom_jvp_call",
+            "custom_vjp_call",
+        ),
         lambda *operands, call_jaxpr, translator, **_: translator.run(call_jaxpr, operands),
     ),
     custom_vmap_call=lambda *operands, call, translator, **_: translator.run(call, operands),

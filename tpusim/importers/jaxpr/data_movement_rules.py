@@ -137,7 +137,7 @@ def empty(out: ShapedArray, **_: object) -> JaxValue:
 
 # These name or place a value, or direct differentiation, which JAX has already done.
 _IDENTITIES = (
-    "copy stop_gradient name sharding_constraint layout_constraint reshard "
+    "copy stop_gradient name sharding_constraint layout_constraint relayout reshard "
     "random_clone stage with_memory_space_constraint"
 )
 _IN_A_GRAPH = Traits.GRAPH_ONLY | Traits.DATA_MOVEMENT

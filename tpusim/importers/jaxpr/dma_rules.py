@@ -17,7 +17,7 @@ from tpusim.importers.jaxpr.translator import Traits, rules
 from tpusim.importers.jaxpr.values import JaxValue
 from tpusim.ir.builder import active
 from tpusim.lang.bounds import holding
-from tpusim.lang.copies import RemoteCopy, start_copy, wait_for_bytes
+from tpusim.lang.copies import RemoteCopy, barrier, start_copy, wait_for_bytes
 from tpusim.trace.promotion import as_array
 from tpusim.trace.tracer import Array
 
@@ -29,26 +29,26 @@ def dma_start(*operands: JaxValue, tree: PyTreeDef, add: bool, **_: object) -> N
         raise unsupported("a copy that adds", "copy to scratch, and add from there")
     source, target, semaphore, sent, device = tree.unflatten(operands)
     if sent is None:
-        return _with_refs(start_copy, source, target, semaphore)
+        return with_refs(start_copy, source, target, semaphore)
     core = _core_of(device)
 
     def start(*refs: tl.Ref) -> None:
         RemoteCopy(refs[0], refs[1], refs[2], refs[3], core).start()
 
-    return _with_refs(start, source, target, sent, semaphore)
+    return with_refs(start, source, target, sent, semaphore)
 
 
 def dma_wait(*operands: JaxValue, tree: PyTreeDef, **_: object) -> None:
     """JAX has put the end whose size counts second, and that end's semaphore third."""
-    _with_refs(wait_for_bytes, *tree.unflatten(operands)[1:3])
+    with_refs(wait_for_bytes, *tree.unflatten(operands)[1:3])
 
 
-def _with_refs(use: Callable[..., None], *refs: AnyRef) -> None:
+def with_refs(use: Callable[..., None], *refs: AnyRef) -> None:
     """Call `use` on plain refs, in a branch for each one that a `select_ref` may choose."""
     if not refs:
         return use()
     first, *rest = refs
-    return _with_ref(first, lambda ref: _with_refs(partial(use, ref), *rest))
+    return _with_ref(first, lambda ref: with_refs(partial(use, ref), *rest))
 
 
 def _with_ref(ref: AnyRef, use: Callable[[tl.Ref], None]) -> None:
@@ -72,8 +72,11 @@ def semaphore_signal(*operands: JaxValue, args_tree: PyTreeDef, **_: object) -> 
     tl.semaphore_signal(transformed(semaphore, transforms), amount, core_index=core)
 
 
-def semaphore_wait(*operands: JaxValue, args_tree: PyTreeDef, **_: object) -> None:
-    semaphores, transforms, amount, decrements = args_tree.unflatten(operands)
+def semaphore_wait(
+    *operands: JaxValue, args_tree: PyTreeDef, decrement: bool = True, **_: object
+) -> None:
+    semaphores, transforms, amount, *traced = args_tree.unflatten(operands)
+    decrements = traced[0] if traced else decrement  # an operand in the oldest release
     semaphore = transformed(semaphores, transforms)
     tl.semaphore_wait(semaphore, amount)
     tl.when(np.logical_not(decrements))(lambda: tl.semaphore_signal(semaphore, amount))
@@ -87,8 +90,9 @@ def _core_of(device: object) -> Array | None:
     """The core that a `device_id` names, if it names one. Its device must be this one."""
     core = None
     if isinstance(device, dict):
-        core = next((index for axis, index in device.items() if axis in GRID_AXES.get()), None)
-        device = [index for axis, index in device.items() if axis not in GRID_AXES.get()]
+        names = {*GRID_AXES.get(), *((name,) for name in GRID_AXES.get())}
+        core = next((index for axis, index in device.items() if axis in names), None)
+        device = [index for axis, index in device.items() if axis not in names]
     problem = "a program runs on one chip, so it cannot reach another device_id; see tpusim.pod"
     for index in jax.tree.leaves(device):
         for check in holding(as_array(index) == 0, problem):
@@ -99,7 +103,6 @@ def _core_of(device: object) -> Array | None:
 RULES = rules(
     Traits.KERNEL_ONLY,
     *(dma_start, dma_wait, semaphore_signal, semaphore_wait, semaphore_read),
-    get_barrier_semaphore=lambda **_: tl.get_barrier_semaphore().at[0],
+    get_barrier_semaphore=lambda tag=None, **_: tl.Ref(barrier(tag)).at[0],
     delay=lambda nanoseconds, **_: tl.delay(nanoseconds),
-    add_dependency=lambda *refs, **_: None,  # `pltpu.touch`: it only keeps a buffer alive
 )

@@ -1,14 +1,22 @@
 """The rules of JAX's elementwise primitives."""
 
-from collections.abc import Callable
-from functools import wraps
+from collections.abc import Callable, Sequence
+from functools import partial, reduce, wraps
 
 import numpy as np
 from jax import lax
 from jax.core import ShapedArray
 
-from tpusim.importers.jaxpr.translator import Rule, RuleFunction, Traits, rules, without_parameters
-from tpusim.importers.jaxpr.values import Key, Reshaped, format_for, origin_of, reshaped
+from tpusim.importers.jaxpr.jax_internals import decomposition
+from tpusim.importers.jaxpr.translator import (
+    Rule,
+    RuleFunction,
+    Traits,
+    Translator,
+    rules,
+    without_parameters,
+)
+from tpusim.importers.jaxpr.values import JaxValue, Key, Reshaped, format_for, origin_of, reshaped
 from tpusim.importers.xla import arithmetic_ops, bit_ops
 from tpusim.trace.numpy import special
 from tpusim.trace.numpy.arithmetic import where
@@ -82,7 +90,18 @@ def _in_total_order(compare: np.ufunc) -> Callable[[Array, Array], Array]:
     return lambda x, y: compare(bit_ops.to_total_order(x), bit_ops.to_total_order(y))
 
 
-_AS_IN_NUMPY = "sign floor ceil sqrt exp exp2 expm1 log log1p tanh sin cos reciprocal square"
+def _as_jax_defines(
+    name: str,
+    *operands: Array,
+    avals_in: Sequence[ShapedArray],
+    translator: Translator,
+    **_: object,
+) -> JaxValue:
+    return translator.call(decomposition(name), operands, avals_in)[0]
+
+
+_COMPOSED = "sinpi cospi tanpi asinpi acospi atanpi atan2pi exp2m1 log2p1"
+_AS_IN_NUMPY = "sign floor ceil sqrt exp exp2 expm1 log log2 log1p tanh sin cos reciprocal square"
 _OF_OPERANDS_ALONE: dict[str, RuleFunction] = {
     **{name: getattr(np, name) for name in _AS_IN_NUMPY.split()},
     **special.FUNCTIONS,
@@ -115,6 +134,9 @@ _OF_OPERANDS_ALONE: dict[str, RuleFunction] = {
     "is_finite": np.isfinite,
     "nextafter": bit_ops.nextafter,
     "pow": _power,
+    "fmuladd": lambda x, y, z: x * y + z,
+    "one_minus_square": lambda x: (1 + x) * (1 - x),
+    "polynomial": lambda x, *terms: reduce(lambda total, term: total * x + term, terms[::-1]),
 }
 _ARITHMETIC = {
     **{name: Rule(without_parameters(f)) for name, f in _OF_OPERANDS_ALONE.items()},
@@ -125,5 +147,6 @@ _ARITHMETIC = {
 }
 RULES = {
     **{name: Rule(_keeping_columns(r.function), r.traits) for name, r in _ARITHMETIC.items()},
+    **{name: Rule(partial(_as_jax_defines, name)) for name in _COMPOSED.split()},
     "bitcast_convert_type": Rule(lambda x, out, **_: bit_ops.bitcast(x, format_for(out))),
 }

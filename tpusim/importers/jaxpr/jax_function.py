@@ -13,6 +13,7 @@ from tpusim.errors import Error
 from tpusim.importers.jaxpr.dtype_warnings import warn_of_64_bits
 from tpusim.importers.jaxpr.pallas_interpreter import interpreting
 from tpusim.importers.jaxpr.pytrees import TypedLeaf
+from tpusim.importers.jaxpr.releases import warn_if_untested
 from tpusim.importers.jaxpr.rule_table import TRANSLATOR
 from tpusim.importers.jaxpr.source_info import raised_at
 from tpusim.importers.jaxpr.state_rules import without_refs
@@ -33,6 +34,7 @@ def interpret(fn: Callable[..., Any], args: tuple[object, ...], keywords: dict[s
 
 def trace(fn: Callable[..., Any], args: tuple[object, ...], keywords: dict[str, object]) -> Any:
     """Traced leaves become the jaxpr's inputs, and all others are static."""
+    warn_if_untested()
     leaves, structure = jax.tree.flatten((args, keywords))
     traced = {at: leaf for at, leaf in enumerate(leaves) if isinstance(leaf, Array | TypedLeaf)}
 

@@ -1,5 +1,9 @@
 """Every private name of JAX that tpusim uses."""
 
+from collections.abc import Callable
+from inspect import getclosurevars, getmodule
+from typing import Any
+
 from jax._src.callback import emit_python_callback
 from jax._src.config import traceback_filtering
 from jax._src.core import (
@@ -22,7 +26,7 @@ from jax._src.pallas.core import (
 )
 from jax._src.pallas.einshape import _einshape, _einshape_kernel
 from jax._src.pallas.mosaic import pipeline as emitter
-from jax._src.pallas.mosaic import tpu_info
+from jax._src.pallas.mosaic.tpu_info import TpuInfo
 from jax._src.pallas.mpmd import mpmd_map_p
 from jax._src.pallas.pallas_call import pallas_call_p
 from jax._src.source_info_util import is_user_filename
@@ -60,6 +64,7 @@ __all__ = [
     "_lowerings",
     "_platform_specific_lowerings",
     "debug_checks_enabled",
+    "decomposition",
     "discharge_state",
     "emit_python_callback",
     "emitter",
@@ -77,3 +82,12 @@ __all__ = [
     "tracing_registry",
     "xla_client",
 ]
+
+tpu_info: Any = getmodule(TpuInfo)  # where it is depends on the release
+
+
+def decomposition(primitive: str) -> Callable[..., object]:
+    """The function of other primitives by which JAX lowers this one."""
+    (rule,) = (entry.rule for known, entry in _lowerings.items() if known.name == primitive)
+    function: Callable[..., object] = getclosurevars(rule).nonlocals["fun"]
+    return function

@@ -138,7 +138,9 @@ _EXCHANGES = (
     "all_gather all_gather_invariant all_gather_reduced all_to_all pbroadcast ppermute "
     "reduce_scatter unreduced_reduce_scatter"
 )
-_RETYPINGS = "pvary preduced reduced_vary_cast_p vary_unreduced_cast_p"  # of how a value varies
+_RETYPINGS = (  # of how a value varies
+    "pvary preduced reduced_vary_cast reduced_vary_cast_p vary_unreduced_cast vary_unreduced_cast_p"
+)
 RULES = (
     rules(Traits.GRAPH_ONLY, shard_map)
     | rules(Traits.KERNEL_ONLY, program_id, num_programs)

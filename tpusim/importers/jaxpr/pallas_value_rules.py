@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import jax
 import ml_dtypes
 import numpy as np
 from jax import lax
 from jax.core import ShapedArray
-from jax.experimental.hijax import VJPHiPrimitive
 
 from tpusim.importers.jaxpr.jax_internals import _einshape, _einshape_kernel
 from tpusim.importers.jaxpr.refusals import unsupported
@@ -40,9 +40,14 @@ def roll(
     return manipulation.roll(x, shift if known is None else known, axis)
 
 
-def bitcast(x: Array, out: ShapedArray, **_: object) -> Array:
-    """It packs and unpacks rows, which in a kernel moves nothing."""
+def bitcast(x: Array, out: ShapedArray, dim: int = -2, **_: object) -> Array:
+    """It packs and unpacks rows, which in a kernel moves nothing; or else lanes."""
     fmt = format_for(out)
+    if fmt.bits == x.type.format.bits:
+        return bit_ops.bitcast(x, fmt)
+    if dim == x.ndim - 1:
+        columns = bitcast(reshape(x, (*x.shape, 1)), out.update(shape=(*out.shape, 1)))
+        return reshape(columns, out.shape)
     if active().in_kernel:
         return packing.bitcast(x, fmt.dtype)
     if fmt.bits > x.type.format.bits:
@@ -89,7 +94,7 @@ def einshape_lo(
 
 def call_hi_primitive(
     *operands: JaxValue,
-    _prim: VJPHiPrimitive,
+    _prim: Any,
     avals_in: Sequence[ShapedArray],
     translator: Translator,
     **_: object,
@@ -135,7 +140,7 @@ def gather_along_axis(
 
 
 # Mosaic drops a callback. The others speak to its scheduler and to a profiler.
-_WITHOUT_EFFECT = ("debug_callback", "add_dependency", "trace_value")
+_WITHOUT_EFFECT = ("debug_callback", "add_dependency", "trace_value", "request_p_state")
 RULES = {
     **rules(Traits.DATA_MOVEMENT, roll, einshape_lo),
     **rules(Traits.NONE, bitcast, call_hi_primitive),

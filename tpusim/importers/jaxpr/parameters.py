@@ -13,8 +13,9 @@ from tpusim.errors import Error
 from tpusim.importers.name_tables import names_for
 
 _CALLS = "jit remat2 call closed_call custom_jvp_call custom_vjp_call custom_vmap_call composite"
+_CALLS += " eval_jaxpr"
 _SCATTERS = "scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max"
-_TRANSCENDENTALS = "cbrt cos exp exp2 expm1 log log1p logistic rsqrt sin sqrt tan tanh"
+_TRANSCENDENTALS = "cbrt cos erfc exp exp2 expm1 log log2 log1p logistic rsqrt sin sqrt tan tanh"
 
 # Each table maps primitives to parameters that their rules may ignore.
 _IN_THE_RESULTS_TYPE = {
@@ -42,13 +43,12 @@ _FOR_TRANSFORMATIONS = {  # such as grad and vmap, which JAX has already applied
 }
 _PLACEMENTS = {
     "broadcast_in_dim convert_element_type iota reshape": "sharding",
-    "conv_general_dilated dot_general empty reduce_sum": "out_sharding",
     "device_put": "devices srcs copy_semantics",
-    "dma_start dma_wait semaphore_signal": "device_id_type insert_dummy_device",
+    "dma_start dma_wait semaphore_signal": "device_id_type insert_dummy_device is_wait_send",
     "empty2 with_memory_space_constraint": "memory_space",
     "jit": "in_shardings out_shardings in_layouts out_layouts ctx_mesh donated_invars",
     "layout_constraint sharding_constraint": "layout sharding context_mesh unconstrained_dims",
-    "reshard": "dst_sharding concrete_mesh",
+    "reshard": "dst_sharding concrete_mesh reduction_order",
 }
 _HINTS = {  # names, promises, and advice to another compiler
     f"{_CALLS} name": "name",
@@ -61,13 +61,20 @@ _HINTS = {  # names, promises, and advice to another compiler
     "jit": "inline keep_unused compiler_options_kvs",
     "masked_load masked_swap": "cache_modifier eviction_policy is_volatile",
     "pallas_call mpmd_map": "debug interpret metadata",
+    "dma_start dma_wait semaphore_signal semaphore_wait": "_unsafe_no_write_effect",
+    "empty_ref new_ref": "pin",
+    "polynomial": "unroll",
+    "program_order": "enforce strict_in strict_out exclude_mask",
+    "relayout": "dst_layout",
+    "request_p_state": "p_state",
+    "top_k": "is_stable",  # the machine's always is
+    "xla_metadata_call": "xla_metadata ad_metadata",
     "reciprocal": "approx full_range",
     "trace_value": "label",
 }
 _ONLY_UNSET = {  # these may be ignored only while they are empty or None
     "mpmd_map": "external_meshes",
     "pallas_call": "mesh",
-    "run_scoped": "collective_axes",
     "semaphore_signal semaphore_wait": "memory_scope",
 }
 
@@ -77,11 +84,12 @@ _FIELDS = {
     "allow_input_fusion collective_id has_side_effects flags internal_scratch_in_bytes "
     "serialization_format disable_bounds_checks disable_semaphore_checks skip_device_barrier "
     "allow_collective_id_without_custom_barrier shape_invariant_numerics use_tc_tiling_on_sc "
-    "needs_layout_passes fuse_transposed_lhs_in_matmul kernel_type "
+    "needs_layout_passes fuse_transposed_lhs_in_matmul kernel_type opt_level "
+    "use_compiler_pipeline_emitter "
     "num_warps num_stages",  # a GPU's
     "CostEstimate": "flops transcendentals bytes_accessed remote_bytes_transferred",
-    "Buffered": "buffer_count revisit use_lookahead",  # a block that is revisited stops the run
-    "BlockMapping": "block_shape transformed_block_aval index_map_jaxpr pipeline_mode "
+    "Buffered": "buffer_count revisit use_lookahead",
+    "BlockMapping": "block_shape block_aval transformed_block_aval index_map_jaxpr pipeline_mode "
     "index_map_out_tree array_aval origin debug",
 }
 
@@ -120,7 +128,7 @@ def _unknown(name: str, owner: str) -> Error:
 @cache
 def _known(primitive: str, rule: Callable[..., object]) -> set[str]:
     tables = _IN_THE_RESULTS_TYPE, _FOR_TRANSFORMATIONS, _PLACEMENTS, _HINTS
-    return _read_by(rule) | names_for(primitive, *tables)
+    return _read_by(rule) | names_for(primitive, *tables) | {"out_sharding"}  # there is one chip
 
 
 def _read_by(rule: Callable[..., object]) -> set[str]:

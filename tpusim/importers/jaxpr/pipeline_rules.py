@@ -15,7 +15,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr
 from jax.tree_util import PyTreeDef
 
 from tpusim import lang as tl
-from tpusim.importers.jaxpr.dma_rules import _with_refs as with_refs
+from tpusim.importers.jaxpr.dma_rules import with_refs
 from tpusim.importers.jaxpr.jax_internals import (
     GridMapping,
     JaxprEqnContext,

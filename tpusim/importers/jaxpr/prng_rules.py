@@ -115,8 +115,13 @@ def random_bits(
     avals_in: Avals,
     context: JaxprEqnContext,
     translator: Translator,
+    num_streams: int = 1,
     **_: object,
-) -> Array:
+) -> Array | Key[Array]:
+    if num_streams == 2 and bit_width <= 32 and avals_in[0].dtype.name == THREEFRY_KEY:
+        return _hash_counters(key, shape, context)
+    if num_streams > 1:
+        raise unsupported(f"drawing {num_streams} streams at once", "split the key, and draw each")
     if bit_width > 32:
         raise unsupported(f"drawing {bit_width} random bits", "draw float32 or int32, and cast")
     if (dtype := avals_in[0].dtype).name == THREEFRY_KEY:
@@ -167,6 +172,7 @@ RULES = rules(
     Traits.NONE,
     *(random_seed, random_split, random_fold_in, random_bits, random_wrap, random_unwrap),
     iota_2x32_shape,
+    raw_bits=partial(random_bits, bit_width=32, num_streams=2),
     threefry2x32=without_parameters(threefry),
     prng_split=without_parameters(tuple),
     prng_join=without_parameters(Key),

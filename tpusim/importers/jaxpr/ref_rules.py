@@ -37,6 +37,7 @@ _SPACES = {
     **dict.fromkeys(("any", "hbm"), tl.HBM),
     "cmem": tl.CMEM,
 }
+_SPACE_CAST = "memoryspacecast"  # it only states where the ref already is
 _SEMAPHORES = {"dma_sem": tl.SemaphoreType.DMA, "semaphore": tl.SemaphoreType.REGULAR}
 
 
@@ -97,8 +98,7 @@ def transformed(ref: tl.Ref, transforms: Sequence[Transform]) -> tl.Ref:
             ref = ref.reshape(transform.shape)
         elif isinstance(transform, BitcastTransform):
             ref = ref.bitcast(format_for(transform))
-        else:
-            name = type(transform).__name__.removesuffix("Transform").lower()
+        elif (name := type(transform).__name__.removesuffix("Transform").lower()) != _SPACE_CAST:
             raise unsupported(f"this {name} of a ref", f"load the value, and {name} that")
     return ref
 

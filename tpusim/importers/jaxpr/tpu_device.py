@@ -23,7 +23,12 @@ from tpusim.trace.context import TARGET, Target
 CHIP_IN_USE = jax.make_user_context(None)
 
 # The parts of JAX that ask about the device on behalf of a kernel or of a test.
-_ASKERS = ("jax._src.pallas.", "jax._src.test_util", "jax._src.public_test_util")
+_ASKERS = (
+    "jax._src.pallas.",
+    "jax._src.tpu_info",
+    "jax._src.test_util",
+    "jax._src.public_test_util",
+)
 
 
 def on_chip() -> AbstractContextManager[None]:
@@ -144,7 +149,8 @@ _hook_function(jax, "default_backend", lambda *_: "tpu")
 for _name in ("devices", "local_devices", "device_count", "local_device_count"):
     _hook_function(jax, _name, _devices)
 _hook_function(jax.lax, "platform_dependent", _tpu_branch)
-_hook_function(pltpu, "create_tensorcore_mesh", _core_mesh)
+if hasattr(pltpu, "create_tensorcore_mesh"):  # its successor asks `tpu_info`
+    _hook_function(pltpu, "create_tensorcore_mesh", _core_mesh)
 _hook_function(tpu_info, "get_device_kind", lambda target, _: device_kind(target.chip))
 _hook_function(tpu_info, "get_num_device_cores", lambda target, _: target.cores)
 _hook_function(tpu_info, "_get_tpu_info_impl", _tpu_info)

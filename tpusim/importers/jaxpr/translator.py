@@ -29,11 +29,13 @@ from tpusim.importers.jaxpr.jax_internals import AbstractRef, jaxprs_in_params
 from tpusim.importers.jaxpr.parameters import require_known, unknown_parameters
 from tpusim.importers.jaxpr.refusals import Refusals, misplaced, missing_rule, problems_of
 from tpusim.importers.jaxpr.refusals import unsupported as unsupported
+from tpusim.importers.jaxpr.releases import parameters_of
 from tpusim.importers.jaxpr.source_info import source_of
 from tpusim.importers.jaxpr.tpu_lowering import warn_if_jax_refuses
 from tpusim.importers.jaxpr.values import JaxValue, Key, cast_to_aval, from_constant, is_empty
 from tpusim.ir import Source
 from tpusim.ir.builder import active, recording, sourced_from
+from tpusim.trace.tracer import Array
 
 RuleFunction = Callable[..., Any]
 
@@ -120,7 +122,9 @@ class Translator:
         """A rule stops at its first error, so look for the equation's others."""
         yield first
         if rule := self.rules.get(equation.primitive.name):
-            yield from unknown_parameters(equation.primitive.name, rule.function, equation.params)
+            yield from unknown_parameters(
+                equation.primitive.name, rule.function, parameters_of(equation)
+            )
         yield from values.dtype_errors(x.aval for x in (*equation.invars, *equation.outvars))
         in_kernel, source = active().in_kernel, active().pinned[-1]
         in_kernel |= equation.primitive.name in _LAUNCHES
@@ -155,7 +159,7 @@ class Translator:
         if avals_out and all(map(is_empty, avals_out)) and not equation.effects:
             return [cast_to_aval(None, aval) for aval in avals_out]
         function, traits = self._rule_for(equation)
-        require_known(name, function, equation.params)
+        require_known(name, function, parameters := parameters_of(equation))
         # A survey has no grid for a rule such as that of `program_id` to ask about.
         if any(x is None for x in operands) or (self.is_survey and not operands):
             raise Refusals({})
@@ -163,8 +167,9 @@ class Translator:
         extras = dict(avals_in=avals_in, out=out, context=equation.ctx, translator=self)
 
         def call(*arguments: object) -> Any:
-            results = function(*arguments, **equation.params, **extras)
-            return results if equation.primitive.multiple_results else [results]
+            results = function(*arguments, **parameters, **extras)
+            is_list = equation.primitive.multiple_results and not isinstance(results, Array)
+            return results if is_list else [results]
 
         if Traits.DATA_MOVEMENT in traits and any(isinstance(x, Key) for x in operands):
             words = (call(*(x[i] if isinstance(x, Key) else x for x in operands)) for i in (0, 1))

@@ -14,7 +14,7 @@ try:
     from jaxlib.mlir._mlir_libs import _jax_mlir_ext
     from jaxlib.mlir.dialects import chlo, sdy, stablehlo
 except ImportError:
-    raise Error("reading StableHLO needs JAX; run: pip install 'jax==0.10.*'") from None
+    raise Error("reading StableHLO needs JAX; run: pip install 'jax>=0.10.2'") from None
 
 __all__ = ["ir", "new_context", "stablehlo", "text_of_bytecode"]
 
