@@ -6,14 +6,18 @@ BENCH_INSTALLED := .venv/.bench-installed
 # SCALE-Sim needs an older NumPy, so it has an environment of its own.
 SCALESIM := .venv/scalesim
 SCALESIM_PYTHON ?= $(SCALESIM)/bin/python
+# The newest JAX needs a newer Python than the rest, so it too has an environment of its own.
+NEWEST := .venv/newest-jax
+NEWEST_PYTHON ?= python3.12
 
-.PHONY: help setup demo test test-slow lint bench
+.PHONY: help setup demo test test-slow test-newest-jax lint bench
 
 help:
 	@echo "make setup      install tpusim and its development tools in .venv"
 	@echo "make demo       run a layer of distilgpt2 on a simulated v5e (downloads 350 MB)"
 	@echo "make test       the default tests"
 	@echo "make test-slow  the long tests, and those that need a download"
+	@echo "make test-newest-jax  the tests that use JAX, on its newest release"
 	@echo "make lint       style, types and the order of the layers"
 	@echo "make bench      speed and memory beside the peers; BENCH='matmul memory' picks some"
 
@@ -30,6 +34,10 @@ test: $(INSTALLED)
 
 test-slow: $(INSTALLED)
 	$(BIN)/pytest --numprocesses auto --maxprocesses 2 -m slow
+
+test-newest-jax: $(NEWEST)/.installed
+	$(NEWEST)/bin/pytest --numprocesses auto --maxprocesses 2 \
+		tests/importers/jaxpr tests/importers/stablehlo tests/emulator tests/cli/test_jax_programs.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -57,4 +65,12 @@ $(SCALESIM)/.installed: | $(BIN)/pip
 	$(BIN)/python -m venv $(SCALESIM)
 	$(SCALESIM)/bin/python -m pip install --quiet --disable-pip-version-check \
 		scalesim==3.0.0 'numpy<2.4'
+	@touch $@
+
+$(NEWEST)/.installed: pyproject.toml | $(BIN)/pip
+	@$(NEWEST_PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 12))' || \
+		{ echo "error: the newest JAX needs Python 3.12; name one with NEWEST_PYTHON=" >&2; exit 1; }
+	$(NEWEST_PYTHON) -m venv $(NEWEST)
+	$(NEWEST)/bin/python -m pip install --quiet --disable-pip-version-check \
+		--editable '.[test]' jax==0.12.2
 	@touch $@

@@ -7,7 +7,7 @@ import pytest
 
 import tpusim
 from tpusim import Shape, kernels
-from tpusim.memory.layout import hbm_bytes, row_strides, tile_grid
+from tpusim.memory.layout import hbm_bytes, strip_tiles, tile_grid, vmem_tiles
 from tpusim.numerics.formats import BF16, F32, INT8
 
 MIB = 1 << 20
@@ -21,7 +21,8 @@ def matmul(m, k, n, dtype="bf16", *, chip="v5e", cores=None, engine="fast", **ti
 def test_narrow_formats_pack_more_rows_into_a_tile():
     grids = [tile_grid((3, 33, 129), fmt) for fmt in (F32, BF16, INT8)]
     assert grids == [(3, 5, 2), (3, 3, 2), (3, 2, 2)]
-    assert row_strides((3, 33, 129), BF16) == (96, 1, 48)
+    assert (strip_tiles((3, 33, 129), BF16), vmem_tiles((3, 33, 129), BF16)) == (7, 18)
+    assert (vmem_tiles((64, 2, 128), BF16), vmem_tiles((64, 3, 128), BF16)) == (8, 16)
     assert hbm_bytes((9, 129), BF16) == 16 * 256 * 2
 
 

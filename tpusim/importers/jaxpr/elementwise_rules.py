@@ -1,25 +1,25 @@
 """The rules of JAX's elementwise primitives."""
 
-from collections.abc import Callable, Sequence
-from functools import partial, reduce, wraps
+import math
+from collections.abc import Callable
+from functools import reduce, wraps
 
 import numpy as np
 from jax import lax
 from jax.core import ShapedArray
 
-from tpusim.importers.jaxpr.jax_internals import decomposition
 from tpusim.importers.jaxpr.translator import (
     Rule,
     RuleFunction,
     Traits,
-    Translator,
     rules,
     without_parameters,
 )
-from tpusim.importers.jaxpr.values import JaxValue, Key, Reshaped, format_for, origin_of, reshaped
+from tpusim.importers.jaxpr.values import Key, Reshaped, format_for, origin_of, reshaped
 from tpusim.importers.xla import arithmetic_ops, bit_ops
 from tpusim.trace.numpy import special
 from tpusim.trace.numpy.arithmetic import where
+from tpusim.trace.promotion import as_array
 from tpusim.trace.tracer import Array, DuckArray
 
 
@@ -90,17 +90,18 @@ def _in_total_order(compare: np.ufunc) -> Callable[[Array, Array], Array]:
     return lambda x, y: compare(bit_ops.to_total_order(x), bit_ops.to_total_order(y))
 
 
-def _as_jax_defines(
-    name: str,
-    *operands: Array,
-    avals_in: Sequence[ShapedArray],
-    translator: Translator,
-    **_: object,
-) -> JaxValue:
-    return translator.call(decomposition(name), operands, avals_in)[0]
+def _sinpi(x: Array, quarter_turns: int = 0) -> Array:
+    """The nearest whole number comes off exactly, before pi comes in."""
+    whole = as_array(np.rint(x := x.astype(np.float32)))
+    rest = 0.5 - abs(x - whole) if quarter_turns else x - whole
+    return as_array(np.sin(rest * math.pi) * (1 - 2 * (whole % 2)))
 
 
-_COMPOSED = "sinpi cospi tanpi asinpi acospi atanpi atan2pi exp2m1 log2p1"
+def _in_half_turns(inverse: Callable[..., Array]) -> RuleFunction:
+    return lambda *xs: inverse(*(x.astype(np.float32) for x in xs)) / math.pi
+
+
+_INVERSES = ("asin", "acos", "atan", "atan2")
 _AS_IN_NUMPY = "sign floor ceil sqrt exp exp2 expm1 log log2 log1p tanh sin cos reciprocal square"
 _OF_OPERANDS_ALONE: dict[str, RuleFunction] = {
     **{name: getattr(np, name) for name in _AS_IN_NUMPY.split()},
@@ -134,6 +135,12 @@ _OF_OPERANDS_ALONE: dict[str, RuleFunction] = {
     "is_finite": np.isfinite,
     "nextafter": bit_ops.nextafter,
     "pow": _power,
+    "sinpi": _sinpi,
+    "cospi": lambda x: _sinpi(x, 1),
+    "tanpi": lambda x: _sinpi(x) / _sinpi(x, 1),
+    **{f"{name}pi": _in_half_turns(special.FUNCTIONS[name]) for name in _INVERSES},
+    "exp2m1": lambda x: np.expm1(x.astype(np.float32) * math.log(2)),
+    "log2p1": lambda x: np.log1p(x.astype(np.float32)) / math.log(2),
     "fmuladd": lambda x, y, z: x * y + z,
     "one_minus_square": lambda x: (1 + x) * (1 - x),
     "polynomial": lambda x, *terms: reduce(lambda total, term: total * x + term, terms[::-1]),
@@ -147,6 +154,5 @@ _ARITHMETIC = {
 }
 RULES = {
     **{name: Rule(_keeping_columns(r.function), r.traits) for name, r in _ARITHMETIC.items()},
-    **{name: Rule(partial(_as_jax_defines, name)) for name in _COMPOSED.split()},
     "bitcast_convert_type": Rule(lambda x, out, **_: bit_ops.bitcast(x, format_for(out))),
 }

@@ -1,7 +1,6 @@
 """Every private name of JAX that tpusim uses."""
 
-from collections.abc import Callable
-from inspect import getclosurevars, getmodule
+from inspect import getmodule
 from typing import Any
 
 from jax._src.callback import emit_python_callback
@@ -64,7 +63,6 @@ __all__ = [
     "_lowerings",
     "_platform_specific_lowerings",
     "debug_checks_enabled",
-    "decomposition",
     "discharge_state",
     "emit_python_callback",
     "emitter",
@@ -84,10 +82,3 @@ __all__ = [
 ]
 
 tpu_info: Any = getmodule(TpuInfo)  # where it is depends on the release
-
-
-def decomposition(primitive: str) -> Callable[..., object]:
-    """The function of other primitives by which JAX lowers this one."""
-    (rule,) = (entry.rule for known, entry in _lowerings.items() if known.name == primitive)
-    function: Callable[..., object] = getclosurevars(rule).nonlocals["fun"]
-    return function

@@ -62,7 +62,9 @@ def iota_2x32_shape(shape: Sequence[int], **_: object) -> tuple[int, Array]:
 
 def _hash_counters(key: Key[Array], shape: Sequence[int], context: JaxprEqnContext) -> Key[Array]:
     """For each key, the hash of each element's flat index in an array of `shape`."""
-    if not context.threefry_partitionable:
+    with context.manager:
+        is_partitionable = jax.config.jax_threefry_partitionable
+    if not is_partitionable:
         raise unsupported(
             "this way of counting random numbers", "leave jax_threefry_partitionable on"
         )
