@@ -84,3 +84,19 @@ def test_int8_runs_on_v7_as_mosaic_casts_it_and_stays_exact():
     a = np.full((32, 2049), 127, np.int8)  # an odd sum above 2**24, which no f32 holds
     result = tpusim.run(dot_kernel(TRANSPOSED, np.int32), a, a, chip="v7", strict=True)
     assert (result.output == 2049 * 127**2).all()
+
+
+@pytest.mark.filterwarnings("ignore::tpusim.errors.PortabilityWarning")
+@pytest.mark.parametrize(
+    ("left", "right", "numbers"),
+    [
+        ((8, 4), (4,), PLAIN),
+        ((8, 4), (1, 4), TRANSPOSED),
+        ((2, 8, 4), (2, 4), (((2,), (1,)), ((0,), (0,)))),
+    ],
+)
+def test_a_matrix_times_a_row_is_not_rounded_to_bf16(left, right, numbers):
+    a, b = operands((left, right), ["float32"] * 2)
+    a += 1001  # which bf16 does not hold
+    found = tpusim.run(dot_kernel(numbers, np.float32), a, b).output
+    np.testing.assert_array_equal(found, expected(a, b, numbers))

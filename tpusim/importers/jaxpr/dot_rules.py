@@ -18,10 +18,10 @@ from tpusim.importers.xla import window_ops
 from tpusim.importers.xla.dot_precision import Algorithm, Precision, dot_with_precision
 from tpusim.ir.builder import active
 from tpusim.ir.types import Axes, Widths
-from tpusim.numerics.formats import BF16, E4M3, INT8, INT32
+from tpusim.numerics.formats import BF16, E4M3, F32, INT8, INT32
 from tpusim.numerics.precision import PASSES
 from tpusim.trace import hlo
-from tpusim.trace.data_movement import along
+from tpusim.trace.data_movement import along, reshape
 from tpusim.trace.promotion import as_array
 from tpusim.trace.tracer import Array, ArrayLike, DuckArray
 
@@ -63,10 +63,23 @@ def dot_general(
     if is_empty(a):
         return 0
     contracting, batch = dimension_numbers
+    if active().in_kernel and _is_matrix_vector(as_array(a), as_array(b), dimension_numbers):
+        vectors = reshape(as_array(b), (*a.shape[:-2], 1, -1)).astype(F32)
+        return reshape(as_array((as_array(a).astype(F32) * vectors).sum(axis=-1)), out.shape)
     general = _kernel_dot if active().in_kernel else hlo.dot_general
     dot = partial(general, contracting=contracting, batch=batch)
     terms = math.prod(a.shape[axis] for axis in contracting[0])
     return dot_with_precision(dot, a, b, format_for(out), terms, _precision_of(precision))
+
+
+def _is_matrix_vector(a: Array, b: Array, numbers: lax.DotDimensionNumbers) -> bool:
+    """Whether Mosaic multiplies on the VPU, in full f32: it does if the right is a single row."""
+    contracting, batch = (list(map(tuple, pair)) for pair in numbers)
+    if contracting != [(a.ndim - 1,), (b.ndim - 1,)] or batch != [tuple(range(a.ndim - 2))] * 2:
+        return False
+    formats = a.type.format, b.type.format
+    suits = formats == (F32, F32) or (b.ndim == a.ndim == 2 and all(x.is_float for x in formats))
+    return suits and a.ndim > 1 and b.size * a.shape[-2] == a.size
 
 
 def _kernel_dot(a: Array, b: Array, contracting: Sequence[Axes], batch: Sequence[Axes]) -> Array:
