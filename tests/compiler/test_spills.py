@@ -63,3 +63,14 @@ def test_transposes_that_share_their_staging_move_every_element(shape):
     result = assert_engines_agree(whole(body, [Shape(x.mT.shape, "f32")] * 2), x)
     assert (np.stack(result.output) == [x.mT, x.mT + 1]).all()
     assert "transpose" in tpusim.compile(whole(body, [Shape(x.mT.shape, "f32")] * 2), x).assembly
+
+
+def test_rows_that_are_stored_and_pushed_beside_slow_work_take_no_spills():
+    def body(x_ref, w_ref, kept_ref, out_ref):
+        kept_ref[...] = kept = np.exp(x_ref[...]).astype(kept_ref.dtype)
+        out_ref[...] = kept @ w_ref[...]
+
+    x, w, out = Shape((256, 2048), "f32"), Shape((2048, 2048), "bf16"), Shape((256, 2048), "f32")
+    result = tpusim.run(whole(body, [Shape(x.shape, "bf16"), out]), x, w, chip="v6e")
+    buffers = (2 + 8 + 1 + 2) * MIB
+    assert buffers <= result.vmem_bytes < buffers + MIB / 2  # `kept` takes 1 MiB

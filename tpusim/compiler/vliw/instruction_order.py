@@ -32,7 +32,8 @@ def order(
 ) -> Indices:
     """`mxu_order` lists the MXU instructions. A scalar instruction with `cycle` 1 goes last.
 
-    Stores that depend on no MXU go first or, with `spread`, evenly among the MXU instructions.
+    Stores that depend on no MXU go first or, with `spread`, evenly among the MXU instructions. But a
+    vreg is stored no later than it is first pushed, so that it never needs a spill as well.
     """
     op, rank = code["op"], code["cycle"]
     level = np.full(len(code), -1, np.int32)
@@ -44,7 +45,11 @@ def order(
     ties = np.where(op[roots] == isa.STORE, rank[roots], -1)
     if spread:
         apart = roots[level[roots] < 0]
-        level[apart] = rank[apart].astype(np.int64) * len(mxu_order) // PROGRESS_STEPS
+        pushes = mxu_order[op[mxu_order] != isa.POP]
+        first_push = np.full(len(code), _NEVER, np.int32)
+        np.minimum.at(first_push, code["a"][pushes], level[pushes])
+        evenly = rank[apart].astype(np.int64) * len(mxu_order) // PROGRESS_STEPS
+        level[apart] = np.minimum(evenly, first_push[code["a"][apart]])
     return _from_roots(code, dependences, roots[np.lexsort((ties, level[roots]))])
 
 
