@@ -32,8 +32,8 @@ def order(
 ) -> Indices:
     """`mxu_order` lists the MXU instructions. A scalar instruction with `cycle` 1 goes last.
 
-    Stores that depend on no MXU go first or, with `spread`, evenly among the MXU instructions. But a
-    vreg is stored no later than it is first pushed, so that it never needs a spill as well.
+    Stores that depend on no MXU go first or, with `spread`, evenly among the MXU instructions. But
+    a vreg is stored no later than it is first pushed, so that it never needs a spill as well.
     """
     op, rank = code["op"], code["cycle"]
     level = np.full(len(code), -1, np.int32)
