@@ -104,6 +104,8 @@ def test_loads_and_values(dtype, shape, read, words):
         ("f32", (64, 256), lambda i: (tl.ds(3, 8),), "starts at 3"),
         ("bf16", (64, 128), lambda i: (tl.ds(i, 8),), "cannot prove that this copy is aligned"),
         ("bf16", (64, 128), lambda i: (tl.ds(i * 8, 8),), ""),
+        ("bf16", (64, 256), lambda i: (tl.ds(i * 4, 4),), ""),
+        ("bf16", (64, 256), lambda i: (tl.ds(i, 1),), "tiles of 2 rows"),
         ("bf16", (64, 2, 128), lambda i: (tl.ds(i, 3),), ""),
         ("bf16", (64, 2, 128), lambda i: (slice(None), tl.ds(0, 1)), "tiles of 2 rows"),
         ("f32", (8, 256), lambda i: (slice(None), tl.ds(0, 64)), "tiles of 128 columns"),

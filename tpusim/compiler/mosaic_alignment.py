@@ -33,6 +33,8 @@ def _copy_problems(window: Window, known: Divisibility) -> Iterator[str]:
     """Mosaic's checks of `tpu.memref_slice`: vllm-project/tpu-inference#3038."""
     for axis, tile in _tiles_cut(window):
         start, size = window.starts[axis], window.sizes[axis]
+        if axis == -2:  # a short copy has short tiles: JAX's test_emit_pipeline_small_window
+            tile = min(tile, _tile_rows(window.buffer.type, size))
         reaches_the_edge = start.constant == window.buffer.type.shape[axis] - size
         whole_tiles = f"a TPU copies whole tiles of {tile} {_AXES[axis]}s of {_described(window)}"
         if length := _length(window, axis):
@@ -43,6 +45,7 @@ def _copy_problems(window: Window, known: Divisibility) -> Iterator[str]:
                 )
         elif size % tile and not reaches_the_edge:
             yield f"{whole_tiles}, not {size}; copy a multiple of {tile}, or slice a leading axis"
+            continue
         if start.constant is not None and start.constant % tile:
             yield f"{whole_tiles}, and this copy starts at {start.constant}; align it"
         elif known.factor(start) < tile:
@@ -61,7 +64,7 @@ def _tiles_cut(window: Window) -> Iterator[tuple[int, int]]:
         # A row of 32-bit values is a sublane of its own, and those of one column of tiles adjoin.
         is_free = _packing(kind) == 1 and (kind.shape[-1] <= LANES or window.sizes[-2] == 1)
         if not is_free:
-            yield -2, _tile_rows(kind)
+            yield -2, _tile_rows(kind, kind.shape[-2])
 
 
 def _length(window: Window, axis: int) -> Value | None:
@@ -69,9 +72,9 @@ def _length(window: Window, axis: int) -> Value | None:
     return dict(window.lengths).get(axis % len(window.sizes))
 
 
-def _tile_rows(kind: Shape) -> int:
-    """The least that any generation gives it (`infer_tiling`, in Pallas' tpu_info.py)."""
-    return min(max(1 << (kind.shape[-2] - 1).bit_length(), _packing(kind)), SUBLANES)
+def _tile_rows(kind: Shape, rows: int) -> int:
+    """The least that any generation gives so many rows (`infer_tiling`, in Pallas' tpu_info.py)."""
+    return min(max(1 << (rows - 1).bit_length(), _packing(kind)), SUBLANES)
 
 
 def _packing(kind: Shape) -> int:
