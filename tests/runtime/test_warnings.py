@@ -83,6 +83,12 @@ def test_strict_makes_an_error_of_an_engines_warning(engine_warns):
         tpusim.run(np.negative, X, strict=True)
 
 
+@pytest.mark.filterwarnings("ignore::tpusim.PortabilityWarning")
+def test_the_debugger_lists_them_once_however_it_moves(engine_warns):
+    debugger = tpusim.debug(lambda x: copy(copy(x)), X)
+    assert debugger.seek_step(1, kernel=1).seek(5).result.warnings == (TRACED, RAN)
+
+
 def test_a_cache_hit_repeats_the_warnings():
     calls = []
 

@@ -43,6 +43,7 @@ _FIXES = {  # by a pattern of the reason
     "no rule for dynamic_": "store the value in a ref, and index that with pl.ds",
     "float32|32-bit|Reductions over|cast|must be": "compute it in float32 or int32, and cast back",
 }
+_PLAIN_NAMES = {"get": "load", "swap": "store", "dma_start": "copy"}
 _ANY_FIX = "write it with other operations, or do it outside the kernel"
 
 # JAX keeps the jaxpr of a jitted function's kernel, so the last answer for each is kept.
@@ -102,9 +103,9 @@ def _explained(error: Exception) -> Refusal | None:
     for frame in frames:  # from the outermost equation in, as a rule may lower a jaxpr of its own
         if isinstance(equation := frame.f_locals.get("eqn"), JaxprEqn):
             source, primitive = source_of(equation, source), equation.primitive.name
-    reason = _reason(error)
+    reason, what = _reason(error), _PLAIN_NAMES.get(primitive, primitive)
     fix = next((fix for pattern, fix in _FIXES.items() if re.search(pattern, reason)), _ANY_FIX)
-    problem = f"JAX's TPU lowering refuses this {primitive}{f' ({reason})' * bool(reason)}; {fix}"
+    problem = f"JAX's TPU lowering refuses this {what}{f' ({reason})' * bool(reason)}; {fix}"
     return problem, source or raised_at(error)
 
 
