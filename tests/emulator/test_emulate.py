@@ -190,6 +190,21 @@ def test_a_fault_in_a_later_call_is_raised_as_itself_and_once(capfd):
     assert capfd.readouterr().err == ""
 
 
+def test_an_output_that_is_partly_written_is_silent_and_a_use_of_garbage_warns():
+    def top(x_ref, out_ref):
+        out_ref[:4] = x_ref[:4]
+
+    def forgetful(x_ref, out_ref, total_ref):
+        out_ref[...] = total_ref[...] + x_ref[...]
+
+    with tpusim.emulate() as emulation:
+        found = pl.pallas_call(top, like(X))(X)
+        with pytest.warns(tpusim.PortabilityWarning, match=r"test_emulate.py:\d+: "):
+            pl.pallas_call(forgetful, like(X), scratch_shapes=[pltpu.VMEM(X.shape, X.dtype)])(X)
+    np.testing.assert_array_equal(found, np.where(np.arange(8)[:, None] < 4, X, np.nan))
+    assert [bool(result.warnings) for result in emulation.results] == [False, True]
+
+
 def test_what_is_unsupported_is_raised_as_itself():
     def body(x_ref, out_ref):
         out_ref[...] = jnp.fft.fft(x_ref[...]).real

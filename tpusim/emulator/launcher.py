@@ -11,10 +11,12 @@ from tpusim.importers.jaxpr import from_jax
 from tpusim.importers.jaxpr.values import is_key
 from tpusim.numerics.formats import HostArray
 from tpusim.runtime.compiled import compile_for
+from tpusim.runtime.garbage import RESULTS_ARE_INTERMEDIATE
 from tpusim.runtime.options import Options
 from tpusim.runtime.result import Result
 from tpusim.runtime.run import execute
 from tpusim.trace.arguments import admit_arguments, flat_program
+from tpusim.trace.context import setting
 
 
 class Launcher:
@@ -44,7 +46,8 @@ class Launcher:
     def __call__(self, arrays: Sequence[HostArray]) -> Result:
         # XLA reuses its buffers, and a result may keep an input to replay the run.
         _, leaves = flat_program(self._program, [np.array(x) for x in arrays])
-        return execute(self._compiled, admit_arguments(leaves), self._options)
+        with setting(RESULTS_ARE_INTERMEDIATE, True):  # JAX may yet drop any garbage in them
+            return execute(self._compiled, admit_arguments(leaves), self._options)
 
 
 def as_stored(aval: ShapedArray) -> ShapedArray:
