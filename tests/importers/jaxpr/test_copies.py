@@ -1,0 +1,107 @@
+"""Pallas' DMAs and semaphores, and its views of refs."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+import tpusim
+
+X = np.arange(32 * 128, dtype=np.float32).reshape(32, 128)
+IN_HBM, IN_SMEM = pl.BlockSpec(memory_space=pl.ANY), pl.BlockSpec(memory_space=pltpu.SMEM)
+
+
+def run(function, *arrays, **options):
+    program = tpusim.from_jax(function)
+    fast, stepped = (tpusim.run(program, *arrays, engine=e, **options) for e in ("fast", "stepped"))
+    assert fast.cycles == stepped.cycles
+    assert fast.output.tobytes() == stepped.output.tobytes()
+    return fast.output
+
+
+def copying(body, *in_specs):
+    scratch = [pltpu.SemaphoreType.DMA]
+    kind = jax.ShapeDtypeStruct(X.shape, X.dtype)
+    return pl.pallas_call(body, kind, in_specs=in_specs, scratch_shapes=scratch)
+
+
+def test_one_wait_takes_copies_of_sizes_known_only_at_run_time():
+    def body(split_ref, x_hbm, out_ref, semaphore):
+        split = pl.multiple_of(split_ref[0], 8)
+        for rows in (pl.ds(0, split), pl.ds(split, 32 - split)):
+            pltpu.async_copy(x_hbm.at[rows], out_ref.at[rows], semaphore)
+        pltpu.make_async_copy(x_hbm, out_ref, semaphore).wait()
+
+    for split in (0, 8, 32):
+        assert np.array_equal(run(copying(body, IN_SMEM, IN_HBM), np.int32([split]), X), X)
+
+
+def test_waiting_for_half_of_a_copy_does_not_give_all_of_it():
+    def body(x_hbm, out_ref, semaphore):
+        pltpu.async_copy(x_hbm, out_ref, semaphore)
+        pltpu.make_async_copy(x_hbm.at[:16], out_ref.at[:16], semaphore).wait()
+        out_ref[...] += 1
+
+    with pytest.raises(tpusim.Error, match="is read before the wait for the DMA"):
+        run(copying(body, IN_HBM), X)
+
+
+@pytest.mark.parametrize("which", [0, 1])
+def test_select_ref_chooses_a_copys_source(which):
+    def body(which_ref, x_hbm, y_hbm, out_ref, semaphore):
+        source = pl.select_ref(which_ref[0], x_hbm, y_hbm.at[8:])
+        pltpu.async_copy(source, out_ref, semaphore).wait()
+
+    y = np.ones((40, 128), np.float32).cumsum(0)
+    found = run(copying(body, IN_SMEM, IN_HBM, IN_HBM), np.int32([which]), X, y)
+    assert np.array_equal(found, [X, y[8:]][which])
+
+
+def test_a_bitcast_ref_and_a_bitcast_value_are_inverses():
+    def body(x_ref, out_ref):
+        halves = x_ref.bitcast(jnp.bfloat16)[...]
+        out_ref.reshape(4, 8, 128)[...] = pltpu.bitcast(halves, jnp.int32).reshape(4, 8, 128)
+
+    x = np.random.default_rng(0).integers(-(2**31), 2**31, X.shape, np.int32)
+    assert np.array_equal(run(pl.pallas_call(body, jax.ShapeDtypeStruct(x.shape, x.dtype)), x), x)
+
+
+def test_cores_meet_at_a_barrier_and_swap_halves():
+    def swap(x):
+        mesh = getattr(pltpu, "create_tensorcore_mesh", None) or pltpu.TensorCoreMesh
+        scratch = [pltpu.VMEM((16, 128), x.dtype)] * 2 + [pltpu.SemaphoreType.DMA] * 2
+
+        def body(x_hbm, out_hbm, mine, inbox, sent, received):
+            core = jax.lax.axis_index("core")
+            rows, other = pl.ds(16 * core, 16), {"core": 1 - core}
+            pltpu.sync_copy(x_hbm.at[rows], mine)
+            pl.semaphore_signal(barrier := pltpu.get_barrier_semaphore(), device_id=other)
+            pl.semaphore_wait(barrier)
+            pltpu.async_remote_copy(mine, inbox, sent, received, other).wait()
+            pltpu.sync_copy(inbox, out_hbm.at[rows])
+
+        options = dict(scratch_types=scratch, compiler_params=pltpu.CompilerParams(collective_id=0))
+        kind = jax.ShapeDtypeStruct(x.shape, x.dtype)
+        return pl.kernel(body, kind, mesh=mesh(axis_name="core"), **options)(x)
+
+    assert np.array_equal(run(swap, X, chip="v5p"), np.roll(X, 16, axis=0))
+
+
+def test_a_debug_check_counts_only_while_checks_are_on():
+    def checked(flag):
+        def body(flag_ref, out_ref):
+            pl.debug_check(flag_ref[0] > 0, "the flag is not set")
+            pl.delay(100)
+            out_ref[...] = jnp.ones_like(out_ref)
+
+        return pl.pallas_call(body, jax.ShapeDtypeStruct(X.shape, X.dtype), in_specs=[IN_SMEM])(
+            flag
+        )
+
+    assert run(checked, np.int32([0])).all()
+    with pl.enable_debug_checks(True):
+        assert run(checked, np.int32([1])).all()
+        with pytest.raises(tpusim.Error, match=r"test_copies.py:\d+: .*the flag is not set"):
+            run(checked, np.int32([0]))
