@@ -10,6 +10,7 @@ import pytest
 
 import tpusim
 from tests.graphs import normal
+from tests.importers.jax_reference import core_mesh
 
 jax = pytest.importorskip("jax")
 jnp = jax.numpy
@@ -94,7 +95,7 @@ def halves(x):
     """Each core of a `core_map` adds its number to its half."""
     x_ref = jax.new_ref(x)
 
-    @pl.core_map(pltpu.create_tensorcore_mesh("core"))
+    @pl.core_map(core_mesh("core"))
     def _():
         @partial(pl.run_scoped, block=pltpu.VMEM((8, 128), x.dtype))
         def _(block):
@@ -217,7 +218,8 @@ def test_a_kernel_with_no_results_runs_for_its_effects(capsys):
     def body(n_ref):
         pl.debug_print("n is {}", n_ref[0])
 
-    call = pl.pallas_call(body, (), in_specs=[pl.BlockSpec(memory_space=pltpu.SMEM)])
+    specs, effects = [pl.BlockSpec(memory_space=pltpu.SMEM)], {"has_side_effects": True}
+    call = pl.pallas_call(body, (), in_specs=specs, compiler_params=pltpu.CompilerParams(**effects))
     with tpusim.emulate() as emulation:
         jax.jit(call)(np.int32([7]))
     assert len(emulation.results) == 1 and str(emulation.results[0])

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import tpusim
+from tests.importers.jax_reference import core_mesh
 
 jax = pytest.importorskip("jax")
 
@@ -60,6 +61,6 @@ def test_the_usual_questions():
         assert pltpu.is_tpu_device()
         assert jtu.test_device_matches(["tpu"]) and not jtu.test_device_matches(["cpu"])
         assert jtu.is_device_tpu(5, "p") and not jtu.is_device_tpu_at_least(6)
-        assert dict(pltpu.create_tensorcore_mesh("core").shape) == {"core": 2}
+        assert dict(core_mesh("core").shape) == {"core": 2}
         assert jax.jit(lambda: jax.lax.platform_dependent(tpu=lambda: 1, cpu=lambda: 2))() == 1
     assert jtu.test_device_matches(["cpu"])

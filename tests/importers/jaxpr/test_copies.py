@@ -8,6 +8,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 import tpusim
+from tests.importers.jax_reference import core_mesh
 
 X = np.arange(32 * 128, dtype=np.float32).reshape(32, 128)
 IN_HBM, IN_SMEM = pl.BlockSpec(memory_space=pl.ANY), pl.BlockSpec(memory_space=pltpu.SMEM)
@@ -70,7 +71,6 @@ def test_a_bitcast_ref_and_a_bitcast_value_are_inverses():
 
 def test_cores_meet_at_a_barrier_and_swap_halves():
     def swap(x):
-        mesh = getattr(pltpu, "create_tensorcore_mesh", None) or pltpu.TensorCoreMesh
         scratch = [pltpu.VMEM((16, 128), x.dtype)] * 2 + [pltpu.SemaphoreType.DMA] * 2
 
         def body(x_hbm, out_hbm, mine, inbox, sent, received):
@@ -84,7 +84,7 @@ def test_cores_meet_at_a_barrier_and_swap_halves():
 
         options = dict(scratch_types=scratch, compiler_params=pltpu.CompilerParams(collective_id=0))
         kind = jax.ShapeDtypeStruct(x.shape, x.dtype)
-        return pl.kernel(body, kind, mesh=mesh(axis_name="core"), **options)(x)
+        return pl.kernel(body, kind, mesh=core_mesh("core"), **options)(x)
 
     assert np.array_equal(run(swap, X, chip="v5p"), np.roll(X, 16, axis=0))
 

@@ -7,6 +7,7 @@ import pytest
 
 import tpusim
 from tests.graphs import normal
+from tests.importers.jax_reference import core_mesh
 from tests.strategies import assert_engines_agree
 from tpusim.importers.jaxpr import from_jax
 
@@ -85,7 +86,7 @@ def test_a_kernel_makes_its_own_refs():
 def add_core_index(x_ref, out_ref):
     """Each core takes its share of the rows."""
 
-    @pl.core_map(mesh := pltpu.create_tensorcore_mesh("core"))
+    @pl.core_map(mesh := core_mesh("core"))
     def _():
         size, core = len(X) // mesh.shape["core"], lax.axis_index("core")
 
@@ -131,7 +132,7 @@ def test_a_core_map_updates_a_ref_on_the_chip_with_a_scalar_that_it_captures(spa
         x_ref = jax.new_ref(x, memory_space=space)
         at = (0, 1) if space == pltpu.SMEM else (pl.ds(0, 1), pl.ds(1, 1))
 
-        @pl.core_map(pltpu.create_tensorcore_mesh("core"))
+        @pl.core_map(core_mesh("core"))
         def _():
             # JAX 0.10 itself drops the update if the body captures the ref before the scalar.
             x_ref[at] = 2 * amount + x_ref[at]
@@ -160,7 +161,7 @@ def test_a_mesh_with_too_many_cores_draws_a_warning():
         half = pl.ds(16 * lax.axis_index("core"), 16)
         pltpu.sync_copy(x_ref.at[half], out_ref.at[half])
 
-    kernel = pl.kernel(body, out_type=X, mesh=pltpu.create_tensorcore_mesh("core", num_cores=2))
+    kernel = pl.kernel(body, out_type=X, mesh=core_mesh("core", num_cores=2))
     with pytest.warns(tpusim.PortabilityWarning, match="the mesh has 2 cores and the run has 1"):
         np.testing.assert_array_equal(output(kernel, X), X)
 
@@ -189,7 +190,7 @@ def test_shard_map_on_one_device():
 
 
 def test_shard_map_on_several_devices_is_refused():
-    mesh = jax.sharding.AbstractMesh((2,), ("x",))
+    mesh = jax.sharding.AbstractMesh((2,), ("x",), (jax.sharding.AxisType.Auto,))
     function = jax.shard_map(lambda x: x + 1, mesh=mesh, in_specs=P("x"), out_specs=P("x"))
     with pytest.raises(tpusim.Error, match="this shard_map is over 2 devices"):
         tpusim.run(from_jax(function), X)

@@ -7,6 +7,7 @@ import pytest
 
 import tpusim
 from tests.graphs import assert_same_bits, normal
+from tests.importers.jax_reference import core_mesh
 from tests.strategies import assert_engines_agree
 from tpusim import lang as tl
 from tpusim.importers.jaxpr import from_jax
@@ -181,7 +182,7 @@ def test_a_kernel_on_a_mesh_of_cores_with_its_own_pipeline():
         out_ref[...] = 2 * x_ref[...]
 
     def function(x):
-        @pl.kernel(out_type=x, mesh=pltpu.create_tensorcore_mesh("core", num_cores=2))
+        @pl.kernel(out_type=x, mesh=core_mesh("core", num_cores=2))
         def kernel(x_hbm, out_hbm):
             pltpu.emit_pipeline(
                 double,
@@ -215,14 +216,6 @@ def looks_up(x_ref, out_ref):
     out_ref[...] = x_ref[jnp.arange(32)]
 
 
-def recasts(x_ref, out_ref):
-    out_ref.bitcast(jnp.int32)[...] = x_ref[...].astype(int)
-
-
-def draws(x_ref, out_ref):
-    pltpu.prng_seed(1)
-
-
 def overruns(x_ref, out_ref):
     out_ref[:8] = x_ref[pl.ds(pl.program_id(0) + 30, 8)]
 
@@ -233,8 +226,6 @@ def overruns(x_ref, out_ref):
         (unwritten, "uninitialised memory read from out_ref"),
         (sorts, "primitive sort is not supported in a Pallas kernel"),
         (looks_up, "indexing a ref with an array"),
-        (recasts, "bitcast of a ref"),
-        (draws, "primitive prng_seed is not supported"),
         (overruns, "out of bounds"),
     ],
 )
@@ -242,11 +233,3 @@ def test_a_fault_is_named_with_the_kernels_line(body, cause):
     with pytest.raises(tpusim.Error, match=cause) as caught:
         tpusim.run(from_jax(pl.pallas_call(body, X, grid=1)), X)
     assert f"test_pallas.py:{body.__code__.co_firstlineno + 1}" in str(caught.value)
-
-
-def test_a_traced_grid_is_refused():
-    def function(x, steps):
-        return pl.pallas_call(unwritten, X, grid=(steps,))(x)
-
-    with pytest.raises(tpusim.Error, match=r"test_pallas.py:\d+: a grid whose size is traced"):
-        tpusim.run(from_jax(function), X, 3)

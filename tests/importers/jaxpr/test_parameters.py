@@ -53,9 +53,8 @@ def test_an_unknown_field_of_a_kernels_parameters_must_keep_its_default():
 
 
 def test_a_gpus_hints_are_let_through():
-    from jax._src.pallas.triton.core import CompilerParams
-
-    hinted = squaring(compiler_params=CompilerParams(num_warps=4, num_stages=2))
+    triton = pytest.importorskip("jax._src.pallas.triton.core", reason="JAX has dropped Triton")
+    hinted = squaring(compiler_params=triton.CompilerParams(num_warps=4, num_stages=2))
     assert tpusim.compile(hinted, X).graph == tpusim.compile(squaring(), X).graph
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import tpusim
+from tests.importers.jax_reference import IS_OLDEST_JAX, core_mesh
 from tpusim import PortabilityWarning
 
 jax = pytest.importorskip("jax")
@@ -48,7 +49,7 @@ REFUSED = {
     "bf16_accumulator": (lambda x: halves(x) @ halves(x), "pass preferred_element_type"),
     "high_precision": (lambda x: jnp.dot(x, x, precision="high"), "default precision, or"),
     "two_precisions": (lambda x: lax.dot(x, x, precision=("default", "highest")), "Per-operand"),
-    "integer_argmax": (lambda x: ints(x).argmax(0, keepdims=True), "Only float32"),
+    "integer_argmax": (lambda x: ints(x).argmax(0, keepdims=True), "this argmax"),
     "unsigned_max": (lambda x: x.astype(jnp.uint32).max(0, keepdims=True), "a signed type"),
     "int8_sum": (lambda x: lax.reduce_sum(x.astype(jnp.int8), (0,)), "Reductions over int8"),
     "three_way_select": (lambda x: lax.select_n(ints(x), x, x, -x), "<= 2 arguments"),
@@ -61,6 +62,8 @@ REFUSED = {
     "accuracy": (lambda x: lax.exp(x, accuracy=lax.AccuracyMode.HIGHEST), "accuracy"),
     "in_a_loop": (lambda x: lax.fori_loop(0, 2, lambda _, x: x[::-1], x), "no rule for rev"),
 }
+# A later JAX lowers these.
+LIFTED = "reduce_precision bf16_accumulator high_precision three_way_select bf16_reciprocal"
 
 
 def applying(function, **keywords):
@@ -89,6 +92,9 @@ def cited_line(warning):
 @pytest.mark.parametrize("name", REFUSED)
 def test_what_jax_refuses_draws_a_warning_with_its_line(name):
     function, words = REFUSED[name]
+    if not IS_OLDEST_JAX and name in LIFTED.split():
+        assert not said(applying(function), X)
+        return
     (warning,) = said(applying(function), X)
     assert words in warning and f'"{name}"' in cited_line(warning)
 
@@ -131,7 +137,7 @@ def test_a_kernel_on_a_mesh_is_asked_about_too():
     def program(x):
         @pl.kernel(
             out_type=x,
-            mesh=pltpu.create_tensorcore_mesh("core", num_cores=1),
+            mesh=core_mesh("core", num_cores=1),
             scratch_types=[pltpu.VMEM(x.shape, x.dtype)],
         )
         def flip(x_ref, out_ref, held):

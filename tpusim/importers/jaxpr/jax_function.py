@@ -72,7 +72,7 @@ def _jaxpr_of(fn: Callable[..., Any], types: list[jax.ShapeDtypeStruct]) -> tupl
     except Exception as error:
         reason = str(error).strip().partition("\n")[0]
         problem = Error(f"JAX cannot trace the function: {type(error).__name__}: {reason}")
-        raise located(problem, raised_at(error)) from error
+        raise located(problem, raised_at(error) or user_source()) from error
     jaxpr, _ = dce_jaxpr(closed.jaxpr, True, instantiate=True)
     return ClosedJaxpr(jaxpr, closed.consts), returned
 

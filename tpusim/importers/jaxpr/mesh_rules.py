@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 from jax.core import ShapedArray
 from jax.extend.core import Jaxpr
-from jax.sharding import Mesh
+from jax.sharding import Mesh, get_abstract_mesh
 
 from tpusim import lang as tl
 from tpusim.errors import Error
@@ -52,7 +52,8 @@ def shard_map(
 
 def device_axes(context: JaxprEqnContext) -> dict[Hashable, int]:
     """The sizes of the axes of the `shard_map`s around an equation."""
-    return {**context.cur_abstract_mesh.shape, **_DEVICE_AXES.get({})}
+    with context.manager:
+        return {**get_abstract_mesh().shape, **_DEVICE_AXES.get({})}
 
 
 def axis_sizes(context: JaxprEqnContext) -> dict[Hashable, int]:

@@ -38,8 +38,8 @@ _READ = {
 # These repeat what the types or the callee say, or they are advice to another compiler.
 _HARMLESS = {
     "broadcast": "broadcast_sizes",
-    "cbrt cosine exponential exponential_minus_one log log_plus_one logistic rsqrt sine sqrt tan "
-    "tanh": "result_accuracy",
+    "cbrt cosine exp2 exponential exponential_minus_one log log2 log_plus_one logistic rsqrt sine "
+    "sqrt tan tanh": "result_accuracy",
     "chlo.top_k @mhlo.topk": "is_stable",  # ours always is
     "composite chlo.erf chlo.top_k": "name version decomposition composite_attributes",
     "dynamic_broadcast_in_dim": "known_expanding_dimensions known_nonexpanding_dimensions",

@@ -11,7 +11,7 @@ from tpusim.importers.xla import arithmetic_ops, bit_ops
 from tpusim.trace.numpy import special
 from tpusim.trace.tracer import Array
 
-_AS_IN_NUMPY = "add ceil floor log maximum minimum multiply sign sqrt subtract tanh"
+_AS_IN_NUMPY = "add ceil exp2 floor log log2 maximum minimum multiply sign sqrt subtract tanh"
 _FUNCTIONS: dict[str, Callable[..., object]] = {
     **{name: getattr(np, name) for name in _AS_IN_NUMPY.split()},
     **{name: getattr(arithmetic_ops, name) for name in ("clamp", "divide", "power", "remainder")},
