@@ -263,3 +263,12 @@ def test_an_output_that_serves_both_cores_as_scratch(fuse):
     np.testing.assert_array_equal(silent(lambda x: call(x)[0], X, chip="v4", fuse=fuse), X + 1)
     with pytest.raises(tpusim.Error, match="there is a race with core 0"):
         tpusim.run(lambda x: call(x)[1] * 2, X, chip="v4", fuse=fuse)
+
+
+def test_tune_refuses_a_grid_that_skips_blocks():
+    def copying(x, *, steps):
+        return by_rows(lambda x, out: out.__setitem__(..., x[...]), x, grid=steps)
+
+    tuned = tpusim.tune(copying, X, space={"steps": [3, 4]})
+    assert [trial.params["steps"] for trial in tuned.trials if not trial.error] == [4]
+    assert "block (3, 0) of out is never written" in tuned.trials[-1].error

@@ -20,19 +20,19 @@ from tpusim.engines.kernel_launch import Arrays, KernelLaunch, with_aliases
 from tpusim.engines.kernel_record import Record
 from tpusim.engines.shadows import Shadows
 from tpusim.errors import Error
-from tpusim.ir import IndexingSource, Op, Region, Shape, Value, ops
+from tpusim.ir import Op, Region, Shape, Value, ops
 from tpusim.ir.evaluator import check_expectation, evaluate_op
 from tpusim.ir.graph import last_reads
-from tpusim.ir.source_locations import located, warn
+from tpusim.ir.source_locations import located
 from tpusim.numerics.formats import HostArray
 from tpusim.runtime.compiled import Argument, Compiled
 from tpusim.runtime.device import Device
 from tpusim.runtime.garbage import GAPS_ARE_ERRORS, GarbageTracker, report_gaps
+from tpusim.runtime.index_checks import check_indices
 from tpusim.runtime.offload import Future
 from tpusim.runtime.options import Options
 from tpusim.sparsecore import Lookup
 from tpusim.sparsecore.graph_op import bags_of, options_of
-from tpusim.trace.numpy.indexing import out_of_bounds
 
 MAX_LAUNCHES = 1 << 18  # and iterations of loops, so that one that never ends is stopped
 
@@ -210,7 +210,7 @@ class Execution:
             if op in self.compiled._launches:
                 self._count_launch(op)
                 if isinstance(op, ops.Fusion):
-                    _check_indices(op, device.read)
+                    check_indices(op, device.read)
                 yield op
             elif isinstance(op, ops.Lookup):
                 layout, bags = options_of(op), self._bags(op)
@@ -277,22 +277,3 @@ def _zeros(kind: Shape) -> HostArray:
 
 def _reshaped(array: HostArray | None, kind: Shape) -> HostArray | None:
     return None if array is None else array.reshape(kind.shape)
-
-
-def _check_indices(fusion: Op, read: Callable[[Value], HostArray | None]) -> None:
-    """Warn of an index that NumPy would refuse. `read` gives None for an unknown value."""
-    for op, index, size in _indices(fusion):
-        if (found := read(index)) is not None:
-            # Tracing has added the size to a negative index.
-            for wrong in np.asarray(found)[(found < 0) | (found >= size)][:1].tolist():
-                warn(out_of_bounds(wrong - size * (wrong < 0), size), op.source)
-
-
-def _indices(fusion: Op) -> Iterator[tuple[Op, Value, int]]:
-    """Each operand that indexes as NumPy does, with the op that uses it and its axis's size."""
-    (body,) = fusion.regions
-    for op in body.ops:
-        if isinstance(op, ops.Indexed) and isinstance(op.source, IndexingSource):
-            for index, size in zip(op.indices, op.operands[0].type.shape, strict=False):
-                if index in body.parameters:
-                    yield op, fusion.operands[body.parameters.index(index)], size

@@ -23,8 +23,10 @@ from tpusim.numerics.integers import is_integer
 from tpusim.report import PICTURE_SUFFIXES
 from tpusim.report import tuning as views
 from tpusim.runtime.compiled import Argument, Compiled, lower_for, with_programs
+from tpusim.runtime.garbage import GAPS_ARE_ERRORS
 from tpusim.runtime.options import Options, check_options
 from tpusim.runtime.run import execute
+from tpusim.trace import context
 from tpusim.trace.arguments import Program, admit_arguments, flat_program
 from tpusim.tuner import search_space, sweep_axes
 from tpusim.tuner.record_file import Record, read_record
@@ -286,12 +288,13 @@ def _run_trial(
         traced = lower_for(program, arguments, options)
         trial = Trial(_digest=_digest(traced))
         compiled = with_programs(traced, options)
-        try:
-            result = execute(compiled, arguments, options)
-        except NeedsValues as error:
-            if values is None:
-                return WantsValues(error=str(error), _digest=trial._digest)
-            result = execute(compiled, values, options)
+        with context.setting(GAPS_ARE_ERRORS, True):
+            try:
+                result = execute(compiled, arguments, options)
+            except NeedsValues as error:
+                if values is None:
+                    return WantsValues(error=str(error), _digest=trial._digest)
+                result = execute(compiled, values, options)
     except MemoryError:
         raise
     except Exception as error:  # a kernel refuses tiles with an assert as often as with an Error
