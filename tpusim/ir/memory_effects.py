@@ -10,6 +10,6 @@ def written_buffers(region: Region) -> set[Buffer]:
     for op in region.walk():
         if isinstance(op, ops.Store):
             written.add(op.windows[0].buffer)
-        elif isinstance(op, ops.DmaStart) and op.manual:
+        elif isinstance(op, ops.DmaStart) and op.manual and not op.fence:
             written.add(op.windows[1].buffer)
     return written
