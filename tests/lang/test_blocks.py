@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 import tpusim
 from tests.strategies import assert_engines_agree
 from tpusim import lang as tl
+from tpusim.validator.float64_interpreter import Float64Interpreter
 
 X = np.arange(32 * 128, dtype=np.float32).reshape(32, 128)
 IN_HBM, IN_SMEM = tl.BlockSpec(memory_space=tl.HBM), tl.BlockSpec(memory_space=tl.SMEM)
@@ -106,3 +107,28 @@ def test_a_kernel_may_have_no_outputs(engine, capsys):
     kernel = tl.kernel(lambda: tl.debug_print("step", tl.program_id(0)), [], grid=2)
     assert tpusim.run(kernel, engine=engine).cycles > 0
     assert capsys.readouterr().out == "step 0\nstep 1\n"
+
+
+def test_blocks_that_count_elements_overhang_every_edge_on_two_cores():
+    def body(out_ref):
+        out_ref[...] = 1000 * tl.program_id(0) + tl.iota((16, 256), 1)
+
+    spec = tl.BlockSpec((tl.Element(16), tl.Element(256)), lambda i: (16 * i - 3, -100))
+    out, options = tpusim.Shape((27, 150), "int32"), dict(dimension_semantics=["parallel"])
+    found = assert_engines_agree(tl.kernel(body, out, grid=2, out_specs=spec, **options), chip="v4")
+    expected = 1000 * (np.arange(32)[:, None] // 16) + np.arange(256)
+    np.testing.assert_array_equal(found.output, expected[3:30, 100:250])
+
+
+@pytest.mark.parametrize("by_element", [False, True])
+def test_validate_and_the_debugger_follow_revisits_and_written_inputs(by_element):
+    def program(*arrays):
+        return walk(*arrays, depth=2, by_element=by_element, revisit=True)
+
+    arrays = X, -X, np.array([[0, 1], [0, 2], [3, 1], [3, 3]], np.int32), np.int32(3)
+    result = tpusim.run(program, *arrays)
+    interpreter = Float64Interpreter(tpusim.compile(program, *arrays)._region, arrays, 1, 1)
+    np.testing.assert_array_equal(interpreter.run()[0], result.output)
+    for cycle in range(result.cycles // 4, result.cycles, result.cycles // 4):
+        debugger = tpusim.debug(program, *arrays).seek(cycle).step(result.cycles)
+        np.testing.assert_array_equal(debugger.result.output, result.output)

@@ -21,7 +21,7 @@ from tpusim.engines.shared_state import NEVER, POISON, WORD, pending_dmas
 from tpusim.engines.stepped.dma import land
 from tpusim.engines.stepped.machine import Machine
 from tpusim.errors import Error
-from tpusim.memory.poison import UNWRITTEN
+from tpusim.memory.poison import UNWRITTEN, is_inherited
 
 # Each call gives the same launch, with the outputs as they are before it starts.
 Relaunch = Callable[[], KernelLaunch]
@@ -121,7 +121,8 @@ def _hand_over(timing: Timing, workers: list[Worker]) -> Machine:
 def _copy_memory(worker: Worker, machine: Machine, core: int) -> None:
     program, arena = machine.program, worker.arena
     machine.control.sregs[core] = worker.sregs
-    machine.control.sregs[core, worker.sregs[:, POISON] != 0, WORD] = -1
+    marks = worker.sregs[:, POISON]  # under inherited poison, the words are real
+    machine.control.sregs[core, (marks != 0) & ~is_inherited(marks), WORD] = -1
     counters = dict(program.staged.values())
     for buffer in arena.table.places:
         words, codes = worker.memory(buffer)

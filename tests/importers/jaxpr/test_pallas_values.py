@@ -184,3 +184,20 @@ def test_a_shift_by_zero_costs_nothing():
     shifted, copied = (in_a_kernel(f, words) for f in (lambda x: x >> 0 << 0, lambda x: x))
     assert_same_bits(shifted.output, words)
     assert shifted.cycles == copied.cycles
+
+
+def test_keys_are_copied_and_stored():
+    def body(keys_ref, out_ref, scratch_ref):
+        pltpu.sync_copy(keys_ref, scratch_ref)
+        out_ref[0], out_ref[1] = jax.random.fold_in(scratch_ref[1], 7), scratch_ref[0]
+
+    def program(keys):
+        hbm, smem = (pl.BlockSpec(memory_space=space) for space in (pl.ANY, pltpu.SMEM))
+        scratch = [pltpu.SMEM(keys.shape, keys.dtype)]
+        return pl.pallas_call(body, keys, in_specs=[hbm], out_specs=smem, scratch_shapes=scratch)(
+            keys
+        )
+
+    keys = jax.random.split(jax.random.key(2))
+    first, second = tpusim.run(from_jax(program), keys).output
+    assert (first, second) == (jax.random.fold_in(keys[1], 7), keys[0])

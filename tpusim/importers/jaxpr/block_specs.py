@@ -13,12 +13,10 @@ from tpusim.importers.jaxpr.ref_rules import as_declared, space_of
 from tpusim.importers.jaxpr.refusals import unsupported
 from tpusim.importers.jaxpr.releases import block_aval
 from tpusim.importers.jaxpr.translator import Translator
-from tpusim.importers.jaxpr.values import is_key
+from tpusim.importers.jaxpr.values import Key, is_key
 from tpusim.ir.builder import active, sourced_from
 from tpusim.lang.specs import MemorySpace
 from tpusim.trace.tracer import Array
-
-KEY_WORDS = 2  # in memory, they are a last dimension
 
 
 def operand_space(aval: AbstractRef | ShapedArray) -> MemorySpace:
@@ -47,7 +45,7 @@ def block_spec(
                 "give it no block shape, and slice the whole array's ref",
             )
         return tl.BlockSpec(memory_space=space)
-    words = [KEY_WORDS] * is_key(mapping.array_aval.dtype)
+    words = [len(Key._fields)] * is_key(mapping.array_aval.dtype)  # a last dimension
     shape, revisit = shape + words, mode.revisit is pl.RevisitMode.ANY
     if mapping.has_trivial_window():  # which Pallas gives one buffer
         once = tl.Buffered(1, revisit=revisit)

@@ -14,14 +14,14 @@ from jax.extend.core import Jaxpr
 
 from tpusim import lang as tl
 from tpusim.importers.jaxpr import mesh_rules, pipeline_rules, ref_rules, state_rules
-from tpusim.importers.jaxpr.block_specs import KEY_WORDS, block_spec, operand_space
+from tpusim.importers.jaxpr.block_specs import block_spec, operand_space
 from tpusim.importers.jaxpr.jax_internals import (
     AbstractRef,
     GridMapping,
     Mesh,
 )
 from tpusim.importers.jaxpr.parameters import require_known_fields
-from tpusim.importers.jaxpr.ref_rules import as_declared, scratch_for
+from tpusim.importers.jaxpr.ref_rules import as_declared, scratch_for, stored_type
 from tpusim.importers.jaxpr.refusals import unsupported
 from tpusim.importers.jaxpr.translator import Traits, Translator, rules
 from tpusim.importers.jaxpr.values import (
@@ -36,7 +36,6 @@ from tpusim.ir import Shape
 from tpusim.ir.builder import active, sourced_from
 from tpusim.ir.source_locations import warn_portability
 from tpusim.lang.specs import MemorySpace
-from tpusim.numerics.formats import UINT32
 from tpusim.trace.context import setting
 from tpusim.trace.data_movement import reshape
 from tpusim.trace.promotion import as_array
@@ -148,7 +147,7 @@ def _launch(
     flops = cost_estimate and cost_estimate.flops  # if it gives only bytes, we count the FLOPs
     call = tl.kernel(
         body,
-        list(map(_stored_type, out_avals)),
+        [stored_type(x) if is_key(x.dtype) else Shape(x.shape, format_for(x)) for x in out_avals],
         grid=plan.grid,
         in_specs=specs[: inputs - prefetched],
         out_specs=specs[inputs - prefetched :],
@@ -165,17 +164,11 @@ def _launch(
     return [unpack_keys(x) if is_key(aval.dtype) else x for x, aval in results]
 
 
-def _stored_type(aval: ShapedArray) -> Shape:
-    if is_key(aval.dtype):
-        return Shape((*aval.shape, KEY_WORDS), UINT32)
-    return Shape(aval.shape, format_for(aval))
-
-
 def _as_declared(ref: tl.Ref, aval: AbstractRef | ShapedArray) -> JaxValue:
     """What the jaxpr takes: a ref or, for a scalar that the body captures, its value."""
     if not isinstance(aval, AbstractRef):
         return Key(ref[0], ref[1]) if is_key(aval.dtype) else ref[...]
-    return Key(ref.at[..., 0], ref.at[..., 1]) if is_key(aval.dtype) else as_declared(ref, aval)
+    return as_declared(ref, aval)
 
 
 # With `wraps`, the parameters that a planner names count as read by the rule.

@@ -131,8 +131,6 @@ def get(ref: tl.Ref, *indices: Array, tree: PyTreeDef, out: ShapedArray, **_: ob
 
 
 def _words(keys: tl.Ref, transforms: Sequence[Transform]) -> Key[tl.Ref]:
-    if isinstance(keys, Key):
-        return Key(*(transformed(word, transforms) for word in keys))
     part = transformed(keys, transforms)
     return Key(part.at[..., 0], part.at[..., 1])
 
