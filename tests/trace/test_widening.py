@@ -156,3 +156,10 @@ def test_a_lookup_takes_an_f16_table_and_any_ids(dtype, sparse_cores):
     found = tpusim.run(program, table, ids, offsets, chip="v5p").output
     rows = table.astype(np.float32)
     np.testing.assert_array_equal(found, [rows[3] + rows[49], rows[3]])
+
+
+def test_an_update_keeps_an_f16_table():
+    table, ids, offsets = floats(50, 16), np.uint8([3, 49, 3]), np.uint16([0, 2, 3])
+    found = sparsecore.sgd(table, ids, offsets, np.ones((2, 16), np.float32), learning_rate=0.5)
+    steps = 0.5 * np.bincount(ids, minlength=50)[:, None]
+    np.testing.assert_array_equal(found, (table - steps).astype(np.float16), strict=True)
