@@ -13,7 +13,7 @@ from tpusim.memory import windows as layout
 from tpusim.memory.layout import HBM, LANES, MAX_RANK, SEMAPHORE
 from tpusim.memory.overlap import overlap
 from tpusim.memory.pipes import HBM_ROUTE, LOCAL_ROUTE
-from tpusim.memory.poison import PADDING
+from tpusim.memory.poison import PADDING, POISON_WORD
 from tpusim.memory.windows import Origin, Window
 from tpusim.numerics.alu import SELECT, decides, evaluate
 
@@ -45,6 +45,15 @@ def is_skipped(ins: isa.Instruction, sregs: Scalars) -> bool:
 def tagged(code: int, tag: int) -> int:
     """Poison as a load passes it on."""
     return code + tag if 0 < code <= PADDING else code + 0
+
+
+@inlined
+def overruns(window: Window, origin: Origin, register: Scalars) -> bool:
+    """Whether a scalar load is out of bounds. If so, as on a TPU, it gives garbage."""
+    if not window.flags & layout.OVERRUNS or layout.is_inside(window, origin):
+        return False
+    register[WORD], register[POISON] = POISON_WORD, tagged(PADDING, window.tag)
+    return True
 
 
 @inlined
@@ -125,7 +134,7 @@ def _locate(
     if poison:
         return faults.POISONED_CONTROL, poison
     if not layout.is_inside(window, origin):
-        return faults.OUT_OF_BOUNDS, 0
+        return 0 if window.flags & layout.OVERRUNS else faults.OUT_OF_BOUNDS, 0
     if not layout.is_aligned(window, origin):
         return faults.MISALIGNED, 0
     if not window.flags & layout.WATCHED:

@@ -8,7 +8,7 @@ from tpusim.engines.faults import Fault
 from tpusim.engines.kernel_launch import KernelLaunch
 from tpusim.engines.shared_state import ADDED, MAX_PENDING, TAKEN, Control, pending_dmas
 from tpusim.errors import Error
-from tpusim.ir import Buffer, Op, Shape, Source, Window, ops
+from tpusim.ir import Buffer, Op, Shape, Source, Space, Window, ops
 from tpusim.ir.source_locations import warn_portability
 from tpusim.memory.layout import LANES
 from tpusim.memory.poison import UNKNOWN, untagged
@@ -141,6 +141,8 @@ def poison_site(program: Program, code: int) -> tuple[Buffer, Source | None] | N
 
 def describe_poison(buffer: Buffer, code: int, reached: str) -> str:
     name = buffer.name.strip("()")  # CMEM is read through a temporary named after it
+    if untagged(code)[1] and buffer.space is Space.SMEM:
+        return f"a read of {name} is out of bounds, and reaches {reached}; keep its index inside"
     if untagged(code)[1]:
         return (
             f"the padding of {name}, past the edge of its array, reaches {reached}; "

@@ -32,6 +32,7 @@ OPAQUE = 128  # the timing pass does not know what it holds
 FENCE = 256  # its DMA holds it, but moves nothing
 REMOTE = 512  # a semaphore that other cores' DMAs add to
 TIMER = 1024  # a semaphore whose signal gives a delay, not an amount
+OVERRUNS = 2048  # a load from SMEM, which out of bounds gives poison
 
 PerAxis = Annotated[NDArray[np.int64], (MAX_RANK,)]
 Origin = NDArray[np.int64]

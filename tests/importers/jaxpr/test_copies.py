@@ -105,3 +105,25 @@ def test_a_debug_check_counts_only_while_checks_are_on():
         assert run(checked, np.int32([1])).all()
         with pytest.raises(tpusim.Error, match=r"test_copies.py:\d+: .*the flag is not set"):
             run(checked, np.int32([0]))
+
+
+def test_a_scalar_past_the_end_of_smem_is_garbage_that_a_select_can_drop():
+    def padded(count, table):
+        def body(count_ref, table_ref, out_ref):
+            step = pl.program_id(0)
+            out_ref[...] = jnp.full(
+                (8, 128), jax.lax.select(step < count_ref[0], table_ref[step], 0)
+            )
+
+        kind, rows = (
+            jax.ShapeDtypeStruct(X.shape, np.int32),
+            pl.BlockSpec((8, 128), lambda i: (i, 0)),
+        )
+        return pl.pallas_call(body, kind, grid=4, in_specs=[IN_SMEM] * 2, out_specs=rows)(
+            count, table
+        )
+
+    table = np.int32([5, 6, 7])
+    assert run(padded, np.int32([3]), table)[::8, 0].tolist() == [5, 6, 7, 0]
+    with pytest.raises(tpusim.Error, match="a read of table_ref is out of bounds, and reaches"):
+        run(padded, np.int32([4]), table)

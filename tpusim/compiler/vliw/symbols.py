@@ -248,6 +248,9 @@ class Symbols:
             windows.ALIGNED: shared_write or (space is Space.VMEM and in_vregs),
             windows.WHOLE_LANES: shared_write,
             windows.OPAQUE: space is not Space.SMEM or window.buffer in self.opaque,
+            windows.OVERRUNS: space is Space.SMEM
+            and isinstance(op, ops.Load)
+            and op.steps_ahead is None,
             windows.FENCE: is_fence,
             windows.REMOTE: window.buffer in self._reached,
             windows.TIMER: isinstance(op, ops.Signal) and op.timer,

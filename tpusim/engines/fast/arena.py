@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from tpusim.engines.control_instructions import tagged
+from tpusim.engines.control_instructions import overruns, tagged
 from tpusim.engines.fast.op_table import SOURCE, TARGET, Block, Strides
 from tpusim.engines.hbm import itemsize, read_hbm, write_hbm
 from tpusim.engines.shared_state import POISON, WORD, Scalars
@@ -198,6 +198,8 @@ def access(
 def access_scalar(
     stores: bool, window: Window, origin: Origin, register: Scalars, space: AddressSpace
 ) -> None:
+    if overruns(window, origin, register):
+        return
     words, poison, first = space.words, space.poison, space.starts[window.buffer]
     element, repacks = layout.first_element(window, origin), window.format != window.stored_format
     at = space.starts[-1] if repacks else first + element

@@ -259,6 +259,8 @@ def _take_effect(
         return ins.a != isa.NONE
     if op == isa.SCALAR_LOAD or op == isa.SCALAR_STORE:
         window = control.windows[ins.imm]
+        if instructions.overruns(window, decoded.origins[0], sregs[ins.dst]):
+            return window.flags & layout.OPAQUE != 0
         if window.flags & layout.OPAQUE:
             if op == isa.SCALAR_LOAD and window.space < SEMAPHORE:
                 sregs[ins.dst, POISON] = UNKNOWN

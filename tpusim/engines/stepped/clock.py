@@ -186,6 +186,8 @@ def _access_scalar(
     sregs, smem = control.sregs[core], control.smem[core]
     if window.space >= SEMAPHORE:  # `execute` has read it
         return
+    if instructions.overruns(window, origin, sregs[ins.dst]):
+        return
     stores = ins.op == isa.SCALAR_STORE
     if stores:
         words[0], poison[0] = sregs[ins.a, WORD], sregs[ins.a, POISON]

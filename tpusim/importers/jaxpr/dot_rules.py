@@ -99,9 +99,10 @@ def _kernel_dot(a: Array, b: Array, contracting: Sequence[Axes], batch: Sequence
 
 def _mosaic_casts(a: Array, b: Array) -> bool:
     """Where the MXU has FP8 in place of int8, a kernel's int8 operands are multiplied as bf16."""
+    if not a.type.format is b.type.format is INT8:
+        return False
     chip = tl.target().chip
-    is_refused = a.type.format is b.type.format is INT8 and chip.dtypes["int8"] == "refused"
-    return is_refused and chip.multiplies(E4M3, E4M3)
+    return chip.dtypes["int8"] == "refused" and chip.multiplies(E4M3, E4M3)
 
 
 def conv_general_dilated(

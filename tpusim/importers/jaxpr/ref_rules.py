@@ -75,9 +75,8 @@ def run_scoped(
     *operands: JaxValue, jaxpr: Jaxpr, translator: Translator, collective_axes: object, **_: object
 ) -> list[JaxValue]:
     """Each core has buffers of its own, at the same addresses, so all are collective."""
-    captured = len(operands) - len(jaxpr.constvars)  # a later JAX lists those among the inputs
-    avals = [variable.aval for variable in jaxpr.invars[captured:]]
-    refs = map(allocate, ref_names(jaxpr)[captured:], map(scratch_for, avals))
+    avals = [variable.aval for variable in jaxpr.invars]
+    refs = map(allocate, ref_names(jaxpr), map(scratch_for, avals))
     return translator.run(jaxpr, [*operands, *map(as_declared, refs, avals)])
 
 

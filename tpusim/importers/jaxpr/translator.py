@@ -74,9 +74,10 @@ class Translator:
     def run(self, jaxpr: Jaxpr | ClosedJaxpr, arguments: Sequence[JaxValue | None]) -> list[Any]:
         """The results of `jaxpr`. If it is not closed, its constants come first in `arguments`."""
         constants: dict[Atom, Any] = {}
-        if isinstance(jaxpr, ClosedJaxpr):
-            constants = dict(zip(jaxpr.jaxpr.constvars, jaxpr.consts, strict=True))
-            jaxpr = jaxpr.jaxpr
+        if isinstance(closed := jaxpr, ClosedJaxpr):  # in a later JAX, every jaxpr is
+            jaxpr = closed.jaxpr
+            if len(arguments) == len(jaxpr.invars):
+                constants = dict(zip(jaxpr.constvars, closed.consts, strict=True))
         inputs = jaxpr.invars if constants else (*jaxpr.constvars, *jaxpr.invars)
         known: dict[Atom, JaxValue | None] = dict(zip(inputs, arguments, strict=True))
         caller = active().pinned[-1] if active().pinned else None
