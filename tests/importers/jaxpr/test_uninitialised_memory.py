@@ -11,6 +11,7 @@ jax = pytest.importorskip("jax")
 jnp, lax = jax.numpy, jax.lax
 
 from jax.experimental import pallas as pl  # noqa: E402
+from jax.experimental.pallas import tpu as pltpu  # noqa: E402
 from jax.experimental.pallas.ops.tpu import megablox  # noqa: E402
 
 X = np.arange(16 * 128, dtype=np.float32).reshape(16, 128) % 13
@@ -59,3 +60,22 @@ def test_rows_that_are_in_no_group_are_garbage_until_they_are_masked():
     masked = from_jax(lambda *arrays: jnp.where(rows < 100, grouped(*arrays), 0))
     output = tpusim.run(masked, lhs, rhs, sizes, strict=True).output
     np.testing.assert_array_equal(output, np.nan_to_num(expected))
+
+
+def test_under_emulate_jax_may_yet_drop_garbage():
+    def body(x_ref, out_ref, spare_ref):
+        spare_ref[...] = x_ref[...]
+        out_ref[:4] = spare_ref[:4]
+
+    def forgetful(x_ref, out_ref):
+        out_ref[...] += x_ref[...]
+
+    rows, first = (pl.BlockSpec((8, 128), lambda i, n=n: (n * i, 0)) for n in (1, 0))
+    parallel = pltpu.CompilerParams(dimension_semantics=["parallel"])
+    specs = dict(grid=2, in_specs=[rows], out_specs=[rows, first], compiler_params=parallel)
+    with tpusim.emulate("v4", strict=True):
+        output, spare = pl.pallas_call(body, [X, X[:8]], **specs)(X)
+    np.testing.assert_array_equal(output, np.where(np.arange(16)[:, None] % 8 < 4, X, np.nan))
+    assert np.isnan(spare).all()
+    with pytest.warns(tpusim.PortabilityWarning, match="uninitialised"), tpusim.emulate("v4"):
+        assert np.isnan(pl.pallas_call(forgetful, X)(X)).all()
