@@ -201,3 +201,7 @@ def test_keys_are_copied_and_stored():
     keys = jax.random.split(jax.random.key(2))
     first, second = tpusim.run(from_jax(program), keys).output
     assert (first, second) == (jax.random.fold_in(keys[1], 7), keys[0])
+
+
+def test_a_uint32_constant_may_have_its_top_bit_set():
+    matches_jax(lambda x: x * np.uint32(0xCD9E8D57) // np.uint32(2**31), WORDS)

@@ -20,6 +20,7 @@ from tpusim.importers.xla import arithmetic_ops, bit_ops
 from tpusim.trace.numpy import special
 from tpusim.trace.numpy.arithmetic import where
 from tpusim.trace.promotion import as_array
+from tpusim.trace.promotion import as_value
 from tpusim.trace.tracer import Array, DuckArray
 
 
@@ -79,7 +80,7 @@ def _round(x: Array, rounding_method: lax.RoundingMethod, **_: object) -> DuckAr
 
 def _shifting(shift: Callable[[Array, Array], object]) -> RuleFunction:
     """A kernel that unpacks fields in a Python loop shifts the first by 0, which Mosaic drops."""
-    return lambda x, count: x if count.value.constant == 0 else shift(x, count)
+    return lambda x, count: x if count.value is as_value(0, count.type.format) else shift(x, count)
 
 
 def _keys_equal(x: Key[Array], y: Key[Array]) -> Array:

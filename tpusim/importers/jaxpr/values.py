@@ -117,10 +117,7 @@ def from_constant(constant: jax.typing.ArrayLike, aval: AbstractValue) -> JaxVal
         raise Error(f"a program cannot capture {aval}; pass it an array")
     if is_key(aval.dtype):
         return cast_to_aval(unpack_keys(key_words(constant)), aval)
-    array = np.asarray(constant, aval.dtype)
-    if array.dtype == np.uint32 and not array.ndim:  # so that rules see its value
-        return Array(active().constant(UINT32, int(array.view(np.int32))))
-    return cast_to_aval(array, aval)
+    return cast_to_aval(np.asarray(constant, aval.dtype), aval)
 
 
 def cast_to_aval(x: Any, aval: ShapedArray) -> JaxValue:
