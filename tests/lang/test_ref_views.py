@@ -90,7 +90,9 @@ def test_some_rows_of_a_word_can_be_written_and_read_alone():
         out_ref[...] = halves[1::2]
 
     x = noise((16, 128), BF16)
-    check(body, x, x, scratch_shapes=[tl.VMEM((16, 128), "uint32")])
+    result = check(body, x, x, scratch_shapes=[tl.VMEM((16, 128), "uint32")])
+    assert all("strided rows only of 32 bits" in warning for warning in result.warnings)
+    assert len(result.warnings) == 2
 
 
 @pytest.mark.parametrize("width", [128, 256])
@@ -104,7 +106,7 @@ def test_a_kv_cache_is_read_by_head_as_serving_kernels_read_it(width):
 
     kv = noise((2, 16, 3, 2, width), BF16)
     expected = bitcast(kv, "u4")[1, :, 2, 0]
-    check(body, expected, np.int32([1, 2]), kv, num_scalar_prefetch=1)
+    assert not check(body, expected, np.int32([1, 2]), kv, num_scalar_prefetch=1).warnings
 
 
 SHAPES = [(4, 6, 256), (24, 256), (48, 128), (2, 3, 8, 128), (12, 512), (96, 64), (6144,)]
@@ -163,7 +165,8 @@ def test_copies_take_strides_and_reshapes():
 
     x = noise((32, 256), "f4")
     specs = dict(in_specs=[IN_HBM], out_specs=IN_HBM, scratch_shapes=[tl.VMEM((32, 128), "f32")])
-    check(body, x[1::2].reshape(8, 512), x, **specs)
+    (warning,) = check(body, x[1::2].reshape(8, 512), x, **specs).warnings
+    assert "cannot copy rows of x_hbm with a stride" in warning
 
 
 @pytest.mark.parametrize(("row", "clashes"), [(0, False), (1, True)])

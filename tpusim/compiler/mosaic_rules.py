@@ -36,7 +36,7 @@ def _problems(kernel: Kernel, chip: Chip) -> Iterator[tuple[Op | Operand, str]]:
         is_fence = isinstance(op, ops.DmaStart) and op.fence
         if is_fence or any(window.buffer.role == "temporary" for window in op.windows[:2]):
             continue  # the language's own access
-        problems = [*_memory_problems(op), *alignment_problems(op, known)]
+        problems = [*_memory_problems(op), *_stride_problems(op), *alignment_problems(op, known)]
         problems += [*_arithmetic_problems(op, chip), *_mask_problems(op, columns)]
         yield from ((op, problem) for problem in problems)
 
@@ -83,6 +83,22 @@ def _memory_problems(op: Op) -> Iterator[str]:
         )
     elif isinstance(op, ops.Load) and kind.format is F16:  # JAX's ops_test.py; pytorch/helion#3204
         yield f"a TPU cannot load the f16 of {name}; use bf16 or f32"
+
+
+def _stride_problems(op: Op) -> Iterator[str]:
+    """Pallas' lowering, for a copy; infer_vector_layout.cc, for a load or a store."""
+    for window in op.windows[:2]:
+        name, (kind, strides) = window.buffer.name, window.seen
+        width = max(kind.shape[-1], window.buffer.type.shape[-1])
+        if kind.ndim < 2 or window.sizes[-2] == 1 or strides[-2] <= width:
+            continue
+        if isinstance(op, ops.DmaStart):
+            yield f"a TPU cannot copy rows of {name} with a stride; reshape it, and slice an axis"
+        elif isinstance(op, ops.Access) and kind.format.packing > 1:
+            yield (
+                f"a TPU takes strided rows only of 32 bits, and {name} holds {kind.format}; "
+                "bitcast the ref to uint32, and unpack what it gives"
+            )
 
 
 def _arithmetic_problems(op: Op, chip: Chip) -> Iterator[str]:

@@ -127,3 +127,17 @@ def test_a_scalar_past_the_end_of_smem_is_garbage_that_a_select_can_drop():
     assert run(padded, np.int32([3]), table)[::8, 0].tolist() == [5, 6, 7, 0]
     with pytest.raises(tpusim.Error, match="a read of table_ref is out of bounds, and reaches"):
         run(padded, np.int32([4]), table)
+
+
+def test_a_constant_index_is_out_of_bounds_only_if_it_is_reached():
+    def body(flag_ref, x_hbm, out_ref, semaphore):
+        first = jnp.int32(8) * 4 - 8
+        pltpu.async_copy(x_hbm, out_ref, semaphore).wait()
+
+        @pl.when(flag_ref[0] > 0)
+        def _():
+            pltpu.async_copy(x_hbm.at[pl.ds(first, 16)], out_ref.at[:16], semaphore).wait()
+
+    assert np.array_equal(run(copying(body, IN_SMEM, IN_HBM), np.int32([0]), X), X)
+    with pytest.raises(tpusim.Error, match=r"x_hbm\[24:40, 0:128\] is out of bounds"):
+        run(copying(body, IN_SMEM, IN_HBM), np.int32([1]), X)

@@ -21,10 +21,12 @@ from tpusim.importers.jaxpr.jax_internals import (
 from tpusim.importers.jaxpr.refusals import unsupported
 from tpusim.importers.jaxpr.translator import Traits, Translator, rules
 from tpusim.importers.jaxpr.values import JaxValue, Key, format_for, is_key, reshaped
-from tpusim.ir import Buffer, Shape
+from tpusim.ir import Buffer, Shape, ops
+from tpusim.ir.builder import emit
 from tpusim.lang.operands import checked
 from tpusim.lang.refs import along_lanes
 from tpusim.lang.specs import MemorySpace, Scratch
+from tpusim.numerics import alu
 from tpusim.numerics.formats import UINT32
 from tpusim.trace.data_movement import transpose
 from tpusim.trace.numpy.arithmetic import where
@@ -93,7 +95,7 @@ def ref_names(jaxpr: Jaxpr) -> list[str]:
 def transformed(ref: tl.Ref, transforms: Sequence[Transform]) -> tl.Ref:
     for transform in transforms:
         if isinstance(transform, NDIndexer):
-            ref = ref.at[tuple(map(_item, transform.indices))]
+            ref = ref.at[tuple(map(_item, transform.indices, ref.shape))]
         elif isinstance(transform, ReshapeTransform):
             ref = ref.reshape(transform.shape)
         elif isinstance(transform, BitcastTransform):
@@ -103,12 +105,22 @@ def transformed(ref: tl.Ref, transforms: Sequence[Transform]) -> tl.Ref:
     return ref
 
 
-def _item(index: pl.Slice | Array | int) -> object:
+def _item(index: pl.Slice | Array | int, length: int) -> object:
     if isinstance(index, pl.Slice):
-        return tl.ds(index.start, as_array(index.size), index.stride)
+        size = as_array(index.size)
+        reach = ((size.value.constant or 1) - 1) * index.stride + 1
+        return tl.ds(_checked_later(index.start, length - reach), size, index.stride)
     if np.ndim(index):
         raise unsupported("indexing a ref with an array", "load one row at a time, in a loop")
-    return index
+    return _checked_later(index, length - 1)
+
+
+def _checked_later(start: Array | int, most: int) -> Array | int:
+    """A constant that is out of bounds may be in code that never runs, so hide its value."""
+    value = as_array(start).value
+    if value.constant is None or 0 <= value.constant <= most:
+        return start
+    return Array(emit(ops.Alu((value,), function=alu.function("copy"), format=value.type.format)))
 
 
 def _part(ref: tl.Ref, transforms: Sequence[Transform]) -> tuple[tl.Ref, slice]:
@@ -117,8 +129,10 @@ def _part(ref: tl.Ref, transforms: Sequence[Transform]) -> tuple[tl.Ref, slice]:
         *leading, lanes = last.indices
         if isinstance(lanes, pl.Slice) and lanes.stride > 1:
             span = tl.ds(lanes.start, (lanes.size - 1) * lanes.stride + 1)
-            part = transformed(ref, transforms[:-1]).at[(*map(_item, leading), span)]
-            return part, slice(None, None, lanes.stride)
+            outer = transformed(ref, transforms[:-1])
+            return outer.at[(*map(_item, leading, outer.shape), span)], slice(
+                None, None, lanes.stride
+            )
     return transformed(ref, transforms), slice(None)
 
 
