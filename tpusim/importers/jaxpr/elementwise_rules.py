@@ -19,8 +19,7 @@ from tpusim.importers.jaxpr.values import Key, Reshaped, format_for, origin_of, 
 from tpusim.importers.xla import arithmetic_ops, bit_ops
 from tpusim.trace.numpy import special
 from tpusim.trace.numpy.arithmetic import where
-from tpusim.trace.promotion import as_array
-from tpusim.trace.promotion import as_value
+from tpusim.trace.promotion import as_array, as_value
 from tpusim.trace.tracer import Array, DuckArray
 
 

@@ -28,7 +28,6 @@ from tpusim.importers.jaxpr import values
 from tpusim.importers.jaxpr.jax_internals import AbstractRef, jaxprs_in_params
 from tpusim.importers.jaxpr.parameters import require_known, unknown_parameters
 from tpusim.importers.jaxpr.refusals import Refusals, misplaced, missing_rule, problems_of
-from tpusim.importers.jaxpr.refusals import unsupported as unsupported
 from tpusim.importers.jaxpr.releases import parameters_of
 from tpusim.importers.jaxpr.source_info import source_of
 from tpusim.importers.jaxpr.tpu_lowering import warn_if_jax_refuses
