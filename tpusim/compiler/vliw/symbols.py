@@ -14,6 +14,7 @@ from tpusim.compiler.vliw.basic_blocks import ControlFlowGraph
 from tpusim.compiler.vliw.pipeline import Pipelined
 from tpusim.core import isa
 from tpusim.ir import Buffer, Kernel, Op, Shape, Source, Space, Value, View, Window, ops
+from tpusim.ir.memory_effects import replicated_outputs
 from tpusim.memory import pipes, windows
 from tpusim.memory.layout import LANES, MAX_RANK, ceil_div, hbm_tile_rows, strip_tiles, vmem_tiles
 from tpusim.memory.poison import site_tag
@@ -116,7 +117,7 @@ class Symbols:
             self.cells[buffer] = self.cell_count
             self.cell_count += cores * self._core_cells[buffer]
         copied = (window.buffer for ends in copies for window in ends)
-        self.watched = {*copied, *shared, *self.aliased}
+        self.watched = {*copied, *shared, *self.aliased} - replicated_outputs(kernel, cores)
         # SMEM that the timing pass cannot fill, because its contents are computed elsewhere.
         self.opaque = {
             op.windows[1].buffer
