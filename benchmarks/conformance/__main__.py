@@ -35,7 +35,7 @@ def vllm_kernels(given: argparse.Namespace) -> str:
 
 
 def tuned_table(given: argparse.Namespace) -> str:
-    rows = list(_vllm(given).tuned_rows(given.every))
+    rows = list(_vllm(given).tuned_rows(given.chip or "v6e", given.every))
     misses = [(row, tables.brief(reason)) for row, reason in rows if reason]
     text = f"Of {len(rows)} rows, {tables.share(len(rows) - len(misses), len(rows))} fit."
     return f"{text}\n\n{tables.markdown(['Row', 'Reason'], misses)}" if misses else text

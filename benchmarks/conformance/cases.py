@@ -87,6 +87,7 @@ def _prepare(checkout: Path) -> None:
 
     if (checkout / "tpu_inference").is_dir():
         make_importable(checkout)
+        sys.path.insert(0, str(checkout))  # its tests import from its `tests`, not from ours
     else:
         for package in (jax._src, jax._src.pallas):  # JAX's wheel lacks some helpers of its tests
             package.__path__.append(str(checkout.joinpath(*package.__name__.split("."))))

@@ -4,6 +4,7 @@ import multiprocessing
 import re
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -37,10 +38,9 @@ class _Worker:
         self._process = context.Process(target=serve, args=arguments, daemon=True)
         self._process.start()
         theirs.close()
-        try:
-            self.tests: dict[str, list[str]] = self.pipe.recv()
-        except EOFError:
-            raise SystemExit(f"error: {path} could not be loaded") from None
+        self.tests: dict[str, list[str]] | None = None
+        with suppress(EOFError):  # it has printed why
+            self.tests = self.pipe.recv()
 
     def stop(self) -> None:
         self._process.kill()
@@ -51,7 +51,9 @@ def outcomes(checkout: Path, path: Path, sample: Sample) -> Iterator[Outcome]:
     """Cases are taken in the order of a hash of their names, so a larger sample has the smaller."""
     worker, served = _Worker(checkout, path, sample), 0
     try:
-        for test, cases in worker.tests.items():
+        if worker.tests is None:
+            yield Outcome(path.stem, f".{path.stem}", path.stem, FAILED, "it cannot be imported")
+        for test, cases in (worker.tests or {}).items():
             chosen = [case for case in cases if re.search(sample.pattern, case)]
             remaining = sample.cases_per_test
             for case in sorted(chosen, key=lambda name: zlib.crc32(name.encode())):

@@ -127,15 +127,17 @@ WORKLOADS: dict[str, Workload] = {
 }
 
 
-def tuned_rows(every: int = 1) -> Iterator[tuple[str, str]]:
-    """Each v6e row of the quantised matmul's table, and why it does not compile, if it does not."""
+def tuned_rows(chip: str, every: int = 1) -> Iterator[tuple[str, str]]:
+    """The chip's rows of the quantised matmul's table, each with why it fails, if it does."""
     kernel = _module("quantized_matmul.kernel").quantized_matmul_kernel
-    table = _module("quantized_matmul.tuned_block_sizes").TUNED_BLOCK_SIZES
-    for _, m, n, k, activations, weights in [key for key in table if key.tpu_version == 6][::every]:
+    table = _module("quantized_matmul.tuned_block_sizes")
+    with tpusim.emulate(chip):
+        rows = [x for x in table.TUNED_BLOCK_SIZES if x.tpu_version == table.get_tpu_version()]
+    for _, m, n, k, activations, weights in rows[::every]:
         types = ((m, k), jnp.bfloat16), ((n, k), weights), ((n,), jnp.float32)
         program = tpusim.from_jax(partial(kernel, x_q_dtype=jnp.dtype(activations)))
         try:
-            tpusim.compile(program, *(jax.ShapeDtypeStruct(*x) for x in types), chip="v6e")
+            tpusim.compile(program, *(jax.ShapeDtypeStruct(*x) for x in types), chip=chip)
             yield f"{m}×{k}×{n}", ""
         except tpusim.Error as error:
             yield f"{m}×{k}×{n}", str(error)
