@@ -122,13 +122,13 @@ def test_a_fault_surfaces_in_its_own_cycle_and_the_debugger_goes_on():
 
 
 def test_a_fault_that_only_the_end_reveals_stops_in_the_last_cycle():
-    def body(x, out):
-        out[...] = x[...]
+    def body(x, out, scratch):
+        out[...] = x[...] + scratch[...]
 
-    half = tl.kernel(body, X, grid=2, in_specs=[ROWS], out_specs=ROWS)
-    debugger = tpusim.debug(half, X, chip=CHIP)
+    kernel = tl.kernel(body, X, scratch_shapes=[tl.VMEM(X.shape, X.dtype)])
+    debugger = tpusim.debug(kernel, X, chip=CHIP)
     for move in (debugger.seek, debugger.step):
-        with pytest.raises(Error, match="never written"):
+        with pytest.raises(Error, match="scratch"):
             move(10**6)
         assert not debugger.done and debugger.bundle
 

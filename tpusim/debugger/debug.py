@@ -251,15 +251,15 @@ class Debugger:
                     self._hand_over(cycle)
                 self._machine.prints = not seeks and not self._execution.timing_only
                 self._stepper.run_to(cycle)
+                if not self._machine.done:
+                    return
+                self._execution.finish(self._machine.record())
             except (Error, KeyboardInterrupt):
                 # This cycle is half run, so make the machine again as it was before it.
                 before = self.cycle - self._machine.done
                 self._hand_over(before)
                 self._stepper.run_to(before)
                 raise
-            if not self._machine.done:
-                return
-            self._execution.finish(self._machine.record())
             if not self._execution.done:
                 self._hand_over(0)
 

@@ -29,7 +29,7 @@ from tpusim.engines.stepped.state import (
 from tpusim.engines.stepped.tile_arrays import pack_tiles, show_poison, unpack_tiles
 from tpusim.ir import Buffer, Space
 from tpusim.memory.layout import LANES, SUBLANES, TILE_BYTES, ceil_div, strip_tiles
-from tpusim.memory.poison import POISON_WORD, UNWRITTEN
+from tpusim.memory.poison import POISON_WORD, UNWRITTEN, is_inherited
 from tpusim.mxu.unit import Poison, make_mxus
 from tpusim.numerics.casts import from_words
 from tpusim.numerics.codec import Words
@@ -112,12 +112,14 @@ class Machine:
         """The words are in the format that the fast engine keeps the buffer in."""
         kind = self.program.symbols.stored_type(buffer)
         shape, fmt = kind.shape, kind.format
-        words, codes = np.where(codes.ravel(), np.int32(POISON_WORD), words.ravel()), codes.ravel()
+        codes = codes.ravel()
+        garbage = (codes != 0) & ~is_inherited(codes)  # inherited poison has real bits
+        words = np.where(garbage, np.int32(POISON_WORD), words.ravel())
         if buffer.space is not Space.VMEM:
             self._flat(core, buffer)[:] = np.stack([words, codes], axis=1)
             return
         tiles, values = self._tiles(core, buffer), from_words(words, fmt)
-        show_poison(values, fmt, codes != 0)
+        show_poison(values, fmt, garbage)
         padded = unpack_tiles(tiles, fmt)
         for strips, array in zip(padded, (values, codes), strict=True):
             _into_strips(strips, array.reshape(-1, shape[-1]))

@@ -8,6 +8,7 @@ from tpusim.jit import inlined, jitable, wide
 from tpusim.memory.layout import LANES, SUBLANES
 from tpusim.mxu.unit import Poison
 from tpusim.numerics.codec import Words, bits_of, decode, encode
+from tpusim.numerics.formats import BF16_CODE
 
 _EACH_BYTE = 0x01010101
 
@@ -90,8 +91,12 @@ def copy_row(
 @jitable
 def read_row(fmt: int, tile: Tiles, row: int, words: Words, poison: Poison) -> None:
     sublane, shift, mask = _field(fmt, row)
+    bits, width = tile[BITS, sublane], bits_of(fmt)
+    is_plain = width == 32 or fmt == BF16_CODE  # its bits are the top of its word
     for lane in range(LANES):
-        words[lane], poison[lane] = decode(fmt, tile[BITS, sublane, lane] >> shift), 0
+        words[lane], poison[lane] = (bits[lane] & mask) << ((32 - width - shift) & 31), 0
+    for lane in range(0 if is_plain else LANES):
+        words[lane] = decode(fmt, bits[lane] >> shift)
     for lane in range(0 if is_clean(tile, sublane, mask) else LANES):
         poison[lane] = poison_of(tile, sublane, lane, mask)
 
@@ -101,8 +106,12 @@ def write_row(
     fmt: int, tile: Tiles, row: int, words: Words, poison: Poison, first: int, lanes: int
 ) -> None:
     sublane, shift, mask = _field(fmt, row)
-    bits = tile[BITS, sublane]
-    for lane in range(first, first + lanes):
-        bits[lane] = bits[lane] & ~mask | np.int64(encode(fmt, words[lane])) << shift
-    for lane in range(first, first + lanes):
-        set_poison(tile, sublane, lane, mask, wide(poison[lane]))
+    bits, own, codes = tile[BITS, sublane, first:], words[first:], poison[first:]
+    for i in range(lanes if bits_of(fmt) == 32 else 0):
+        bits[i] = own[i]
+    for i in range(lanes if bits_of(fmt) < 32 else 0):
+        bits[i] = bits[i] & ~mask | np.int64(encode(fmt, own[i])) << shift
+    fill_poison(tile, sublane, first, lanes, mask, wide(0))
+    for i in range(lanes):
+        if codes[i]:
+            set_poison(tile, sublane, first + i, mask, wide(codes[i]))
