@@ -1,16 +1,17 @@
-"""Reads and writes one packed row of a tile."""
+"""Reads and writes a tile's packed rows, and their poison."""
 
 import numpy as np
 
 from tpusim.engines.control_instructions import tagged
-from tpusim.engines.stepped.state import BITS, HIGH_CODES, LOW_CODES, Tiles
-from tpusim.jit import inlined, jitable, wide
+from tpusim.engines.stepped.state import BITS, HIGH_CODES, LOW_CODES, PLANES, Tiles
+from tpusim.jit import inlined, jitable, pointer, wide
 from tpusim.memory.layout import LANES, SUBLANES
 from tpusim.mxu.unit import Poison
-from tpusim.numerics.codec import Words, bits_of, decode, encode
+from tpusim.numerics.codec import Words, address_of, bits_of, decode, encode
 from tpusim.numerics.formats import BF16_CODE
 
 _EACH_BYTE = 0x01010101
+_TILE_WORDS = SUBLANES * LANES
 
 
 @inlined
@@ -53,13 +54,36 @@ def set_poison(tile: Tiles, sublane: int, lane: int, mask: int, code: int) -> No
 
 
 @jitable
-def is_clean(tile: Tiles, sublane: int, mask: int) -> bool:
+def _is_clean(tile: Tiles, sublane: int, mask: int) -> bool:
     """Whether those bits are clean in every lane. It is much faster than asking for each."""
     (low_mask, high_mask), low, high = _code_masks(mask), np.int32(0), np.int32(0)
     for lane in range(LANES):
         low = np.int32(low | tile[LOW_CODES, sublane, lane])
         high = np.int32(high | tile[HIGH_CODES, sublane, lane])
     return bool(low & low_mask | high & high_mask == 0)
+
+
+@jitable
+def is_all_clean(tile: Tiles) -> bool:
+    codes, found = pointer(address_of(tile, LOW_CODES * _TILE_WORDS), np.int32), np.int32(0)
+    for i in range(2 * _TILE_WORDS):
+        found = np.int32(found | codes[i])
+    return bool(found == 0)
+
+
+@jitable
+def fill_all_poison(tile: Tiles, code: int) -> None:
+    codes = pointer(address_of(tile, LOW_CODES * _TILE_WORDS), np.int32)
+    for i in range(2 * _TILE_WORDS):
+        codes[i] = code * _EACH_BYTE
+
+
+@jitable
+def copy_tile(source: Tiles, target: Tiles) -> None:
+    """Each field keeps its own poison, whatever the format."""
+    old, new = pointer(address_of(target, 0), np.int32), pointer(address_of(source, 0), np.int32)
+    for i in range(PLANES * _TILE_WORDS):
+        old[i] = new[i]
 
 
 @jitable
@@ -80,7 +104,7 @@ def copy_row(
     old, new = target[BITS, sublane, lane:], source[BITS, from_sublane, lane:]
     for i in range(lanes):
         old[i] = old[i] & ~mask | (new[i] & from_mask) >> from_shift << shift
-    if is_clean(source, from_sublane, from_mask):
+    if _is_clean(source, from_sublane, from_mask):
         fill_poison(target, sublane, lane, lanes, mask, wide(0))
         return
     for i in range(lane, lane + lanes):
@@ -97,7 +121,7 @@ def read_row(fmt: int, tile: Tiles, row: int, words: Words, poison: Poison) -> N
         words[lane], poison[lane] = (bits[lane] & mask) << ((32 - width - shift) & 31), 0
     for lane in range(0 if is_plain else LANES):
         words[lane] = decode(fmt, bits[lane] >> shift)
-    for lane in range(0 if is_clean(tile, sublane, mask) else LANES):
+    for lane in range(0 if _is_clean(tile, sublane, mask) else LANES):
         poison[lane] = poison_of(tile, sublane, lane, mask)
 
 

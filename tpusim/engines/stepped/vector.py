@@ -9,8 +9,10 @@ from tpusim.engines import faults
 from tpusim.engines.stepped.state import BITS, MAX_TILE_ROWS, PLANES, Cycles, Tiles
 from tpusim.engines.stepped.tile_rows import (
     copy_row,
+    copy_tile,
+    fill_all_poison,
     fill_poison,
-    is_clean,
+    is_all_clean,
     poison_of,
     read_row,
     rows_in_tile,
@@ -33,6 +35,15 @@ def access_memory(
     """A load, a store or a transpose. A row that an earlier store has not reached is a fault."""
     fmt, each = wide(ins.format), rows_in_tile(ins.format)
     nibbles = MAX_TILE_ROWS // each
+    first, is_whole = address // each, False
+    fills = ins.rows == each and ins.stride == 1 and address % each == 0 and ins.op != isa.TRANSPOSE
+    if fills and 0 <= first < len(tiles) - len(vregs):
+        loads = ins.op == isa.LOAD
+        source, target = (tiles[first], vregs[ins.dst]) if loads else (vregs[ins.a], tiles[first])
+        is_spill = ins.flags & isa.SPILL != 0  # its vreg may be packed, though it is moved as words
+        is_whole = is_spill or ((loads or ins.lanes == LANES) and is_all_clean(source))
+        if is_whole:
+            copy_tile(source, target)
     for row in range(ins.rows):
         tile, place = divmod(address + row * ins.stride, each)
         if not 0 <= tile < len(tiles) - len(vregs):
@@ -42,13 +53,9 @@ def access_memory(
                 return faults.NOT_READY
             if ins.op == isa.STORE:
                 ready[tile, nibble] = landed
-        if ins.flags & isa.SPILL:  # a vreg of any format, whose fields keep their own poison
-            source = vregs[ins.a] if ins.op == isa.STORE else tiles[tile]
-            target = tiles[tile] if ins.op == isa.STORE else vregs[ins.dst]
-            for plane in range(PLANES):
-                for lane in range(LANES):
-                    target[plane, row, lane] = source[plane, row, lane]
-        elif ins.op == isa.LOAD:
+        if is_whole:
+            continue
+        if ins.op == isa.LOAD:
             copy_row(fmt, tiles[tile], place, vregs[ins.dst], row, 0, LANES, wide(ins.at))
         elif ins.op == isa.STORE:
             copy_row(fmt, vregs[ins.a], row, tiles[tile], place, wide(ins.lane), wide(ins.lanes), 0)
@@ -75,10 +82,10 @@ def compute(
     c = vregs[ins.c] if ins.c != isa.NONE else a
     every = wide(-1)  # the mask of all a word's bits
     if op == isa.VECTOR or op == isa.EUP:
-        for i in range(SUBLANES):
-            if is_clean(a, i, every) and is_clean(b, i, every) and is_clean(c, i, every):
-                fill_poison(out, i, wide(0), wide(LANES), every, wide(0))
-                continue
+        all_clean = is_all_clean(a) and is_all_clean(b) and (ins.c == isa.NONE or is_all_clean(c))
+        if all_clean:
+            fill_all_poison(out, wide(0))
+        for i in range(0 if all_clean else SUBLANES):
             for j in range(LANES):
                 first, second = poison_of(a, i, j, every), poison_of(b, i, j, every)
                 third = poison_of(c, i, j, every) if ins.c != isa.NONE else 0
@@ -133,4 +140,4 @@ def compute(
         for i in range(SUBLANES):
             for j in range(LANES):
                 out[BITS, i, j] = word + imm + ins.row * i + ins.lane * j
-            fill_poison(out, i, wide(0), wide(LANES), every, wide(code))
+        fill_all_poison(out, wide(code))
