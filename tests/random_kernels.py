@@ -36,6 +36,7 @@ class Memory:
     dtype: str
     space: str = "VMEM"
     writable: bool = True
+    takes_traced_starts: bool = True
 
 
 class Writer:
@@ -226,7 +227,7 @@ class Writer:
             size, lanes = sizes.get(axis, 1), axis == rank - 1 and bool(shape)
             unit = 128 if lanes and aligned else 1
             start = self.number(0, (whole - size) // unit) * unit
-            if self.chance(0.4):
+            if self.chance(0.4) and memory.takes_traced_starts:
                 unit = 128 if lanes else 1
                 start = f"{self.index((whole - size) // unit + 1)} * {unit}"
             stride = self.pick(1, 1, 2, 3) if not (aligned or lanes) and size * 3 < whole else 1
@@ -235,9 +236,16 @@ class Writer:
         return ", ".join(items)
 
     def view(self, memory):
-        """Now and then, a memory's bits as integers of another width."""
+        """Now and then, a memory in another shape, or its bits as integers of another width."""
         if len(memory.shape) < 2 or memory.space != "VMEM" or self.chance(0.7):
             return None
+        if self.chance(0.4):
+            size = math.prod(memory.shape)
+            lanes = self.pick(*(n for n in (memory.shape[-1], 64, 128, 256) if size % n == 0))
+            rows = self.pick(*(n for n in ROWS if size // lanes % n == 0))
+            shape = (size // lanes // rows, rows, lanes)
+            name, is_aligned = f"{memory.name}.reshape({shape})", lanes == memory.shape[-1]
+            return Memory(name, shape, memory.dtype, takes_traced_starts=is_aligned)
         old, new = format_of(memory.dtype), format_of(self.pick("int32", "uint16", "int8", "int4"))
         *leading, rows, lanes = memory.shape
         if memory.dtype not in self.reinterpreted or rows * old.bits % new.bits:
@@ -372,7 +380,8 @@ class Writer:
 
     def store(self, _):
         memory = self.pick(*(memory for memory in self.memories if memory.writable))
-        memory = memory if self.exact else self.view(memory) or memory
+        view = self.view(memory)  # an exact kernel keeps its values small, so it stores no bits
+        memory = view if view and not (self.exact and view.dtype != memory.dtype) else memory
         shape = tuple(self.pick(n, self.number(1, n)) for n in memory.shape)
         shape = () if memory.space == "SMEM" else shape[self.pick(0, 0, 0, 1, 3) :]
         if at := self.window(memory, shape):
@@ -439,8 +448,13 @@ class Writer:
         shape = (self.pick(1, 2), self.pick(1, 8, 13, 20), self.pick(128, 256))[self.pick(0, 1) :]
         held, target = self.near, f"near.at[{self.window(self.near, shape, aligned=True)}]"
         source = f"far.at[{self.window(self.far, shape, aligned=True)}]"
-        route = self.pick("HBM", "HBM", "CMEM", "SMEM")
-        if route == "SMEM":
+        route = self.pick("HBM", "HBM", "CMEM", "SMEM", "traced size", "strided")
+        if route in ("traced size", "strided"):
+            count_of_rows = self.index(7) if route == "traced size" else self.number(1, 6)
+            steps = (self.pick(1, 2, 3) if route == "strided" else 1 for _ in range(2))
+            rows = [f"tl.ds({self.index(3)}, {count_of_rows}, {step})" for step in steps]
+            source, target = f"far.at[1, {rows[0]}, 128:]", f"near.at[{self.index(2)}, {rows[1]}]"
+        elif route == "SMEM":
             held, source, target = words, f"few.at[{self.index(4)}]", "words"
         elif route == "CMEM" and "baton" not in "".join(self.lines):
             self.line(f"shared[i, j, k] = {self.block((20, 256), held.dtype, 1)}")
@@ -504,17 +518,22 @@ def _block(array, spec, step, table):
 
 
 class _EagerRef:
-    def __init__(self, array):
-        self.at = array
+    def __init__(self, array, shape=None):
+        self.at, self.shape = array, shape or array.shape
 
     def __getitem__(self, index):
-        return self.at[index].copy()
+        return self.at.reshape(self.shape)[index].copy()
+
+    def __setitem__(self, index, value):
+        seen = self.at.reshape(self.shape)  # a copy, for a block of a wider array
+        seen[index] = value
+        self.at[...] = seen.reshape(self.at.shape)
+
+    def reshape(self, shape):
+        return _EagerRef(self.at, shape)
 
     def bitcast(self, dtype):
         return _EagerRef(bitcast_rows(self.at, dtype))
-
-    def __setitem__(self, index, value):
-        self.at[index] = value
 
 
 def _eager(step, grid):

@@ -13,6 +13,8 @@ from tests.graphs import assert_same_bits
 from tests.random_kernels import kernels
 from tests.strategies import assert_engines_agree
 
+pytestmark = pytest.mark.filterwarnings("ignore::tpusim.PortabilityWarning")
+
 
 def check_correct(case):
     drawn, chip = case
