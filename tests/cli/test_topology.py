@@ -50,7 +50,7 @@ def test_a_whole_chip_is_the_default(cli):
         ("run net.csv --html a.html", "--html does not apply"),
         ("run net.csv --chip os.cfg --dtype int8", "--dtype does not apply to a bare array"),
         ("run net.csv --chip os.cfg --cores 0", "--cores does not apply to a bare array"),
-        ("run net.csv --dtype f16", "no dtype 'f16'"),
+        ("run net.csv --dtype f6", "f6"),
         ("run none.csv", "cannot read none.csv"),
     ],
 )

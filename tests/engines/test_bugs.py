@@ -60,10 +60,10 @@ def assert_warned(kernel, *args, says, cores=1):
     return result
 
 
-def assert_gives(expected, kernel, *args, cores=1):
+def assert_gives(expected, kernel, *args, cores=1, warnings=0):
     result = assert_engines_agree(kernel, *args, chip="v4", cores=cores)
     np.testing.assert_array_equal(result.output, expected)
-    assert not result.warnings
+    assert len(result.warnings) == warnings
 
 
 @on_any_cores
@@ -264,7 +264,8 @@ def test_a_block_out_of_bounds(step, cores, depth, role, name):
     where = at(step, cores, name="copy_block")
     assert_caught(kernel(step), X, cores=cores, says=f"<map>: {where}, {says}")
     if step == 0:  # once for each number of cores: nothing is fetched for a step past the last
-        assert_gives(X, kernel(4), X, cores=cores)
+        too_deep = role == "target" and depth > 2  # for a TPU
+        assert_gives(X, kernel(4), X, cores=cores, warnings=too_deep)
 
 
 def test_a_prefetched_table_out_of_bounds():

@@ -71,5 +71,5 @@ def test_an_integer_output_of_floats_is_judged_as_truncated(engine):
     for out_dtype in ("int8", "int32"):
         program = partial(kernels.matmul, out_dtype=out_dtype)
         assert tpusim.validate(program, X, X.T / 9, engine=engine).ok
-    with pytest.raises(tpusim.Error, match="float16"):
-        tpusim.run(partial(kernels.matmul, out_dtype="float16"), X, X.T, engine=engine)
+    half = tpusim.run(partial(kernels.matmul, out_dtype="float16"), X, X.T, engine=engine)
+    assert half.output.dtype == np.float16

@@ -61,7 +61,10 @@ def test_traced_values_reach_every_name_of_a_numpy_array(dtype):
         for w in ws * 2:
             w -= x
         add_to(ws[0], x)
-        np.multiply(x, x, out=(buffer := np.empty(3, dtype)))
+        buffer = np.full(3, -1, f"i{np.dtype(dtype).itemsize}").view(
+            dtype
+        )  # np.empty may hold NaNs
+        np.multiply(x, x, out=buffer)
         return *ws, buffer, x + ws[1]
 
     np.testing.assert_array_equal(evaluated(fn, X), [1 - X, -2 * X, X * X, -X])

@@ -171,7 +171,7 @@ def _warn_of_signals_left(launch: KernelLaunch, control: Control) -> None:
     program, ends = launch.program, control.ends
     for core, semaphore in np.argwhere(ends[..., TAKEN] < ends[..., ADDED]):
         places = np.arange(*ends[core, semaphore]) % MAX_PENDING
-        left = control.pending[core, semaphore, ...][places]
+        left = control.pending[core, ...][semaphore, ...][places]
         if len(signals := left[(left["window"] < 0) & (left["amount"] > 0)]):
             op = program.symbols.ops[signals["source"][0]]
             on_core = f" on core {core}" if len(ends) > 1 else ""

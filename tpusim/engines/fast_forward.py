@@ -122,7 +122,7 @@ def _copy_memory(worker: Worker, machine: Machine, core: int) -> None:
     program, arena = machine.program, worker.arena
     machine.control.sregs[core] = worker.sregs
     marks = worker.sregs[:, POISON]  # under inherited poison, the words are real
-    machine.control.sregs[core, (marks != 0) & ~is_inherited(marks), WORD] = -1
+    machine.control.sregs[core, (marks != 0) & ~np.vectorize(is_inherited)(marks), WORD] = -1
     counters = dict(program.staged.values())
     for buffer in arena.table.places:
         words, codes = worker.memory(buffer)

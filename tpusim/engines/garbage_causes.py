@@ -131,7 +131,9 @@ def gaps(launch: KernelLaunch, out: Operand, control: Control) -> Iterator[Gap]:
         writers = np.count_nonzero(visits, axis=0)
         if (shared := writers > 1).any():
             block = _first(shared)
-            yield Gap(_of_race(launch, out, block, visits[:, *block]), shared, sizes)
+            yield Gap(
+                _of_race(launch, out, block, np.moveaxis(visits, 0, -1)[block]), shared, sizes
+            )
     else:
         cells = control.history[symbols.cells[out.array] :][: math.prod(grid)]
         writers = cells[:, :, 1, 0].max(axis=1).reshape(grid)

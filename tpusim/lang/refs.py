@@ -96,7 +96,9 @@ class Ref(Traced):
         return f"Ref({self.buffer.name}: {self.type})"
 
     def require_writable(self) -> None:
-        """Every ref is writable. A store to an input never reaches the caller's array."""
+        """For code whose stores must reach the caller, as those to an input never do."""
+        if self.buffer.role == "input":
+            raise Error(f"{self.buffer.name} is an input; write to an output or to scratch")
 
     def _load(self) -> Array:
         if cut := views.irregular_cut(self.window):

@@ -21,9 +21,9 @@ from tpusim.trace.tracer import Array
 
 
 class _Term(NamedTuple):
-    """Adds `count * stride` elements to where a view starts. The count is at most `most`."""
+    """Adds `steps * stride` elements to where a view starts. The steps are at most `most`."""
 
-    count: Array
+    steps: Array
     most: int
     stride: int
 
@@ -153,7 +153,7 @@ def _offset(window: Window) -> list[_Term]:
     for in_rows in (True, False):
         if terms := [x for x in _terms(window) if (x.stride % columns == 0) == in_rows]:
             unit = math.gcd(*(term.stride for term in terms))
-            index = reduce(add, (term.count * (term.stride // unit) for term in terms))
+            index = reduce(add, (term.steps * (term.stride // unit) for term in terms))
             merged.append(_Term(index, sum(x.most * x.stride // unit for x in terms), unit))
     return merged
 
@@ -171,7 +171,7 @@ def _viewed(window: Window, offset: list[_Term], kind: Shape, strides: Sequence[
     )
     return replace(
         window,
-        starts=(*(term.count.value for term in offset), *[constant(0)] * len(shape)),
+        starts=(*(term.steps.value for term in offset), *[constant(0)] * len(shape)),
         sizes=(1,) * hidden + shape,
         kept=tuple(range(hidden, hidden + kind.ndim)),
         view=view,

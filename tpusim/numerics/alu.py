@@ -77,7 +77,7 @@ NARROWINGS = {f"to_{x.name}": x for x in formats.FORMATS if x.bits < 32 and x is
 
 
 @jitable
-def _recode(code: int, encodes: bool, word: np.int32) -> np.int32:
+def _recode(code: int, encodes: np.bool_, word: np.int32) -> np.int32:
     """A call, so that the loops and the engines do not each compile every format again."""
     return np.int32(encode(code & 15, word)) if encodes else decode(code & 15, word)
 

@@ -114,7 +114,7 @@ def float_to_uint(value: np.float32) -> np.int32:
 
 
 @inlined
-def _shift_to_even(magnitude: np.int32, shift: int) -> np.int32:
+def _shift_to_even(magnitude: np.int32, shift: Integer) -> np.int32:
     """`magnitude / 2**shift`, rounded to nearest even."""
     odd = (magnitude >> shift) & 1
     return np.int32(np.uint32(magnitude + (1 << (shift - 1)) - 1 + odd) >> shift)

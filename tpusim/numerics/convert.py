@@ -76,5 +76,6 @@ def _convert(
                 words[i] = as_word(-float_limit if value < -float_limit else value)
         elif high:
             for i in range(count):
-                words[i] = min(max(words[i] & value_mask, low), high)
+                whole = words[i] & value_mask
+                words[i] = low if whole < low else high if whole > high else whole
         encode_run(target_code, scratch, 0, target_address + start * target_itemsize, count)

@@ -15,11 +15,13 @@ from tpusim.numerics.formats import Format, format_of
 from tpusim.profiler.advice import Timed
 from tpusim.runtime.compiled import Argument, Compiled, compile_for
 from tpusim.runtime.execution import Execution
+from tpusim.runtime.garbage import GAPS_ARE_ERRORS
 from tpusim.runtime.options import Options, check_options
 from tpusim.runtime.result import Result, summarize
 from tpusim.runtime.timing_inputs import may_affect_timing
 from tpusim.runtime.warning_log import WarningLog
 from tpusim.trace.arguments import Program, admit_arguments, flat_program
+from tpusim.trace.context import setting
 
 
 def run(
@@ -95,7 +97,7 @@ class Rerun:
             Shape(arg.shape, dtype) if dtype and _is_float_matrix(arg) else arg
             for arg in self._args
         ]
-        with ignored_warnings():
+        with ignored_warnings(), setting(GAPS_ARE_ERRORS, True):
             compiled = compile_for(partial(self._fn, **keywords), args, options)
             return summarize(Execution(compiled, args, options).run(), None)._timed
 

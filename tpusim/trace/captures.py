@@ -159,13 +159,14 @@ def replacement(thing: object) -> Storage | None:
     return None
 
 
-def checked_array(thing: object) -> HostArray:
-    """As an array, unless NumPy made it from one that was overwritten."""
+def checked_array(thing: object, *, is_read: bool = True) -> HostArray:
+    """As an array, unless NumPy made it from one that was overwritten. One that is only written
+    may hold anything, as one from `np.empty` does."""
     array = np.asarray(thing)
     for entry in _scope.get() or ():
         overwritten = entry.lock.array()
         is_view = overwritten is not None and np.shares_memory(array, overwritten)
-        if is_view or array.dtype.names == _LOCKED or _is_poisoned(array):
+        if is_view or array.dtype.names == _LOCKED or (is_read and _is_poisoned(array)):
             raise entry.error()
     return array
 

@@ -1,6 +1,6 @@
 """Turns operands into values of the IR, with type promotion and broadcasting."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextvars import ContextVar
 
 import numpy as np
@@ -141,7 +141,11 @@ def _promoted(operands: Sequence[ArrayLike]) -> Format:
         return floats.pop() if len(floats) == 1 else F16 if F16 in floats else BF16
     if any(type(x) is float for x in operands):
         return F32
-    return integer_format(strong, [x for x in operands if type(x) is int])
+    return integer_format(strong, python_ints(operands))
+
+
+def python_ints(operands: Iterable[object]) -> list[int]:
+    return [x for x in operands if isinstance(x, int) and not isinstance(x, bool)]
 
 
 def integer_format(formats: Collection[Format], numbers: Sequence[int]) -> Format:

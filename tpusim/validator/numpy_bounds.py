@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from tpusim.numerics import alu
 from tpusim.numerics.formats import BOOL, F32, INT32, UINT32, Format, HostArray, format_of
 from tpusim.trace.numpy.arithmetic import clip
-from tpusim.trace.promotion import integer_format
+from tpusim.trace.promotion import integer_format, python_ints
 from tpusim.validator import error_bounds as bounds
 from tpusim.validator.dot_bounds import Contraction
 from tpusim.validator.error_bounds import ArrayFunction, Axis, Interval
@@ -61,7 +61,7 @@ def promoted(*operands: Interval | ArrayLike) -> list[Interval]:
         fmt = floats.pop() if len(floats) == 1 else F32
     elif WRAPS.get() or UINT32 in formats:
         own = {_format(x) for x, y in zip(arrays, operands, strict=True) if type(y) is not int}
-        fmt = integer_format(own, [x for x in operands if type(x) is int])
+        fmt = integer_format(own, python_ints(operands))
     else:
         fmt = formats.pop() if len(formats) == 1 else INT32
     return [

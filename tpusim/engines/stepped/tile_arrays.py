@@ -10,7 +10,7 @@ from tpusim.numerics.formats import BOOL, Format, HostArray
 
 def unpack_tiles(tiles: Tiles, fmt: Format) -> tuple[HostArray, Poison]:
     """The values and the poison codes of some tiles, each as [..., row, lane]."""
-    shifts = np.arange(0, 32, fmt.bits, np.uint32)[:, None]
+    shifts = np.arange(0, 32, fmt.bits, dtype=np.uint32)[:, None]
     fields = tiles.view(np.uint32)[..., BITS, :, None, :] >> shifts & (1 << fmt.bits) - 1
     halves = tiles[..., LOW_CODES:, :, :].view(np.uint8).reshape(-1, 2, SUBLANES, LANES, 4)
     nibbles = halves.transpose(0, 2, 4, 1, 3).reshape(-1, fmt.bits // 4, LANES)
@@ -23,7 +23,7 @@ def pack_tiles(tiles: Tiles, fmt: Format, values: HostArray, codes: Poison) -> N
     """The inverse of `unpack_tiles`, into `tiles`."""
     leading = tiles.shape[:-3]
     fields = values.view(f"u{fmt.itemsize}").reshape(*leading, SUBLANES, fmt.packing, LANES)
-    shifts = np.arange(0, 32, fmt.bits, np.uint32)[:, None]
+    shifts = np.arange(0, 32, fmt.bits, dtype=np.uint32)[:, None]
     tiles[..., BITS, :, :] = ((fields & (1 << fmt.bits) - 1) << shifts).sum(-2, np.uint32)
     nibbles = codes.repeat(fmt.bits // 4, axis=-2).reshape(*leading, SUBLANES, 4, 2, LANES)
     for half, plane in enumerate((LOW_CODES, HIGH_CODES)):

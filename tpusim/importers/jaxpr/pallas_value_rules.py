@@ -1,6 +1,6 @@
 """The rules of the primitives that Pallas adds for a kernel's values, and of a kernel's gathers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -25,7 +25,7 @@ from tpusim.trace.numpy import manipulation
 from tpusim.trace.numpy.arithmetic import where
 from tpusim.trace.numpy.float_bits import copysign, word
 from tpusim.trace.promotion import as_array
-from tpusim.trace.tracer import Array
+from tpusim.trace.tracer import Array, DuckArray
 
 
 def roll(
@@ -34,7 +34,7 @@ def roll(
     """With a `stride`, each slice along `stride_axis` is rolled that much more."""
     if stride:
         places = hlo.iota(x.shape, axis) - (shift + stride * hlo.iota(x.shape, stride_axis))
-        take = gather_along if active().in_kernel else np.take_along_axis
+        take: Callable[..., DuckArray] = gather_along if active().in_kernel else np.take_along_axis
         return as_array(take(x, places % x.shape[axis], axis))
     known = shift.value.constant
     return manipulation.roll(x, shift if known is None else known, axis)
@@ -89,7 +89,7 @@ def einshape_lo(
     """In a kernel, Pallas rearranges whole tiles where it can, which costs nothing."""
     by_tiles = partial(_einshape_kernel, assert_is_tile_preserving=assert_is_tile_preserving)
     function = partial(by_tiles if active().in_kernel else _einshape, equation, **dict(sizes))
-    return translator.call(function, [x], avals_in)[0]
+    return as_array(translator.call(function, [x], avals_in)[0])
 
 
 def call_hi_primitive(

@@ -172,7 +172,13 @@ def _swap(
     """The compiler drops the load, unless its result is used."""
     if isinstance(value, Key):
         pairs = zip(_words(ref, transforms), value, strict=True)
-        return Key(*(as_array(_swap(word, (), new, mask)) for word, new in pairs))
+        return Key(*(_swap_words(word, (), new, mask) for word, new in pairs))
+    return _swap_words(ref, transforms, value, mask)
+
+
+def _swap_words(
+    ref: tl.Ref, transforms: Sequence[Transform], value: Array, mask: Array | None
+) -> Array:
     old = load(ref, transforms)
     store(ref, transforms, value if mask is None else where(mask, value, old))
     return old

@@ -49,7 +49,7 @@ def _thinned(jaxpr: Jaxpr) -> Jaxpr:
     return jaxpr.replace(eqns=[*kept.values()], outvars=renamed(jaxpr.outvars))
 
 
-def _likeness(equation: JaxprEqn) -> Hashable:
+def _likeness(equation: JaxprEqn) -> tuple[object, ...]:
     types = [(type(x), x.aval) for x in (*equation.invars, *equation.outvars)]
     bodies = map(id, jaxprs_in_params(equation.params))
     return equation.primitive, equation.source_info.traceback, *types, *bodies

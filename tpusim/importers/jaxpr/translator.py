@@ -114,7 +114,7 @@ class Translator:
         function: Callable[..., object],
         operands: Sequence[JaxValue],
         types: Sequence[ShapedArray | jax.ShapeDtypeStruct],
-    ) -> list[JaxValue]:
+    ) -> list[Any]:
         """The results of a JAX function, for a primitive that JAX defines by one."""
         return self.run(jax.make_jaxpr(function)(*types), operands)
 

@@ -131,7 +131,7 @@ class BitcastRows(Cast):
     def evaluate(self, *operands: HostArray) -> HostArray:
         source, (shape, fmt) = self.operands[0].type.format, (self.result.type.shape, self.format)
         bits = in_own_format(operands[0], source).view(f"u{source.itemsize}").astype(np.uint32)
-        shifts = np.arange(0, 32, 4, np.uint32)[:, None]
+        shifts = np.arange(0, 32, 4, dtype=np.uint32)[:, None]
         nibbles = bits.reshape(-1, 1, shape[-1]) >> shifts[: source.bits // 4] & 15
         fields = nibbles.reshape(-1, fmt.bits // 4, shape[-1]) << shifts[: fmt.bits // 4]
         joined: HostArray = fields.sum(1, f"u{fmt.itemsize}")

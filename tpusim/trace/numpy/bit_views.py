@@ -9,7 +9,7 @@ from tpusim.errors import Error
 from tpusim.numerics.formats import BOOL, UINT32, UNSIGNED
 from tpusim.trace.data_movement import bitcast
 from tpusim.trace.promotion import as_array, named_format
-from tpusim.trace.tracer import Array, DTypeLike
+from tpusim.trace.tracer import Array, DTypeLike, DuckArray
 
 
 def view(x: Array, dtype: DTypeLike) -> Array:
@@ -22,7 +22,7 @@ def view(x: Array, dtype: DTypeLike) -> Array:
         raise Error(f"cannot view {x.type} as {target}: its last axis must hold whole elements")
     words = (x if source is BOOL else bitcast(x, UNSIGNED[source.bits])).astype(UINT32)
     if new < old:
-        parts = np.stack([words >> 8 * at for at in range(0, old, new)], axis=-1)
+        parts: DuckArray = np.stack([words >> 8 * at for at in range(0, old, new)], axis=-1)
         words = as_array(parts).reshape(*x.shape[:-1], -1)
     elif (count := new // old) > 1:
         words = reduce(operator.or_, (words[..., i::count] << 8 * old * i for i in range(count)))

@@ -7,7 +7,7 @@ from functools import partial, wraps
 import ml_dtypes
 import numpy as np
 
-from tpusim.numerics.formats import F32
+from tpusim.numerics.formats import F32, format_of
 from tpusim.trace.data_movement import reshape
 from tpusim.trace.dispatch import Rule
 from tpusim.trace.numpy import arithmetic, float_bits, special
@@ -100,7 +100,7 @@ def round_(x: Array, decimals: int = 0) -> DuckArray:
 
 def _round_integer(x: DuckArray, unit: int) -> DuckArray:
     """To the nearest even multiple of `unit`. An f32 could not hold every digit."""
-    if unit > np.iinfo(x.dtype).max:
+    if unit > format_of(x.dtype).maximum:
         return np.zeros_like(x)
     count, rest = divmod(x, unit)
     return (count + (rest + (count & 1) > unit // 2)) * unit

@@ -54,7 +54,7 @@ def store(
         return result
     if not out.size:
         return out
-    target = _target(out)
+    target = _target(out, is_read=False)
     views.write(target, fit_to(result, target.type.format, out.shape))
     return target
 
@@ -75,13 +75,14 @@ def _kind(fmt: Format) -> int:
     return (fmt is not BOOL) + fmt.is_float
 
 
-def _target(x: DuckArray) -> Array:
+def _target(x: DuckArray, *, is_read: bool = True) -> Array:
     """A traced array replaces a NumPy array that is to hold traced values."""
     if isinstance(x, Array):
         return x
     if not isinstance(x, np.ndarray) or not x.flags.writeable:
         raise Error("only a writable array can be changed in place; change a .copy() of it")
-    storage = as_array(x).storage
+    contents = x if is_read else np.zeros_like(captures.checked_array(x, is_read=False))
+    storage = as_array(contents).storage
     captures.replace(x, storage)
     return Array(storage.read(), storage, strides.layout_like(x))
 
