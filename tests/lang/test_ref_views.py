@@ -231,3 +231,28 @@ def test_short_matrices_are_packed_in_both_memories():
     kind = tpusim.Shape((512, 2, 128), "bf16")
     result = tpusim.run(tl.kernel(body, kind, vmem_limit_bytes=4 * 2 * kind.size), kind)
     assert result.traffic["hbm_read"] == 2 * kind.size
+
+
+@pytest.mark.parametrize(
+    ("index", "picked"),
+    [
+        (np.s_[:, tl.ds(3, 16, 0)], np.s_[:, [3] * 16]),
+        (np.s_[tl.ds(1, 3, 0), ::2], np.s_[[1] * 3, ::2]),
+        (np.s_[1, None, :, tl.ds(5, 128, 0)], np.s_[1:2, :, [5] * 128]),
+    ],
+)
+def test_a_load_with_a_stride_of_0_repeats_one_element(index, picked):
+    def body(x_ref, out_ref):
+        out_ref[...] = x_ref[index]
+
+    x = noise((2, 8, 128), "f4")
+    check(body, x[picked], x)
+
+
+def test_only_a_load_takes_a_stride_of_0():
+    def body(x_ref, out_ref):
+        out_ref[tl.ds(0, 8, 0)] = x_ref[...]
+
+    x = noise((8, 128), "f4")
+    with pytest.raises(tpusim.Error, match="only a load takes a stride of 0"):
+        run(body, x, x)

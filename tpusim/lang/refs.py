@@ -18,6 +18,7 @@ from tpusim.numerics.formats import BOOL, INT32, format_of
 from tpusim.trace import hlo
 from tpusim.trace.data_movement import (
     along,
+    broadcast_to,
     concatenate,
     fit_to,
     getitem,
@@ -72,11 +73,15 @@ class Ref(Traced):
 
     def __getitem__(self, index: RefIndex) -> Array:
         part, rest = self._narrowed(index)
-        return getitem(part._load(), rest)
+        block = getitem(part._load(), tuple(slice(None) if isinstance(x, int) else x for x in rest))
+        sizes = [x if isinstance(x, int) else n for x, n in zip(rest, block.shape, strict=True)]
+        return broadcast_to(block, sizes)
 
     def __setitem__(self, index: RefIndex, value: ArrayLike) -> None:
         part, rest = self._narrowed(index)
-        steps = [item.step or 1 for item in rest if item]
+        if any(isinstance(item, int) for item in rest):
+            raise Error(f"only a load takes a stride of 0; store one row of {self.buffer.name}")
+        steps = [item.step or 1 for item in rest if isinstance(item, slice)]
         counts = [(size - 1) // abs(step) + 1 for size, step in zip(part.shape, steps, strict=True)]
         sizes = iter(counts)
         # As in Pallas, a traced value is never cast silently.

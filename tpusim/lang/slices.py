@@ -1,6 +1,7 @@
 """Indexes a window with integers and slices, whose starts and sizes may be traced."""
 
 from dataclasses import dataclass, replace
+from numbers import Integral
 
 from tpusim.errors import Error, prefixing_errors
 from tpusim.ir import Shape, Value, Window
@@ -21,13 +22,14 @@ class Slice:
 
 
 RefIndex = IndexItem | Slice | tuple[object, ...]  # the items are checked as they are used
-Rest = tuple[slice | None, ...]
+Rest = tuple[slice | int | None, ...]  # an int is how often one element is repeated
 
 
 def ds(start: ArrayLike, size: ArrayLike, stride: int = 1) -> Slice:
     """`size` elements from `start`, `stride` apart. The start may be traced, and so may the size
-    of a part that is only copied."""
-    (step,) = dimensions(stride, "the stride of a slice")
+    of a part that is only copied. A load with a stride of 0 repeats one element."""
+    repeats = isinstance(stride, Integral) and stride == 0
+    step = 0 if repeats else dimensions(stride, "the stride of a slice")[0]
     if isinstance(size, Array):
         length = as_index(size, "the size of a slice")
         if not length.constant:
@@ -38,9 +40,9 @@ def ds(start: ArrayLike, size: ArrayLike, stride: int = 1) -> Slice:
 
 def narrowed(window: Window, index: RefIndex) -> tuple[Window, Checks, Rest]:
     """The part that an index covers, its checks, and what is left to apply to its value: new axes,
-    and steps backwards or along the lanes."""
+    repeats, and steps backwards or along the lanes."""
     starts, sizes, lengths = list(window.starts), list(window.sizes), dict(window.lengths)
-    kept, steps, rest, checks = [], [], list[slice | None](), Checks()
+    kept, steps, rest, checks = [], [], list[slice | int | None](), Checks()
     axes, name = iter(window.kept), window.buffer.name
     for item in expand_index(index, len(window.kept)):
         if item is None:
@@ -59,7 +61,11 @@ def narrowed(window: Window, index: RefIndex) -> tuple[Window, Checks, Rest]:
             within = Window(part, (start,), (sizes[axis],), (0,), lengths=tuple(traced.items()))
             checks += in_bounds(within, f"{name}.at[...]")
         starts[axis] = (Array(starts[axis]) + Array(start)).value
-        if isinstance(item, slice | Slice):
+        if isinstance(item, Slice) and isinstance(item.size, int) and step == 0:
+            kept.append(axis)
+            steps.append(1)
+            rest.append(item.size)
+        elif isinstance(item, slice | Slice):
             kept.append(axis)
             steps.append(1 if axis == len(sizes) - 1 else abs(step))
             rest.append(slice(None, None, None if step == steps[-1] else step // steps[-1]))
@@ -79,7 +85,7 @@ def _span(item: IndexItem | Slice, size: int) -> tuple[Value, int, int]:
     item = item if isinstance(item, Slice) else Slice(item, 1)
     first = as_index(item.start, "an index")
     if isinstance(item.size, Value):
-        if item.stride > 1:
+        if item.stride != 1:
             raise Error("a slice whose size is traced has no stride; take the stride first")
         return first, size, 1
     reach = (item.size - 1) * item.stride + 1

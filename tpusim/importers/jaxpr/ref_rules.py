@@ -153,8 +153,14 @@ def load(ref: tl.Ref, transforms: Sequence[Transform]) -> Array:
         return reshaped(load(ref, transforms[:-1]), last.shape)
     if transforms and isinstance(last := transforms[-1], TransposeTransform):
         return transpose(load(ref, transforms[:-1]), last.permutation)
+    if transforms and isinstance(last := transforms[-1], NDIndexer) and _repeats(last):
+        return transformed(ref, transforms[:-1])[tuple(map(_item, last.indices))]
     part, lanes = _part(ref, transforms)
     return part[..., lanes] if lanes.step else reshaped(along_lanes(part)[...], part.shape)
+
+
+def _repeats(indexer: NDIndexer) -> bool:
+    return any(isinstance(index, pl.Slice) and index.stride == 0 for index in indexer.indices)
 
 
 def store(ref: tl.Ref, transforms: Sequence[Transform], value: Array) -> None:
