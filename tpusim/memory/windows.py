@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tpusim.jit import inlined, jitable
-from tpusim.memory.layout import LANES, MAX_RANK
+from tpusim.memory.layout import LANES, MAX_RANK, SUBLANES
 from tpusim.structs import Struct
 
 LAST = MAX_RANK - 1
@@ -33,6 +33,7 @@ FENCE = 256  # its DMA holds it, but moves nothing
 REMOTE = 512  # a semaphore that other cores' DMAs add to
 TIMER = 1024  # a semaphore whose signal gives a delay, not an amount
 OVERRUNS = 2048  # a load from SMEM, which out of bounds gives poison
+PADDED = 4096  # a traced size may reach to the end of the array's last tile
 
 PerAxis = Annotated[NDArray[np.int64], (MAX_RANK,)]
 Origin = NDArray[np.int64]
@@ -99,6 +100,11 @@ def is_inside(window: Window, origin: Origin) -> bool:
     for axis in range(window.first_axis, MAX_RANK):
         length = size(origin, axis)
         reach = 1 if window.flags & CLIPS else length
+        if window.flags & PADDED and axis >= LAST - 1 and window.lengths[axis] >= 0:
+            packing = 32 // window.bits if window.first_axis == LAST else 1  # of a vector's tile
+            padding = -window.shape[axis] % (LANES * packing if axis == LAST else SUBLANES)
+            inside &= origin[axis] >= 0
+            reach = max(length - padding, min(length, 1))
         inside &= length >= 0 and reach - length <= origin[axis] <= window.shape[axis] - reach
     return inside
 

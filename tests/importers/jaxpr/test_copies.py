@@ -141,3 +141,48 @@ def test_a_constant_index_is_out_of_bounds_only_if_it_is_reached():
     assert np.array_equal(run(copying(body, IN_SMEM, IN_HBM), np.int32([0]), X), X)
     with pytest.raises(tpusim.Error, match=r"x_hbm\[24:40, 0:128\] is out of bounds"):
         run(copying(body, IN_SMEM, IN_HBM), np.int32([1]), X)
+
+
+def test_a_load_with_a_stride_of_0_repeats_a_row():
+    def body(x_ref, out_ref):
+        out_ref[...] = x_ref[pl.ds(5, 32, 0), :]
+
+    assert np.array_equal(run(pl.pallas_call(body, jax.typeof(X)), X), X[[5] * 32])
+
+
+def pipelined(step, x):
+    """Each of the last blocks is copied up to the end of its last tile."""
+    grid, block = (-(-x.shape[0] // 16), -(-x.shape[1] // 256)), (16, 256)
+    specs = [pl.BlockSpec(block, lambda i, j: (i, j))]
+
+    def body(*refs):
+        pltpu.emit_pipeline(step, grid=grid, in_specs=specs, out_specs=specs)(*refs)
+
+    return run(pl.pallas_call(body, jax.typeof(x), in_specs=[IN_HBM], out_specs=IN_HBM), x)
+
+
+@pytest.mark.parametrize("shape", [(21, 300), (13, 250)])
+def test_a_pipeline_copies_the_padding_of_an_uneven_array(shape):
+    def step(x_ref, out_ref):
+        out_ref[...] = x_ref[...] + 1
+
+    x = np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
+    assert np.array_equal(pipelined(step, x), x + 1)
+
+
+def test_the_padding_that_a_copy_reads_is_garbage():
+    def step(x_ref, out_ref):
+        out_ref[...] = x_ref[...] - x_ref[...].max(1, keepdims=True)
+
+    with pytest.raises(tpusim.Error, match="padding"):
+        pipelined(step, np.ones((16, 250), np.float32))
+
+
+@pytest.mark.parametrize(("start", "size"), [(16, 9), (22, 2)])
+def test_a_copy_starts_in_its_array_and_ends_by_the_last_tile(start, size):
+    def body(span_ref, x_hbm, out_ref, semaphore):
+        source = x_hbm.at[pl.ds(span_ref[0], span_ref[1])]
+        pltpu.async_copy(source, out_ref.at[pl.ds(0, span_ref[1])], semaphore).wait()
+
+    with pytest.raises(tpusim.Error, match="out of bounds"):
+        run(copying(body, IN_SMEM, IN_HBM), np.int32([start, size]), X[:21])

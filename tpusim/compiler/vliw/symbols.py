@@ -245,6 +245,9 @@ class Symbols:
             windows.MANUAL: manual,
             windows.WATCHED: window.buffer in self.watched,
             windows.CLIPS: not manual and space is Space.HBM,
+            windows.PADDED: copies
+            and space is Space.HBM
+            and op.windows[1 - side].buffer.space is Space.VMEM,
             windows.RELEASES: not manual and side == 0 and space is not Space.HBM,
             windows.ALIGNED: shared_write or (space is Space.VMEM and in_vregs),
             windows.WHOLE_LANES: shared_write,

@@ -109,6 +109,9 @@ def _item(index: pl.Slice | Array | int, length: int) -> object:
     if isinstance(index, pl.Slice):
         size = as_array(index.size)
         reach = ((size.value.constant or 1) - 1) * index.stride + 1
+        first = as_array(index.start).value.constant or 0
+        if isinstance(index.size, Array) and first + reach > length:  # perhaps into the padding
+            size = _hidden(size)
         return tl.ds(_checked_later(index.start, length - reach), size, index.stride)
     if np.ndim(index):
         raise unsupported("indexing a ref with an array", "load one row at a time, in a loop")
@@ -120,6 +123,11 @@ def _checked_later(start: Array | int, most: int) -> Array | int:
     value = as_array(start).value
     if value.constant is None or 0 <= value.constant <= most:
         return start
+    return _hidden(start)
+
+
+def _hidden(scalar: Array | int) -> Array:
+    value = as_array(scalar).value
     return Array(emit(ops.Alu((value,), function=alu.function("copy"), format=value.type.format)))
 
 
@@ -154,7 +162,8 @@ def load(ref: tl.Ref, transforms: Sequence[Transform]) -> Array:
     if transforms and isinstance(last := transforms[-1], TransposeTransform):
         return transpose(load(ref, transforms[:-1]), last.permutation)
     if transforms and isinstance(last := transforms[-1], NDIndexer) and _repeats(last):
-        return transformed(ref, transforms[:-1])[tuple(map(_item, last.indices))]
+        outer = transformed(ref, transforms[:-1])
+        return outer[tuple(map(_item, last.indices, outer.shape))]
     part, lanes = _part(ref, transforms)
     return part[..., lanes] if lanes.step else reshaped(along_lanes(part)[...], part.shape)
 
