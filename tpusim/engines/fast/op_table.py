@@ -93,7 +93,7 @@ def build_table(program: Program) -> Table:
     branches = code["op"] == isa.BRANCH
     code["imm"][branches] = np.array([*firsts, len(code)])[code["imm"][branches]]
     dmas = (op for op in program.symbols.ops if isinstance(op, ops.DmaStart))
-    widest = max((dma.windows[0].sizes[-1] for dma in dmas), default=1)
+    widest = max((end.sizes[-1] for dma in dmas for end in dma.windows[:2]), default=1)
     starts = [*(place.start for place in builder.places.values()), builder.reserve(widest)]
     return Table(
         code,
