@@ -38,7 +38,7 @@ def check(function, *arrays):
         np.testing.assert_array_equal(x.astype("f8"), y.astype("f8"), str(number))
 
 
-@pytest.mark.parametrize("name", map(quick("uint8", "int4"), INTEGERS))
+@pytest.mark.parametrize("name", list(map(quick("uint8", "int4"), INTEGERS)))
 def test_integers(name):
     binary = "add sub mul div rem max min lt ge eq bitwise_and bitwise_xor"
     binary += " shift_left shift_right_logical shift_right_arithmetic"
@@ -57,24 +57,26 @@ def test_integers(name):
     check(function, *pairs(name))
 
 
-@pytest.mark.parametrize("name", map(quick("float16"), FLOATS))
+@pytest.mark.parametrize("name", list(map(quick("float16"), FLOATS)))
 def test_floats(name):
     binary, unary = "add mul max min lt eq nextafter", "neg abs sign floor round is_finite"
     if name.endswith("fnuz"):  # where these would give -0, XLA gives its bits, which are a NaN
         binary = binary.replace("mul", "").replace("nextafter", "")
+    # XLA rounds an integer type's bounds to FP4, and so casts 6 to its greatest value.
+    integers = [] if name == "float4_e2m1fn" else INTEGERS
 
     def function(x, y):
         return [
             *(getattr(lax, each)(x, y) for each in binary.split()),
             *(getattr(lax, each)(x) for each in unary.split()),
             *(x.max(1), x.argmin(1), jnp.where(x > y, x, 1), jnp.sort(x)),
-            *(x.astype(other) for other in ("f4", "bfloat16", "bool", *INTEGERS)),
+            *(x.astype(other) for other in ("f4", "bfloat16", "bool", *integers)),
         ]
 
     check(function, *pairs(name))
 
 
-@pytest.mark.parametrize("name", map(quick("float8_e5m2"), [*INTEGERS, *FLOATS, "bfloat16"]))
+@pytest.mark.parametrize("name", list(map(quick("float8_e5m2"), [*INTEGERS, *FLOATS, "bfloat16"])))
 def test_a_bitcast_keeps_every_bit(name):
     """Among these words are signalling NaNs and subnormals of every format."""
     words = np.uint32([0x7F81FF81, 0x00010001, 0x7C01FD7D, 0x80008000, 0xFFFFFFFF, 0x12345678])

@@ -19,7 +19,8 @@ from tpusim.lang.specs import MemorySpace
 from tpusim.trace.tracer import Array
 
 
-def operand_space(aval: AbstractRef | ShapedArray) -> MemorySpace:
+def operand_space(aval: AbstractRef | ShapedArray, unset: MemorySpace = tl.VMEM) -> MemorySpace:
+    """`unset` is where a ref lives if it names no memory space."""
     if not isinstance(aval, AbstractRef):  # a scalar that the body captures
         return tl.SMEM
     if "semaphore" in str(aval.memory_space) or "sem" in aval.dtype.name:
@@ -27,8 +28,8 @@ def operand_space(aval: AbstractRef | ShapedArray) -> MemorySpace:
             "a semaphore that passes between kernels",
             "make it scratch, and wait for each copy in the kernel that starts it",
         )
-    is_copied = str(aval.memory_space) not in ("any", "hbm")
-    return tl.SMEM if is_key(aval.dtype) and is_copied else space_of(aval)
+    space = unset if aval.memory_space is None else space_of(aval)
+    return tl.SMEM if is_key(aval.dtype) and space is not tl.HBM else space
 
 
 def block_spec(

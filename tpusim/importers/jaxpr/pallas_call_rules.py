@@ -97,7 +97,7 @@ def mpmd_map(
             "turns; make the mesh with no num_cores",
             active().pinned[-1],
         )
-    spaces = [operand_space(ref.aval) for ref in jaxpr.invars[: inputs + outputs]]
+    spaces = [operand_space(ref.aval, unset=tl.HBM) for ref in jaxpr.invars[: inputs + outputs]]
     specs = [tl.BlockSpec(memory_space=space, pipeline_mode=tl.Buffered(1)) for space in spaces]
     for number, output in aliases.items():
         # The two are one ref. If that is on the chip, it is fetched and then written back.
