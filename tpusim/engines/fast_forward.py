@@ -21,7 +21,7 @@ from tpusim.engines.shared_state import NEVER, POISON, WORD, pending_dmas
 from tpusim.engines.stepped.dma import land
 from tpusim.engines.stepped.machine import Machine
 from tpusim.errors import Error
-from tpusim.memory.poison import UNWRITTEN, is_inherited
+from tpusim.memory.poison import UNWRITTEN, has_real_bits
 
 # Each call gives the same launch, with the outputs as they are before it starts.
 Relaunch = Callable[[], KernelLaunch]
@@ -122,7 +122,7 @@ def _copy_memory(worker: Worker, machine: Machine, core: int) -> None:
     program, arena = machine.program, worker.arena
     machine.control.sregs[core] = worker.sregs
     marks = worker.sregs[:, POISON]  # under inherited poison, the words are real
-    machine.control.sregs[core, (marks != 0) & ~np.vectorize(is_inherited)(marks), WORD] = -1
+    machine.control.sregs[core, (marks != 0) & ~np.vectorize(has_real_bits)(marks), WORD] = -1
     counters = dict(program.staged.values())
     for buffer in arena.table.places:
         words, codes = worker.memory(buffer)

@@ -19,11 +19,12 @@ from tpusim.engines.shared_state import Control
 from tpusim.ir import Kernel, Operand, Source, Trait, Value, ops
 from tpusim.ir.memory_effects import written_buffers
 from tpusim.memory.layout import LANES, ceil_div
-from tpusim.memory.poison import untagged
+from tpusim.memory.poison import TILE_PADDING, untagged
 
 
 class Kind(Enum):
     UNFILLED = auto()  # HBM that was read before it was written, and so gave zeros
+    PADDING = auto()  # from the rest of an array's last tile, which gave zeros
     UNWRITTEN = auto()  # left alone, or copied from memory that was
     COMPUTED = auto()  # from uninitialised memory or from padding
     RACED = auto()  # written by several cores
@@ -73,6 +74,10 @@ def of_read_back(kernel: Kernel, out: Operand) -> Cause:
 def of_code(launch: KernelLaunch, out: Operand, code: int, write: Write | None) -> Cause:
     """For poison of the kernel's own that a DMA took to an output."""
     program, kernel, name = launch.program, launch.program.kernel, out.array.name
+    if code == TILE_PADDING:
+        problem = f"in {kernel.name}, a copy reads past an array's edge, and that padding reaches"
+        problem += f" the output {name}. It is zeros here, but may be anything; mask it, or {_DROP}"
+        return Cause(Kind.PADDING, out.source, problem)
     where, order, dma = f"in {kernel.name}", (len(launch.spans), 0), None
     if write:
         where = describe_step(launch, write.core, write.remaining)

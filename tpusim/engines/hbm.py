@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from tpusim.engines.shared_state import MAX_CORES
 from tpusim.jit import inlined, jitable, pointer, wide
-from tpusim.memory.poison import is_inherited
+from tpusim.memory.poison import has_real_bits
 from tpusim.memory.windows import Window, part_count, stored_part
 from tpusim.mxu.unit import Poison
 from tpusim.numerics.codec import Words, decode, decode_run, encode, encode_run
@@ -95,7 +95,7 @@ def write_hbm(
         for i in range(count):
             stored[i] = codes[i]
     for i in range(count if found else 0):
-        if codes[i] and not is_inherited(wide(codes[i])):
+        if codes[i] and not has_real_bits(wide(codes[i])):
             worst = max(worst, wide(codes[i]))
             for byte in range(itemsize(window)):
                 pointer(address, np.uint8)[i * itemsize(window) + byte] = 0
@@ -148,7 +148,7 @@ def _write_bitcast(
     memory, header, worst = pointer(addresses[window.base], np.uint8), pointer(shadow, np.int64), 0
     for i in range(count):
         code, bits = wide(poison[start + i]), wide(encode(window.format, words[start + i]))
-        if code and not is_inherited(code):
+        if code and not has_real_bits(code):
             bits, worst = 0, max(worst, code)
         for part in range(part_count(window)):
             at, shift = stored_part(window, element + i, part)

@@ -7,6 +7,9 @@ the program's result. A load *tags* the poison that it meets with its *site*: a 
 Poison that was in HBM when a kernel started is *inherited*. Its codes are the run's, not the
 kernel's, and it is never tagged. It has real bits under it, and as the kernel's own poison always
 wins over it, so has everything that carries such a code.
+
+The padding of an array's last tiles in HBM is like that too. It holds zeros, since kernels that run
+on TPUs count on its being finite.
 """
 
 from tpusim.jit import inlined
@@ -14,14 +17,25 @@ from tpusim.jit import inlined
 POISON_WORD = -1  # all ones: a NaN in every float format
 
 UNWRITTEN, PADDING = 1, 2  # codes before a load has tagged them; 0 is clean
-FIRST_INHERITED, FIRST_TAGGED = 3, 33
+TILE_PADDING = 3
+FIRST_INHERITED, FIRST_TAGGED = 4, 33
 UNKNOWN = 255  # a value that a run for timing alone has not computed
 MAX_SITES = 110
 
 
-@inlined
 def is_inherited(code: int) -> bool:
-    return (code >= FIRST_INHERITED) & (code < FIRST_TAGGED)
+    return FIRST_INHERITED <= code < FIRST_TAGGED
+
+
+@inlined
+def has_real_bits(code: int) -> bool:
+    return (code >= TILE_PADDING) & (code < FIRST_TAGGED)
+
+
+@inlined
+def past_the_edge(is_manual: bool) -> tuple[int, int]:
+    """The word and the code that a DMA reads there. A kernel's own stay within the last tile."""
+    return (0, TILE_PADDING) if is_manual else (POISON_WORD, PADDING)
 
 
 def site_tag(site: int) -> int:

@@ -18,7 +18,7 @@ from tpusim.engines.shared_state import POISON, WORD, Scalars
 from tpusim.jit import Pointer, inlined, jitable, pointer, wide
 from tpusim.memory import windows as layout
 from tpusim.memory.layout import CMEM, HBM
-from tpusim.memory.poison import PADDING, POISON_WORD, UNWRITTEN
+from tpusim.memory.poison import UNWRITTEN, past_the_edge
 from tpusim.memory.windows import LAST, Origin, Window, extent, row_start
 from tpusim.mxu.unit import Poison
 from tpusim.numerics.alu import AND, LOGICAL_OR, SELECT, decides
@@ -139,8 +139,9 @@ def copy_window(
         if source.space == HBM:
             here = there
             if count - early < width:
-                fill(words, here, width, POISON_WORD)
-                fill(poison, here, width, PADDING)
+                word, code = past_the_edge(source.flags & layout.MANUAL != 0)
+                fill(words, here, width, word)
+                fill(poison, here, width, code)
             # The host does not foresee the jump to the next row of a wider array.
             ahead = addresses[source.base] + (read + early + source.columns) * itemsize(source)
             for byte in range(0, min(count * itemsize(source), _PREFETCH_BYTES), 4 * LINE_WORDS):

@@ -10,7 +10,7 @@ from tpusim.jit import inlined, jit, jitable, wide
 from tpusim.memory import windows as layout
 from tpusim.memory.layout import CMEM, HBM, LANES, VMEM
 from tpusim.memory.pipes import cycles_to_move, share_bytes
-from tpusim.memory.poison import PADDING, POISON_WORD, UNWRITTEN
+from tpusim.memory.poison import UNWRITTEN, past_the_edge
 from tpusim.memory.windows import LAST, RELEASES, Window, extent, row_start
 from tpusim.mxu.unit import Poison
 from tpusim.numerics.codec import Words
@@ -62,6 +62,7 @@ def land(
     source, target = control.windows[dma.window], control.windows[dma.window + 1]
     inside = min(extent(source, dma.origins[0], LAST), extent(target, dma.origins[1], LAST))
     hbm, width, worst = memories.addresses, layout.size(dma.origins[0], LAST), 0
+    filler, padding = past_the_edge(source.flags & layout.MANUAL != 0)
     for row in range(
         0 if source.flags & layout.FENCE else layout.row_count(source, dma.origins[0])
     ):
@@ -82,8 +83,8 @@ def land(
                 window = control.windows[dma.window + side]
                 element = rows[side] + dma.origins[side, LAST] + left
                 for i in range(lanes if phase != 1 else 0):
-                    words[i] = POISON_WORD
-                    poison[i] = UNWRITTEN if phase else 0 if early <= i < count else PADDING
+                    words[i] = filler
+                    poison[i] = UNWRITTEN if phase else 0 if early <= i < count else padding
                 if window.space != HBM:
                     flat = memories.cmem if window.space == CMEM else control.smem[home]
                     tiles = memories.tiles[home]

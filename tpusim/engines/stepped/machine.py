@@ -29,7 +29,7 @@ from tpusim.engines.stepped.state import (
 from tpusim.engines.stepped.tile_arrays import pack_tiles, show_poison, unpack_tiles
 from tpusim.ir import Buffer, Space
 from tpusim.memory.layout import LANES, SUBLANES, TILE_BYTES, ceil_div, strip_tiles
-from tpusim.memory.poison import POISON_WORD, UNWRITTEN, is_inherited
+from tpusim.memory.poison import POISON_WORD, UNWRITTEN, has_real_bits
 from tpusim.mxu.unit import Poison, make_mxus
 from tpusim.numerics.casts import from_words
 from tpusim.numerics.codec import Words
@@ -113,7 +113,7 @@ class Machine:
         kind = self.program.symbols.stored_type(buffer)
         shape, fmt = kind.shape, kind.format
         codes = codes.ravel()
-        garbage = (codes != 0) & ~is_inherited(codes)  # inherited poison has real bits
+        garbage = (codes != 0) & ~has_real_bits(codes)
         words = np.where(garbage, np.int32(POISON_WORD), words.ravel())
         if buffer.space is not Space.VMEM:
             self._flat(core, buffer)[:] = np.stack([words, codes], axis=1)
