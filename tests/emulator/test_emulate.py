@@ -206,6 +206,29 @@ def test_an_output_that_is_partly_written_is_silent_and_a_use_of_garbage_warns()
     assert [bool(result.warnings) for result in emulation.results] == [False, True]
 
 
+def test_a_race_on_a_kernels_only_output_warns():
+    def last(x_ref, out_ref):
+        out_ref[...] = x_ref[...]
+
+    call = pl.pallas_call(
+        last,
+        like(X),
+        grid=2,
+        in_specs=[pl.BlockSpec(X.shape, lambda i: (i, 0))],
+        compiler_params=pltpu.CompilerParams(dimension_semantics=["parallel"]),
+    )
+    with tpusim.emulate("v5p"), pytest.warns(tpusim.PortabilityWarning, match="there is a race"):
+        assert np.isnan(call(np.concatenate([X, -X]))).all()
+
+
+def test_an_error_in_a_call_that_jax_rewrote_cites_the_users_line():
+    def copy(x_ref, out_ref):
+        out_ref[...] = x_ref[...]
+
+    with tpusim.emulate(), pytest.raises(tpusim.Error, match=r"^test_emulate.py:\d+: .*refuses"):
+        jax.vmap(pl.pallas_call(copy, like(X)), 2)(np.stack([X, X], 2))
+
+
 def test_what_is_unsupported_is_raised_as_itself():
     def body(x_ref, out_ref):
         out_ref[...] = jnp.fft.fft(x_ref[...]).real

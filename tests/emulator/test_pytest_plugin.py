@@ -131,6 +131,14 @@ def test_saving_keeps_other_tests_and_chips(tmp_path):
     assert path.read_text() == json.dumps({"format": 1, "tests": tests}, indent=2) + "\n"
 
 
+@pytest.mark.parametrize("text", ['{"name": "my-package"}', "<<<<<<< HEAD", '{"format": 2}'])
+def test_saving_never_replaces_another_file(tmp_path, text):
+    (path := tmp_path / "cycles.json").write_text(text)
+    with pytest.raises(Error, match=r"cycles\.json"):
+        baseline.save(path, "v5e", {"a": 1})
+    assert path.read_text() == text
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

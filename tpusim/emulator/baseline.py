@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 
 from tpusim.errors import Error
@@ -27,17 +26,21 @@ def load(path: Path, chip: str) -> Cycles:
 
 def save(path: Path, chip: str, cycles: Mapping[str, int]) -> None:
     """The file keeps what it has for other tests and other chips. A count of 0 removes a test."""
-    chips = {}
-    with suppress(Error):
-        chips = _read(path)
+    chips = saved_so_far(path)
     chips[chip] = {test: n for test, n in {**chips.get(chip, {}), **cycles}.items() if n}
     text = json.dumps({"format": FORMAT, "tests": chips}, indent=2, sort_keys=True)
     with atomic_write(path, [path.suffix.lower()]) as stream:
         stream.write(f"{text}\n".encode())
 
 
+def saved_so_far(path: Path) -> dict[str, Cycles]:
+    """A file that holds anything else is refused, and so never overwritten."""
+    return _read(path) if path.is_file() and path.stat().st_size else {}
+
+
 def _read(path: Path) -> dict[str, Cycles]:
-    text, fix = read_text(path, MAX_FILE_BYTES), "write it with --tpusim-save"
+    text = read_text(path, MAX_FILE_BYTES)
+    fix = "mend it, or remove it and write it anew with --tpusim-save"
     try:
         document = json.loads(text)
     except (ValueError, RecursionError) as error:

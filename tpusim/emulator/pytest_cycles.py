@@ -27,6 +27,7 @@ class CycleCounter:
             raise Error(f"the tolerance is {percent}; give a percentage of 0 or more")
         if save:
             require_writable(save, [save.suffix.lower()])
+            baseline.saved_so_far(save.expanduser())
         self._chip, self._allowed = options.chip.name, 1 + percent / 100
         self._baseline = baseline.load(compare, self._chip) if compare else None
         self._save = save and save.expanduser().absolute()  # a test may change directory

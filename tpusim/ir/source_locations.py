@@ -32,7 +32,7 @@ SCOPE: ContextVar[str] = ContextVar("scope", default="")
 _COLLECTED: ContextVar[list[Finding] | None] = ContextVar("collected", default=None)
 _IGNORED: ContextVar[bool] = ContextVar("ignored", default=False)
 _NOWHERE = Source("tpusim", 0)
-_NOT_USER_CODE = frozenset({"tpusim", "numpy", "contextlib", "inspect"})
+_NOT_USER_CODE = ("tpusim.", "numpy.", "jax._src.", "contextlib.", "inspect.")
 # What Python and NumPy raise when a function is called wrongly.
 _MISUSE = (TypeError, AttributeError, ValueError, LookupError, ArithmeticError)
 _warned: dict[Any, Any] = {}  # so that a line in a loop warns once
@@ -40,8 +40,8 @@ _warned: dict[Any, Any] = {}  # so that a line in a loop warns once
 
 def is_user_code(frame: FrameType) -> bool:
     """The kernel library counts as the user's."""
-    module = frame.f_globals.get("__name__", "")
-    return module.partition(".")[0] not in _NOT_USER_CODE or module.startswith("tpusim.kernels")
+    module = frame.f_globals.get("__name__", "") + "."
+    return not module.startswith(_NOT_USER_CODE) or module.startswith("tpusim.kernels.")
 
 
 def user_source() -> Source | None:

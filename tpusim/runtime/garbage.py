@@ -144,12 +144,19 @@ class GarbageTracker:
         """Warn of the garbage in the program's results, and make it conspicuous in their arrays."""
         self.raise_bugs(results, results)
         may_be_dropped = RESULTS_ARE_INTERMEDIATE.get()
+        # A kernel may race on an output that is only its scratch, but one of its results is used.
+        is_race_used = all(map(self._is_raced, results))
         for value, array in zip(results, arrays, strict=True):
             for cause, name, elements in self._in(results, [value]):
                 if may_be_dropped or cause.kind is not Kind.UNFILLED:
                     array[elements] = _conspicuous(value.type)
-                if not may_be_dropped or cause.kind is Kind.COMPUTED:
+                is_bug = cause.kind is Kind.COMPUTED or (cause.kind is Kind.RACED and is_race_used)
+                if not may_be_dropped or is_bug:
                     warn_portability(_with_elements(cause, name, elements), cause.source)
+
+    def _is_raced(self, value: Value) -> bool:
+        causes = self._arrays[value].causes.values() if value in self._arrays else ()
+        return any(cause.kind is Kind.RACED for cause in causes)
 
     def _in(
         self, results: Sequence[Value], among: Sequence[Value]
