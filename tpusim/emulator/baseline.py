@@ -50,7 +50,8 @@ def _read(path: Path) -> dict[str, Cycles]:
             raise Error(f"{path} has format {version}, and this tpusim reads {FORMAT}; upgrade it")
         case {"format": int(), "tests": dict(chips)} if all(map(_is_cycles, chips.values())):
             return chips
-    raise Error(f"{path} is not a baseline of cycles; {fix}")
+    form = '{"format": 1, "tests": {CHIP: {TEST: a whole number above 0}}}'
+    raise Error(f"{path} is not a baseline of cycles, which is {form}; {fix}")
 
 
 def _is_cycles(tests: object) -> bool:
