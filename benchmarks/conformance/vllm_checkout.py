@@ -12,7 +12,7 @@ import jax
 from jax._src import dtypes
 
 # What the kernels take from `utils.py`, whose other contents need vLLM and PyTorch.
-_UTILITIES = {"TPU_HEAD_SIZE_ALIGNMENT", "get_device_name", "get_dtype_packing"}
+_UTILITIES = {"TPU_HEAD_SIZE_ALIGNMENT", "align_to", "get_device_name", "get_dtype_packing"}
 
 
 def make_importable(checkout: Path) -> None:

@@ -7,6 +7,7 @@ from tpusim.compiler.vliw.program import Program
 from tpusim.engines import fast
 from tpusim.engines.diagnosis import NeedsValues
 from tpusim.engines.dma_queues import DmaQueues
+from tpusim.engines.in_place_updates import with_ordered_updates
 from tpusim.engines.kernel_launch import Arrays, KernelLaunch
 from tpusim.engines.kernel_record import Record
 from tpusim.engines.replay import make_replay
@@ -43,7 +44,8 @@ class Device:
         program = self._sized(program, arrays)
         spans = core_spans(program.kernel, self.cores)
         launch = KernelLaunch(program, spans, arrays, self.dma_queues, self.cycle)
-        self._launched = (launch := with_working_waits(launch)).program, spans
+        launch = with_ordered_updates(with_working_waits(launch))
+        self._launched = launch.program, spans
         return launch
 
     def time(self, launch: KernelLaunch) -> Record:

@@ -186,3 +186,38 @@ def test_a_copy_starts_in_its_array_and_ends_by_the_last_tile(start, size):
 
     with pytest.raises(tpusim.Error, match="out of bounds"):
         run(copying(body, IN_SMEM, IN_HBM), np.int32([start, size]), X[:21])
+
+
+def updating(order):
+    """Fetches all of an array and overwrites its last rows, with both copies in flight at once."""
+
+    def body(_, new_ref, fetched_ref, cache_hbm, semaphores):
+        fetch = pltpu.make_async_copy(cache_hbm, fetched_ref, semaphores.at[0])
+        update = pltpu.make_async_copy(new_ref, cache_hbm.at[-8:], semaphores.at[1])
+        for copy in (fetch, update)[::order]:
+            copy.start()
+        update.wait()
+        fetch.wait()
+
+    x = np.tile(X, (16, 1))
+    call = pl.pallas_call(
+        body,
+        [jax.typeof(x)] * 2,
+        in_specs=[IN_HBM, pl.BlockSpec()],
+        out_specs=[pl.BlockSpec(), IN_HBM],
+        scratch_shapes=[pltpu.SemaphoreType.DMA((2,))],
+        input_output_aliases={0: 1},
+    )
+    return x, run(lambda *arrays: jnp.stack(call(*arrays)), x, -X[:8])
+
+
+def test_an_update_in_place_may_start_during_a_fetch_with_a_warning():
+    with pytest.warns(tpusim.PortabilityWarning, match="may still read those elements"):
+        x, (fetched, cache) = updating(1)
+    assert np.array_equal(fetched, x)
+    assert np.array_equal(cache, np.concatenate([x[:-8], -X[:8]]))
+
+
+def test_a_fetch_may_not_start_during_an_update_in_place():
+    with pytest.raises(tpusim.Error, match="before the wait for the DMA"):
+        updating(-1)
