@@ -16,7 +16,7 @@ from tpusim.core import isa
 from tpusim.ir import Buffer, Kernel, Op, Shape, Source, Space, Value, View, Window, ops
 from tpusim.ir.memory_effects import replicated_outputs
 from tpusim.memory import pipes, windows
-from tpusim.memory.layout import LANES, MAX_RANK, ceil_div, hbm_tile_rows, strip_tiles, vmem_tiles
+from tpusim.memory.layout import LANES, MAX_RANK, ceil_div, hbm_tile_rows, strip_tiles
 from tpusim.memory.poison import site_tag
 from tpusim.memory.vmem import VmemPlan
 from tpusim.numerics import alu
@@ -42,8 +42,8 @@ def plan_buffers(kernel: Kernel) -> VmemPlan:
     for operand in kernel.operands:
         block, depth = operand.block, max(operand.depth, 1)
         if block is not operand.array and block.space is Space.VMEM:
-            tiles = depth * vmem_tiles(block.type.shape, block.type.format)
-            plan.reserve(block.name, f"{block.role}, {depth} x {block.type}", tiles)
+            contents = f"{block.role}, {depth} x {block.type}"
+            plan.place(block.name, contents, block.type.shape, block.type.format, depth)
     for buffer in kernel.scratch:
         if buffer.space is Space.VMEM:
             kind = buffer.type
@@ -165,8 +165,9 @@ class Symbols:
         self.buffers[buffer], kind = len(self.buffers), block or buffer.type
         if buffer.space is Space.VMEM:
             contents = f"{buffer.role}, {depth} x {kind}" if block else f"{buffer.role}, {kind}"
-            tiles = depth * vmem_tiles(kind.shape, kind.format)
-            self.bases[buffer] = self.vmem.reserve(buffer.name, contents, tiles)
+            self.bases[buffer] = self.vmem.place(
+                buffer.name, contents, kind.shape, kind.format, depth
+            )
         else:
             space = Space.SEMAPHORE if buffer.space is Space.DMA_SEMAPHORE else buffer.space
             self.bases[buffer] = self.words[space]
