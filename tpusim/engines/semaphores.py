@@ -15,10 +15,12 @@ def release(entry: Pending, core: int, control: Control) -> None:
 
 @inlined
 def held(core: int, semaphore: int, now: int, control: Control) -> int:
+    """A core sees its own signals at once, since its instructions take effect in order."""
     ends, total = control.ends[core, semaphore], 0
     for place in range(ends[TAKEN], ends[ADDED]):
         entry = control.pending[core, semaphore, place % MAX_PENDING]
-        total += entry.amount if entry.done <= now else 0
+        is_own_signal = entry.window < 0 and entry.sender == core
+        total += entry.amount if entry.done <= now or is_own_signal else 0
     return total
 
 
