@@ -15,6 +15,12 @@ from tpusim.ir.traits import Trait
 from tpusim.memory.layout import LANES, SUBLANES
 from tpusim.numerics.formats import BOOL, E4M3, F16
 
+_SCALAR_ARITHMETIC = (
+    *(ops.Add, ops.Subtract, ops.Multiply, ops.FloorDivide, ops.Remainder),
+    *(ops.Maximum, ops.Minimum, ops.LeftShift, ops.RightShift),
+    *(ops.BitwiseAnd, ops.BitwiseOr, ops.BitwiseXor),
+)
+
 
 def findings_of(program: Region, chip: Chip) -> Iterator[Finding]:
     """For the kernels that a traced program calls. The compiler's own are exempt."""
@@ -113,6 +119,11 @@ def _arithmetic_problems(op: Op, chip: Chip) -> Iterator[str]:
                 f"a kernel on a real {chip.name} cannot multiply {formats[0]} by {formats[1]} "
                 "(Mosaic's error E2001); cast the operands to bf16 or f32"
             )
+    elif type(op) in _SCALAR_ARITHMETIC and formats[0].bits < 32 and not op.result.type.shape:
+        yield (  # JAX's tpu_pallas_test.py
+            f"a TPU computes on integer scalars only in 32 bits, and these are {formats[0]}; cast "
+            "them to int32, and cast the result back"
+        )
     elif isinstance(op, ops.Add) and formats[0].bits < 16:  # canonicalize_mosaic.cc
         yield f"a TPU cannot add values of {formats[0]}; cast them to int32, and cast the sum back"
 

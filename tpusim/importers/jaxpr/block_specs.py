@@ -5,6 +5,7 @@ from typing import Any
 
 from jax.core import ShapedArray
 from jax.experimental import pallas as pl
+from jax.extend.core import Literal
 
 from tpusim import lang as tl
 from tpusim.importers.jaxpr.jax_internals import AbstractRef, BlockMapping
@@ -13,7 +14,7 @@ from tpusim.importers.jaxpr.ref_rules import as_declared, space_of
 from tpusim.importers.jaxpr.refusals import unsupported
 from tpusim.importers.jaxpr.releases import block_aval
 from tpusim.importers.jaxpr.translator import Translator
-from tpusim.importers.jaxpr.values import Key, is_key
+from tpusim.importers.jaxpr.values import DMA_SEMAPHORE, Key, is_key
 from tpusim.ir.builder import active, sourced_from
 from tpusim.lang.specs import MemorySpace
 from tpusim.trace.tracer import Array
@@ -23,17 +24,22 @@ def operand_space(aval: AbstractRef | ShapedArray, unset: MemorySpace = tl.VMEM)
     """`unset` is where a ref lives if it names no memory space."""
     if not isinstance(aval, AbstractRef):  # a scalar that the body captures
         return tl.SMEM
+    if aval.dtype.name == DMA_SEMAPHORE:
+        return tl.HBM  # by which `dma_rules` knows that it outlives the kernel
     if "semaphore" in str(aval.memory_space) or "sem" in aval.dtype.name:
         raise unsupported(
-            "a semaphore that passes between kernels",
-            "make it scratch, and wait for each copy in the kernel that starts it",
+            "a regular semaphore that passes between kernels",
+            "make it scratch, and wait for each signal in the kernel that sends it",
         )
     space = unset if aval.memory_space is None else space_of(aval)
     return tl.SMEM if is_key(aval.dtype) and space is not tl.HBM else space
 
 
 def block_spec(
-    translator: Translator, mapping: BlockMapping, scalars: Sequence[AbstractRef]
+    translator: Translator,
+    mapping: BlockMapping,
+    grid: Sequence[object],
+    scalars: Sequence[AbstractRef],
 ) -> tl.BlockSpec:
     """`scalars` are the prefetched refs, which an index map takes after the grid's indices."""
     require_known_fields(mapping)
@@ -62,7 +68,8 @@ def block_spec(
             lows = [(index, getattr(size, "padding", (0,))[0]) for index, size in pairs]
             return [index - low if low else index for index, low in lows] + [0] * len(words)
 
-    buffers = tl.Buffered(1 if _is_only_block(mapping) else mode.buffer_count, revisit=revisit)
+    is_fixed = _is_only_block(mapping) or _has_fixed_index(mapping, grid)
+    buffers = tl.Buffered(1 if is_fixed else mode.buffer_count, revisit=revisit)
     return tl.BlockSpec(shape, index_map, memory_space=space, pipeline_mode=buffers)
 
 
@@ -72,6 +79,14 @@ def _is_only_block(mapping: BlockMapping) -> bool:
         not isinstance(size, pl.Element) and getattr(size, "block_size", 1) >= length
         for size, length in zip(mapping.block_shape, mapping.array_aval.shape, strict=True)
     )
+
+
+def _has_fixed_index(mapping: BlockMapping, grid: Sequence[object]) -> bool:
+    """Whether its index map gives only constants, and the indices of axes that have one step."""
+    jaxpr = mapping.index_map_jaxpr.jaxpr
+    pairs = zip(jaxpr.invars, grid, strict=False)
+    fixed = {index for index, size in pairs if isinstance(size, int) and size == 1}
+    return all(isinstance(index, Literal) or index in fixed for index in jaxpr.outvars)
 
 
 def _block_shape(mapping: BlockMapping) -> list[int | tl.Element | None]:

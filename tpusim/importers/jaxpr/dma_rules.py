@@ -15,6 +15,7 @@ from tpusim.importers.jaxpr.ref_rules import transformed
 from tpusim.importers.jaxpr.refusals import unsupported
 from tpusim.importers.jaxpr.translator import Traits, rules
 from tpusim.importers.jaxpr.values import JaxValue
+from tpusim.ir import Space
 from tpusim.ir.builder import active
 from tpusim.lang.bounds import holding
 from tpusim.lang.copies import RemoteCopy, barrier, start_copy, wait_for_bytes
@@ -29,10 +30,11 @@ def dma_start(*operands: JaxValue, tree: PyTreeDef, add: bool, **_: object) -> N
         raise unsupported("a copy that adds", "copy to scratch, and add from there")
     source, target, semaphore, sent, device = tree.unflatten(operands)
     if sent is None:
-        return with_refs(start_copy, source, target, semaphore)
+        return with_refs(_start, source, target, semaphore)
     core = _core_of(device)
 
     def start(*refs: tl.Ref) -> None:
+        _require_scratch("a copy to another core", *refs[2:])
         RemoteCopy(refs[0], refs[1], refs[2], refs[3], core).start()
 
     return with_refs(start, source, target, sent, semaphore)
@@ -40,7 +42,30 @@ def dma_start(*operands: JaxValue, tree: PyTreeDef, add: bool, **_: object) -> N
 
 def dma_wait(*operands: JaxValue, tree: PyTreeDef, **_: object) -> None:
     """JAX has put the end whose size counts second, and that end's semaphore third."""
-    with_refs(wait_for_bytes, *tree.unflatten(operands)[1:3])
+    with_refs(_wait, *tree.unflatten(operands)[1:3])
+
+
+def _start(source: tl.Ref, target: tl.Ref, semaphore: tl.Ref) -> None:
+    """No DMA outlives its kernel here, so one whose semaphore does is finished at once."""
+    if _is_passed(semaphore):
+        return tl.sync_copy(source, target)
+    return start_copy(source, target, semaphore)
+
+
+def _wait(part: tl.Ref, semaphore: tl.Ref) -> None:
+    if not _is_passed(semaphore):
+        wait_for_bytes(part, semaphore)
+
+
+def _is_passed(semaphore: tl.Ref) -> bool:
+    return semaphore.buffer.space is Space.HBM
+
+
+def _require_scratch(use: str, *semaphores: tl.Ref) -> None:
+    if any(map(_is_passed, semaphores)):
+        raise unsupported(
+            f"{use}, with a semaphore that passes between kernels,", "make it scratch"
+        )
 
 
 def with_refs(use: Callable[..., None], *refs: AnyRef) -> None:
@@ -83,7 +108,8 @@ def semaphore_wait(
 
 
 def semaphore_read(*operands: JaxValue, args_tree: PyTreeDef, **_: object) -> Array:
-    return tl.semaphore_read(transformed(*args_tree.unflatten(operands)))
+    _require_scratch("semaphore_read", semaphore := transformed(*args_tree.unflatten(operands)))
+    return tl.semaphore_read(semaphore)
 
 
 def _core_of(device: object) -> Array | None:

@@ -75,7 +75,7 @@ def pallas_call(
     parallel = tuple(i not in own or kinds.get(i) in _PARALLEL for i in range(len(grid)))
     axes = dict(enumerate(own)) | dict(zip(grid_mapping.grid_names or (), own, strict=False))
     scalars, mappings = [x.aval for x in jaxpr.invars[:prefetched]], grid_mapping.block_mappings
-    specs = [block_spec(translator, mapping, scalars) for mapping in mappings]
+    specs = [block_spec(translator, mapping, grid, scalars) for mapping in mappings]
     return _Plan(jaxpr, operands[dynamic:], specs, grid, parallel, axes)
 
 

@@ -16,7 +16,9 @@ from tpusim.importers.jaxpr.translator import Traits, Translator, rules
 from tpusim.importers.jaxpr.values import JaxValue, format_for, reshaped
 from tpusim.importers.xla import bit_ops
 from tpusim.ir.builder import active
+from tpusim.ir.source_locations import warn_portability
 from tpusim.lang import packing
+from tpusim.memory.layout import LANES, SUBLANES
 from tpusim.numerics.formats import F32, INT32, HostArray
 from tpusim.trace import hlo
 from tpusim.trace.data_movement import broadcast_to, reshape, transpose
@@ -37,6 +39,13 @@ def roll(
         take: Callable[..., DuckArray] = gather_along if active().in_kernel else np.take_along_axis
         return as_array(take(x, places % x.shape[axis], axis))
     known = shift.value.constant
+    tile = {-1: LANES, -2: SUBLANES}.get(axis - x.ndim, 1)
+    if known is None and x.shape[axis] % tile and active().in_kernel:  # JAX's tpu_pallas_test.py
+        warn_portability(
+            f"a TPU cannot roll an axis of {x.shape[axis]} by a traced shift; pad the axis to a "
+            f"multiple of {tile}, or make the shift a constant",
+            active().pinned[-1],
+        )
     return manipulation.roll(x, shift if known is None else known, axis)
 
 

@@ -7,11 +7,13 @@ rules of that compiler.
 import re
 import traceback
 import warnings
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import jax
+from jax.core import ShapedArray
 from jax.extend.core import Jaxpr, JaxprEqn
 
 from tpusim.importers.jaxpr.jax_internals import AbstractRef, jaxprs_in_params, traceback_filtering
@@ -24,7 +26,6 @@ from tpusim.trace.context import TARGET
 Refusal = tuple[str, Source | None]
 
 _LOWERING = "jax._src.pallas.mosaic.lowering"
-_AS_FOR_A_TPU = {"interpret": False, "debug": False}
 # Faults of asking about one kernel, apart from the mesh and the device that it is meant for.
 _NOT_THE_KERNELS = re.compile("TPU device kind|TPU generation is not|shard_map|Mesh context")
 _PREAMBLE = re.compile(r".*Error details: |The Pallas TPU lowering currently ")
@@ -55,28 +56,44 @@ def warn_if_jax_refuses(launch: JaxprEqn, source: Source | None) -> None:
     if warnings_are_ignored():
         return
     body = next(iter(jaxprs_in_params(launch.params)))
-    question = TARGET.get(None), *map(launch.params.get, ("grid_mapping", "compiler_params"))
+    asked = "grid_mapping", "compiler_params", "debug"
+    question = TARGET.get(None), *map(launch.params.get, asked)
     if body not in _answers or _answers[body][0] != question:
         _answers[body] = question, _refusal(launch)
     if refusal := _answers[body][1]:
         warn_portability(refusal[0], refusal[1] or source)
 
 
-def _refusal(launch: JaxprEqn) -> Refusal | None:
+def lowering_error(
+    function: Callable[..., object], avals: Sequence[ShapedArray]
+) -> Exception | None:
+    """What JAX raises on a TPU for a kernel that `function` launches, if it refuses one."""
+    error = _attempt(function, avals)
+    return error if error and _explained(error) else None
+
+
+def _attempt(function: Callable[..., object], avals: Sequence[ShapedArray]) -> Exception | None:
+    types = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
     with warnings.catch_warnings(action="ignore"), traceback_filtering("off"):
-        with suppress(Exception):  # only the kernel itself can confirm a refusal
-            _lower(without_repeats(launch))
-            return None
         try:
-            _lower(launch)
+            jax.jit(function).trace(*types).lower(lowering_platforms=("tpu",))
         except Exception as error:
-            return _explained(error)
+            return error
     return None
 
 
-def _lower(launch: JaxprEqn) -> None:
+def _refusal(launch: JaxprEqn) -> Refusal | None:
+    """With `debug`, the lowering prints the kernel's jaxpr and its Mosaic module."""
+    with suppress(Exception):  # only the kernel itself can confirm a refusal
+        if not launch.params.get("debug") and not _lower(without_repeats(launch)):
+            return None
+    error = _lower(launch)
+    return _explained(error) if error else None
+
+
+def _lower(launch: JaxprEqn) -> Exception | None:
     avals = [operand.aval for operand in launch.invars]
-    params = {name: _AS_FOR_A_TPU.get(name, x) for name, x in launch.params.items()}
+    params = {name: False if name == "interpret" else x for name, x in launch.params.items()}
 
     def alone(*arrays: jax.Array) -> Any:
         pairs = zip(arrays, avals, strict=True)
@@ -84,9 +101,8 @@ def _lower(launch: JaxprEqn) -> None:
         results = launch.primitive.bind(*operands, **params)
         return results, [x[...] for x in operands if isinstance(x, jax.Ref)]
 
-    types = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
     with launch.ctx.manager:
-        jax.jit(alone).trace(*types).lower(lowering_platforms=("tpu",))
+        return _attempt(alone, avals)
 
 
 def _as_operand(x: jax.Array, aval: object) -> object:

@@ -21,7 +21,8 @@ from tpusim.trace.promotion import as_value
 from tpusim.trace.tracer import Array, ShapeLike, Traced
 
 NARROWED = {"float64": F32, "int64": INT32, "uint64": UINT32}
-_FORMATS = {fmt.dtype.name: fmt for fmt in FORMATS} | NARROWED
+DMA_SEMAPHORE = "dma_sem"  # the dtype of one that passes between kernels
+_FORMATS = {fmt.dtype.name: fmt for fmt in FORMATS} | NARROWED | {DMA_SEMAPHORE: INT32}
 
 # The dtypes of keys. Pallas' seed a TPU's generator, and its stateful ones draw on as it stands.
 THREEFRY_KEY, PALLAS_KEY, STATEFUL_KEY = "key<fry>", "key<pl>", "key<_pl_stateful>"
