@@ -7,8 +7,9 @@ import numpy as np
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 
+from tpusim.emulator.tpu_errors import failing_as_on_a_tpu
 from tpusim.importers.jaxpr import from_jax
-from tpusim.importers.jaxpr.values import is_key
+from tpusim.importers.jaxpr.values import DMA_SEMAPHORE, is_key
 from tpusim.numerics.formats import HostArray
 from tpusim.runtime.compiled import compile_for
 from tpusim.runtime.garbage import RESULTS_ARE_INTERMEDIATE
@@ -30,18 +31,18 @@ class Launcher:
         options: Options,
     ) -> None:
         def call(*arrays: jax.Array) -> list[jax.Array]:
-            operands = [
-                jax.random.wrap_key_data(x, dtype=aval.dtype) if is_key(aval.dtype) else x
-                for x, aval in zip(arrays, avals, strict=True)
-            ]
+            operands = map(_as_declared, arrays, avals)
             results = primitive.bind(*operands, **{**parameters, "interpret": False})
-            stored = [jax.random.key_data(x) if is_key(x.dtype) else x for x in results]
-            return stored or [jax.numpy.int32(0)]  # a program must return something
+            return list(map(_stored, results)) or [
+                jax.numpy.int32(0)
+            ]  # a program must return something
 
         self._program, self._options = from_jax(call), options
-        zeros = [np.broadcast_to(np.zeros((), x.dtype), x.shape) for x in map(as_stored, avals)]
+        stored = list(map(as_stored, avals))
+        zeros = [np.broadcast_to(np.zeros((), x.dtype), x.shape) for x in stored]
         program, leaves = flat_program(self._program, zeros)
-        self._compiled = compile_for(program, admit_arguments(leaves), options)
+        with failing_as_on_a_tpu(call, stored):
+            self._compiled = compile_for(program, admit_arguments(leaves), options)
 
     def __call__(self, arrays: Sequence[HostArray]) -> Result:
         # XLA reuses its buffers, and a result may keep an input to replay the run.
@@ -51,7 +52,20 @@ class Launcher:
 
 
 def as_stored(aval: ShapedArray) -> ShapedArray:
-    if not is_key(aval.dtype):
+    if isinstance(aval.dtype, np.dtype):
         return aval
-    words = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(aval.shape, aval.dtype))
+    words = jax.eval_shape(_stored, jax.ShapeDtypeStruct(aval.shape, aval.dtype))
     return ShapedArray(words.shape, words.dtype)
+
+
+def _stored(x: jax.Array) -> jax.Array:
+    """A semaphore holds nothing between kernels, since each kernel finishes its copies."""
+    if x.dtype.name == DMA_SEMAPHORE:
+        return jax.numpy.zeros(x.shape, np.int32)
+    return jax.random.key_data(x) if is_key(x.dtype) else x
+
+
+def _as_declared(x: jax.Array, aval: ShapedArray) -> jax.Array:
+    if aval.dtype.name == DMA_SEMAPHORE:
+        return jax.lax.empty(aval.shape, aval.dtype)
+    return jax.random.wrap_key_data(x, dtype=aval.dtype) if is_key(aval.dtype) else x

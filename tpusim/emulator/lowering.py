@@ -3,7 +3,6 @@
 The rules are registered once. Outside `launching` they defer to JAX's own.
 """
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -17,6 +16,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from tpusim.emulator.launcher import Launcher, as_stored
+from tpusim.emulator.reference_dots import dot_in_passes, uses_the_mxu
 from tpusim.importers.jaxpr.jax_internals import (
     ExecuteReplicated,
     _lowerings,
@@ -128,26 +128,13 @@ def _lower_kernel(
 def _lower_dot(
     settings: _Settings, usual: Rule, context: mlir.LoweringRuleContext, *sides: Any, **params: Any
 ) -> Sequence[mlir.ir.Value]:
-    """At the default precision, a TPU rounds f32 operands to bf16, unless one is a single row."""
-    is_default = params["precision"] in (None, (lax.Precision.DEFAULT,) * 2)
-    is_default &= settings.options.precision == "default"
-    rows = [
-        math.prod(n for axis, n in enumerate(aval.shape) if axis not in (*contracting, *batch))
-        for aval, contracting, batch in zip(
-            context.avals_in, *params["dimension_numbers"], strict=True
-        )
-    ]
-    if settings.rounds_dots and is_default and min(rows) > 1:
-        rounded = mlir.lower_fun(
-            partial(lax.reduce_precision, exponent_bits=8, mantissa_bits=7), False
-        )
-        sides = tuple(
-            rounded(context.replace(primitive=None, avals_in=[aval], avals_out=[aval]), x)[0]
-            if aval.dtype == np.float32
-            else x
-            for x, aval in zip(sides, context.avals_in, strict=True)
-        )
-    return usual(context, *sides, **params)
+    options, (out,) = settings.options, context.avals_out
+    is_default = settings.rounds_dots and options.precision == "default"
+    if not (is_default and uses_the_mxu(context.avals_in, params)):
+        return usual(context, *sides, **params)
+    dot = partial(dot_in_passes, pass_rows=options.chip.mxu_size, out=out, **params)
+    results: Sequence[mlir.ir.Value] = mlir.lower_fun(dot, False)(context, *sides)
+    return results
 
 
 def _register(primitive: Primitive, emulated: Rule) -> None:

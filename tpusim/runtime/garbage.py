@@ -15,7 +15,7 @@ from tpusim.errors import Error
 from tpusim.ir import Op, Operand, Shape, Value, ops
 from tpusim.ir.source_locations import located, warn_portability
 from tpusim.memory.poison import FIRST_INHERITED, FIRST_TAGGED, is_inherited
-from tpusim.numerics.formats import HostArray
+from tpusim.numerics.formats import BOOL, HostArray
 
 # Set where a program's results go on to code that is not simulated, which may yet drop garbage.
 RESULTS_ARE_INTERMEDIATE: ContextVar[bool] = ContextVar("results_are_intermediate", default=False)
@@ -209,5 +209,7 @@ def _with_elements(cause: Cause, name: str, elements: NDArray[np.bool_]) -> str:
 
 
 def _conspicuous(kind: Shape) -> float:
-    """What Pallas' interpreter leaves in memory that was never written."""
+    """What Pallas poisons memory with."""
+    if kind.format is BOOL:
+        return True
     return np.nan if kind.format.is_float else kind.format.minimum
