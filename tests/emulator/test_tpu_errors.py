@@ -54,3 +54,10 @@ def test_a_semaphore_passes_between_launches():
 def test_an_unwritten_mask_comes_back_true():
     with tpusim.emulate():
         assert pl.pallas_call(lambda _: None, jax.ShapeDtypeStruct(X.shape, bool))().all()
+
+
+@pytest.mark.parametrize("debug", [False, True])
+def test_debug_prints_the_mosaic_module(debug, capsys):
+    with tpusim.emulate():
+        flipping(None, debug=debug)(WORDS)
+    assert capsys.readouterr().out.count("The Mosaic module") == debug

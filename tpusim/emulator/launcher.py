@@ -9,6 +9,7 @@ from jax.extend.core import Primitive
 
 from tpusim.emulator.tpu_errors import failing_as_on_a_tpu
 from tpusim.importers.jaxpr import from_jax
+from tpusim.importers.jaxpr.tpu_lowering import lowering_error
 from tpusim.importers.jaxpr.values import DMA_SEMAPHORE, is_key
 from tpusim.numerics.formats import HostArray
 from tpusim.runtime.compiled import compile_for
@@ -43,6 +44,8 @@ class Launcher:
         program, leaves = flat_program(self._program, zeros)
         with failing_as_on_a_tpu(call, stored):
             self._compiled = compile_for(program, admit_arguments(leaves), options)
+        if parameters.get("debug"):
+            lowering_error(call, stored)  # JAX prints the jaxpr and the Mosaic module as it lowers
 
     def __call__(self, arrays: Sequence[HostArray]) -> Result:
         # XLA reuses its buffers, and a result may keep an input to replay the run.

@@ -127,9 +127,3 @@ def test_a_traced_roll_of_partial_tiles_draws_a_warning(rows, axis, warns):
     )
     assert np.array_equal(result.output, np.roll(x, 3, axis))
     assert any("by a traced shift" in each for each in result.warnings) == warns
-
-
-@pytest.mark.parametrize("debug", [False, True])
-def test_debug_prints_the_mosaic_module(debug, capsys):
-    tpusim.compile(tpusim.from_jax(flipping(None, debug=debug)), X.astype(np.int32))
-    assert capsys.readouterr().out.count("The Mosaic module") == debug

@@ -26,6 +26,7 @@ from tpusim.trace.context import TARGET
 Refusal = tuple[str, Source | None]
 
 _LOWERING = "jax._src.pallas.mosaic.lowering"
+_AS_FOR_A_TPU = {"interpret": False, "debug": False}
 # Faults of asking about one kernel, apart from the mesh and the device that it is meant for.
 _NOT_THE_KERNELS = re.compile("TPU device kind|TPU generation is not|shard_map|Mesh context")
 _PREAMBLE = re.compile(r".*Error details: |The Pallas TPU lowering currently ")
@@ -56,8 +57,7 @@ def warn_if_jax_refuses(launch: JaxprEqn, source: Source | None) -> None:
     if warnings_are_ignored():
         return
     body = next(iter(jaxprs_in_params(launch.params)))
-    asked = "grid_mapping", "compiler_params", "debug"
-    question = TARGET.get(None), *map(launch.params.get, asked)
+    question = TARGET.get(None), *map(launch.params.get, ("grid_mapping", "compiler_params"))
     if body not in _answers or _answers[body][0] != question:
         _answers[body] = question, _refusal(launch)
     if refusal := _answers[body][1]:
@@ -83,9 +83,8 @@ def _attempt(function: Callable[..., object], avals: Sequence[ShapedArray]) -> E
 
 
 def _refusal(launch: JaxprEqn) -> Refusal | None:
-    """With `debug`, the lowering prints the kernel's jaxpr and its Mosaic module."""
     with suppress(Exception):  # only the kernel itself can confirm a refusal
-        if not launch.params.get("debug") and not _lower(without_repeats(launch)):
+        if not _lower(without_repeats(launch)):
             return None
     error = _lower(launch)
     return _explained(error) if error else None
@@ -93,7 +92,7 @@ def _refusal(launch: JaxprEqn) -> Refusal | None:
 
 def _lower(launch: JaxprEqn) -> Exception | None:
     avals = [operand.aval for operand in launch.invars]
-    params = {name: False if name == "interpret" else x for name, x in launch.params.items()}
+    params = {name: _AS_FOR_A_TPU.get(name, x) for name, x in launch.params.items()}
 
     def alone(*arrays: jax.Array) -> Any:
         pairs = zip(arrays, avals, strict=True)
