@@ -148,7 +148,8 @@ class GarbageTracker:
         is_race_used = all(map(self._is_raced, results))
         for value, array in zip(results, arrays, strict=True):
             for cause, name, elements in self._in(results, [value]):
-                if may_be_dropped or cause.kind is not Kind.UNFILLED:
+                is_unfilled = cause.kind is Kind.UNFILLED and not may_be_dropped
+                if cause.kind is not Kind.PADDING and not is_unfilled:  # those two read as zeros
                     array[elements] = _conspicuous(value.type)
                 is_bug = cause.kind is Kind.COMPUTED or (cause.kind is Kind.RACED and is_race_used)
                 if not may_be_dropped or is_bug:
