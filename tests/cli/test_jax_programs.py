@@ -41,3 +41,9 @@ def test_a_warning_is_one_line(cli):
     code, _, err = cli("run p.py:total 8x128:f32")
     assert (code, err.count("\n")) == (0, 1)
     assert err.startswith("warning: p.py:5: JAX's TPU lowering refuses")
+
+
+@pytest.mark.filterwarnings("ignore::tpusim.PortabilityWarning")
+def test_a_pallas_kernel_is_checked_against_the_interpreter(cli):
+    code, out, _ = cli("run p.py:total 8x128:f32 --check")
+    assert code == 0 and "passed" in out

@@ -51,6 +51,16 @@ def test_flash_attention(dtype):
     assert tpusim.validate(partial(tpusim.from_jax(flash_attention), causal=True), q, k, v).ok
 
 
+def test_a_parallel_axis_may_have_a_traced_size():
+    def first_blocks(count, x):
+        rows = pl.BlockSpec((8, 128), lambda i: (i, 0))
+        specs = dict(in_specs=[rows], out_specs=rows, input_output_aliases={0: 0})
+        parallel = pltpu.CompilerParams(dimension_semantics=["parallel"])
+        return pl.pallas_call(softmax, x, grid=(count,), compiler_params=parallel, **specs)(x)
+
+    assert tpusim.validate(tpusim.from_jax(first_blocks), np.int32(1), X).ok
+
+
 def test_a_kernel_that_is_imported_wrongly_fails():
     with mock.patch.dict(RULES, exp=RULES["exp2"]):
         validation = tpusim.validate(program_of(softmax), X)

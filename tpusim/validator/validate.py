@@ -24,7 +24,7 @@ from tpusim.runtime.execution import MAX_LAUNCHES, Execution
 from tpusim.runtime.options import Options, check_options
 from tpusim.runtime.result import Result
 from tpusim.runtime.run import execute, result_of
-from tpusim.trace.arguments import Program, admit_arguments, flat_program, flatten, has_own_types
+from tpusim.trace.arguments import Program, admit_arguments, flat_program, flatten, is_from_jax
 from tpusim.trace.context import setting
 from tpusim.trace.graph_tracer import trace
 from tpusim.validator.accumulation import all_ops, dot_inputs_of, sum_depth
@@ -105,7 +105,7 @@ def validate(
         raise Error("originals must be a list, with one array for each input")
     originals = None if originals is None else flat_program(fn, originals)[1]
     reference = reference and flat_program(reference, args, order_of=fn)[0]
-    is_jax, is_loaded = has_own_types(fn), isinstance(fn, LoadedProgram)
+    is_jax, is_loaded = is_from_jax(fn), isinstance(fn, LoadedProgram)
     fn, args = flat_program(fn, args)
     options, admitted = check_options(**run_options), admit_arguments(args)
     require_values(admitted)

@@ -93,6 +93,18 @@ def test_gathers():
     matches_jax(function, X, lanes.astype("i4"), rows.astype("i4"))
 
 
+def test_a_lane_gather_costs_little_more_than_an_add():
+    def cycles(function):
+        def body(x_ref, lanes_ref, out_ref):
+            out_ref[...] = function(x_ref[...], lanes_ref[...])
+
+        shapes = tpusim.Shape((8, 128), "f32"), tpusim.Shape((8, 128), "int32")
+        call = pl.pallas_call(body, jax.ShapeDtypeStruct((8, 128), "f4"))
+        return tpusim.run(tpusim.from_jax(call), *shapes).cycles
+
+    assert cycles(lambda x, lanes: jnp.take_along_axis(x, lanes, 1)) < cycles(jnp.add) + 200
+
+
 @pytest.mark.parametrize(("axis", "width"), [(0, 136), (1, 136), (1, 384)])
 def test_rolls_by_traced_shifts_and_with_strides(axis, width):
     x = normal(12, width)

@@ -15,7 +15,15 @@ from tpusim.importers.jaxpr.pallas_value_rules import gather_along_axis
 from tpusim.importers.jaxpr.reduction_rules import reducer_of
 from tpusim.importers.jaxpr.refusals import unsupported
 from tpusim.importers.jaxpr.translator import Rule, Traits, Translator, rules
-from tpusim.importers.jaxpr.values import JaxValue, format_for, is_empty, is_key, reshaped, zeros
+from tpusim.importers.jaxpr.values import (
+    JaxValue,
+    Reshaped,
+    format_for,
+    is_empty,
+    is_key,
+    reshaped,
+    zeros,
+)
 from tpusim.importers.xla import indexed_ops
 from tpusim.importers.xla.indexed_ops import DimensionNumbers, OutOfBounds
 from tpusim.importers.xla.reduction_ops import Reducer
@@ -89,7 +97,8 @@ def gather(
 ) -> Array:
     fill = np.array(fill_value, x.dtype) if mode == lax.GatherScatterMode.FILL_OR_DROP else None
     if active().in_kernel:
-        return gather_along_axis(as_array(x), as_array(indices), dimension_numbers, out, fill)
+        places = indices if isinstance(indices, Reshaped) else as_array(indices)
+        return gather_along_axis(as_array(x), places, dimension_numbers, out, fill)
     numbers = DimensionNumbers(*dimension_numbers)
     return indexed_ops.gather(x, indices, numbers, slice_sizes, fill)
 

@@ -54,8 +54,11 @@ def _force_interpreter(primitive: Primitive) -> None:
     original = primitive.bind
 
     def bind(*args: object, **params: object) -> object:
-        if INTERPRETING.value and not params["interpret"]:
-            params["interpret"] = pltpu.InterpretParams()
+        if INTERPRETING.value:
+            params["interpret"] = params["interpret"] or pltpu.InterpretParams()
+            # It shuffles the steps of a parallel axis, for which it needs their count.
+            if getattr(params.get("grid_mapping"), "num_dynamic_grid_bounds", 0):
+                params["compiler_params"] = None
         return original(*args, **params)
 
     primitive.bind = bind
