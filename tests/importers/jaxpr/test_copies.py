@@ -170,12 +170,12 @@ def test_a_pipeline_copies_the_padding_of_an_uneven_array(shape):
     assert np.array_equal(pipelined(step, x), x + 1)
 
 
-def test_the_padding_that_a_copy_reads_draws_a_warning_in_a_result():
+def test_the_padding_that_a_copy_reads_is_zeros_and_draws_a_warning_in_a_result():
     def step(x_ref, out_ref):
         out_ref[...] = x_ref[...] + x_ref[...].sum(1, keepdims=True)
 
     with pytest.warns(tpusim.PortabilityWarning, match="reads past an array's edge"):
-        pipelined(step, np.ones((16, 250), np.float32))
+        assert (pipelined(step, np.ones((16, 250), np.float32)) == 251).all()
 
 
 @pytest.mark.parametrize(("start", "size"), [(16, 9), (22, 2)])
