@@ -158,6 +158,15 @@ def test_a_strided_load_takes_one_instruction_a_vreg():
     assert "shuffle" not in assembly
 
 
+def test_a_stride_along_lanes_runs_with_a_warning():
+    def body(x_ref, out_ref):
+        out_ref[...] = x_ref[:, ::8]
+
+    x = noise((8, 128), "f4")
+    (warning,) = check(body, x[:, ::8], x).warnings
+    assert "cannot stride along the last axis of x_ref" in warning
+
+
 def test_copies_take_strides_and_reshapes():
     def body(x_hbm, out_hbm, scratch):
         tl.sync_copy(x_hbm.at[1::2], scratch.reshape(16, 256))

@@ -11,7 +11,7 @@ from tpusim.errors import Error
 from tpusim.ir import Buffer, Op, Shape, Source, Space, Window, ops
 from tpusim.ir.source_locations import warn_portability
 from tpusim.memory.layout import LANES
-from tpusim.memory.poison import UNKNOWN, untagged
+from tpusim.memory.poison import UNKNOWN, is_inherited, untagged
 from tpusim.mxu.unit import REFUSALS
 
 _SCHEDULE_FAULTS = {
@@ -42,6 +42,10 @@ class NeedsValues(Error):
     """The kernel's control flow depends on data that a run for timing alone does not have."""
 
 
+class InheritedGarbage(Error):
+    """An address or a branch depends on garbage that was in HBM when the kernel started."""
+
+
 def raise_fault(launch: KernelLaunch, fault: Fault) -> None:
     program = launch.program
     kind, detail, core = (int(fault[name]) for name in ("kind", "detail", "core"))
@@ -52,13 +56,15 @@ def raise_fault(launch: KernelLaunch, fault: Fault) -> None:
 
     ahead = op.steps_ahead if isinstance(op, ops.Load | ops.DmaStart) else None
     where = describe_step(launch, core, int(fault["remaining"]) - (ahead or 0))
+    error = Error
     if kind == faults.POISONED_CONTROL:
         source, problem = _poisoned_control(program, op, detail)
+        if detail == UNKNOWN or is_inherited(detail):
+            error = NeedsValues if detail == UNKNOWN else InheritedGarbage
     else:
         window = op.windows[fault["window"] - program.symbols.first_window[op]]
         source, problem = op.source, _problem(program, op, window, fault)
-    needs_values = kind == faults.POISONED_CONTROL and detail == UNKNOWN
-    raise (NeedsValues if needs_values else Error)(f"{source}: {where}, {problem}")
+    raise error(f"{source}: {where}, {problem}")
 
 
 def describe_step(launch: KernelLaunch, core: int, remaining: int) -> str:

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 from tpusim.errors import Error
 from tpusim.ir import Buffer, Space, Value, Window, ops
 from tpusim.ir.builder import active, constant
+from tpusim.ir.source_locations import warn_portability
 from tpusim.ir.types import Shape
 from tpusim.lang import views
 from tpusim.lang.bounds import Checks, holding, in_bounds
@@ -158,6 +159,9 @@ class Ref(Traced):
 
     def _narrowed(self, index: RefIndex) -> tuple[Ref, Rest]:
         window, checks, rest = narrowed(self.window, index)
+        if rest and isinstance(rest[-1], slice) and rest[-1].step not in (None, 1):
+            problem = f"a TPU cannot stride along the last axis of {self.buffer.name}"
+            warn_portability(f"{problem}; transpose it, and take rows", *active().pinned[-1:])
         return Ref(self.buffer, window, self._checks + checks), rest
 
 

@@ -15,7 +15,7 @@ from tpusim.compiler.graph.memory_plan import peak
 from tpusim.compiler.vliw.carried_state import warn_of_carried_state
 from tpusim.compiler.vliw.program import Program
 from tpusim.engines import fast
-from tpusim.engines.diagnosis import NeedsValues
+from tpusim.engines.diagnosis import InheritedGarbage, NeedsValues
 from tpusim.engines.kernel_launch import Arrays, KernelLaunch, with_aliases
 from tpusim.engines.kernel_record import Record
 from tpusim.engines.shadows import Shadows
@@ -102,8 +102,17 @@ class Execution:
         self._launch = None
 
     def run_kernel(self, engine: str | None = None) -> None:
+        assert self.op
+        try:
+            self._run_on(engine or self.options.engine)
+        except InheritedGarbage:
+            if not self._garbage.take_zeros(self._operands(), "an address or a branch", self.op):
+                raise
+            self._run_on(engine or self.options.engine)
+
+    def _run_on(self, engine: str) -> None:
         computes = self._computes()
-        if (engine or self.options.engine) == "fast":
+        if engine == "fast":
             return self.finish((fast.run if computes else self.device.time)(self.launch()))
         from tpusim.engines import stepped
 

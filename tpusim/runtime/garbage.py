@@ -119,8 +119,21 @@ class GarbageTracker:
         causes[code] = taken.get(code, cause)
         return code
 
-    def require_clean(self, values: Iterable[Value], use: str, op: Op) -> None:
+    def take_zeros(self, values: Sequence[Value], use: str, op: Op) -> bool:
+        """Warn of the arrays whose only garbage is memory that read as zeros, and call them clean.
+        Gives whether there were any."""
+        count = len(self._arrays)
+        for value in values:
+            causes = self._arrays[value].causes.values() if value in self._arrays else ()
+            if {cause.kind for cause in causes} == {Kind.UNFILLED}:
+                del self._arrays[value]
+                problem = f"uninitialised memory from {min(causes, key=_rank).source} reaches {use}"
+                warn_portability(f"{problem}, as zeros here; write it first", op.source)
+        return len(self._arrays) < count
+
+    def require_clean(self, values: Sequence[Value], use: str, op: Op) -> None:
         """For what the host or the SparseCores read, which follow no poison."""
+        self.take_zeros(values, use, op)
         for garbage in filter(None, map(self._arrays.get, values)):
             cause = min(garbage.causes.values(), key=_rank)
             problem = f"garbage reaches {use}, which comes from {cause.source}: {_text(cause)}"

@@ -79,3 +79,17 @@ def test_under_emulate_jax_may_yet_drop_garbage():
     assert np.isnan(spare).all()
     with pytest.warns(tpusim.PortabilityWarning, match="uninitialised"), tpusim.emulate("v4"):
         assert np.isnan(pl.pallas_call(forgetful, X)(X)).all()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x[lax.empty((1,), "int32")][0],
+        lambda x: lax.cond(lax.empty((8,), x.dtype)[0] > 1, lambda: -x[0], lambda: x[0]),
+    ],
+)
+@pytest.mark.parametrize("engine", ["fast", "stepped"])
+def test_an_empty_index_or_condition_is_zero_with_a_warning(function, engine):
+    with pytest.warns(tpusim.PortabilityWarning, match="uninitialised memory"):
+        result = tpusim.run(tpusim.from_jax(function), X, engine=engine)
+    np.testing.assert_array_equal(result.output, X[0])
