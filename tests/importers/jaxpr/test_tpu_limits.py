@@ -127,3 +127,11 @@ def test_a_traced_roll_of_partial_tiles_draws_a_warning(rows, axis, warns):
     )
     assert np.array_equal(result.output, np.roll(x, 3, axis))
     assert any("by a traced shift" in each for each in result.warnings) == warns
+
+
+def test_an_aliased_result_in_vmem_is_its_input():
+    def body(x_ref, out_ref):
+        x_ref[:8] = out_ref[8:] * 2
+
+    call = pl.pallas_call(body, pltpu.VMEM(X.shape, X.dtype), input_output_aliases={0: 0})
+    assert np.array_equal(run(call, X).output, np.vstack([X[8:] * 2, X[8:]]))

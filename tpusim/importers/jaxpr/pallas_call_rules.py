@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial, wraps
 from numbers import Integral
 from typing import NamedTuple
@@ -84,7 +85,6 @@ def mpmd_map(
     meshes: Sequence[Mesh],
     jaxprs: Sequence[Jaxpr],
     outputs: int,
-    aliases: Mapping[int, int],
     **_: object,
 ) -> _Plan:
     """`pl.kernel` and `core_map`: one step for each core of the mesh, on whole arrays."""
@@ -99,10 +99,6 @@ def mpmd_map(
         )
     spaces = [operand_space(ref.aval, unset=tl.HBM) for ref in jaxpr.invars[: inputs + outputs]]
     specs = [tl.BlockSpec(memory_space=space, pipeline_mode=tl.Buffered(1)) for space in spaces]
-    for number, output in aliases.items():
-        # The two are one ref. If that is on the chip, it is fetched and then written back.
-        specs[number], in_place = tl.BlockSpec(memory_space=tl.HBM), tl.Buffered(1, revisit=True)
-        specs[inputs + output] = tl.BlockSpec(memory_space=spaces[number], pipeline_mode=in_place)
     axes = {name: axis for axis, name in enumerate(sizes)}
     return _Plan(jaxpr, operands, specs, tuple(sizes.values()), (True,) * len(sizes), axes)
 
@@ -122,7 +118,7 @@ def _launch(
     require_known_fields(cost_estimate)
     source, aliases = active().pinned[-1], dict(input_output_aliases)
     keywords |= dict(compiler_params=compiler_params, translator=translator)
-    plan = planner(operands, outputs=len(out_avals), aliases=aliases, **keywords)
+    plan = planner(operands, outputs=len(out_avals), **keywords)
     jaxpr, specs, inputs = plan.jaxpr, plan.specs, len(plan.inputs)
     avals = [variable.aval for variable in jaxpr.invars]
     prefetched = inputs + len(out_avals) - len(specs)
@@ -132,8 +128,19 @@ def _launch(
     merged = {
         number: inputs + output
         for number, output in aliases.items()
-        if planner is mpmd_map or spaces[number] is spaces[inputs + output] is tl.HBM
+        if planner is mpmd_map
+        or spaces[number] is spaces[inputs + output] is tl.HBM
+        or (
+            number >= prefetched
+            and _stays_on_chip(
+                out_avals[output], specs[number - prefetched], specs[inputs + output - prefetched]
+            )
+        )
     }
+    for number, output in merged.items():  # if it is on the chip, it is fetched and written back
+        spec, in_place = specs[number - prefetched], tl.Buffered(1, revisit=True)
+        specs[number - prefetched] = tl.BlockSpec(memory_space=tl.HBM)
+        specs[output - prefetched] = replace(spec, pipeline_mode=in_place)
 
     def body(*given: tl.Ref) -> None:
         with sourced_from(source):
@@ -162,6 +169,16 @@ def _launch(
     with setting(mesh_rules.GRID_AXES, plan.axes):
         results = zip(call(*arrays), out_avals, strict=True)
     return [unpack_keys(x) if is_key(aval.dtype) else x for x, aval in results]
+
+
+def _stays_on_chip(result: ShapedArray, given: tl.BlockSpec, written: tl.BlockSpec) -> bool:
+    """Whether an aliased result lives in VMEM or SMEM, and both of its refs are all of it."""
+    is_on_chip = str(result.memory_space) in ("vmem", "smem")
+    is_alike = (given.block_shape, given.memory_space) == (
+        written.block_shape,
+        written.memory_space,
+    )
+    return is_on_chip and is_alike and not (given.index_map or written.index_map)
 
 
 def _as_declared(ref: tl.Ref, aval: AbstractRef | ShapedArray) -> JaxValue:
