@@ -61,3 +61,11 @@ def test_debug_prints_the_mosaic_module(debug, capsys):
     with tpusim.emulate():
         flipping(None, debug=debug)(WORDS)
     assert capsys.readouterr().out.count("The Mosaic module") == debug
+
+
+def test_a_tpus_compiler_options_are_ignored():
+    function = jax.jit(lambda x: x + 1, compiler_options={"xla_tpu_scoped_vmem_limit_kib": 1024})
+    with tpusim.emulate():
+        assert function(1) == 2
+    with pytest.raises(jax.errors.JaxRuntimeError, match="No such compile option"):
+        function(1)

@@ -25,6 +25,7 @@ from tpusim.importers.jaxpr.jax_internals import (
     mpmd_map_p,
     pallas_call_p,
     runtime_tokens,
+    xla_compiler,
 )
 from tpusim.importers.jaxpr.pallas_interpreter import INTERPRETING
 from tpusim.importers.jaxpr.tpu_device import CHIP_IN_USE
@@ -33,6 +34,8 @@ from tpusim.runtime.options import Options
 from tpusim.runtime.result import Result
 
 Rule = Callable[..., Sequence[mlir.ir.Value]]
+
+_TPU_OPTIONS = ("xla_tpu_", "xla_jf_", "xla_mosaic_", "xla_msa_", "xla_sc_")
 
 
 class _Settings(NamedTuple):
@@ -137,6 +140,14 @@ def _lower_dot(
     return results
 
 
+def _compile_options(*args: object, **keywords: Any) -> object:
+    """XLA on the CPU would refuse the options that only a TPU's compiler has."""
+    if _SETTINGS.value and (given := keywords.get("env_options_overrides")):
+        kept = {name: x for name, x in given.items() if not name.startswith(_TPU_OPTIONS)}
+        keywords["env_options_overrides"] = kept
+    return _options_as_usual(*args, **keywords)
+
+
 def _register(primitive: Primitive, emulated: Rule) -> None:
     usual: Rule = (_platform_specific_lowerings["cpu"].get(primitive) or _lowerings[primitive]).rule
 
@@ -152,3 +163,5 @@ _register(pallas_call_p, _lower_kernel)
 _register(mpmd_map_p, _lower_kernel)
 _register(lax.dot_general_p, _lower_dot)
 _execute_as_usual, ExecuteReplicated.__call__ = ExecuteReplicated.__call__, _execute
+_options_as_usual = xla_compiler.get_compile_options
+xla_compiler.get_compile_options = _compile_options

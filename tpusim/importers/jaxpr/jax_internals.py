@@ -3,6 +3,7 @@
 from inspect import getmodule
 from typing import Any
 
+from jax._src import compiler as xla_compiler
 from jax._src.callback import emit_python_callback
 from jax._src.config import traceback_filtering
 from jax._src.core import (
@@ -79,6 +80,7 @@ __all__ = [
     "tracing_grid_env",
     "tracing_registry",
     "xla_client",
+    "xla_compiler",
 ]
 
 tpu_info: Any = getmodule(TpuInfo)  # where it is depends on the release
