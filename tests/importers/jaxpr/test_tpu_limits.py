@@ -49,6 +49,13 @@ def test_a_vector_takes_only_the_vmem_of_its_elements(dtype):
         run(flipping(needed - 1, **blocks), x)
 
 
+def test_a_limit_above_the_chips_vmem_is_all_of_it():
+    x, program = X.astype(np.int32), tpusim.from_jax(flipping(100 << 20))
+    assert np.array_equal(tpusim.run(program, x, chip="v7").output, ~x)
+    with pytest.raises(tpusim.Error, match="the limit is 64 MiB"):
+        tpusim.run(program, tpusim.Shape((10240, 1024), "int32"), chip="v7")
+
+
 @pytest.mark.parametrize(
     ("index_map", "buffers"),
     [(lambda i, j: (1, 0), 1), (lambda i, j: (j, 0), 1), (lambda i, j: (i, 0), 2)],

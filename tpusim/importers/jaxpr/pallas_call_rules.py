@@ -152,6 +152,8 @@ def _launch(
     names = [inspect.Parameter(ref, positional) for ref in ref_rules.ref_names(jaxpr)]
     vars(body)["__signature__"] = inspect.Signature(names)
     flops = cost_estimate and cost_estimate.flops  # if it gives only bytes, we count the FLOPs
+    # A TPU takes a limit above its VMEM: vLLM's tests ask for 100 MiB on v7 too, which has 64.
+    limit_bytes = getattr(compiler_params, "vmem_limit_bytes", None)
     call = tl.kernel(
         body,
         [stored_type(x) if is_key(x.dtype) else Shape(x.shape, format_for(x)) for x in out_avals],
@@ -162,7 +164,7 @@ def _launch(
         num_scalar_prefetch=prefetched,
         input_output_aliases=aliases,
         dimension_semantics=["parallel" if flag else "arbitrary" for flag in plan.parallel],
-        vmem_limit_bytes=getattr(compiler_params, "vmem_limit_bytes", None),
+        vmem_limit_bytes=limit_bytes and min(limit_bytes, tl.target().chip.vmem_bytes),
         cost_estimate=tl.CostEstimate(flops) if flops else None,
         name=name or jaxpr.debug_info.func_name,
     )
