@@ -11,7 +11,7 @@ from tpusim.importers.jaxpr.tpu_lowering import lowering_error
 from tpusim.memory.vmem import OutOfVmem
 
 
-class _ResourceExhausted(Error, jax.errors.JaxRuntimeError):
+class _ResourceExhausted(Error, jax.errors.JaxRuntimeError):  # type: ignore[misc]
     pass
 
 

@@ -113,7 +113,7 @@ class Machine:
         kind = self.program.symbols.stored_type(buffer)
         shape, fmt = kind.shape, kind.format
         codes = codes.ravel()
-        garbage = (codes != 0) & ~has_real_bits(codes)
+        garbage = (codes != 0) & ~has_real_bits(codes)  # type: ignore[arg-type]
         words = np.where(garbage, np.int32(POISON_WORD), words.ravel())
         if buffer.space is not Space.VMEM:
             self._flat(core, buffer)[:] = np.stack([words, codes], axis=1)
