@@ -1,9 +1,10 @@
 """What the computer that runs the simulation has to offer: threads and memory."""
 
+import gc
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -13,6 +14,7 @@ Item = TypeVar("Item")
 Answer = TypeVar("Answer")
 
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_OBJECTS_A_COLLECTION = 50_000
 
 
 def thread_count() -> int:
@@ -35,6 +37,19 @@ def in_threads(work: Callable[[Item], Answer], items: Sequence[Item]) -> list[An
     # A pool for each call costs little, and leaves no threads for a fork to lose.
     with ThreadPoolExecutor(threads) as pool:
         return list(pool.map(work, items))
+
+
+@contextmanager
+def fewer_collections() -> Iterator[None]:
+    """For work that makes many objects. Each full collection walks all of JAX's and Numba's too."""
+    usual = gc.get_threshold()[0]
+    if is_ours := 0 < usual < _OBJECTS_A_COLLECTION:
+        gc.set_threshold(_OBJECTS_A_COLLECTION)
+    try:
+        yield
+    finally:
+        if is_ours:
+            gc.set_threshold(usual)
 
 
 def memory_bytes() -> int | None:

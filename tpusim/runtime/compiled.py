@@ -4,9 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache, cached_property
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from tpusim import host
 from tpusim.chips import Chip
 from tpusim.compiler import driver
 from tpusim.compiler.graph.control_dependence import control_dependent_values
@@ -30,6 +32,10 @@ from tpusim.trace.arguments import Rebuild, admit_arguments, flat_program
 from tpusim.trace.graph_tracer import trace, trace_library
 
 Argument = HostArray | Shape
+
+# The library's traces are used again, each for its one target, and so is what follows from them.
+_FINDINGS: WeakKeyDictionary[Region, list[Finding]] = WeakKeyDictionary()
+_LOWERINGS: WeakKeyDictionary[Region, dict[tuple[str, bool], driver.Lowered]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -100,7 +106,8 @@ def compile(fn: arguments.Program, *args: object, **run_options: Any) -> Compile
 
 
 def compile_for(fn: arguments.Program, args: Sequence[Argument], options: Options) -> Compiled:
-    return with_programs(lower_for(fn, args, options), options)
+    with host.fewer_collections():
+        return with_programs(lower_for(fn, args, options), options)
 
 
 def lower_for(fn: arguments.Program, args: Sequence[Argument], options: Options) -> Compiled:
@@ -109,12 +116,16 @@ def lower_for(fn: arguments.Program, args: Sequence[Argument], options: Options)
     with log.recording() as found:
         traced, rebuild = trace(fn, args, options.target)
         if not warnings_are_ignored():
+            if traced not in _FINDINGS:
+                _FINDINGS[traced] = list(findings_of(traced, options.chip))
             cited = {x.source[:2] for x in found}  # JAX's lowering has some of the same rules
-            found += [x for x in findings_of(traced, options.chip) if x.source[:2] not in cited]
-    cost_model = _Simulation(options.chip, options.precision, options.cores)
-    with collected_warnings():  # the kernels that it writes and tries are not the user's
-        lowered = driver.lower_graph(traced, cost_model, merge=options.fuse)
-    return Compiled(traced, lowered, {}, rebuild, fn, log.findings)
+            found += [x for x in _FINDINGS[traced] if x.source[:2] not in cited]
+    lowerings, settings = _LOWERINGS.setdefault(traced, {}), (options.precision, options.fuse)
+    if settings not in lowerings:
+        cost_model = _Simulation(options.chip, options.precision, options.cores)
+        with collected_warnings():  # the kernels that it writes and tries are not the user's
+            lowerings[settings] = driver.lower_graph(traced, cost_model, merge=options.fuse)
+    return Compiled(traced, lowerings[settings], {}, rebuild, fn, log.findings)
 
 
 def with_programs(compiled: Compiled, options: Options) -> Compiled:
