@@ -66,10 +66,12 @@ def _locate(written: str | os.PathLike[str], folder: Path) -> str | Path:
     """The preset's name or the file's path that the user means."""
     text = os.fsdecode(written)
     name = text.strip().lower()
+    if isinstance(written, str) and name in preset_names():
+        return name
     path = folder / os.path.expanduser(text)
     is_file = os.path.isfile(path)
     # A Path may hold a name too: that is how command lines pass either.
-    if name in preset_names() and (isinstance(written, str) or not is_file):
+    if name in preset_names() and not is_file:
         return name
     if is_file:
         return path

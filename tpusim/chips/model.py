@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import field, fields
+from functools import cached_property
 from typing import Annotated, NamedTuple, TypeVar
 
 from pydantic import ConfigDict, Field
@@ -43,7 +44,11 @@ class FrozenMap(Mapping[str, Value]):
         return len(self._items)
 
     def __hash__(self) -> int:
-        return hash(frozenset(self._items.items()))
+        return hash(self._pairs)
+
+    @cached_property
+    def _pairs(self) -> frozenset[tuple[str, Value]]:
+        return frozenset(self._items.items())  # which remembers its hash
 
     def __repr__(self) -> str:
         return repr(self._items)

@@ -162,6 +162,10 @@ def describe_poison(buffer: Buffer, code: int, reached: str) -> str:
 
 def check_finish(launch: KernelLaunch, control: Control) -> None:
     """What can only be known once every core has finished."""
+    if launch.shadows:
+        launch.shadows.finished = control
+    if not control.ends.any():  # an empty ring starts again from 0
+        return
     for core, dma in pending_dmas(control):
         fault = Fault.zeros(1)[0]
         fault["kind"], fault["core"] = faults.NEVER_AWAITED, core
@@ -169,8 +173,6 @@ def check_finish(launch: KernelLaunch, control: Control) -> None:
         fault["window"] = dma["window"] + 1
         raise_fault(launch, fault)
     _warn_of_signals_left(launch, control)
-    if launch.shadows:
-        launch.shadows.finished = control
 
 
 def _warn_of_signals_left(launch: KernelLaunch, control: Control) -> None:

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Set
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from enum import IntEnum
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self, dataclass_transform
 
@@ -28,9 +29,13 @@ class Source(NamedTuple):
     scope: str = ""  # the `named_scope`s around it, joined by slashes
 
     def __str__(self) -> str:
-        path = Path(self.path)
-        shown = path.parts[-3:] if path.stem in _COMMON_FILE_NAMES else path.parts[-1:]
-        return f"{Path(*shown)}:{self.line}"
+        return f"{_short_path(self.path)}:{self.line}"
+
+
+@lru_cache(maxsize=1024)
+def _short_path(text: str) -> str:
+    path = Path(text)
+    return str(Path(*path.parts[-3 if path.stem in _COMMON_FILE_NAMES else -1 :]))
 
 
 class IndexingSource(Source):
@@ -106,7 +111,7 @@ class Window:
 
     @property
     def values(self) -> tuple[Value, ...]:
-        return (*self.starts, *(length for _, length in self.lengths))
+        return (*self.starts, *(x for _, x in self.lengths)) if self.lengths else self.starts
 
     def renamed(self, values: Mapping[Value, Value]) -> Window:
         starts = tuple([values.get(start, start) for start in self.starts])
