@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import lru_cache
 from typing import Protocol
 
 import numpy as np
@@ -145,8 +146,7 @@ def _fold(op: Op, result: Shape) -> Value | None:
     if not isinstance(op, ops.Ufunc):
         return None
     if None not in (words := [operand.constant for operand in op.operands]):
-        with np.errstate(all="ignore"):
-            return constant(getattr(np, op.opcode)(*np.array(words, np.int32)), result.format)
+        return constant(_on_integers(op.opcode, *words), result.format)
     if isinstance(op, ops.NotEqual) and first is last:
         return constant(False, BOOL)
     known, other = (last, first) if first.constant is None else (first, last)
@@ -155,6 +155,13 @@ def _fold(op: Op, result: Shape) -> Value | None:
     if isinstance(op, ops.BitwiseAnd):
         return None if result.format is not BOOL else other if known.constant else known
     return other if known.constant == op.right_identity[1] else None
+
+
+@lru_cache(maxsize=4096)
+def _on_integers(ufunc: str, *words: int) -> float:
+    with np.errstate(all="ignore"):
+        result: float = getattr(np, ufunc)(*np.array(words, np.int32))
+    return result
 
 
 Rewrite = Callable[[Op], Sequence[Value] | None]

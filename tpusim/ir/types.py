@@ -4,6 +4,7 @@ import math
 import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -24,7 +25,8 @@ def permuted(items: Sequence[Item], order: Axes) -> tuple[Item, ...]:
     return tuple(items[axis] for axis in order)
 
 
-def row_major(shape: Sequence[int]) -> Ints:
+@lru_cache(maxsize=1024)
+def row_major(shape: Ints) -> Ints:
     """The strides, in elements, of a contiguous array."""
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
@@ -67,6 +69,8 @@ def dimensions(sizes: Any, what: str) -> tuple[int, ...]:
     """`sizes` as a tuple of positive ints."""
     if sizes.__class__ is tuple and not sizes:  # most values are scalars
         return ()
+    if sizes.__class__ is int and sizes > 0:
+        return (sizes,)
     try:
         found = tuple(map(operator.index, sizes if isinstance(sizes, Iterable) else (sizes,)))
     except TypeError:

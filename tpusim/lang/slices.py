@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 from numbers import Integral
 
 from tpusim.errors import Error, prefixing_errors
-from tpusim.ir import Shape, Value, Window
-from tpusim.ir.builder import constant
+from tpusim.ir import Shape, Value, Window, ops
+from tpusim.ir.builder import constant, emit
 from tpusim.ir.types import dimensions
 from tpusim.lang import views
 from tpusim.lang.bounds import Checks, in_bounds
@@ -60,7 +60,7 @@ def narrowed(window: Window, index: RefIndex) -> tuple[Window, Checks, Rest]:
             part = replace(window.buffer, type=Shape(window.sizes[axis], window.type.format))
             within = Window(part, (start,), (sizes[axis],), (0,), lengths=tuple(traced.items()))
             checks += in_bounds(within, f"{name}.at[...]")
-        starts[axis] = (Array(starts[axis]) + Array(start)).value
+        starts[axis] = emit(ops.Add((starts[axis], start)))
         if isinstance(item, Slice) and isinstance(item.size, int) and step == 0:
             kept.append(axis)
             steps.append(1)

@@ -137,6 +137,8 @@ def format_of(dtype: Any) -> Format:
     """The format for a dtype or a name. Other floats become f32 and other integers int32."""
     if isinstance(dtype, Format):
         return dtype
+    if isinstance(dtype, np.dtype) and dtype in _BY_DTYPE:
+        return _BY_DTYPE[dtype]
     if isinstance(dtype, str) and dtype.lower() in _BY_NAME:
         return _BY_NAME[dtype.lower()]
     try:

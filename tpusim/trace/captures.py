@@ -67,7 +67,7 @@ class _Overwritten:
 class _Scope:
     snapshots: dict[int, HostArray]  # the latest, by the id of the array
     overwritten: list[_Overwritten] = field(default_factory=list)
-    outer: "_Scope | None" = None
+    outer: "_Scope | None" = None  # the nearest that has overwritten any
 
     def __iter__(self) -> Iterator[_Overwritten]:
         yield from reversed(self.overwritten)
@@ -80,8 +80,9 @@ _scope: ContextVar[_Scope | None] = ContextVar("captures", default=None)
 @contextmanager
 def scope(*, is_control_flow: bool = False) -> Iterator[None]:
     """Of a program, a kernel, a branch or a loop. Afterwards NumPy's arrays are as they were."""
-    outer = _scope.get()
-    token = _scope.set(own := _Scope(outer.snapshots if outer else {}, [], outer))
+    outer = _scope.get() or _Scope({})
+    own = _Scope(outer.snapshots, [], outer if outer.overwritten else outer.outer)
+    token = _scope.set(own)
     try:
         yield
     except (Error, TypeError, ValueError) as error:

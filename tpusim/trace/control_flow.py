@@ -166,7 +166,7 @@ def as_index(operand: ArrayLike, what: str) -> Value:
     value = as_value(int(operand) if isinstance(operand, np.integer) else operand)
     if not value.is_scalar or value.type.format.is_float:
         raise Error(f"{what} must be one integer, not {value.type}")
-    return as_value(Array(value), INT32)
+    return value if value.type.format is INT32 else as_value(Array(value), INT32)
 
 
 def _as_flag(condition: ArrayLike) -> Value:

@@ -58,6 +58,8 @@ def as_value(
     """`operand` as a value, cast to `fmt` and broadcast to `shape` where those are given."""
     if isinstance(operand, Array):
         value = operand.value
+    elif type(operand) is int and fmt in (None, INT32) and abs(operand) < 2**31:
+        value = constant(operand)  # as most indices are
     elif storage := captures.replacement(operand):
         value = storage.read()
     elif _is_uniform(array := captures.checked_array(_as_numbers(operand))):
@@ -102,6 +104,8 @@ def _broadcast_shapes(shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
 def _is_uniform(array: HostArray) -> bool:
     if array.size == 0:
         raise EmptyError(f"an array of shape {array.shape} is empty")
+    if array.size == 1:
+        return True
     first = array.flat[:1].tobytes()
     return all(part.tobytes() == first * part.size for part in (array.flat[:64], array))
 
@@ -124,8 +128,8 @@ def _scalar(array: HostArray, fmt: Format | None) -> Value:
 
 def common_format(operands: Sequence[ArrayLike]) -> Format:
     """The format that operands are promoted to. As in JAX, a Python number takes on the others'."""
-    fmt = _promoted(operands)
-    if _loses_top_bit(operands, fmt):
+    formats = _formats(operands)
+    if _loses_top_bit(formats, fmt := _promoted(operands, formats)):
         warn(
             "NumPy computes a uint32 with a signed integer in int64, and the machine in int32, so "
             "a value from 2**31 up turns negative; cast one to the other's dtype"
@@ -133,15 +137,19 @@ def common_format(operands: Sequence[ArrayLike]) -> Format:
     return fmt
 
 
-def _promoted(operands: Sequence[ArrayLike]) -> Format:
-    strong = {_format(x) for x in operands if type(x) not in (int, float)}
+def _formats(operands: Sequence[ArrayLike]) -> set[Format]:
+    """Python's numbers have none of their own."""
+    return {_format(x) for x in operands if type(x) not in (int, float)}
+
+
+def _promoted(operands: Sequence[ArrayLike], strong: set[Format]) -> Format:
     if floats := {fmt for fmt in strong if fmt.is_float}:
         if F32 in floats or (F16 in floats and any(x.bits > 8 for x in strong - {F16})):
             return F32
         return floats.pop() if len(floats) == 1 else F16 if F16 in floats else BF16
-    if any(type(x) is float for x in operands):
+    if float in map(type, operands):
         return F32
-    return integer_format(strong, python_ints(operands))
+    return INT32 if INT32 in strong else integer_format(strong, python_ints(operands))
 
 
 def python_ints(operands: Iterable[object]) -> list[int]:
@@ -162,8 +170,8 @@ def _format(x: ArrayLike) -> Format:
     return x.type.format if isinstance(x, Traced) else held_format(format_of(_as_numbers(x).dtype))
 
 
-def _loses_top_bit(operands: Sequence[ArrayLike], fmt: Format) -> bool:
-    return fmt is INT32 and any(map(_is_uint32, operands))
+def _loses_top_bit(formats: Collection[Format], fmt: Format) -> bool:
+    return fmt is INT32 and UINT32 in formats
 
 
 def _is_uint32(x: ArrayLike) -> bool:
@@ -175,8 +183,9 @@ def common_shape(operands: Sequence[ArrayLike]) -> tuple[int, ...]:
 
 
 def elementwise(name: str, *operands: ArrayLike) -> Array:
-    fmt, shape = _promoted(operands), common_shape(operands)
-    if _loses_top_bit(operands, fmt) and alu.has_function(name, on_floats=False):
+    formats = _formats(operands)
+    fmt, shape = _promoted(operands, formats), common_shape(operands)
+    if _loses_top_bit(formats, fmt) and alu.has_function(name, on_floats=False):
         if ops.UFUNCS[name].has(Trait.COMPARISON):
             return _compared_across_signs(name, *operands)
         is_unsigned_shift = name.endswith("_shift") and _is_uint32(operands[0])

@@ -1,6 +1,7 @@
 """Warns where a jaxpr computes in a dtype that the machine holds in another width."""
 
 from collections.abc import Iterator
+from functools import cache
 
 from jax.core import Atom
 from jax.extend.core import Jaxpr, JaxprEqn
@@ -22,6 +23,8 @@ _FIT_WHEN_NARROWED = {
 # Of integers that fit in 32 bits, these give others that do.
 _EXACT_ON_INTEGERS = {"argmax", "argmin", "max", "min", "clamp", "reduce_max", "reduce_min", "sort"}
 _EXACT_ON_INTEGERS |= {"and", "or", "xor", "not", "sign", "rem", "shift_right_arithmetic", "get"}
+
+_name_of = cache(str)  # NumPy works out a dtype's name in Python
 
 
 def warn_of_64_bits(jaxpr: Jaxpr, caller: Source | None) -> None:
@@ -71,4 +74,4 @@ def _bodies(equation: JaxprEqn) -> list[Jaxpr]:
 
 
 def _dtype(atom: Atom) -> str:
-    return str(getattr(atom.aval, "dtype", None))
+    return _name_of(getattr(atom.aval, "dtype", None))
