@@ -170,6 +170,14 @@ def lanes_left(window: Window, element: int) -> int:
 
 
 @inlined
+def _tile(index: int, each: int) -> int:
+    """Dividing by a constant is a shift, and this is on the timing pass's hot path."""
+    if each == LANES:
+        return index // LANES
+    return index // SUBLANES if each == SUBLANES else index // each
+
+
+@inlined
 def hbm_tiles(window: Window, origin: Origin) -> tuple[int, int, int]:
     """The tiles that a window touches, the contiguous runs that they form, and the first one."""
     tiles, runs, first, stride, contiguous, dense = 1, 1, 0, 1, True, 1
@@ -182,7 +190,7 @@ def hbm_tiles(window: Window, origin: Origin) -> tuple[int, int, int]:
         )
         if each > step:  # a strided view has fewer of its rows in each tile
             each = each // step if step > 1 else each
-            start, end, whole = start // each, end // each, whole // each
+            start, end, whole = _tile(start, each), _tile(end, each), _tile(whole, each)
         count, contiguous = end + 1 - start, contiguous and (step == 1 or each > 1)
         tiles, runs = tiles * count, runs if contiguous else runs * count
         first, stride = first + start * stride, stride * (whole + 1)
