@@ -10,9 +10,10 @@ from tests.oracles import exact_fma
 from tpusim.jit import jit
 from tpusim.numerics import codec
 from tpusim.numerics.casts import cast
-from tpusim.numerics.codec import as_float, canonical, decode, encode, float_to_int, narrow
+from tpusim.numerics.codec import decode, encode, narrow
 from tpusim.numerics.formats import BF16, BOOL, E4M3, E5M2, FORMATS, NAN_WORD
 from tpusim.numerics.transcendental import _fma
+from tpusim.numerics.words import as_float, canonical, float_to_int
 
 NARROW_FLOATS = [fmt for fmt in FORMATS if fmt.is_float and fmt.bits < 32]
 NAN_BITS = {"bf16": 0x7FC0, "f16": 0x7E00, "e4m3": 0x7F, "e5m2": 0x7E, "e4m3b11": 0x80, "e2m1": 8}

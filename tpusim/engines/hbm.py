@@ -13,7 +13,8 @@ from tpusim.jit import inlined, jitable, pointer, wide
 from tpusim.memory.poison import has_real_bits
 from tpusim.memory.windows import Window, part_count, stored_part
 from tpusim.mxu.unit import Poison
-from tpusim.numerics.codec import Words, decode, decode_run, encode, encode_run
+from tpusim.numerics.codec import decode, decode_run, encode, encode_run
+from tpusim.numerics.words import Words
 
 Addresses = NDArray[np.int64]
 

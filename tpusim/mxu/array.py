@@ -12,9 +12,9 @@ from tpusim.mxu.dataflows import Job, advance, make_job
 from tpusim.mxu.mesh_state import MAX_SIZE, Floats, Mesh, make_mesh
 from tpusim.mxu.probe import Registers, read_registers
 from tpusim.numerics.casts import admit, cast
-from tpusim.numerics.codec import Words
 from tpusim.numerics.formats import BF16, F32, INT32, HostArray, format_of
 from tpusim.numerics.integers import is_integer
+from tpusim.numerics.words import Words
 
 _DATAFLOWS = ("ws", "is", "os")
 _PE_CYCLES_PER_CALL = 1 << 26  # between returns to Python, where Ctrl-C can interrupt

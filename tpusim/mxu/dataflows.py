@@ -13,7 +13,7 @@ from tpusim.mxu import ports
 from tpusim.mxu.mesh import tick
 from tpusim.mxu.mesh_state import HOLD_WEIGHTS, Mesh
 from tpusim.mxu.vector_runs import copy_run, zero_run
-from tpusim.numerics.codec import Words, as_float, canonical, flushed
+from tpusim.numerics.words import Words, as_float, canonical, flushed
 from tpusim.structs import Struct, StructArray
 
 

@@ -7,7 +7,7 @@ from tpusim.mxu.mesh_state import HOLD_SUMS, HOLD_WEIGHTS, MOVING, SHADOW, Mesh
 from tpusim.mxu.pe import hold_sums, output_word, pass_sums, switch
 from tpusim.mxu.skew import deskew_bottom, skew_top, slot_at
 from tpusim.mxu.vector_runs import zero_run
-from tpusim.numerics.codec import as_float, as_word
+from tpusim.numerics.words import as_float, as_word
 
 
 @inlined

@@ -12,8 +12,8 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from tpusim.numerics.codec import Words
 from tpusim.numerics.microkernel import LINE_BYTES
+from tpusim.numerics.words import Words
 from tpusim.structs import Int32, Struct, StructArray
 
 Floats = NDArray[np.float32]

@@ -5,7 +5,7 @@ import numpy as np
 from tpusim.jit import inlined
 from tpusim.mxu.mesh_state import ACTIVE, HOLD_SUMS, HOLD_WEIGHTS, MOVING, SHADOW, Bf16Bits, Floats
 from tpusim.mxu.vector_runs import copy_run, fma_run
-from tpusim.numerics.codec import as_float, as_word, canonical, flushed
+from tpusim.numerics.words import as_float, as_word, canonical, flushed
 
 
 @inlined

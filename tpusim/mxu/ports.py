@@ -8,7 +8,7 @@ from tpusim.mxu.mesh_state import Control, Mesh
 from tpusim.mxu.pe import output_word
 from tpusim.mxu.skew import skew_left, slot_at
 from tpusim.mxu.vector_runs import copy_run
-from tpusim.numerics.codec import Words, as_float
+from tpusim.numerics.words import Words, as_float
 
 
 @inlined

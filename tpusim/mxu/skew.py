@@ -8,7 +8,7 @@ import numpy as np
 
 from tpusim.jit import inlined
 from tpusim.mxu.mesh_state import Floats, Mesh
-from tpusim.numerics.codec import Words, as_float, as_word
+from tpusim.numerics.words import Words, as_float, as_word
 
 
 @inlined

@@ -18,7 +18,7 @@ from tpusim.mxu.mesh import is_idle, tick
 from tpusim.mxu.mesh_state import HOLD_WEIGHTS, MAX_SIZE, Mesh, make_mesh
 from tpusim.mxu.ports import enter_row, issue_switch, issue_write, leaving, read_result
 from tpusim.mxu.vector_runs import copy_run, zero_run
-from tpusim.numerics.codec import Words
+from tpusim.numerics.words import Words
 from tpusim.structs import Struct, StructArray
 
 Poison = NDArray[np.uint8]

@@ -16,10 +16,11 @@ from numba import types
 
 from tpusim.jit import inlined, jitable, llvm
 from tpusim.jit.numba_internals import Context, cgutils, emit_call
-from tpusim.numerics import codec, formats, transcendental
-from tpusim.numerics.codec import Integer, decode, encode, round_bf16
+from tpusim.numerics import formats, transcendental
+from tpusim.numerics.codec import decode, encode, narrowing, round_bf16
 from tpusim.numerics.formats import Format
 from tpusim.numerics.prng import threefry
+from tpusim.numerics.words import Integer, as_float, canonical, float_to_int, float_to_uint, flushed
 
 # A built-in or a ufunc is best, as Numba takes tens of milliseconds over each Python function.
 Rule = Callable[..., object]
@@ -66,8 +67,8 @@ _FLOAT_RULES: dict[str, tuple[Rule, float]] = {
     "ceil": (np.ceil, 0),
     "rint": (np.rint, 0),
     "trunc": (np.trunc, 0),
-    "to_int": (lambda x: codec.float_to_int(x), 0),
-    "to_uint32": (lambda x: codec.float_to_uint(x), 0),
+    "to_int": (lambda x: float_to_int(x), 0),
+    "to_uint32": (lambda x: float_to_uint(x), 0),
     "copy": (operator.pos, 0),
     **_TRANSCENDENTAL_RULES,
 }
@@ -106,7 +107,7 @@ _WORD_RULES: dict[str, Rule] = {
     "select": lambda chosen, x, y: x if chosen else y,
     "copy": operator.pos,
     "to_float": lambda x: np.float32(x),
-    **{name: codec.narrowing(fmt) for name, fmt in NARROWINGS.items()},
+    **{name: narrowing(fmt) for name, fmt in NARROWINGS.items()},
     # Between an element's word and its bits, given the code of its format.
     "encode": lambda x, code: _recode(code, np.bool_(1), x),
     "decode": lambda x, code: _recode(code, np.bool_(0), x),
@@ -247,10 +248,10 @@ def _emit_rule(
     operands = [(x, types.uint32 if entry.unsigned else types.int32) for x in words[: entry.arity]]
     flushes = entry.on_floats and entry.name not in KEEPS_SUBNORMALS
     if entry.on_floats:
-        operands = [call(codec.as_float, operand) for operand in operands]
+        operands = [call(as_float, operand) for operand in operands]
     if flushes:
-        operands = [call(codec.flushed, operand) for operand in operands]
+        operands = [call(flushed, operand) for operand in operands]
     result = call(entry.rule, *operands)
     if result[1] == types.float32:
-        result = call(codec.canonical, call(codec.flushed, result) if flushes else result)
+        result = call(canonical, call(flushed, result) if flushes else result)
     return context.cast(builder, *result, types.int32)

@@ -4,8 +4,8 @@ import numpy as np
 
 from tpusim.jit import jit
 from tpusim.numerics import alu
-from tpusim.numerics.codec import Words, address_of
 from tpusim.numerics.formats import HostArray
+from tpusim.numerics.words import Words, address_of
 
 
 def apply(function: alu.Function, *operands: HostArray) -> Words:

@@ -1,31 +1,31 @@
 """Between a format's bits and words: the one definition of each rounding, for jitted code.
 
-A word is an int32 that holds the float32's bits, or the int32, of an element's value.
 `decode` gives every bit pattern a word of its own, and `encode` gives the pattern back, so moving
 data changes nothing. It is `narrow`, the cast, that flushes subnormals and makes NaNs the same.
 
-Every conditional on a value compiles to a select, so loops over these helpers vectorise. Numba
-widens integer arithmetic to 64 bits; the `np.int32` around each step keeps the lanes narrow.
+Like the helpers in `words`, these compile without a branch on a value, so that loops vectorise.
 """
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from numba import types
-from numpy.typing import NDArray
 
-from tpusim.jit import inlined, jitable, llvm, pointer, wide
-from tpusim.jit.intrinsics import same_bits
+from tpusim.jit import inlined, jitable, pointer, wide
 from tpusim.numerics import formats
 from tpusim.numerics.formats import BF16_CODE, BOOL_CODE, E4M3_CODE, E5M2_CODE, FORMATS, Format
+from tpusim.numerics.words import (
+    INFINITY,
+    MAGNITUDE,
+    SIGN,
+    Integer,
+    Words,
+    address_of,
+    as_float,
+    as_word,
+    select,
+)
 
-Words = NDArray[np.int32]
-Integer = int | np.integer  # of any width: only its low bits count
-
-_SIGN = -0x80000000
-_MAGNITUDE = 0x7FFFFFFF
-_INFINITY = 0x7F800000
 _SMALLEST_NORMAL = 0x00800000
 
 
@@ -63,56 +63,6 @@ _ENCODINGS = tuple(map(_encoding, FORMATS))
 _E4M3, _E5M2 = _ENCODINGS[E4M3_CODE], _ENCODINGS[E5M2_CODE]
 
 
-@llvm(
-    lambda word: types.float32(types.int32) if isinstance(word, types.Integer) else None, same_bits
-)
-def as_float(word: Integer) -> np.float32:
-    """The float32 whose bits are the low 32 of an integer."""
-
-
-@llvm(types.int32(types.float32), same_bits)
-def as_word(value: np.float32) -> np.int32:
-    """The bits of a float32."""
-
-
-@llvm(
-    types.int32(types.boolean, types.int32, types.int32),
-    lambda _, builder, *args: builder.select(*args),
-)
-def _select(condition: bool | np.bool, if_true: Integer, if_false: Integer) -> np.int32:
-    """One of two integers, as an int32, without a branch."""
-
-
-@inlined
-def canonical(value: np.float32) -> np.int32:
-    """The word of a float32, with every NaN made the same."""
-    return _select(value != value, formats.NAN_WORD, as_word(value))
-
-
-@inlined
-def flushed(value: np.float32) -> np.float32:
-    """A float32 as arithmetic reads it and writes it: a subnormal is a zero of its sign."""
-    word = as_word(value)
-    return as_float(_select(np.int32(word & _INFINITY) == 0, word & _SIGN, word))
-
-
-@inlined
-def float_to_int(value: np.float32) -> np.int32:
-    """A float32 as an int32: truncated toward zero and saturated, and 0 for NaN."""
-    fits = abs(value) < np.float32(2.0**31)
-    beyond = _select(value > 0, _MAGNITUDE, _select(value < 0, _SIGN, 0))
-    return _select(fits, np.int32(as_float(_select(fits, as_word(value), 0))), beyond)
-
-
-@inlined
-def float_to_uint(value: np.float32) -> np.int32:
-    """The same for a uint32, whose bits it gives."""
-    top = np.float32(2.0**31)
-    is_high = value >= top
-    low = float_to_int(value - top if is_high else value)
-    return _select(is_high, low | _SIGN, _select(low < 0, 0, low))
-
-
 @inlined
 def _shift_to_even(magnitude: np.int32, shift: Integer) -> np.int32:
     """`magnitude / 2**shift`, rounded to nearest even."""
@@ -126,50 +76,50 @@ def _decode_minifloat(fmt: _Encoding, bits: np.int32) -> np.int32:
     normal = (magnitude << shift) + ((127 - fmt.bias) << 23)
     quantum = as_float((128 - fmt.bias - fmt.fraction_bits) << 23)
     subnormal = as_word(np.float32(magnitude) * quantum)
-    word = _select(magnitude < np.int32(1 << fmt.fraction_bits), subnormal, normal)
-    special = (magnitude & fmt.payload) << shift | (_INFINITY if fmt.payload else formats.NAN_WORD)
-    word = _select(magnitude > fmt.largest, special, word)
-    word = _select(np.int32(bits & fmt.sign) != 0, word | _SIGN, word)
+    word = select(magnitude < np.int32(1 << fmt.fraction_bits), subnormal, normal)
+    special = (magnitude & fmt.payload) << shift | (INFINITY if fmt.payload else formats.NAN_WORD)
+    word = select(magnitude > fmt.largest, special, word)
+    word = select(np.int32(bits & fmt.sign) != 0, word | SIGN, word)
     # Without a negative zero, its bits are the NaN.
-    return _select((word == _SIGN) & (fmt.zero_sign == 0), formats.NAN_WORD, word)
+    return select((word == SIGN) & (fmt.zero_sign == 0), formats.NAN_WORD, word)
 
 
 @inlined
 def _round_minifloat(fmt: _Encoding, word: np.int32) -> np.int32:
-    magnitude = np.int32(word & _MAGNITUDE)
+    magnitude = np.int32(word & MAGNITUDE)
     normal = _shift_to_even(magnitude, (23 - fmt.fraction_bits) & 31)
     normal -= (127 - fmt.bias) << fmt.fraction_bits
     # The last place of this power of two is the smallest subnormal, so adding it rounds.
     anchor = (151 - fmt.bias - fmt.fraction_bits) << 23
     subnormal = as_word(as_float(magnitude) + as_float(anchor)) - anchor
-    bits = _select(magnitude < np.int32((128 - fmt.bias) << 23), subnormal, normal)
-    finite = bits | _select(bits == 0, fmt.zero_sign, fmt.sign) & word >> 31
-    beyond = _select(magnitude > _INFINITY, fmt.nan, fmt.overflow | fmt.overflow_sign & word >> 31)
-    return _select(bits > fmt.largest, beyond, finite)
+    bits = select(magnitude < np.int32((128 - fmt.bias) << 23), subnormal, normal)
+    finite = bits | select(bits == 0, fmt.zero_sign, fmt.sign) & word >> 31
+    beyond = select(magnitude > INFINITY, fmt.nan, fmt.overflow | fmt.overflow_sign & word >> 31)
+    return select(bits > fmt.largest, beyond, finite)
 
 
 @inlined
 def _encode_minifloat(fmt: _Encoding, word: np.int32) -> np.int32:
     payload = np.int32(word >> ((23 - fmt.fraction_bits) & 31) & fmt.payload)
-    nan = _select(payload != 0, fmt.overflow | payload, fmt.nan) | fmt.sign & word >> 31
-    return _select(np.int32(word & _MAGNITUDE) > _INFINITY, nan, _round_minifloat(fmt, word))
+    nan = select(payload != 0, fmt.overflow | payload, fmt.nan) | fmt.sign & word >> 31
+    return select(np.int32(word & MAGNITUDE) > INFINITY, nan, _round_minifloat(fmt, word))
 
 
 @inlined
 def _encode_bf16(word: np.int32) -> np.int32:
-    magnitude = np.int32(word & _MAGNITUDE)
+    magnitude = np.int32(word & MAGNITUDE)
     top = np.int32(magnitude >> 16)
-    nan = _select(top == _INFINITY >> 16, formats.NAN_WORD >> 16, top)
-    bits = _select(magnitude > _INFINITY, nan, _shift_to_even(magnitude, 16))
+    nan = select(top == INFINITY >> 16, formats.NAN_WORD >> 16, top)
+    bits = select(magnitude > INFINITY, nan, _shift_to_even(magnitude, 16))
     return np.int32(bits | (word >> 16) & 0x8000)
 
 
 @inlined
 def round_bf16(word: np.int32) -> np.int32:
     """What `narrow` gives for bf16."""
-    magnitude = np.int32(word & _MAGNITUDE)
-    bits = _select(magnitude < _SMALLEST_NORMAL, 0, _shift_to_even(magnitude, 16))
-    return _select(magnitude > _INFINITY, formats.NAN_WORD >> 16, bits | (word >> 16) & 0x8000)
+    magnitude = np.int32(word & MAGNITUDE)
+    bits = select(magnitude < _SMALLEST_NORMAL, 0, _shift_to_even(magnitude, 16))
+    return select(magnitude > INFINITY, formats.NAN_WORD >> 16, bits | (word >> 16) & 0x8000)
 
 
 @inlined
@@ -214,12 +164,6 @@ def encode(code: int, word: Integer) -> np.uint32:
 
 
 @inlined
-def as_operand(word: Integer) -> np.int32:
-    """A float's word as a cast reads it: flushed, and with every NaN made the same."""
-    return canonical(flushed(as_float(word)))
-
-
-@inlined
 def narrow(code: int, word: Integer) -> np.uint32:
     """The bits that a cast to a narrow format makes of a word."""
     fmt, low = _ENCODINGS[code], np.int32(word)
@@ -236,12 +180,6 @@ def narrowing(fmt: Format) -> Callable[[np.int32], object]:
     if fmt.is_float:
         return lambda word: round_bf16(word) << 16
     return lambda word: _decode_integer(encoding, word)
-
-
-@inlined
-def address_of(words: Words, index: int) -> int:
-    """Where `words[index]` is in memory."""
-    return wide(words.ctypes.data) + 4 * index
 
 
 # In these runs an element has a host array's size, so one of 4 bits takes a byte. Each loop has

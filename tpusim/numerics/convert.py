@@ -4,9 +4,18 @@ import ml_dtypes
 import numpy as np
 
 from tpusim.jit import jit, pointer
-from tpusim.numerics import codec
-from tpusim.numerics.codec import Words, address_of, as_float, as_word, decode_run, encode_run
+from tpusim.numerics.codec import decode_run, encode_run
 from tpusim.numerics.formats import BOOL, BOOL_CODE, UINT32_CODE, Format, HostArray
+from tpusim.numerics.words import (
+    Words,
+    address_of,
+    as_float,
+    as_operand,
+    as_word,
+    float_to_int,
+    float_to_uint,
+    flushed,
+)
 
 _RUN_WORDS = 2048  # stays in the L1 cache from one step to the next
 
@@ -53,13 +62,13 @@ def _convert(
         decode_run(source_code, source_address + start * source_itemsize, scratch, 0, count)
         if from_float and target_code == BOOL_CODE:
             for i in range(count):
-                words[i] = codec.flushed(as_float(words[i])) != 0
+                words[i] = flushed(as_float(words[i])) != 0
         elif from_float and target_code == UINT32_CODE:
             for i in range(count):
-                words[i] = codec.float_to_uint(as_float(words[i]))
+                words[i] = float_to_uint(as_float(words[i]))
         elif from_float and not to_float:
             for i in range(count):
-                words[i] = codec.float_to_int(as_float(words[i]))
+                words[i] = float_to_int(as_float(words[i]))
         elif to_float and source_code == UINT32_CODE:
             for i in range(count):
                 words[i] = as_word(np.float32(np.uint32(words[i])))
@@ -68,7 +77,7 @@ def _convert(
                 words[i] = as_word(np.float32(words[i]))
         elif to_float and not exact:
             for i in range(count):
-                words[i] = codec.as_operand(words[i])
+                words[i] = as_operand(words[i])
         if float_limit:
             for i in range(count):
                 value = as_float(words[i])

@@ -10,8 +10,8 @@ stays in the L2 cache. A *strip* of `a`, as tall as a tile, stays in L1 and meet
 
 from tpusim.jit import jitable, wide
 from tpusim.numerics import microkernel
-from tpusim.numerics.codec import Words, address_of
 from tpusim.numerics.microkernel import LINE_WORDS, SHORT_TILE_ROWS, TILE_COLUMNS, TILE_ROWS
+from tpusim.numerics.words import Words, address_of
 
 _BLOCK_WORDS = 65 * 1024  # 512 columns at the usual depth, and their padding
 _BLOCK_DEPTH = 128  # shorter passes share a block

@@ -9,7 +9,7 @@ import numpy as np
 
 from tpusim.jit import inlined, pointer
 from tpusim.numerics.alu import FLOAT_CODES, Function, evaluate_run
-from tpusim.numerics.codec import as_operand
+from tpusim.numerics.words import as_operand
 
 _IDENTITIES = {  # for f32, int32 and uint32; adding −0 changes nothing, not even a zero's sign
     "add": (-0.0, 0, 0),

@@ -15,7 +15,7 @@ from numba import types
 from tpusim.jit import inlined, llvm
 from tpusim.jit.intrinsics import same_bits
 from tpusim.jit.numba_internals import Context
-from tpusim.numerics.codec import as_float, as_word
+from tpusim.numerics.words import as_float, as_word
 
 _Float = TypeVar("_Float", np.float32, float)  # `float` is float64
 _Real = float | np.number

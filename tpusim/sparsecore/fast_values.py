@@ -7,10 +7,10 @@ import numpy as np
 
 from tpusim.host import in_threads, require_memory
 from tpusim.jit import inlined, jit, pointer
-from tpusim.numerics import codec
-from tpusim.numerics.codec import Words, as_float, canonical, decode_run, encode_run, flushed
+from tpusim.numerics.codec import decode_run, encode_run
 from tpusim.numerics.formats import F32_CODE, HostArray, format_of
 from tpusim.numerics.microkernel import LINE_BYTES, prefetch_line_to_l2
+from tpusim.numerics.words import Words, address_of, as_float, canonical, flushed
 from tpusim.sparsecore.checks import Operand
 from tpusim.sparsecore.job import Job, Lookup, Update
 from tpusim.sparsecore.radix_sort import run_starts, sort_stably
@@ -117,7 +117,7 @@ def _add_rows(
             source = address + ids[entry] * stride
             if code != F32_CODE:
                 decode_run(code, source, words, 0, len(words))
-                source = codec.address_of(words, 0)
+                source = address_of(words, 0)
             row, gain = pointer(source, np.float32), gains[entry]
             for i in range(len(words)):
                 total[i] = add_product(total[i], gain, row[i])

@@ -6,7 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tpusim.jit import inlined, jit, jitable
-from tpusim.numerics.codec import Words, as_float, canonical, decode_run, encode_run, flushed
+from tpusim.numerics.codec import decode_run, encode_run
+from tpusim.numerics.words import Words, as_float, canonical, flushed
 from tpusim.sparsecore import tasks
 from tpusim.sparsecore.fast_values import adagrad_step, add_product
 from tpusim.sparsecore.tasks import FETCH, FLUSH, NOTHING, ArraySpec, Floats, Hardware, Ints, Task

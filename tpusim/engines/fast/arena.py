@@ -22,8 +22,9 @@ from tpusim.memory.poison import UNWRITTEN, past_the_edge
 from tpusim.memory.windows import LAST, Origin, Window, extent, row_start
 from tpusim.mxu.unit import Poison
 from tpusim.numerics.alu import AND, LOGICAL_OR, SELECT, decides
-from tpusim.numerics.codec import Words, decode, encode
+from tpusim.numerics.codec import decode, encode
 from tpusim.numerics.microkernel import LINE_WORDS, prefetch_line
+from tpusim.numerics.words import Words
 
 Element = TypeVar("Element", np.int32, np.uint8)  # a word, or its poison
 

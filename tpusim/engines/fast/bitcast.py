@@ -5,7 +5,8 @@ import numpy as np
 from tpusim.engines.fast.op_table import Block
 from tpusim.jit import inlined, jitable, pointer
 from tpusim.mxu.unit import Poison
-from tpusim.numerics.codec import Words, address_of, bits_of, decode_run, encode_run
+from tpusim.numerics.codec import bits_of, decode_run, encode_run
+from tpusim.numerics.words import Words, address_of
 
 
 @jitable

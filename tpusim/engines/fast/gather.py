@@ -3,7 +3,7 @@
 from tpusim.engines.fast.op_table import Block
 from tpusim.jit import jitable, wide
 from tpusim.mxu.unit import Poison
-from tpusim.numerics.codec import Words
+from tpusim.numerics.words import Words
 
 
 @jitable

@@ -35,10 +35,10 @@ from tpusim.memory import windows as layout
 from tpusim.memory.layout import SEMAPHORE
 from tpusim.memory.windows import LAST, OPAQUE, ORIGIN_LENGTH, RELEASES, Window, locate
 from tpusim.numerics.alu import evaluate_run
-from tpusim.numerics.codec import address_of
 from tpusim.numerics.formats import INT32_CODE
 from tpusim.numerics.gemm import gemm
 from tpusim.numerics.reduction import reduce_words
+from tpusim.numerics.words import address_of
 from tpusim.structs import Struct, StructArray
 
 IN_LOCKSTEP, AT_EACH_BLOCK = 1, 2  # flags: when to pause

@@ -28,7 +28,7 @@ from tpusim.ir import Buffer, Space
 from tpusim.ir.ops import Print
 from tpusim.memory.poison import POISON_WORD, UNWRITTEN
 from tpusim.mxu.unit import Poison
-from tpusim.numerics.codec import Words
+from tpusim.numerics.words import Words
 
 _SPANS_A_THREAD = 4  # evens out threads that run at different speeds
 # Threads are limited so that their arenas take no more than this for each element of the arrays.

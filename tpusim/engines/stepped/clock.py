@@ -21,7 +21,7 @@ from tpusim.jit import inlined, jit, wide
 from tpusim.memory.layout import MAX_RANK, SEMAPHORE
 from tpusim.memory.windows import Window, first_element
 from tpusim.mxu.unit import Mxus, Poison, is_busy, is_streaming, step
-from tpusim.numerics.codec import Words
+from tpusim.numerics.words import Words
 from tpusim.structs import StructArray
 
 Slots = NDArray[np.int64]  # a count for each kind of slot

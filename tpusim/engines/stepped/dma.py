@@ -13,7 +13,7 @@ from tpusim.memory.pipes import cycles_to_move, share_bytes
 from tpusim.memory.poison import UNWRITTEN, past_the_edge
 from tpusim.memory.windows import LAST, RELEASES, Window, extent, row_start
 from tpusim.mxu.unit import Poison
-from tpusim.numerics.codec import Words
+from tpusim.numerics.words import Words
 
 
 @inlined

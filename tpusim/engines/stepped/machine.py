@@ -32,8 +32,8 @@ from tpusim.memory.layout import LANES, SUBLANES, TILE_BYTES, ceil_div, strip_ti
 from tpusim.memory.poison import POISON_WORD, UNWRITTEN, has_real_bits
 from tpusim.mxu.unit import Poison, make_mxus
 from tpusim.numerics.casts import from_words
-from tpusim.numerics.codec import Words
 from tpusim.numerics.formats import HostArray
+from tpusim.numerics.words import Words
 
 _PE_UPDATES_A_CALL = 1 << 29  # so that Ctrl-C is heard
 

@@ -9,8 +9,8 @@ from tpusim.engines.stepped.tile_rows import read_row, write_row
 from tpusim.jit import inlined, wide
 from tpusim.memory.layout import LANES, SUBLANES
 from tpusim.mxu.unit import Mxus, Poison, pop, push_rows, push_weights
-from tpusim.numerics.codec import Words, as_float, as_word, flushed
 from tpusim.numerics.formats import FORMATS, INT32_CODE
+from tpusim.numerics.words import Words, as_float, as_word, flushed
 
 _IS_FLOAT = tuple(fmt.is_float for fmt in FORMATS)
 

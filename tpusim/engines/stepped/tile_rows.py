@@ -7,8 +7,9 @@ from tpusim.engines.stepped.state import BITS, HIGH_CODES, LOW_CODES, PLANES, Ti
 from tpusim.jit import inlined, jitable, pointer, wide
 from tpusim.memory.layout import LANES, SUBLANES
 from tpusim.mxu.unit import Poison
-from tpusim.numerics.codec import Words, address_of, bits_of, decode, encode
+from tpusim.numerics.codec import bits_of, decode, encode
 from tpusim.numerics.formats import BF16_CODE
+from tpusim.numerics.words import Words, address_of
 
 _EACH_BYTE = 0x01010101
 _TILE_WORDS = SUBLANES * LANES
@@ -133,9 +134,12 @@ def write_row(
     bits, own, codes = tile[BITS, sublane, first:], words[first:], poison[first:]
     for i in range(lanes if bits_of(fmt) == 32 else 0):
         bits[i] = own[i]
-    for i in range(lanes if bits_of(fmt) < 32 else 0):
+    for i in range(lanes if fmt == BF16_CODE else 0):  # with a constant format, it vectorises
+        bits[i] = bits[i] & ~mask | np.int64(encode(wide(BF16_CODE), own[i])) << shift
+    for i in range(lanes if bits_of(fmt) < 32 and fmt != BF16_CODE else 0):
         bits[i] = bits[i] & ~mask | np.int64(encode(fmt, own[i])) << shift
-    fill_poison(tile, sublane, first, lanes, mask, wide(0))
+    low, high = tile[LOW_CODES, sublane, first:], tile[HIGH_CODES, sublane, first:]
+    low_mask, high_mask = _code_masks(mask)
     for i in range(lanes):
-        if codes[i]:
-            set_poison(tile, sublane, first + i, mask, wide(codes[i]))
+        low[i] = low[i] & ~low_mask | codes[i] * _EACH_BYTE & low_mask
+        high[i] = high[i] & ~high_mask | codes[i] * _EACH_BYTE & high_mask

@@ -23,9 +23,10 @@ from tpusim.jit import inlined, wide
 from tpusim.memory.layout import LANES, SUBLANES
 from tpusim.mxu.unit import Poison
 from tpusim.numerics.alu import SELECT, decides, evaluate_run
-from tpusim.numerics.codec import Words, address_of, decode, narrow
+from tpusim.numerics.codec import decode, narrow
 from tpusim.numerics.formats import INT32_CODE
 from tpusim.numerics.reduction import reduce_words
+from tpusim.numerics.words import Words, address_of
 
 
 @inlined

@@ -15,8 +15,8 @@ from tpusim.ir.evaluator import evaluate_op
 from tpusim.jit import jit
 from tpusim.numerics import alu
 from tpusim.numerics.casts import SMALLEST_NORMAL, cast
-from tpusim.numerics.codec import Words
 from tpusim.numerics.formats import BOOL, F32, INT32, Format, HostArray
+from tpusim.numerics.words import Words
 from tpusim.trace.promotion import as_value
 
 SMALL_BYTES = 16 << 10  # a literal may always grow to this
