@@ -5,6 +5,7 @@ array with no elements stays a NumPy array.
 """
 
 from collections.abc import Iterable
+from functools import cache
 from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import jax
@@ -94,9 +95,14 @@ def is_empty(x: object) -> bool:
 
 
 def format_for(aval: ShapedArray) -> Format:
-    if (name := aval.dtype.name) not in _FORMATS:
-        raise _no_dtype(aval.dtype)
-    return _FORMATS[name]
+    return _format_of(aval.dtype)
+
+
+@cache  # NumPy works out a dtype's name in Python
+def _format_of(dtype: np.dtype[np.generic]) -> Format:
+    if dtype.name not in _FORMATS:
+        raise _no_dtype(dtype)
+    return _FORMATS[dtype.name]
 
 
 def dtype_errors(avals: Iterable[AbstractValue]) -> list[Error]:
