@@ -42,7 +42,11 @@ def test_with_strict_a_missing_rule_is_jaxs_error():
 
 
 def test_an_error_that_jaxs_lowering_lacks_has_no_other_type():
-    assert type(failure(flipping(1 << 40), WORDS)) is tpusim.Error
+    def body(x_ref, out_ref):
+        out_ref[...] = x_ref[pl.ds(pl.program_id(0) * 8 + len(X), len(X))]
+
+    call = pl.pallas_call(body, jax.ShapeDtypeStruct(X.shape, X.dtype), grid=1)
+    assert type(failure(call, X)) is tpusim.Error
 
 
 def test_a_semaphore_passes_between_launches():

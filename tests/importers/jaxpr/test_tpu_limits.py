@@ -112,7 +112,9 @@ def test_one_kernel_may_wait_for_the_copy_of_another():
 @pytest.mark.parametrize(
     ("dtype", "warns"), [(np.int16, True), (np.uint8, True), (np.int32, False)]
 )
-@pytest.mark.parametrize("name", ["subtract", "minimum", "bitwise_xor", "left_shift"])
+@pytest.mark.parametrize(
+    "name", ["subtract", "minimum", "bitwise_xor", "left_shift", "right_shift"]
+)
 def test_arithmetic_on_narrow_integer_scalars_draws_a_warning(name, dtype, warns):
     def body(x_ref, out_ref):
         out_ref[0] = getattr(jnp, name)(x_ref[0], x_ref[1])

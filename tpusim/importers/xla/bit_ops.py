@@ -43,12 +43,12 @@ def _from_low_bits(bits: Array, fmt: Format) -> Array:
 
 
 def shift_right_logical(x: Array, count: Array) -> Array:
-    return (_as_integer(x, is_signed=False).astype(UINT32) >> count.astype(UINT32)).astype(x.dtype)
+    return (_as_integer(x, is_signed=False) >> _as_integer(count, is_signed=False)).astype(x.dtype)
 
 
 def shift_right_arithmetic(x: Array, count: Array) -> Array:
     """It copies the top bit, even that of an unsigned integer."""
-    return (_as_integer(x, is_signed=True).astype(INT32) >> count.astype(INT32)).astype(x.dtype)
+    return (_as_integer(x, is_signed=True) >> _as_integer(count, is_signed=True)).astype(x.dtype)
 
 
 def population_count(x: Array) -> Array:
