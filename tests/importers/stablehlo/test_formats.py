@@ -54,7 +54,6 @@ def test_a_uint32_index_from_2_to_the_31_is_past_the_end(loaded, runner):
 
 
 def test_an_export_gives_unused_arguments_their_own_types(loaded):
-    pytest.importorskip("flatbuffers")
     arrays = [np.zeros(2, dtype) for dtype in (np.float32, *TYPES.values())]
     exported = jax.export.export(jax.jit(lambda x, *unused: -x))(*arrays)
     program = loaded(bytes(exported.serialize()))
