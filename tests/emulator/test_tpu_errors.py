@@ -27,8 +27,8 @@ def test_running_out_of_vmem_is_jaxs_runtime_error():
 
 
 def test_a_block_that_jax_refuses_is_its_value_error():
-    spec = pl.BlockSpec((4, 128), lambda i: (i, 0))
-    error = failure(flipping(None, grid=4, in_specs=[spec], out_specs=spec), WORDS)
+    spec = pl.BlockSpec((6, 128), lambda i: (i, 0))
+    error = failure(flipping(None, grid=3, in_specs=[spec], out_specs=spec), WORDS)
     assert isinstance(error, ValueError)
     assert "divisible by 8 and 128" in str(error) and "the hardware refuses" in str(error)
 

@@ -60,6 +60,8 @@ def _block_problems(operand: Operand) -> Iterator[str]:
         is_legal = sizes[0] % (SUBLANES * LANES) == 0
         is_legal |= sizes[0].bit_count() == 1 and sizes[0] >= least
         fix = f"use a multiple of {SUBLANES * LANES}, or a power of two from {least} up"
+    elif operand.block.space is Space.VMEM:
+        return  # the language has checked it
     else:
         tiled = zip(sizes[-2:], array.shape[-2:], (SUBLANES, LANES), strict=True)
         is_legal = all(size == whole or size % tile == 0 for size, whole, tile in tiled)

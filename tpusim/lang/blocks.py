@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Sequence
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any, NamedTuple, NoReturn
 
@@ -21,6 +22,8 @@ from tpusim.trace.promotion import CAPTURE
 from tpusim.trace.tracer import Array
 
 _TILE = (LANES, SUBLANES)  # from the last axis
+# Set for a Pallas whose pipeline retiles blocks of 1, 2 or 4 rows, if those fill whole words.
+SHORT_BLOCKS: ContextVar[bool] = ContextVar("short_blocks", default=False)
 
 
 class Argument(NamedTuple):
@@ -84,7 +87,10 @@ def _block_shape(spec: BlockSpec, buffer: Buffer) -> tuple[int | None, ...]:
     if len(given) != array.ndim:
         raise Error(f"the block shape {given} of {name} needs a size for each dimension of {array}")
     sizes = dimensions([1 if size is None else size for size in given], f"the block of {name}")
-    for size, whole, multiple in zip(sizes[::-1], array.shape[::-1], _TILE, strict=False):
+    rows = sizes[-2] if len(sizes) > 1 else 0
+    is_short = SHORT_BLOCKS.get() and rows in (1, 2, 4) and rows >= array.format.packing
+    tile = _TILE[:1] if is_short else _TILE
+    for size, whole, multiple in zip(sizes[::-1], array.shape[::-1], tile, strict=False):
         if size != whole and size % multiple and spec.memory_space == VMEM:
             raise Error(
                 f"the hardware refuses the block shape {given} for {name}, which is {array}: the "

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import tpusim
+from tests.importers.jax_reference import IS_OLDEST_JAX
 
 jax = pytest.importorskip("jax")
 jnp = jax.numpy
@@ -47,6 +48,21 @@ def test_a_vector_takes_only_the_vmem_of_its_elements(dtype):
     assert np.array_equal(run(flipping(needed, **blocks), x).output, ~x)
     with pytest.raises(tpusim.Error, match="of VMEM and the limit is"):
         run(flipping(needed - 1, **blocks), x)
+
+
+@pytest.mark.parametrize(
+    ("rows", "dtype"), [(None, "i4"), (2, "i4"), (4, "i4"), (2, "i2"), (4, "i1"), (2, "i1")]
+)
+def test_a_block_of_few_rows_runs_if_this_jax_takes_it(rows, dtype):
+    x = np.arange(15 * 256).reshape(15, 256).astype(dtype)
+    spec = pl.BlockSpec((rows, 128), lambda i, j: (i, j))
+    function = flipping(None, grid=(-(-15 // (rows or 1)), 2), in_specs=[spec], out_specs=spec)
+    if IS_OLDEST_JAX or (rows or 1) * x.itemsize < 4:
+        with pytest.raises(tpusim.Error, match="refuses the block shape"):
+            run(function, x)
+    else:
+        result = run(function, x)
+        assert np.array_equal(result.output, ~x) and not result.warnings
 
 
 def test_a_limit_above_the_chips_vmem_is_all_of_it():

@@ -24,6 +24,7 @@ from tpusim.importers.jaxpr.jax_internals import (
 from tpusim.importers.jaxpr.parameters import require_known_fields
 from tpusim.importers.jaxpr.ref_rules import as_declared, scratch_for, stored_type
 from tpusim.importers.jaxpr.refusals import unsupported
+from tpusim.importers.jaxpr.releases import HAS_SHORT_BLOCKS
 from tpusim.importers.jaxpr.translator import Traits, Translator, rules
 from tpusim.importers.jaxpr.values import (
     JaxValue,
@@ -36,6 +37,7 @@ from tpusim.importers.xla.signed_zeros import with_ordered_zeros
 from tpusim.ir import Shape
 from tpusim.ir.builder import active, sourced_from
 from tpusim.ir.source_locations import warn_portability
+from tpusim.lang.blocks import SHORT_BLOCKS
 from tpusim.lang.specs import MemorySpace
 from tpusim.trace.context import setting
 from tpusim.trace.data_movement import reshape
@@ -168,7 +170,7 @@ def _launch(
         cost_estimate=tl.CostEstimate(flops) if flops else None,
         name=name or jaxpr.debug_info.func_name,
     )
-    with setting(mesh_rules.GRID_AXES, plan.axes):
+    with setting(mesh_rules.GRID_AXES, plan.axes), setting(SHORT_BLOCKS, HAS_SHORT_BLOCKS):
         results = zip(call(*arrays), out_avals, strict=True)
     return [unpack_keys(x) if is_key(aval.dtype) else x for x, aval in results]
 

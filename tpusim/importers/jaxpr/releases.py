@@ -14,6 +14,7 @@ from tpusim.importers.jaxpr.jax_internals import AbstractRef, BlockMapping
 from tpusim.ir.source_locations import warn
 
 TESTED = ("0.10.2", "0.12.2")
+HAS_SHORT_BLOCKS = jax.__version_info__ >= (0, 12, 2)
 
 Parameters = Mapping[str, Any]
 
