@@ -9,6 +9,7 @@ from ml_dtypes import bfloat16
 
 import tpusim
 from tpusim import Shape, kernels
+from tpusim.runtime.result_views import timeline_of
 
 X = Shape((512, 512), bfloat16)
 TILED = partial(kernels.matmul, bm=128, bk=256, bn=256)
@@ -33,7 +34,7 @@ def busy_cycles(timeline, name, group="Core 0"):
 @pytest.mark.parametrize("most", [300, 20_000])
 def test_bins_add_up_and_slices_keep_to_the_budget(name, most):
     result = RUNS[name]()
-    timeline = result._timeline(most)
+    timeline = timeline_of(result, most)
     core = f"Core {result._runs[0][1].last_core}"
     for track, total in (
         ("Grid steps", result.cycles),
@@ -55,7 +56,7 @@ def test_bins_add_up_and_slices_keep_to_the_budget(name, most):
 @pytest.mark.parametrize("name", list(RUNS)[:-1])
 def test_slices_and_bins_agree(name):
     result = RUNS[name]()
-    timeline = result._timeline(100_000)
+    timeline = timeline_of(result, 100_000)
     assert not timeline.omission
     for track, slices in timeline.slices.items():
         sliced = sum((each.end - each.start) * each.busy for each in slices)
@@ -65,7 +66,7 @@ def test_slices_and_bins_agree(name):
 
 
 def test_an_mxu_is_busy_for_the_rows_that_it_takes_and_never_in_a_stall():
-    timeline = RUNS["one MXU"]()._timeline(100_000)
+    timeline = timeline_of(RUNS["one MXU"](), 100_000)
     assert busy_cycles(timeline, "MXU 0") == pytest.approx(512**3 / 128**2)
     busy = {track.name: share for track, share in timeline.busy.items()}
     assert (busy["Stalls"] == 1).any()
@@ -74,7 +75,7 @@ def test_an_mxu_is_busy_for_the_rows_that_it_takes_and_never_in_a_stall():
 
 
 def test_each_grid_step_appears_once_on_its_core():
-    timeline = RUNS["shared HBM"]()._timeline(100_000)
+    timeline = timeline_of(RUNS["shared HBM"](), 100_000)
     steps = [s.step for t, slices in timeline.slices.items() if t.kind == "step" for s in slices]
     assert [step for step in steps if step] == list(product(range(4), range(2), range(2)))
 
@@ -88,12 +89,12 @@ def test_each_grid_step_appears_once_on_its_core():
     ],
 )
 def test_each_queue_in_use_has_a_track(name, queues):
-    timeline = RUNS[name]()._timeline(1000)
+    timeline = timeline_of(RUNS[name](), 1000)
     assert {track.name for track in timeline.busy if track.group == "DMA queues"} == queues
 
 
 def test_what_is_left_out_is_stated():
-    timeline = RUNS["several batches"]()._timeline(1000)
+    timeline = timeline_of(RUNS["several batches"](), 1000)
     (stage,) = timeline.stages
     assert 0 < stage.sliced_until < stage.end
     assert f"{1 - stage.sliced_until / stage.end:.2%} of the run" in timeline.omission

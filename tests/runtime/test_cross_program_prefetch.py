@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import tpusim
 from tpusim import Shape
+from tpusim.runtime.result_views import timeline_of
 
 CHIP = tpusim.chip("v6e")
 SPARE_BYTES = CHIP.vmem_bytes - CHIP.vmem_limit_bytes
@@ -63,7 +64,7 @@ def test_the_argument_crosses_hbm_once_and_every_report_has_it():
     result = run(512, 4096, 8192)
     read, written = 2 * 4096 * (512 + 8192), 2 * 512 * 8192
     assert (result.traffic["hbm_read"], result.ops[0].hbm_bytes) == (read, read + written)
-    assert result._timeline(10_000).hbm_bytes.sum() == pytest.approx(read + written)
+    assert timeline_of(result, 10_000).hbm_bytes.sum() == pytest.approx(read + written)
     assert fetch_seconds(read + written) / result.seconds < result.hbm_utilization <= 1
 
 

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import tpusim
 from tpusim import Shape, kernels, nn
+from tpusim.runtime.result_views import timeline_of
 
 MIB = 1 << 20
 
@@ -55,7 +56,7 @@ def test_no_more_is_fetched_than_there_is_room_for(name, cores):
 def test_the_timeline_has_every_byte():
     args = Shape((8, 1024), "bf16"), [Shape((1024, 1024), "bf16")] * 4
     result = tpusim.run(layers, *args)
-    timeline = result._timeline(10_000)
+    timeline = timeline_of(result, 10_000)
     moved = result.traffic["hbm_read"] + result.traffic["hbm_write"]
     assert timeline.hbm_bytes.sum() == pytest.approx(moved)
     (track,) = (track for track in timeline.slices if track.name == "Prefetch")

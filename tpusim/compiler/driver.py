@@ -84,7 +84,7 @@ def lower_graph(
 
 def _only_calls_kernels(region: Region) -> bool:
     others = [op for op in region.ops if not isinstance(op, ops.KernelCall)]
-    is_free = all(isinstance(op, ops.Literal) or is_view(op) for op in others)
+    is_free = all(isinstance(op, ops.Preloaded) or is_view(op) for op in others)
     return is_free and len(others) < len(region.ops)
 
 

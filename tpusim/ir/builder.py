@@ -134,6 +134,12 @@ def literal(array: HostArray) -> Value:
     return emit(ops.Literal(type=Shape(array.shape, array.dtype), array=array))
 
 
+def weight(name: str, values: HostArray | Shape) -> Value:
+    """A model's parameter. A `Shape` stands for one whose values are not at hand."""
+    array = None if isinstance(values, Shape) else values
+    return emit(ops.Weight(type=Shape(values.shape, values.dtype), name=name, array=array))
+
+
 def _fold(op: Op, result: Shape) -> Value | None:
     """The result of integer scalar arithmetic, where it needs no instruction."""
     first, last = op.operands[0], op.operands[-1]

@@ -19,7 +19,7 @@ from tpusim.ir.types import Shape
 from tpusim.numerics.casts import admit, cast, flushed
 from tpusim.numerics.formats import BF16, Format, HostArray, format_of, keeps_words
 
-_KEEP_BITS = (ops.Literal, ops.Bitcast, ops.BitcastRows)
+_KEEP_BITS = (ops.Preloaded, ops.Bitcast, ops.BitcastRows)
 
 
 def evaluate(region: Region, inputs: Sequence[ArrayLike]) -> list[HostArray]:

@@ -193,7 +193,7 @@ def _op(tokens: Tokens, operand: Callable[[], Value], types: list[Shape], source
 
 
 def _attribute(tokens: Tokens, attribute: Field[object], types: list[Shape]) -> object:
-    if attribute.type is HostArray:
+    if attribute.name == "array":
         return _literal(tokens, types[0])
     if limits := attribute.metadata.get("range"):
         return tokens.whole(*limits)

@@ -20,7 +20,7 @@ from tpusim.compiler.vliw.program import Program
 from tpusim.engines import fast
 from tpusim.engines.dma_queues import DmaQueues
 from tpusim.engines.kernel_launch import KernelLaunch
-from tpusim.ir import Kernel, Op, Region, Shape, Space, Value
+from tpusim.ir import Kernel, Op, Region, Shape, Space, Value, ops
 from tpusim.ir.printer import graph_text, kernel_text
 from tpusim.ir.source_locations import Finding, collected_warnings, warnings_are_ignored
 from tpusim.numerics.formats import HostArray
@@ -94,6 +94,10 @@ class Compiled:
     @cached_property
     def _control_dependent(self) -> set[Value]:
         return control_dependent_values(self._lowered.region, self._launches)
+
+    @cached_property
+    def _lacks_weights(self) -> bool:
+        return ops.lacks_weights(self._region)
 
     @property
     def _launches(self) -> Mapping[Op, Launch]:

@@ -42,7 +42,7 @@ class Execution:
     def __init__(self, compiled: Compiled, args: Sequence[Argument], options: Options) -> None:
         self.compiled, self.args, self.options = compiled, args, options
         self.device = Device(options, compiled._lowered.prefetches)
-        self.timing_only = any(isinstance(arg, Shape) for arg in args)
+        self.timing_only = any(isinstance(arg, Shape) for arg in args) or compiled._lacks_weights
         # Called as each kernel finishes, with its op and that op's operands and results.
         self.watch: Callable[[Op, list[Any], list[Any]], None] | None = None
         if not self.timing_only:
@@ -251,10 +251,12 @@ class Execution:
         device.prefetcher.stop()
 
     def _evaluate(self, op: Op) -> None:
-        """An op that needs no kernel: an expectation, a constant, a literal or a view."""
+        """An op that needs no kernel: an expectation, a constant, a preloaded array or a view."""
         operands = [x for x in self._read(op.operands) if x is not None]
         if len(operands) < len(op.operands):
             self.device.memory.update(dict.fromkeys(op.results))
+        elif isinstance(op, ops.Weight):
+            self.device.memory[op.result] = op.array
         elif isinstance(op, ops.Empty) and self.timing_only:
             is_needed = op.result in self.compiled._control_dependent
             self.device.memory[op.result] = zeros(op.type) if is_needed else None

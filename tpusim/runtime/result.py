@@ -16,18 +16,14 @@ from tpusim.core.units import CAUSES
 from tpusim.engines.kernel_record import Record, mxu_passes
 from tpusim.engines.replay import Replay
 from tpusim.errors import Error
-from tpusim.io.outputs import atomic_write
 from tpusim.ir import Op, Shape
-from tpusim.ir.source_locations import collected_warnings
 from tpusim.profiler.advice import Advice, Runner, Timed, advise
 from tpusim.profiler.energy import count_work, estimate_energy
 from tpusim.profiler.kinds_of_work import kind_of_work
 from tpusim.profiler.line_profile import Profile, listing_of, make_profile
 from tpusim.profiler.op_rows import OpRow
-from tpusim.profiler.roofline import Roofline, make_roofline
-from tpusim.profiler.timeline import Prefetch, Timeline
-from tpusim.profiler.timeline_builder import make_timeline
-from tpusim.report import PAGE_SUFFIXES, TRACE_SUFFIXES
+from tpusim.profiler.timeline import Prefetch
+from tpusim.runtime import result_views
 from tpusim.runtime.device import Device
 from tpusim.runtime.execution import Execution
 from tpusim.sparsecore import Record as SparseRecord
@@ -165,38 +161,20 @@ class Result:
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Write a trace for Perfetto, in Chrome's JSON format."""
-        from tpusim.report.perfetto import MAX_SLICES, write_trace
+        result_views.save_trace(self, Path(path))
 
-        with atomic_write(Path(path), TRACE_SUFFIXES) as stream:
-            write_trace(stream, self.to_dict(), self._timeline(MAX_SLICES))
-
-    def save_html(self, path: str | os.PathLike[str]) -> None:
+    def save_html(
+        self, path: str | os.PathLike[str], window: tuple[int, int] | None = None
+    ) -> None:
         """Write the whole report as one page, which needs no network."""
-        from tpusim.report.page import MAX_SLICES, write_page
-
-        with atomic_write(Path(path), PAGE_SUFFIXES) as stream:
-            try:
-                advice: tuple[Advice, ...] | Error = self.advice
-            except Error as reason:
-                advice = reason
-            timeline = self._timeline(MAX_SLICES)
-            write_page(stream, self.to_dict(), timeline, self._roofline, self.profile, advice)
+        result_views.save_html(self, Path(path), window)
 
     def plot(self) -> "Figure":
         """The timeline, where the cycles went, the roofline and the energy, as one figure."""
-        from tpusim.report.plots import MAX_SLICES, plot_run
-
-        return plot_run(self.to_dict(), self._timeline(MAX_SLICES), self._roofline)
+        return result_views.plot(self)
 
     def _repr_html_(self) -> str:
-        from tpusim.report.page import card
-
-        return card(self.to_dict())
-
-    def _timeline(self, max_slices: int) -> Timeline:
-        jobs = [(job.start, job.record) for job in self.sparsecore]
-        with collected_warnings():  # the run has given them
-            return make_timeline(self._runs, self._starts, jobs, self._prefetches, max_slices)
+        return result_views.card(self)
 
     @property
     def _timed(self) -> Timed:
@@ -217,11 +195,6 @@ class Result:
     @cached_property
     def _work(self) -> Counter[str]:
         return count_work((replay.program, record) for replay, record in self._runs)
-
-    @property
-    def _roofline(self) -> Roofline | None:
-        alu_lanes = self._work["alu_lanes"]
-        return make_roofline(self.chip, self.cores, self._timed, self.utilization, alu_lanes)
 
 
 def summarize(execution: Execution, rerun: Runner | None) -> Result:

@@ -84,7 +84,7 @@ class PerturbedArithmetic(RoundedArithmetic):
             return evaluate_in_float64(op, operands)
         if _never_rounds(op):  # so that `x == x.max()` still holds somewhere
             return evaluate_in_float64(op, list(map(flushed, operands)) if self.mxu else operands)
-        if isinstance(op, ops.Constant | ops.Literal):
+        if isinstance(op, ops.Constant | ops.Preloaded):
             return self._perturbed_constant(evaluate_in_float64(op, operands), fmt)
         if self.mxu:
             operands = self._operands(op, list(map(flushed, operands)))

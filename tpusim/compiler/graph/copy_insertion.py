@@ -65,7 +65,7 @@ class _Scope:
         for self.position, op in enumerate(waiting):
             if isinstance(op, ops.Reshape | ops.Relayout):
                 self.hold(op.result, self.buffers[op.operands[0]])
-            elif isinstance(op, ops.Constant | ops.Literal):
+            elif isinstance(op, ops.Constant | ops.Preloaded):
                 self.hold(op.result, Buffers(op.results))
             elif isinstance(op, ops.Cond):
                 self.cond(op)

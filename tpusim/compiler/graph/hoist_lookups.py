@@ -41,4 +41,4 @@ def hoist_lookups(region: Region) -> Region:
 def _is_light(op: Op) -> bool:
     if isinstance(op, ops.Fusion):
         return not any(isinstance(inner, ops.Contraction) for inner in op.body.ops)
-    return isinstance(op, ops.Lookup | ops.Constant | ops.Literal | ops.Reshape)
+    return isinstance(op, ops.Lookup | ops.Constant | ops.Preloaded | ops.Reshape)

@@ -111,7 +111,7 @@ class _Walk:
                 self.ranges[value] = same
             else:
                 self.make(value, isinstance(op, ops.Fusion))
-        if isinstance(op, ops.Literal):
+        if isinstance(op, ops.Preloaded):
             self.ranges[op.result].first = 0
         if isinstance(op, ops.Fusion) and self.reuse.donated:
             self.bequeath(op)

@@ -4,7 +4,8 @@ from dataclasses import field
 
 import numpy as np
 
-from tpusim.ir.graph import Op, Source, Value
+from tpusim.errors import Error
+from tpusim.ir.graph import Op, Region, Source, Value
 from tpusim.ir.traits import Trait
 from tpusim.ir.types import Shape
 from tpusim.numerics.formats import INT32, HostArray
@@ -28,14 +29,35 @@ class Constant(Nullary):
         return np.array(self.word, np.int32).view(self.type.format.wide.dtype)
 
 
-class Literal(Nullary):
-    """An array in HBM that the program captured."""
+class Preloaded(Nullary):
+    """An array that is in HBM before the program starts."""
+
+    traits = frozenset({Trait.GRAPH_ONLY, Trait.READS_MEMORY})
+
+
+class Literal(Preloaded):
+    """An array that the program captured."""
 
     opcode = "literal"
-    traits = frozenset({Trait.GRAPH_ONLY, Trait.READS_MEMORY})
     array: HostArray
 
     def evaluate(self, *operands: HostArray) -> HostArray:
+        return self.array
+
+
+class Weight(Preloaded):
+    """A model's parameter. As with an argument, the compiler never reads its values.
+
+    One that has no values makes the run give timing alone.
+    """
+
+    opcode = "weight"
+    name: str
+    array: HostArray | None = None
+
+    def evaluate(self, *operands: HostArray) -> HostArray:
+        if self.array is None:
+            raise Error(f"the weight {self.name} has no values; load the model with its weights")
         return self.array
 
 
@@ -71,3 +93,7 @@ def constant_op(value: Value, source: Source | None = None) -> Constant:
     """The op that gives a value whose word is known."""
     assert value.constant is not None
     return Constant(results=(value,), type=value.type, word=value.constant, source=source)
+
+
+def lacks_weights(region: Region) -> bool:
+    return any(isinstance(op, Weight) and op.array is None for op in region.walk())

@@ -13,6 +13,7 @@ from tpusim.compiler.graph.flops import useful_flops
 from tpusim.errors import Error, format_bytes
 from tpusim.ir import Op, Region, Shape, ops
 from tpusim.ir.builder import inline
+from tpusim.ir.ops import lacks_weights
 from tpusim.ir.printer import region_text
 from tpusim.numerics.formats import HostArray
 from tpusim.pod.fabric import Fabric
@@ -61,15 +62,14 @@ def run(
     grid = Mesh.of(mesh)
     shape = compact_shape(options.chip, grid.chips) if topology is None else topology
     fabric = Fabric(with_faults(make_slice(options.chip, shape), dead_links, slow_links), mesh)
-    timing_only = any(isinstance(arg, Shape) for arg in admitted)
+    with setting(MESH, grid):
+        graph, rebuild = trace(fn, admitted, options.target)
+    timing_only = any(isinstance(arg, Shape) for arg in admitted) or lacks_weights(graph)
     if not timing_only and grid.chips > MAX_COMPUTING_CHIPS:
         raise Error(
             f"shards are computed on at most {MAX_COMPUTING_CHIPS} chips; for a mesh of "
             f"{grid.chips:,}, pass tpusim.Shape inputs (or --timing-only)"
         )
-
-    with setting(MESH, grid):
-        graph, rebuild = trace(fn, admitted, options.target)
     in_specs = [
         grid.even_spec(spec, graph.parameters[number].type, f"input {number + 1}")
         for number, spec in enumerate(grid.specs(specs, len(args), "input"))

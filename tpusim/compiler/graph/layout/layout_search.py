@@ -46,7 +46,7 @@ class Assignment:
     def is_given(self, value: Value) -> bool:
         """Whether the host puts the array in HBM."""
         producer = self.flow.producers.get(value)
-        return producer is None or isinstance(producer, ops.Literal)
+        return producer is None or isinstance(producer, ops.Preloaded)
 
 
 def choose_layouts(region: Region) -> Assignment:
@@ -161,7 +161,8 @@ def _array_saving(trial: Assignment, value: Value, layout: Wanted) -> float:
 def _converts(op: Op) -> bool:
     """Whether a conversion can be fused with it, or needs no kernel."""
     kind = ops.Reduce if isinstance(op, Reductions) else type(op)
-    return kind is ops.Literal or (kind in TILE_RULES and kind is not ops.DynamicUpdateSlice)
+    is_tiled = kind in TILE_RULES and kind is not ops.DynamicUpdateSlice
+    return is_tiled or isinstance(op, ops.Preloaded)
 
 
 def _conversion(value: Value, layout: Wanted, outside: list[Op], back: bool) -> float:
