@@ -1,15 +1,18 @@
 """The kernel library, written with the public API alone. Each kernel sits beside its reference."""
 
-from .cmem_pipeline import cmem_pipeline
-from .conv2d import conv2d
-from .flash_attention import flash_attention
-from .grouped_matmul import grouped_matmul
-from .layer_norm import layer_norm
-from .matmul import matmul
-from .paged_attention import paged_attention
-from .rms_norm import rms_norm
-from .scaled_matmul import scaled_matmul
-from .softmax import softmax
+from ._bare_name import give_way
+
+if not give_way(__name__):
+    from .cmem_pipeline import cmem_pipeline
+    from .conv2d import conv2d
+    from .flash_attention import flash_attention
+    from .grouped_matmul import grouped_matmul
+    from .layer_norm import layer_norm
+    from .matmul import matmul
+    from .paged_attention import paged_attention
+    from .rms_norm import rms_norm
+    from .scaled_matmul import scaled_matmul
+    from .softmax import softmax
 
 __all__ = [
     "cmem_pipeline",
