@@ -1,8 +1,8 @@
 """The compiler's stages, in order: from a traced graph to kernels, and from those to programs."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from tpusim.chips import Chip
@@ -28,8 +28,9 @@ from tpusim.compiler.graph.passes.canonicalize import canonicalize
 from tpusim.compiler.graph.passes.nested_updates import flatten_updates
 from tpusim.compiler.graph.prefetch_plan import PrefetchPlan, plan_prefetches, prefetch_room
 from tpusim.compiler.graph.rematerialize import rematerialize
+from tpusim.compiler.shared_scopes import Renaming, numbered, renaming, sources_in
 from tpusim.compiler.vliw.program import Program, compile_kernel
-from tpusim.ir import Kernel, Op, Operand, Region, Source, Space, Value, ops
+from tpusim.ir import Kernel, Op, Region, Space, Value, ops
 from tpusim.ir.printer import kernel_text
 from tpusim.ir.source_locations import cache_with_warnings
 from tpusim.ir.verifier import verified
@@ -117,11 +118,21 @@ def compile_launches(lowered: Lowered, chip: Chip, precision: str) -> dict[Op, P
     launches, plan = lowered.launches, lowered.plan
     keys = {x: _key(x) for x in dict.fromkeys(launch.kernel for launch in launches.values())}
     programs = {}
-    for op, (kernel, operands, _) in launches.items():
+    for op, (kernel, operands, *_) in launches.items():
         arrays = [*(op.operands[at] for at in operands), *op.results]
         spaces = lowered.prefetches.placed(op, arrays, plan)
         programs[op] = _program(keys[kernel], chip, precision, spaces)
     return programs
+
+
+def own_scopes(lowered: Lowered, programs: Mapping[Op, Program]) -> dict[Op, Renaming]:
+    """What the scopes of each launch's program, which it may share, stand for in that launch."""
+    scopes_in = cache(lambda kernel: numbered(sources_in(kernel))[1])
+    found = {}
+    for op, launch in lowered.launches.items():
+        own = (dict(launch.scopes).get(scope, scope) for scope in scopes_in(launch.kernel))
+        found[op] = renaming(scopes_in(programs[op].kernel), own)
+    return found
 
 
 def cached_program(kernel: Kernel, chip: Chip, precision: str, spaces: Spaces = ()) -> Program:
@@ -130,8 +141,8 @@ def cached_program(kernel: Kernel, chip: Chip, precision: str, spaces: Spaces = 
 
 def clear_caches() -> None:
     clear_tiling_caches()
-    for cache in (_key, _compile_once, _placed):
-        cache.cache_clear()
+    for cached in (_key, _compile_once, _placed):
+        cached.cache_clear()
 
 
 def _always_launches(region: Region, launches: Mapping[Op, Launch]) -> bool:
@@ -146,14 +157,13 @@ def _always_launches(region: Region, launches: Mapping[Op, Launch]) -> bool:
 @dataclass(frozen=True)
 class _Key:
     text: str
-    sources: tuple[Source | None, ...]  # errors and profiles cite them
+    lines: Hashable  # errors and profiles cite them
     kernel: Kernel = field(compare=False)
 
 
 @lru_cache(maxsize=128)
 def _key(kernel: Kernel) -> _Key:
-    parts: list[Kernel | Operand | Op] = [kernel, *kernel.operands, *kernel.body.walk()]
-    return _Key(kernel_text(kernel), tuple(part.source for part in parts), kernel)
+    return _Key(kernel_text(kernel), numbered(sources_in(kernel))[0], kernel)
 
 
 def _program(key: _Key, chip: Chip, precision: str, spaces: Spaces) -> Program:

@@ -15,6 +15,7 @@ from tpusim.compiler.graph.control_dependence import control_dependent_values
 from tpusim.compiler.graph.fusion.launches import Launch
 from tpusim.compiler.graph.fusion.policy import Policy
 from tpusim.compiler.mosaic_rules import findings_of
+from tpusim.compiler.shared_scopes import Renaming
 from tpusim.compiler.vliw.grid_spans import core_spans
 from tpusim.compiler.vliw.program import Program
 from tpusim.engines import fast
@@ -90,6 +91,10 @@ class Compiled:
     @cached_property
     def _rows(self) -> dict[Op, OpRow]:
         return op_rows(self._lowered)
+
+    @cached_property
+    def _scopes(self) -> dict[Op, Renaming]:
+        return driver.own_scopes(self._lowered, self._programs)
 
     @cached_property
     def _control_dependent(self) -> set[Value]:

@@ -16,6 +16,7 @@ from tpusim.compiler.graph.tiling.emitter import Tiling, emit_kernel
 from tpusim.compiler.graph.tiling.step_plan import Plan
 from tpusim.compiler.graph.tiling.tile_rules import TILE_RULES
 from tpusim.compiler.graph.tiling.tile_search import choose_tiling
+from tpusim.compiler.shared_scopes import Renaming, numbered, renaming
 from tpusim.errors import Error
 from tpusim.ir import Kernel, Op, Region, Space, ops
 from tpusim.ir.builder import recording
@@ -42,6 +43,7 @@ class Launch(NamedTuple):
     kernel: Kernel
     operands: tuple[int, ...]  # which of the op's operands each of the kernel's inputs is
     lengths: tuple[int, ...] = ()  # of the axes that its last inputs index, if they are indices
+    scopes: Renaming = ()  # for a kernel that was written for another layer
 
 
 def lower(
@@ -71,7 +73,7 @@ def _lower(
         elif isinstance(op, ops.Fusion):
             try:
                 spaces = plan.spaces([*op.operands, *op.results])
-                launches[op] = _launch(_FusionKey(_signature(op, True), op), cost_model, spaces)
+                launches[op] = _shared_launch(op, cost_model, spaces)
             except Error as error:
                 parts = _unfused(op, cost_model.chip)
                 if sum(isinstance(part, ops.Fusion) for part in parts) < 2:
@@ -90,29 +92,42 @@ def _lower(
 class _FusionKey:
     signature: Hashable
     fusion: ops.Fusion = field(compare=False)
+    scopes: tuple[str, ...] = field(default=(), compare=False)
 
 
-def _signature(fusion: ops.Fusion, with_sources: bool) -> Hashable:
+def _signature(fusion: ops.Fusion) -> Hashable:
     body = fusion.body
     values = (*body.parameters, *(x for op in body.ops for x in op.results))
     numbers = {value: number for number, value in enumerate(values)}
-    rows = []
-    for op in (*body.ops, fusion.on(*body.results)):
-        source = op.source if with_sources else None
-        rows.append((type(op), *map(numbers.get, op.operands), *op.attributes.items(), source))
+    rows = (
+        (type(op), *map(numbers.get, op.operands), *op.attributes.items())
+        for op in (*body.ops, fusion.on(*body.results))
+    )
     return *(value.type for value in body.parameters), *rows
 
 
+def _shared_launch(fusion: ops.Fusion, cost_model: CostModel, spaces: Spaces) -> Launch:
+    lines, scopes = numbered(op.source for op in (*fusion.body.ops, fusion))
+    key = _FusionKey((_signature(fusion), lines), fusion, scopes)
+    launch, first_scopes = _first_launch(key, cost_model, spaces)
+    return launch._replace(scopes=renaming(first_scopes, scopes))
+
+
 @lru_cache(maxsize=256)
-def _launch(key: _FusionKey, cost_model: CostModel, spaces: Spaces) -> Launch:
-    fusion = key.fusion
+def _first_launch(
+    key: _FusionKey, cost_model: CostModel, spaces: Spaces
+) -> tuple[Launch, tuple[str, ...]]:
+    return _launch(key.fusion, cost_model, spaces), key.scopes
+
+
+def _launch(fusion: ops.Fusion, cost_model: CostModel, spaces: Spaces) -> Launch:
     working = [op for op in fusion.body.ops if not isinstance(op, ops.Constant)]
     if len(working) == 1 and isinstance(working[0], ops.GatherAlong | ops.ScatterAlong):
         return _indexed(working[0], fusion.body, cost_model)
     for op in working:
         if type(op) not in TILE_RULES:
             raise Error(f"a fusion cannot hold a {op.opcode} op")
-    tiling = _tiling(_FusionKey(_signature(fusion, False), fusion), cost_model, spaces)
+    tiling = _tiling(_FusionKey(_signature(fusion), fusion), cost_model, spaces)
     return _tiled(fusion, tiling, cost_model.chip)
 
 
@@ -121,7 +136,7 @@ def _tiling(key: _FusionKey, cost_model: CostModel, spaces: Spaces) -> Tiling:
     body = key.fusion.body
 
     def cycles(tiling: Tiling) -> int:
-        kernel, operands, _ = _tiled(key.fusion, tiling, cost_model.chip)
+        kernel, operands, *_ = _tiled(key.fusion, tiling, cost_model.chip)
         own = *(spaces[at] for at in operands), *spaces[len(body.parameters) :]
         return cost_model.cycles(kernel, own)
 
@@ -131,7 +146,7 @@ def _tiling(key: _FusionKey, cost_model: CostModel, spaces: Spaces) -> Tiling:
 
 
 def clear_tiling_caches() -> None:
-    _launch.cache_clear()
+    _first_launch.cache_clear()
     _tiling.cache_clear()
 
 
