@@ -1,12 +1,15 @@
 """Finds the user's line, for ops to remember and for errors and warnings to start with."""
 
+import os
 import sys
 import traceback
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import lru_cache, wraps
+from enum import Enum, auto
+from functools import cache, lru_cache, wraps
+from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
@@ -33,9 +36,54 @@ _COLLECTED: ContextVar[list[Finding] | None] = ContextVar("collected", default=N
 _IGNORED: ContextVar[bool] = ContextVar("ignored", default=False)
 _NOWHERE = Source("tpusim", 0)
 _NOT_USER_CODE = ("tpusim.", "numpy.", "jax._src.", "contextlib.", "inspect.")
+_PACKAGE, _STANDARD_LIBRARY = Path(__file__).parents[1], Path(os.__file__).parent
+_INSTALLED = ("site-packages", "dist-packages")
+_GENERATED = ("<frozen ", "<eval_with_key>")
+_TRACERS = ("jax/_src/pallas/", "torch/export/", "torch/_export/")
+_PLUMBING = ("numpy/", "jax/_src/", "jaxlib/", "torch/_", "torch/fx/", "torch/utils/")
 # What Python and NumPy raise when a function is called wrongly.
 _MISUSE = (TypeError, AttributeError, ValueError, LookupError, ArithmeticError)
 _warned: dict[Any, Any] = {}  # so that a line in a loop warns once
+
+
+class _Author(Enum):
+    USER = auto()
+    LIBRARY = auto()  # of layers or kernels: its line is better than none
+    PLUMBING = auto()  # whose lines explain nothing
+    TRACER = auto()  # plumbing that calls a program or a kernel's body
+
+
+def cited_frame(frames: Iterable[tuple[str, T]]) -> tuple[str, T] | None:
+    """Which frame of a stack an op cites. Each is a path and a line, with the innermost first.
+
+    That is the innermost of the user's own or, if there is none, of a library's. The stack ends
+    where tracing began, so an op in a library's kernel cites the kernel's line.
+    """
+    library = None
+    for frame in frames:
+        author = _author_of(frame[0])
+        if author is _Author.USER:
+            return frame
+        if author is _Author.LIBRARY:
+            library = library or frame
+        elif author is _Author.TRACER and library:
+            break
+    return library
+
+
+@cache
+def _author_of(path: str) -> _Author:
+    file = Path(path)
+    if file.is_relative_to(_PACKAGE):
+        return _Author.LIBRARY if file.is_relative_to(_PACKAGE / "kernels") else _Author.TRACER
+    installed = [at for at, part in enumerate(file.parts) if part in _INSTALLED]
+    if not installed:
+        is_python = file.is_relative_to(_STANDARD_LIBRARY) or path.startswith(_GENERATED)
+        return _Author.PLUMBING if is_python else _Author.USER
+    module = "/".join(file.parts[installed[-1] + 1 :])
+    if module.startswith(_TRACERS):
+        return _Author.TRACER
+    return _Author.PLUMBING if module.startswith(_PLUMBING) else _Author.LIBRARY
 
 
 def is_user_code(frame: FrameType) -> bool:
