@@ -1,9 +1,14 @@
 """The rows of `Result.ops`: one for each kernel or lookup of a graph, with its dependencies."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from tpusim.compiler.driver import Lowered
-from tpusim.ir import Op, Region, Value, ops
+from tpusim.ir import Op, Region, Source, Trait, Value, ops
+
+# What tells one fusion from another at a glance: a softmax has `exp`, and a norm has `rsqrt`.
+_TELLING = {op.opcode for op in ops.having(Trait.TRANSCENDENTAL)} - {"divide", "power"}
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,27 @@ class OpRow:
     cycles: int = 0
     flops: int = 0
     hbm_bytes: int = 0
+    scope: str = ""  # the module path or named scope of its main op
+
+
+def op_label(row: Mapping[str, Any]) -> str:
+    """How reports name a row of the JSON's `ops`: by its scope, or else by its line."""
+    if scope := row.get("scope"):  # which a stored result may lack
+        return f"{scope}: {op_name(row)}"
+    return f"{op_name(row)} ({row['source']})" if row["source"] else op_name(row)
+
+
+def op_name(row: Mapping[str, Any]) -> str:
+    """A user's kernel's name, or a fusion's main op and what marks it, as in `dot_general+tanh`."""
+    if not row["members"]:
+        return str(row["name"])
+    main = row["name"].replace("_fusion", "")
+    marks = [name for name in row["members"] if name in _TELLING and name != main]
+    return "+".join([main, *marks[:1]])
+
+
+def scope_of(source: Source | None) -> str:
+    return source.scope.removesuffix(ops.LOW_PASS).rstrip("/") if source else ""
 
 
 def op_rows(lowered: Lowered) -> dict[Op, OpRow]:
@@ -55,5 +81,5 @@ def _row(op: Op, lowered: Lowered, reads: tuple[int, ...]) -> OpRow:
         name, members = op.opcode, (op.opcode,)
     results = tuple(str(x.type) for x in op.results)
     memory = next((space.name for space in lowered.plan.spaces(op.results)), "")
-    source = str(op.source or "")
-    return OpRow(name, source, members, results, memory, reads, lowered.reasons.get(op, ""))
+    source, reason = str(op.source or ""), lowered.reasons.get(op, "")
+    return OpRow(name, source, members, results, memory, reads, reason, scope=scope_of(op.source))

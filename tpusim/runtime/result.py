@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from tpusim.chips import Chip
 from tpusim.chips.measured_errors import measured_errors, statement
+from tpusim.compiler.shared_scopes import Renaming, with_scopes
 from tpusim.compiler.vliw.program import Program
 from tpusim.core.units import CAUSES
 from tpusim.engines.kernel_record import Record, mxu_passes
@@ -21,8 +22,10 @@ from tpusim.profiler.advice import Advice, Runner, Timed, advise
 from tpusim.profiler.energy import count_work, estimate_energy
 from tpusim.profiler.kinds_of_work import kind_of_work
 from tpusim.profiler.line_profile import Profile, listing_of, make_profile
-from tpusim.profiler.op_rows import OpRow
+from tpusim.profiler.modules import module_tree
+from tpusim.profiler.op_rows import OpRow, op_label
 from tpusim.profiler.timeline import Prefetch
+from tpusim.profiler.titles import title_of
 from tpusim.runtime import result_views
 from tpusim.runtime.device import Device
 from tpusim.runtime.execution import Execution
@@ -42,6 +45,7 @@ class KernelRun:
     cycles: int
     vmem_bytes: int
     vmem_limit_bytes: int
+    op: int = 0  # its place in `Result.ops`
 
 
 @dataclass(frozen=True)
@@ -70,7 +74,9 @@ class Result:
     _resident_bytes: dict[str, int] = field(repr=False)  # for arrays kept in VMEM and in CMEM
     _starts: tuple[int, ...] = field(repr=False)  # of each kernel
     _output_types: tuple[Shape, ...] = field(repr=False)
-    _runs: tuple[tuple[Replay, Record], ...] = field(repr=False)  # for each kernel
+    _shared_runs: tuple[tuple[Replay, Record], ...] = field(repr=False)  # for each kernel
+    _scopes: tuple[Renaming, ...] = field(repr=False)  # of each kernel, in its shared program
+    _name: str = field(repr=False)
     _prefetches: tuple[Prefetch, ...] = field(repr=False)
     _rerun: Runner | None = field(repr=False)
 
@@ -132,8 +138,13 @@ class Result:
         ]
         figures = ("cores", "engine", "precision", "cycles", "seconds", "utilization", "flops")
         error = measured_errors(self.chip).get(self._kind_of_work)
+        rows = [
+            {key: list(x) if isinstance(x, tuple) else x for key, x in vars(row).items()}
+            for row in self.ops
+        ]
         return {
             "format": FORMAT,
+            "name": self._name,
             "chip": self.chip.name,
             "accuracy": self.accuracy,
             "kind_of_work": self._kind_of_work,
@@ -151,10 +162,8 @@ class Result:
                 {"shape": list(t.shape), "dtype": t.format.name} for t in self._output_types
             ],
             "kernels": kernels,
-            "ops": [
-                {key: list(x) if isinstance(x, tuple) else x for key, x in asdict(row).items()}
-                for row in self.ops
-            ],
+            "ops": [row | {"label": op_label(row)} for row in rows],
+            "modules": module_tree(rows),
             "sparsecore": [{"start": job.start} | job.record.to_dict() for job in self.sparsecore],
             "warnings": list(self.warnings),
         }
@@ -189,12 +198,20 @@ class Result:
         )
 
     @cached_property
+    def _runs(self) -> tuple[tuple[Replay, Record], ...]:
+        """For each kernel, with its ops in the scopes of its own layer."""
+        return tuple(
+            (replace(run, program=with_scopes(run.program, scopes)), record)
+            for (run, record), scopes in zip(self._shared_runs, self._scopes, strict=True)
+        )
+
+    @cached_property
     def _kind_of_work(self) -> str:
-        return kind_of_work([(run.program, record) for run, record in self._runs], self.ops)
+        return kind_of_work([(run.program, record) for run, record in self._shared_runs], self.ops)
 
     @cached_property
     def _work(self) -> Counter[str]:
-        return count_work((replay.program, record) for replay, record in self._runs)
+        return count_work((replay.program, record) for replay, record in self._shared_runs)
 
 
 def summarize(execution: Execution, rerun: Runner | None) -> Result:
@@ -208,6 +225,7 @@ def summarize(execution: Execution, rerun: Runner | None) -> Result:
     traffics = [record.traffic for record in records] + [job.record.traffic for job in offloads]
     moving = sum(job.record.hbm_utilization * job.record.cycles for job in offloads)
     moving += sum(prefetch.pipe_cycles for prefetch in device.prefetcher.done)
+    places = {op: place for place, op in enumerate(compiled._rows)}
     return Result(
         output=execution.output(),
         cycles=cycles,
@@ -220,13 +238,15 @@ def summarize(execution: Execution, rerun: Runner | None) -> Result:
         cores=options.cores,
         engine=options.engine,
         precision=options.precision,
-        kernels=tuple(map(_kernel_run, programs, records)),
+        kernels=tuple(map(_kernel_run, programs, records, (places[x.op] for x in kernels))),
         ops=_op_rows(compiled._rows, device, flops),
         sparsecore=tuple(SparseRun(job.start, job.record) for job in offloads),
         _resident_bytes={name.lower(): compiled.memory[name] for name in ("VMEM", "CMEM")},
         _starts=tuple(kernel.start for kernel in kernels),
         _output_types=tuple(value.type for value in compiled._lowered.region.results),
-        _runs=tuple((kernel.replay, kernel.record) for kernel in kernels),
+        _shared_runs=tuple((kernel.replay, kernel.record) for kernel in kernels),
+        _scopes=tuple(compiled._scopes[kernel.op] for kernel in kernels),
+        _name=title_of(compiled._fn),
         _prefetches=tuple(device.prefetcher.done),
         _rerun=rerun,
     )
@@ -266,8 +286,8 @@ def _useful_work(program: Program, record: Record) -> tuple[int, float]:
     return flops, cycles
 
 
-def _kernel_run(program: Program, record: Record) -> KernelRun:
+def _kernel_run(program: Program, record: Record, op: int) -> KernelRun:
     kernel = program.kernel
     blocks = {operand.block.name: operand.block.type.shape for operand in kernel.operands}
     vmem = program.symbols.vmem.used_bytes, program.vmem_limit_bytes
-    return KernelRun(kernel.name, kernel.grid, blocks, record.cycles, *vmem)
+    return KernelRun(kernel.name, kernel.grid, blocks, record.cycles, *vmem, op)
