@@ -15,13 +15,17 @@ from tpusim.numerics.formats import HostArray
 
 def with_stand_ins(launch: Launch, given: Arrays, *, is_fusion: bool) -> Arrays:
     """Where a gather's or a scatter's indices are shapes, uniform ones stand in. A slice whose
-    start is a shape starts at 0."""
+    start is a shape starts at 0, and a ragged dot's rows are spread evenly over its groups."""
     inputs, lengths, arrays = launch.kernel.inputs, launch.lengths, list(given)
     for place, length in enumerate(lengths, -len(lengths)):
         if arrays[place] is None:
             count = inputs[place].array.type.size
             host.require_memory(4 * count, "drawing indices")
             arrays[place] = np.random.default_rng(0).integers(length, size=count, dtype=np.int32)
+    if launch.ragged_rows and arrays[2] is None:
+        groups = inputs[2].array.type.size
+        ends = np.arange(groups + 1) * launch.ragged_rows // groups
+        arrays[2] = np.diff(ends).astype(np.int32)
     for place, operand in enumerate(inputs if is_fusion else ()):
         if arrays[place] is None and operand.block.space is Space.SMEM:
             arrays[place] = zeros(operand.array.type)

@@ -52,8 +52,8 @@ class RoundedArithmetic:
     def _operands(self, op: Op, operands: Arrays) -> Arrays:
         if not self.mxu or not isinstance(op, ops.Contraction):
             return operands
-        formats = (value.type.format for value in op.operands)
-        return list(map(partial(self._mxu_operand, self.mxu), operands, formats))
+        formats = (value.type.format for value in op.operands[:2])
+        return [*map(partial(self._mxu_operand, self.mxu), operands, formats), *operands[2:]]
 
     def _mxu_operand(self, mxu: MxuModel, x: HostArray, fmt: Format) -> HostArray:
         if not fmt.is_float:

@@ -16,6 +16,7 @@ from tpusim.importers.jaxpr.translator import Traits, rules
 from tpusim.importers.jaxpr.values import format_for, is_empty
 from tpusim.importers.xla import window_ops
 from tpusim.importers.xla.dot_precision import Algorithm, Precision, dot_with_precision, general_dot
+from tpusim.importers.xla.ragged_dot import general_ragged_dot
 from tpusim.ir.builder import active
 from tpusim.ir.types import Axes, Widths
 from tpusim.numerics.formats import BF16, E4M3, F32, INT8, INT32
@@ -106,6 +107,30 @@ def _mosaic_casts(a: Array, b: Array) -> bool:
     return chip.dtypes["int8"] == "refused" and chip.multiplies(E4M3, E4M3)
 
 
+def ragged_dot_general(
+    a: DuckArray,
+    b: DuckArray,
+    sizes: DuckArray,
+    ragged_dot_dimension_numbers: lax.RaggedDotDimensionNumbers,
+    precision: lax.PrecisionLike,
+    group_offset: object,
+    out: ShapedArray,
+    **_: object,
+) -> ArrayLike:
+    if group_offset is not None:
+        raise unsupported(
+            "a ragged dot's group_offset, which JAX compiles for no device,",
+            "slice the group sizes and roll the rows",
+        )
+    if is_empty(a) or is_empty(sizes):
+        return 0
+    numbers, arrays = ragged_dot_dimension_numbers, (as_array(a), as_array(b), as_array(sizes))
+    contracting, batch = numbers.dot_dimension_numbers
+    axes = contracting, batch, numbers.lhs_ragged_dimensions[0], numbers.rhs_group_dimensions
+    asked = _precision_of(precision)
+    return general_ragged_dot(*arrays, *axes, format_for(out), asked)
+
+
 def conv_general_dilated(
     x: Array,
     w: Array,
@@ -128,4 +153,5 @@ def conv_general_dilated(
     return dot_with_precision(dot, x, w, format_for(out), terms, _precision_of(precision))
 
 
-RULES = rules(Traits.NONE, dot_general) | rules(Traits.GRAPH_ONLY, conv_general_dilated)
+RULES = rules(Traits.NONE, dot_general)
+RULES |= rules(Traits.GRAPH_ONLY, conv_general_dilated, ragged_dot_general)

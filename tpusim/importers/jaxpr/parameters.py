@@ -23,7 +23,7 @@ _IN_THE_RESULTS_TYPE = {
     "bitcast": "ty",
     "bitcast_convert_type convert_element_type": "new_dtype weak_type",
     "broadcast_in_dim broadcast_to empty empty2 iota": "shape dtype",
-    "conv_general_dilated dot_general": "preferred_element_type",
+    "conv_general_dilated dot_general ragged_dot_general": "preferred_element_type",
     "dynamic_slice": "slice_sizes",
     "mul": "out_dtype",
     "prng_join random_seed random_wrap": "impl",

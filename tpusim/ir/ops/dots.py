@@ -39,7 +39,7 @@ class Contraction(Op):
 
     @property
     def accumulator_format(self) -> Format:
-        a, b = (x.type.format for x in self.operands)
+        a, b = (x.type.format for x in self.operands[:2])
         for fmt in (a, b):
             if fmt in (INT32, UINT32, BOOL):
                 raise Error(f"the MXU takes no {fmt} operands; cast them to int8, bf16 or f32")

@@ -108,6 +108,18 @@ def _convolution(op: ops.Convolution) -> Rule:
     return Rule([("batch", *space, inner), (*space, inner, outer)], ("batch", *space, outer))
 
 
+def _ragged_dot(op: ops.RaggedDot) -> Rule:
+    """Every chip sees every group."""
+    inner = "in" if op.blocks == 1 else None
+    matrices = (None, inner, "out") if op.contracting == 1 else (None, "out", inner)
+    operands: list[Factors] = [(None, inner), matrices, (None,), (None, None, "out"), (None, None)]
+    return Rule(operands[: len(op.operands)], (None, "out"))
+
+
+def _ragged_transposed_dot(op: Op) -> Rule:
+    return Rule([(None, "in"), (None, "out"), (None,)], (None, "in", "out"))
+
+
 def _gather(op: Op) -> Rule:
     table, count = tuple(range(op.operands[0].type.ndim)), len(op.operands) - 1
     reducer = "maximum" if op.result.type.format is BOOL else "add"
@@ -138,6 +150,8 @@ SHARDING_RULES: dict[type[Op], Callable[[Any], Rule]] = {
     **dict.fromkeys((ops.ReduceWindow, ops.SelectAndScatter), _window),
     ops.DotGeneral: _dot,
     ops.Convolution: _convolution,
+    ops.RaggedDot: _ragged_dot,
+    ops.RaggedTransposedDot: _ragged_transposed_dot,
     ops.Gather: _gather,
     ops.Lookup: _lookup,
     ops.Scatter: _scatter,

@@ -30,7 +30,7 @@ def find_epilogues(region: Region, widen: bool) -> dict[Op, Op]:
     claimed: set[int] = set()
     ends: dict[Op, Op] = {}
     dots: list[Op] = [op for op in region.ops if isinstance(op, ops.Contraction)]
-    for dot in reversed(dots):
+    for dot in reversed([op for op in dots if not op.has(Trait.INDIRECT)]):
         op, end, waiting, taken, kept = dot, dot, list[int](), list[int](), 0
         while op.result not in leaving and len(taken) < _MAX_EPILOGUE_OPS:
             for position in users[op.result]:

@@ -11,7 +11,13 @@ from tpusim.compiler.graph.fusion.outlining import on_outer_values
 from tpusim.compiler.graph.fusion.policy import Policy
 from tpusim.compiler.graph.fusion.rank_reduction import exceeds_rank, within_rank
 from tpusim.compiler.graph.memory_plan import MemoryPlan, plan_memory
-from tpusim.compiler.graph.tiling import bag_kernel, gather_kernel, scatter_kernels
+from tpusim.compiler.graph.tiling import (
+    bag_kernel,
+    gather_kernel,
+    ragged_kernels,
+    ragged_tiles,
+    scatter_kernels,
+)
 from tpusim.compiler.graph.tiling.emitter import Tiling, emit_kernel
 from tpusim.compiler.graph.tiling.step_plan import Plan
 from tpusim.compiler.graph.tiling.tile_rules import TILE_RULES
@@ -44,6 +50,7 @@ class Launch(NamedTuple):
     operands: tuple[int, ...]  # which of the op's operands each of the kernel's inputs is
     lengths: tuple[int, ...] = ()  # of the axes that its last inputs index, if they are indices
     scopes: Renaming = ()  # for a kernel that was written for another layer
+    ragged_rows: int = 0  # that its third input divides into groups, if it is a ragged dot
 
 
 def lower(
@@ -124,6 +131,8 @@ def _launch(fusion: ops.Fusion, cost_model: CostModel, spaces: Spaces) -> Launch
     working = [op for op in fusion.body.ops if not isinstance(op, ops.Constant)]
     if len(working) == 1 and isinstance(working[0], ops.GatherAlong | ops.ScatterAlong):
         return _indexed(working[0], fusion.body, cost_model)
+    if len(working) == 1 and isinstance(working[0], ops.RaggedContraction):
+        return _ragged(working[0], fusion.body, cost_model)
     for op in working:
         if type(op) not in TILE_RULES:
             raise Error(f"a fusion cannot hold a {op.opcode} op")
@@ -162,6 +171,19 @@ def _indexed(op: ops.GatherAlong | ops.ScatterAlong, body: Region, cost_model: C
     else:
         kernel = _traced(op, partial(scatter_kernels.scatter, chip, cost_model.cores, op))
     return Launch(kernel, tuple(map(body.parameters.index, op.operands)), op.lengths)
+
+
+def _ragged(op: ops.RaggedContraction, body: Region, cost_model: CostModel) -> Launch:
+    for tiles in ragged_tiles.choices(op, cost_model.chip):
+        kernel = _traced(op, partial(ragged_kernels.ragged_dot, op, tiles, cost_model.cores))
+        try:
+            cost_model.cycles(kernel, ())
+        except Error as error:  # it does not fit in VMEM, or the chip refuses it with any tiles
+            problem = error
+        else:
+            operands = tuple(map(body.parameters.index, op.operands))
+            return Launch(kernel, operands, ragged_rows=op.rows)
+    raise problem
 
 
 def _lookup_launch(op: ops.Lookup, chip: Chip) -> dict[Op, Launch]:
