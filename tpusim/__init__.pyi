@@ -18,6 +18,7 @@ from .importers.program_files import load as load
 from .importers.scalesim.run_topology import run_topology as run_topology
 from .ir.types import Shape as Shape
 from .numerics.casts import cast as cast
+from .quantizer.quantize import quantize as quantize
 from .runtime.compiled import compile as compile
 from .runtime.result import Result as Result
 from .runtime.run import run as run

@@ -14,7 +14,7 @@ IN_GRAPHS = ALL - set(ops.having(Trait.KERNEL_ONLY))
 IN_KERNELS = ALL - set(ops.having(Trait.GRAPH_ONLY))
 # The host, or an interpreter, carries these out itself.
 CONTROL = {op for op in ALL if op.region_titles} | {ops.KernelCall, ops.Expect}
-GIVEN = {ops.Constant, ops.Literal, ops.Weight, ops.Empty}
+GIVEN = {ops.Constant, ops.Literal, ops.Weight, ops.Prepared, ops.Empty}
 VIEWS = {ops.ToLayout, ops.FromLayout, ops.CheckedIndex}
 PHYSICAL = set(ops.having(Trait.PHYSICAL))
 OWN_KERNEL = {*ops.having(Trait.INDIRECT), ops.Lookup}

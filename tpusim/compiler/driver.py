@@ -23,6 +23,7 @@ from tpusim.compiler.graph.hoist_lookups import hoist_lookups
 from tpusim.compiler.graph.layout import with_dense_layouts
 from tpusim.compiler.graph.live_ranges import Reuse
 from tpusim.compiler.graph.memory_plan import MemoryPlan, plan_memory, spare_bytes
+from tpusim.compiler.graph.offline import split_offline
 from tpusim.compiler.graph.passes import optimize
 from tpusim.compiler.graph.passes.canonicalize import canonicalize
 from tpusim.compiler.graph.passes.nested_updates import flatten_updates
@@ -45,6 +46,7 @@ class Lowered(NamedTuple):
     plan: MemoryPlan
     prefetches: PrefetchPlan
     donated: frozenset[Value]
+    preparation: Region | None = None  # what the host computes first, for its `prepared` ops
 
 
 class Arguments(NamedTuple):
@@ -59,6 +61,7 @@ def lower_graph(
 ) -> Lowered:
     """The graph is verified after every pass."""
     chip, reasons = cost_model.chip, Reasons()
+    traced, preparation = split_offline(traced)
     region = replace(traced, ops=[op.on(*op.operands) for op in traced.ops])
     if not _only_calls_kernels(region):
         region = canonicalize(verified(flatten_updates(optimize(region))), chip)
@@ -80,7 +83,7 @@ def lower_graph(
     require_hbm(region, launches, plan, chip, arguments.positions)
     room = prefetch_room(region, chip, cost_model.cores) if policy is not Policy.NONE else {}
     prefetches = plan_prefetches(region, launches, plan, room, whole)
-    return Lowered(region, launches, reasons, plan, prefetches, donated)
+    return Lowered(region, launches, reasons, plan, prefetches, donated, preparation)
 
 
 def _only_calls_kernels(region: Region) -> bool:

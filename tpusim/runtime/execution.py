@@ -5,6 +5,7 @@ all arithmetic, on a flag too, is in kernels.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from itertools import repeat
 from typing import Any, Self
 
@@ -32,6 +33,7 @@ from tpusim.runtime.index_checks import check_indices
 from tpusim.runtime.launch_arrays import overwritable, reshaped, with_stand_ins, zeros
 from tpusim.runtime.offload import Future
 from tpusim.runtime.options import Options
+from tpusim.runtime.preparation import prepare
 from tpusim.sparsecore import Lookup
 from tpusim.sparsecore.graph_op import bags_of, options_of
 
@@ -250,11 +252,19 @@ class Execution:
             self._garbage.assign(dying[op], repeat(None))
         device.prefetcher.stop()
 
+    @cached_property
+    def _prepared(self) -> dict[int, HostArray | None]:
+        preparation = self.compiled._lowered.preparation
+        return dict(enumerate(prepare(preparation, self.args))) if preparation else {}
+
     def _evaluate(self, op: Op) -> None:
         """An op that needs no kernel: an expectation, a constant, a preloaded array or a view."""
         operands = [x for x in self._read(op.operands) if x is not None]
         if len(operands) < len(op.operands):
             self.device.memory.update(dict.fromkeys(op.results))
+        elif isinstance(op, ops.Prepared):
+            is_needed = not self.timing_only or op.result in self.compiled._control_dependent
+            self.device.memory[op.result] = self._prepared.get(op.number) if is_needed else None
         elif isinstance(op, ops.Weight):
             self.device.memory[op.result] = op.array
         elif isinstance(op, ops.Empty) and self.timing_only:

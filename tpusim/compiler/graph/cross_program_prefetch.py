@@ -25,7 +25,8 @@ def cross_program_prefetch(
 ) -> WholeArgument | None:
     arguments, dots, found = set(region.parameters), list[Op](), []
     for op in region.ops:
-        if isinstance(op, ops.Reshape) and op.operands[0] in arguments:
+        is_prepared = isinstance(op, ops.Prepared) and op.of_argument
+        if is_prepared or (isinstance(op, ops.Reshape) and op.operands[0] in arguments):
             arguments.add(op.result)
         elif isinstance(op, ops.Fusion) and any(map(_is_mxu_dot, op.body.ops)):
             dots.append(op)

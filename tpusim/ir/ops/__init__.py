@@ -16,6 +16,7 @@ from tpusim.ir.ops.elementwise import *
 from tpusim.ir.ops.indexing import *
 from tpusim.ir.ops.layouts import *
 from tpusim.ir.ops.machine import *
+from tpusim.ir.ops.offline import *
 from tpusim.ir.ops.ragged_dots import *
 from tpusim.ir.ops.reductions import *
 from tpusim.ir.ops.windows import *

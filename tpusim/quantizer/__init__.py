@@ -1,0 +1,1 @@
+"""`quantize`: the same program, with scaled narrow operands in its products."""

@@ -1,0 +1,105 @@
+"""`quantize`, and the program that it gives."""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+from numpy.typing import DTypeLike
+
+from tpusim.errors import Error
+from tpusim.ir.builder import active, is_tracing, recording
+from tpusim.ir.evaluator import evaluate
+from tpusim.ir.types import Shape
+from tpusim.numerics.formats import Format
+from tpusim.quantizer.quantize_pass import Quantizer, flattened
+from tpusim.quantizer.recipe import Recipe, checked_recipe
+from tpusim.runtime.options import check_options
+from tpusim.trace import captures
+from tpusim.trace.arguments import Program, admit_arguments, flat_program, flatten, is_for_xla
+from tpusim.trace.boolean_masks import Selection
+from tpusim.trace.context import TARGET
+from tpusim.trace.graph_tracer import trace
+from tpusim.trace.promotion import as_value
+from tpusim.trace.tracer import Array
+
+# What the runtime and the tools ask of a program. A stated reference would no longer hold.
+_INHERITED = {"__name__", "__qualname__", "__code__", "flatten_tree", "for_xla", "input_types"}
+
+
+def quantize(
+    fn: Program,
+    weights: DTypeLike | Format | None = None,
+    activations: DTypeLike | Format | None = None,
+    block: int | None = None,
+    *,
+    keep: str | Iterable[str] = (),
+) -> Program:
+    """The same program, with scaled narrow operands in each dot and convolution.
+
+    `weights` and `activations` are "int8", "int4", "e4m3", "e5m2" or "fp4", or None to leave those
+    operands as they are. A weight is an operand that is an argument or a constant: the right one,
+    if both are. Weights have a scale for each output channel and activations for each token, or
+    with `block`, for each `block` elements of the sum as well. Weights are prepared before the run,
+    and are not timed; activations are scaled on the chip. `keep` names layers to leave alone, by
+    scope or source line. Called on plain arrays, the program computes the same in NumPy.
+    """
+    if not callable(fn):
+        raise Error(f"quantize takes a program, such as a function, not {type(fn).__name__}")
+    return with_recipe(fn, checked_recipe(weights, activations, block, keep))
+
+
+def with_recipe(fn: Program, recipe: Recipe) -> Program:
+    if not (recipe.weights or recipe.activations):
+        return fn
+    if isinstance(fn, partial):
+        return partial(with_recipe(fn.func, recipe), *fn.args, **fn.keywords)
+    return Quantized(fn, recipe)
+
+
+class Quantized:
+    def __init__(self, fn: Program, recipe: Recipe) -> None:
+        self.__wrapped__, self.recipe, self.__doc__ = fn, recipe, fn.__doc__
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _INHERITED:
+            raise AttributeError(f"a quantised program has no attribute {name!r}")
+        return getattr(self.__wrapped__, name)
+
+    def __repr__(self) -> str:
+        given = "".join(f", {key}={x}" for key, x in vars(self.recipe).items() if x)
+        return f"quantize({getattr(self, '__name__', self.__wrapped__)}{given})"
+
+    def __call__(self, *args: Any, **keywords: Any) -> Any:
+        return self._traced(args, keywords) if is_tracing() else self._evaluated(args, keywords)
+
+    def _traced(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        fn = self.__wrapped__
+        if active().in_kernel:
+            raise Error("quantize takes a whole program; in a kernel, cast the operands yourself")
+        with recording(nested=True) as region:
+            leaves, rebuild = flatten(fn, fn(*args, **keywords))
+            places = [at for at, leaf in enumerate(leaves) if _is_traced(leaf)]
+            changed = active().changed  # arguments that it updates in place
+            results = [as_value(leaves[at]) for at in places]
+            region.results = (*results, *(storage.value for storage in changed))
+        quantizer = Quantizer(flattened(region, is_for_xla(fn)), self.recipe, TARGET.get().chip)
+        quantizer.warn_of_omissions()
+        values = quantizer.trace(())
+        for (storage, before), value in zip(changed.items(), values[len(places) :], strict=True):
+            storage.value = before
+            storage.rebind(value)
+        for at, value in zip(places, values, strict=False):
+            leaves[at] = Array(value)
+        return rebuild(leaves)
+
+    def _evaluated(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        flat, leaves = flat_program(partial(self, **keywords), args)
+        arrays = admit_arguments(leaves)
+        if any(isinstance(x, Shape) for x in arrays):
+            raise Error("a call on shapes has no values; pass the program to tpusim.run for timing")
+        region, rebuild = trace(flat, arrays, check_options().target)
+        return rebuild(evaluate(region, arrays))
+
+
+def _is_traced(leaf: object) -> bool:
+    return isinstance(leaf, Array | Selection) or captures.replacement(leaf) is not None
