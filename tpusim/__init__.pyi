@@ -15,6 +15,7 @@ from .errors import Error as Error
 from .errors import PortabilityWarning as PortabilityWarning
 from .importers.jaxpr import from_jax as from_jax
 from .importers.program_files import load as load
+from .importers.pytorch import from_torch as from_torch
 from .importers.scalesim.run_topology import run_topology as run_topology
 from .ir.types import Shape as Shape
 from .numerics.casts import cast as cast

@@ -1,0 +1,94 @@
+"""The rules of ATen's matrix products, attention among them."""
+
+import math
+
+import numpy as np
+
+from tpusim.errors import Error
+from tpusim.importers.pytorch.rules import rules, wide
+from tpusim.importers.xla.dot_precision import general_dot
+from tpusim.ir.types import Axes, Shape
+from tpusim.numerics.formats import BOOL, F32, INT32
+from tpusim.trace import hlo
+from tpusim.trace.data_movement import broadcast_to, reshape
+from tpusim.trace.numpy.arithmetic import where
+from tpusim.trace.promotion import as_array
+from tpusim.trace.tracer import Array, ArrayLike
+
+
+def _dot(a: Array, b: Array, b_axis: int, batch: Axes = ()) -> Array:
+    """Of the last axis of `a`. The result stays in 32 bits, so that a bias is added before it is
+    rounded."""
+    sums = F32 if a.type.format.is_float else INT32
+    return general_dot(a, b, ([a.ndim - 1], [b_axis % b.ndim]), (batch, batch), sums, None)
+
+
+def linear(x: Array, weight: Array, bias: Array | None) -> ArrayLike:
+    y = _dot(x, weight, -1) if x.size else 0
+    return y if bias is None else y + bias
+
+
+def matmul(a: Array, b: Array) -> Array | int:
+    if not a.size:
+        return 0
+    if b.ndim <= 2:
+        return _dot(a, b, 0)
+    if a.ndim == 1:
+        return _dot(b.mT, a, 0)
+    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    a, b = (broadcast_to(x, (*batch, *x.shape[-2:])) for x in (a, b))
+    return _dot(a, b, -2, range(len(batch)))
+
+
+def addmm(bias: Array, a: Array, b: Array, beta: float, alpha: float) -> ArrayLike:
+    product = matmul(a, b) if alpha == 1 else matmul(a, b) * alpha
+    if beta == 0:  # which ignores a NaN in the bias
+        return product
+    return product + (bias if beta == 1 else bias.astype(bias.type.format.wide) * beta)
+
+
+def scaled_dot_product_attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    mask: Array | None,
+    dropout: float,
+    is_causal: bool,
+    scale: float | None,
+    has_groups: bool,
+    *,
+    out: Shape,
+) -> Array:
+    """Plain attention, as PyTorch/XLA lowers it. A query that may see no key gives zeros."""
+    if dropout:
+        raise Error("attention with dropout is not supported; call .eval() on the module")
+    if has_groups:
+        k, v = (as_array(np.repeat(x, q.shape[-3] // x.shape[-3], axis=-3)) for x in (k, v))
+    scores = wide(matmul(q, k.mT)) * (1 / math.sqrt(q.shape[-1]) if scale is None else scale)
+    if is_causal:
+        shape = scores.shape[-2:]
+        scores = where(hlo.iota(shape, 1) <= hlo.iota(shape, 0), scores, -np.inf)
+    if mask is not None:
+        scores = where(mask, scores, -np.inf) if mask.type.format is BOOL else scores + mask
+    weights = _softmax(scores, may_be_empty=mask is not None)
+    return reshape(matmul(weights.astype(v.dtype), v), out.shape)
+
+
+def _softmax(scores: Array, may_be_empty: bool) -> Array:
+    peak = scores.max(axis=-1, keepdims=True)
+    if may_be_empty:
+        peak = as_array(np.maximum(peak, np.finfo(np.float32).min))
+    powers = np.exp(scores - peak)
+    total = powers.sum(axis=-1, keepdims=True)  # at least 1, unless the row is empty
+    return as_array(powers * (1 / (np.maximum(total, 1) if may_be_empty else total)))
+
+
+RULES = rules(
+    linear,
+    scaled_dot_product_attention,
+    addmm__default=addmm,
+    matmul=matmul,
+    mm__default=matmul,
+    bmm__default=matmul,
+    _int_mm=matmul,
+)

@@ -1,0 +1,149 @@
+"""From an exported graph of ATen operators to the IR, a node at a time."""
+
+import operator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import fx
+from torch.export.graph_signature import InputKind, OutputKind
+
+from tpusim.errors import Error
+from tpusim.importers.pytorch.exporter import Export
+from tpusim.importers.pytorch.rule_table import RANDOM, name_of, rule_for
+from tpusim.importers.pytorch.tensors import format_for, has_format, to_array
+from tpusim.importers.xla.arithmetic_ops import convert
+from tpusim.ir import Source
+from tpusim.ir.builder import sourced_from, weight
+from tpusim.ir.source_locations import located, user_source, warn
+from tpusim.ir.types import Shape
+from tpusim.numerics.casts import admit
+from tpusim.trace.data_movement import broadcast_to
+from tpusim.trace.promotion import as_array
+from tpusim.trace.tracer import Array, DuckArray
+
+_NAMED_MODULES = 3  # for each operator that is not supported
+
+
+def translate(exported: Export, inputs: Sequence[DuckArray]) -> list[DuckArray]:
+    """The results of the call. What it writes to its arguments and buffers is not kept."""
+    program, caller = exported.program, user_source()
+    _require_rules(exported, caller)
+    given, state = iter(inputs), program.state_dict | program.constants
+    weights: dict[int, DuckArray] = {}  # tied ones are one tensor
+    operands = []
+    with sourced_from(caller):
+        for spec in program.graph_signature.input_specs:
+            if spec.kind is InputKind.USER_INPUT:
+                operands.append(next(given))
+            elif spec.kind is InputKind.TOKEN:
+                operands.append(np.empty(0, np.float32))
+            else:
+                tensor = state[spec.target]
+                if id(tensor) not in weights:
+                    weights[id(tensor)] = _weight(exported.path(spec.target), tensor)
+                operands.append(weights[id(tensor)])
+    results = _run(exported, caller, program.graph_module, *operands)
+    specs = program.graph_signature.output_specs
+    return [x for x, s in zip(results, specs, strict=True) if s.kind is OutputKind.USER_OUTPUT]
+
+
+def _weight(name: str, tensor: torch.Tensor) -> DuckArray:
+    values = to_array(tensor)
+    if isinstance(values, Shape):
+        return Array(weight(name, values))
+    return Array(weight(name, admit(values))) if values.size else values
+
+
+def _run(exported: Export, caller: Source | None, module: fx.GraphModule, *operands: object) -> Any:
+    values: dict[fx.Node, Any] = {}
+    given = iter(operands)
+    for node in module.graph.nodes:
+        args, keywords = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+        if node.op == "output":
+            return args[0]
+        if node.op == "placeholder":
+            values[node] = next(given)
+        elif node.op == "get_attr":  # the body of a branch or a loop
+            values[node] = partial(_run, exported, caller, getattr(module, node.target))
+        else:
+            source = exported.source_of(node, caller)
+            try:
+                with sourced_from(source):
+                    values[node] = _applied(node, args, keywords, source)
+            except Error as error:
+                raise located(error, source) from None
+    raise AssertionError("a graph ends in its output")
+
+
+def _applied(node: fx.Node, args: Any, keywords: Any, source: Source | None) -> object:
+    wanted = node.meta.get("val")
+    if isinstance(wanted, torch.Tensor) and not wanted.numel():
+        return np.empty(wanted.shape, format_for(wanted.dtype).dtype)
+    if node.target is operator.getitem:  # a rule may put off a result that is seldom used
+        found = args[0][args[1]]
+        found = found() if callable(found) else found
+    else:
+        rule = rule_for(node.target)
+        assert rule
+        if name_of(node.target) in RANDOM:
+            _warn_of_randomness(node, source)
+        found = rule.apply(node, args, keywords)
+    if not isinstance(wanted, torch.Tensor):
+        return found
+    return broadcast_to(convert(as_array(found), format_for(wanted.dtype)), tuple(wanted.shape))
+
+
+def _warn_of_randomness(node: fx.Node, source: Source | None) -> None:
+    fix = "; to leave dropout out, call .eval() on the module" * ("dropout" in str(node.target))
+    warn(f"the random numbers here are not PyTorch's, and are the same in every run{fix}", source)
+
+
+def _require_rules(exported: Export, caller: Source | None) -> None:
+    """Names every operator that cannot run, and not only the first."""
+    missing: dict[str, dict[str, None]] = defaultdict(dict)
+    for node in _calls(exported.program.graph_module):
+        if problem := _why_unsupported(node):
+            source = exported.source_of(node, caller)
+            place = f"{source.scope} ({source})" if source and source.scope else str(source)
+            missing[problem][place] = None
+    lines = []
+    for problem, places in missing.items():
+        more = len(places) - _NAMED_MODULES
+        named = ", ".join([*places][:_NAMED_MODULES]) + f" and {more} more" * (more > 0)
+        lines.append(f"\n  {problem}, in {named}")
+    if lines:
+        count = f"{len(lines)} operators are" if len(lines) > 1 else "an operator is"
+        fix = "\nReplace those modules, or run the parts before and after them"
+        raise located(Error(f"{count} not supported:{''.join(lines)}{fix}"), caller)
+
+
+def _calls(root: fx.GraphModule) -> Iterator[fx.Node]:
+    for module in root.modules():
+        if isinstance(module, fx.GraphModule):
+            yield from (x for x in module.graph.nodes if x.op == "call_function")
+
+
+def _why_unsupported(node: fx.Node) -> str | None:
+    if node.target is operator.getitem:
+        return None
+    name, made = name_of(node.target), _tensors(node)
+    taken = [x for operand in node.all_input_nodes for x in _tensors(operand)]
+    if _has_unknown_size(made) and not _has_unknown_size(taken):
+        return f"{name}, whose result's size depends on values"
+    if not rule_for(node.target):
+        return name
+    return next((f"{name} of {x.dtype}" for x in made if not has_format(x.dtype)), None)
+
+
+def _tensors(node: fx.Node) -> list[torch.Tensor]:
+    value = node.meta.get("val")
+    values = value if isinstance(value, list | tuple) else [value]
+    return [x for x in values if isinstance(x, torch.Tensor)]
+
+
+def _has_unknown_size(tensors: Sequence[torch.Tensor]) -> bool:
+    return any(not isinstance(size, int) for x in tensors for size in x.shape)
