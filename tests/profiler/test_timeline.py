@@ -6,10 +6,10 @@ from itertools import pairwise, product
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
-from tpusim.runtime.result_views import timeline_of
 
 import tpusim
 from tpusim import Shape, kernels
+from tpusim.runtime.result_views import timeline_of
 
 X = Shape((512, 512), bfloat16)
 TILED = partial(kernels.matmul, bm=128, bk=256, bn=256)

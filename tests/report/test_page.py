@@ -1,8 +1,6 @@
 """The page, in a real Chromium; the notebook card; and the figure."""
 
-import os
 import re
-import shutil
 from functools import partial
 
 import numpy as np
@@ -16,7 +14,6 @@ from tpusim.report.style import COLOURS
 
 X = Shape((512, 512), bfloat16)
 MARKUP = "</script><script>window.ran=1</script><!--<script><img src=x>$^$&amp;"
-OFFLINE = ("background-networking", "component-update", "sync", "quic")
 PIXELS = """(colour) => {
   const canvas = document.getElementById("tracks"), want = parseInt(colour.slice(1), 16);
   const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
@@ -24,34 +21,6 @@ PIXELS = """(colour) => {
   for (let i = 0; i < data.length; i += 4) count += (data[i] << 16 | data[i + 1] << 8 | data[i + 2]) === want;
   return count;
 }"""  # noqa: E501
-
-
-@pytest.fixture(scope="module")
-def browser():
-    path = os.environ.get("TPUSIM_CHROMIUM") or shutil.which("chromium")
-    if not path:
-        pytest.skip("needs chromium on PATH, or its path in TPUSIM_CHROMIUM")
-    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
-        flags = [*(f"--disable-{feature}" for feature in OFFLINE), "--no-first-run"]
-        yield playwright.chromium.launch(executable_path=path, args=flags)
-
-
-@pytest.fixture
-def opened(browser, tmp_path):
-    """Open a result's page, which must raise no error and ask for nothing but itself."""
-    page, file, errors, requests = browser.new_page(), tmp_path / "r.html", [], []
-    page.on("console", lambda message: message.type == "error" and errors.append(message.text))
-    page.on("pageerror", lambda error: errors.append(str(error)))
-    page.on("request", lambda request: requests.append(request.url))
-
-    def show(result):
-        result.save_html(file)
-        page.goto(file.as_uri())
-        return page
-
-    yield show
-    page.close()
-    assert (errors, requests) == ([], [file.as_uri()])
 
 
 def shown_cycles(page):

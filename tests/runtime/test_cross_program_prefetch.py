@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tpusim.runtime.result_views import timeline_of
 
 import tpusim
 from tpusim import Shape
+from tpusim.runtime.result_views import timeline_of
 
 CHIP = tpusim.chip("v6e")
 SPARE_BYTES = CHIP.vmem_bytes - CHIP.vmem_limit_bytes

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tpusim.runtime.result_views import timeline_of
 
 import tpusim
 from tpusim import Shape, kernels, nn
+from tpusim.runtime.result_views import timeline_of
 
 MIB = 1 << 20
 

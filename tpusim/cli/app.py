@@ -148,6 +148,10 @@ def run(
     html: Annotated[
         Path | None, file_option("Save a page with a timeline and advice: .html.")
     ] = None,
+    window: Annotated[
+        str | None,
+        Option(metavar="START:STOP", help="The cycles that the page's slider steps through."),
+    ] = None,
     compare_dtypes: Annotated[
         bool, Option("--compare-dtypes", help="Compare the error in bf16, FP8 and int8.")
     ] = False,
@@ -179,6 +183,7 @@ def run(
         as_json=as_json,
         trace=trace,
         html=html,
+        window=window,
         compare_dtypes=compare_dtypes,
         vcd=vcd,
         animation=animation,

@@ -1,5 +1,6 @@
 """`tpusim run`: check the options, then load, run, save and report."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from tpusim.cli.program_arguments import Job
 from tpusim.cli.terminal import rendered, show, show_json, shows_unicode
 from tpusim.errors import Error
 from tpusim.io.outputs import require_writable, save_outputs
+from tpusim.profiler.cycle_window import window_edges
 from tpusim.report import PAGE_SUFFIXES, TRACE_SUFFIXES
 from tpusim.report.summary import summary
 
@@ -26,6 +28,7 @@ class Request:
     as_json: bool
     trace: Path | None
     html: Path | None
+    window: str | None
     compare_dtypes: bool
     vcd: Path | None
     animation: Path | None
@@ -37,6 +40,7 @@ def run_and_report(request: Request) -> bool:
         if request.timing_only and getattr(request, name):
             problem = f"--{name.replace('_', '-')} needs the values, which --timing-only skips"
             raise Error(f"{problem}; leave one of them out")
+    window = _window(request)
     if request.out:
         require_writable(request.out)
     for name, suffixes in _SUFFIXES.items():
@@ -53,6 +57,8 @@ def run_and_report(request: Request) -> bool:
             result, check = validation.result, validation.to_dict()
         else:
             result = tpusim.run(program, *arguments, **options)
+        if request.html:  # first, since its window may be refused
+            result.save_html(request.html, window)
         if request.compare_dtypes:
             comparison = tpusim.compare_dtypes(program, *(originals or arguments), **options)
         if request.vcd or request.animation:
@@ -68,8 +74,6 @@ def run_and_report(request: Request) -> bool:
             save_outputs(request.out, result.output)
         if request.trace:
             result.save_trace(request.trace)
-        if request.html:
-            result.save_html(request.html)
 
     if request.as_json:
         extras = {"check": check, "profile": result.profile.to_dict() if request.profile else None}
@@ -85,3 +89,16 @@ def run_and_report(request: Request) -> bool:
 
             show(f"\n{rendered(profile_table(result.profile, bundles=request.profile_bundles))}")
     return check is None or bool(check["ok"])
+
+
+def _window(request: Request) -> tuple[int, int] | None:
+    """The numbers may have commas, as they do in the page."""
+    if request.window is None:
+        return None
+    if not request.html:
+        raise Error("--window chooses the cycles of the page's slider; add --html FILE")
+    if not (
+        found := re.fullmatch(r"(-?\d{1,20}):(-?\d{1,20})", re.sub("[,_ ]", "", request.window))
+    ):
+        raise Error(f"--window is {request.window!r}; give two cycles, as in --window 0:2000")
+    return window_edges((int(found[1]), int(found[2])))

@@ -4,7 +4,7 @@ Every track has its busy share in each of some equal *bins*, which cover the who
 *slices*, which never overlap on a track, for as much of each kernel as a budget allows.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -56,6 +56,10 @@ class Timeline:
     stages: list[Stage]
     hbm_bytes: NDArray[np.float64]  # moved in each bin
     in_flight_bytes: NDArray[np.float64]  # of DMAs started and not done: each bin's mean
+
+    def without_slices(self) -> "Timeline":
+        stages = [stage._replace(sliced_until=stage.start) for stage in self.stages]
+        return replace(self, slices={track: [] for track in self.slices}, stages=stages)
 
     @property
     def omission(self) -> str:

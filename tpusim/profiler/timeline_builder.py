@@ -106,7 +106,7 @@ class _EventReader:
     ) -> None:
         self.replay, self.record, self.start, self.sums = replay, record, start, sums
         self.program, self.edges = replay.program, edges - start
-        self.activity, self.queues = Activity(self.program), _queues(replay)
+        self.activity, self.queues = Activity(self.program), queue_tracks(replay)
         self.signalled = np.array([isinstance(op, ops.Wait) for op in self.program.symbols.ops])
         self.last_done: dict[int, int] = defaultdict(int)  # by pipe
 
@@ -236,7 +236,7 @@ class _EventReader:
                 track = self._stalls(core, bool(self.signalled[what]))
                 yield track, Slice(start, end, name, location(body[what].source), step)
             else:
-                name, line = _copy_name(body[what], self.program.symbols), body[what].source
+                name, line = copy_name(body[what], self.program.symbols), body[what].source
                 dma = Slice(head, end, name, location(line), step, 1, size_bytes, head - start)
                 yield self.queues[pipe], dma
 
@@ -248,7 +248,7 @@ class _EventReader:
                 yield self._steps(core), found
 
 
-def _queues(replay: Replay) -> dict[int, Track]:
+def queue_tracks(replay: Replay) -> dict[int, Track]:
     """The track of each pipe."""
     chip = replay.program.chip
     names: dict[int, str] = {}
@@ -258,7 +258,7 @@ def _queues(replay: Replay) -> dict[int, Track]:
     return {pipe: Track("DMA queues", name, "memory") for pipe, name in names.items()}
 
 
-def _copy_name(op: Op, symbols: Symbols) -> str:
+def copy_name(op: Op, symbols: Symbols) -> str:
     source, target = (window.buffer for window in op.windows[:2])
     name = (target if source.space is Space.HBM else source).name
     return f"{name}: {' to '.join(space.name for space in spaces_of(op, symbols.moved))}"
@@ -266,13 +266,13 @@ def _copy_name(op: Op, symbols: Symbols) -> str:
 
 def _title(source: Source | None, op_name: str, is_scalar: bool) -> str:
     """Most scalar work is the pipeline's, which no line of the kernel describes."""
-    text = "control" if is_scalar else _text(source) or op_name
+    text = "control" if is_scalar else line_text(source) or op_name
     return f"[{source.scope}] {text}" if source and source.scope else text
 
 
 def _location(source: Source | None) -> str:
-    return f"{source}: {_text(source)}".removesuffix(": ") if source else ""
+    return f"{source}: {line_text(source)}".removesuffix(": ") if source else ""
 
 
-def _text(source: Source | None) -> str:
+def line_text(source: Source | None) -> str:
     return linecache.getline(source.path, source.line).strip()[:_LONGEST_TEXT] if source else ""

@@ -17,6 +17,13 @@ CAUSE_COLOURS = {
     "dma_wait": COLOURS["idle"],
     "sync_wait": COLOURS["communication"],
 }
+# Of a PE. Two shades tell one launch of rows from the next, and one tile of weights from the next.
+PE_COLOURS = {
+    "rows": ("#2e9e5b", "#1f7a44"),
+    "weights": ("#a9cbf1", "#7fb0e8"),
+    "shadow": ("#9673cd", "#7a54b8"),
+    "results": (COLOURS["communication"],),
+}
 # The name and the colour of each component of the energy.
 COMPONENTS = {
     "macs": ("MACs", COLOURS["compute"]),

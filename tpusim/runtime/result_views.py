@@ -9,6 +9,7 @@ from tpusim.errors import Error
 from tpusim.io.outputs import atomic_write
 from tpusim.ir.source_locations import collected_warnings
 from tpusim.profiler.advice import Advice
+from tpusim.profiler.cycle_window import CycleWindow, checked_window
 from tpusim.profiler.roofline import Roofline, make_roofline
 from tpusim.profiler.timeline import Timeline
 from tpusim.profiler.timeline_builder import make_timeline
@@ -31,12 +32,13 @@ def save_html(result: Result, path: Path, window: tuple[int, int] | None) -> Non
     from tpusim.report.page import MAX_SLICES, write_page
 
     with atomic_write(path, PAGE_SUFFIXES) as stream:
+        cycles = window_of(result, window)
         try:
             advice: tuple[Advice, ...] | Error = result.advice
         except Error as reason:
             advice = reason
-        timeline = timeline_of(result, MAX_SLICES)
-        write_page(stream, result.to_dict(), timeline, roofline_of(result), result.profile, advice)
+        run, timeline = result.to_dict(), timeline_of(result, MAX_SLICES)
+        write_page(stream, run, timeline, cycles, roofline_of(result), result.profile, advice)
 
 
 def plot(result: Result) -> Figure:
@@ -55,6 +57,16 @@ def timeline_of(result: Result, max_slices: int) -> Timeline:
     jobs = [(job.start, job.record) for job in result.sparsecore]
     with collected_warnings():  # the run has given them
         return make_timeline(result._runs, result._starts, jobs, result._prefetches, max_slices)
+
+
+def window_of(result: Result, window: tuple[int, int] | None) -> CycleWindow:
+    from tpusim.profiler.default_window import default_window
+    from tpusim.profiler.window_builder import make_window
+
+    run = result._runs, result._starts, result.cycles
+    with collected_warnings():
+        choice = default_window(*run) if window is None else checked_window(window, result.cycles)
+        return make_window(*run, result.cores, choice)
 
 
 def roofline_of(result: Result) -> Roofline | None:

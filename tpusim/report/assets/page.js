@@ -1,6 +1,4 @@
 // Draws the timeline and the memory charts, which share one range of cycles.
-"use strict";
-const byId = (id) => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
 const LEFT = 104, AXIS = 24, ROW = 22, BAR = 17, CHART = 84, FEWEST_CYCLES = 16;
 const view = { from: 0, to: data.cycles };
@@ -8,35 +6,9 @@ const view = { from: 0, to: data.cycles };
 // A row is a group's heading or a track.
 const rows = data.tracks.flatMap((track, at) =>
   track.group === data.tracks[at - 1]?.group ? [track] : [track.group, track]);
-const theme = (name) => getComputedStyle(document.body).getPropertyValue(name);
-const count = (number) => Math.round(number).toLocaleString("en-US");
 const plotWidth = () => Math.max(byId("tracks").clientWidth - LEFT, 1);
 const xOf = (cycle, width) => LEFT + ((cycle - view.from) / (view.to - view.from)) * width;
 const cycleAt = (x) => view.from + ((x - LEFT) / plotWidth()) * (view.to - view.from);
-
-function scaled(value, base, units, digits = 3) {
-  const step = Math.min(Math.floor(Math.log(Math.max(value, 1)) / Math.log(base)), units.length - 1);
-  return `${Number((value / base ** step).toPrecision(digits))} ${units[step]}`;
-}
-const size = (bytes) => scaled(bytes, 1024, ["B", "KiB", "MiB", "GiB"]);
-const time = (ns, digits) => scaled(ns, 1000, ["ns", "µs", "ms", "s"], digits);
-
-function begin(canvas, height) {
-  const ratio = window.devicePixelRatio;
-  canvas.style.height = `${height}px`;
-  canvas.width = canvas.clientWidth * ratio;
-  canvas.height = height * ratio;
-  const pen = canvas.getContext("2d");
-  pen.scale(ratio, ratio);
-  pen.textBaseline = "middle";
-  return pen;
-}
-
-function write(pen, text, x, y, colour, weight = 400) {
-  pen.font = `${weight} 12px system-ui, sans-serif`;
-  pen.fillStyle = colour;
-  pen.fillText(text, x, y);
-}
 
 function fitted(pen, text, room) {
   const share = room / pen.measureText(text).width;
@@ -131,6 +103,13 @@ function drawMemory(width) {
   });
 }
 
+// Marks the cycles that the slider covers.
+function drawWindow(pen, width) {
+  const { start, stop } = data.window, left = Math.max(xOf(start, width), LEFT);
+  pen.fillStyle = theme("--accent");
+  if (stop > view.from) pen.fillRect(left, 0, Math.max(xOf(stop, width) - left, 3), 3);
+}
+
 function draw() {
   const pen = begin(byId("tracks"), AXIS + rows.length * ROW), width = plotWidth();
   drawAxis(pen, width);
@@ -138,7 +117,10 @@ function draw() {
     if (row.slices) drawTrack(pen, row, AXIS + at * ROW, width);
     else write(pen, row, 0, AXIS + at * ROW + ROW / 2, theme("--ink"), 600);
   });
+  drawWindow(pen, width);
   drawMemory(width);
+  const from = Math.floor(view.from), to = Math.min(Math.ceil(view.to), from + data.window.maxCycles);
+  byId("window-of-view").textContent = `--window ${from}:${to}`;
   byId("range").textContent = `Cycles ${count(view.from)} to ${count(view.to)}.`;
 }
 
@@ -173,13 +155,8 @@ function describe(track, cycle) {
 }
 
 function point(event) {
-  const row = rows[Math.floor((event.offsetY - AXIS) / ROW)], tip = byId("tip");
-  const lines = row?.slices && event.offsetX >= LEFT ? describe(row, cycleAt(event.offsetX)) : [];
-  tip.hidden = !lines.length;
-  tip.textContent = lines.join("\n");
-  tip.style.left = "0";
-  tip.style.left = `${Math.max(Math.min(event.clientX + 14, innerWidth - tip.offsetWidth - 24), 0)}px`;
-  tip.style.top = `${Math.min(event.clientY + 16, innerHeight - tip.offsetHeight - 8)}px`;
+  const row = rows[Math.floor((event.offsetY - AXIS) / ROW)];
+  showTip(event, row?.slices && event.offsetX >= LEFT ? describe(row, cycleAt(event.offsetX)) : []);
 }
 
 for (const canvas of [byId("tracks"), byId("memory")]) {
@@ -200,7 +177,7 @@ for (const canvas of [byId("tracks"), byId("memory")]) {
   });
 }
 byId("tracks").addEventListener("pointermove", point);
-byId("tracks").addEventListener("pointerleave", () => (byId("tip").hidden = true));
+byId("tracks").addEventListener("pointerleave", hideTip);
 byId("zoom-in").addEventListener("click", () => zoom(2));
 byId("zoom-out").addEventListener("click", () => zoom(0.5));
 byId("reset").addEventListener("click", () => show(0, data.cycles));

@@ -1,0 +1,46 @@
+"""Says what a stalled core waits for, and why that is not there yet."""
+
+from tpusim.compiler.vliw.program import Program
+from tpusim.errors import format_bytes
+from tpusim.ir import Op, ops
+from tpusim.profiler.cycle_window import Copy
+
+LOOKUP = (
+    "a lookup on the SparseCores",
+    "The next kernel, or the program's result, needs the rows that they are still gathering.",
+)
+
+
+def copy_reason(copy: Copy, stalled: int, is_first: bool, is_last: bool) -> tuple[str, str]:
+    """`is_first` and `is_last` say that the wait is before the kernel's work, or after it."""
+    total = copy.done - copy.started
+    parts = {
+        "of latency": copy.latency_cycles,
+        f"behind earlier copies in the {copy.queue} queue": copy.queued_cycles,
+        "for its own bytes": total - copy.latency_cycles - copy.queued_cycles,
+    }
+    if is_last:
+        cause = "The kernel cannot end until its last copies are done."
+    elif is_first:
+        cause = "This is the core's first grid step, so no earlier step hides the copy."
+    elif 2 * copy.latency_cycles > total:
+        cause = "Too little work lies between the copy's start and its use to hide the latency."
+    else:
+        cause = "The core works through its blocks faster than the queue can move them."
+    lead = f"{stalled - copy.started:,} before" if copy.started < stalled else "only during"
+    shares = ", ".join(f"{cycles:,} {name}" for name, cycles in parts.items() if cycles)
+    what = f"the DMA {copy.name}" + f" ({format_bytes(copy.size_bytes)})" * bool(copy.size_bytes)
+    return what, f"{cause} It takes {total:,} cycles ({shares}), and began {lead} the wait."
+
+
+def semaphore_reason(program: Program, wait: Op) -> tuple[str, str]:
+    semaphore = wait.windows[0].buffer
+    adders = [
+        op
+        for op in program.symbols.ops
+        if isinstance(op, ops.Signal | ops.DmaStart) and op.windows[-1].buffer is semaphore
+    ]
+    if any(isinstance(op, ops.Signal) and op.timer for op in adders):
+        return "the end of a delay", "The kernel asked to sleep."
+    lines = " or ".join(dict.fromkeys(str(op.source) for op in adders if op.source))
+    return f"the semaphore {semaphore.name}", f"What {lines or 'a core'} sends has not arrived yet."

@@ -1,0 +1,38 @@
+"""Renders the HTML templates in `assets/`, which escape all that they are given.
+
+A page extends `base.html`, and takes its tables' cells and its figures from `parts.html`.
+"""
+
+from functools import cache
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from tpusim.errors import format_bytes
+from tpusim.report import style, summary
+
+MAX_ROWS = 200  # of a table
+
+
+def render(template: str, **values: object) -> str:
+    return _environment().get_template(template).render(values)
+
+
+@cache
+def _environment() -> Environment:
+    templates = Environment(
+        loader=PackageLoader("tpusim.report", "assets"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    templates.globals.update(style=style, summary=summary, max_rows=MAX_ROWS)
+    templates.filters.update(
+        bytes=format_bytes,
+        count="{:,}".format,
+        percent="{:.1%}".format,
+        joules=style.energy_text,
+        sentence=lambda text: text[:1].upper() + text[1:],
+    )
+    return templates
