@@ -2,33 +2,67 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
+from tpusim.chips import Chip
 from tpusim.errors import Error
 from tpusim.io.outputs import atomic_write
 from tpusim.ir.source_locations import collected_warnings
 from tpusim.profiler.advice import Advice
 from tpusim.profiler.cycle_window import CycleWindow, checked_window
+from tpusim.profiler.line_profile import Profile
 from tpusim.profiler.roofline import Roofline, make_roofline
-from tpusim.profiler.timeline import Timeline
-from tpusim.profiler.timeline_builder import make_timeline
+from tpusim.profiler.timeline import Prefetch, Timeline
+from tpusim.profiler.timeline_builder import Runs, make_timeline
 from tpusim.report import PAGE_SUFFIXES, TRACE_SUFFIXES
+from tpusim.report.text import Record
+from tpusim.sparsecore import Record as SparseRecord
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from tpusim.runtime.result import Result
+
+class Drawable(Protocol):
+    """What the views read of a `Result`, whose module imports this one."""
+
+    @property
+    def chip(self) -> Chip: ...
+    @property
+    def cores(self) -> int: ...
+    @property
+    def cycles(self) -> int: ...
+    @property
+    def profile(self) -> Profile: ...
+    @property
+    def advice(self) -> tuple[Advice, ...]: ...
+    @property
+    def sparsecore(self) -> Sequence[_SparseJob]: ...
+    @property
+    def _runs(self) -> Runs: ...
+    @property
+    def _starts(self) -> Sequence[int]: ...
+    @property
+    def _prefetches(self) -> Sequence[Prefetch]: ...
+    def to_dict(self) -> Record: ...
 
 
-def save_trace(result: Result, path: Path) -> None:
+class _SparseJob(Protocol):
+    @property
+    def start(self) -> int: ...
+    @property
+    def record(self) -> SparseRecord: ...
+
+
+def save_trace(result: Drawable, path: Path) -> None:
     from tpusim.report.perfetto import MAX_SLICES, write_trace
 
     with atomic_write(path, TRACE_SUFFIXES) as stream:
         write_trace(stream, result.to_dict(), timeline_of(result, MAX_SLICES))
 
 
-def save_html(result: Result, path: Path, window: tuple[int, int] | None) -> None:
+def save_html(result: Drawable, path: Path, window: tuple[int, int] | None) -> None:
     from tpusim.report.page import MAX_SLICES, write_page
 
     with atomic_write(path, PAGE_SUFFIXES) as stream:
@@ -41,25 +75,25 @@ def save_html(result: Result, path: Path, window: tuple[int, int] | None) -> Non
         write_page(stream, run, timeline, cycles, roofline_of(result), result.profile, advice)
 
 
-def plot(result: Result) -> Figure:
+def plot(result: Drawable) -> Figure:
     from tpusim.report.plots import MAX_SLICES, plot_run
 
     return plot_run(result.to_dict(), timeline_of(result, MAX_SLICES), roofline_of(result))
 
 
-def card(result: Result) -> str:
+def card(result: Drawable) -> str:
     from tpusim.report import page
 
     return page.card(result.to_dict())
 
 
-def timeline_of(result: Result, max_slices: int) -> Timeline:
+def timeline_of(result: Drawable, max_slices: int) -> Timeline:
     jobs = [(job.start, job.record) for job in result.sparsecore]
     with collected_warnings():  # the run has given them
         return make_timeline(result._runs, result._starts, jobs, result._prefetches, max_slices)
 
 
-def window_of(result: Result, window: tuple[int, int] | None) -> CycleWindow:
+def window_of(result: Drawable, window: tuple[int, int] | None) -> CycleWindow:
     from tpusim.profiler.default_window import default_window
     from tpusim.profiler.window_builder import make_window
 
@@ -69,6 +103,5 @@ def window_of(result: Result, window: tuple[int, int] | None) -> CycleWindow:
         return make_window(*run, result.cores, choice)
 
 
-def roofline_of(result: Result) -> Roofline | None:
-    alu_lanes = result._work["alu_lanes"]
-    return make_roofline(result.chip, result.cores, result._timed, result.utilization, alu_lanes)
+def roofline_of(result: Drawable) -> Roofline | None:
+    return make_roofline(result.chip, result.to_dict(), result._runs)
