@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from enum import Enum, auto
 from functools import cache, lru_cache, wraps
+from importlib.util import find_spec
+from itertools import islice
 from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple, Protocol, TypeVar, cast
@@ -74,8 +76,11 @@ def cited_frame(frames: Iterable[tuple[str, T]]) -> tuple[str, T] | None:
 @cache
 def _author_of(path: str) -> _Author:
     file = Path(path)
+    kernels = find_spec("tpusim.kernels")  # which a clone keeps beside the package
+    if kernels and kernels.origin and file.is_relative_to(Path(kernels.origin).parent):
+        return _Author.LIBRARY
     if file.is_relative_to(_PACKAGE):
-        return _Author.LIBRARY if file.is_relative_to(_PACKAGE / "kernels") else _Author.TRACER
+        return _Author.TRACER
     installed = [at for at, part in enumerate(file.parts) if part in _INSTALLED]
     if not installed:
         is_python = file.is_relative_to(_STANDARD_LIBRARY) or path.startswith(_GENERATED)
@@ -93,11 +98,24 @@ def is_user_code(frame: FrameType) -> bool:
 
 
 def user_source() -> Source | None:
-    """The innermost line of user code that is running."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame and not is_user_code(frame):
+    """The running line that an op cites.
+
+    The kernel language asks on behalf of a kernel's grid and blocks, which are inside that kernel.
+    """
+    asker = sys._getframe(1)
+    frames = _stack(asker)
+    if asker.f_globals["__name__"].startswith("tpusim.lang."):
+        frames = islice((frame for frame in frames if cited_frame([frame])), 1)
+    found = cited_frame(frames)
+    return Source(found[0], found[1].f_lineno, SCOPE.get()) if found else None
+
+
+def _stack(frame: FrameType | None) -> Iterator[tuple[str, FrameType]]:
+    while frame:
+        path = frame.f_code.co_filename
+        if not path.startswith("<") or is_user_code(frame):  # or a dataclass of ours generated it
+            yield path, frame
         frame = frame.f_back
-    return Source(frame.f_code.co_filename, frame.f_lineno, SCOPE.get()) if frame else None
 
 
 def located(error: Error, source: Source | None) -> Error:

@@ -1,36 +1,64 @@
-"""Finds the line of the user's JAX code that an equation or an exception comes from."""
+"""Finds the line and the scope of JAX code that an equation or an exception comes from."""
 
 import os
+import re
 import traceback
-from functools import cache
-from pathlib import Path
 
 from jax.extend.core import JaxprEqn
 
-from tpusim.importers.jaxpr.jax_internals import is_user_filename
 from tpusim.ir import Source
+from tpusim.ir.source_locations import cited_frame, user_source
 
-_PACKAGE = f"{Path(__file__).parents[2]}{os.sep}"
+BACKWARD = "backward"  # ends the scope of an op that computes a gradient
 
-
-@cache
-def _is_user_file(path: str) -> bool:
-    """The kernels that ship with JAX count as the user's."""
-    return is_user_filename(path) and not path.startswith(_PACKAGE)
+_EINSUM = os.path.join("jax", "_src", "numpy", "einsum.py")  # its scope is its subscripts
+_REMATERIALIZED = "rematted_computation"
+_EQUINOX_LAYER = "eqx.nn."
+_REPEATED = re.compile(r"(?<![^/])(.+)/\1(?![^/])")
 
 
 def source_of(equation: JaxprEqn, caller: Source | None) -> Source | None:
-    """An equation within one of JAX's own functions has the line of its caller."""
-    info = equation.source_info
-    scope = "/".join(filter(None, (caller and caller.scope, str(info.name_stack))))
-    frames = zip(*info.traceback.raw_frames(), strict=True) if info.traceback else ()
-    for code, offset in frames:
-        if _is_user_file(code.co_filename):
-            return Source(code.co_filename, info.traceback.code_addr2line(code, offset), scope)
-    return caller and caller._replace(scope=scope)
+    """An equation's stack ends at the `jit` or the loop around it, and goes on in `caller`."""
+    stack = equation.source_info.traceback
+    codes, offsets = stack.raw_frames() if stack else ((), ())
+    paths = [code.co_filename for code in codes]
+    scope = _scope_of(equation, caller, any(path.endswith(_EINSUM) for path in paths))
+    if caller and not _only_starts_the_run(caller):
+        paths.append(caller.path)
+    path, at = cited_frame(zip(paths, range(len(paths)), strict=True)) or ("", len(codes))
+    if at == len(codes):
+        return caller and caller._replace(scope=scope)
+    return Source(path, stack.code_addr2line(codes[at], offsets[at]), scope)
+
+
+def _only_starts_the_run(caller: Source) -> bool:
+    """Such a line is the same for every op, so even a library's says more."""
+    running = user_source()
+    return running is not None and running[:2] == caller[:2]
+
+
+def _scope_of(equation: JaxprEqn, caller: Source | None, is_einsum: bool) -> str:
+    """The named scopes alone, without the `jvp(...)`, `vmap(...)` and so on that JAX adds."""
+    names = caller.scope.split("/") if caller and caller.scope else []
+    if is_backward := names[1:][-1:] == [BACKWARD]:
+        names.pop()
+    own = []
+    for entry in equation.source_info.name_stack.stack:
+        if type(entry).__name__ == "Scope":
+            own.append(str(entry.name))
+        is_backward |= type(entry).__name__ == "Transform" and entry.name == "transpose"
+    for name in own[: -1 if is_einsum else None]:
+        if names and name.startswith(f"{names[-1]}."):  # Flax, for a method that a module calls
+            names[-1] = name
+        elif name != _REMATERIALIZED and not (is_backward and name == "checkpoint"):
+            names.append(name.removeprefix(_EQUINOX_LAYER))
+    if not (is_backward and names):
+        return "/".join(names)
+    # A custom or rematerialised gradient enters the scopes of its forward pass a second time.
+    return "/".join([_REPEATED.sub(r"\1", "/".join(names)), BACKWARD])
 
 
 def raised_at(error: Exception) -> Source | None:
-    frames = traceback.walk_tb(error.__traceback__)
-    lines = [Source(frame.f_code.co_filename, line) for frame, line in frames]
-    return next((line for line in reversed(lines) if _is_user_file(line.path)), None)
+    frames = [(x.f_code.co_filename, line) for x, line in traceback.walk_tb(error.__traceback__)]
+    found = cited_frame(reversed(frames))
+    return Source(*found) if found else None
