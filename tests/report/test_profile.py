@@ -30,18 +30,21 @@ def rows(profile, width=100, **options):
     return console.file.getvalue().splitlines()
 
 
-def test_each_line_has_a_row_in_source_order(profile):
-    shown = rows(profile)
+def test_each_line_has_a_row_and_the_costliest_come_first(profile):
+    shown, lines = rows(profile), sorted(profile.lines, key=lambda x: -x.cycles - x.stalls)
     assert shown[1] == "test_profile.py"
-    for line, row in zip(profile.lines, shown[2 : shown.index("By scope")], strict=True):
-        number, _, cycles, stalls, *_ = row.replace(",", "").replace(" - ", " 0 ").split()
-        assert (int(number), int(cycles), int(stalls)) == (line.number, line.cycles, line.stalls)
+    assert lines != list(profile.lines)
+    for table in (shown[2 : shown.index("By scope")], str(profile).splitlines()[1:]):
+        for line, row in zip(lines, table, strict=True):
+            place, _, cycles, stalls, *_ = row.replace(",", "").replace(" - ", " 0 ").split()
+            assert (int(cycles), int(stalls)) == (line.cycles, line.stalls)
+            assert place in (line.location, str(line.number))
 
 
 def test_source_text_is_not_markup(profile):
-    shown = rows(profile)
-    assert shown[2].endswith("[[/red]] raised = np.exp(x_ref[bold])")
-    assert shown[-1].endswith("[/red]")
+    shown = rows(profile, 120)
+    assert any(row.endswith("[[/red]] raised = np.exp(x_ref[bold])") for row in shown)
+    assert any(row.endswith("  [/red]") for row in shown)
 
 
 @pytest.mark.parametrize("width", [40, 100])
@@ -52,7 +55,7 @@ def test_long_rows_are_cut_and_not_wrapped(profile, width):
 
 
 def test_the_first_bundles_follow_their_line(profile):
-    bundles = profile.lines[0].bundles
+    bundles = profile.ranked().lines[0].bundles
     beneath = [row.strip() for row in rows(profile, 1000, bundles=True)[3:8]]
     assert beneath == [*bundles[:4], f"and {len(bundles) - 4} more"]
     assert not any("basic_block" in row for row in rows(profile))

@@ -5,10 +5,11 @@ that hides behind another line's costs no cycles, and shows only in the slots th
 """
 
 import linecache
+import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from copy import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tpusim.chips import Chip
+from tpusim.compiler.shared_scopes import Renaming, renamed
 from tpusim.compiler.vliw.program import BlockExtent, Program, basic_block_numbers, issue_cycles
 from tpusim.compiler.vliw.stall_causes import cycle_causes, cycle_owners
 from tpusim.core import isa
@@ -24,12 +26,14 @@ from tpusim.core.assembly import instruction_text
 from tpusim.core.units import CAUSES, DMA_WAIT_CAUSE, SLOTS, SYNC_WAIT_CAUSE, units_of
 from tpusim.engines.kernel_record import Record
 from tpusim.ir import Source
+from tpusim.profiler.modules import Row, folded_scopes, parts_of
 from tpusim.structs import StructArray
 
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")  # which could drive a terminal
 _UNKNOWN = Source("<unknown>", 0)
 _MACHINE_SLOTS = tuple(slot for slot in SLOTS if slot != "check")  # a check is the simulator's
 
-_Counts = Iterator[tuple[Source, tuple[str, str], int]]  # a line, what is counted, and how many
+_Count = tuple[int, tuple[str, str], int]  # an op, what is counted, and how many
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,11 +48,13 @@ class Listing:
     stalls: NDArray[np.int64]  # cycles, by op
 
 
-def listing_of(program: Program, record: Record) -> Listing:
+def listing_of(program: Program, record: Record, scopes: Renaming = ()) -> Listing:
     """The run of the last core to finish."""
     kernel, core = program.kernel, record.last_core
     fallback = kernel.source or _UNKNOWN
     sources = (*(op.source or fallback for op in program.symbols.ops), fallback)
+    own = {source: renamed(source, scopes) or source for source in set(sources)}
+    sources = tuple(map(own.__getitem__, sources))
     runs, stalls = record.basic_block_runs[core].copy(), record.stalls[core].copy()
     return Listing(kernel.name, program.code, program.basic_blocks, sources, runs, stalls)
 
@@ -107,17 +113,26 @@ class Line:
 class Profile:
     lines: tuple[Line, ...] = field(repr=False)  # those that ran, in source order
     cycles: int  # of the whole run: the sum of the lines' cycles and stalls
+    _folded: Mapping[str, str] = field(default_factory=dict, repr=False)  # each scope's folded form
 
     @property
     def scopes(self) -> dict[str, dict[str, int]]:
         """Totals by `named_scope`, inner scopes included. Lines in none are under `""`."""
         totals: dict[str, Counter[str]] = defaultdict(Counter)
         for line in self.lines:
-            names = line.scope.split("/")
+            names = parts_of(line.scope) or ("",)
             for depth in range(len(names)):
-                total = totals["/".join(names[: depth + 1])]
+                total = totals["".join(names[: depth + 1])]
                 total.update(cycles=line.cycles, stalls=line.stalls, spills=line.spills)
         return {scope: dict(totals[scope]) for scope in sorted(totals)}
+
+    def ranked(self) -> "Profile":
+        """The same profile with its costliest lines first, and one line for repeated layers."""
+        alike = defaultdict(list)
+        for line in self.lines:
+            alike[line.file, line.number, self._folded.get(line.scope, line.scope)].append(line)
+        lines = (_merged(group, scope) for (*_, scope), group in alike.items())
+        return Profile(tuple(sorted(lines, key=lambda x: -x.cycles - x.stalls)), self.cycles)
 
     def to_dict(self) -> dict[str, Any]:
         """Everything but the bundles, ready for JSON."""
@@ -129,11 +144,11 @@ class Profile:
 
     def __str__(self) -> str:
         rows = [("line", "share", "cycles", "stalls", "spills", "source")]
-        for line in self.lines:
+        for line in self.ranked().lines:
             share = f"{(line.cycles + line.stalls) / self.cycles:.1%}"
             counts = f"{line.cycles:,}", f"{line.stalls:,}", f"{line.spills:,}"
             scope = f"[{line.scope}] " if line.scope else ""
-            rows.append((line.location, share, *counts, scope + line.text))
+            rows.append((line.location, share, *counts, _CONTROL.sub(" ", scope + line.text)))
         first, *widths, _ = (max(map(len, column)) for column in zip(*rows, strict=True))
         return "\n".join(
             "  ".join([location.ljust(first), *map(str.rjust, figures, widths), text]).rstrip()
@@ -141,11 +156,27 @@ class Profile:
         )
 
 
-def make_profile(listings: Sequence[Listing], chip: Chip) -> Profile:
+def _merged(lines: Sequence[Line], scope: str) -> Line:
+    """It has the first one's bundles."""
+    sums: dict[str, Any] = {"scope": scope}
+    for name in ("cycles", "stalls", "spills"):
+        sums[name] = sum(getattr(line, name) for line in lines)
+    for name in ("breakdown", "slots", "slot_use"):
+        tables = [getattr(line, name) for line in lines]
+        sums[name] = {key: sum(table[key] for table in tables) for key in tables[0]}
+    return replace(lines[0], **sums)
+
+
+def make_profile(listings: Sequence[Listing], chip: Chip, rows: Sequence[Row] = ()) -> Profile:
+    """`rows` are the ops of the run, which tell what layers are alike."""
     totals: dict[Source, Counter[tuple[str, str]]] = defaultdict(Counter)
+    tallies: dict[tuple[int, bytes, bytes], list[_Count]] = {}  # a model's layers run alike
     for listing in listings:
-        for source, key, count in _tally(listing, chip):
-            totals[source][key] += count
+        run = id(listing.code), listing.basic_block_runs.tobytes(), listing.stalls.tobytes()
+        if run not in tallies:
+            tallies[run] = list(_tally(listing, chip))
+        for op, key, count in tallies[run]:
+            totals[listing.sources[op]][key] += count
     cycles = sum(total["cause", cause] for total in totals.values() for cause in CAUSES)
     core = units_of(chip)
     issue_slots = (cycles * core.slot_count / core.period_cycles).tolist()
@@ -172,20 +203,22 @@ def make_profile(listings: Sequence[Listing], chip: Chip) -> Profile:
             bundles=_Bundles(listings, source),
         )
         lines.append(line)
-    return Profile(tuple(lines), cycles)
+    return Profile(tuple(lines), cycles, folded_scopes(rows, {line.scope for line in lines}))
 
 
-def _tally(listing: Listing, chip: Chip) -> _Counts:
+def _tally(listing: Listing, chip: Chip) -> Iterator[_Count]:
     """Each op's cycles by cause, its instructions by slot, and its spills."""
     code, lengths, core = listing.code, listing.basic_blocks["cycles"], units_of(chip)
     ops, basic_blocks = code["source"], basic_block_numbers(listing.basic_blocks)
     schedule = code, issue_cycles(code, listing.basic_blocks), int(lengths.sum())
 
-    def by_op(kind: str, names: Sequence[str], places: Any, counts: NDArray[np.int64]) -> _Counts:
+    def by_op(
+        kind: str, names: Sequence[str], places: Any, counts: NDArray[np.int64]
+    ) -> Iterator[_Count]:
         table = np.zeros((len(listing.sources), len(names)), np.int64)
         np.add.at(table, places, counts)
         for op, column in np.argwhere(table).tolist():
-            yield listing.sources[op], (kind, names[column]), int(table[op, column])
+            yield op, (kind, names[column]), int(table[op, column])
 
     owners = np.append(ops, -1)[cycle_owners(*schedule, chip, core)]
     is_empty = listing.basic_blocks["first"] == listing.basic_blocks["end"]

@@ -12,7 +12,7 @@ from functools import lru_cache
 from itertools import groupby
 from typing import Any, TypeVar
 
-from tpusim.profiler.op_rows import op_label
+from tpusim.profiler.op_rows import main_result, op_label, shape_of
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -66,7 +66,7 @@ def folded_ops(rows: Sequence[Row]) -> list[Total]:
     """
     folded = folded_scopes(rows)
     alike = _grouped(
-        ((folded[_scope(row)], op_label({**row, "scope": ""}), *row["results"][:1]), at)
+        ((folded[_scope(row)], op_label({**row, "scope": ""}), main_result(row)), at)
         for at, row in enumerate(rows)
         if row["calls"]
     )
@@ -79,8 +79,9 @@ def folded_ops(rows: Sequence[Row]) -> list[Total]:
     return _costliest_first(totals)
 
 
-def folded_scopes(rows: Sequence[Row]) -> dict[str, str]:
-    """The folded form of each row's scope."""
+def folded_scopes(rows: Sequence[Row], others: Iterable[str] = ()) -> dict[str, str]:
+    """The folded form of each row's scope, and of `others`, whose ops are fused into those rows."""
+    rows = [*rows, *({"scope": scope, "flops": 0} for scope in others)]
     return {scope: "".join(parts) for scope, parts in folded_parts(rows).items()}
 
 
@@ -119,7 +120,7 @@ def _work(members: Sequence[_Member]) -> Hashable:
     products = [row for _, row in members if row["flops"]]
     # Two lone products may take equal work, and have other shapes, as those of an MLP do.
     is_lone = len(set(map(_scope, products))) == len(products) and len(+flops) == 1
-    shapes = frozenset(x["results"][0].partition("[")[2] for x in products) if is_lone else None
+    shapes = frozenset(shape_of(main_result(x)) for x in products) if is_lone else None
     return frozenset((+flops).items()), shapes
 
 
@@ -141,7 +142,7 @@ def _by_line(rows: Sequence[Row]) -> list[Total]:
 
 def _repeats(rows: Sequence[Row]) -> int:
     """How often a line's commonest op was traced, which is once for each layer."""
-    return max(Counter((row["name"], *row["results"][:1]) for row in rows).values())
+    return max(Counter((row["name"], main_result(row)) for row in rows).values())
 
 
 def _entry(name: str, scope: str, count: int, rows: Sequence[Row]) -> Total:

@@ -1,5 +1,7 @@
 """The rows of `Result.ops`: one for each kernel or lookup of a graph, with its dependencies."""
 
+import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -42,7 +44,16 @@ def op_name(row: Mapping[str, Any]) -> str:
         return str(row["name"])
     main = row["name"].replace("_fusion", "")
     marks = [name for name in row["members"] if name in _TELLING and name != main]
-    return "+".join([main, *marks[:1]])
+    return "+".join([main, *marks[-1:]])
+
+
+def main_result(row: Mapping[str, Any]) -> str:
+    """The type of its largest result, which a reduction that is fused in may precede."""
+    return str(max(row["results"], key=lambda kind: math.prod(shape_of(kind)), default=""))
+
+
+def shape_of(kind: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", kind.partition("[")[2])))
 
 
 def scope_of(source: Source | None) -> str:

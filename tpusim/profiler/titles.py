@@ -5,11 +5,15 @@ from functools import partial
 from pathlib import Path
 
 _WHOLE_MODULE = ("apply", "__call__", "forward")  # methods that stand for their object
+_LAUNCHERS = ("tpusim.lang.", "tpusim.emulator.", "jax._src.pallas.")
 _MAX_WRAPPERS = 64
 
 
 def title_of(fn: object) -> str:
-    """Its function's name or its module's class, through `partial`, `jit` and other wrappers."""
+    """Its function's name or its module's class, through `partial`, `jit` and other wrappers.
+
+    It is empty for a kernel that is run as it is, whose own name serves.
+    """
     for _ in range(_MAX_WRAPPERS):
         if inspect.ismethod(fn):
             owner, method = type(fn.__self__).__name__, getattr(fn, "__name__", "__call__")
@@ -17,6 +21,8 @@ def title_of(fn: object) -> str:
         if (inner := _wrapped(fn)) is None or _is_renamed(fn, inner):
             break
         fn = inner
+    if _only_launches_a_kernel(fn):
+        return ""
     name = getattr(fn, "__name__", None) or (_is_ours(fn) and getattr(fn, "name", None))
     if name == "<lambda>" and inspect.isfunction(fn):
         return f"lambda ({Path(fn.__code__.co_filename).name}:{fn.__code__.co_firstlineno})"
@@ -26,6 +32,11 @@ def title_of(fn: object) -> str:
 def _wrapped(fn: object) -> object:
     holds_func = isinstance(fn, partial) or _is_ours(fn)
     return (holds_func and getattr(fn, "func", None)) or getattr(fn, "__wrapped__", None)
+
+
+def _only_launches_a_kernel(fn: object) -> bool:
+    module = fn.__globals__.get("__name__", "") if inspect.isfunction(fn) else ""
+    return bool(module.startswith(_LAUNCHERS))
 
 
 def _is_ours(fn: object) -> bool:

@@ -1,16 +1,14 @@
-"""The fused graph, as a table and as a picture. Both take the rows of `Result.to_dict()["ops"]`."""
+"""The fused graph as a picture. It takes the rows of `Result.to_dict()["ops"]`."""
 
-import textwrap
 from collections import Counter
 from collections.abc import Sequence
 from html import escape
 
-from tpusim.errors import format_bytes
-from tpusim.report.text import Record
+from tpusim.profiler.op_rows import op_label
+from tpusim.report.text import Record, elided
 
 MAX_BOXES = 200
-_MAX_LINES = 12
-_MAX_REASONS = 4
+_BOX_CHARACTERS = 64
 _LEFT, _BOX_WIDTH, _BOX_HEIGHT, _PITCH, _WIDTH = 130, 430, 46, 60, 960
 _MEMORY_COLOURS = {"HBM": "#2f7ed8", "CMEM": "#f0922b", "VMEM": "#2e9e5b"}
 
@@ -18,31 +16,6 @@ _MEMORY_COLOURS = {"HBM": "#2f7ed8", "CMEM": "#f0922b", "VMEM": "#2e9e5b"}
 def members_text(row: Record) -> str:
     counts = Counter[str](row["members"])
     return ", ".join(name + f" x{n}" * (n > 1) for name, n in counts.items()) or "a kernel"
-
-
-def ops_table(rows: Sequence[Record], cycles: int) -> list[str]:
-    """Ops that are alike, as a model's layers are, share a line. The costliest come first."""
-    totals: dict[tuple[str, str, str], Counter[str]] = {}
-    for row in (row for row in rows if row["calls"]):
-        total = totals.setdefault((row["name"], row["source"], row["results"][0]), Counter())
-        total.update({figure: row[figure] for figure in ("calls", "cycles", "hbm_bytes")})
-    ranked = sorted(totals.items(), key=lambda item: -item[1]["cycles"])
-    lines = [f"{'Ops':<24}{'From':<18}{'Calls':>6}{'Cycles':>14}{'Share':>7}{'HBM':>11}"]
-    for (name, source, _), total in ranked[:_MAX_LINES]:
-        share, moved = total["cycles"] / max(cycles, 1), format_bytes(total["hbm_bytes"])
-        lines.append(
-            f"  {name[:21]:<22}{source[-17:]:<18}{total['calls']:>6,}{total['cycles']:>14,}"
-            f"{share:>7.1%}{moved:>11}"
-        )
-    if rest := ranked[_MAX_LINES:]:
-        share = sum(total["cycles"] for _, total in rest) / max(cycles, 1)
-        lines.append(f"  and {len(rest):,} more, with {share:.1%} of the cycles")
-    reasons = Counter((row["name"], row["not_fused"]) for row in rows if row["not_fused"])
-    for number, ((name, reason), count) in enumerate(reasons.most_common(_MAX_REASONS)):
-        text = f"{name}{f' ({count} times)' * (count > 1)}: {reason}"
-        lines += ["", "Not fused with its user"] * (number == 0)
-        lines += textwrap.wrap(text, 80, initial_indent="  ", subsequent_indent="    ")
-    return lines
 
 
 def graph_svg(rows: Sequence[Record]) -> str:
@@ -81,14 +54,14 @@ def _box(row: Record, top: int, max_cycles: int) -> list[str]:
     return [
         f'<rect {frame} width="{filled:.0f}" fill="#d9f0e1"/>',
         f'<rect {frame} width="{_BOX_WIDTH}" fill="none" stroke="#94a0b0"/>',
-        _text(_LEFT + 8, top + 18, f"{row['name']} → {', '.join(row['results'])}"),
-        _text(_LEFT + 8, top + 36, members_text(row), "#5b6675"),
-        _text(beside, top + 18, f"{row['source']}  {cycles}"),
+        _text(_LEFT + 8, top + 18, elided(op_label(row), _BOX_CHARACTERS)),
+        _text(_LEFT + 8, top + 36, f"{', '.join(row['results'])} ← {members_text(row)}", "#5b6675"),
+        _text(beside, top + 18, f"{row['source'] if row.get('scope') else ''}  {cycles}".strip()),
         _text(beside, top + 36, note, "#b23a35", 72),
     ]
 
 
-def _text(x: int, y: int, text: str, colour: str = "#1c2430", most: int = 64) -> str:
+def _text(x: int, y: int, text: str, colour: str = "#1c2430", most: int = _BOX_CHARACTERS) -> str:
     cut = text if len(text) <= most else text[: most - 1] + "…"
     whole = f"<title>{escape(text)}</title>" * (cut != text)
     return f'<text x="{x}" y="{y}" fill="{colour}">{whole}{escape(cut)}</text>' if text else ""

@@ -5,14 +5,19 @@ It renders the data of `Result.to_dict()` and `Validation.to_dict()` as plain te
 
 import math
 import textwrap
+from collections import Counter
 from collections.abc import Iterable
 
 from tpusim.errors import format_bytes
 from tpusim.report import text
-from tpusim.report.fused_graph import ops_table
+from tpusim.report.bounds import BOUNDS as BOUNDS
+from tpusim.report.bounds import bound_text
 from tpusim.report.numerics import study_lines, verdict_text
+from tpusim.report.op_tables import modules_table, ops_table, refusals
 from tpusim.report.text import WIDTH, Record, joules_text, labelled, seconds_text, text_bar
 
+_MAX_KERNELS = 6  # whose tiles are listed
+_MAX_OUTPUTS = 4
 _RATE_UNITS = tuple(f"{prefix}FLOP/s" for prefix in ("", "k", "M", "G", "T", "P"))
 
 CAUSES = {
@@ -22,24 +27,6 @@ CAUSES = {
     "scalar": "control",
     "dma_wait": "waiting for copies",
     "sync_wait": "waiting for other cores",
-}
-BOUNDS = {
-    "mxu": "the MXUs. Streaming rows takes the most time, so only less work or padding, fewer "
-    "passes, a dtype with a higher rate or a larger chip would help much.",
-    "vector": "the vector unit. Loads, stores and arithmetic outside the MXUs take the most "
-    "time. Deeper tiles (a matmul's bk) and fewer casts would help.",
-    "mxu_latency": "MXU latency. The arrays spend longer loading weights, filling and draining "
-    "than streaming. More rows in a tile (a matmul's bm) would help.",
-    "scalar": "control. Starting grid steps and copies takes the most time. Fewer, larger tiles "
-    "would help.",
-    "hbm_bandwidth": "HBM bandwidth. The core waits for data, so move fewer bytes: narrower "
-    "dtypes, or larger tiles if blocks are fetched more than once.",
-    "dma_latency": "DMA latency. The core waits for copies while HBM has time to spare. More "
-    "work in each grid step, or a larger problem, would hide the wait.",
-    "sparsecore": "the SparseCores. The TensorCores mostly wait for lookups. `tpusim embed` says "
-    "what bounds those, and a program that takes several batches overlaps them with its layers.",
-    "sync_wait": "synchronisation. The core waits for another core's signal. Signalling after "
-    "smaller parts of the work, or sharing it more evenly, would let the cores overlap.",
 }
 
 
@@ -51,13 +38,13 @@ def summary(
         _heading(run),
         *_work(run),
         _breakdown(run, ascii_only),
-        labelled("Bound by", BOUNDS.get(run["bound"]) or run["bound"]),
+        labelled("Bound by", bound_text(run)),
     ]
     if warnings := run.get("warnings"):  # which a stored result may lack
         sections.append([line for each in warnings for line in labelled("Warning", each)])
     if check is not None:
         sections.append(_check(check, cast))
-    return "\n\n".join("\n".join(lines) for lines in sections)
+    return "\n\n".join("\n".join(lines) for lines in sections if lines)
 
 
 def is_graph(run: Record) -> bool:
@@ -67,9 +54,10 @@ def is_graph(run: Record) -> bool:
 
 
 def _work(run: Record) -> list[list[str]]:
-    if is_graph(run):
+    if is_graph(run) or len(run["kernels"]) > _MAX_KERNELS:
+        rows, cycles = run["ops"], run["cycles"]
         totals = [*_totals(run), *_on_chip(run), *_lookups(run)]
-        return [totals, ops_table(run["ops"], run["cycles"])]
+        return [totals, modules_table(rows, cycles), ops_table(rows, cycles), refusals(rows)]
     return [[*_totals(run), *(line for kernel in run["kernels"] for line in _kernel(kernel, run))]]
 
 
@@ -98,20 +86,19 @@ def _lookups(run: Record) -> list[str]:
 
 
 def _heading(run: Record) -> list[str]:
-    names = ", ".join(dict.fromkeys(kernel["name"] for kernel in run["kernels"]))
+    size = ""
     if is_graph(run):
-        names = f"A graph of {len(run['ops']):,} kernels and lookups"
-        names = names if run["sparsecore"] else names.removesuffix(" and lookups")
+        size = f"{len(run['ops']):,} kernels{' and lookups' * bool(run['sparsecore'])}, "
     cores = f"{run['cores']} core{'' if run['cores'] == 1 else 's'}"
     words = (
-        f"{names or 'A program'} on {run['chip']}: {cores} at {run['clock_hz'] / 1e9:g} GHz, "
+        f"{text.title(run)} on {run['chip']}: {size}{cores} at {run['clock_hz'] / 1e9:g} GHz, "
         f"{run['engine']} engine, {run['precision']} precision"
     )
     return [*textwrap.wrap(words, WIDTH), *textwrap.wrap(run["accuracy"], WIDTH)]
 
 
 def _totals(run: Record) -> list[str]:
-    outputs = text.listed(f"{out['dtype']} {_sizes(out['shape'])}" for out in run["outputs"])
+    outputs = _outputs(run)
     rate = text.scaled(run["flops"] / run["seconds"] if run["seconds"] else 0, _RATE_UNITS)
     uses_cmem = run["traffic"].get("cmem_read") or run["traffic"].get("cmem_write")
     busy = f"busy {run['hbm_utilization']:.0%} of the time"
@@ -124,6 +111,17 @@ def _totals(run: Record) -> list[str]:
         *(labelled("CMEM traffic", _traffic(run, "cmem")) if uses_cmem else []),
         *labelled("Energy", _energy(run)),
     ]
+
+
+def _outputs(run: Record) -> str:
+    """A model may give a cache for each layer, or a gradient for each weight."""
+    kinds = [f"{out['dtype']} {_sizes(out['shape'])}" for out in run["outputs"]]
+    if len(kinds) <= _MAX_OUTPUTS:
+        return text.listed(kinds)
+    counts = list(Counter(kinds).items())
+    shown = [f"{count} of " * (count > 1) + kind for kind, count in counts[:_MAX_OUTPUTS]]
+    rest = sum(count for _, count in counts[_MAX_OUTPUTS:])
+    return text.listed(shown + [f"and {rest:,} more"] * bool(rest))
 
 
 def _energy(run: Record) -> str:

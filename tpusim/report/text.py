@@ -1,6 +1,8 @@
 """What the reports share in plain text: layout, units and labels."""
 
 import math
+import re
+import sys
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -40,6 +42,26 @@ def aligned(rows: Sequence[Sequence[str]], name_width: int | None = None) -> lis
 
 def shortened(name: str) -> str:
     return name if len(name) <= _MAX_NAME_CHARACTERS else f"{name[: _MAX_NAME_CHARACTERS - 3]}..."
+
+
+def elided(path: str, width: int) -> str:
+    """Printable, and without its start if it is too long, since a path's end says the most."""
+    path = printable(path)
+    if len(path) <= width:
+        return path
+    end = path[len(path) - max(width - 3, 1) :]
+    whole_parts = re.search(r"(?<=[./])[^./].*", end.partition(": ")[0])
+    return f"...{end[whole_parts.start() :] if whole_parts else end}"
+
+
+def title(run: Record) -> str:
+    """A stored result may have only its kernels' names."""
+    kernels = dict.fromkeys(kernel["name"] for kernel in run.get("kernels", ()))
+    return printable(run.get("name") or shortened(", ".join(kernels)) or "A program")
+
+
+def can_print_bars() -> bool:
+    return (getattr(sys.stdout, "encoding", None) or "utf-8").lower().startswith("utf")
 
 
 def paragraph(text: str) -> str:

@@ -26,6 +26,8 @@ from tpusim.profiler.modules import module_tree
 from tpusim.profiler.op_rows import OpRow, op_label
 from tpusim.profiler.timeline import Prefetch
 from tpusim.profiler.titles import title_of
+from tpusim.report.summary import summary
+from tpusim.report.text import can_print_bars
 from tpusim.runtime import result_views
 from tpusim.runtime.device import Device
 from tpusim.runtime.execution import Execution
@@ -80,14 +82,19 @@ class Result:
     _prefetches: tuple[Prefetch, ...] = field(repr=False)
     _rerun: Runner | None = field(repr=False)
 
+    def __str__(self) -> str:
+        """The summary that `tpusim run` prints."""
+        return summary(self.to_dict(), ascii_only=not can_print_bars())
+
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_rerun": None}  # a program is often a lambda, which won't pickle
 
     @cached_property
     def profile(self) -> Profile:
         """Where the cycles went, by source line, on the last core to finish each kernel."""
-        listings = [listing_of(run.program, record) for run, record in self._runs]
-        return make_profile(listings, self.chip)
+        pairs = zip(self._shared_runs, self._scopes, strict=True)
+        listings = [listing_of(run.program, record, scopes) for (run, record), scopes in pairs]
+        return make_profile(listings, self.chip, list(map(vars, self.ops)))
 
     @cached_property
     def advice(self) -> tuple[Advice, ...]:
@@ -246,7 +253,7 @@ def summarize(execution: Execution, rerun: Runner | None) -> Result:
         _output_types=tuple(value.type for value in compiled._lowered.region.results),
         _shared_runs=tuple((kernel.replay, kernel.record) for kernel in kernels),
         _scopes=tuple(compiled._scopes[kernel.op] for kernel in kernels),
-        _name=title_of(compiled._fn),
+        _name=title_of(compiled._fn) or programs[0].kernel.name,
         _prefetches=tuple(device.prefetcher.done),
         _rerun=rerun,
     )
