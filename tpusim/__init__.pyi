@@ -22,6 +22,7 @@ from .numerics.casts import cast as cast
 from .quantizer.quantize import quantize as quantize
 from .runtime.compiled import compile as compile
 from .runtime.result import Result as Result
+from .runtime.result_diff import diff as diff
 from .runtime.run import run as run
 from .tuner.tune import Trial as Trial
 from .tuner.tune import Tuning as Tuning

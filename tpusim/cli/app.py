@@ -12,6 +12,7 @@ from typer import Argument, Option
 
 from tpusim import __version__
 from tpusim.cli import fleet, pod
+from tpusim.cli.diff import diff
 from tpusim.cli.embed import embed
 from tpusim.cli.options import (
     AsJson,
@@ -220,6 +221,7 @@ def step(
         raise typer.Exit(BAD_INPUT)
 
 
+app.command()(diff)
 app.command()(tune)
 app.command()(embed)
 app.add_typer(pod.app, name="pod")

@@ -40,7 +40,7 @@ def module_tree(rows: Sequence[Row]) -> list[Total]:
 
     def level(members: Sequence[Row], depth: int) -> Iterator[Total]:
         below = [row for row in members if len(folded[_scope(row)]) > depth]
-        for parts, inside in _grouped((folded[_scope(x)][: depth + 1], x) for x in below).items():
+        for parts, inside in grouped((folded[_scope(x)][: depth + 1], x) for x in below).items():
             count = len({parts_of(_scope(row))[: depth + 1] for row in inside})
             entry = _entry(parts[-1].lstrip("./"), "".join(parts), count, inside)
             yield entry | {"children": list(level(inside, depth + 1))}
@@ -51,7 +51,7 @@ def module_tree(rows: Sequence[Row]) -> list[Total]:
 def costliest_layers(rows: Sequence[Row]) -> list[Total]:
     """Each module with only its own ops, and not its children's, so that they sum to the run."""
     folded = folded_scopes(rows)
-    scoped = _grouped((folded[_scope(row)], row) for row in _that_ran(rows) if _scope(row))
+    scoped = grouped((folded[_scope(row)], row) for row in _that_ran(rows) if _scope(row))
     layers = [
         _entry(scope, scope, len(set(map(_scope, own))), own) for scope, own in scoped.items()
     ]
@@ -65,7 +65,7 @@ def folded_ops(rows: Sequence[Row]) -> list[Total]:
     `FIGURES`, and their places in `rows` as `ops`.
     """
     folded = folded_scopes(rows)
-    alike = _grouped(
+    alike = grouped(
         ((folded[_scope(row)], op_label({**row, "scope": ""}), main_result(row)), at)
         for at, row in enumerate(rows)
         if row["calls"]
@@ -90,9 +90,9 @@ def folded_parts(rows: Sequence[Row]) -> dict[str, tuple[str, ...]]:
 
     def fold(members: Sequence[_Member], above: tuple[str, ...]) -> None:
         folded.update((_scope(row), above) for parts, row in members if not parts)
-        children = _grouped((parts[0], (parts[1:], row)) for parts, row in members if parts)
-        for siblings in _grouped((_NUMBER.sub("\0", name), name) for name in children).values():
-            for names in _grouped((_work(children[x]), x) for x in siblings).values():
+        children = grouped((parts[0], (parts[1:], row)) for parts, row in members if parts)
+        for siblings in grouped((_NUMBER.sub("\0", name), name) for name in children).values():
+            for names in grouped((_work(children[x]), x) for x in siblings).values():
                 name = _folded_name(names, is_all=len(names) == len(siblings))
                 fold([member for x in names for member in children[x]], (*above, name))
 
@@ -114,14 +114,12 @@ def sum_of(rows: Iterable[Row]) -> dict[str, int]:
 def _work(members: Sequence[_Member]) -> Hashable:
     """Equal for layers that are alike. Only products count, since the other ops fuse differently at
     the ends of a stack of layers."""
-    flops = Counter[str]()
+    flops = Counter[Hashable]()
     for parts, row in members:
-        flops[_DIGITS.sub("", "".join(parts))] += row["flops"]
-    products = [row for _, row in members if row["flops"]]
-    # Two lone products may take equal work, and have other shapes, as those of an MLP do.
-    is_lone = len(set(map(_scope, products))) == len(products) and len(+flops) == 1
-    shapes = frozenset(shape_of(main_result(x)) for x in products) if is_lone else None
-    return frozenset((+flops).items()), shapes
+        if row["flops"]:  # two products may take equal work in other shapes, as an MLP's do
+            form = row.get("product_depth") or shape_of(main_result(row))
+            flops[_DIGITS.sub("", "".join(parts)), form] += row["flops"]
+    return frozenset(flops.items())
 
 
 def _folded_name(names: Sequence[str], is_all: bool) -> str:
@@ -136,7 +134,7 @@ def _folded_name(names: Sequence[str], is_all: bool) -> str:
 
 
 def _by_line(rows: Sequence[Row]) -> list[Total]:
-    lines = _grouped((row["source"], row) for row in rows if not _scope(row))
+    lines = grouped((row["source"], row) for row in rows if not _scope(row))
     return [_entry(line or "(no line)", "", _repeats(own), own) for line, own in lines.items()]
 
 
@@ -161,7 +159,7 @@ def _scope(row: Row) -> str:
     return str(row.get("scope", ""))  # which a stored result may lack
 
 
-def _grouped(pairs: Iterable[tuple[K, V]]) -> dict[K, list[V]]:
+def grouped(pairs: Iterable[tuple[K, V]]) -> dict[K, list[V]]:
     groups = defaultdict[K, list[V]](list)
     for key, value in pairs:
         groups[key].append(value)

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tpusim.compiler.driver import Lowered
@@ -29,6 +29,7 @@ class OpRow:
     flops: int = 0
     hbm_bytes: int = 0
     scope: str = ""  # the module path or named scope of its main op
+    product_depth: int = 0  # the terms in each sum of a fusion's dot or convolution
 
 
 def op_label(row: Mapping[str, Any]) -> str:
@@ -83,8 +84,10 @@ def op_rows(lowered: Lowered) -> dict[Op, OpRow]:
 
 
 def _row(op: Op, lowered: Lowered, reads: tuple[int, ...]) -> OpRow:
+    depth = 0
     if isinstance(op, ops.Fusion):
         name = op.name
+        depth = max((x.depth for x in op.body.ops if isinstance(x, ops.Contraction)), default=0)
         members = tuple(x.opcode for x in op.body.ops if not isinstance(x, ops.Constant))
     elif isinstance(op, ops.KernelCall):
         name, members = op.kernel.name, ()
@@ -93,4 +96,5 @@ def _row(op: Op, lowered: Lowered, reads: tuple[int, ...]) -> OpRow:
     results = tuple(str(x.type) for x in op.results)
     memory = next((space.name for space in lowered.plan.spaces(op.results)), "")
     source, reason = str(op.source or ""), lowered.reasons.get(op, "")
-    return OpRow(name, source, members, results, memory, reads, reason, scope=scope_of(op.source))
+    row = OpRow(name, source, members, results, memory, reads, reason)
+    return replace(row, scope=scope_of(op.source), product_depth=depth)

@@ -17,6 +17,7 @@ from tpusim.core.units import CAUSES
 from tpusim.engines.kernel_record import Record, mxu_passes
 from tpusim.engines.replay import Replay
 from tpusim.errors import Error
+from tpusim.io.result_files import FORMAT as FORMAT
 from tpusim.ir import Op, Shape
 from tpusim.profiler.advice import Advice, Runner, Timed, advise
 from tpusim.profiler.energy import count_work, estimate_energy
@@ -35,8 +36,6 @@ from tpusim.sparsecore import Record as SparseRecord
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-FORMAT = 1
 
 
 @dataclass(frozen=True)
