@@ -98,7 +98,7 @@ def test_a_program_that_xla_splits_is_told_what_a_fused_kernel_would_save():
     result, fused = (tpusim.run(nn.softmax, x, fuse=fuse) for fuse in ("xla", "full"))
     first = result.advice[0]
     assert (first.change, first.cycles) == ('fuse="full"', fused.cycles)
-    assert all(row.name in first.note for row in result.ops[:2])
+    assert all(op["label"] in first.note for op in result.to_dict()["ops"][:2])
     assert "flash" not in first.note
     assert not any("fuse" in advice.change for advice in fused.advice)
 

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tpusim.ir import Source
-from tpusim.profiler.modules import Row, folded_scopes, grouped
+from tpusim.profiler.modules import Row, folded_scopes, grouped, op_kind
 from tpusim.profiler.op_rows import main_result, op_label, op_name, shape_of
 
 Run = Mapping[str, Any]
@@ -110,8 +110,8 @@ def _by_source(rows: Sequence[Row]) -> Iterator[Cost]:
 
 def _by_op(rows: Sequence[Row]) -> Iterator[Cost]:
     """A change may move an op's line, fuse other ops into it, or alter its result's type."""
-    alike = grouped(((op_label(row), row["source"], main_result(row)), row) for row in rows)
-    for (label, line, result), own in alike.items():
+    for own in grouped(((row["scope"], op_kind(row)), row) for row in rows).values():
+        label, line, result = op_label(own[0]), own[0]["source"], main_result(own[0])
         scope, name, main, shape = (
             own[0]["scope"],
             op_name(own[0]),

@@ -12,7 +12,7 @@ from functools import lru_cache
 from itertools import groupby
 from typing import Any, TypeVar
 
-from tpusim.profiler.op_rows import main_result, op_label, shape_of
+from tpusim.profiler.op_rows import main_result, op_label, op_name, shape_of
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -66,9 +66,7 @@ def folded_ops(rows: Sequence[Row]) -> list[Total]:
     """
     folded = folded_scopes(rows)
     alike = grouped(
-        ((folded[_scope(row)], op_label({**row, "scope": ""}), main_result(row)), at)
-        for at, row in enumerate(rows)
-        if row["calls"]
+        ((folded[_scope(row)], *op_kind(row)), at) for at, row in enumerate(rows) if row["calls"]
     )
     totals = []
     for (scope, *_), places in alike.items():
@@ -77,6 +75,13 @@ def folded_ops(rows: Sequence[Row]) -> list[Total]:
             first | sums | {"label": op_label(first), "count": len(places), "ops": places}
         )
     return _costliest_first(totals)
+
+
+def op_kind(row: Row) -> tuple[Hashable, ...]:
+    """With the scope, what tells an op from others. A last layer's result may be laid out apart."""
+    if depth := row.get("product_depth"):
+        return op_name(row), row["source"], depth, row["flops"] // max(row["calls"], 1)
+    return op_name(row), row["source"], main_result(row)
 
 
 def folded_scopes(rows: Sequence[Row], others: Iterable[str] = ()) -> dict[str, str]:

@@ -11,6 +11,7 @@ from tpusim.ir import Op, Region, Source, Trait, Value, ops
 
 # What tells one fusion from another at a glance: a softmax has `exp`, and a norm has `rsqrt`.
 _TELLING = {op.opcode for op in ops.having(Trait.TRANSCENDENTAL)} - {"divide", "power"}
+_NORMS = {"sqrt", "rsqrt"}  # whose last step many a product takes in
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,8 @@ def op_name(row: Mapping[str, Any]) -> str:
     if not row["members"]:
         return str(row["name"])
     main = row["name"].replace("_fusion", "")
-    marks = [name for name in row["members"] if name in _TELLING and name != main]
+    telling = _TELLING - _NORMS if row.get("product_depth") else _TELLING
+    marks = [name for name in row["members"] if name in telling and name != main]
     return "+".join([main, *marks[-1:]])
 
 

@@ -52,10 +52,7 @@ def ops_table(rows: Sequence[Record], cycles: int) -> list[str]:
     room = WIDTH - len(heading)
     names = [[printable(f"  {op['label']} {_details(op)}")] for op in ranked[:_MAX_OP_LINES]]
     if any(len(name) > room for (name,) in names):
-        names = [
-            [f"  {elided(op['label'], WIDTH - 2)}", f"    {elided(_details(op), room - 4)}"]
-            for op in ranked[: _MAX_OP_LINES // 2]
-        ]
+        names = [_two_lines(op, room) for op in ranked[: _MAX_OP_LINES // 2]]
     lines = ["Ops".ljust(room) + heading]
     for (*above, name), line in zip(names, figures, strict=False):
         lines += [*above, name.ljust(room) + line]
@@ -63,6 +60,13 @@ def ops_table(rows: Sequence[Record], cycles: int) -> list[str]:
         share = sum(op["cycles"] for op in rest) / max(cycles, 1)
         lines.append(f"  and {len(rest):,} more, with {share:.1%} of the cycles")
     return lines
+
+
+def _two_lines(op: Record, room: int) -> list[str]:
+    label, details = op["label"], _details(op)
+    if len(details) > room - 4 and op["scope"] and op["source"]:
+        label, details = f"{label} {main_result(op)}", f"at {op['source']}"
+    return [f"  {elided(label, WIDTH - 2)}", f"    {elided(details, room - 4)}"]
 
 
 def _details(op: Record) -> str:

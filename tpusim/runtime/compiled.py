@@ -54,6 +54,7 @@ class Compiled:
     _rebuild: Rebuild = field(repr=False)
     _fn: arguments.Program = field(repr=False)
     _findings: tuple[Finding, ...] = field(repr=False)  # from tracing and compiling
+    _is_for_timing: bool = field(default=False, repr=False)  # even if every array has values
 
     @cached_property
     def graph(self) -> str:
@@ -102,7 +103,7 @@ class Compiled:
 
     @cached_property
     def _lacks_weights(self) -> bool:
-        return ops.lacks_weights(self._region)
+        return self._is_for_timing or ops.lacks_weights(self._region)
 
     @property
     def _launches(self) -> Mapping[Op, Launch]:

@@ -19,7 +19,7 @@ from tpusim.engines.replay import Replay
 from tpusim.errors import Error
 from tpusim.io.result_files import FORMAT as FORMAT
 from tpusim.ir import Op, Shape
-from tpusim.profiler.advice import Advice, Runner, Timed, advise
+from tpusim.profiler.advice import Advice, advise
 from tpusim.profiler.energy import count_work, estimate_energy
 from tpusim.profiler.kinds_of_work import kind_of_work
 from tpusim.profiler.line_profile import Profile, listing_of, make_profile
@@ -27,6 +27,7 @@ from tpusim.profiler.modules import module_tree
 from tpusim.profiler.op_rows import OpRow, op_label
 from tpusim.profiler.timeline import Prefetch
 from tpusim.profiler.titles import title_of
+from tpusim.profiler.trials import Runner, Timed
 from tpusim.report.summary import summary
 from tpusim.report.text import can_print_bars
 from tpusim.runtime import result_views
@@ -100,7 +101,7 @@ class Result:
         """Changes that make the run faster, each confirmed by simulating it."""
         if self._rerun is None:
             raise Error("a pickled result has no program to try changes on; run it again")
-        return advise(self._rerun, self._timed, self.chip, self.cores, self.precision, self.ops)
+        return advise(self._rerun, self._timed, self.chip, self.cores, self.precision)
 
     @property
     def energy(self) -> dict[str, float]:
@@ -201,6 +202,9 @@ class Result:
             sum(math.prod(kernel.grid) for kernel in self.kernels),
             tuple(output.shape for output in self._output_types),
             frozenset(size for block in blocks for size in block),
+            self.utilization,
+            self.hbm_utilization,
+            self.ops,
         )
 
     @cached_property
