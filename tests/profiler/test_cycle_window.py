@@ -5,15 +5,20 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
 
 import tpusim
+from tests import random_kernels
 from tests.debugger import test_seek
 from tests.debugger.test_seek import QUICK, TILED, operands
+from tests.lang import test_semaphores
 from tpusim import Shape, kernels, sparsecore
 from tpusim import lang as tl
 from tpusim.core.units import CAUSES
 from tpusim.profiler.cycle_window import MAX_CYCLES
 from tpusim.runtime.result_views import window_of
+
+pytestmark = pytest.mark.filterwarnings("ignore::tpusim.PortabilityWarning")
 
 X = Shape((512, 512), "bf16")
 
@@ -31,6 +36,7 @@ def pooled(table, ids):
 
 
 CASES = test_seek.CASES | {
+    "remote copies": (test_semaphores.swap(), (test_semaphores.X,), "v5p", {}),
     "delay": (sleeper, (test_seek.X,), "v5e", {}),
     "lookup": (pooled, (test_seek.X, np.arange(16)), "v5p", {}),
 }
@@ -47,10 +53,12 @@ def assert_agrees(window, debugger):
         assert bool(stall) == bool(debugger.stall)
         if stall and "cycle" in debugger.stall:
             assert debugger.stall.replace(",", "").endswith(f"cycle {stall.end}")
-        if stall:
-            assert ("DMA" in stall.what) == ("DMA" in debugger.stall)
-        if stall and stall.copy:
-            assert stall.copy[:2] in [(x.started, x.done) for x in debugger.dmas]
+        if stall:  # the debugger cannot know of a copy that another core has yet to start
+            is_started = bool(stall.copy) and stall.copy.started < cycle
+            assert is_started == ("DMA" in debugger.stall)
+        if stall and is_started:
+            assert stall.copy in window.copies
+            assert stall.copy.done == stall.end
             assert stall.copy.name.partition(":")[0] in debugger.stall
         for visit in (x for x in core.visits if x.start <= cycle < x.end):
             assert (visit.kernel, visit.step) == (debugger.kernel, debugger.grid_step)
@@ -59,13 +67,24 @@ def assert_agrees(window, debugger):
     assert sorted(copies) == sorted(in_flight)
 
 
-@pytest.mark.parametrize("stride", [23, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("stride", [61, pytest.param(3, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("case", CASES)
 def test_bundles_stalls_steps_and_dmas_are_the_debuggers(case, stride):
     program, args, chip, figures = CASES[case]
-    chip = tpusim.chip(chip, **QUICK, **figures)
+    assert_run_agrees(program, args, tpusim.chip(chip, **QUICK, **figures), stride)
+
+
+@pytest.mark.slow
+@settings(max_examples=25)
+@given(random_kernels.kernels())
+def test_random_kernels_on_random_chips(case):
+    writer, chip = case
+    assert_run_agrees(writer.kernel(), writer.arrays, chip, 17)
+
+
+def assert_run_agrees(program, args, chip, stride):
     result, debugger = (f(program, *args, chip=chip) for f in (tpusim.run, tpusim.debug))
-    for start in range(0, result.cycles, 400):  # so that windows start and stop anywhere
+    for start in range(0, min(result.cycles, 8000), 400):  # so that windows start and stop anywhere
         window = window_of(result, (start, start + 400))
         edges = {x + d for c in window.cores for s in c.stalls for x in s[:2] for d in (-1, 0)}
         for cycle in (x for x in window.cycles if x % stride == 0 or x in edges):

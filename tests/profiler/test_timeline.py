@@ -98,3 +98,18 @@ def test_what_is_left_out_is_stated():
     (stage,) = timeline.stages
     assert 0 < stage.sliced_until < stage.end
     assert f"{1 - stage.sliced_until / stage.end:.2%} of the run" in timeline.omission
+
+
+def test_prefetches_behind_small_copies_stay_within_hbms_bandwidth():
+    def program(table, ids, *weights):
+        x = tpusim.nn.embedding(table, ids)
+        for w in weights:
+            x = (x @ w).astype(bfloat16)
+        return x
+
+    w = Shape((1024, 1024), bfloat16)
+    result = tpusim.run(program, w, np.arange(256), w, w, w)
+    timeline = timeline_of(result, 2000)
+    assert result._prefetches
+    rates = timeline.hbm_bytes / np.diff(timeline.edges) * result.chip.clock_hz
+    assert rates.max() < 1.1 * result.chip.hbm_bandwidth

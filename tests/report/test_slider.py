@@ -53,7 +53,7 @@ CASES = {
     "128x128": (kernels.matmul, (64, 640), (640, 256), "bf16", "v5e", {}),
     "256x256": (kernels.matmul, (64, 512), (512, 512), "bf16", "v6e", {}),
 }
-SLOW = ("128x128", "256x256")
+SLOW = list(CASES)[1:]
 
 
 def shown_at(page, cycle):

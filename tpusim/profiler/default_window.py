@@ -6,13 +6,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tpusim.core import isa
-from tpusim.engines.event_log import BASIC_BLOCK, Events
+from tpusim.engines.event_log import BASIC_BLOCK, STALL, Events
 from tpusim.engines.replay import Replay
 from tpusim.profiler.cycle_window import Choice
 from tpusim.profiler.timeline_builder import Runs
 
 _CYCLES = 2000
-_LEAD_CYCLES = 150  # before the work, which mostly follows a stall
+_LEAD_CYCLES = 150  # of the stall before that work, or before the work if no stall is near
 
 
 def default_window(runs: Runs, starts: Sequence[int], run_cycles: int) -> Choice:
@@ -20,15 +20,15 @@ def default_window(runs: Runs, starts: Sequence[int], run_cycles: int) -> Choice
     number = max(range(len(runs)), key=lambda at: (_has_dot(runs[at][0]), runs[at][1].cycles))
     replay, has_dot = runs[number][0], _has_dot(runs[number][0])
     opcodes = replay.program.code["op"]
-    begins, work = _first_work(replay, opcodes == isa.ROWS if has_dot else opcodes >= isa.LOAD)
-    begins += starts[number]
-    start = begins - _LEAD_CYCLES + (work[0] if work[0] > _CYCLES // 2 else 0)
+    stall_end, work = _first_work(replay, opcodes == isa.ROWS if has_dot else opcodes >= isa.LOAD)
+    is_near = work[0] - stall_end < _CYCLES * 2 // 3
+    start = starts[number] + (stall_end if is_near else work[0]) - _LEAD_CYCLES
     start = max(min(start, run_cycles - _CYCLES), 0)
     cycles = range(start, min(start + _CYCLES, run_cycles))
 
     # By then the first row's results are leaving.
     telling = work[0] + replay.program.chip.mxu_size * 5 // 4 * has_dot
-    opening = begins + max(cycle for cycle in work if cycle <= telling)
+    opening = starts[number] + max(cycle for cycle in work if cycle <= telling)
     kernel = "the kernel" if len(runs) == 1 else f"the costliest kernel{' with a dot' * has_dot}"
     why = f"where {kernel} {'first uses an MXU' if has_dot else 'begins its work'}"
     return Choice(cycles, min(opening, cycles[-1]), why if start else "the start of the run")
@@ -39,15 +39,19 @@ def _has_dot(replay: Replay) -> bool:
 
 
 def _first_work(replay: Replay, is_work: NDArray[np.bool_]) -> tuple[int, list[int]]:
-    """When the first basic block with such instructions begins, and their cycles within it."""
+    """The end of the last stall before such instructions, and their cycles in one basic block."""
     cycles, extents = replay.program.code["cycle"], replay.program.basic_blocks.tolist()
     work = [cycles[first:end][is_work[first:end]].tolist() for first, end, _ in extents]
-    has_work, found = np.array(list(map(bool, work))), []
+    has_work, firsts, stall_ends = np.array(list(map(bool, work))), list[list[int]](), [0]
 
     def sink(events: Events) -> None:
+        if firsts:
+            return
+        stall_ends.extend(events["end"][events["kind"] == STALL].tolist())
         blocks = events[events["kind"] == BASIC_BLOCK]
         for block in blocks[has_work[blocks["what"]]][:1]:
-            found.append((int(block["start"]), work[block["what"]]))
+            firsts.append([int(block["start"]) + cycle for cycle in work[block["what"]]])
 
     replay.play(sink)
-    return min(found, default=(0, [0]))
+    first = firsts[0] if firsts else [0]
+    return max(end for end in stall_ends if end <= first[0]), first

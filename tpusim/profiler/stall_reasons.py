@@ -12,25 +12,27 @@ LOOKUP = (
 
 
 def copy_reason(copy: Copy, stalled: int, is_first: bool, is_last: bool) -> tuple[str, str]:
-    """`is_first` and `is_last` say that the wait is before the kernel's work, or after it."""
+    """`is_first` and `is_last` say that the wait is for the grid's first blocks, or after it."""
     total = copy.done - copy.started
     parts = {
         "of latency": copy.latency_cycles,
         f"behind earlier copies in the {copy.queue} queue": copy.queued_cycles,
         "for its own bytes": total - copy.latency_cycles - copy.queued_cycles,
     }
-    if is_last:
+    if copy.started >= stalled:
+        cause = f"Core {copy.core} starts the copy only during this wait."
+    elif is_last:
         cause = "The kernel cannot end until its last copies are done."
     elif is_first:
         cause = "This is the core's first grid step, so no earlier step hides the copy."
     elif 2 * copy.latency_cycles > total:
         cause = "Too little work lies between the copy's start and its use to hide the latency."
     else:
-        cause = "The core works through its blocks faster than the queue can move them."
-    lead = f"{stalled - copy.started:,} before" if copy.started < stalled else "only during"
+        cause = "The core reaches the copy's use sooner than the queue can move its bytes."
+    lead = f", and began {stalled - copy.started:,} before the wait" * (copy.started < stalled)
     shares = ", ".join(f"{cycles:,} {name}" for name, cycles in parts.items() if cycles)
-    what = f"the DMA {copy.name}" + f" ({format_bytes(copy.size_bytes)})" * bool(copy.size_bytes)
-    return what, f"{cause} It takes {total:,} cycles ({shares}), and began {lead} the wait."
+    what = f"the DMA {copy.name} ({format_bytes(copy.size_bytes)})"
+    return what, f"{cause} It takes {total:,} cycles ({shares}){lead}."
 
 
 def semaphore_reason(program: Program, wait: Op) -> tuple[str, str]:

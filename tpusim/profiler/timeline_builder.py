@@ -38,8 +38,8 @@ def make_timeline(
 ) -> Timeline:
     """It has at most `max_slices` slices, and as many bins over all its tracks."""
     cycles = max([starts[-1] + runs[-1][1].cycles, *(start + job.cycles for start, job in jobs)])
-    cores = max(len(replay.spans) for replay, _ in runs)
-    max_tracks = cores * (runs[0][0].program.chip.mxus + 9) + 3
+    chip, cores = runs[0][0].program.chip, max(len(replay.spans) for replay, _ in runs)
+    max_tracks = cores * (chip.mxus + 9) + 3
     max_tracks += max((record.ids_per_tile.size for _, record in jobs), default=0)
     bins = max(min(_MAX_BINS, max_slices // max_tracks), 1)
     edges = np.append(np.arange(0, cycles, -(-cycles // bins)), cycles)
@@ -52,12 +52,13 @@ def make_timeline(
     for track, found in _sparsecore_slices(jobs, budget, stages, cycles):
         slices[track].append(found)
         sums[track] += np.diff(np.clip(edges, found.start, found.end))
+    # Prefetches take the bandwidth that the kernels' own DMAs leave.
+    spare = np.maximum(chip.hbm_bandwidth / chip.clock_hz - sums["hbm"] / np.diff(edges), 1e-9)
     for found in _prefetch_slices(prefetches):
         overlap = np.diff(np.clip(edges, found.start, found.end))
         slices[_PREFETCHES].append(found)
         sums[_PREFETCHES] += overlap * found.busy
-        busy_hbm = [cycles for key, cycles in sums.items() if _is_hbm(key)] or [0.0 * overlap]
-        gaps = overlap * np.clip(1 - np.mean(busy_hbm, axis=0) / np.diff(edges), 1e-9, 1)
+        gaps = overlap * spare
         sums["hbm"] += found.size_bytes * gaps / gaps.sum()
     for start, job in jobs:
         rate = (job.traffic["hbm_read"] + job.traffic["hbm_write"]) / max(job.cycles, 1)
@@ -243,7 +244,7 @@ class _EventReader:
         for core, basic_blocks in steps.items():
             for step, group in groupby(basic_blocks, key=lambda basic_block: basic_block[0]):
                 run = list(group)
-                name = "finish" if step is None else f"step {list(step)}"
+                name = "finish" if step is None else f"step {list(step)}" if step else "step"
                 found = Slice(run[0][1], run[-1][2], name, location(kernel.source), step)
                 yield self._steps(core), found
 

@@ -110,9 +110,11 @@ class _KernelReader:
         names = copy_name(op, self.program.symbols), queue_tracks(self.replay)[pipe].name
         cycles = self.start + started, self.start + done
         copy = Copy(*cycles, core, *names, size_bytes, op.source, latency, queued)
-        self.copies.append((op, copy))
-        if not (isinstance(op, ops.DmaStart) and op.fence):
+        if isinstance(op, ops.DmaStart) and op.fence:  # a wait for it is for the DMA before it
+            copy = next((x for _, x in reversed(self.copies) if x.core == core), copy)
+        else:
             self.window.copies.append(copy)
+        self.copies.append((op, copy))
 
     def _add_basic_block(self, event: Event) -> None:
         program, window = self.program, self.window.cycles
@@ -149,13 +151,14 @@ class _KernelReader:
     ) -> None:
         wait = self.program.symbols.ops[self.program.code["source"][place]]
         awaited = [
-            copy
+            (op, copy)
             for op, copy in self.copies
             if copy.done == end and op.windows[-1].buffer is wait.windows[0].buffer
         ]
-        copy = min(awaited, key=lambda copy: copy.core != core, default=None)
-        if copy:
-            reason = stall_reasons.copy_reason(copy, start, *edges)
+        op, copy = min(awaited, key=lambda pair: pair[1].core != core, default=(None, None))
+        if copy and isinstance(op, ops.DmaStart):
+            is_first, is_last = edges
+            reason = stall_reasons.copy_reason(copy, start, is_first and not op.manual, is_last)
         else:
             reason = stall_reasons.semaphore_reason(self.program, wait)
         stall = Stall(start, end, *reason, self._instruction(place), copy)

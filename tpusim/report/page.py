@@ -1,6 +1,5 @@
 """A run as one self-contained HTML page, and as a card for a notebook."""
 
-import math
 from collections.abc import Sequence
 from typing import BinaryIO
 
@@ -11,7 +10,9 @@ from tpusim.profiler.line_profile import Profile
 from tpusim.profiler.roofline import Roofline
 from tpusim.profiler.timeline import Timeline
 from tpusim.report import summary
-from tpusim.report.fused_graph import graph_svg, members_text
+from tpusim.report.fused_graph import graph_svg
+from tpusim.report.op_tracks import OpKey, op_bars
+from tpusim.report.roofline_picture import RooflinePicture
 from tpusim.report.templates import render
 from tpusim.report.text import Record
 from tpusim.report.timeline_data import timeline_data
@@ -19,8 +20,6 @@ from tpusim.report.window_data import window_data
 
 MAX_SLICES = 30_000
 MAX_BYTES = 5_000_000
-
-_ROOF_BOX = (58, 14, 490, 226)  # left, top, right, bottom, in the picture's own units
 
 
 def write_page(
@@ -33,15 +32,19 @@ def write_page(
     advice: Sequence[Advice] | Error,
 ) -> None:
     """In place of the advice, an error says why there is none."""
-    slider = window_data(window, [stage.name for stage in timeline.stages])
+    labels = [bar.label for bar in op_bars(run, timeline.stages)]
+    sizes = [sum(size for *_, size in stage.buffers) for stage in timeline.stages]
+    fullest = sizes.index(max(sizes))
+    slider = window_data(window, labels)
     values = dict(
         run=run,
         roofline=roofline,
-        roof=roofline and _roof_geometry(roofline),
-        lines=sorted(profile.lines, key=lambda line: -line.cycles - line.stalls),
-        fullest=max(timeline.stages, key=lambda stage: sum(size for *_, size in stage.buffers)),
+        roof=roofline and RooflinePicture(roofline, run),
+        key=OpKey(run),
+        lines=profile.ranked().lines,
+        fullest=timeline.stages[fullest]._replace(name=labels[fullest]),
+        launches={kernel["op"]: kernel for kernel in reversed(run["kernels"])},
         picture=graph_svg(run["ops"]) if summary.is_graph(run) else "",
-        members=members_text,
         advice=() if isinstance(advice, Error) else advice,
         no_advice=str(advice) if isinstance(advice, Error) else "",
         least_speedup=LEAST_SPEEDUP,
@@ -63,31 +66,3 @@ def write_page(
 def card(run: Record) -> str:
     """It has no script, so it shows in a notebook that is not trusted too."""
     return render("card.html", run=run)
-
-
-def _roof_geometry(roofline: Roofline) -> dict[str, object]:
-    """Points and ticks on logarithmic axes."""
-    left, top, right, bottom = _ROOF_BOX
-    low, high = roofline.span
-    slowest, fastest = min(roofline.roof(low), roofline.rate / 3), roofline.peak * 2
-
-    def x(intensity: float) -> float:
-        return round(left + (right - left) * math.log(intensity / low, high / low), 1)
-
-    def y(rate: float) -> float:
-        return round(bottom - (bottom - top) * math.log(rate / slowest, fastest / slowest), 1)
-
-    def ticks(least: float, most: float) -> list[float]:
-        powers = range(math.floor(math.log10(least)), math.floor(math.log10(most)) + 1)
-        digits = (1, 2, 5) if most < 1000 * least else (1,)
-        rounded = [digit * 10.0**power for power in powers for digit in digits]
-        return [tick for tick in rounded if least <= tick <= most]
-
-    return {
-        "box": _ROOF_BOX,
-        "start": (x(low), y(roofline.roof(low))),
-        "ridge": (x(roofline.ridge), y(roofline.peak)),
-        "run": (x(roofline.intensity), y(roofline.rate)),
-        "x_ticks": [(x(tick), f"{tick:g}") for tick in ticks(low, high)],
-        "y_ticks": [(y(tick), f"{tick / 1e12:g}") for tick in ticks(slowest, fastest)],
-    }

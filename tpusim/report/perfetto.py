@@ -10,6 +10,8 @@ from typing import BinaryIO
 import numpy as np
 
 from tpusim.profiler.timeline import Slice, Timeline, Track
+from tpusim.report import style
+from tpusim.report.op_tracks import module_tracks, op_bars
 from tpusim.report.spans import Span, by_track
 from tpusim.report.text import Record
 
@@ -17,15 +19,16 @@ Event = dict[str, object]
 
 MAX_SLICES = 100_000
 
-_KERNELS = Track("Program", "Kernels", "step")
+_PROGRAM = "Program"
 
 
 def write_trace(stream: BinaryIO, run: Record, timeline: Timeline) -> None:
-    about = {key: run[key] for key in ("chip", "accuracy", "clock_hz", "cycles")}
+    about = {"title": style.title(run)}
+    about |= {key: run[key] for key in ("chip", "accuracy", "clock_hz", "cycles")}
     about["left_out"] = timeline.omission or "nothing"
     opening = f'{{"displayTimeUnit":"ns","otherData":{json.dumps(about)},"traceEvents":['
     stream.write(opening.encode())
-    for number, event in enumerate(_events(timeline, run["clock_hz"])):
+    for number, event in enumerate(_events(run, timeline)):
         stream.write(f"{',' * bool(number)}\n{json.dumps(event, separators=(',', ':'))}".encode())
     stream.write(b"\n]}\n")
 
@@ -41,14 +44,28 @@ def write_spans(stream: BinaryIO, title: str, spans: Iterable[Span]) -> None:
     stream.write(json.dumps(trace, separators=(",", ":")).encode())
 
 
-def _events(timeline: Timeline, clock_hz: float) -> Iterator[Event]:
-    kernels = [Slice(stage.start, stage.end, stage.name) for stage in timeline.stages]
-    tracks = {_KERNELS: kernels} | timeline.slices
+def _program_tracks(run: Record, timeline: Timeline) -> dict[Track, list[Slice]]:
+    """The user's function, its modules and its kernels, unless those are all one."""
+    kernels = [
+        Slice(bar.start, bar.end, bar.label, run["ops"][bar.op]["source"])
+        for bar in op_bars(run, timeline.stages)
+    ]
+    is_one = [kernel.name for kernel in kernels] == [run["name"]]
+    tracks = {} if is_one else {"Function": [Slice(0, run["cycles"], run["name"])]}
+    for name, bars in module_tracks(run, timeline.stages).items():
+        tracks[name] = [Slice(bar.start, bar.end, bar.name, bar.label) for bar in bars]
+    tracks["Kernels"] = kernels
+    return {Track(_PROGRAM, name, "step"): slices for name, slices in tracks.items()}
+
+
+def _events(run: Record, timeline: Timeline) -> Iterator[Event]:
+    tracks, clock_hz = _program_tracks(run, timeline) | timeline.slices, run["clock_hz"]
     processes, threads = _metadata([(track.group, track.name) for track in tracks])
     yield from processes
+    yield {"ph": "M", "name": "process_labels", "pid": 1, "args": {"labels": style.title(run)}}
     for (ids, names), (track, slices) in zip(threads, tracks.items(), strict=True):
         yield from names
-        merged = [] if track is _KERNELS else _merged(timeline, track)
+        merged = [] if track.group == _PROGRAM else _merged(timeline, track)
         for each in sorted([*slices, *merged], key=lambda each: each[:2]):
             start_ns, end_ns = (cycle * 1e9 / clock_hz for cycle in each[:2])
             yield _event(each.name, track.kind, ids, start_ns, end_ns) | {"args": _details(each)}

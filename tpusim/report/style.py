@@ -1,7 +1,9 @@
 """The colours and the wording that the page, the notebook card and the figure share."""
 
+from tpusim.report import text
 from tpusim.report.text import Record, joules_text, scaled, seconds_text
 
+INK, MUTED, PAPER = "#1d2733", "#5d6b7c", "#f3f5f8"
 COLOURS = {
     "compute": "#2e9e5b",
     "memory": "#2f7ed8",
@@ -24,6 +26,18 @@ PE_COLOURS = {
     "shadow": ("#9673cd", "#7a54b8"),
     "results": (COLOURS["communication"],),
 }
+# Of the costliest ops, in order. Each is dark enough for white text.
+OP_COLOURS = (
+    "#4453c4",
+    "#c9601b",
+    "#0f8b8d",
+    "#b5378f",
+    "#8a7a10",
+    "#7a54b8",
+    "#96492f",
+    "#3d7a2a",
+)
+OTHER_OPS, MODULES = "#7c8898", "#56657a"
 # The name and the colour of each component of the energy.
 COMPONENTS = {
     "macs": ("MACs", COLOURS["compute"]),
@@ -36,8 +50,7 @@ COMPONENTS = {
 
 
 def title(run: Record) -> str:
-    names = list(dict.fromkeys(kernel["name"] for kernel in run["kernels"]))
-    return f"{', '.join(names[:4])}{', ...' * (len(names) > 4)} on {run['chip']}"
+    return f"{text.title(run)} on {run['chip']}"
 
 
 def time_text(seconds: float) -> str:
@@ -48,6 +61,10 @@ def energy_text(joules: float) -> str:
     return joules_text(joules).replace("u", "µ")
 
 
-def rate_text(rate: float, unit: str) -> str:
+def amount_text(amount: float, unit: str = "") -> str:
     prefixes = ("", "k", "M", "G", "T", "P")
-    return scaled(float(f"{rate:.3g}"), tuple(f"{prefix}{unit}/s" for prefix in prefixes))
+    return scaled(float(f"{amount:.3g}"), tuple(prefix + unit for prefix in prefixes)).rstrip()
+
+
+def rate_text(rate: float, unit: str) -> str:
+    return amount_text(rate, f"{unit}/s")

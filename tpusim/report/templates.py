@@ -1,6 +1,6 @@
 """Renders the HTML templates in `assets/`, which escape all that they are given.
 
-A page extends `base.html`, and takes its tables' cells and its figures from `parts.html`.
+A page extends `base.html`, and builds on the macros of `parts.html` and `tables.html`.
 """
 
 from functools import cache
@@ -9,6 +9,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from tpusim.errors import format_bytes
 from tpusim.report import style, summary
+from tpusim.report.bounds import bound_text
+from tpusim.report.fused_graph import members_text
 
 MAX_ROWS = 200  # of a table
 
@@ -27,7 +29,9 @@ def _environment() -> Environment:
         lstrip_blocks=True,
     )
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    templates.globals.update(style=style, summary=summary, max_rows=MAX_ROWS)
+    templates.globals.update(
+        style=style, summary=summary, bound_text=bound_text, members=members_text, max_rows=MAX_ROWS
+    )
     templates.filters.update(
         bytes=format_bytes,
         count="{:,}".format,

@@ -48,7 +48,11 @@ const hideTip = () => (byId("tip").hidden = true);
 for (const title of document.querySelectorAll(".point > title")) {
   const point = title.parentNode;
   point.setAttribute("aria-label", title.textContent);
-  point.addEventListener("pointermove", (event) => showTip(event, [title.textContent]));
+  point.addEventListener("pointermove", (event) => {
+    const groups = new Set(document.elementsFromPoint(event.clientX, event.clientY).map((each) => each.dataset.group));
+    const hidden = [...groups].filter((group) => group && group !== point.dataset.group);
+    showTip(event, [title.textContent, ...hidden.slice(0, 10).map((group) => `Also here: ${group}`)]);
+  });
   point.addEventListener("pointerleave", hideTip);
   title.remove();
 }

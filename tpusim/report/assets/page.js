@@ -10,10 +10,10 @@ const plotWidth = () => Math.max(byId("tracks").clientWidth - LEFT, 1);
 const xOf = (cycle, width) => LEFT + ((cycle - view.from) / (view.to - view.from)) * width;
 const cycleAt = (x) => view.from + ((x - LEFT) / plotWidth()) * (view.to - view.from);
 
-function fitted(pen, text, room) {
+function fitted(pen, text, room, least = 90) {
   const share = room / pen.measureText(text).width;
   if (share >= 1) return text;
-  return room < 90 ? "" : `${text.slice(0, Math.max(text.length * share - 2, 0))}…`;
+  return room < least ? "" : `${text.slice(0, Math.max(text.length * share - 2, 0))}…`;
 }
 
 function drawAxis(pen, width) {
@@ -75,6 +75,22 @@ function drawTrack(pen, track, top, width) {
   }
 }
 
+// Modules or ops, each with as much of its name as fits.
+function drawBars(pen, row, top, width) {
+  write(pen, row.name, 10, top + BAR / 2 + 1, theme("--muted"));
+  for (const [start, cycles, colour, ...names] of row.bars) {
+    const left = Math.max(xOf(start, width), LEFT), room = Math.min(xOf(start + cycles, width), LEFT + width) - left;
+    if (room <= 0) continue;
+    pen.fillStyle = data.texts[colour];
+    pen.fillRect(left, top, room > 4 ? room - 1 : room, BAR);
+    if (room < 9) continue;
+    const [whole, short, number] = names.map((name) => data.texts[name]);
+    const fits = (text) => pen.measureText(text).width < room - 3;
+    const text = [whole, short].find(fits) ?? (fitted(pen, short, room - 8, number ? 60 : 30) || [number].find(fits));
+    if (text) write(pen, text, left + Math.min((room - 1 - pen.measureText(text).width) / 2, 4), top + BAR / 2 + 1, "#fff");
+  }
+}
+
 function drawMemory(width) {
   const pen = begin(byId("memory"), AXIS + 2 * (CHART + 12)), blank = () => new Float64Array(width);
   const [rate, inFlight, reserved] = [blank(), blank(), blank()];
@@ -107,7 +123,9 @@ function drawMemory(width) {
 function drawWindow(pen, width) {
   const { start, stop } = data.window, left = Math.max(xOf(start, width), LEFT);
   pen.fillStyle = theme("--accent");
-  if (stop > view.from) pen.fillRect(left, 0, Math.max(xOf(stop, width) - left, 3), 3);
+  if (stop <= view.from) return;
+  pen.fillRect(left, AXIS - 4, Math.max(xOf(stop, width) - left, 4), 4);
+  if (start >= view.from) pen.fillRect(left, AXIS, 1, rows.length * ROW);
 }
 
 function draw() {
@@ -115,6 +133,7 @@ function draw() {
   drawAxis(pen, width);
   rows.forEach((row, at) => {
     if (row.slices) drawTrack(pen, row, AXIS + at * ROW, width);
+    else if (row.bars) drawBars(pen, row, AXIS + at * ROW, width);
     else write(pen, row, 0, AXIS + at * ROW + ROW / 2, theme("--ink"), 600);
   });
   drawWindow(pen, width);
@@ -135,12 +154,19 @@ function zoom(factor, around = (view.from + view.to) / 2) {
   show(around - ((around - view.from) * cycles) / old, cycles);
 }
 
+function describeBar(row, cycle) {
+  const [start, cycles, , label] = row.bars.find(([from, length]) => from <= cycle && cycle < from + length) ?? [];
+  if (!cycles) return [];
+  return [data.texts[label], `${count(cycles)} cycles from ${count(start)}, ${time((cycles * 1e9) / data.clockHz)}`];
+}
+
 function describe(track, cycle) {
+  if (track.bars) return describeBar(track, cycle);
   const stage = data.stages.find(([, start, , end]) => start <= cycle && cycle < end);
   if (!stage) return [];
   if (cycle >= stage[2]) {
     const share = track.busy[Math.floor(cycle / data.binCycles)];
-    return [track.name, `${share}% of these ${count(data.binCycles)} cycles`];
+    return [track.name, `${share}% of these ${count(data.binCycles)} cycles`, data.texts[stage[0]]];
   }
   const found = track.slices.find(([start, cycles]) => start <= cycle && cycle < start + cycles);
   if (!found) return [];
@@ -156,7 +182,7 @@ function describe(track, cycle) {
 
 function point(event) {
   const row = rows[Math.floor((event.offsetY - AXIS) / ROW)];
-  showTip(event, row?.slices && event.offsetX >= LEFT ? describe(row, cycleAt(event.offsetX)) : []);
+  showTip(event, row?.name && event.offsetX >= LEFT ? describe(row, cycleAt(event.offsetX)) : []);
 }
 
 for (const canvas of [byId("tracks"), byId("memory")]) {

@@ -29,7 +29,7 @@
 
   function stallNote([from, to, what, why]) {
     return element("div", "stall", element("b", "", `Stalled: waits for ${texts[what]}, until cycle ${count(to)}.`),
-      element("div", "note", `Cycle ${count(now - from + 1)} of ${count(to - from)}. ${texts[why]}`));
+      element("div", "note", `Cycle ${count(now - from + 1)} of this stall's ${count(to - from)}.`), element("div", "", texts[why]));
   }
 
   function quietNote(core, last) {
@@ -37,9 +37,9 @@
     return [element("div", "note", `Nothing issues while latencies pass.${before}`), element("div", "past", ...byLine(core.bundles[last]))];
   }
 
-  function listed(core, at) {
+  function listed(core, at, due) {
     const cycle = start + core.issued[at], all = instructions(core.bundles[at]);
-    const row = element("div", cycle === now ? "current" : "", element("span", "", count(cycle)),
+    const row = element("div", cycle === due ? "current" : "", element("span", "", count(cycle).padStart(count(stop).length, "\u00a0")),
       clipped(all.map(([text]) => text).join(" ; ")), element("span", "", lines[all[0][2]][0]));
     row.addEventListener("click", () => jump(cycle));
     return row;
@@ -71,7 +71,7 @@
       else if (visit) current.replaceChildren(...quietNote(core, next - 1));
       else current.replaceChildren(element("div", "note", "This core has no work left in this kernel."));
       const first = Math.max(Math.min(next - 2, core.issued.length - LISTED), 0);
-      listing.replaceChildren(...core.issued.slice(first, first + LISTED).map((_, at) => listed(core, first + at)));
+      listing.replaceChildren(...core.issued.slice(first, first + LISTED).map((_, at) => listed(core, first + at, stall?.[1] ?? now)));
       for (const mxu of mxus) mxu.draw(now);
     };
   }
