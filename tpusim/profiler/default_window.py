@@ -26,9 +26,10 @@ def default_window(runs: Runs, starts: Sequence[int], run_cycles: int) -> Choice
     start = max(min(start, run_cycles - _CYCLES), 0)
     cycles = range(start, min(start + _CYCLES, run_cycles))
 
-    # By then the first row's results are leaving.
-    telling = work[0] + replay.program.chip.mxu_size * 5 // 4 * has_dot
-    opening = starts[number] + max(cycle for cycle in work if cycle <= telling)
+    # It opens while the first row's results are leaving, and on a bundle if one is near.
+    side = replay.program.chip.mxu_size * has_dot
+    leaving = range(work[0] + side, work[0] + side * 5 // 4 + 1)
+    opening = starts[number] + max((x for x in work if x in leaving), default=leaving[-1])
     kernel = "the kernel" if len(runs) == 1 else f"the costliest kernel{' with a dot' * has_dot}"
     why = f"where {kernel} {'first uses an MXU' if has_dot else 'begins its work'}"
     return Choice(cycles, min(opening, cycles[-1]), why if start else "the start of the run")
