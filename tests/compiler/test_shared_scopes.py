@@ -1,6 +1,7 @@
 """Layers that differ only in scope share a program, and are still told apart."""
 
 import pickle
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,9 @@ import pytest
 import tpusim
 from tpusim import Shape, kernels
 from tpusim import lang as tl
+from tpusim.runtime.compiled import compile_for, with_own_scopes
+from tpusim.runtime.execution import Execution
+from tpusim.runtime.options import check_options
 from tpusim.runtime.result_views import timeline_of
 
 X, W = Shape((16, 128), "bf16"), Shape((128, 128), "bf16")
@@ -43,6 +47,14 @@ def test_each_layer_has_its_own_scope_in_one_program(product):
     timeline = timeline_of(result, 10_000)
     rows = [x for track, found in timeline.slices.items() if track.name == "MXU 0" for x in found]
     assert [x.name[:7] for x in rows] == [f"[other{n}" for n in range(4)]
+
+
+def test_a_debugger_can_be_given_each_layers_scopes():
+    args, options = [X, W, W, W], check_options()
+    compiled = with_own_scopes(compile_for(stack(np.matmul, "step"), args, options))
+    debugger = tpusim.Debugger(partial(Execution, compiled, args, options))
+    debugger.seek(debugger.result.cycles - debugger.result.kernels[-1].cycles)
+    assert {instruction.scope for instruction in debugger.bundle} == {"step2"}
 
 
 def test_low_passes_are_no_useful_work_in_any_layer():

@@ -80,7 +80,7 @@ def _author_of(path: str) -> _Author:
     if kernels and kernels.origin and file.is_relative_to(Path(kernels.origin).parent):
         return _Author.LIBRARY
     if file.is_relative_to(_PACKAGE):
-        return _Author.TRACER
+        return _Author.PLUMBING if file.stem == "module_scopes" else _Author.TRACER
     installed = [at for at, part in enumerate(file.parts) if part in _INSTALLED]
     if not installed:
         is_python = file.is_relative_to(_STANDARD_LIBRARY) or path.startswith(_GENERATED)

@@ -47,9 +47,6 @@ def _is_renamed(wrapper: object, inner: object) -> bool:
     """Whether someone gave it a name other than its own code's, and than that of what it wraps."""
     name = getattr(wrapper, "__name__", None)
     own = wrapper.__code__.co_name if inspect.isfunction(wrapper) else None
-    is_given = isinstance(name, str) and not name.startswith("<")
-    return (
-        is_given
-        and not hasattr(wrapper, "func")
-        and name not in (own, getattr(inner, "__name__", None))
-    )
+    usual = own, getattr(inner, "__name__", type(inner).__name__)
+    is_given = isinstance(name, str) and not name.startswith("<") and name not in usual
+    return is_given and not hasattr(wrapper, "func")

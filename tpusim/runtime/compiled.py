@@ -15,7 +15,7 @@ from tpusim.compiler.graph.control_dependence import control_dependent_values
 from tpusim.compiler.graph.fusion.launches import Launch
 from tpusim.compiler.graph.fusion.policy import Policy
 from tpusim.compiler.mosaic_rules import findings_of
-from tpusim.compiler.shared_scopes import Renaming
+from tpusim.compiler.shared_scopes import Renaming, with_scopes
 from tpusim.compiler.vliw.grid_spans import core_spans
 from tpusim.compiler.vliw.program import Program
 from tpusim.engines import fast
@@ -34,6 +34,7 @@ from tpusim.trace.arguments import Rebuild, admit_arguments, flat_program
 from tpusim.trace.context import setting
 from tpusim.trace.donation import DONATED, aliased_by_a_lone_kernel, usable_donations
 from tpusim.trace.graph_tracer import trace, trace_library
+from tpusim.trace.module_scopes import module_scopes
 
 Argument = HostArray | Shape
 
@@ -54,6 +55,7 @@ class Compiled:
     _rebuild: Rebuild = field(repr=False)
     _fn: arguments.Program = field(repr=False)
     _findings: tuple[Finding, ...] = field(repr=False)  # from tracing and compiling
+    _scopes: Mapping[Op, Renaming] = field(default_factory=dict, repr=False)  # of each launch
     _is_for_timing: bool = field(default=False, repr=False)  # even if every array has values
 
     @cached_property
@@ -94,10 +96,6 @@ class Compiled:
         return op_rows(self._lowered)
 
     @cached_property
-    def _scopes(self) -> dict[Op, Renaming]:
-        return driver.own_scopes(self._lowered, self._programs)
-
-    @cached_property
     def _control_dependent(self) -> set[Value]:
         return control_dependent_values(self._lowered.region, self._launches)
 
@@ -130,7 +128,8 @@ def lower_for(fn: arguments.Program, args: Sequence[Argument], options: Options)
     log = WarningLog(options.strict)
     positions = arguments.caller_positions(fn, len(args), options.donate)
     with log.recording() as found, setting(DONATED, donated := set[Value]()):
-        traced, rebuild = trace(fn, args, options.target)
+        with module_scopes():
+            traced, rebuild = trace(fn, args, options.target)
         if not warnings_are_ignored():
             if traced not in _FINDINGS:
                 _FINDINGS[traced] = list(findings_of(traced, options.chip))
@@ -154,7 +153,14 @@ def with_programs(compiled: Compiled, options: Options) -> Compiled:
     log = WarningLog(options.strict, compiled._findings)
     with log.recording():
         programs = driver.compile_launches(compiled._lowered, options.chip, options.precision)
-    return replace(compiled, _programs=programs, _findings=log.findings)
+    scopes = driver.own_scopes(compiled._lowered, programs)
+    return replace(compiled, _programs=programs, _scopes=scopes, _findings=log.findings)
+
+
+def with_own_scopes(compiled: Compiled) -> Compiled:
+    """A copy in which a machine that runs a layer's program shows that layer's scopes."""
+    own = {op: with_scopes(x, compiled._scopes[op]) for op, x in compiled._programs.items()}
+    return replace(compiled, _programs=own, _scopes=dict.fromkeys(own, ()))
 
 
 @dataclass(frozen=True)

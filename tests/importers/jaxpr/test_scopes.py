@@ -85,3 +85,64 @@ def test_a_librarys_kernel_is_called_from_the_users_line_and_has_its_own(program
     assert result.ops[0].source.startswith(HERE)
     busiest = max(result.profile.lines, key=lambda line: line.breakdown["mxu"])
     assert busiest.location.startswith("matmul.py")
+
+
+def nnx_model():
+    nnx = pytest.importorskip("flax.nnx")
+
+    class Block(nnx.Module):
+        def __init__(self):
+            self.up = nnx.Linear(128, 128, use_bias=False, rngs=nnx.Rngs(0))
+
+        def __call__(self, x):
+            return jnp.tanh(self.up(x))
+
+    class Net(nnx.Module):
+        def __init__(self):
+            self.layers = nnx.List([Block(), Block()])
+
+        def __call__(self, x):
+            return self.encode(x)
+
+        def encode(self, x):
+            for layer in self.layers:
+                x = layer(x)
+            return x
+
+    return Net()
+
+
+def equinox_model():
+    eqx = pytest.importorskip("equinox")
+
+    class Block(eqx.Module):
+        up: eqx.nn.Linear
+
+        def __call__(self, x):
+            return jnp.tanh(jax.vmap(self.up)(x))
+
+    class Net(eqx.Module):
+        layers: list
+
+        def __call__(self, x):
+            return self.encode(x)
+
+        def encode(self, x):
+            for layer in self.layers:
+                x = layer(x)
+            return x
+
+    return Net([Block(eqx.nn.Linear(128, 128, False, key=jax.random.key(n))) for n in range(2)])
+
+
+@pytest.mark.parametrize("make", [nnx_model, equinox_model])
+def test_modules_that_do_not_know_their_names_have_their_paths(make):
+    model = make()
+    call = type(model).__call__
+    for program, args in [(model, ()), (model.encode, ()), (lambda net, x: net(x), (model,))]:
+        rows = products(program, *args, X)
+        assert [row.scope for row in rows] == ["Net/layers.0/up", "Net/layers.1/up"]
+        assert all(row.source.startswith(HERE) for row in rows)
+    with pytest.raises(tpusim.Error, match=f"^{HERE}"):
+        products(model, jax.ShapeDtypeStruct((8, 8), jnp.float32))
+    assert type(model).__call__ is call

@@ -12,8 +12,7 @@ from tpusim.ir.source_locations import cited_frame, user_source
 BACKWARD = "backward"  # ends the scope of an op that computes a gradient
 
 _EINSUM = os.path.join("jax", "_src", "numpy", "einsum.py")  # its scope is its subscripts
-_REMATERIALIZED = "rematted_computation"
-_EQUINOX_LAYER = "eqx.nn."
+_NOISE = ("rematted_computation", "eqx.nn.")  # Equinox's layers have their paths as well
 _REPEATED = re.compile(r"(?<![^/])(.+)/\1(?![^/])")
 
 
@@ -50,8 +49,8 @@ def _scope_of(equation: JaxprEqn, caller: Source | None, is_einsum: bool) -> str
     for name in own[: -1 if is_einsum else None]:
         if names and name.startswith(f"{names[-1]}."):  # Flax, for a method that a module calls
             names[-1] = name
-        elif name != _REMATERIALIZED and not (is_backward and name == "checkpoint"):
-            names.append(name.removeprefix(_EQUINOX_LAYER))
+        elif not name.startswith(_NOISE) and not (is_backward and name == "checkpoint"):
+            names.append(name)
     if not (is_backward and names):
         return "/".join(names)
     # A custom or rematerialised gradient enters the scopes of its forward pass a second time.
