@@ -50,28 +50,26 @@ def ops_table(rows: Sequence[Record], cycles: int) -> list[str]:
     ranked = folded_ops(rows)
     heading, *figures = _figures(ranked[:_MAX_OP_LINES], "calls", "Calls", cycles)
     room = WIDTH - len(heading)
-    names = [[printable(f"  {op['label']} {_details(op)}")] for op in ranked[:_MAX_OP_LINES]]
-    if any(len(name) > room for (name,) in names):
-        names = [_two_lines(op, room) for op in ranked[: _MAX_OP_LINES // 2]]
-    lines = ["Ops".ljust(room) + heading]
-    for (*above, name), line in zip(names, figures, strict=False):
-        lines += [*above, name.ljust(room) + line]
-    if rest := ranked[len(names) :]:
+    lines, shown = ["Ops".ljust(room) + heading], 0
+    while shown < len(ranked) and len(lines) <= _MAX_OP_LINES:
+        *above, name = _name_lines(ranked[shown], room)
+        lines += [*above, name.ljust(room) + figures[shown]]
+        shown += 1
+    if rest := ranked[shown:]:
         share = sum(op["cycles"] for op in rest) / max(cycles, 1)
         lines.append(f"  and {len(rest):,} more, with {share:.1%} of the cycles")
     return lines
 
 
-def _two_lines(op: Record, room: int) -> list[str]:
-    label, details = op["label"], _details(op)
-    if len(details) > room - 4 and op["scope"] and op["source"]:
-        label, details = f"{label} {main_result(op)}", f"at {op['source']}"
+def _name_lines(op: Record, room: int) -> list[str]:
+    label, result = op["label"], main_result(op)
+    line = f"at {op['source']}" if op["scope"] and op["source"] else ""  # or it is in the label
+    details = f"{result} {line}".rstrip()
+    if len(whole := printable(f"  {label} {details}")) <= room:
+        return [whole]
+    if line and len(details) > room - 4:
+        label, details = f"{label} {result}", line
     return [f"  {elided(label, WIDTH - 2)}", f"    {elided(details, room - 4)}"]
-
-
-def _details(op: Record) -> str:
-    line = f" at {op['source']}" if op["scope"] and op["source"] else ""  # or it is in the label
-    return main_result(op) + line
 
 
 def _figures(totals: Sequence[Record], count: str, title: str, cycles: int) -> list[str]:

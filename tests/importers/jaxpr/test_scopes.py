@@ -87,6 +87,16 @@ def test_a_librarys_kernel_is_called_from_the_users_line_and_has_its_own(program
     assert busiest.location.startswith("matmul.py")
 
 
+def forward(self, x):
+    return self.encode(x)
+
+
+def through_layers(self, x):
+    for layer in self.layers:
+        x = layer(x)
+    return x
+
+
 def nnx_model():
     nnx = pytest.importorskip("flax.nnx")
 
@@ -101,13 +111,7 @@ def nnx_model():
         def __init__(self):
             self.layers = nnx.List([Block(), Block()])
 
-        def __call__(self, x):
-            return self.encode(x)
-
-        def encode(self, x):
-            for layer in self.layers:
-                x = layer(x)
-            return x
+        __call__, encode = forward, through_layers
 
     return Net()
 
@@ -124,13 +128,7 @@ def equinox_model():
     class Net(eqx.Module):
         layers: list
 
-        def __call__(self, x):
-            return self.encode(x)
-
-        def encode(self, x):
-            for layer in self.layers:
-                x = layer(x)
-            return x
+        __call__, encode = forward, through_layers
 
     return Net([Block(eqx.nn.Linear(128, 128, False, key=jax.random.key(n))) for n in range(2)])
 
