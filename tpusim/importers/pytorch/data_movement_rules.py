@@ -103,7 +103,7 @@ def _addresses(shape: Axes, strides: Axes, offset: int) -> np.typing.NDArray[np.
 
 
 _COPIES = "alias clone detach lift_fresh_copy _to_copy expand"  # the translator casts, broadcasts
-_RESHAPES = "view _unsafe_view unsqueeze squeeze"
+_RESHAPES = "view view_copy _unsafe_view unsqueeze squeeze"
 _PADS = dict(reflection="reflect", replication="edge")
 RULES = rules(
     split_with_sizes,
@@ -116,8 +116,11 @@ RULES = rules(
     **dict.fromkeys(_RESHAPES.split(), lambda x, *, out: reshape(x, out.shape)),
     **{f"{name}_pad{n}d": _padded(mode) for name, mode in _PADS.items() for n in (1, 2, 3)},
     view__dtype=_view_as_dtype,
+    view_copy__dtype=_view_as_dtype,
     copy=lambda _, source: source,
     permute=transpose,
+    permute_copy=transpose,
+    as_strided_copy=as_strided,
     slice__Tensor=_slice,
     select__int=select,
     flip=lambda x, axes: data_movement.flip(x, axes) if x.ndim else x,

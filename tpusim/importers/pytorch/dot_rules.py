@@ -3,10 +3,13 @@
 import math
 
 import numpy as np
+from torch import fx
 
 from tpusim.errors import Error
 from tpusim.importers.pytorch.rules import rules, wide
 from tpusim.importers.xla.dot_precision import general_dot
+from tpusim.importers.xla.linear_algebra import triangular_solve
+from tpusim.importers.xla.ragged_dot import ragged_dot
 from tpusim.ir.types import Axes, Shape
 from tpusim.numerics.formats import BOOL, F32, INT32
 from tpusim.trace import hlo
@@ -47,6 +50,33 @@ def addmm(bias: Array, a: Array, b: Array, beta: float, alpha: float) -> ArrayLi
     return product + (bias if beta == 1 else bias.astype(bias.type.format.wide) * beta)
 
 
+def _grouped_mm(
+    x: Array, experts: Array, ends: Array | None, *, out: Shape, node: fx.Node
+) -> object:
+    """A mixture of experts: the rows of `x` up to each of `ends` meet that expert's matrix."""
+    if ends is None:
+        return matmul(x, experts)
+    if (x.ndim, experts.ndim) != (2, 3):
+        raise Error("grouped_mm with offsets is supported only for rows times a stack of matrices")
+    is_turned = node.args[1].meta["val"].stride(1) == 1  # as a linear layer stores its weights
+    stored, sizes = experts.mT if is_turned else experts, np.diff(ends, prepend=0)
+    return ragged_dot(x, stored, sizes, out.format, transposed=is_turned)
+
+
+def bilinear(a: Array, b: Array, weight: Array, bias: Array | None) -> Array:
+    y = (_dot(a, weight, 1) * b[..., None, :]).sum(axis=-1)
+    return y if bias is None else y + bias
+
+
+def linalg_solve_triangular(
+    a: Array, b: Array, upper: bool, left: bool, unit: bool, *, out: Shape
+) -> Array:
+    a, b = broadcast_to(a, (*out.shape[:-2], *a.shape[-2:])), broadcast_to(b, out.shape)
+    return triangular_solve(
+        a, b, left_side=left, lower=not upper, transposed=False, unit_diagonal=unit
+    )
+
+
 def scaled_dot_product_attention(
     q: Array,
     k: Array,
@@ -85,10 +115,14 @@ def _softmax(scores: Array, may_be_empty: bool) -> Array:
 
 RULES = rules(
     linear,
+    bilinear,
+    _grouped_mm,
+    linalg_solve_triangular,
     scaled_dot_product_attention,
     addmm__default=addmm,
     matmul=matmul,
     mm__default=matmul,
     bmm__default=matmul,
     _int_mm=matmul,
+    transformers__grouped_mm_fallback=_grouped_mm,
 )

@@ -136,6 +136,7 @@ RULES = rules(
     add=_scaled_sum(np.add),
     sub=_scaled_sum(np.subtract),
     pow=_pow,
+    ldexp=lambda x, power: wide(x) * np.exp2(wide(power)),
     abs=_unary(np.absolute),
     neg=_unary(np.negative),
     bitwise_not=_unary(np.invert),

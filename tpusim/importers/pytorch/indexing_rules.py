@@ -102,6 +102,19 @@ def select_scatter(x: Array, source: Array, axis: int, index: ArrayLike) -> Arra
     return _assigned(x, (*[slice(None)] * (axis % x.ndim), index), source.astype(x.dtype))
 
 
+def diagonal_scatter(x: Array, source: Array, offset: int, first: int, second: int) -> Array:
+    if not source.size:
+        return x
+    steps, matrices = np.arange(source.shape[-1]), moveaxis(x, (first, second), (-2, -1))
+    index = (..., steps + max(-offset, 0), steps + max(offset, 0))
+    return moveaxis(_assigned(matrices, index, source.astype(x.dtype)), (-2, -1), (first, second))
+
+
+def _repeated_places(counts: Array, *, out: Shape) -> object:
+    """Each place, as many times as its count says."""
+    return _rank_among(as_array(np.cumsum(counts)), hlo.iota(out.shape, 0), right=True)
+
+
 def masked_scatter(x: Array, mask: Array, source: Array, *, out: Shape) -> Array:
     """The nth place that is marked takes the nth element of the source."""
     if not source.size:
@@ -169,11 +182,13 @@ RULES = rules(
     _checked(scatter_reduce),
     slice_scatter,
     select_scatter,
+    diagonal_scatter,
     masked_scatter,
     _embedding_bag,
     histc,
     searchsorted,
     _embedding_bag_forward_only=_embedding_bag,
+    repeat_interleave__Tensor=_repeated_places,
     bucketize=lambda x, edges, _, right: _rank_among(edges, x, right),
     embedding=_checked(lambda table, ids: hlo.gather(table, [ids])),
     index__Tensor=_checked(lambda x, indices: indexing.getitem(x, _as_index(indices))),

@@ -1,18 +1,19 @@
-"""The rules of ATen's reductions, scans and sorts, and of the normalisations built on them."""
+"""The rules of ATen's reductions, scans and sorts."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import wraps
 
 import numpy as np
 
 from tpusim import nn
+from tpusim.importers.pytorch.normalization_rules import moments
 from tpusim.importers.pytorch.rules import RuleFunction, rules, wide
 from tpusim.importers.xla import reduction_ops, sort_network
 from tpusim.ir.types import Axes, Ints, Shape
 from tpusim.numerics.formats import BOOL, F32
 from tpusim.trace import hlo
-from tpusim.trace.data_movement import moveaxis, reshape
+from tpusim.trace.data_movement import along, reshape
 from tpusim.trace.numpy.arithmetic import where
 from tpusim.trace.promotion import as_array
 from tpusim.trace.tracer import Array, ArrayLike, DuckArray
@@ -72,12 +73,13 @@ def _index_of(function: str) -> RuleFunction:
     return lambda x, dim, *, out: _extremum_and_index(function)(x, dim, out=out)[1]
 
 
-def _variance(x: Array, dims: Dims, correction: float | None, *, out: Shape) -> Array:
+def _var_mean(x: Array, dims: Dims, correction: float | None, *, out: Shape) -> list[Array]:
     axes = _axes(x, dims)
-    _, variance = _moments(x, axes)
+    mean, variance = moments(x, axes)
     count = math.prod(x.shape[axis] for axis in axes)
     freedom = count - (1 if correction is None else correction)
-    return reshape(variance * (count / freedom if freedom > 0 else math.inf), out.shape)
+    variance = variance * (count / freedom if freedom > 0 else math.inf)
+    return [reshape(variance, out.shape), reshape(mean, out.shape)]
 
 
 def linalg_vector_norm(x: Array, order: float, dims: Dims, *, out: Shape) -> Array:
@@ -91,6 +93,15 @@ def linalg_vector_norm(x: Array, order: float, dims: Dims, *, out: Shape) -> Arr
     else:
         norm = (sizes ** float(order)).sum(axis=axes) ** (1 / order)
     return reshape(norm, out.shape)
+
+
+def _cdist_forward(a: Array, b: Array, order: float, *, out: Shape) -> Array:
+    return linalg_vector_norm(wide(a)[..., :, None, :] - b[..., None, :, :], order, -1, out=out)
+
+
+def _pdist_forward(x: Array, order: float, *, out: Shape) -> Array:
+    firsts, seconds = np.triu_indices(len(x), 1)
+    return linalg_vector_norm(wide(x)[firsts] - x[seconds], order, -1, out=out)
 
 
 def _cumulative(function: str) -> RuleFunction:
@@ -117,6 +128,17 @@ def _sort(x: Array, dim: int, descending: bool) -> list[Array]:
     return sort_network.sort([x, hlo.iota(x.shape, dim % x.ndim)], dim, order)
 
 
+def _ranked(x: Array, rank: int | None, dim: int, *, out: Shape) -> list[Array]:
+    """Counted from 1. With no rank, the lower median, which is NaN if any element is."""
+    x = reshape(x, x.shape or 1)
+    axis, ordered = dim % x.ndim, _sort(x, dim, descending=False)
+    found = [along(part, axis, (rank or (x.shape[axis] + 1) // 2) - 1) for part in ordered]
+    if rank is None and x.type.format.is_float:
+        last = [along(part, axis, -1) for part in ordered]
+        found = [where(np.isnan(last[0]), *pair) for pair in zip(last, found, strict=True)]
+    return [reshape(part, out.shape) for part in found]
+
+
 def topk(x: Array, k: int, dim: int, largest: bool) -> list[Array]:
     return sort_network.top_k(x, k, dim, largest=largest)
 
@@ -125,47 +147,12 @@ def _softmax(function: Callable[[Array, int], object]) -> RuleFunction:
     return _along_one_axis(lambda x, dim: function(wide(x), dim))
 
 
-def _moments(x: Array, axes: Ints) -> tuple[Array, Array]:
-    """The mean, and the mean square about it."""
-    mean = wide(x).mean(axis=axes, keepdims=True)
-    centred = wide(x) - mean
-    return mean, (centred * centred).mean(axis=axes, keepdims=True)
-
-
-def _scaled(x: DuckArray, scale: Array | None, bias: Array | None) -> DuckArray:
-    x = x if scale is None else x * wide(scale)
-    return x if bias is None else x + wide(bias)
-
-
-def native_layer_norm(
-    x: Array, shape: Sequence[int], scale: Array | None, bias: Array | None, eps: float
-) -> list[DuckArray]:
-    mean, variance = _moments(x, tuple(range(x.ndim - len(shape), x.ndim)))
-    reciprocal = nn.rsqrt(variance + eps)
-    return [_scaled((wide(x) - mean) * reciprocal, scale, bias), mean, reciprocal]
-
-
-def _batch_norm(
-    x: Array,
-    scale: Array | None,
-    bias: Array | None,
-    running_mean: Array | None,
-    running_variance: Array | None,
-    training: bool,
-    _momentum: float,
-    eps: float,
-) -> list[DuckArray]:
-    """Channels go last, as for the convolutions around it. Running statistics are not updated."""
-    images = moveaxis(x, 1, -1)
-    mean, variance = (None, None) if training else (running_mean, running_variance)
-    return [moveaxis(as_array(nn.batch_norm(images, mean, variance, scale, bias, eps=eps)), -1, 1)]
-
-
 _SUM, _MEAN, _PROD = _reduction("sum", 0), _reduction("mean", math.nan), _reduction("prod", 1)
 _MAX, _MIN = _reduction("max", -math.inf), _reduction("min", math.inf)
 RULES = rules(
     linalg_vector_norm,
-    native_layer_norm,
+    _cdist_forward,
+    _pdist_forward,
     sum__dim_IntList=_SUM,
     sum__default=_of_everything(_SUM),
     mean__dim=_MEAN,
@@ -182,7 +169,11 @@ RULES = rules(
     min__dim=_extremum_and_index("minimum"),
     argmax=_index_of("maximum"),
     argmin=_index_of("minimum"),
-    var__correction=_variance,
+    var__correction=lambda x, dims, correction, *, out: _var_mean(x, dims, correction, out=out)[0],
+    var_mean__correction=_var_mean,
+    kthvalue=_ranked,
+    median__dim=lambda x, dim, *, out: _ranked(x, None, dim, out=out),
+    median__default=lambda x, *, out: _ranked(reshape(x, -1), None, 0, out=out)[0],
     cumsum=_cumulative("add"),
     cumprod=_cumulative("multiply"),
     logcumsumexp=_cumulative("logaddexp"),
@@ -193,11 +184,4 @@ RULES = rules(
     topk=_along_one_axis(topk),
     _softmax=_softmax(nn.softmax),
     _log_softmax=_softmax(nn.log_softmax),
-    _native_batch_norm_legit_functional=_batch_norm,
-    _native_batch_norm_legit_no_training=lambda x, scale, bias, mean, variance, momentum, eps: (
-        _batch_norm(x, scale, bias, mean, variance, False, momentum, eps)
-    ),
-    _native_batch_norm_legit__no_stats=lambda x, scale, bias, _, momentum, eps: _batch_norm(
-        x, scale, bias, None, None, True, momentum, eps
-    ),
 )

@@ -9,6 +9,7 @@ from tpusim.importers.pytorch import (
     dot_rules,
     elementwise_rules,
     indexing_rules,
+    normalization_rules,
     reduction_rules,
     window_rules,
 )
@@ -21,6 +22,7 @@ _RULES = {
     **dot_rules.RULES,
     **elementwise_rules.RULES,
     **indexing_rules.RULES,
+    **normalization_rules.RULES,
     **reduction_rules.RULES,
     **window_rules.RULES,
 }
@@ -28,11 +30,7 @@ _RULES = {
 RANDOM = {f"aten.{name.partition('__')[0]}" for name in creation_rules.RANDOM_RULES}
 
 # Export keeps these, but PyTorch knows how to write them in terms of others.
-DECOMPOSED = """
-    _adaptive_avg_pool2d_backward addmv col2im dist elu grid_sampler_2d hardtanh leaky_relu
-    logcumsumexp native_group_norm native_group_norm_backward native_layer_norm_backward
-    embedding_dense_backward var_mean std_mean
-""".split()  # noqa: SIM905
+DECOMPOSED = ("addmv", "col2im", "dist", "elu", "grid_sampler_2d", "hardtanh", "leaky_relu")
 
 
 def name_of(operator: object) -> str:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import fx
 
+from tpusim.errors import Error
 from tpusim.importers.pytorch.rules import RuleFunction, rules, wide
 from tpusim.importers.xla import window_ops
 from tpusim.importers.xla.dot_precision import dot_with_precision
@@ -102,6 +103,25 @@ def _places_of(best: Array, x: Array, window: Window) -> Array:
     return found
 
 
+def _adaptive_max_pool(x: Array, sizes: Axes) -> list[Array | Callable[[], Array]]:
+    best = x
+    for axis, new in enumerate(sizes, x.ndim - len(sizes)):
+        old, bins = x.shape[axis], np.arange(new)[:, None]
+        if old % new == 0:
+            boxes = reshape(best, (*best.shape[:axis], new, -1, *best.shape[axis + 1 :]))
+        else:  # the shorter boxes repeat their last element
+            starts, ends = bins * old // new, -(-(bins + 1) * old // new)
+            boxes = take(
+                best, np.minimum(starts + np.arange((ends - starts).max()), ends - 1), axis
+            )
+        best = boxes.max(axis=axis + 1)
+    return [best, _refuse_indices]
+
+
+def _refuse_indices() -> Array:
+    raise Error("an adaptive max pool's indices are not supported; use max_pool, or leave them out")
+
+
 def _avg_pool(rank: int) -> RuleFunction:
     def apply(
         x: Array,
@@ -143,13 +163,17 @@ def _matrix_of(node: fx.Node, space: Axes, axis: int) -> HostArray:
     """PyTorch gives an axis's [old, new] weights: they are what it makes of the identity."""
     size, places = space[axis], range(-len(space), 0)
 
-    def thin(sizes: Sequence[float]) -> list[float]:
-        return [n if place == axis else type(n)(1) for place, n in zip(places, sizes, strict=True)]
+    def thin(sizes: Sequence[float], other: float) -> list[float]:
+        return [n if place == axis else other for place, n in zip(places, sizes, strict=True)]
 
-    lines = torch.eye(size).reshape(size, 1, *thin(space))
-    args = (thin(x) if isinstance(x, list) else x for x in node.args[1:])
-    mapped = node.target(lines, *args, **node.kwargs)
-    return np.asarray(mapped.reshape(size, -1).numpy())
+    # The other axes keep a size of 2, since PyTorch's antialiasing goes wrong on a width of 1.
+    lines = torch.eye(size).reshape(size, 1, *thin(space, 1)).expand(size, 1, *thin(space, 2))
+    args = (
+        thin(x, 2 if type(x[0]) is int else 1.0) if isinstance(x, list) else x
+        for x in node.args[1:]
+    )
+    mapped = node.target(lines.contiguous(), *args, **node.kwargs)
+    return np.asarray(mapped.movedim(axis, 1).flatten(2)[..., 0].numpy())
 
 
 def _mapped_along(x: Array, axis: int, weights: HostArray) -> Array:
@@ -174,6 +198,7 @@ _RESIZES = {
 }
 RULES = rules(
     convolution,
+    **{f"adaptive_max_pool{rank}d": _adaptive_max_pool for rank in (2, 3)},
     **{f"max_pool{rank}d_with_indices": _max_pool(rank) for rank in (2, 3)},
     **{f"avg_pool{rank}d": _avg_pool(rank) for rank in (2, 3)},
     **{name: _resize(rank) for rank, names in _RESIZES.items() for name in names.split()},
