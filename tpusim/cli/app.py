@@ -14,6 +14,7 @@ from tpusim import __version__
 from tpusim.cli import fleet, pod
 from tpusim.cli.diff import diff
 from tpusim.cli.embed import embed
+from tpusim.cli.model import model
 from tpusim.cli.options import (
     AsJson,
     Donate,
@@ -223,6 +224,7 @@ def step(
 
 app.command()(diff)
 app.command()(tune)
+app.command()(model)
 app.command()(embed)
 app.add_typer(pod.app, name="pod")
 app.add_typer(fleet.app, name="fleet")

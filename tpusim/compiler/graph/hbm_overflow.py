@@ -13,6 +13,10 @@ from tpusim.ir import Op, Region, Space, Value, ops
 _MAX_LISTED = 8
 
 
+class OutOfHbm(Error):
+    """A program's arrays do not fit in the chip's HBM."""
+
+
 def require_hbm(
     region: Region,
     launches: Mapping[Op, Launch],
@@ -45,7 +49,7 @@ def require_hbm(
     lines += [_line(x.value, sizes[x], origins[x.value]) for x in held[:_MAX_LISTED]]
     if rest := held[_MAX_LISTED:]:
         lines.append(f"  {format_bytes(sum(sizes[x] for x in rest)):>10}  in {len(rest):,} more")
-    raise Error("\n".join(lines))
+    raise OutOfHbm("\n".join(lines))
 
 
 def _data_bytes(value: Value) -> int:

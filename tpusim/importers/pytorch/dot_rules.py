@@ -11,10 +11,12 @@ from tpusim.importers.xla.dot_precision import general_dot
 from tpusim.importers.xla.linear_algebra import triangular_solve
 from tpusim.importers.xla.ragged_dot import ragged_dot
 from tpusim.ir.types import Axes, Shape
+from tpusim.kernels import flash_attention
 from tpusim.numerics.formats import BOOL, F32, INT32
 from tpusim.trace import hlo
 from tpusim.trace.data_movement import broadcast_to, reshape
 from tpusim.trace.numpy.arithmetic import where
+from tpusim.trace.numpy.scans import diff
 from tpusim.trace.promotion import as_array
 from tpusim.trace.tracer import Array, ArrayLike
 
@@ -59,7 +61,7 @@ def _grouped_mm(
     if (x.ndim, experts.ndim) != (2, 3):
         raise Error("grouped_mm with offsets is supported only for rows times a stack of matrices")
     is_turned = node.args[1].meta["val"].stride(1) == 1  # as a linear layer stores its weights
-    stored, sizes = experts.mT if is_turned else experts, np.diff(ends, prepend=0)
+    stored, sizes = experts.mT if is_turned else experts, diff(ends, prepend=0)
     return ragged_dot(x, stored, sizes, out.format, transposed=is_turned)
 
 
@@ -104,6 +106,25 @@ def scaled_dot_product_attention(
     return reshape(matmul(weights.astype(v.dtype), v), out.shape)
 
 
+def _flash_attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    dropout: float,
+    is_causal: bool,
+    mask: Array | None,
+    scale: float | None,
+) -> list[Array]:
+    """PyTorch's own flash attention, where a model asks for it by name, is ours."""
+    if dropout or mask is not None:
+        raise Error(
+            "flash attention takes no mask or dropout here; use scaled_dot_product_attention"
+        )
+    if scale is not None and not math.isclose(factor := scale * math.sqrt(q.shape[-1]), 1):
+        q = (wide(q) * factor).astype(q.dtype)
+    return [as_array(flash_attention(q, k, v, causal=is_causal))]
+
+
 def _softmax(scores: Array, may_be_empty: bool) -> Array:
     peak = scores.max(axis=-1, keepdims=True)
     if may_be_empty:
@@ -119,6 +140,7 @@ RULES = rules(
     _grouped_mm,
     linalg_solve_triangular,
     scaled_dot_product_attention,
+    _scaled_dot_product_flash_attention_for_cpu=_flash_attention,
     addmm__default=addmm,
     matmul=matmul,
     mm__default=matmul,

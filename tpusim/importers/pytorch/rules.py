@@ -39,7 +39,7 @@ class Rule:
         if "out" in self._keywords:
             value = node.meta["val"]
             first = value if isinstance(value, torch.Tensor) else value[0]
-            extras["out"] = Shape(tuple(first.shape), format_for(first.dtype))
+            extras["out"] = Shape(tuple(first.shape), format_for(first.dtype.to_real()))
         return self._function(*args[: self._count], **extras)
 
 

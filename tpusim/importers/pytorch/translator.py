@@ -2,7 +2,7 @@
 
 import operator
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,8 @@ from torch import fx
 from torch.export.graph_signature import InputKind, OutputKind
 
 from tpusim.errors import Error
+from tpusim.importers.pytorch import complex_rules
+from tpusim.importers.pytorch.complex_rules import Complex
 from tpusim.importers.pytorch.exporter import Export
 from tpusim.importers.pytorch.rule_table import RANDOM, name_of, rule_for
 from tpusim.importers.pytorch.tensors import format_for, has_format, to_array
@@ -23,7 +25,7 @@ from tpusim.ir.types import Shape
 from tpusim.numerics.casts import admit
 from tpusim.trace.data_movement import broadcast_to
 from tpusim.trace.promotion import as_array
-from tpusim.trace.tracer import Array, DuckArray
+from tpusim.trace.tracer import Array, ArrayLike, DuckArray
 
 _NAMED_MODULES = 3  # for each operator that is not supported
 
@@ -33,8 +35,8 @@ def translate(exported: Export, inputs: Sequence[DuckArray]) -> list[DuckArray]:
     program, caller = exported.program, user_source()
     _require_rules(exported, caller)
     given, state = iter(inputs), program.state_dict | program.constants
-    weights: dict[int, DuckArray] = {}  # tied ones are one tensor
-    operands = []
+    weights: dict[int, DuckArray | Complex] = {}  # tied ones are one tensor
+    operands: list[object] = []
     with sourced_from(caller):
         for spec in program.graph_signature.input_specs:
             if spec.kind is InputKind.USER_INPUT:
@@ -47,11 +49,17 @@ def translate(exported: Export, inputs: Sequence[DuckArray]) -> list[DuckArray]:
                     weights[id(tensor)] = _weight(exported.path(spec.target), tensor)
                 operands.append(weights[id(tensor)])
     results = _run(exported, caller, program.graph_module, *operands)
+    if any(isinstance(x, Complex) for x in results):
+        raise located(Error("a result is complex; return torch.view_as_real of it"), caller)
     specs = program.graph_signature.output_specs
     return [x for x, s in zip(results, specs, strict=True) if s.kind is OutputKind.USER_OUTPUT]
 
 
-def _weight(name: str, tensor: torch.Tensor) -> DuckArray:
+def _weight(name: str, tensor: torch.Tensor) -> DuckArray | Complex:
+    if tensor.is_complex():
+        return complex_rules.view_as_complex(
+            Array(weight(name, to_array(torch.view_as_real(tensor))))
+        )
     values = to_array(tensor)
     if isinstance(values, Shape):
         return Array(weight(name, values))
@@ -83,18 +91,36 @@ def _applied(node: fx.Node, args: Any, keywords: Any, source: Source | None) -> 
     wanted = node.meta.get("val")
     if isinstance(wanted, torch.Tensor) and not wanted.numel():
         return np.empty(wanted.shape, format_for(wanted.dtype).dtype)
-    if node.target is operator.getitem:  # a rule may put off a result that is seldom used
+    if node.target is operator.getitem:
+        if args[1] >= len(args[0]):
+            raise Error(f"result {args[1]} of {name_of(node.args[0].target)} is not supported")
         found = args[0][args[1]]
-        found = found() if callable(found) else found
+        found = found() if callable(found) else found  # a rule may put off one that is seldom used
     else:
-        rule = rule_for(node.target)
+        rule = _rule_of(node)
         assert rule
         if name_of(node.target) in RANDOM:
             _warn_of_randomness(node, source)
-        found = rule.apply(node, args, keywords)
-    if not isinstance(wanted, torch.Tensor):
-        return found
-    return broadcast_to(convert(as_array(found), format_for(wanted.dtype)), tuple(wanted.shape))
+        found = rule(node, args, keywords)
+    return _conformed(found, wanted) if isinstance(wanted, torch.Tensor) else found
+
+
+def _conformed(found: Any, wanted: torch.Tensor) -> Array | Complex:
+    def part(x: ArrayLike) -> Array:
+        fmt = format_for(wanted.dtype.to_real())
+        return broadcast_to(convert(as_array(x), fmt), tuple(wanted.shape))
+
+    return Complex(part(found.real), part(found.imag)) if wanted.is_complex() else part(found)
+
+
+def _rule_of(node: fx.Node) -> Callable[..., object] | None:
+    rule, made = rule_for(node.target), _tensors(node)
+    if not any(x.is_complex() for x in (*made, *_operands(node))):
+        return rule.apply if rule else None
+    name = name_of(node.target).removeprefix("aten.")
+    if rule and name in complex_rules.MOVING and made[0].is_complex():
+        return partial(complex_rules.on_each_part, rule)
+    return complex_rules.RULES[name].apply if name in complex_rules.RULES else None
 
 
 def _warn_of_randomness(node: fx.Node, source: Source | None) -> None:
@@ -131,12 +157,15 @@ def _why_unsupported(node: fx.Node) -> str | None:
     if node.target is operator.getitem:
         return None
     name, made = name_of(node.target), _tensors(node)
-    taken = [x for operand in node.all_input_nodes for x in _tensors(operand)]
-    if _has_unknown_size(made) and not _has_unknown_size(taken):
+    if _has_unknown_size(made) and not _has_unknown_size(_operands(node)):
         return f"{name}, whose result's size depends on values"
-    if not rule_for(node.target):
-        return name
-    return next((f"{name} of {x.dtype}" for x in made if not has_format(x.dtype)), None)
+    if not _rule_of(node):
+        return name + " of complex numbers" * bool(rule_for(node.target))
+    return next((f"{name} of {x.dtype}" for x in made if not has_format(x.dtype.to_real())), None)
+
+
+def _operands(node: fx.Node) -> list[torch.Tensor]:
+    return [x for operand in node.all_input_nodes for x in _tensors(operand)]
 
 
 def _tensors(node: fx.Node) -> list[torch.Tensor]:

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import fx
 
-from tpusim.errors import Error
 from tpusim.importers.pytorch.rules import RuleFunction, rules, wide
 from tpusim.importers.xla import window_ops
 from tpusim.importers.xla.dot_precision import dot_with_precision
@@ -103,7 +102,7 @@ def _places_of(best: Array, x: Array, window: Window) -> Array:
     return found
 
 
-def _adaptive_max_pool(x: Array, sizes: Axes) -> list[Array | Callable[[], Array]]:
+def _adaptive_max_pool(x: Array, sizes: Axes) -> list[Array]:
     best = x
     for axis, new in enumerate(sizes, x.ndim - len(sizes)):
         old, bins = x.shape[axis], np.arange(new)[:, None]
@@ -115,11 +114,7 @@ def _adaptive_max_pool(x: Array, sizes: Axes) -> list[Array | Callable[[], Array
                 best, np.minimum(starts + np.arange((ends - starts).max()), ends - 1), axis
             )
         best = boxes.max(axis=axis + 1)
-    return [best, _refuse_indices]
-
-
-def _refuse_indices() -> Array:
-    raise Error("an adaptive max pool's indices are not supported; use max_pool, or leave them out")
+    return [best]
 
 
 def _avg_pool(rank: int) -> RuleFunction:
