@@ -143,12 +143,14 @@ def test_keys_buttons_and_play(opened):
     assert re.fullmatch(r"--window [1-9]\d*:\d+", page.inner_text("#window-of-view"))
 
 
+@pytest.mark.slow
 def test_a_wait_for_another_core_with_no_mxu_at_work(opened):
     page = opened(tpusim.run(relay, Shape((64, 256), "f32"), chip="v4"), (500, 600))
     assert "the semaphore ready" in page.locator(".core").nth(1).inner_text()
     assert "No MXU works" in page.inner_text("#cycles")
 
 
+@pytest.mark.slow
 def test_the_users_text_stays_text(opened):
     page = opened(hostile())
     for _ in range(12):
