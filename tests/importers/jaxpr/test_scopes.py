@@ -40,6 +40,17 @@ def test_transformations_leave_only_the_names_and_the_direction(wrap):
     assert {row.scope for row in products(jax.grad(loss), X, X)} - {scope} == {f"{scope}/backward"}
 
 
+@pytest.mark.parametrize("wrap", [jax.jit, jax.checkpoint])
+def test_a_gradient_is_marked_though_no_scope_is_around_the_call(wrap):
+    rows = products(jax.grad(lambda w, x: wrap(layer)(w, x).sum()), X, X)
+    assert {row.scope for row in rows} - {"block/dense"} == {"block/dense/backward"}
+
+
+def test_an_einsum_without_subscripts_keeps_its_scope():
+    product = jax.named_scope("mix")(lambda x: jnp.einsum(x, [0, 1], x, [1, 2]))
+    assert [row.scope for row in products(product, X)] == ["mix"]
+
+
 def test_flax_layers_have_their_paths_and_the_users_lines():
     nn = pytest.importorskip("flax.linen")
 

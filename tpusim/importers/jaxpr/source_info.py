@@ -3,6 +3,8 @@
 import os
 import re
 import traceback
+from collections.abc import Iterable
+from typing import Any
 
 from jax.extend.core import JaxprEqn
 
@@ -16,18 +18,27 @@ _NOISE = ("rematted_computation", "eqx.nn.")  # Equinox's layers have their path
 _REPEATED = re.compile(r"(?<![^/])(.+)/\1(?![^/])")
 
 
+class _InGradient(Source):
+    """The equations of a call from here compute a gradient, though their own stacks don't say."""
+
+
 def source_of(equation: JaxprEqn, caller: Source | None) -> Source | None:
     """An equation's stack ends at the `jit` or the loop around it, and goes on in `caller`."""
     stack = equation.source_info.traceback
     codes, offsets = stack.raw_frames() if stack else ((), ())
     paths = [code.co_filename for code in codes]
-    scope = _scope_of(equation, caller, any(path.endswith(_EINSUM) for path in paths))
+    names = equation.source_info.name_stack.stack
+    is_backward = isinstance(caller, _InGradient) or "transpose" in _named(names, "Transform")
+    own = _named(names, "Scope")
+    if own and re.search(",|->", own[-1]) and any(path.endswith(_EINSUM) for path in paths):
+        own.pop()
+    kind, scope = _InGradient if is_backward else Source, _scope_of(own, caller, is_backward)
     if caller and not _only_starts_the_run(caller):
         paths.append(caller.path)
     path, at = cited_frame(zip(paths, range(len(paths)), strict=True)) or ("", len(codes))
     if at == len(codes):
-        return caller and caller._replace(scope=scope)
-    return Source(path, stack.code_addr2line(codes[at], offsets[at]), scope)
+        return caller and kind(caller.path, caller.line, scope)
+    return kind(path, stack.code_addr2line(codes[at], offsets[at]), scope)
 
 
 def _only_starts_the_run(caller: Source) -> bool:
@@ -36,17 +47,16 @@ def _only_starts_the_run(caller: Source) -> bool:
     return running is not None and running[:2] == caller[:2]
 
 
-def _scope_of(equation: JaxprEqn, caller: Source | None, is_einsum: bool) -> str:
+def _named(entries: Iterable[Any], kind: str) -> list[str]:
+    return [str(entry.name) for entry in entries if type(entry).__name__ == kind]
+
+
+def _scope_of(own: Iterable[str], caller: Source | None, is_backward: bool) -> str:
     """The named scopes alone, without the `jvp(...)`, `vmap(...)` and so on that JAX adds."""
     names = caller.scope.split("/") if caller and caller.scope else []
-    if is_backward := names[1:][-1:] == [BACKWARD]:
-        names.pop()
-    own = []
-    for entry in equation.source_info.name_stack.stack:
-        if type(entry).__name__ == "Scope":
-            own.append(str(entry.name))
-        is_backward |= type(entry).__name__ == "Transform" and entry.name == "transpose"
-    for name in own[: -1 if is_einsum else None]:
+    if isinstance(caller, _InGradient):
+        names = names[:-1]
+    for name in own:
         if names and name.startswith(f"{names[-1]}."):  # Flax, for a method that a module calls
             names[-1] = name
         elif not name.startswith(_NOISE) and not (is_backward and name == "checkpoint"):
