@@ -2,7 +2,10 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
+import numpy as np
+
 from tpusim.importers.xla import bit_ops
+from tpusim.ir.builder import literal
 from tpusim.trace import hlo
 from tpusim.trace.data_movement import along, concatenate
 from tpusim.trace.numpy.arithmetic import where
@@ -34,17 +37,22 @@ def _key(x: Array) -> Array:
 def sort(
     operands: Sequence[Array], axis: int, precedes: Comparator, stable: bool = True
 ) -> list[Array]:
-    """Batcher's merge exchange (Knuth, The Art of Computer Programming, algorithm 5.2.2M)."""
+    """Batcher's odd-even merge sort.
+
+    The length of the runs is read from memory, so that all stages of one gap share a kernel.
+    """
     xs = list(operands)
     count, shape, axis = len(xs), xs[0].shape, axis % xs[0].ndim
     place = hlo.iota(shape, axis)
     xs += [place] * stable
-    for bit, wanted, gap in _exchanges(shape[axis]):
+    for length, gap in _exchanges(shape[axis]):
+        run = Array(literal(np.full([1] * len(shape), length, np.int32)))
         later = [hlo.pad_axis(x, axis, 0, (-gap, gap)) for x in xs]
         swap = precedes(later[:count], xs[:count])
         if stable:
             swap = swap | ~precedes(xs[:count], later[:count]) & (later[-1] < xs[-1])
-        swap = swap & (place & bit == wanted) & (place < shape[axis] - gap)
+        is_lower = ((place ^ run) & gap != 0) & ((place ^ (place + gap)) >> 1 < run)
+        swap = swap & is_lower & (place < shape[axis] - gap)
         swapped = hlo.pad_axis(swap, axis, 0, (gap, -gap))
         xs = [
             where(swap, high, where(swapped, hlo.pad_axis(x, axis, 0, (gap, -gap)), x))
@@ -53,12 +61,11 @@ def sort(
     return xs[:count]
 
 
-def _exchanges(size: int) -> Iterator[tuple[int, int, int]]:
-    """In each stage, element `i` is compared with element `i + gap` where `i & bit == wanted`."""
-    powers = [2**n for n in reversed(range((size - 1).bit_length()))]
-    for bit in powers:
-        yield bit, 0, bit
-        yield from ((bit, bit, higher - bit) for higher in powers if higher > bit)
+def _exchanges(size: int) -> Iterator[tuple[int, int]]:
+    """For each stage, the length of the sorted runs that it merges in pairs, and the gap between
+    the elements that it compares."""
+    powers = [2**n for n in range((size - 1).bit_length())]
+    return ((run, gap) for run in powers for gap in reversed(powers) if gap <= run)
 
 
 def top_k(x: Array, k: int, axis: int = -1, *, largest: bool = True) -> list[Array]:
