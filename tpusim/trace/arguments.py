@@ -215,5 +215,10 @@ def _flat_signature(func: Program) -> inspect.Signature:
 
 def _is_rows(arg: object) -> bool:
     return (type(arg) is list or type(arg) is tuple) and all(
-        isinstance(x, Array | np.ndarray | int | float) or getattr(x, "weak", False) for x in arg
+        isinstance(x, Array | np.ndarray | int | float) or _is_number(x) for x in arg
     )
+
+
+def _is_number(leaf: object) -> bool:
+    """Whether it is what a JAX program traces a Python number as."""
+    return getattr(leaf, "weak", False) or getattr(leaf, "number", None) is not None

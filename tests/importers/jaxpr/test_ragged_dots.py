@@ -1,13 +1,13 @@
 """JAX's ragged dots give what JAX gives, and a mixture of experts costs about what it must."""
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax import lax
 
 import tpusim
 from tpusim import Shape
+
+jax = pytest.importorskip("jax")
+jnp, lax = jax.numpy, jax.lax
 
 
 def whole_numbers(*shape, dtype=np.float32):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import wraps
+from functools import WRAPPER_ASSIGNMENTS, wraps
 from typing import Any
 
 from tpusim.errors import Error
@@ -22,7 +22,10 @@ def from_jax(fn: Callable[..., Any]) -> Callable[..., Any]:
     with needing_jax("from_jax"):
         from tpusim.importers.jaxpr import jax_function, pytrees
 
-    @wraps(fn, updated=())
+    # Equinox's wrapper of an unnamed model has a name that is no string.
+    copied = [x for x in WRAPPER_ASSIGNMENTS if "name" not in x or type(getattr(fn, x, 0)) is str]
+
+    @wraps(fn, copied, updated=())
     def program(*args: Any, **keywords: Any) -> Any:
         return (jax_function.trace if is_tracing() else jax_function.interpret)(fn, args, keywords)
 

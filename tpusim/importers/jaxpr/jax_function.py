@@ -1,7 +1,7 @@
 """Calls a JAX function: on traced arrays by way of its jaxpr, and on plain ones as it is."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import numpy as np
@@ -10,42 +10,53 @@ from jax.extend.core import ClosedJaxpr
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from tpusim.errors import Error
+from tpusim.importers.jaxpr import weights
+from tpusim.importers.jaxpr.captured_models import CapturedModels
 from tpusim.importers.jaxpr.dtype_warnings import warn_of_64_bits
+from tpusim.importers.jaxpr.models import bound_call
 from tpusim.importers.jaxpr.pallas_interpreter import interpreting
-from tpusim.importers.jaxpr.pytrees import TypedLeaf
+from tpusim.importers.jaxpr.pytrees import Rebuild, TypedLeaf, split_tree
 from tpusim.importers.jaxpr.releases import warn_if_untested
 from tpusim.importers.jaxpr.rule_table import TRANSLATOR
 from tpusim.importers.jaxpr.source_info import raised_at
 from tpusim.importers.jaxpr.state_rules import without_refs
 from tpusim.importers.jaxpr.tpu_device import on_chip
-from tpusim.importers.jaxpr.values import Key, is_empty, is_key, unpack_keys
+from tpusim.importers.jaxpr.values import JaxValue, Key, is_empty, is_key, unpack_keys
 from tpusim.importers.xla.signed_zeros import with_ordered_zeros
-from tpusim.ir.builder import sourced_from
+from tpusim.ir.builder import active, sourced_from
 from tpusim.ir.source_locations import located, user_source
+from tpusim.trace import hlo
+from tpusim.trace.context import setting
 from tpusim.trace.donation import donate
 from tpusim.trace.tracer import Array, DuckArray
 
 
+class _Staged(NamedTuple):
+    jaxpr: ClosedJaxpr  # it gives the results, and then what models assigned to their variables
+    results: int  # how many
+    rebuild: Rebuild
+    names: Mapping[int, str]  # of the models' parameters
+
+
 def interpret(fn: Callable[..., Any], args: tuple[object, ...], keywords: dict[str, object]) -> Any:
+    def refuse(_: object, name: str) -> NoReturn:
+        raise Error(f"the weight {name} has no values; load the model, or time it with tpusim.run")
+
     # On NumPy arrays, `x.sum()` and `x @ w` would be computed by NumPy.
-    args = jax.tree.map(lambda x: jax.numpy.asarray(x) if isinstance(x, np.ndarray) else x, args)
+    leaves, rebuild = split_tree(args)
+    args = rebuild([jax.numpy.asarray(x) if isinstance(x, np.ndarray) else x for x in leaves])
     with interpreting(), on_chip():
-        return fn(*args, **keywords)
+        call: Any = CapturedModels(refuse).prepared(bound_call(fn, args, keywords))
+        return call()
 
 
 def trace(fn: Callable[..., Any], args: tuple[object, ...], keywords: dict[str, object]) -> Any:
     """Traced leaves become the jaxpr's inputs, and all others are static."""
     warn_if_untested()
-    leaves, structure = jax.tree.flatten((args, keywords))
-    traced = {at: leaf for at, leaf in enumerate(leaves) if isinstance(leaf, Array | TypedLeaf)}
-
-    def of_leaves(*tracers: jax.Array) -> Any:
-        given = dict(enumerate(leaves)) | dict(zip(traced, tracers, strict=True))
-        args, keywords = structure.unflatten(given.values())
-        return fn(*args, **keywords)
-
-    inputs = [x if isinstance(x, TypedLeaf) else TypedLeaf(x, x.dtype) for x in traced.values()]
-    jaxpr, returned = _jaxpr_of(of_leaves, list(map(_type_of, inputs)))
+    leaves, rebuild = split_tree((args, keywords))
+    leaves = [TypedLeaf(x, x.dtype) if isinstance(x, Array) else x for x in leaves]
+    inputs = [x for x in leaves if isinstance(x, TypedLeaf)]
+    jaxpr, count, rebuild_results, names = _stage(fn, leaves, rebuild)
     donate(inputs[place].array for place in _donated(jaxpr))
     caller = user_source()
     warn_of_64_bits(jaxpr.jaxpr, caller)
@@ -53,30 +64,69 @@ def trace(fn: Callable[..., Any], args: tuple[object, ...], keywords: dict[str, 
     def translated(*arrays: Array) -> list[DuckArray]:
         pairs = zip(arrays, inputs, strict=True)
         found = TRANSLATOR.run(jaxpr, [unpack_keys(x) if is_key(t.dtype) else x for x, t in pairs])
-        return [np.stack(x, -1) if isinstance(x, Key) else x for x in found if not is_empty(x)]
+        _keep_alive(found[count:])
+        results = (x for x in found[:count] if not is_empty(x))
+        return [np.stack(x, -1) if isinstance(x, Key) else x for x in results]
 
-    with sourced_from(caller), on_chip():
+    with sourced_from(caller), on_chip(), setting(weights.NAMES, names):
         results = iter(with_ordered_zeros(translated, [x.array for x in inputs]))
-    return jax.tree.structure(returned).unflatten(
-        np.empty(aval.shape, aval.dtype) if is_empty(aval) else _typed(next(results), aval)
-        for aval in jaxpr.out_avals
+    return rebuild_results(
+        [
+            np.empty(aval.shape, aval.dtype) if is_empty(aval) else _typed(next(results), aval)
+            for aval in jaxpr.out_avals[:count]
+        ]
     )
 
 
-def _jaxpr_of(fn: Callable[..., Any], types: list[jax.ShapeDtypeStruct]) -> tuple[ClosedJaxpr, Any]:
-    """The jaxpr, without dead code such as a gradient's unused residuals, and the results' tree."""
+def _stage(fn: Callable[..., Any], leaves: list[Any], rebuild: Rebuild) -> _Staged:
+    """If JAX cannot trace it as `jax.jit` would, it may need its Python ints and bools as they are,
+    or hold abstract parameters outside any model."""
     try:
-        with on_chip():
-            closed, returned = jax.make_jaxpr(fn, return_shape=True)(*types)
-            closed = without_refs(closed)
+        try:
+            return _staged(fn, leaves, rebuild, is_lenient=False)
+        except Exception as error:
+            has_numbers = any(getattr(x, "number", None) is not None for x in leaves)
+            if isinstance(error, Error) or not (has_numbers or "ShapeDtypeStruct" in str(error)):
+                raise
+        return _staged(fn, leaves, rebuild, is_lenient=True)
     except Error:
         raise
     except Exception as error:
         reason = str(error).strip().partition("\n")[0]
+        if "ShapeDtypeStruct" in reason or type(error).__name__ == "TraceContextError":
+            reason += "; pass the model as an argument, as in from_jax(lambda model, x: model(x))"
         problem = Error(f"JAX cannot trace the function: {type(error).__name__}: {reason}")
         raise located(problem, raised_at(error) or user_source()) from error
+
+
+def _staged(
+    fn: Callable[..., Any], leaves: list[Any], rebuild: Rebuild, is_lenient: bool
+) -> _Staged:
+    """The jaxpr has no dead code, such as a gradient's unused residuals."""
+    inputs = {at: leaf for at, leaf in enumerate(leaves) if isinstance(leaf, TypedLeaf)}
+    numbers = {at: x.number for at, x in inputs.items() if is_lenient and x.number is not None}
+    models, returned = CapturedModels(weights.stand_in, every_shape=is_lenient), []
+
+    def of_leaves(*tracers: jax.Array) -> list[object]:
+        given = dict(enumerate(leaves)) | dict(zip(inputs, tracers, strict=True)) | numbers
+        call: Any = models.prepared(bound_call(fn, *rebuild(list(given.values()))))
+        results, rebuild_results = split_tree(call())
+        returned.append((len(results), rebuild_results))
+        return [*results, *models.updates()]
+
+    with on_chip():
+        closed = without_refs(jax.make_jaxpr(of_leaves)(*map(_type_of, inputs.values())))
     jaxpr, _ = dce_jaxpr(closed.jaxpr, True, instantiate=True)
-    return ClosedJaxpr(jaxpr, closed.consts), returned
+    return _Staged(ClosedJaxpr(jaxpr, closed.consts), *returned[0], models.names)
+
+
+def _keep_alive(updates: Sequence[JaxValue]) -> None:
+    """Nothing reads what a model assigns to its variables, but a TPU would compute and store it."""
+    computed = {x for op in active().region.ops if op.operands for x in op.results}
+    for update in updates:
+        for array in update if isinstance(update, Key) else [update]:
+            if isinstance(array, Array) and array.value in computed:
+                hlo.expect(array, array)
 
 
 def _donated(closed: ClosedJaxpr) -> list[int]:

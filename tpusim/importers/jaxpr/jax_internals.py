@@ -1,8 +1,10 @@
 """Every private name of JAX that tpusim uses."""
 
+from collections.abc import Callable
 from inspect import getmodule
 from typing import Any
 
+import jax
 from jax._src import compiler as xla_compiler
 from jax._src.callback import emit_python_callback
 from jax._src.config import traceback_filtering
@@ -72,6 +74,7 @@ __all__ = [
     "is_dynamic_dim",
     "is_user_filename",
     "jaxprs_in_params",
+    "jitted_like",
     "mpmd_map_p",
     "pallas_call_p",
     "runtime_tokens",
@@ -84,3 +87,12 @@ __all__ = [
 ]
 
 tpu_info: Any = getmodule(TpuInfo)  # where it is depends on the release
+
+
+def jitted_like(jitted: object, fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn`, with the static and donated arguments of `jitted`, if that came from `jax.jit`."""
+    if (info := getattr(jitted, "_jit_info", None)) is None:
+        return fn
+    names = "static_argnums", "static_argnames", "donate_argnums", "donate_argnames"
+    new: Callable[..., Any] = jax.jit(fn, **{name: getattr(info, name) for name in names})
+    return new

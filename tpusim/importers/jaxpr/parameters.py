@@ -22,7 +22,7 @@ _IN_THE_RESULTS_TYPE = {
     "argmax argmin": "index_dtype",
     "bitcast": "ty",
     "bitcast_convert_type convert_element_type": "new_dtype weak_type",
-    "broadcast_in_dim broadcast_to empty empty2 iota": "shape dtype",
+    "abstract_weight broadcast_in_dim broadcast_to empty empty2 iota": "shape dtype",
     "conv_general_dilated dot_general ragged_dot_general": "preferred_element_type",
     "dynamic_slice": "slice_sizes",
     "mul": "out_dtype",

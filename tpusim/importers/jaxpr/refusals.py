@@ -17,6 +17,7 @@ _REMEDIES = {
     "psum psum_invariant pmax pmin ppermute pbroadcast pgather psend precv all_gather all_to_all "
     "all_gather_invariant ragged_all_to_all reduce_scatter": _ON_ONE_CHIP,
     "pure_callback io_callback debug_callback debug_print ffi_call": _ON_THE_HOST,
+    "unvmap_any": "it comes from Equinox's error_if; set EQX_ON_ERROR=off in the environment",
     "dynamic_slice dynamic_update_slice": "store the value in a ref, and index that with pl.ds",
     "matmul_push_rhs matmul_acc_lhs matmul_pop": "the MXU has no accumulators here; use jnp.dot",
     "rng_bit_generator rng_uniform": "draw with jax.random, from a threefry2x32 key",

@@ -14,7 +14,8 @@ from tpusim.importers.jaxpr import (
     ref_rules,
 )
 from tpusim.importers.jaxpr.jax_internals import AbstractRef
-from tpusim.importers.jaxpr.translator import Translator
+from tpusim.importers.jaxpr.translator import Traits, Translator, rules
+from tpusim.importers.jaxpr.weights import abstract_weight
 from tpusim.ir import Buffer
 
 RULES = {
@@ -28,6 +29,7 @@ RULES = {
     **pallas_call_rules.RULES,
     **ref_rules.RULES,
     **dma_rules.RULES,
+    **rules(Traits.GRAPH_ONLY, abstract_weight),
 }
 
 

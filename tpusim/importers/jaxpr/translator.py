@@ -31,7 +31,8 @@ from tpusim.importers.jaxpr.refusals import Refusals, misplaced, missing_rule, p
 from tpusim.importers.jaxpr.releases import parameters_of
 from tpusim.importers.jaxpr.source_info import source_of
 from tpusim.importers.jaxpr.tpu_lowering import warn_if_jax_refuses
-from tpusim.importers.jaxpr.values import JaxValue, Key, cast_to_aval, from_constant, is_empty
+from tpusim.importers.jaxpr.values import JaxValue, Key, cast_to_aval, is_empty
+from tpusim.importers.jaxpr.weights import from_captured
 from tpusim.ir import Source
 from tpusim.ir.builder import active, recording, sourced_from
 from tpusim.trace.tracer import Array
@@ -83,11 +84,11 @@ class Translator:
         errors: list[tuple[Error, Source | None]] = []
 
         def read(atom: Atom) -> JaxValue | None:
-            return from_constant(atom.val, atom.aval) if isinstance(atom, Literal) else known[atom]
+            return from_captured(atom.val, atom.aval) if isinstance(atom, Literal) else known[atom]
 
         for variable, constant in constants.items():
             try:
-                known[variable] = from_constant(constant, variable.aval)
+                known[variable] = from_captured(constant, variable.aval)
             except Error as error:
                 errors.append((error, caller))
                 known[variable] = self._placeholder(variable)
