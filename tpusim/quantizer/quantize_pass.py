@@ -6,13 +6,14 @@ from typing import NamedTuple
 from tpusim.chips import Chip
 from tpusim.errors import suggest
 from tpusim.ir import Op, Region, Value, ops
-from tpusim.ir.builder import inline, recording
+from tpusim.ir.builder import inline, recording, sourced_from
 from tpusim.ir.source_locations import warn
-from tpusim.numerics.formats import Format
-from tpusim.quantizer.products import RULES, Operand, Products
+from tpusim.numerics.formats import F32, Format
+from tpusim.quantizer.operands import Operand
+from tpusim.quantizer.products import RULES, Products
 from tpusim.quantizer.recipe import Recipe, layer_of, names
 from tpusim.quantizer.vector_products import with_vector_products
-from tpusim.quantizer.weights import Stack, Weights
+from tpusim.quantizer.weights import Stack, Weights, is_wide
 from tpusim.trace.promotion import as_value
 from tpusim.trace.tracer import Array
 
@@ -41,10 +42,9 @@ class Quantizer:
     def __init__(self, region: Region, recipe: Recipe, chip: Chip) -> None:
         self.region, self.recipe = region, recipe
         self._weights, self._products = Weights(region), Products(chip, recipe.block)
-        self._originals = self._weights.producers
         self._current: dict[Value, Value] = {}
         self.plans: dict[Op, Plan] = {}  # of the products that change
-        self._low_passes: dict[Op, Op] = {}  # and the product whose digits each adds
+        self._leaders: dict[Op, Op] = {}  # for a low pass, the product that it adds digits to
         waiting: list[Op] = []
         for op in (op for op in region.walk() if type(op) in RULES):
             assert isinstance(op, ops.Contraction)
@@ -53,7 +53,7 @@ class Quantizer:
                 continue
             if any((plan := self._plan(op)).formats):
                 self.plans[op] = plan
-                self._low_passes |= dict.fromkeys(waiting, op)
+                self._leaders |= dict.fromkeys(waiting, op)
             waiting = []
 
     def trace(self, arguments: Sequence[Value]) -> tuple[Value, ...]:
@@ -62,33 +62,58 @@ class Quantizer:
     def _plan(self, op: ops.Contraction) -> Plan:
         """A product with nothing to sum is left alone: it is an outer product, as in RoPE."""
         weight = self._weights.side(op.operands)
-        if op.depth == 1 or self.recipe.keeps(op):
+        if op.depth == 1 or _has_scales(op) or self.recipe.keeps(op):
             return Plan(weight, (None, None))
-        left, right = (
-            (self.recipe.weights if side == weight else self.recipe.activations)
-            if x.format.is_float and x.format.bits > 8
-            else None
-            for side, x in enumerate(op.operand_types[:2])
-        )
-        return Plan(weight, (left, right))
+
+        def narrow(side: int, x: Value) -> Format | None:
+            if side == weight:
+                fmt = self.recipe.weights if self._weights.is_wide(x) else None
+            else:
+                fmt = self.recipe.activations if is_wide(x) else None
+            return fmt if fmt and fmt.bits < x.type.format.bits else None
+
+        return Plan(weight, (narrow(0, op.operands[0]), narrow(1, op.operands[1])))
+
+    def alone(self, op: Op) -> Region:
+        """What one product becomes, as a function of its operands."""
+        plan = self.plans[op]
+        with recording(op.operand_types, in_kernel=False) as region, sourced_from(op.source):
+            stacks = [Stack(Array(x)) for x in region.parameters]
+            region.results = (self._product(op.on(*region.parameters), plan, stacks),)
+        return region
 
     def _rewrite(self, copy: Op) -> Sequence[Value] | None:
         if type(copy) not in RULES:
             return None
-        op = self._originals[copy.result]
-        leader = self._low_passes.get(op, op)
+        op = self._weights.producers[copy.result]
+        leader = self._leaders.get(op, op)
         if not (plan := self.plans.get(leader)):
             return None
-        pairs = zip(op.operands, leader.operands, plan.formats, strict=False)
-        if any(fmt and x is not high for x, high, fmt in pairs):  # narrow ones have no low terms
-            return [as_value(0.0, op.result.type.format, op.result.type.shape)]
+        stacks = []
+        for side, fmt in enumerate(plan.formats):
+            x = op.operands[side]
+            if fmt and x is not leader.operands[side]:  # a narrow operand has no low terms
+                return [as_value(0.0, op.result.type.format, op.result.type.shape)]
+            if fmt and leader in self._leaders.values():
+                x = self._unsplit(x)
+            if fmt and side == plan.weight:
+                stacks.append(self._weights.traced(x, self._current))
+            else:
+                stacks.append(Stack(Array(self._current.get(x, x))))
+        return [self._product(copy, plan, stacks)]
+
+    def _unsplit(self, x: Value) -> Value:
+        """The f32 array of which `x` is the high term."""
+        cast = self._weights.producers.get(x)
+        is_term = isinstance(cast, ops.Convert) and cast.operands[0].type.format is F32
+        return cast.operands[0] if cast and is_term else x
+
+    def _product(self, op: Op, plan: Plan, stacks: Sequence[Stack]) -> Value:
         left, right = (
-            Operand(self._weights.traced(op.operands[side], self._current), fmt, is_weight=True)
-            if fmt and side == plan.weight
-            else Operand(Stack(Array(copy.operands[side])), fmt)
+            Operand(stacks[side], fmt, bool(fmt) and side == plan.weight, self.recipe.scales(fmt))
             for side, fmt in enumerate(plan.formats)
         )
-        return [RULES[type(op)](self._products, copy, left, right).value]
+        return RULES[type(op)](self._products, op, left, right).value
 
     def warn_of_omissions(self) -> None:
         recipe, everything = self.recipe, list(self.region.walk())
@@ -99,10 +124,11 @@ class Quantizer:
                 layers = list(dict.fromkeys(map(layer_of, products)))
                 hint = f"; {suggest(pattern, layers)}" if layers else ""
                 warn(f"keep={pattern!r} names no layer that has a product{hint}")
-        for op in (op for op in (*kernels, *products) if not recipe.keeps(op)):
-            if problem := self._omission(op):
-                warn(problem, op.source)
-        if not (self.plans or kernels or any(map(recipe.keeps, products))):
+        missed = [op for op in (*kernels, *products) if self._omission(op) and not recipe.keeps(op)]
+        for op in missed:
+            warn(self._omission(op), op.source)
+        are_scaled = any(map(recipe.scales, (recipe.weights, recipe.activations)))
+        if are_scaled and not (self.plans or missed or any(map(recipe.keeps, products))):
             needs = "an operand" if recipe.activations else "a weight (an argument or a constant)"
             warn(f"nothing is quantised: no dot or convolution has {needs} in a wide float format")
 
@@ -112,7 +138,7 @@ class Quantizer:
                 f"the dots inside the kernel {op.kernel.name} are not quantised; give it narrow "
                 "operands yourself, or name its layer in keep="
             )
-        if type(op) not in RULES:
+        if type(op) not in RULES and not _has_scales(op):
             return f"this {op.opcode} is not quantised; name its layer in keep="
         is_missed = self._weights.side(op.operands) is None and self.recipe.weights
         if is_missed and not self._weights.unreachable.isdisjoint(op.operands):
@@ -121,6 +147,10 @@ class Quantizer:
                 "activation; stack its parts along a leading axis, and index that by a scalar"
             )
         return ""
+
+
+def _has_scales(op: Op) -> bool:
+    return len(op.operands) > 3
 
 
 def _multiplies(call: ops.KernelCall) -> bool:

@@ -82,9 +82,13 @@ class Weights:
         """None for an activation."""
         if value.constant is not None:
             return Kind.FORMULA
-        if value in self._kinds:
-            return self._kinds[value]
-        return Kind.ARGUMENT if value.type.format.is_float else None
+        return self._kinds.get(value, Kind.ARGUMENT)
+
+    def is_wide(self, value: Value) -> bool:
+        """Whether a weight is stored as floats of more than 8 bits."""
+        while is_wide(value) and (op := self._view(value)):
+            value = op.operands[0]
+        return is_wide(value)
 
     def side(self, operands: Sequence[Value]) -> int | None:
         """Which of a product's operands is its weight, if either is."""
@@ -95,19 +99,20 @@ class Weights:
 
     def traced(self, value: Value, current: Mapping[Value, Value]) -> Stack:
         """`current` has the value that stands for each of the region's in the trace."""
-        while value in self._outer:
-            value = self._outer[value]
-        if not self._is_restated(op := self.producers.get(value)):
+        value = self._outer.get(value, value)
+        if not (op := self._view(value)):
             return Stack(Array(current.get(value, value)))
-        assert op
         stack = self.traced(op.operands[0], current)
         if isinstance(op, ops.DynamicSlice):
             whole = stack.spread(op.operands[0].type.shape)
             return _picking(op, whole, lambda x: Array(current.get(x, x)))
         return _applied(op, stack)
 
-    def _is_restated(self, op: Op | None) -> bool:
-        return isinstance(op, (*_VIEWS, ops.DynamicSlice)) and not op.operands[0].is_scalar
+    def _view(self, value: Value) -> Op | None:
+        """The op that makes `value` by rearranging or casting an array, if one does."""
+        op = self.producers.get(self._outer.get(value, value))
+        is_view = isinstance(op, (*_VIEWS, ops.DynamicSlice)) and not op.operands[0].is_scalar
+        return op if is_view else None
 
     def _enter(self, loop: ops.Loop) -> None:
         carries = loop.operands[1:], loop.body.parameters, loop.body.results[1:]
@@ -115,7 +120,7 @@ class Weights:
             is_fixed = self._last_origin(following) is carry
             self._kinds[carry] = self.kind(first) if is_fixed else None
             if is_fixed:
-                self._outer[carry] = first
+                self._outer[carry] = self._outer.get(first, first)
                 self._stacked.update([carry] * (first in self._stacked))
 
     def _last_origin(self, value: Value) -> Value:
@@ -150,6 +155,10 @@ class Weights:
         if isinstance(op, ops.DynamicSlice) and kinds[0]:
             self.unreachable.add(op.result)
         return None
+
+
+def is_wide(value: Value) -> bool:
+    return value.type.format.is_float and value.type.format.bits > 8
 
 
 def _moving_axes(op: ops.DynamicSlice) -> list[int]:

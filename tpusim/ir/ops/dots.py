@@ -16,6 +16,7 @@ from tpusim.numerics.formats import BOOL, F32, INT32, UINT32, Format, HostArray
 LOW_PASS = "low pass"  # the scope of a dot of f32 operands' low terms
 
 _IN_A_GRAPH = frozenset({Trait.GRAPH_ONLY, Trait.ROUNDS, Trait.IGNORES_ZERO_SIGN})
+_EXACT_DEPTH = 2 ** (53 - 2 * 16)
 
 
 class Contraction(Op):
@@ -105,7 +106,7 @@ class DotGeneral(Contraction):
             sizes = [math.prod(x.shape[axis] for axis in axes) for axes in (lead, others, inner)]
             stacks.append(x.transpose(*lead, *others, *inner).reshape(sizes))
             free += [x.shape[axis] for axis in others]
-        product: HostArray = stacks[0] @ stacks[1].mT
+        product = matmul(stacks[0], stacks[1].mT)
         return product.reshape([operands[0].shape[axis] for axis in self.batch[0]] + free)
 
 
@@ -137,6 +138,14 @@ class Convolution(Contraction):
     def evaluate(self, *operands: HostArray) -> HostArray:
         x, w = operands
         return convolution(x, w, self.strides, self.padding, self.dilations, self.groups)
+
+
+def matmul(a: HostArray, b: HostArray) -> HostArray:
+    """NumPy has no fast kernel for integers. The MXU's have 16 bits, so float64 holds their sums."""
+    are_integers = all(type(x) is np.ndarray and x.dtype == np.int32 for x in (a, b))
+    if not are_integers or a.shape[-1] > _EXACT_DEPTH:
+        return a @ b
+    return (a.astype(np.float64) @ b.astype(np.float64)).astype(np.int64).astype(np.int32)
 
 
 def convolution(

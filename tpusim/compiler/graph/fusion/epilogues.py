@@ -16,6 +16,17 @@ def is_cheap(op: Op) -> bool:
     return op.has(Trait.CHEAP)
 
 
+def find_dequantization(region: Region) -> set[Value]:
+    """What is made of prepared weights alone. To store it would undo the point of narrow weights."""
+    found: set[Value] = set()
+    for op in region.walk():
+        arrays = {x for x in op.operands if not x.is_scalar}
+        is_light = op.has(Trait.ELEMENTWISE) or is_cheap(op) or isinstance(op, ops.Relayout)
+        if isinstance(op, ops.Prepared) or (is_light and arrays and arrays <= found):
+            found.add(op.result)
+    return found
+
+
 def find_epilogues(region: Region, widen: bool) -> dict[Op, Op]:
     """For each dot, the last of the elementwise ops through which alone it is used.
 

@@ -2,13 +2,19 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Set
 from dataclasses import replace
 
 from tpusim.chips import Chip
 from tpusim.compiler.graph.fusion import xla_rules
 from tpusim.compiler.graph.fusion.chains import Chains
 from tpusim.compiler.graph.fusion.columns import with_columns_as_rows
-from tpusim.compiler.graph.fusion.epilogues import find_epilogues, is_cheap, weigh_prologues
+from tpusim.compiler.graph.fusion.epilogues import (
+    find_dequantization,
+    find_epilogues,
+    is_cheap,
+    weigh_prologues,
+)
 from tpusim.compiler.graph.fusion.groups import Group
 from tpusim.compiler.graph.fusion.interleaved_batches import has_room_for_batches
 from tpusim.compiler.graph.fusion.outlining import outlined, tiled_operands
@@ -28,7 +34,7 @@ Reasons = dict[Op, str]  # for a fusion, why it was not merged with the one that
 def fuse(region: Region, chip: Chip, policy: Policy = Policy.FULL) -> tuple[Region, Reasons]:
     """Afterwards all arithmetic is in `fusion` ops."""
     reasons: Reasons = {}
-    return _FusionPass(region, chip, policy, reasons).fused(), reasons
+    return _FusionPass(region, chip, policy, reasons, find_dequantization(region)).fused(), reasons
 
 
 def stored_copy(region: Region) -> Region:
@@ -74,7 +80,10 @@ def _shapes(reduction: Op) -> tuple[tuple[int, ...], ...]:
 
 
 class _FusionPass:
-    def __init__(self, region: Region, chip: Chip, policy: Policy, reasons: Reasons) -> None:
+    def __init__(
+        self, region: Region, chip: Chip, policy: Policy, reasons: Reasons, dequantized: Set[Value]
+    ) -> None:
+        self.dequantized = dequantized
         self.region, self.chip, self.policy, self.reasons = region, chip, policy, reasons
         self.merge, self.as_xla = policy is not Policy.NONE, policy is Policy.XLA
         self.epilogues = find_epilogues(region, self.as_xla) if self.merge else {}
@@ -116,13 +125,16 @@ class _FusionPass:
             if self.readers[op.result]:
                 self.reasons[op] = "its addresses come from data, so it is a kernel of its own"
         elif not isinstance(op, ops.Fusion):
-            passes = (_FusionPass(r, self.chip, self.policy, self.reasons) for r in op.regions)
+            settings = self.chip, self.policy, self.reasons, self.dequantized
+            passes = (_FusionPass(r, *settings) for r in op.regions)
             op = replace(op, regions=tuple(inner.fused() for inner in passes))
         self.placed.append(op)
         for value in op.reads:
             self._store(value, position)
 
     def _is_worth_repeating(self, op: Op) -> bool:
+        if self.merge and op.result in self.dequantized:
+            return True
         readers = self.readers[op.result]
         is_stored = op.result in self.needed_at or op.has(Trait.REDUCTION)
         if not self.merge or is_stored or len(readers) < 2:
@@ -234,7 +246,7 @@ class _FusionPass:
         return refusal
 
     def _start(self, op: Op, position: int, reason: str) -> None:
-        group = Group(op, position, self._dot(op), self.chip)
+        group = Group(op, position, self._dot(op), self.chip, self.dequantized)
         group.reason = reason
         self.placed.append(group)
         self._reads(group, op)

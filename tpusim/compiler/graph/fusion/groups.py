@@ -6,6 +6,7 @@ for the smallest tiles of the result. So the rules that write kernels also decid
 
 import math
 from collections import Counter
+from collections.abc import Set
 
 from tpusim.chips import Chip
 from tpusim.compiler.graph.fusion.epilogues import is_cheap
@@ -32,7 +33,10 @@ _SQUARE = 6  # a side at which the halo of a 3 × 3 window is well within `_MAX_
 
 
 class Group:
-    def __init__(self, root: Op, position: int, dot: Op | None, chip: Chip) -> None:
+    def __init__(
+        self, root: Op, position: int, dot: Op | None, chip: Chip, dequantized: Set[Value]
+    ) -> None:
+        self.dequantized = dequantized
         self.position, self.chip, shape = position, chip, root.result.type.shape
         self.ops: list[Op] = []  # last first
         self.work = 0  # how many of them are not cheap
@@ -137,6 +141,8 @@ class Group:
         most = max(map(vregs_of, steps))
         if isinstance(op, ops.Transpose) and self._dot_accepts(op.operands[0], tile):
             most *= 2  # its operand may be half padding, as keys 64 wide are
+        if op.result in self.dequantized and op.result in self.prologue:
+            return vregs_of(tile) <= 2 * most  # a tile may start and end within a block of scales
         return feeds_dot and vregs_of(tile) <= most
 
     def _require_little_repeated(
