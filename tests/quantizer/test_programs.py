@@ -122,9 +122,9 @@ def test_it_keeps_donation_and_updates_in_place():
 
 
 @pytest.mark.parametrize("keep", ["block", ["block/up"], "*/up"])
-def test_a_named_layer_is_left_alone(keep):
+def test_a_named_layer_is_left_in_bf16(keep):
     found = output(quantize(two_layers, "int4", keep=keep), X, PARAMS)
-    assert error(found, X @ STACK[0] @ narrowed(W, "int4", 0)) < 1e-6
+    assert error(found, X @ tpusim.cast(STACK[0], "bf16") @ narrowed(W, "int4", 0)) < 1e-6
 
 
 def test_an_outer_product_and_narrow_operands_are_left_alone():

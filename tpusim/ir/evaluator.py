@@ -16,8 +16,9 @@ from tpusim.ir.graph import Op, Region, Value, last_reads
 from tpusim.ir.source_locations import located
 from tpusim.ir.traits import Trait
 from tpusim.ir.types import Shape
+from tpusim.numerics import alu, alu_arrays
 from tpusim.numerics.casts import admit, cast, flushed
-from tpusim.numerics.formats import BF16, Format, HostArray, format_of, keeps_words
+from tpusim.numerics.formats import BF16, F32, Format, HostArray, format_of, keeps_words
 
 _KEEP_BITS = (ops.Preloaded, ops.Bitcast, ops.BitcastRows)
 
@@ -74,6 +75,24 @@ def evaluate_in_float64(op: Op, operands: Sequence[HostArray]) -> HostArray:
         wide = [x.astype(np.float64) if x.dtype.kind == "f" else x for x in words]
         result, fmt = op.evaluate(*wide), op.result.type.format
         return np.asarray(result, np.float64) if fmt.is_float else _rounded(result, fmt)
+
+
+def evaluate_in_float32(op: Op, operands: Sequence[HostArray]) -> HostArray:
+    """Quick, for whole models: it keeps subnormals, and holds floats of 16 bits in 32."""
+    fmt = op.result.type.format
+    if isinstance(op, ops.Convert) and fmt.bits <= 8:
+        return cast(operands[0], fmt)
+    if not fmt.is_float or fmt.bits <= 8 or isinstance(op, ops.Bitcast | ops.BitcastRows | ops.Alu):
+        return evaluate_op(op, operands)
+    words = [
+        x if x.dtype.isbuiltin == 1 and x.itemsize >= 4 else cast(x, format_of(x.dtype).wide)
+        for x in operands
+    ]
+    if isinstance(op, ops.Erf):  # which NumPy lacks
+        return alu_arrays.apply(alu.function_on(op.opcode, F32), words[0]).view(np.float32)
+    with np.errstate(all="ignore"):
+        result = np.asarray(op.evaluate(*words))
+    return result if result.dtype == np.float32 else cast(result, F32)
 
 
 def check_expectation(op: ops.Expect, actual: HostArray, expected: HostArray) -> None:

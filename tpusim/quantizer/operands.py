@@ -36,7 +36,7 @@ def largest(fmt: Format) -> float:
 
 
 def stored_block(block: int) -> int:
-    """How many rows share a stored scale. Tiles start at multiples of 128, and must find it whole."""
+    """How many rows share a stored scale. It is repeated if its block would straddle tiles."""
     return block if block.bit_count() == 1 else math.gcd(block, LANES)
 
 

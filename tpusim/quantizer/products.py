@@ -81,9 +81,10 @@ class Products:
             matrices = matrices._replace(stack=matrices.stack.transposed([0, 2, 1]))
         size = block or op.depth
         x, w = rows.in_blocks(-1, size), matrices.in_blocks(-2, size)
-        shape = op.groups, ceil_div(op.depth, size), op.result.type.shape[1]
-        scales = broadcast_to(1.0, shape) if rows.has_scales and not matrices.has_scales else w.scales, x.scales
-        arrays = (*self._for_mxu(op, x, w, size), Array(op.operands[2]), *scales)
+        if rows.has_scales and not matrices.has_scales:  # the op takes the rows' only after these
+            shape = op.groups, ceil_div(op.depth, size), op.result.type.shape[1]
+            w = w._replace(scales=broadcast_to(1.0, shape))
+        arrays = (*self._for_mxu(op, x, w, size), Array(op.operands[2]), w.scales, x.scales)
         values = tuple(y.value for y in arrays if y is not None)
         block = block if values[3:] else None
         return Array(emit(replace(op, operands=values, contracting=1, block=block)))

@@ -40,7 +40,7 @@ def quantize(
     operands as they are. A weight is an operand that is an argument or a constant: the right one,
     if both are. Weights have a scale for each output channel and activations for each token, or
     with `block`, for each `block` elements of the sum as well. Weights are prepared before the run,
-    and are not timed; activations are scaled on the chip. `keep` names layers to leave alone, by
+    and are not timed; activations are scaled on the chip. `keep` names layers to leave in bf16, by
     scope or source line. Called on plain arrays, the program computes the same in NumPy.
     """
     if not callable(fn):

@@ -8,7 +8,7 @@ from tpusim.errors import suggest
 from tpusim.ir import Op, Region, Value, ops
 from tpusim.ir.builder import inline, recording, sourced_from
 from tpusim.ir.source_locations import warn
-from tpusim.numerics.formats import F32, Format
+from tpusim.numerics.formats import BF16, F32, Format
 from tpusim.quantizer.operands import Operand
 from tpusim.quantizer.products import RULES, Products
 from tpusim.quantizer.recipe import Recipe, layer_of, names
@@ -41,7 +41,7 @@ class Quantizer:
 
     def __init__(self, region: Region, recipe: Recipe, chip: Chip) -> None:
         self.region, self.recipe = region, recipe
-        self._weights, self._products = Weights(region), Products(chip, recipe.block)
+        self.weights, self._products = Weights(region), Products(chip, recipe.block)
         self._current: dict[Value, Value] = {}
         self.plans: dict[Op, Plan] = {}  # of the products that change
         self._leaders: dict[Op, Op] = {}  # for a low pass, the product that it adds digits to
@@ -61,15 +61,18 @@ class Quantizer:
 
     def _plan(self, op: ops.Contraction) -> Plan:
         """A product with nothing to sum is left alone: it is an outer product, as in RoPE."""
-        weight = self._weights.side(op.operands)
-        if op.depth == 1 or _has_scales(op) or self.recipe.keeps(op):
+        weight = self.weights.side(op.operands)
+        if op.depth == 1 or _has_scales(op):
             return Plan(weight, (None, None))
+        recipe = (
+            Recipe(self.recipe.weights and BF16, None) if self.recipe.keeps(op) else self.recipe
+        )
 
         def narrow(side: int, x: Value) -> Format | None:
             if side == weight:
-                fmt = self.recipe.weights if self._weights.is_wide(x) else None
+                fmt = recipe.weights if self.weights.is_wide(x) else None
             else:
-                fmt = self.recipe.activations if is_wide(x) else None
+                fmt = recipe.activations if is_wide(x) else None
             return fmt if fmt and fmt.bits < x.type.format.bits else None
 
         return Plan(weight, (narrow(0, op.operands[0]), narrow(1, op.operands[1])))
@@ -85,7 +88,7 @@ class Quantizer:
     def _rewrite(self, copy: Op) -> Sequence[Value] | None:
         if type(copy) not in RULES:
             return None
-        op = self._weights.producers[copy.result]
+        op = self.weights.producers[copy.result]
         leader = self._leaders.get(op, op)
         if not (plan := self.plans.get(leader)):
             return None
@@ -97,14 +100,14 @@ class Quantizer:
             if fmt and leader in self._leaders.values():
                 x = self._unsplit(x)
             if fmt and side == plan.weight:
-                stacks.append(self._weights.traced(x, self._current))
+                stacks.append(self.weights.traced(x, self._current))
             else:
                 stacks.append(Stack(Array(self._current.get(x, x))))
         return [self._product(copy, plan, stacks)]
 
     def _unsplit(self, x: Value) -> Value:
         """The f32 array of which `x` is the high term."""
-        cast = self._weights.producers.get(x)
+        cast = self.weights.producers.get(x)
         is_term = isinstance(cast, ops.Convert) and cast.operands[0].type.format is F32
         return cast.operands[0] if cast and is_term else x
 
@@ -140,8 +143,9 @@ class Quantizer:
             )
         if type(op) not in RULES and not _has_scales(op):
             return f"this {op.opcode} is not quantised; name its layer in keep="
-        is_missed = self._weights.side(op.operands) is None and self.recipe.weights
-        if is_missed and not self._weights.unreachable.isdisjoint(op.operands):
+        weight = self.weights.side(op.operands)
+        candidates = op.operands[0 if weight is None else weight + 1 : 2]
+        if self.recipe.weights and not self.weights.unreachable.isdisjoint(candidates):
             return (
                 "this product's weight is cut out as the program runs, so it counts as an "
                 "activation; stack its parts along a leading axis, and index that by a scalar"

@@ -22,7 +22,7 @@ class Recipe:
     weights: Format | None
     activations: Format | None
     block: int | None = None
-    keep: tuple[str, ...] = ()  # names of the layers that stay as they are
+    keep: tuple[str, ...] = ()  # names of the layers to leave in bf16
     scaled: bool = True  # or else FP8 and FP4 are plain casts, as 16 bits always are
 
     def scales(self, fmt: Format | None) -> bool:

@@ -147,13 +147,14 @@ class Weights:
         if isinstance(op, ops.DynamicSlice) and kinds[0] and _takes_whole_layers(op):
             self._stacked.add(op.result)
             return kinds[0]
+        gathers_matrices = isinstance(op, ops.Gather) and op.result.type.ndim > 2
+        if (gathers_matrices or isinstance(op, ops.DynamicSlice)) and kinds[0]:
+            self.unreachable.add(op.result)
         known = [kind for kind in kinds if kind is not None]
         if len(known) == len(kinds) and not is_picked:
             # Arithmetic on an argument may well be the model's own work, as on its input.
             kind = max(known, default=Kind.FORMULA)
             return kind if kind < Kind.ARGUMENT or isinstance(op, _ASSEMBLIES) else None
-        if isinstance(op, ops.DynamicSlice) and kinds[0]:
-            self.unreachable.add(op.result)
         return None
 
 

@@ -1,24 +1,23 @@
-"""Validations and comparisons of formats, as text and as HTML, from their `to_dict()`."""
+"""Validations, as text and as HTML, from their `to_dict()`."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from html import escape
 
-from tpusim.report.text import LABEL_WIDTH, Record, column_widths, labelled, listed
+from tpusim.report.text import Record, labelled, listed
 
 _MAX_BINS = 5  # in text, where they take one line
-_KINDS = {"overflows": "Overflows", "underflows": "Underflows", "nans": "NaNs"}
-_COLUMNS = ("Format", "Max error", "RMS rel.", "SNR dB", "Overflow", "Underflow", "NaN", "Cycles")
+KINDS = {"overflows": "Overflows", "underflows": "Underflows", "nans": "NaNs"}
 
 
 def _study_rows(check: Record) -> list[tuple[str, str]]:
     """Labels and texts for the distribution of the errors, and for what went out of range."""
     levels = check["ulps"]["percentiles"]
     names = {"50": "median", "100": "max"}
-    spread = (f"{names.get(p, f'p{p}')} {_figure(x)}" for p, x in levels.items())
+    spread = (f"{names.get(p, f'p{p}')} {figure_text(x)}" for p, x in levels.items())
     rows = [("Error, ULPs", listed(spread)), ("Histogram", _bins(check["ulps"]["histogram"]))]
-    if any(check[kind]["count"] for kind in _KINDS):
-        rows += [(label, _tally(check[kind])) for kind, label in _KINDS.items()]
+    if any(check[kind]["count"] for kind in KINDS):
+        rows += [(label, _tally(check[kind])) for kind, label in KINDS.items()]
     else:
         rows.append(("Range", "no overflows, underflows or NaNs"))
     rows = [("End to end", check.get("end_to_end", "")), *rows]
@@ -37,35 +36,16 @@ def validation_text(check: Record) -> str:
 
 def validation_html(check: Record) -> str:
     rows = [row for row in (*_verdict_rows(check), *_study_rows(check)) if row[0] != "Histogram"]
-    facts = (_cell(label, "th") + _cell(text) for label, text in rows)
+    facts = (html_cell(label, "th") + html_cell(text) for label, text in rows)
     bins = check["ulps"]["histogram"]
     tallest = max((each["count"] for each in bins), default=1)
     bars = (
-        f"<td>{_figure(each['up_to'], 8)}</td><td>{each['count']:,}</td><td>"
+        f"<td>{figure_text(each['up_to'], 8)}</td><td>{each['count']:,}</td><td>"
         f'<div style="background:#3b7dd8;height:1em;width:{1 + 200 * each["count"] // tallest}px">'
         "</div></td>"
         for each in bins
     )
-    return _table(facts) + _table(["<th>ULPs, up to</th><th>Elements</th><th></th>", *bars])
-
-
-def comparison_text(comparison: Record) -> str:
-    rows = [_COLUMNS, *map(_cells, comparison["rows"])]
-    widths = column_widths(row for row in rows if len(row) == len(_COLUMNS))
-    lines = [_caption(comparison)]
-    for name, *rest in rows:
-        figures = "  ".join(map(str.rjust, rest, widths[1:]))
-        lines += labelled(name, *rest) if len(rest) == 1 else [name.ljust(LABEL_WIDTH) + figures]
-    return "\n".join(lines)
-
-
-def comparison_html(comparison: Record) -> str:
-    rows = ["".join(f"<th>{name}</th>" for name in _COLUMNS)]
-    for name, *rest in map(_cells, comparison["rows"]):
-        figures = "".join(f"<td>{escape(text)}</td>" for text in rest)
-        wide = _cell(rest[0], columns=len(_COLUMNS) - 1)
-        rows.append(_cell(name, "th") + (wide if len(rest) == 1 else figures))
-    return f"<p>{escape(_caption(comparison))}</p>{_table(rows)}"
+    return html_table(facts) + html_table(["<th>ULPs, up to</th><th>Elements</th><th></th>", *bars])
 
 
 def verdict_text(check: Record, figure: Callable[[float | None], str]) -> str:
@@ -94,8 +74,11 @@ def verdict_text(check: Record, figure: Callable[[float | None], str]) -> str:
 
 
 def _verdict_rows(check: Record) -> list[tuple[str, str]]:
-    moved = f"moves the exact result by up to {_figure(check['rounding_error'])}"
-    return [("Check", verdict_text(check, _figure)), ("Rounding", f"rounding the operands {moved}")]
+    moved = f"moves the exact result by up to {figure_text(check['rounding_error'])}"
+    return [
+        ("Check", verdict_text(check, figure_text)),
+        ("Rounding", f"rounding the operands {moved}"),
+    ]
 
 
 def _silicon(ulps: Mapping[str, float | None]) -> str:
@@ -115,12 +98,14 @@ def _bins(histogram: Sequence[Record]) -> str:
         return ""
     names = {0: "exact", None: "infinite"}
     shares = {
-        names.get(x["up_to"]) or f"<={_figure(x['up_to'], 8)}": x["count"]
+        names.get(x["up_to"]) or f"<={figure_text(x['up_to'], 8)}": x["count"]
         for x in histogram[start : start + _MAX_BINS]
     }
     shares[next(iter(shares))] += sum(counts[:start])
     shares["more"] = sum(counts[start + _MAX_BINS :])
-    return listed(f"{name} {_figure(100 * n / sum(counts), 2)}%" for name, n in shares.items() if n)
+    return listed(
+        f"{name} {figure_text(100 * n / sum(counts), 2)}%" for name, n in shares.items() if n
+    )
 
 
 def _tally(tally: Record) -> str:
@@ -132,27 +117,13 @@ def _tally(tally: Record) -> str:
     return text + (f" at grid step {tuple(first['grid_step'])}" if first["grid_step"] else "")
 
 
-def _caption(comparison: Record) -> str:
-    return f"Formats on {comparison['chip']}, against float64 on the original arrays"
-
-
-def _cells(row: Record) -> Sequence[str]:
-    name = row["dtype"] + " scaled" * row["scaled"]
-    if row["problem"]:
-        return name, f"not compared: {row['problem']}"
-    endless = "inf" if row["rms_relative_error"] == 0 else "-inf"
-    snr = endless if row["snr_db"] is None else f"{row['snr_db']:.1f}"
-    counts = (f"{row[key]:,}" for key in (*_KINDS, "cycles"))
-    return name, _figure(row["max_abs_error"]), _figure(row["rms_relative_error"]), snr, *counts
-
-
-def _table(rows: Iterable[str]) -> str:
+def html_table(rows: Iterable[str]) -> str:
     return f"<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>"
 
 
-def _cell(text: str, tag: str = "td", columns: int = 1) -> str:
+def html_cell(text: str, tag: str = "td", columns: int = 1) -> str:
     return f'<{tag} colspan="{columns}" style="text-align:left">{escape(text)}</{tag}>'
 
 
-def _figure(value: float | None, digits: int = 3) -> str:
+def figure_text(value: float | None, digits: int = 3) -> str:
     return "inf" if value is None else f"{float(f'{value:.{digits}g}'):.{max(digits, 6)}g}"

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tpusim.ir import Op, Region, Shape, Value, ops
-from tpusim.ir.evaluator import evaluate_op
+from tpusim.ir.evaluator import evaluate_in_float32, evaluate_op
 from tpusim.ir.graph import last_reads
 from tpusim.numerics.casts import cast
 from tpusim.numerics.formats import F32, HostArray
@@ -26,12 +26,8 @@ def prepare(preparation: Region, args: Sequence[HostArray | Shape]) -> list[Host
 
 
 def _result(op: Op, operands: Sequence[HostArray]) -> HostArray:
-    """Weights are large, so f32 arithmetic skips the evaluator's search for subnormals."""
     if isinstance(op, ops.Offline):
         return np.asarray(operands[0], order="C")
     if isinstance(op, ops.Convert):
         return cast(operands[0], op.format)
-    if isinstance(op, ops.Ufunc | ops.Reduce) and op.result.type.format is F32:
-        with np.errstate(all="ignore"):
-            return np.asarray(op.evaluate(*operands))
-    return evaluate_op(op, operands)
+    return (evaluate_in_float32 if op.result.type.format is F32 else evaluate_op)(op, operands)

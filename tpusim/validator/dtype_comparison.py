@@ -1,26 +1,27 @@
 """`compare_dtypes`: one program on the same arrays, in each of several formats."""
 
-import math
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
-from functools import cached_property
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
-import numpy as np
 from numpy.typing import DTypeLike
 
 from tpusim.errors import Error
-from tpusim.ir.types import Shape
-from tpusim.numerics.casts import cast
-from tpusim.numerics.formats import BOOL, FORMATS, Format, HostArray, format_of
-from tpusim.report import numerics
+from tpusim.ir import ops
+from tpusim.numerics.formats import BOOL, FORMATS, INT8, Format, format_of
+from tpusim.quantizer.recipe import NARROW, checked_recipe
+from tpusim.report import dtypes as report
 from tpusim.runtime.compiled import compile_for
-from tpusim.runtime.options import Options, check_options
-from tpusim.trace.arguments import Program, admit_arguments, flat_program, flatten
-from tpusim.validator.error_metrics import difference, for_json
-from tpusim.validator.floats import float_info
-from tpusim.validator.references import Reference, check_shapes, plain_results
-from tpusim.validator.validate import default_reference, require_values, take_census
+from tpusim.runtime.options import check_options
+from tpusim.trace.arguments import Program, admit_arguments, flat_program
+from tpusim.trace.graph_tracer import trace
+from tpusim.validator.error_metrics import for_json
+from tpusim.validator.format_rows import Row, chip_refusal
+from tpusim.validator.layer_errors import Layer
+from tpusim.validator.narrow_inputs import NarrowInputs
+from tpusim.validator.narrow_products import NarrowProducts, Remedy, error_shares
+from tpusim.validator.references import Reference
+from tpusim.validator.validate import default_reference, require_values
 
 # Whether each format is tried as it is, scaled, or both.
 _SCALINGS = {
@@ -28,40 +29,33 @@ _SCALINGS = {
     for fmt in FORMATS
     if fmt is not BOOL and (fmt.is_float or fmt.bits < 32)
 }
-_LINEARITY = 1e-5  # a relative tolerance: a reference may round to float32 itself
-
-
-@dataclass(frozen=True)
-class Row:
-    """One format. If it cannot be compared, `problem` says why and the figures are `None`."""
-
-    dtype: str
-    scaled: bool
-    problem: str | None = None
-    max_abs_error: float | None = None
-    rms_relative_error: float | None = None
-    snr_db: float | None = None
-    overflows: int | None = None
-    underflows: int | None = None
-    nans: int | None = None
-    cycles: int | None = None
 
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
     chip: str
     rows: dict[str, Row]  # by names such as "bf16" and "e4m3 scaled"
+    layers: tuple[Layer, ...] = ()  # in the order in which they run
+    remedies: dict[str, Remedy] = field(default_factory=dict)  # by the names of rows
+    weights_only: bool = False
+    block: int | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """For strict JSON: an infinite figure is `None`."""
-        rows = [{k: for_json(x) for k, x in asdict(row).items()} for row in self.rows.values()]
-        return {"chip": self.chip, "rows": rows}
+        shares = {name: error_shares(name, row, self.layers) for name, row in self.rows.items()}
+        layers = [
+            asdict(layer)
+            | {"share": {x: of[layer.name] for x, of in shares.items() if layer.name in of}}
+            for layer in self.layers
+        ]
+        found = asdict(self) | {"rows": list(map(asdict, self.rows.values())), "layers": layers}
+        return {key: _for_json(x) for key, x in found.items()}
 
     def __repr__(self) -> str:
-        return numerics.comparison_text(self.to_dict())
+        return report.comparison_text(self.to_dict())
 
     def _repr_html_(self) -> str:
-        return numerics.comparison_html(self.to_dict())
+        return report.comparison_html(self.to_dict())
 
 
 def compare_dtypes(
@@ -69,26 +63,54 @@ def compare_dtypes(
     *args: Any,
     dtypes: Sequence[DTypeLike | Format] = ("bf16", "e4m3", "e5m2", "int8"),
     reference: Reference | None = None,
+    weights_only: bool = False,
+    block: int | None = None,
+    keep: str | Iterable[str] = (),
     **run_options: Any,
 ) -> Comparison:
-    """Run `fn` with its float inputs in each format, against `reference(*args)` in float64.
+    """Run `fn` in each format, against `reference(*args)` or else its own graph, in float64.
 
-    FP8 and FP4 run both as they are and scaled, and integers only scaled: each input is divided by
-    one number so that it fills the format's range, and the result is multiplied back.
+    FP8 and FP4 run both as they are and scaled, and integers only scaled. A scaled row is the
+    program as `quantize` gives it, with `block` and `keep`, and with narrow activations unless
+    `weights_only`. The result also has each layer's error, and the layers to leave in bf16. A
+    kernel has no products to quantise, so each of its inputs is cast, with one scale.
     """
-    formats = _formats(dtypes)
+    formats, options = _formats(dtypes), check_options(**run_options)
+    recipe = checked_recipe(INT8, None if weights_only else INT8, block, keep)
     reference = reference and flat_program(reference, args, order_of=fn)[0]
     fn, args = flat_program(fn, args)
-    experiment = _Experiment(fn, args, reference, check_options(**run_options))
-    problems = {fmt: experiment.refusal(fmt) for fmt in formats}
-    if all(problems.values()) and not any(map(experiment.chip_refuses, formats)):
-        compile_for(fn, experiment.admitted, experiment.options)  # raises any other fault
-    rows = {}
-    for fmt, problem in problems.items():
-        for scaled in _SCALINGS[fmt]:
-            row = Row(fmt.name, scaled, problem) if problem else experiment.row(fmt, scaled)
-            rows[fmt.name + " scaled" * scaled] = row
-    return Comparison(experiment.options.chip.name, rows)
+    require_values(admitted := admit_arguments(args))
+    traced = trace(fn, admitted, options.target).region
+    if ops.lacks_weights(traced):
+        raise Error("comparing formats needs the weights' values; load the model with its weights")
+    products = NarrowProducts(fn, admitted, traced, recipe, options)
+    reference = reference or default_reference(fn, admitted, options, products.has_products)
+    inputs = NarrowInputs(fn, args, reference, options)
+    if not products.has_products and (weights_only or block or recipe.keep):
+        raise Error(
+            "the program has no product to quantise; leave out weights_only, block and keep"
+        )
+    if not (products.has_products or inputs.floats):
+        raise Error("there is no float input to put in other formats; pass the float arrays")
+
+    def in_products(fmt: Format, scaled: bool) -> bool:
+        """A plain row casts the inputs, if the program allows and the weights are among them."""
+        if not products.has_products or scaled:
+            return products.has_products and fmt in NARROW
+        return bool(products.has_own_weights or weights_only or recipe.keep or inputs.refusal(fmt))
+
+    kinds = {f"{x}{' scaled' * scaled}": (x, scaled) for x in formats for scaled in _SCALINGS[x]}
+    recipes = {name: products.recipe_for(*x) for name, x in kinds.items() if in_products(*x)}
+    rows = {
+        name: products.row(recipes[name], inputs.truth) if name in recipes else inputs.row(*kind)
+        for name, kind in kinds.items()
+    }
+    is_refused = any(chip_refusal(options.chip, fmt) for fmt in formats)
+    if all(row.problem for row in rows.values()) and not is_refused:
+        compile_for(fn, admitted, options)  # raises any fault that is not the formats'
+    recipes = {name: x for name, x in recipes.items() if not rows[name].problem}
+    found = products.study(recipes, rows, inputs.truth) if recipes else (rows, (), {})
+    return Comparison(options.chip.name, *found, bool(weights_only), recipe.block)
 
 
 def _formats(dtypes: object) -> list[Format]:
@@ -98,98 +120,7 @@ def _formats(dtypes: object) -> list[Format]:
     return formats
 
 
-class _Experiment:
-    """One program and its inputs. It gives a `Row` for each format."""
-
-    def __init__(
-        self, fn: Program, args: Sequence[HostArray], reference: Reference | None, options: Options
-    ) -> None:
-        self.fn, self.options, self.admitted = fn, options, admit_arguments(args)
-        require_values(self.admitted)
-        self.reference = reference or default_reference(fn, self.admitted, options)
-        self.floats = {
-            position: np.asarray(arg).astype(np.float64)
-            for position, arg in enumerate(args)
-            if format_of(self.admitted[position].dtype).is_float
-        }
-        if not self.floats:
-            raise Error("there is no float input to put in other formats; pass the float arrays")
-
-    def refusal(self, fmt: Format) -> str | None:
-        shapes = {position: Shape(x.shape, fmt) for position, x in self.floats.items()}
-        try:
-            compile_for(self.fn, self._arguments(shapes), self.options)
-        except Error as error:
-            return self.chip_refuses(fmt) or str(error)
-        return None
-
-    def chip_refuses(self, fmt: Format) -> str | None:
-        try:
-            self.options.chip.operand_format(fmt)
-        except Error as error:
-            return str(error).partition(";")[0]
-        return None
-
-    def row(self, fmt: Format, scaled: bool) -> Row:
-        scales = {i: _scale_for(x, fmt) if scaled else 1.0 for i, x in self.floats.items()}
-        values = {i: x / scales[i] for i, x in self.floats.items()}
-        scale, truth = math.prod(scales.values()), self._truth
-        if scaled and _errors(self._exact(values), truth, scale).rms_relative_error > _LINEARITY:
-            problem = "the program is not linear in each input, so scaling cannot be undone"
-            return Row(fmt.name, scaled, problem)
-        try:
-            args = self._arguments({i: _quantize(x, fmt) for i, x in values.items()})
-        except Error as error:
-            return Row(fmt.name, scaled, str(error))
-        compiled = compile_for(self.fn, args, self.options)
-        tallies, result = take_census(compiled, args, self._arguments(values), self.options)
-        check_shapes(outputs := flatten(self.fn, result.output)[0], truth)
-        counts = {kind: tally.count for kind, tally in tallies.items()}
-        errors = _errors(outputs, truth, scale)
-        return Row(fmt.name, scaled, None, *errors, **counts, cycles=result.cycles)
-
-    @cached_property
-    def _truth(self) -> list[HostArray]:
-        return self._exact(self.floats)
-
-    def _exact(self, floats: dict[int, HostArray]) -> list[HostArray]:
-        with np.errstate(all="ignore"):
-            copies = [x.copy() for x in self._arguments(floats)]  # it may work in place
-            return [x.value for x in plain_results(self.reference, copies)]
-
-    def _arguments(self, floats: Mapping[int, HostArray | Shape]) -> list[Any]:
-        return [floats.get(position, arg) for position, arg in enumerate(self.admitted)]
-
-
-class _Errors(NamedTuple):
-    max_abs_error: float
-    rms_relative_error: float  # the RMS of the errors over the RMS of the true values
-    snr_db: float
-
-
-def _scale_for(values: HostArray, fmt: Format) -> float:
-    """The divisor that takes the largest finite magnitude to the largest value of `fmt`."""
-    largest = float(float_info(fmt).max) if fmt.is_float else fmt.maximum
-    return float(np.abs(values).max(where=np.isfinite(values), initial=0)) / largest or 1.0
-
-
-def _quantize(values: HostArray, fmt: Format) -> HostArray:
-    if fmt.is_float:
-        return cast(values, fmt)
-    if not np.isfinite(values).all():
-        raise Error(f"an input holds inf or NaN, which {fmt} cannot")
-    if not fmt.is_signed and (values < 0).any():
-        raise Error(f"an input holds negative numbers, which {fmt} cannot")
-    return cast(np.rint(values), fmt)
-
-
-def _errors(found: Sequence[HostArray], true: Sequence[HostArray], scale: float = 1.0) -> _Errors:
-    """The errors of `found * scale` over all outputs. A stray inf or NaN is an infinite error."""
-    x, y = (np.concatenate([z.ravel() for z in zs], dtype=np.float64) for zs in (found, true))
-    with np.errstate(all="ignore"):
-        x *= scale
-        errors = np.abs(difference(x, y))
-        if not math.isfinite(largest := float(errors.max())):
-            return _Errors(math.inf, math.inf, -math.inf)
-        ratio = np.linalg.norm(errors) / np.linalg.norm(y[np.isfinite(y)]) if largest else 0.0
-        return _Errors(largest, float(ratio), float(-20 * np.log10(ratio)) + 0.0)
+def _for_json(x: object) -> object:
+    if isinstance(x, dict):
+        return {key: _for_json(each) for key, each in x.items()}
+    return list(map(_for_json, x)) if isinstance(x, list | tuple) else for_json(x)

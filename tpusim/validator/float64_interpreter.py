@@ -41,11 +41,15 @@ class Float64Interpreter:
         self, arithmetic: Arithmetic = evaluate_in_float64, args: Sequence[ArrayLike] | None = None
     ) -> list[HostArray]:
         given = [floats_widened(np.asarray(x)) for x in (self.args if args is None else args)]
-        with np.errstate(all="ignore"):
-            results = list(_run_to_end(_Core(self, arithmetic).run(self.region, given)))
+        results = self.results(arithmetic, given)
         for place, array in self.empty.items():
             results.insert(place, array)
         return list(map(widened, results))
+
+    def results(self, arithmetic: Arithmetic, args: Sequence[HostArray]) -> list[HostArray]:
+        """As `arithmetic` leaves them, from arguments that are not widened either."""
+        with np.errstate(all="ignore"):
+            return list(_run_to_end(_Core(self, arithmetic).run(self.region, args)))
 
 
 @dataclass

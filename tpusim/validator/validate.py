@@ -222,12 +222,14 @@ def take_census(
     return census.tallies, result_of(execution)
 
 
-def default_reference(fn: Program, args: list[HostArray], options: Options) -> Reference:
+def default_reference(
+    fn: Program, args: list[HostArray], options: Options, interprets_kernels: bool = False
+) -> Reference:
     """The reference that a program states, or else its graph in float64."""
     if stated := _stated_reference(fn):
         return stated
     region = trace(fn, args, options.target).region
-    if _has_kernels(region):
+    if _has_kernels(region) and not interprets_kernels:
         raise Error(
             "the program has no NumPy reference to check against; pass reference=, or decorate "
             "it with tl.with_reference"

@@ -141,7 +141,7 @@ class Convolution(Contraction):
 
 
 def matmul(a: HostArray, b: HostArray) -> HostArray:
-    """NumPy has no fast kernel for integers. The MXU's have 16 bits, so float64 holds their sums."""
+    """NumPy is slow on integers. The MXU's have at most 16 bits, so float64 holds their sums."""
     are_integers = all(type(x) is np.ndarray and x.dtype == np.int32 for x in (a, b))
     if not are_integers or a.shape[-1] > _EXACT_DEPTH:
         return a @ b

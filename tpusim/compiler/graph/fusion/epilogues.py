@@ -17,7 +17,7 @@ def is_cheap(op: Op) -> bool:
 
 
 def find_dequantization(region: Region) -> set[Value]:
-    """What is made of prepared weights alone. To store it would undo the point of narrow weights."""
+    """What is made of prepared weights alone. To store it would undo their narrowing."""
     found: set[Value] = set()
     for op in region.walk():
         arrays = {x for x in op.operands if not x.is_scalar}
