@@ -4,7 +4,7 @@
     cd FOLDER
     tpusim run matmul x.npy model.safetensors:transformer.h.0.mlp.c_fc.weight --dtype bf16 --check
 
-It needs the `huggingface_hub` and `tokenizers>=1` packages, and downloads about 350 MB once.
+It needs the `huggingface_hub` and `tokenizers` packages, and downloads about 350 MB once.
 """
 
 import argparse
@@ -14,6 +14,7 @@ import shutil
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -59,14 +60,21 @@ def download(filename: str, model: str = MODEL) -> Path:
         sys.exit(f"error: cannot download {filename} of {model} ({cause}); check the network")
 
 
-def write_inputs(folder: Path) -> None:
+def load_tokenizer() -> Any:
     from tokenizers import Tokenizer
 
+    tokenizer = Tokenizer.from_file(str(download("tokenizer.json")))
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # from release 1 on
+
+
+def licence_ids(tokenizer: Any) -> list[int]:
+    """Without the text's indentation, which would take a token for each space."""
+    return list(tokenizer.encode(" ".join(TEXT.read_text("utf-8").split())).ids)[:TOKENS]
+
+
+def write_inputs(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    tokenizer = Tokenizer.from_file(str(download("tokenizer.json"))).compile()
-    model = download("model.safetensors")
-    # Without its indentation, which would take a token for each space.
-    ids = list(tokenizer.encode(" ".join(TEXT.read_text("utf-8").split())).ids)[:TOKENS]
+    ids, model = licence_ids(load_tokenizer()), download("model.safetensors")
     with safe_open(model, "numpy") as weights:
         x = mlp_input(lambda name: weights.get_tensor(f"transformer.{name}"), ids)
 
@@ -89,7 +97,7 @@ def main() -> None:
     try:
         write_inputs(folder)
     except ImportError as error:
-        sys.exit(f"error: {error}; run `pip install huggingface_hub 'tokenizers>=1'`")
+        sys.exit(f"error: {error}; run `pip install huggingface_hub tokenizers`")
     except OSError as error:
         sys.exit(f"error: {error}")
 

@@ -3,7 +3,7 @@
     python -m examples.gpt2
 
 The model is plain NumPy, so called directly with f32 weights it is its own reference. It needs the
-`huggingface_hub` and `tokenizers>=1` packages, and downloads about 350 MB once.
+`huggingface_hub` and `tokenizers` packages, and downloads about 350 MB once.
 """
 
 from collections.abc import Callable
@@ -13,15 +13,29 @@ import numpy as np
 from safetensors.numpy import load_file
 
 import tpusim
-from examples.distilgpt2_inputs import HEADS, TEXT, TOKENS, download
-from examples.quantization import CHIPS, quantize, scaled_dot
+from examples.distilgpt2_inputs import HEADS, download, licence_ids, load_tokenizer
 from tpusim import nn
+from tpusim.lang import named_scope
 
 Params = dict[str, Any]  # arrays, nested in dicts, lists and tuples
 Cache = list[tuple[np.ndarray, np.ndarray]]  # each layer's keys and values
 
 LAYERS = 6
 DENSE = ("attn.c_attn", "attn.c_proj", "mlp.c_fc", "mlp.c_proj")
+
+INT8 = dict(weights="int8", activations="int8")
+# Each has a chip that multiplies its format natively, and the arguments of `tpusim.quantize`.
+RECIPES = {
+    "bf16": ("v5e", dict(weights="bf16", activations="bf16")),
+    "e4m3": ("v7", dict(weights="e4m3", activations="e4m3")),
+    "int8": ("v5e", INT8),
+    "int8 but the head": ("v5e", dict(INT8, keep="head")),
+    "int8 but the worst": ("v5e", dict(INT8, keep=["head", "*.attn", "*.mlp.c_proj"])),
+    "int8 in blocks": ("v5e", dict(INT8, block=128, keep=["head", "*.attn"])),
+    "int8 weights": ("v5e", dict(weights="int8")),
+    "int8 weights in blocks": ("v5e", dict(weights="int8", block=32)),
+    "int8 weights but the head": ("v5e", dict(weights="int8", keep="head")),
+}
 
 
 def prefill(model: Params, ids: np.ndarray) -> tuple[np.ndarray, Cache]:
@@ -56,19 +70,24 @@ def decode(
 def _logits(model: Params, x: np.ndarray, attend: Callable[..., np.ndarray]) -> np.ndarray:
     for number, layer in enumerate(model["layers"]):
 
-        def dense(x: np.ndarray, name: str, layer: Params = layer) -> np.ndarray:
-            return scaled_dot(x, layer[name]) + layer[name]["bias"]
+        def dense(x: np.ndarray, name: str, number: int = number) -> np.ndarray:
+            return _dense(x, *model["layers"][number][name], f"h.{number}.{name}")
 
         qkv = dense(nn.layer_norm(x, *layer["ln_1"]), "attn.c_attn")
-        heads = attend(number, *qkv.reshape(len(x), 3, HEADS, -1).transpose(1, 2, 0, 3))
+        with named_scope(f"h.{number}.attn"):
+            heads = attend(number, *qkv.reshape(len(x), 3, HEADS, -1).transpose(1, 2, 0, 3))
         x = x + dense(heads.transpose(1, 0, 2).reshape(x.shape), "attn.c_proj")
         x = x + dense(nn.gelu(dense(nn.layer_norm(x, *layer["ln_2"]), "mlp.c_fc")), "mlp.c_proj")
-    # The last norm's bias is large, and the same for every token, so it is multiplied in advance.
-    return scaled_dot(nn.layer_norm(x, model["ln_f"]), model["head"]) + model["head"]["bias"]
+    return _dense(nn.layer_norm(x, model["ln_f"]), *model["head"], "head")
 
 
-def build(tensors: dict[str, np.ndarray], dtype: str, layers: int = LAYERS) -> Params:
-    """`tensors` are named as in the checkpoint."""
+def _dense(x: np.ndarray, w: np.ndarray, bias: np.ndarray, name: str) -> np.ndarray:
+    with named_scope(name):
+        return x @ w + bias
+
+
+def build(tensors: dict[str, np.ndarray], dtype: str = "f32", layers: int = LAYERS) -> Params:
+    """`tensors` are named as in the checkpoint. The matrices are cast to `dtype`."""
 
     def tensor(name: str) -> np.ndarray:
         return tensors[f"transformer.{name}"]
@@ -77,7 +96,7 @@ def build(tensors: dict[str, np.ndarray], dtype: str, layers: int = LAYERS) -> P
         found: Params = {}
         for name in ("ln_1", "ln_2", *DENSE):
             w, bias = tensor(f"{prefix}{name}.weight"), tensor(f"{prefix}{name}.bias")
-            found[name] = quantize(w, dtype) | {"bias": bias} if name in DENSE else (w, bias)
+            found[name] = tpusim.cast(w, dtype) if name in DENSE else w, bias
         return found
 
     # Subtracting the mean logit changes no prediction, and makes rounding errors far smaller.
@@ -87,25 +106,24 @@ def build(tensors: dict[str, np.ndarray], dtype: str, layers: int = LAYERS) -> P
         "positions": tensor("wpe.weight"),
         "layers": [layer(f"h.{number}.") for number in range(layers)],
         "ln_f": tensor("ln_f.weight"),
-        "head": quantize(head, dtype) | {"bias": tensor("ln_f.bias") @ head},
+        # The last norm's bias is large and the same for every token, so it is multiplied here.
+        "head": (tpusim.cast(head, dtype), tensor("ln_f.bias") @ head),
     }
 
 
 def real_inputs() -> tuple[dict[str, np.ndarray], np.ndarray, Any]:
     """The checkpoint, the start of the Apache licence as tokens, and the tokenizer."""
-    from tokenizers import Tokenizer
-
-    tokenizer = Tokenizer.from_file(str(download("tokenizer.json"))).compile()
-    ids = list(tokenizer.encode(" ".join(TEXT.read_text("utf-8").split())).ids)[:TOKENS]
-    return load_file(download("model.safetensors")), np.array(ids, np.int32), tokenizer
+    tokenizer = load_tokenizer()
+    return load_file(download("model.safetensors")), np.int32(licence_ids(tokenizer)), tokenizer
 
 
 def agreement(
-    tensors: dict[str, np.ndarray], ids: np.ndarray, dtype: str
+    tensors: dict[str, np.ndarray], ids: np.ndarray, recipe: str
 ) -> tuple[float, tpusim.Result]:
     """The share of the tokens after which the chip predicts what float32 does."""
-    expected = prefill(build(tensors, "f32"), ids)[0].argmax(-1)
-    result = tpusim.run(prefill, build(tensors, dtype), ids, chip=CHIPS[dtype])
+    model, (chip, formats) = build(tensors), RECIPES[recipe]
+    expected = prefill(model, ids)[0].argmax(-1)
+    result = tpusim.run(tpusim.quantize(prefill, **formats), model, ids, chip=chip)
     return float((result.output[0].argmax(-1) == expected).mean()), result
 
 
@@ -124,10 +142,10 @@ def generate(model: Params, prompt: np.ndarray, count: int) -> tuple[list[int], 
 
 def main() -> None:
     tensors, ids, tokenizer = real_inputs()
-    for dtype, chip in CHIPS.items():
-        share, result = agreement(tensors, ids, dtype)
+    for recipe, (chip, _) in RECIPES.items():
+        share, result = agreement(tensors, ids, recipe)
         print(
-            f"prefill of {len(ids)} tokens, {dtype} on {chip}: {result.seconds * 1e3:.2f} ms, "
+            f"prefill of {len(ids)} tokens, {recipe} on {chip}: {result.seconds * 1e3:.2f} ms, "
             f"{result.utilization:.0%} of peak, top-1 agrees on {share:.1%}"
         )
     tokens, result = generate(build(tensors, "bf16"), ids[:120], 8)

@@ -6,7 +6,6 @@ The model is plain NumPy, so called directly with f32 weights it is its own refe
 `huggingface_hub` and `scikit-image` packages, and downloads about 50 MB once.
 """
 
-from functools import partial
 from importlib.resources import files
 from itertools import product
 from typing import Any
@@ -17,7 +16,6 @@ from safetensors.numpy import load_file
 
 import tpusim
 from examples.distilgpt2_inputs import download
-from examples.quantization import CHIPS, quantize, scaled_dot
 from tpusim import nn
 
 Params = dict[str, Any]  # arrays, nested in dicts, lists and tuples
@@ -27,6 +25,7 @@ PHOTOS = (  # that ship with scikit-image
     "astronaut.png brick.png camera.png chelsea.png coffee.png coins.png gravel.png "
     "hubble_deep_field.jpg motorcycle_left.png rocket.jpg"
 )
+CHIPS = {"bf16": "v5e", "e4m3": "v7", "int8": "v5e"}  # that multiply each format natively
 SIZE, BATCH = 224, 10
 MEAN, DEVIATION = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
 STATISTICS = ("running_mean", "running_var", "weight", "bias")
@@ -39,18 +38,18 @@ def forward(model: Params, images: np.ndarray) -> np.ndarray:
         stride = 2 if "shortcut" in block else 1
         inner = _conv_bn(nn.relu(_conv_bn(x, block["first"], stride)), block["second"], 1)
         x = nn.relu(inner + (_conv_bn(x, block["shortcut"], 2) if stride == 2 else x))
-    return scaled_dot(x.mean(axis=(1, 2)), model["head"]) + model["head"]["bias"]
+    return x.mean(axis=(1, 2)) @ model["head"]["weight"].T + model["head"]["bias"]
 
 
 def _conv_bn(x: np.ndarray, layer: Params, stride: int) -> np.ndarray:
-    conv = partial(nn.conv, stride=stride, padding=layer["values"].shape[0] // 2)
-    return nn.batch_norm(scaled_dot(x, layer, conv), *layer["norm"])
+    x = nn.conv(x, layer["filters"], stride=stride, padding=len(layer["filters"]) // 2)
+    return nn.batch_norm(x, *layer["norm"])
 
 
-def build(tensors: dict[str, np.ndarray], dtype: str) -> Params:
+def build(tensors: dict[str, np.ndarray]) -> Params:
     def layer(conv: str, norm: str) -> Params:
-        filters = quantize(tensors[f"{conv}.weight"].transpose(2, 3, 1, 0), dtype)
-        return filters | {"norm": tuple(tensors[f"{norm}.{name}"] for name in STATISTICS)}
+        filters = tensors[f"{conv}.weight"].transpose(2, 3, 1, 0)
+        return {"filters": filters, "norm": tuple(tensors[f"{norm}.{name}"] for name in STATISTICS)}
 
     def block(at: str) -> Params:
         found = {"first": layer(f"{at}.conv1", f"{at}.bn1")}
@@ -62,7 +61,7 @@ def build(tensors: dict[str, np.ndarray], dtype: str) -> Params:
     return {
         "stem": layer("conv1", "bn1"),
         "blocks": [block(f"layer{stage}.{i}") for stage, i in product((1, 2, 3, 4), (0, 1))],
-        "head": quantize(tensors["fc.weight"].T, dtype) | {"bias": tensors["fc.bias"]},
+        "head": {"weight": tensors["fc.weight"], "bias": tensors["fc.bias"]},
     }
 
 
@@ -85,9 +84,11 @@ def predictions(
     tensors: dict[str, np.ndarray], images: np.ndarray, dtype: str
 ) -> tuple[np.ndarray, tpusim.Result | None]:
     """Each image's class, and the run of the last batch. NumPy runs f32, and a chip the others."""
-    model, found, result = build(tensors, dtype), [], None
+    model, found, result = build(tensors), [], None
     for batch in np.split(images, len(images) // BATCH):
-        result = tpusim.run(forward, model, batch, chip=CHIPS[dtype]) if dtype in CHIPS else None
+        if dtype in CHIPS:
+            narrow = tpusim.quantize(forward, weights=dtype, activations=dtype)
+            result = tpusim.run(narrow, model, batch, chip=CHIPS[dtype])
         found.append((result.output if result else forward(model, batch)).argmax(-1))
     return np.concatenate(found), result
 

@@ -24,6 +24,20 @@ def test_distilgpt2_in_bf16_predicts_and_decodes_as_float32_does():
     assert logits[-3:].argmax(-1).tolist() == tokens
 
 
+def test_distilgpt2_survives_int8_with_blocks_and_its_head_in_bf16():
+    tensors, ids, _ = downloaded(gpt2)
+    plain, careful = (gpt2.agreement(tensors, ids, x)[0] for x in ("int8", "int8 in blocks"))
+    assert plain < 0.85 < 0.95 <= careful
+
+
+def test_the_comparison_of_formats_blames_distilgpt2s_head():
+    tensors, ids, _ = downloaded(gpt2)
+    found = tpusim.compare_dtypes(gpt2.prefill, gpt2.build(tensors), ids[:64], dtypes="int8")
+    row, remedy = found.rows["int8 scaled"], found.remedies["int8 scaled"]
+    assert remedy.keep[0] == "head"
+    assert remedy.row.top1_agreement > row.top1_agreement + 0.05
+
+
 def test_resnet_in_bf16_sees_what_float32_does():
     tensors, images = downloaded(resnet)
     expected, found = (resnet.predictions(tensors, images, dtype)[0] for dtype in ("f32", "bf16"))
