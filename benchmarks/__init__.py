@@ -12,5 +12,6 @@ FAMILIES = {
     "seeking": "debugger_seek",
     "tuning": "tile_sweep",
     **{name: name for name in ("startup", "models", "topology", "embedding", "pod", "goodput")},
+    "torch": "torch_models",
     **{name: name for name in ("placement", "scaling", "floors")},
 }

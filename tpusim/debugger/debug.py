@@ -16,7 +16,7 @@ from tpusim.errors import Error
 from tpusim.ir import Space
 from tpusim.mxu.probe import Registers, read_registers
 from tpusim.numerics.integers import is_integer
-from tpusim.runtime.compiled import compile_for
+from tpusim.runtime.compiled import compile_for, with_own_scopes
 from tpusim.runtime.execution import Execution
 from tpusim.runtime.offload import Offload
 from tpusim.runtime.options import check_options
@@ -36,7 +36,8 @@ def debug(fn: Program, *args: object, **run_options: Any) -> "Debugger":
     """The stepped machine at cycle 0 of `fn(*args)`. The options are those of `run`."""
     fn, args = flat_program(fn, args)
     options, admitted = check_options(**run_options), admit_arguments(args)
-    return Debugger(partial(Execution, compile_for(fn, admitted, options), admitted, options))
+    compiled = with_own_scopes(compile_for(fn, admitted, options))
+    return Debugger(partial(Execution, compiled, admitted, options))
 
 
 class Debugger:

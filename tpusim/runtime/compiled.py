@@ -28,6 +28,7 @@ from tpusim.numerics.formats import HostArray
 from tpusim.profiler.op_rows import OpRow, op_rows
 from tpusim.report.fused_graph import graph_svg
 from tpusim.runtime.options import Options, check_options
+from tpusim.runtime.recent_traces import earlier_twin, forget_traces
 from tpusim.runtime.warning_log import WarningLog
 from tpusim.trace import arguments
 from tpusim.trace.arguments import Rebuild, admit_arguments, flat_program
@@ -38,7 +39,7 @@ from tpusim.trace.module_scopes import module_scopes
 
 Argument = HostArray | Shape
 
-# The library's traces are used again, each for its one target, and so is what follows from them.
+# The library's traces and models' are used again, each for its one target, with all that follows.
 _FINDINGS: WeakKeyDictionary[Region, list[Finding]] = WeakKeyDictionary()
 _LOWERINGS: WeakKeyDictionary[
     Region, dict[tuple[Policy, str, driver.Arguments], driver.Lowered]
@@ -141,6 +142,7 @@ def lower_for(fn: arguments.Program, args: Sequence[Argument], options: Options)
     )
     implied = set() if arguments.is_for_xla(fn) else aliased_by_a_lone_kernel(traced)
     given = driver.Arguments(positions, usable_donations(traced, donated) | implied)
+    traced = earlier_twin(arguments._innermost(fn), traced, options.target)
     lowerings, settings = _LOWERINGS.setdefault(traced, {}), (policy, options.precision, given)
     if settings not in lowerings:
         cost_model = _Simulation(options.chip, options.precision, options.cores)
@@ -184,4 +186,5 @@ class _Simulation:
 def forget_compiled() -> None:
     """So that the next run of a program pays for all of its compilation."""
     trace_library.cache_clear()
+    forget_traces()
     driver.clear_caches()

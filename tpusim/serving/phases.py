@@ -102,9 +102,12 @@ class Server:
                         "decoder_input_ids": prompt["decoder_input_ids"],
                     }
                 self._step(cache, prompt)
-                if not (is_read_apart or model._is_stateful):  # or a model may size one by values
+                # Without a mask, some models make one whose size depends on the cache's values.
+                if not is_read_apart and all(hasattr(x, "max_cache_len") for x in cache.layers):
                     seen = torch.arange(room) <= self.workload.tokens
                     following["attention_mask"] = seen.repeat(batch, 1).long()
+                    if "position_ids" in inspect.signature(model.forward).parameters:
+                        following["position_ids"] = torch.full((batch, 1), self.workload.tokens)
         except Exception as error:
             reason = str(error).strip().partition("\n")[0]
             raise Error(

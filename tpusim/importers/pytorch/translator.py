@@ -37,7 +37,7 @@ def translate(exported: Export, inputs: Sequence[DuckArray]) -> list[DuckArray]:
     given, state = iter(inputs), program.state_dict | program.constants
     weights: dict[int, DuckArray | Complex] = {}  # tied ones are one tensor
     operands: list[object] = []
-    with sourced_from(caller):
+    with sourced_from(None):
         for spec in program.graph_signature.input_specs:
             if spec.kind is InputKind.USER_INPUT:
                 operands.append(next(given))
@@ -63,7 +63,11 @@ def _weight(name: str, tensor: torch.Tensor) -> DuckArray | Complex:
     values = to_array(tensor)
     if isinstance(values, Shape):
         return Array(weight(name, values))
-    return Array(weight(name, admit(values))) if values.size else values
+    if not values.size:
+        return values
+    if (array := admit(values)) is not values:
+        array.flags.writeable = False  # a copy, which nothing will change
+    return Array(weight(name, array))
 
 
 def _run(exported: Export, caller: Source | None, module: fx.GraphModule, *operands: object) -> Any:
