@@ -6,7 +6,7 @@ changes as it runs, so those are copied, and so is everything on the way to them
 
 import copy
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from types import CellType, CodeType, FunctionType, MethodType
@@ -20,11 +20,9 @@ from tpusim.importers.jaxpr.jax_internals import jitted_like
 _LIBRARIES = ("jax", "flax", "equinox", "optax", "numpy", "tpusim")  # their globals hold no model
 _JITS = ("PjitFunction", "JitWrapped", "_JitWrapper")  # JAX's, NNX's and Equinox's
 
-StandIn = Callable[[jax.ShapeDtypeStruct, str], object]  # from a parameter's type and name
-
 
 class CapturedModels:
-    def __init__(self, stand_in: StandIn, *, every_shape: bool = False) -> None:
+    def __init__(self, stand_in: models.StandIn, *, every_shape: bool = False) -> None:
         """Outside a model a `ShapeDtypeStruct` may be only a type, as a kernel's `out_shape` is.
         With `every_shape`, those get a `stand_in` too."""
         self._stand_in, self._every_shape = stand_in, every_shape
@@ -93,7 +91,7 @@ class CapturedModels:
             return part is not tree and (models.is_nnx(part) or models.is_equinox(part))
 
         def leaf(path: jax.tree_util.KeyPath, x: object) -> object:
-            own = f"{name}.{jax.tree_util.keystr(path, simple=True, separator='.')}".lstrip(".")
+            own = f"{name}.{models.dotted(path)}".lstrip(".")
             if is_model and isinstance(x, jax.ShapeDtypeStruct):
                 return self._stand_in(x, own)
             if isinstance(x, jax.Array):

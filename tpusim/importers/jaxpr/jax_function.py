@@ -46,7 +46,7 @@ def interpret(fn: Callable[..., Any], args: tuple[object, ...], keywords: dict[s
     leaves, rebuild = split_tree(args)
     args = rebuild([jax.numpy.asarray(x) if isinstance(x, np.ndarray) else x for x in leaves])
     with interpreting(), on_chip():
-        call: Any = CapturedModels(refuse).prepared(bound_call(fn, args, keywords))
+        call: Any = CapturedModels(refuse).prepared(bound_call(fn, args, keywords, refuse))
         return call()
 
 
@@ -109,7 +109,8 @@ def _staged(
 
     def of_leaves(*tracers: jax.Array) -> list[object]:
         given = dict(enumerate(leaves)) | dict(zip(inputs, tracers, strict=True)) | numbers
-        call: Any = models.prepared(bound_call(fn, *rebuild(list(given.values()))))
+        args, keywords = rebuild(list(given.values()))
+        call: Any = models.prepared(bound_call(fn, args, keywords, weights.stand_in))
         results, rebuild_results = split_tree(call())
         returned.append((len(results), rebuild_results))
         return [*results, *models.updates()]

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 
 Merge = Callable[[Any], Any]  # from a pytree of state to a new object that holds it
+StandIn = Callable[[jax.ShapeDtypeStruct, str], object]  # from a parameter's type and name
 
 
 def _is_a(thing: object, module: str, *classes: str) -> bool:
@@ -42,7 +43,9 @@ def split_linen(module: Any) -> tuple[Any, Merge]:
     return module.variables, lambda new: module.bind(new, rngs=scope.rngs, mutable=scope.mutable)
 
 
-def bound_call(fn: Any, args: Sequence[object], keywords: Mapping[str, object]) -> partial[Any]:
+def bound_call(
+    fn: Any, args: Sequence[object], keywords: Mapping[str, object], stand_in: StandIn
+) -> partial[Any]:
     """For an unbound linen module that is its `apply`, on abstract variables if none are given."""
     if not is_linen(fn) or fn.scope is not None:
         return partial(fn, *args, **keywords)
@@ -51,4 +54,9 @@ def bound_call(fn: Any, args: Sequence[object], keywords: Mapping[str, object]) 
         return partial(fn.apply, *args, **keywords)
     own = {name: x for name, x in keywords.items() if name not in ("rngs", "mutable")}
     variables = jax.eval_shape(lambda: fn.init(jax.random.key(0), *args, **own))
+    variables = jax.tree.map_with_path(lambda path, x: stand_in(x, dotted(path)), variables)
     return partial(fn.apply, variables, *args, **keywords)
+
+
+def dotted(path: jax.tree_util.KeyPath) -> str:
+    return str(jax.tree_util.keystr(path, simple=True, separator="."))
