@@ -4,21 +4,28 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import tpusim
-from tpusim.chips import chip
+from tpusim.chips import Chip, ChipLike, chip
+from tpusim.cli.imported_programs import failure, imported_by_trial, parameter_dtype
 from tpusim.cli.program_loader import Program, bind, find_program, locating_errors, parse_settings
 from tpusim.cli.terminal import FIRST_RUN_NOTE, show_error, status
 from tpusim.importers.program_files import LoadedProgram
-from tpusim.io.inputs import Input, find_input, named_format
+from tpusim.io.inputs import Input, find_input, named_format, random_ending
 from tpusim.ir.types import Shape
 from tpusim.numerics.formats import BOOL, Format, HostArray
+from tpusim.runtime.options import check_options
 from tpusim.runtime.timing_inputs import holds_indices, may_affect_timing
 from tpusim.trace.arguments import flat_program, has_own_types
+from tpusim.trace.foreign_programs import FRAMEWORKS
+from tpusim.trace.graph_tracer import trace
 from tpusim.tuner.sweep_axes import Inputs
+
+_IDS = "0..99"  # few enough for nearly any vocabulary
 
 
 class Loaded(NamedTuple):
@@ -47,9 +54,11 @@ class Job:
             if isinstance(program, LoadedProgram):
                 inputs = self._inputs_typed_by(program, default)
             program = bind(self.program, program, len(inputs), settings)
+            if not isinstance(program, LoadedProgram):
+                program, inputs = self._imported(program, inputs, default, options["chip"])
             if default is not None and not isinstance(program, LoadedProgram):
                 inputs = self._keep_integer_dtypes(inputs, program, options)
-            program = with_file_dtypes(program, inputs)
+            program = _typed_by_files(program, inputs)
             if shapes_only:
                 return Loaded(program, list(map(_timing_input, inputs)), options, None)
             loaded = [each.load() for each in inputs]
@@ -76,6 +85,26 @@ class Job:
         program.require_inputs(list(map(_shape, inputs)))
         return inputs
 
+    def _imported(
+        self, given: Program, inputs: list[Input], default: Format | None, chip: Chip
+    ) -> tuple[Program, list[Input]]:
+        """The program with its importer, and the first choice of random inputs that it takes."""
+        if not any(x.packages[0] in sys.modules for x in FRAMEWORKS):
+            return given, inputs
+        own = parameter_dtype(given)
+        endings = dict.fromkeys([own or "", "f32", _IDS] if default is None else [""])
+        choices = [_with_ending(inputs, "", ending) for ending in endings]
+        first_traced = partial(_first_traced, choices, chip)
+        program = imported_by_trial(given, partial(_traced, inputs, chip), first_traced)
+        if not has_own_types(program):
+            return program, inputs
+        inputs = choices[0]
+        if len({tuple(x.spec for x in choice) for choice in choices}) > 1:
+            with suppress(tpusim.Error):  # the run will say what is wrong with the first
+                inputs = first_traced(program)
+        is_model = own or program is not given
+        return program, _with_ending(inputs, "int32", _IDS) if is_model else inputs
+
     def _keep_integer_dtypes(
         self, cast: list[Input], program: Program, options: dict[str, Any]
     ) -> list[Input]:
@@ -89,7 +118,7 @@ class Job:
         if [each.format for each in kept] != [each.format for each in cast]:
             for inputs in (cast, kept):
                 with suppress(tpusim.Error):
-                    typed = with_file_dtypes(program, inputs)
+                    typed = _typed_by_files(program, inputs)
                     tpusim.compile(typed, *map(_shape, inputs), **options)
                     return inputs
         return cast
@@ -103,6 +132,34 @@ class Job:
 
 
 def with_file_dtypes(program: Program, inputs: list[Input]) -> Program:
+    """With its importer too, if it needs one."""
+    attempt = partial(_traced, inputs, "v5e")
+    return _typed_by_files(imported_by_trial(program, attempt, attempt), inputs)
+
+
+def _with_ending(inputs: list[Input], old: str, new: str) -> list[Input]:
+    """The same, with another ending for each random input that has this one."""
+    return [
+        find_input(f"{x.spec.partition(':')[0]}:{new}", position)
+        if new and random_ending(x.spec) == old
+        else x
+        for position, x in enumerate(inputs)
+    ]
+
+
+def _traced(inputs: list[Input], chip: ChipLike, program: Program) -> None:
+    types = list(map(_shape, inputs))
+    trace(_typed_by_files(program, inputs), types, check_options(chip).target)
+
+
+def _first_traced(choices: list[list[Input]], chip: ChipLike, program: Program) -> list[Input]:
+    for inputs in choices:
+        if failure(partial(_traced, inputs, chip, program)) is None:
+            return inputs
+    raise tpusim.Error("the program takes none of these inputs")
+
+
+def _typed_by_files(program: Program, inputs: list[Input]) -> Program:
     """A JAX program sees each file's own dtype, such as float64, as it would see an array's."""
     if not has_own_types(program):
         return program

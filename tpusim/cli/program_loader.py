@@ -11,21 +11,21 @@ from importlib import import_module
 from inspect import Parameter
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 from tpusim.errors import CheckFailed, Error, suggest
 from tpusim.importers.program_files import LoadedProgram, load
 
 Program = Callable[..., Any]
 
-_LOADABLE = (".mlir", ".mlirbc", ".bc", ".stablehlo", ".graph")
+_LOADABLE = (".mlir", ".mlirbc", ".bc", ".stablehlo", ".graph", ".onnx", ".pt", ".pth", ".pt2")
 _ARRAYS = (".npy", ".npz", ".safetensors")
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _NAMEABLE = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 
 
 def find_program(spec: str) -> Program:
-    """A library kernel, a file that `load` reads, or a function of a Python file, which is run."""
+    """A library kernel, a file that `load` reads, or a function or a model of a Python file."""
     path, name = _split(spec)
     if path is None and _is_loadable(spec):
         return load(spec)
@@ -35,12 +35,16 @@ def find_program(spec: str) -> Program:
         if name not in programs:
             raise Error(f"unknown program {name!r}; {suggest(name, programs)}, or file.py:function")
     else:
+        from tpusim.cli.imported_programs import imported_by_type
+
         module = _import_file(path)
-        programs = {name: value for name, value in vars(module).items() if callable(value)}
-        if name not in programs:
-            own = [name for name, value in programs.items() if not _is_imported(value, module)]
-            problem = f"has no function {name!r}" if name else "needs :FUNCTION after it"
-            raise Error(f"{path} {problem}; {suggest(name, own)}")
+        if name in vars(module) and callable(found := imported_by_type(vars(module)[name])):
+            return cast(Program, found)
+        own = [
+            key for key, x in vars(module).items() if callable(x) and not _is_imported(x, module)
+        ]
+        problem = f"has no function {name!r}" if name else "needs :FUNCTION after it"
+        raise Error(f"{path} {problem}; {suggest(name, own)}")
     program: Program = programs[name]
     return program
 

@@ -20,6 +20,7 @@ if TYPE_CHECKING:  # the graph imports Numba, and the command line starts withou
 
 MAX_BYTES = 1 << 30
 _BYTECODE = b"ML\xefR"
+_PICKLES = b"PK\3\4", b"\x80\2\x8a"  # how torch.save's two formats start
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,10 +62,17 @@ def load(path: str | os.PathLike[str]) -> LoadedProgram:
 
     Pass it to `run`, `compile` or the like, with arrays or shapes that match its `input_types`.
     """
+    from tpusim.trace.foreign_programs import TORCH_FIX, framework_of, owner_of, refuse_model_data
+
+    refuse_model_data(path)
     if not isinstance(path, str | os.PathLike):
-        raise Error(f"load takes the path of a file, not {type(path).__name__}")
+        framework = framework_of(owner_of(path))
+        fix = f"; pass tpusim.{framework.importer}(model) to run" if framework else ""
+        raise Error(f"load takes the path of a file, not {type(path).__name__}{fix}")
     path = Path(os.path.expanduser(os.fsdecode(path)))
     magic = _magic(path)
+    if magic.startswith(_PICKLES) or path.suffix.lower() == ".safetensors":
+        raise Error(f"{path} looks like a checkpoint, and not a program; {TORCH_FIX}")
     if path.suffix.lower() == ".graph":
         return _load_graph(path)
     return _load_stablehlo(path, magic)

@@ -1,7 +1,8 @@
 """Inputs as a user names them: `a.npy`, `a.npz:key`, `model.safetensors:key` or `1024x768`.
 
 A sharded checkpoint is named by its index, as in `model.safetensors.index.json:key`. Each may end
-in `:dtype`. Finding an input reads headers only; the data waits until it is loaded.
+in `:dtype`, and a shape in `:0..999` for ids in that range. Finding an input reads headers only;
+the data waits until it is loaded.
 """
 
 import math
@@ -20,9 +21,9 @@ from tpusim.host import require_memory
 from tpusim.io import npy, safetensors
 from tpusim.io.stored_array import BYTE_FORMATS, UNNAMED_BYTE, Stored, checked_shape
 from tpusim.numerics.casts import admit, cast
-from tpusim.numerics.formats import BF16, BOOL, FORMATS, Format, HostArray, format_of
+from tpusim.numerics.formats import BF16, BOOL, FORMATS, INT32, Format, HostArray, format_of
 
-_RANDOM = re.compile(r"([0-9]{1,30}(?:[x×][0-9]{1,30})*)(?::(\w*))?", re.IGNORECASE)
+_RANDOM = re.compile(r"([0-9]{1,30}(?:[x×][0-9]{1,30})*)(?::(\w*|0\.\.[0-9]{1,9}))?", re.IGNORECASE)
 _UP_TO_SUFFIX = re.compile(r".*?\.(?:npy|npz|safetensors|json)(?=:|$)", re.IGNORECASE)
 
 
@@ -72,6 +73,8 @@ def find_input(spec: str, position: int = 0, default: Format | None = None) -> I
     with naming_file(spec):
         if (match := _RANDOM.fullmatch(spec)) and not os.path.isfile(spec):
             shape = checked_shape([int(size) for size in re.findall("[0-9]+", match[1])])
+            if (match[2] or "").startswith("0.."):
+                return Input(spec, shape, INT32, partial(_ids, shape, int(match[2][3:]), position))
             fmt = named_format(match[2]) if match[2] else default or BF16
             return Input(spec, shape, fmt, partial(_random, shape, fmt, position))
         stored, own = _find_stored(*_split_path(spec))
@@ -84,6 +87,12 @@ def find_input(spec: str, position: int = 0, default: Format | None = None) -> I
             stored = replace(stored, dtype=wanted.dtype)
         fmt, own_dtype = (wanted, None) if wanted else (format_of(stored.dtype), stored.dtype)
         return Input(spec, stored.shape, fmt, stored.read, own_dtype)
+
+
+def random_ending(spec: str) -> str | None:
+    """What follows the colon of a random input, such as `int32` or nothing. None for a file."""
+    match = None if os.path.isfile(spec) else _RANDOM.fullmatch(spec)
+    return match and (match[2] or "")
 
 
 def named_format(name: str) -> Format:
@@ -179,6 +188,10 @@ def _random(shape: tuple[int, ...], fmt: Format, seed: int) -> HostArray:
     low, high = max(fmt.minimum, -128), min(fmt.maximum, 127 if fmt.is_signed else 255)
     drawn = generator.integers(low, high + 1, shape, np.int8 if fmt.bits == 4 else fmt.dtype)
     return drawn.astype(fmt.dtype, copy=False)
+
+
+def _ids(shape: tuple[int, ...], last: int, seed: int) -> HostArray:
+    return np.random.default_rng(seed).integers(last, size=shape, dtype=np.int32, endpoint=True)
 
 
 def _convert(array: HostArray, fmt: Format) -> HostArray:

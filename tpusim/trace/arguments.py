@@ -13,6 +13,7 @@ from tpusim.ir.types import Shape
 from tpusim.numerics.casts import admit
 from tpusim.numerics.formats import FORMATS, HostArray
 from tpusim.trace.context import setting
+from tpusim.trace.foreign_programs import refuse_foreign_arguments, refuse_model_data
 from tpusim.trace.tracer import Array
 from tpusim.trace.uint64_tracking import TRACKING
 
@@ -35,11 +36,14 @@ def flat_program(
 
     They come in the order in which `order_of` would take them, if that is given.
     """
+    refuse_model_data(fn)
     is_typed = has_own_types(order_of or fn)
     if not callable(fn) or all(_is_plain(arg, is_typed) for arg in args):
         return fn, tuple(args)
     trees = [np.asarray(x) if _is_numbers(x, is_typed) else x for x in args]
     leaves, rebuild = flatten(order_of or fn, trees)
+    if not is_from_jax(order_of or fn):
+        refuse_foreign_arguments(leaves)
     is_bare = len(leaves) == len(args) and not any(isinstance(x, _TREES) for x in args)
     tracked = [None if is_typed else _tracked_dtype(leaf) for leaf in leaves]
     if is_bare and not is_typed and not any(map(_is_empty_or_0d, leaves)) and not any(tracked):

@@ -1,10 +1,10 @@
 """From a Python function and its arguments to a graph."""
 
 import inspect
-import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from os import PathLike
 from types import FunctionType
 from typing import NamedTuple
 
@@ -16,9 +16,10 @@ from tpusim.ir.builder import literal, recording, sourced_from
 from tpusim.ir.source_locations import cache_with_warnings, located, located_errors, user_source
 from tpusim.numerics.formats import HostArray
 from tpusim.trace import captures
-from tpusim.trace.arguments import Program, Rebuild, flatten, is_from_jax, without_empty
+from tpusim.trace.arguments import Program, Rebuild, _innermost, flatten, is_from_jax, without_empty
 from tpusim.trace.boolean_masks import Selection
 from tpusim.trace.context import TARGET, Target, setting
+from tpusim.trace.foreign_programs import WrongImporter, named_frameworks, wrong_importer
 from tpusim.trace.one_hot import indexable_tables
 from tpusim.trace.promotion import CAPTURE, as_value
 from tpusim.trace.tracer import Array
@@ -75,7 +76,7 @@ def _recorded(fn: Program, types: Sequence[Shape], target: Target) -> TracedProg
     with tracing(types, _definition(fn)) as region, setting(TARGET, target):
         with sourced_from(_definition(fn)):
             inputs = [as_value(Array(x), held_format(x.type.format)) for x in region.parameters]
-        with _pointing_to_from_jax():
+        with _pointing_to_importers(fn):
             returned = fn(*map(Array, inputs))
         results, rebuild = flatten(fn, returned)
         known = all(isinstance(x, _ARRAYS | int | float) for x in results)
@@ -97,18 +98,19 @@ def _may_give_nothing(fn: Program, region: Region) -> bool:
 
 
 @contextmanager
-def _pointing_to_from_jax() -> Iterator[None]:
-    """JAX strips its frames from the errors that it raises, so there only its words tell."""
+def _pointing_to_importers(fn: Program) -> Iterator[None]:
     try:
         yield
-    except (TypeError, Error) as error:
-        frames = traceback.walk_tb(error.__traceback__)
-        callers = " ".join(str(frame.f_globals.get("__name__")) for frame, _ in frames)
-        is_from_jax = " jax._src." in callers or (repr(Array) in str(error) and "JAX" in str(error))
-        if not is_from_jax or " tpusim.importers." in callers:
+    except Exception as error:
+        if is_from_jax(fn) or isinstance(error, WrongImporter):
             raise
-        problem = "JAX was given a value traced for NumPy; pass tpusim.from_jax(function) instead"
-        raise located(Error(problem), user_source()) from error
+        if problem := wrong_importer(_innermost(fn), error):
+            raise located(problem, user_source()) from error
+        # A tensor's method or keyword, such as `x.unsqueeze(0)` or `x.sum(dim=0)`.
+        is_misuse = isinstance(error, AttributeError | TypeError) and len(error.args) == 1
+        for named in named_frameworks(_innermost(fn)) if is_misuse else ():
+            error.args = (f"{error}; for {named.name}, pass tpusim.{named.importer}(function)",)
+        raise
 
 
 def _definition(fn: Program) -> Source | None:
@@ -118,7 +120,8 @@ def _definition(fn: Program) -> Source | None:
 
 def _require_callable(fn: Program, inputs: int) -> None:
     if not callable(fn):
-        raise Error(f"a program is a function, such as tpusim.kernels.matmul, not {fn!r}")
+        fix = "; read a file with tpusim.load(path)" * isinstance(fn, str | PathLike)
+        raise Error(f"a program is a function, such as tpusim.kernels.matmul, not {fn!r}{fix}")
     keywords = fn.keywords if isinstance(fn, partial) else {}
     try:
         signature = inspect.signature(fn.func if isinstance(fn, partial) else fn)

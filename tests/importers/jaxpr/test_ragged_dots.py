@@ -121,3 +121,18 @@ def test_a_mixture_of_experts_runs_near_its_floor(tokens, experts, top, width, h
     reading = 2 * weights * min(experts, tokens * top) / chip.hbm_bandwidth * chip.clock_hz
     multiplying = tokens * top * weights / (chip.mxus * chip.mxu_size**2)
     assert 1 < result.cycles / max(reading, multiplying) < 2
+
+
+@pytest.mark.parametrize("form", ["turned", "and batched"])
+def test_stablehlo_for_a_tpu_keeps_the_ragged_dot(form, tmp_path):
+    fn, left, right, sizes = FORMS[form]
+    args, jitted = (whole_numbers(*left), whole_numbers(*right), np.int32(sizes)), jax.jit(fn)
+    lowered = jitted.trace(*args).lower(lowering_platforms=("tpu",))
+    for text in (
+        lowered.as_text(),
+        jax.export.export(jitted, platforms=["tpu"])(*args).mlir_module(),
+    ):
+        (path := tmp_path / "ragged.mlir").write_text(text)
+        result = tpusim.run(tpusim.load(path), *args)
+        np.testing.assert_array_equal(result.output, jitted(*args))
+        assert any(row.name.startswith("ragged") for row in result.ops)

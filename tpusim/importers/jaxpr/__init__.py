@@ -7,16 +7,22 @@ from typing import Any
 
 from tpusim.errors import Error
 from tpusim.ir.builder import is_tracing
+from tpusim.trace.foreign_programs import TORCH, framework_of, owner_of, refuse_model_data
 
 __all__ = ["from_jax", "needing_jax"]
 
 
 def from_jax(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """A program for `run`, `validate` and the rest, from a function that JAX can trace.
+    """A program for `run`, `validate` and the rest, from a JAX function or a Flax or Equinox model.
 
-    Its arguments and results are pytrees of arrays, and its keywords stay static. Called on plain
-    arrays it calls `fn`, with Pallas' interpreter in place of a TPU.
+    Its arguments and results are pytrees, whose other leaves than arrays and numbers stay static,
+    as its keywords do. An abstract model gives timing alone. Called on plain arrays it calls `fn`,
+    with Pallas' interpreter in place of a TPU.
     """
+    refuse_model_data(fn)
+    if framework_of(owner_of(fn)) is TORCH:
+        name = type(owner_of(fn)).__name__
+        raise Error(f"{name} is from PyTorch; pass tpusim.from_torch(model) instead")
     if not callable(fn):
         raise Error(f"from_jax takes a function, such as jax.nn.relu, not {type(fn).__name__}")
     with needing_jax("from_jax"):

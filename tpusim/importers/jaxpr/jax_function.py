@@ -28,6 +28,7 @@ from tpusim.ir.source_locations import located, user_source
 from tpusim.trace import hlo
 from tpusim.trace.context import setting
 from tpusim.trace.donation import donate
+from tpusim.trace.foreign_programs import JAX, wrong_importer
 from tpusim.trace.tracer import Array, DuckArray
 
 
@@ -92,6 +93,8 @@ def _stage(fn: Callable[..., Any], leaves: list[Any], rebuild: Rebuild) -> _Stag
     except Error:
         raise
     except Exception as error:
+        if problem := wrong_importer(fn, error, JAX):
+            raise located(problem, user_source()) from error
         reason = str(error).strip().partition("\n")[0]
         if "ShapeDtypeStruct" in reason or type(error).__name__ == "TraceContextError":
             reason += "; pass the model as an argument, as in from_jax(lambda model, x: model(x))"

@@ -12,6 +12,7 @@ from tpusim.importers.jaxpr import models
 from tpusim.importers.jaxpr.values import NARROWED, is_key, key_words, require_two_words, wrap_keys
 from tpusim.ir.types import Shape
 from tpusim.numerics.formats import format_of
+from tpusim.trace.foreign_programs import JAX, refuse_foreign_arguments
 from tpusim.trace.tracer import Array, Traced
 
 Rebuild = Callable[[Sequence[object]], Any]
@@ -72,6 +73,7 @@ def _is_array(leaf: object) -> bool:
 def flatten_tree(tree: object) -> tuple[list[object], Rebuild]:
     """The leaves as the machine holds them, and a function that rebuilds the tree from leaves."""
     leaves, rebuild = split_tree(tree)
+    refuse_foreign_arguments(leaves, JAX)
     pairs = list(map(_to_machine, leaves))
     kinds = [kind for _, kind in pairs]
     return [leaf for leaf, _ in pairs], lambda others: rebuild(list(map(_to_jax, others, kinds)))

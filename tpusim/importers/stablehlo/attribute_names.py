@@ -13,6 +13,7 @@ _READ = {
     "batch_norm_grad batch_norm_inference batch_norm_training": "epsilon feature_index",
     "broadcast_in_dim dynamic_broadcast_in_dim": "broadcast_dimensions",
     "chlo.top_k @mhlo.topk": "k largest",
+    "chlo.ragged_dot": "ragged_dot_dimension_numbers precision_config",
     "cholesky": "lower",
     "compare": "comparison_direction compare_type",
     "concatenate get_dimension_size": "dimension",
@@ -41,7 +42,8 @@ _HARMLESS = {
     "cbrt cosine exp2 exponential exponential_minus_one log log2 log_plus_one logistic rsqrt sine "
     "sqrt tan tanh": "result_accuracy",
     "chlo.top_k @mhlo.topk": "is_stable",  # ours always is
-    "composite chlo.erf chlo.top_k": "name version decomposition composite_attributes",
+    "composite chlo.erf chlo.ragged_dot chlo.top_k": "name version decomposition "
+    "composite_attributes",
     "dynamic_broadcast_in_dim": "known_expanding_dimensions known_nonexpanding_dimensions",
     "dynamic_slice": "slice_sizes",
     "func.call": "callee no_inline arg_attrs res_attrs",

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tpusim.errors import Error
-from tpusim.importers.stablehlo.mlir_bindings import ir, stablehlo
+from tpusim.importers.stablehlo.mlir_bindings import chlo, ir, stablehlo
 from tpusim.importers.stablehlo.module import Tensor, Type
 from tpusim.importers.xla.dot_precision import Algorithm
 from tpusim.importers.xla.indexed_ops import DimensionNumbers
@@ -65,6 +65,10 @@ def read_attribute(attribute: ir.Attribute, resources: Resources) -> object:
     for name, fields in _STRUCTURES.items():
         if (kind := getattr(stablehlo, name)).isinstance(attribute):
             return fields(kind(attribute))
+    if chlo.PrecisionAttr.isinstance(attribute):
+        return chlo.PrecisionAttr(attribute).value
+    if chlo.RaggedDotDimensionNumbers.isinstance(attribute):
+        return _ragged_dot(chlo.RaggedDotDimensionNumbers(attribute))
     if resource := re.match(r"dense_resource<(.*?)> :", text := str(attribute)):
         return _from_bytes(resources(resource[1]), attribute)
     return text
@@ -128,6 +132,13 @@ def _dot(n: stablehlo.DotDimensionNumbers) -> dict[str, tuple[list[int], list[in
         "contracting": (n.lhs_contracting_dimensions, n.rhs_contracting_dimensions),
         "batch": (n.lhs_batching_dimensions, n.rhs_batching_dimensions),
     }
+
+
+def _ragged_dot(n: chlo.RaggedDotDimensionNumbers) -> list[list[int]]:
+    """In the order in which a composite lists them."""
+    batch = n.lhs_batching_dimensions, n.rhs_batching_dimensions
+    contracting = n.lhs_contracting_dimensions, n.rhs_contracting_dimensions
+    return [*batch, *contracting, n.lhs_ragged_dimensions, n.rhs_group_dimensions]
 
 
 def _algorithm(a: stablehlo.DotAlgorithm) -> Algorithm:

@@ -3,12 +3,14 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from tpusim.importers.stablehlo.module import Operation
 from tpusim.importers.stablehlo.reduction_rules import window_of
 from tpusim.importers.stablehlo.translator import Rule, Translator
 from tpusim.importers.xla import linear_algebra, window_ops
 from tpusim.importers.xla.dot_precision import dot_with_precision, general_dot
+from tpusim.importers.xla.ragged_dot import general_ragged_dot
 from tpusim.numerics.formats import F32
 from tpusim.trace.data_movement import broadcast_to, expand_dims
 from tpusim.trace.numpy import special
@@ -22,6 +24,17 @@ def dot_general(ctx: Translator, op: Operation, a: Array | None, b: Array | None
 def dot(ctx: Translator, op: Operation, a: Array | None, b: Array | None) -> Array:
     contracting = [len(op.operands[0].tensor.shape) - 1], [0]
     return _with_precision(op, partial(general_dot, contracting=contracting, batch=((), ())), a, b)
+
+
+def ragged_dot(ctx: Translator, op: Operation, *operands: Array | None) -> Array:
+    a, b, sizes = operands
+    axes = [list(map(int, x)) for x in op.attributes["ragged_dot_dimension_numbers"]]
+    numbers: dict[str, Any] = dict(
+        batch=axes[:2], contracting=axes[2:4], ragged=axes[4][0], group=axes[5]
+    )
+    if sizes is None:
+        return broadcast_to(0, op.type.shape)
+    return _with_precision(op, partial(general_ragged_dot, group_sizes=sizes, **numbers), a, b)
 
 
 def convolution(ctx: Translator, op: Operation, x: Array | None, w: Array | None) -> Array:
@@ -87,3 +100,4 @@ def cholesky(ctx: Translator, op: Operation, a: Array) -> Array:
 _NORMS = (batch_norm_inference, batch_norm_training, batch_norm_grad)
 _MATRICES = (dot_general, dot, convolution, triangular_solve, cholesky)
 RULES = {rule.__name__: Rule(rule) for rule in (*_MATRICES, *_NORMS)}
+RULES["chlo.ragged_dot"] = Rule(ragged_dot)

@@ -31,7 +31,8 @@ _ON_BITS = ("bitcast_convert", "count_leading_zeros", "popcnt", "shift_left", "s
 # These may give an i64 that does not fit in 32 bits, from operands that do.
 _GROWING = {"add", "subtract", "multiply", "power", "negate", "abs", "chlo.square"}
 _GROWING |= {"dot", "dot_general", "convolution"}
-_OWN_COMPOSITES = ("chlo.erf", "chlo.top_k")  # the machine has a shorter way than their bodies
+# The machine has a shorter way than their bodies.
+_OWN_COMPOSITES = ("chlo.erf", "chlo.ragged_dot", "chlo.top_k")
 _DONOR = re.compile(r"[{ ](tf\.aliasing_output = |jax\.buffer_donor = true)")
 _NESTED_ATTRIBUTES = ("composite_attributes", "mhlo.attributes")
 
