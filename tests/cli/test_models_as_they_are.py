@@ -44,6 +44,7 @@ def test_a_jax_function_needs_no_importer(cli, cli_json, refusal):
     assert cli("tune p.py:plain 4x8 --space axis=0,1").code == 0
 
 
+@pytest.mark.slow
 def test_a_model_gets_random_inputs_that_suit_it(cli, cli_json):
     write(MODELS, "flax", "equinox")
     assert cli_json("run p.py:linen 2x8")["flops"] == 2 * 2 * 8 * 4

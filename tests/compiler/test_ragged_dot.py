@@ -65,6 +65,7 @@ def test_each_group_of_rows_meets_its_own_matrix(chip, transposed, small_tiles):
         np.testing.assert_array_equal(output, expected(x, w, sizes))
 
 
+@pytest.mark.slow
 def test_a_transposed_dot_sums_over_each_group(small_tiles):
     a, b = whole_numbers(70, 130), whole_numbers(70, 200)
 

@@ -49,6 +49,7 @@ def mlp():
     return eqx.nn.MLP(8, 8, 8, 1, key=KEY)
 
 
+@pytest.mark.slow
 def test_a_linen_module_takes_its_variables_in_any_way():
     model, variables = Linen(), Linen().init(KEY, X)
     given = model.apply, variables, X
@@ -68,6 +69,7 @@ def test_abstract_variables_cost_what_real_ones_do():
         from_jax(model)(X)
 
 
+@pytest.mark.slow
 def test_an_nnx_model_is_never_changed():
     model, expected = Nnx(), Nnx()(X)
     call = nnx.jit(lambda model, x: model(x))

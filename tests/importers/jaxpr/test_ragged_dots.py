@@ -65,6 +65,7 @@ def test_gradients_match_jax():
     assert_matches_jax(grad, *args, precision="highest")
 
 
+@pytest.mark.slow
 def test_a_stated_precision_overrides_the_runs():
     def fn(x, w, sizes):
         return lax.ragged_dot(x, w, sizes, precision="highest")
@@ -100,6 +101,7 @@ def shapes_of(tokens, experts, width, hidden):
     return (tokens, width), (width, experts), up, up, (experts, hidden, width)
 
 
+@pytest.mark.slow
 def test_a_mixture_of_experts_validates_and_both_engines_agree():
     rng, layer = np.random.default_rng(0), mixture_of_experts(2)
     args = [rng.normal(size=shape).astype(np.float32) for shape in shapes_of(6, 4, 16, 24)]
