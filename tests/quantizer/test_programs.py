@@ -11,6 +11,9 @@ import pytest
 import tpusim
 from tests.quantizer.test_values import error, narrowed, normal, output
 from tpusim import Error, Shape, from_jax, kernels, lang, nn, quantize
+from tpusim.ir.builder import weight
+from tpusim.runtime.preparation import prepare
+from tpusim.trace.tracer import Array
 
 X, W, STACK = normal(8, 64), normal(64, 48), normal(3, 64, 64) / 8
 
@@ -83,6 +86,17 @@ def test_a_repeated_run_sees_a_changed_weight():
     before = output(program, X, w)
     w[3, 5] = 9
     assert error(output(program, X, w), X @ narrowed(w, "int8", 0)) < 1e-6 < error(before, X @ w)
+
+
+def test_a_compiled_model_prepares_its_weights_again_only_if_they_change():
+    w = W.copy()
+    program = quantize(lambda x: x @ Array(weight("w", w)), "int8")
+    preparation = tpusim.compile(program, X)._lowered.preparation
+    first = prepare(preparation, [X])
+    assert prepare(preparation, [X]) is first
+    w[3, 5] = 9
+    values, scales = prepare(preparation, [X])
+    assert error(values * scales, narrowed(w, "int8", 0)) < 1e-6 < error(first[0] * first[1], w)
 
 
 def test_it_keeps_its_name_keywords_sources_and_scopes():
