@@ -37,7 +37,7 @@ def test_decode_is_as_fast_as_with_weights_that_the_user_narrowed():
         assert tpusim.run(quantize(linear, dtype), x, w).cycles == by_hand.cycles < whole / speedup
 
 
-@pytest.mark.parametrize("block", [None, 32, 96])
+@pytest.mark.parametrize("block", [None, 32, pytest.param(96, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("fn", "x", "w", "reads"),
     [

@@ -150,6 +150,18 @@ def test_an_outer_product_and_narrow_operands_are_left_alone():
     assert list(same) == [True, True, False]
 
 
+def test_quantising_again_finds_the_same_weights():
+    twice = quantize(quantize(np.matmul, "int4"), "int8", "int8")
+    assert error(output(twice, X, W), narrowed(X, "int8", 1) @ narrowed(W, "int4", 0)) < 1e-6
+    assert "reduce" in tpusim.compile(twice, X, W).optimized  # the activation's scales are timed
+
+
+def test_a_pod_gives_what_one_chip_does():
+    program, specs = quantize(np.matmul, "int4", "int8"), [(None, None), (None, "x")]
+    found = tpusim.pod.run(program, X, W, mesh={"x": 2}, specs=specs)
+    assert error(found.output, output(program, X, W)) < 1e-6
+
+
 def window(x, w, at):
     return abs(x) @ nn.dynamic_slice(w, (0, at), (64, 16))
 
@@ -172,6 +184,7 @@ def test_what_stays_wide_draws_a_warning(program, args, message):
     ("call", "message"),
     [
         (lambda: quantize(W, "int8"), "takes a program"),
+        (lambda: quantize(jax.jit(layers), "int8"), r"quantize\(tpusim.from_jax\(model\)"),
         (
             lambda: quantize(np.matmul, "fp8"),
             "cannot quantise weights to 'fp8'; choose one of int8",

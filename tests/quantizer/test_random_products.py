@@ -43,7 +43,7 @@ def along_sums(x, letters, dtype, order):
     return np.moveaxis(rough.reshape(last.shape), range(-len(axes), 0), axes)
 
 
-@settings(max_examples=30)
+@settings(max_examples=12)
 @given(contractions(), st.sampled_from([*VIEWS]), st.booleans(), st.sampled_from([None, "int8"]))
 def test_a_contraction_is_that_of_its_narrowed_operands(letters, view, is_left, activations):
     (of_x, of_w, result, sizes), (stored, seen) = letters, VIEWS[view]

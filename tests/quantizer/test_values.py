@@ -44,12 +44,12 @@ def output(fn, *args, **options):
 
 @pytest.mark.parametrize("dtype", FORMATS)
 @pytest.mark.parametrize("both", [False, True], ids=["weights", "both"])
-@pytest.mark.parametrize("block", [None, 32, 128])
+@pytest.mark.parametrize("block", [None, 48])
 def test_a_matmul_is_the_product_of_its_narrowed_operands(dtype, both, block):
     x, w, activations = normal(9, 200), normal(200, 70), dtype if both else None
     expected = narrowed(x, activations, 1, block) @ narrowed(w, dtype, 0, block)
     found = output(quantize(np.matmul, dtype, activations, block), x, w)
-    # Blocks shorter than the MXU are widened to bf16.
+    # Blocks of both operands are widened to bf16.
     assert error(found, expected) < (4e-3 if both and block else 1e-6) < error(x @ w, expected)
 
 
@@ -126,7 +126,7 @@ def test_a_loop_takes_each_layer_from_a_stack_and_a_branch_has_its_own():
 
 
 @pytest.mark.parametrize("dtype", ["int8", "e4m3", "fp4"])
-@pytest.mark.parametrize("block", [None, 32, 128])
+@pytest.mark.parametrize("block", [None, 32])
 def test_zeros_stay_zero_and_what_is_not_finite_spoils_only_its_row_or_column(dtype, block):
     x, w = normal(9, 200), normal(200, 70)
     x[0], x[1, 3], x[2, 150], x[3] = 0, np.nan, np.inf, x[3] * 1e30

@@ -9,6 +9,7 @@ import pytest
 import tpusim
 from tests.quantizer.test_values import error, narrowed, normal
 from tpusim import Error, compare_dtypes, kernels, lang, nn, quantize
+from tpusim.cli.app import exit_code
 from tpusim.validator import layer_errors
 
 IDS = np.arange(16, dtype=np.int32)
@@ -121,6 +122,22 @@ def test_a_module_that_takes_only_token_ids():
     assert [layer.name for layer in found.layers] == ["1", "3"]
     with pytest.raises(Error, match="needs the weights' values"):
         compare_dtypes(tpusim.from_torch(module.to("meta")), IDS)
+
+
+@pytest.mark.filterwarnings("error:.*names no layer")
+def test_an_equinox_models_layers_have_the_names_that_keep_takes():
+    model = pytest.importorskip("equinox").nn.MLP(64, 8, 64, 1, key=jax.random.key(0))
+    program, x = tpusim.from_jax(jax.vmap(model)), normal(8, 64)
+    first, last = (layer.name for layer in compare_dtypes(program, x, dtypes="int4").layers)
+    assert first.endswith("layers.0") and last.endswith("layers.1")
+    kept, exact = quantize(program, "int4", keep=[first, last]), program(x)
+    assert error(kept(x), exact) < 0.01 and error(tpusim.run(kept, x).output, exact) < 0.01
+
+
+def test_the_command_line_shows_the_layers(tmp_path, capsys):
+    (path := tmp_path / "net.py").write_text("def net(x, w):\n    return abs(x @ w + 1) @ w\n")
+    assert exit_code(["run", f"{path}:net", "8x64", "64x64", "--compare-dtypes"]) == 0
+    assert "net.py:2" in capsys.readouterr().out.partition("By layer")[2]
 
 
 def test_a_kernel_beside_the_products_is_interpreted():

@@ -18,7 +18,9 @@ from tpusim.trace import captures
 from tpusim.trace.arguments import Program, admit_arguments, flat_program, flatten, is_for_xla
 from tpusim.trace.boolean_masks import Selection
 from tpusim.trace.context import TARGET
+from tpusim.trace.foreign_programs import framework_of, owner_of, refuse_model_data
 from tpusim.trace.graph_tracer import trace
+from tpusim.trace.module_scopes import module_scopes
 from tpusim.trace.promotion import as_value
 from tpusim.trace.tracer import Array
 
@@ -36,13 +38,18 @@ def quantize(
 ) -> Program:
     """The same program, with scaled narrow operands in each dot and convolution.
 
-    `weights` and `activations` are "int8", "int4", "e4m3", "e5m2" or "fp4", or None to leave those
-    operands as they are. A weight is an operand that is an argument or a constant: the right one,
-    if both are. Weights have a scale for each output channel and activations for each token, or
-    with `block`, for each `block` elements of the sum as well. Weights are prepared before the run,
-    and are not timed; activations are scaled on the chip. `keep` names layers to leave in bf16, by
-    scope or source line. Called on plain arrays, the program computes the same in NumPy.
+    `weights` and `activations` are "int8", "int4", "e4m3", "e5m2" or "fp4"; "bf16" for a mere cast;
+    or None to leave those operands as they are. A weight is an operand that is an argument or a
+    constant: the right one, if both are. Weights have a scale for each output channel and
+    activations for each token, and with `block`, for each `block` elements of the sum. Weights are
+    prepared before the run, and are not timed; activations are scaled on the chip. `keep` names
+    layers to leave in bf16, by scope or source line. Called on plain arrays, the program computes
+    the same in NumPy.
     """
+    refuse_model_data(fn)
+    if framework := framework_of(owner := owner_of(fn)):
+        problem = f"{type(owner).__name__} is from {framework.name}"
+        raise Error(f"{problem}; pass tpusim.quantize(tpusim.{framework.importer}(model), ...)")
     if not callable(fn):
         raise Error(f"quantize takes a program, such as a function, not {type(fn).__name__}")
     return with_recipe(fn, checked_recipe(weights, activations, block, keep))
@@ -66,7 +73,8 @@ class Quantized:
         return getattr(self.__wrapped__, name)
 
     def __repr__(self) -> str:
-        given = "".join(f", {key}={x}" for key, x in vars(self.recipe).items() if x)
+        options = {key: x for key, x in vars(self.recipe).items() if x and key != "scaled"}
+        given = "".join(f", {key}={x}" for key, x in options.items())
         return f"quantize({getattr(self, '__name__', self.__wrapped__)}{given})"
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
@@ -97,7 +105,8 @@ class Quantized:
         arrays = admit_arguments(leaves)
         if any(isinstance(x, Shape) for x in arrays):
             raise Error("a call on shapes has no values; pass the program to tpusim.run for timing")
-        region, rebuild = trace(flat, arrays, check_options().target)
+        with module_scopes():
+            region, rebuild = trace(flat, arrays, check_options().target)
         return rebuild(evaluate(region, arrays))
 
 

@@ -148,7 +148,7 @@ class Quantizer:
         if self.recipe.weights and not self.weights.unreachable.isdisjoint(candidates):
             return (
                 "this product's weight is cut out as the program runs, so it counts as an "
-                "activation; stack its parts along a leading axis, and index that by a scalar"
+                "activation; index a stack of whole matrices by a scalar, or use a ragged dot"
             )
         return ""
 

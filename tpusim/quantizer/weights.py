@@ -133,9 +133,9 @@ class Weights:
         return value
 
     def _kind_of_result(self, op: Op) -> Kind | None:
-        if isinstance(op, ops.Preloaded):
-            return Kind.PARAMETER if isinstance(op, ops.Weight) else Kind.CONSTANT
-        if not ops.can_run_offline(op) or isinstance(op, ops.Offline):
+        if isinstance(op, ops.Preloaded | ops.Offline):
+            return Kind.CONSTANT if isinstance(op, ops.Literal) else Kind.PARAMETER
+        if not ops.can_run_offline(op):
             return None
         kinds = list(map(self.kind, op.operands))
         is_picked = not self._stacked.isdisjoint(op.operands)

@@ -19,7 +19,7 @@ _COLUMNS = ("Format", "Max error", "RMS rel.", "SNR dB", "Overflow", "Underflow"
 _LAYERS_SHOWN = 12  # in text
 _NAME_WIDTH = 38
 _LEGEND = (
-    "By layer, worst first. SNR is that of its own products, in dB. Share is of the outputs' "
+    "By layer, worst first. SNR is that of its own product, in dB. Share is of the outputs' "
     "error, measured with that layer alone narrow"
 )
 

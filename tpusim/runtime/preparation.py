@@ -13,7 +13,6 @@ from tpusim.ir.graph import last_reads
 from tpusim.numerics.casts import cast
 from tpusim.numerics.formats import F32, HostArray
 
-
 Results = list[HostArray | None]
 
 # For a model that is compiled once: its weights' checksums at its last run, and what they gave.

@@ -15,6 +15,7 @@ from tpusim.runtime.compiled import compile_for
 from tpusim.runtime.options import check_options
 from tpusim.trace.arguments import Program, admit_arguments, flat_program
 from tpusim.trace.graph_tracer import trace
+from tpusim.trace.module_scopes import module_scopes
 from tpusim.validator.error_metrics import for_json
 from tpusim.validator.format_rows import Row, chip_refusal
 from tpusim.validator.layer_errors import Layer
@@ -80,7 +81,8 @@ def compare_dtypes(
     reference = reference and flat_program(reference, args, order_of=fn)[0]
     fn, args = flat_program(fn, args)
     require_values(admitted := admit_arguments(args))
-    traced = trace(fn, admitted, options.target).region
+    with module_scopes():
+        traced = trace(fn, admitted, options.target).region
     if ops.lacks_weights(traced):
         raise Error("comparing formats needs the weights' values; load the model with its weights")
     products = NarrowProducts(fn, admitted, traced, recipe, options)

@@ -6,10 +6,11 @@ from a layer that alone is narrow, for as many layers as a fixed amount of work 
 """
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import starmap
 from statistics import median
 
 import numpy as np
@@ -41,7 +42,7 @@ class Layer:
 
     name: str
     products: int
-    snr_db: dict[str, float]  # of its products' own results
+    snr_db: dict[str, float]  # of a product's own result: the worst, if it has several
     # Of the outputs, when it alone is narrow. A large model has this only for its worst layers.
     output_snr_db: dict[str, float]
 
@@ -63,10 +64,8 @@ class LayerErrors:
         }
         self._scaled = [name for name, x in quantizers.items() if x.recipe.scaled]
         self.counts = {name: Counter[str]() for name in quantizers}  # of the casts' anomalies
-        self._noise, self._signal = (
-            defaultdict[Trial, float](float),
-            defaultdict[Trial, float](float),
-        )
+        # For each product, the energies of its errors and of its results.
+        self._energies: dict[Trial, dict[Op, tuple[float, float]]] = {}
         self._products: dict[str, set[Op]] = {}
         self._work, self._work_before = 0, dict[str, int]()
         self._outputs = self._run(region, args, self._measuring)
@@ -78,7 +77,11 @@ class LayerErrors:
             Layer(
                 layer,
                 len(products),
-                {x: self._own_snr((x, layer)) for x in self._scaled if (x, layer) in self._noise},
+                {
+                    x: self._own_snr((x, layer))
+                    for x in self._scaled
+                    if (x, layer) in self._energies
+                },
                 {x: followed[x, layer] for x in self._scaled if (x, layer) in followed},
             )
             for layer, products in self._products.items()
@@ -93,8 +96,9 @@ class LayerErrors:
             counting = partial(_counting, self.counts[name], name in self._scaled)
             (found,) = self._run(self._narrow[name][op], operands, counting)
             if name in self._scaled:
-                self._noise[name, layer_of(op)] += _noise(found, exact)
-                self._signal[name, layer_of(op)] += energy(exact)
+                energies = self._energies.setdefault((name, layer_of(op)), {})
+                noise, signal = energies.get(op, (0, 0))
+                energies[op] = noise + _noise(found, exact), signal + energy(exact)
                 self._products.setdefault(layer_of(op), set()).add(op)
                 self._work_before.setdefault(layer_of(op), self._work)
         flops = op.flops if isinstance(op, ops.Contraction) else 0
@@ -104,12 +108,12 @@ class LayerErrors:
         return exact
 
     def _own_snr(self, trial: Trial) -> float:
-        return snr_db(self._noise[trial], self._signal[trial])
+        return min(starmap(snr_db, self._energies[trial].values()))
 
     def _affordable(self) -> list[Trial]:
         """Those first whose error stands out among their format's, and is cheap to follow."""
-        own = {trial: self._own_snr(trial) for trial, noise in self._noise.items() if noise}
-        own = {trial: max(x, WORST_SNR_DB) for trial, x in own.items()}
+        own = {trial: max(self._own_snr(trial), WORST_SNR_DB) for trial in self._energies}
+        own = {trial: x for trial, x in own.items() if x < math.inf}
         usual = {
             name: median(x for (other, _), x in own.items() if other == name) for name, _ in own
         }
