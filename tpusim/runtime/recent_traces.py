@@ -42,7 +42,7 @@ def _signature(region: Region, numbers: dict[Value, int]) -> Hashable:
     def numbered(values: tuple[Value, ...]) -> tuple[int, ...]:
         return tuple([numbers.setdefault(value, len(numbers)) for value in values])
 
-    rows: list[Hashable] = [numbered(region.parameters), *(x.type for x in region.parameters)]
+    rows: list[object] = [numbered(region.parameters), *(x.type for x in region.parameters)]
     for op in region.ops:
         attributes = [getattr(op, name) for name in op.attribute_names]
         rows += [type(op), op.source, numbered(op.operands), numbered(op.results)]

@@ -81,6 +81,8 @@ def _dot(op: ops.DotGeneral) -> Value:
     (a_batch, b_batch), (a_inner, b_inner) = op.batch, op.contracting
     batch, k = [a.shape[axis] for axis in a_batch], math.prod(a.shape[axis] for axis in a_inner)
     rows = [a.shape[axis] for axis in op.free_axes(0)] or [1]
+    if rows[-1] == 1 < math.prod(rows):  # as in decode, where a vreg would hold only one sequence
+        rows = [size for size in rows if size > 1]
     a = data_movement.transpose(a, [*a_batch, *op.free_axes(0), *a_inner]).reshape(*batch, *rows, k)
     b = data_movement.transpose(b, [*b_batch, *b_inner, *op.free_axes(1)]).reshape(*batch, k, -1)
     product = hlo.dot_general(a, b, ([a.ndim - 1], [len(batch)]), [range(len(batch))] * 2)

@@ -53,7 +53,9 @@ class _Indexing(Rewriter):
             return None
         x, *others = op.operands
         if times := self.repeats(op):
-            spread = broadcast_to(Array(x)[:, None], (x.type.shape[0], times, *x.type.shape[1:]))
+            rest, count = x.type.shape[len(op.indices) :], math.prod(op.lengths)
+            spread = broadcast_to(reshape(Array(x), (count, 1, *rest)), (count, times, *rest))
+            spread = spread if times > 1 else Array(x)
             return reshape(spread, op.result.type.shape).value
         if (axis := self.free_axis(op)) is None:
             return self.along(op)
@@ -97,14 +99,14 @@ class _Indexing(Rewriter):
 
     def repeats(self, op: ops.Gather | ops.Scatter) -> int:
         """If it takes every row in order, each as often, as an image's resize does: how often."""
-        index, length = op.indices[0], op.lengths[0]
-        times, rest = divmod(index.type.size, length)
-        if isinstance(op, ops.Scatter) or len(op.indices) > 1 or rest:
+        times, rest = divmod(op.indices[0].type.size, math.prod(op.lengths))
+        if isinstance(op, ops.Scatter) or rest:
             return 0
-        found = self.known(index)
-        return times * (
-            found is not None and np.array_equal(found.ravel(), np.arange(length).repeat(times))
-        )
+        found = [x.ravel() for index in op.indices if (x := self.known(index)) is not None]
+        if len(found) < len(op.indices):
+            return 0
+        rows = np.indices(op.lengths).reshape(len(found), -1)
+        return times * np.array_equal(found, rows.repeat(times, axis=1))
 
     def free_axis(self, op: ops.Gather | ops.Scatter) -> int | None:
         """The axis, if any, such that the op takes one element of each row along it, in order."""
