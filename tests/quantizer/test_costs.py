@@ -90,6 +90,15 @@ def test_only_the_experts_that_have_rows_are_read_and_those_narrow():
     assert moved(result) == pytest.approx(w.size / 2, rel=0.05)
 
 
+def test_keys_that_a_group_of_queries_shares_are_scaled_and_read_once():
+    def scores(q, k):
+        return q @ np.repeat(k, 4, axis=0).mT
+
+    k = bf16(2, K, 128)
+    result = tpusim.run(quantize(scores, "int8"), bf16(8, 1, 128), k)
+    assert result.traffic["hbm_read"] < 1.2 * k.size
+
+
 def test_a_weight_that_the_chip_computes_is_scaled_on_the_chip():
     def model(x, a, b):
         return quantize(np.matmul, "int8")(x, a @ b)

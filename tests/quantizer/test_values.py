@@ -93,6 +93,15 @@ def test_a_product_of_two_activations_is_narrow_only_with_activations():
     assert error(found, narrowed(rough.astype(np.float32), "int4", 2) @ w) < 1e-5
 
 
+def test_repeated_heads_have_the_scales_of_their_originals():
+    def scores(q, k):
+        return q @ np.repeat(k, 2, axis=0).mT
+
+    q, k = normal(6, 4, 64), normal(3, 16, 64)
+    expected = scores(narrowed(q, "int8", 2), narrowed(k, "int4", 2))
+    assert error(output(quantize(scores, "int4", "int8"), q, k), expected) < 1e-6
+
+
 @pytest.mark.parametrize(("channels", "groups"), [(3, 1), (40, 1), (16, 2), (16, 16)])
 def test_a_convolution_has_a_scale_for_each_filter_and_image(channels, groups):
     x, w = normal(2, 8, 8, channels), normal(3, 3, channels // groups, 16)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tpusim.chips import Chip
+from tpusim.compiler.graph.passes.repeated_batches import share_repeated_batches
 from tpusim.errors import suggest
 from tpusim.ir import Op, Region, Value, ops
 from tpusim.ir.builder import inline, recording, sourced_from
@@ -29,7 +30,8 @@ def flattened(region: Region, for_xla: bool) -> Region:
     """A copy with no calls, in which every product is an op. It may read the values around it."""
     with recording([x.type for x in region.parameters], nested=True) as flat:
         flat.results = inline(region, flat.parameters, _without_calls)
-    return with_vector_products(flat) if for_xla else flat
+    flat = with_vector_products(flat) if for_xla else flat
+    return share_repeated_batches(flat, through_transposes=True)  # or each copy would be scaled
 
 
 def _without_calls(op: Op) -> Sequence[Value] | None:
@@ -64,9 +66,9 @@ class Quantizer:
         weight = self.weights.side(op.operands)
         if op.depth == 1 or _has_scales(op):
             return Plan(weight, (None, None))
-        recipe = (
-            Recipe(self.recipe.weights and BF16, None) if self.recipe.keeps(op) else self.recipe
-        )
+        recipe = self.recipe
+        if recipe.keeps(op):
+            recipe = Recipe(recipe.weights and BF16, None)
 
         def narrow(side: int, x: Value) -> Format | None:
             if side == weight:
@@ -141,9 +143,9 @@ class Quantizer:
                 f"the dots inside the kernel {op.kernel.name} are not quantised; give it narrow "
                 "operands yourself, or name its layer in keep="
             )
-        if type(op) not in RULES and not _has_scales(op):
-            return f"this {op.opcode} is not quantised; name its layer in keep="
         weight = self.weights.side(op.operands)
+        if type(op) not in RULES and (self.recipe.activations or weight is not None):
+            return f"this {op.opcode} is not quantised; name its layer in keep="
         candidates = op.operands[0 if weight is None else weight + 1 : 2]
         if self.recipe.weights and not self.weights.unreachable.isdisjoint(candidates):
             return (

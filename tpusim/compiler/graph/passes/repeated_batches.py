@@ -21,16 +21,21 @@ class _Repeat(NamedTuple):
     times: int
 
 
-def share_repeated_batches(region: Region) -> Region:
+def share_repeated_batches(region: Region, *, through_transposes: bool = False) -> Region:
+    """A repeat behind a transpose fuses as it is, unless the operand has to be stored first."""
     everything = list(region.walk())
     spread = {op.result for op in everything if isinstance(op, ops.Broadcast)}
     merges = (op for op in everything if isinstance(op, ops.Reshape) and op.operands[0] in spread)
     if not any(merges) or not any(isinstance(x, ops.DotGeneral) and x.batch[0] for x in everything):
         return region
-    return eliminate_dead_code(_Sharing().run(region))
+    return eliminate_dead_code(_Sharing(through_transposes).run(region))
 
 
 class _Sharing(Rewriter):
+    def __init__(self, through_transposes: bool) -> None:
+        super().__init__()
+        self.through_transposes = through_transposes
+
     def replace(self, op: Op) -> Value | None:
         if not isinstance(op, ops.DotGeneral):
             return None
@@ -44,6 +49,10 @@ class _Sharing(Rewriter):
         if cast := self.producer(value, ops.Convert):
             found = self.repeat(cast.operands[0])
             return found and found._replace(source=self.emit(cast.on(found.source)))
+        turn = self.producer(value, ops.Transpose) if self.through_transposes else None
+        if turn and (found := self.repeat(turn.operands[0])):
+            once = data_movement.transpose(_once(found, turn.operands[0]), turn.axes)
+            return _Repeat(once.value, turn.axes.index(found.axis), found.times)
         merge = self.producer(value, ops.Reshape)
         spread = merge and self.producer(merge.operands[0], ops.Broadcast)
         if not spread or spread.operands[0].is_scalar:
@@ -56,12 +65,16 @@ class _Sharing(Rewriter):
         return _Repeat(source, at - 1, wide[at]) if merged == value.type.shape else None
 
 
+def _once(repeat: _Repeat, repeated: Value) -> Array:
+    shape = list(repeated.type.shape)
+    shape[repeat.axis] //= repeat.times
+    return Array(repeat.source).reshape(shape)
+
+
 def _shared(op: ops.DotGeneral, side: int, repeat: _Repeat) -> Array:
     """The repeated operand goes second, where the MXU holds it while the rows pass."""
     other, place = 1 - side, op.batch[side].index(repeat.axis)
-    shape = list(op.operands[side].type.shape)
-    shape[repeat.axis] //= repeat.times
-    held, rows = Array(repeat.source).reshape(shape), Array(op.operands[other])
+    held, rows = _once(repeat, op.operands[side]), Array(op.operands[other])
     order = [*op.batch[other], *op.free_axes(other), *op.contracting[other]]
     rows, batches = data_movement.transpose(rows, order), len(op.batch[side])
     rows = rows.reshape(*rows.shape[:place], -1, repeat.times, *rows.shape[place + 1 :])
