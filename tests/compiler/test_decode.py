@@ -106,3 +106,16 @@ def test_repeated_heads_become_rows_of_one_product(spec, dtype):
     (dot,) = (op for op in shared.ops if isinstance(op, ops.DotGeneral))
     assert dot.operands[1].type.size == k.size
     np.testing.assert_array_equal(tpusim.run(attend, q, k).output, attend(q, k))
+
+
+def test_a_batch_of_single_tokens_shares_the_weights():
+    def feed_forward(x, gate, up, down):
+        return ((x @ gate.T) * np.tanh(x @ up.T)).astype(x.dtype) @ down.T
+
+    weights = [tpusim.Shape(shape, "bf16") for shape in ((4096, 1024),) * 2 + ((1024, 4096),)]
+    apart, packed = (
+        tpusim.run(feed_forward, tpusim.Shape(shape, "bf16"), *weights, fuse="xla")
+        for shape in ((32, 1, 1024), (32, 1024))
+    )
+    assert apart.traffic["hbm_read"] < 1.1 * 2 * sum(w.size for w in weights)
+    assert apart.cycles < 1.1 * packed.cycles

@@ -309,3 +309,13 @@ def test_a_gather_that_repeats_every_row_is_a_broadcast():
         result = tpusim.run(tpusim.from_jax(resize), x)
         np.testing.assert_array_equal(result.output, resize(x))
         assert sum("gather" in row.name for row in result.ops) == gathers
+
+
+def test_taking_every_element_in_order_is_no_gather():
+    def masked(x):
+        return x[np.arange(8)[:, None, None], np.arange(640)] * 2
+
+    x = np.arange(8 * 640, dtype=np.float32).reshape(8, 640)
+    result = tpusim.run(masked, x)
+    np.testing.assert_array_equal(result.output, masked(x))
+    assert result.cycles < 1.5 * tpusim.run(lambda x: x * 2, x).cycles

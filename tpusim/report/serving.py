@@ -104,6 +104,8 @@ def memory(point: Record) -> str:
 
 def bound_text(phase: Record) -> str:
     _, cause, remedy = BOUNDS[phase["bound"]]
+    if phase["bound"] == "hbm_bandwidth" and phase["cache_bytes"] > phase["weight_bytes"]:
+        remedy = "the KV cache is most of it, so fewer tokens or a chip with more would help"
     return (
         f"bound by {cause}; {remedy}. The MXUs are at {phase['utilization']:.1%} of their peak, "
         f"and HBM is busy {phase['hbm_utilization']:.0%} of the time"
@@ -144,11 +146,12 @@ def sweep_table(points: Sequence[Record]) -> list[tuple[str, ...]]:
 def choices(points: Sequence[Record]) -> list[tuple[str, str]]:
     fitting = [point for point in points if point["fits"]]
     found = [("*", "does not fit; its times are for a chip with enough HBM")] * (fitting != points)
+    unit = "tokens" if "decode" in points[0]["phases"] else "inputs"
     if fitting:
         quickest, busiest = min(fitting, key=latency), max(fitting, key=throughput)
         found.append(("Quickest", f"{setting(quickest)}: {seconds_text(latency(quickest))} a step"))
         found.append(
-            ("Most work", f"{setting(busiest)}: {number_text(throughput(busiest))} a second")
+            ("Most work", f"{setting(busiest)}: {number_text(throughput(busiest))} {unit} a second")
         )
     return found
 

@@ -6,7 +6,7 @@ from typing import BinaryIO
 
 from matplotlib import rc_context
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter
+from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from tpusim.report import serving
 from tpusim.report.plots import titled_figure
@@ -45,7 +45,9 @@ def plot(study: Record) -> Figure:
         axes.margins(0.12)
         axes.grid(alpha=0.25)
         for axis, unit in ((axes.xaxis, "s"), (axes.yaxis, "")):
-            axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+            low, high = axis.get_view_interval()
+            steps = (1,) if high > 100 * low else (1, 2, 5) if high > 4 * low else None
+            axis.set_major_locator(LogLocator(subs=steps) if steps else MaxNLocator(4))
             axis.set(major_formatter=EngFormatter(unit), minor_formatter=NullFormatter())
     row[0].set_ylabel("tokens a second in decode" if generates else "inputs a second")
     hollow = "\nHollow: does not fit" * (not all(point["fits"] for point in points))

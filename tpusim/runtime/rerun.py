@@ -5,12 +5,11 @@ Advice says what to type, so a trial makes its change through the public API, as
 
 import copy
 import inspect
-import sys
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from operator import methodcaller
 
 import numpy as np
 
@@ -58,13 +57,12 @@ class Rerun:
 
     @property
     def has_f32_module(self) -> bool:
-        module = _torch_module(_innermost(self._fn))
-        return module is not None and any(x.element_size() > 2 for x in module.parameters())
+        return getattr(_innermost(self._fn), "has_f32_module", False)
 
     def __call__(self, change: Change) -> Timed:
         options = replace(self._options, engine="fast", **change.options)
         args = [_changed(arg, at, change) for at, arg in enumerate(self._args)]
-        fn = _rewrapped(self._fn, _in_bf16) if change.narrows_module else self._fn
+        fn = _rewrapped(self._fn, methodcaller("in_bf16")) if change.narrows_module else self._fn
         if change.quantize:
             recipe = change.quantize["weights"], change.quantize.get("activations")
             fn = _rewrapped(fn, lambda inner: tpusim.quantize(inner, *recipe))
@@ -94,22 +92,6 @@ def _rewrapped(fn: Program, wrap: Callable[[Program], Program]) -> Program:
     flat = copy.copy(fn)
     flat.func = _rewrapped(fn.func, wrap)
     return flat
-
-
-def _torch_module(program: Program) -> Any:
-    """What `from_torch` was given, if that was a module."""
-    torch, inner = sys.modules.get("torch"), getattr(program, "_fn", None)
-    return inner if torch and isinstance(inner, torch.nn.Module) else None
-
-
-def _in_bf16(program: Program) -> Program:
-    torch, module = sys.modules["torch"], _torch_module(program)
-    narrow = {  # as the copy's memo, so that the f32 weights are never copied
-        id(x): torch.nn.Parameter(x.detach().to(torch.bfloat16), x.requires_grad)
-        for x in module.parameters()
-        if x.is_floating_point()
-    }
-    return tpusim.from_torch(copy.deepcopy(module, narrow).to(torch.bfloat16))
 
 
 def _stand_in(arg: Argument, parameter: Value, compiled: Compiled) -> Argument:

@@ -1,6 +1,7 @@
 """Simulates each phase of a model at each point of a sweep, and gives the figures for JSON."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from itertools import product
@@ -17,7 +18,6 @@ from tpusim.quantizer.quantize import with_recipe
 from tpusim.quantizer.recipe import Recipe
 from tpusim.runtime.compiled import Compiled, compile_for
 from tpusim.runtime.options import check_options
-from tpusim.runtime.result import Result
 from tpusim.runtime.run import execute
 from tpusim.serving.attention import use_flash_attention
 from tpusim.serving.checkpoints import Checkpoint, quietly
@@ -130,12 +130,19 @@ _phases: Callable[[Server, int], dict[str, Phase]] = lru_cache(maxsize=1)(Server
 
 def _cost_of(phase: Phase, point: Point) -> Record:
     """A phase that does not fit is timed as if the chip had the memory."""
-    try:
-        compiled, result = _simulated(phase, point.recipe, point.chip)
-    except OutOfHbm:
-        roomy = chip_with(point.chip, hbm_bytes=_ENDLESS_HBM_BYTES)
-        compiled, result = _simulated(phase, point.recipe, roomy)
-    run, lowered = replace(result, chip=point.chip).to_dict(), compiled._lowered
+    found = _simulated(phase, point, chip_with(point.chip, hbm_bytes=_ENDLESS_HBM_BYTES))
+    if found["weight_bytes"] + found["cache_bytes"] < point.chip.hbm_bytes < found["hbm_bytes"]:
+        with suppress(OutOfHbm):  # the compiler may compute some arrays twice, to save room
+            return _simulated(phase, point, point.chip)
+    return found
+
+
+def _simulated(phase: Phase, point: Point, chip: Chip) -> Record:
+    program, args = flat_program(with_recipe(phase.program, point.recipe), phase.arguments)
+    arrays, options = admit_arguments(args), check_options(chip, donate=phase.donate)
+    compiled = compile_for(program, arrays, options)
+    run = replace(execute(compiled, arrays, options), chip=point.chip).to_dict()
+    lowered = compiled._lowered
     weights = (op.result for op in lowered.region.walk() if isinstance(op, ops.Preloaded))
     figures = ("seconds", "cycles", "flops", "utilization", "hbm_utilization", "bound", "breakdown")
     return {
@@ -146,13 +153,6 @@ def _cost_of(phase: Phase, point: Point) -> Record:
         "cache_bytes": _stored_bytes(compiled, lowered.donated),
         "layers": costliest_layers(run["ops"]),
     }
-
-
-def _simulated(phase: Phase, recipe: Recipe, chip: Chip) -> tuple[Compiled, Result]:
-    program, args = flat_program(with_recipe(phase.program, recipe), phase.arguments)
-    arrays, options = admit_arguments(args), check_options(chip, donate=phase.donate)
-    compiled = compile_for(program, arrays, options)
-    return compiled, execute(compiled, arrays, options)
 
 
 def _stored_bytes(compiled: Compiled, values: Iterable[Value]) -> int:

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from tpusim.errors import Error
+from tpusim.trace.foreign_programs import refuse_model_data
 
 __all__ = ["from_torch", "needing_torch"]
 
@@ -15,6 +16,7 @@ def from_torch(module_or_function: Callable[..., Any]) -> Callable[..., Any]:
     It takes `forward`'s arguments, as arrays, tensors or `Shape`s, and returns its structure.
     Weights on the meta device give timing alone. Called on plain arrays, it runs in PyTorch.
     """
+    refuse_model_data(module_or_function)
     with needing_torch("from_torch"):
         from tpusim.importers.pytorch.torch_program import TorchProgram
     if isinstance(module_or_function, TorchProgram):

@@ -24,8 +24,9 @@ from tpusim.importers.pytorch import trees
 from tpusim.importers.pytorch.rule_table import DECOMPOSED, rule_for
 from tpusim.ir import Source
 from tpusim.ir.source_locations import cited_frame, located, user_source
+from tpusim.trace.foreign_programs import TORCH, wrong_importer
 
-_TORCH = f"{Path(torch.__file__).parent}{os.sep}"
+_TORCH_FOLDER = f"{Path(torch.__file__).parent}{os.sep}"
 _LINE = "tpusim.line"  # the annotation of a node
 _DATA_DEPENDENT = (
     "the code branches on a tensor's values, or takes a size from them; "
@@ -60,7 +61,11 @@ def export(
     """`given` is the structure of the arguments and the keywords, whose tensors are `examples`."""
     call = _Call(fn, modules, given)
     on_meta = any(x.is_meta for x in (*examples, *call.parameters()))
-    with _explained_failures(), torch.no_grad(), torch.device("meta") if on_meta else nullcontext():
+    with (
+        _explained_failures(fn),
+        torch.no_grad(),
+        torch.device("meta") if on_meta else nullcontext(),
+    ):
         program = torch.export.export(call, tuple(examples), strict=False)
         program = program.run_decompositions(dict(_decompositions()))
     for module in program.graph_module.modules():
@@ -110,12 +115,12 @@ class _Lines(TorchFunctionMode):  # type: ignore[misc]
 def _cited(stack: Iterable[tuple[FrameType, int]]) -> Source | None:
     """The stack starts with its innermost frame. PyTorch's own lines tell a reader nothing."""
     lines = ((frame.f_code.co_filename, line) for frame, line in stack)
-    found = cited_frame(line for line in lines if not line[0].startswith(_TORCH))
+    found = cited_frame(line for line in lines if not line[0].startswith(_TORCH_FOLDER))
     return found and Source(*found)
 
 
 @contextmanager
-def _explained_failures() -> Iterator[None]:
+def _explained_failures(fn: object) -> Iterator[None]:
     try:
         with warnings.catch_warnings(), redirect_stderr(io.StringIO()):  # it prints whole graphs
             warnings.simplefilter("ignore")
@@ -124,6 +129,8 @@ def _explained_failures() -> Iterator[None]:
         source = _cited([*traceback.walk_tb(error.__traceback__)][::-1]) or user_source()
         if isinstance(error, Error):
             raise located(error, source) from None
+        if problem := wrong_importer(fn, error, TORCH):
+            raise located(problem, source) from error
         kind, reason = type(error).__name__, str(error).strip().partition("\n")[0]
         reason = _DATA_DEPENDENT if "DataDependent" in kind else f"{kind}: {reason}"
         raise located(Error(f"torch.export cannot trace this call: {reason}"), source) from error

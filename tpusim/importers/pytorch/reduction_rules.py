@@ -123,9 +123,7 @@ def _running_extremum(function: str) -> RuleFunction:
 
 def _sort(x: Array, dim: int, descending: bool) -> list[Array]:
     """Always stable."""
-    ascending = sort_network.by_keys(1)
-    order = (lambda lefts, rights: ascending(rights, lefts)) if descending else ascending
-    return sort_network.sort([x, hlo.iota(x.shape, dim % x.ndim)], dim, order)
+    return sort_network.sort_with_places(x, dim, descending=descending)
 
 
 def _ranked(x: Array, rank: int | None, dim: int, *, out: Shape) -> list[Array]:

@@ -1,5 +1,6 @@
 """Calls a PyTorch module: on traced arrays by way of its export, and on plain ones as it is."""
 
+import copy
 import inspect
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
@@ -18,6 +19,7 @@ from tpusim.importers.pytorch.translator import translate
 from tpusim.ir.builder import is_tracing
 from tpusim.ir.types import Shape
 from tpusim.numerics.formats import F32, format_of
+from tpusim.trace.foreign_programs import JAX, framework_of, owner_of
 from tpusim.trace.promotion import as_array
 from tpusim.trace.tracer import Array, DuckArray
 
@@ -37,6 +39,21 @@ class TorchProgram:
         self.__name__ = _name_of(fn)
         with suppress(ValueError, TypeError):
             self.__signature__ = inspect.signature(fn.forward if isinstance(fn, nn.Module) else fn)
+
+    @property
+    def has_f32_module(self) -> bool:
+        weights = self._fn.parameters() if isinstance(self._fn, nn.Module) else ()
+        return any(x.element_size() > 2 for x in weights)
+
+    def in_bf16(self) -> "TorchProgram":
+        """The same, after `module.to(torch.bfloat16)` on a copy."""
+        assert isinstance(self._fn, nn.Module)
+        narrow = {  # as the copy's memo, so that the f32 weights are never copied
+            id(x): nn.Parameter(x.detach().to(torch.bfloat16), x.requires_grad)
+            for x in self._fn.parameters()
+            if x.is_floating_point()
+        }
+        return TorchProgram(copy.deepcopy(self._fn, narrow).to(torch.bfloat16))
 
     def __repr__(self) -> str:
         return f"from_torch({self.__name__})"
@@ -101,15 +118,9 @@ def _name_of(fn: Callable[..., Any]) -> str:
 
 
 def _require_callable(fn: object) -> None:
-    if inspect.isclass(fn):
-        name = fn.__name__
-        raise Error(
-            f"from_torch takes a module, not its class; pass from_torch({name}(...).eval())"
-        )
-    if isinstance(fn, torch.export.ExportedProgram):
-        raise Error("from_torch exports a module itself; pass from_torch(exported.module())")
     if isinstance(fn, torch.jit.ScriptModule | torch.jit.ScriptFunction):
         raise Error("torch.export cannot trace TorchScript; pass the module that it was made from")
+    if framework_of(owner := owner_of(fn)) is JAX:
+        raise Error(f"{type(owner).__name__} is from JAX; pass tpusim.from_jax(model) instead")
     if not callable(fn):
-        fix = "; build the module and load these into it" * isinstance(fn, Mapping)
-        raise Error(f"from_torch takes a module or a function, not {type(fn).__name__}{fix}")
+        raise Error(f"from_torch takes a module or a function, not {type(fn).__name__}")

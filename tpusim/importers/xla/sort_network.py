@@ -6,11 +6,14 @@ import numpy as np
 
 from tpusim.importers.xla import bit_ops
 from tpusim.ir.builder import literal
+from tpusim.numerics.formats import INT32
 from tpusim.trace import hlo
-from tpusim.trace.data_movement import along, concatenate
+from tpusim.trace.data_movement import along, concatenate, reshape
 from tpusim.trace.numpy.arithmetic import where
 from tpusim.trace.numpy.float_bits import SIGN
 from tpusim.trace.tracer import Array
+
+_MAX_COUNTED = 4096  # elements of a row that is sorted by counting
 
 # Whether the elements of one list of arrays come strictly before those of another.
 Comparator = Callable[[Sequence[Array], Sequence[Array]], Array]
@@ -66,6 +69,23 @@ def _exchanges(size: int) -> Iterator[tuple[int, int]]:
     the elements that it compares."""
     powers = [2**n for n in range((size - 1).bit_length())]
     return ((run, gap) for run in powers for gap in reversed(powers) if gap <= run)
+
+
+def sort_with_places(x: Array, axis: int, *, descending: bool = False) -> list[Array]:
+    """A stable sort, and where each element came from.
+
+    For one short row, as of a mixture's experts, it counts the elements before each. That takes
+    about a network's cycles, and a tenth of its kernels to compile.
+    """
+    key, size = ~_key(x) if descending else _key(x), x.size
+    if not x.shape[axis] == size <= _MAX_COUNTED:
+        return sort([key, x, hlo.iota(x.shape, axis % x.ndim)], axis, by_keys(1))[1:]
+    row, column = (hlo.iota((size, size), side) for side in (0, 1))
+    ours, theirs = reshape(key, (1, size)), reshape(key, (size, 1))
+    ranks = where(row < column, theirs <= ours, theirs < ours).astype(INT32).sum(axis=0)
+    goes, words = ranks[:, None] == column, reshape(bit_ops.to_total_order(x), (size, 1))
+    words, places = (reshape(where(goes, y, SIGN).max(axis=0), x.shape) for y in (words, row))
+    return [bit_ops.from_total_order(words, x.type.format), places]
 
 
 def top_k(x: Array, k: int, axis: int = -1, *, largest: bool = True) -> list[Array]:
