@@ -50,10 +50,15 @@ def test_a_sweep_of_chips_batches_and_formats(config, model, tmp_path):
     assert model(config(**WIDE), *sweep, "--jobs", 2, "--json") == study
     points = {(x["chip"] == "v6e", x["weights"], x["batch"]): x for x in study["points"]}
     assert len(points) == 8
-    assert {key for key, x in points.items() if not x["fits"]} == {(False, "bf16", n) for n in (1, 8)}
+    assert {key for key, x in points.items() if not x["fits"]} == {
+        (False, "bf16", n) for n in (1, 8)
+    }
     wide, narrow = (points[False, name, 1]["seconds_per_token"] for name in ("bf16", "int8"))
     assert 1.7 < wide / narrow < 2.1
-    assert points[True, "bf16", 8]["tokens_per_second"] > 6 * points[True, "bf16", 1]["tokens_per_second"]
+    assert (
+        points[True, "bf16", 8]["tokens_per_second"]
+        > 6 * points[True, "bf16", 1]["tokens_per_second"]
+    )
     page = (tmp_path / "page.html").read_text()
     assert "<svg" in page
     assert "does not fit" in page

@@ -182,7 +182,10 @@ def test_branches_and_loops_follow_the_values():
         return torch.while_loop(lambda _, y: y.max() < 50, lambda n, y: (n + 1, y * 2), start)
 
     program = tpusim.from_torch(function)
-    for x, steps, factor, shift in ((Y[0, 0].abs().clamp(max=1), 5, 2, 0), (-torch.ones(6, 8), 5, 1, -1)):
+    for x, steps, factor, shift in (
+        (Y[0, 0].abs().clamp(max=1), 5, 2, 0),
+        (-torch.ones(6, 8), 5, 1, -1),
+    ):
         count, y = tpusim.run(program, x).output
         assert count == steps
         np.testing.assert_array_equal(y, (x * factor + shift).abs() * 2**steps)
