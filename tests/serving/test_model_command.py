@@ -43,7 +43,7 @@ def test_the_figures_agree_with_closed_forms(config, model):
 
 @pytest.mark.slow
 def test_a_sweep_of_chips_batches_and_formats(config, model, tmp_path):
-    (small := tmp_path / "<b>small.toml").write_text('base = "v5e"\nhbm_bytes = 200000000\n')
+    (small := tmp_path / "<b>small.toml").write_text('extends = "v5e"\nhbm_bytes = 200000000\n')
     files = "--html", tmp_path / "page.html", "--plot", tmp_path / "plot.svg"
     sweep = "--chip", f"v6e,{small}", "--batch", "1,8", "--weights", "bf16,int8", "--tokens", 64
     study = model(config(**WIDE), *sweep, *files, "--json")
@@ -55,10 +55,8 @@ def test_a_sweep_of_chips_batches_and_formats(config, model, tmp_path):
     }
     wide, narrow = (points[False, name, 1]["seconds_per_token"] for name in ("bf16", "int8"))
     assert 1.7 < wide / narrow < 2.1
-    assert (
-        points[True, "bf16", 8]["tokens_per_second"]
-        > 6 * points[True, "bf16", 1]["tokens_per_second"]
-    )
+    one, eight = (points[True, "bf16", n]["tokens_per_second"] for n in (1, 8))
+    assert eight > 6 * one
     page = (tmp_path / "page.html").read_text()
     assert "<svg" in page
     assert "does not fit" in page

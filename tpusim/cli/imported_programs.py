@@ -59,7 +59,7 @@ def failure(attempt: Callable[[], object]) -> Exception | None:
 def parameter_dtype(program: Program) -> str | None:
     """That of a model's first floating parameter."""
     model = owner_of(program)
-    model = owner_of(getattr(model, "__wrapped__", None) or getattr(model, "_fn", None))
+    model = owner_of(getattr(model, "__wrapped__", None))
     parameters: Iterable[object]
     if (framework := framework_of(model)) is TORCH:
         parameters = getattr(model, "parameters", list)()

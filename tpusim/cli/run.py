@@ -70,7 +70,8 @@ def run_and_report(request: Request) -> bool:
             if request.animation:
                 recording.save_animation(request.animation)
         if request.out:
-            assert result.output is not None  # only a run on shapes has none
+            if result.output is None:
+                raise Error("the model's weights have no values; load them, or leave out --out")
             save_outputs(request.out, result.output)
         if request.trace:
             result.save_trace(request.trace)

@@ -53,6 +53,7 @@ class _Author(Enum):
     LIBRARY = auto()  # of layers or kernels: its line is better than none
     PLUMBING = auto()  # whose lines explain nothing
     TRACER = auto()  # plumbing that calls a program or a kernel's body
+    COMMAND_LINE = auto()  # above which nothing is the user's
 
 
 def cited_frame(frames: Iterable[tuple[str, T]]) -> tuple[str, T] | None:
@@ -68,7 +69,7 @@ def cited_frame(frames: Iterable[tuple[str, T]]) -> tuple[str, T] | None:
             return frame
         if author is _Author.LIBRARY:
             library = library or frame
-        elif author is _Author.TRACER and library:
+        elif author is _Author.COMMAND_LINE or (author is _Author.TRACER and library):
             break
     return library
 
@@ -79,6 +80,8 @@ def _author_of(path: str) -> _Author:
     kernels = find_spec("tpusim.kernels")  # which a clone keeps beside the package
     if kernels and kernels.origin and file.is_relative_to(Path(kernels.origin).parent):
         return _Author.LIBRARY
+    if file.is_relative_to(_PACKAGE / "cli"):
+        return _Author.COMMAND_LINE
     if file.is_relative_to(_PACKAGE):
         return _Author.PLUMBING if file.stem == "module_scopes" else _Author.TRACER
     installed = [at for at, part in enumerate(file.parts) if part in _INSTALLED]

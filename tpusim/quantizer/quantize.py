@@ -25,7 +25,15 @@ from tpusim.trace.promotion import as_value
 from tpusim.trace.tracer import Array
 
 # What the runtime and the tools ask of a program. A stated reference would no longer hold.
-_INHERITED = {"__name__", "__qualname__", "__code__", "flatten_tree", "for_xla", "input_types"}
+_INHERITED = {
+    "__name__",
+    "__qualname__",
+    "__code__",
+    "flatten_tree",
+    "for_xla",
+    "framework",
+    "input_types",
+}
 
 
 def quantize(

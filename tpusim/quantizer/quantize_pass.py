@@ -139,7 +139,8 @@ class Quantizer:
 
     def _omission(self, op: Op) -> str:
         if isinstance(op, ops.KernelCall):
-            return (
+            has_weights = any(self.weights.kind(x) and is_wide(x) for x in op.operands)
+            return (has_weights or bool(self.recipe.activations)) * (
                 f"the dots inside the kernel {op.kernel.name} are not quantised; give it narrow "
                 "operands yourself, or name its layer in keep="
             )

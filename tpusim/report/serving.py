@@ -94,10 +94,10 @@ def memory(point: Record) -> str:
     parts += f", KV cache {format_bytes(cache)}" * bool(cache)
     words = f"{format_bytes(needed)} of {format_bytes(limit)} ({parts})"
     if point["fits"]:
-        return f"{words}: it fits"
+        return f"it fits: {words}"
     smaller = "a smaller batch" if point["weight_bytes"] < 0.9 * limit else "narrower --weights"
     return (
-        f"{words}: it does not fit, and these times are for a chip with enough. Try {smaller}, "
+        f"it does not fit: {words}. These times are for a chip with enough. Try {smaller}, "
         f"another --chip, or at least {math.ceil(needed / limit)} chips"
     )
 

@@ -76,8 +76,9 @@ def workload_for(checkpoint: Checkpoint, tokens: int | None, new_tokens: int | N
     model = checkpoint.without_weights()
     config = model.config.get_text_config()
     context = getattr(config, "max_position_embeddings", None) or 1 << 30
-    if hasattr(getattr(model.base_model, "embeddings", None), "padding_idx"):
-        context -= model.base_model.embeddings.padding_idx + 1  # RoBERTa's positions start there
+    places = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+    if (padding := getattr(places, "padding_idx", None)) is not None:
+        context -= padding + 1  # RoBERTa's positions start there
     grows = model.can_generate() and not model.config.is_encoder_decoder
     new_tokens = new_tokens or max(min(_DEFAULT_NEW_TOKENS, context // 2), 1)
     longest = max(context - new_tokens * grows, 1)

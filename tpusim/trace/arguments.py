@@ -81,6 +81,11 @@ def is_from_jax(fn: Program) -> bool:
     return has_own_types(_innermost(fn))
 
 
+def framework_name(fn: Program) -> str:
+    """Of a program that has its own types."""
+    return getattr(_innermost(fn), "framework", "JAX")
+
+
 def is_for_xla(fn: Program) -> bool:
     """Whether XLA would compile it, if it ran on a real TPU."""
     return getattr(_innermost(fn), "for_xla", False)

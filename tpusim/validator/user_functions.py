@@ -1,4 +1,4 @@
-"""Runs a user's function in NumPy or JAX, untraced: on copies, and with its results flattened."""
+"""Runs a user's function as it is, untraced: on copies, and with its results flattened."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import redirect_stdout
@@ -9,7 +9,7 @@ import numpy as np
 
 from tpusim.errors import Error
 from tpusim.numerics.formats import HostArray, format_of
-from tpusim.trace.arguments import Program, flatten
+from tpusim.trace.arguments import Program, flatten, framework_name
 from tpusim.validator.differential import BlackBox
 from tpusim.validator.error_bounds import Arrays, Interval, exact
 from tpusim.validator.floats import floats_widened, widened
@@ -21,7 +21,7 @@ _TREES = (Mapping, tuple, list)
 class UserFunction(NamedTuple):
     """The user's function, in several precisions. It is enough that one of them agrees."""
 
-    runner: str  # "NumPy" or "JAX"
+    runner: str  # "NumPy", "JAX" or "PyTorch"
     variants: Sequence[BlackBox]
 
 
@@ -41,7 +41,7 @@ def user_function(fn: Program, args: Arrays, output: object, is_jax: bool) -> Us
 
     as_given = variant(np.asarray, False)
     if is_jax:
-        return UserFunction("JAX", [as_given, variant(_in_f32, False)])
+        return UserFunction(framework_name(fn), [as_given, variant(_in_f32, False)])
     first = variant(floats_widened, True), BlackBox(run_unrounded, True), as_given
     return UserFunction("NumPy", [*first, variant(_in_32_bits, False), variant(widened, True)])
 

@@ -113,6 +113,8 @@ def validate(
     if [x.shape for x in before] != [x.shape for x in admitted]:
         raise Error("originals must hold one array for each input, with that input's shape")
     compiled = compile_for(fn, admitted, options)
+    if compiled._lacks_weights:
+        raise Error("the model's weights have no values to validate; load it with its weights")
     by_op = not (reference or _stated_reference(fn) or _has_kernels(compiled._region))
     is_pallas = is_jax and not (reference or by_op or _stated_reference(fn))
     if not (reference or by_op or is_pallas):

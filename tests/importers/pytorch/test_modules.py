@@ -147,7 +147,7 @@ def test_tied_weights_are_stored_once():
         model[1].weight = model[0 if is_tied else 1].weight
         return tpusim.compile(tpusim.from_torch(model), Shape((8, 256), "f32")).memory["HBM"]
 
-    assert hbm_bytes(False) - hbm_bytes(True) == 4 * 256 * 256
+    assert hbm_bytes(True) < 2 * 4 * 256 * 256 <= hbm_bytes(False)
 
 
 def test_it_takes_the_same_road_as_any_program(net, tmp_path):

@@ -124,7 +124,6 @@ FAMILIES = {
         F.scaled_dot_product_attention(x, y[:, :2], y[:, 2:], enable_gqa=True),
         F.scaled_dot_product_attention(x, y, y, ids[..., :6] > 4),  # some queries see no key
         F.scaled_dot_product_attention(x, y, y, y[0, 0, :, :6]),
-        F.grouped_mm(x[0, 0], y[0, :, :4].mT, offs=torch.tensor([2, 2, 5, 6], dtype=torch.int32)),
     ],
     "windows": lambda x, y, ids, row: [
         F.conv2d(x, y[:, :, :3, :2], y[:, 0, 0, 0], (2, 1), (1, 0), (1, 2)),
@@ -175,6 +174,19 @@ def test_bf16_rounds_where_pytorch_rounds():
     assert_close(found, function(x, y), 0)
 
 
+@pytest.mark.parametrize("is_turned", [False, True])
+def test_a_grouped_matmul_is_a_ragged_dot(is_turned):
+    def experts(x, w, ends):
+        return F.grouped_mm(x, w.mT if is_turned else w, offs=ends.int())
+
+    x, w = X.reshape(-1, 8).bfloat16(), torch.randn(4, 8, 8).bfloat16()
+    ends = torch.tensor([5, 5, 30, 48])
+    result = tpusim.run(tpusim.from_torch(experts), x, w, ends)
+    assert_close(result.output, experts(x, w, ends), 1e-2)
+    assert result.flops == 2 * 48 * 8 * 8
+
+
+@pytest.mark.slow
 def test_branches_and_loops_follow_the_values():
     def function(x):
         side = torch.cond(x.sum() > 0, lambda x: x * 2, lambda x: x - 1, (x,))

@@ -10,6 +10,8 @@ from tpusim.importers.pytorch.elementwise_rules import number_in
 from tpusim.importers.pytorch.rules import rules, wide
 from tpusim.importers.xla.bit_ops import shift_right_logical
 from tpusim.importers.xla.sort_network import by_keys, sort
+from tpusim.ir.builder import active
+from tpusim.ir.source_locations import warn
 from tpusim.ir.types import Shape
 from tpusim.numerics.formats import F32
 from tpusim.trace import hlo
@@ -33,6 +35,10 @@ def _arange(start: float, _: float, step: float, *, out: Shape) -> Array:
 
 def _random_bits(shape: tuple[int, ...], node: fx.Node) -> Array:
     """A hash of each element's place, and of the node's."""
+    is_dropout = "dropout" in node.name or "attention" in node.name
+    fix = "; to leave dropout out, call .eval() on the module" * is_dropout
+    problem = f"the random numbers here are not PyTorch's, and are the same in every run{fix}"
+    warn(problem, active().pinned[-1])
     size = math.prod(shape)
     bits = reshape(hlo.iota((size,), 0), shape) + (zlib.crc32(node.name.encode()) >> 1)
     for shift, factor in _MIXING:
@@ -64,12 +70,13 @@ def _happens(chance: ArrayLike, *, out: Shape, node: fx.Node) -> Array:
 
 
 def native_dropout(x: Array, p: float, train: bool, *, out: Shape, node: fx.Node) -> list[Array]:
-    p = 0 if train is False else p
+    if train is False:
+        return [x, as_array(True)]
     is_kept = _happens(1 - p, out=out, node=node)
     return [where(is_kept, wide(x) * (1 / (1 - p) if p < 1 else 0), 0), is_kept]
 
 
-RANDOM_RULES = rules(
+RULES = rules(
     rand,
     randn,
     randperm,
@@ -80,8 +87,6 @@ RANDOM_RULES = rules(
     randint__default=lambda high, *, out, node: _randint(0, high, out=out, node=node),
     bernoulli__p=lambda _, p, *, out, node: _happens(p, out=out, node=node),
     bernoulli__default=_happens,
-)
-RULES = RANDOM_RULES | rules(
     **dict.fromkeys(("empty", "empty_strided", "empty_like", "empty_permuted"), lambda: 0),
     **dict.fromkeys(("full", "full_like", "fill__Scalar"), _filled),
     scalar_tensor=lambda value, *, out: number_in(out.format, value),

@@ -6,6 +6,7 @@ import numpy as np
 from torch import fx
 
 from tpusim.errors import Error
+from tpusim.importers.pytorch.creation_rules import native_dropout
 from tpusim.importers.pytorch.rules import rules, wide
 from tpusim.importers.xla.dot_precision import general_dot
 from tpusim.importers.xla.linear_algebra import triangular_solve
@@ -90,10 +91,9 @@ def scaled_dot_product_attention(
     has_groups: bool,
     *,
     out: Shape,
+    node: fx.Node,
 ) -> Array:
     """Plain attention, as PyTorch/XLA lowers it. A query that may see no key gives zeros."""
-    if dropout:
-        raise Error("attention with dropout is not supported; call .eval() on the module")
     if has_groups:
         k, v = (as_array(np.repeat(x, q.shape[-3] // x.shape[-3], axis=-3)) for x in (k, v))
     scores = wide(matmul(q, k.mT)) * (1 / math.sqrt(q.shape[-1]) if scale is None else scale)
@@ -103,6 +103,8 @@ def scaled_dot_product_attention(
     if mask is not None:
         scores = where(mask, scores, -np.inf) if mask.type.format is BOOL else scores + mask
     weights = _softmax(scores, may_be_empty=mask is not None)
+    if dropout:
+        weights, _ = native_dropout(weights, dropout, True, out=weights.type, node=node)
     return reshape(matmul(weights.astype(v.dtype), v), out.shape)
 
 

@@ -1,14 +1,13 @@
 """Has `torch.export` trace a call, and decompose it into the operators that have rules."""
 
 import io
-import os
+import logging
 import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, redirect_stderr
 from functools import cache
-from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -26,8 +25,7 @@ from tpusim.ir import Source
 from tpusim.ir.source_locations import cited_frame, located, user_source
 from tpusim.trace.foreign_programs import TORCH, wrong_importer
 
-_TORCH_FOLDER = f"{Path(torch.__file__).parent}{os.sep}"
-_LINE = "tpusim.line"  # the annotation of a node
+_LINE = "cited_line"  # the annotation of a node
 _DATA_DEPENDENT = (
     "the code branches on a tensor's values, or takes a size from them; "
     "use torch.where or torch.cond, and sizes that follow from the inputs' shapes"
@@ -108,19 +106,27 @@ class _Lines(TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(
         self, func: Callable[..., Any], _: object, args: Any = (), kwargs: Any = None
     ) -> Any:
-        with annotate({_LINE: _cited(traceback.walk_stack(sys._getframe(1)))}):
+        if torch.compiler.is_dynamo_compiling():  # the body of a branch or a loop
             return func(*args, **(kwargs or {}))
+        with annotate({_LINE: _cited(traceback.walk_stack(sys._getframe(1)))}):
+            result = func(*args, **(kwargs or {}))
+            if func is torch.tensor and result.is_meta:  # it would have no values, and be read-only
+                return func(*args, **(kwargs or {}) | {"device": "cpu"}).to("meta")
+            return result
 
 
 def _cited(stack: Iterable[tuple[FrameType, int]]) -> Source | None:
-    """The stack starts with its innermost frame. PyTorch's own lines tell a reader nothing."""
-    lines = ((frame.f_code.co_filename, line) for frame, line in stack)
-    found = cited_frame(line for line in lines if not line[0].startswith(_TORCH_FOLDER))
+    """The stack starts with its innermost frame. PyTorch's own lines are the last resort."""
+    frames = [(str(x.f_globals.get("__name__")), (x.f_code.co_filename, n)) for x, n in stack]
+    found = cited_frame(line for module, line in frames if not module.startswith("torch."))
+    found = found or cited_frame(line for module, line in frames if module.startswith("torch.nn."))
     return found and Source(*found)
 
 
 @contextmanager
 def _explained_failures(fn: object) -> Iterator[None]:
+    level = logging.root.manager.disable
+    logging.disable(logging.ERROR)  # it logs a traceback before it raises
     try:
         with warnings.catch_warnings(), redirect_stderr(io.StringIO()):  # it prints whole graphs
             warnings.simplefilter("ignore")
@@ -134,6 +140,8 @@ def _explained_failures(fn: object) -> Iterator[None]:
         kind, reason = type(error).__name__, str(error).strip().partition("\n")[0]
         reason = _DATA_DEPENDENT if "DataDependent" in kind else f"{kind}: {reason}"
         raise located(Error(f"torch.export cannot trace this call: {reason}"), source) from error
+    finally:
+        logging.disable(level)
 
 
 @cache

@@ -27,8 +27,6 @@ _RULES = {
     **window_rules.RULES,
 }
 
-RANDOM = {f"aten.{name.partition('__')[0]}" for name in creation_rules.RANDOM_RULES}
-
 # Export keeps these, but PyTorch knows how to write them in terms of others.
 DECOMPOSED = ("addmv", "col2im", "dist", "elu", "grid_sampler_2d", "hardtanh", "leaky_relu")
 

@@ -19,7 +19,7 @@ from tpusim.importers.pytorch.translator import translate
 from tpusim.ir.builder import is_tracing
 from tpusim.ir.types import Shape
 from tpusim.numerics.formats import F32, format_of
-from tpusim.trace.foreign_programs import JAX, framework_of, owner_of
+from tpusim.trace.foreign_programs import JAX, TORCH, framework_of, owner_of
 from tpusim.trace.promotion import as_array
 from tpusim.trace.tracer import Array, DuckArray
 
@@ -29,12 +29,12 @@ _KEPT_EXPORTS = 8
 class TorchProgram:
     """As `jax.jit` does, it traces once for each set of shapes. Weights are read at each run."""
 
-    for_xla = True
+    for_xla, framework = True, TORCH.name
     flatten_tree = staticmethod(trees.flatten_tree)
 
     def __init__(self, fn: Callable[..., Any]) -> None:
         _require_callable(fn)
-        self._fn = fn
+        self.__wrapped__ = fn
         self._exports: dict[Hashable, Export] = {}
         self.__name__ = _name_of(fn)
         with suppress(ValueError, TypeError):
@@ -42,31 +42,31 @@ class TorchProgram:
 
     @property
     def has_f32_module(self) -> bool:
-        weights = self._fn.parameters() if isinstance(self._fn, nn.Module) else ()
+        weights = self.__wrapped__.parameters() if isinstance(self.__wrapped__, nn.Module) else ()
         return any(x.element_size() > 2 for x in weights)
 
     def in_bf16(self) -> "TorchProgram":
         """The same, after `module.to(torch.bfloat16)` on a copy."""
-        assert isinstance(self._fn, nn.Module)
+        assert isinstance(self.__wrapped__, nn.Module)
         narrow = {  # as the copy's memo, so that the f32 weights are never copied
             id(x): nn.Parameter(x.detach().to(torch.bfloat16), x.requires_grad)
-            for x in self._fn.parameters()
+            for x in self.__wrapped__.parameters()
             if x.is_floating_point()
         }
-        return TorchProgram(copy.deepcopy(self._fn, narrow).to(torch.bfloat16))
+        return TorchProgram(copy.deepcopy(self.__wrapped__, narrow).to(torch.bfloat16))
 
     def __repr__(self) -> str:
         return f"from_torch({self.__name__})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TorchProgram, (self._fn,)  # a worker exports it again
+        return TorchProgram, (self.__wrapped__,)  # a worker exports it again
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
         if len(args) == 1 and self._are_keywords(args[0]):
             keywords, args = {**args[0], **keywords}, ()
         leaves, given = trees.flatten((args, keywords))
         arrays = [to_array(x) if isinstance(x, torch.Tensor) else x for x in leaves]
-        modules = module_state.modules_of(self._fn)
+        modules = module_state.modules_of(self.__wrapped__)
         return (self._traced if is_tracing() else self._in_pytorch)(arrays, given, modules)
 
     def _are_keywords(self, arg: object) -> bool:
@@ -85,7 +85,7 @@ class TorchProgram:
         if (exported := self._exports.pop(key, None)) is None:
             device = module_state.device_of(modules)
             examples = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in types]
-            exported = export(self._fn, modules, given, examples)
+            exported = export(self.__wrapped__, modules, given, examples)
         if key:
             self._exports = dict([*self._exports.items(), (key, exported)][-_KEPT_EXPORTS:])
         return exported.returned.filled(translate(exported, inputs))
@@ -100,7 +100,7 @@ class TorchProgram:
             [to_tensor(x, _dtype_for(x, modules), device) for x in arrays]
         )
         with torch.no_grad():
-            results, rebuild = trees.flatten_tree(self._fn(*args, **keywords))
+            results, rebuild = trees.flatten_tree(self.__wrapped__(*args, **keywords))
         return rebuild(results)
 
 

@@ -15,12 +15,12 @@ from tpusim.errors import Error
 from tpusim.importers.pytorch import complex_rules
 from tpusim.importers.pytorch.complex_rules import Complex
 from tpusim.importers.pytorch.exporter import Export
-from tpusim.importers.pytorch.rule_table import RANDOM, name_of, rule_for
+from tpusim.importers.pytorch.rule_table import name_of, rule_for
 from tpusim.importers.pytorch.tensors import format_for, has_format, to_array
 from tpusim.importers.xla.arithmetic_ops import convert
 from tpusim.ir import Source
 from tpusim.ir.builder import sourced_from, weight
-from tpusim.ir.source_locations import located, user_source, warn
+from tpusim.ir.source_locations import located, user_source
 from tpusim.ir.types import Shape
 from tpusim.numerics.casts import admit
 from tpusim.trace.data_movement import broadcast_to
@@ -85,13 +85,13 @@ def _run(exported: Export, caller: Source | None, module: fx.GraphModule, *opera
             source = exported.source_of(node, caller)
             try:
                 with sourced_from(source):
-                    values[node] = _applied(node, args, keywords, source)
+                    values[node] = _applied(node, args, keywords)
             except Error as error:
                 raise located(error, source) from None
     raise AssertionError("a graph ends in its output")
 
 
-def _applied(node: fx.Node, args: Any, keywords: Any, source: Source | None) -> object:
+def _applied(node: fx.Node, args: Any, keywords: Any) -> object:
     wanted = node.meta.get("val")
     if isinstance(wanted, torch.Tensor) and not wanted.numel():
         return np.empty(wanted.shape, format_for(wanted.dtype).dtype)
@@ -103,8 +103,6 @@ def _applied(node: fx.Node, args: Any, keywords: Any, source: Source | None) -> 
     else:
         rule = _rule_of(node)
         assert rule
-        if name_of(node.target) in RANDOM:
-            _warn_of_randomness(node, source)
         found = rule(node, args, keywords)
     return _conformed(found, wanted) if isinstance(wanted, torch.Tensor) else found
 
@@ -125,11 +123,6 @@ def _rule_of(node: fx.Node) -> Callable[..., object] | None:
     if rule and name in complex_rules.MOVING and made[0].is_complex():
         return partial(complex_rules.on_each_part, rule)
     return complex_rules.RULES[name].apply if name in complex_rules.RULES else None
-
-
-def _warn_of_randomness(node: fx.Node, source: Source | None) -> None:
-    fix = "; to leave dropout out, call .eval() on the module" * ("dropout" in str(node.target))
-    warn(f"the random numbers here are not PyTorch's, and are the same in every run{fix}", source)
 
 
 def _require_rules(exported: Export, caller: Source | None) -> None:
