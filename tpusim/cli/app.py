@@ -43,8 +43,9 @@ Program = Annotated[
     str,
     Argument(
         metavar="PROGRAM",
-        help="A library kernel (matmul), file.py:function, StableHLO (.mlir, .mlirbc) or a graph "
-        "(.graph). `run` also takes a SCALE-Sim topology (.csv).",
+        help="A library kernel (matmul), file.py:name (a function or a model, in NumPy, JAX or "
+        "PyTorch), StableHLO (.mlir, .mlirbc) or a graph (.graph). `run` also takes a SCALE-Sim "
+        "topology (.csv).",
     ),
 ]
 Inputs = Annotated[
@@ -52,7 +53,7 @@ Inputs = Annotated[
     Argument(
         metavar="INPUT",
         help="a.npy, a.npz:key, model.safetensors:key, or 1024x768 for seeded random data. "
-        "Each may end in :dtype.",
+        "Each may end in :dtype, and a shape in :0..999 for random ids.",
     ),
 ]
 Chip = Annotated[

@@ -117,7 +117,8 @@ class _Lines(TorchFunctionMode):  # type: ignore[misc]
 
 def _cited(stack: Iterable[tuple[FrameType, int]]) -> Source | None:
     """The stack starts with its innermost frame. PyTorch's own lines are the last resort."""
-    frames = [(str(x.f_globals.get("__name__")), (x.f_code.co_filename, n)) for x, n in stack]
+    named = ((frame, line) for frame, line in stack if "__name__" in frame.f_globals)  # not eval's
+    frames = [(x.f_globals["__name__"], (x.f_code.co_filename, line)) for x, line in named]
     found = cited_frame(line for module, line in frames if not module.startswith("torch."))
     found = found or cited_frame(line for module, line in frames if module.startswith("torch.nn."))
     return found and Source(*found)
