@@ -10,7 +10,7 @@ SCALESIM_PYTHON ?= $(SCALESIM)/bin/python
 NEWEST := .venv/newest-jax
 NEWEST_PYTHON ?= python3.12
 
-.PHONY: help setup demo test test-slow test-newest-jax lint bench
+.PHONY: help setup demo test test-slow test-newest-jax lint notebooks bench
 
 help:
 	@echo "make setup      install tpusim and its development tools in .venv"
@@ -19,6 +19,7 @@ help:
 	@echo "make test-slow  the long tests, and those that need a download"
 	@echo "make test-newest-jax  the tests that use JAX, on its newest release"
 	@echo "make lint       style, types and the order of the layers"
+	@echo "make notebooks  run the notebooks, and save their outputs in them"
 	@echo "make bench      speed and memory beside the peers; BENCH='matmul memory' picks some"
 
 setup: $(INSTALLED)
@@ -44,6 +45,9 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+notebooks: $(INSTALLED)
+	$(BIN)/python -m tests.test_notebooks
 
 bench: $(BENCH_INSTALLED) $(if $(filter $(SCALESIM)/%,$(SCALESIM_PYTHON)),$(SCALESIM)/.installed)
 	SCALESIM_PYTHON="$(SCALESIM_PYTHON)" $(BIN)/python -m benchmarks $(BENCH)

@@ -49,6 +49,9 @@ def model(
     block: Annotated[
         int | None, Option(metavar="N", min=1, help="Give each N elements of a sum a scale.")
     ] = None,
+    keep: Annotated[
+        Texts, Option(metavar="A,B", help="Layers to leave in bf16, such as lm_head or '*.mlp'.")
+    ] = None,
     check: Annotated[
         bool,
         Option(
@@ -74,7 +77,8 @@ def model(
             require_writable(path, suffixes)
     chips = list(dict.fromkeys(map(load_chip, split_values("--chip", chip) or ["v5e"])))
     batches = list(dict.fromkeys(map(_batch_size, split_values("--batch", batch) or ["1"])))
-    recipes = _recipes(split_values("--weights", weights) or ["bf16"], activations, block)
+    formats = split_values("--weights", weights) or ["bf16"]
+    recipes = _recipes(formats, activations, block, split_values("--keep", keep))
 
     with status("simulating"), redirect_stdout(sys.stderr):
         with needing_torch("tpusim model"):
@@ -109,17 +113,21 @@ def _batch_size(text: str) -> int:
     return int(text)
 
 
-def _recipes(weights: list[str], activations: str | None, block: int | None) -> "list[Recipe]":
+def _recipes(
+    weights: list[str], activations: str | None, block: int | None, keep: list[str]
+) -> "list[Recipe]":
     """Beside other formats, bf16 is the model as it is."""
     from tpusim.quantizer.recipe import Recipe, checked_recipe
 
     def narrow(name: str | None) -> str | None:
         return None if name is None or name.lower() in ("bf16", "bfloat16") else name
 
-    if not any(map(narrow, weights)) and (narrow(activations) or block):
-        raise Error("--activations and --block go with narrow weights; add --weights int8, say")
+    if not any(map(narrow, weights)) and (narrow(activations) or block or keep):
+        raise Error("--activations, --block and --keep need narrow weights; add --weights int8")
     recipes = (
-        checked_recipe(name, narrow(activations), block, ()) if narrow(name) else Recipe(None, None)
+        checked_recipe(name, narrow(activations), block, keep)
+        if narrow(name)
+        else Recipe(None, None)
         for name in weights
     )
     return list(dict.fromkeys(recipes))

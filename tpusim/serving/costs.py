@@ -109,6 +109,7 @@ def cost_at(checkpoint: Checkpoint, workload: Workload, point: Point) -> Record:
         "weights": str(recipe.weights or "bf16"),
         "activations": str(recipe.activations or "bf16"),
         "block": recipe.block,
+        "keep": list(recipe.keep),
         **rates,
         "hbm_bytes": needed,
         "hbm_limit_bytes": point.chip.hbm_bytes,
