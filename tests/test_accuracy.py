@@ -140,6 +140,7 @@ def test_every_kind_has_measurements_and_a_line_on_the_page(measured):
 
 
 QUICK = ("tiled matmul", "tiled vector kernel", "copy")
+BEAT_THE_ROOFLINE = (*QUICK, "flash attention", "compiled matmul")
 
 
 @pytest.mark.parametrize(
@@ -156,10 +157,23 @@ def test_held_out_errors_against_real_tpus_are_those_published(measured, kind):
     The folds' figures take minutes to fit, so they are kept. Stale ones are still held out.
     """
     folds = json.loads(publish.FOLDS_FILE.read_text("utf-8"))
-    for name, rows, target, _ in groups([row for row in measured if row.kind is kind]):
-        error = np.abs(errors(rows, held_out(measured, folds, rows))).mean()
+    found = held_out(measured, folds, [row for row in measured if row.kind is kind])
+    for name, rows, target, is_sweep in groups(list(found)):
+        error = np.abs(errors(rows, found)).mean()
         line = rf"^\| {name} \|.*? \| {len(rows)} \| ([\d.]+)% .*: (met|MISSED) \|$"
         published = re.search(line, PAGE.read_text("utf-8"), re.MULTILINE)
         assert published, name
         assert 100 * error == pytest.approx(float(published[1]), abs=0.5), name
         assert error <= target or published[2] == "MISSED", name
+        if is_sweep:
+            assert np.abs(errors(rows, found)).max() <= 0.1
+            picked = min(rows, key=lambda row: found[row].seconds)
+            assert picked.seconds <= 1.02 * min(row.seconds for row in rows)
+    if kind.name in BEAT_THE_ROOFLINE:
+        gaps = np.abs(
+            [
+                [x.seconds - row.seconds, x.baseline_seconds - row.seconds]
+                for row, x in found.items()
+            ]
+        )
+        assert np.mean(gaps[:, 0] < gaps[:, 1]) > 0.7

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
 from tpusim.errors import Error, suggest
+from tpusim.report.plots import ReportFigure
 from tpusim.report.text import Record, assignments, label
 from tpusim.report.tuning import duration
 
@@ -40,7 +41,9 @@ def heat_map(tuning: Record, x: str | None, y: str | None) -> Figure:
             cells.setdefault((rows.index(at[y]), columns.index(at[x])), trial)
 
     width, height = (min(len(labels), _MAX_LABELLED) for labels in (columns, rows))
-    figure = Figure((max(0.95 * width + 3, 7), max(0.6 * height + 1.8, 3)), layout="constrained")
+    figure = ReportFigure(
+        (max(0.95 * width + 3, 7), max(0.6 * height + 1.8, 3)), layout="constrained"
+    )
     axes = figure.add_subplot()
     _paint(axes, cells, (len(rows), len(columns)), best, list(spare))
     for axis, name, labels in ((axes.xaxis, x, columns), (axes.yaxis, y, rows)):
