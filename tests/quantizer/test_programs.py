@@ -204,3 +204,29 @@ def test_bad_input(call, message):
 @pytest.mark.parametrize("recipe", [("int8",), ("int8", "int8"), ("fp4", "e4m3", 32)])
 def test_a_quantised_program_validates(recipe):
     assert tpusim.validate(quantize(two_layers, *recipe), X, PARAMS).ok
+
+
+@pytest.mark.parametrize(
+    "holder", [lambda m: m, lambda m: {"model": [m]}], ids=["bare", "in a tree"]
+)
+def test_a_model_that_is_an_argument_has_the_weights(holder):
+    eqx = pytest.importorskip("equinox")
+    linear = eqx.nn.Linear(64, 48, use_bias=False, key=jax.random.key(0))
+
+    def apply(tree, x):  # Equinox puts the weight on the left
+        return jax.vmap(jax.tree.leaves(tree, callable)[0])(x)
+
+    held = quantize(from_jax(jax.vmap(linear)), "int4")(X)
+    program, args = from_jax(apply), (holder(linear), X)
+    assert error(output(quantize(program, "int4"), *args), held) < 1e-5
+    comparison = tpusim.compare_dtypes(program, *args, dtypes="int4", weights_only=True)
+    snr_db = -20 * np.log10(np.linalg.norm(held - program(*args)) / np.linalg.norm(program(*args)))
+    assert comparison.layers[0].snr_db["int4 scaled"] == pytest.approx(snr_db, abs=0.01)
+
+
+def test_a_module_that_only_holds_data_has_no_weights():
+    class Batch(pytest.importorskip("equinox").Module):
+        x: jax.Array
+
+    program = quantize(from_jax(lambda batch, w: batch.x @ w), "int4")
+    assert error(program(Batch(X), W), quantize(np.matmul, "int4")(X, W)) < 1e-5

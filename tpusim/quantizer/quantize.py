@@ -20,6 +20,7 @@ from tpusim.trace.boolean_masks import Selection
 from tpusim.trace.context import TARGET
 from tpusim.trace.foreign_programs import framework_of, owner_of, refuse_model_data
 from tpusim.trace.graph_tracer import trace
+from tpusim.trace.model_arguments import model_arguments
 from tpusim.trace.module_scopes import module_scopes
 from tpusim.trace.promotion import as_value
 from tpusim.trace.tracer import Array
@@ -92,13 +93,14 @@ class Quantized:
         fn = self.__wrapped__
         if active().in_kernel:
             raise Error("quantize takes a whole program; in a kernel, cast the operands yourself")
-        with recording(nested=True) as region:
+        with recording(nested=True) as region, model_arguments() as of_models:
             leaves, rebuild = flatten(fn, fn(*args, **keywords))
             places = [at for at, leaf in enumerate(leaves) if _is_traced(leaf)]
             changed = active().changed  # arguments that it updates in place
             results = [as_value(leaves[at]) for at in places]
             region.results = (*results, *(storage.value for storage in changed))
-        quantizer = Quantizer(flattened(region, is_for_xla(fn)), self.recipe, TARGET.get().chip)
+        flat = flattened(region, is_for_xla(fn))
+        quantizer = Quantizer(flat, self.recipe, TARGET.get().chip, of_models)
         quantizer.warn_of_omissions()
         values = quantizer.trace(())
         for (storage, before), value in zip(changed.items(), values[len(places) :], strict=True):

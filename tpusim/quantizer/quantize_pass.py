@@ -1,6 +1,6 @@
 """The pass over a graph: it decides what becomes of each product, and traces the graph again."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from tpusim.chips import Chip
@@ -41,9 +41,11 @@ def _without_calls(op: Op) -> Sequence[Value] | None:
 class Quantizer:
     """Of a flattened region."""
 
-    def __init__(self, region: Region, recipe: Recipe, chip: Chip) -> None:
+    def __init__(
+        self, region: Region, recipe: Recipe, chip: Chip, of_models: Collection[Value] = ()
+    ) -> None:
         self.region, self.recipe = region, recipe
-        self.weights, self._products = Weights(region), Products(chip, recipe.block)
+        self.weights, self._products = Weights(region, of_models), Products(chip, recipe.block)
         self._current: dict[Value, Value] = {}
         self.plans: dict[Op, Plan] = {}  # of the products that change
         self._leaders: dict[Op, Op] = {}  # for a low pass, the product that it adds digits to

@@ -4,7 +4,7 @@ A scan takes one layer's weight from a stack at each step. So a weight is traced
 with the indices that pick from it, and the ops after the pick are applied to every layer at once.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from enum import IntEnum
 from typing import NamedTuple
@@ -63,13 +63,16 @@ class Stack(NamedTuple):
 
 
 class Weights:
-    """Of a region with no calls. What it reads from outside counts as its arguments."""
+    """Of a region with no calls. What it reads from outside counts as its arguments.
 
-    def __init__(self, region: Region) -> None:
+    `of_models` are those arguments that are a model's parameters.
+    """
+
+    def __init__(self, region: Region, of_models: Collection[Value] = ()) -> None:
         everything = list(region.walk())
         self.producers = {x: op for op in everything for x in op.results}
         self._outer: dict[Value, Value] = {}  # what a loop carries unchanged
-        self._kinds: dict[Value, Kind | None] = {}
+        self._kinds: dict[Value, Kind | None] = dict.fromkeys(of_models, Kind.PARAMETER)
         self._stacked: set[Value] = set()
         self.unreachable: set[Value] = set()  # parts of weights that cannot be prepared
         for op in everything:

@@ -15,6 +15,7 @@ from tpusim.runtime.compiled import compile_for
 from tpusim.runtime.options import check_options
 from tpusim.trace.arguments import Program, admit_arguments, flat_program
 from tpusim.trace.graph_tracer import trace
+from tpusim.trace.model_arguments import model_arguments
 from tpusim.trace.module_scopes import module_scopes
 from tpusim.validator.error_metrics import for_json
 from tpusim.validator.format_rows import Row, chip_refusal
@@ -81,11 +82,11 @@ def compare_dtypes(
     reference = reference and flat_program(reference, args, order_of=fn)[0]
     fn, args = flat_program(fn, args)
     require_values(admitted := admit_arguments(args))
-    with module_scopes():
+    with module_scopes(), model_arguments() as of_models:
         traced = trace(fn, admitted, options.target).region
     if ops.lacks_weights(traced):
         raise Error("comparing formats needs the weights' values; load the model with its weights")
-    products = NarrowProducts(fn, admitted, traced, recipe, options)
+    products = NarrowProducts(fn, admitted, traced, of_models, recipe, options)
     reference = reference or default_reference(fn, admitted, options, products.has_products)
     inputs = NarrowInputs(fn, args, reference, options)
     if not products.has_products and (weights_only or block or recipe.keep):

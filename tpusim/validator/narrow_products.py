@@ -1,17 +1,17 @@
 """Compares formats by quantising a program's products, and finds the layers to leave alone."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from warnings import catch_warnings
 
 from tpusim.errors import Error
-from tpusim.ir import Region
+from tpusim.ir import Region, Value
 from tpusim.ir.builder import recording
 from tpusim.numerics.formats import Format, HostArray
 from tpusim.quantizer.quantize import with_recipe
 from tpusim.quantizer.quantize_pass import Quantizer, flattened
 from tpusim.quantizer.recipe import Recipe
-from tpusim.quantizer.weights import Kind
+from tpusim.quantizer.weights import Kind, Weights
 from tpusim.runtime.compiled import compile_for
 from tpusim.runtime.options import Options
 from tpusim.runtime.run import execute
@@ -39,19 +39,24 @@ class NarrowProducts:
         fn: Program,
         args: Sequence[HostArray],
         traced: Region,
+        of_models: Collection[Value],
         recipe: Recipe,
         options: Options,
     ) -> None:
         self.fn, self.args, self.recipe, self.options = fn, args, recipe, options
         with recording(in_kernel=False):
             self.region = flattened(traced, is_for_xla(fn))
-        quantizer = Quantizer(self.region, recipe, options.chip)
+        pairs = zip(traced.parameters, self.region.parameters, strict=True)
+        self._of_models = [x for twin, x in pairs if twin in of_models]
+        quantizer, weights = self._quantizer(recipe), Weights(self.region)
         self.has_products = bool(quantizer.plans)
         self.has_own_weights = any(
-            plan.weight is not None
-            and quantizer.weights.kind(op.operands[plan.weight]) is not Kind.ARGUMENT
+            plan.weight is not None and weights.kind(op.operands[plan.weight]) is not Kind.ARGUMENT
             for op, plan in quantizer.plans.items()
         )
+
+    def _quantizer(self, recipe: Recipe) -> Quantizer:
+        return Quantizer(self.region, recipe, self.options.chip, self._of_models)
 
     def recipe_for(self, fmt: Format, scaled: bool) -> Recipe:
         activations = fmt if self.recipe.activations else None
@@ -80,8 +85,7 @@ class NarrowProducts:
         self, recipes: Mapping[str, Recipe], rows: dict[str, Row], truth: Sequence[HostArray]
     ) -> tuple[dict[str, Row], tuple[Layer, ...], dict[str, Remedy]]:
         """The rows, with counts for those that have recipes; the layers; and the remedies."""
-        chip = self.options.chip
-        quantizers = {name: Quantizer(self.region, x, chip) for name, x in recipes.items()}
+        quantizers = {name: self._quantizer(x) for name, x in recipes.items()}
         with catch_warnings(action="ignore"):  # the runs have given them
             found = LayerErrors(self.region, self.args, quantizers, self.options.cores)
         layers, rows, remedies = found.layers(), dict(rows), {}

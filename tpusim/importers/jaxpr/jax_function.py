@@ -15,7 +15,7 @@ from tpusim.importers.jaxpr.captured_models import CapturedModels
 from tpusim.importers.jaxpr.dtype_warnings import warn_of_64_bits
 from tpusim.importers.jaxpr.models import bound_call
 from tpusim.importers.jaxpr.pallas_interpreter import interpreting
-from tpusim.importers.jaxpr.pytrees import Rebuild, TypedLeaf, split_tree
+from tpusim.importers.jaxpr.pytrees import Rebuild, TypedLeaf, model_values, split_tree
 from tpusim.importers.jaxpr.releases import warn_if_untested
 from tpusim.importers.jaxpr.rule_table import TRANSLATOR
 from tpusim.importers.jaxpr.source_info import raised_at
@@ -29,6 +29,7 @@ from tpusim.trace import hlo
 from tpusim.trace.context import setting
 from tpusim.trace.donation import donate
 from tpusim.trace.foreign_programs import JAX, wrong_importer
+from tpusim.trace.model_arguments import report_model_arguments
 from tpusim.trace.tracer import Array, DuckArray
 
 
@@ -54,6 +55,7 @@ def interpret(fn: Callable[..., Any], args: tuple[object, ...], keywords: dict[s
 def trace(fn: Callable[..., Any], args: tuple[object, ...], keywords: dict[str, object]) -> Any:
     """Traced leaves become the jaxpr's inputs, and all others are static."""
     warn_if_untested()
+    report_model_arguments(lambda: model_values((args, keywords)))
     leaves, rebuild = split_tree((args, keywords))
     leaves = [TypedLeaf(x, x.dtype) if isinstance(x, Array) else x for x in leaves]
     inputs = [x for x in leaves if isinstance(x, TypedLeaf)]

@@ -10,6 +10,7 @@ import numpy as np
 
 from tpusim.importers.jaxpr import models
 from tpusim.importers.jaxpr.values import NARROWED, is_key, key_words, require_two_words, wrap_keys
+from tpusim.ir import Value
 from tpusim.ir.types import Shape
 from tpusim.numerics.formats import format_of
 from tpusim.trace.foreign_programs import JAX, refuse_foreign_arguments
@@ -63,6 +64,17 @@ def split_tree(tree: object) -> tuple[list[Any], Rebuild]:
 
     rebuild = split(tree, True)
     return found, lambda leaves: rebuild(iter(leaves))
+
+
+def model_values(tree: object) -> list[Value]:
+    """The traced arrays of the models in it. A module that cannot be called may be mere data."""
+
+    def is_model(x: object) -> bool:
+        return callable(x) and (models.is_equinox(x) or models.is_nnx(x))
+
+    leaves, _ = split_tree(list(filter(is_model, jax.tree.leaves(tree, is_model))))
+    arrays = (x.array if isinstance(x, TypedLeaf) else x for x in leaves)
+    return [x.value for x in arrays if isinstance(x, Array)]
 
 
 def _is_array(leaf: object) -> bool:
