@@ -79,6 +79,12 @@ def test_a_graph_is_not_told_to_change_tiles(deep, bound):
     assert text.endswith("is encoder.layer.*.dense: dot_general+tanh.")
 
 
+@pytest.mark.parametrize("busy", [0.28, 0.9])
+def test_fewer_bytes_are_not_oversold_while_hbm_idles(deep, busy):
+    text = summary(deep.to_dict() | {"bound": "hbm_bandwidth", "hbm_utilization": busy})
+    assert ("But HBM is busy only" in " ".join(text.split())) == (busy < 0.5)
+
+
 def test_a_stored_result_has_a_summary():
     assert "dot_general+tanh (r.py:4)" in summary(json.loads(STORED.read_text()))
 

@@ -27,7 +27,7 @@ def fusion_note(rows: Sequence[OpRow]) -> str:
     labels = {at: op["label"] for op in ranked for at in op["ops"]}
     if scores := next((labels[at] for at in _attention_scores(rows) if at in labels), None):
         note += (
-            f" Even fused, the attention at {scores} stores its weights: a "
+            f" Even fused, the attention at {scores} stores its scores: a "
             "flash-attention kernel, such as kernels.flash_attention, stores none."
         )
     return note

@@ -64,7 +64,14 @@ def bound_text(run: Record) -> str:
     words = [cause, for_graph if costliest and costliest["members"] else for_kernel]
     if bound == "hbm_bandwidth" and words[1] is for_graph and not run["flops"]:
         words[1] = "narrower dtypes, or fewer passes over the arrays."
+    if bound == "hbm_bandwidth" and costliest and costliest["members"] and len(rows) > 1:
+        words.append(_idle_hbm(run["hbm_utilization"]))
     if costliest and len(rows) > 1:
         share = costliest["cycles"] / max(run["cycles"], 1)
         words.append(f"The costliest op, at {share:.0%}, is {printable(costliest['label'])}.")
     return " ".join(filter(None, words))
+
+
+def _idle_hbm(busy: float) -> str:
+    """A graph's waits may be for copies within the chip, while its prefetches keep HBM at work."""
+    return f"But HBM is busy only {busy:.0%} of the time, which limits the gain." * (busy < 0.5)
