@@ -184,7 +184,7 @@ def test_what_stays_wide_draws_a_warning(program, args, message):
     ("call", "message"),
     [
         (lambda: quantize(W, "int8"), "takes a program"),
-        (lambda: quantize(jax.jit(layers), "int8"), r"quantize\(tpusim.from_jax\(model\)"),
+        (lambda: quantize(jax.jit(layers), "int8"), r"quantize\(tpusim.from_jax\(function\)"),
         (
             lambda: quantize(np.matmul, "fp8"),
             "cannot quantise weights to 'fp8'; choose one of int8",
@@ -230,3 +230,10 @@ def test_a_module_that_only_holds_data_has_no_weights():
 
     program = quantize(from_jax(lambda batch, w: batch.x @ w), "int4")
     assert error(program(Batch(X), W), quantize(np.matmul, "int4")(X, W)) < 1e-5
+
+
+def test_quantising_before_importing_is_refused():
+    narrow = quantize(lambda x, w: jnp.dot(x, w), "int8")
+    for fn in (narrow, lambda x, w: jnp.tanh(narrow(x, w))):
+        with pytest.raises(Error, match=r"as in tpusim.quantize\(tpusim.from_jax\(function\)"):
+            tpusim.run(from_jax(fn), X, W)

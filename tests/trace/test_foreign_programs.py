@@ -37,6 +37,19 @@ def test_jax_and_its_models():
     assert_shows("from_jax(Dense(...))", (tpusim.from_jax, nn.Dense))
 
 
+def test_a_jitted_function_goes_by_its_own_name():
+    jitted = pytest.importorskip("jax").jit(through_jax)
+    assert_shows("through_jax is from JAX", (tpusim.run, jitted, X), (tpusim.quantize, jitted))
+
+
+def test_a_model_that_is_called_the_wrong_way():
+    jax, nn, eqx = map(pytest.importorskip, ("jax", "flax.linen", "equinox"))
+    assert_shows("apply takes the variables first", (through_jax, nn.Dense(4).apply, X))
+    key = jax.random.key(0)
+    for model in (eqx.nn.MLP(8, 4, 4, 1, key=key), eqx.nn.Conv1d(1, 1, 1, key=key)):
+        assert_shows("from_jax(jax.vmap(model))", (through_jax, model, X[:, None]))
+
+
 @pytest.mark.slow
 def test_pytorch():
     torch = pytest.importorskip("torch")

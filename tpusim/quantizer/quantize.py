@@ -18,7 +18,13 @@ from tpusim.trace import captures
 from tpusim.trace.arguments import Program, admit_arguments, flat_program, flatten, is_for_xla
 from tpusim.trace.boolean_masks import Selection
 from tpusim.trace.context import TARGET
-from tpusim.trace.foreign_programs import framework_of, owner_of, refuse_model_data
+from tpusim.trace.foreign_programs import (
+    framework_of,
+    origin_of,
+    owner_of,
+    refuse_model_data,
+    tracing_framework,
+)
 from tpusim.trace.graph_tracer import trace
 from tpusim.trace.model_arguments import model_arguments
 from tpusim.trace.module_scopes import module_scopes
@@ -57,8 +63,8 @@ def quantize(
     """
     refuse_model_data(fn)
     if framework := framework_of(owner := owner_of(fn)):
-        problem = f"{type(owner).__name__} is from {framework.name}"
-        raise Error(f"{problem}; pass tpusim.quantize(tpusim.{framework.importer}(model), ...)")
+        problem, call = origin_of(owner, framework)
+        raise Error(f"{problem}; pass tpusim.quantize({call}, ...)")
     if not callable(fn):
         raise Error(f"quantize takes a program, such as a function, not {type(fn).__name__}")
     return with_recipe(fn, checked_recipe(weights, activations, block, keep))
@@ -95,6 +101,11 @@ class Quantized:
             raise Error("quantize takes a whole program; in a kernel, cast the operands yourself")
         with recording(nested=True) as region, model_arguments() as of_models:
             leaves, rebuild = flatten(fn, fn(*args, **keywords))
+            if framework := tracing_framework(leaves):
+                raise Error(
+                    f"{framework.name} cannot trace a quantised program; import it first, as in "
+                    f"tpusim.quantize(tpusim.{framework.importer}(function), ...)"
+                )
             places = [at for at, leaf in enumerate(leaves) if _is_traced(leaf)]
             changed = active().changed  # arguments that it updates in place
             results = [as_value(leaves[at]) for at in places]

@@ -51,6 +51,13 @@ def framework_of(thing: object) -> Framework | None:
     return _first_of(_packages_of(thing))
 
 
+def origin_of(owner: object, framework: Framework) -> tuple[str, str]:
+    """The words that say whose it is, and the call that imports it."""
+    name = getattr(owner, "__name__", None)  # a jitted function's class would mean nothing
+    name, kind = (name, "function") if type(name) is str else (type(owner).__name__, "model")
+    return f"{name} is from {framework.name}", f"tpusim.{framework.importer}({kind})"
+
+
 def _packages_of(thing: object) -> set[str]:
     classes = inspect.getmro(thing if inspect.isclass(thing) else type(thing))
     return {str(each.__module__).partition(".")[0] for each in classes}
@@ -91,11 +98,17 @@ def refuse_foreign_arguments(leaves: Iterable[object], own: Framework | None = N
         if (framework := framework_of(leaf)) not in (None, own) and not _converts(leaf):
             assert framework
             raise WrongImporter(
-                f"an argument is a {type(leaf).__name__} from {framework.name}, which this program "
-                f"cannot take; for a {framework.name} function, pass "
+                f"an argument, of type {type(leaf).__name__}, is from {framework.name}, and this "
+                f"program cannot take it; for a {framework.name} function, pass "
                 f"tpusim.{framework.importer}(function)",
                 framework,
             )
+
+
+def tracing_framework(leaves: Iterable[object]) -> Framework | None:
+    """The one whose own traced arrays are among them."""
+    traced = (x for x in leaves if framework_of(x) and hasattr(x, "shape") and not _converts(x))
+    return next(map(framework_of, traced), None)
 
 
 def _converts(leaf: object) -> bool:
@@ -111,8 +124,8 @@ def wrong_importer(fn: object, error: Exception, own: Framework | None = None) -
     owner = owner_of(fn)
     if (framework := framework_of(owner)) not in (None, own):
         assert framework
-        what = f"{type(owner).__name__} is from {framework.name}"
-        return WrongImporter(f"{what}; pass tpusim.{framework.importer}(model) instead", framework)
+        what, call = origin_of(owner, framework)
+        return WrongImporter(f"{what}; pass {call} instead", framework)
     frames = traceback.walk_tb(error.__traceback__)
     callers = [str(frame.f_globals.get("__name__")) for frame, _ in frames]
     if own is None and any(name.startswith("tpusim.importers.") for name in callers):

@@ -13,7 +13,7 @@ from tpusim.errors import Error
 from tpusim.importers.jaxpr import weights
 from tpusim.importers.jaxpr.captured_models import CapturedModels
 from tpusim.importers.jaxpr.dtype_warnings import warn_of_64_bits
-from tpusim.importers.jaxpr.models import bound_call
+from tpusim.importers.jaxpr.models import bound_call, usage_hint
 from tpusim.importers.jaxpr.pallas_interpreter import interpreting
 from tpusim.importers.jaxpr.pytrees import Rebuild, TypedLeaf, model_values, split_tree
 from tpusim.importers.jaxpr.releases import warn_if_untested
@@ -97,10 +97,10 @@ def _stage(fn: Callable[..., Any], leaves: list[Any], rebuild: Rebuild) -> _Stag
     except Exception as error:
         if problem := wrong_importer(fn, error, JAX):
             raise located(problem, user_source()) from error
-        reason = str(error).strip().partition("\n")[0]
-        if "ShapeDtypeStruct" in reason or type(error).__name__ == "TraceContextError":
-            reason += "; pass the model as an argument, as in from_jax(lambda model, x: model(x))"
-        problem = Error(f"JAX cannot trace the function: {type(error).__name__}: {reason}")
+        reason = f"{type(error).__name__}: " + str(error).strip().partition("\n")[0]
+        if hint := usage_hint(fn, rebuild(leaves)[0], reason):
+            reason = f"{reason.removesuffix('.')}; {hint}"
+        problem = Error(f"JAX cannot trace the function: {reason}")
         raise located(problem, raised_at(error) or user_source()) from error
 
 

@@ -49,13 +49,30 @@ def bound_call(
     """For an unbound linen module that is its `apply`, on abstract variables if none are given."""
     if not is_linen(fn) or fn.scope is not None:
         return partial(fn, *args, **keywords)
-    first = args[0] if args else None
-    if isinstance(first, Mapping) and all(isinstance(x, Mapping) for x in first.values()):
+    if _starts_with_variables(args):
         return partial(fn.apply, *args, **keywords)
     own = {name: x for name, x in keywords.items() if name not in ("rngs", "mutable")}
     variables = jax.eval_shape(lambda: fn.init(jax.random.key(0), *args, **own))
     variables = jax.tree.map_with_path(lambda path, x: stand_in(x, dotted(path)), variables)
     return partial(fn.apply, variables, *args, **keywords)
+
+
+def _starts_with_variables(args: Sequence[object]) -> bool:
+    first = args[0] if args else None
+    return isinstance(first, Mapping) and all(isinstance(x, Mapping) for x in first.values())
+
+
+def usage_hint(fn: object, args: Sequence[object], reason: str) -> str:
+    """For a call that JAX could not trace: how such a model is called, if that may help."""
+    if "ShapeDtypeStruct" in reason or "TraceContextError" in reason:
+        return "pass the model as an argument, as in from_jax(lambda model, x: model(x))"
+    if is_linen(getattr(fn, "__self__", None)) and getattr(fn, "__name__", "") == "apply":
+        has_variables = bool(args) and isinstance(args[0], Mapping)
+        return "" if has_variables else "apply takes the variables first, from model.init(key, x)"
+    is_of_shapes = any(word in reason for word in ("shape", "dimension", "rank"))
+    if is_equinox(fn) and not hasattr(fn, "__wrapped__") and is_of_shapes:
+        return "Equinox's layers take one example, so for a batch pass from_jax(jax.vmap(model))"
+    return ""
 
 
 def dotted(path: jax.tree_util.KeyPath) -> str:
