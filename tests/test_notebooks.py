@@ -41,9 +41,8 @@ def test_it_can_be_read_without_running(path):
     notebook = nbformat.read(path, as_version=4)
     counts = [cell.execution_count for cell in code_cells(notebook)]
     assert counts == list(range(1, len(counts) + 1)), "run `make notebooks`"
-    kinds = set().union(*kinds_of_output(notebook))
-    assert "error" not in kinds
-    assert any(kind.startswith("image/") for kind in kinds)
+    assert not any("error" in kinds for kinds in kinds_of_output(notebook))
+    assert "image/" in str([cell.outputs for cell in code_cells(notebook)])
     assert not re.search(r"""[\s"'(]/(tmp|home|root|work|Users)/""", path.read_text("utf-8"))
 
 

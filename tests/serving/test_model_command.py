@@ -74,11 +74,13 @@ def test_a_step_reads_only_the_experts_that_it_uses(config, model):
     assert experts["hbm_bytes"] == pytest.approx(2 * 2 * 3 * WIDTH * HIDDEN * 2, rel=0.02)
 
 
+LONGROPE = dict.fromkeys(("short_factor", "long_factor"), [1.0] * 64)
 FAMILIES = {
     "llama": {},
     "gemma2": dict(sliding_window=8),
     "qwen3_moe": dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=64),
     "mamba": {},
+    "phi3": dict(rope_parameters={"rope_type": "longrope", "factor": 2.0} | LONGROPE),
     "t5": dict(d_model=64, d_ff=64, num_layers=1, num_decoder_layers=1),
     "bert": {},
     "vit": dict(image_size=32, head_dim=128),
@@ -100,7 +102,27 @@ def test_each_kind_of_model_passes_its_check(config, model, family):
     phases = ["forward"] if family in ("bert", "vit") else ["prefill", "decode"]
     assert list(study["check"]["errors"]) == list(study["points"][0]["phases"]) == phases
     assert max(study["check"]["errors"].values()) < 2e-5
+    point = study["points"][0]
+    assert point["hbm_bytes"] >= point["weight_bytes"] + point["kv_cache_bytes"]
     assert 1e-4 < max(study["check"]["formats"][0]["errors"].values()) < 0.1
+
+
+@pytest.mark.slow
+def test_a_long_prompt_goes_through_a_window_in_chunks(config, model, monkeypatch):
+    folder = saved_with_weights(config("mistral", sliding_window=1024, num_hidden_layers=1))
+    (point,) = model(folder, "--tokens", 16384, "--json")["points"]
+    assert point["hbm_bytes"] < 0.1 * 2 * 16384**2 * 4  # the scores of both heads
+    monkeypatch.setattr("tpusim.serving.attention._LEAST_CHUNK", 8)
+    config("mistral", sliding_window=5, num_hidden_layers=1)
+    assert model(folder, "--tokens", 20, "--check", "--json")["check"]["errors"]["prefill"] < 2e-5
+
+
+@pytest.mark.slow
+def test_a_model_of_text_and_images_gets_both(config, model):
+    tower = dict(hidden_size=64, intermediate_size=64, num_hidden_layers=1, num_attention_heads=2)
+    folder = config("clip", text_config=tower, vision_config=tower)
+    layers = model(folder, "--json")["points"][0]["phases"]["forward"]["layers"]
+    assert {"text_model", "vision_model"} <= {layer["name"].partition(".")[0] for layer in layers}
 
 
 @pytest.mark.slow
@@ -123,7 +145,8 @@ def test_a_repositorys_code_is_never_run(config, model, tmp_path):
     classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
     assert "never runs" in model(config("own", auto_map=classes), code=2)
     folder = config(auto_map=classes, attn_implementation="someone/kernel", architectures=["Model"])
-    built = find_checkpoint(str(folder)).without_weights()
+    with pytest.warns(UserWarning, match="has no 'Model'"):
+        built = find_checkpoint(str(folder)).without_weights()
     assert type(built) is transformers.LlamaForCausalLM
     assert built.config._attn_implementation == "eager"
     assert not mark.exists()

@@ -93,3 +93,12 @@ def test_special_inputs():
 def test_bad_input(args, options, message):
     with pytest.raises(Error, match=message):
         compare_dtypes(kernels.matmul, *args, **options)
+
+
+def test_integers_that_wrap_are_not_a_float_formats_overflows():
+    def dropout(x, seeds):
+        return np.where(seeds * np.uint32(2654435761) < 2**31, x, 0)
+
+    args = np.ones((8, 128), np.float32), np.arange(128, dtype=np.uint32)
+    assert tpusim.validate(dropout, *args).overflows.count > 0
+    assert compare_dtypes(dropout, *args, dtypes="bf16").rows["bf16"].overflows == 0

@@ -131,7 +131,8 @@ def located(error: Error, source: Source | None) -> Error:
 def warn(problem: str, source: Source | None = None, category: type[Warning] = UserWarning) -> None:
     """Of something that runs, though perhaps not as its author meant."""
     path, line, _ = source = source or user_source() or _NOWHERE
-    warnings.warn_explicit(f"{source}: {problem}", category, path, line, registry=_warned)
+    text = problem if source is _NOWHERE else f"{source}: {problem}"
+    warnings.warn_explicit(text, category, path, line, registry=_warned)
 
 
 def warn_portability(problem: str, source: Source | None = None) -> None:

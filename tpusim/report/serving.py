@@ -53,7 +53,8 @@ def workload(study: Record) -> str:
     sizes = "x".join(map(str, study["input_shape"]))
     inputs = f"{study['input']} of {sizes}"
     if study["input"] == "input_ids":
-        inputs = f"{'prompts' if study['new_tokens'] else 'inputs'} of {study['tokens']:,} tokens"
+        tokens = f"{study['tokens']:,} token{'s' * (study['tokens'] > 1)}"
+        inputs = f"{'prompts' if study['new_tokens'] else 'inputs'} of {tokens}"
     more = study["new_tokens"] and f", with a KV cache for {study['new_tokens']:,} new tokens"
     return inputs + (more or "")
 
@@ -104,8 +105,8 @@ def memory(point: Record) -> str:
 
 def bound_text(phase: Record) -> str:
     _, cause, remedy = BOUNDS[phase["bound"]]
-    if phase["bound"] == "hbm_bandwidth" and phase["cache_bytes"] > phase["weight_bytes"]:
-        remedy = "the KV cache is most of it, so fewer tokens or a chip with more would help"
+    if phase["bound"] == "hbm_bandwidth" and 2 * phase["cache_bytes"] > phase["weight_bytes"]:
+        remedy = "the KV cache is much of it, so fewer tokens or a chip with more would help"
     return (
         f"bound by {cause}; {remedy}. The MXUs are at {phase['utilization']:.1%} of their peak, "
         f"and HBM is busy {phase['hbm_utilization']:.0%} of the time"
@@ -136,7 +137,7 @@ def sweep_table(points: Sequence[Record]) -> list[tuple[str, ...]]:
                 f"{point['batch']:,}",
                 *(seconds_text(float(f"{phase['seconds']:.3g}")) for phase in phases),
                 number_text(throughput(point)),
-                "*" * (not point["fits"]) + f"{point['hbm_bytes'] / 2**30:,.1f} GiB",
+                "*" * (not point["fits"]) + f"{number_text(point['hbm_bytes'] / 2**30)} GiB",
                 ", ".join(BOUNDS[phase["bound"]][0] for phase in phases),
             )
         )

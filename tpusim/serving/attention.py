@@ -1,6 +1,8 @@
 """Has a model read its prompt with flash attention, as servers do, wherever it can."""
 
 import sys
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +11,9 @@ from torch import Tensor, nn
 from transformers import masking_utils
 
 _NAME = "tpusim_fused"
-_CHANGE_THE_SCORES = ("softcap", "s_aux", "position_bias", "indices")
+_BY_POSITION = ("position_bias", "indices")
+_CHANGE_THE_SCORES = ("softcap", "s_aux", *_BY_POSITION)
+_LEAST_CHUNK, _MAX_CHUNKS = 1024, 16
 
 
 def use_flash_attention(model: transformers.PreTrainedModel) -> None:
@@ -47,5 +51,20 @@ def _attend(
             )
             return attended[..., : v.shape[-1]].transpose(1, 2).contiguous(), None
         attention_mask = q.new_full((1, 1, tokens, tokens), torch.finfo(q.dtype).min).triu(1)
-    own = sys.modules[type(module).__module__].eager_attention_forward
-    return own(module, q, k, v, attention_mask, **options)  # type: ignore[no-any-return]
+    own = partial(sys.modules[type(module).__module__].eager_attention_forward, module, **options)
+    is_long = q.shape[2] == k.shape[2] > _LEAST_CHUNK
+    if not (is_long and is_causal) or any(options.get(x) is not None for x in _BY_POSITION):
+        return own(q, k, v, attention_mask)  # type: ignore[no-any-return]
+    assert attention_mask is not None
+    parts = [
+        own(q[:, :, rows], k[:, :, seen], v[:, :, seen], attention_mask[..., rows, seen])[0]
+        for rows, seen in _chunks(q.shape[2], options.get("sliding_window"))
+    ]
+    return torch.cat(parts, dim=1), None
+
+
+def _chunks(tokens: int, window: int | None) -> Iterator[tuple[slice, slice]]:
+    """Some queries at a time, with the keys that they can see, so that the scores stay small."""
+    size = max(_LEAST_CHUNK, -(-tokens // _MAX_CHUNKS))
+    for start in range(0, tokens, size):
+        yield slice(start, start + size), slice(max(start - (window or start), 0), start + size)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from textwrap import shorten
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ _FILE = "config.json"
 # These would have transformers fetch code, or build layers for a GPU's quantised kernels.
 _IGNORED = ("auto_map", "quantization_config")
 _IMPLEMENTATIONS = ("attn_implementation", "experts_implementation")
+_ROPES_THAT_READ_POSITIONS = ("dynamic", "longrope")
 # For a config that names no architecture, the first head that its kind of model has.
 _HEADS = ("SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "CAUSAL_LM", "IMAGE_TEXT_TO_TEXT")
 
@@ -91,11 +93,15 @@ def find_checkpoint(name: str) -> Checkpoint:
         settings = json.loads(read_text(path, MAX_BYTES), object_hook=_without_implementations)
     except (ValueError, RecursionError) as error:
         raise Error(f"{path} is not JSON ({error}); give a model's {_FILE}") from None
+    if isinstance(settings, dict) and "pretrained_cfg" in settings:
+        raise Error(f"{name} is a timm model; build it with timm, and pass it to tpusim.from_torch")
     if not isinstance(settings, dict) or not isinstance(settings.get("model_type"), str):
         raise Error(
             f"{path} has no model_type; give the {_FILE} of a model that transformers saved"
         )
     settings["model_type"] = _known_type(name, settings)
+    for own in (x for x in settings.get("architectures") or () if not _is_known_class(x)):
+        warn(f"transformers has no {own!r:.60}, so its own {settings['model_type']} model is timed")
     if settings.get("quantization_config"):
         warn(f"{name} is stored quantised, and is timed in bf16 unless --weights names a format")
     kept = {key: value for key, value in settings.items() if key not in _IGNORED}
@@ -107,6 +113,10 @@ def _without_implementations(settings: dict[str, Any]) -> dict[str, Any]:
     return {k: x for k, x in settings.items() if not any(name in k for name in _IMPLEMENTATIONS)}
 
 
+def _is_known_class(name: object) -> bool:
+    return isinstance(name, str) and hasattr(transformers, name)
+
+
 def _downloaded(name: str) -> Path:
     elsewhere = f"or give the path of its {_FILE}"
     try:
@@ -115,10 +125,10 @@ def _downloaded(name: str) -> Path:
         fix = f"accept its licence on the hub and run `hf auth login`, {elsewhere}"
         raise Error(f"{name} is gated; {fix}") from None
     except (OSError, ValueError, hub_errors.EntryNotFoundError) as error:
-        reason = str(error).strip().partition("\n")[0]
+        reason = shorten(str(error).strip().partition("\n")[0], 160, placeholder=" ...")
         raise Error(
             f"{name} is no folder or file here, and the hub gave no {_FILE} for it "
-            f"({reason:.160}); check the name, such as openai-community/gpt2, and the "
+            f"({reason}); check the name, such as openai-community/gpt2, and the "
             f"network, {elsewhere}"
         ) from None
 
@@ -143,20 +153,23 @@ def _architecture(config: transformers.PreTrainedConfig) -> type[transformers.Pr
     if kind not in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES or config.is_encoder_decoder:
         names += [getattr(modeling_auto, f"MODEL_FOR_{x}_MAPPING_NAMES").get(kind) for x in _HEADS]
     for name in [*names, modeling_auto.MODEL_MAPPING_NAMES.get(kind)]:
-        found = getattr(transformers, name, None) if isinstance(name, str) else None
+        found = getattr(transformers, name) if _is_known_class(name) else None
         if getattr(found, "config_class", None) is type(config):
             return found  # type: ignore[return-value]
     raise Error(f"transformers has no model for a config of type {kind!r}")
 
 
 def _prepared(model: transformers.PreTrainedModel) -> transformers.PreTrainedModel:
-    """Experts are multiplied in groups, which is a ragged dot."""
+    """Fit to be exported. Experts are multiplied in groups, which is a ragged dot."""
     for part in model.modules():
-        if (
-            isinstance(part, transformers.PreTrainedModel)
-            and part._can_set_experts_implementation()
-        ):
-            part.config._experts_implementation = "grouped_mm"
+        if isinstance(part, transformers.PreTrainedModel):
+            part.warn_if_padding_and_no_attention_mask = lambda *_: None  # it would read the ids
+            if part._can_set_experts_implementation():
+                part.config._experts_implementation = "grouped_mm"
+        if str(getattr(part, "rope_type", None)) in _ROPES_THAT_READ_POSITIONS:
+            part.rope_type = "default"  # it keeps the frequencies that it has for short prompts
+    if getattr(model.config, "pad_token_id", 0) is None:
+        model.config.pad_token_id = 0  # or a classifier refuses a batch
     return model.eval()
 
 

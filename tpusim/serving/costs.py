@@ -1,11 +1,14 @@
 """Simulates each phase of a model at each point of a sweep, and gives the figures for JSON."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import lru_cache, partial, reduce
 from itertools import product
+from operator import or_
 from typing import Any
+from warnings import catch_warnings, filterwarnings
 
 from tpusim.chips import Chip
 from tpusim.chips import chip as chip_with
@@ -82,14 +85,16 @@ def workload_for(checkpoint: Checkpoint, tokens: int | None, new_tokens: int | N
     grows = model.can_generate() and not model.config.is_encoder_decoder
     new_tokens = new_tokens or max(min(_DEFAULT_NEW_TOKENS, context // 2), 1)
     longest = max(context - new_tokens * grows, 1)
-    if tokens and tokens > context:
-        warn(f"{checkpoint.name} was made for at most {context:,} tokens, and is given {tokens:,}")
+    if tokens and tokens > longest:
+        given = f"{tokens:,}" + f" and {new_tokens:,} new ones" * grows
+        warn(f"{checkpoint.name} was made for at most {context:,} tokens, and is given {given}")
     return Workload(tokens or min(_DEFAULT_TOKENS, longest), new_tokens)
 
 
 def cost_at(checkpoint: Checkpoint, workload: Workload, point: Point) -> Record:
     server, recipe = _server(checkpoint, workload), point.recipe
-    with prefixing_errors(checkpoint.name), quietly():
+    with prefixing_errors(checkpoint.name), quietly(), catch_warnings():
+        filterwarnings("ignore", ".*the dots inside the kernel")  # our own flash attention
         phases = {name: _cost_of(x, point) for name, x in _phases(server, point.batch).items()}
     first, last = next(iter(phases.values())), next(reversed(phases.values()))
     rates = {
@@ -102,7 +107,9 @@ def cost_at(checkpoint: Checkpoint, workload: Workload, point: Point) -> Record:
             "seconds_per_token": last["seconds"],
             "tokens_per_second": point.batch / last["seconds"],
         }
-    needed = max(phase["hbm_bytes"] for phase in phases.values())
+    # Every weight stays in HBM, though a phase may not read it, as decode does not an encoder's.
+    weights = sum(reduce(or_, (phase.pop("weights") for phase in phases.values())).values())
+    needed = weights + max(x["hbm_bytes"] - x["weight_bytes"] for x in phases.values())
     return {
         "chip": point.chip.name,
         "batch": point.batch,
@@ -114,7 +121,7 @@ def cost_at(checkpoint: Checkpoint, workload: Workload, point: Point) -> Record:
         "hbm_bytes": needed,
         "hbm_limit_bytes": point.chip.hbm_bytes,
         "fits": needed <= point.chip.hbm_bytes,
-        "weight_bytes": max(phase["weight_bytes"] for phase in phases.values()),
+        "weight_bytes": weights,
         "kv_cache_bytes": last["cache_bytes"],
         "phases": phases,
     }
@@ -145,13 +152,17 @@ def _simulated(phase: Phase, point: Point, chip: Chip) -> Record:
     compiled = compile_for(program, arrays, options)
     run = replace(execute(compiled, arrays, options), chip=point.chip).to_dict()
     lowered = compiled._lowered
-    weights = (op.result for op in lowered.region.walk() if isinstance(op, ops.Preloaded))
+    stored = (op for op in lowered.region.walk() if isinstance(op, ops.Weight))
+    weights = Counter[str]()
+    for op in stored:
+        weights[op.name] += _stored_bytes(compiled, [op.result])
     figures = ("seconds", "cycles", "flops", "utilization", "hbm_utilization", "bound", "breakdown")
     return {
         **{name: run[name] for name in (*figures, "accuracy")},
         "kernels": len(run["kernels"]),
         "hbm_bytes": compiled.memory["HBM"],
-        "weight_bytes": _stored_bytes(compiled, weights),
+        "weights": weights,
+        "weight_bytes": weights.total(),
         "cache_bytes": _stored_bytes(compiled, lowered.donated),
         "layers": costliest_layers(run["ops"]),
     }

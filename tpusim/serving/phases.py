@@ -71,16 +71,16 @@ class Server:
     def _prompt(self, batch: int) -> Inputs:
         model, tokens = self.model, self.workload.tokens
         config, name = model.config, model.main_input_name
-        if name == "input_ids":
-            inputs = {name: self._ids(batch, tokens)}
-        elif name in _SIGNALS:
-            values = _drawn(torch.randn, (batch, *_SIGNALS[name](config, tokens)), model.device)
-            inputs = {name: values.to(model.dtype)}
-        else:
-            raise Error(
-                f"{type(model).__name__} takes {name}, whose shape a config does not give; "
-                "pass the model and your own inputs to tpusim.from_torch"
-            )
+        if name != "input_ids" and name not in _SIGNALS:
+            raise Error(f"{type(model).__name__} takes {name}, whose shape a config does not give")
+        are_paired = hasattr(config, "vision_config") and not self.generates  # as in CLIP
+        inputs = {}
+        for each in dict.fromkeys([name, *["input_ids", "pixel_values"] * are_paired]):
+            if each == "input_ids":
+                inputs[each] = self._ids(batch, tokens)
+            else:
+                shape = batch, *_SIGNALS[each](config, tokens)
+                inputs[each] = _drawn(torch.randn, shape, model.device).to(model.dtype)
         if "decoder_input_ids" in inspect.signature(model.forward).parameters:
             inputs["decoder_input_ids"] = self._ids(batch, 1)
         return inputs
@@ -111,7 +111,7 @@ class Server:
         except Exception as error:
             reason = str(error).strip().partition("\n")[0]
             raise Error(
-                f"transformers cannot fill a static KV cache for {type(model).__name__} "
+                f"transformers cannot run {type(model).__name__} with a static KV cache here "
                 f"({type(error).__name__}: {reason:.200})"
             ) from error
         return cache, following

@@ -61,7 +61,9 @@ class NarrowInputs:
         except Error as error:
             return Row(fmt.name, scaled, str(error))
         compiled = compile_for(self.fn, args, self.options)
-        tallies, result = take_census(compiled, args, self._arguments(values), self.options)
+        # Integers that wrap, as in drawing random bits, are no fault of a float format.
+        originals, counts_wraps = self._arguments(values), not fmt.is_float
+        tallies, result = take_census(compiled, args, originals, self.options, counts_wraps)
         check_shapes(outputs := flatten(self.fn, result.output)[0], truth)
         found, agreement = errors(outputs, truth, scale), top1_agreement(outputs, truth)
         row = Row(fmt.name, scaled, None, *found, cycles=result.cycles, top1_agreement=agreement)

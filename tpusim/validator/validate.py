@@ -214,10 +214,14 @@ def require_values(args: Sequence[object]) -> None:
 
 @collected_warnings()
 def take_census(
-    compiled: Compiled, args: list[HostArray], originals: Sequence[ArrayLike], options: Options
+    compiled: Compiled,
+    args: list[HostArray],
+    originals: Sequence[ArrayLike],
+    options: Options,
+    counts_wraps: bool = True,
 ) -> tuple[dict[str, Tally], Result]:
     """Run the program op by op, and count its overflows, underflows and NaNs."""
-    census, execution = AnomalyCounter(), Execution(compiled, args, options)
+    census, execution = AnomalyCounter(counts_wraps), Execution(compiled, args, options)
     census.add_inputs(args, originals)
     while not execution.done:
         execution.finish(census.run(execution.launch()))

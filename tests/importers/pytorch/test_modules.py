@@ -5,6 +5,7 @@ import gc
 import pickle
 import weakref
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -75,7 +76,7 @@ def test_keywords_numbers_and_a_tokenizers_dict(net):
     np.testing.assert_array_equal(exact(captured, X)["y"], plain * mask)
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(slots=True)
 class State:
     total: torch.Tensor
     steps: int
@@ -120,6 +121,51 @@ def test_a_later_run_sees_changes_and_compiles_only_for_new_code(net, monkeypatc
     assert_matches(program, net)
     net.layers[0].register_forward_hook(lambda module, args, output: -output)
     assert_matches(program, net)
+
+
+class Settings(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cfg, self.flags = SimpleNamespace(text=SimpleNamespace(scale=1.0)), {"negate"}
+        self.steps, self.gain = [nn.LeakyReLU(0.1)], torch.tensor(1.0)
+
+    def forward(self, x):
+        y = self.steps[0](x) * self.cfg.text.scale * self.gain.item()
+        return -y if "negate" in self.flags else y
+
+
+def test_a_later_run_sees_changes_to_what_a_module_holds():
+    program = tpusim.from_torch(model := Settings())
+    for change in (
+        lambda: None,
+        lambda: setattr(model.cfg.text, "scale", 3.0),
+        model.flags.clear,
+        lambda: setattr(model.steps[0], "negative_slope", 0.5),
+        lambda: model.gain.mul_(2),
+    ):
+        change()
+        np.testing.assert_allclose(exact(program, X), model(torch.tensor(X)), rtol=1e-6)
+
+
+def test_weights_stay_in_hbm_after_their_last_use():
+    with torch.device("meta"):
+        model = nn.Sequential(*(nn.Linear(1024, n, False) for n in (1024, 1024, 1024, 8192)))
+    compiled = tpusim.compile(tpusim.from_torch(model), Shape((1024, 1024), "f32"))
+    assert compiled.memory["HBM"] >= 4 * 1024 * (3 * 1024 + 8192 + 1024 + 8192)
+
+
+def test_pytorchs_transformer_takes_a_causal_mask_and_padding():
+    layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+    program = tpusim.from_torch(nn.TransformerEncoder(layer, 1).eval())
+    causal, padding = torch.ones(4, 4, dtype=bool).triu(1), torch.tensor([[0, 0, 0, 1]]).bool()
+    for masks in ((causal,), (None, padding)):
+        wanted = program(X[None], *masks)
+        np.testing.assert_allclose(exact(program, X[None], *masks), wanted, atol=1e-5)
+
+
+def test_a_dict_that_is_no_set_of_keywords_is_an_argument():
+    found = exact(tpusim.from_torch(lambda x: x["x"] * x["mask"]), {"x": X, "mask": X})
+    np.testing.assert_array_equal(found, X * X)
 
 
 def test_nothing_keeps_a_model_alive():
@@ -194,6 +240,7 @@ def branching(x):
     [
         (lambda: branching, r"test_modules.py:\d+: .* use torch.where or torch.cond"),
         (lambda: nn.Linear(3, 3), "torch.export cannot trace"),
+        (lambda: nn.LazyLinear(4), "call it once"),
         (lambda: Net, "is a class"),
         (lambda: Net().state_dict(), "state_dict"),
         (lambda: "model.pt", "pickles"),
@@ -206,6 +253,15 @@ def test_what_cannot_run_says_why(make, cause, capfd):
     assert not capfd.readouterr().err
 
 
-def test_an_id_outside_the_table_draws_a_warning():
-    with pytest.warns(UserWarning, match="out of bounds"):
-        tpusim.run(tpusim.from_torch(nn.Embedding(10, 8)), np.array([1, 10]))
+@pytest.mark.parametrize(
+    ("make", "given", "words"),
+    [
+        (lambda: nn.Embedding(10, 8), [[1, 10]], "out of bounds"),
+        (lambda: nn.EmbeddingBag(10, 8), [[1, 10]], "out of bounds"),
+        (lambda: lambda ids: ids * 1000003 % 100, [[70000]], "may wrap"),
+        (lambda: nn.BatchNorm1d(16), X, "writes to running_mean"),
+    ],
+)
+def test_what_may_differ_from_pytorch_draws_a_warning(make, given, words):
+    with pytest.warns(UserWarning, match=words):
+        tpusim.run(tpusim.from_torch(make()), np.array(given))

@@ -43,6 +43,9 @@ def live_ranges(region: Region, reuse: Reuse = NO_REUSE) -> dict[Value, LiveRang
     for value in region.parameters:
         if value not in reuse.donated:
             walk.read(value, is_fusion=False)
+    for op in region.walk():
+        if isinstance(op, ops.Weight):  # the next run needs it too
+            walk.read(op.result, is_fusion=False)
     merged: dict[LiveRange, LiveRange] = {}
     for donor in (walk.ranges[x] for x in region.parameters if x in reuse.donated):
         heir: LiveRange | None = donor

@@ -46,7 +46,8 @@ class Tally:
 
 
 class AnomalyCounter:
-    def __init__(self) -> None:
+    def __init__(self, counts_wraps: bool = True) -> None:
+        self.counts_wraps = counts_wraps  # of arithmetic on integers
         self.tallies = dict.fromkeys(anomalies.KINDS, Tally())
 
     def add_inputs(self, args: Sequence[HostArray], originals: Sequence[ArrayLike]) -> None:
@@ -98,6 +99,8 @@ class _CountingWorker(Worker):
 
     def _inspect(self, op: Op) -> None:
         result, operands = self._values(op.result), list(map(self._values, op.operands))
+        if not self.counter.counts_wraps and all(x.dtype.kind != "f" for x in (result, *operands)):
+            return
         if isinstance(op, ops.Dot):
             name, masks = "dot", anomalies.of_dot(result, *operands)
         elif op in self.merges:

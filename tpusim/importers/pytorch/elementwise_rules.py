@@ -4,16 +4,22 @@ import math
 from collections.abc import Callable
 
 import numpy as np
+import torch
+from torch import fx
 
 from tpusim import nn
 from tpusim.importers.pytorch.rules import RuleFunction, rules, wide
 from tpusim.importers.xla import arithmetic_ops, bit_ops
+from tpusim.ir.builder import active
+from tpusim.ir.source_locations import warn
 from tpusim.ir.types import Shape
 from tpusim.numerics.formats import BOOL, F32, INT32, Format
 from tpusim.trace.numpy import special
 from tpusim.trace.numpy.arithmetic import where
 from tpusim.trace.promotion import as_array, elementwise
 from tpusim.trace.tracer import Array, ArrayLike
+
+_HASHING_FACTOR = 1 << 16  # as large as a hash of ids has, and a size or a stride seldom does
 
 
 def number_in(fmt: Format, x: Array | float) -> Array | float:
@@ -64,6 +70,13 @@ def _scaled_sum(function: np.ufunc) -> RuleFunction:
     return apply
 
 
+def mul(x: ArrayLike, y: ArrayLike, *, out: Shape, node: fx.Node) -> object:
+    if node.meta["val"].dtype is torch.int64 and type(y) is int and abs(y) >= _HASHING_FACTOR:
+        problem = f"the machine has 32 bits for this int64, so the product by {y:,} may wrap"
+        warn(f"{problem}; if it may pass 2**31, compute it before the run", active().pinned[-1])
+    return elementwise("multiply", *_operands(out, x, y))
+
+
 def div(x: ArrayLike, y: ArrayLike, rounding_mode: str | None = None, *, out: Shape) -> object:
     x, y = map(wide, (x, y)) if rounding_mode and out.format.is_float else _operands(out, x, y)
     if rounding_mode == "floor":
@@ -106,7 +119,6 @@ def _sign(x: Array) -> object:
 _IN_NUMPY = "exp exp2 expm1 log log2 log10 log1p sqrt reciprocal sin cos tanh"
 _SPECIAL = "rsqrt erf erfc tan asin acos atan sinh cosh asinh acosh atanh lgamma digamma"
 _BINARY = {
-    "mul": np.multiply,
     "maximum": np.maximum,
     "minimum": np.minimum,
     "fmax": np.fmax,
@@ -125,6 +137,7 @@ _COMPARISONS = dict(
     eq=np.equal, ne=np.not_equal, lt=np.less, le=np.less_equal, gt=np.greater, ge=np.greater_equal
 )
 RULES = rules(
+    mul,
     div,
     clamp,
     **{name: _in_f32(getattr(np, name)) for name in _IN_NUMPY.split()},

@@ -10,6 +10,7 @@ from contextlib import contextmanager, nullcontext, redirect_stderr
 from functools import cache
 from types import FrameType
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 from torch import fx, nn
@@ -59,7 +60,9 @@ def export(
     """`given` is the structure of the arguments and the keywords, whose tensors are `examples`."""
     call = _Call(fn, modules, given)
     on_meta = any(x.is_meta for x in (*examples, *call.parameters()))
+    # nn.Transformer reads a mask's values only to find a shortcut, which an export cannot do.
     with (
+        patch("torch.nn.modules.transformer._detect_is_causal_mask", _as_stated),
         _explained_failures(fn),
         torch.no_grad(),
         torch.device("meta") if on_meta else nullcontext(),
@@ -69,6 +72,10 @@ def export(
     for module in program.graph_module.modules():
         module.graph.eliminate_dead_code(_is_an_edge)  # assertions, and all that only they use
     return Export(program, call.returned(), next(iter(modules)) if len(modules) == 1 else "")
+
+
+def _as_stated(mask: object, is_causal: bool | None = None, size: object = None) -> bool:
+    return bool(is_causal)
 
 
 def _is_an_edge(node: fx.Node) -> bool:

@@ -42,6 +42,11 @@ def _assigned(x: Array, index: Index, values: ArrayLike, function: str = "copy")
     return result
 
 
+@_checked
+def embedding(table: Array, ids: Array) -> Array:
+    return hlo.gather(table, [ids])
+
+
 def index_select(x: Array, axis: int, index: Array) -> Array:
     if not x.ndim:
         return x
@@ -141,7 +146,7 @@ def _embedding_bag(
     count = out.shape[0]
     bags = as_array(np.searchsorted(offsets, hlo.iota(ids.shape, 0), side="right") - 1)
     bags = where(ids == padding_id, count, bags)  # a scatter drops what is outside
-    rows = wide(hlo.gather(table, [ids]))
+    rows = wide(embedding(table, ids))
     rows = rows if weights is None else rows * weights[:, None]
     start, function = (-np.inf, "maximum") if mode == 2 else (0.0, "add")
     totals = hlo.scatter(broadcast_to(start, out.shape), [bags], rows, function)
@@ -190,7 +195,7 @@ RULES = rules(
     _embedding_bag_forward_only=_embedding_bag,
     repeat_interleave__Tensor=_repeated_places,
     bucketize=lambda x, edges, _, right: _rank_among(edges, x, right),
-    embedding=_checked(lambda table, ids: hlo.gather(table, [ids])),
+    embedding=embedding,
     index__Tensor=_checked(lambda x, indices: indexing.getitem(x, _as_index(indices))),
     scatter_add=_checked(lambda x, axis, index, source: scatter(x, axis, index, source, "add")),
 )

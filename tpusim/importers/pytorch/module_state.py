@@ -1,14 +1,22 @@
 """The modules that a function calls, and what about them an export depends on."""
 
 import inspect
-from collections.abc import Callable, Hashable, Iterator
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 
+import numpy as np
 import torch
 from torch import nn
 
+from tpusim.errors import Error
+from tpusim.importers.pytorch.trees import attributes_of
+from tpusim.numerics.formats import HostArray
+
 _SETTINGS = (bool, int, float, str, type(None))
+_MAX_DEPTH = 6  # of the objects that a module holds, such as a config within a config
+_MAX_ITEMS, _MAX_COMPARED_BYTES = 1 << 12, 1 << 20
 
 
 def modules_of(fn: Callable[..., object]) -> dict[str, nn.Module]:
@@ -57,24 +65,42 @@ def is_in_float64(modules: dict[str, nn.Module]) -> bool:
 
 
 def fingerprint(modules: dict[str, nn.Module]) -> Hashable:
-    """It changes if a module, a hook, a setting or a tensor is replaced, but not with values."""
-    return tuple(
-        (module, *_state(vars(module)), *_state(getattr(config, "__dict__", {})))
-        for root in modules.values()
-        for module in root.modules()
-        for config in [vars(module).get("config")]
-    )
+    """It changes with a setting, a hook or a replaced tensor, but not with a weight's values."""
+    autocast = torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
+    return autocast, *_state(modules, set(), _MAX_DEPTH)
 
 
-def _state(attributes: dict[str, object]) -> Iterator[Hashable]:
-    for name, x in attributes.items():
-        if isinstance(x, _SETTINGS):
-            yield name, repr(x)
-        elif isinstance(x, torch.Tensor):
-            yield name, id(x), x.dtype, x.shape, x.device
-        elif isinstance(x, dict):
-            yield from _state(x)
-        elif isinstance(x, list | tuple):
-            yield from _state(dict(zip(map(str, range(len(x))), x, strict=True)))
-        else:
-            yield name, id(x)
+def _state(x: object, seen: set[int], depth: int) -> Iterator[Hashable]:
+    if isinstance(x, _SETTINGS):
+        yield repr(x)
+    elif isinstance(x, torch.Tensor | np.ndarray):
+        yield from _tensor_state(x)
+    elif id(x) in seen or not depth:
+        yield id(x)
+    else:
+        seen.add(id(x))
+        for name, part in _parts(x):
+            yield name
+            if type(part) is not OrderedDict or part:  # a module has many empty tables
+                yield from _state(part, seen, _MAX_DEPTH if isinstance(x, nn.Module) else depth - 1)
+        if not isinstance(x, dict | list | tuple | set):
+            yield x if isinstance(x, nn.Module) else id(x)
+
+
+def _parts(x: object) -> Iterable[tuple[Hashable, object]]:
+    if isinstance(x, dict | list | tuple | set):
+        return islice(x.items() if isinstance(x, dict) else enumerate(x), _MAX_ITEMS)
+    is_code = inspect.isroutine(x) or inspect.isclass(x) or inspect.ismodule(x)
+    return () if is_code else attributes_of(x).items()
+
+
+def _tensor_state(x: torch.Tensor | HostArray) -> Iterator[Hashable]:
+    """An export reads the values of a NumPy array, and may read those of a lone number."""
+    if isinstance(x, np.ndarray):
+        yield x.tobytes() if x.nbytes <= _MAX_COMPARED_BYTES else id(x)
+    elif nn.parameter.is_lazy(x):
+        raise Error("a lazy module has no weights yet; call it once in PyTorch first")
+    else:
+        yield id(x), x.dtype, x.shape, x.device
+        if type(x) is torch.Tensor and x.numel() == 1 and not x.is_meta:
+            yield repr(x.item())

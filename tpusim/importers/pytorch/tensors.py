@@ -20,6 +20,8 @@ def has_format(dtype: torch.dtype) -> bool:
 
 
 def format_for(dtype: torch.dtype) -> Format:
+    if dtype.is_complex:
+        raise Error("an argument is complex; pass torch.view_as_real of it, and undo that inside")
     if dtype not in _FORMATS:
         raise Error(f"the machine has no dtype {dtype}; use float32, bfloat16 or an integer")
     return _FORMATS[dtype]

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -19,7 +20,7 @@ from tpusim.importers.pytorch.translator import translate
 from tpusim.ir.builder import is_tracing
 from tpusim.ir.types import Shape
 from tpusim.numerics.formats import F32, format_of
-from tpusim.trace.foreign_programs import JAX, TORCH, framework_of, owner_of
+from tpusim.trace.foreign_programs import JAX, TORCH, framework_of, origin_of, owner_of
 from tpusim.trace.promotion import as_array
 from tpusim.trace.tracer import Array, DuckArray
 
@@ -72,7 +73,9 @@ class TorchProgram:
     def _are_keywords(self, arg: object) -> bool:
         """A tokenizer's or a processor's result names the arguments of `forward`."""
         names = getattr(self, "__signature__", inspect.Signature()).parameters
-        return isinstance(arg, Mapping) and not arg.keys().isdisjoint(names)
+        if not isinstance(arg, Mapping) or arg.keys().isdisjoint(names):
+            return False
+        return arg.keys() <= names.keys() or any(p.kind is p.VAR_KEYWORD for p in names.values())
 
     def _traced(
         self, arrays: list[Any], given: trees.Structure, modules: dict[str, nn.Module]
@@ -99,7 +102,8 @@ class TorchProgram:
         args, keywords = given.filled(
             [to_tensor(x, _dtype_for(x, modules), device) for x in arrays]
         )
-        with torch.no_grad():
+        # The fast path gives other values for padding, and an export does not take it.
+        with torch.no_grad(), patch("torch.backends.mha._is_fastpath_enabled", False):
             results, rebuild = trees.flatten_tree(self.__wrapped__(*args, **keywords))
         return rebuild(results)
 
@@ -121,6 +125,6 @@ def _require_callable(fn: object) -> None:
     if isinstance(fn, torch.jit.ScriptModule | torch.jit.ScriptFunction):
         raise Error("torch.export cannot trace TorchScript; pass the module that it was made from")
     if framework_of(owner := owner_of(fn)) is JAX:
-        raise Error(f"{type(owner).__name__} is from JAX; pass tpusim.from_jax(model) instead")
+        raise Error("{}; pass {} instead".format(*origin_of(owner, JAX)))
     if not callable(fn):
         raise Error(f"from_torch takes a module or a function, not {type(fn).__name__}")

@@ -20,7 +20,7 @@ from tpusim.importers.pytorch.tensors import format_for, has_format, to_array
 from tpusim.importers.xla.arithmetic_ops import convert
 from tpusim.ir import Source
 from tpusim.ir.builder import sourced_from, weight
-from tpusim.ir.source_locations import located, user_source
+from tpusim.ir.source_locations import located, user_source, warn
 from tpusim.ir.types import Shape
 from tpusim.numerics.casts import admit
 from tpusim.trace.data_movement import broadcast_to
@@ -28,6 +28,7 @@ from tpusim.trace.promotion import as_array
 from tpusim.trace.tracer import Array, ArrayLike, DuckArray
 
 _NAMED_MODULES = 3  # for each operator that is not supported
+_WRITES_TO_THE_MODULE = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
 
 
 def translate(exported: Export, inputs: Sequence[DuckArray]) -> list[DuckArray]:
@@ -52,6 +53,10 @@ def translate(exported: Export, inputs: Sequence[DuckArray]) -> list[DuckArray]:
     if any(isinstance(x, Complex) for x in results):
         raise located(Error("a result is complex; return torch.view_as_real of it"), caller)
     specs = program.graph_signature.output_specs
+    if written := [exported.path(x.target) for x in specs if x.kind in _WRITES_TO_THE_MODULE]:
+        names = ", ".join(written[:_NAMED_MODULES]) + ", ..." * (len(written) > _NAMED_MODULES)
+        fix = "to carry state from run to run, take it as an argument and return it"
+        warn(f"the module writes to {names}, and a run does not keep that; {fix}", caller)
     return [x for x, s in zip(results, specs, strict=True) if s.kind is OutputKind.USER_OUTPUT]
 
 

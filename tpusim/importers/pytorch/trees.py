@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,8 +29,7 @@ class Structure(NamedTuple):
     def _filled(self, arrays: Iterator[object]) -> Any:
         def filled(leaf: object) -> object:
             if isinstance(leaf, _Holder):
-                vars(new := copy.copy(leaf.shell)).update(leaf.attributes._filled(arrays))
-                return new
+                return _with_attributes(leaf.shell, leaf.attributes._filled(arrays))
             return next(arrays) if leaf is _ARRAY else leaf
 
         return pytree.tree_unflatten(list(map(filled, self.leaves)), self.spec)
@@ -52,7 +51,7 @@ class Structure(NamedTuple):
 class _Holder(NamedTuple):
     """An object that has arrays among its attributes, as a KV cache or a dataclass has."""
 
-    shell: object  # a copy with no attributes
+    shell: object  # a copy whose attributes are all None
     attributes: Structure
 
 
@@ -70,17 +69,30 @@ def flatten(tree: object, within: tuple[int, ...] = ()) -> tuple[list[Any], Stru
         if isinstance(leaf, np.generic):
             return leaf.item()
         is_code = callable(leaf) or inspect.ismodule(leaf)
-        if is_code or not hasattr(leaf, "__dict__") or id(leaf) in within:
+        if is_code or id(leaf) in within or not (own := attributes_of(leaf)):
             return leaf
-        inner, attributes = flatten(vars(leaf), (*within, id(leaf)))
+        inner, attributes = flatten(own, (*within, id(leaf)))
         if not inner:
             return leaf
         arrays.extend(inner)
-        vars(shell := copy.copy(leaf)).clear()
-        return _Holder(shell, attributes)
+        return _Holder(_with_attributes(leaf, dict.fromkeys(own)), attributes)
 
     leaves, spec = pytree.tree_flatten(tree)
     return arrays, Structure(spec, tuple(map(emptied, leaves)))
+
+
+def attributes_of(thing: object) -> dict[str, object]:
+    """Those in its slots too."""
+    slots = (name for kind in type(thing).__mro__ for name in vars(kind).get("__slots__", ()))
+    named = {x: getattr(thing, x) for x in slots if not x.startswith("__") and hasattr(thing, x)}
+    return {**getattr(thing, "__dict__", {}), **named}
+
+
+def _with_attributes(thing: object, attributes: Mapping[str, object]) -> object:
+    new = copy.copy(thing)
+    for name, value in attributes.items():
+        object.__setattr__(new, name, value)  # a frozen dataclass refuses its own
+    return new
 
 
 def flatten_tree(tree: object) -> tuple[list[object], Callable[[Sequence[object]], object]]:
