@@ -64,9 +64,9 @@ def measure(
 def _prefill_in_place(model: Any, ids: NDArray[np.int32]) -> Floats:
     """`gpt2.prefill`'s logits with few temporaries, and attention a head at a time."""
 
-    def dense(x: Floats, weights: dict[str, Floats]) -> Floats:
-        y = x @ weights["values"]
-        y += weights["bias"]
+    def dense(x: Floats, weights: tuple[Floats, Floats]) -> Floats:
+        y = x @ weights[0]
+        y += weights[1]
         return y
 
     def norm(x: Floats, scale: Floats, bias: Floats | float = 0) -> Floats:
