@@ -18,6 +18,7 @@ from tpusim.compiler.vliw import program as compiler
 from tpusim.core import isa
 from tpusim.engines.diagnosis import ScheduleFault
 from tpusim.engines.fast import timing_pass
+from tpusim.engines.fast.value_pass import Worker
 from tpusim.runtime import compiled
 
 
@@ -146,3 +147,17 @@ def test_threads_change_no_bit(monkeypatch, threads):
         results.append(tpusim.run(program, a, b, chip="v4"))
     np.testing.assert_array_equal(results[0].output, results[1].output)
     assert results[0].cycles == results[1].cycles
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "int8"])
+@pytest.mark.parametrize("rows", [256, 200])
+def test_threads_that_share_a_dot_change_no_bit(monkeypatch, dtype, rows):
+    rng, results, shared = np.random.default_rng(0), [], []
+    a, b = (tpusim.cast(rng.normal(size=x) * 30, dtype) for x in ((rows, 2048), (2048, 384)))
+    share = Worker._share_dot
+    monkeypatch.setattr(Worker, "_share_dot", lambda *args: shared.append(share(*args)))
+    for count in ("1", "3"):
+        monkeypatch.setenv("TPUSIM_THREADS", count)
+        results.append(tpusim.run(partial(kernels.matmul, bm=256, bk=1024, bn=384), a, b).output)
+    np.testing.assert_array_equal(*results)
+    assert len(shared) == 2

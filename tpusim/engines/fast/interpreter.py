@@ -44,6 +44,7 @@ from tpusim.structs import Struct, StructArray
 IN_LOCKSTEP, AT_EACH_BLOCK = 1, 2  # flags: when to pause
 
 _WORK_A_CALL = 1 << 27  # in elements: about a tenth of a second, so that Ctrl-C is heard
+_LEAST_SHARED_ROWS = 128  # each thread packs all of the other operand, which fewer would not repay
 
 
 class Cursor(Struct):
@@ -55,6 +56,8 @@ class Cursor(Struct):
     remaining_sreg: int
     core: int
     core_words: int  # from one core's buffers to the next one's
+    shared_macs: int  # unless 0, it stops before a dot this large, which threads will share
+    is_at_shared_dot: int
 
 
 class Request(Struct):
@@ -91,6 +94,9 @@ def interpret(
             run_scalar(ins, sregs)
             continue
         if op > isa.STORE:
+            if op == DOT and _is_shared(ins, blocks, cursor.shared_macs):
+                cursor.pc, cursor.is_at_shared_dot = cursor.pc - 1, 1
+                return True
             if op != BEGIN:
                 work += _compute(ins, strides, blocks, sregs, space)
                 if cursor.pausing & AT_EACH_BLOCK:
@@ -145,6 +151,13 @@ def interpret(
             faults.report(fault[0], problem, 0, source_op, steps, wide(ins.imm), worst, origins[0])
             return False
     return False
+
+
+@inlined
+def _is_shared(ins: isa.Instruction, blocks: StructArray[Block], least_macs: int) -> bool:
+    a, b = blocks[ins.a], blocks[ins.b]
+    is_large = 0 < least_macs <= a.size * b.columns and a.rows >= _LEAST_SHARED_ROWS
+    return is_large and ins.a != ins.b and a.poisoned == 0 and b.poisoned == 0
 
 
 @inlined

@@ -2,8 +2,8 @@
 
 from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext, suppress
 from queue import SimpleQueue
 from threading import Event
 from weakref import WeakKeyDictionary
@@ -18,7 +18,7 @@ from tpusim.compiler.vliw.symbols import Symbols
 from tpusim.engines import faults, print_output
 from tpusim.engines.diagnosis import raise_fault
 from tpusim.engines.fast.arena import AddressSpace
-from tpusim.engines.fast.interpreter import IN_LOCKSTEP, Cursor, Request, interpret
+from tpusim.engines.fast.interpreter import AT_EACH_BLOCK, IN_LOCKSTEP, Cursor, Request, interpret
 from tpusim.engines.fast.op_table import DEFERRED, Table, build_table
 from tpusim.engines.hbm import write_time
 from tpusim.engines.kernel_launch import KernelLaunch
@@ -32,7 +32,9 @@ from tpusim.numerics.words import Words
 
 _SPANS_A_THREAD = 4  # evens out threads that run at different speeds
 # Threads are limited so that their arenas take no more than this for each element of the arrays.
-_BUDGET_BYTES_AN_ELEMENT, _LEAST_BUDGET_BYTES = 7, 1 << 25
+_BUDGET_BYTES_AN_ELEMENT, _LEAST_BUDGET_BYTES = 7, 1 << 26
+# In a grid that one thread runs, a dot of about a millisecond is worth sharing among them.
+_LEAST_SHARED_MACS, _LEAST_ROWS_A_PART = 1 << 26, 64
 
 _MAX_KEPT_BYTES = 1 << 25
 _spare_storage: deque[NDArray[np.uint8]] = deque(maxlen=4)
@@ -73,8 +75,11 @@ def _borrowed(program: Program) -> Iterator[Arena]:
 class Worker:
     """Computes the values of one span, from VMEM that is all poison."""
 
-    def __init__(self, launch: KernelLaunch, core: int, arena: Arena) -> None:
-        self.launch, self.core, self.arena = launch, core, arena
+    def __init__(
+        self, launch: KernelLaunch, core: int, arena: Arena, pool: Executor | None = None
+    ) -> None:
+        """The threads of a `pool` share its large dots."""
+        self.launch, self.core, self.arena, self.pool = launch, core, arena, pool
         program, table = launch.program, arena.table
         offset = core * table.arena_words % len(arena.words)
         shared = [buffer.space is Space.CMEM for buffer in table.places]
@@ -93,6 +98,7 @@ class Worker:
         self.cursor, self.fault = Cursor.zeros(1), faults.Fault.zeros(1)
         self.cursor["remaining_sreg"] = program.remaining_sreg
         self.cursor["core"], self.cursor["core_words"] = core, table.arena_words
+        self.cursor["shared_macs"] = _LEAST_SHARED_MACS if pool else 0
         self.requests = Request.zeros(program.symbols.words[Space.SEMAPHORE] + 1)
 
     def memory(self, buffer: Buffer) -> tuple[Words, Poison]:
@@ -112,13 +118,45 @@ class Worker:
         arguments = table.code, table.windows, table.strides, *state
         while not (stop and stop.is_set()):
             is_unfinished = interpret(*arguments)
-            if self.fault["kind"][0] == faults.POISONED_OUTPUT:
+            if self.pool and cursor["is_at_shared_dot"][0]:
+                self._share_dot(self.pool)
+            elif self.fault["kind"][0] == faults.POISONED_OUTPUT:
                 self._note_poison(stop)
             elif self.fault["kind"][0]:
                 self.fault["core"] = self.core
                 raise_fault(self.launch, self.fault[0])
             elif not is_unfinished:
                 return
+
+    def _share_dot(self, pool: Executor) -> None:
+        """Each thread runs the next instruction on some of its rows, which changes no bit."""
+        table, ins = self.arena.table, self.arena.table.code[self.cursor["pc"][0]]
+
+        def multiply(rows: NDArray[np.int64]) -> None:
+            blocks, cursor = self.blocks.copy(), self.cursor.copy()
+            for block in (blocks[ins["a"]], blocks[ins["dst"]]):
+                columns = block["size"] // self.blocks[ins["a"]]["rows"]
+                block["start"] += rows[0] * columns
+                block["rows"], block["size"] = len(rows), len(rows) * columns
+            cursor["shared_macs"], cursor["pausing"] = 0, AT_EACH_BLOCK
+            space = self._space._replace(workspace=np.empty_like(self.arena.workspace))
+            state = space, blocks, self.sregs, self.requests, cursor, self.fault
+            interpret(table.code, table.windows, table.strides, *state)
+
+        count = self.blocks[ins["a"]]["rows"]
+        parts = min(host.thread_count() * _SPANS_A_THREAD, count // _LEAST_ROWS_A_PART)
+        waiting = iter(np.array_split(np.arange(count), parts))  # for whichever thread is free
+
+        def work() -> None:
+            for rows in waiting:
+                multiply(rows)
+
+        others = [pool.submit(work) for _ in range(min(host.thread_count(), parts) - 1)]
+        work()
+        for job in others:
+            job.result()
+        self.blocks[ins["dst"]]["poisoned"] = self.cursor["is_at_shared_dot"] = 0
+        self.cursor["pc"] += 1
 
     def _note_poison(self, stop: Event | None) -> None:
         """A DMA has taken poison to HBM. For a thread, that may be what an earlier span left."""
@@ -168,9 +206,13 @@ def run_values(launch: KernelLaunch, timed: Control) -> None:
         threads = min(threads, len(parts))
         if threads > 1 and _in_threads(launch._replace(spans=parts), threads, blocks):
             return
-    with _borrowed(program) as arena:
+    helpers = host.thread_count() - 1  # which start only if there is a dot to share
+    with (
+        _borrowed(program) as arena,
+        ThreadPoolExecutor(helpers) if helpers else nullcontext() as pool,
+    ):
         for core in range(len(spans)):
-            Worker(launch, core, arena).run()
+            Worker(launch, core, arena, pool).run()
 
 
 def _in_threads(launch: KernelLaunch, threads: int, blocks: int) -> bool:
@@ -197,9 +239,10 @@ def _in_threads(launch: KernelLaunch, threads: int, blocks: int) -> bool:
             stop.set()
         return written
 
-    with ThreadPoolExecutor(threads) as pool:
+    with ThreadPoolExecutor(threads - 1) as pool:
         try:
-            written = sum(job.result() for job in [pool.submit(work) for _ in range(threads)])
+            others = [pool.submit(work) for _ in range(threads - 1)]
+            written = work() + sum(job.result() for job in others)
             return written == blocks and not stop.is_set()
         finally:
             stop.set()
