@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from queue import SimpleQueue
 from threading import Event
 from weakref import WeakKeyDictionary
@@ -227,22 +227,22 @@ def _in_threads(launch: KernelLaunch, threads: int, blocks: int) -> bool:
     for number in [*range(len(launch.spans)), *[None] * threads]:
         waiting.put(number)
 
-    def work() -> int:
+    def work(arena: Arena) -> int:
         written = 0
         try:
-            with _borrowed(program) as arena:
-                while (number := waiting.get()) is not None and not stop.is_set():
-                    worker = Worker(launch, number, arena)
-                    worker.run(stop=stop)
-                    written += int(worker.cursor["written_blocks"][0])
+            while (number := waiting.get()) is not None and not stop.is_set():
+                worker = Worker(launch, number, arena)
+                worker.run(stop=stop)
+                written += int(worker.cursor["written_blocks"][0])
         except Error:
             stop.set()
         return written
 
-    with ThreadPoolExecutor(threads - 1) as pool:
-        try:
-            others = [pool.submit(work) for _ in range(threads - 1)]
-            written = work() + sum(job.result() for job in others)
-            return written == blocks and not stop.is_set()
-        finally:
-            stop.set()
+    # Arenas come back in the order that they left, so this thread's is still in its core's caches.
+    with ExitStack() as stack:
+        own, *arenas = (stack.enter_context(_borrowed(program)) for _ in range(threads))
+        pool = stack.enter_context(ThreadPoolExecutor(threads - 1))
+        stack.callback(stop.set)
+        others = [pool.submit(work, arena) for arena in arenas]
+        written = work(own) + sum(job.result() for job in others)
+        return written == blocks and not stop.is_set()
