@@ -147,6 +147,14 @@ def test_a_later_run_sees_changes_to_what_a_module_holds():
         np.testing.assert_allclose(exact(program, X), model(torch.tensor(X)), rtol=1e-6)
 
 
+def test_a_later_run_sees_a_functions_variables():
+    scale, bias = 2.0, torch.zeros(16)
+    program = tpusim.from_torch(lambda x: x * scale + bias)
+    np.testing.assert_array_equal(exact(program, X), 2 * X)
+    scale, bias = 4.0, torch.ones(16)
+    np.testing.assert_array_equal(exact(program, X), 4 * X + 1)
+
+
 def test_weights_stay_in_hbm_after_their_last_use():
     with torch.device("meta"):
         model = nn.Sequential(*(nn.Linear(1024, n, False) for n in (1024, 1024, 1024, 8192)))

@@ -60,7 +60,7 @@ def export(
     """`given` is the structure of the arguments and the keywords, whose tensors are `examples`."""
     call = _Call(fn, modules, given)
     on_meta = any(x.is_meta for x in (*examples, *call.parameters()))
-    # nn.Transformer reads a mask's values only to find a shortcut, which an export cannot do.
+    # PyTorch's transformer reads a mask's values to find a shortcut, which an export cannot do.
     with (
         patch("torch.nn.modules.transformer._detect_is_causal_mask", _as_stated),
         _explained_failures(fn),

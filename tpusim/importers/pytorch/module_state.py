@@ -34,21 +34,25 @@ def _reachable(name: str, thing: object, seen: set[int]) -> Iterator[tuple[str, 
     if id(thing) in seen:
         return
     seen.add(id(thing))
-    inner: dict[str, object] = {}
     if isinstance(thing, nn.Module):
         yield name, thing
-    elif isinstance(thing, partial):
-        inner = {name: thing.func, **_numbered(name, thing.args), **thing.keywords}
-    elif inspect.ismethod(thing):
-        inner = {name: thing.__self__}
-    elif isinstance(thing, list | tuple) and thing and isinstance(thing[0], nn.Module):
-        inner = _numbered(name, thing)
-    elif inspect.isfunction(thing) and not str(thing.__module__).startswith("torch."):
+    for key, value in _variables(name, thing).items():
+        yield from _reachable(key, value, seen)
+
+
+def _variables(name: str, thing: object) -> dict[str, object]:
+    """What a function reads besides its arguments."""
+    if isinstance(thing, partial):
+        return {name: thing.func, **_numbered(name, thing.args), **thing.keywords}
+    if inspect.ismethod(thing):
+        return {name: thing.__self__}
+    if isinstance(thing, list | tuple) and thing and isinstance(thing[0], nn.Module):
+        return _numbered(name, thing)
+    if inspect.isfunction(thing) and not str(thing.__module__).startswith("torch."):
         variables = inspect.getclosurevars(thing)
         defaults = {p.name: p.default for p in inspect.signature(thing).parameters.values()}
-        inner = {**variables.globals, **variables.nonlocals, **defaults}
-    for key, value in inner.items():
-        yield from _reachable(key, value, seen)
+        return {**variables.globals, **variables.nonlocals, **defaults}
+    return {}
 
 
 def _numbered(name: str, things: list[object] | tuple[object, ...]) -> dict[str, object]:
@@ -64,10 +68,11 @@ def is_in_float64(modules: dict[str, nn.Module]) -> bool:
     return {x.dtype for m in modules.values() for x in m.parameters()} == {torch.float64}
 
 
-def fingerprint(modules: dict[str, nn.Module]) -> Hashable:
+def fingerprint(fn: Callable[..., object], modules: dict[str, nn.Module]) -> Hashable:
     """It changes with a setting, a hook or a replaced tensor, but not with a weight's values."""
     autocast = torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
-    return autocast, *_state(modules, set(), _MAX_DEPTH)
+    code = type(fn).forward if isinstance(fn, nn.Module) else fn
+    return autocast, *_state((modules, _variables("", code)), set(), _MAX_DEPTH)
 
 
 def _state(x: object, seen: set[int], depth: int) -> Iterator[Hashable]:

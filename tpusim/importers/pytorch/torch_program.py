@@ -84,7 +84,7 @@ class TorchProgram:
             raise Error(f"{shape} has no values; pass it to tpusim.run as an argument")
         inputs: list[DuckArray] = [as_array(x) if x.size else x for x in arrays]
         types = tuple((x.shape, _dtype_for(x, modules)) for x in inputs)
-        key = given.key and (given.key, types, module_state.fingerprint(modules))
+        key = given.key and (given.key, types, module_state.fingerprint(self.__wrapped__, modules))
         if (exported := self._exports.pop(key, None)) is None:
             device = module_state.device_of(modules)
             examples = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in types]
