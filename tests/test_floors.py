@@ -13,7 +13,7 @@ from tpusim.trace.graph_tracer import trace
 pytest.importorskip("jax")
 
 # These hold other ops, or cost nothing. Physical ops are the compiler's own.
-NO_WORK = {ops.Call, ops.Fusion, ops.Empty, ops.Expect}
+NO_WORK = {ops.Call, ops.Fusion, ops.Empty, ops.Expect, ops.Weight, ops.Prepared}
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax, nn, random
 
 from benchmarks.floors.cases import Case, bf16, bytes_of, f32, int32, like
-from tpusim import Shape, kernels, sparsecore
+from tpusim import Shape, kernels, quantize, sparsecore
 from tpusim import nn as layers
 from tpusim.ir import ops
 from tpusim.numerics import alu
@@ -169,6 +169,15 @@ def products() -> Iterator[Case]:
         yield Case(f"{name} convolution's gradient", gradient(layer), (IMAGES, IMAGES, weights))
 
 
+def model_layers() -> Iterator[Case]:
+    experts = bf16(4096, 1024), bf16(8, 1024, 1024), int32(8)
+    yield Case("ragged dot", lax.ragged_dot, experts)
+    backward = lambda dy, x, w, n: gradient(partial(lax.ragged_dot, group_sizes=n))(dy, x, w)  # noqa: E731
+    yield Case("ragged dot's gradient", backward, (experts[0], *experts))
+    x, w = bf16(8, 4096), bf16(4096, 4096)
+    yield Case("int8 weights", quantize(matmul, "int8"), (x, w), w.size, in_numpy=True)
+
+
 def control_flow() -> Iterator[Case]:
     branch = lambda flag, x: lax.cond(flag, jnp.exp, jnp.tanh, x)  # noqa: E731
     yield Case("cond", branch, (np.True_, MATRIX))
@@ -179,7 +188,7 @@ def control_flow() -> Iterator[Case]:
 
 def cases() -> Iterator[Case]:
     families = elementwise, reductions, sorts, random_numbers, data_movement, indexing, products
-    for family in (*families, control_flow):
+    for family in (*families, model_layers, control_flow):
         yield from family()
 
 

@@ -29,7 +29,7 @@ def run(
     `engine` is "fast" or "stepped", and they agree in every bit and cycle. `precision` is
     "default", "high" or "highest": 1, 3 or 6 bf16 passes for f32 operands. `fuse` is "xla" to fuse
     as XLA would, "full" for our own best, or False for a kernel for each op; True means "xla" for
-    JAX and StableHLO, and "full" for NumPy. `cores` is the number of TensorCores to use, all by
+    imported programs, and "full" for NumPy. `cores` is the number of TensorCores to use, all by
     default. An argument may be a tuple, list or dict of arrays. If any array is a `Shape`, the run
     gives timing alone. With `strict`, each `PortabilityWarning` is an `Error`. `donate` has the
     positions of arguments whose HBM may be used for results, as JAX's `donate_argnums` has; the
