@@ -79,7 +79,8 @@ def test_a_group_offset_is_refused_as_jax_refuses_it():
     def fn(x, w, sizes):
         return lax.ragged_dot(x, w, sizes, group_offset=np.int32([1]))
 
-    with pytest.raises(tpusim.Error, match="group_offset"):
+    # Later releases of JAX fail on it as they trace.
+    with pytest.raises(tpusim.Error, match=r"group_offset|JAX cannot trace"):
         tpusim.run(tpusim.from_jax(fn), whole_numbers(11, 6), whole_numbers(3, 6, 4), SIZES)
 
 
