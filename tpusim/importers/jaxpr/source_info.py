@@ -9,7 +9,7 @@ from typing import Any
 from jax.extend.core import JaxprEqn
 
 from tpusim.ir import Source
-from tpusim.ir.builder import active
+from tpusim.ir.builder import active, is_tracing
 from tpusim.ir.source_locations import cited_frame, user_source
 
 BACKWARD = "backward"  # ends the scope of an op that computes a gradient
@@ -35,7 +35,8 @@ def source_of(equation: JaxprEqn, caller: Source | None) -> Source | None:
         own.pop()
     kind, scope = _InGradient if is_backward else Source, _scope_of(own, caller, is_backward)
     # A kernel cites its own lines, and not the one that launches it.
-    if caller and not active().in_kernel and not _only_starts_the_run(caller):
+    in_kernel = is_tracing() and active().in_kernel
+    if caller and not in_kernel and not _only_starts_the_run(caller):
         paths.append(caller.path)
     path, at = cited_frame(zip(paths, range(len(paths)), strict=True)) or ("", len(codes))
     if at == len(codes):
