@@ -31,7 +31,6 @@ from jax._src.pallas.mosaic import pipeline as emitter
 from jax._src.pallas.mosaic.tpu_info import TpuInfo
 from jax._src.pallas.mpmd import mpmd_map_p
 from jax._src.pallas.pallas_call import pallas_call_p
-from jax._src.source_info_util import is_user_filename
 from jax._src.state import TransformedRef
 from jax._src.state.discharge import discharge_state
 from jax._src.state.indexing import NDIndexer
@@ -72,7 +71,6 @@ __all__ = [
     "extend_axis_env_nd",
     "internal_mutable_array_effect",
     "is_dynamic_dim",
-    "is_user_filename",
     "jaxprs_in_params",
     "jitted_like",
     "mpmd_map_p",
