@@ -13,6 +13,7 @@ from tpusim.quantizer.recipe import Recipe
 from tpusim.runtime.run import run
 from tpusim.serving.attention import use_flash_attention
 from tpusim.serving.checkpoints import Checkpoint, quietly
+from tpusim.serving.costs import formats_of
 from tpusim.serving.phases import Phase, Server, Workload
 
 MAX_TOKENS = 64
@@ -50,14 +51,7 @@ def check(
         exact = errors(Server(model, workload).phases(1), Recipe(None, None), "highest")
         use_flash_attention(model := checkpoint.with_weights(torch.bfloat16))
         phases = Server(model, workload).phases(1)
-        formats = [
-            {
-                "weights": str(recipe.weights or "bf16"),
-                "activations": str(recipe.activations or "bf16"),
-                "errors": errors(phases, recipe, "default"),
-            }
-            for recipe in recipes
-        ]
+        formats = [formats_of(x) | {"errors": errors(phases, x, "default")} for x in recipes]
     ok = all(error <= TOLERANCE for error in exact.values())
     figures = {"tokens": workload.tokens, "tolerance": TOLERANCE, "errors": exact}
     return {"ok": ok, **figures, "formats": formats}

@@ -60,14 +60,13 @@ def study(
     tasks = ((x, partial(cost_at, checkpoint, workload, x)) for x in points)
     found = dict(Workers(executor, None).run(tasks))
     order = product(chips, recipes, batches)
-    (prompt,) = next(iter(_phases(server, batches[0]).values())).arguments
     return {
         "format": FORMAT,
         "model": checkpoint.name,
         "architecture": type(server.model).__name__,
         "parameters": server.model.num_parameters(),
         "input": server.model.main_input_name,
-        "input_shape": list(prompt[server.model.main_input_name].shape[1:]),
+        "input_shape": list(server.prompt(1)[server.model.main_input_name].shape[1:]),
         "tokens": workload.tokens,
         "new_tokens": workload.new_tokens if server.generates else None,
         "points": [found[Point(chip, n, recipe)] for chip, recipe, n in order],
@@ -113,8 +112,7 @@ def cost_at(checkpoint: Checkpoint, workload: Workload, point: Point) -> Record:
     return {
         "chip": point.chip.name,
         "batch": point.batch,
-        "weights": str(recipe.weights or "bf16"),
-        "activations": str(recipe.activations or "bf16"),
+        **formats_of(recipe),
         "block": recipe.block,
         "keep": list(recipe.keep),
         **rates,
@@ -125,6 +123,11 @@ def cost_at(checkpoint: Checkpoint, workload: Workload, point: Point) -> Record:
         "kv_cache_bytes": last["cache_bytes"],
         "phases": phases,
     }
+
+
+def formats_of(recipe: Recipe) -> Record:
+    """What is not quantised is in the model's own bf16."""
+    return {name: str(getattr(recipe, name) or "bf16") for name in ("weights", "activations")}
 
 
 @lru_cache(maxsize=1)

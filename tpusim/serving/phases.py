@@ -62,13 +62,13 @@ class Server:
 
     def phases(self, batch: int) -> dict[str, Phase]:
         """On the model's device, so with values only if it has weights."""
-        prompt = self._prompt(batch)
+        prompt = self.prompt(batch)
         if not self.generates:
             return {"forward": Phase(self._first, (prompt,))}
         decode = Phase(self._next, self._after(prompt), donate=(0,))
         return {"prefill": Phase(self._first, (prompt,)), "decode": decode}
 
-    def _prompt(self, batch: int) -> Inputs:
+    def prompt(self, batch: int) -> Inputs:
         model, tokens = self.model, self.workload.tokens
         config, name = model.config, model.main_input_name
         if name != "input_ids" and name not in _SIGNALS:
