@@ -7,13 +7,14 @@ from tpusim.compiler.vliw.lower import LOWERINGS, ON_BLOCKS
 from tpusim.compiler.vliw.symbols import CONTROL_OPCODES
 from tpusim.ir import Op, Trait, ops
 from tpusim.numerics import alu
-from tpusim.pod.spmd.sharding_rules import SHARDING_RULES
+from tpusim.spmd.sharding_rules import SHARDING_RULES
 
 ALL = set(ops.DEFINITIONS.values())
 IN_GRAPHS = ALL - set(ops.having(Trait.KERNEL_ONLY))
 IN_KERNELS = ALL - set(ops.having(Trait.GRAPH_ONLY))
 # The host, or an interpreter, carries these out itself.
 CONTROL = {op for op in ALL if op.region_titles} | {ops.KernelCall, ops.Expect}
+CONTROL |= {op for op in ALL if issubclass(op, ops.Collective)} | {ops.AxisIndex}
 GIVEN = {ops.Constant, ops.Literal, ops.Weight, ops.Prepared, ops.Empty}
 VIEWS = {ops.ToLayout, ops.FromLayout, ops.CheckedIndex}
 PHYSICAL = set(ops.having(Trait.PHYSICAL))

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 import tpusim
 from tpusim import pod
-from tpusim.pod.ici.collectives import OPS, simulate
-from tpusim.pod.ici.logical_mesh import groups, lay_mesh, named_factors
-from tpusim.pod.ici.topology import make_slice
+from tpusim.ici.collectives import OPS, simulate
+from tpusim.ici.logical_mesh import groups, lay_mesh, named_factors
+from tpusim.ici.topology import make_slice
 
 HOP, V4_LINK, V5P_LINK = 1e-6, 45e9, 90e9
 GIB = 2**30

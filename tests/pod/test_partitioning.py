@@ -9,8 +9,8 @@ import tpusim
 from tests.graphs import evaluated, listed
 from tpusim import nn, pod
 from tpusim.ir.evaluator import evaluate
-from tpusim.pod.spmd import sharded_run
-from tpusim.pod.spmd.shard_executor import Cost
+from tpusim.pod.sharded import sharded_run
+from tpusim.pod.sharded.shard_executor import Cost
 
 MESH = {"a": 2, "b": 2, "c": 2}
 

@@ -60,7 +60,7 @@ def test_an_output_that_is_one_per_cent_off_fails(monkeypatch):
     def spoiled(fn, *args, **options):
         return pod.run(lambda *xs: fn(*xs) * 1.01, *args, **options)
 
-    monkeypatch.setattr("tpusim.pod.spmd.sharded_validation.run", spoiled)
+    monkeypatch.setattr("tpusim.pod.sharded.sharded_validation.run", spoiled)
     check = pod.validate(mlp, X, W1, W2, mesh=MESH, specs=MEGATRON)
     assert check.relative_error < check.tolerance and not check.ok
     assert check.bias == pytest.approx(0.01, abs=0.001)

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from tpusim.pod.ici.collectives import simulate
-from tpusim.pod.ici.logical_mesh import factor_name, lay_mesh
-from tpusim.pod.ici.topology import Slice
+from tpusim.ici.collectives import simulate
+from tpusim.ici.logical_mesh import factor_name, lay_mesh
+from tpusim.ici.topology import Slice
 from tpusim.pod.task_timeline import Task
 
 

@@ -32,7 +32,7 @@ from tpusim.runtime.recent_traces import earlier_twin, forget_traces
 from tpusim.runtime.warning_log import WarningLog
 from tpusim.trace import arguments
 from tpusim.trace.arguments import Rebuild, admit_arguments, flat_program
-from tpusim.trace.context import setting
+from tpusim.trace.context import SLICE, setting
 from tpusim.trace.donation import DONATED, aliased_by_a_lone_kernel, usable_donations
 from tpusim.trace.graph_tracer import trace, trace_library
 from tpusim.trace.module_scopes import module_scopes
@@ -129,7 +129,7 @@ def lower_for(fn: arguments.Program, args: Sequence[Argument], options: Options)
     log = WarningLog(options.strict)
     positions = arguments.caller_positions(fn, len(args), options.donate)
     with log.recording() as found, setting(DONATED, donated := set[Value]()):
-        with module_scopes():
+        with module_scopes(), setting(SLICE, options.slice):
             traced, rebuild = trace(fn, args, options.target)
         if not warnings_are_ignored():
             if traced not in _FINDINGS:

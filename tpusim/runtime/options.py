@@ -10,6 +10,7 @@ from tpusim import chips
 from tpusim.chips import Chip, ChipLike
 from tpusim.compiler.graph.fusion.policy import Policy
 from tpusim.errors import Error, suggest
+from tpusim.ici.topology import Slice, Topology, slice_of
 from tpusim.numerics.integers import is_integer
 from tpusim.numerics.precision import PASSES
 from tpusim.trace.arguments import Program, is_for_xla
@@ -29,6 +30,7 @@ class Options:
     fuse: bool | str = True
     strict: bool = False
     donate: tuple[int, ...] = ()  # positions among the caller's arguments
+    slice: Slice | None = None  # of a run with a topology
 
     @property
     def target(self) -> Target:
@@ -48,10 +50,11 @@ def check_options(
     cores: int | None = None,
     strict: bool = False,
     donate: Donate = (),
+    topology: Topology | None = None,
     **unknown: object,
 ) -> Options:
     for name in unknown:
-        known = ("chip", "engine", "precision", "fuse", "cores", "strict", "donate")
+        known = ("chip", "engine", "precision", "fuse", "cores", "strict", "donate", "topology")
         raise Error(f"unknown option {name!r}; {suggest(name, known)}")
     checks = ("engine", engine, ENGINES), ("precision", precision, tuple(PASSES))
     for what, given, choices in checks:
@@ -64,7 +67,10 @@ def check_options(
     cores = machine.cores if cores is None else cores
     if not isinstance(cores, int | np.integer) or not 1 <= cores <= machine.cores:
         raise Error(f"cores is {cores!r}; on {machine.name} it can be from 1 to {machine.cores}")
-    return Options(machine, engine, precision, int(cores), fuse, bool(strict), _positions(donate))
+    slice_ = None if topology is None else slice_of(machine, topology)
+    return Options(
+        machine, engine, precision, int(cores), fuse, bool(strict), _positions(donate), slice_
+    )
 
 
 def _positions(donate: Any) -> tuple[int, ...]:

@@ -29,6 +29,7 @@ CONTROL_OPCODES = {
     ops.DmaWait: isa.DMA_WAIT,
     ops.Signal: isa.SIGNAL,
     ops.Wait: isa.WAIT,
+    ops.ChipIndex: isa.SCALAR,
     ops.Check: isa.CHECK,
     ops.Print: isa.PRINT,
     ops.Load: isa.SCALAR_LOAD,

@@ -7,6 +7,7 @@ namesake in `tpusim.trace.hlo`.
 # ruff: noqa: F403
 
 from tpusim.ir.graph import Op
+from tpusim.ir.ops.collectives import *
 from tpusim.ir.ops.constants import *
 from tpusim.ir.ops.control_flow import *
 from tpusim.ir.ops.convolution_forms import *

@@ -92,6 +92,16 @@ class Wait(Op):
     traits = _EFFECT | {Trait.TERMINATOR}
 
 
+class ChipIndex(Op):
+    """The number of the chip that runs the kernel, in its mesh's row-major order."""
+
+    opcode, arity = "chip_index", 0
+    traits = _PURE
+
+    def result_types(self) -> list[Shape]:
+        return [Shape((), INT32)]
+
+
 class Check(Op):
     """Faults unless its window is in bounds."""
 

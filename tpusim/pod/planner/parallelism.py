@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from tpusim.chips import Chip
+from tpusim.ici.topology import Slice
 from tpusim.memory.layout import ceil_div
-from tpusim.pod.ici.topology import Slice
 from tpusim.pod.planner.layer_shards import Layer, Layers, layers_of
 from tpusim.pod.planner.transformer import Model
 from tpusim.pod.planner.work import Work, size_bytes

@@ -1,6 +1,5 @@
 """`step` simulates one way to shard a transformer's training, and `plan` ranks many."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import partial
@@ -10,9 +9,9 @@ import numpy as np
 from tpusim import chips
 from tpusim.chips import ChipLike
 from tpusim.errors import Error, format_bytes
+from tpusim.ici.link_faults import Link, SlowLinks, with_faults
+from tpusim.ici.topology import Topology, slice_of
 from tpusim.numerics.integers import is_integer
-from tpusim.pod.ici.link_faults import Link, SlowLinks, with_faults
-from tpusim.pod.ici.topology import Topology, compact_shape, make_slice
 from tpusim.pod.planner.candidate_layouts import meshes, variants
 from tpusim.pod.planner.parallelism import Job, Layout
 from tpusim.pod.planner.step_result import Plan, Step
@@ -132,11 +131,7 @@ def _job(
     slow_links: SlowLinks | None,
 ) -> Job:
     model, machine = read_model(config), chips.chip(chip)
-    if isinstance(topology, str) and re.fullmatch(r"\s*\d{1,9}\s*", topology):
-        topology = int(topology)
-    if is_integer(topology) and topology > 0:
-        topology = compact_shape(machine, int(topology))
-    slice_ = with_faults(make_slice(machine, topology), dead_links, slow_links)
+    slice_ = with_faults(slice_of(machine, topology), dead_links, slow_links)
     batch = slice_.chips if batch is None else _count("batch", batch)
     sequence = min(model.positions, DEFAULT_SEQUENCE) if sequence is None else sequence
     sequence = _count("sequence", sequence, MAX_SEQUENCE)

@@ -10,10 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from tpusim.errors import Error
+from tpusim.ir.ops import Permute
 from tpusim.numerics.formats import BOOL
-from tpusim.pod.spmd.partition_specs import with_dim, without
-from tpusim.pod.spmd.reshard import Resharder, Sharded
-from tpusim.pod.spmd.spmd_ops import Permute, Pipeline
+from tpusim.spmd.annotations import Pipeline
+from tpusim.spmd.partition_specs import with_dim, without
+from tpusim.spmd.reshard import Resharder, Sharded
 from tpusim.trace.data_movement import concatenate, getitem
 from tpusim.trace.numpy.manipulation import split
 from tpusim.trace.promotion import as_array
@@ -57,10 +58,11 @@ def partition_pipeline(
         for depth in range(stacks[0].value.type.shape[0])
     ]
 
+    onward = [[at, at + 1] for at in range(stages - 1)]
     state, done = Sharded(parts[0].value, x.spec), []
     for tick in during([Tick(number, stages, count) for number in range(count + stages - 1)]):
         if tick.number:
-            passed = Array(resharder.emit(Permute(axes=axis), state, x.spec).value)
+            passed = Array(resharder.emit(Permute, state, x.spec, axis, pairs=onward).value)
             entering = np.where(stage == 0, parts[min(tick.number, count - 1)], passed)
             state = Sharded(as_array(entering).value, x.spec)
         for weights in layers:

@@ -9,8 +9,8 @@ import numpy as np
 import tpusim
 from tpusim.errors import Error
 from tpusim.numerics.formats import HostArray, format_of
-from tpusim.pod.spmd.sharded_result import Comparison
-from tpusim.pod.spmd.sharded_run import run
+from tpusim.pod.sharded.sharded_result import Comparison
+from tpusim.pod.sharded.sharded_run import run
 from tpusim.runtime.options import check_options
 from tpusim.trace.arguments import Program, admit_arguments, flat_program, flatten
 from tpusim.trace.graph_tracer import trace

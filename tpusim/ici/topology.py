@@ -41,6 +41,7 @@ class Slice:
     link_bandwidth: float
     hop_seconds: float
     faults: tuple[tuple[int, float], ...] = ()  # links, and the share of bandwidth they have left
+    launch_seconds: float = 0  # before a collective, or a kernel on several chips, uses a link
 
     @property
     def chips(self) -> int:
@@ -151,6 +152,15 @@ def make_slice(chip: Chip, topology: Topology | None) -> Slice:
     wraps = tuple(of_cubes if dimensions == 3 else length == edge > 1 for length in shape)
     bandwidth, hop_seconds = chip.ici_link_bandwidth, chip.ici_hop_seconds
     return Slice(chip.name, shape, wraps, twisted, edge * of_cubes, bandwidth, hop_seconds)
+
+
+def slice_of(chip: Chip, topology: Topology | None) -> Slice:
+    """The same, but a single number of chips means the most compact slice of that many."""
+    if isinstance(topology, str) and re.fullmatch(r"\s*\d{1,9}\s*", topology):
+        topology = int(topology)
+    if is_integer(topology) and topology > 0 and chip.ici_dimensions:
+        topology = compact_shape(chip, int(topology))
+    return make_slice(chip, topology)
 
 
 def _parse(topology: Any) -> tuple[tuple[int, ...], bool]:

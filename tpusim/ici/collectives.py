@@ -1,26 +1,20 @@
-"""One collective on a slice: the entry points, and the result."""
+"""One collective on a slice: its transfers, simulated on the links."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from tpusim import chips
 from tpusim.errors import Error, suggest
+from tpusim.ici.logical_mesh import Factor, Factors, check_factors, factor_name
+from tpusim.ici.network import Network, Outcome, run
+from tpusim.ici.schedules import Lattice, Streams, permute
+from tpusim.ici.topology import AXIS_NAMES, Floats, Slice
 from tpusim.numerics.integers import is_integer
-from tpusim.pod.ici.link_faults import Link, SlowLinks, with_faults
-from tpusim.pod.ici.logical_mesh import Factor, Factors, check_factors, factor_name, named_factors
-from tpusim.pod.ici.network import Network, Outcome, run
-from tpusim.pod.ici.schedules import Lattice, Streams, permute
-from tpusim.pod.ici.topology import AXIS_NAMES, Floats, Slice, Topology, make_slice
-from tpusim.report import pod
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 OPS = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all", "permute")
 MAX_BYTES = 2**60
@@ -40,7 +34,7 @@ class _Request:
     use_symmetry: bool
 
 
-class Collective:
+class Simulated:
     """A simulated collective: how long it took, and what it put on the links."""
 
     def __init__(self, request: _Request, nbytes: float) -> None:
@@ -90,19 +84,6 @@ class Collective:
             "busiest_links": self._busiest_links(),
         }
 
-    def plot(self) -> "Figure":
-        """The steps of each stream in time, and how busy the links of each axis were."""
-        from tpusim.report.pod_plots import plot_collective  # matplotlib is slow to import
-
-        busy = self._busy_seconds.reshape(self.link_bytes.shape) / (self.seconds or 1)
-        return plot_collective(self.to_dict(), self._outcome.spans, busy)
-
-    def __repr__(self) -> str:
-        return pod.collective_text(self.to_dict())
-
-    def _headline(self) -> dict[str, object]:
-        return {"seconds": self.seconds, "bound": self.bound}
-
     @cached_property
     def axis_loads(self) -> tuple[float, ...]:
         """For each axis, the share of the time that its busiest link works."""
@@ -135,31 +116,6 @@ class Collective:
         ]
 
 
-def collective(
-    op: str,
-    nbytes: float,
-    chip: chips.ChipLike = "v5e",
-    topology: Topology | None = None,
-    axes: int | str | Sequence[int | str] | None = None,
-    *,
-    pairs: Iterable[tuple[int, int]] | None = None,
-    dead_links: Iterable[Link] = (),
-    slow_links: SlowLinks | None = None,
-    dead_switches: Iterable[int] = (),
-) -> Collective:
-    """Simulate a collective as transfers on the links of a slice, such as `topology="4x4x8"`.
-
-    The chips that differ only along `axes` (all, by default) form a group, and all groups run at
-    once. `"x:4"` groups four neighbours along x, and `"x:4:2"` four chips that are two apart.
-    `nbytes` is the whole array of one group. A permute sends each member's shard to the next, or
-    follows `pairs` of members. `slow_links` maps a link, such as `"0,3+x"`, to the share of its
-    bandwidth that is left.
-    """
-    healthy = make_slice(chips.chip(chip), topology)
-    slice_ = with_faults(healthy, dead_links, slow_links, dead_switches)
-    return simulate(op, nbytes, slice_, named_factors(slice_, axes), pairs)
-
-
 def simulate(
     op: str,
     nbytes: float,
@@ -167,7 +123,7 @@ def simulate(
     factors: Iterable[Factor],
     pairs: Iterable[tuple[int, int]] | None = None,
     use_symmetry: bool = True,
-) -> Collective:
+) -> Simulated:
     """`collective`, over the groups that any factors of the axes make. Results are cached.
 
     Without `use_symmetry`, every chip is simulated even where symmetry makes that needless.
@@ -183,7 +139,7 @@ def simulate(
     members = math.prod(factor.size for factor in factors)
     sends = _checked_pairs(pairs, members) if name == "permute" else ()
     size = int(nbytes) if nbytes == int(nbytes) else float(nbytes)
-    return Collective(_Request(name, slice_, factors, sends, use_symmetry), size)
+    return Simulated(_Request(name, slice_, factors, sends, use_symmetry), size)
 
 
 def _checked_pairs(pairs: Iterable[tuple[int, int]] | None, members: int) -> Pairs:

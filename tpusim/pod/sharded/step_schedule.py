@@ -5,11 +5,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from tpusim.ir import Op, Region, Value, ops
 from tpusim.memory.layout import hbm_bytes
 from tpusim.pod.fabric import Fabric
-from tpusim.pod.spmd.collective_order import Segment, Step, is_costly
-from tpusim.pod.spmd.shard_executor import Cost, last_uses
-from tpusim.pod.spmd.spmd_ops import Collective
+from tpusim.pod.sharded.segments import Segment, Step
+from tpusim.pod.sharded.shard_executor import Cost, last_uses
 from tpusim.pod.task_timeline import Task, play
 from tpusim.report.spans import COMPUTE, Span
+from tpusim.spmd.collective_order import is_costly
 
 _MAX_NAMED = 3
 
@@ -23,7 +23,7 @@ def timeline(
         if isinstance(step, Segment):
             task = Task(_segment_name(step.region), COMPUTE, costs[step].seconds)
         else:
-            task = fabric.task(step.opcode, array_bytes(step, fabric), step.axes)
+            task = fabric.task(step.opcode, step.array_bytes, step.axes)
         inputs = [producers[value] for value in step.operands if value in producers]
         tasks.append(task._replace(after=(*inputs, *blocking)))
         producers.update(dict.fromkeys(step.results, number))
@@ -45,13 +45,6 @@ def by_stage(steps: Sequence[Step], spans: Sequence[Span]) -> list[Span]:
                 span = span._replace(name="bubble", kind="idle")
             found.append(span._replace(group=f"stage {stage}"))
     return found or list(spans)
-
-
-def array_bytes(op: Collective, fabric: Fabric) -> int:
-    """The whole array of one group, as `collective` counts it."""
-    shard = op.operands[0].type
-    holders = 1 if op.fold else fabric.chips(op.axes)
-    return shard.format.nbytes(shard.size) * holders
 
 
 def peak_bytes(program: Region, steps: Sequence[Step]) -> int:

@@ -12,8 +12,8 @@ from tpusim.ir.builder import active, is_tracing, recording
 from tpusim.ir.source_locations import located_errors, user_source
 from tpusim.numerics.formats import HostArray
 from tpusim.numerics.integers import is_integer
-from tpusim.pod.spmd.partition_specs import Mesh
-from tpusim.pod.spmd.spmd_ops import Annotation, Constrain, PerChip, Pipeline
+from tpusim.spmd.annotations import Annotation, Constrain, PerChip, Pipeline
+from tpusim.spmd.partition_specs import Mesh
 from tpusim.trace.arguments import Program
 from tpusim.trace.context import setting
 from tpusim.trace.promotion import as_value

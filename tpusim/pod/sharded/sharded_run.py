@@ -11,24 +11,24 @@ from tpusim import host
 from tpusim.chips import ChipLike
 from tpusim.compiler.graph.flops import useful_flops
 from tpusim.errors import Error, format_bytes
+from tpusim.ici.link_faults import Link, SlowLinks, with_faults
+from tpusim.ici.topology import Topology, compact_shape, make_slice
 from tpusim.ir import Op, Region, Shape, ops
 from tpusim.ir.builder import inline
 from tpusim.ir.ops import lacks_weights
 from tpusim.ir.printer import region_text
 from tpusim.numerics.formats import HostArray
+from tpusim.pod.constraints import MESH
 from tpusim.pod.fabric import Fabric
-from tpusim.pod.ici.link_faults import Link, SlowLinks, with_faults
-from tpusim.pod.ici.topology import Topology, compact_shape, make_slice
-from tpusim.pod.spmd import step_schedule
-from tpusim.pod.spmd.collective_order import Segment, Step, steps_of
-from tpusim.pod.spmd.constraints import MESH
-from tpusim.pod.spmd.partition_specs import Mesh, Spec, spec_text
-from tpusim.pod.spmd.partitioner import Partition, partition
-from tpusim.pod.spmd.shard_executor import MAX_COMPUTING_CHIPS, Cost, ShardExecutor, Shards
-from tpusim.pod.spmd.sharded_result import Run
+from tpusim.pod.sharded import step_schedule
+from tpusim.pod.sharded.segments import Segment, Step, steps_of
+from tpusim.pod.sharded.shard_executor import MAX_COMPUTING_CHIPS, Cost, ShardExecutor, Shards
+from tpusim.pod.sharded.sharded_result import Run
 from tpusim.pod.task_timeline import length
 from tpusim.runtime.options import check_options
 from tpusim.runtime.timing_inputs import holds_indices
+from tpusim.spmd.partition_specs import Mesh, Spec, spec_text
+from tpusim.spmd.partitioner import Partition, partition
 from tpusim.trace.arguments import Program, admit_arguments, flat_program
 from tpusim.trace.context import setting
 from tpusim.trace.graph_tracer import trace
@@ -122,7 +122,7 @@ def run(
             {
                 "op": step.opcode,
                 "axes": list(step.axes),
-                "bytes": step_schedule.array_bytes(step, fabric),
+                "bytes": step.array_bytes,
                 "seconds": span.end - span.start,
                 "source": step.source and str(step.source),
             }

@@ -10,9 +10,9 @@ from functools import cached_property
 
 import numpy as np
 
-from tpusim.pod.ici.logical_mesh import Factor, Factors, groups, is_ring, merged
-from tpusim.pod.ici.network import Network, Routes, Step, route
-from tpusim.pod.ici.topology import Floats, Ints, Slice
+from tpusim.ici.logical_mesh import Factor, Factors, groups, is_ring, merged
+from tpusim.ici.network import Network, Routes, Step, route
+from tpusim.ici.topology import Floats, Ints, Slice
 
 Streams = list[list[Step]]
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from tpusim.errors import Error, suggest
+from tpusim.ici.topology import MAX_CHIPS, Ints
 from tpusim.ir.types import Shape
 from tpusim.numerics.formats import HostArray
 from tpusim.numerics.integers import is_integer
-from tpusim.pod.ici.topology import MAX_CHIPS, Ints
 
 Axes = tuple[str, ...]
 Spec = tuple[Axes, ...]  # for each dimension, the mesh axes that shard it, major to minor

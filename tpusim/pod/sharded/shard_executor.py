@@ -1,19 +1,15 @@
 """Runs the steps on every chip's shards, or on one chip's shapes."""
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import reduce
 from typing import NamedTuple
 
-import numpy as np
-
 from tpusim.ir import Region, Shape, Value
+from tpusim.ir.ops import Collective
 from tpusim.ir.printer import region_text
-from tpusim.numerics.casts import cast
 from tpusim.numerics.formats import HostArray
-from tpusim.pod.spmd.collective_order import Segment, Step
-from tpusim.pod.spmd.partition_specs import Mesh
-from tpusim.pod.spmd.spmd_ops import Collective, Permute
+from tpusim.pod.sharded.segments import Segment, Step
 from tpusim.runtime.timing_inputs import holds_indices
+from tpusim.spmd.partition_specs import Mesh
 
 MAX_COMPUTING_CHIPS = 256
 
@@ -82,25 +78,9 @@ class ShardExecutor:
         for group in self._mesh.replica_groups(op.axes).tolist():
             sent = [shards[chip] for chip in group]
             if (key := tuple(map(id, sent))) not in cache:
-                cache[key] = _exchanged(op, sent)
+                cache[key] = op.exchange(sent)
             received.update(zip(group, cache[key], strict=True))
         return [received[chip] for chip in range(self._mesh.chips)]
-
-
-def _exchanged(op: Collective, sent: list[HostArray]) -> list[HostArray]:
-    """What each member receives. A reduction is in 32 bits and in order, and rounds once."""
-    if isinstance(op, Permute):
-        return [sent[0], *sent[:-1]]
-    if op.fold:
-        fmt, reducer = op.result.type.format, getattr(np, op.fold)
-        with np.errstate(all="ignore"):
-            wide = np.asarray(reduce(reducer, (part.astype(fmt.wide.dtype) for part in sent)))
-        combined = cast(wide, fmt) if fmt.is_float else wide.astype(fmt.dtype)
-    else:
-        combined = np.concatenate(sent, op.join)
-    if op.split is not None:
-        return np.split(combined, len(sent), op.split)
-    return [combined] * len(sent)
 
 
 def last_uses(program: Region, steps: Sequence[Step]) -> list[list[Value]]:

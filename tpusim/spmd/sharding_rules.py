@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from tpusim.ir import Op, Trait, ops
 from tpusim.numerics.formats import BOOL
-from tpusim.pod.spmd.partition_specs import Axes, Mesh, Spec
+from tpusim.spmd.partition_specs import Axes, Mesh, Spec
 
 Factors = tuple[Hashable, ...]
 Sharding = dict[Hashable, Axes]  # the mesh axes that shard each factor

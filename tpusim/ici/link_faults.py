@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tpusim.errors import Error
+from tpusim.ici.topology import AXIS_NAMES, Ints, Slice
 from tpusim.numerics.integers import is_integer
-from tpusim.pod.ici.topology import AXIS_NAMES, Ints, Slice
 
 # A name such as `0,3+x`, or the coordinates of the chips at its two ends.
 Link = str | tuple[Sequence[int], Sequence[int]]

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tpusim.errors import Error
+from tpusim.ici.topology import AXIS_NAMES, Ints, Slice
 from tpusim.numerics.integers import is_integer
-from tpusim.pod.ici.topology import AXIS_NAMES, Ints, Slice
 
 
 class Factor(NamedTuple):
@@ -137,6 +137,33 @@ def lay_mesh(slice_: Slice, sizes: Mapping[str, int]) -> dict[str, Factors]:
         for factor in layout[name]:
             strides[factor.axis] = factor.span
     return {name: layout[name] for name in sizes}
+
+
+def device_chips(slice_: Slice, sizes: Mapping[str, int]) -> Ints:
+    """The chip of each device of a mesh, in row-major order.
+
+    A mesh axis that has several factors winds through them so that each device is next to the one
+    before, and the last is next to the first where that can be.
+    """
+    places = np.zeros((1, len(slice_.shape)), np.int64)
+    for factors in lay_mesh(slice_, sizes).values():
+        units = np.eye(len(slice_.shape), dtype=np.int64)
+        path = places[:1] * 0
+        for factor in factors:
+            path = _wound(
+                path, np.arange(factor.size)[:, None] * factor.stride * units[factor.axis]
+            )
+        places = (places[:, None] + path).reshape(-1, len(slice_.shape))
+    return np.asarray(np.ravel_multi_index(tuple(places.T), slice_.shape))
+
+
+def _wound(first: Ints, second: Ints) -> Ints:
+    """A path through the product of two paths. It closes if either has an even length."""
+    rows, columns = (second, first) if len(first) % 2 else (first, second)
+    closes = len(rows) % 2 == 0 and len(columns) > 1
+    inner = columns[closes:]  # the first column is kept for the way back
+    lines = [row + inner[:: -1 if number % 2 else 1] for number, row in enumerate(rows)]
+    return np.concatenate([rows[:1], *lines, rows[:0:-1]] if closes else lines)
 
 
 def _layout_cost(slice_: Slice, factors: Factors) -> tuple[float, ...]:

@@ -12,13 +12,13 @@ from tpusim.ir import Op, Region, Trait, Value, ops
 from tpusim.ir.builder import active, inline, recording, sourced_from
 from tpusim.ir.source_locations import located
 from tpusim.numerics.formats import BF16, F32
-from tpusim.pod.spmd.collective_order import inputs_of
-from tpusim.pod.spmd.op_partitioning import partition_op
-from tpusim.pod.spmd.partition_specs import Axes, Mesh, Spec, axes_of, replicated, without
-from tpusim.pod.spmd.pipeline_parallel import Tick, partition_pipeline
-from tpusim.pod.spmd.reshard import Resharder, Sharded
-from tpusim.pod.spmd.sharding_rules import SHARDING_RULES, Rule, Sharding, propagate, spec_of
-from tpusim.pod.spmd.spmd_ops import Annotation, Constrain, PerChip, Pipeline
+from tpusim.spmd.annotations import Annotation, Constrain, PerChip, Pipeline
+from tpusim.spmd.collective_order import inputs_of
+from tpusim.spmd.op_partitioning import partition_op
+from tpusim.spmd.partition_specs import Axes, Mesh, Spec, axes_of, replicated, without
+from tpusim.spmd.pipeline_parallel import Tick, partition_pipeline
+from tpusim.spmd.reshard import Resharder, Sharded
+from tpusim.spmd.sharding_rules import SHARDING_RULES, Rule, Sharding, propagate, spec_of
 
 MAX_OPS = 200_000
 MAX_UNROLLED = 1024

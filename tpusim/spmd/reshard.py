@@ -3,12 +3,13 @@
 from collections.abc import Container, Hashable
 from dataclasses import dataclass, replace
 from itertools import takewhile
+from typing import Any
 
 from tpusim.ir import Shape, Value
 from tpusim.ir.builder import active
+from tpusim.ir.ops import AllGather, AllReduce, AllToAll, Collective, ReduceScatter
 from tpusim.numerics.formats import INT32
-from tpusim.pod.spmd.partition_specs import Axes, Mesh, Spec, axes_of, with_dim
-from tpusim.pod.spmd.spmd_ops import AllGather, AllReduce, AllToAll, Collective, ReduceScatter
+from tpusim.spmd.partition_specs import Axes, Mesh, Spec, axes_of, with_dim
 from tpusim.trace import hlo
 from tpusim.trace.tracer import Array
 
@@ -43,15 +44,18 @@ class Resharder:
             x = (
                 self._slice(x, missing)
                 or self._reduce_scatter(x, missing)
-                or (x.partial and self.emit(AllReduce(axes=x.partial, fold=x.reducer), x, x.spec))
+                or (x.partial and self.emit(AllReduce, x, x.spec, x.partial, fold=x.reducer))
                 or self._all_to_all(x, missing)
                 or self._all_gather(x, target, missing)
             )
         return x
 
-    def emit(self, op: Collective, x: Sharded, spec: Spec) -> Sharded:
+    def emit(
+        self, collective: type[Collective], x: Sharded, spec: Spec, axes: Axes, **attributes: Any
+    ) -> Sharded:
         """Add a collective that takes `x` and gives a result sharded by `spec`, or reuse one."""
-        key = (type(op), x.value, *op.attributes.items())
+        op = collective(axes=axes, members=self.mesh.size(axes), **attributes)
+        key = (op.opcode, x.value, repr(op.attributes))
         if key not in self._emitted:
             kind = self.mesh.shard_type(self.mesh.global_type(x.value.type, x.spec), spec)
             op.operands, op.results = (x.value,), (Value(kind),)
@@ -76,7 +80,7 @@ class Resharder:
         for dim, wanted in missing.items():
             if axes := _leading(wanted, x.partial):
                 spec = with_dim(x.spec, dim, x.spec[dim] + axes)
-                return self.emit(ReduceScatter(axes=axes, fold=x.reducer, split=dim), x, spec)
+                return self.emit(ReduceScatter, x, spec, axes, fold=x.reducer, split=dim)
         return None
 
     def _all_to_all(self, x: Sharded, missing: dict[int, Axes]) -> Sharded | None:
@@ -87,7 +91,7 @@ class Resharder:
                     staying, axes = have[: have.index(wanted[0])], have[have.index(wanted[0]) :]
                     if axes == wanted[: len(axes)]:
                         spec = with_dim(with_dim(x.spec, other, staying), dim, x.spec[dim] + axes)
-                        return self.emit(AllToAll(axes=axes, join=other, split=dim), x, spec)
+                        return self.emit(AllToAll, x, spec, axes, join=other, split=dim)
         return None
 
     def _all_gather(self, x: Sharded, target: Spec, missing: dict[int, Axes]) -> Sharded:
@@ -96,7 +100,7 @@ class Resharder:
         while staying != target[dim][: len(staying)]:
             staying = staying[:-1]
         spec = with_dim(x.spec, dim, staying)
-        return self.emit(AllGather(axes=have[len(staying) :], join=dim), x, spec)
+        return self.emit(AllGather, x, spec, have[len(staying) :], join=dim)
 
 
 def _leading(axes: Axes, among: Container[str]) -> Axes:

@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tpusim.pod.ici.link_faults import detours
-from tpusim.pod.ici.topology import Floats, Ints, Slice
+from tpusim.ici.link_faults import detours
+from tpusim.ici.topology import Floats, Ints, Slice
 
 
 @dataclass(frozen=True)

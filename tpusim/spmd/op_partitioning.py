@@ -6,8 +6,8 @@ import numpy as np
 
 from tpusim.ir import Op, Value, ops
 from tpusim.ir.builder import emit
-from tpusim.pod.spmd.partition_specs import Axes, Spec
-from tpusim.pod.spmd.reshard import Resharder, Sharded
+from tpusim.spmd.partition_specs import Axes, Spec
+from tpusim.spmd.reshard import Resharder, Sharded
 from tpusim.trace.data_movement import reshape
 from tpusim.trace.promotion import as_array
 from tpusim.trace.tracer import Array
