@@ -9,16 +9,18 @@ from hypothesis import strategies as st
 
 import tpusim
 from tpusim import pod
-from tpusim.ici.collectives import OPS, simulate
-from tpusim.ici.logical_mesh import groups, lay_mesh, named_factors
+from tpusim.ici.collectives import OPS, among, simulate
+from tpusim.ici.logical_mesh import device_chips, groups, lay_mesh, named_factors
 from tpusim.ici.topology import make_slice
 
 HOP, V4_LINK, V5P_LINK = 1e-6, 45e9, 90e9
 GIB = 2**30
 
 
-def seconds(*args, **options):
-    return pod.collective(*args, **options).seconds
+def seconds(op, nbytes, chip, *args, **options):
+    """On the links, which is what the closed forms give."""
+    whole = pod.collective(op, nbytes, chip, *args, **options).seconds
+    return whole - tpusim.chip(chip).ici_launch_seconds
 
 
 def sliced(chip, topology):
@@ -149,9 +151,67 @@ def test_permutes_contend_for_a_link():
         assert seconds("permute", GIB, "v5e", "8x1", pairs=pairs) == pytest.approx(times * shard)
 
 
+@pytest.mark.parametrize("op", OPS)
+def test_a_collective_is_launched_once_and_not_at_all_on_one_chip(op):
+    instant, slow = (tpusim.chip("v4", ici_launch_seconds=time) for time in (0, 1e-3))
+    before, after = (pod.collective(op, 2**24, chip, "2x4x4") for chip in (instant, slow))
+    assert after.seconds == pytest.approx(before.seconds + 1e-3)
+    assert (before.bound, after.bound) == ("bandwidth", "latency")
+    assert pod.collective(op, 2**24, slow, "1x4x4", "x").seconds == 0
+    assert among(op, 2**24, make_slice(slow, "2x4x4"), [[3], [5]]).seconds == 0
+
+
+@pytest.mark.parametrize("op", OPS[:4])
+@pytest.mark.parametrize(
+    ("topology", "axes"),
+    [("4x4x8", "x:2,z"), ("4x4x8_twisted", None), ("4x4x8", "y,z:2:2"), ("2x2x8", "z:2,z:2:4")],
+)
+def test_listed_groups_that_factors_make_get_their_schedule(op, topology, axes):
+    slice_, rng = sliced("v4", topology), np.random.default_rng(0)
+    listed = rng.permuted(rng.permutation(groups(slice_, named_factors(slice_, axes))), axis=1)
+    found = among(op, 2**24, slice_, listed.tolist())
+    expected = pod.collective(op, 2**24, "v4", topology, axes)
+    assert found.seconds == expected.seconds
+    assert np.array_equal(found.link_bytes, expected.link_bytes.ravel())
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_one_listed_ring_takes_as_long_as_all_of_its_axis(op):
+    slice_ = sliced("v5e", "16x16")
+    found = among(op, GIB, slice_, [range(16)])
+    # Listed groups reach the opposite chip one way only: 36 messages cross a link, and not 32.
+    expected = seconds(op, GIB, "v5e", "16x16", "y") * (36 / 32 if op == "all_to_all" else 1)
+    assert found.seconds == pytest.approx(slice_.launch_seconds + expected)
+    assert not found.link_bytes[16 * slice_.ports :].any()
+
+
+def test_scattered_groups_take_shortest_ways_and_share_links():
+    slice_ = sliced("v5e", "4x1")
+    done = among("all_gather", GIB, slice_, [[0, 3], [1, 2]])
+    assert done.link_bytes.sum() == GIB / 2 * 2 * (3 + 1)
+    assert done.seconds == pytest.approx(slice_.launch_seconds + GIB / V4_LINK)  # 1 to 2, twice
+    used, ends = done.link_bytes > 0, done.link_end_seconds
+    assert ends[used] == pytest.approx(slice_.launch_seconds + done.link_busy_seconds[used])
+    assert not ends[~used].any()
+
+
+def test_a_permute_follows_the_order_of_the_members():
+    slice_ = sliced("v5e", "2x4")
+    wound = among("permute", GIB, slice_, [device_chips(slice_, {"ring": 8})])
+    assert wound.link_bytes.sum() == GIB  # one hop each
+    assert among("permute", GIB, slice_, [range(8)]).link_bytes.sum() > GIB
+
+
+@pytest.mark.parametrize("listed", [[], [[]], [[0, 1], [2]], [[0, 1], [1, 2]], [[0, 4]], [[0, -1]]])
+def test_bad_groups_are_refused(listed):
+    with pytest.raises(tpusim.Error, match="groups"):
+        among("all_gather", 1, sliced("v5e", "2x2"), listed)
+
+
 def test_a_slow_link_holds_its_ring_back():
     slow = pod.collective("all_gather", GIB, "v4", "4x4x4", "x", slow_links={"0,0,0+x": 0.25})
-    assert slow.seconds == pytest.approx(4 * seconds("all_gather", GIB, "v4", "4x4x4", "x"))
+    on_links = slow.seconds - slow.to_dict()["launch_seconds"]
+    assert on_links == pytest.approx(4 * seconds("all_gather", GIB, "v4", "4x4x4", "x"))
     assert slow.to_dict()["busiest_links"][0]["link"] == "0,0,0+x"
 
 

@@ -129,9 +129,12 @@ class Chip:
 
     ici_link_bandwidth: Bandwidth
     ici_hop_seconds: Latency
+    ici_launch_seconds: Latency = 4e-6
     ici_dimensions: Annotated[int, Field(ge=0, le=3)]
     ici_wrap_chips: Annotated[int, Field(ge=2, le=1024)]
     pod_chips: Annotated[int, Field(ge=1, le=2**20)]
+    host_bandwidth: Bandwidth = 16e9
+    host_memory_bytes: Annotated[int, Field(ge=2**10, le=2**50)] = 48 * 2**30
 
     float_mac_joules: Joules
     int8_mac_joules: Joules
@@ -182,7 +185,7 @@ class Chip:
     @property
     def _timed_figures(self) -> dict[str, object]:
         """Those that the times of the TensorCores follow from."""
-        others = ("vmem_limit_bytes", "sparse_", "spmem_", "ici_", "pod_")
+        others = ("vmem_limit_bytes", "sparse_", "spmem_", "ici_", "pod_", "host_")
         return {
             key: getattr(self, key)
             for key in FIGURES

@@ -1,88 +1,76 @@
 """One collective on a slice: its transfers, simulated on the links."""
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from numbers import Real
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from tpusim.errors import Error, suggest
-from tpusim.ici.logical_mesh import Factor, Factors, check_factors, factor_name
+from tpusim.ici import logical_mesh
+from tpusim.ici.logical_mesh import Factor, Factors, check_factors, factors_of
 from tpusim.ici.network import Network, Outcome, run
-from tpusim.ici.schedules import Lattice, Streams, permute
-from tpusim.ici.topology import AXIS_NAMES, Floats, Slice
+from tpusim.ici.schedules import Lattice, Streams, permute, scattered
+from tpusim.ici.topology import Floats, Ints, Slice
 from tpusim.numerics.integers import is_integer
 
 OPS = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all", "permute")
 MAX_BYTES = 2**60
-LINKS_LISTED = 5
 
 Pairs = tuple[tuple[int, int], ...]
+Groups = tuple[tuple[int, ...], ...]  # of chips
 
 
-@dataclass(frozen=True)
-class _Request:
+class Request(NamedTuple):
     """All that a schedule depends on."""
 
     op: str
     slice: Slice
-    factors: Factors
-    pairs: Pairs
-    use_symmetry: bool
+    factors: Factors = ()
+    groups: Groups = ()  # in the place of factors
+    pairs: Pairs = ()
+    use_symmetry: bool = True
 
 
+@dataclass(frozen=True, eq=False)
 class Simulated:
-    """A simulated collective: how long it took, and what it put on the links."""
+    """A simulated collective. Times count from its start, and arrays go by the links' numbers."""
 
-    def __init__(self, request: _Request, nbytes: float) -> None:
-        self._request, self._nbytes = request, nbytes
-        self._network, self._outcome = _simulated(request, nbytes)
+    request: Request
+    nbytes: float
+    _network: Network = field(repr=False)
+    _outcome: Outcome = field(repr=False)
 
     @property
     def seconds(self) -> float:
-        """Until the last byte reaches the last chip."""
+        """Until the last byte reaches the last chip, the launch included."""
         return self._outcome.seconds
 
     @property
-    def bound(self) -> str:
-        """`"bandwidth"` if the busiest link works longer than the hops take, else `"latency"`."""
-        return "bandwidth" if self._busy_seconds.max() > self._latency_seconds else "latency"
+    def latency_seconds(self) -> float:
+        """The launch and the hops: how long it takes with no bytes."""
+        return _simulated(self.request, 0).seconds
+
+    @property
+    def spans(self) -> list[list[tuple[float, float]]]:
+        """Each stream's steps, from the first start to the last landing."""
+        return self._outcome.spans
 
     @property
     def link_bytes(self) -> Floats:
-        """What each link carried, indexed `[*the sender's coordinates, axis, 0 up or 1 down]`."""
-        by_link = self._network.unfold(self._outcome.link_bytes)
-        return by_link.reshape(*self._request.slice.shape, -1, 2)
+        return self._network.unfold(self._outcome.link_bytes)
 
-    def to_dict(self) -> dict[str, Any]:
-        """The result as JSON-ready data."""
-        slice_, factors = self._request.slice, self._request.factors
-        members = math.prod(factor.size for factor in factors)
-        return {
-            "format": 1,
-            "op": self._request.op,
-            "bytes": self._nbytes,
-            "chip": slice_.chip,
-            "topology": slice_.name,
-            "chips": slice_.chips,
-            "wrapped_axes": [AXIS_NAMES[axis] for axis in np.flatnonzero(slice_.wraps)],
-            "cubes": slice_.cubes,
-            "axes": [factor_name(slice_, factor) for factor in factors],
-            "groups": slice_.chips // members,
-            "group_chips": members,
-            "dead_cables": sum(speed == 0 for _, speed in slice_.faults) // 2,
-            "slow_cables": sum(0 < speed < 1 for _, speed in slice_.faults) // 2,
-            "seconds": self.seconds,
-            "bound": self.bound,
-            "latency_seconds": self._latency_seconds,
-            "bandwidth_seconds": float(self._busy_seconds.max()),
-            "link_bytes": float(self.link_bytes.sum()),
-            "links_used": int(np.count_nonzero(self.link_bytes)),
-            "busiest_links": self._busiest_links(),
-        }
+    @property
+    def link_busy_seconds(self) -> Floats:
+        return self._network.unfold(self._outcome.link_bytes / self._network.bandwidths())
+
+    @property
+    def link_end_seconds(self) -> Floats:
+        """When each link has sent its last byte, or 0 if it is not used."""
+        return self._network.unfold(self._outcome.link_ends)
 
     @cached_property
     def axis_loads(self) -> tuple[float, ...]:
@@ -90,30 +78,6 @@ class Simulated:
         busy_seconds = self._outcome.link_bytes / self._network.bandwidths()
         busiest = busy_seconds.reshape(self._network.chips, -1, 2).max(axis=(0, 2))
         return tuple((busiest / (self.seconds or 1)).clip(max=1).tolist())
-
-    @cached_property
-    def _latency_seconds(self) -> float:
-        return _simulated(self._request, 0)[1].seconds
-
-    @cached_property
-    def _busy_seconds(self) -> Floats:
-        return self._network.unfold(self._outcome.link_bytes / self._network.bandwidths())
-
-    def _busiest_links(self) -> list[dict[str, object]]:
-        slice_, link_bytes = self._request.slice, self.link_bytes.ravel()
-        switches, speeds = slice_.switches(), dict(slice_.faults)
-        busy = self._busy_seconds / (self.seconds or 1)
-        return [
-            {
-                "link": slice_.link_name(link),
-                "bytes": float(link_bytes[link]),
-                "utilization": min(float(busy[link]), 1.0),
-                "speed": speeds.get(link, 1.0),
-                "switch": int(switches[link]) if switches[link] >= 0 else None,
-            }
-            for link in np.argsort(-busy.round(9), kind="stable")[:LINKS_LISTED].tolist()
-            if link_bytes[link]
-        ]
 
 
 def simulate(
@@ -128,21 +92,47 @@ def simulate(
 
     Without `use_symmetry`, every chip is simulated even where symmetry makes that needless.
     """
-    name, factors = str(op).lower().replace("-", "_"), tuple(factors)
+    (name, size), factors = _checked(op, nbytes, pairs), tuple(factors)
+    check_factors(slice_, factors)
+    members = math.prod(factor.size for factor in factors)
+    sends = _checked_pairs(pairs, members) if name == "permute" else ()
+    return _simulated(Request(name, slice_, factors, (), sends, use_symmetry), size)
+
+
+def among(
+    op: str,
+    nbytes: float,
+    slice_: Slice,
+    groups: Sequence[Sequence[int]] | Ints,
+    pairs: Iterable[Sequence[int]] | None = None,
+) -> Simulated:
+    """The same, in groups of any chips, each listed in the order of its members.
+
+    Groups that factors make get the schedule of `simulate`, whatever their members' order.
+    """
+    name, size = _checked(op, nbytes, pairs)
+    listed = tuple(map(tuple, groups.tolist() if isinstance(groups, np.ndarray) else groups))
+    factors = _lattice(slice_, listed)
+    if name == "permute":
+        sends = _checked_pairs(pairs, len(listed[0]))
+        return _simulated(Request(name, slice_, groups=listed, pairs=sends), size)
+    if factors is None:
+        return _simulated(Request(name, slice_, groups=listed), size)
+    return _simulated(Request(name, slice_, factors), size)
+
+
+def _checked(op: str, nbytes: float, pairs: object) -> tuple[str, float]:
+    name = str(op).lower().replace("-", "_")
     if name not in OPS:
         raise Error(f"there is no collective {op!r:.40}; {suggest(name, OPS)}")
     if isinstance(nbytes, bool) or not isinstance(nbytes, Real) or not 0 <= nbytes <= MAX_BYTES:
         raise Error(f"the array has {nbytes!r:.40} bytes; give a number from 0 to 2**60")
     if pairs is not None and name != "permute":
         raise Error(f"{name} takes no pairs; leave them out, or use permute")
-    check_factors(slice_, factors)
-    members = math.prod(factor.size for factor in factors)
-    sends = _checked_pairs(pairs, members) if name == "permute" else ()
-    size = int(nbytes) if nbytes == int(nbytes) else float(nbytes)
-    return Simulated(_Request(name, slice_, factors, sends, use_symmetry), size)
+    return name, int(nbytes) if nbytes == int(nbytes) else float(nbytes)
 
 
-def _checked_pairs(pairs: Iterable[tuple[int, int]] | None, members: int) -> Pairs:
+def _checked_pairs(pairs: Iterable[Sequence[int]] | None, members: int) -> Pairs:
     if pairs is None:
         return tuple((member, (member + 1) % members) for member in range(members))
     try:
@@ -158,16 +148,30 @@ def _checked_pairs(pairs: Iterable[tuple[int, int]] | None, members: int) -> Pai
     return sends
 
 
+@lru_cache(maxsize=64)
+def _lattice(slice_: Slice, groups: Groups) -> Factors | None:
+    chips = [chip for group in groups for chip in group]
+    if not chips or len({len(group) for group in groups}) > 1:
+        raise Error("a collective's groups are empty or differ in size; make them all one size")
+    if len(set(chips).intersection(range(slice_.chips))) < len(chips):
+        raise Error(f"the groups must name chips from 0 to {slice_.chips - 1}, each at most once")
+    return factors_of(slice_, np.array(groups))
+
+
 @lru_cache(maxsize=16)
-def _scheduled(request: _Request) -> tuple[Network, Streams]:
-    if request.op == "permute":
-        network = Network(request.slice, request.slice.shape)
-        return network, permute(network, request.factors, request.pairs)
-    lattice = Lattice(request.slice, request.factors, request.use_symmetry)
-    return lattice.network, getattr(lattice, request.op)() if lattice.members > 1 else []
+def _scheduled(request: Request) -> tuple[Network, Streams]:
+    op, slice_, factors, groups, pairs, use_symmetry = request
+    if not groups and op != "permute":
+        lattice = Lattice(slice_, factors, use_symmetry)
+        return lattice.network, getattr(lattice, op)() if lattice.members > 1 else []
+    network = Network(slice_, slice_.shape)
+    members = np.array(groups) if groups else logical_mesh.groups(slice_, factors)
+    if op == "permute":
+        return network, permute(network, members, pairs)
+    return network, scattered(network, op, members) if members.shape[1] > 1 else []
 
 
 @lru_cache(maxsize=256)
-def _simulated(request: _Request, nbytes: float) -> tuple[Network, Outcome]:
+def _simulated(request: Request, nbytes: float) -> Simulated:
     network, streams = _scheduled(request)
-    return network, run(network, streams, nbytes)
+    return Simulated(request, nbytes, network, run(network, streams, nbytes))

@@ -110,6 +110,25 @@ def groups(slice_: Slice, factors: Sequence[Factor]) -> Ints:
     return np.lexsort((member, first)).reshape(-1, math.prod(each.size for each in factors))
 
 
+def factors_of(slice_: Slice, members: Ints) -> Factors | None:
+    """The factors whose groups are the rows of `members`, in any order, if there are any."""
+    factors = []
+    for axis, places in enumerate(slice_.places(members[0]).T):
+        offsets = np.unique(places - places.min())
+        while len(offsets) > 1:
+            stride = int(offsets[1])
+            size = int(np.cumprod(offsets == stride * np.arange(len(offsets))).sum())
+            factors.append(Factor(axis, size, stride))
+            offsets = offsets[::size]
+    try:
+        check_factors(slice_, factors)
+    except Error:
+        return None
+    given = np.sort(members, axis=1)
+    same = np.array_equal(np.sort(groups(slice_, factors), axis=1), given[given[:, 0].argsort()])
+    return tuple(factors) if same else None
+
+
 def lay_mesh(slice_: Slice, sizes: Mapping[str, int]) -> dict[str, Factors]:
     """Give each axis of a logical mesh its factors. Join those of several for a collective on all.
 

@@ -2,7 +2,7 @@
 
 A stream is a list of steps, and a step is a transfer on each of some routes. A chip starts its
 transfers of a step once those of the stream's earlier steps have reached it. Streams run side by
-side, and queue for the links that they share.
+side, and queue for the links that they share. None starts before the slice's launch time is up.
 """
 
 import heapq
@@ -75,6 +75,7 @@ class Step(NamedTuple):
 class Outcome(NamedTuple):
     seconds: float
     link_bytes: Floats  # for each link of the tile
+    link_ends: Floats  # when each of them has sent its last byte; 0 for one that is not used
     spans: list[list[tuple[float, float]]]  # each stream's steps, from first start to last landing
 
 
@@ -111,7 +112,7 @@ def run(network: Network, streams: Sequence[Sequence[Step]], nbytes: float) -> O
     """Simulate the streams. The one whose last step landed first takes the next turn."""
     bandwidths = network.bandwidths()
     free, link_bytes = np.zeros_like(bandwidths), np.zeros_like(bandwidths)
-    clocks = np.zeros((len(streams), network.chips))
+    clocks = np.full((len(streams), network.chips), float(network.slice.launch_seconds))
     spans: list[list[tuple[float, float]]] = [[] for _ in streams]
     turns = [(0.0, index) for index in range(len(streams))]
     while turns:
@@ -140,4 +141,4 @@ def run(network: Network, streams: Sequence[Sequence[Step]], nbytes: float) -> O
         spans[index].append((float(starts[sent].min()), landed))
         # Rounded, so that the order of a sum cannot break a tie.
         heapq.heappush(turns, (float(f"{landed:.9e}"), index))
-    return Outcome(float(clocks.max(initial=0)), link_bytes, spans)
+    return Outcome(float(clocks.max(initial=0)), link_bytes, free, spans)

@@ -7,10 +7,11 @@ each of them, and each stream visits them in another order, so that all axes' li
 import math
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import permutations
 
 import numpy as np
 
-from tpusim.ici.logical_mesh import Factor, Factors, groups, is_ring, merged
+from tpusim.ici.logical_mesh import Factor, Factors, is_ring, merged
 from tpusim.ici.network import Network, Routes, Step, route
 from tpusim.ici.topology import Floats, Ints, Slice
 
@@ -158,16 +159,37 @@ class Lattice:
         return steps.reshape(len(steps), 2, *shape)
 
 
-def permute(network: Network, factors: Factors, pairs: Sequence[tuple[int, int]]) -> Streams:
+def permute(network: Network, members: Ints, pairs: Sequence[tuple[int, int]]) -> Streams:
     """In every group, the first member of each pair sends its shard straight to the second."""
-    members = groups(network.slice, factors)
+    return _at_once(network, members, pairs, 1 / members.shape[1])
+
+
+def scattered(network: Network, op: str, members: Ints) -> Streams:
+    """Among groups that are no lattice. A ring joins the chips `members[group]`, in that order."""
+    count = members.shape[1]
+    if op == "all_to_all":
+        return _at_once(network, members, list(permutations(range(count), 2)), 1 / count**2)
+    sources = np.tile(members.ravel(), 2)
+    targets = np.concatenate([np.roll(members, turn, axis=1).ravel() for turn in (-1, 1)])
+    kinds, sizes = np.repeat((0, 1), members.size), _ring(count, single=True)[..., 0] / count
+    out = _shortest(network, sources, targets, kinds)
+    back = _shortest(network, targets, sources, kinds)
+    gather, scatter = [Step(out, x) for x in sizes], [Step(back, x) for x in sizes[::-1]]
+    return [scatter * (op != "all_gather") + gather * (op != "reduce_scatter")]
+
+
+def _at_once(
+    network: Network, members: Ints, pairs: Sequence[tuple[int, ...]], share: float
+) -> Streams:
     moving = [pair for pair in pairs if pair[0] != pair[1]]
     if not moving:
         return []
     sources, targets = (members[:, column].ravel() for column in np.array(moving).T)
-    moves = network.slice.shortest_moves(sources, targets)
-    routes = route(network, sources, moves, np.zeros_like(sources))
-    return [[Step(routes, np.array([1 / members.shape[1]]))]]
+    return [[Step(_shortest(network, sources, targets, np.zeros_like(sources)), np.array([share]))]]
+
+
+def _shortest(network: Network, sources: Ints, targets: Ints, kinds: Ints) -> Routes:
+    return route(network, sources, network.slice.shortest_moves(sources, targets), kinds)
 
 
 def _ring(length: int, single: bool) -> Floats:

@@ -150,8 +150,9 @@ def make_slice(chip: Chip, topology: Topology | None) -> Slice:
             "shaped n x n x 2n or n x 2n x 2n, such as 4x4x8 on v4"
         )
     wraps = tuple(of_cubes if dimensions == 3 else length == edge > 1 for length in shape)
-    bandwidth, hop_seconds = chip.ici_link_bandwidth, chip.ici_hop_seconds
-    return Slice(chip.name, shape, wraps, twisted, edge * of_cubes, bandwidth, hop_seconds)
+    wiring = shape, wraps, twisted, edge * of_cubes
+    links = chip.ici_link_bandwidth, chip.ici_hop_seconds
+    return Slice(chip.name, *wiring, *links, launch_seconds=chip.ici_launch_seconds)
 
 
 def slice_of(chip: Chip, topology: Topology | None) -> Slice:
