@@ -1,23 +1,36 @@
 """The ops that say how a program is sharded. The partitioner replaces them with collectives."""
 
-from tpusim.ir import Op
-from tpusim.spmd.partition_specs import Axes, Spec
+from tpusim.ir import Op, Shape, Trait
+from tpusim.spmd.partition_specs import Axes, Mesh, Spec
 
 
 class Annotation(Op):
-    """Each is made by its namesake in `constraints`."""
+    """Its specs, and the collectives in its region, name the axes of its own mesh."""
+
+    traits = frozenset({Trait.GRAPH_ONLY, Trait.SIDE_EFFECT})
+    mesh: Mesh
+
+    def result_types(self) -> list[Shape]:
+        return self.operand_types[:1]
 
 
 class Constrain(Annotation):
     opcode = "constrain"
+    traits = frozenset({Trait.GRAPH_ONLY})
     spec: Spec
+    open_dims: tuple[int, ...] = ()  # which the partitioner may shard further
 
 
 class PerChip(Annotation):
-    opcode, variadic, region_titles = "per_chip", True, ("body",)
+    opcode, arity, variadic, region_titles = "per_chip", 0, True, ("body",)
     in_specs: list[Spec]
     out_specs: list[Spec]
-    partial: Axes
+    partial: Axes = ()  # along these, the results are partial sums
+    auto: Axes = ()  # along these, the body sees whole arrays and is partitioned in its turn
+
+    def result_types(self) -> list[Shape]:
+        shards = (value.type for value in self.regions[0].results)
+        return list(map(self.mesh.global_type, shards, self.out_specs))
 
 
 class Pipeline(Annotation):

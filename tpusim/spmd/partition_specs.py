@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tpusim.errors import Error, suggest
-from tpusim.ici.topology import MAX_CHIPS, Ints
+from tpusim.ici.topology import AXIS_NAMES, MAX_CHIPS, Ints, Slice
 from tpusim.ir.types import Shape
 from tpusim.numerics.formats import HostArray
 from tpusim.numerics.integers import is_integer
@@ -20,11 +20,24 @@ MAX_AXES = 16
 _UNSHARDED = ("", "_", "-", "none")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Mesh:
     """Named axes of chips, which are numbered in row-major order."""
 
     sizes: dict[str, int]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Mesh) and [*self.sizes.items()] == [*other.sizes.items()]
+
+    def __hash__(self) -> int:
+        return hash(tuple(self.sizes.items()))
+
+    def __str__(self) -> str:
+        return f"({', '.join(f'{name}={size}' for name, size in self.sizes.items())})"
+
+    @classmethod
+    def of_slice(cls, slice_: Slice) -> "Mesh":
+        return cls(dict(zip(AXIS_NAMES, slice_.shape, strict=False)))
 
     @classmethod
     def of(cls, sizes: object) -> "Mesh":
@@ -46,6 +59,14 @@ class Mesh:
     @property
     def chips(self) -> int:
         return self.size(self.sizes)
+
+    def require_slice(self, slice_: Slice) -> None:
+        if self.chips != slice_.chips:
+            raise Error(
+                f"the mesh {self} has {self.chips:,} devices, and the {slice_.name} slice has "
+                f"{slice_.chips:,} chips; pass topology={self.chips}, or make the mesh's sizes "
+                f"multiply to {slice_.chips}"
+            )
 
     def size(self, axes: Iterable[str]) -> int:
         return math.prod(self.sizes[axis] for axis in axes)
@@ -121,9 +142,10 @@ class Mesh:
         return [shards[index] for index in indices]
 
     def assemble(self, shards: Sequence[HostArray], spec: Spec) -> HostArray:
+        """Of the chips that hold the same part, the first gives it, as in JAX."""
         kind = self.global_type(Shape(shards[0].shape, shards[0].dtype), spec)
         array = np.empty(kind.shape, kind.dtype)
-        for box, shard in zip(self._boxes(kind.shape, spec), shards, strict=True):
+        for box, shard in zip(self._boxes(kind.shape, spec)[::-1], shards[::-1], strict=True):
             array[box] = shard
         return array
 

@@ -29,6 +29,8 @@ _DEEPEST_REMAT = 16
 @dataclass
 class Partition:
     region: Region  # takes the inputs' shards and then the `axis_indices`, and holds collectives
+    mesh: Mesh
+    in_specs: list[Spec]
     axis_indices: list[Axes] = field(default_factory=list)
     out_specs: list[Spec] = field(default_factory=list)
     useful: dict[Op, float] = field(default_factory=dict)  # a share, below 1 if chips repeat it
@@ -42,7 +44,7 @@ def partition(
     """A result with no spec keeps the sharding that reaches it."""
     types = list(map(mesh.shard_type, (value.type for value in graph.parameters), specs))
     with recording(types, in_kernel=False) as region, sourced_from(None):
-        output, resharder = Partition(region), Resharder(mesh)
+        output, resharder = Partition(region, mesh, list(specs)), Resharder(mesh)
         partitioner = _Partitioner(graph, output, resharder)
         found = partitioner.region(graph, list(map(Sharded, region.parameters, specs)))
         pairs = zip(found, out_specs, strict=True)
@@ -216,9 +218,14 @@ class _Partitioner:
         shards = [x.value for x in map(self._resharded, op.operands, op.in_specs)]
         captured = self._gathered_inputs(replace(op, operands=()))
         first = len(self.output.region.ops)
-        results = inline(op.regions[0], shards, values=captured)
+        results = inline(op.regions[0], shards, self._with_indices, captured)
         self._record_useful(first, tuple({axis for spec in op.in_specs for axis in axes_of(spec)}))
         return [Sharded(x, spec, op.partial) for x, spec in zip(results, op.out_specs, strict=True)]
+
+    def _with_indices(self, op: Op) -> Sequence[Value] | None:
+        if isinstance(op, ops.AxisIndex):
+            return [self.resharder.axis_index(op.axes).value]
+        return _drop_annotation(op)
 
     def _pipeline(self, op: Pipeline, operands: list[Sharded]) -> Sharded:
         for value in inputs_of(replace(op, operands=())):

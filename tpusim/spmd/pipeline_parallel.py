@@ -58,7 +58,7 @@ def partition_pipeline(
         for depth in range(stacks[0].value.type.shape[0])
     ]
 
-    onward = [[at, at + 1] for at in range(stages - 1)]
+    onward = tuple((at, at + 1) for at in range(stages - 1))
     state, done = Sharded(parts[0].value, x.spec), []
     for tick in during([Tick(number, stages, count) for number in range(count + stages - 1)]):
         if tick.number:

@@ -1,12 +1,12 @@
 """A partitioned value, and the collectives that take it from one sharding to another."""
 
-from collections.abc import Container, Hashable
+from collections.abc import Container
 from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Any
 
 from tpusim.ir import Shape, Value
-from tpusim.ir.builder import active
+from tpusim.ir.builder import emit
 from tpusim.ir.ops import AllGather, AllReduce, AllToAll, Collective, ReduceScatter
 from tpusim.numerics.formats import INT32
 from tpusim.spmd.partition_specs import Axes, Mesh, Spec, axes_of, with_dim
@@ -28,7 +28,6 @@ class Resharder:
     def __init__(self, mesh: Mesh) -> None:
         self.mesh = mesh
         self.axis_indices: dict[Axes, Value] = {}  # extra inputs: the chip's index along axes
-        self._emitted: dict[Hashable, Value] = {}
 
     def axis_index(self, axes: Axes) -> Array:
         return Array(self.axis_indices.setdefault(axes, Value(Shape((), INT32))))
@@ -54,15 +53,9 @@ class Resharder:
         self, collective: type[Collective], x: Sharded, spec: Spec, axes: Axes, **attributes: Any
     ) -> Sharded:
         """Add a collective that takes `x` and gives a result sharded by `spec`, or reuse one."""
-        op = collective(axes=axes, members=self.mesh.size(axes), **attributes)
-        key = (op.opcode, x.value, repr(op.attributes))
-        if key not in self._emitted:
-            kind = self.mesh.shard_type(self.mesh.global_type(x.value.type, x.spec), spec)
-            op.operands, op.results = (x.value,), (Value(kind),)
-            op.source, self._emitted[key] = active().pinned[-1], op.result
-            active().region.ops.append(op)
+        op = collective((x.value,), axes=axes, members=self.mesh.size(axes), **attributes)
         left = tuple(axis for axis in x.partial if axis not in op.axes)
-        return Sharded(self._emitted[key], spec, left, x.reducer)
+        return Sharded(emit(op), spec, left, x.reducer)
 
     def _slice(self, x: Sharded, missing: dict[int, Axes]) -> Sharded | None:
         free = self.mesh.sizes.keys() - {*axes_of(x.spec), *x.partial}

@@ -7,7 +7,7 @@ import numpy as np
 
 from tpusim.ir.graph import Op
 from tpusim.ir.traits import Trait
-from tpusim.ir.types import Shape
+from tpusim.ir.types import Ints, Shape
 from tpusim.numerics.casts import cast
 from tpusim.numerics.formats import INT32, HostArray
 
@@ -31,7 +31,7 @@ class Collective(Op):
     traits = _IN_GRAPHS
     axes: tuple[str, ...]
     members: int  # of a group
-    groups: list[list[int]] | None = None  # places along `axes`, if those make several groups
+    groups: tuple[Ints, ...] | None = None  # places along `axes`, if those make several groups
     fold: str | None = None  # the reducer that combines the shards
     join: int | None = None  # or else the dimension along which they are concatenated
     split: int | None = None  # the dimension along which the result is shared out
@@ -84,7 +84,7 @@ class Permute(Collective):
     """A member that nobody sends to receives zeros."""
 
     opcode = "permute"
-    pairs: list[list[int]]  # of members: a sender and its receiver
+    pairs: tuple[Ints, ...]  # of members: a sender and its receiver
 
     def exchange(self, sent: Sequence[HostArray]) -> list[HostArray]:
         received = {target: sent[source] for source, target in self.pairs}
