@@ -12,7 +12,7 @@ _TEMPLATES = {
     isa.SCALAR: "{function} {operands}",
     isa.DMA_START: "dma.start w{imm}{core} if {s}",
     isa.DMA_WAIT: "dma.wait w{imm} if {s}",
-    isa.SIGNAL: "signal w{imm} {operands}",
+    isa.SIGNAL: "signal{across} w{imm} {operands}",
     isa.WAIT: "wait w{imm} {operands}",
     isa.PRINT: "print",
     isa.SCALAR_LOAD: "scalar.load w{imm}",
@@ -47,12 +47,14 @@ def instruction_text(record: tuple[int, ...]) -> str:
     bank = "s" if op < isa.LOAD else "v"
     if isa.SCALAR < op < isa.LOAD:
         fields["c"] = isa.NONE  # the count of steps, which only a fault reads
+    peer = "chip" if flags & isa.ACROSS else "core"
     fields.update(
         operands=", ".join(f"{bank}{fields[name]}" for name in "abc" if fields[name] != isa.NONE),
         function=FUNCTIONS[imm] if "{function}" in _TEMPLATES[op] else None,
         format="spill" if flags & isa.SPILL else FORMATS[fields["format"]],
         address=imm if s == isa.NONE else f"s{s}+{imm}",
-        core="" if fields["a"] == isa.NONE else f" to core s{fields['a']}",
+        core="" if fields["a"] == isa.NONE else f" to {peer} s{fields['a']}",
+        across=".chip" if flags & isa.ACROSS else "",
         s=f"s{s}",
         sense="unless" if flags & isa.UNLESS else "if",
         rounds=".round" if imm else "",

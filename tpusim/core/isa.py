@@ -28,7 +28,11 @@ WEIGHTS, ROWS, POP = range(22, 25)
 # Flags. The last two only label loads and stores: those of a spill, and of a transpose's input.
 LAST, SWITCH, UNLESS, SPILL, STAGED = 1, 2, 4, 8, 16
 TRANSPOSED = 32  # of mxu.weights: the vreg's rows go to the MXU's columns
+ACROSS = 64  # of dma.start and signal: the core that it names may be another chip's
 NONE = -1
+
+# With ACROSS, a core is named by its chip times this, plus 1 + its number, or 0 for the sender's.
+CORES_PER_CHIP_ID = 256
 
 
 class Instruction(Struct):

@@ -27,6 +27,7 @@ class KernelLaunch(NamedTuple):
     queues: DmaQueues
     start: int = 0  # on the chip's clock, which the engines count in
     shadows: Shadows | None = None  # without them, HBM forgets poison
+    chip_index: int | None = None  # in the mesh, on a slice
 
     def addresses(self) -> NDArray[np.int64]:
         """Of the arrays, and then of their shadows."""

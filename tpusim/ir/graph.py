@@ -296,6 +296,7 @@ class Kernel:
     aliases: tuple[tuple[int, int], ...]  # an input and the output that shares its memory
     source: Source | None
     grid_inputs: tuple[tuple[int, int], ...] = ()  # a dynamic axis and the input that has its size
+    skips_device_barrier: bool = False  # each chip starts it without waiting for the others
 
     @property
     def operands(self) -> tuple[Operand, ...]:

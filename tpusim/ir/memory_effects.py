@@ -1,4 +1,4 @@
-"""Which buffers a kernel's own code writes."""
+"""Which buffers a kernel's own code writes, and which chips it reaches."""
 
 import math
 from collections import Counter
@@ -16,6 +16,11 @@ def written_buffers(region: Region) -> set[Buffer]:
         elif isinstance(op, ops.DmaStart) and op.manual and not op.fence:
             written.add(op.windows[1].buffer)
     return written
+
+
+def spans_chips(kernel: Kernel) -> bool:
+    """Whether it copies to another chip, or signals one."""
+    return any(isinstance(op, ops.DmaStart | ops.Signal) and op.across for op in kernel.body.walk())
 
 
 def replicated_outputs(kernel: Kernel, cores: int) -> set[Buffer]:

@@ -102,7 +102,8 @@ class _Printer:
             f"{kernel.name} grid={kernel.grid} parallel={kernel.parallel} "
             f"vmem_limit_bytes={kernel.vmem_limit_bytes} useful_flops={kernel.useful_flops} "
             f"aliases={kernel.aliases}"
-            + (f" grid_inputs={kernel.grid_inputs}" if kernel.grid_inputs else ""),
+            + (f" grid_inputs={kernel.grid_inputs}" if kernel.grid_inputs else "")
+            + " skips_device_barrier" * kernel.skips_device_barrier,
         )
         for operand in kernel.operands:
             title = f"{_buffer(operand.block)} of {operand.array.type} by {operand.block_sizes}"

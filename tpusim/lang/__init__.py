@@ -12,6 +12,7 @@ from tpusim.lang.copies import (
     semaphore_wait,
     sync_copy,
 )
+from tpusim.lang.devices import axis_index, axis_size
 from tpusim.lang.packing import bitcast, pack_elementwise, unpack_elementwise
 from tpusim.lang.primitives import (
     cdiv,
@@ -58,6 +59,8 @@ __all__ = [
     "Ref",
     "SemaphoreType",
     "async_copy",
+    "axis_index",
+    "axis_size",
     "bitcast",
     "cdiv",
     "cond",

@@ -8,11 +8,12 @@ from typing import Any, Protocol, TypeVar, overload
 from tpusim.errors import Error
 from tpusim.ir import Buffer, Kernel, Operand, Region, Space, Value, ops
 from tpusim.ir.builder import active, literal
-from tpusim.ir.memory_effects import written_buffers
+from tpusim.ir.memory_effects import spans_chips, written_buffers
 from tpusim.ir.source_locations import located_errors, warn_portability
 from tpusim.ir.types import Shape, dimensions
 from tpusim.ir.verifier import verify
 from tpusim.lang.blocks import Argument, blocked, spec_list, unblocked
+from tpusim.lang.copies import BARRIER
 from tpusim.lang.grids import Grid, GridLike
 from tpusim.lang.operands import checked, ref_to, resident, stored
 from tpusim.lang.specs import BlockSpec, CostEstimate, Scratch, current_source
@@ -56,13 +57,15 @@ def kernel(
     vmem_limit_bytes: int | None = None,
     cost_estimate: CostEstimate | None = None,
     name: str | None = None,
+    skip_device_barrier: bool = False,
 ) -> KernelFunction[OutShape]:
     """A function of arrays that runs `body` on their blocks, once for each point of `grid`.
 
     `body` gets a ref for each input, then each output, then each scratch buffer. `out_shape` is
     anything with a shape and a dtype, or a sequence of those. The first `num_scalar_prefetch`
     inputs have no spec: they are copied to SMEM before the grid starts, for index maps to read.
-    A size in `grid` may be a traced integer.
+    A size in `grid` may be a traced integer. The chips start a kernel that spans them together,
+    unless it uses the barrier semaphore or has `skip_device_barrier`.
     """
     source = current_source()
     steps = Grid(grid, dimension_semantics, source)
@@ -114,6 +117,8 @@ def kernel(
             source,
             tuple((axis, number) for number, axis in enumerate(steps.inputs, len(values))),
         )
+        if spans_chips(traced) and (skip_device_barrier or _has_own_barrier(region)):
+            traced = replace(traced, skips_device_barrier=True)
         _warn_of_stale_indices(traced)
         op = ops.KernelCall((*values, *steps.values), kernel=_with_hbm_scratch(traced))
         found = zip(map(Array, active().add(op)), out_types, strict=False)
@@ -121,6 +126,10 @@ def kernel(
         return results if shapes is out_shape else results[0]
 
     return call
+
+
+def _has_own_barrier(body: Region) -> bool:
+    return any(window.buffer.name == BARRIER for op in body.walk() for window in op.windows)
 
 
 def _operand(x: ArrayLike) -> Value:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, reduce
 from operator import mul
 
@@ -10,12 +10,15 @@ from tpusim.errors import Error
 from tpusim.ir import Buffer, Shape, Space, Value, Window, ops
 from tpusim.ir.builder import active, constant, emit
 from tpusim.lang.bounds import holding
+from tpusim.lang.devices import DeviceId, peer
 from tpusim.lang.refs import Ref, accessed, temporary_semaphore
 from tpusim.numerics.formats import F32, INT32
 from tpusim.trace.context import TARGET
 from tpusim.trace.control_flow import as_index
 from tpusim.trace.promotion import as_value
 from tpusim.trace.tracer import Array, ArrayLike
+
+BARRIER = "(barrier)"
 
 _MEMORIES = (Space.HBM, Space.VMEM, Space.SMEM, Space.CMEM)
 
@@ -36,7 +39,7 @@ class AsyncCopy:
 
 @dataclass(frozen=True, eq=False)
 class RemoteCopy:
-    """A copy to another core's memory. Every core runs the same code, so it also describes the
+    """A copy to another core or chip. Every core runs the same code, so it also describes the
     copy that this core receives."""
 
     source: Ref
@@ -44,16 +47,16 @@ class RemoteCopy:
     send_semaphore: Ref
     receive_semaphore: Ref
     core_index: ArrayLike | None
+    device_id: DeviceId | None = None
 
     def start(self) -> None:
-        core = [] if self.core_index is None else [as_index(self.core_index, "a copy's core")]
-        start_copy(self.source, self.target, self.receive_semaphore, *core)
+        core, across = peer(self.device_id, self.core_index)
+        start_copy(self.source, self.target, self.receive_semaphore, *core, across=across)
         count, unit_bytes = _size(source := self.source.window)
         windows = source, source, _one(self.send_semaphore, Space.DMA_SEMAPHORE)
-        sent = ops.DmaStart(
-            (count,), windows=windows, manual=True, unit_bytes=unit_bytes, fence=True
-        )
-        active().add(sent)
+        operands = (*core, count) if across else (count,)
+        sent = ops.DmaStart(operands, windows=windows, manual=True, unit_bytes=unit_bytes)
+        active().add(replace(sent, fence=True, across=across or None))
 
     def wait_send(self) -> None:
         """Afterwards this core may change its source."""
@@ -75,11 +78,23 @@ def make_async_copy(source: Ref, target: Ref, semaphore: Ref) -> AsyncCopy:
 
 
 def make_async_remote_copy(
-    source: Ref, target: Ref, send_semaphore: Ref, receive_semaphore: Ref, *, core_index: ArrayLike
+    source: Ref,
+    target: Ref,
+    send_semaphore: Ref,
+    receive_semaphore: Ref,
+    device_id: DeviceId | None = None,
+    *,
+    core_index: ArrayLike | None = None,
 ) -> RemoteCopy:
-    """A copy whose target and `receive_semaphore` are those of core `core_index`."""
+    """A copy whose target and `receive_semaphore` are those of another chip, another core, or both.
+
+    `device_id` is a number in the mesh's row-major order, an index for each of its axes, or a dict
+    from some of them to indices. What is left out is the sender's own.
+    """
     _require_alike(source, target)
-    return RemoteCopy(source, target, send_semaphore, receive_semaphore, core_index)
+    if device_id is None and core_index is None:
+        raise Error("a remote copy needs somewhere to go; give it a device_id or a core_index")
+    return RemoteCopy(source, target, send_semaphore, receive_semaphore, core_index, device_id)
 
 
 def async_copy(source: Ref, target: Ref, semaphore: Ref) -> AsyncCopy:
@@ -94,7 +109,9 @@ def sync_copy(source: Ref, target: Ref) -> None:
     async_copy(source, target, Ref(semaphore.buffer)).wait()
 
 
-def start_copy(source: Ref, target: Ref, semaphore: Ref, *core: Value) -> None:
+def start_copy(
+    source: Ref, target: Ref, semaphore: Ref, *core: Value, across: bool = False
+) -> None:
     _require_alike(source, target)
     ends = accessed(source), accessed(target)
     for first, second in zip(*map(_lengths, ends), strict=True):
@@ -104,7 +121,8 @@ def start_copy(source: Ref, target: Ref, semaphore: Ref, *core: Value) -> None:
                 active().add(check)
     count, unit_bytes = _size(ends[1])
     windows = *ends, _one(semaphore, Space.DMA_SEMAPHORE)
-    active().add(ops.DmaStart((*core, count), windows=windows, manual=True, unit_bytes=unit_bytes))
+    start = ops.DmaStart((*core, count), windows=windows, manual=True, unit_bytes=unit_bytes)
+    active().add(replace(start, across=across or None))
 
 
 def wait_for_bytes(part: Ref, semaphore: Ref, *, or_one_copy: bool | None = None) -> None:
@@ -116,12 +134,16 @@ def wait_for_bytes(part: Ref, semaphore: Ref, *, or_one_copy: bool | None = None
 
 
 def semaphore_signal(
-    semaphore: Ref, inc: ArrayLike = 1, *, core_index: ArrayLike | None = None
+    semaphore: Ref,
+    inc: ArrayLike = 1,
+    *,
+    device_id: DeviceId | None = None,
+    core_index: ArrayLike | None = None,
 ) -> None:
-    """Add `inc` to a semaphore: this core's, or that of core `core_index`."""
-    given = (inc,) if core_index is None else (inc, core_index)
-    operands = tuple(as_index(number, "a signal's amount or core") for number in given)
-    active().add(ops.Signal(operands, windows=(_one(semaphore, Space.SEMAPHORE),)))
+    """Add `inc` to a semaphore: this core's, or another's, named as for a remote copy."""
+    amount, (core, across) = as_index(inc, "a signal's amount"), peer(device_id, core_index)
+    windows = (_one(semaphore, Space.SEMAPHORE),)
+    active().add(ops.Signal((amount, *core), windows=windows, across=across or None))
 
 
 def semaphore_wait(semaphore: Ref, value: ArrayLike = 1) -> None:
@@ -139,13 +161,13 @@ def semaphore_read(semaphore: Ref) -> Array:
 
 
 def get_barrier_semaphore() -> Ref:
-    """A regular semaphore that every core has from the start of the kernel."""
+    """A regular semaphore that every core has even before it starts the kernel."""
     return Ref(barrier(None))
 
 
 @cache
 def barrier(tag: Hashable) -> Buffer:
-    return Buffer("(barrier)", Shape(1, INT32), Space.SEMAPHORE, "temporary")
+    return Buffer(BARRIER, Shape(1, INT32), Space.SEMAPHORE, "temporary")
 
 
 def delay(nanoseconds: ArrayLike) -> None:

@@ -60,11 +60,13 @@ class Program:
     basic_blocks: StructArray[BlockExtent]
     vmem_limit_bytes: int
 
-    def sregs(self, span: Span) -> NDArray[np.int32]:
+    def sregs(self, span: Span, chip_index: int | None = None) -> NDArray[np.int32]:
         """The scalar registers at the start, as (word, poison)."""
         sregs = np.zeros((len(self.symbols.initial_sregs), 2), np.int32)
         sregs[:, 0] = self.symbols.initial_sregs
         sregs[[self.remaining_sreg, *self.parameters], 0] = span.steps, *span.arguments(self.kernel)
+        if self.symbols.chip_sreg is not None:
+            sregs[self.symbols.chip_sreg, 0] = chip_index or 0
         return sregs
 
     @cached_property

@@ -14,7 +14,7 @@ from tpusim.compiler.vliw.basic_blocks import ControlFlowGraph
 from tpusim.compiler.vliw.pipeline import Pipelined
 from tpusim.core import isa
 from tpusim.ir import Buffer, Kernel, Op, Shape, Source, Space, Value, View, Window, ops
-from tpusim.ir.memory_effects import replicated_outputs
+from tpusim.ir.memory_effects import replicated_outputs, spans_chips
 from tpusim.memory import pipes, windows
 from tpusim.memory.layout import LANES, MAX_RANK, ceil_div, hbm_tile_rows, strip_tiles
 from tpusim.memory.poison import site_tag
@@ -23,6 +23,7 @@ from tpusim.numerics import alu
 from tpusim.numerics.formats import INT32, Format
 
 _COPY = alu.function("copy").code
+_CHIP_INDEX = Value(Shape((), INT32))  # its register is set before the run
 CONTROL_OPCODES = {
     ops.Branch: isa.BRANCH,
     ops.DmaStart: isa.DMA_START,
@@ -96,6 +97,9 @@ class Symbols:
 
         remote = [op for op in self.ops if isinstance(op, ops.DmaStart) and op.is_remote]
         self._reached = dict.fromkeys(w.buffer for op in remote for w in op.windows[1:])
+        self.spans_chips = spans_chips(kernel)
+        self.reads_chip_index = any(isinstance(op, ops.ChipIndex) for op in self.ops)
+        self.chip_sreg = self.sreg(_CHIP_INDEX) if self.reads_chip_index else None
         # Whether values depend on time, or one core's values on another's.
         self.needs_lockstep = bool(remote) or any(
             isinstance(op, ops.Signal)
@@ -266,12 +270,15 @@ class Symbols:
 
     def control_fields(self, op: Op) -> dict[str, int]:
         """The one instruction for an op that touches no vreg."""
-        operands = [self.sreg(operand) for operand in op.operands]
+        given = (_CHIP_INDEX,) if isinstance(op, ops.ChipIndex) else op.operands
+        operands = [self.sreg(operand) for operand in given]
         fields = {"op": CONTROL_OPCODES.get(type(op), isa.SCALAR), "imm": self.first_window[op]}
         if isinstance(op, ops.Branch | ops.DmaStart | ops.DmaWait):
             fields["s"] = operands.pop()
         if isinstance(op, ops.Branch):
             fields.update(imm=op.target, flags=isa.UNLESS * op.unless)
+        elif isinstance(op, ops.DmaStart | ops.Signal) and op.across:
+            fields["flags"] = isa.ACROSS
         elif fields["op"] == isa.SCALAR:
             fields["imm"] = op.function.code if isinstance(op, ops.Alu) else _COPY
         if op.results:

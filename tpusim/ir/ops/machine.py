@@ -57,7 +57,7 @@ class Dma(Op):
 
 class DmaStart(Dma):
     """Its first windows are the source and the target. An operand before the last names another
-    core, whose target and semaphore are meant."""
+    core, whose target and semaphore are meant, or for a fence, where the DMA before it goes."""
 
     opcode = "dma_start"
     traits = _EFFECT
@@ -65,10 +65,11 @@ class DmaStart(Dma):
     steps_ahead: int | None = None
     fence: bool | None = None  # it moves nothing, and so is done with the DMA before it
     trusted: bool | None = None  # the compiler wrote it, so a run need not look for its hazards
+    across: bool | None = None  # the core is named with its chip, as `isa.CORES_PER_CHIP_ID` says
 
     @property
     def is_remote(self) -> bool:
-        return len(self.operands) == 2
+        return len(self.operands) == 2 and not self.fence
 
 
 class DmaWait(Dma):
@@ -83,6 +84,7 @@ class Signal(Op):
     opcode, variadic = "signal", True
     traits = _EFFECT
     timer: bool | None = None  # it adds 1, after as many cycles as its operand says
+    across: bool | None = None  # as for a DMA
 
 
 class Wait(Op):
