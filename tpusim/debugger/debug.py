@@ -254,7 +254,7 @@ class Debugger:
                 self._stepper.run_to(cycle)
                 if not self._machine.done:
                     return
-                self._execution.finish(self._machine.record())
+                self._execution.finish(self._machine.records()[0])
             except (Error, KeyboardInterrupt):
                 # This cycle is half run, so make the machine again as it was before it.
                 before = self.cycle - self._machine.done

@@ -5,14 +5,13 @@ What differs is left to the engine: when a DMA is done, and what data it moves.
 
 from tpusim.core import isa
 from tpusim.core.units import window_count
-from tpusim.engines import faults, semaphores, shared_state
-from tpusim.engines.hazards import find_hazard, is_shared, visit_history
-from tpusim.engines.shared_state import ADDED, NEVER, POISON, TAKEN, WORD, Control, Pending, Scalars
+from tpusim.engines import faults, semaphores, shared_state, transfers
+from tpusim.engines.hazards import find_hazard, may_not_have_entered, shares_memory, visit_history
+from tpusim.engines.shared_state import ADDED, POISON, TAKEN, WORD, Control, Pending, Scalars
 from tpusim.jit import inlined, wide
 from tpusim.memory import windows as layout
-from tpusim.memory.layout import HBM, MAX_RANK, SEMAPHORE
+from tpusim.memory.layout import SEMAPHORE
 from tpusim.memory.overlap import overlap
-from tpusim.memory.pipes import HBM_ROUTE, LOCAL_ROUTE, MAX_PREFETCHED_ARRAYS, write_latency
 from tpusim.memory.poison import PADDING, POISON_WORD
 from tpusim.memory.windows import Origin, Window
 from tpusim.numerics.alu import SELECT, decides, evaluate
@@ -57,6 +56,19 @@ def overruns(window: Window, origin: Origin, register: Scalars) -> bool:
 
 
 @inlined
+def named_core(ins: isa.Instruction, core: int, sregs: Scalars, chip_cores: int) -> int:
+    """The core that a DMA or a signal goes to, or -1 if its chip has no such core."""
+    register = ins.a if ins.op == isa.DMA_START else ins.b
+    if register == isa.NONE:
+        return core + 0
+    chip, named = core // chip_cores, wide(sregs[register, WORD])
+    if ins.flags & isa.ACROSS:
+        chip, named = divmod(named, isa.CORES_PER_CHIP_ID)
+        named = named - 1 if named else core % chip_cores
+    return chip * chip_cores + named if 0 <= named < chip_cores else -1
+
+
+@inlined
 def execute(ins: isa.Instruction, core: int, now: int, control: Control) -> int:
     """Carry out a control instruction that is not SCALAR and not skipped, or report its fault.
 
@@ -68,10 +80,12 @@ def execute(ins: isa.Instruction, core: int, now: int, control: Control) -> int:
     for register in (ins.s, ins.a, ins.b):
         if register != isa.NONE and op != isa.SCALAR_STORE and sregs[register, POISON]:
             problem, detail = faults.POISONED_CONTROL, sregs[register, POISON]
-    named = ins.a if op == isa.DMA_START else ins.b
-    decoded.owner, decoded.shortfall = core if named == isa.NONE else sregs[named, WORD], 0
-    if not problem and not 0 <= decoded.owner < len(control.ends):
+    decoded.peer = decoded.owner = home = named_core(ins, core, sregs, control.chip_cores)
+    decoded.shortfall = decoded.leg_count = 0
+    if not problem and not 0 <= decoded.peer < len(control.ends):
         problem, at = faults.BAD_SIGNAL, count
+    elif op == isa.DMA_START and control.windows[ins.imm].flags & layout.FENCE:
+        decoded.owner = core
     while at < count and not problem:
         window, home = control.windows[ins.imm + at], decoded.owner if at else core
         problem, detail = _locate(ins, window, decoded.origins[at], core, home, control)
@@ -79,10 +93,12 @@ def execute(ins: isa.Instruction, core: int, now: int, control: Control) -> int:
     at = max(at - 1, 0)
     if op == isa.DMA_START and not problem:
         source, target = control.windows[ins.imm], control.windows[ins.imm + 1]
-        meets = target.flags & layout.WRITES and (decoded.owner == core or is_shared(target))
+        meets = target.flags & layout.WRITES and shares_memory(target, core, home, control)
         is_manual = source.flags & layout.MANUAL
         if is_manual and meets and overlap(source, decoded.origins[0], target, decoded.origins[1]):
             problem, at = faults.OVERLAPS_ITSELF, 1
+        elif target.flags & layout.UNGUARDED and may_not_have_entered(core, home, control):
+            problem, at = faults.NOT_ENTERED, 1
 
     if not problem and count and control.windows[ins.imm + at].space >= SEMAPHORE:
         window = control.windows[ins.imm + at]
@@ -108,20 +124,21 @@ def execute(ins: isa.Instruction, core: int, now: int, control: Control) -> int:
             entry = newest(control)
             ends[ADDED] += 1
             entry.source, entry.sender, entry.remaining = ins.source, core, sregs[ins.c, WORD]
-            entry.started, entry.amount = now, amount
+            entry.started, entry.amount, entry.earliest = now, amount, now
             if op == isa.SIGNAL or decoded.owner != core:
                 semaphores.release(entry, core, control)
             if op == isa.SIGNAL:
-                entry.window, entry.due = isa.NONE, now + control.signal_cycles
+                entry.window, entry.earliest = isa.NONE, now + control.signal_cycles
                 if window.flags & layout.TIMER:
-                    entry.amount, entry.due = 1, now + amount
-                entry.done = entry.due
+                    entry.amount, entry.earliest = 1, now + amount
+                transfers.start_signal(entry, control)
             else:
-                _start_dma(entry, ins.imm, core, control)
+                transfers.start_dma(entry, ins.imm, control)
     if problem:
         source_op, steps = wide(ins.source), wide(sregs[ins.c, WORD])
         fault, origin = control.fault[0], decoded.origins[at]
         faults.report(fault, problem, core, source_op, steps, ins.imm + at, detail, origin)
+        fault.home = home
     return ready
 
 
@@ -141,58 +158,8 @@ def _locate(
         return 0, 0
     hazard = find_hazard(window, origin, core, home, control)
     if window.cells >= 0 and ins.op != isa.DMA_START:  # a DMA is recorded at its wait
-        visit_history(window, origin, core, home, wide(ins.source), control)
+        visit_history(window, origin, core, home, ins.source * faults.MAX_CORES + core, control)
     return hazard
-
-
-@inlined
-def _start_dma(dma: Pending, first_window: int, core: int, control: Control) -> None:
-    """Describe a DMA, count its traffic, and mark the block of an output that it writes."""
-    origins, source = control.decoded[0].origins, control.windows[first_window]
-    dma.window, dma.done, dma.pipe = first_window, NEVER, control.routes[core, source.route]
-    tiles = runs = written = dma.bytes = dma.first_channel = 0
-    for side in range(2):
-        window, origin = control.windows[first_window + side], origins[side]
-        for axis in range(window.first_axis, MAX_RANK):
-            dma.origins[side, axis] = origin[axis]
-            dma.origins[side, MAX_RANK + axis] = layout.size(origin, axis)
-        in_hbm = window.space == HBM
-        if not window.flags & layout.FENCE and (is_shared(window) or (side == 1 and not tiles)):
-            count, own_runs, first, size_bytes = layout.hbm_traffic(window, origin)
-            # The route of an array that the memory plan keeps on the chip is not HBM's.
-            if is_shared(window) and source.route != LOCAL_ROUTE:
-                is_off_chip = in_hbm and source.route == HBM_ROUTE
-                control.traffic[side + (0 if is_off_chip else 2)] += size_bytes
-            if in_hbm:  # a copy within HBM crosses the pipe twice
-                written, tiles = side * count, count + (tiles if runs else 0)
-                dma.bytes = size_bytes + (dma.bytes if runs else 0)
-                runs, dma.first_channel = runs + own_runs, first
-            elif not tiles:
-                tiles, dma.bytes = count, size_bytes
-    if source.space == HBM:
-        _take_prefetched(dma, source.base, core, control)
-    pipe = control.pipes[dma.pipe]
-    channels, tile_bytes = pipe.channels, dma.bytes // max(tiles, 1)
-    dma.tile_cost_bytes = tile_bytes * (1 + (pipe.write_cost - 1) * written / max(tiles, 1))
-    dma.channels, dma.first_channel = min(tiles, channels), dma.first_channel % channels
-    dma.tiles_each, dma.tiles_over = divmod(tiles, channels)
-    dma.runs_each, dma.runs_over = divmod(runs, channels)
-    dma.begins = dma.started + (write_latency(pipe, dma) if written else pipe.latency_cycles)
-
-    target = control.windows[first_window + 1]
-    if target.visits >= 0:
-        mark = target.visits + layout.block_number(target, origins[1])
-        control.visits[core, mark] = dma.remaining + 1
-
-
-@inlined
-def _take_prefetched(dma: Pending, array: int, core: int, control: Control) -> None:
-    """A block that has been fetched ahead comes from the chip."""
-    pipe = control.pipes[dma.pipe]
-    is_prefetched = pipe.prefetched_arrays >> min(array, MAX_PREFETCHED_ARRAYS) & 1
-    if is_prefetched and dma.bytes <= pipe.prefetched_bytes:
-        pipe.prefetched_bytes -= dma.bytes
-        dma.pipe = control.routes[core, pipe.prefetched_route]
 
 
 @inlined
@@ -204,6 +171,8 @@ def newest(control: Control) -> Pending:
 
 @inlined
 def report_deadlock(ins: isa.Instruction, core: int, control: Control) -> None:
+    """Call it for every core that waits."""
     remaining, origin = wide(control.sregs[core, ins.c, WORD]), control.decoded[0].origins[0]
     source, window = wide(ins.source), wide(ins.imm)
     faults.report(control.fault[0], faults.DEADLOCK, core, source, remaining, window, 0, origin)
+    control.fault[0].waits[core] = source + 1

@@ -5,8 +5,8 @@ import numpy as np
 from tpusim.compiler.vliw.program import Program
 from tpusim.engines import faults
 from tpusim.engines.faults import Fault
-from tpusim.engines.kernel_launch import KernelLaunch
-from tpusim.engines.shared_state import ADDED, MAX_PENDING, TAKEN, Control, pending_dmas
+from tpusim.engines.kernel_launch import AnyLaunch, KernelLaunch, on_its_chip
+from tpusim.engines.shared_state import ADDED, MAX_PENDING, TAKEN, Control, one_chip, pending_dmas
 from tpusim.errors import Error
 from tpusim.ir import Buffer, Op, Shape, Source, Space, Window, ops
 from tpusim.ir.source_locations import warn_portability
@@ -18,6 +18,7 @@ _SCHEDULE_FAULTS = {
     faults.NOT_READY: "an operand or a target was not ready",
     faults.NO_SLOT: "the bundle had no slot left",
     faults.NOT_DRAINED: "a basic block ended with work in flight",
+    faults.QUEUE_FULL: "more transfers are queued on one pipe than the stepped engine can hold",
 }
 _PLAIN_FAULTS = {
     faults.MISALIGNED: (
@@ -27,7 +28,6 @@ _PLAIN_FAULTS = {
     faults.TOO_MANY_PENDING: f"more than {MAX_PENDING} DMAs or signals are pending on {{name}}",
     faults.NOTHING_TO_AWAIT: "the wait on {name} can never end: no DMA is pending on it",
     faults.DEADLOCK: "the wait on {name} can never end: no core is left to signal it",
-    faults.NEVER_AWAITED: "the DMA to {name} is never waited for; call its .wait()",
     faults.OVERLAPS_ITSELF: "the DMA to {place} overlaps its own source; go through scratch",
     faults.BAD_SIGNAL: "the amount for {name} is negative",
 }
@@ -46,7 +46,7 @@ class InheritedGarbage(Error):
     """An address or a branch depends on garbage that was in HBM when the kernel started."""
 
 
-def raise_fault(launch: KernelLaunch, fault: Fault) -> None:
+def raise_fault(launch: AnyLaunch, fault: Fault) -> None:
     program = launch.program
     kind, detail, core = (int(fault[name]) for name in ("kind", "detail", "core"))
     op = program.symbols.ops[fault["source"]]
@@ -55,7 +55,7 @@ def raise_fault(launch: KernelLaunch, fault: Fault) -> None:
         raise ScheduleFault(f"{op.source}: {op.opcode} on core {core}: {reason}")
 
     ahead = op.steps_ahead if isinstance(op, ops.Load | ops.DmaStart) else None
-    where = describe_step(launch, core, int(fault["remaining"]) - (ahead or 0))
+    where = describe_step(*on_its_chip(launch, core), int(fault["remaining"]) - (ahead or 0))
     error = Error
     if kind == faults.POISONED_CONTROL:
         source, problem = _poisoned_control(program, op, detail)
@@ -63,18 +63,25 @@ def raise_fault(launch: KernelLaunch, fault: Fault) -> None:
             error = NeedsValues if detail == UNKNOWN else InheritedGarbage
     else:
         window = op.windows[fault["window"] - program.symbols.first_window[op]]
-        source, problem = op.source, _problem(program, op, window, fault)
+        source, problem = op.source, _problem(launch, op, window, fault)
     raise error(f"{source}: {where}, {problem}")
 
 
 def describe_step(launch: KernelLaunch, core: int, remaining: int) -> str:
     span, kernel = launch.spans[core], launch.program.kernel
     where = f"in {kernel.name} at grid step {span.indices(kernel, span.steps - remaining) or 0}"
-    return f"{where} on core {core}" if len(launch.spans) > 1 else where
+    return f"{where} on {name}" if (name := _core_name(launch, core)) else where
 
 
-def _problem(program: Program, op: Op, window: Window, fault: Fault) -> str:
-    kind, name = int(fault["kind"]), window.buffer.name
+def _core_name(launch: AnyLaunch, core: int) -> str:
+    """Empty for the only core of a lone chip."""
+    chip, number = on_its_chip(launch, core)
+    parts = [f"core {number}"] * (len(chip.spans) > 1)
+    return " of ".join(parts + [f"chip {chip.chip_index}"] * (chip.chip_index is not None))
+
+
+def _problem(launch: AnyLaunch, op: Op, window: Window, fault: Fault) -> str:
+    program, kind, name = launch.program, int(fault["kind"]), window.buffer.name
     if isinstance(op, ops.Check) and op.problem:
         return op.problem
     origin, sizes = fault["origin"].reshape(2, -1)[:, -len(window.sizes) :].tolist()
@@ -85,15 +92,17 @@ def _problem(program: Program, op: Op, window: Window, fault: Fault) -> str:
             place = f"the index map of {name} gives block {block}, which"
         return f"{place} is out of bounds for {shape}"
     if kind in (faults.IN_FLIGHT, faults.RACE):
-        other = program.symbols.ops[fault["detail"]].source
-        if kind == faults.RACE:
-            return (
-                f"there is a race on {place} with another core's access at {other}; order the two "
-                "with tl.semaphore_signal and tl.semaphore_wait"
-            )
-        is_target = isinstance(op, ops.DmaStart) and window is op.windows[1]
-        verb = "overwritten" if is_target else _VERBS[type(op)]
-        return f"{place} is {verb} before the wait for the DMA started at {other}"
+        return _clash(launch, op, window, place, fault)
+    if kind == faults.NOT_ENTERED:
+        chip = f"chip {on_its_chip(launch, int(fault['home']))[0].chip_index}"
+        return (
+            f"{place} of {chip} is not ready for this copy: {chip} may not have started the kernel "
+            f"at {program.kernel.source}; first wait on the barrier semaphore for a signal from it"
+        )
+    if kind == faults.DEADLOCK and len(launch.chips) > 1:
+        return f"the wait on {name} can never end: there is a deadlock.{_waits(launch, fault)}"
+    if kind == faults.NEVER_AWAITED:
+        return _never_awaited(launch, op, name, fault)
     if kind == faults.NOTHING_TO_AWAIT and fault["detail"]:
         return (
             f"the wait on {name} can never end: it is for more than the {fault['detail']:,} bytes "
@@ -108,6 +117,48 @@ def _problem(program: Program, op: Op, window: Window, fault: Fault) -> str:
             + "; cores run only if the chip has them and a parallel axis gives them steps"
         )
     return _PLAIN_FAULTS[kind].format(name=name, place=place)
+
+
+def _clash(launch: AnyLaunch, op: Op, window: Window, place: str, fault: Fault) -> str:
+    number, other_core = divmod(int(fault["detail"]), faults.MAX_CORES)
+    other, is_slice = launch.program.symbols.ops[number], len(launch.chips) > 1
+    who, is_target = _core_name(launch, other_core), op.windows[1:2] == (window,)
+    if fault["kind"] == faults.IN_FLIGHT:
+        verb = "overwritten" if is_target else _VERBS[type(op)]
+        by = f" by {who}" if is_slice and other_core != fault["core"] else ""
+        return f"{place} is {verb} before the wait for the DMA started{by} at {other.source}"
+    if not is_slice:
+        return (
+            f"there is a race on {place} with another core's access at {other.source}; order the "
+            "two with tl.semaphore_signal and tl.semaphore_wait"
+        )
+    home = _core_name(launch, int(fault["home"]))
+    race = f"there is a race on {place} of {home} with the access by {who} at {other.source}"
+    if fault["home"] == fault["core"]:
+        return f"{race}; order the two with a semaphore"
+    return f"{race}, so it is not ready for this copy; first wait for {home} to signal that it is"
+
+
+def _waits(launch: AnyLaunch, fault: Fault) -> str:
+    """What every core is doing, with those at one line together."""
+    states: dict[str, list[str]] = {}
+    for core in range(len(launch.chips) * len(launch.chips[0].spans)):
+        state = "has finished"
+        if number := int(fault["waits"][core]):
+            op = launch.program.symbols.ops[number - 1]
+            state = f"waits on {op.windows[0].buffer.name} at {op.source}"
+        states.setdefault(state, []).append(_core_name(launch, core))
+    lines = "".join(f"\n  {', '.join(cores)}: {state}" for state, cores in states.items())
+    return f"{lines}\nMake every wait match a copy or a signal that some chip sends before it waits"
+
+
+def _never_awaited(launch: AnyLaunch, op: Op, name: str, fault: Fault) -> str:
+    if not (isinstance(op, ops.DmaStart) and op.across):
+        return f"the DMA to {name} is never waited for; call its .wait()"
+    if op.fence:
+        return f"the DMA from {name} is never waited for by its sender; call its .wait_send()"
+    home = _core_name(launch, int(fault["home"]))
+    return f"the DMA to {name} of {home} is never waited for there; call its .wait_recv()"
 
 
 def _place(
@@ -160,29 +211,30 @@ def describe_poison(buffer: Buffer, code: int, reached: str) -> str:
     return problem
 
 
-def check_finish(launch: KernelLaunch, control: Control) -> None:
+def check_finish(launch: AnyLaunch, control: Control) -> None:
     """What can only be known once every core has finished."""
-    if launch.shadows:
-        launch.shadows.finished = control
+    for number, chip in enumerate(launch.chips):
+        if chip.shadows:
+            chip.shadows.finished = one_chip(control, number)
     if not control.ends.any():  # an empty ring starts again from 0
         return
     for core, dma in pending_dmas(control):
         fault = Fault.zeros(1)[0]
-        fault["kind"], fault["core"] = faults.NEVER_AWAITED, core
+        fault["kind"], fault["core"], fault["home"] = faults.NEVER_AWAITED, dma["sender"], core
         fault["source"], fault["remaining"] = dma["source"], dma["remaining"]
         fault["window"] = dma["window"] + 1
         raise_fault(launch, fault)
     _warn_of_signals_left(launch, control)
 
 
-def _warn_of_signals_left(launch: KernelLaunch, control: Control) -> None:
+def _warn_of_signals_left(launch: AnyLaunch, control: Control) -> None:
     program, ends = launch.program, control.ends
     for core, semaphore in np.argwhere(ends[..., TAKEN] < ends[..., ADDED]):
         places = np.arange(*ends[core, semaphore]) % MAX_PENDING
         left = control.pending[core, ...][semaphore, ...][places]
         if len(signals := left[(left["window"] < 0) & (left["amount"] > 0)]):
             op = program.symbols.ops[signals["source"][0]]
-            on_core = f" on core {core}" if len(ends) > 1 else ""
+            on_core = f" on {name}" if (name := _core_name(launch, int(core))) else ""
             warn_portability(
                 f"{program.kernel.name} ends with the semaphore {op.windows[0].buffer.name} at "
                 f"{signals['amount'].sum()}{on_core}, and a TPU needs it to be zero; wait for all "

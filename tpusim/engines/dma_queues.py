@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from tpusim.chips import Chip
-from tpusim.engines.shared_state import Pending
+from tpusim.engines.shared_state import Control, Pending
 from tpusim.ir import Space
 from tpusim.jit import inlined
 from tpusim.memory.pipes import (
@@ -16,6 +16,7 @@ from tpusim.memory.pipes import (
     make_pipes,
     share_bytes,
 )
+from tpusim.structs import StructArray
 
 _PREFETCH_FIELDS = ("prefetched_bytes", "prefetched_arrays", "prefetched_route")
 
@@ -28,7 +29,7 @@ class DmaQueues:
     """
 
     def __init__(self, chip: Chip, cores: int) -> None:
-        self._chip = chip
+        self.chip = chip
         self.pipes, self.routes = make_pipes(chip, cores)
         self._committed = self.pipes.copy()
         self._hbm = sorted(set(self.routes[:, HBM_ROUTE].tolist()))
@@ -60,7 +61,7 @@ class DmaQueues:
         pipes = self._committed
         if pipes["last_done"].max() <= cycle and not pipes["prefetched_bytes"].any():
             return None
-        rest, used = DmaQueues(self._chip, cores), pipes[self.routes[:cores]]
+        rest, used = DmaQueues(self.chip, cores), pipes[self.routes[:cores]]
         for field in ("free", "last_done"):
             rest.pipes[field][rest.routes] = used[field] - cycle
         for field in _PREFETCH_FIELDS:
@@ -70,15 +71,21 @@ class DmaQueues:
 
 
 @inlined
-def reserve_pipe(pipe: Pipe, dma: Pending) -> None:
-    """Queue a DMA behind the others, by the rule of `memory.pipes`, and set when it is due."""
-    due, begins, channel = pipe.last_done, dma.begins, dma.first_channel
-    cycles = dma.pipe_cycles = 0
-    for stripe in range(dma.channels):
-        if stripe == 0 or stripe == dma.tiles_over or stripe == dma.runs_over:
-            cycles = cycles_to_move(pipe, share_bytes(pipe, dma, stripe))
-        pipe.free[channel] = free = max(pipe.free[channel], begins) + cycles
-        dma.pipe_cycles += cycles
-        due, channel = max(due, free), channel + 1 if channel + 1 < pipe.channels else 0
-    pipe.busy_cycles += dma.pipe_cycles
-    dma.due = pipe.last_done = due
+def reserve_pipes(pipes: StructArray[Pipe], entry: Pending, control: Control) -> None:
+    """Queue the legs of what has just been issued, by the rule of `memory.pipes`, and set when
+    each of them and the whole are due."""
+    entry.due = entry.earliest
+    for number in range(control.decoded[0].leg_count):
+        leg = control.legs[number]
+        pipe = pipes[leg.pipe]
+        due, begins, channel = pipe.last_done, leg.begins, leg.first_channel
+        cycles = leg.cycles = 0
+        for stripe in range(leg.channels):
+            if stripe == 0 or stripe == leg.tiles_over or stripe == leg.runs_over:
+                cycles = cycles_to_move(pipe, share_bytes(pipe, leg, stripe))
+            pipe.free[channel] = free = max(pipe.free[channel], begins) + cycles
+            leg.cycles += cycles
+            due, channel = max(due, free), channel + 1 if channel + 1 < pipe.channels else 0
+        pipe.busy_cycles += leg.cycles
+        leg.due = pipe.last_done = due
+        entry.due = max(entry.due, due)

@@ -15,7 +15,7 @@ from tpusim.engines.diagnosis import NeedsValues
 from tpusim.engines.fast import run_in_lockstep
 from tpusim.engines.fast.timing_pass import FINISHED, CoreTiming, Timing
 from tpusim.engines.fast.value_pass import Worker, make_workers
-from tpusim.engines.kernel_launch import KernelLaunch
+from tpusim.engines.kernel_launch import AnyLaunch
 from tpusim.engines.kernel_record import scheduled_causes
 from tpusim.engines.shared_state import NEVER, POISON, WORD, pending_dmas
 from tpusim.engines.stepped.dma import land
@@ -24,7 +24,7 @@ from tpusim.errors import Error
 from tpusim.memory.poison import UNWRITTEN, has_real_bits
 
 # Each call gives the same launch, with the outputs as they are before it starts.
-Relaunch = Callable[[], KernelLaunch]
+Relaunch = Callable[[], AnyLaunch]
 
 _NEAR_CYCLES = 1024  # about as quick to step as a hand-over is to try
 
@@ -59,16 +59,19 @@ def _machine_before(relaunch: Relaunch, stop: int) -> Machine:
     return Machine(launch, prints=False)
 
 
-def cycle_of_step(launch: KernelLaunch, indices: tuple[int, ...]) -> tuple[int, int]:
-    """The cycle in which a grid step begins, and the core that runs it."""
-    for core, span in enumerate(launch.spans):
-        if (step := span.step_of(launch.program.kernel, indices)) is not None:
-            return int(_run_timing(launch, stop_step=(core, step))[0].cores["began"][core]), core
-    raise Error(f"{indices} is no step of the grid {launch.program.kernel.grid}")
+def cycle_of_step(launch: AnyLaunch, indices: tuple[int, ...], chip: int = 0) -> tuple[int, int]:
+    """The cycle in which a grid step begins on one of the chips, and its core that runs it."""
+    kernel, spans = launch.chips[chip].program.kernel, launch.chips[chip].spans
+    for core, span in enumerate(spans):
+        if (step := span.step_of(kernel, indices)) is not None:
+            number = chip * len(spans) + core
+            timing, _ = _run_timing(launch, stop_step=(number, step))
+            return int(timing.cores["began"][number]), core
+    raise Error(f"{indices} is no step of the grid {kernel.grid}")
 
 
 def _run_timing(
-    launch: KernelLaunch, stop_cycle: int = NEVER, stop_step: tuple[int, int] | None = None
+    launch: AnyLaunch, stop_cycle: int = NEVER, stop_step: tuple[int, int] | None = None
 ) -> tuple[Timing, list[Worker] | None]:
     """A timing pass that has run to its stop, and the workers that it needed, if any."""
     if not launch.program.symbols.needs_lockstep:

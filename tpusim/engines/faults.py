@@ -2,19 +2,25 @@
 
 from typing import Annotated
 
+import numpy as np
+from numpy.typing import NDArray
+
 from tpusim.jit import jitable
 from tpusim.memory.windows import ORIGIN_LENGTH, Origin
 from tpusim.structs import Struct
+
+MAX_CORES = 64  # that run one kernel, on all its chips
 
 # A kernel's own mistakes. The comments say what `detail` holds.
 OUT_OF_BOUNDS, MISALIGNED, TOO_MANY_PENDING, NOTHING_TO_AWAIT, DEADLOCK, NEVER_AWAITED = range(1, 7)
 POISONED_OUTPUT = 7  # the poison's code. It is no mistake yet: the value pass notes it, and goes on
 POISONED_CONTROL = 8  # the poison's code
-IN_FLIGHT, RACE = range(10, 12)  # the other op
+NOT_ENTERED = 9
+IN_FLIGHT, RACE = range(10, 12)  # the other access: its op times MAX_CORES, plus its core
 BAD_SIGNAL, OVERLAPS_ITSELF = range(12, 14)
 # The schedule's mistakes, which only the stepped engine can see.
-NOT_READY, NO_SLOT, NOT_DRAINED = range(14, 17)
-MXU_REFUSED = 17  # the refusal
+NOT_READY, NO_SLOT, NOT_DRAINED, QUEUE_FULL = range(14, 18)
+MXU_REFUSED = 18  # the refusal
 
 
 class Fault(Struct):
@@ -25,6 +31,8 @@ class Fault(Struct):
     window: int
     detail: int
     origin: Annotated[Origin, (ORIGIN_LENGTH,)]
+    home: int  # the core whose memory the window is in
+    waits: Annotated[NDArray[np.int64], (MAX_CORES,)]  # in a deadlock, 1 + each core's op, or 0
 
 
 @jitable

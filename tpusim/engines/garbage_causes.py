@@ -140,7 +140,7 @@ def gaps(launch: KernelLaunch, out: Operand, control: Control) -> Iterator[Gap]:
                 _of_race(launch, out, block, np.moveaxis(visits, 0, -1)[block]), shared, sizes
             )
     else:
-        cells = control.history[symbols.cells[out.array] :][: math.prod(grid)]
+        cells = control.history[0, symbols.cells[out.array] :][: math.prod(grid)]
         writers = cells[:, :, 1, 0].max(axis=1).reshape(grid)
     if (missed := writers == 0).any():
         *index, last = _first(missed)

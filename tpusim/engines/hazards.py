@@ -1,11 +1,12 @@
 """Finds accesses that nothing orders. Real hardware would hide them, most of the time.
 
 A DMA owns its source and target from its start until its wait, however soon it really finishes.
-Between cores, only a semaphore and the wait that takes from it order accesses, and vector clocks
-track that. So what is found depends on the program, and not on the luck of its timing.
+Between cores and chips, only a semaphore and the wait that takes from it order accesses, and vector
+clocks track that. So what is found depends on the program, and not on the luck of its timing.
 """
 
 from tpusim.engines import faults
+from tpusim.engines.faults import MAX_CORES
 from tpusim.engines.shared_state import ADDED, MAX_PENDING, TAKEN, Control
 from tpusim.jit import inlined, jitable
 from tpusim.memory import windows as layout
@@ -13,36 +14,62 @@ from tpusim.memory.layout import CMEM, HBM, LANES
 from tpusim.memory.overlap import overlap
 from tpusim.memory.windows import LAST, MANUAL, WRITES, Origin, Window
 
-_CLOCK, _OP = range(2)
+_CLOCK, _ACCESS = range(2)
 
 
 @inlined
 def is_shared(window: Window) -> bool:
+    """Among the cores of a chip."""
     return window.space == HBM or window.space == CMEM
+
+
+@inlined
+def first_core(core: int, control: Control) -> int:
+    """Of the same chip."""
+    return core - core % control.chip_cores
+
+
+@inlined
+def shares_memory(window: Window, core: int, other: int, control: Control) -> bool:
+    """Whether a window means the same memory to two cores."""
+    if core == other:
+        return True
+    return is_shared(window) and first_core(core, control) == first_core(other, control)
+
+
+@inlined
+def may_not_have_entered(core: int, other: int, control: Control) -> bool:
+    """Whether `core` has heard nothing, even at second hand, from the chip of `other`."""
+    first, has_heard = first_core(other, control), False
+    for each in range(first, first + control.chip_cores):
+        has_heard |= control.clocks[core, each] > 0
+    return not has_heard
 
 
 @inlined
 def find_hazard(
     window: Window, origin: Origin, core: int, home: int, control: Control
 ) -> tuple[int, int]:
-    """The fault, or 0, for an access that is about to start, and the op that it clashes with.
+    """The fault, or 0, for an access that is about to start, and the access that it clashes with.
 
-    The access is `core`'s, and the memory is that of core `home`, unless it is shared.
+    The access is `core`'s, and the memory is that of core `home`, or of its chip.
     """
-    shared = is_shared(window)
-    for owner in range(0 if shared else home, len(control.ends) if shared else home + 1):
+    first = first_core(home, control) if is_shared(window) else home
+    for owner in range(first, first + (control.chip_cores if is_shared(window) else 1)):
         for semaphore in range(control.ends.shape[1]):
             ends = control.ends[owner, semaphore]
             for place in range(ends[TAKEN], ends[ADDED]):
                 dma = control.pending[owner, semaphore, place % MAX_PENDING]
-                for side in range(not shared and dma.sender != home, 2 if dma.window >= 0 else 0):
+                is_elsewhere = not shares_memory(window, dma.sender, home, control)
+                for side in range(is_elsewhere, 2 if dma.window >= 0 else 0):
                     other = control.windows[dma.window + side]
                     either = window.flags | other.flags
                     # The pipeline's own DMAs on one core are ordered by their pipe.
                     unordered = owner != core or either & MANUAL != 0
                     conflicts = unordered and either & WRITES != 0
                     if conflicts and overlap(window, origin, other, dma.origins[side]):
-                        return faults.IN_FLIGHT if owner == core else faults.RACE, dma.source
+                        kind = faults.IN_FLIGHT if owner == core else faults.RACE
+                        return kind, dma.source * MAX_CORES + dma.sender
     if window.cells >= 0 and len(control.clocks) > 1:
         earlier = visit_history(window, origin, core, home, -1, control)
         if earlier >= 0:
@@ -52,15 +79,17 @@ def find_hazard(
 
 @jitable
 def visit_history(
-    window: Window, origin: Origin, core: int, home: int, op: int, control: Control
+    window: Window, origin: Origin, core: int, home: int, access: int, control: Control
 ) -> int:
-    """Record that `op` has finished with a window of memory that several cores reach.
+    """Record that an access has finished with a window of memory that several cores reach.
 
-    With an `op` of -1, give instead an op of another core that this core cannot know is over.
+    With an `access` of -1, give instead one that this core cannot know is over. A copy from another
+    chip is recorded by the core that waits for it, so a chip's history has its own cores alone.
     """
-    history, clocks = control.history, control.clocks
+    first = first_core(home, control)
+    history, known = control.history[home // control.chip_cores], control.clocks[core, first:]
     across, writes = (window.columns - 1) // LANES + 1, window.flags & WRITES
-    first_cell = window.cells + home * window.core_cells
+    first_cell = window.cells + (home - first) * window.core_cells
     for row in range(layout.row_count(window, origin)):
         start = layout.row_start(window, origin, row)
         element = start + max(origin[LAST], 0)
@@ -69,12 +98,13 @@ def visit_history(
             for part in range(layout.part_count(window)):
                 line, column = divmod(layout.stored_part(window, element, part)[0], window.columns)
                 cell = history[first_cell + line * across + column // LANES]
-                if op >= 0:
-                    cell[core, writes, _CLOCK], cell[core, writes, _OP] = clocks[core, core], op
+                if access >= 0:
+                    mark = cell[core - first, writes]
+                    mark[_CLOCK], mark[_ACCESS] = known[core - first], access
                     continue
-                for other in range(len(clocks)):
+                for other in range(control.chip_cores):
                     for wrote in range(1 - writes, 2):
-                        if cell[other, wrote, _CLOCK] > clocks[core, other]:
-                            return int(cell[other, wrote, _OP])
+                        if cell[other, wrote, _CLOCK] > known[other]:
+                            return int(cell[other, wrote, _ACCESS])
             element += layout.lanes_left(window, element)
     return -1

@@ -8,7 +8,7 @@ header is touched until poison is written, so a clean array's shadow takes no ti
 import numpy as np
 from numpy.typing import NDArray
 
-from tpusim.engines.shared_state import MAX_CORES
+from tpusim.engines.faults import MAX_CORES
 from tpusim.jit import inlined, jitable, pointer, wide
 from tpusim.memory.poison import has_real_bits
 from tpusim.memory.windows import Window, part_count, stored_part

@@ -29,7 +29,7 @@ def with_ordered_updates(launch: KernelLaunch) -> KernelLaunch:
         return memory if memory in symbols.aliased.values() else None
 
     read, written = ({updated(op, side) for op in symbols.ops} for side in range(2))
-    if not read & written - {None}:
+    if not read & written - {None} or symbols.spans_chips:
         return launch
     timing = Timing(launch)
     with collected_warnings(), suppress(Error):
@@ -37,7 +37,7 @@ def with_ordered_updates(launch: KernelLaunch) -> KernelLaunch:
     fault = timing.control.fault[0]
     if fault["kind"] != faults.IN_FLIGHT:
         return launch
-    update, fetch = symbols.ops[fault["source"]], symbols.ops[fault["detail"]]
+    update, fetch = symbols.ops[fault["source"]], symbols.ops[fault["detail"] // faults.MAX_CORES]
     array = updated(update, 1)
     is_target = fault["window"] == symbols.first_window[update] + 1
     if array is None or not is_target or array is not updated(fetch, 0):

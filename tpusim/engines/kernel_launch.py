@@ -10,10 +10,15 @@ from tpusim import host
 from tpusim.compiler.vliw.grid_spans import Span
 from tpusim.compiler.vliw.program import Program
 from tpusim.engines.dma_queues import DmaQueues
-from tpusim.engines.faults import Fault
+from tpusim.engines.faults import MAX_CORES, Fault
 from tpusim.engines.shadows import Shadows
 from tpusim.engines.shared_state import MAX_PENDING, TRAFFIC, Control, Decoded, Pending
+from tpusim.engines.wiring import wire_chip, wire_slice
+from tpusim.errors import Error
+from tpusim.ici.links import Links
 from tpusim.ir import Kernel, Space
+from tpusim.ir.source_locations import located
+from tpusim.memory.pipes import Leg
 from tpusim.memory.poison import POISON_WORD, UNWRITTEN
 from tpusim.numerics.formats import HostArray
 
@@ -29,6 +34,10 @@ class KernelLaunch(NamedTuple):
     shadows: Shadows | None = None  # without them, HBM forgets poison
     chip_index: int | None = None  # in the mesh, on a slice
 
+    @property
+    def chips(self) -> Sequence["KernelLaunch"]:
+        return (self,)
+
     def addresses(self) -> NDArray[np.int64]:
         """Of the arrays, and then of their shadows."""
         shadows = self.shadows.of_arrays if self.shadows else [None] * len(self.arrays)
@@ -36,27 +45,83 @@ class KernelLaunch(NamedTuple):
         return np.array([0 if x is None else x.ctypes.data for x in memory], np.int64)
 
 
-def make_control(launch: KernelLaunch) -> Control:
+class SliceLaunch(NamedTuple):
+    """A kernel that spans chips. Each of them has as many cores in it."""
+
+    chips: Sequence[KernelLaunch]  # in the mesh's order
+    links: Links
+
+    @classmethod
+    def of(cls, launches: Sequence[KernelLaunch], links: Links) -> "SliceLaunch":
+        cores = max(len(launch.spans) for launch in launches)  # a dynamic grid may vary by chip
+        if cores * len(launches) > MAX_CORES:
+            kernel = launches[0].program.kernel
+            problem = (
+                f"{kernel.name} spans {cores * len(launches):,} cores on {len(launches):,} chips, "
+                f"and the limit is {MAX_CORES}; use a smaller slice, or collectives"
+            )
+            raise located(Error(problem), kernel.source)
+        chips = [
+            x._replace(spans=x.spans + [Span(0, 0)] * (cores - len(x.spans)), chip_index=number)
+            for number, x in enumerate(launches)
+        ]
+        return cls(chips, links)
+
+    @property
+    def program(self) -> Program:
+        return self.chips[0].program
+
+    @property
+    def start(self) -> int:
+        return min(chip.start for chip in self.chips)
+
+
+AnyLaunch = KernelLaunch | SliceLaunch
+
+
+def cores_of(launch: AnyLaunch) -> list[tuple[KernelLaunch, Span]]:
+    return [(chip, span) for chip in launch.chips for span in chip.spans]
+
+
+def on_its_chip(launch: AnyLaunch, core: int) -> tuple[KernelLaunch, int]:
+    """A core's chip, and its number there."""
+    chip, number = divmod(core, len(launch.chips[0].spans))
+    return launch.chips[chip], number
+
+
+def addresses_of(launch: AnyLaunch) -> NDArray[np.int64]:
+    return np.array([chip.addresses() for chip in launch.chips], np.int64)
+
+
+def make_control(launch: AnyLaunch) -> Control:
     """The state in the kernel's first cycle. It undoes any earlier attempt's use of the queues."""
-    program, symbols, cores = launch.program, launch.program.symbols, len(launch.spans)
+    program, symbols, chips = launch.program, launch.program.symbols, len(launch.chips)
+    sregs = [chip.program.sregs(span, chip.chip_index) for chip, span in cores_of(launch)]
+    cores, chip_cores = len(sregs), len(sregs) // chips
     semaphores, unwritten = symbols.words[Space.SEMAPHORE], [POISON_WORD, UNWRITTEN]
     host.require_memory(16 * cores * symbols.cell_count, "checking for races")
-    launch.queues.roll_back()
+    for chip in launch.chips:
+        chip.queues.roll_back()
+    if isinstance(launch, SliceLaunch):
+        wiring = wire_slice(launch.links, [(x.queues, x.start) for x in launch.chips], chip_cores)
+    else:
+        wiring = wire_chip(launch.queues, cores)
     return Control(
-        symbols.windows,
-        launch.queues.pipes,
-        launch.queues.routes[:cores],
+        *wiring,
         int(program.chip.signal_cycles),
-        np.stack([program.sregs(span) for span in launch.spans]),
+        chip_cores,
+        symbols.windows,
+        np.stack(sregs),
         np.tile(np.array(unwritten, np.int32), (cores, symbols.words[Space.SMEM], 1)),
         Pending.empty((cores, semaphores, MAX_PENDING)),
         np.zeros((cores, semaphores, 2), np.int64),
         np.eye(cores, dtype=np.int32),
-        np.zeros((symbols.cell_count, cores, 2, 2), np.int32),
+        np.zeros((chips, symbols.cell_count, chip_cores, 2, 2), np.int32),
         np.zeros((cores, symbols.output_blocks), np.int32),
-        np.zeros(len(TRAFFIC), np.int64),
+        np.zeros((chips, len(TRAFFIC)), np.int64),
         np.zeros((cores, len(symbols.ops)), np.int64),
         np.zeros((cores, len(program.basic_blocks)), np.int64),
+        Leg.zeros(2 + wiring.paths.shape[-1]),
         Decoded.zeros(1),
         Fault.zeros(1),
     )

@@ -9,7 +9,9 @@ from numpy.typing import NDArray
 
 from tpusim.compiler.vliw.program import Program
 from tpusim.core.units import CAUSES, DMA_WAIT_CAUSE, SYNC_WAIT_CAUSE
-from tpusim.engines.shared_state import TRAFFIC, Control
+from tpusim.engines.kernel_launch import AnyLaunch, SliceLaunch
+from tpusim.engines.shared_state import TRAFFIC, Control, one_chip
+from tpusim.engines.wiring import keep
 from tpusim.ir import ops
 from tpusim.memory.pipes import HBM_ROUTE
 
@@ -38,12 +40,21 @@ class Record:
         return int(self.causes[self.last_core].sum())
 
 
-def make_record(causes: NDArray[np.int64], control: Control) -> Record:
-    pipes = control.pipes[control.routes[:, HBM_ROUTE]]
-    traffic = dict(zip(TRAFFIC, control.traffic.tolist(), strict=True))
-    busy = float((pipes["busy_cycles"] / pipes["channels"]).max())
-    unused = int(control.pipes["prefetched_bytes"].sum())
-    return Record(causes, control.runs, control.stalls, traffic, busy, unused)
+def make_records(launch: AnyLaunch, causes: NDArray[np.int64], control: Control) -> list[Record]:
+    """One for each chip of a kernel that has finished."""
+    if isinstance(launch, SliceLaunch):
+        keep(control.pipes, launch.links, [chip.queues for chip in launch.chips])
+    records, rows = [], causes.reshape(len(launch.chips), control.chip_cores, -1)
+    for number, chip in enumerate(launch.chips):
+        own, queues = one_chip(control, number), chip.queues
+        pipes = queues.pipes[queues.routes[: control.chip_cores, HBM_ROUTE]]
+        traffic = dict(zip(TRAFFIC, own.traffic[0].tolist(), strict=True))
+        busy, unused = (
+            float((pipes["busy_cycles"] / pipes["channels"]).max()),
+            queues.prefetched_bytes,
+        )
+        records.append(Record(rows[number], own.runs, own.stalls, traffic, busy, unused))
+    return records
 
 
 def mxu_passes(program: Program, record: Record) -> Iterator[tuple[ops.MxuPass, int]]:

@@ -1,6 +1,7 @@
 """A semaphore is a ring of the DMAs and signals that have added to it and are not yet taken."""
 
-from tpusim.engines.hazards import is_shared, visit_history
+from tpusim.engines.faults import MAX_CORES
+from tpusim.engines.hazards import shares_memory, visit_history
 from tpusim.engines.shared_state import ADDED, MAX_PENDING, NEVER, TAKEN, Control, Pending
 from tpusim.jit import inlined
 
@@ -48,8 +49,9 @@ def take(core: int, semaphore: int, amount: int, now: int, control: Control) -> 
             return now
         for side in range(2 if entry.window >= 0 else 0):
             window = control.windows[entry.window + side]
-            if window.cells >= 0 and (side == 1 or entry.sender == core or is_shared(window)):
-                visit_history(window, entry.origins[side], core, core, entry.source, control)
+            if window.cells >= 0 and (side or shares_memory(window, entry.sender, core, control)):
+                access = entry.source * MAX_CORES + entry.sender
+                visit_history(window, entry.origins[side], core, core, access, control)
         ends[TAKEN] += 1
     if ends[TAKEN] == ends[ADDED]:  # starting the ring again keeps it in the cache
         ends[TAKEN] = ends[ADDED] = 0

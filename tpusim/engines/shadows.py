@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tpusim.engines.faults import MAX_CORES
 from tpusim.engines.hbm import CORE_SHIFT, HEADER_BYTES, IS_DIRTY, STEP_SHIFT
-from tpusim.engines.shared_state import MAX_CORES, Control
+from tpusim.engines.shared_state import Control
 from tpusim.mxu.unit import Poison
 
 _MAX_ALLOCATED_BYTES = 1 << 16  # `calloc` may clear its pages, so larger shadows are mapped

@@ -1,18 +1,20 @@
-"""The state that both engines keep during a kernel: scalar registers, SMEM and semaphores."""
+"""The state that both engines keep during a kernel: scalar registers, SMEM and semaphores.
+
+The cores of a kernel that spans chips are numbered chip by chip.
+"""
 
 from typing import Annotated, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tpusim.engines.faults import Fault
-from tpusim.memory.pipes import Pipe
+from tpusim.engines.faults import MAX_CORES, Fault
+from tpusim.memory.pipes import Leg, Pipe
 from tpusim.memory.windows import ORIGIN_LENGTH, Window
 from tpusim.structs import Struct, StructArray
 
 NEVER = 2**62
 MAX_PENDING = 1024  # DMAs or signals on one semaphore that have not been waited for
-MAX_CORES = 16
 
 Scalars = NDArray[np.int32]  # scalar registers or SMEM
 WORD, POISON = range(2)  # their last axis
@@ -32,17 +34,8 @@ class Pending(Struct):
     due: int  # when it will be done
     done: int  # the same, but NEVER until the stepped engine has finished serving it
     amount: int  # that has not been taken yet
-    pipe: int
-    first_channel: int
-    channels: int
-    tile_cost_bytes: int
-    begins: int  # the first cycle after its latency
-    bytes: int
-    pipe_cycles: int  # summed over the channels
-    tiles_each: int
-    tiles_over: int
-    runs_each: int
-    runs_over: int
+    earliest: int  # when it may be done, as its hops and the legs served so far allow
+    legs_left: int  # that the stepped engine has not served
     origins: Annotated[NDArray[np.int64], (2, ORIGIN_LENGTH)]
     clock: Annotated[NDArray[np.int32], (MAX_CORES,)]  # its sender's vector clock
 
@@ -53,27 +46,48 @@ class Decoded(Struct):
     semaphore: int
     place: int  # in that semaphore's ring, of the DMA or signal that it issued
     owner: int  # the core whose ring that is
+    peer: int  # the core that it names, which differs from the owner for a fence
+    leg_count: int  # of the DMA or signal, in `Control.legs`
     shortfall: int  # what a wait lacks even once all that is pending has arrived
     origins: Annotated[NDArray[np.int64], (3, ORIGIN_LENGTH)]  # of its windows
 
 
 class Control(NamedTuple):
-    windows: StructArray[Window]
-    pipes: StructArray[Pipe]  # the chip's own, which outlive the kernel
+    pipes: StructArray[Pipe]  # each chip's, and then the links
     routes: NDArray[np.int64]  # [core, route]: a pipe
+    paths: NDArray[np.int64]  # [chip, chip, hop]: a pipe, or -1 past the last hop
+    hop_cycles: int
+    links_open: NDArray[np.int64]  # [chip]: the first cycle in which its DMAs may use a link
     signal_cycles: int
+    chip_cores: int  # on each chip
+    windows: StructArray[Window]
     sregs: Scalars  # [core, register]
     smem: Scalars  # [core, address]
     pending: StructArray[Pending]  # [core, semaphore, place in its ring]
     ends: NDArray[np.int64]  # [core, semaphore, end]
     clocks: NDArray[np.int32]  # [core, core]: each core's vector clock
-    history: NDArray[np.int32]  # [cell, core, read or write, its clock or its op]
+    history: NDArray[np.int32]  # [chip, cell, its core, read or write, its clock or its access]
     visits: NDArray[np.int32]  # [core, output block]: 1 + the steps left when it wrote that, or 0
-    traffic: NDArray[np.int64]
+    traffic: NDArray[np.int64]  # [chip, kind]
     stalls: NDArray[np.int64]  # [core, op]: cycles
     runs: NDArray[np.int64]  # [core, basic block]
+    legs: StructArray[Leg]
     decoded: StructArray[Decoded]  # one record
     fault: StructArray[Fault]  # one record
+
+
+def one_chip(control: Control, chip: int) -> Control:
+    """A view in which the marks of what was written and the counters are one chip's."""
+    if len(control.traffic) == 1:
+        return control
+    cores = slice(chip * control.chip_cores, (chip + 1) * control.chip_cores)
+    return control._replace(
+        history=control.history[chip : chip + 1],
+        visits=control.visits[cores],
+        traffic=control.traffic[chip : chip + 1],
+        stalls=control.stalls[cores],
+        runs=control.runs[cores],
+    )
 
 
 def pending_dmas(control: Control) -> list[tuple[int, Pending]]:

@@ -18,7 +18,7 @@ from tpusim.ir.source_locations import collected_warnings, warn_portability
 def with_working_waits(launch: KernelLaunch) -> KernelLaunch:
     """The launch as it is, unless it faults and would not if its semaphores counted copies."""
     program = launch.program
-    if not (wait := _uneven_wait(program)) or _runs(launch):
+    if program.symbols.spans_chips or not (wait := _uneven_wait(program)) or _runs(launch):
         return launch
     lenient = launch._replace(program=replace(program, symbols=program.symbols.counting_copies()))
     if not _runs(lenient):

@@ -8,9 +8,11 @@ tiles that are contiguous in HBM, costs extra, which those channels share evenly
 one DMA at a time, in the order they were started (the lower core first, within a cycle), for a
 whole number of cycles. A DMA is done when all its channels have served it and every earlier DMA on
 its pipe is done.
+
+A link between chips is a pipe with one channel.
 """
 
-from typing import Annotated, Protocol
+from typing import Annotated
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,6 +37,7 @@ class Pipe(Struct):
     write_hold: float
     write_cost: float
     busy_cycles: int  # summed over the channels
+    moved_bytes: int  # counted on links alone
     last_done: int
     prefetched_bytes: int  # that have crossed it ahead of the kernel, and wait on the chip
     prefetched_arrays: int  # a bit for each of the kernel's arrays that they may belong to
@@ -42,15 +45,24 @@ class Pipe(Struct):
     free: Annotated[NDArray[np.int64], (MAX_CHANNELS,)]  # each channel's first free cycle
 
 
-class StripedDma(Protocol):
-    """A DMA's tiles and runs, as a quotient and a remainder by the channels that it uses."""
+class Leg(Struct):
+    """A transfer's load on one pipe. A copy between chips has a leg at each end and on each link.
 
+    Its tiles and runs are a quotient and a remainder by the channels that it uses.
+    """
+
+    pipe: int
+    begins: int  # the first cycle after its latency
+    bytes: int
+    first_channel: int
     channels: int
     tiles_each: int
     tiles_over: int
     runs_each: int
     runs_over: int
     tile_cost_bytes: int
+    cycles: int  # summed over the channels
+    due: int
 
 
 def make_pipes(chip: Chip, cores: int) -> tuple[StructArray[Pipe], NDArray[np.int64]]:
@@ -76,12 +88,20 @@ def make_pipes(chip: Chip, cores: int) -> tuple[StructArray[Pipe], NDArray[np.in
     return pipes, np.array(routes, np.int64)
 
 
+def make_links(chip: Chip, bandwidth: float, free: NDArray[np.int64]) -> StructArray[Pipe]:
+    """A pipe for each link, which is busy until its cycle in `free`."""
+    links = Pipe.zeros(len(free))
+    links["channels"], links["last_done"], links["free"][:, 0] = 1, free, free
+    links["credits_per_cycle"] = max(round(bandwidth / chip.clock_hz * _CREDITS_PER_BYTE), 1)
+    return links
+
+
 @inlined
-def share_bytes(pipe: Pipe, dma: StripedDma, turn: int) -> int:
+def share_bytes(pipe: Pipe, leg: Leg, turn: int) -> int:
     """A DMA's load on the channel that is `turn` places after its first one."""
-    tiles = dma.tiles_each + (turn < dma.tiles_over)
-    runs = dma.runs_each * pipe.channels + dma.runs_over
-    return tiles * dma.tile_cost_bytes + runs * pipe.run_bytes // dma.channels
+    tiles = leg.tiles_each + (turn < leg.tiles_over)
+    runs = leg.runs_each * pipe.channels + leg.runs_over
+    return tiles * leg.tile_cost_bytes + runs * pipe.run_bytes // leg.channels
 
 
 @inlined
@@ -90,7 +110,7 @@ def cycles_to_move(pipe: Pipe, size_bytes: int) -> int:
 
 
 @inlined
-def write_latency(pipe: Pipe, dma: StripedDma) -> int:
+def write_latency(pipe: Pipe, leg: Leg) -> int:
     """A write is gathered before it is queued, so a short one is held back less."""
-    held = int(pipe.write_hold * cycles_to_move(pipe, share_bytes(pipe, dma, 0)))
+    held = int(pipe.write_hold * cycles_to_move(pipe, share_bytes(pipe, leg, 0)))
     return min(pipe.latency_cycles + held, pipe.write_latency_cycles)

@@ -34,6 +34,7 @@ REMOTE = 512  # a semaphore that other cores' DMAs add to
 TIMER = 1024  # a semaphore whose signal gives a delay, not an amount
 OVERRUNS = 2048  # a load from SMEM, which out of bounds gives poison
 PADDED = 4096  # a traced size may reach to the end of the array's last tile
+UNGUARDED = 8192  # another chip may copy to it before its own has started the kernel
 
 PerAxis = Annotated[NDArray[np.int64], (MAX_RANK,)]
 Origin = NDArray[np.int64]

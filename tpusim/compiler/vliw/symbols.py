@@ -98,6 +98,7 @@ class Symbols:
         remote = [op for op in self.ops if isinstance(op, ops.DmaStart) and op.is_remote]
         self._reached = dict.fromkeys(w.buffer for op in remote for w in op.windows[1:])
         self.spans_chips = spans_chips(kernel)
+        self._skips_device_barrier = kernel.skips_device_barrier
         self.reads_chip_index = any(isinstance(op, ops.ChipIndex) for op in self.ops)
         self.chip_sreg = self.sreg(_CHIP_INDEX) if self.reads_chip_index else None
         # Whether values depend on time, or one core's values on another's.
@@ -264,6 +265,7 @@ class Symbols:
             and op.steps_ahead is None,
             windows.FENCE: is_fence,
             windows.REMOTE: window.buffer in self._reached,
+            windows.UNGUARDED: self._skips_device_barrier and copies and writes,
             windows.TIMER: isinstance(op, ops.Signal) and op.timer,
         }
         return sum(flag for flag, holds in conditions.items() if holds)

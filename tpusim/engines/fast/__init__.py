@@ -7,12 +7,14 @@ core's values catch up.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from tpusim.engines.diagnosis import NeedsValues
 from tpusim.engines.fast.timing_pass import Timing
-from tpusim.engines.kernel_launch import KernelLaunch
+from tpusim.engines.kernel_launch import AnyLaunch, KernelLaunch, SliceLaunch
 from tpusim.engines.kernel_record import Record
+from tpusim.ici.links import Links
 from tpusim.ir import ops
 
 if TYPE_CHECKING:
@@ -21,25 +23,36 @@ if TYPE_CHECKING:
 
 def run(launch: KernelLaunch) -> Record:
     """If any array is missing, this gives timing alone."""
-    if any(array is None for array in launch.arrays):
+    return _run(launch)[0]
+
+
+def run_on_slice(launches: Sequence[KernelLaunch], links: Links) -> list[Record]:
+    """A kernel that spans chips, from each chip's launch in the mesh's order."""
+    return _run(SliceLaunch.of(launches, links))
+
+
+def _run(launch: AnyLaunch) -> list[Record]:
+    if any(array is None for chip in launch.chips for array in chip.arrays):
         return Timing(launch).finish()
     from tpusim.engines.fast import value_pass  # timing alone need not load the value pass
 
     symbols = launch.program.symbols
-    if not symbols.needs_lockstep and not any(isinstance(op, ops.Print) for op in symbols.ops):
+    is_entangled = symbols.needs_lockstep or any(isinstance(op, ops.Print) for op in symbols.ops)
+    if isinstance(launch, KernelLaunch) and not is_entangled:
         try:
-            record = (timing := Timing(launch)).finish()
+            records = (timing := Timing(launch)).finish()
         except NeedsValues:
             pass
         else:
             value_pass.run_values(launch, timing.control)
-            return record
-    timing, workers = Timing(launch, lockstep=True), value_pass.make_workers(launch)
-    run_in_lockstep(timing, workers)
-    record = timing.finish()
-    for worker in workers:
-        worker.run()
-    return record
+            return records
+    with value_pass.dot_helpers() as pool:
+        timing, workers = Timing(launch, lockstep=True), value_pass.make_workers(launch, pool)
+        run_in_lockstep(timing, workers)
+        records = timing.finish()
+        for worker in workers:
+            worker.run()
+    return records
 
 
 def run_in_lockstep(timing: Timing, workers: list[Worker], *, prints: bool = True) -> None:

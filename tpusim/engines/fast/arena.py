@@ -17,7 +17,7 @@ from tpusim.engines.hbm import itemsize, read_hbm, write_hbm
 from tpusim.engines.shared_state import POISON, WORD, Scalars
 from tpusim.jit import Pointer, inlined, jitable, pointer, wide
 from tpusim.memory import windows as layout
-from tpusim.memory.layout import CMEM, HBM
+from tpusim.memory.layout import HBM
 from tpusim.memory.poison import UNWRITTEN, past_the_edge
 from tpusim.memory.windows import LAST, Origin, Window, extent, row_start
 from tpusim.mxu.unit import Poison
@@ -38,7 +38,7 @@ class AddressSpace(NamedTuple):
     poison: Poison
     workspace: Words  # for a dot or a reduction
     starts: NDArray[np.int64]  # of its buffers in the arena; the last is room for a row of HBM
-    addresses: NDArray[np.int64]  # of the arrays in HBM
+    addresses: NDArray[np.int64]  # of the arrays in HBM, for each chip
 
 
 @inlined
@@ -119,16 +119,22 @@ def _repack(
 
 @inlined
 def copy_window(
-    source: Window, target: Window, origins: Origin, space: AddressSpace, remote_offset: int
+    source: Window,
+    target: Window,
+    origins: Origin,
+    space: AddressSpace,
+    offset: int,
+    chip: int,
+    target_chip: int,
 ) -> int:
     """A whole DMA. Gives the worst of the kernel's own poison that it sent to HBM.
 
-    Another core's buffers are `remote_offset` words on from this one's.
+    The buffers of the target's core are `offset` words on from this one's.
     """
-    words, poison, _, starts, addresses = space
+    words, poison, starts = space.words, space.poison, space.starts
+    addresses, targets = space.addresses[chip], space.addresses[target_chip]
     width, worst, spare = layout.size(origins[0], LAST), 0, starts[-1]
     inside = min(extent(source, origins[0], LAST), extent(target, origins[1], LAST))
-    offset = 0 if target.space == CMEM else remote_offset
     repacks = target.space != HBM and target.format != target.stored_format
     for row in range(0 if source.flags & layout.FENCE else layout.row_count(source, origins[0])):
         read, write = row_start(source, origins[0], row), row_start(target, origins[1], row)
@@ -153,7 +159,7 @@ def copy_window(
             _repack(False, source, starts[source.buffer], read, here, width, words, poison)
         if target.space == HBM:
             write, here, count = write + early, here + early, count - early
-            worst = max(worst, write_hbm(addresses, target, write, words, poison, here, count))
+            worst = max(worst, write_hbm(targets, target, write, words, poison, here, count))
         elif repacks:
             _repack(True, target, starts[target.buffer] + offset, write, here, width, words, poison)
         elif here != there:

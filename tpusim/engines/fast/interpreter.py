@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from tpusim.core import isa
 from tpusim.core.units import window_count
 from tpusim.engines import faults
-from tpusim.engines.control_instructions import is_skipped, run_scalar
+from tpusim.engines.control_instructions import is_skipped, named_core, run_scalar
 from tpusim.engines.fast import arena
 from tpusim.engines.fast.arena import AddressSpace
 from tpusim.engines.fast.bitcast import bitcast_rows
@@ -32,8 +32,17 @@ from tpusim.engines.fast.op_table import (
 from tpusim.engines.shared_state import POISON, WORD, Scalars
 from tpusim.jit import inlined, jit, wide
 from tpusim.memory import windows as layout
-from tpusim.memory.layout import SEMAPHORE
-from tpusim.memory.windows import LAST, OPAQUE, ORIGIN_LENGTH, RELEASES, Window, locate
+from tpusim.memory.layout import CMEM, SEMAPHORE
+from tpusim.memory.windows import (
+    FENCE,
+    LAST,
+    OPAQUE,
+    ORIGIN_LENGTH,
+    RELEASES,
+    Origin,
+    Window,
+    locate,
+)
 from tpusim.numerics.alu import evaluate_run
 from tpusim.numerics.formats import INT32_CODE
 from tpusim.numerics.gemm import gemm
@@ -55,6 +64,7 @@ class Cursor(Struct):
     pausing: int
     remaining_sreg: int
     core: int
+    chip_cores: int
     core_words: int  # from one core's buffers to the next one's
     shared_macs: int  # unless 0, it stops before a dot this large, which threads will share
     is_at_shared_dot: int
@@ -79,7 +89,7 @@ def interpret(
     cursors: StructArray[Cursor],
     fault: StructArray[faults.Fault],
 ) -> bool:
-    """Gives whether it stopped only to let Python run."""
+    """Gives whether it stopped only to let Python run, or to report a fault."""
     cursor, work = cursors[0], 0
     while cursor.pc < len(code):
         if work > _WORK_A_CALL:
@@ -111,7 +121,7 @@ def interpret(
             if not locate(semaphore, sregs, request.origins[0]):
                 number = layout.first_element(semaphore, request.origins[0])
                 request = requests[semaphore.base + number]
-        origins, problem = request.origins, faults.POISONED_CONTROL
+        origins, problem, pauses = request.origins, faults.POISONED_CONTROL, False
         worst = 0 if ins.s == isa.NONE else sregs[ins.s, POISON]
         for at in range(1 if op >= isa.LOAD else 0 if op == isa.DMA_WAIT else window_count(ins)):
             worst = max(worst, locate(windows[ins.imm + at], sregs, origins[at]))
@@ -125,13 +135,13 @@ def interpret(
         elif op == isa.DMA_START or (op == isa.DMA_WAIT and request.window):
             first, request.window = ins.imm if op == isa.DMA_START else request.window - 1, 0
             source, problem = windows[first], faults.POISONED_OUTPUT
-            is_remote = op == isa.DMA_START and ins.a != isa.NONE
-            offset = (sregs[ins.a, WORD] - cursor.core) * cursor.core_words if is_remote else 0
-            worst = arena.copy_window(source, windows[first + 1], origins, space, offset)
+            is_remote = op == isa.DMA_START and ins.a != isa.NONE and not source.flags & FENCE
+            peer = named_core(ins, cursor.core, sregs, cursor.chip_cores) if is_remote else -1
+            fault[0].home = peer = cursor.core if peer < 0 else peer
+            worst = _copy(source, windows[first + 1], origins, space, cursor, peer)
             cursor.written_blocks += source.flags & RELEASES != 0
             work += layout.row_count(source, origins[0]) * source.sizes[LAST]
-            if is_remote and not worst and cursor.pausing & IN_LOCKSTEP:
-                return False
+            pauses = is_remote and cursor.pausing & IN_LOCKSTEP != 0
         elif op >= isa.LOAD:
             window, block = windows[ins.imm], blocks[ins.a if op == isa.STORE else ins.dst]
             stores, may_view = op == isa.STORE, ins.flags == MAY_VIEW
@@ -149,8 +159,19 @@ def interpret(
         if worst:
             source_op, steps = wide(ins.source), wide(sregs[cursor.remaining_sreg, WORD])
             faults.report(fault[0], problem, 0, source_op, steps, wide(ins.imm), worst, origins[0])
-            return False
+        if worst or pauses:
+            return not pauses
     return False
+
+
+@inlined
+def _copy(
+    source: Window, target: Window, origins: Origin, space: AddressSpace, cursor: Cursor, peer: int
+) -> int:
+    """A DMA from the cursor's core to `peer`."""
+    chip, other = cursor.core // cursor.chip_cores, peer // cursor.chip_cores
+    cores = (other - chip) * cursor.chip_cores if target.space == CMEM else peer - cursor.core
+    return arena.copy_window(source, target, origins, space, cores * cursor.core_words, chip, other)
 
 
 @inlined

@@ -11,11 +11,11 @@ from tpusim.compiler.vliw.program import BlockExtent
 from tpusim.core import isa
 from tpusim.engines import control_instructions as instructions
 from tpusim.engines.diagnosis import check_finish, raise_fault
-from tpusim.engines.dma_queues import reserve_pipe
-from tpusim.engines.event_log import BASIC_BLOCK, DMA, STALL, Event, Events, Sink
+from tpusim.engines.dma_queues import reserve_pipes
+from tpusim.engines.event_log import BASIC_BLOCK, DMA, HOP, STALL, Event, Events, Sink
 from tpusim.engines.hbm import Addresses, stored_bits
-from tpusim.engines.kernel_launch import KernelLaunch, make_control
-from tpusim.engines.kernel_record import Record, make_record, scheduled_causes
+from tpusim.engines.kernel_launch import AnyLaunch, addresses_of, cores_of, make_control
+from tpusim.engines.kernel_record import Record, make_records, scheduled_causes
 from tpusim.engines.shared_state import NEVER, POISON, WORD, Control, Scalars
 from tpusim.ir import Op
 from tpusim.jit import inlined, jit, jitable, wide
@@ -62,25 +62,27 @@ class Timing:
 
     def __init__(
         self,
-        launch: KernelLaunch,
+        launch: AnyLaunch,
         *,
         lockstep: bool = False,
         stop_cycle: int = NEVER,
         stop_step: tuple[int, int] | None = None,
         sink: Sink | None = None,
     ) -> None:
-        self.launch, program, cores = launch, launch.program, len(launch.spans)
+        starts = [chip.start for chip, _ in cores_of(launch)]
+        self.launch, program, cores = launch, launch.program, len(starts)
         self.places = np.flatnonzero(program.code["op"] < isa.LOAD)  # of the control instructions
         self.code = isa.take(program.code, self.places)
         self.basic_blocks = program.basic_blocks.copy()
         for edge in ("first", "end"):
             self.basic_blocks[edge] = np.searchsorted(self.places, self.basic_blocks[edge])
         self.cores, self.control = CoreTiming.zeros(cores), make_control(launch)
-        self.cores["began"] = self.cores["reached"] = launch.start
+        self.cores["began"] = self.cores["reached"] = starts
         stops = (stop_cycle, *(stop_step or (-1, 0)), program.cfg.loop_headers[0])
         self._settings = _Settings.from_rows([(lockstep, *stops, program.remaining_sreg, 0)])
-        self._addresses, self._sink = launch.addresses(), sink
-        self._log = Event.empty(_EVENTS_A_CALL + 2 * cores * (len(self.code) + 1) if sink else 0)
+        self._addresses, self._sink = addresses_of(launch), sink
+        overshoot = len(self.control.legs) * cores * (len(self.code) + 1)
+        self._log = Event.empty(_EVENTS_A_CALL + overshoot if sink else 0)
 
     def advance(self) -> tuple[int, Op] | None:
         """Run to the end or, in lockstep, just past an op that the value pass must reach too."""
@@ -98,10 +100,12 @@ class Timing:
         source = self.code["source"][self.cores["pc"][core] - 1]
         return core, self.launch.program.symbols.ops[source]
 
-    def finish(self) -> Record:
+    def finish(self) -> list[Record]:
+        """One for each chip."""
         self.advance()
         check_finish(self.launch, self.control)
-        return make_record(scheduled_causes(self.launch.program, self.control), self.control)
+        causes = scheduled_causes(self.launch.program, self.control)
+        return make_records(self.launch, causes, self.control)
 
 
 @jit
@@ -168,10 +172,7 @@ def _advance(
                         continue
                     pauses = _take_effect(ins, number, addresses, control)
                     if ins.op == isa.DMA_START and logs:
-                        dma, event = instructions.newest(control), log[setting.logged]
-                        _log(log, setting, DMA, number, now, dma.done, dma.source, core.remaining)
-                        event.pipe, event.bytes = dma.pipe, dma.bytes
-                        event.pipe_cycles = dma.pipe_cycles
+                        _log_dma(log, setting, core.remaining, control)
                     owner = control.decoded[0].owner
                     if ins.op == isa.SIGNAL or owner != number:
                         woken, horizon = cores[owner], now  # which may be further behind
@@ -217,6 +218,20 @@ def _log(
     state.logged += 1
 
 
+@jitable
+def _log_dma(log: Events, state: _Settings, steps: int, control: Control) -> None:
+    dma, decoded = instructions.newest(control), control.decoded[0]
+    ends = 1 if control.windows[dma.window].flags & layout.FENCE else 2
+    for number in range(decoded.leg_count):
+        leg, event = control.legs[number], log[state.logged]
+        if number < ends:
+            core = decoded.peer if number else dma.sender
+            _log(log, state, DMA, core, dma.started, dma.done, dma.source, steps)
+        elif leg.bytes:
+            _log(log, state, HOP, dma.sender, leg.due - leg.cycles, leg.due, dma.source, steps)
+        event.pipe, event.bytes, event.pipe_cycles = leg.pipe, leg.bytes, leg.cycles
+
+
 @inlined
 def _next_core(cores: StructArray[CoreTiming], stop_cycle: int) -> tuple[int, int]:
     """The running core that is furthest behind, and the last cycle in which it is sure to be first.
@@ -244,19 +259,21 @@ def _take_effect(
     """The timing pass's part of an instruction. Gives whether the value pass must reach it too."""
     op, sregs, smem = ins.op, control.sregs[number], control.smem[number]
     decoded = control.decoded[0]
+    if decoded.leg_count:
+        entry = instructions.newest(control)
+        reserve_pipes(control.pipes, entry, control)
+        entry.done = entry.due
     if op == isa.DMA_START:
-        dma = instructions.newest(control)
-        reserve_pipe(control.pipes[dma.pipe], dma)
-        dma.done = dma.due
+        dma, own = instructions.newest(control), addresses[number // control.chip_cores]
         source, target = control.windows[ins.imm], control.windows[ins.imm + 1]
         if not target.flags & layout.OPAQUE:
-            _fill_smem(source, target, dma.origins, addresses, control.smem[decoded.owner])
+            _fill_smem(source, target, dma.origins, own, control.smem[decoded.owner])
         if source.space == SMEM and source.flags & layout.RELEASES:
             first = source.base + layout.first_element(source, dma.origins[0])
             count = layout.row_count(source, dma.origins[0]) * source.sizes[layout.LAST]
             for at in range(first, first + count):
                 smem[at, POISON] = UNWRITTEN
-        return ins.a != isa.NONE
+        return ins.a != isa.NONE and not source.flags & layout.FENCE
     if op == isa.SCALAR_LOAD or op == isa.SCALAR_STORE:
         window = control.windows[ins.imm]
         if instructions.overruns(window, decoded.origins[0], sregs[ins.dst]):

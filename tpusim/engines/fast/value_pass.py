@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from queue import SimpleQueue
 from threading import Event
 from weakref import WeakKeyDictionary
@@ -21,7 +21,13 @@ from tpusim.engines.fast.arena import AddressSpace
 from tpusim.engines.fast.interpreter import AT_EACH_BLOCK, IN_LOCKSTEP, Cursor, Request, interpret
 from tpusim.engines.fast.op_table import DEFERRED, Table, build_table
 from tpusim.engines.hbm import write_time
-from tpusim.engines.kernel_launch import KernelLaunch
+from tpusim.engines.kernel_launch import (
+    AnyLaunch,
+    KernelLaunch,
+    addresses_of,
+    cores_of,
+    on_its_chip,
+)
 from tpusim.engines.shared_state import NEVER, Control
 from tpusim.errors import Error
 from tpusim.ir import Buffer, Space
@@ -42,7 +48,7 @@ _tables: WeakKeyDictionary[Symbols, Table] = WeakKeyDictionary()
 
 
 class Arena:
-    """Memory for the buffers and blocks of some workers, who share the first one's CMEM."""
+    """Memory for the buffers and blocks of some workers, of which a chip's share one CMEM."""
 
     def __init__(
         self, program: Program, workers: int = 1, storage: NDArray[np.uint8] | None = None
@@ -76,16 +82,18 @@ class Worker:
     """Computes the values of one span, from VMEM that is all poison."""
 
     def __init__(
-        self, launch: KernelLaunch, core: int, arena: Arena, pool: Executor | None = None
+        self, launch: AnyLaunch, core: int, arena: Arena, pool: Executor | None = None
     ) -> None:
         """The threads of a `pool` share its large dots."""
         self.launch, self.core, self.arena, self.pool = launch, core, arena, pool
         program, table = launch.program, arena.table
         offset = core * table.arena_words % len(arena.words)
+        chip, number = on_its_chip(launch, core)
+        chip_offset = (core - number) * table.arena_words
         shared = [buffer.space is Space.CMEM for buffer in table.places]
-        starts = table.buffer_starts + np.where([*shared, False], 0, offset)
+        starts = table.buffer_starts + np.where([*shared, False], chip_offset, offset)
         memory = arena.words, arena.poison, arena.workspace
-        self._space = AddressSpace(*memory, starts, launch.addresses())
+        self._space = AddressSpace(*memory, starts, addresses_of(launch))
         for buffer in table.places:
             words, poison = self.memory(buffer)
             poison[:] = UNWRITTEN
@@ -94,10 +102,11 @@ class Worker:
         self.blocks = table.blocks.copy()
         self.blocks["start"] += offset
         self.blocks["own"] += offset
-        self.sregs = program.sregs(launch.spans[core])
+        self.sregs = chip.program.sregs(chip.spans[number], chip.chip_index)
         self.cursor, self.fault = Cursor.zeros(1), faults.Fault.zeros(1)
         self.cursor["remaining_sreg"] = program.remaining_sreg
         self.cursor["core"], self.cursor["core_words"] = core, table.arena_words
+        self.cursor["chip_cores"] = len(chip.spans)
         self.cursor["shared_macs"] = _LEAST_SHARED_MACS if pool else 0
         self.requests = Request.zeros(program.symbols.words[Space.SEMAPHORE] + 1)
 
@@ -122,6 +131,8 @@ class Worker:
                 self._share_dot(self.pool)
             elif self.fault["kind"][0] == faults.POISONED_OUTPUT:
                 self._note_poison(stop)
+                if not is_unfinished:
+                    return
             elif self.fault["kind"][0]:
                 self.fault["core"] = self.core
                 raise_fault(self.launch, self.fault[0])
@@ -160,12 +171,13 @@ class Worker:
 
     def _note_poison(self, stop: Event | None) -> None:
         """A DMA has taken poison to HBM. For a thread, that may be what an earlier span left."""
-        fault, shadows = self.fault[0], self.launch.shadows
+        fault = self.fault[0]
+        chip, core = on_its_chip(self.launch, int(fault["home"]))
         fault["kind"], target = 0, self.arena.table.windows["base"][fault["window"] + 1]
         if stop:
             stop.set()
-        elif shadows and (shadow := shadows.of_arrays[target]):
-            time = write_time(self.core, fault["remaining"], fault["source"])
+        elif chip.shadows and (shadow := chip.shadows.of_arrays[target]):
+            time = write_time(core, fault["remaining"], fault["source"])
             shadow.header[fault["detail"]] = max(shadow.header[fault["detail"]], time)
 
     def catch_up(self) -> None:
@@ -187,10 +199,16 @@ def table_of(program: Program) -> Table:
     return _tables[program.symbols]
 
 
-def make_workers(launch: KernelLaunch) -> list[Worker]:
+def make_workers(launch: AnyLaunch, pool: Executor | None = None) -> list[Worker]:
     """One for each core."""
-    arena = Arena(launch.program, len(launch.spans))
-    return [Worker(launch, core, arena) for core in range(len(launch.spans))]
+    arena = Arena(launch.program, cores := len(cores_of(launch)))
+    return [Worker(launch, core, arena, pool) for core in range(cores)]
+
+
+def dot_helpers() -> AbstractContextManager[Executor | None]:
+    """Threads that start only if there is a dot to share."""
+    helpers = host.thread_count() - 1
+    return ThreadPoolExecutor(helpers) if helpers else nullcontext()
 
 
 def run_values(launch: KernelLaunch, timed: Control) -> None:
@@ -206,11 +224,7 @@ def run_values(launch: KernelLaunch, timed: Control) -> None:
         threads = min(threads, len(parts))
         if threads > 1 and _in_threads(launch._replace(spans=parts), threads, blocks):
             return
-    helpers = host.thread_count() - 1  # which start only if there is a dot to share
-    with (
-        _borrowed(program) as arena,
-        ThreadPoolExecutor(helpers) if helpers else nullcontext() as pool,
-    ):
+    with _borrowed(program) as arena, dot_helpers() as pool:
         for core in range(len(spans)):
             Worker(launch, core, arena, pool).run()
 

@@ -13,7 +13,7 @@ from tpusim.core import units as unit
 from tpusim.engines import control_instructions as instructions
 from tpusim.engines import faults
 from tpusim.engines.shared_state import POISON, WORD, Control
-from tpusim.engines.stepped.dma import access_run, enqueue, land, serve
+from tpusim.engines.stepped.dma import access_run, enqueue, retire, serve
 from tpusim.engines.stepped.matrix import use_mxu
 from tpusim.engines.stepped.state import Core, Cycles, DmaEngines, Memories, Tiles
 from tpusim.engines.stepped.vector import access_memory, compute
@@ -99,8 +99,8 @@ def run_cycles(
                         break
                     if op == isa.BRANCH:
                         core.following = ins.imm
-                    elif op == isa.DMA_START:
-                        enqueue(control, dma_engines)
+                    elif control.decoded[0].leg_count:
+                        problem = 0 if enqueue(control, dma_engines) else faults.QUEUE_FULL
                     elif op == isa.PRINT:
                         core.prints, printed = ins.source + 1, 1
                     elif op == isa.SCALAR_LOAD or op == isa.SCALAR_STORE:
@@ -134,18 +134,10 @@ def run_cycles(
             running += core.basic_block < len(basic_blocks)
 
         for number in range(len(control.pipes)):
-            pipe, queue = control.pipes[number], dma_engines.queues[number]
+            queue = dma_engines.queues[number]
             if queue.done < queue.started:
                 serve(number, control, dma_engines, now)
-            while queue.done < queue.started:
-                ring = dma_engines.descriptors
-                entry = ring[number, queue.done % ring.shape[1]]
-                if entry.channels_left:
-                    break
-                dma = control.pending[entry.core, entry.semaphore, entry.place]
-                land(dma, wide(entry.core), control, memories, words[0], poison[0])
-                dma.done = pipe.last_done = max(pipe.last_done, now + 1)
-                queue.done += 1
+                retire(number, control, dma_engines, memories, now, words[0], poison[0])
 
         # A core that has just finished may have signalled with its last bundle.
         for number in range(len(cores) if 0 < blocked == began_running else 0):

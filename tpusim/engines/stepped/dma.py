@@ -1,7 +1,7 @@
 """The DMA engines. Each cycle every channel serves one DMA; a DMA's data lands when it is done."""
 
 from tpusim.engines.control_instructions import newest
-from tpusim.engines.dma_queues import reserve_pipe
+from tpusim.engines.dma_queues import reserve_pipes
 from tpusim.engines.hbm import note_poison, read_hbm, write_hbm, write_time
 from tpusim.engines.shared_state import POISON, WORD, Control, Pending, Scalars
 from tpusim.engines.stepped.state import DmaEngines, Memories, Tiles
@@ -17,15 +17,46 @@ from tpusim.numerics.words import Words
 
 
 @inlined
-def enqueue(control: Control, engines: DmaEngines) -> None:
-    """Put the DMA that has just been started in its pipe's queue."""
-    dma, decoded = newest(control), control.decoded[0]
-    queue = engines.queues[dma.pipe]
-    entry = engines.descriptors[dma.pipe, queue.started % engines.descriptors.shape[1]]
-    entry.core, entry.semaphore, entry.place = decoded.owner, decoded.semaphore, decoded.place
-    entry.channels_left = dma.channels
-    queue.started += 1
-    reserve_pipe(engines.forecasts[dma.pipe], dma)
+def enqueue(control: Control, engines: DmaEngines) -> bool:
+    """Queue the legs of what has just been issued. Gives whether there was room."""
+    issued, decoded, room = newest(control), control.decoded[0], engines.legs.shape[1]
+    reserve_pipes(engines.forecasts, issued, control)
+    issued.legs_left, fits = decoded.leg_count, True
+    for number in range(decoded.leg_count):
+        leg = control.legs[number]
+        queue = engines.queues[leg.pipe]
+        engines.legs[leg.pipe, queue.started % room] = leg
+        entry = engines.descriptors[leg.pipe, queue.started % room]
+        entry.core, entry.semaphore, entry.place = decoded.owner, decoded.semaphore, decoded.place
+        entry.channels_left = leg.channels
+        queue.started += 1
+        fits &= queue.started - queue.done <= room
+    return fits
+
+
+@inlined
+def retire(
+    number: int,
+    control: Control,
+    engines: DmaEngines,
+    memories: Memories,
+    now: int,
+    words: Words,
+    poison: Poison,
+) -> None:
+    """Take a pipe's finished legs off its queue. With its last leg, a DMA lands."""
+    pipe, queue, ring = control.pipes[number], engines.queues[number], engines.descriptors
+    while queue.done < queue.started:
+        entry = ring[number, queue.done % ring.shape[1]]
+        if entry.channels_left:
+            break
+        whole = control.pending[entry.core, entry.semaphore, entry.place]
+        pipe.last_done, queue.done = max(pipe.last_done, now + 1), queue.done + 1
+        whole.earliest, whole.legs_left = max(whole.earliest, pipe.last_done), whole.legs_left - 1
+        if not whole.legs_left:
+            whole.done = whole.earliest
+            if whole.window >= 0:
+                land(whole, wide(entry.core), control, memories, words, poison)
 
 
 @inlined
@@ -35,15 +66,15 @@ def serve(number: int, control: Control, engines: DmaEngines, now: int) -> None:
     for channel in range(pipe.channels):
         queue.serving[channel] = max(queue.serving[channel], queue.done)
         while now >= pipe.free[channel] and queue.serving[channel] < queue.started:
-            entry = ring[number, wide(queue.serving[channel] % ring.shape[1])]
-            dma = control.pending[entry.core, entry.semaphore, entry.place]
-            stripe = (channel - dma.first_channel) % pipe.channels
-            if stripe >= dma.channels:
+            place = wide(queue.serving[channel] % ring.shape[1])
+            entry, leg = ring[number, place], engines.legs[number, place]
+            stripe = (channel - leg.first_channel) % pipe.channels
+            if stripe >= leg.channels:
                 queue.serving[channel] += 1
                 continue
-            if now >= dma.begins:
+            if now >= leg.begins:
                 if not queue.cycles_left[channel]:
-                    size_bytes = share_bytes(pipe, dma, stripe)
+                    size_bytes = share_bytes(pipe, leg, stripe)
                     queue.cycles_left[channel] = cycles_to_move(pipe, size_bytes)
                 queue.cycles_left[channel] -= 1
                 pipe.busy_cycles += 1
@@ -61,7 +92,7 @@ def land(
     """Move a DMA's data, at most a tile's row at a time. Its target is `core`'s."""
     source, target = control.windows[dma.window], control.windows[dma.window + 1]
     inside = min(extent(source, dma.origins[0], LAST), extent(target, dma.origins[1], LAST))
-    hbm, width, worst = memories.addresses, layout.size(dma.origins[0], LAST), 0
+    width, worst, cores = layout.size(dma.origins[0], LAST), 0, control.chip_cores
     filler, padding = past_the_edge(source.flags & layout.MANUAL != 0)
     for row in range(
         0 if source.flags & layout.FENCE else layout.row_count(source, dma.origins[0])
@@ -80,13 +111,14 @@ def land(
             # Read the source, write the target, and perhaps leave the source unwritten.
             for phase in range(3 if source.flags & RELEASES else 2):
                 side, home = phase % 2, core if phase == 1 else dma.sender
-                window = control.windows[dma.window + side]
+                window, hbm = control.windows[dma.window + side], memories.addresses[home // cores]
                 element = rows[side] + dma.origins[side, LAST] + left
                 for i in range(lanes if phase != 1 else 0):
                     words[i] = filler
                     poison[i] = UNWRITTEN if phase else 0 if early <= i < count else padding
                 if window.space != HBM:
-                    flat = memories.cmem if window.space == CMEM else control.smem[home]
+                    in_cmem = window.space == CMEM
+                    flat = memories.cmem[home // cores] if in_cmem else control.smem[home]
                     tiles = memories.tiles[home]
                     access_run(phase > 0, window, element, lanes, tiles, flat, words, poison)
                 elif side == 0:
@@ -98,7 +130,8 @@ def land(
                     worst = max(worst, code)
             left += lanes
     if worst:
-        note_poison(hbm, target, worst, write_time(core, dma.remaining, dma.source))
+        time = write_time(core % cores, dma.remaining, dma.source)
+        note_poison(memories.addresses[core // cores], target, worst, time)
 
 
 @jitable

@@ -10,8 +10,8 @@ from tpusim.core import isa
 from tpusim.core.units import CAUSES, SLOTS, units_of
 from tpusim.engines import print_output
 from tpusim.engines.diagnosis import check_finish, raise_fault
-from tpusim.engines.kernel_launch import KernelLaunch, make_control
-from tpusim.engines.kernel_record import Record, make_record
+from tpusim.engines.kernel_launch import AnyLaunch, addresses_of, cores_of, make_control
+from tpusim.engines.kernel_record import Record, make_records
 from tpusim.engines.shared_state import MAX_PENDING, NEVER, Control
 from tpusim.engines.stepped.clock import run_cycles
 from tpusim.engines.stepped.state import (
@@ -29,6 +29,7 @@ from tpusim.engines.stepped.state import (
 from tpusim.engines.stepped.tile_arrays import pack_tiles, show_poison, unpack_tiles
 from tpusim.ir import Buffer, Space
 from tpusim.memory.layout import LANES, SUBLANES, TILE_BYTES, ceil_div, strip_tiles
+from tpusim.memory.pipes import Leg
 from tpusim.memory.poison import POISON_WORD, UNWRITTEN, has_real_bits
 from tpusim.mxu.unit import Poison, make_mxus
 from tpusim.numerics.casts import from_words
@@ -36,25 +37,26 @@ from tpusim.numerics.formats import HostArray
 from tpusim.numerics.words import Words
 
 _PE_UPDATES_A_CALL = 1 << 29  # so that Ctrl-C is heard
+_MAX_QUEUED_LEGS = 1 << 16  # on one pipe
 
 
 class Machine:
     """At `cycle`, the cycles before that one have run."""
 
-    def __init__(
-        self, launch: KernelLaunch, *, prints: bool, control: Control | None = None
-    ) -> None:
-        program, chip, count = launch.program, launch.program.chip, len(launch.spans)
+    def __init__(self, launch: AnyLaunch, *, prints: bool, control: Control | None = None) -> None:
+        starts = [chip.start for chip, _ in cores_of(launch)]
+        program, chip, count = launch.program, launch.program.chip, len(starts)
         self.launch, self.program, self.prints, self.cycle = launch, program, prints, launch.start
         self.control = control or make_control(launch)
         self.memories = _memories(launch, self.control)
         self.cores = Core.zeros(count)
-        self.cores["following"] = 1
+        self.cores["following"], self.cores["resumes"] = 1, starts
         self.causes = np.zeros((count, len(CAUSES)), np.int64)
         pipes = self.control.pipes
-        max_dmas = count * program.symbols.words[Space.SEMAPHORE] * MAX_PENDING
-        descriptors = Descriptor.empty((len(pipes), max_dmas))
-        self._dma_engines = DmaEngines(Queue.zeros(len(pipes)), descriptors, pipes.copy())
+        per_core = program.symbols.words[Space.SEMAPHORE] * MAX_PENDING
+        shape = len(pipes), min(count * per_core, _MAX_QUEUED_LEGS)
+        rings = Descriptor.empty(shape), Leg.empty(shape)
+        self._dma_engines = DmaEngines(Queue.zeros(len(pipes)), *rings, pipes.copy())
 
         lanes = int(program.code["imm"][program.code["op"] == isa.ROWS].max(initial=1))
         pes = count * chip.mxus * chip.mxu_size**2 * lanes
@@ -93,8 +95,9 @@ class Machine:
         if self.prints:
             print_output.show(op, lambda buffer: self.read_buffer(core, buffer)[0])
 
-    def record(self) -> Record:
-        return make_record(self.causes, self.control)
+    def records(self) -> list[Record]:
+        """One for each chip."""
+        return make_records(self.launch, self.causes, self.control)
 
     def read_buffer(self, core: int, buffer: Buffer) -> tuple[HostArray, Poison]:
         """Copies of its values and poison codes. A poisoned element reads as poison's bits."""
@@ -126,7 +129,8 @@ class Machine:
         pack_tiles(tiles, fmt, *padded)
 
     def _flat(self, core: int, buffer: Buffer) -> NDArray[np.int32]:
-        memory = self.memories.cmem if buffer.space is Space.CMEM else self.control.smem[core]
+        cmem = self.memories.cmem[core // self.control.chip_cores]
+        memory = cmem if buffer.space is Space.CMEM else self.control.smem[core]
         return memory[self.program.symbols.bases[buffer] :][: buffer.type.size]
 
     def _tiles(self, core: int, buffer: Buffer) -> Tiles:
@@ -149,17 +153,18 @@ def _into_strips(strips: HostArray, matrix: HostArray) -> None:
         rows[: len(part), : part.shape[1]] = part
 
 
-def _memories(launch: KernelLaunch, control: Control) -> Memories:
+def _memories(launch: AnyLaunch, control: Control) -> Memories:
     symbols, count = launch.program.symbols, len(control.sregs)
     tile_count = symbols.vmem.tiles + launch.program.chip.vregs
     host.require_memory(PLANES * count * tile_count * TILE_BYTES, "stepping the cores' VMEM")
     tiles = np.empty((count, tile_count, PLANES, SUBLANES, LANES), np.int32)
     tiles[:, :, BITS], tiles.view(np.uint8)[:, :, LOW_CODES:] = POISON_WORD, UNWRITTEN
+    unwritten = np.array([POISON_WORD, UNWRITTEN], np.int32)
     return Memories(
         np.zeros(control.sregs.shape[:2], np.int64),
         tiles,
         np.zeros((count, tile_count, MAX_TILE_ROWS), np.int64),
         symbols.vmem.tiles,
-        np.tile(np.array([POISON_WORD, UNWRITTEN], np.int32), (symbols.words[Space.CMEM], 1)),
-        launch.addresses(),
+        np.tile(unwritten, (len(launch.chips), symbols.words[Space.CMEM], 1)),
+        addresses_of(launch),
     )

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tpusim.engines.shared_state import Scalars
-from tpusim.memory.pipes import MAX_CHANNELS, Pipe
+from tpusim.memory.pipes import MAX_CHANNELS, Leg, Pipe
 from tpusim.structs import Int32, Struct, StructArray
 
 Tiles = NDArray[np.int32]  # one tile, or an array of them
@@ -30,12 +30,12 @@ class Core(Struct):
     landed: int
     vector_landed: int
     mxu_landed: int
-    resumes: int  # the cycle in which it takes over from the fast engine
+    resumes: int  # the cycle in which it starts, or takes over from the fast engine
     prints: int  # 1 + the op that it printed with in its last cycle, or 0
 
 
 class Queue(Struct):
-    """How many DMAs a pipe has finished and been given, and each channel's progress in them."""
+    """How many legs a pipe has finished and been given, and each channel's progress in them."""
 
     done: int
     started: int
@@ -44,7 +44,7 @@ class Queue(Struct):
 
 
 class Descriptor(Struct):
-    """A queued DMA, as its index in `Control.pending`."""
+    """The DMA or signal that a queued leg is part of, as its index in `Control.pending`."""
 
     core: Int32
     semaphore: Int32
@@ -55,6 +55,7 @@ class Descriptor(Struct):
 class DmaEngines(NamedTuple):
     queues: StructArray[Queue]  # [pipe]
     descriptors: StructArray[Descriptor]  # [pipe, place in its ring]
+    legs: StructArray[Leg]  # likewise
     # The pipes as they will be once the queues drain. This tells the debugger when a DMA is due,
     # and has no effect on when it is done.
     forecasts: StructArray[Pipe]
@@ -67,5 +68,5 @@ class Memories(NamedTuple):
     tiles: Tiles  # [core, tile]: VMEM, and after it the vregs
     rows_ready: Cycles  # [core, tile, row of 4 bits]; a vreg uses its first row for all of it
     first_vreg: int
-    cmem: Scalars  # [address]
-    addresses: NDArray[np.int64]  # of the arrays in HBM
+    cmem: Scalars  # [chip, address]
+    addresses: NDArray[np.int64]  # of the arrays in HBM, for each chip
