@@ -136,7 +136,7 @@ class Debugger:
         """None before the core's first step and after its last."""
         if self._is_idle:
             return None
-        program, span = self._machine.program, self._machine.launch.spans[self._core]
+        program, span = self._machine.program, self._machine.launch.chips[0].spans[self._core]
         remaining = int(self._stepper.sregs[self._core, program.remaining_sreg])
         basic_block = self._machine.cores["basic_block"][self._core]
         if remaining <= 0 or basic_block < program.cfg.loop_headers[0]:

@@ -52,7 +52,9 @@ def keep(pipes: StructArray[Pipe], links: Links, queues: Sequence[DmaQueues]) ->
     each = len(queues[0].pipes)
     for number, own in enumerate(queues):
         own.pipes[:] = pipes[number * each : (number + 1) * each]
-    links.free[:] = pipes["free"][len(queues) * each :, 0]
+    cables = pipes[len(queues) * each :]
+    links.free[:] = cables["free"][:, 0]
+    links.kernel_bytes += cables["moved_bytes"]
 
 
 @lru_cache(maxsize=16)

@@ -13,3 +13,4 @@ class Links:
         self.slice, self.mesh = slice_, mesh
         self.chips = device_chips(slice_, mesh)  # of each device, in the mesh's order
         self.free = np.zeros(slice_.chips * slice_.ports, np.int64)  # each link's first free cycle
+        self.kernel_bytes = np.zeros_like(self.free)  # that each has carried for kernels

@@ -64,7 +64,7 @@ class AnomalyCounter:
         workers: list[Worker] = [_CountingWorker(self, launch, n, arena) for n in range(cores)]
         with np.errstate(all="ignore"):
             run_in_lockstep(timing, workers, prints=False)
-            record = timing.finish()
+            (record,) = timing.finish()
             for worker in workers:
                 worker.run()
         return record
@@ -81,7 +81,7 @@ class _CountingWorker(Worker):
         self, counter: AnomalyCounter, launch: KernelLaunch, core: int, arena: Arena
     ) -> None:
         super().__init__(launch, core, arena)
-        self.counter, self.program = counter, launch.program
+        self.counter, self.program, self.span = counter, launch.program, launch.spans[core]
         self.low_terms, self.merges = _low_terms(self.program.symbols.ops)
 
     def run(
@@ -119,7 +119,7 @@ class _CountingWorker(Worker):
         if block["poisoned"]:
             clean = self.arena.poison[block["start"] :][: result.size] == 0
             masks = {kind: mask.ravel() & clean for kind, mask in masks.items()}
-        span, kernel = self.launch.spans[self.core], self.program.kernel
+        span, kernel = self.span, self.program.kernel
         step = span.steps - int(self.sregs[self.program.remaining_sreg, WORD])
         place = Place(name, kernel.name, str(op.source), span.indices(kernel, step))
         self.counter.add(masks, place)

@@ -12,7 +12,7 @@ from tpusim.engines import print_output
 from tpusim.engines.diagnosis import check_finish, raise_fault
 from tpusim.engines.kernel_launch import AnyLaunch, addresses_of, cores_of, make_control
 from tpusim.engines.kernel_record import Record, make_records
-from tpusim.engines.shared_state import MAX_PENDING, NEVER, Control
+from tpusim.engines.shared_state import MAX_PENDING, NEVER, Control, Scalars
 from tpusim.engines.stepped.clock import run_cycles
 from tpusim.engines.stepped.state import (
     BITS,
@@ -129,7 +129,7 @@ class Machine:
         pack_tiles(tiles, fmt, *padded)
 
     def _flat(self, core: int, buffer: Buffer) -> NDArray[np.int32]:
-        cmem = self.memories.cmem[core // self.control.chip_cores]
+        cmem: Scalars = self.memories.cmem[core // self.control.chip_cores]
         memory = cmem if buffer.space is Space.CMEM else self.control.smem[core]
         return memory[self.program.symbols.bases[buffer] :][: buffer.type.size]
 
