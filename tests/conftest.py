@@ -6,6 +6,8 @@ from hypothesis import HealthCheck, settings
 from hypothesis.internal.conjecture import providers
 from threadpoolctl import threadpool_limits
 
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")  # for sharded programs; JAX reads it on import
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[*HealthCheck]
 )

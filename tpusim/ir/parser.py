@@ -33,7 +33,12 @@ _READERS: dict[object, Callable[[Tokens], object]] = {
     int: Tokens.whole,
     float: Tokens.real,
     str: Tokens.string,
+    str | None: Tokens.string,
+    tuple[str, ...]: lambda tokens: tokens.listed(tokens.string),
     Ints: Tokens.wholes,
+    **dict.fromkeys(
+        (tuple[Ints, ...], tuple[Ints, ...] | None), lambda tokens: tokens.listed(tokens.wholes)
+    ),
     Padding: lambda tokens: tokens.listed(lambda: tokens.pair(tokens.whole)),
     tuple[Ints, Ints]: lambda tokens: tokens.pair(tokens.wholes),
 }

@@ -145,6 +145,8 @@ class _GraphPrinter(_Printer):
             return value.name
         if isinstance(value, str) and key != "function":
             return json.dumps(value)
+        if isinstance(value, tuple) and value and isinstance(value[0], str):
+            return json.dumps(value)
         return _nested(value)
 
     def elements(self, array: HostArray) -> str:

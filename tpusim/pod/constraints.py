@@ -81,7 +81,7 @@ def per_chip(
             mesh=whole,
             in_specs=ins,
             out_specs=outs,
-            partial=partial,
+            partial=[partial] * len(outs),
         )
         results = _annotate(op)
         return tuple(results) if several else results[0]

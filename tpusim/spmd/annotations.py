@@ -25,7 +25,7 @@ class PerChip(Annotation):
     opcode, arity, variadic, region_titles = "per_chip", 0, True, ("body",)
     in_specs: list[Spec]
     out_specs: list[Spec]
-    partial: Axes = ()  # along these, the results are partial sums
+    partial: list[Axes]  # for each result, the axes along which it is a partial sum
     auto: Axes = ()  # along these, the body sees whole arrays and is partitioned in its turn
 
     def result_types(self) -> list[Shape]:

@@ -105,6 +105,13 @@ class Mesh:
                 )
         return spec
 
+    def dividing(self, spec: Spec, kind: Shape) -> Spec:
+        """As many of each dimension's axes as divide it."""
+        return tuple(
+            tuple(axis for at, axis in enumerate(axes, 1) if length % self.size(axes[:at]) == 0)
+            for length, axes in zip(kind.shape, spec, strict=True)
+        )
+
     def specs(self, given: object, count: int, noun: str) -> list[object]:
         """An unparsed spec for each of `count` arrays."""
         if given is None:

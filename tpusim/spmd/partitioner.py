@@ -28,11 +28,12 @@ _DEEPEST_REMAT = 16
 
 @dataclass
 class Partition:
-    region: Region  # takes the inputs' shards and then the `axis_indices`, and holds collectives
+    region: Region  # takes the inputs' shards, the `axis_indices`, and the shards of the `weights`
     mesh: Mesh
     in_specs: list[Spec]
     axis_indices: list[Axes] = field(default_factory=list)
     out_specs: list[Spec] = field(default_factory=list)
+    weights: list[tuple[ops.Weight | ops.Literal, Spec]] = field(default_factory=list)
     useful: dict[Op, float] = field(default_factory=dict)  # a share, below 1 if chips repeat it
     ticks: dict[Op, Tick] = field(default_factory=dict)
     unsharded: list[Op] = field(default_factory=list)  # ops whose operands had to be gathered
@@ -220,7 +221,7 @@ class _Partitioner:
         first = len(self.output.region.ops)
         results = inline(op.regions[0], shards, self._with_indices, captured)
         self._record_useful(first, tuple({axis for spec in op.in_specs for axis in axes_of(spec)}))
-        return [Sharded(x, spec, op.partial) for x, spec in zip(results, op.out_specs, strict=True)]
+        return list(map(Sharded, results, op.out_specs, op.partial))
 
     def _with_indices(self, op: Op) -> Sequence[Value] | None:
         if isinstance(op, ops.AxisIndex):

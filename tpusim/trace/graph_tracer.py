@@ -18,7 +18,7 @@ from tpusim.numerics.formats import HostArray
 from tpusim.trace import captures
 from tpusim.trace.arguments import Program, Rebuild, _innermost, flatten, is_from_jax, without_empty
 from tpusim.trace.boolean_masks import Selection
-from tpusim.trace.context import TARGET, Target, setting
+from tpusim.trace.context import MESH_AXES, SLICE, TARGET, Target, setting
 from tpusim.trace.foreign_programs import WrongImporter, named_frameworks, wrong_importer
 from tpusim.trace.one_hot import indexable_tables
 from tpusim.trace.promotion import CAPTURE, as_value
@@ -41,7 +41,8 @@ def trace(fn: Program, args: Sequence[Shape | HostArray], target: Target) -> Tra
     # Not `__module__`, which `functools.wraps` would copy to a user's wrapper.
     module = function.__globals__.get("__name__") if isinstance(function, FunctionType) else None
     is_ours = str(module).startswith("tpusim.kernels.")
-    if is_ours and all(isinstance(x, _SETTINGS) for x in keywords.values()):
+    is_on_one_chip = SLICE.get() is None and MESH_AXES.get(None) is None
+    if is_ours and is_on_one_chip and all(isinstance(x, _SETTINGS) for x in keywords.values()):
         return trace_library(function, types, target, **keywords)
     return _traced(fn, types, target)
 

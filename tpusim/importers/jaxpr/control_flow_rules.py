@@ -174,7 +174,7 @@ RULES = rules(
     custom_linear_solve,
     **{"while": while_loop},
     **dict.fromkeys(
-        ("jit", "remat2", "composite", "xla_metadata_call"),
+        ("remat2", "composite", "xla_metadata_call"),
         lambda *operands, jaxpr, translator, **_: translator.run(jaxpr, operands),
     ),
     **dict.fromkeys(

@@ -146,7 +146,7 @@ def empty(out: ShapedArray, **_: object) -> JaxValue:
 
 # These name or place a value, or direct differentiation, which JAX has already done.
 _IDENTITIES = (
-    "copy stop_gradient name sharding_constraint layout_constraint relayout reshard "
+    "copy stop_gradient name layout_constraint relayout "
     "random_clone stage with_memory_space_constraint"
 )
 _IN_A_GRAPH = Traits.GRAPH_ONLY | Traits.DATA_MOVEMENT
@@ -155,7 +155,7 @@ RULES = {
     **rules(
         Traits.DATA_MOVEMENT,
         **dict.fromkeys(_IDENTITIES.split(), lambda x, **_: x),
-        **dict.fromkeys(("device_put", "optimization_barrier"), lambda *operands, **_: operands),
+        optimization_barrier=lambda *operands, **_: operands,
         empty=empty,
         empty2=empty,
         multiple_of=multiple_of,

@@ -1,6 +1,8 @@
 """Calls a JAX function: on traced arrays by way of its jaxpr, and on plain ones as it is."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple, NoReturn
 
 import jax
@@ -18,6 +20,7 @@ from tpusim.importers.jaxpr.pallas_interpreter import interpreting
 from tpusim.importers.jaxpr.pytrees import Rebuild, TypedLeaf, model_values, split_tree
 from tpusim.importers.jaxpr.releases import warn_if_untested
 from tpusim.importers.jaxpr.rule_table import TRANSLATOR
+from tpusim.importers.jaxpr.shardings import placed
 from tpusim.importers.jaxpr.source_info import raised_at
 from tpusim.importers.jaxpr.state_rules import without_refs
 from tpusim.importers.jaxpr.tpu_device import on_chip
@@ -25,6 +28,7 @@ from tpusim.importers.jaxpr.values import JaxValue, Key, is_empty, is_key, unpac
 from tpusim.importers.xla.signed_zeros import with_ordered_zeros
 from tpusim.ir.builder import active, sourced_from
 from tpusim.ir.source_locations import located, user_source
+from tpusim.spmd.per_chip import sharding_slice
 from tpusim.trace import hlo
 from tpusim.trace.context import setting
 from tpusim.trace.donation import donate
@@ -59,14 +63,15 @@ def trace(fn: Callable[..., Any], args: tuple[object, ...], keywords: dict[str, 
     leaves, rebuild = split_tree((args, keywords))
     leaves = [TypedLeaf(x, x.dtype) if isinstance(x, Array) else x for x in leaves]
     inputs = [x for x in leaves if isinstance(x, TypedLeaf)]
-    jaxpr, count, rebuild_results, names = _stage(fn, leaves, rebuild)
+    jaxpr, count, rebuild_results, names = _stage_for_run(fn, leaves, rebuild)
     donate(inputs[place].array for place in _donated(jaxpr))
     caller = user_source()
     warn_of_64_bits(jaxpr.jaxpr, caller)
 
     def translated(*arrays: Array) -> list[DuckArray]:
         pairs = zip(arrays, inputs, strict=True)
-        found = TRANSLATOR.run(jaxpr, [unpack_keys(x) if is_key(t.dtype) else x for x, t in pairs])
+        values = [placed(unpack_keys(x) if is_key(t.dtype) else x, t.sharding) for x, t in pairs]
+        found = TRANSLATOR.run(jaxpr, values)
         _keep_alive(found[count:])
         results = (x for x in found[:count] if not is_empty(x))
         return [np.stack(x, -1) if isinstance(x, Key) else x for x in results]
@@ -79,6 +84,15 @@ def trace(fn: Callable[..., Any], args: tuple[object, ...], keywords: dict[str, 
             for aval in jaxpr.out_avals[:count]
         ]
     )
+
+
+def _stage_for_run(fn: Callable[..., Any], leaves: list[Any], rebuild: Rebuild) -> _Staged:
+    """Explicit axes are part of JAX's types. One chip does without them, if the function can."""
+    if not sharding_slice() and any(getattr(x, "sharding", None) for x in leaves):
+        whole = [replace(x, sharding=None) if isinstance(x, TypedLeaf) else x for x in leaves]
+        with suppress(Error):
+            return _stage(fn, whole, rebuild)
+    return _stage(fn, leaves, rebuild)
 
 
 def _stage(fn: Callable[..., Any], leaves: list[Any], rebuild: Rebuild) -> _Staged:
@@ -144,7 +158,7 @@ def _donated(closed: ClosedJaxpr) -> list[int]:
 
 def _type_of(leaf: TypedLeaf) -> jax.ShapeDtypeStruct:
     shape = leaf.array.shape[:-1] if is_key(leaf.dtype) else leaf.array.shape
-    return jax.ShapeDtypeStruct(shape, leaf.dtype, weak_type=leaf.weak)
+    return jax.ShapeDtypeStruct(shape, leaf.dtype, weak_type=leaf.weak, sharding=leaf.sharding)
 
 
 def _typed(result: Array, aval: ShapedArray) -> Array | TypedLeaf:

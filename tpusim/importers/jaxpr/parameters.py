@@ -22,7 +22,7 @@ _IN_THE_RESULTS_TYPE = {
     "argmax argmin": "index_dtype",
     "bitcast": "ty",
     "bitcast_convert_type convert_element_type": "new_dtype weak_type",
-    "abstract_weight broadcast_in_dim broadcast_to empty empty2 iota": "shape dtype",
+    "broadcast_in_dim broadcast_to empty empty2 iota": "shape dtype",
     "conv_general_dilated dot_general ragged_dot_general": "preferred_element_type",
     "dynamic_slice": "slice_sizes",
     "mul": "out_dtype",
@@ -43,10 +43,10 @@ _FOR_TRANSFORMATIONS = {  # such as grad and vmap, which JAX has already applied
 }
 _PLACEMENTS = {
     "broadcast_in_dim convert_element_type iota reshape": "sharding",
-    "device_put": "devices srcs copy_semantics",
+    "device_put": "srcs copy_semantics",
     "dma_start dma_wait semaphore_signal": "device_id_type insert_dummy_device is_wait_send",
     "empty2 with_memory_space_constraint": "memory_space",
-    "jit": "in_shardings out_shardings in_layouts out_layouts ctx_mesh donated_invars",
+    "jit": "in_layouts out_layouts ctx_mesh donated_invars",
     "layout_constraint sharding_constraint": "layout sharding context_mesh unconstrained_dims",
     "reshard": "dst_sharding concrete_mesh reduction_order",
 }
@@ -128,7 +128,7 @@ def _unknown(name: str, owner: str) -> Error:
 @cache
 def _known(primitive: str, rule: Callable[..., object]) -> set[str]:
     tables = _IN_THE_RESULTS_TYPE, _FOR_TRANSFORMATIONS, _PLACEMENTS, _HINTS
-    return _read_by(rule) | names_for(primitive, *tables) | {"out_sharding"}  # there is one chip
+    return _read_by(rule) | names_for(primitive, *tables) | {"out_sharding"}  # see `as_stated`
 
 
 def _read_by(rule: Callable[..., object]) -> set[str]:

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from tpusim.importers.jaxpr import models
+from tpusim.importers.jaxpr.shardings import sharding_of
 from tpusim.importers.jaxpr.values import NARROWED, is_key, key_words, require_two_words, wrap_keys
 from tpusim.ir import Value
 from tpusim.ir.types import Shape
@@ -23,16 +24,18 @@ class _JaxType(NamedTuple):
     dtype: Any
     weak: bool
     number: int | None = None
+    sharding: jax.sharding.NamedSharding | None = None
 
 
 @dataclass(frozen=True)
 class TypedLeaf:
-    """A traced leaf with a JAX type that the machine lacks: a key, or a weak or 64-bit type."""
+    """A traced leaf with a JAX type that the machine lacks: a key, or weak, 64-bit or sharded."""
 
     array: Array
     dtype: jax.typing.DTypeLike
     weak: bool = False
     number: int | None = None  # a Python int or bool, for a function that needs it as it is
+    sharding: jax.sharding.NamedSharding | None = None
 
 
 def split_tree(tree: object) -> tuple[list[Any], Rebuild]:
@@ -93,21 +96,24 @@ def flatten_tree(tree: object) -> tuple[list[object], Rebuild]:
 
 def _to_machine(leaf: Any) -> tuple[object, _JaxType | None]:
     if isinstance(leaf, TypedLeaf):
-        return leaf.array, _JaxType(leaf.dtype, leaf.weak)
+        return leaf.array, _JaxType(leaf.dtype, leaf.weak, sharding=leaf.sharding)
     if (own := type(leaf)) in (bool, int, float):
         dtype = jax.dtypes.canonicalize_dtype(own)
         return leaf, _JaxType(dtype, own is not bool, None if own is float else leaf)
     if not isinstance(leaf, jax.Array | jax.ShapeDtypeStruct | np.ndarray | np.generic):
         return leaf, None
+    sharding = sharding_of(leaf)
     if is_key(leaf.dtype):
+        keys = _JaxType(leaf.dtype, False, sharding=sharding)
         if isinstance(leaf, jax.ShapeDtypeStruct):
             require_two_words(leaf)
-            return Shape((*leaf.shape, 2), np.uint32), _JaxType(leaf.dtype, False)
-        return key_words(leaf), _JaxType(leaf.dtype, False)
+            return Shape((*leaf.shape, 2), np.uint32), keys
+        return key_words(leaf), keys
     dtype, weak = leaf.dtype, getattr(leaf, "weak_type", False)
     if dtype.name in NARROWED:
         dtype = jax.dtypes.canonicalize_dtype(dtype.name)  # of 32 bits, unless x64 is on
-    kind = _JaxType(dtype, weak) if weak or dtype.name in NARROWED else None
+    is_plain = not (weak or sharding or dtype.name in NARROWED)
+    kind = None if is_plain else _JaxType(dtype, weak, sharding=sharding)
     if isinstance(leaf, jax.ShapeDtypeStruct):
         return Shape(leaf.shape, dtype), kind
     return np.asarray(leaf, dtype if dtype == np.uint32 else None), kind  # JAX wraps a uint64
@@ -116,11 +122,13 @@ def _to_machine(leaf: Any) -> tuple[object, _JaxType | None]:
 def _to_jax(leaf: object, kind: _JaxType | None) -> object:
     if kind is None or leaf is None or isinstance(leaf, Shape):
         return leaf
-    dtype, weak, number = kind
+    dtype, weak, number, sharding = kind
     if isinstance(leaf, Array):
         is_recast = not is_key(dtype) and format_of(dtype) is not leaf.type.format
-        return TypedLeaf(leaf, leaf.dtype if is_recast else dtype, weak, number)
+        return TypedLeaf(leaf, leaf.dtype if is_recast else dtype, weak, number, sharding)
     array = np.asarray(leaf)
+    if sharding and isinstance(sharding.mesh, jax.sharding.Mesh):
+        return jax.device_put(_to_jax(array, kind._replace(sharding=None)), sharding)
     if is_key(dtype):
         return wrap_keys(array, dtype)
     if (weak or number is not None) and not array.ndim:

@@ -11,11 +11,11 @@ from tpusim.ir import Source
 
 _FOLDERS_CITED = 2  # enough for `ragged_paged_attention/v3/kernel.py`
 
-_ON_ONE_CHIP = "a program runs on one chip, so take out its collectives, or see tpusim.pod"
 _ON_THE_HOST = "a program cannot call the host, so return the values and make the call afterwards"
 _REMEDIES = {
-    "psum psum_invariant pmax pmin ppermute pbroadcast pgather psend precv all_gather all_to_all "
-    "all_gather_invariant ragged_all_to_all reduce_scatter": _ON_ONE_CHIP,
+    "psend precv": "they are for GPUs; use ppermute",
+    "psum_start psum_invariant_start all_gather_start reduce_scatter_start all_to_all_start "
+    "ppermute_start pbroadcast_start": "use the plain collective, which is started early anyway",
     "pure_callback io_callback debug_callback debug_print ffi_call": _ON_THE_HOST,
     "unvmap_any": "it comes from Equinox's error_if; set EQX_ON_ERROR=off in the environment",
     "dynamic_slice dynamic_update_slice": "store the value in a ref, and index that with pl.ds",

@@ -2,6 +2,7 @@
 
 from tpusim import lang as tl
 from tpusim.importers.jaxpr import (
+    collective_rules,
     control_flow_rules,
     data_movement_rules,
     dma_rules,
@@ -9,6 +10,7 @@ from tpusim.importers.jaxpr import (
     elementwise_rules,
     pallas_call_rules,
     pallas_value_rules,
+    placement_rules,
     prng_rules,
     reduction_rules,
     ref_rules,
@@ -24,6 +26,8 @@ RULES = {
     **reduction_rules.RULES,
     **dot_rules.RULES,
     **control_flow_rules.RULES,
+    **placement_rules.RULES,
+    **collective_rules.RULES,
     **prng_rules.RULES,
     **pallas_value_rules.RULES,
     **pallas_call_rules.RULES,

@@ -29,6 +29,7 @@ from tpusim.importers.jaxpr.jax_internals import AbstractRef, jaxprs_in_params
 from tpusim.importers.jaxpr.parameters import require_known, unknown_parameters
 from tpusim.importers.jaxpr.refusals import Refusals, misplaced, missing_rule, problems_of
 from tpusim.importers.jaxpr.releases import parameters_of
+from tpusim.importers.jaxpr.shardings import as_stated
 from tpusim.importers.jaxpr.source_info import source_of
 from tpusim.importers.jaxpr.tpu_lowering import warn_if_jax_refuses
 from tpusim.importers.jaxpr.values import JaxValue, Key, cast_to_aval, is_empty
@@ -174,8 +175,11 @@ class Translator:
 
         if Traits.DATA_MOVEMENT in traits and any(isinstance(x, Key) for x in operands):
             words = (call(*(x[i] if isinstance(x, Key) else x for x in operands)) for i in (0, 1))
-            return list(map(cast_to_aval, map(Key, *words), avals_out))
-        return list(map(cast_to_aval, call(*operands) or (), avals_out))
+            results = list(map(Key, *words))
+        else:
+            results = call(*operands) or []
+        pairs = zip(results, avals_out, strict=False)
+        return [as_stated(cast_to_aval(x, aval), aval, parameters) for x, aval in pairs]
 
     def _rule_for(self, equation: JaxprEqn) -> Rule:
         name, in_kernel = equation.primitive.name, active().in_kernel

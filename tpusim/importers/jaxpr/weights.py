@@ -8,6 +8,7 @@ import numpy as np
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 
+from tpusim.importers.jaxpr.shardings import placed, sharding_of
 from tpusim.importers.jaxpr.values import (
     JaxValue,
     format_for,
@@ -25,23 +26,30 @@ from tpusim.trace.tracer import Array
 NAMES: ContextVar[Mapping[int, str]] = ContextVar("names")  # of the parameters' arrays, by id
 
 ABSTRACT = Primitive("abstract_weight")
-ABSTRACT.def_abstract_eval(lambda name, shape, dtype: ShapedArray(shape, dtype))
+ABSTRACT.def_abstract_eval(lambda name, kind: jax.typeof(kind))
 
 
 def stand_in(kind: jax.ShapeDtypeStruct, name: str) -> jax.Array:
     """While JAX traces, an array for a parameter that has no values."""
     dtype = jax.dtypes.canonicalize_dtype(kind.dtype, allow_extended_dtype=True)
-    array: jax.Array = ABSTRACT.bind(name=name, shape=kind.shape, dtype=dtype)
+    kind = jax.ShapeDtypeStruct(kind.shape, dtype, sharding=sharding_of(kind))
+    array: jax.Array = ABSTRACT.bind(name=name, kind=kind)
     return array
 
 
-def abstract_weight(name: str, out: ShapedArray, **_: object) -> JaxValue:
+def abstract_weight(
+    name: str, kind: jax.ShapeDtypeStruct, out: ShapedArray, **_: object
+) -> JaxValue:
     if is_key(out.dtype):
         return unpack_keys(Array(weight(name, Shape((*out.shape, 2), UINT32))))
-    return Array(weight(name, Shape(out.shape, format_for(out))))
+    return placed(Array(weight(name, Shape(out.shape, format_for(out)))), kind.sharding)
 
 
 def from_captured(constant: jax.typing.ArrayLike, aval: ShapedArray) -> JaxValue:
+    return placed(_captured(constant, aval), sharding_of(constant))
+
+
+def _captured(constant: jax.typing.ArrayLike, aval: ShapedArray) -> JaxValue:
     """A parameter costs what an argument does. Indices and scalars are constants, and fold."""
     name = NAMES.get({}).get(id(constant))
     if name is None or active().in_kernel or is_empty(aval) or is_key(aval.dtype):

@@ -1,10 +1,13 @@
 """The ops of one chip's program that involve the other chips of its mesh."""
 
 from collections.abc import Sequence
+from dataclasses import field
 from functools import reduce
+from typing import ClassVar
 
 import numpy as np
 
+from tpusim.errors import Error
 from tpusim.ir.graph import Op
 from tpusim.ir.traits import Trait
 from tpusim.ir.types import Ints, Shape
@@ -12,6 +15,9 @@ from tpusim.numerics.casts import cast
 from tpusim.numerics.formats import INT32, HostArray
 
 _IN_GRAPHS = frozenset({Trait.GRAPH_ONLY})
+_FOLDS = ("add", "multiply", "maximum", "minimum")
+_BITWISE_FOLDS = ("bitwise_and", "bitwise_or", "bitwise_xor")
+_DIMENSION = {"range": (0, 64)}
 
 
 class AxisIndex(Op):
@@ -29,12 +35,13 @@ class Collective(Op):
     """Among the chips along `axes`. It combines their shards, and may split the result."""
 
     traits = _IN_GRAPHS
+    needs: ClassVar[tuple[str, ...]] = ()  # which of `fold`, `join` and `split` it has
     axes: tuple[str, ...]
     members: int  # of a group
     groups: tuple[Ints, ...] | None = None  # places along `axes`, if those make several groups
-    fold: str | None = None  # the reducer that combines the shards
-    join: int | None = None  # or else the dimension along which they are concatenated
-    split: int | None = None  # the dimension along which the result is shared out
+    fold: str | None = None  # the ufunc that combines the shards
+    join: int | None = field(default=None, metadata=_DIMENSION)  # or else where they concatenate
+    split: int | None = field(default=None, metadata=_DIMENSION)  # where the result is shared out
 
     def result_types(self) -> list[Shape]:
         shape = list(self.operands[0].type.shape)
@@ -43,6 +50,31 @@ class Collective(Op):
         if self.split is not None:
             shape[self.split] //= self.members
         return [Shape(shape, self.operands[0].type.format)]
+
+    def verify(self) -> None:
+        kind, places = (
+            self.operands[0].type,
+            sorted(x for group in self.groups or () for x in group),
+        )
+        given = tuple(name for name in ("fold", "join", "split") if name in self.attributes)
+        self.require(given == self.needs, " and ".join(self.needs) or "no fold, join or split")
+        self.require(
+            self.members > 0 and 0 < len(self.axes) == len(set(self.axes)), "axes and members"
+        )
+        self.require(
+            places == list(range(len(places)))
+            and all(len(group) == self.members for group in self.groups or ()),
+            f"groups of {self.members} that hold each place once",
+        )
+        folds = (*_FOLDS, *(() if kind.format.is_float else _BITWISE_FOLDS))
+        self.require(self.fold in (None, *folds), f"one of the folds {', '.join(folds)}")
+        dims = [dim for dim in (self.join, self.split) if dim is not None]
+        self.require(all(0 <= dim < kind.ndim for dim in dims), "dimensions that its operand has")
+        if self.split is not None and kind.shape[self.split] % self.members:
+            raise Error(
+                f"{self.opcode} cannot share dimension {self.split} of {kind} among "
+                f"{self.members} chips; pad it to a multiple of that"
+            )
 
     @property
     def array_bytes(self) -> int:
@@ -65,26 +97,39 @@ class Collective(Op):
 
 
 class AllReduce(Collective):
-    opcode = "all_reduce"
+    opcode, needs = "all_reduce", ("fold",)
 
 
 class ReduceScatter(Collective):
-    opcode = "reduce_scatter"
+    opcode, needs = "reduce_scatter", ("fold", "split")
 
 
 class AllGather(Collective):
-    opcode = "all_gather"
+    opcode, needs = "all_gather", ("join",)
 
 
 class AllToAll(Collective):
-    opcode = "all_to_all"
+    opcode, needs = "all_to_all", ("join", "split")
+
+    def exchange(self, sent: Sequence[HostArray]) -> list[HostArray]:
+        assert self.split is not None
+        parts = [np.split(x, len(sent), self.split) for x in sent]
+        return [np.concatenate(received, self.join) for received in zip(*parts, strict=True)]
 
 
 class Permute(Collective):
-    """A member that nobody sends to receives zeros."""
+    """A member that nobody sends to receives zeros. One may send to several."""
 
     opcode = "permute"
     pairs: tuple[Ints, ...]  # of members: a sender and its receiver
+
+    def verify(self) -> None:
+        super().verify()
+        are_pairs = all(len(x) == 2 and min(x) >= 0 and max(x) < self.members for x in self.pairs)
+        self.require(
+            are_pairs and len({target for _, target in self.pairs}) == len(self.pairs),
+            f"pairs of its {self.members} members, with no receiver twice",
+        )
 
     def exchange(self, sent: Sequence[HostArray]) -> list[HostArray]:
         received = {target: sent[source] for source, target in self.pairs}

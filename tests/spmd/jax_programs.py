@@ -1,0 +1,130 @@
+"""Sharded JAX programs, each with its arguments. Both importers are checked on them."""
+
+import numpy as np
+import pytest
+
+jax = pytest.importorskip("jax")
+jnp, lax, P = jax.numpy, jax.lax, jax.P
+AxisType, NamedSharding = jax.sharding.AxisType, jax.sharding.NamedSharding
+
+
+def mesh_of(kind=AxisType.Auto, **sizes):
+    return jax.make_mesh(tuple(sizes.values()), tuple(sizes), axis_types=(kind,) * len(sizes))
+
+
+GRID, LINE, WIDE = mesh_of(x=4, y=2), mesh_of(i=8), mesh_of(a=2, b=4)
+XY = ("x", "y")
+TILED = P(*XY)
+
+
+def numbers(*shape, dtype=np.float32, seed=0):
+    """Whole ones, whose sums are exact in any order."""
+    return np.random.default_rng([seed, *shape]).integers(-3, 4, shape).astype(dtype)
+
+
+def on(*spec, mesh=GRID):
+    return NamedSharding(mesh, P(*spec))
+
+
+def mapped(fn, ins=TILED, outs=TILED, mesh=GRID, check_vma=False, **options):
+    return jax.shard_map(
+        fn, mesh=mesh, in_specs=ins, out_specs=outs, check_vma=check_vma, **options
+    )
+
+
+def ring(n):
+    return [(i, (i + 1) % n) for i in range(n)]
+
+
+X, W = numbers(32, 16), numbers(16, 16, seed=1)
+HALVES = [[3, 0], [1, 2]]
+COLLECTIVES = {
+    "psum": lambda x: lax.psum(x, "x"),
+    "psum of both axes": lambda x: lax.psum((x, x[0, 0]), ("y", "x"))[0],
+    "psum in groups": lambda x: lax.psum(x, "x", axis_index_groups=HALVES),
+    "psum alone": lambda x: lax.psum(x, "y", axis_index_groups=[[0], [1]]),
+    "psum of a scalar": lambda x: x + lax.psum(x.sum(), "y"),
+    "psum of bools": lambda x: lax.psum(x > 0, "x"),
+    "psum of int8": lambda x: lax.psum(x.astype(jnp.int8) * 40, XY),
+    "pmean of bf16": lambda x: lax.pmean(x.astype(jnp.bfloat16), "x"),
+    "pmax and pmin": lambda x: lax.pmax(x, "x") - lax.pmin(x.astype(jnp.uint32), "y") % 7,
+    "all_gather": lambda x: lax.all_gather(x, "x", axis=1).reshape(8, -1),
+    "all_gather tiled": lambda x: lax.all_gather(x > 0, ("y", "x"), axis=1, tiled=True),
+    "all_gather in groups": lambda x: lax.all_gather(x, "x", tiled=True, axis_index_groups=HALVES),
+    "all_gather of scalars": lambda x: lax.all_gather(x[1, 2], XY)[None],
+    "psum_scatter": lambda x: lax.psum_scatter(x, ("y", "x"), scatter_dimension=1)[None],
+    "psum_scatter tiled": lambda x: lax.psum_scatter(x, "x", tiled=True, axis_index_groups=HALVES),
+    "ppermute": lambda x: lax.ppermute(x, "x", [(0, 1), (1, 3), (2, 2)]),
+    "ppermute of both axes": lambda x: lax.ppermute(x, ("y", "x"), ring(8)),
+    "pshuffle": lambda x: lax.pshuffle(x, "x", [2, 0, 3, 1]),
+    "all_to_all": lambda x: lax.all_to_all(x, XY, 0, 1),
+    "all_to_all in place": lambda x: lax.all_to_all(x, "x", 1, 1, tiled=True),
+    "all_to_all tiled": lambda x: lax.all_to_all(x, ("y", "x"), 1, 0, tiled=True),
+    "all_to_all in groups": lambda x: lax.all_to_all(
+        x, "x", 0, 1, tiled=True, axis_index_groups=HALVES
+    ),
+    "axis_index": lambda x: x * lax.axis_index("x") + lax.axis_index(("y", "x")),
+    "in a loop": lambda x: lax.fori_loop(0, 3, lambda i, c: lax.ppermute(c + x, "x", ring(4)), x),
+    "in a loop that ends by chip": lambda x: lax.fori_loop(
+        0, lax.axis_index("x"), lambda i, c: lax.psum(c, "y"), x
+    ),
+    "in a branch": lambda x: lax.cond(
+        lax.psum(x.sum(), XY) > 0, lambda: lax.psum(x, "y"), lambda: lax.pmax(x, "x")
+    ),
+    "under vmap": jax.vmap(lambda row: lax.psum(row, ("x", "v")), axis_name="v"),
+}
+
+
+def matmul(x, w):
+    return lax.psum(x @ w, "y")
+
+
+MATMUL = mapped(matmul, (P(*XY), P("y")), P("x"), check_vma=True)
+
+
+def keyed(keys, x):
+    keys = lax.ppermute(keys, "i", ring(8))
+    return x + jax.random.randint(keys[0], x.shape, 0, 9), jax.random.key_data(keys)
+
+
+def nested(x):
+    inner = jax.shard_map(
+        lambda z: lax.psum(z, XY) + lax.axis_index("x"),
+        in_specs=P(None, "y"),
+        out_specs=P(),
+        axis_names={"y"},
+    )
+    return inner(x * 2)
+
+
+def partly_manual(x, w):
+    x = lax.with_sharding_constraint(x, P(None, "y"))
+    return lax.psum_scatter(lax.all_gather(x, "x", tiled=True) @ w, "x", tiled=True)
+
+
+SHARD_MAPS = {
+    **{name: (mapped(fn), X) for name, fn in COLLECTIVES.items()},
+    "matmul": (MATMUL, X, W),
+    "grad": (jax.grad(lambda x, w: (MATMUL(x, w) ** 2).sum(), (0, 1)), X, W),
+    "grad of remat": (jax.grad(lambda x, w: jax.checkpoint(MATMUL)(x * x, w).sum(), 1), X, W),
+    "vmap": (jax.vmap(MATMUL, (0, None)), numbers(3, 32, 16), W),
+    "scan": (
+        lambda x, ws: lax.scan(lambda c, w: (MATMUL(c, w),) * 2, x, ws),
+        X,
+        numbers(3, 16, 16),
+    ),
+    "closed over": (lambda x, w: mapped(lambda x: x @ w + W[0], P("x"), P("x"))(x), X, W),
+    "no operands": (lambda x: x + mapped(lambda: lax.axis_index("y")[None], (), P("y"))()[1], X),
+    "an untiled result is the first chip's": (mapped(lambda x: x, outs=P()), X),
+    "keys": (
+        lambda x: mapped(keyed, P("i"), P("i"), LINE)(jax.random.split(jax.random.key(0), 8), x),
+        X,
+    ),
+    "empty": (lambda x: mapped(lambda e, x: (e, x))(x[:0], x)[1], X),
+    "pmap": (jax.pmap(lambda x: x - lax.pmean(x, "n"), "n"), numbers(8, 4)),
+    "pmap with no name": (jax.pmap(lambda x: x * 2), numbers(8, 4)),
+    "axes of one device": (
+        mapped(lambda x: lax.psum(x, XY) + lax.all_gather(x, "y")[0], mesh=mesh_of(x=8, y=1)),
+        X,
+    ),
+}
