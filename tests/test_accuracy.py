@@ -17,6 +17,7 @@ from benchmarks.accuracy.predictions import Timer, predict, without_transposes
 from benchmarks.accuracy.tables import errors
 from benchmarks.accuracy.targets import groups
 from tpusim import Error, chip
+from tpusim.chips import measured_errors
 
 PAGE = Path(__file__).parents[1] / "docs" / "accuracy.md"
 CLEAN = "chip,cores,bytes,seconds,source\nv7,1,2097152,3.5e-06,mine\n"
@@ -101,8 +102,8 @@ def test_flash_attention_pays_for_its_transposes(tmp_path):
 
 
 def held_out(rows, folds, wanted=None):
-    numbers = calibration.fold_numbers(rows)
-    return {row: predict(row, folds[row.chip][numbers[row]]) for row in wanted or rows}
+    figures = calibration.held_out_figures(rows, folds, wanted or rows)
+    return {row: predict(row, own) for row, own in zip(wanted or rows, figures, strict=True)}
 
 
 def test_a_held_out_prediction_has_not_seen_its_own_measurement(tmp_path):
@@ -112,6 +113,36 @@ def test_a_held_out_prediction_has_not_seen_its_own_measurement(tmp_path):
     before, after = (held_out(rows, fit_folds(rows)) for rows in ([first, *rest], [slower, *rest]))
     assert after[slower] == before[first] != predict(first)
     assert after[rest[0]] != before[rest[0]]
+
+
+def gathers(tmp_path, launches):
+    """On two chips of v7, each of which sends half of the array over its link."""
+    header = "chip,topology,op,group,concurrent,bytes,seconds\n"
+    lines = (
+        f"v7,2x1x1,all_gather,2,1,{1 << n},{launch + 2**n / 2 / 90e9}\n"
+        for n, launch in enumerate(launches, 20)
+    )
+    return rows_of(tmp_path, header + "".join(lines))
+
+
+def test_a_collective_is_predicted_from_the_other_collectives_alone(tmp_path):
+    rows = [*gathers(tmp_path, [50e-6, 20e-6, 20e-6, 20e-6]), *rows_of(tmp_path, CLEAN)]
+    (figures,) = calibration.held_out_figures(rows, {}, rows[:1])
+    assert figures == pytest.approx({"ici_launch_seconds": 20e-6}, rel=0.01)
+    assert list(calibration.weighed(rows)) == list(calibration.fold_numbers(rows)) == rows[-1:]
+
+
+def test_publishing_a_pods_rows_keeps_the_other_errors(tmp_path, monkeypatch):
+    earlier = tomllib.loads(measured_errors.PATH.read_text("utf-8"))
+    (path := tmp_path / "errors.toml").write_text(publish.errors_text({}, earlier))
+    monkeypatch.setattr(measured_errors, "PATH", path)
+    monkeypatch.setattr(publish, "FOLDS_FILE", tmp_path / "folds.json")
+    monkeypatch.setattr(publish, "_PLOT", tmp_path / "plot.png")
+    gathers(tmp_path, [20e-6] * 3)
+    assert main([str(tmp_path), "--publish"]) == 0
+    earlier["v7"]["collectives"] = {"measurements": 3, "mean": 0, "worst": 0, "cores": 2}
+    assert tomllib.loads(path.read_text()) == earlier
+    assert {x.name for x in tmp_path.iterdir()} == {"errors.toml", "timings.csv"}
 
 
 def test_what_is_published(tmp_path):
@@ -139,8 +170,15 @@ def test_every_kind_has_measurements_and_a_line_on_the_page(measured):
         assert f"\n| {group.name} |" in PAGE.read_text("utf-8")
 
 
-QUICK = ("tiled matmul", "tiled vector kernel", "copy")
-BEAT_THE_ROOFLINE = (*QUICK, "flash attention", "compiled matmul")
+def test_each_collective_meets_the_target_and_the_preset_is_the_fit(measured):
+    rows = [row for row in measured if row.kind.name == "collective"]
+    assert np.abs(errors(rows, held_out(rows, {}))).max() <= rows[0].kind.target
+    fitted = calibration.fit_pod(rows, rows[0])
+    assert fitted == pytest.approx({"ici_launch_seconds": chip("v7").ici_launch_seconds}, rel=0.01)
+
+
+QUICK = ("tiled matmul", "tiled vector kernel", "copy", "collective")
+BEAT_THE_ROOFLINE = (*QUICK[:3], "flash attention", "compiled matmul")
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--set", action="append", default=[], metavar="FIGURE=NUMBER", help="change each chip")
     add("--no-copies", action="store_true", help="replay flash attention without its transposes")
     add("--fit", action="store_true", help="only print each chip's best figures")
-    add("--cross-validate", action="store_true", help="refit on half, test on half")
+    add("--cross-validate", action="store_true", help="test each row on a fit without it")
     add("--publish", action="store_true", help="cross-validate, and update the project's figures")
     add("--jobs", type=int, default=1, metavar="N", help="the number of processes")
     return parser
@@ -73,9 +73,12 @@ def _workers(jobs: int) -> Iterator[Map]:
 def _print_fits(rows: list[Measurement], run: Map) -> None:
     weights, chips = calibration.weighed(rows), grouped(rows, lambda row: row.chip)
     sets = [{row: weights[row] for row in own if row in weights} for own in chips.values()]
-    fits = run(calibration.fit, sets, map(calibration.free_figures, chips))
+    names = [calibration.free_figures(x) if own else [] for x, own in zip(chips, sets, strict=True)]
+    fits = run(calibration.fit, sets, names)
     for chip, figures in zip(chips, fits, strict=True):
-        print(chip, figures or "has no figure that is marked as fitted", flush=True)
+        for own in grouped(chips[chip], lambda row: row.kind).values():
+            figures |= calibration.fit_pod(own, own[0])
+        print(chip, figures or "has no figure that is marked as fitted to such rows", flush=True)
 
 
 def fit_folds(rows: list[Measurement], run: Map = map) -> calibration.Folds:
@@ -88,12 +91,13 @@ def fit_folds(rows: list[Measurement], run: Map = map) -> calibration.Folds:
 
 
 def _print_errors(rows: list[Measurement], options: argparse.Namespace, run: Map) -> None:
-    folds = fit_folds(rows, run) if options.cross_validate or options.publish else {}
-    numbers, changed = calibration.fold_numbers(rows), parse_settings(options.set)
-    figures = [{**(folds[row.chip][numbers[row]] if folds else {}), **changed} for row in rows]
+    is_held_out, changed = options.cross_validate or options.publish, parse_settings(options.set)
+    folds = fit_folds(rows, run) if is_held_out else {}
+    fitted = calibration.held_out_figures(rows, folds, rows) if is_held_out else [{}] * len(rows)
+    figures = [{**each, **changed} for each in fitted]
     found = dict(zip(rows, run(predict, rows, figures), strict=True))
     timed = {row: prediction for row, prediction in found.items() if not prediction.unsupported}
-    print(f"Errors {'on rows that the fit did not see' if folds else 'of the presets'}:\n")
+    print(f"Errors {'on rows that the fit did not see' if is_held_out else 'of the presets'}:\n")
     for view in (*[tables.each_row] * options.rows, tables.by_source, tables.against_targets):
         print(markdown(view(timed)), end="\n\n")
     skipped = [

@@ -1,13 +1,17 @@
-"""Fits a chip's few free figures to measurements, and cross-validates the fit."""
+"""Fits a chip's few free figures to measurements, and cross-validates the fit.
 
-from collections.abc import Mapping, Sequence
+Work on one chip fits the chip's figures, and is cut into folds. Work on a pod has too few rows for
+that: a kind fits only the figures that it names, and leaves out one row at a time.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 from scipy.optimize import lsq_linear
 
 import tpusim
 from benchmarks.accuracy.measurements import Measurement
-from benchmarks.accuracy.predictions import Figures, Timer
+from benchmarks.accuracy.predictions import Figures, timer_for
 from benchmarks.accuracy.targets import grouped, groups
 
 # Each figure that may be fitted: a plain first guess, which no fit has touched, and its range.
@@ -22,6 +26,7 @@ _RANGES = {
     "launch_seconds": (1e-6, 0, 1e-5),
     "cmem_write_bandwidth": (1e12, 0.5e12, 2e12),  # no faster than its reads
 }
+_POD_RANGES = {"ici_launch_seconds": (5e-6, 0, 1e-4)}
 _ROUNDS = 4
 _FULL_WEIGHT_ROWS = 8  # a group with fewer counts for less
 _MOST_ROWS = 16  # of one kind in one fit; a few figures need no more
@@ -31,17 +36,21 @@ Weights = Mapping[Measurement, float]
 Folds = Mapping[str, Sequence[Figures]]  # by chip, the figures fitted without each fold
 
 
-def free_figures(chip: str) -> list[str]:
+def free_figures(chip: str, among: Iterable[str] = _RANGES) -> list[str]:
     """Those that the chip's file marks as fitted."""
     sources = tpusim.chip(chip).sources
-    return [name for name in _RANGES if sources[name].basis == "fitted"]
+    return [name for name in among if sources[name].basis == "fitted"]
+
+
+def on_one_chip(rows: Iterable[Measurement]) -> list[Measurement]:
+    return [row for row in rows if not row.kind.pod_work]
 
 
 def weighed(rows: list[Measurement]) -> dict[Measurement, float]:
     """Each group's mean error counts in units of its target. One without a target is not fitted."""
     return {
         row: 1 / group.target / max(len(group.rows), _FULL_WEIGHT_ROWS)
-        for group in groups(rows)
+        for group in groups(on_one_chip(rows))
         if group.target
         for row in group.rows
     }
@@ -53,7 +62,7 @@ def fit(weights: Weights, names: Sequence[str]) -> dict[str, float]:
     Cycles are whole, so slopes are taken over steps far wider than a general optimiser would take.
     """
     weights = _thinned(weights)
-    guess, low, high = np.array([_RANGES[name] for name in names]).reshape(-1, 3).T
+    guess, low, high = np.array([(_RANGES | _POD_RANGES)[x] for x in names]).reshape(-1, 3).T
     steps, shares = np.minimum(guess / 4, (high - low) / 20), np.array(list(weights.values()))
 
     def figures(values: np.ndarray) -> dict[str, float]:
@@ -61,11 +70,11 @@ def fit(weights: Weights, names: Sequence[str]) -> dict[str, float]:
         return {n: round(x) if n.endswith("_bytes") else x for n, x in pairs}
 
     def errors(values: np.ndarray) -> np.ndarray:
-        return np.array([timer.error(figures(values)) for timer in timers])
+        return np.array([error(figures(values)) for error in timers])
 
     if not (names and weights):
         return figures(guess)
-    timers = [Timer(row, figures(guess)) for row in weights]
+    timers = [timer_for(row, figures(guess)) for row in weights]
     now = errors(guess)
     for _ in range(_ROUNDS):
         signed = np.where(guess + steps <= high, steps, -steps)
@@ -106,7 +115,7 @@ def fold_numbers(rows: Sequence[Measurement]) -> dict[Measurement, int]:
     """Folds take a chip's rows in turn, so each gets its share of every kind."""
     return {
         row: place % FOLDS
-        for own in grouped(rows, lambda row: row.chip).values()
+        for own in grouped(on_one_chip(rows), lambda row: row.chip).values()
         for place, row in enumerate(sorted(own, key=lambda row: row.kind.name))
     }
 
@@ -116,6 +125,25 @@ def training_sets(rows: list[Measurement]) -> dict[tuple[str, int], Weights]:
     weights, folds = weighed(rows), fold_numbers(rows)
     return {
         (chip, fold): {row: weights[row] for row in own if row in weights and folds[row] != fold}
-        for chip, own in grouped(rows, lambda row: row.chip).items()
+        for chip, own in grouped(on_one_chip(rows), lambda row: row.chip).items()
         for fold in range(FOLDS)
     }
+
+
+def fit_pod(rows: Iterable[Measurement], like: Measurement) -> dict[str, float]:
+    """The figures of one row's kind and chip, from those of `rows` that have the same."""
+    alike = [row for row in rows if (row.kind, row.chip) == (like.kind, like.chip)]
+    return fit(dict.fromkeys(alike, 1.0), free_figures(like.chip, like.kind.fits))
+
+
+def held_out_figures(
+    rows: Sequence[Measurement], folds: Folds, wanted: Iterable[Measurement]
+) -> list[Figures]:
+    """For each of the `wanted` rows, the figures that were fitted without it."""
+    numbers = fold_numbers(rows)
+    return [
+        folds[row.chip][numbers[row]]
+        if row in numbers
+        else fit_pod((other for other in rows if other is not row), row)
+        for row in wanted
+    ]

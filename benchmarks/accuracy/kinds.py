@@ -23,6 +23,8 @@ class Kind:
     target: float | None = None  # for the mean absolute error
     mode: str = ""  # which of a file's rows it takes, by their `mode`
     dtypes: tuple[str, ...] = ("bf16",)
+    pod_work: str = ""  # if it spans chips, what results call such work
+    fits: tuple[str, ...] = ()  # if it spans chips, the figures that are fitted to it alone
 
 
 def _tiled_matmul(row: Fields) -> Replay:
@@ -59,8 +61,20 @@ KINDS = (
     Kind("prefill layer", _LAYER, transformers.decoder_layer, 0.08, mode="prefill"),
     Kind("whole model", f"{_MODEL} seq", transformers.language_model, 0.12),
     Kind("assorted op or model", "op shape cycles", assorted.op_or_model, dtypes=_FLOATS),
-    Kind("collective", "topology op group concurrent bytes", pods.collective, dtypes=_FLOATS),
-    Kind("sharded matmul", "topology m k n data tensor op", pods.sharded_matmul),
-    Kind("training step", f"topology {_MODEL} seq", pods.training_step, dtypes=("bf16", "fp8")),
-    Kind("decode step on a pod", f"topology {_MODEL} data tensor context", pods.decode_step),
-)
+    Kind(
+        "collective", "topology op group concurrent bytes", pods.collective, 0.08,
+        dtypes=_FLOATS, pod_work="collectives", fits=("ici_launch_seconds",),
+    ),
+    Kind(
+        "sharded matmul", "topology m k n data tensor op", pods.sharded_matmul,
+        pod_work="sharded matmuls",
+    ),
+    Kind(
+        "training step", f"topology {_MODEL} seq", pods.training_step,
+        dtypes=("bf16", "fp8"), pod_work="training steps",
+    ),
+    Kind(
+        "decode step on a pod", f"topology {_MODEL} data tensor context", pods.decode_step,
+        pod_work="sharded decode steps",
+    ),
+)  # fmt: skip

@@ -1,7 +1,7 @@
 """What tpusim, and a plain roofline, say that a measurement should have been."""
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from math import nan
@@ -33,7 +33,8 @@ def predict(row: Measurement, figures: Figures | None = None) -> Prediction:
         except Unsupported as reason:
             return Prediction(nan, unsupported=str(reason))
         if not isinstance(replay, Replay):
-            return Prediction(replay(tpusim.chip(row.chip, **(figures or {}))))
+            seconds = replay(tpusim.chip(row.chip, **(figures or {})))
+            return Prediction(seconds, work=row.kind.pod_work)
         chip = _chip(row, replay, figures or {})
         result = tpusim.run(replay.program, *replay.inputs, chip=chip, cores=row.cores)
         launch, least = chip.launch_seconds, roofline(replay, chip, row.cores)
@@ -67,6 +68,13 @@ class Timer:
         with _naming(row):
             cycles = Execution(self._compiled, self._args, options).run().device.cycle
         return (cycles / options.chip.clock_hz + options.chip.launch_seconds) / row.seconds - 1
+
+
+def timer_for(row: Measurement, figures: Figures) -> Callable[[Figures], float]:
+    """The row's error, as a function of figures that are near these."""
+    if row.kind.pod_work:
+        return lambda changed: predict(row, changed).seconds / row.seconds - 1
+    return Timer(row, figures).error
 
 
 def without_transposes(row: Measurement) -> Measurement:

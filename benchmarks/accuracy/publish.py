@@ -1,50 +1,68 @@
 """Writes the held-out errors where the project shows them: in results, and in the manual's plot."""
 
 import json
+import tomllib
 from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from benchmarks.accuracy.calibration import Folds
+import tpusim
+from benchmarks.accuracy.calibration import Folds, on_one_chip
+from benchmarks.accuracy.measurements import Measurement
 from benchmarks.accuracy.tables import Predictions, errors, roofline_error
 from benchmarks.accuracy.targets import PEERS, grouped, groups
 from tpusim.chips import measured_errors
+from tpusim.chips.measured_errors import MeasuredError
 from tpusim.io.outputs import atomic_write
 from tpusim.report.style import COLOURS
 
 _ROOT = Path(__file__).parents[2]
 _PLOT = _ROOT / "docs" / "images" / "accuracy.png"
 FOLDS_FILE = _ROOT / "tests" / "held_out_figures.json"
+_FIGURES = "measurements = {measurements}, mean = {mean:.3f}, worst = {worst:.3f}, cores = {cores}"
+
+Errors = Mapping[str, Mapping[str, Mapping[str, float]]]  # by chip and work, as in the file
 
 
 def publish(held_out: Predictions, folds: Folds) -> None:
-    texts = {measured_errors.PATH: errors_text(held_out), FOLDS_FILE: json.dumps(folds, indent=2)}
-    for path, text in texts.items():
-        with atomic_write(path, [path.suffix]) as stream:
-            stream.write(f"{text}\n".encode())
-    with atomic_write(_PLOT, [_PLOT.suffix]) as stream:
-        plot(held_out).savefig(stream, format="png", dpi=110)
+    """What these rows do not measure stays as it is, so a pod's can be published alone."""
+    earlier = tomllib.loads(measured_errors.PATH.read_text("utf-8"))
+    _write(measured_errors.PATH, errors_text(held_out, earlier))
+    if folds:
+        _write(FOLDS_FILE, json.dumps(folds, indent=2))
+        with atomic_write(_PLOT, [_PLOT.suffix]) as stream:
+            plot(held_out).savefig(stream, format="png", dpi=110)
 
 
-def errors_text(held_out: Predictions) -> str:
+def _write(path: Path, text: str) -> None:
+    with atomic_write(path, [path.suffix]) as stream:
+        stream.write(f"{text}\n".encode())
+
+
+def errors_text(held_out: Predictions, earlier: Errors | None = None) -> str:
     """A row counts for the kind of work that its result names."""
+    table = {chip: dict(works) for chip, works in (earlier or {}).items()}
+    for (chip, work), rows in grouped(held_out, lambda x: (x.chip, held_out[x].work)).items():
+        found, cores = np.abs(errors(rows, held_out)), Counter(map(_cores, rows))
+        error = MeasuredError(len(rows), found.mean(), found.max(), cores.most_common(1)[0][0])
+        table.setdefault(chip, {})[work] = error._asdict()
     lines = ["# Held-out errors against real chips, written by benchmarks/accuracy/publish.py."]
-    on_one_chip = (row for row in held_out if held_out[row].work)
-    for chip, own in sorted(grouped(on_one_chip, lambda row: row.chip).items()):
+    for chip, works in sorted(table.items()):
         lines += ["", f"[{chip}]"]
-        for work, rows in sorted(grouped(own, lambda row: held_out[row].work).items()):
-            found, cores = np.abs(errors(rows, held_out)), Counter(row.cores for row in rows)
-            figures = f"measurements = {len(rows)}, mean = {found.mean():.3f}"
-            figures += f", worst = {found.max():.3f}, cores = {cores.most_common(1)[0][0]}"
-            lines.append(f'"{work}" = {{ {figures} }}')
+        lines += [f'"{work}" = {{ {_FIGURES.format(**works[work])} }}' for work in sorted(works)]
     return "\n".join(lines)
 
 
+def _cores(row: Measurement) -> int:
+    return tpusim.chip(row.chip).cores if row.kind.pod_work else row.cores
+
+
 def plot(predictions: Predictions) -> Figure:
-    rows = [row for row in predictions if predictions[row].work]
+    rows = on_one_chip(predictions)
     figure = Figure((12, 5.6), layout="constrained")
     points, bars = figure.subplots(1, 2)
     ours, plain, peer = (COLOURS[name] for name in ("memory", "step", "communication"))

@@ -237,6 +237,15 @@ def test_a_mesh_gives_its_last_axis_the_nearest_chips():
     assert sorted(everything.ravel()) == list(range(8960))
 
 
+def test_the_error_is_stated_only_for_the_links_that_were_measured():
+    def stated(chip):
+        return pod.collective("all_gather", GIB, chip, "2x2").to_dict()["accuracy"]
+
+    assert "collectives are off by" in stated("v7")
+    for other in ("v5e", tpusim.chip("v7", ici_link_bandwidth=1e9)):
+        assert stated(other).endswith("no measured error for collectives")
+
+
 def test_the_result_is_plain_data_and_a_picture():
     result = pod.collective("All-Reduce", 2**20, "v4", "4 × 4 × 8 twisted")
     assert json.loads(json.dumps(result.to_dict()))["seconds"] == result.seconds

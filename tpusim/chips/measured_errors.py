@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tpusim.chips.loader import chip as load_chip
-from tpusim.chips.model import Chip
+from tpusim.chips.model import FIGURES, Chip
 
 PATH = Path(__file__).with_name("presets") / "_errors.toml"  # the accuracy benchmark writes it
+_POD_FIGURES = [key for key in FIGURES if key.startswith(("ici_", "host_"))]
 
 
 class MeasuredError(NamedTuple):
@@ -28,15 +29,18 @@ def _table() -> dict[str, dict[str, MeasuredError]]:
     }
 
 
-def measured_errors(chip: Chip) -> dict[str, MeasuredError]:
-    """Empty unless the chip is timed as the preset of its name is."""
-    errors = _table().get(chip.name, {})
-    return errors if errors and chip._timed_figures == load_chip(chip.name)._timed_figures else {}
+def measured_errors(chip: Chip, on_pod: bool = False) -> dict[str, MeasuredError]:
+    """Empty unless the chip is timed as the preset of its name is, and `on_pod` its links too."""
+    if not (errors := _table().get(chip.name, {})):
+        return {}
+    preset, links = load_chip(chip.name), _POD_FIGURES if on_pod else ()
+    has_same_links = all(getattr(chip, key) == getattr(preset, key) for key in links)
+    return errors if has_same_links and chip._timed_figures == preset._timed_figures else {}
 
 
-def statement(chip: Chip, work: str, cores: int) -> str:
+def statement(chip: Chip, work: str, cores: int, on_pod: bool = False) -> str:
     """One sentence on the error to expect of a time for this kind of work."""
-    errors = measured_errors(chip)
+    errors = measured_errors(chip, on_pod)
     if (error := errors.get(work)) is None:
         if errors:
             return f"{chip.name} is checked against silicon, but has no measured error for {work}"

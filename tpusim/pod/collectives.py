@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tpusim import chips
+from tpusim.chips.measured_errors import statement
 from tpusim.ici.collectives import Simulated, simulate
 from tpusim.ici.link_faults import Link, SlowLinks, with_faults
 from tpusim.ici.logical_mesh import factor_name, named_factors
@@ -22,8 +23,8 @@ LINKS_LISTED = 5
 class Collective:
     """A simulated collective: how long it took, and what it put on the links."""
 
-    def __init__(self, simulated: Simulated) -> None:
-        self._done, self._slice = simulated, simulated.request.slice
+    def __init__(self, simulated: Simulated, chip: chips.Chip) -> None:
+        self._done, self._slice, self._chip = simulated, simulated.request.slice, chip
 
     @property
     def seconds(self) -> float:
@@ -72,6 +73,7 @@ class Collective:
             "link_bytes": float(done.link_bytes.sum()),
             "links_used": int(np.count_nonzero(done.link_bytes)),
             "busiest_links": self._busiest_links(),
+            "accuracy": statement(self._chip, "collectives", self._chip.cores, on_pod=True),
         }
 
     def plot(self) -> "Figure":
@@ -126,6 +128,6 @@ def collective(
     follows `pairs` of members. `slow_links` maps a link, such as `"0,3+x"`, to the share of its
     bandwidth that is left.
     """
-    healthy = make_slice(chips.chip(chip), topology)
-    slice_ = with_faults(healthy, dead_links, slow_links, dead_switches)
-    return Collective(simulate(op, nbytes, slice_, named_factors(slice_, axes), pairs))
+    machine = chips.chip(chip)
+    slice_ = with_faults(make_slice(machine, topology), dead_links, slow_links, dead_switches)
+    return Collective(simulate(op, nbytes, slice_, named_factors(slice_, axes), pairs), machine)

@@ -1,9 +1,7 @@
-"""Work on many chips. Nothing is fitted to it, and it has no roofline."""
+"""Work on many chips. It has no roofline."""
 
 from functools import partial
 from typing import Any
-
-import numpy as np
 
 from benchmarks.accuracy.replays.replay import Fields, PodReplay, Unsupported, bf16, named
 from tpusim import Chip, Shape, nn, pod
@@ -18,11 +16,15 @@ def collective(row: Fields) -> PodReplay:
 
 
 def sharded_matmul(row: Fields) -> PodReplay:
+    """The partial products are summed in f32, and only then rounded."""
     results = {"all_reduce": ("data", None), "reduce_scatter": ("data", "tensor")}
-    specs = dict(specs=[("data", "tensor"), ("tensor", None)])
-    specs["out_specs"] = [named(results, row["op"], "op")]
+    summed, specs = named(results, row["op"], "op"), [("data", "tensor"), ("tensor", None)]
+
+    def product(a: Any, b: Any) -> Any:
+        return pod.constrain(a @ b, summed).astype(a.dtype)
+
     inputs = bf16(row["m"], row["k"]), bf16(row["k"], row["n"])
-    return partial(_seconds, row, np.matmul, *inputs, overlap=False, **specs)
+    return partial(_seconds, row, product, *inputs, specs=specs, overlap=False)
 
 
 def _seconds(row: Fields, *call: Any, **options: Any) -> float:
