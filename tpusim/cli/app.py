@@ -22,6 +22,7 @@ from tpusim.cli.options import (
     Fuse,
     Precision,
     Strict,
+    Topology,
     file_option,
     graph_options,
 )
@@ -125,6 +126,7 @@ def run(
     program: Program,
     inputs: Inputs = None,
     chip: Chip = "v5e",
+    topology: Topology = None,
     dtype: Dtype = None,
     settings: Settings = None,
     check: Annotated[
@@ -174,7 +176,7 @@ def run(
     from tpusim.cli.run import Request, run_and_report
 
     options = dict(chip=chip, engine=engine, precision=precision, cores=cores, strict=strict)
-    options |= graph_options(fuse, donate, no_fuse)
+    options |= graph_options(fuse, donate, no_fuse) | {"topology": topology}
     job = Job(program, inputs or [], settings or [], dtype, options)
     request = Request(
         job,
@@ -200,6 +202,7 @@ def step(
     program: Program,
     inputs: Inputs = None,
     chip: Chip = "v5e",
+    topology: Topology = None,
     dtype: Dtype = None,
     settings: Settings = None,
     precision: Precision = "default",
@@ -218,7 +221,7 @@ def step(
     from tpusim.cli.step import step_through
 
     options = dict(chip=chip, precision=precision, cores=cores, strict=strict)
-    options |= graph_options(fuse, donate, no_fuse)
+    options |= graph_options(fuse, donate, no_fuse) | {"topology": topology}
     if not step_through(Job(program, inputs or [], settings or [], dtype, options)):
         raise typer.Exit(BAD_INPUT)
 

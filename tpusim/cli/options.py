@@ -24,6 +24,10 @@ Donate = Annotated[
     list[str] | None,
     Option(metavar="0,2", help="Inputs, counted from 0, whose HBM may be used for results."),
 ]
+Topology = Annotated[
+    str | None,
+    Option(metavar="2x4", help="Run a sharded program on a slice: its shape, or its chips."),
+]
 AsJson = Annotated[bool, Option("--json", help="Print JSON alone.")]
 Plot = Annotated[Path | None, Option("--plot", metavar="FILE", help="Save a plot: .png or .svg.")]
 

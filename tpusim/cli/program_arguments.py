@@ -1,5 +1,6 @@
 """Turns the command line of `run`, `step` or `tune` into a program, its arguments and options."""
 
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
@@ -21,11 +22,13 @@ from tpusim.numerics.formats import BOOL, Format, HostArray
 from tpusim.runtime.options import check_options
 from tpusim.runtime.timing_inputs import holds_indices, may_affect_timing
 from tpusim.trace.arguments import flat_program, has_own_types
+from tpusim.trace.context import SLICE, setting
 from tpusim.trace.foreign_programs import FRAMEWORKS
 from tpusim.trace.graph_tracer import trace
 from tpusim.tuner.sweep_axes import Inputs
 
 _IDS = "0..99"  # few enough for nearly any vocabulary
+_MAX_JAX_DEVICES = 256  # each has threads of its own
 
 
 class Loaded(NamedTuple):
@@ -49,7 +52,7 @@ class Job:
         options = {**self.run_options, "chip": chip(self.run_options["chip"])}
         default = None if self.dtype is None else named_format(self.dtype)
         inputs = [find_input(spec, position, default) for position, spec in enumerate(self.inputs)]
-        with self.working("loading"):
+        with self.working("loading"), on_slice(options["chip"], options.get("topology")):
             program = find_program(self.program)
             if isinstance(program, LoadedProgram):
                 inputs = self._inputs_typed_by(program, default)
@@ -129,6 +132,17 @@ class Job:
         text = f"{doing} {FIRST_RUN_NOTE}"
         with status(text), locating_errors(self.program), redirect_stdout(sys.stderr):
             yield
+
+
+@contextmanager
+def on_slice(machine: ChipLike, topology: str | None) -> Iterator[None]:
+    """For loading a program: it is traced for the slice, and JAX has a device for each chip."""
+    slice_ = check_options(machine, topology=topology).slice
+    is_unset = "jax" not in sys.modules and "device_count" not in os.environ.get("XLA_FLAGS", "")
+    if slice_ and is_unset and slice_.chips <= _MAX_JAX_DEVICES:
+        os.environ.setdefault("JAX_NUM_CPU_DEVICES", str(slice_.chips))
+    with setting(SLICE, slice_):
+        yield
 
 
 def with_file_dtypes(program: Program, inputs: list[Input]) -> Program:

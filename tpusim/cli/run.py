@@ -14,6 +14,7 @@ from tpusim.report import PAGE_SUFFIXES, TRACE_SUFFIXES
 from tpusim.report.summary import summary
 
 _NEED_VALUES = ("check", "out", "compare_dtypes", "vcd", "animation")
+_FOR_ONE_CHIP = ("compare_dtypes", "vcd", "animation")
 _SUFFIXES = dict(trace=TRACE_SUFFIXES, html=PAGE_SUFFIXES, vcd=[".vcd"], animation=[".gif"])
 
 
@@ -40,6 +41,9 @@ def run_and_report(request: Request) -> bool:
         if request.timing_only and getattr(request, name):
             problem = f"--{name.replace('_', '-')} needs the values, which --timing-only skips"
             raise Error(f"{problem}; leave one of them out")
+    if request.job.run_options.get("topology") is not None:
+        for name in (name for name in _FOR_ONE_CHIP if getattr(request, name)):
+            raise Error(f"--{name.replace('_', '-')} is for one chip; leave it or --topology out")
     window = _window(request)
     if request.out:
         require_writable(request.out)

@@ -29,6 +29,10 @@ def run_layers(context: typer.Context) -> None:
             given = values[name][0]
             fix = f"write --chip {given}" if is_config(given) else f"leave out {given}"
             raise Error(f"a topology takes no inputs, since its rows give the shapes; {fix}")
+        if name == "topology":
+            raise Error(
+                "SCALE-Sim's layers run on one chip, and not on a slice; leave out --topology"
+            )
         if name not in _FOR_A_WHOLE_CHIP:
             raise Error(
                 f"{flag} does not apply to a topology, whose layers are only timed; leave it out, "

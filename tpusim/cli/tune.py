@@ -16,6 +16,7 @@ from tpusim.cli.options import (
     Fuse,
     Precision,
     Strict,
+    Topology,
     file_option,
     graph_options,
     parse_spaces,
@@ -51,6 +52,7 @@ def tune(
     chip_set: Annotated[
         Texts, _many("--chip-set", "FIGURE=A,B", "Values for a chip's figure: mxu_size=64,128.")
     ] = None,
+    topology: Topology = None,
     precision: Precision = "default",
     cores: Annotated[int | None, Option(metavar="N", help="TensorCores; all by default.")] = None,
     fuse: Fuse = None,
@@ -75,7 +77,12 @@ def tune(
     ] = None,
 ) -> None:
     """Find the fastest tile sizes, on any number of shapes, dtypes and chips."""
-    from tpusim.cli.program_arguments import find_tuned_inputs, sweep_inputs, with_file_dtypes
+    from tpusim.cli.program_arguments import (
+        find_tuned_inputs,
+        on_slice,
+        sweep_inputs,
+        with_file_dtypes,
+    )
     from tpusim.io.outputs import require_writable
     from tpusim.report.tuning import Progress
     from tpusim.tuner.search_space import tile_keywords
@@ -98,7 +105,7 @@ def tune(
     axes = _axes(chips, split_values("--dtype", dtype), chip_set or [])
     axes |= {"shapes": sets} if shapes else {}
 
-    with locating_errors(program), redirect_stdout(sys.stderr):
+    with locating_errors(program), redirect_stdout(sys.stderr), on_slice(chips[0], topology):
         function = find_program(program)
         swept = settings_of(axes, chips[0], partial(sweep_inputs, inputs or []))
         count = len(swept[0].inputs.arguments)
@@ -107,7 +114,7 @@ def tune(
         bind(program, function, count, placeholders | fixed)
         found_inputs = find_tuned_inputs(sets[0] if sets else [], axes.get("dtype", [None])[0])
         bound = with_file_dtypes(partial(function, **fixed), found_inputs)
-        options = {"precision": precision, "cores": cores, "strict": strict}
+        options = {"precision": precision, "cores": cores, "strict": strict, "topology": topology}
         options |= graph_options(fuse, donate)
         with executor_for(scheduler, jobs) as executor, Progress(True, 0) as progress:
             found = sweep(bound, swept, keywords, executor, budget, seed, resume, progress, options)

@@ -20,6 +20,7 @@ from tpusim.compiler.graph.fusion.policy import Policy
 from tpusim.compiler.graph.fusion.updates import isolate_updates, merge_updates
 from tpusim.compiler.graph.hbm_overflow import require_hbm
 from tpusim.compiler.graph.hoist_lookups import hoist_lookups
+from tpusim.compiler.graph.latency_hiding import hide_latency
 from tpusim.compiler.graph.layout import with_dense_layouts
 from tpusim.compiler.graph.live_ranges import Reuse
 from tpusim.compiler.graph.memory_plan import MemoryPlan, plan_memory, spare_bytes
@@ -67,7 +68,7 @@ def lower_graph(
         region = canonicalize(verified(flatten_updates(optimize(region))), chip)
         region = with_dense_layouts(region, chip, precision)
         region, reasons = _fused(region, chip, policy)
-        region = verified(hoist_lookups(region))
+        region = verified(hide_latency(hoist_lookups(region), chip))
     donated = frozenset(region.parameters[place] for place in arguments.donated)
     spare = spare_bytes(region, chip, cost_model.cores) if policy is not Policy.NONE else {}
     launches, reuse = _lower_with_copies(region, cost_model, reasons, donated, spare)

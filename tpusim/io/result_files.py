@@ -20,7 +20,7 @@ _NAMES = dict.fromkeys(("name", "source", "scope?"), str)
 _OP = {**_NAMES, "members": [str], "results": [str], "product_depth?": float, **_FIGURES}
 _LINE = {"file": str, "number": float, "text": str, "cycles": float, "stalls": float}
 _RUN = {
-    **dict.fromkeys(("chip", "bound", "name?"), str),
+    **dict.fromkeys(("chip", "bound", "name?", "topology?"), str),
     **dict.fromkeys(("clock_hz", "cycles", "flops", "utilization", "format?"), float),
     **{key: {str: float} for key in ("breakdown", "estimated_energy_joules")},
     "traffic": {"hbm_read": float, "hbm_write": float},

@@ -67,6 +67,7 @@ def _totals(run: Run) -> dict[str, Any]:
         **{
             key: run[key] for key in ("chip", "clock_hz", "cycles", "flops", "utilization", "bound")
         },
+        **({"topology": run["topology"]} if "topology" in run else {}),
         "seconds": run["cycles"] / run["clock_hz"],
         "hbm_bytes": run["traffic"]["hbm_read"] + run["traffic"]["hbm_write"],
         "estimated_energy_joules": sum(run["estimated_energy_joules"].values()),

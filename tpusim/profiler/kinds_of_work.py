@@ -8,6 +8,8 @@ from tpusim.engines.kernel_record import Record, mxu_passes
 from tpusim.ir import Kernel, Op, Space, Trait, ops
 from tpusim.profiler.op_rows import OpRow
 
+ON_SEVERAL_CHIPS = "programs on several chips"
+
 _LAYER_PRODUCTS = 12  # at most, in one decoder layer
 _BLOCK_PRODUCTS = 3  # in a feed-forward block
 _NORM_KERNELS = 6

@@ -7,7 +7,7 @@ that hides behind another line's costs no cycles, and shows only in the slots th
 import linecache
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -167,8 +167,14 @@ def _merged(lines: Sequence[Line], scope: str) -> Line:
     return replace(lines[0], **sums)
 
 
-def make_profile(listings: Sequence[Listing], chip: Chip, rows: Sequence[Row] = ()) -> Profile:
-    """`rows` are the ops of the run, which tell what layers are alike."""
+def make_profile(
+    listings: Sequence[Listing],
+    chip: Chip,
+    rows: Sequence[Row] = (),
+    waits: Iterable[tuple[Source | None, int]] = (),
+) -> Profile:
+    """`rows` are the ops of the run, which tell what layers are alike. `waits` are the cycles
+    between kernels that each line's collective took."""
     totals: dict[Source, Counter[tuple[str, str]]] = defaultdict(Counter)
     tallies: dict[tuple[int, bytes, bytes], list[_Count]] = {}  # a model's layers run alike
     for listing in listings:
@@ -177,6 +183,8 @@ def make_profile(listings: Sequence[Listing], chip: Chip, rows: Sequence[Row] = 
             tallies[run] = list(_tally(listing, chip))
         for op, key, count in tallies[run]:
             totals[listing.sources[op]][key] += count
+    for source, waited in waits:
+        totals[source or _UNKNOWN]["cause", "sync_wait"] += waited
     cycles = sum(total["cause", cause] for total in totals.values() for cause in CAUSES)
     core = units_of(chip)
     issue_slots = (cycles * core.slot_count / core.period_cycles).tolist()

@@ -1,4 +1,4 @@
-"""The rows of `Result.ops`: one for each kernel or lookup of a graph, with its dependencies."""
+"""The rows of `Result.ops`: one for each kernel, lookup or collective, with its dependencies."""
 
 import math
 import re
@@ -69,7 +69,7 @@ def op_rows(lowered: Lowered) -> dict[Op, OpRow]:
 
     def visit(region: Region) -> None:
         for op in region.ops:
-            is_row = isinstance(op, ops.Fusion | ops.KernelCall | ops.Lookup)
+            is_row = isinstance(op, ops.Fusion | ops.KernelCall | ops.Lookup | ops.Collective)
             for inner in () if is_row else op.regions:
                 for parameter, value in zip(inner.parameters, op.operands[1:], strict=False):
                     origins[parameter] = origins.get(value, set())

@@ -3,12 +3,24 @@
 from tpusim.compiler.vliw.program import Program
 from tpusim.errors import format_bytes
 from tpusim.ir import Op, ops
+from tpusim.profiler.collective_runs import CollectiveRun
 from tpusim.profiler.cycle_window import Copy
 
 LOOKUP = (
     "a lookup on the SparseCores",
     "The next kernel, or the program's result, needs the rows that they are still gathering.",
 )
+
+
+def collective_reason(collective: CollectiveRun) -> tuple[str, str]:
+    held = collective.start - collective.issued
+    first = f", after {held:,} for the other chips and the links" * bool(held)
+    where = f" at {collective.source}" * bool(collective.source)
+    return (
+        f"the {collective.label} ({format_bytes(collective.bytes)}){where}",
+        "The next kernel, or the program's result, needs what it gives. It takes "
+        f"{collective.end - collective.start:,} cycles{first}.",
+    )
 
 
 def copy_reason(copy: Copy, stalled: int, is_first: bool, is_last: bool) -> tuple[str, str]:

@@ -56,10 +56,12 @@ class Timeline:
     stages: list[Stage]
     hbm_bytes: NDArray[np.float64]  # moved in each bin
     in_flight_bytes: NDArray[np.float64]  # of DMAs started and not done: each bin's mean
+    whole: frozenset[Track] = frozenset()  # whose slices cover the run, whatever its stages say
 
     def without_slices(self) -> "Timeline":
         stages = [stage._replace(sliced_until=stage.start) for stage in self.stages]
-        return replace(self, slices={track: [] for track in self.slices}, stages=stages)
+        slices: dict[Track, list[Slice]] = {track: [] for track in self.slices}
+        return replace(self, slices=slices, stages=stages, whole=frozenset())
 
     @property
     def omission(self) -> str:

@@ -4,7 +4,7 @@ import linecache
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cache
-from itertools import groupby
+from itertools import groupby, pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +17,9 @@ from tpusim.ir import Op, Source, Space, ops
 from tpusim.memory.layout import TILE_BYTES
 from tpusim.memory.pipes import make_pipes
 from tpusim.profiler.activity import Activity
+from tpusim.profiler.collective_runs import CollectiveRun
 from tpusim.profiler.timeline import Prefetch, Slice, Stage, Timeline, Track
+from tpusim.profiler.whole_tracks import collective_tracks, with_tracks
 from tpusim.sparsecore import Record as SparseRecord
 
 _MAX_BINS = 2000
@@ -34,10 +36,18 @@ Bins = dict[Track | str, NDArray[np.float64]]  # a total for each bin; "hbm" and
 
 
 def make_timeline(
-    runs: Runs, starts: Sequence[int], jobs: Jobs, prefetches: Sequence[Prefetch], max_slices: int
+    runs: Runs,
+    starts: Sequence[int],
+    jobs: Jobs,
+    prefetches: Sequence[Prefetch],
+    max_slices: int,
+    collectives: Sequence[CollectiveRun] = (),
 ) -> Timeline:
     """It has at most `max_slices` slices, and as many bins over all its tracks."""
     cycles = max([starts[-1] + runs[-1][1].cycles, *(start + job.cycles for start, job in jobs)])
+    cycles = max([cycles, *(collective.end for collective in collectives)])
+    exchanges = collective_tracks(collectives, max_slices // 4)
+    max_slices -= sum(map(len, exchanges.values()))
     chip, cores = runs[0][0].program.chip, max(len(replay.spans) for replay, _ in runs)
     max_tracks = cores * (chip.mxus + 9) + 3
     max_tracks += max((record.ids_per_tile.size for _, record in jobs), default=0)
@@ -49,7 +59,7 @@ def make_timeline(
     budget = max_slices // (len(runs) + len(jobs)) - bool(prefetches)
     for start, (replay, record) in zip(starts, runs, strict=True):
         stages.append(_EventReader(replay, record, start, edges, sums, budget).read(slices))
-    for track, found in _sparsecore_slices(jobs, budget, stages, cycles):
+    for track, found in _sparsecore_slices(jobs, budget, stages, cycles, collectives):
         slices[track].append(found)
         sums[track] += np.diff(np.clip(edges, found.start, found.end))
     # Prefetches take the bandwidth that the kernels' own DMAs leave.
@@ -63,13 +73,16 @@ def make_timeline(
     for start, job in jobs:
         rate = (job.traffic["hbm_read"] + job.traffic["hbm_write"]) / max(job.cycles, 1)
         sums["hbm"] += rate * np.diff(np.clip(edges, start, start + job.cycles))
+    for x in (x for x in collectives if x.start < x.end):
+        sums["hbm"] += x.hbm_bytes / (x.end - x.start) * np.diff(np.clip(edges, x.start, x.end))
 
     tracks = [track for track in sums if isinstance(track, Track)]
     tracks.sort(key=lambda t: (len(t.group), t.group, t.kind == "communication"))
     busy = {track: np.clip(sums[track] / np.diff(edges), 0, 1) for track in tracks}
     in_flight = np.maximum(sums["in_flight"], 0) / np.diff(edges)
     ordered = {track: slices[track] for track in tracks}
-    return Timeline(edges, busy, ordered, stages, np.maximum(sums["hbm"], 0), in_flight)
+    timeline = Timeline(edges, busy, ordered, stages, np.maximum(sums["hbm"], 0), in_flight)
+    return with_tracks(timeline, exchanges)
 
 
 def _prefetch_slices(prefetches: Sequence[Prefetch]) -> Iterator[Slice]:
@@ -85,18 +98,25 @@ def _is_hbm(key: Track | str) -> bool:
 
 
 def _sparsecore_slices(
-    jobs: Jobs, budget: int, stages: list[Stage], cycles: int
+    jobs: Jobs, budget: int, stages: list[Stage], cycles: int, collectives: Sequence[CollectiveRun]
 ) -> Iterator[tuple[Track, Slice]]:
     """Each tile's work, and the TensorCores' waits for it."""
     for start, record in jobs:
         for core, tile, first, end, phase in sorted(record.intervals(max(budget, 1))):
             track = Track(f"SparseCore {core}", f"Tile {tile}", "memory")
             yield track, Slice(start + first, start + end, phase)
-    ends, starts = [0, *(x.end for x in stages)], [*(x.start for x in stages), cycles]
-    for end, start in zip(ends, starts, strict=True):
-        if end < start:
-            track = Track("Core 0", "SparseCore waits", "communication")
-            yield track, Slice(end, start, "wait for a lookup")
+    track = Track("Core 0", "SparseCore waits", "communication")
+    for start, end in lookup_waits([(x.start, x.end) for x in stages], collectives, cycles):
+        yield track, Slice(start, end, "wait for a lookup")
+
+
+def lookup_waits(
+    kernels: Sequence[tuple[int, int]], collectives: Sequence[CollectiveRun], cycles: int
+) -> Iterator[tuple[int, int]]:
+    """The spans in which the TensorCores neither run a kernel nor wait for a collective."""
+    stalls = [(x.end - x.stall_cycles, x.end) for x in collectives if x.stall_cycles]
+    spans = [(0, 0), *sorted([*kernels, *stalls]), (cycles, cycles)]
+    return ((end, start) for (_, end), (start, _) in pairwise(spans) if end < start)
 
 
 class _EventReader:

@@ -18,6 +18,7 @@ from tpusim.engines.replay import Replay
 from tpusim.ir import Op, ops
 from tpusim.memory.pipes import make_pipes
 from tpusim.profiler import stall_reasons
+from tpusim.profiler.collective_runs import CollectiveRun
 from tpusim.profiler.cycle_window import (
     Choice,
     Copy,
@@ -28,11 +29,16 @@ from tpusim.profiler.cycle_window import (
     Visit,
 )
 from tpusim.profiler.mxu_wavefronts import Wavefronts
-from tpusim.profiler.timeline_builder import Runs, copy_name, queue_tracks
+from tpusim.profiler.timeline_builder import Runs, copy_name, lookup_waits, queue_tracks
 
 
 def make_window(
-    runs: Runs, starts: Sequence[int], run_cycles: int, cores: int, choice: Choice
+    runs: Runs,
+    starts: Sequence[int],
+    run_cycles: int,
+    cores: int,
+    choice: Choice,
+    collectives: Sequence[CollectiveRun] = (),
 ) -> CycleWindow:
     chip, cycles = runs[0][0].program.chip, choice.cycles
     blank = [
@@ -44,9 +50,15 @@ def make_window(
     for number, (start, end) in enumerate(zip(starts, ends, strict=True)):
         if start < cycles.stop and cycles.start < end:
             _KernelReader(runs[number][0], number, start, window).read()
-    for end, start in zip([0, *ends], [*starts, run_cycles], strict=True):
-        for core in window.cores if _shown(cycles, end, start) else ():
-            _add_stall(core, cycles, Stall(end, start, *stall_reasons.LOOKUP), SYNC_WAIT_CAUSE)
+    gaps = lookup_waits(list(zip(starts, ends, strict=True)), collectives, run_cycles)
+    stalls = [Stall(*gap, *stall_reasons.LOOKUP) for gap in gaps]
+    stalls += (
+        Stall(x.end - x.stall_cycles, x.end, *stall_reasons.collective_reason(x))
+        for x in collectives
+    )
+    for stall in stalls:
+        for core in window.cores if _shown(cycles, stall.start, stall.end) else ():
+            _add_stall(core, cycles, stall, SYNC_WAIT_CAUSE)
     for core in window.cores:
         core.stalls.sort(key=lambda stall: stall.start)
     return window

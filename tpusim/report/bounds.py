@@ -44,6 +44,13 @@ _BOUNDS = {
         "",
         "",
     ),
+    "interconnect": (
+        "the interconnect. The chip mostly waits for other chips, and for the links to them.",
+        "Sending in parts while computing on those that have come, or sending fewer bytes, would "
+        "help.",
+        "Fewer and narrower collectives, another sharding, more work for each chip, or a kernel "
+        "that computes as it sends would help.",
+    ),
     "sync_wait": (
         "synchronisation. The core waits for another core's signal.",
         "Signalling after smaller parts of the work, or sharing it more evenly, would let the "

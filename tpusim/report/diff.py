@@ -62,7 +62,7 @@ def diff_html(diff: Record) -> str:
 
 def _headline(diff: Record) -> str:
     before, after = (
-        f"{text.shortened(diff[side]['name']) or 'a program'} on {diff[side]['chip']}"
+        f"{text.shortened(diff[side]['name']) or 'a program'} on {text.machine(diff[side])}"
         for side in ("before", "after")
     )
     speedup = diff["speedup"]

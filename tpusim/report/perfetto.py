@@ -1,6 +1,7 @@
 """A timeline in Chrome's JSON trace format, which Perfetto opens.
 
-A core, or the DMA queues, is a process, and each of its tracks a thread.
+A core, or the DMA queues, is a process, and each of its tracks a thread. On a slice, each chip is a
+process, and so are the links together.
 """
 
 import json
@@ -10,6 +11,7 @@ from typing import BinaryIO
 import numpy as np
 
 from tpusim.profiler.timeline import Slice, Timeline, Track
+from tpusim.profiler.whole_tracks import Tracks
 from tpusim.report import style
 from tpusim.report.op_tracks import module_tracks, op_bars
 from tpusim.report.spans import Span, by_track
@@ -22,13 +24,21 @@ MAX_SLICES = 100_000
 _PROGRAM = "Program"
 
 
-def write_trace(stream: BinaryIO, run: Record, timeline: Timeline) -> None:
+def trace_tracks(run: Record, timeline: Timeline) -> Tracks:
+    """All that a trace shows of one chip."""
+    return _program_tracks(run, timeline) | {
+        track: slices if track in timeline.whole else [*slices, *_merged(timeline, track)]
+        for track, slices in timeline.slices.items()
+    }
+
+
+def write_trace(stream: BinaryIO, run: Record, tracks: Tracks, omission: str) -> None:
     about = {"title": style.title(run)}
     about |= {key: run[key] for key in ("chip", "accuracy", "clock_hz", "cycles")}
-    about["left_out"] = timeline.omission or "nothing"
+    about["left_out"] = omission or "nothing"
     opening = f'{{"displayTimeUnit":"ns","otherData":{json.dumps(about)},"traceEvents":['
     stream.write(opening.encode())
-    for number, event in enumerate(_events(run, timeline)):
+    for number, event in enumerate(_events(run, tracks)):
         stream.write(f"{',' * bool(number)}\n{json.dumps(event, separators=(',', ':'))}".encode())
     stream.write(b"\n]}\n")
 
@@ -44,7 +54,7 @@ def write_spans(stream: BinaryIO, title: str, spans: Iterable[Span]) -> None:
     stream.write(json.dumps(trace, separators=(",", ":")).encode())
 
 
-def _program_tracks(run: Record, timeline: Timeline) -> dict[Track, list[Slice]]:
+def _program_tracks(run: Record, timeline: Timeline) -> Tracks:
     """The user's function, its modules and its kernels, unless those are all one."""
     kernels = [
         Slice(bar.start, bar.end, bar.label, run["ops"][bar.op]["source"])
@@ -58,15 +68,14 @@ def _program_tracks(run: Record, timeline: Timeline) -> dict[Track, list[Slice]]
     return {Track(_PROGRAM, name, "step"): slices for name, slices in tracks.items()}
 
 
-def _events(run: Record, timeline: Timeline) -> Iterator[Event]:
-    tracks, clock_hz = _program_tracks(run, timeline) | timeline.slices, run["clock_hz"]
+def _events(run: Record, tracks: Tracks) -> Iterator[Event]:
+    clock_hz = run["clock_hz"]
     processes, threads = _metadata([(track.group, track.name) for track in tracks])
     yield from processes
     yield {"ph": "M", "name": "process_labels", "pid": 1, "args": {"labels": style.title(run)}}
     for (ids, names), (track, slices) in zip(threads, tracks.items(), strict=True):
         yield from names
-        merged = [] if track.group == _PROGRAM else _merged(timeline, track)
-        for each in sorted([*slices, *merged], key=lambda each: each[:2]):
+        for each in sorted(slices, key=lambda each: each[:2]):
             start_ns, end_ns = (cycle * 1e9 / clock_hz for cycle in each[:2])
             yield _event(each.name, track.kind, ids, start_ns, end_ns) | {"args": _details(each)}
 

@@ -11,7 +11,7 @@ from matplotlib.legend import Legend
 from matplotlib.patches import Patch
 
 from tpusim.profiler.roofline import Roofline
-from tpusim.profiler.timeline import Timeline
+from tpusim.profiler.timeline import Timeline, Track
 from tpusim.report import style
 from tpusim.report.op_plots import draw_op_key, draw_op_tracks, draw_roofline
 from tpusim.report.op_tracks import OpKey, named_tracks
@@ -88,9 +88,9 @@ def _timeline(axes: Axes, timeline: Timeline, clock_hz: float, above: list[str])
         axes.fill_between(
             microseconds, row + 0.4, row + 0.4 - 2 * half, step="post", color=colour, linewidth=0
         )
-    several = len({track.group for track in tracks}) > 2
+    several = len({track.group for track in tracks if track not in timeline.whole}) > 2
     names = [
-        f"{t.name} DMA" if t.group == "DMA queues" else f"{t.group} {t.name}" if several else t.name
+        _track_name(t, several or (t in timeline.whole and not t.group.startswith("Core")))
         for t in tracks
     ]
     axes.set_yticks(range(-len(above), len(tracks)), [*above, *names])
@@ -99,6 +99,12 @@ def _timeline(axes: Axes, timeline: Timeline, clock_hz: float, above: list[str])
     tidy_axes(axes, "Timeline", "bottom")
     keys = [Patch(color=colour, label=kind) for kind, colour in COLOURS.items() if kind != "step"]
     legend_above(axes, handles=keys, handlelength=1)
+
+
+def _track_name(track: Track, with_group: bool) -> str:
+    if track.group == "DMA queues":
+        return f"{track.name} DMA"
+    return f"{track.group} {track.name}" if with_group else track.name
 
 
 def draw_bars(axes: Axes, heading: str, rows: Sequence[tuple[str, float, str, str]]) -> None:

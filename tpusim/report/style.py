@@ -50,7 +50,7 @@ COMPONENTS = {
 
 
 def title(run: Record) -> str:
-    return f"{text.title(run)} on {run['chip']}"
+    return f"{text.title(run)} on {text.machine(run)}"
 
 
 def time_text(seconds: float) -> str:

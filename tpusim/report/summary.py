@@ -14,6 +14,7 @@ from tpusim.report.bounds import BOUNDS as BOUNDS
 from tpusim.report.bounds import bound_text
 from tpusim.report.numerics import study_lines, verdict_text
 from tpusim.report.op_tables import modules_table, ops_table, refusals
+from tpusim.report.slice_summary import collectives_table, slice_lines
 from tpusim.report.text import WIDTH, Record, joules_text, labelled, seconds_text, text_bar
 
 _MAX_KERNELS = 6  # whose tiles are listed
@@ -36,7 +37,9 @@ def summary(
     """The report. `cast` says that the check's rounding error includes a cast of the inputs."""
     sections = [
         _heading(run),
+        slice_lines(run),
         *_work(run),
+        collectives_table(run),
         _breakdown(run, ascii_only),
         labelled("Bound by", bound_text(run)),
     ]
@@ -81,6 +84,7 @@ def _lookups(run: Record) -> list[str]:
         return []
     ids, busy = (sum(job[figure] for job in jobs) for figure in ("ids", "cycles"))
     waited = run["cycles"] - sum(kernel["cycles"] for kernel in run["kernels"])
+    waited -= sum(collective["stall_cycles"] for collective in run.get("collectives", ()))
     words = f"{ids:,} ids in {busy:,} cycles, of which the TensorCores waited for {waited:,}"
     return labelled("SparseCores", words)
 
@@ -88,13 +92,18 @@ def _lookups(run: Record) -> list[str]:
 def _heading(run: Record) -> list[str]:
     size = ""
     if is_graph(run):
-        size = f"{len(run['ops']):,} kernels{' and lookups' * bool(run['sparsecore'])}, "
+        others = ["lookups"] * bool(run["sparsecore"]) + ["collectives"] * _has_collectives(run)
+        size = f"{len(run['ops']):,} {' and '.join(['kernels', *others])}, "
     cores = f"{run['cores']} core{'' if run['cores'] == 1 else 's'}"
     words = (
-        f"{text.title(run)} on {run['chip']}: {size}{cores} at {run['clock_hz'] / 1e9:g} GHz, "
-        f"{run['engine']} engine, {run['precision']} precision"
+        f"{text.title(run)} on {text.machine(run)}: {size}{cores} at "
+        f"{run['clock_hz'] / 1e9:g} GHz, {run['engine']} engine, {run['precision']} precision"
     )
     return [*textwrap.wrap(words, WIDTH), *textwrap.wrap(run["accuracy"], WIDTH)]
+
+
+def _has_collectives(run: Record) -> bool:
+    return bool(run.get("collectives"))
 
 
 def _totals(run: Record) -> list[str]:
@@ -149,6 +158,12 @@ def _kernel(kernel: Record, run: Record) -> list[str]:
     return [*labelled("Kernel", f"{kernel['name']}, {kernel['cycles']:,} cycles"), *lines]
 
 
+def cause_text(run: Record, cause: str) -> str:
+    if cause == "sync_wait" and run.get("chips", 1) > 1:
+        return "waiting for other chips"
+    return CAUSES.get(cause, "")
+
+
 def _breakdown(run: Record, ascii_only: bool) -> list[str]:
     digits = len(f"{run['cycles']:,}")
     lines = ["Where the cycles went"]
@@ -158,7 +173,7 @@ def _breakdown(run: Record, ascii_only: bool) -> list[str]:
         share = cycles / max(run["cycles"], 1)
         figures = f"{text_bar(share, ascii_only)} {share:6.1%}  {cycles:>{digits},}"
         line = f"  {cause:<{text.LABEL_WIDTH - 2}}  {figures}"
-        explained = f"{line}  {CAUSES.get(cause, '')}".rstrip()
+        explained = f"{line}  {cause_text(run, cause)}".rstrip()
         lines.append(explained if len(explained) <= WIDTH else line)
     return lines
 

@@ -8,7 +8,7 @@ from functools import cache
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from tpusim.errors import format_bytes
-from tpusim.report import style, summary
+from tpusim.report import slice_summary, style, summary
 from tpusim.report.bounds import bound_text
 from tpusim.report.fused_graph import members_text
 
@@ -30,7 +30,12 @@ def _environment() -> Environment:
     )
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     templates.globals.update(
-        style=style, summary=summary, bound_text=bound_text, members=members_text, max_rows=MAX_ROWS
+        style=style,
+        summary=summary,
+        slice_summary=slice_summary,
+        bound_text=bound_text,
+        members=members_text,
+        max_rows=MAX_ROWS,
     )
     templates.filters.update(
         bytes=format_bytes,

@@ -5,6 +5,7 @@ import re
 import sys
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 from tpusim.io.json_values import to_json
@@ -17,6 +18,7 @@ TOGETHER = "\N{NO-BREAK SPACE}"  # a space at which no line breaks
 _BAR_WIDTH = 16
 _EIGHTHS = " ▏▎▍▌▋▊▉"
 _MAX_NAME_CHARACTERS = 48
+_MAX_RANGES = 8
 
 
 def labelled(label: str, text: str) -> list[str]:
@@ -58,6 +60,11 @@ def title(run: Record) -> str:
     """A stored result may have only its kernels' names."""
     kernels = dict.fromkeys(kernel["name"] for kernel in run.get("kernels", ()))
     return printable(run.get("name") or shortened(", ".join(kernels)) or "A program")
+
+
+def machine(run: Record) -> str:
+    """Such as `v5e`, or `v5e 2x4`."""
+    return f"{run['chip']} {run.get('topology', '')}".rstrip()
 
 
 def can_print_bars() -> bool:
@@ -107,3 +114,15 @@ def assignments(values: Mapping[str, object]) -> str:
 def label(value: object) -> str:
     is_round = isinstance(value, float) and float(f"{value:g}") == value
     return f"{value:g}" if is_round else str(to_json(value))
+
+
+def chips_text(chips: Iterable[int]) -> str:
+    """Such as `chip 3`, or `chips 0, 2 and 4-7`."""
+    ranges = []
+    for _, pairs in groupby(enumerate(sorted(chips)), lambda pair: pair[1] - pair[0]):
+        run = [str(chip) for _, chip in pairs]
+        ranges += [f"{run[0]}-{run[-1]}"] if len(run) > 2 else run
+    *others, last = ranges if len(ranges) <= _MAX_RANGES else [*ranges[:_MAX_RANGES], "more"]
+    return (
+        f"chips {', '.join(others)} and {last}" if others else f"chip{'s' * ('-' in last)} {last}"
+    )

@@ -43,7 +43,8 @@ def timeline_data(run: Record, timeline: Timeline) -> dict[str, object]:
             for each in slices
         ]
         busy = np.round(100 * timeline.busy[track], 1).tolist()
-        tracks.append(track._asdict() | {"slices": rows, "busy": busy})
+        flags = {"whole": True} if track in timeline.whole else {}
+        tracks.append(track._asdict() | {"slices": rows, "busy": busy} | flags)
     ops = op_bars(run, timeline.stages)
     reserved = (x["vmem_bytes"] + summary.resident_bytes(run, "vmem") for x in run["kernels"])
     stages = [

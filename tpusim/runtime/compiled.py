@@ -1,6 +1,7 @@
 """`compile`: from a program's graph to compiled kernels."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache, cached_property
 from typing import Any
@@ -14,6 +15,7 @@ from tpusim.compiler import driver
 from tpusim.compiler.graph.control_dependence import control_dependent_values
 from tpusim.compiler.graph.fusion.launches import Launch
 from tpusim.compiler.graph.fusion.policy import Policy
+from tpusim.compiler.graph.hbm_overflow import NO_ARGUMENT, OutOfHbm
 from tpusim.compiler.mosaic_rules import findings_of
 from tpusim.compiler.shared_scopes import Renaming, with_scopes
 from tpusim.compiler.vliw.grid_spans import core_spans
@@ -21,6 +23,7 @@ from tpusim.compiler.vliw.program import Program
 from tpusim.engines import fast
 from tpusim.engines.dma_queues import DmaQueues
 from tpusim.engines.kernel_launch import KernelLaunch
+from tpusim.ici.topology import Slice
 from tpusim.ir import Kernel, Op, Region, Shape, Space, Value, ops
 from tpusim.ir.printer import graph_text, kernel_text
 from tpusim.ir.source_locations import Finding, collected_warnings, warnings_are_ignored
@@ -30,6 +33,8 @@ from tpusim.report.fused_graph import graph_svg
 from tpusim.runtime.options import Options, check_options
 from tpusim.runtime.recent_traces import earlier_twin, forget_traces
 from tpusim.runtime.warning_log import WarningLog
+from tpusim.spmd.partitioner import Partition
+from tpusim.spmd.sharded_program import shard
 from tpusim.trace import arguments
 from tpusim.trace.arguments import Rebuild, admit_arguments, flat_program
 from tpusim.trace.context import SLICE, setting
@@ -44,11 +49,15 @@ _FINDINGS: WeakKeyDictionary[Region, list[Finding]] = WeakKeyDictionary()
 _LOWERINGS: WeakKeyDictionary[
     Region, dict[tuple[Policy, str, driver.Arguments], driver.Lowered]
 ] = WeakKeyDictionary()
+_PARTITIONS: WeakKeyDictionary[Region, dict[Slice, Partition]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
 class Compiled:
-    """A program, ready to run. All that it shows is text."""
+    """A program, ready to run. All that it shows is text.
+
+    On a slice, `graph` is the whole program, and the rest describes what each chip runs.
+    """
 
     _region: Region = field(repr=False)  # as traced
     _lowered: driver.Lowered = field(repr=False)
@@ -58,6 +67,7 @@ class Compiled:
     _findings: tuple[Finding, ...] = field(repr=False)  # from tracing and compiling
     _scopes: Mapping[Op, Renaming] = field(default_factory=dict, repr=False)  # of each launch
     _is_for_timing: bool = field(default=False, repr=False)  # even if every array has values
+    _partition: Partition | None = field(default=None, repr=False)  # on a slice
 
     @cached_property
     def graph(self) -> str:
@@ -140,15 +150,41 @@ def lower_for(fn: arguments.Program, args: Sequence[Argument], options: Options)
     donated.update(
         x for x, at in zip(traced.parameters, positions, strict=True) if at in options.donate
     )
-    implied = set() if arguments.is_for_xla(fn) else aliased_by_a_lone_kernel(traced)
-    given = driver.Arguments(positions, usable_donations(traced, donated) | implied)
+    places = [place for place, x in enumerate(traced.parameters) if x in donated]
     traced = earlier_twin(arguments._innermost(fn), traced, options.target)
-    lowerings, settings = _LOWERINGS.setdefault(traced, {}), (policy, options.precision, given)
+    partition = _partitioned(traced, options.slice) if options.slice else None
+    own = partition.region if partition else traced  # one chip's
+    positions += (NO_ARGUMENT,) * (len(own.parameters) - len(args))
+    implied = set() if arguments.is_for_xla(fn) else aliased_by_a_lone_kernel(own)
+    usable = usable_donations(own, {own.parameters[place] for place in places})
+    given = driver.Arguments(positions, usable | implied)
+    lowerings, settings = _LOWERINGS.setdefault(own, {}), (policy, options.precision, given)
     if settings not in lowerings:
         cost_model = _Simulation(options.chip, options.precision, options.cores)
-        with collected_warnings():  # the kernels that it writes and tries are not the user's
-            lowerings[settings] = driver.lower_graph(traced, cost_model, *settings)
-    return Compiled(traced, lowerings[settings], {}, rebuild, fn, log.findings)
+        # The kernels that it writes and tries are not the user's.
+        with collected_warnings(), _on_each_chip(options.slice):
+            lowerings[settings] = driver.lower_graph(own, cost_model, *settings)
+    return Compiled(
+        traced, lowerings[settings], {}, rebuild, fn, log.findings, _partition=partition
+    )
+
+
+@contextmanager
+def _on_each_chip(slice_: Slice | None) -> Iterator[None]:
+    try:
+        yield
+    except OutOfHbm as error:
+        if slice_ and slice_.chips > 1:
+            problem = str(error).replace("; ", "; shard more of them, ", 1)
+            error.args = (f"on each chip of the {slice_.name} slice, {problem}",)
+        raise
+
+
+def _partitioned(traced: Region, slice_: Slice) -> Partition:
+    known = _PARTITIONS.setdefault(traced, {})
+    if slice_ not in known:
+        known[slice_] = shard(traced, slice_)
+    return known[slice_]
 
 
 def with_programs(compiled: Compiled, options: Options) -> Compiled:

@@ -14,33 +14,39 @@ from tpusim.engines.kernel_record import Record
 from tpusim.engines.replay import make_replay
 from tpusim.engines.uneven_waits import with_working_waits
 from tpusim.errors import Error
-from tpusim.ir import Op, Space, Value
+from tpusim.ir import Op, Space, Value, ops
 from tpusim.ir.source_locations import located
 from tpusim.numerics.formats import HostArray
+from tpusim.runtime.exchanges import Exchange
+from tpusim.runtime.garbage import Garbage
 from tpusim.runtime.offload import Future, Offload, RetiredKernel, SparseCoreQueue
 from tpusim.runtime.options import Options
 from tpusim.runtime.prefetcher import Prefetcher
 
-Stored = HostArray | Future | None  # None where only the shape is known
+Stored = HostArray | Future | Exchange | None  # None where only the shape is known
 
 
 class Device:
-    def __init__(self, options: Options, prefetches: PrefetchPlan) -> None:
-        self.cores = options.cores
+    def __init__(
+        self, options: Options, prefetches: PrefetchPlan, index: int | None = None
+    ) -> None:
+        self.cores, self.index = options.cores, index  # in the mesh, on a slice
         self.cycle = 0  # at which the next kernel starts, or the program ends
         self.memory: dict[Value, Stored] = {}  # the live arrays, in HBM or on the chip
         self.dma_queues = DmaQueues(options.chip, options.cores)
         self.kernels: list[RetiredKernel] = []
         self.sparsecores = SparseCoreQueue(options, self.kernels)
+        self.exchanges: list[Exchange] = []  # its part in each collective that it has reached
         self.prefetcher = Prefetcher(prefetches, options.chip, options.cores)
         self._offer: tuple[int, tuple[int, ...]] = 0, ()  # bytes prefetched, and of which inputs
-        self._timings: dict[object, tuple[Program, Record]] = {}  # by program's id and offer
+        # By program's id and offer. The chips of a slice share one table.
+        self.timings: dict[object, tuple[Program, Record]] = {}
         self._sized_programs: dict[tuple[int, tuple[int, ...]], Program] = {}  # by id and grid
         self._launched: tuple[Program, list[Span]]
 
     def read(self, value: Value) -> HostArray | None:
         array = self.memory[value]
-        assert not isinstance(array, Future)
+        assert not isinstance(array, Future | Exchange)
         return array
 
     def prepare(self, op: Op) -> None:
@@ -56,7 +62,7 @@ class Device:
         """A kernel that starts in this cycle, for either engine to run."""
         program = self._sized(program, arrays)
         spans = core_spans(program.kernel, self.cores)
-        launch = KernelLaunch(program, spans, arrays, self.dma_queues, self.cycle)
+        launch = KernelLaunch(program, spans, arrays, self.dma_queues, self.cycle, None, self.index)
         launch = with_ordered_updates(with_working_waits(launch))
         self._launched = launch.program, spans
         return launch
@@ -67,21 +73,21 @@ class Device:
         One that reads no scalars, and finds and leaves the DMA queues idle, takes the same time
         whenever as much has been prefetched for it. It is simulated once.
         """
-        key, buffers = (id(launch.program), self._offer), launch.program.symbols.buffers
+        key = id(launch.program), self._offer
         is_repeatable = self.dma_queues.are_idle(self.cycle)
-        if is_repeatable and key in self._timings:
-            return self._timings[key][1]
+        if is_repeatable and key in self.timings:
+            return self.timings[key][1]
         record = fast.run(launch)
         is_repeatable &= self.dma_queues.are_idle(self.cycle + record.cycles)
-        if is_repeatable and all(buffer.space is not Space.SMEM for buffer in buffers):
-            self._timings[key] = launch.program, record
+        if is_repeatable and not _reads_scalars(launch.program):
+            self.timings[key] = launch.program, record
         return record
 
     def retire(self, op: Op, inputs: Arrays, record: Record) -> None:
         """The kernel last launched has run: keep its use of the queues, and move to its end."""
         program, spans = self._launched
         backlog = self.dma_queues.backlog(self.cycle, len(spans))
-        replay = make_replay(program, spans, inputs, backlog)
+        replay = make_replay(program, spans, inputs, backlog, self.index)
         record = self.prefetcher.with_whole(record)
         self.kernels.append(RetiredKernel(op, self.cycle, replay, record))
         self.dma_queues.commit()
@@ -109,3 +115,20 @@ class Device:
     def wait_for(self, job: Offload) -> None:
         """The TensorCores idle until the SparseCores have finished a job."""
         self.cycle = max(self.cycle, self.sparsecores.finish(job))
+
+    def send(
+        self, op: ops.Collective, array: HostArray | None, garbage: Garbage | None
+    ) -> Exchange:
+        self.exchanges.append(Exchange(op, len(self.exchanges), self.cycle, array, garbage))
+        return self.exchanges[-1]
+
+    def wait_for_exchange(self, exchange: Exchange) -> None:
+        assert exchange.end is not None
+        exchange.stall_cycles += max(exchange.end - self.cycle, 0)
+        self.cycle = max(self.cycle, exchange.end)
+
+
+def _reads_scalars(program: Program) -> bool:
+    symbols = program.symbols
+    in_memory = any(buffer.space is Space.SMEM for buffer in symbols.buffers)
+    return in_memory or symbols.reads_chip_index

@@ -28,6 +28,7 @@ from tpusim.ir.source_locations import located
 from tpusim.numerics.formats import HostArray
 from tpusim.runtime.compiled import Argument, Compiled
 from tpusim.runtime.device import Device
+from tpusim.runtime.exchanges import Exchange
 from tpusim.runtime.garbage import GAPS_ARE_ERRORS, GarbageTracker, report_gaps
 from tpusim.runtime.index_checks import check_indices
 from tpusim.runtime.launch_arrays import overwritable, reshaped, with_stand_ins, zeros
@@ -41,16 +42,25 @@ MAX_LAUNCHES = 1 << 18  # and iterations of loops, so that one that never ends i
 
 
 class Execution:
-    def __init__(self, compiled: Compiled, args: Sequence[Argument], options: Options) -> None:
+    def __init__(
+        self,
+        compiled: Compiled,
+        args: Sequence[Argument],
+        options: Options,
+        chip_index: int | None = None,
+    ) -> None:
+        """On a slice, `args` are one chip's, and `chip_index` is its place in the mesh."""
         self.compiled, self.args, self.options = compiled, args, options
-        self.device = Device(options, compiled._lowered.prefetches)
+        self.device = Device(options, compiled._lowered.prefetches, chip_index)
         self.timing_only = any(isinstance(arg, Shape) for arg in args) or compiled._lacks_weights
         # Called as each kernel finishes, with its op and that op's operands and results.
         self.watch: Callable[[Op, list[Any], list[Any]], None] | None = None
+        self.host_bytes = 0
         if not self.timing_only:
             ranges = {place.live for place in compiled._lowered.plan.places.values()}
             sizes = (x.value.type.size * x.value.type.format.itemsize for x in ranges)
-            host.require_memory(peak(ranges, sizes)[0], "holding the inputs and results")
+            self.host_bytes = peak(ranges, sizes)[0]
+            host.require_memory(self.host_bytes, "holding the inputs and results")
         given = dict(zip(compiled._lowered.region.parameters, args, strict=True))
         donated = map(given.__getitem__, compiled._lowered.donated)
         self._donated = [x for x in donated if not isinstance(x, Shape)]
@@ -59,11 +69,20 @@ class Execution:
         self._ops = self._main([None if isinstance(x, Shape) else x for x in args])
         self._launch_count = 0
         self._launches_once = False  # unlike the debugger, which goes back to a kernel's start
-        self.op = next(self._ops, None)  # that launches the next kernel
+        self.awaited: Exchange | None = None  # a collective whose end is not known yet
+        self.op = next(self._ops, None)  # that launches the next kernel, or is awaited
 
     @property
     def done(self) -> bool:
         return self.op is None
+
+    @property
+    def is_at_kernel(self) -> bool:
+        return not (self.done or self.awaited)
+
+    def resume(self) -> None:
+        """The `awaited` collective has been run: go on to the next kernel."""
+        self.op = next(self._ops, None)
 
     def launch(self, *, zeros_for_shapes: bool = False) -> KernelLaunch:
         """The next kernel, for an engine to run. Outside `run`, it gets new outputs each time."""
@@ -145,8 +164,9 @@ class Execution:
 
     def output(self) -> object:
         """As the program returns it, or None for timing alone."""
-        if self.timing_only:
-            return None
+        return None if self.timing_only else self.compiled._rebuild(self.results())
+
+    def results(self) -> list[HostArray]:
         fresh, arrays = {value for op in self.compiled._launches for value in op.results}, []
         for value in self.compiled._lowered.region.results:
             array = self.device.read(value)
@@ -154,7 +174,7 @@ class Execution:
             arrays.append(array if value in fresh else array.copy())
             fresh.discard(value)  # each output owns its memory, even if two are equal
         self._garbage.report(self.compiled._lowered.region.results, arrays)
-        return self.compiled._rebuild(arrays)
+        return arrays
 
     def _read(self, values: Sequence[Value]) -> list[HostArray | None]:
         return list(map(self.device.read, values))
@@ -191,15 +211,21 @@ class Execution:
         region = self.compiled._lowered.region
         self.device.memory.update(zip(region.parameters, arguments, strict=True))
         yield from self._walk(region)
-        self._await(region.results)
+        yield from self._await(region.results)
+        for exchange in self.device.exchanges:
+            yield from self._await_exchange(exchange)
         for job in self.device.sparsecores.jobs[-1:]:
             self.device.wait_for(job)
 
-    def _await(self, values: Sequence[Value]) -> None:
-        """Wait for those that the SparseCores are making."""
+    def _await(self, values: Sequence[Value]) -> Iterator[Op]:
+        """Wait for those that the SparseCores or the other chips are making."""
         memory = self.device.memory
         for value in values:
-            if isinstance(future := memory[value], Future):
+            if isinstance(future := memory[value], Exchange):
+                yield from self._await_exchange(future)
+                memory[value] = future.array
+                self._garbage.receive(value, future.garbage)
+            elif isinstance(future, Future):
                 job, number = future
                 self.device.wait_for(job)
                 outputs = job.outcome.outputs if job.outcome else None
@@ -208,6 +234,20 @@ class Execution:
                     op, bags = job.ops[number], job.lookups[number]
                     operands = [bags.table, bags.ids, bags.offsets, bags.weights]
                     self.watch(op, operands[: len(op.operands)], [memory[value]])
+
+    def _await_exchange(self, exchange: Exchange) -> Iterator[Op]:
+        if exchange.end is None:
+            self.awaited = exchange
+            yield exchange.op
+            self.awaited = None
+        self.device.wait_for_exchange(exchange)
+
+    def _send(self, op: ops.Collective) -> None:
+        """It keeps a copy, since the other chips may come for it after this one has moved on."""
+        (value,), array = op.operands, self.device.read(op.operands[0])
+        is_needed = not self.timing_only or op.result in self.compiled._control_dependent
+        sent = array.copy() if array is not None and is_needed else None
+        self.device.memory[op.result] = self.device.send(op, sent, self._garbage.of(value))
 
     def _assign(self, targets: Sequence[Value], sources: Sequence[Value]) -> None:
         memory = self.device.memory
@@ -222,12 +262,12 @@ class Execution:
             raise located(error, op.source) from None
 
     def _walk(self, region: Region) -> Iterator[Op]:
-        """Gives each op that launches a kernel, and goes on once that has run."""
+        """Gives each op that launches a kernel, or is awaited, and goes on once that has run."""
         device, memory, dying = self.device, self.device.memory, last_reads(region)
         device.prefetcher.stop()
         for op in region.ops:
             if not isinstance(op, ops.Loop):  # which may carry a future into its body
-                self._await(op.operands)
+                yield from self._await(op.operands)
             if op in self.compiled._launches:
                 self._count_launch(op)
                 if isinstance(op, ops.Fusion):
@@ -239,6 +279,8 @@ class Execution:
                 assert layout
                 self._garbage.warn_of_use(op.operands, op)
                 memory[op.result] = device.sparsecores.issue(op, bags, layout, device.cycle)
+            elif isinstance(op, ops.Collective):
+                self._send(op)
             elif isinstance(op, ops.Cond):
                 side = op.regions[0 if self._flag(op.operands[0], op) else 1]
                 yield from self._walk(side)
@@ -286,11 +328,13 @@ class Execution:
 
     def _loop(self, op: Op) -> Iterator[Op]:
         (body,), (flag, *values) = op.regions, op.operands
+        yield from self._await([flag])
         while self._flag(flag, op):
             self._count_launch(op)
             self._assign(body.parameters, values)
             yield from self._walk(body)
             flag, *values = body.results
+            yield from self._await([flag])
         self._assign(op.results, values)
 
     def _flag(self, flag: Value, op: Op) -> bool:

@@ -1,6 +1,6 @@
 """Follows poison through HBM from kernel to kernel, and reports it only where it is used."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import NamedTuple
 
@@ -29,6 +29,13 @@ class Garbage(NamedTuple):
     shadow: Shadow
     causes: dict[int, Cause]
 
+    def recoded(self, code_of: Callable[[Cause], int]) -> "Garbage":
+        """A copy with other codes."""
+        table, shadow = np.zeros(256, np.uint8), Shadow(self.shadow.codes.size)
+        table[list(self.causes)] = list(map(code_of, self.causes.values()))
+        shadow.codes_to_write()[:] = table[self.shadow.codes]
+        return Garbage(shadow, {int(table[code]): x for code, x in self.causes.items()})
+
 
 class GarbageTracker:
     def __init__(self) -> None:
@@ -43,6 +50,16 @@ class GarbageTracker:
                 self._arrays[target] = garbage
             else:
                 self._arrays.pop(target, None)
+
+    def of(self, value: Value) -> Garbage | None:
+        return self._arrays.get(value)
+
+    def receive(self, value: Value, garbage: Garbage | None) -> None:
+        """From other chips, whose codes mean nothing here."""
+        self._arrays.pop(value, None)
+        if garbage:
+            taken = dict[int, Cause]()
+            self._arrays[value] = garbage.recoded(lambda cause: self._new_code(cause, taken))
 
     def add_empty(self, op: Op) -> None:
         shadow, causes = Shadow(op.result.type.size), dict[int, Cause]()

@@ -6,7 +6,7 @@ Advice says what to type, so a trial makes its change through the public API, as
 import copy
 import inspect
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from operator import methodcaller
@@ -19,9 +19,9 @@ from tpusim.ir.source_locations import ignored_warnings
 from tpusim.numerics.formats import Format, format_of
 from tpusim.profiler.trials import Change, Input, Timed
 from tpusim.runtime.compiled import Argument, Compiled, compile_for
-from tpusim.runtime.execution import Execution
+from tpusim.runtime.executions import start, summed_up
 from tpusim.runtime.garbage import GAPS_ARE_ERRORS
-from tpusim.runtime.result import summarize
+from tpusim.runtime.options import Options
 from tpusim.runtime.timing_inputs import may_affect_timing
 from tpusim.trace.arguments import Program, _Flat, _innermost, caller_positions
 from tpusim.trace.context import setting
@@ -30,10 +30,9 @@ from tpusim.trace.context import setting
 class Rerun:
     """It keeps only the inputs that may affect timing."""
 
-    def __init__(self, execution: Execution) -> None:
-        compiled = execution.compiled
-        self._fn, self._options = compiled._fn, execution.options
-        pairs = zip(execution.args, compiled._lowered.region.parameters, strict=True)
+    def __init__(self, compiled: Compiled, args: Sequence[Argument], options: Options) -> None:
+        self._fn, self._options = compiled._fn, options
+        pairs = zip(args, compiled._lowered.region.parameters[: len(args)], strict=True)
         self._args = [_stand_in(arg, parameter, compiled) for arg, parameter in pairs]
 
     @property
@@ -72,8 +71,8 @@ class Rerun:
             setting(GAPS_ARE_ERRORS, True),
         ):
             compiled = compile_for(partial(fn, **change.keywords), args, options)
-            execution = Execution(replace(compiled, _is_for_timing=True), args, options)
-            return summarize(execution.run(), None)._timed
+            execution = start(replace(compiled, _is_for_timing=True), args, options)
+            return summed_up(execution.run())._timed
 
 
 def _changed(arg: Argument, number: int, change: Change) -> Argument:

@@ -3,7 +3,6 @@
 import math
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -12,27 +11,25 @@ from typing import TYPE_CHECKING, Any
 from tpusim.chips import Chip
 from tpusim.chips.measured_errors import measured_errors, statement
 from tpusim.compiler.shared_scopes import Renaming, with_scopes
-from tpusim.compiler.vliw.program import Program
-from tpusim.core.units import CAUSES
-from tpusim.engines.kernel_record import Record, mxu_passes
+from tpusim.engines.kernel_record import Record
 from tpusim.engines.replay import Replay
 from tpusim.errors import Error
 from tpusim.io.result_files import FORMAT as FORMAT
-from tpusim.ir import Op, Shape
+from tpusim.ir import Shape, Source
 from tpusim.profiler.advice import Advice, advise
+from tpusim.profiler.bottleneck import bound_of
+from tpusim.profiler.collective_runs import CollectiveRun
 from tpusim.profiler.energy import count_work, estimate_energy
-from tpusim.profiler.kinds_of_work import kind_of_work
+from tpusim.profiler.kinds_of_work import ON_SEVERAL_CHIPS, kind_of_work
 from tpusim.profiler.line_profile import Profile, listing_of, make_profile
 from tpusim.profiler.modules import module_tree
 from tpusim.profiler.op_rows import OpRow, op_label
 from tpusim.profiler.timeline import Prefetch
-from tpusim.profiler.titles import title_of
 from tpusim.profiler.trials import Runner, Timed
 from tpusim.report.summary import summary
 from tpusim.report.text import can_print_bars
 from tpusim.runtime import result_views
-from tpusim.runtime.device import Device
-from tpusim.runtime.execution import Execution
+from tpusim.runtime.slices.slice_record import SliceRecord
 from tpusim.sparsecore import Record as SparseRecord
 
 if TYPE_CHECKING:
@@ -58,6 +55,9 @@ class SparseRun:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Result:
+    """On a slice, `flops`, `traffic` and `energy` are totals over its chips, and the utilisations
+    are means. The breakdown, kernels, ops, collectives and profile are the last chip's to end."""
+
     output: Any = field(repr=False)  # as the program returns it, or None for timing alone
     cycles: int
     utilization: float  # useful FLOPs over the peak of the cores used
@@ -72,6 +72,7 @@ class Result:
     kernels: tuple[KernelRun, ...] = field(repr=False)
     ops: tuple[OpRow, ...] = field(repr=False)
     sparsecore: tuple[SparseRun, ...] = field(repr=False)  # a job for each batch of lookups
+    collectives: tuple[CollectiveRun, ...] = field(default=(), repr=False)
     warnings: tuple[str, ...] = field(default=(), repr=False)  # each `PortabilityWarning`, once
     _resident_bytes: dict[str, int] = field(repr=False)  # for arrays kept in VMEM and in CMEM
     _starts: tuple[int, ...] = field(repr=False)  # of each kernel
@@ -81,6 +82,8 @@ class Result:
     _name: str = field(repr=False)
     _prefetches: tuple[Prefetch, ...] = field(repr=False)
     _rerun: Runner | None = field(repr=False)
+    _collective_sources: tuple[Source | None, ...] = field(default=(), repr=False)
+    _slice: "SliceRecord[Result] | None" = field(default=None, repr=False)
 
     def __str__(self) -> str:
         """The summary that `tpusim run` prints."""
@@ -94,19 +97,44 @@ class Result:
         """Where the cycles went, by source line, on the last core to finish each kernel."""
         pairs = zip(self._shared_runs, self._scopes, strict=True)
         listings = [listing_of(run.program, record, scopes) for (run, record), scopes in pairs]
-        return make_profile(listings, self.chip, list(map(vars, self.ops)))
+        stalls = (collective.stall_cycles for collective in self.collectives)
+        waits = zip(self._collective_sources, stalls, strict=True)
+        return make_profile(listings, self.chip, list(map(vars, self.ops)), waits)
 
     @cached_property
     def advice(self) -> tuple[Advice, ...]:
         """Changes that make the run faster, each confirmed by simulating it."""
         if self._rerun is None:
-            raise Error("a pickled result has no program to try changes on; run it again")
+            raise Error(
+                "a result that was pickled, or that emulate made on several chips, has no program "
+                "to try changes on; run it again with tpusim.run"
+            )
         return advise(self._rerun, self._timed, self.chip, self.cores, self.precision)
 
     @property
     def energy(self) -> dict[str, float]:
         """An estimate, in joules by component, from event counts and published unit costs."""
-        return estimate_energy(self._work, self.chip, self.seconds)
+        return estimate_energy(self._work, self.chip, self.seconds * len(self.chip_cycles))
+
+    @property
+    def topology(self) -> str | None:
+        """Of the slice, such as "2x4", if the run was on one."""
+        return self._slice.slice.name if self._slice else None
+
+    @property
+    def mesh(self) -> dict[str, int]:
+        """The chips along each of its axes. It is empty unless the run was on a slice."""
+        return dict(self._slice.mesh) if self._slice else {}
+
+    @property
+    def chip_cycles(self) -> tuple[int, ...]:
+        """When each chip ended, in the mesh's row-major order."""
+        return self._slice.chip_cycles if self._slice else (self.cycles,)
+
+    @property
+    def links(self) -> list[dict[str, Any]]:
+        """Each link that carried something, with its bytes and the share of the run it worked."""
+        return self._slice.links() if self._slice else []
 
     @property
     def accuracy(self) -> str:
@@ -124,17 +152,16 @@ class Result:
 
     @property
     def bound(self) -> str:
-        """What limits the run: a cause of `breakdown`, or HBM, or the SparseCores."""
-        if 2 * sum(kernel.cycles for kernel in self.kernels) < self.cycles:
-            return "sparsecore"
-        waiting = self.breakdown["dma_wait"]
-        working = {cause: n for cause, n in self.breakdown.items() if cause != "dma_wait"}
-        moving = self.hbm_utilization * self.cycles
-        if moving >= max(self.cycles - waiting, self.cycles / 2):
-            return "hbm_bandwidth"
-        if waiting > max(working.values()):
-            return "hbm_bandwidth" if 2 * moving >= waiting else "dma_latency"
-        return max(working, key=lambda cause: working[cause])
+        """What limits the run: a cause of `breakdown`, or HBM, the SparseCores or the links."""
+        stalls = sum(collective.stall_cycles for collective in self.collectives)
+        own = self._slice.results[self._slice.last_chip] if self._slice else self
+        return bound_of(
+            self.breakdown,
+            self._shared_runs,
+            hbm_cycles=own.hbm_utilization * self.cycles,
+            collective_cycles=stalls,
+            link_cycles=self._slice.link_utilizations.max() * self.cycles if self._slice else 0,
+        )
 
     def to_dict(self) -> dict[str, Any]:
         """Everything but the output's values, ready for JSON."""
@@ -173,6 +200,20 @@ class Result:
             "modules": module_tree(rows),
             "sparsecore": [{"start": job.start} | job.record.to_dict() for job in self.sparsecore],
             "warnings": list(self.warnings),
+            **self._slice_figures(),
+        }
+
+    def _slice_figures(self) -> dict[str, Any]:
+        if not self._slice:
+            return {}
+        return {
+            "topology": self.topology,
+            "mesh": self.mesh,
+            "chips": len(self.chip_cycles),
+            "chip_cycles": list(self.chip_cycles),
+            "last_chip": self._slice.last_chip,
+            "collectives": [vars(x) | {"axes": list(x.axes)} for x in self.collectives],
+            "links": self.links,
         }
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
@@ -217,87 +258,16 @@ class Result:
 
     @cached_property
     def _kind_of_work(self) -> str:
+        if len(self.chip_cycles) > 1:
+            return ON_SEVERAL_CHIPS
         return kind_of_work([(run.program, record) for run, record in self._shared_runs], self.ops)
 
     @cached_property
     def _work(self) -> Counter[str]:
-        return count_work((replay.program, record) for replay, record in self._shared_runs)
-
-
-def summarize(execution: Execution, rerun: Runner | None) -> Result:
-    """The result of a finished execution. `rerun` lets it give advice."""
-    compiled, options, device = execution.compiled, execution.options, execution.device
-    cycles, kernels, offloads = device.cycle, device.kernels, device.sparsecores.jobs
-    programs, records = [x.replay.program for x in kernels], [x.record for x in kernels]
-    flops, peak_cycles = zip(*map(_useful_work, programs, records), strict=True)
-    breakdown = {cause: sum(r.breakdown[cause] for r in records) for cause in CAUSES}
-    breakdown["sync_wait"] += cycles - sum(breakdown.values())  # for the SparseCores
-    traffics = [record.traffic for record in records] + [job.record.traffic for job in offloads]
-    moving = sum(job.record.hbm_utilization * job.record.cycles for job in offloads)
-    moving += sum(prefetch.pipe_cycles for prefetch in device.prefetcher.done)
-    places = {op: place for place, op in enumerate(compiled._rows)}
-    return Result(
-        output=execution.output(),
-        cycles=cycles,
-        utilization=sum(peak_cycles) / (cycles * options.cores),
-        flops=sum(flops),
-        breakdown=breakdown,
-        traffic={name: sum(x.get(name, 0) for x in traffics) for name in traffics[0]},
-        hbm_utilization=(moving + sum(record.pipe_cycles for record in records)) / cycles,
-        chip=options.chip,
-        cores=options.cores,
-        engine=options.engine,
-        precision=options.precision,
-        kernels=tuple(map(_kernel_run, programs, records, (places[x.op] for x in kernels))),
-        ops=_op_rows(compiled._rows, device, flops),
-        sparsecore=tuple(SparseRun(job.start, job.record) for job in offloads),
-        _resident_bytes={name.lower(): compiled.memory[name] for name in ("VMEM", "CMEM")},
-        _starts=tuple(kernel.start for kernel in kernels),
-        _output_types=tuple(value.type for value in compiled._lowered.region.results),
-        _shared_runs=tuple((kernel.replay, kernel.record) for kernel in kernels),
-        _scopes=tuple(compiled._scopes[kernel.op] for kernel in kernels),
-        _name=title_of(compiled._fn) or programs[0].kernel.name,
-        _prefetches=tuple(device.prefetcher.done),
-        _rerun=rerun,
-    )
-
-
-def _op_rows(rows: Mapping[Op, OpRow], device: Device, flops: Sequence[int]) -> tuple[OpRow, ...]:
-    """A job's cost is shared among its lookups by their numbers of ids."""
-    totals: dict[Op, Counter[str]] = {op: Counter() for op in rows}
-
-    def add(op: Op, record: Record | SparseRecord, useful: int, share: float = 1) -> None:
-        moved = record.traffic["hbm_read"] + record.traffic["hbm_write"]
-        cycles, moved = round(record.cycles * share), round(moved * share)
-        totals[op].update(calls=1, cycles=cycles, flops=useful, hbm_bytes=moved)
-
-    for kernel, useful in zip(device.kernels, flops, strict=True):
-        add(kernel.op, kernel.record, useful)
-    for job in device.sparsecores.jobs:
-        for op, lookup in zip(job.ops, job.lookups, strict=True):
-            add(op, job.record, 0, len(lookup.ids) / job.record.ids)
-    figures = ("calls", "cycles", "flops", "hbm_bytes")
-    return tuple(
-        replace(row, **dict[str, Any]((x, totals[op][x]) for x in figures))
-        for op, row in rows.items()
-    )
-
-
-def _useful_work(program: Program, record: Record) -> tuple[int, float]:
-    """Useful FLOPs, and the cycles that one core would need for them at its peak."""
-    flops, cycles, pes = 0, 0.0, program.chip.mxus * program.chip.mxu_size**2
-    for op, macs in mxu_passes(program, record):
-        if op.useful and not op.is_low_pass:
-            flops += 2 * macs
-            cycles += macs / (pes * op.rows_per_cycle)
-    stated = program.kernel.useful_flops
-    if stated is not None and stated < flops:
-        return stated, cycles * stated / flops
-    return flops, cycles
-
-
-def _kernel_run(program: Program, record: Record, op: int) -> KernelRun:
-    kernel = program.kernel
-    blocks = {operand.block.name: operand.block.type.shape for operand in kernel.operands}
-    vmem = program.symbols.vmem.used_bytes, program.vmem_limit_bytes
-    return KernelRun(kernel.name, kernel.grid, blocks, record.cycles, *vmem, op)
+        if self._slice:
+            counted = self._slice.counted()
+            each = (Counter({k: count * n for k, n in own._work.items()}) for own, count in counted)
+            return sum(each, Counter[str]())
+        work = count_work((replay.program, record) for replay, record in self._shared_runs)
+        work["hbm_bytes"] += sum(collective.hbm_bytes for collective in self.collectives)
+        return work

@@ -4,20 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from tpusim.chips import Chip
 from tpusim.errors import Error
 from tpusim.io.outputs import atomic_write
 from tpusim.ir.source_locations import collected_warnings
 from tpusim.profiler.advice import Advice
+from tpusim.profiler.collective_runs import CollectiveRun
 from tpusim.profiler.cycle_window import CycleWindow, checked_window
 from tpusim.profiler.line_profile import Profile
 from tpusim.profiler.roofline import Roofline, make_roofline
 from tpusim.profiler.timeline import Prefetch, Timeline
 from tpusim.profiler.timeline_builder import Runs, make_timeline
+from tpusim.profiler.whole_tracks import Tracks, with_tracks
 from tpusim.report import PAGE_SUFFIXES, TRACE_SUFFIXES
 from tpusim.report.text import Record
+from tpusim.runtime.slices import slice_views
+from tpusim.runtime.slices.slice_record import SliceRecord
 from tpusim.sparsecore import Record as SparseRecord
 
 if TYPE_CHECKING:
@@ -40,6 +44,12 @@ class Drawable(Protocol):
     @property
     def sparsecore(self) -> Sequence[_SparseJob]: ...
     @property
+    def collectives(self) -> Sequence[CollectiveRun]: ...
+    @property
+    def _slice(self) -> SliceRecord[Any] | None: ...
+    @property
+    def _shared_runs(self) -> Runs: ...
+    @property
     def _runs(self) -> Runs: ...
     @property
     def _starts(self) -> Sequence[int]: ...
@@ -56,10 +66,21 @@ class _SparseJob(Protocol):
 
 
 def save_trace(result: Drawable, path: Path) -> None:
-    from tpusim.report.perfetto import MAX_SLICES, write_trace
+    from tpusim.report.perfetto import MAX_SLICES, trace_tracks, write_trace
+
+    omissions = [""]
+
+    def one_chip(own: Drawable, max_slices: int) -> Tracks:
+        timeline = timeline_of(own, max_slices)
+        omissions.append(timeline.omission)
+        return trace_tracks(own.to_dict(), timeline)
 
     with atomic_write(path, TRACE_SUFFIXES) as stream:
-        write_trace(stream, result.to_dict(), timeline_of(result, MAX_SLICES))
+        if result._slice:
+            tracks = slice_views.trace_tracks(result._slice, one_chip, MAX_SLICES)
+        else:
+            tracks = one_chip(result, MAX_SLICES)
+        write_trace(stream, result.to_dict(), tracks, max(omissions))
 
 
 def save_html(result: Drawable, path: Path, window: tuple[int, int] | None) -> None:
@@ -88,9 +109,15 @@ def card(result: Drawable) -> str:
 
 
 def timeline_of(result: Drawable, max_slices: int) -> Timeline:
+    """On a slice it is the last chip's, with an overview of the others and of the links."""
+    if record := result._slice:
+        own = timeline_of(record.results[record.last_chip], max_slices * 3 // 4)
+        return with_tracks(own, slice_views.overview_tracks(record, max_slices // 4))
     jobs = [(job.start, job.record) for job in result.sparsecore]
     with collected_warnings():  # the run has given them
-        return make_timeline(result._runs, result._starts, jobs, result._prefetches, max_slices)
+        return make_timeline(
+            result._runs, result._starts, jobs, result._prefetches, max_slices, result.collectives
+        )
 
 
 def window_of(result: Drawable, window: tuple[int, int] | None) -> CycleWindow:
@@ -100,8 +127,11 @@ def window_of(result: Drawable, window: tuple[int, int] | None) -> CycleWindow:
     run = result._runs, result._starts, result.cycles
     with collected_warnings():
         choice = default_window(*run) if window is None else checked_window(window, result.cycles)
-        return make_window(*run, result.cores, choice)
+        return make_window(*run, result.cores, choice, result.collectives)
 
 
 def roofline_of(result: Drawable) -> Roofline | None:
+    """Of one chip."""
+    if record := result._slice:
+        return roofline_of(record.results[record.last_chip])
     return make_roofline(result.chip, result.to_dict(), result._runs)

@@ -9,6 +9,8 @@ from tpusim.ir.ops import AllGather, Collective
 
 def is_costly(op: Op) -> bool:
     """Whether it is likely to take long enough to hide a collective behind."""
+    if isinstance(op, ops.Fusion):
+        return any(map(is_costly, op.body.ops))
     kinds = ops.Contraction | ops.KernelCall | ops.Lookup | ops.Loop | ops.Cond
     return isinstance(op, kinds) or op.has(Trait.INDIRECT)
 
@@ -42,6 +44,8 @@ def scheduled(body: Sequence[Op]) -> list[Op]:
             waiting.add(op)
         if isinstance(op, AllGather) and op in early:
             priority[op], last_gather = last_gather, priority[op]
+        elif isinstance(op, Collective) and op in early and waiting.isdisjoint(sources[op]):
+            priority[op] = -1
 
     critical = {op for op in body if is_costly(op) or isinstance(op, Collective)}
     for op in reversed(body):

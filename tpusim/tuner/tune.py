@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from tpusim.chips import Chip
+from tpusim.chips.measured_errors import statement
 from tpusim.compiler.vliw.symbols import plan_buffers
 from tpusim.engines.diagnosis import NeedsValues
 from tpusim.errors import Error, PortabilityWarning, suggest
@@ -20,6 +21,7 @@ from tpusim.io.json_values import json_key
 from tpusim.io.outputs import atomic_write
 from tpusim.ir.source_locations import collected_warnings, ignored_warnings
 from tpusim.numerics.integers import is_integer
+from tpusim.profiler.kinds_of_work import ON_SEVERAL_CHIPS
 from tpusim.report import PICTURE_SUFFIXES
 from tpusim.report import tuning as views
 from tpusim.runtime.compiled import Argument, Compiled, lower_for, with_programs
@@ -181,6 +183,7 @@ def sweep(
         "fuse": options[0].fuse,
         "strict": options[0].strict,
         "donate": options[0].donate,
+        "topology": options[0].slice and options[0].slice.name,
         "settings": [setting.identity(only_chosen=True) for setting in swept],
     }
     identity = chosen | {
@@ -195,12 +198,18 @@ def sweep(
     found = Tuning(
         ranked(trial for plan in plans for trial in plan.ranking(budget)),
         [untuned[number] for number in sorted(untuned)],
-        list(dict.fromkeys(setting.chip.accuracy for setting in swept)),
+        list(dict.fromkeys(map(_accuracy, options))),
     )
     winners = found.bests or ([found.best] if options[0].strict else [])  # which then raises
     for message in dict.fromkeys(message for trial in winners for message in trial.warnings):
         warnings.warn(message, PortabilityWarning, stacklevel=3)
     return found
+
+
+def _accuracy(options: Options) -> str:
+    if options.slice and options.slice.chips > 1:
+        return statement(options.chip, ON_SEVERAL_CHIPS, options.cores)
+    return options.chip.accuracy
 
 
 @contextmanager
@@ -269,7 +278,8 @@ def _probe(fn: Program, arguments: list[Argument], options: Options, sizes: Size
 
 
 def _digest(traced: Compiled) -> str:
-    text = "\n".join(traced.kernels)
+    """On a slice, the collectives between the kernels tell programs apart too."""
+    text = "\n".join([*traced.kernels, *[traced.optimized] * bool(traced._partition)])
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 

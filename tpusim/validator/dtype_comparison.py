@@ -78,6 +78,8 @@ def compare_dtypes(
     kernel has no products to quantise, so each of its inputs is cast, with one scale.
     """
     formats, options = _formats(dtypes), check_options(**run_options)
+    if options.slice:
+        raise Error("compare_dtypes runs on one chip; leave out topology, or validate each format")
     recipe = checked_recipe(INT8, None if weights_only else INT8, block, keep)
     reference = reference and flat_program(reference, args, order_of=fn)[0]
     fn, args = flat_program(fn, args)

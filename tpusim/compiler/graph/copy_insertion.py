@@ -8,7 +8,7 @@ be in it is read later. Any other is copied first.
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -54,6 +54,8 @@ class _Scope:
         self.last_read: dict[Value, float] = {
             value: position for position, op in enumerate(region.ops) for value in op.reads
         } | dict.fromkeys(region.results, math.inf)
+        for sent, position in _in_flight_until(region):
+            self.last_read[sent] = max(self.last_read[sent], position)
         self.needed_until: dict[Value, float] = defaultdict(float)  # for each buffer
         self.position = 0
         for value in self.last_read.keys() & self.buffers.keys():
@@ -165,6 +167,18 @@ class _Scope:
                 waiting += self.buffers[op.operands[place]] | self.buffers[op.body.results[place]]
             found.add(buffer)
         return Buffers(found - places.keys())
+
+
+def _in_flight_until(region: Region) -> Iterator[tuple[Value, float]]:
+    """Each collective's operand, and the position of the first op that waits for its result."""
+    flying: dict[Value, Value] = {}
+    for position, op in enumerate(region.ops):
+        for value in op.reads if flying and not isinstance(op, ops.Loop) else ():
+            if value in flying:
+                yield flying.pop(value), position
+        if isinstance(op, ops.Collective):
+            flying[op.result] = op.operands[0]
+    yield from ((sent, math.inf) for sent in flying.values())
 
 
 def _identity(value: Value, source: Source | None) -> Op:

@@ -10,6 +10,8 @@ from tpusim.compiler.graph.memory_plan import MemoryPlan
 from tpusim.errors import Error, format_bytes
 from tpusim.ir import Op, Region, Space, Value, ops
 
+NO_ARGUMENT = -1  # for what a chip of a slice is given besides: shards of weights, and its place
+
 _MAX_LISTED = 8
 
 
@@ -24,7 +26,8 @@ def require_hbm(
     chip: Chip,
     owners: Sequence[int],
 ) -> None:
-    """`owners` has, for each parameter, the position of the caller's argument that holds it."""
+    """`owners` has, for each parameter, the position of the caller's argument that holds it,
+    or `NO_ARGUMENT`."""
     if (needed := plan.used_bytes[Space.HBM]) <= chip.hbm_bytes:
         return
     sizes = {x.live: x.live.size_bytes for x in plan.places.values() if x.space is Space.HBM}
@@ -63,7 +66,10 @@ def _line(value: Value, size_bytes: int, origin: str) -> str:
 
 
 def _origins(region: Region, arguments: Mapping[Value, int]) -> dict[Value, str]:
-    origins = {value: f"argument {position}" for value, position in arguments.items()}
+    origins = {
+        value: "a weight's shard" if position == NO_ARGUMENT else f"argument {position}"
+        for value, position in arguments.items()
+    }
     for op in region.walk():
         name = op.kernel.name if isinstance(op, ops.KernelCall) else getattr(op, "name", op.opcode)
         carries = (x for inner in op.open_regions for x in inner.parameters)
@@ -85,7 +91,7 @@ def _donors(
     if not any(ranges[x] in held for x in results):
         return ()
     for value, position in arguments.items():
-        if wanted[value.type] and not ranges[value].is_overwritten:
+        if position != NO_ARGUMENT and wanted[value.type] and not ranges[value].is_overwritten:
             wanted[value.type] -= 1
             donors.add(position)
     return tuple(sorted(donors))

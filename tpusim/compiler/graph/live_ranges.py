@@ -83,6 +83,7 @@ class _Walk:
         self.reads: list[LiveRange] = []
         # What a range's last reader so far could write over it, should it be donated memory.
         self.heirs: dict[LiveRange, list[Value]] = {}
+        self.sent: dict[LiveRange, Value] = {}  # for each collective's result that is in flight
 
     def region(self, region: Region) -> None:
         for value in region.parameters:
@@ -114,6 +115,8 @@ class _Walk:
                 self.ranges[value] = same
             else:
                 self.make(value, isinstance(op, ops.Fusion))
+        if isinstance(op, ops.Collective):
+            self.sent[self.ranges[op.result]] = op.operands[0]
         if isinstance(op, ops.Preloaded):
             self.ranges[op.result].first = 0
         if isinstance(op, ops.Fusion) and self.reuse.donated:
@@ -162,6 +165,8 @@ class _Walk:
             live.last, live.only_fusions = self.now, live.only_fusions and is_fusion
             self.reads.append(live)
             self.heirs.pop(live, None)
+            if sent := self.sent.pop(live, None):  # the links may read it until now
+                self.read(sent, is_fusion=False)
 
 
 def _elementwise_from(parameter: Value, body: Region) -> dict[Value, None]:

@@ -59,9 +59,8 @@ function drawTrack(pen, track, top, width) {
   // Bins are exact, so they are used until they are wider than two pixels.
   const columns = new Float64Array(width), fine = data.binCycles * width > 2 * (view.to - view.from);
   const seen = track.slices.filter(([start, cycles]) => start < view.to && start + cycles > view.from);
-  for (const [, start, slicedUntil, end] of data.stages) {
-    coverBins(columns, track.busy, fine ? slicedUntil : start, end);
-  }
+  if (!fine || !track.slices.length) coverBins(columns, track.busy, 0, data.cycles);
+  else if (!track.whole) for (const [, , from, to] of data.stages) coverBins(columns, track.busy, from, to);
   if (fine) for (const [start, cycles, , , , busy] of seen) cover(columns, start, start + cycles, busy);
   drawColumns(pen, columns, 100, top + BAR, BAR, data.colours[track.kind]);
 
@@ -162,9 +161,8 @@ function describeBar(row, cycle) {
 
 function describe(track, cycle) {
   if (track.bars) return describeBar(track, cycle);
-  const stage = data.stages.find(([, start, , end]) => start <= cycle && cycle < end);
-  if (!stage) return [];
-  if (cycle >= stage[2]) {
+  const stage = !track.whole && data.stages.find(([, start, , end]) => start <= cycle && cycle < end);
+  if (stage && cycle >= stage[2]) {
     const share = track.busy[Math.floor(cycle / data.binCycles)];
     return [track.name, `${share}% of these ${count(data.binCycles)} cycles`, data.texts[stage[0]]];
   }
@@ -175,7 +173,7 @@ function describe(track, cycle) {
     data.texts[name],
     `${count(cycles)} cycles from ${count(start)}${busy < 100 ? `, ${busy}% busy` : ""}`,
     bytes && `${size(bytes)}${queued ? `, after ${count(queued)} cycles in the queue` : ""}`,
-    `${data.texts[stage[0]]}${data.texts[step] && `, step ${data.texts[step]}`}`,
+    stage && `${data.texts[stage[0]]}${data.texts[step] && `, step ${data.texts[step]}`}`,
     data.texts[source],
   ].filter(Boolean);
 }

@@ -39,6 +39,9 @@ def fuse(region: Region, chip: Chip, policy: Policy = Policy.FULL) -> tuple[Regi
 
 def stored_copy(region: Region) -> Region:
     """For a graph that would run no kernel: the same, with one that copies its first array."""
+    if sent := {op.result: op for op in region.ops if isinstance(op, ops.Collective)}:
+        waits = (at for at, op in enumerate(region.ops) if not sent.keys().isdisjoint(op.reads))
+        return _with_idle_kernel(region, next(iter(sent.values())).source, next(waits, None))
     if lookups := [op for op in region.ops if isinstance(op, ops.Lookup)]:
         return _with_idle_kernel(region, lookups[-1].source)
     if not (region.results or any(isinstance(op, ops.Expect) for op in region.ops)):
@@ -50,12 +53,13 @@ def stored_copy(region: Region) -> Region:
     return Region(region.parameters, [*region.ops, fusion], results)
 
 
-def _with_idle_kernel(region: Region, source: Source | None) -> Region:
-    """The SparseCores do all the work, or there is none, so the kernel only writes a word."""
+def _with_idle_kernel(region: Region, source: Source | None, place: int | None = None) -> Region:
+    """The SparseCores or the links do all the work, if any, so the kernel only writes a word."""
     word = Value(Shape((), INT32), 0)
     write = ops.Broadcast((word,), results=(Value(Shape(1, INT32)),), shape=(1,), source=source)
     fusion = replace(outlined([write], [write.result], None), name="idle")
-    return Region(region.parameters, [*region.ops, fusion], region.results)
+    before = region.ops[:place]
+    return Region(region.parameters, [*before, fusion, *region.ops[len(before) :]], region.results)
 
 
 def is_view(op: Op) -> bool:

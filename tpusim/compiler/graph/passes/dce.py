@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import compress
 
 from tpusim.ir import Op, Region, Trait, Value, ops
+from tpusim.ir.memory_effects import spans_chips
 
 Node = Op | Value | Region  # the outermost region needs its results, and every effect
 
@@ -50,7 +51,8 @@ def _link(region: Region, owner: Node, root: Region, needs: dict[Node, list[Node
 def _has_effect(op: Op) -> bool:
     """Of its own, apart from the ops in its regions."""
     if isinstance(op, ops.KernelCall):
-        return any(isinstance(inner, ops.Print) for inner in op.kernel.body.walk())
+        prints = any(isinstance(inner, ops.Print) for inner in op.kernel.body.walk())
+        return prints or spans_chips(op.kernel)
     return op.has(Trait.SIDE_EFFECT) and not op.regions
 
 
