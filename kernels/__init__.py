@@ -3,7 +3,9 @@
 from ._bare_name import give_way
 
 if not give_way(__name__):
+    from .all_gather import all_gather
     from .cmem_pipeline import cmem_pipeline
+    from .collective_matmul import collective_matmul
     from .conv2d import conv2d
     from .flash_attention import flash_attention
     from .grouped_matmul import grouped_matmul
@@ -15,7 +17,9 @@ if not give_way(__name__):
     from .softmax import softmax
 
 __all__ = [
+    "all_gather",
     "cmem_pipeline",
+    "collective_matmul",
     "conv2d",
     "flash_attention",
     "grouped_matmul",

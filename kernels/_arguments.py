@@ -161,6 +161,43 @@ def cmem_pipeline(x: Array, w1: Array, w2: Array, slots: int, *asked: int | None
     return choose(vmem_bytes, bm=Axis(bm, m, SUBLANES, 512), bh=Axis(bh, hidden, LANES, 512))
 
 
+def all_gather(x: Array) -> None:
+    if x.ndim < 2:
+        raise Error(f"all_gather takes an array of rows, not {x.shape}; reshape it to (rows, n)")
+    _require_shared_out("rows of x", len(x))
+
+
+def collective_matmul(x: Array, w: Array, slots: int, overlap: bool, *asked: int | None) -> Sizes:
+    """The directions that it uses, and the tiles (bm, bn). Tiles of rows divide a chip's shard."""
+    _require_shapes("collective_matmul takes shapes (m, k) and (k, n)", "mk kn", x, w)
+    _require_flags(overlap=overlap)
+    m, n = _require_shared_out("rows of x", len(x)), _require_shared_out("columns of w", w.shape[1])
+    (bm, bn), k, chip = asked, len(w), tl.target().chip
+    sizes = [size for size in range(SUBLANES, m, SUBLANES) if m % size == 0]
+    if bm is not None and min(_tiles.whole_number("bm", bm), m) not in (*sizes, m):
+        raise Error(f"bm={bm} must be a multiple of {SUBLANES} that divides a chip's {m} rows")
+
+    def vmem_bytes(bm: int, bn: int) -> int:
+        tiles = (2 * slots + 1 + _tiles.is_split(x)) * block_bytes(bm, k, x.dtype.itemsize)
+        weights = (2 + 2 * _tiles.is_split(w)) * block_bytes(k, bn, w.dtype.itemsize)
+        return tiles + weights + 4 * block_bytes(bm, bn, 4)
+
+    # An even number of tiles uses both directions, and tall ones fetch `w` less often.
+    fitting = [size for size in (*sizes, m) if vmem_bytes(size, LANES) <= chip.vmem_bytes]
+    best = max(fitting, key=lambda size: (size <= 512, m // size % 2 == 0, -abs(size - 512)), default=m)
+    bm = best if bm is None else min(bm, m)
+    widths = _tiles.candidates("bn", Axis(bn, n, LANES, max(2**30 // (bm * k), chip.mxu_size)))
+    bn = max((x for x in widths if vmem_bytes(bm, x) <= chip.vmem_bytes), default=widths[0])
+    return 2 - m // bm % 2, bm, bn
+
+
+def _require_shared_out(what: str, count: int) -> int:
+    """Gives each chip's share."""
+    if count % (chips := tl.axis_size()):
+        raise Error(f"{chips} chips cannot share the {count} {what} evenly; pad them")
+    return count // chips
+
+
 def as_activation(name: str | None) -> Callable[[Array], Array]:
     if name is None:
         return lambda x: x

@@ -55,7 +55,7 @@ class Decoded(Struct):
 class Control(NamedTuple):
     pipes: StructArray[Pipe]  # each chip's, and then the links
     routes: NDArray[np.int64]  # [core, route]: a pipe
-    paths: NDArray[np.int64]  # [chip, chip, hop]: a pipe, or -1 past the last hop
+    paths: NDArray[np.int64]  # [chip, chip, hop]: a link's first pipe, or -1 past the last hop
     hop_cycles: int
     links_open: NDArray[np.int64]  # [chip]: the first cycle in which its DMAs may use a link
     signal_cycles: int

@@ -11,6 +11,7 @@ from tpusim.engines.event_log import HOP, Event, Events, Sink
 from tpusim.engines.kernel_launch import KernelLaunch, SliceLaunch
 from tpusim.engines.replay import Replay, Transfer, play_launch
 from tpusim.ici.links import Links
+from tpusim.memory.pipes import LANES_A_LINK
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +30,7 @@ class _Recording:
         chips, log["core"] = np.divmod(log["core"], len(first.spans))
         pipes_before = np.where(log["kind"] == HOP, len(self.replays), chips)
         log["pipe"] = np.maximum(log["pipe"] - pipes_before * len(first.queues.pipes), 0)
+        log["pipe"][log["kind"] == HOP] //= LANES_A_LINK
         for edge in ("start", "end"):  # another chip may send to one that has not yet started
             log[edge] = np.maximum(log[edge] - np.take(self.starts, chips), 0)
         return [log[chips == chip] for chip in range(len(self.replays))]

@@ -3,16 +3,18 @@
 Within a chip a DMA has one leg, and a signal none. Between chips a DMA has one in the sender's
 memory, one on each link of its path and one in the receiver's memory. Data cuts through, so the
 legs wait for their own pipes alone, and the DMA is done when all are and its hops have had their
-time. A signal takes one cycle of each link.
+time. A signal takes one cycle of each link's lane for signals.
 """
 
 from tpusim.engines.hazards import is_shared
 from tpusim.engines.shared_state import NEVER, Control, Pending
-from tpusim.jit import inlined, jitable
+from tpusim.jit import inlined, jitable, wide
 from tpusim.memory import windows as layout
 from tpusim.memory.layout import CMEM, HBM, MAX_RANK
 from tpusim.memory.pipes import (
     CMEM_READ_ROUTE,
+    DMA_LANE,
+    SIGNAL_LANE,
     HBM_ROUTE,
     LOCAL_ROUTE,
     MAX_PREFETCHED_ARRAYS,
@@ -28,7 +30,7 @@ _SIGNAL_BYTES = 1
 def start_signal(signal: Pending, control: Control) -> None:
     decoded = control.decoded[0]
     if _crosses(signal, control):
-        signal.earliest += _add_hops(signal, signal.started, _SIGNAL_BYTES, control)
+        signal.earliest += _add_hops(signal, signal.started, wide(_SIGNAL_BYTES), wide(SIGNAL_LANE), control)
     signal.due = signal.earliest
     signal.done = NEVER if decoded.leg_count else signal.due
 
@@ -50,7 +52,7 @@ def start_dma(dma: Pending, first_window: int, control: Control) -> None:
         _load_memory(control.legs[end], dma, core, end, last_side, control)
     if crosses:
         begins = max(dma.started, control.links_open[dma.sender // control.chip_cores])
-        hops_cycles = _add_hops(dma, begins, control.legs[0].bytes, control)
+        hops_cycles = _add_hops(dma, begins, control.legs[0].bytes, wide(DMA_LANE), control)
         dma.earliest = begins + (0 if is_fence else hops_cycles)
 
     if target.visits >= 0:
@@ -65,7 +67,7 @@ def _crosses(entry: Pending, control: Control) -> bool:
 
 
 @jitable
-def _add_hops(entry: Pending, begins: int, size_bytes: int, control: Control) -> int:
+def _add_hops(entry: Pending, begins: int, size_bytes: int, lane: int, control: Control) -> int:
     """Add a leg for each link of the path. Gives the time that its hops take."""
     decoded, cycles = control.decoded[0], 0
     for pipe in control.paths[
@@ -73,10 +75,10 @@ def _add_hops(entry: Pending, begins: int, size_bytes: int, control: Control) ->
     ]:
         if pipe >= 0:
             leg = control.legs[decoded.leg_count]
-            leg.pipe, leg.begins, leg.bytes = pipe, begins, size_bytes
+            leg.pipe, leg.begins, leg.bytes = pipe + lane, begins, size_bytes
             leg.channels, leg.tiles_each, leg.tile_cost_bytes = min(size_bytes, 1), 1, size_bytes
             leg.first_channel = leg.tiles_over = leg.runs_each = leg.runs_over = 0
-            control.pipes[pipe].moved_bytes += size_bytes if entry.window >= 0 else 0
+            control.pipes[leg.pipe].moved_bytes += size_bytes
             decoded.leg_count, cycles = decoded.leg_count + 1, cycles + control.hop_cycles
     return cycles
 

@@ -11,7 +11,7 @@ from tpusim.engines.dma_queues import DmaQueues
 from tpusim.ici.links import Links
 from tpusim.ici.network import Network, route
 from tpusim.ici.topology import Slice
-from tpusim.memory.pipes import Pipe, make_links
+from tpusim.memory.pipes import DMA_LANE, LANES_A_LINK, Pipe, make_links
 from tpusim.structs import StructArray
 
 _NO_PATHS, _NO_CYCLES = np.zeros((1, 1, 0), np.int64), np.zeros(1, np.int64)
@@ -41,7 +41,7 @@ def wire_slice(links: Links, chips: Sequence[tuple[DmaQueues, int]], cores: int)
     return Wiring(
         Pipe.view(np.concatenate([*(x.pipes for x in queues), cables])),
         np.concatenate([x.routes[:cores] + number * each for number, x in enumerate(queues)]),
-        np.where(paths < 0, paths, paths + len(queues) * each),
+        np.where(paths < 0, paths, LANES_A_LINK * paths + len(queues) * each),
         round(slice_.hop_seconds * chip.clock_hz),
         np.array(starts, np.int64) + round(slice_.launch_seconds * chip.clock_hz),
     )
@@ -52,7 +52,7 @@ def keep(pipes: StructArray[Pipe], links: Links, queues: Sequence[DmaQueues]) ->
     each = len(queues[0].pipes)
     for number, own in enumerate(queues):
         own.pipes[:] = pipes[number * each : (number + 1) * each]
-    cables = pipes[len(queues) * each :]
+    cables = pipes[len(queues) * each + DMA_LANE :: LANES_A_LINK]
     links.free[:] = cables["free"][:, 0]
     links.kernel_bytes += cables["moved_bytes"]
 

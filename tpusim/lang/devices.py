@@ -11,7 +11,7 @@ from tpusim.errors import Error, suggest
 from tpusim.ir import Value, ops
 from tpusim.ir.builder import active, emit
 from tpusim.lang.bounds import holding
-from tpusim.trace.context import MESH_AXES
+from tpusim.trace.context import MESH_AXES, SLICE
 from tpusim.trace.control_flow import as_index
 from tpusim.trace.tracer import Array, ArrayLike
 
@@ -19,8 +19,11 @@ AxisNames: TypeAlias = str | tuple[str, ...]
 DeviceId: TypeAlias = ArrayLike | Sequence[ArrayLike] | Mapping[AxisNames, ArrayLike]
 
 
-def axis_size(axis: AxisNames) -> int:
-    """The number of chips along an axis of the mesh, or along several."""
+def axis_size(axis: AxisNames | None = None) -> int:
+    """The number of chips along an axis of the mesh, or along several, or in the whole run."""
+    if axis is None:
+        slice_ = SLICE.get()
+        return slice_.chips if slice_ else math.prod(MESH_AXES.get({}).values())
     return math.prod(_mesh()[name] for name in _names(axis))
 
 

@@ -9,7 +9,8 @@ one DMA at a time, in the order they were started (the lower core first, within 
 whole number of cycles. A DMA is done when all its channels have served it and every earlier DMA on
 its pipe is done.
 
-A link between chips is a pipe with one channel.
+A link between chips is two pipes of one channel. One is for DMAs, and the other for signals, which
+on a real link would slip between a DMA's packets.
 """
 
 from typing import Annotated
@@ -26,6 +27,8 @@ MAX_PREFETCHED_ARRAYS = 63
 _CREDITS_PER_BYTE = 4096  # a rate is counted in fractions of a byte, so that it stays an integer
 
 HBM_ROUTE, CMEM_READ_ROUTE, CMEM_WRITE_ROUTE, LOCAL_ROUTE = range(4)
+DMA_LANE, SIGNAL_LANE = range(2)  # of a link
+LANES_A_LINK = 2
 
 
 class Pipe(Struct):
@@ -89,9 +92,10 @@ def make_pipes(chip: Chip, cores: int) -> tuple[StructArray[Pipe], NDArray[np.in
 
 
 def make_links(chip: Chip, bandwidth: float, free: NDArray[np.int64]) -> StructArray[Pipe]:
-    """A pipe for each link, which is busy until its cycle in `free`."""
-    links = Pipe.zeros(len(free))
-    links["channels"], links["last_done"], links["free"][:, 0] = 1, free, free
+    """The pipes of each link in turn. Its lane for DMAs is busy until its cycle in `free`."""
+    links = Pipe.zeros(LANES_A_LINK * len(free))
+    for_dmas = links[DMA_LANE::LANES_A_LINK]
+    links["channels"], for_dmas["last_done"], for_dmas["free"][:, 0] = 1, free, free
     links["credits_per_cycle"] = max(round(bandwidth / chip.clock_hz * _CREDITS_PER_BYTE), 1)
     return links
 
