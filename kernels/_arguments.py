@@ -184,7 +184,9 @@ def collective_matmul(x: Array, w: Array, slots: int, overlap: bool, *asked: int
 
     # An even number of tiles uses both directions, and tall ones fetch `w` less often.
     fitting = [size for size in (*sizes, m) if vmem_bytes(size, LANES) <= chip.vmem_bytes]
-    best = max(fitting, key=lambda size: (size <= 512, m // size % 2 == 0, -abs(size - 512)), default=m)
+    best = max(
+        fitting, key=lambda size: (size <= 512, m // size % 2 == 0, -abs(size - 512)), default=m
+    )
     bm = best if bm is None else min(bm, m)
     widths = _tiles.candidates("bn", Axis(bn, n, LANES, max(2**30 // (bm * k), chip.mxu_size)))
     bn = max((x for x in widths if vmem_bytes(bm, x) <= chip.vmem_bytes), default=widths[0])

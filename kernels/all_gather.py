@@ -25,7 +25,8 @@ def all_gather_kernel(x_ref: Ref, out_ref: Ref, kept: Ref, sent: Ref, received: 
     own = tl.async_copy(x_ref, out_ref.at[me], kept)
     tl.semaphore_wait(barrier, len(WAYS))
 
-    arriving, copies = {}, []
+    copies: list[tl.RemoteCopy] = []
+    last: dict[int, tl.RemoteCopy] = {}  # on each side
     for hop in range(chips // 2):
         # The shard from the far side of an even ring comes half from each direction.
         is_far = 2 * (hop + 1) == chips
@@ -37,13 +38,13 @@ def all_gather_kernel(x_ref: Ref, out_ref: Ref, kept: Ref, sent: Ref, received: 
                 semaphores = sent.at[side], received.at[side, hop]
                 copy = tl.make_async_remote_copy(source, target, *semaphores, neighbour(way))
                 if hop:
-                    arriving.pop(side).wait_recv()
+                    last[side].wait_recv()
                 copy.start()
-                arriving[side] = copy
+                last[side] = copy
                 copies.append(copy)
 
     own.wait()
-    for copy in arriving.values():
+    for copy in last.values():
         copy.wait_recv()
     for copy in copies:
         copy.wait_send()

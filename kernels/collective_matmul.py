@@ -31,9 +31,11 @@ def collective_matmul_kernel(
         rows = x_hbm.at[tl.ds((i * sides + side) * bm, bm)]
         tl.make_async_copy(rows, tiles.at[side, slot], arrived.at[side, slot]).start()
 
-    def pass_on(slot: Array, into: Array):  # type: ignore[no-untyped-def]
+    def pass_on(slot: Array, into: Array) -> tl.RemoteCopy:
         ends = tiles.at[side, slot], tiles.at[side, into]
-        return tl.make_async_remote_copy(*ends, sent.at[side], arrived.at[side, into], neighbour(way))
+        return tl.make_async_remote_copy(
+            *ends, sent.at[side], arrived.at[side, into], neighbour(way)
+        )
 
     @tl.when(j == 0)
     def begin_turn() -> None:
@@ -81,7 +83,9 @@ def collective_matmul(
         return matmul(x, w, out_dtype=dtype)
     if not overlap:
         x = pod.constrain(x, by_rows, mesh={RING: chips})
-        return on_ring(lambda *xs: matmul(*xs, out_dtype=dtype), [None, by_columns], by_columns, x, w)
+        return on_ring(
+            lambda *xs: matmul(*xs, out_dtype=dtype), [None, by_columns], by_columns, x, w
+        )
 
     def owner_and_tile(i: Array, hop: Array, side: Array, j: Array) -> tuple[Array, ...]:
         return neighbour((2 * side - 1) * hop), i * sides + side, j

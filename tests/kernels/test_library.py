@@ -24,7 +24,10 @@ CALLS = {
     "paged_attention": ("2x4x16 2x6x4x16 2x6x4x16 lengths.npy pages.npy", dict(pages_per_block=2)),
     "grouped_matmul": ("30x130 3x130x9 sizes.npy", dict(bm=8, bk=128)),
     "cmem_pipeline": ("20x9 9x130 130x5", dict(bm=8, bh=128)),
+    "all_gather": ("36x130", {}),
+    "collective_matmul": ("64x20 20x36", dict(bm=8)),
 }
+ON_SLICES = {"all_gather": "2x2x1", "collective_matmul": "2x2x1"}
 
 
 @pytest.fixture
@@ -36,7 +39,7 @@ def integer_files(tmp_path, monkeypatch):
 
 
 def test_kernels_use_the_public_api_alone():
-    public = {*tpusim.__all__, "lang"}
+    public = {*tpusim.__all__, "lang", "pod"}
     for path in Path(kernels.__file__).parent.glob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("tpusim"):
@@ -52,6 +55,7 @@ def test_each_kernel_carries_its_reference():
 def test_by_name_from_the_command_line(name, integer_files, capsys):
     inputs, keywords = CALLS[name]
     settings = " ".join(f"--set {key}={value}" for key, value in keywords.items())
+    settings += f" --topology {ON_SLICES[name]}" if name in ON_SLICES else ""
     assert exit_code(f"run {name} {inputs} {settings} --chip v4 --check --json".split()) == 0
     check = json.loads(capsys.readouterr().out)["check"]
     assert check["ok"] and not check["unchecked"]
@@ -61,7 +65,8 @@ def test_by_name_from_the_command_line(name, integer_files, capsys):
 def test_the_engines_agree(name, integer_files):
     inputs, keywords = CALLS[name]
     arrays = [find_input(spec, seed).load().array for seed, spec in enumerate(inputs.split())]
-    assert_engines_agree(partial(getattr(kernels, name), **keywords), *arrays, chip="v4")
+    program = partial(getattr(kernels, name), **keywords)
+    assert_engines_agree(program, *arrays, chip="v4", topology=ON_SLICES.get(name))
 
 
 @pytest.mark.parametrize(

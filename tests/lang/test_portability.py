@@ -213,6 +213,8 @@ LIBRARY = {
     "paged_attention": [(2, 8, 128), (2, 64, 16, 128), (2, 64, 16, 128), *PAGES],
     "grouped_matmul": [(512, 1024), (2, 1024, 1024), np.int32([100, 412])],
     "cmem_pipeline": [(512, 256), (256, 1024), (1024, 256)],
+    "all_gather": [(1024, 256)],
+    "collective_matmul": [(1024, 256), (256, 1024)],
 }
 
 
@@ -220,4 +222,5 @@ LIBRARY = {
 def test_the_library_draws_none(name):
     arguments = [Shape(x, "bf16") if isinstance(x, tuple) else x for x in LIBRARY[name]]
     chip = "v4" if name == "cmem_pipeline" else "v5e"
-    assert not said(getattr(kernels, name), *arguments, chip=chip)
+    topology = "2x2" if name in ("all_gather", "collective_matmul") else None
+    assert not said(getattr(kernels, name), *arguments, chip=chip, topology=topology)

@@ -14,10 +14,10 @@ from tpusim.memory.layout import CMEM, HBM, MAX_RANK
 from tpusim.memory.pipes import (
     CMEM_READ_ROUTE,
     DMA_LANE,
-    SIGNAL_LANE,
     HBM_ROUTE,
     LOCAL_ROUTE,
     MAX_PREFETCHED_ARRAYS,
+    SIGNAL_LANE,
     Leg,
     write_latency,
 )
@@ -30,7 +30,9 @@ _SIGNAL_BYTES = 1
 def start_signal(signal: Pending, control: Control) -> None:
     decoded = control.decoded[0]
     if _crosses(signal, control):
-        signal.earliest += _add_hops(signal, signal.started, wide(_SIGNAL_BYTES), wide(SIGNAL_LANE), control)
+        signal.earliest += _add_hops(
+            signal, signal.started, wide(_SIGNAL_BYTES), wide(SIGNAL_LANE), control
+        )
     signal.due = signal.earliest
     signal.done = NEVER if decoded.leg_count else signal.due
 

@@ -2,6 +2,7 @@
 
 from tpusim.lang.call import kernel, with_reference
 from tpusim.lang.copies import (
+    RemoteCopy,
     async_copy,
     delay,
     get_barrier_semaphore,
@@ -57,6 +58,7 @@ __all__ = [
     "CostEstimate",
     "Element",
     "Ref",
+    "RemoteCopy",
     "SemaphoreType",
     "async_copy",
     "axis_index",
