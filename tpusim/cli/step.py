@@ -93,7 +93,7 @@ class Session:
         d = self.debugger
         if d.done:
             return f"cycle {d.cycle}: done"
-        place = machine_state.position_text(d.cycle, d.core, d.kernel, d.grid_step)
+        place = machine_state.position_text(d.cycle, d.core, d.kernel, d.grid_step, d.chip)
         return f"{place}\n{machine_state.bundle_text(d.bundle, d.stall)}"
 
     def do_step(self, text: str) -> str:
@@ -171,6 +171,11 @@ class Session:
     def do_dmas(self, _: str) -> str:
         """: The DMAs in flight."""
         return machine_state.dmas_text(self.debugger.dmas)
+
+    def do_chip(self, text: str) -> str:
+        """N: Show chip N of a slice."""
+        self.debugger.chip = _number(text)
+        return self.where()
 
     def do_core(self, text: str) -> str:
         """N: Show core N."""

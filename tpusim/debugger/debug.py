@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING, Any, Self
 
 from tpusim import sparsecore
 from tpusim.debugger import dma_state, snapshots
+from tpusim.debugger.focus import Focus, focus_on
 from tpusim.debugger.stepper import Stepper
 from tpusim.engines import fast_forward
 from tpusim.engines.diagnosis import NeedsValues
+from tpusim.engines.kernel_launch import cores_of
 from tpusim.engines.shared_state import NEVER
 from tpusim.engines.stepped.machine import Machine
 from tpusim.errors import Error
@@ -37,22 +39,22 @@ def debug(fn: Program, *args: object, **run_options: Any) -> "Debugger":
     fn, args = flat_program(fn, args)
     options, admitted = check_options(**run_options), admit_arguments(args)
     compiled = with_own_scopes(compile_for(fn, admitted, options))
-    return Debugger(partial(Execution, compiled, admitted, options))
+    return Debugger(partial(focus_on, compiled, admitted, options))
 
 
 class Debugger:
     """At `cycle`, the cycles before it have run and `bundle` is about to issue.
 
     A move stops at the program's end. One that meets a fault of the kernel stops in the cycle of
-    the fault, and raises it. The views show one core, which `core` chooses.
+    the fault, and raises it. The views show one core, which `chip` and `core` choose.
     """
 
-    def __init__(self, start: Callable[[], Execution]) -> None:
-        self._start, self._execution, self._core = start, start(), 0
+    def __init__(self, start: Callable[[int], Focus]) -> None:
+        self._start, self._focus, self._chip, self._core = start, start(0), 0, 0
         self._log = WarningLog(self._execution.options.strict, self._execution.compiled._findings)
         self._result: Result | None = None
         self._offloads: list[Offload] | None = None
-        self._waiting_at: int | None = None  # the cycle, while the TensorCores wait for a lookup
+        self._waiting_at: int | None = None  # the cycle, while the chip waits between kernels
         if self._execution.timing_only:  # shapes are stepped as zeros, which must control nothing
             try:
                 self._result = self.result
@@ -61,7 +63,7 @@ class Debugger:
             except Error:
                 pass  # the machine will get there
         self._hand_over(0)
-        self._waiting_at = 0 if self._machine.cycle else None
+        self._waiting_at = 0 if self._focus.cycle else None
 
     def step(self, n: int = 1) -> Self:
         """Run `n` cycles, one clock at a time. `debug_print` prints."""
@@ -75,9 +77,8 @@ class Debugger:
         if cycle < self.cycle:
             ends = [kernel.end for kernel in self._execution.device.kernels]
             if ends and cycle < ends[-1]:  # the arrays of earlier kernels are gone
-                self._execution = self._run_fast(sum(end <= cycle for end in ends))
-            if not self._execution.done:
-                self._hand_over(0)
+                self._focus = self._run_fast(sum(end <= cycle for end in ends))
+            self._hand_over(0)
         with self._log.recording():
             self._run_to(cycle, seeks=True)
         return self
@@ -89,11 +90,12 @@ class Debugger:
         """
         kernel = self.kernel if kernel is None else _count(kernel, "a kernel's number")
         indices = tuple(_count(index, "a grid index") for index in indices)
-        execution = self._run_fast(kernel)
-        if execution.done:
-            count = len(execution.device.kernels)
+        focus = self._run_fast(kernel)
+        if focus.own.done:
+            count = len(focus.own.device.kernels)
             raise Error(f"there is no kernel {kernel}; the program has {count}, counted from 0")
-        cycle, core = fast_forward.cycle_of_step(execution.launch(zeros_for_shapes=True), indices)
+        launch = focus.launch()
+        cycle, core = fast_forward.cycle_of_step(launch, indices, self._chip % len(launch.chips))
         self.seek(cycle).core = core
         return self
 
@@ -110,7 +112,7 @@ class Debugger:
         """Counted from the start of the program."""
         if self._waiting_at is not None:
             return self._waiting_at
-        return self._execution.device.cycle if self._execution.done else self._machine.cycle
+        return self._focus.cycle if self._execution.done else self._machine.cycle
 
     @property
     def done(self) -> bool:
@@ -120,6 +122,23 @@ class Debugger:
     def kernel(self) -> int:
         """Which of the program's kernels is running, from 0."""
         return len(self._execution.device.kernels) - self._execution.done
+
+    @property
+    def chip(self) -> int:
+        """On a slice, in the mesh's row-major order. Choosing another keeps the cycle."""
+        return self._chip
+
+    @chip.setter
+    def chip(self, number: int) -> None:
+        slice_, cycle = self._execution.options.slice, self.cycle
+        if _count(number, "a chip's number") >= (chips := slice_.chips if slice_ else 1):
+            raise Error(f"there is no chip {number}; this run has {chips}, counted from 0")
+        if number != self._chip:
+            self._chip, self._offloads = int(number), None
+            self._focus = self._run_fast(0)
+            self._hand_over(0)
+            with self._log.recording():
+                self._run_to(cycle, seeks=True)
 
     @property
     def core(self) -> int:
@@ -136,9 +155,10 @@ class Debugger:
         """None before the core's first step and after its last."""
         if self._is_idle:
             return None
-        program, span = self._machine.program, self._machine.launch.chips[0].spans[self._core]
-        remaining = int(self._stepper.sregs[self._core, program.remaining_sreg])
-        basic_block = self._machine.cores["basic_block"][self._core]
+        chip, span = cores_of(self._machine.launch)[self._shown]
+        program = chip.program
+        remaining = int(self._stepper.sregs[self._shown, program.remaining_sreg])
+        basic_block = self._machine.cores["basic_block"][self._shown]
         if remaining <= 0 or basic_block < program.cfg.loop_headers[0]:
             return None
         return span.indices(program.kernel, span.steps - remaining)
@@ -146,33 +166,33 @@ class Debugger:
     @property
     def bundle(self) -> tuple[snapshots.Instruction, ...]:
         """What issues in this cycle. It is empty while the core only lets latencies pass."""
-        return () if self._is_idle else snapshots.bundle(self._machine, self._core)
+        return () if self._is_idle else snapshots.bundle(self._machine, self._shown)
 
     @property
     def stall(self) -> str | None:
         """Why the bundle cannot issue in this cycle, if it cannot."""
         if self._waiting_at is not None:
-            return f"waiting for a lookup, which ends in cycle {self._execution.device.cycle:,}"
-        wait = None if self._is_idle else dma_state.stalled_on(self._machine, self._core)
+            return self._focus.idle_reason
+        wait = None if self._is_idle else dma_state.stalled_on(self._machine, self._shown)
         return wait and dma_state.stall_text(self._machine, wait)
 
     @property
     def dmas(self) -> tuple[dma_state.Dma, ...]:
-        """The core's DMAs in flight, oldest first."""
-        own = (dma for core, dma in dma_state.in_flight(self._machine) if core == self._core)
+        """The core's DMAs in flight, oldest first: those to it, and those to other chips."""
+        own = () if self._is_idle else dma_state.of_core(self._machine, self._shown)
         return tuple(dma_state.describe(self._machine, dma) for dma in own)
 
     @property
     def mxu(self) -> tuple[Registers, ...]:
         """The registers of every PE, for each of the core's MXUs."""
         count = 0 if self._is_idle else self._machine.program.chip.mxus
-        units = range(self._core * count, (self._core + 1) * count)
+        units = range(self._shown * count, (self._shown + 1) * count)
         return tuple(read_registers(self._machine.mxus.mesh, unit) for unit in units)
 
     @property
     def vregs(self) -> dict[int, snapshots.Vreg]:
         """The vregs that the current basic block has written, by number."""
-        return {} if self._is_idle else snapshots.vregs(self._machine, self._core)
+        return {} if self._is_idle else snapshots.vregs(self._machine, self._shown)
 
     @property
     def vmem(self) -> snapshots.Memory:
@@ -190,7 +210,7 @@ class Debugger:
     def sparsecore(self) -> "SparseStepper | None":
         """The SparseCores in this cycle, if they have a job. It counts from the job's start."""
         if self._offloads is None:
-            self._offloads = self._run_fast(NEVER).device.sparsecores.jobs
+            self._offloads = self._run_fast(NEVER).own.device.sparsecores.jobs
         for job in (job for job in self._offloads if job.start <= self.cycle < job.end):
             stepper = sparsecore.debug(job.job, self._execution.options.chip, load=job.load)
             stepper.seek(self.cycle - job.start)
@@ -201,8 +221,8 @@ class Debugger:
     def result(self) -> Result:
         """What `run` gives. Before the end, the fast engine finds it and the debugger stays put."""
         if self._result is None:
-            finished = self._execution if self.done else self._run_fast(NEVER)
-            self._result = result_of(finished, self._log)
+            finished = self._focus if self.done else self._run_fast(NEVER)
+            self._result = result_of(finished.whole, self._log)
         return self._result
 
     def __repr__(self) -> str:
@@ -213,9 +233,24 @@ class Debugger:
         return self._stepper.machine
 
     @property
+    def _execution(self) -> Execution:
+        return self._focus.own
+
+    @property
+    def _cores(self) -> range:
+        """The machine's numbers for this chip's cores. It holds other chips' in some kernels."""
+        count = self._machine.control.chip_cores
+        first = self._chip * count % len(self._machine.cores)
+        return range(first, first + count)
+
+    @property
+    def _shown(self) -> int:
+        return self._cores[min(self._core, len(self._cores) - 1)]
+
+    @property
     def _is_idle(self) -> bool:
         """Whether this kernel has no work for the core shown."""
-        return self._core >= len(self._machine.cores) or self._waiting_at is not None
+        return self._core >= len(self._cores) or self._waiting_at is not None
 
     def _memory(self, space: Space) -> snapshots.Memory:
         idle = self._is_idle and space is not Space.CMEM
@@ -226,43 +261,47 @@ class Debugger:
     def _read(self, name: str, space: Space) -> snapshots.Contents:
         for buffer in snapshots.buffers_in(self._machine, space):
             if buffer.name == name and (space is Space.CMEM or not self._is_idle):
-                return snapshots.read_buffer(self._stepper, self._core, buffer)
+                return snapshots.read_buffer(self._stepper, self._shown, buffer)
         raise Error(f"the debugger has moved on, and {name} is no longer in {space.name}")
 
-    def _run_fast(self, kernels: int) -> Execution:
+    def _run_fast(self, kernels: int) -> Focus:
         """Another execution, with its first kernels run in silence."""
-        execution = self._start()
         with redirect_stdout(None), self._log.recording():
-            while not execution.done and len(execution.device.kernels) < kernels:
-                execution.run_kernel("fast")
-        return execution
+            focus = self._start(self._chip)
+            while not focus.own.done and len(focus.own.device.kernels) < kernels:
+                focus.run_fast()
+        return focus
 
     def _hand_over(self, cycle: int) -> None:
         """Take a new machine for the execution's next kernel, not past `cycle`."""
-        relaunch = partial(self._execution.launch, zeros_for_shapes=True)
-        self._stepper = Stepper(fast_forward.machine_before(relaunch, cycle))
+        if not self._execution.done:
+            self._stepper = Stepper(fast_forward.machine_before(self._focus.launch, cycle))
 
     def _run_to(self, cycle: int, *, seeks: bool) -> None:
         while True:
-            self._waiting_at = cycle if cycle < self._execution.device.cycle else None
+            self._waiting_at = cycle if cycle < self._focus.cycle else None
             if self._execution.done or self._waiting_at is not None:
                 return
+            kernel = self.kernel
             try:
                 if seeks and self._is_far(cycle):
                     self._hand_over(cycle)
                 self._machine.prints = not seeks and not self._execution.timing_only
                 self._stepper.run_to(cycle)
-                if not self._machine.done:
+                if not self._machine.has_finished(self._cores):
                     return
-                self._execution.finish(self._machine.records()[0])
+                if not self._machine.done:  # but other chips have not, and this one goes on
+                    self._stepper.run_to(NEVER)
+                self._focus.finish(self._machine)
             except (Error, KeyboardInterrupt):
                 # This cycle is half run, so make the machine again as it was before it.
-                before = self.cycle - self._machine.done
+                before = self._machine.cycle - self._machine.done
+                if self._execution.options.slice:  # some chips may have gone on
+                    self._focus = self._run_fast(kernel)
                 self._hand_over(before)
                 self._stepper.run_to(before)
                 raise
-            if not self._execution.done:
-                self._hand_over(0)
+            self._hand_over(0)
 
     def _is_far(self, cycle: int) -> bool:
         """Whether the fast engine, which starts from the kernel's first cycle, would be quicker."""

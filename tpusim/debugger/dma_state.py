@@ -7,9 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from tpusim.core import isa
+from tpusim.engines.diagnosis import core_name
 from tpusim.engines.shared_state import MAX_PENDING, NEVER, WORD, Pending, pending_dmas
 from tpusim.engines.stepped.machine import Machine
-from tpusim.ir import Space, Window
+from tpusim.ir import Space, Window, ops
 from tpusim.ir.types import Box
 from tpusim.memory.windows import FENCE, REMOTE
 
@@ -42,6 +43,19 @@ def in_flight(machine: Machine) -> list[tuple[int, Pending]]:
     return [(core, dma) for core, dma in moving if dma["due"] > machine.cycle]
 
 
+def of_core(machine: Machine, core: int) -> list[Pending]:
+    """Those in flight to a core, and from it to other chips."""
+    return [
+        dma
+        for owner, dma in in_flight(machine)
+        if core == owner or (core == dma["sender"] and not on_one_chip(machine, core, owner))
+    ]
+
+
+def on_one_chip(machine: Machine, core: int, other: int) -> bool:
+    return core // machine.control.chip_cores == other // machine.control.chip_cores
+
+
 def endpoints(machine: Machine, dma: Pending) -> list[tuple[Window, Box]]:
     """A DMA's source and target, each as a window and an index into its buffer or view."""
     windows = machine.program.symbols.ops[dma["source"]].windows[:2]
@@ -55,8 +69,11 @@ def endpoints(machine: Machine, dma: Pending) -> list[tuple[Window, Box]]:
 def describe(machine: Machine, dma: Pending) -> Dma:
     op = machine.program.symbols.ops[dma["source"]]
     source, target = (_place(machine, *end) for end in endpoints(machine, dma))
-    if machine.control.windows["flags"][dma["window"] + 2] & REMOTE:
-        source += f" of core {dma['sender']}"
+    if isinstance(op, ops.DmaStart) and op.across:
+        source += f" of {core_name(machine.launch, dma['sender'])}"
+        target += f" of {core_name(machine.launch, dma['receiver'])}"
+    elif machine.control.windows["flags"][dma["window"] + 2] & REMOTE:
+        source += f" of core {dma['sender'] % machine.control.chip_cores}"
     kind, (file, line, _) = op.windows[0].type, op.source or ("", 0, "")
     started, done = int(dma["started"]), int(dma["due"])
     size = math.prod(edge.stop - edge.start for edge in endpoints(machine, dma)[0][1])

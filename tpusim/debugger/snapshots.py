@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from tpusim.core import isa
 from tpusim.core.assembly import instruction_text
 from tpusim.core.units import SLOTS, units_of
-from tpusim.debugger.dma_state import endpoints, in_flight
+from tpusim.debugger.dma_state import endpoints, in_flight, on_one_chip
 from tpusim.debugger.stepper import Stepper
 from tpusim.engines.stepped.machine import Machine
 from tpusim.engines.stepped.tile_arrays import show_poison, unpack_tiles
@@ -111,7 +111,7 @@ def read_buffer(stepper: Stepper, core: int, buffer: Buffer) -> Contents:
     values, codes = machine.read_buffer(core, buffer)
     poison = codes != 0
     for owner, dma in in_flight(machine):
-        if owner == core or buffer.space is Space.CMEM:
+        if owner == core or (buffer.space is Space.CMEM and on_one_chip(machine, owner, core)):
             releases = machine.control.windows["flags"][dma["window"]] & RELEASES
             for end, box in endpoints(machine, dma)[0 if releases else 1 :]:
                 if end.buffer is buffer and end.view:

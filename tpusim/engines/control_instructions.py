@@ -124,6 +124,7 @@ def execute(ins: isa.Instruction, core: int, now: int, control: Control) -> int:
             entry = newest(control)
             ends[ADDED] += 1
             entry.source, entry.sender, entry.remaining = ins.source, core, sregs[ins.c, WORD]
+            entry.receiver = decoded.peer
             entry.started, entry.amount, entry.earliest = now, amount, now
             if op == isa.SIGNAL or decoded.owner != core:
                 semaphores.release(entry, core, control)

@@ -70,10 +70,10 @@ def raise_fault(launch: AnyLaunch, fault: Fault) -> None:
 def describe_step(launch: KernelLaunch, core: int, remaining: int) -> str:
     span, kernel = launch.spans[core], launch.program.kernel
     where = f"in {kernel.name} at grid step {span.indices(kernel, span.steps - remaining) or 0}"
-    return f"{where} on {name}" if (name := _core_name(launch, core)) else where
+    return f"{where} on {name}" if (name := core_name(launch, core)) else where
 
 
-def _core_name(launch: AnyLaunch, core: int) -> str:
+def core_name(launch: AnyLaunch, core: int) -> str:
     """Empty for the only core of a lone chip."""
     chip, number = on_its_chip(launch, core)
     parts = [f"core {number}"] * (len(chip.spans) > 1)
@@ -122,7 +122,7 @@ def _problem(launch: AnyLaunch, op: Op, window: Window, fault: Fault) -> str:
 def _clash(launch: AnyLaunch, op: Op, window: Window, place: str, fault: Fault) -> str:
     number, other_core = divmod(int(fault["detail"]), faults.MAX_CORES)
     other, is_slice = launch.program.symbols.ops[number], len(launch.chips) > 1
-    who, is_target = _core_name(launch, other_core), op.windows[1:2] == (window,)
+    who, is_target = core_name(launch, other_core), op.windows[1:2] == (window,)
     if fault["kind"] == faults.IN_FLIGHT:
         verb = "overwritten" if is_target else _VERBS[type(op)]
         by = f" by {who}" if is_slice and other_core != fault["core"] else ""
@@ -132,7 +132,7 @@ def _clash(launch: AnyLaunch, op: Op, window: Window, place: str, fault: Fault) 
             f"there is a race on {place} with another core's access at {other.source}; order the "
             "two with tl.semaphore_signal and tl.semaphore_wait"
         )
-    home = _core_name(launch, int(fault["home"]))
+    home = core_name(launch, int(fault["home"]))
     race = f"there is a race on {place} of {home} with the access by {who} at {other.source}"
     if fault["home"] == fault["core"]:
         return f"{race}; order the two with a semaphore"
@@ -147,7 +147,7 @@ def _waits(launch: AnyLaunch, fault: Fault) -> str:
         if number := int(fault["waits"][core]):
             op = launch.program.symbols.ops[number - 1]
             state = f"waits on {op.windows[0].buffer.name} at {op.source}"
-        states.setdefault(state, []).append(_core_name(launch, core))
+        states.setdefault(state, []).append(core_name(launch, core))
     lines = "".join(f"\n  {', '.join(cores)}: {state}" for state, cores in states.items())
     return f"{lines}\nMake every wait match a copy or a signal that some chip sends before it waits"
 
@@ -157,7 +157,7 @@ def _never_awaited(launch: AnyLaunch, op: Op, name: str, fault: Fault) -> str:
         return f"the DMA to {name} is never waited for; call its .wait()"
     if op.fence:
         return f"the DMA from {name} is never waited for by its sender; call its .wait_send()"
-    home = _core_name(launch, int(fault["home"]))
+    home = core_name(launch, int(fault["home"]))
     return f"the DMA to {name} of {home} is never waited for there; call its .wait_recv()"
 
 
@@ -234,7 +234,7 @@ def _warn_of_signals_left(launch: AnyLaunch, control: Control) -> None:
         left = control.pending[core, ...][semaphore, ...][places]
         if len(signals := left[(left["window"] < 0) & (left["amount"] > 0)]):
             op = program.symbols.ops[signals["source"][0]]
-            on_core = f" on {name}" if (name := _core_name(launch, int(core))) else ""
+            on_core = f" on {name}" if (name := core_name(launch, int(core))) else ""
             warn_portability(
                 f"{program.kernel.name} ends with the semaphore {op.windows[0].buffer.name} at "
                 f"{signals['amount'].sum()}{on_core}, and a TPU needs it to be zero; wait for all "

@@ -29,6 +29,7 @@ class Pending(Struct):
     window: int  # a DMA's source, which its target follows; -1 for a signal
     source: int  # the op
     sender: int  # the core that issued it
+    receiver: int
     remaining: int  # grid steps in the core's span
     started: int
     due: int  # when it will be done

@@ -50,7 +50,7 @@ def start_dma(dma: Pending, first_window: int, control: Control) -> None:
     is_fence = target.flags & layout.FENCE != 0  # which is done once the links have drained
     decoded.leg_count = 2 if crosses and not is_fence else 1
     for end in range(decoded.leg_count):
-        core, last_side = decoded.peer if end else dma.sender, end if crosses else 1
+        core, last_side = dma.receiver if end else dma.sender, end if crosses else 1
         _load_memory(control.legs[end], dma, core, end, last_side, control)
     if crosses:
         begins = max(dma.started, control.links_open[dma.sender // control.chip_cores])
@@ -64,8 +64,8 @@ def start_dma(dma: Pending, first_window: int, control: Control) -> None:
 
 @inlined
 def _crosses(entry: Pending, control: Control) -> bool:
-    peer, cores = control.decoded[0].peer, control.chip_cores
-    return peer != entry.sender and peer // cores != entry.sender // cores
+    sender, receiver, cores = entry.sender, entry.receiver, control.chip_cores
+    return sender != receiver and sender // cores != receiver // cores
 
 
 @jitable
@@ -73,7 +73,7 @@ def _add_hops(entry: Pending, begins: int, size_bytes: int, lane: int, control: 
     """Add a leg for each link of the path. Gives the time that its hops take."""
     decoded, cycles = control.decoded[0], 0
     for pipe in control.paths[
-        entry.sender // control.chip_cores, decoded.peer // control.chip_cores
+        entry.sender // control.chip_cores, entry.receiver // control.chip_cores
     ]:
         if pipe >= 0:
             leg = control.legs[decoded.leg_count]

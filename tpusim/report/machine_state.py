@@ -20,8 +20,11 @@ Mask = NDArray[np.bool_]
 Plane = tuple[str, HostArray, Mask | None]  # a register's name, its values, and which are valid
 
 
-def position_text(cycle: int, core: int, kernel: int, step: tuple[int, ...] | None) -> str:
-    text = f"cycle {cycle}, core {core}" + f", kernel {kernel}" * bool(kernel)
+def position_text(
+    cycle: int, core: int, kernel: int, step: tuple[int, ...] | None, chip: int
+) -> str:
+    text = f"cycle {cycle}" + f", chip {chip}" * bool(chip) + f", core {core}"
+    text += f", kernel {kernel}" * bool(kernel)
     return text + f", grid step {step}" * bool(step)
 
 

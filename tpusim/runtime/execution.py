@@ -138,13 +138,17 @@ class Execution:
         self._launch = None
 
     def run_kernel(self, engine: str | None = None) -> None:
-        assert self.op
         try:
             self._run_on(engine or self.options.engine)
         except InheritedGarbage:
-            if not self._garbage.take_zeros(self._operands(), "an address or a branch", self.op):
+            if not self.take_zeros():
                 raise
             self._run_on(engine or self.options.engine)
+
+    def take_zeros(self) -> bool:
+        """Whether the next kernel may now run, with uninitialised memory read as zeros."""
+        assert self.op
+        return self._garbage.take_zeros(self._operands(), "an address or a branch", self.op)
 
     def _run_on(self, engine: str) -> None:
         computes = self._computes()

@@ -212,6 +212,13 @@ class GarbageTracker:
                 yield cause, name, (shadow.codes == code).reshape(value.type.shape)
 
 
+def share_causes(trackers: Sequence[GarbageTracker]) -> None:
+    """Chips have launched a kernel together, which may copy garbage from one to another."""
+    known = {code: x for tracker in trackers for code, x in tracker._launched.items()}
+    for tracker in trackers:
+        tracker._launched = known | tracker._launched
+
+
 def report_gaps(launch: KernelLaunch, op: Op, results: Sequence[Value]) -> None:
     """What can be known with no values: which DMAs wrote the program's own results."""
     control = launch.shadows.finished if launch.shadows else None

@@ -7,14 +7,12 @@ core's values catch up.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from tpusim.engines.diagnosis import NeedsValues
 from tpusim.engines.fast.timing_pass import Timing
-from tpusim.engines.kernel_launch import AnyLaunch, KernelLaunch, SliceLaunch
+from tpusim.engines.kernel_launch import AnyLaunch, KernelLaunch
 from tpusim.engines.kernel_record import Record
-from tpusim.ici.links import Links
 from tpusim.ir import ops
 
 if TYPE_CHECKING:
@@ -23,15 +21,11 @@ if TYPE_CHECKING:
 
 def run(launch: KernelLaunch) -> Record:
     """If any array is missing, this gives timing alone."""
-    return _run(launch)[0]
+    return run_on_slice(launch)[0]
 
 
-def run_on_slice(launches: Sequence[KernelLaunch], links: Links) -> list[Record]:
-    """A kernel that spans chips, from each chip's launch in the mesh's order."""
-    return _run(SliceLaunch.of(launches, links))
-
-
-def _run(launch: AnyLaunch) -> list[Record]:
+def run_on_slice(launch: AnyLaunch) -> list[Record]:
+    """The same for any number of chips, with a record for each."""
     if any(array is None for chip in launch.chips for array in chip.arrays):
         return Timing(launch).finish()
     from tpusim.engines.fast import value_pass  # timing alone need not load the value pass

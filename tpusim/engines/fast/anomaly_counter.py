@@ -16,7 +16,7 @@ from tpusim.engines.fast import run_in_lockstep
 from tpusim.engines.fast.interpreter import AT_EACH_BLOCK
 from tpusim.engines.fast.timing_pass import Timing
 from tpusim.engines.fast.value_pass import Arena, Worker
-from tpusim.engines.kernel_launch import KernelLaunch
+from tpusim.engines.kernel_launch import AnyLaunch, KernelLaunch, cores_of
 from tpusim.engines.kernel_record import Record
 from tpusim.engines.shared_state import NEVER, WORD
 from tpusim.ir import Op, Value, ops
@@ -59,15 +59,18 @@ class AnomalyCounter:
 
     def run(self, launch: KernelLaunch) -> Record:
         """Run a kernel as the fast engine would, but on one thread and with no prints."""
-        cores = len(launch.spans)
+        return self.run_on_slice(launch)[0]
+
+    def run_on_slice(self, launch: AnyLaunch) -> list[Record]:
+        cores = len(cores_of(launch))
         timing, arena = Timing(launch, lockstep=True), Arena(launch.program, cores)
         workers: list[Worker] = [_CountingWorker(self, launch, n, arena) for n in range(cores)]
         with np.errstate(all="ignore"):
             run_in_lockstep(timing, workers, prints=False)
-            (record,) = timing.finish()
+            records = timing.finish()
             for worker in workers:
                 worker.run()
-        return record
+        return records
 
     def add(self, masks: Masks, place: Place) -> None:
         for kind, mask in masks.items():
@@ -77,11 +80,10 @@ class AnomalyCounter:
 
 
 class _CountingWorker(Worker):
-    def __init__(
-        self, counter: AnomalyCounter, launch: KernelLaunch, core: int, arena: Arena
-    ) -> None:
+    def __init__(self, counter: AnomalyCounter, launch: AnyLaunch, core: int, arena: Arena) -> None:
         super().__init__(launch, core, arena)
-        self.counter, self.program, self.span = counter, launch.program, launch.spans[core]
+        chip, self.span = cores_of(launch)[core]
+        self.counter, self.program = counter, chip.program
         self.low_terms, self.merges = _low_terms(self.program.symbols.ops)
 
     def run(

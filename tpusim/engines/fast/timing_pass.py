@@ -225,7 +225,7 @@ def _log_dma(log: Events, state: _Settings, steps: int, control: Control) -> Non
     for number in range(decoded.leg_count):
         leg, event = control.legs[number], log[state.logged]
         if number < ends:
-            core = decoded.peer if number else dma.sender
+            core = dma.receiver if number else dma.sender
             _log(log, state, DMA, core, dma.started, dma.done, dma.source, steps)
         elif leg.bytes:
             _log(log, state, HOP, dma.sender, leg.due - leg.cycles, leg.due, dma.source, steps)

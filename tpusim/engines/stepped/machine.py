@@ -74,7 +74,11 @@ class Machine:
 
     @property
     def done(self) -> bool:
-        return bool(np.all(self.cores["basic_block"] == len(self.program.basic_blocks)))
+        return self.has_finished(range(len(self.cores)))
+
+    def has_finished(self, cores: range) -> bool:
+        reached = self.cores["basic_block"][cores.start : cores.stop]
+        return bool(np.all(reached == len(self.program.basic_blocks)))
 
     def run_to(self, cycle: int = NEVER) -> None:
         """Run the cycles before `cycle`, or all of them."""
