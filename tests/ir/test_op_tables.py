@@ -33,7 +33,10 @@ TABLES = {
         set(TILE_RULES),
         IN_GRAPHS - CONTROL - GIVEN - OWN_KERNEL - VIEWS,
     ),
-    "sharding_rules.SHARDING_RULES": (set(SHARDING_RULES), IN_GRAPHS - CONTROL - GIVEN - PHYSICAL),
+    "sharding_rules.SHARDING_RULES": (
+        set(SHARDING_RULES),
+        (IN_GRAPHS - CONTROL - GIVEN - PHYSICAL) | {ops.Empty, *ops.Collective.__subclasses__()},
+    ),
     "lower.LOWERINGS, lower.ON_BLOCKS or symbols.CONTROL_OPCODES": (
         {*LOWERINGS, *ON_BLOCKS, *CONTROL_OPCODES},
         (IN_KERNELS - CONTROL - GIVEN - LEGALIZED) | {ops.MxuPass},

@@ -1,5 +1,7 @@
 """Sharded JAX programs, each with its arguments. Both importers are checked on them."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -113,6 +115,7 @@ SHARD_MAPS = {
         X,
         numbers(3, 16, 16),
     ),
+    "cond": (lambda x, w: lax.cond(x[0, 0] < 9, MATMUL, lambda x, w: x, x, w), X, W),
     "closed over": (lambda x, w: mapped(lambda x: x @ w + W[0], P("x"), P("x"))(x), X, W),
     "no operands": (lambda x: x + mapped(lambda: lax.axis_index("y")[None], (), P("y"))()[1], X),
     "an untiled result is the first chip's": (mapped(lambda x: x, outs=P()), X),
@@ -128,3 +131,75 @@ SHARD_MAPS = {
         X,
     ),
 }
+
+
+def partly(fn, ins, outs):
+    return mapped(fn, ins, outs, axis_names={"x"}, check_vma=True)
+
+
+def put(x, *spec, mesh=GRID):
+    return jax.device_put(x, on(*spec, mesh=mesh))
+
+
+def constrain(x, *spec, mesh=GRID):
+    return lax.with_sharding_constraint(x, on(*spec, mesh=mesh))
+
+
+def on_three_meshes(x):
+    x = mapped(lambda x: lax.psum(x, "x"))(x) + 1
+    x = mapped(
+        lambda x: lax.ppermute(x, "b", ring(4)) * lax.axis_index("b"),
+        P("b", "a"),
+        P("a", "b"),
+        WIDE,
+    )(x)
+    return constrain(x, None, "i", mesh=LINE) * 2
+
+
+def with_unreduced(x, w):
+    partial_sums = jnp.dot(x, w, out_sharding=on_explicit(P("x", None, unreduced={"y"})))
+    summed = jax.shard_map(lambda z: lax.psum(z, "y"), mesh=EXPLICIT, out_specs=P("x"))
+    return summed(partial_sums + partial_sums)
+
+
+EXPLICIT = mesh_of(AxisType.Explicit, x=4, y=2)
+on_explicit = partial(NamedSharding, EXPLICIT)
+TYPED = put(X, *XY, mesh=EXPLICIT), put(W, "y", mesh=EXPLICIT)
+PLACED_W = put(W, "y", "x")
+SHARDINGS = {
+    "jit": (jax.jit(jnp.dot, in_shardings=(on(*XY), on("y")), out_shardings=on(None, "x")), X, W),
+    "placed arguments": (lambda x, w: jnp.tanh(x @ w).sum(0), put(X, "x"), PLACED_W),
+    "a placed constant": (lambda x: x @ PLACED_W + W[0], put(X, "x")),
+    "placed keys": (
+        jax.vmap(lambda key: jax.random.randint(key, (4,), 0, 99)),
+        put(jax.random.split(jax.random.key(0), 8), XY),
+    ),
+    "device_put": (lambda x: put(put(x, "x") + 1, None, "x"), X),
+    "axes change places": (lambda x: constrain(x + 1, ("y", "x")), put(X, XY)),
+    "unconstrained": (lambda x: constrain(x * 2, P.UNCONSTRAINED, "y"), put(X, "x")),
+    "uneven": (lambda x, w: constrain(x[:6] @ w[:, :5], XY, None).T + 1, put(X, "x"), W),
+    "a loop": (lambda x, w: lax.fori_loop(0, 3, lambda i, h: (h @ w) % 5, x), put(X, *XY), W),
+    "a loop that ends by data": (
+        lambda x: lax.while_loop(lambda h: h.sum() < 999, lambda h: h + 1, x),
+        put(X, *XY),
+    ),
+    "a sum that both sides use": (
+        lambda x, w: (y := x @ w, lax.cond(x.sum() < 0, lambda: y + 1, lambda: y * x)),
+        put(X, *XY),
+        PLACED_W,
+    ),
+    "sort and cumsum": (lambda x: jnp.sort(x, 1).cumsum(0), put(X[:8, :4], *XY)),
+    "an embedding's gradient": (
+        jax.grad(lambda w, ids: (w[ids] ** 2).sum()),
+        PLACED_W,
+        put(numbers(32, dtype=np.int32), "x"),
+    ),
+    "three meshes": (on_three_meshes, X),
+    "nested": (partly(nested, P("x"), P("x")), X),
+    "partly manual": (partly(partly_manual, (P("x"), P()), P("x")), put(X, *XY), put(W, "y")),
+    "explicit": (lambda x, w: jnp.dot(x, w, out_sharding=on_explicit(P("x"))) + 1, *TYPED),
+    "reshard": (lambda x, w: jax.reshard(x, on_explicit(P(None, "x"))).T, *TYPED),
+    "inferred in_specs": (jax.shard_map(matmul, mesh=EXPLICIT, out_specs=P("x")), *TYPED),
+    "unreduced": (with_unreduced, *TYPED),
+}
+PROGRAMS = SHARD_MAPS | SHARDINGS

@@ -29,10 +29,21 @@ def partitioned(fn, *args, chips=8):
 
 def collectives(fn, *args, chips=8):
     """How many there are of each kind over each set of axes. One in a loop counts once."""
-    found = partitioned(fn, *args, chips=chips)[0].region.walk()
+    found = _live(partitioned(fn, *args, chips=chips)[0].region)
     return Counter(
         f"{op.opcode} {'+'.join(op.axes)}" for op in found if isinstance(op, ops.Collective)
     )
+
+
+def _live(region, needed=None):
+    needed = set() if needed is None else needed
+    needed.update(region.results)
+    for op in reversed(region.ops):
+        if needed.intersection(op.results):
+            needed.update(op.operands)
+            yield op
+            for inner in op.regions:
+                yield from _live(inner, needed)
 
 
 def run(fn, *args, chips=8):

@@ -133,7 +133,9 @@ def pipeline(
             body.results = (as_value(layer(*map(Array, body.parameters))),)
         if (returned := body.results[0].type) != part:
             raise Error(f"a pipeline's layer must keep its type, and {part} became {returned}")
-    op = Pipeline(tuple(values), regions=(body,), mesh=whole, axis=axis, microbatches=microbatches)
+    op = Pipeline(
+        tuple(values), regions=(body,), mesh=whole, axes=(axis,), microbatches=microbatches
+    )
     return _annotate(op)[0]
 
 

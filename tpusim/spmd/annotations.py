@@ -35,5 +35,5 @@ class PerChip(Annotation):
 
 class Pipeline(Annotation):
     opcode, variadic, region_titles = "pipeline", True, ("layer",)
-    axis: str
+    axes: Axes
     microbatches: int

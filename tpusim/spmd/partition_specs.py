@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 import numpy as np
 
@@ -177,6 +178,17 @@ def axes_of(spec: Spec) -> Axes:
 
 def without(spec: Spec, unwanted: Axes) -> Spec:
     return tuple(tuple(axis for axis in axes if axis not in unwanted) for axes in spec)
+
+
+def extended(spec: Spec, offered: Spec) -> Spec:
+    """`spec`, with the further minor axes of `offered` that it does not use elsewhere."""
+    used = set(axes_of(spec))
+    return tuple(
+        have + tuple(takewhile(lambda axis: axis not in used, more[len(have) :]))
+        if more[: len(have)] == have
+        else have
+        for have, more in zip(spec, offered, strict=True)
+    )
 
 
 def with_dim(spec: Spec, dim: int, axes: Axes) -> Spec:

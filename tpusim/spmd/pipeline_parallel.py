@@ -46,7 +46,7 @@ def partition_pipeline(
 
     Within the ticks no spec names the pipeline's axis, though values differ along it.
     """
-    axis, count = (op.axis,), op.microbatches
+    axis, count = op.axes, op.microbatches
     stages, stage = resharder.mesh.size(axis), resharder.axis_index(axis)
     x = resharder.reshard(operands[0], without(operands[0].spec, axis))
     if (rows := x.value.type.shape[0]) % count:

@@ -5,9 +5,11 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Any
 
+import numpy as np
+
 from tpusim.ir import Shape, Value
 from tpusim.ir.builder import emit
-from tpusim.ir.ops import AllGather, AllReduce, AllToAll, Collective, ReduceScatter
+from tpusim.ir.ops import AllGather, AllReduce, AllToAll, Collective, Permute, ReduceScatter
 from tpusim.numerics.formats import INT32
 from tpusim.spmd.partition_specs import Axes, Mesh, Spec, axes_of, with_dim
 from tpusim.trace import hlo
@@ -25,8 +27,8 @@ class Sharded:
 class Resharder:
     """Adds slices and collectives to the per-chip program that is being traced."""
 
-    def __init__(self, mesh: Mesh) -> None:
-        self.mesh = mesh
+    def __init__(self, mesh: Mesh, permutes: bool = False) -> None:
+        self.mesh, self._permutes = mesh, permutes  # whether any chip may send to any other
         self.axis_indices: dict[Axes, Value] = {}  # extra inputs: the chip's index along axes
 
     def axis_index(self, axes: Axes) -> Array:
@@ -44,6 +46,7 @@ class Resharder:
                 self._slice(x, missing)
                 or self._reduce_scatter(x, missing)
                 or (x.partial and self.emit(AllReduce, x, x.spec, x.partial, fold=x.reducer))
+                or self._permute(x, target)
                 or self._all_to_all(x, missing)
                 or self._all_gather(x, target, missing)
             )
@@ -75,6 +78,18 @@ class Resharder:
                 spec = with_dim(x.spec, dim, x.spec[dim] + axes)
                 return self.emit(ReduceScatter, x, spec, axes, fold=x.reducer, split=dim)
         return None
+
+    def _permute(self, x: Sharded, target: Spec) -> Sharded | None:
+        """If the shards keep their shape, they only change chips."""
+        size = self.mesh.size
+        if not self._permutes or [*map(size, x.spec)] != [*map(size, target)]:
+            return None
+        changed = [pair for pair in zip(x.spec, target, strict=True) if pair[0] != pair[1]]
+        before, after = map(axes_of, zip(*changed, strict=True))
+        among = Mesh({name: n for name, n in self.mesh.sizes.items() if name in before + after})
+        holders = (np.argsort(among.axis_indices(axes), kind="stable") for axes in (before, after))
+        pairs = tuple(sorted(zip(*(each.tolist() for each in holders), strict=True)))
+        return self.emit(Permute, x, target, tuple(among.sizes), pairs=pairs)
 
     def _all_to_all(self, x: Sharded, missing: dict[int, Axes]) -> Sharded | None:
         """Move the minor axes of one dimension's sharding to the end of another's."""

@@ -26,11 +26,16 @@ class Rule(NamedTuple):
     reducer: str = "add"
     fixed: Factors = ()  # these keep their sharding if they can: a table is too large to move
 
-    def candidates(self, specs: Sequence[Spec], sizes: Sequence[int]) -> list[Candidate]:
+    def candidates(
+        self, specs: Sequence[Spec], sizes: Sequence[int], wanted: Spec | None = None
+    ) -> list[Candidate]:
         """The operands' shardings of each factor, with those first that are most worth keeping.
 
         Factors of the result come before reduced ones, so a fully sharded weight is gathered. Then
         come those that more operands share, and then those of the larger operand.
+
+        If a sharding is `wanted` of the result, it gives way only to those that need no operand to
+        move. An operand of size 0 can be made in any sharding.
         """
 
         def priority(candidate: tuple[Hashable, Axes, int]) -> tuple[int, ...]:
@@ -44,10 +49,25 @@ class Rule(NamedTuple):
             for factor, axes in zip(factors, spec, strict=True)
             if axes
         ]
-        return [(factor, axes) for factor, axes, _ in sorted(found, key=priority, reverse=True)]
+        own = [(factor, axes) for factor, axes, _ in sorted(found, key=priority, reverse=True)]
+        if wanted is None:
+            return own
+        advised = [pair for pair in zip(self.result, wanted, strict=True) if pair[1]]
+        held = [
+            dict(zip(factors, spec, strict=True))
+            for factors, spec, size in zip(self.operands, specs, sizes, strict=True)
+            if size
+        ]
+        agreed = [
+            (factor, axes)
+            for factor, axes in own
+            if {x[factor] for x in held if factor in x} == {axes}
+        ]
+        agreed.sort(key=lambda candidate: candidate not in advised)
+        return [*(x for x in own if x[0] in self.fixed), *agreed, *advised, *own]
 
 
-def _passthrough(op: Op, keeps: Callable[[int], bool] = lambda dim: True) -> Rule:
+def passthrough(op: Op, keeps: Callable[[int], bool] = lambda dim: True) -> Rule:
     """Each dimension passes through, if the op `keeps` it."""
     ndim = max(value.type.ndim for value in (*op.operands, *op.results))
     factors = tuple(dim if keeps(dim) else None for dim in range(ndim))
@@ -57,16 +77,16 @@ def _passthrough(op: Op, keeps: Callable[[int], bool] = lambda dim: True) -> Rul
 def _same_size(op: Op) -> Rule:
     """The dimensions that are as long in every operand as in the result."""
     shapes = [value.type.shape for value in (*op.operands, op.result) if value.type.ndim]
-    return _passthrough(op, lambda dim: len({shape[dim] for shape in shapes}) == 1)
+    return passthrough(op, lambda dim: len({shape[dim] for shape in shapes}) == 1)
 
 
 def _slice(op: ops.Slice) -> Rule:
     kept, steps = _same_size(op).result, op.steps
-    return _passthrough(op, lambda dim: kept[dim] is not None and steps[dim] == 1)
+    return passthrough(op, lambda dim: kept[dim] is not None and steps[dim] == 1)
 
 
 def _broadcast(op: Op) -> Rule:
-    return _same_size(op)._replace(result=_passthrough(op).result)
+    return _same_size(op)._replace(result=passthrough(op).result)
 
 
 def _reshape(op: Op) -> Rule:
@@ -81,13 +101,13 @@ def _reshape(op: Op) -> Rule:
 
 
 def _reduce(op: ops.Reduce) -> Rule:
-    kept = _passthrough(op, lambda dim: dim != op.axis).result
-    return Rule(_passthrough(op).operands, kept, op.function.name)
+    kept = passthrough(op, lambda dim: dim != op.axis).result
+    return Rule(passthrough(op).operands, kept, op.function.name)
 
 
 def _window(op: ops.ReduceWindow | ops.SelectAndScatter) -> Rule:
     slides = list(zip(op.window, op.strides, op.padding, strict=True))
-    return _passthrough(op, lambda dim: slides[dim] == (1, 1, (0, 0)))
+    return passthrough(op, lambda dim: slides[dim] == (1, 1, (0, 0)))
 
 
 def _dot(op: ops.DotGeneral) -> Rule:
@@ -138,14 +158,25 @@ def _scatter(op: Op) -> Rule:
     return Rule([table, updates, *[(None,)] * count], table, fixed=table)
 
 
+def summed_scatter(op: Op) -> Rule:
+    """For sums into zeros, such as an embedding's gradient: each chip can add its own updates."""
+    table, updates, *indices = _scatter(op).operands
+    return Rule([table, ("ids", *updates[1:]), *[("ids",)] * len(indices)], table)
+
+
+def _collective(op: ops.Collective) -> Rule:
+    """In code that is per-chip along some axes only."""
+    return passthrough(op, lambda dim: dim not in (op.join, op.split))
+
+
 SHARDING_RULES: dict[type[Op], Callable[[Any], Rule]] = {
-    **dict.fromkeys((*ops.having(Trait.ELEMENTWISE), ops.Iota), _passthrough),
+    **dict.fromkeys((*ops.having(Trait.ELEMENTWISE), ops.Iota, ops.Empty), passthrough),
     **dict.fromkeys((ops.Concatenate, ops.Pad, ops.InteriorPad), _same_size),
     **dict.fromkeys((ops.DynamicSlice, ops.DynamicUpdateSlice), _same_size),
     ops.Slice: _slice,
     ops.Broadcast: _broadcast,
     ops.Reshape: _reshape,
-    ops.Transpose: lambda op: _passthrough(op)._replace(result=tuple(op.axes)),
+    ops.Transpose: lambda op: passthrough(op)._replace(result=tuple(op.axes)),
     ops.Reduce: _reduce,
     **dict.fromkeys((ops.ReduceWindow, ops.SelectAndScatter), _window),
     ops.DotGeneral: _dot,
@@ -155,6 +186,7 @@ SHARDING_RULES: dict[type[Op], Callable[[Any], Rule]] = {
     ops.Gather: _gather,
     ops.Lookup: _lookup,
     ops.Scatter: _scatter,
+    **dict.fromkeys(ops.Collective.__subclasses__(), _collective),
 }
 
 

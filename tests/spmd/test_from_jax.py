@@ -5,7 +5,7 @@ import pytest
 
 import tpusim
 from tests.spmd import lockstep
-from tests.spmd.jax_programs import SHARD_MAPS, jax
+from tests.spmd.jax_programs import PROGRAMS, jax
 
 
 def assert_same(ours, theirs):
@@ -14,7 +14,7 @@ def assert_same(ours, theirs):
         np.testing.assert_allclose(a.astype(float), np.asarray(b, float), 1e-5, 1e-5)
 
 
-@pytest.mark.parametrize("name", SHARD_MAPS)
+@pytest.mark.parametrize("name", PROGRAMS)
 def test_values_match_jax(name):
-    fn, *args = SHARD_MAPS[name]
+    fn, *args = PROGRAMS[name]
     assert_same(lockstep.run(tpusim.from_jax(fn), *args), jax.jit(fn)(*args))
