@@ -13,13 +13,14 @@ from tpusim.pod.sharded import sharded_run
 from tpusim.pod.sharded.shard_executor import Cost
 
 MESH = {"a": 2, "b": 2, "c": 2}
+DOT_SECONDS = 5e-6  # about what a small collective takes
 
 
 @pytest.fixture(autouse=True, scope="module")
 def numpy_for_a_chip():
     def runner(options, region, args):
         dots = sum(op.opcode == "dot_general" for op in region.ops)
-        return evaluate(region, args), Cost(1e-6 * dots)
+        return evaluate(region, args), Cost(DOT_SECONDS * dots)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sharded_run, "_run_segment", runner)
@@ -163,8 +164,7 @@ def test_data_parallelism_sums_each_gradient_behind_the_backward_pass():
     result = checked(train, X, W, W, W, specs=["a", None, None, None])
     assert sent(result) == [("all_reduce", "a")] * 3
     links = sum(each["seconds"] for each in result.collectives)
-    hidden = 4e-6  # the four dots that follow the first gradient
-    assert result.breakdown["communication"] == pytest.approx(links - hidden)
+    assert result.breakdown["communication"] == pytest.approx(links / 3)  # the last one
 
 
 def test_fully_sharded_weights_are_gathered_ahead_and_their_gradients_scattered():

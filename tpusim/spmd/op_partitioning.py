@@ -63,7 +63,7 @@ def _lookup(op: Op, operands: Sequence[Sharded], axes: Axes, resharder: Resharde
 
 
 def _scatter(op: Op, operands: Sequence[Sharded], spec: Spec, resharder: Resharder) -> Value:
-    """Every chip sees every update, and drops those for rows that it lacks."""
+    """A chip drops the updates for rows that it lacks."""
     table, updates, *indices = operands
     local = [
         _local_ids(Array(index.value), axes, rows, resharder)

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 
 from tpusim.ir import Op, Region, Trait, Value, ops
 from tpusim.spmd.annotations import Constrain, PerChip, Pipeline
+from tpusim.spmd.index_rules import Producers, rule_for
 from tpusim.spmd.partition_specs import Mesh, Spec, extended, replicated, with_dim
 from tpusim.spmd.sharding_rules import SHARDING_RULES, Rule, passthrough, propagate, spec_of
 
@@ -17,7 +18,8 @@ from tpusim.spmd.sharding_rules import SHARDING_RULES, Rule, passthrough, propag
 def propagated(graph: Region, mesh: Mesh) -> dict[Value, Spec]:
     """The sharding that suits each array that is not to be replicated."""
     specs, closed = _annotated(graph, free := _made_anywhere(graph))
-    links = sorted(_links(graph), key=lambda link: _turn(link[0]))
+    producers = {value: op for op in graph.walk() for value in op.results}
+    links = sorted(_links(graph, producers), key=lambda link: _turn(link[0]))
     touching = defaultdict(list)
     for number, (op, _) in enumerate(links):
         for value in (*op.operands, op.result):
@@ -91,17 +93,17 @@ def _made_anywhere(graph: Region) -> set[Value]:
     return found
 
 
-def _links(region: Region) -> Iterator[tuple[Op, Rule]]:
+def _links(region: Region, producers: Producers) -> Iterator[tuple[Op, Rule]]:
     """Each op that has a rule, and a stand-in for each value that passes on unchanged."""
     for op in region.ops:
         if type(op) in SHARDING_RULES:
-            yield op, SHARDING_RULES[type(op)](op)
+            yield op, rule_for(op, producers)
         for *sources, target in _passed_on(op):
             link = Op(tuple(sources), results=(target,))
             yield link, passthrough(link)
         if not isinstance(op, PerChip) or op.auto:
             for inner in op.regions:
-                yield from _links(inner)
+                yield from _links(inner, producers)
 
 
 def _passed_on(op: Op) -> Iterator[tuple[Value, ...]]:

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from tpusim.ir import Op, Region, Trait, Value, ops
 from tpusim.ir.builder import active
 from tpusim.numerics.formats import BF16, F32
+from tpusim.spmd.index_rules import origin, rule_for
 from tpusim.spmd.op_partitioning import partition_op
 from tpusim.spmd.partition_specs import Axes, Spec, axes_of, replicated, without
 from tpusim.spmd.reshard import Resharder, Sharded
@@ -18,7 +19,6 @@ from tpusim.spmd.sharding_rules import (
     Sharding,
     propagate,
     spec_of,
-    summed_scatter,
 )
 
 _DEEPEST_REMAT = 16
@@ -59,7 +59,7 @@ class ShardEmitter:
         return resharded
 
     def by_rule(self, op: Op) -> Sharded:
-        rule, operands = self._rule(op), [self.values[value] for value in op.operands]
+        rule, operands = rule_for(op, self.producers), [self.values[value] for value in op.operands]
         sizes = [
             v.type.format.nbytes(v.type.size) * (v not in self.remat_depth) for v in op.operands
         ]
@@ -91,12 +91,6 @@ class ShardEmitter:
     def record_useful(self, first: int, distinct: Axes) -> None:
         share = self.mesh.size(distinct) / self.mesh.chips
         self.useful.update(dict.fromkeys(active().region.ops[first:], share))
-
-    def _rule(self, op: Op) -> Rule:
-        is_sum = isinstance(op, ops.Scatter) and op.function == "add"
-        if is_sum and self._origin(op.operands[0]).constant == 0 and op.result.type.format.is_float:
-            return summed_scatter(op)
-        return SHARDING_RULES[type(op)](op)
 
     def _emit(
         self, op: Op, rule: Rule, sharding: Sharding, partial: Sharded | None = None
@@ -141,13 +135,8 @@ class ShardEmitter:
             case ops.Multiply() | ops.Divide():
                 others = [value for value in op.operands if value is not partials[0][0]]
                 in_place = isinstance(op, ops.Multiply) or operands[0] is x
-                scales = all(self._origin(value).type.size == 1 for value in others)
+                scales = all(origin(value, self.producers).type.size == 1 for value in others)
                 commutes = x.reducer == "add" and in_place and scales and len(partials) == 1
             case _:
                 commutes = False
         return x if commutes else None
-
-    def _origin(self, value: Value) -> Value:
-        while (op := self.producers.get(value)) and isinstance(op, ops.Broadcast | ops.Convert):
-            value = op.operands[0]
-        return value

@@ -158,12 +158,6 @@ def _scatter(op: Op) -> Rule:
     return Rule([table, updates, *[(None,)] * count], table, fixed=table)
 
 
-def summed_scatter(op: Op) -> Rule:
-    """For sums into zeros, such as an embedding's gradient: each chip can add its own updates."""
-    table, updates, *indices = _scatter(op).operands
-    return Rule([table, ("ids", *updates[1:]), *[("ids",)] * len(indices)], table)
-
-
 def _collective(op: ops.Collective) -> Rule:
     """In code that is per-chip along some axes only."""
     return passthrough(op, lambda dim: dim not in (op.join, op.split))
