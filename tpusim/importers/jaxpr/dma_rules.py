@@ -1,6 +1,7 @@
 """The rules of a Pallas kernel's DMAs and semaphores."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import TypeAlias
 
@@ -11,14 +12,17 @@ from jax.tree_util import PyTreeDef
 from tpusim import lang as tl
 from tpusim.importers.jaxpr.jax_internals import TransformedRef
 from tpusim.importers.jaxpr.mesh_rules import GRID_AXES
-from tpusim.importers.jaxpr.ref_rules import transformed
+from tpusim.importers.jaxpr.ref_rules import allocate, transformed
 from tpusim.importers.jaxpr.refusals import unsupported
+from tpusim.importers.jaxpr.shardings import axis_label
 from tpusim.importers.jaxpr.translator import Traits, rules
 from tpusim.importers.jaxpr.values import JaxValue
 from tpusim.ir import Space
 from tpusim.ir.builder import active
 from tpusim.lang.bounds import holding
 from tpusim.lang.copies import RemoteCopy, barrier, start_copy, wait_for_bytes
+from tpusim.lang.devices import DeviceId
+from tpusim.trace.context import MESH_AXES
 from tpusim.trace.promotion import as_array
 from tpusim.trace.tracer import Array
 
@@ -31,13 +35,7 @@ def dma_start(*operands: JaxValue, tree: PyTreeDef, add: bool, **_: object) -> N
     source, target, semaphore, sent, device = tree.unflatten(operands)
     if sent is None:
         return with_refs(_start, source, target, semaphore)
-    core = _core_of(device)
-
-    def start(*refs: tl.Ref) -> None:
-        _require_scratch("a copy to another core", *refs[2:])
-        RemoteCopy(refs[0], refs[1], refs[2], refs[3], core).start()
-
-    return with_refs(start, source, target, sent, semaphore)
+    return with_refs(partial(_start_remote, *_destination(device)), source, target, sent, semaphore)
 
 
 def dma_wait(*operands: JaxValue, tree: PyTreeDef, **_: object) -> None:
@@ -52,6 +50,23 @@ def _start(source: tl.Ref, target: tl.Ref, semaphore: tl.Ref) -> None:
     return start_copy(source, target, semaphore)
 
 
+def _start_remote(
+    chip: DeviceId | None, core: Array | None, source: tl.Ref, target: tl.Ref, *semaphores: tl.Ref
+) -> None:
+    """A copy whose semaphore outlives the kernel is finished at once, as is the one that it
+    describes for this chip to receive."""
+    sent, received = (_own_semaphore() if _is_passed(x) else x for x in semaphores)
+    copy = RemoteCopy(source, target, sent, received, core, chip)
+    copy.start()
+    for semaphore, wait in zip(semaphores, (copy.wait_send, copy.wait_recv), strict=True):
+        if _is_passed(semaphore):
+            wait()
+
+
+def _own_semaphore() -> tl.Ref:
+    return allocate("(passed semaphore)", tl.SemaphoreType.DMA(()))
+
+
 def _wait(part: tl.Ref, semaphore: tl.Ref) -> None:
     if not _is_passed(semaphore):
         wait_for_bytes(part, semaphore)
@@ -59,13 +74,6 @@ def _wait(part: tl.Ref, semaphore: tl.Ref) -> None:
 
 def _is_passed(semaphore: tl.Ref) -> bool:
     return semaphore.buffer.space is Space.HBM
-
-
-def _require_scratch(use: str, *semaphores: tl.Ref) -> None:
-    if any(map(_is_passed, semaphores)):
-        raise unsupported(
-            f"{use}, with a semaphore that passes between kernels,", "make it scratch"
-        )
 
 
 def with_refs(use: Callable[..., None], *refs: AnyRef) -> None:
@@ -92,9 +100,9 @@ def _with_ref(ref: AnyRef, use: Callable[[tl.Ref], None]) -> None:
 
 def semaphore_signal(*operands: JaxValue, args_tree: PyTreeDef, **_: object) -> None:
     semaphore, transforms, amount, device, core = args_tree.unflatten(operands)
-    named = _core_of(device)
+    chip, named = _destination(device)
     core = named if core is None else core
-    tl.semaphore_signal(transformed(semaphore, transforms), amount, core_index=core)
+    tl.semaphore_signal(transformed(semaphore, transforms), amount, device_id=chip, core_index=core)
 
 
 def semaphore_wait(
@@ -108,22 +116,39 @@ def semaphore_wait(
 
 
 def semaphore_read(*operands: JaxValue, args_tree: PyTreeDef, **_: object) -> Array:
-    _require_scratch("semaphore_read", semaphore := transformed(*args_tree.unflatten(operands)))
+    if _is_passed(semaphore := transformed(*args_tree.unflatten(operands))):
+        raise unsupported(
+            "semaphore_read, with a semaphore that passes between kernels,", "make it scratch"
+        )
     return tl.semaphore_read(semaphore)
 
 
-def _core_of(device: object) -> Array | None:
-    """The core that a `device_id` names, if it names one. Its device must be this one."""
+def _destination(device: object) -> tuple[DeviceId | None, Array | None]:
+    """The chip and the core that a `device_id` names. What it leaves out is the sender's own.
+
+    A logical id is a number in the mesh's row-major order, which is also what a lone index means
+    on a mesh of one axis, so the id's type need not be read.
+    """
     core = None
     if isinstance(device, dict):
         names = {*GRID_AXES.get(), *((name,) for name in GRID_AXES.get())}
         core = next((index for axis, index in device.items() if axis in names), None)
-        device = [index for axis, index in device.items() if axis not in names]
-    problem = "a program runs on one chip, so it cannot reach another device_id; see tpusim.pod"
-    for index in jax.tree.leaves(device):
+        device = {_labels(axis): index for axis, index in device.items() if axis not in names}
+    indices = jax.tree.leaves(device)
+    if indices and math.prod(MESH_AXES.get({}).values()) > 1:
+        return device if isinstance(device, dict | Array) else tuple(indices), core
+    problem = (
+        "this kernel runs on one chip, so it cannot reach another device_id; "
+        "call it in a shard_map over several devices"
+    )
+    for index in indices:
         for check in holding(as_array(index) == 0, problem):
             active().add(check)
-    return core
+    return None, core
+
+
+def _labels(axis: Hashable) -> tuple[str, ...]:
+    return tuple(map(axis_label, axis if isinstance(axis, tuple) else [axis]))
 
 
 RULES = rules(

@@ -6,7 +6,8 @@ from typing import Any
 
 import jax
 from jax._src import compiler as xla_compiler
-from jax._src.callback import emit_python_callback
+from jax._src import xla_bridge
+from jax._src.callback import _callback_op_sharding, emit_python_callback
 from jax._src.config import traceback_filtering
 from jax._src.core import (
     JaxprEqnContext,
@@ -31,6 +32,7 @@ from jax._src.pallas.mosaic import pipeline as emitter
 from jax._src.pallas.mosaic.tpu_info import TpuInfo
 from jax._src.pallas.mpmd import mpmd_map_p
 from jax._src.pallas.pallas_call import pallas_call_p
+from jax._src.shard_map import shard_map_p
 from jax._src.state import TransformedRef
 from jax._src.state.discharge import discharge_state
 from jax._src.state.indexing import NDIndexer
@@ -60,6 +62,7 @@ __all__ = [
     "TransformedRef",
     "TransposeTransform",
     "WriteEffect",
+    "_callback_op_sharding",
     "_einshape",
     "_einshape_kernel",
     "_lowerings",
@@ -76,10 +79,12 @@ __all__ = [
     "mpmd_map_p",
     "pallas_call_p",
     "runtime_tokens",
+    "shard_map_p",
     "tpu_info",
     "traceback_filtering",
     "tracing_grid_env",
     "tracing_registry",
+    "xla_bridge",
     "xla_client",
     "xla_compiler",
 ]

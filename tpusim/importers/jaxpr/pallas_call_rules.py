@@ -169,6 +169,7 @@ def _launch(
         vmem_limit_bytes=limit_bytes and min(limit_bytes, tl.target().chip.vmem_bytes),
         cost_estimate=tl.CostEstimate(flops) if flops else None,
         name=name or jaxpr.debug_info.func_name,
+        skip_device_barrier=getattr(compiler_params, "skip_device_barrier", False),
     )
     with setting(mesh_rules.GRID_AXES, plan.axes), setting(SHORT_BLOCKS, HAS_SHORT_BLOCKS):
         results = zip(call(*arrays), out_avals, strict=True)

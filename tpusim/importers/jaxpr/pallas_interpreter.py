@@ -5,9 +5,10 @@ from contextlib import contextmanager
 
 import jax
 from jax.experimental.pallas import tpu as pltpu
-from jax.extend.core import Jaxpr, JaxprEqn, Primitive
+from jax.extend.core import JaxprEqn, Primitive
 
-from tpusim.importers.jaxpr.jax_internals import jaxprs_in_params, mpmd_map_p, pallas_call_p
+from tpusim.importers.jaxpr.jax_internals import mpmd_map_p, pallas_call_p
+from tpusim.importers.jaxpr.nested_jaxprs import walk
 from tpusim.importers.jaxpr.source_info import source_of
 
 INTERPRETING = jax.make_user_context(False)  # which holds even inside `emulate`
@@ -27,7 +28,7 @@ def interpreting() -> Iterator[None]:
 
 def first_gap(call: Callable[[], object]) -> str | None:
     """The first thing in `call` that the interpreter cannot do, with its line."""
-    for equation in _equations(jax.make_jaxpr(call)().jaxpr):
+    for equation in walk(jax.make_jaxpr(call)().eqns):
         if gap := _gap(equation):
             return f"{gap} ({source_of(equation, None)})"
     return None
@@ -40,13 +41,6 @@ def _gap(equation: JaxprEqn) -> str | None:
     if "ReshapeTransform" in str(equation.params.get("tree")):
         return "it cannot reshape a ref"
     return None
-
-
-def _equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
-    for equation in jaxpr.eqns:
-        yield equation
-        for body in jaxprs_in_params(equation.params):
-            yield from _equations(body)
 
 
 def _force_interpreter(primitive: Primitive) -> None:

@@ -1,5 +1,6 @@
 """The rules of a Pallas kernel's refs: memory spaces, allocation, loads and stores."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -23,6 +24,7 @@ from tpusim.importers.jaxpr.translator import Traits, Translator, rules
 from tpusim.importers.jaxpr.values import JaxValue, Key, format_for, is_key, reshaped
 from tpusim.ir import Buffer, Shape, ops
 from tpusim.ir.builder import emit
+from tpusim.ir.divisibility import hint_multiple
 from tpusim.lang.operands import checked
 from tpusim.lang.refs import along_lanes
 from tpusim.lang.specs import MemorySpace, Scratch
@@ -127,8 +129,12 @@ def _checked_later(start: Array | int, most: int) -> Array | int:
 
 
 def _hidden(scalar: Array | int) -> Array:
-    value = as_array(scalar).value
-    return Array(emit(ops.Alu((value,), function=alu.function("copy"), format=value.type.format)))
+    """A constant as a run-time value. Mosaic still sees what it is a multiple of."""
+    if (value := as_array(scalar).value).constant is None:
+        return Array(value)
+    copy = emit(ops.Alu((value,), function=alu.function("copy"), format=value.type.format))
+    hint_multiple(copy, math.gcd(value.constant, 1 << 32))
+    return Array(copy)
 
 
 def _part(ref: tl.Ref, transforms: Sequence[Transform]) -> tuple[tl.Ref, slice]:

@@ -5,30 +5,19 @@ but does not compute the same values.
 """
 
 from collections.abc import Hashable
-from typing import Any
 
 from jax.core import Atom
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from tpusim.importers.jaxpr.jax_internals import jaxprs_in_params
+from tpusim.importers.jaxpr.nested_jaxprs import with_bodies
 
 _FEW = 100  # equations, which are not worth thinning
 
 
 def without_repeats(equation: JaxprEqn) -> JaxprEqn:
     """In each long jaxpr within it, an equation stands for all from its line with its types."""
-    if not any(jaxprs_in_params(equation.params)):
-        return equation
-    return equation.replace(params={name: _within(x) for name, x in equation.params.items()})
-
-
-def _within(parameter: Any) -> Any:
-    if isinstance(parameter, Jaxpr):
-        return _thinned(parameter)
-    if isinstance(parameter, ClosedJaxpr):
-        thinned = _thinned(parameter.jaxpr)
-        return parameter if thinned is parameter.jaxpr else parameter.replace(jaxpr=thinned)
-    return tuple(map(_within, parameter)) if type(parameter) is tuple else parameter
+    return with_bodies(equation, _thinned)
 
 
 def _thinned(jaxpr: Jaxpr) -> Jaxpr:

@@ -5,22 +5,26 @@ compilation always see the real device, because they go on running there.
 """
 
 import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import wraps
 from typing import Any
 
 import jax
+import numpy as np
+from jax.experimental import mesh_utils
 from jax.experimental.pallas import tpu as pltpu
 
 from tpusim import chips
 from tpusim.chips import Chip
-from tpusim.importers.jaxpr.jax_internals import tpu_info, xla_client
-from tpusim.trace.context import TARGET, Target
+from tpusim.ici.topology import compact_shape
+from tpusim.importers.jaxpr.jax_internals import tpu_info, xla_bridge, xla_client
+from tpusim.trace.context import SLICE, TARGET, Target
 
 # It is part of the keys of JAX's caches, so what was traced for one chip is not used for another.
 CHIP_IN_USE = jax.make_user_context(None)
+SLICE_IN_USE = jax.make_user_context(None)  # if a topology was given
 
 # The parts of JAX that ask about the device on behalf of a kernel or of a test.
 _ASKERS = (
@@ -31,11 +35,13 @@ _ASKERS = (
 )
 
 
-def on_chip() -> AbstractContextManager[None]:
+@contextmanager
+def on_chip() -> Iterator[None]:
     """A context for the chip being traced for; failing that the one being emulated, or a v5e."""
     target = TARGET.get(None) or CHIP_IN_USE.value or Target(chips.chip("v5e"), 1)
-    context: AbstractContextManager[None] = CHIP_IN_USE(target)
-    return context
+    slice_ = SLICE.get() if TARGET.get(None) else SLICE_IN_USE.value
+    with CHIP_IN_USE(target), SLICE_IN_USE(slice_):
+        yield
 
 
 def device_kind(chip: Chip) -> str:
@@ -129,9 +135,33 @@ def _core_mesh(
 
 
 def _devices(_: Target, original: Callable[..., object], *args: object, **keywords: object) -> Any:
-    """A request for the TPU's devices gets the default ones."""
+    """A request for the TPU's devices gets the default ones, but no more than the slice has."""
     args = tuple(None if x == "tpu" else x for x in args)
-    return original(*args, **{name: x for name, x in keywords.items() if x != "tpu"})
+    found: Any = original(*args, **{name: x for name, x in keywords.items() if x != "tpu"})
+    if SLICE_IN_USE.value is None or "cpu" in (*args, *keywords.values()):
+        return found
+    chips = SLICE_IN_USE.value.chips
+    return min(found, chips) if isinstance(found, int) else found[:chips]
+
+
+def _device_mesh(
+    _: Target,
+    original: Callable[..., object],
+    mesh_shape: object,
+    devices: object = None,
+    **options: object,
+) -> object:
+    return original(mesh_shape, jax.devices() if devices is None else devices, **options)
+
+
+def _coords(target: Target, device: jax.Device) -> list[int]:
+    """As on a TPU, x changes fastest. With no topology, JAX's devices make a compact slice."""
+    shape: tuple[int, ...] = (xla_bridge.device_count(),)
+    if (slice_ := SLICE_IN_USE.value) and device.id < slice_.chips:
+        shape = slice_.shape
+    elif target.chip.ici_dimensions:
+        shape = compact_shape(target.chip, shape[0])
+    return [*map(int, np.unravel_index(device.id, shape, order="F")), 0, 0][:3]
 
 
 def _tpu_branch(_: Target, original: Callable[..., Any], *args: object, **branches: Any) -> Any:
@@ -143,11 +173,12 @@ _hook_attribute(xla_client.Client, "platform", lambda *_: "tpu")
 _hook_attribute(jax.Device, "platform", lambda *_: "tpu")
 _hook_attribute(jax.Device, "device_kind", lambda target, _: device_kind(target.chip))
 _hook_attribute(jax.Device, "num_cores", lambda target, _: target.cores)
-_hook_attribute(jax.Device, "coords", lambda _, device: [device.id, 0, 0])
+_hook_attribute(jax.Device, "coords", _coords)
 _hook_attribute(jax.Device, "core_on_chip", lambda *_: 0)
 _hook_function(jax, "default_backend", lambda *_: "tpu")
 for _name in ("devices", "local_devices", "device_count", "local_device_count"):
     _hook_function(jax, _name, _devices)
+_hook_function(mesh_utils, "create_device_mesh", _device_mesh)
 _hook_function(jax.lax, "platform_dependent", _tpu_branch)
 if hasattr(pltpu, "create_tensorcore_mesh"):  # its successor asks `tpu_info`
     _hook_function(pltpu, "create_tensorcore_mesh", _core_mesh)

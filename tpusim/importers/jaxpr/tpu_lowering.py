@@ -7,8 +7,8 @@ rules of that compiler.
 import re
 import traceback
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -32,6 +32,9 @@ _NOT_THE_KERNELS = re.compile("TPU device kind|TPU generation is not|shard_map|M
 _PREAMBLE = re.compile(r".*Error details: |The Pallas TPU lowering currently ")
 _UNIMPLEMENTED = re.compile(r"Unimplemented primitive.*: (\w+)\.")
 _FIXES = {  # by a pattern of the reason
+    "collective_id has to be specified": "give pltpu.CompilerParams a collective_id",
+    "collective_id": "leave it out, or start the kernel with pltpu.get_barrier_semaphore",
+    "device ids": "give device_id an index for each axis of the mesh, or make it a dict",
     "scalars to VMEM": "put the ref in SMEM, or store a block such as ref[0:1, 0:1]",
     "scalars (from|to) SMEM": "index every dimension, or put the ref in VMEM",
     "acc to be 32-bit": "pass preferred_element_type=jnp.float32 or jnp.int32, and cast the result",
@@ -76,10 +79,23 @@ def _attempt(function: Callable[..., object], avals: Sequence[ShapedArray]) -> E
     types = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
     with warnings.catch_warnings(action="ignore"), traceback_filtering("off"):
         try:
-            jax.jit(function).trace(*types).lower(lowering_platforms=("tpu",))
+            with _on_its_mesh(function) as whole:
+                jax.jit(whole).trace(*types).lower(lowering_platforms=("tpu",))
         except Exception as error:
             return error
     return None
+
+
+@contextmanager
+def _on_its_mesh(function: Callable[..., object]) -> Iterator[Callable[..., object]]:
+    """A kernel that was traced in a `shard_map` can only be lowered in one."""
+    inner = jax.sharding.get_abstract_mesh()
+    if not inner.manual_axes:
+        yield function
+        return
+    mesh = inner.update_axis_types(dict.fromkeys(inner.axis_names, jax.sharding.AxisType.Auto))
+    with jax.sharding.use_abstract_mesh(mesh):
+        yield jax.shard_map(function, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
 
 
 def _refusal(launch: JaxprEqn) -> Refusal | None:
@@ -112,7 +128,7 @@ def _explained(error: Exception) -> Refusal | None:
     """None for a failure that is no verdict on the kernel."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     frames = [frame for frame in frames if frame.f_globals.get("__name__") == _LOWERING]
-    if not frames or _NOT_THE_KERNELS.search(str(error)):
+    if not (frames or "collective_id" in str(error)) or _NOT_THE_KERNELS.search(str(error)):
         return None
     source, primitive = None, "kernel"
     for frame in frames:  # from the outermost equation in, as a rule may lower a jaxpr of its own
