@@ -98,6 +98,24 @@ def test_a_test_that_slows_fails(run_pytest, tmp_path):
     assert run_pytest(*compared, "--tpusim-tolerance=50", ROWS="512")[0] == 0
 
 
+ON_A_SLICE = """
+import jax
+from tests.distributed_pallas import blocks, sharded, shift
+
+def test_ring():
+    assert jax.device_count() == 6
+    jax.jit(sharded(shift, x=6))(blocks(6))
+"""
+
+
+@pytest.mark.slow
+def test_a_topology_gives_tests_their_devices(run_pytest, tmp_path):
+    (tmp_path / "test_mine.py").write_text(ON_A_SLICE)
+    options = "--tpusim=v6e", "--tpusim-topology=2x3", "--tpusim-save=cycles.json"
+    assert run_pytest(*options, JAX_NUM_CPU_DEVICES="1")[0] == 0
+    assert list(baseline.load(tmp_path / "cycles.json", "v6e 2x3")) == ["test_mine.py::test_ring"]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "message"),
@@ -106,6 +124,8 @@ def test_a_test_that_slows_fails(run_pytest, tmp_path):
         ("--tpusim-save=cycles.json", "need --tpusim=CHIP"),
         ("--tpusim=v5e --tpusim-baseline=missing.json", "cannot read missing.json"),
         ("--tpusim=v5e --tpusim-save=no/folder.json", "there is no folder"),
+        ("--tpusim-topology=2x2", "needs --tpusim=CHIP"),
+        ("--tpusim=v5e --tpusim-topology=2y2", "such as 8x16"),
         ("--tpusim=v5e --tpusim-tolerance=nan", "percentage"),
     ],
 )

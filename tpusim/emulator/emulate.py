@@ -32,6 +32,9 @@ def emulate(chip: ChipLike = "v5e", **run_options: Any) -> AbstractContextManage
     It takes the options of `run`, and gives an object whose `results` has a `Result` for each
     launch. Code that asks what device it is on is told of the chip. All but the kernels runs on
     the CPU, and is not timed. The context holds for every thread, and the innermost one counts.
+
+    In a `shard_map`, a launch runs on a chip for each device. `topology` names their slice, and
+    gives JAX that many devices; by default it is the most compact one that fits the mesh.
     """
     if (options := check_options(chip, **run_options)).donate:
         raise Error("emulate takes no donate: each kernel updates its aliased inputs in place")
@@ -42,8 +45,10 @@ def emulate(chip: ChipLike = "v5e", **run_options: Any) -> AbstractContextManage
 def emulating(options: Options, *, rounds_dots: bool = False) -> Iterator[Emulation]:
     """With `rounds_dots`, f32 dots outside kernels have a TPU's default precision too."""
     with needing_jax("emulate"):
-        from tpusim.emulator import lowering
+        from tpusim.emulator import cpu_devices, lowering
 
+    if options.slice:
+        cpu_devices.provide_devices(options.slice)
     emulation = Emulation(options.chip)
     with lowering.launching(options, emulation.results, rounds_dots):
         yield emulation

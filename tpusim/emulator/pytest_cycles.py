@@ -21,14 +21,22 @@ _CYCLES, _LAUNCHES, _SLOWED = "tpusim_cycles", "tpusim_launches", "tpusim_slowed
 
 
 class CycleCounter:
-    def __init__(self, chip: str, compare: Path | None, save: Path | None, percent: float) -> None:
-        options = check_options(chip)
+    def __init__(
+        self,
+        chip: str,
+        compare: Path | None,
+        save: Path | None,
+        percent: float,
+        topology: str | None = None,
+    ) -> None:
+        options = check_options(chip, topology=topology)
         if not 0 <= percent < math.inf:
             raise Error(f"the tolerance is {percent}; give a percentage of 0 or more")
         if save:
             require_writable(save, [save.suffix.lower()])
             baseline.saved_so_far(save.expanduser())
-        self._chip, self._allowed = options.chip.name, 1 + percent / 100
+        self._chip = options.chip.name + (f" {options.slice.name}" if options.slice else "")
+        self._allowed = 1 + percent / 100
         self._baseline = baseline.load(compare, self._chip) if compare else None
         self._save = save and save.expanduser().absolute()  # a test may change directory
         self._listed: dict[str, tuple[int, int]] = {}  # each test's cycles and launches

@@ -11,6 +11,7 @@ _NAME = "tpusim-cycles"
 def pytest_addoption(parser: pytest.Parser) -> None:
     add = parser.getgroup("tpusim", "running Pallas kernels on a simulated TPU").addoption
     add("--tpusim", metavar="CHIP", help="run Pallas kernels on this chip, and list their cycles")
+    add("--tpusim-topology", metavar="SHAPE", help="give JAX the chips of this slice, such as 2x4")
     add(
         "--tpusim-baseline",
         type=Path,
@@ -42,13 +43,19 @@ def _start(config: pytest.Config, given: Namespace) -> None:
     if given.tpusim is None:
         if given.tpusim_baseline or given.tpusim_save:
             raise pytest.UsageError("--tpusim-baseline and --tpusim-save need --tpusim=CHIP")
+        if given.tpusim_topology:
+            raise pytest.UsageError("--tpusim-topology needs --tpusim=CHIP")
     elif not config.pluginmanager.has_plugin(_NAME):
         from tpusim.emulator.pytest_cycles import CycleCounter
         from tpusim.errors import Error
 
         try:
             counter = CycleCounter(
-                given.tpusim, given.tpusim_baseline, given.tpusim_save, given.tpusim_tolerance
+                given.tpusim,
+                given.tpusim_baseline,
+                given.tpusim_save,
+                given.tpusim_tolerance,
+                given.tpusim_topology,
             )
         except Error as error:
             raise pytest.UsageError(f"--tpusim: {error}") from None
