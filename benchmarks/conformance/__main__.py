@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 
+import tpusim
 from benchmarks.conformance import sampling, tables
 from benchmarks.conformance.cases import SKIPPED, Outcome
 
@@ -22,6 +23,29 @@ def jax_tests(given: argparse.Namespace) -> str:
 def vllm_tests(given: argparse.Namespace) -> str:
     paths = _paths(given.vllm / "tests" / "kernels", given.files or sampling.VLLM_FILES)
     return _tests(given.vllm, paths, given.chip or "v6e", given)
+
+
+def jax_slice_tests(given: argparse.Namespace) -> str:
+    paths = _paths(given.jax / "tests" / "pallas", given.files or sampling.JAX_SLICE_FILES)
+    return _tests(given.jax, paths, given.chip or "v5e", given, given.topology or "2x2")
+
+
+def vllm_slice_tests(given: argparse.Namespace) -> str:
+    paths = _paths(given.vllm / "tests" / "kernels", given.files or sampling.VLLM_SLICE_FILES)
+    return _tests(given.vllm, paths, given.chip or "v7", given, given.topology or "2x2x2")
+
+
+def jax_slice_kernels(given: argparse.Namespace) -> str:
+    from benchmarks.conformance import jax_guide, slice_kernels
+
+    return _kernels(jax_guide.workloads(given.jax) | slice_kernels.JAX_WORKLOADS, given)
+
+
+def vllm_slice_kernels(given: argparse.Namespace) -> str:
+    from benchmarks.conformance.slice_kernels import VLLM_WORKLOADS
+
+    _vllm(given)
+    return _kernels(VLLM_WORKLOADS, given)
 
 
 def jax_kernels(given: argparse.Namespace) -> str:
@@ -54,6 +78,10 @@ PARTS = {
     "vllm-kernels": (vllm_kernels, "vllm"),
     "tuned-table": (tuned_table, "vllm"),
     "vllm-tests": (vllm_tests, "vllm"),
+    "jax-slice-tests": (jax_slice_tests, "jax"),
+    "jax-slice-kernels": (jax_slice_kernels, "jax"),
+    "vllm-slice-kernels": (vllm_slice_kernels, "vllm"),
+    "vllm-slice-tests": (vllm_slice_tests, "vllm"),
     "stablehlo": (stablehlo, "stablehlo"),
 }
 
@@ -73,8 +101,15 @@ def _paths(folder: Path, names: list[str]) -> list[Path]:
     return paths
 
 
-def _tests(checkout: Path, paths: list[Path], chip: str, given: argparse.Namespace) -> str:
-    sample = sampling.Sample(chip, given.engine, given.k, given.cases, given.limit)
+def _tests(
+    checkout: Path,
+    paths: list[Path],
+    chip: str,
+    given: argparse.Namespace,
+    topology: str | None = None,
+) -> str:
+    topology = topology or given.topology
+    sample = sampling.Sample(chip, given.engine, given.k, given.cases, given.limit, topology)
     found: list[Outcome] = []
     with given.log.open("a", buffering=1) as log:
         for outcome in (x for path in paths for x in sampling.outcomes(checkout, path, sample)):
@@ -84,7 +119,8 @@ def _tests(checkout: Path, paths: list[Path], chip: str, given: argparse.Namespa
                 print(f"{outcome.verdict:9} {outcome.case} {outcome.reason}", file=sys.stderr)
             if outcome.verdict != SKIPPED and given.verbose:
                 print(*outcome.warnings, outcome.details, sep="\n", end="", file=sys.stderr)
-    return f"On {chip}:\n\n{tables.verdicts(found)}\n\n{tables.misses(found)}"
+    machine = f"{topology} {chip}" if topology else chip
+    return f"On {machine}:\n\n{tables.verdicts(found)}\n\n{tables.misses(found)}"
 
 
 def _kernels(workloads: dict, given: argparse.Namespace) -> str:
@@ -98,7 +134,8 @@ def _kernels(workloads: dict, given: argparse.Namespace) -> str:
 
     def measured(workload) -> Iterator[str]:
         call, result, seconds = timed(workload, chip)
-        yield from (call.size, f"{result.seconds * 1e6:,.0f} µs")
+        size = f"{call.size}, on {call.topology}" if call.topology else call.size
+        yield from (size, f"{result.seconds * 1e6:,.0f} µs")
         yield f"{seconds:.1f} s" + " (missed)" * (seconds > TARGET_SECONDS)
 
     header = ["Kernel", "Reference, on both engines", "Production size", "Simulated", "Time taken"]
@@ -129,7 +166,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--cases", type=int, default=3, help="the most cases of each test (default: 3)")
     add("--every", type=int, default=1, metavar="N", help="only every Nth tuned row or program")
     add("--limit", type=float, default=120, help="the seconds that a case may take (default: 120)")
-    add("--chip", help="default: v5e for JAX's tests, and v6e for the rest")
+    add("--chip", help="default: v5e for JAX's tests, v7 for vllm-slice-tests, and otherwise v6e")
+    add("--topology", help="for the tests (default: one chip; 2x2 or 2x2x2 for the slice tests)")
     add("--engine", default="fast", choices=("fast", "stepped"), help="for the tests")
     add("--log", type=Path, default=os.devnull, help="gets a line of JSON as each case ends")
     add("--verbose", "-v", action="store_true", help="show the traceback of each miss")
@@ -142,7 +180,8 @@ def main(arguments: list[str]) -> None:
     if min(given.cases, given.every) < 1:
         parser.error("--cases and --every must be at least 1")
     possible = [name for name, (_, need) in PARTS.items() if not need or getattr(given, need)]
-    names = given.parts or [name for name in possible if not given.files or "tests" in name]
+    by_file = ("jax-tests", "vllm-tests")
+    names = given.parts or [name for name in possible if not given.files or name in by_file]
     for name in names:
         if name not in PARTS:
             parser.error(f"unknown part {name!r}; choose from {', '.join(PARTS)}")
@@ -151,6 +190,9 @@ def main(arguments: list[str]) -> None:
                 parser.error(f"{name} needs a checkout; pass --{need}")
             if not getattr(given, need).is_dir():
                 parser.error(f"there is no folder {getattr(given, need)}")
+    if any(name.endswith("slice-kernels") for name in names):
+        with tpusim.emulate(topology=8):  # which gives JAX the devices, before any part starts it
+            pass
     for name in names:
         print(f"\n### {name}\n\n{PARTS[name][0](given)}", flush=True)
 

@@ -19,6 +19,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 PASSED, REFUSED, WRONG, FAILED = LAUNCHING = ("passed", "refused", "wrong", "failed")
@@ -41,7 +42,9 @@ class Outcome:
     details: str = ""  # the traceback of a miss
 
 
-def serve(pipe: Connection, checkout: Path, path: Path, chip: str, engine: str) -> None:
+def serve(
+    pipe: Connection, checkout: Path, path: Path, chip: str, engine: str, topology: str | None
+) -> None:
     """Send the file's cases by test, and then the outcome of each case that is asked for."""
     from tpusim.emulator import lowering
     from tpusim.emulator.emulate import emulating
@@ -50,10 +53,12 @@ def serve(pipe: Connection, checkout: Path, path: Path, chip: str, engine: str) 
     _prepare(checkout)
     sys.argv[1:] = []  # the tests parse flags
     with (
-        emulating(check_options(chip, engine), rounds_dots=True) as emulation,
+        emulating(check_options(chip, engine, topology=topology), rounds_dots=True) as emulation,
         mock.patch.object(lowering, "Launcher", wraps=lowering.Launcher) as compiler,
     ):
         classes = _load(path)
+        if "interpret" in path.stem:
+            _stand_in_for_the_interpreter()
         pipe.send(_cases_by_test(classes))
         for test, case in iter(pipe.recv, None):
             compiler.reset_mock()
@@ -91,6 +96,15 @@ def _prepare(checkout: Path) -> None:
     else:
         for package in (jax._src, jax._src.pallas):  # JAX's wheel lacks some helpers of its tests
             package.__path__.append(str(checkout.joinpath(*package.__name__.split("."))))
+
+
+def _stand_in_for_the_interpreter() -> None:
+    """Its tests want a CPU, and ask it whether it found a race. Here a race is an error."""
+    from jax._src import test_util
+    from jax._src.pallas.mosaic.interpret import interpret_pallas_call
+
+    test_util.test_device_matches = lambda _: True
+    interpret_pallas_call.races = SimpleNamespace(races_found=False)
 
 
 def _load(path: Path) -> dict[str, type[unittest.TestCase]]:

@@ -18,6 +18,14 @@ JAX_FILES = (
     "tpu_pallas_pipeline_test",
 )
 VLLM_FILES = ("ragged_kv_cache_update_v2_test", "ragged_paged_attention_kernel_v3_test")
+JAX_SLICE_FILES = (
+    "tpu_pallas_distributed_test",
+    "tpu_all_gather_test",
+    "tpu_pallas_async_test",
+    "tpu_splash_attention_kernel_sharded_test",
+    "tpu_pallas_interpret_distributed_test",
+)
+VLLM_SLICE_FILES = ("fused_moe_v1_test", "collectives/all_gather_matmul_kernel_test")
 _CASES_PER_PROCESS = 300  # JAX's caches grow
 
 
@@ -28,13 +36,14 @@ class Sample:
     pattern: str = ""  # a regular expression that a case's name must contain
     cases_per_test: int = 3  # not counting those that the test skips
     limit_seconds: float = 120  # for each case
+    topology: str | None = None
 
 
 class _Worker:
     def __init__(self, checkout: Path, path: Path, sample: Sample) -> None:
         context = multiprocessing.get_context("spawn")
         self.pipe, theirs = context.Pipe()
-        arguments = (theirs, checkout, path, sample.chip, sample.engine)
+        arguments = (theirs, checkout, path, sample.chip, sample.engine, sample.topology)
         self._process = context.Process(target=serve, args=arguments, daemon=True)
         self._process.start()
         theirs.close()

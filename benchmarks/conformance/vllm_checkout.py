@@ -9,10 +9,17 @@ from types import ModuleType
 from unittest import mock
 
 import jax
-from jax._src import dtypes
+import numpy as np
+from jax._src import dtypes, mesh, xla_bridge
 
 # What the kernels take from `utils.py`, whose other contents need vLLM and PyTorch.
-_UTILITIES = {"TPU_HEAD_SIZE_ALIGNMENT", "align_to", "get_device_name", "get_dtype_packing"}
+_UTILITIES = {
+    "TPU_HEAD_SIZE_ALIGNMENT",
+    "align_to",
+    "get_device_name",
+    "get_dtype_packing",
+    "make_optimized_mesh",
+}
 
 
 def make_importable(checkout: Path) -> None:
@@ -20,7 +27,8 @@ def make_importable(checkout: Path) -> None:
     folder = checkout / "tpu_inference"
     _module("tpu_inference", __path__=[str(folder)])
     _module("tpu_inference.logger", init_logger=lambda _: mock.Mock())
-    utilities, path = _module("tpu_inference.utils", jax=jax, dtypes=dtypes), folder / "utils.py"
+    imports = dict(jax=jax, np=np, dtypes=dtypes, mesh_lib=mesh, xb=xla_bridge, logger=mock.Mock())
+    utilities, path = _module("tpu_inference.utils", **imports), folder / "utils.py"
     tree = ast.parse(path.read_text())
     tree.body = [statement for statement in tree.body if _defines(statement) in _UTILITIES]
     exec(compile(tree, path, "exec", __future__.annotations.compiler_flag), vars(utilities))

@@ -2,7 +2,8 @@
 
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +23,7 @@ class Call:
     reference: Callable[..., Any]  # of the same arguments, with no kernel
     size: str
     tolerance: float = 0.02  # as a share of the largest expected value; for rounding to bf16
+    topology: str | None = None  # of a kernel that spans chips
 
 
 class Inputs:
@@ -65,6 +67,8 @@ def check(workload: Workload, chip: str) -> float:
     call = workload(Inputs(is_production=False))
     fast, stepped = (_run(call, chip, engine) for engine in ("fast", "stepped"))
     assert fast.cycles == stepped.cycles, "the engines' cycles differ"
+    if call.topology:
+        _check_emulated(call, chip, fast)
     expected, errors = call.reference(*jax.tree.map(jnp.array, call.args)), []
     for ours, other, theirs in zip(
         *map(jax.tree.leaves, (fast.output, stepped.output, expected)), strict=True
@@ -78,6 +82,14 @@ def check(workload: Workload, chip: str) -> float:
     return error
 
 
+def _check_emulated(call: Call, chip: str, expected: tpusim.Result) -> None:
+    with _unwarned(), tpusim.emulate(chip, topology=call.topology) as emulation:
+        found = call.function(*jax.tree.map(jnp.asarray, call.args))
+    assert len(emulation.results) == 1, f"emulate has {len(emulation.results)} launches"
+    for ours, other in zip(*map(jax.tree.leaves, (expected.output, found)), strict=True):
+        assert ours.tobytes() == np.asarray(other).tobytes(), "emulate's bits differ from run's"
+
+
 def timed(workload: Workload, chip: str) -> tuple[Call, tpusim.Result, float]:
     """A run on shapes, and the seconds that it took, with tracing and compilation."""
     call, start = workload(Inputs(is_production=True)), time.perf_counter()
@@ -85,12 +97,18 @@ def timed(workload: Workload, chip: str) -> tuple[Call, tpusim.Result, float]:
 
 
 def _run(call: Call, chip: str, engine: str) -> tpusim.Result:
+    program = tpusim.from_jax(call.function)
+    with _unwarned():
+        return tpusim.run(program, *call.args, chip=chip, engine=engine, topology=call.topology)
+
+
+@contextmanager
+def _unwarned() -> Iterator[None]:
     with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
         warnings.filterwarnings("ignore", ".*donated buffers were not usable")  # as JAX says too
-        result = tpusim.run(tpusim.from_jax(call.function), *call.args, chip=chip, engine=engine)
+        yield
     messages = [str(x.message) for x in caught if issubclass(x.category, UserWarning)]
     assert not messages, f"it warns: {messages[0]}"
-    return result
 
 
 def with_gradient(function: Callable[..., Any], count: int) -> Callable[..., Any]:
