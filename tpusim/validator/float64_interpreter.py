@@ -13,28 +13,33 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tpusim.compiler.vliw.grid_spans import Span, core_spans, with_grid_sizes
+from tpusim.core.isa import CORES_PER_CHIP_ID
 from tpusim.ir import Buffer, Kernel, Op, Operand, Region, Space, Value, Window, ops
 from tpusim.ir.evaluator import evaluate_in_float64
 from tpusim.ir.graph import last_reads
-from tpusim.ir.memory_effects import written_buffers
+from tpusim.ir.memory_effects import spans_chips, written_buffers
 from tpusim.numerics.formats import HostArray
+from tpusim.spmd.partitioner import Partition
 from tpusim.validator.buffer_views import read_view, write_view
+from tpusim.validator.float64_slice import Arithmetic as Arithmetic
+from tpusim.validator.float64_slice import Chips, Coroutine
 from tpusim.validator.floats import floats_widened, widened
 
-Arithmetic = Callable[[Op, Sequence[HostArray]], HostArray]
-Coroutine = Generator[None, None, list[HostArray]]  # yields to the other cores while it waits
 Semaphore = tuple[Buffer, int, *tuple[int, ...]]  # its array, its core and its index
+
+_WAITING = ops.Wait | ops.DmaWait | ops.KernelCall | ops.Collective
 
 
 @dataclass
 class Float64Interpreter:
-    """A program and its arguments."""
+    """A program and its arguments. On a slice, the region is one chip's, and they are whole."""
 
     region: Region
     args: Sequence[HostArray]
     cores: int
     max_iterations: int  # a loop that only rounding ends would otherwise never end
     empty: Mapping[int, HostArray] = field(default_factory=dict)  # results that the graph omits
+    partition: Partition | None = None
     was_cut_off: bool = False
 
     def run(
@@ -49,14 +54,22 @@ class Float64Interpreter:
     def results(self, arithmetic: Arithmetic, args: Sequence[HostArray]) -> list[HostArray]:
         """As `arithmetic` leaves them, from arguments that are not widened either."""
         with np.errstate(all="ignore"):
-            return list(_run_to_end(_Core(self, arithmetic).run(self.region, args)))
+            if not self.partition:
+                return list(_run_to_end(_Core(self, arithmetic).run(self.region, args)))
+            chips = Chips(self.partition, arithmetic)
+            return chips.run(
+                lambda chip, own: _Core(self, arithmetic, chips, chip).run(self.region, own), args
+            )
 
 
 @dataclass
 class _Core:
     program: Float64Interpreter
     arithmetic: Arithmetic
-    number: int = 0
+    chips: Chips | None = None
+    chip: int = 0
+    number: int = 0  # among the cores of all the chips that the kernel spans
+    chip_cores: int = 1
     memories: list[dict[Buffer, HostArray]] = field(default_factory=list)  # of all the cores
     semaphores: Counter[Semaphore] = field(default_factory=Counter)  # of all the cores
     values: dict[Value, HostArray] = field(default_factory=dict)
@@ -79,7 +92,7 @@ class _Core:
             if isinstance(op, ops.Constant) and op.result in values:
                 continue
             operands = [values[value] for value in op.operands]
-            if op.regions or isinstance(op, ops.Wait | ops.DmaWait):
+            if op.regions or isinstance(op, _WAITING):
                 results = yield from self._control(op, operands)
             else:
                 results = self._results(op, operands)
@@ -90,6 +103,11 @@ class _Core:
 
     def _control(self, op: Op, operands: list[HostArray]) -> Coroutine:
         match op:
+            case ops.KernelCall():
+                return (yield from self._kernel(op, operands))
+            case ops.Collective():
+                assert self.chips
+                return (yield from self.chips.exchange(op, self.chip, operands[0]))
             case ops.Cond():
                 return (yield from self.run(op.regions[0 if operands[0] else 1], []))
             case ops.Loop():
@@ -112,8 +130,8 @@ class _Core:
 
     def _results(self, op: Op, operands: list[HostArray]) -> list[HostArray]:
         match op:
-            case ops.KernelCall():
-                return self._kernel(op.kernel, operands)
+            case ops.ChipIndex():
+                return [np.array(self.chip, np.int32)]
             case ops.Load() if op.windows[0].buffer.is_semaphore:
                 held = self.semaphores[self._semaphore(op.windows[0], self.number)]
                 return [np.array(held, np.int32)]
@@ -124,18 +142,25 @@ class _Core:
             case ops.Store():
                 self._write(op.windows[0], operands[0], self.number)
             case ops.DmaStart() if operands[-1]:
-                core = int(operands[0]) if op.is_remote else self.number
+                core = self._peer(int(operands[0]), op.across) if op.is_remote else self.number
                 if not op.fence:
                     self._write(op.windows[1], self._read(op.windows[0]), core)
                 semaphore = self._semaphore(op.windows[2], core)
                 self.semaphores[semaphore] += int(operands[-1]) * (op.unit_bytes or 0)
             case ops.Signal():
-                core = int(operands[1]) if len(operands) > 1 else self.number
+                core = self._peer(int(operands[1]), op.across) if len(operands) > 1 else self.number
                 amount = 1 if op.timer else int(operands[0])
                 self.semaphores[self._semaphore(op.windows[0], core)] += amount
             case _ if op.results:
                 return [self.arithmetic(op, operands)]
         return []
+
+    def _peer(self, named: int, across: bool | None) -> int:
+        chip, core = divmod(self.number, self.chip_cores)
+        if not across:
+            return chip * self.chip_cores + named
+        chip, other = divmod(named, CORES_PER_CHIP_ID)
+        return chip * self.chip_cores + (other - 1 if other else core)
 
     def _memory(self, buffer: Buffer, core: int) -> HostArray:
         memory = self.memories[core]
@@ -167,8 +192,10 @@ class _Core:
     def _semaphore(self, window: Window, core: int) -> Semaphore:
         return window.buffer, core, *self._starts(window)
 
-    def _kernel(self, kernel: Kernel, inputs: list[HostArray]) -> list[HostArray]:
-        kernel = with_grid_sizes(kernel, inputs)
+    def _kernel(self, call: ops.KernelCall, inputs: list[HostArray]) -> Coroutine:
+        kernel = with_grid_sizes(call.kernel, inputs)
+        chips = self.chips if spans_chips(kernel) else None
+        inputs = list(map(np.array, inputs)) if chips else inputs  # which others may write
         arrays = [x.reshape(o.array.type.shape) for x, o in zip(inputs, kernel.inputs, strict=True)]
         arrays += [_uninitialized(output.array) for output in kernel.outputs]
         for source, target in kernel.aliases:
@@ -179,15 +206,35 @@ class _Core:
             x: _uninitialized(x) for x in kernel.scratch if x.space in (Space.CMEM, Space.HBM)
         }
         spans, written = core_spans(kernel, self.program.cores), written_buffers(kernel.body)
-        memories = [dict(shared) for _ in spans]
-        first = _Core(self.program, self.arithmetic, memories=memories, written=written)
-        running = [
-            replace(first, number=number, values={})._steps(kernel, s, arrays)
-            for number, s in enumerate(spans)
-        ]
+        count, first = (chips.mesh.chips, self.chip * len(spans)) if chips else (1, 0)
+        memories = [dict[Buffer, HostArray]() for _ in range(count * len(spans))]
+        semaphores, started, ended = Counter[Semaphore](), set[int](), set[int]()
+        if chips:
+            common = memories, semaphores, started, ended
+            memories, semaphores, started, ended = chips.shared(call, self.chip, count, common)
+        core = replace(self, chip_cores=len(spans), memories=memories, semaphores=semaphores)
+        running = []
+        for number, span in enumerate(spans, first):
+            memories[number].update(shared)
+            own = replace(core, number=number, values={}, written=written)
+            running.append(own._steps(kernel, span, arrays))
+        for steps in running if chips else ():
+            next(steps, None)  # no chip may send before every chip has its first blocks
+        yield from self._meet(started, count)
         while running:
-            running = [core for core in running if next(core, "done") is None]
+            running = [steps for steps in running if next(steps, "done") is None]
+            if chips:
+                chips.events += 1
+                yield
+        yield from self._meet(ended, count)
         return arrays[len(inputs) :]
+
+    def _meet(self, present: set[int], chips: int) -> Iterator[None]:
+        present.add(self.chip)
+        while len(present) < chips:
+            yield
+        if self.chips:
+            self.chips.events += 1
 
     def _steps(self, kernel: Kernel, span: Span, arrays: list[HostArray]) -> Iterator[None]:
         places: dict[Operand, list[int]] = {}
@@ -213,6 +260,8 @@ class _Core:
                     block[...] = inside
                 if operand.array.role == "output":
                     overhanging.append((inside, block))
+            if step == 0:
+                yield
             yield from self.run(kernel.body, indices)
             for inside, block in overhanging:
                 inside[...] = block

@@ -21,11 +21,13 @@ from tpusim.numerics.formats import BOOL, HostArray, format_of
 from tpusim.report import numerics
 from tpusim.runtime.compiled import Compiled, compile_for
 from tpusim.runtime.execution import MAX_LAUNCHES, Execution
+from tpusim.runtime.executions import start
 from tpusim.runtime.options import Options, check_options
 from tpusim.runtime.result import Result
 from tpusim.runtime.run import execute, result_of
+from tpusim.runtime.slices.slice_execution import SliceExecution
 from tpusim.trace.arguments import Program, admit_arguments, flat_program, flatten, is_from_jax
-from tpusim.trace.context import setting
+from tpusim.trace.context import SLICE, setting
 from tpusim.trace.graph_tracer import trace
 from tpusim.validator.accumulation import all_ops, dot_inputs_of, sum_depth
 from tpusim.validator.differential import DifferentialTest
@@ -97,7 +99,7 @@ def validate(
 
     Library kernels carry their own reference, and a NumPy function is its own: each of its ops is
     checked alone, and the whole against the function as NumPy or JAX runs it. A Pallas kernel is
-    checked against Pallas' interpreter.
+    checked against Pallas' interpreter. With a `topology`, the reference takes the whole arrays.
     `originals` are the arguments before you cast them, so that `rounding_error` and
     the counts can include the cast.
     """
@@ -122,9 +124,11 @@ def validate(
     result, worst_op, end_to_end = execute(compiled, admitted, options), "", ""
     outputs = flatten(fn, result.output)[0]
     # Each iteration of a loop takes the machine at least a kernel, or within a kernel a cycle.
-    iterations = (len(result.kernels) if by_op else result.cycles) + _SPARE_ITERATIONS
+    iterations = (_most_launches(result) if by_op else result.cycles) + _SPARE_ITERATIONS
     empty = {place: x for place, x in enumerate(outputs) if not x.size}
-    program = Float64Interpreter(compiled._region, admitted, options.cores, iterations, empty)
+    partition = compiled._partition
+    region = partition.region if partition else compiled._region
+    program = Float64Interpreter(region, admitted, options.cores, iterations, empty, partition)
     if is_pallas:
         test = DifferentialTest(outputs, program, _error_model(options), shares_constants=True)
         verdict, end_to_end = check_interpreted(fn, result.output, test, options)
@@ -139,10 +143,11 @@ def validate(
             verdict, end_to_end = check_function(of_ops, test, function)
         worst_op = worst_op if verdict is of_ops else ""
     else:
-        is_unlimited = any(isinstance(op, ops.Loop | ops.Lookup) for op in compiled._region.walk())
+        is_unlimited = any(isinstance(op, ops.Loop | ops.Lookup) for op in region.walk())
         depth = math.inf if is_unlimited else sum(map(sum_depth, compiled._kernels))
+        depth += sum(op.members for op in region.walk() if isinstance(op, ops.Collective) and op.fold)
         mxu = _error_model(options, depth)
-        mxu.dot_inputs, mxu.dot_length = dot_inputs_of(compiled._region)
+        mxu.dot_inputs, mxu.dot_length = dot_inputs_of(region)
         flat, imported = with_flat_results(reference, result.output), is_jax or is_loaded
         check = partial(check_outputs, originals=originals, program=program, is_imported=imported)
         verdict = check(outputs, flat, admitted, replace(mxu, formats=set()))
@@ -161,6 +166,11 @@ def validate(
         end_to_end=end_to_end,
         silicon_ulps=_silicon_ulps(compiled._region, options.chip),
     )
+
+
+def _most_launches(result: Result) -> int:
+    chips = result._slice.results.values() if result._slice else [result]
+    return max(len(own.kernels) for own in chips)
 
 
 def _is_narrow_integer(x: HostArray) -> bool:
@@ -194,8 +204,9 @@ def _op_verdicts(
         depth = sum_depth(compiled._launches[op].kernel) if op in compiled._launches else math.inf
         steps.append((name, check_op(op, operands, results, _error_model(options, depth))))
 
-    execution = Execution(compiled, args, options)
-    execution.watch = watch
+    execution = start(compiled, args, options)
+    for own in [execution] if isinstance(execution, Execution) else execution.executions.values():
+        own.watch = watch
     with redirect_stdout(None):
         execution.run()
     unfused = flatten(fn, execution.output())[0]
@@ -221,11 +232,23 @@ def take_census(
     counts_wraps: bool = True,
 ) -> tuple[dict[str, Tally], Result]:
     """Run the program op by op, and count its overflows, underflows and NaNs."""
-    census, execution = AnomalyCounter(counts_wraps), Execution(compiled, args, options)
+    census, execution = AnomalyCounter(counts_wraps), start(compiled, args, options)
     census.add_inputs(args, originals)
     while not execution.done:
-        execution.finish(census.run(execution.launch()))
+        if isinstance(execution, Execution):
+            execution.finish(census.run(execution.launch()))
+        else:
+            _count_next_kernels(census, execution)
     return census.tallies, result_of(execution)
+
+
+def _count_next_kernels(census: AnomalyCounter, execution: SliceExecution) -> None:
+    if not (chips := execution.runnable):
+        with redirect_stdout(None):
+            return execution.run_kernels("fast")
+    for own in map(execution.executions.__getitem__, chips):
+        own.finish(census.run(own.launch()))
+    return execution.advance()
 
 
 def default_reference(
@@ -234,7 +257,8 @@ def default_reference(
     """The reference that a program states, or else its graph in float64."""
     if stated := _stated_reference(fn):
         return stated
-    region = trace(fn, args, options.target).region
+    with setting(SLICE, options.slice):
+        region = trace(fn, args, options.target).region
     if _has_kernels(region) and not interprets_kernels:
         raise Error(
             "the program has no NumPy reference to check against; pass reference=, or decorate "

@@ -15,6 +15,7 @@ from tpusim.runtime.exchanges import Exchange
 from tpusim.runtime.slices.chip_inputs import ChipInputs
 from tpusim.runtime.slices.exchanged_values import deliver
 from tpusim.runtime.slices.slice_record import Round
+from tpusim.spmd.partition_specs import Mesh
 
 
 class _Party(NamedTuple):
@@ -91,17 +92,18 @@ class CollectiveQueue:
 
     def _party(self, op: ops.Collective, chip: int) -> _Party:
         if (key := (op.axes, op.groups)) not in self._parties:
-            self._parties[key] = self._parties_of(op.axes, op.groups)
+            self._parties[key] = self._parties_of(replica_groups(op, self._inputs.mesh))
         return self._parties[key][chip]
 
-    def _parties_of(
-        self, axes: tuple[str, ...], listed: Sequence[Sequence[int]] | None
-    ) -> dict[int, _Party]:
-        groups = self._inputs.mesh.replica_groups(axes)
-        if listed:
-            groups = groups[:, np.array(listed)].reshape(-1, len(listed[0]))
+    def _parties_of(self, groups: Ints) -> dict[int, _Party]:
         rows, kinds = np.unique(self._inputs.stand_ins[groups], axis=0, return_inverse=True)
         parties = [
             _Party(tuple(x), groups[kinds.ravel() == n]) for n, x in enumerate(rows.tolist())
         ]
         return {chip: party for party in parties for chip in party.members}
+
+
+def replica_groups(op: ops.Collective, mesh: Mesh) -> Ints:
+    """The chips of each of its groups, as `[group, member]`."""
+    groups = mesh.replica_groups(op.axes)
+    return groups[:, np.array(op.groups)].reshape(-1, op.members) if op.groups else groups
