@@ -126,4 +126,4 @@ def test_the_page_the_plot_and_the_advice(tmp_path):
     assert "all_reduce over i" in (tmp_path / "page.html").read_text()
     assert "as the mesh i=4" in result._repr_html_()
     labels = [label.get_text() for label in result.plot().axes[0].get_yticklabels()]
-    assert {"Kernels Chip 3", "Links 0,0+x", "Collective waits"} <= set(labels)
+    assert {"Kernels: Chip 3", "Links: 0,0+x", "Collective waits"} <= set(labels)

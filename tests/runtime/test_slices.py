@@ -96,6 +96,7 @@ def test_the_output_has_the_programs_structure():
     [
         lambda g, a, b: (psum(g), a @ b),
         lambda g, a, b: (a @ b, psum(g * 2)),
+        lambda g, a, b: (a @ b, psum(g @ b[:, :1024]) @ b[:1024, :128]),
         lambda g, a, b: (psum(g) @ b[:, :128], a @ b),
     ],
 )

@@ -90,7 +90,7 @@ def _timeline(axes: Axes, timeline: Timeline, clock_hz: float, above: list[str])
         )
     several = len({track.group for track in tracks if track not in timeline.whole}) > 2
     names = [
-        _track_name(t, several or (t in timeline.whole and not t.group.startswith("Core")))
+        _track_name(t, several, t in timeline.whole)
         for t in tracks
     ]
     axes.set_yticks(range(-len(above), len(tracks)), [*above, *names])
@@ -101,9 +101,11 @@ def _timeline(axes: Axes, timeline: Timeline, clock_hz: float, above: list[str])
     legend_above(axes, handles=keys, handlelength=1)
 
 
-def _track_name(track: Track, with_group: bool) -> str:
+def _track_name(track: Track, with_group: bool, is_whole: bool) -> str:
     if track.group == "DMA queues":
         return f"{track.name} DMA"
+    if is_whole and not track.group.startswith("Core"):
+        return f"{track.group}: {track.name}"
     return f"{track.group} {track.name}" if with_group else track.name
 
 

@@ -1,17 +1,17 @@
 """Orders a chip's kernels so that they run while its collectives are in flight.
 
 As XLA's latency-hiding scheduler does, it works on the fused graph with rough costs. Collectives
-start early, and where the next kernel would wait for one, later kernels that need not go first.
+start early, and where the next kernel would wait for one, kernels that can go ahead without it do.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
 from tpusim.chips import Chip
 from tpusim.compiler.graph.flops import useful_flops
 from tpusim.ir import Op, Region, ops
-from tpusim.spmd.collective_order import scheduled
+from tpusim.spmd.collective_order import is_costly, scheduled
 
 _LOOKAHEAD_OPS = 64
 
@@ -28,12 +28,13 @@ def hide_latency(region: Region, chip: Chip) -> Region:
 
 class _Scheduler:
     def __init__(self, body: Sequence[Op], chip: Chip) -> None:
-        self.body, self.chip = body, chip
+        self.chip = chip
         producers = {value: op for op in body for value in op.results}
         self.sources = {op: {producers[x] for x in op.reads if x in producers} for op in body}
         ordered = [op for op in body if op.open_regions or isinstance(op, ops.KernelCall)]
         for before, op in pairwise(ordered):
             self.sources[op].add(before)
+        self.body = _with_leaves_deferred(body, self.sources)
         self.now = self.links_free = 0.0
         self.ends: dict[Op, float] = {}  # of those placed so far, in their order
 
@@ -64,6 +65,28 @@ class _Scheduler:
             self.ends[op] = self.links_free = max(self.now, self.links_free) + seconds
         else:
             self.ends[op] = self.now = self.now + _kernel_seconds(op, self.chip)
+
+
+def _with_leaves_deferred(body: Sequence[Op], sources: Mapping[Op, set[Op]]) -> list[Op]:
+    """A product that no other needs, like a weight's gradient, lets pass what leads to a collective
+    that one does need."""
+    needed, computed = set[Op](), set[Op]()  # by a costly op; and from one
+    for op in reversed(body):
+        needed.update(sources[op] if is_costly(op) or op in needed else ())
+    for op in body:
+        computed.update([op] if is_costly(op) or not computed.isdisjoint(sources[op]) else ())
+    is_urgent = [isinstance(op, ops.Collective) and op in needed and op in computed for op in body]
+    order, deferred = list[Op](), dict[Op, None]()
+    for place, op in enumerate(body):
+        is_leaf = isinstance(op, ops.Fusion) and is_costly(op) and op not in needed
+        can_wait = is_leaf and any(is_urgent[place : place + _LOOKAHEAD_OPS // 2])
+        if can_wait or not deferred.keys().isdisjoint(sources[op]):
+            deferred[op] = None
+            continue
+        order.append(op)
+        if is_urgent[place]:
+            order, deferred = [*order, *deferred], {}
+    return order
 
 
 def _collective_seconds(op: ops.Collective, chip: Chip) -> float:

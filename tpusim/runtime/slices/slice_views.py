@@ -20,11 +20,11 @@ if TYPE_CHECKING:
 MAX_DETAILED_CHIPS = 16  # whose units a trace shows; past that, it shows the last chip's alone
 MAX_LISTED_CHIPS = 256  # past which a trace shows chips that are alike as one
 
-_PAGE_CHIPS, _PAGE_LINKS = 8, 16
+_PAGE_CHIPS, _PAGE_LINKS = 8, 12
 
 
 def overview_tracks(record: SliceRecord[Drawable], max_slices: int) -> Tracks:
-    """For a page or a plot: the kernels of the last chips to end, and the busiest links."""
+    """For a page or a plot: the last chips to end, and the busiest links in each direction."""
     named = _named_chips(record, _PAGE_CHIPS)
     latest = sorted(named, key=lambda name: -record.results[named[name]].cycles)[:_PAGE_CHIPS]
     budget = max_slices // (_PAGE_CHIPS + _PAGE_LINKS)
@@ -33,7 +33,10 @@ def overview_tracks(record: SliceRecord[Drawable], max_slices: int) -> Tracks:
         for name, chip in named.items()
         if name in latest
     }
-    busiest = np.argsort(-record.link_bytes, kind="stable")[:_PAGE_LINKS]
+    ports = record.slice.ports
+    ranked = np.argsort(-record.link_bytes.reshape(-1, ports), axis=0, kind="stable")
+    links = (ranked * ports + np.arange(ports)).ravel()
+    busiest = links[record.link_bytes[links] > 0][:_PAGE_LINKS]
     return tracks | _link_tracks(record, np.sort(busiest), budget * _PAGE_LINKS)
 
 
