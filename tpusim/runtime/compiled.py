@@ -160,7 +160,9 @@ def lower_for(fn: arguments.Program, args: Sequence[Argument], options: Options)
     given = driver.Arguments(positions, usable | implied)
     lowerings, settings = _LOWERINGS.setdefault(own, {}), (policy, options.precision, given)
     if settings not in lowerings:
-        cost_model = _Simulation(options.chip, options.precision, options.cores)
+        cost_model = _Simulation(
+            options.chip, options.precision, options.cores, options.searches_tiles
+        )
         # The kernels that it writes and tries are not the user's.
         with collected_warnings(), _on_each_chip(options.slice):
             lowerings[settings] = driver.lower_graph(own, cost_model, *settings)
@@ -208,6 +210,7 @@ class _Simulation:
     chip: Chip
     precision: str
     cores: int
+    searches_tiles: bool
 
     def cycles(self, kernel: Kernel, spaces: tuple[Space, ...]) -> int:
         program = driver.cached_program(kernel, self.chip, self.precision, spaces)

@@ -31,6 +31,7 @@ class Options:
     strict: bool = False
     donate: tuple[int, ...] = ()  # positions among the caller's arguments
     slice: Slice | None = None  # of a run with a topology
+    searches_tiles: bool = True  # or else it takes the best estimate's that fit, to compile sooner
 
     @property
     def target(self) -> Target:

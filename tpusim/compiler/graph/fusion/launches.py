@@ -40,6 +40,8 @@ class CostModel(Protocol):
     def chip(self) -> Chip: ...
     @property
     def cores(self) -> int: ...
+    @property
+    def searches_tiles(self) -> bool: ...
     def cycles(self, kernel: Kernel, spaces: Spaces) -> int: ...
 
     def __hash__(self) -> int: ...
@@ -151,7 +153,8 @@ def _tiling(key: _FusionKey, cost_model: CostModel, spaces: Spaces) -> Tiling:
 
     arrays = zip((*body.parameters, *body.results), spaces, strict=True)
     in_vmem = {x for x, space in arrays if space is Space.VMEM}
-    return choose_tiling(body, cost_model.chip, cost_model.cores, cycles, in_vmem)
+    chip, cores, searches = cost_model.chip, cost_model.cores, cost_model.searches_tiles
+    return choose_tiling(body, chip, cores, cycles, in_vmem, searches)
 
 
 def clear_tiling_caches() -> None:

@@ -24,9 +24,17 @@ Score = tuple[float, float]  # how far it is over the limit of VMEM, and its cyc
 
 
 def choose_tiling(
-    body: Region, chip: Chip, cores: int, cycles: Callable[[Tiling], int], in_vmem: Container[Value]
+    body: Region,
+    chip: Chip,
+    cores: int,
+    cycles: Callable[[Tiling], int],
+    in_vmem: Container[Value],
+    searches: bool,
 ) -> Tiling:
-    """`cycles` simulates a tiling, and raises `Error` if it does not fit."""
+    """`cycles` simulates a tiling, and raises `Error` if it does not fit.
+
+    Unless it `searches`, the first that fits is taken.
+    """
     space = _Space(body, chip, cores, in_vmem)
     seeds = sorted(least_sizes(space.shape, chip), key=space.score)
     for seed in seeds[:_CLIMBS]:
@@ -40,7 +48,7 @@ def choose_tiling(
     for tiling in ranked:
         guess, vmem_bytes = space.scores[tiling][1], space.vmem_bytes[tiling]
         most = _TIMED_IF_SHORT if first < _SHORT_CYCLES * latency else _TIMED_IF_LONG
-        enough = len(timed) == most or guess > first * _NEAR
+        enough = len(timed) == most or guess > first * _NEAR or not searches
         if failures == _MAX_TRIED or (timed and (enough or first < _SMALL_CYCLES * latency)):
             break
         if vmem_bytes <= room and not (most == _TIMED_IF_LONG and space.is_beaten(tiling, timed)):
