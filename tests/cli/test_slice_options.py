@@ -25,7 +25,7 @@ def tiled(x, w, bm=128):
 JAX_PROGRAM = """
 import jax
 
-mesh = jax.make_mesh((4,), ("i",))
+mesh = jax.make_mesh((4,), ("i",), axis_types=(jax.sharding.AxisType.Auto,))
 
 @jax.shard_map(mesh=mesh, in_specs=jax.P("i"), out_specs=jax.P())
 def total(x):

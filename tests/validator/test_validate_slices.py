@@ -58,6 +58,8 @@ def test_a_kernel_that_spans_chips_is_interpreted_with_its_copies():
     x, program = tpusim.cast(X, "bf16"), on_ring(add_neighbour)
     assert validate(program, x, reference=reference).ok
     assert not validate(program, x, reference=lambda x: reference(x, -8)).ok
+    large = tpusim.cast(np.full(X.shape, 50), "bf16")
+    assert validate(program, large, reference=reference).overflows.count == X.size
     with pytest.raises(tpusim.Error, match="pass reference="):
         validate(program, x)
 

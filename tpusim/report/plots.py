@@ -89,10 +89,7 @@ def _timeline(axes: Axes, timeline: Timeline, clock_hz: float, above: list[str])
             microseconds, row + 0.4, row + 0.4 - 2 * half, step="post", color=colour, linewidth=0
         )
     several = len({track.group for track in tracks if track not in timeline.whole}) > 2
-    names = [
-        _track_name(t, several, t in timeline.whole)
-        for t in tracks
-    ]
+    names = [_track_name(t, several, t in timeline.whole) for t in tracks]
     axes.set_yticks(range(-len(above), len(tracks)), [*above, *names])
     axes.set(xlim=(0, microseconds[-1]), ylim=(len(tracks) - 0.4, -0.6 - len(above)))
     axes.set_xlabel("µs", color=MUTED, labelpad=0)

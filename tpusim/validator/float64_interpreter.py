@@ -6,7 +6,7 @@ no races, and a DMA can take effect at the moment that it starts.
 
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np

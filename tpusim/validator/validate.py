@@ -26,6 +26,7 @@ from tpusim.runtime.options import Options, check_options
 from tpusim.runtime.result import Result
 from tpusim.runtime.run import execute, result_of
 from tpusim.runtime.slices.slice_execution import SliceExecution
+from tpusim.runtime.slices.spanning_kernels import run_together
 from tpusim.trace.arguments import Program, admit_arguments, flat_program, flatten, is_from_jax
 from tpusim.trace.context import SLICE, setting
 from tpusim.trace.graph_tracer import trace
@@ -145,7 +146,9 @@ def validate(
     else:
         is_unlimited = any(isinstance(op, ops.Loop | ops.Lookup) for op in region.walk())
         depth = math.inf if is_unlimited else sum(map(sum_depth, compiled._kernels))
-        depth += sum(op.members for op in region.walk() if isinstance(op, ops.Collective) and op.fold)
+        depth += sum(
+            op.members for op in region.walk() if isinstance(op, ops.Collective) and op.fold
+        )
         mxu = _error_model(options, depth)
         mxu.dot_inputs, mxu.dot_length = dot_inputs_of(region)
         flat, imported = with_flat_results(reference, result.output), is_jax or is_loaded
@@ -244,11 +247,10 @@ def take_census(
 
 def _count_next_kernels(census: AnomalyCounter, execution: SliceExecution) -> None:
     if not (chips := execution.runnable):
-        with redirect_stdout(None):
-            return execution.run_kernels("fast")
+        run_together(list(execution.executions.values()), execution.links, census.run_on_slice)
     for own in map(execution.executions.__getitem__, chips):
         own.finish(census.run(own.launch()))
-    return execution.advance()
+    execution.advance()
 
 
 def default_reference(
