@@ -143,6 +143,14 @@ def indexing() -> Iterator[Case]:
     yield Case("take_along_axis", pick, (rows, int32(8192, 1)))
     bags = (table, ids, int32(1025))
     yield Case("lookup", sparsecore.lookup, bags, bytes_of(rows) * 9 / 8, in_numpy=True)
+    for step, arrays in ((sparsecore.sgd, 1), (_adagrad, 2)):
+        given = *bags, f32(1024, 1024), *[table] * (arrays - 1)
+        moved, donated = bytes_of(rows) * (2 * arrays + 1 / 8), {"donate": (0, 4)[:arrays]}
+        yield Case(step.__name__.strip("_"), step, given, moved, in_numpy=True, options=donated)
+
+
+def _adagrad(*operands: Shape) -> object:
+    return sparsecore.adagrad(*operands[:-1], accumulator=operands[-1])
 
 
 def products() -> Iterator[Case]:

@@ -18,7 +18,7 @@ CONTROL |= {op for op in ALL if issubclass(op, ops.Collective)} | {ops.AxisIndex
 GIVEN = {ops.Constant, ops.Literal, ops.Weight, ops.Prepared, ops.Empty}
 VIEWS = {ops.ToLayout, ops.FromLayout, ops.CheckedIndex}
 PHYSICAL = set(ops.having(Trait.PHYSICAL))
-OWN_KERNEL = {*ops.having(Trait.INDIRECT), ops.Lookup}
+OWN_KERNEL = {*ops.having(Trait.INDIRECT), ops.Lookup, ops.Sgd, ops.Adagrad}
 # `legalize` rewrites these as Alu, Widen and MxuPass.
 LEGALIZED = {*ops.having(Trait.ELEMENTWISE), ops.Dot}
 EVALUATED_IN_KERNELS = {ops.Dot, ops.BitcastRows, ops.DynamicGather, ops.Rotate, ops.Alu}

@@ -1,6 +1,7 @@
 import json
 import math
 import pickle
+from functools import partial
 
 import numpy as np
 import pytest
@@ -200,6 +201,12 @@ def test_a_permute_follows_the_order_of_the_members():
     wound = among("permute", GIB, slice_, [device_chips(slice_, {"ring": 8})])
     assert wound.link_bytes.sum() == GIB  # one hop each
     assert among("permute", GIB, slice_, [range(8)]).link_bytes.sum() > GIB
+
+
+def test_a_member_may_send_to_several_or_to_itself_or_to_none():
+    permute = partial(among, "permute", GIB, sliced("v5e", "4x1"), [range(4)])
+    assert permute([(0, 0), (0, 1), (0, 2)]).link_bytes.sum() == GIB / 4 * (1 + 2)
+    assert permute([(1, 1)]).seconds == permute([]).seconds == 0
 
 
 @pytest.mark.parametrize("listed", [[], [[]], [[0, 1], [2]], [[0, 1], [1, 2]], [[0, 4]], [[0, -1]]])

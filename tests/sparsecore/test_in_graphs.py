@@ -147,7 +147,6 @@ def test_it_survives_as_text(tmp_path):
         (lambda t, i, o: lookup(t, i.reshape(7, 100), o), "flat arrays of integers"),
         (lambda t, i, o: lookup(t, i, o, t[0]), "one f32 weight for each"),
         (lambda t, i, o: lookup(t, i, o, shard="mod"), "did you mean 'sharding'"),
-        (lambda t, i, o: sparsecore.sgd(t, i, o, t), "not an op of the graph"),
         (lambda t, i, o: lookup(t, [], [0, 4]), "offsets"),  # checked even with no ids
         (lambda t, i, o: lookup(t, [], [0, 0], combiner="max"), "combiner"),
         (partial(lookup, max_ids_per_partition=8, minibatching=False), "max_ids_per_partition"),

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from tpusim.chips import Chip
 from tpusim.compiler.graph.copy_insertion import insert_copies
 from tpusim.compiler.graph.cross_program_prefetch import cross_program_prefetch, spare_beside
+from tpusim.compiler.graph.expand_updates import expand_updates
 from tpusim.compiler.graph.fusion.fusion_pass import Reasons, fuse, is_view, stored_copy
 from tpusim.compiler.graph.fusion.launches import (
     CostModel,
@@ -63,6 +64,7 @@ def lower_graph(
     """The graph is verified after every pass."""
     chip, reasons = cost_model.chip, Reasons()
     traced, preparation = split_offline(traced)
+    traced = expand_updates(traced, chip)
     region = replace(traced, ops=[op.on(*op.operands) for op in traced.ops])
     if not _only_calls_kernels(region):
         region = canonicalize(verified(flatten_updates(optimize(region))), chip)

@@ -28,7 +28,7 @@ class Focus:
     @property
     def idle_reason(self) -> str:
         """Why the chip runs no kernel until then."""
-        return f"waiting for a lookup, which ends in cycle {self.cycle:,}"
+        return self.own.device.sparsecores.wait_text(self.cycle)
 
     def launch(self) -> AnyLaunch:
         return self.own.launch(zeros_for_shapes=True)

@@ -108,13 +108,14 @@ def among(
 ) -> Simulated:
     """The same, in groups of any chips, each listed in the order of its members.
 
-    Groups that factors make get the schedule of `simulate`, whatever their members' order.
+    Groups that factors make get the schedule of `simulate`, whatever their members' order. In a
+    permute, a member may send to several.
     """
     name, size = _checked(op, nbytes, pairs)
     listed = tuple(map(tuple, groups.tolist() if isinstance(groups, np.ndarray) else groups))
     factors = _lattice(slice_, listed)
     if name == "permute":
-        sends = _checked_pairs(pairs, len(listed[0]))
+        sends = _checked_pairs(pairs, len(listed[0]), may_fan_out=True)
         return _simulated(Request(name, slice_, groups=listed, pairs=sends), size)
     if factors is None:
         return _simulated(Request(name, slice_, groups=listed), size)
@@ -132,7 +133,9 @@ def _checked(op: str, nbytes: float, pairs: object) -> tuple[str, float]:
     return name, int(nbytes) if nbytes == int(nbytes) else float(nbytes)
 
 
-def _checked_pairs(pairs: Iterable[Sequence[int]] | None, members: int) -> Pairs:
+def _checked_pairs(
+    pairs: Iterable[Sequence[int]] | None, members: int, may_fan_out: bool = False
+) -> Pairs:
     if pairs is None:
         return tuple((member, (member + 1) % members) for member in range(members))
     try:
@@ -143,7 +146,7 @@ def _checked_pairs(pairs: Iterable[Sequence[int]] | None, members: int) -> Pairs
         for member in column:
             if not (is_integer(member) and 0 <= member < members):
                 raise Error(f"a group has no member {member!r:.40}; choose from 0 to {members - 1}")
-        if len(set(column)) < len(column):
+        if len(set(column)) < len(column) and not (may_fan_out and role == "sends"):
             raise Error(f"member {np.bincount(column).argmax()} {role} twice; remove one pair")
     return sends
 

@@ -140,6 +140,8 @@ def _results(op: Op, known: dict[Value, HostArray]) -> list[HostArray]:
         case ops.Expect():
             check_expectation(op, *operands)
             return []
+        case ops.TableUpdate():
+            return [evaluate_op(part, operands) for part in op.by_result()]
     return [evaluate_op(op, operands)]
 
 

@@ -167,7 +167,8 @@ def _op(tokens: Tokens, operand: Callable[[], Value], types: list[Shape], source
         raise Error("a kernel prints, but cannot be read back; run the Python that defines it")
     if (definition := READABLE.get(opcode)) is None:
         raise Error(f"unknown op {shown(opcode)}; {suggest(opcode[:40], sorted(READABLE))}")
-    if not definition.region_titles and definition is not ops.Expect and len(types) != 1:
+    is_single = not definition.region_titles and definition not in (ops.Expect, ops.Adagrad)
+    if is_single and len(types) != 1:
         raise Error(f"{opcode} has one result, as in '%y: f32[8] = {opcode} ...'")
     declared = {x.name: x for x in fields(definition) if x.name in definition.attribute_names}
     keys = [*declared, *["low_pass"] * issubclass(definition, ops.Contraction)]

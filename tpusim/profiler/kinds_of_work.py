@@ -30,6 +30,8 @@ def kind_of_work(runs: Sequence[tuple[Program, Record]], rows: Sequence[OpRow]) 
     if any(op.is_low_pass for op in passes):
         return "products at high precision"
     members = Counter(name for row in rows for name in row.members * row.calls)
+    if members[ops.Sgd.opcode] or members[ops.Adagrad.opcode]:
+        return "embedding updates"
     if members[ops.Lookup.opcode]:
         return "embedding lookups"
     own = {row.name for row in rows if not row.members}

@@ -69,7 +69,7 @@ def op_rows(lowered: Lowered) -> dict[Op, OpRow]:
 
     def visit(region: Region) -> None:
         for op in region.ops:
-            is_row = isinstance(op, ops.Fusion | ops.KernelCall | ops.Lookup | ops.Collective)
+            is_row = isinstance(op, ops.Fusion | ops.KernelCall | ops.BagOp | ops.Collective)
             for inner in () if is_row else op.regions:
                 for parameter, value in zip(inner.parameters, op.operands[1:], strict=False):
                     origins[parameter] = origins.get(value, set())

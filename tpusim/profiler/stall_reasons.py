@@ -7,8 +7,8 @@ from tpusim.profiler.collective_runs import CollectiveRun
 from tpusim.profiler.cycle_window import Copy
 
 LOOKUP = (
-    "a lookup on the SparseCores",
-    "The next kernel, or the program's result, needs the rows that they are still gathering.",
+    "a lookup or an update on the SparseCores",
+    "The next kernel, or the program's result, needs rows that they are still working on.",
 )
 
 

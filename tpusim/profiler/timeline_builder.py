@@ -105,9 +105,10 @@ def _sparsecore_slices(
         for core, tile, first, end, phase in sorted(record.intervals(max(budget, 1))):
             track = Track(f"SparseCore {core}", f"Tile {tile}", "memory")
             yield track, Slice(start + first, start + end, phase)
+    updates = {start + record.cycles for start, record in jobs if "update" in record.phase_cycles}
     track = Track("Core 0", "SparseCore waits", "communication")
     for start, end in lookup_waits([(x.start, x.end) for x in stages], collectives, cycles):
-        yield track, Slice(start, end, "wait for a lookup")
+        yield track, Slice(start, end, f"wait for {'an update' if end in updates else 'a lookup'}")
 
 
 def lookup_waits(

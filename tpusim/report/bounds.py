@@ -39,8 +39,8 @@ _BOUNDS = {
         "Larger arrays, as from a larger batch, would hide the wait.",
     ),
     "sparsecore": (
-        "the SparseCores. The TensorCores mostly wait for lookups. `tpusim embed` says what bounds "
-        "those, and a program that takes several batches overlaps them with its layers.",
+        "the SparseCores. The TensorCores mostly wait for lookups or updates. `tpusim embed` says "
+        "what bounds those, and a program with several batches overlaps them with its layers.",
         "",
         "",
     ),

@@ -92,7 +92,9 @@ def _lookups(run: Record) -> list[str]:
 def _heading(run: Record) -> list[str]:
     size = ""
     if is_graph(run):
-        others = ["lookups"] * bool(run["sparsecore"]) + ["collectives"] * _has_collectives(run)
+        others = ["embedding ops"] * bool(run["sparsecore"]) + ["collectives"] * _has_collectives(
+            run
+        )
         size = f"{len(run['ops']):,} {' and '.join(['kernels', *others])}, "
     cores = f"{run['cores']} core{'' if run['cores'] == 1 else 's'}"
     words = (

@@ -19,7 +19,7 @@ from tpusim.ir.source_locations import located
 from tpusim.numerics.formats import HostArray
 from tpusim.runtime.exchanges import Exchange
 from tpusim.runtime.garbage import Garbage
-from tpusim.runtime.offload import Future, Offload, RetiredKernel, SparseCoreQueue
+from tpusim.runtime.offload import Future, RetiredKernel, SparseCoreQueue
 from tpusim.runtime.options import Options
 from tpusim.runtime.prefetcher import Prefetcher
 
@@ -111,10 +111,6 @@ class Device:
         except Error as error:
             raise located(error, kernel.source) from None
         return self._sized_programs.setdefault((id(program), sized.kernel.grid), sized)
-
-    def wait_for(self, job: Offload) -> None:
-        """The TensorCores idle until the SparseCores have finished a job."""
-        self.cycle = max(self.cycle, self.sparsecores.finish(job))
 
     def send(
         self, op: ops.Collective, array: HostArray | None, garbage: Garbage | None

@@ -4,10 +4,10 @@ It takes branches, goes round loops and checks expectations, none of which costs
 all arithmetic, on a flag too, is in kernels.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import repeat
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -32,11 +32,11 @@ from tpusim.runtime.exchanges import Exchange
 from tpusim.runtime.garbage import GAPS_ARE_ERRORS, GarbageTracker, report_gaps
 from tpusim.runtime.index_checks import check_indices
 from tpusim.runtime.launch_arrays import overwritable, reshaped, with_stand_ins, zeros
-from tpusim.runtime.offload import Future
+from tpusim.runtime.offload import Future, Offload, Watch
 from tpusim.runtime.options import Options
 from tpusim.runtime.preparation import prepare
 from tpusim.sparsecore import Lookup
-from tpusim.sparsecore.graph_op import bags_of, options_of
+from tpusim.sparsecore.graph_op import bags_of
 
 MAX_LAUNCHES = 1 << 18  # and iterations of loops, so that one that never ends is stopped
 
@@ -48,13 +48,13 @@ class Execution:
         args: Sequence[Argument],
         options: Options,
         chip_index: int | None = None,
+        watch: Watch | None = None,
     ) -> None:
         """On a slice, `args` are one chip's, and `chip_index` is its place in the mesh."""
         self.compiled, self.args, self.options = compiled, args, options
         self.device = Device(options, compiled._lowered.prefetches, chip_index)
         self.timing_only = any(isinstance(arg, Shape) for arg in args) or compiled._lacks_weights
-        # Called as each kernel finishes, with its op and that op's operands and results.
-        self.watch: Callable[[Op, list[Any], list[Any]], None] | None = None
+        self.watch = watch  # as each kernel, lookup or update finishes
         self.host_bytes = 0
         if not self.timing_only:
             ranges = {place.live for place in compiled._lowered.plan.places.values()}
@@ -219,7 +219,11 @@ class Execution:
         for exchange in self.device.exchanges:
             yield from self._await_exchange(exchange)
         for job in self.device.sparsecores.jobs[-1:]:
-            self.device.wait_for(job)
+            self._await_job(job)
+
+    def _await_job(self, job: Offload) -> None:
+        end = self.device.sparsecores.finish(job, self.watch, keeps_values=not self._launches_once)
+        self.device.cycle = max(self.device.cycle, end)
 
     def _await(self, values: Sequence[Value]) -> Iterator[Op]:
         """Wait for those that the SparseCores or the other chips are making."""
@@ -230,14 +234,8 @@ class Execution:
                 memory[value] = future.array
                 self._garbage.receive(value, future.garbage)
             elif isinstance(future, Future):
-                job, number = future
-                self.device.wait_for(job)
-                outputs = job.outcome.outputs if job.outcome else None
-                memory[value] = outputs[number] if outputs else None
-                if self.watch and outputs:
-                    op, bags = job.ops[number], job.lookups[number]
-                    operands = [bags.table, bags.ids, bags.offsets, bags.weights]
-                    self.watch(op, operands[: len(op.operands)], [memory[value]])
+                self._await_job(future.offload)
+                memory[value] = future.array
 
     def _await_exchange(self, exchange: Exchange) -> Iterator[Op]:
         if exchange.end is None:
@@ -265,12 +263,25 @@ class Execution:
         except Error as error:
             raise located(error, op.source) from None
 
+    def _offload(self, op: ops.BagOp) -> Iterator[Op]:
+        """The SparseCores take their jobs in order, so this need not wait for an earlier one."""
+        device, memory = self.device, self.device.memory
+        yield from self._await([x for x in op.operands if not isinstance(memory[x], Future)])
+        self._garbage.require_clean(op.operands[1:3], f"the ids of this {op.opcode}", op)
+        self._garbage.warn_of_use(op.operands, op)
+        operands = [
+            x if isinstance(x := memory[y], Future) else device.read(y) for y in op.operands
+        ]
+        futures = device.sparsecores.issue(op, operands, device.cycle)
+        memory.update(zip(op.results, futures, strict=True))
+
     def _walk(self, region: Region) -> Iterator[Op]:
         """Gives each op that launches a kernel, or is awaited, and goes on once that has run."""
         device, memory, dying = self.device, self.device.memory, last_reads(region)
         device.prefetcher.stop()
         for op in region.ops:
-            if not isinstance(op, ops.Loop):  # which may carry a future into its body
+            is_offloaded = isinstance(op, ops.BagOp) and op not in self.compiled._launches
+            if not (is_offloaded or isinstance(op, ops.Loop)):  # which may take a future
                 yield from self._await(op.operands)
             if op in self.compiled._launches:
                 self._count_launch(op)
@@ -278,11 +289,8 @@ class Execution:
                     check_indices(op, device.read)
                 device.prepare(op)
                 yield op
-            elif isinstance(op, ops.Lookup):
-                layout, bags = options_of(op), self._bags(op)
-                assert layout
-                self._garbage.warn_of_use(op.operands, op)
-                memory[op.result] = device.sparsecores.issue(op, bags, layout, device.cycle)
+            elif isinstance(op, ops.BagOp):
+                yield from self._offload(op)
             elif isinstance(op, ops.Collective):
                 self._send(op)
             elif isinstance(op, ops.Cond):

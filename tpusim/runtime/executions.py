@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from tpusim.runtime.compiled import Argument, Compiled
 from tpusim.runtime.execution import Execution
+from tpusim.runtime.offload import Watch
 from tpusim.runtime.options import Options
 from tpusim.runtime.result import Result
 from tpusim.runtime.result_builder import summarize
@@ -15,10 +16,12 @@ from tpusim.runtime.slices.slice_result import summarize_slice
 AnyExecution = Execution | SliceExecution
 
 
-def start(compiled: Compiled, args: Sequence[Argument], options: Options) -> AnyExecution:
+def start(
+    compiled: Compiled, args: Sequence[Argument], options: Options, watch: Watch | None = None
+) -> AnyExecution:
     if compiled._partition:
-        return SliceExecution(compiled, sharded_inputs(compiled, args), options)
-    return Execution(compiled, args, options)
+        return SliceExecution(compiled, sharded_inputs(compiled, args), options, watch)
+    return Execution(compiled, args, options, watch=watch)
 
 
 def summed_up(finished: AnyExecution) -> Result:

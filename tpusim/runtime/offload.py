@@ -1,12 +1,12 @@
-"""A program's lookups on the SparseCores, which take one job at a time beside the TensorCores.
+"""A program's lookups and updates on the SparseCores, which take one job at a time, in order.
 
-A job is simulated only when its result is first read. By then every kernel that can compete with
-it for HBM has run, since the TensorCores do nothing more until it ends.
+A job is simulated only when the TensorCores first need its result, or a later job's. By then every
+kernel that can compete with it for HBM has run, since they do nothing more until it ends.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,12 +14,15 @@ from tpusim import sparsecore
 from tpusim.engines.event_log import DMA, Events
 from tpusim.engines.kernel_record import Record
 from tpusim.engines.replay import Replay
-from tpusim.errors import Error
-from tpusim.ir import Op
-from tpusim.ir.source_locations import located
+from tpusim.ir import Op, ops
+from tpusim.ir.source_locations import located_errors
+from tpusim.numerics.formats import HostArray
 from tpusim.runtime.options import Options
-from tpusim.sparsecore.job_record import Outcome
+from tpusim.sparsecore.graph_op import options_of, work_of
 from tpusim.sparsecore.tasks import Ints
+
+# Called with an op that has run, its operands and its results.
+Watch = Callable[[Op, list[Any], list[Any]], None]
 
 
 class RetiredKernel(NamedTuple):
@@ -35,74 +38,116 @@ class RetiredKernel(NamedTuple):
 
 @dataclass(eq=False)
 class Offload:
-    """Lookups in different tables that were issued together, and so are one job."""
+    """Lookups in different tables that were issued together, and so are one job; or updates."""
 
     layout: sparsecore.Options
     start: int  # until it has run, when it was issued
     ops: list[Op] = field(default_factory=list)
-    lookups: list[sparsecore.Lookup] = field(default_factory=list)
     load: Ints | None = None
-    outcome: Outcome | None = None
-
-    @property
-    def job(self) -> sparsecore.Job:
-        return sparsecore.Job(self.lookups, self.layout)
-
-    @property
-    def record(self) -> sparsecore.Record:
-        assert self.outcome
-        return self.outcome.record
+    job: sparsecore.Job = field(init=False)  # once it has run
+    record: sparsecore.Record = field(init=False)
 
     @property
     def end(self) -> int:
         return self.start + self.record.cycles
 
+    @property
+    def lookups(self) -> list[sparsecore.Lookup]:
+        return self.job.lookups
 
-class Future(NamedTuple):
-    """Stands for a lookup's result until something reads it."""
+
+@dataclass(eq=False)
+class Future:
+    """Stands for a result of the SparseCores until the TensorCores read it."""
 
     offload: Offload
-    number: int
+    array: HostArray | None = None  # once that has run, unless it is only timed
+
+
+class _Issued(NamedTuple):
+    op: ops.BagOp
+    operands: Sequence[HostArray | Future | None]
+    results: list[Future]
+
+    @property
+    def arrays(self) -> list[HostArray | None]:
+        return [x.array if isinstance(x, Future) else x for x in self.operands]
 
 
 class SparseCoreQueue:
     def __init__(self, options: Options, kernels: Sequence[RetiredKernel]) -> None:
         self.options, self.kernels = options, kernels
         self.jobs: list[Offload] = []
-        self._finished = 0
+        self._waiting: dict[Offload, list[_Issued]] = {}  # the last of the jobs, in order
 
     def issue(
-        self, op: Op, lookup: sparsecore.Lookup, layout: sparsecore.Options, now: int
-    ) -> Future:
-        last = self.jobs[-1] if self._finished < len(self.jobs) else None
-        joins = last and (last.start, last.layout) == (now, layout)
-        if not (last and joins) or any(x.operands[0] is op.operands[0] for x in last.ops):
-            self.jobs.append(last := Offload(layout, now))
-        last.ops.append(op)
-        last.lookups.append(lookup)
-        return Future(last, len(last.ops) - 1)
+        self, op: ops.BagOp, operands: Sequence[HostArray | Future | None], now: int
+    ) -> list[Future]:
+        """An operand may be an earlier job's result, for which the TensorCores need not wait."""
+        layout = options_of(op)
+        assert layout
+        if not self._joins_last(op, operands, layout, now):
+            self.jobs.append(Offload(layout, now))
+        offload = self.jobs[-1]
+        issued = _Issued(op, operands, [Future(offload) for _ in op.results])
+        with located_errors(op.source):  # bad ids stop the program here
+            work_of(op, issued.arrays)
+        offload.ops.append(op)
+        self._waiting.setdefault(offload, []).append(issued)
+        return issued.results
+
+    def _joins_last(
+        self, op: Op, operands: Sequence[object], layout: sparsecore.Options, now: int
+    ) -> bool:
+        if not self._waiting or ((last := self.jobs[-1]).start, last.layout) != (now, layout):
+            return False
+        is_alike = isinstance(op, ops.Lookup) == isinstance(last.ops[0], ops.Lookup)
+        needs_it = any(isinstance(x, Future) and x.offload is last for x in operands)
+        shares_table = any(x.operands[0] is op.operands[0] for x in last.ops)
+        return is_alike and not needs_it and not shares_table
 
     def are_idle(self, cycle: int) -> bool:
-        return all(job.outcome and job.end <= cycle for job in self.jobs[-1:])
+        return not self._waiting and all(job.end <= cycle for job in self.jobs[-1:])
 
-    def finish(self, offload: Offload) -> int:
-        """Run it, and those before it. Gives the cycle at which it ends."""
-        while offload.outcome is None:
-            self._run(self.jobs[self._finished])
-            self._finished += 1
+    def wait_text(self, end: int) -> str:
+        """What the TensorCores wait for, until this cycle."""
+        ran = (job for job in self.jobs if job not in self._waiting)
+        is_update = any(job.end == end and job.job.updates for job in ran)
+        return (
+            f"waiting for {'an update' if is_update else 'a lookup'}, which ends in cycle {end:,}"
+        )
+
+    def finish(self, offload: Offload, watch: Watch | None, keeps_values: bool) -> int:
+        """Run it, and those before it. Gives the cycle at which it ends.
+
+        The debugger needs a job to keep its values, at the cost of a table for each update.
+        """
+        while offload in self._waiting:
+            self._run(len(self.jobs) - len(self._waiting), watch, keeps_values)
         return offload.end
 
-    def _run(self, offload: Offload) -> None:
-        if self._finished:
-            offload.start = max(offload.start, self.jobs[self._finished - 1].end)
+    def _run(self, number: int, watch: Watch | None, keeps_values: bool) -> None:
+        offload, chip = self.jobs[number], self.options.chip
+        if number:
+            offload.start = max(offload.start, self.jobs[number - 1].end)
         kernels = (x for x in self.kernels if x.end > offload.start)
         loads = [self._load(kernel, offload.start) for kernel in kernels]
         offload.load = np.concatenate(loads) if loads else None
-        chip, engine = self.options.chip, self.options.engine
-        try:
-            offload.outcome = sparsecore.run(offload.job, chip, engine, load=offload.load)
-        except Error as error:
-            raise located(error, offload.ops[0].source) from None
+        issued = self._waiting[offload]
+        with located_errors(offload.ops[0].source):
+            offload.job = job = _job(issued, offload.layout, has_values=True)
+            outputs, offload.record = sparsecore.run(
+                job, chip, self.options.engine, load=offload.load
+            )
+        del self._waiting[offload]
+        futures = (future for each in issued for future in each.results)
+        for future, array in zip(futures, outputs or (), strict=False):
+            future.array = array
+        if watch and outputs:
+            for each in issued:
+                watch(each.op, each.arrays, [x.array for x in each.results])
+        if not keeps_values:
+            offload.job = _job(issued, offload.layout, has_values=False)
 
     def _load(self, kernel: RetiredKernel, start: int) -> Ints:
         batches: list[Events] = []
@@ -111,3 +156,12 @@ class SparseCoreQueue:
         return sparsecore.hbm_load(
             np.concatenate(batches), self.options.chip, cores, kernel.start - start
         )
+
+
+def _job(issued: Sequence[_Issued], layout: sparsecore.Options, has_values: bool) -> sparsecore.Job:
+    """Without values, it holds only the ids and the offsets."""
+    work: list[Any] = [
+        work_of(x.op, [y if has_values or at in (1, 2) else None for at, y in enumerate(x.arrays)])
+        for x in issued
+    ]
+    return sparsecore.Job(work, layout)

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from tpusim.errors import Error, suggest
-from tpusim.ir.ops.indexing import TABLE_FORMATS
+from tpusim.ir.ops.embeddings import TABLE_FORMATS
 from tpusim.ir.types import Shape
 from tpusim.numerics.casts import admit
 from tpusim.numerics.formats import HostArray, format_of
@@ -15,6 +15,7 @@ from tpusim.numerics.integers import is_integer
 MAX_ROWS = 1 << 40
 MAX_WIDTH = 1 << 16
 MAX_IDS = 1 << 24  # in a job, and as many bags
+_MOST = float(np.finfo(np.float32).max)  # that a learning rate may be
 
 Operand = HostArray | Shape
 
@@ -75,6 +76,13 @@ def checked_floats(
     if found.shape != shape:
         raise Error(f"{name} has shape {found.shape}; it must be {shape}, {why}")
     return found if isinstance(found, Shape) else found.astype(np.float32, copy=False)
+
+
+def checked_rate(rate: object) -> float:
+    number = rate[()] if isinstance(rate, np.ndarray) else rate
+    if isinstance(number, int | float | np.integer | np.floating) and -_MOST <= number <= _MOST:
+        return float(number)
+    raise Error(f"learning_rate is {rate!r}; it must be a finite number")
 
 
 def checked_word(word: object, name: str, choices: tuple[str, ...]) -> str:

@@ -1,4 +1,4 @@
-"""A lookup as an op of a graph. Its options are one attribute, as in "sharding=hash hot_rows=8"."""
+"""Lookups and updates as ops of a graph. Their options are one attribute, such as "hot_rows=8"."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -9,11 +9,11 @@ import numpy as np
 from tpusim.errors import Error
 from tpusim.host import require_memory
 from tpusim.ir import Shape, ops
-from tpusim.ir.builder import emit
+from tpusim.ir.builder import active, emit
 from tpusim.numerics.formats import BOOL, HostArray
 from tpusim.numerics.integers import is_integer
 from tpusim.sparsecore import checks
-from tpusim.sparsecore.job import COMBINERS, Lookup, Options
+from tpusim.sparsecore.job import COMBINERS, Lookup, Options, Update, require_owners
 from tpusim.trace import hlo
 from tpusim.trace.promotion import as_array
 from tpusim.trace.tracer import Array, ArrayLike
@@ -32,22 +32,47 @@ def layout_of(keywords: dict[str, object]) -> Options | None:
 
 def trace_lookup(operands: Sequence[Any], combiner: str, layout: Options | None) -> Any:
     """`operands` are the table, the ids, the offsets and perhaps the weights."""
-    table, ids, offsets, *weights = operands
-    combiner = checks.checked_word(combiner, "combiner", COMBINERS)
-    if not isinstance(ids, Array) and not np.size(ids):
-        table = as_array(table)
-        checks.checked_table(table.type)
-        if not isinstance(offsets, Array):
-            checks.checked_bags(ids, offsets, table.shape[0])
-        return np.zeros((len(offsets) - 1, table.shape[1]), np.float32, like=table)
-    arrays = [as_array(table), *map(_in_int32, (ids, offsets))]
-    arrays += [as_array(x).astype("f32") for x in weights]
-    checks.checked_table(arrays[0].type)
+    attributes, table = _attributes(combiner, layout), _table(operands[0])
+    if (bags := _bags(table, *operands[1:3])) is None:
+        return np.zeros((len(operands[2]) - 1, table.shape[1]), np.float32, like=table)
+    arrays = table, *bags, *map(_in_f32, operands[3:])
+    return Array(emit(ops.Lookup(tuple(x.value for x in arrays), **attributes)))
+
+
+def trace_update(
+    optimizer: type[ops.TableUpdate], operands: Sequence[Any], combiner: str, layout: Options | None
+) -> list[Any]:
+    """`operands` are in the op's order. Gives the table, and the accumulator if there is one."""
+    attributes, table = _attributes(combiner, layout), _table(operands[0])
+    require_owners(layout or Options())
+    if not isinstance(rate := operands[4], Array):
+        checks.checked_rate(rate)
+    if (bags := _bags(table, *operands[1:3])) is None:
+        return [table.copy(), *(_in_f32(operands[at]).copy() for at in optimizer.table_places[1:])]
+    arrays = table, *bags, *map(_in_f32, operands[3:])
+    return list(map(Array, active().add(optimizer(tuple(x.value for x in arrays), **attributes))))
+
+
+def _attributes(combiner: str, layout: Options | None) -> dict[str, Any]:
     text = _ON_TENSORCORES
     if layout:
         usual = asdict(Options())
         text = " ".join(f"{key}={x}" for key, x in asdict(layout).items() if x != usual[key])
-    return Array(emit(ops.Lookup(tuple(x.value for x in arrays), combiner=combiner, options=text)))
+    return {"combiner": checks.checked_word(combiner, "combiner", COMBINERS), "options": text}
+
+
+def _table(given: ArrayLike) -> Array:
+    checks.checked_table((table := as_array(given)).type)
+    return table
+
+
+def _bags(table: Array, ids: Any, offsets: Any) -> tuple[Array, Array] | None:
+    """None if there are no ids, since a graph has no empty arrays."""
+    if isinstance(ids, Array) or np.size(ids):
+        return _in_int32(ids), _in_int32(offsets)
+    if not isinstance(offsets, Array):
+        checks.checked_bags(ids, offsets, table.shape[0])
+    return None
 
 
 def _in_int32(places: ArrayLike) -> Array:
@@ -56,23 +81,25 @@ def _in_int32(places: ArrayLike) -> Array:
     return x if fmt.is_float or fmt is BOOL else hlo.as_indices(x)
 
 
-def options_of(op: ops.Lookup) -> Options | None:
+def _in_f32(values: ArrayLike) -> Array:
+    return as_array(values).astype("f32")
+
+
+def options_of(op: ops.BagOp) -> Options | None:
     keywords: dict[str, object] = {}
     for pair in op.options.split():
         key, equals, word = pair.partition("=")
         if not equals:
-            raise Error(f"a lookup's options are pairs such as sharding=hash, not {pair[:40]!r}")
+            raise Error(f"{op.noun}'s options are pairs such as sharding=hash, not {pair[:40]!r}")
         is_number = word.isascii() and word.isdigit() and len(word) < 20
         keywords[key] = int(word) if is_number else {"True": True, "False": False}.get(word, word)
     return layout_of(keywords)
 
 
-def bags_of(op: ops.Lookup, operands: Sequence[HostArray | None]) -> Lookup:
+def bags_of(op: ops.BagOp, operands: Sequence[HostArray | None]) -> Lookup:
     """An operand with no data is None. Uniform ids and bags of equal size stand in for those."""
-    kinds = [value.type for value in op.operands]
-    table, ids, offsets, *weights = (
-        kind if array is None else array for array, kind in zip(operands, kinds, strict=True)
-    )
+    given = _or_shapes(op, operands)
+    (table, ids, offsets), weights = given[:3], given[op.arity :]
     if isinstance(ids, Shape):
         require_memory(8 * ids.size, "drawing ids")
         ids = np.random.default_rng(0).integers(table.shape[0], size=ids.size)
@@ -80,3 +107,17 @@ def bags_of(op: ops.Lookup, operands: Sequence[HostArray | None]) -> Lookup:
         require_memory(8 * offsets.size, "drawing bags")
         offsets = np.arange(offsets.size) * ids.size // (offsets.size - 1)
     return Lookup(table, ids, offsets, weights[0] if weights else None, op.combiner)
+
+
+def work_of(op: ops.BagOp, operands: Sequence[HostArray | None]) -> Lookup | Update:
+    """The op's part in a job. It has no values unless it has all of its operands but the ids'."""
+    if isinstance(op, ops.Lookup):
+        return bags_of(op, operands)
+    gradients, rate, *accumulator = _or_shapes(op, operands)[3 : op.arity]
+    if isinstance(rate, Shape):
+        gradients, rate = op.operands[3].type, np.zeros(())
+    return Update(bags_of(op, operands), gradients, op.opcode, float(rate), *accumulator)
+
+
+def _or_shapes(op: ops.BagOp, operands: Sequence[HostArray | None]) -> list[checks.Operand]:
+    return [kind if x is None else x for x, kind in zip(operands, op.operand_types, strict=True)]

@@ -83,10 +83,7 @@ class Update:
         shape, why = self.lookup.output_shape, "like the lookup's output"
         _set_fields(self, gradients=checks.checked_floats(self.gradients, "gradients", shape, why))
         _set_fields(self, optimizer=checks.checked_word(self.optimizer, "optimizer", OPTIMIZERS))
-        rate = self.learning_rate
-        is_number = isinstance(rate, int | float | np.integer | np.floating)
-        if not is_number or not abs(rate) <= float(np.finfo(np.float32).max):
-            raise Error(f"learning_rate is {rate!r}; it must be a finite number")
+        _set_fields(self, learning_rate=checks.checked_rate(self.learning_rate))
         if self.accumulator is None:
             return
         if self.optimizer != "adagrad":
@@ -140,7 +137,7 @@ class Options:
         known = [each.name for each in fields(cls)]
         for name in keywords:
             if name not in known:
-                raise Error(f"a lookup has no option {name!r}; {suggest(name, known)}")
+                raise Error(f"a lookup or an update has no option {name!r}; {suggest(name, known)}")
         return cls(**keywords)
 
 
@@ -165,8 +162,8 @@ class Job:
                 f"the job has {len(self.work):,} tables, {ids:,} ids and {bags:,} bags; split it "
                 f"into jobs of at most {MAX_TABLES:,} tables and {MAX_IDS:,} ids or bags"
             )
-        if self.updates and self.options.sharding == "replicated":
-            raise Error("an update needs one owner for each row; shard by mod, block or hash")
+        if self.updates:
+            require_owners(self.options)
 
     @property
     def lookups(self) -> list[Lookup]:
@@ -180,6 +177,11 @@ class Job:
     def has_values(self) -> bool:
         """False if any array is only a shape, which leaves timing alone."""
         return all(each.has_values for each in self.work)
+
+
+def require_owners(options: Options) -> None:
+    if options.sharding == "replicated":
+        raise Error("an update needs one owner for each row; shard by mod, block or hash")
 
 
 def _set_fields(frozen: object, **values: object) -> None:

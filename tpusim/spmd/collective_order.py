@@ -11,7 +11,7 @@ def is_costly(op: Op) -> bool:
     """Whether it is likely to take long enough to hide a collective behind."""
     if isinstance(op, ops.Fusion):
         return any(map(is_costly, op.body.ops))
-    kinds = ops.Contraction | ops.KernelCall | ops.Lookup | ops.Loop | ops.Cond
+    kinds = ops.Contraction | ops.KernelCall | ops.BagOp | ops.Loop | ops.Cond
     return isinstance(op, kinds) or op.has(Trait.INDIRECT)
 
 

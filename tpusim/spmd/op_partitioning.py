@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tpusim.ir import Op, Value, ops
-from tpusim.ir.builder import emit
+from tpusim.ir.builder import active, emit
 from tpusim.spmd.partition_specs import Axes, Spec
 from tpusim.spmd.reshard import Resharder, Sharded
 from tpusim.trace.data_movement import reshape
@@ -22,8 +22,8 @@ def partition_op(op: Op, operands: Sequence[Sharded], spec: Spec, resharder: Res
             return _gather(op, operands, resharder)
         case ops.Scatter():
             return _scatter(op, operands, spec, resharder)
-        case ops.Lookup() if axes := operands[0].spec[0]:
-            return _lookup(op, operands, axes, resharder)
+        case ops.Lookup():
+            return partition_bags(op, operands, resharder)[0]
     kind = resharder.mesh.shard_type(op.result.type, spec)
     shard = emit(op.giving(kind).on(*(x.value for x in operands)))
     if isinstance(op, ops.Iota) and (axes := spec[op.axis]):
@@ -50,16 +50,20 @@ def _gather(op: Op, operands: Sequence[Sharded], resharder: Resharder) -> Value:
     return as_array(np.where(mask, picked, np.zeros((), picked.dtype))).value
 
 
-def _lookup(op: Op, operands: Sequence[Sharded], axes: Axes, resharder: Resharder) -> Value:
+def partition_bags(
+    op: ops.BagOp, operands: Sequence[Sharded], resharder: Resharder
+) -> tuple[Value, ...]:
     """An id of another chip's row takes one of this chip's first rows, with a weight of 0."""
-    table, ids, offsets, *weights = operands
-    rows, given = table.value.type.shape[0], Array(ids.value)
-    own = _local_ids(given, axes, rows, resharder)
-    is_valid = (given >= 0) & (given < op.operands[0].type.shape[0])
-    is_remote = ((own < 0) | (own >= rows)) & is_valid
-    local = as_array(np.where(is_remote, given % min(rows, _STAND_IN_ROWS), own))
-    scales = as_array(np.where(is_remote, 0, Array(weights[0].value) if weights else np.float32(1)))
-    return emit(op.on(table.value, local.value, offsets.value, scales.value))
+    shards = [x.value for x in operands]
+    if axes := operands[0].spec[0]:
+        rows, given = shards[0].type.shape[0], Array(shards[1])
+        own = _local_ids(given, axes, rows, resharder)
+        is_valid = (given >= 0) & (given < op.operands[0].type.shape[0])
+        is_remote = ((own < 0) | (own >= rows)) & is_valid
+        shards[1] = as_array(np.where(is_remote, given % min(rows, _STAND_IN_ROWS), own)).value
+        weights = Array(shards.pop()) if len(shards) > op.arity else np.float32(1)
+        shards.append(as_array(np.where(is_remote, 0, weights)).value)
+    return active().add(op.on(*shards))
 
 
 def _scatter(op: Op, operands: Sequence[Sharded], spec: Spec, resharder: Resharder) -> Value:

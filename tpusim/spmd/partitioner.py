@@ -96,6 +96,8 @@ class _Partitioner(ShardEmitter):
             return self.resharded(value, spec)
 
     def _op(self, op: Op) -> list[Sharded]:
+        if isinstance(op, ops.TableUpdate):
+            return self.table_update(op)
         if type(op) in SHARDING_RULES:
             return [self.by_rule(op)]
         operands = [self.values[value] for value in op.operands]

@@ -50,7 +50,7 @@ def _turn(op: Op) -> int:
     decide how the activations are sharded."""
     if isinstance(op, ops.Broadcast):
         return 2
-    return int(isinstance(op, ops.Contraction | ops.Lookup) or op.has(Trait.INDIRECT))
+    return int(isinstance(op, ops.Contraction | ops.BagOp) or op.has(Trait.INDIRECT))
 
 
 def _annotated(graph: Region, free: set[Value]) -> tuple[dict[Value, Spec], dict[Value, list[int]]]:
@@ -110,6 +110,8 @@ def _passed_on(op: Op) -> Iterator[tuple[Value, ...]]:
     match op:
         case Constrain() | Pipeline():
             yield op.operands[0], op.result
+        case ops.Adagrad():
+            yield op.tables[1], op.results[1]
         case ops.Cond():
             yield from zip(*(side.results for side in op.regions), op.results, strict=True)
         case ops.Loop():

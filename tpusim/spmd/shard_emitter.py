@@ -10,7 +10,7 @@ from tpusim.ir import Op, Region, Trait, Value, ops
 from tpusim.ir.builder import active
 from tpusim.numerics.formats import BF16, F32
 from tpusim.spmd.index_rules import origin, rule_for
-from tpusim.spmd.op_partitioning import partition_op
+from tpusim.spmd.op_partitioning import partition_bags, partition_op
 from tpusim.spmd.partition_specs import Axes, Spec, axes_of, replicated, without
 from tpusim.spmd.reshard import Resharder, Sharded
 from tpusim.spmd.sharding_rules import (
@@ -87,6 +87,19 @@ class ShardEmitter:
             spec = spec_of(rule.result, propagate(op, rule, kept, self.mesh))
             result = self.resharder.reshard(result, spec)
         return result
+
+    def table_update(self, op: ops.TableUpdate) -> list[Sharded]:
+        """The table stays as it is sharded, and everything else comes to it."""
+        rule = rule_for(op, self.producers)
+        kept = zip(rule.result, self.values[op.operands[0]].spec, strict=True)
+        wanted = zip(rule.result, self.wanted(op.result), strict=True)
+        sharding = propagate(op, rule, [*kept, *wanted], self.mesh)
+        specs = [spec_of(factors, sharding) for factors in rule.operands]
+        operands = list(map(self.resharded, op.operands, specs))
+        first = len(active().region.ops)
+        results = partition_bags(op, operands, self.resharder)
+        self.record_useful(first, axes_of(specs[0]))
+        return [Sharded(value, specs[0]) for value in results]
 
     def record_useful(self, first: int, distinct: Axes) -> None:
         share = self.mesh.size(distinct) / self.mesh.chips

@@ -146,10 +146,15 @@ def _gather(op: Op) -> Rule:
     return Rule([table, *[("ids",)] * count], ("ids", *(table[count:] or (None,))), reducer, table)
 
 
-def _lookup(op: ops.Lookup) -> Rule:
+def _on_bags(op: ops.BagOp) -> Rule:
     """Every chip sees every bag. Only a plain sum can be put together from sums over some rows."""
-    table = ("rows" if op.combiner == "sum" else None, "width")
-    return Rule([table, *[(None,)] * (len(op.operands) - 1)], (None, "width"), fixed=table)
+    table, by_bag = ("rows" if op.combiner == "sum" else None, "width"), (None, "width")
+    operands: list[Factors] = [
+        by_bag if x.ndim == 2 else (None,) * x.ndim for x in op.operand_types
+    ]
+    for place in op.table_places:
+        operands[place] = table
+    return Rule(operands, by_bag if isinstance(op, ops.Lookup) else table, fixed=table)
 
 
 def _scatter(op: Op) -> Rule:
@@ -178,7 +183,7 @@ SHARDING_RULES: dict[type[Op], Callable[[Any], Rule]] = {
     ops.RaggedDot: _ragged_dot,
     ops.RaggedTransposedDot: _ragged_transposed_dot,
     ops.Gather: _gather,
-    ops.Lookup: _lookup,
+    **dict.fromkeys((ops.Lookup, ops.Sgd, ops.Adagrad), _on_bags),
     ops.Scatter: _scatter,
     **dict.fromkeys(ops.Collective.__subclasses__(), _collective),
 }

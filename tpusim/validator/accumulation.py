@@ -44,6 +44,8 @@ def reduction_depth(op: Op, operands: Sequence[HostArray] = ()) -> int:
     """The most roundings between an element and the result, if the op is a sum or a product."""
     if isinstance(op, ops.Lookup):
         return int(np.diff(operands[2]).max(initial=0))
+    if isinstance(op, ops.TableUpdate):
+        return int(np.unique(operands[1], return_counts=True)[1].max(initial=0))
     if op.scalar_function not in ("add", "multiply"):
         return 0
     if isinstance(op, ops.Scatter):

@@ -151,6 +151,8 @@ class _Core:
                 core = self._peer(int(operands[1]), op.across) if len(operands) > 1 else self.number
                 amount = 1 if op.timer else int(operands[0])
                 self.semaphores[self._semaphore(op.windows[0], core)] += amount
+            case ops.TableUpdate():
+                return [self.arithmetic(part, operands) for part in op.by_result()]
             case _ if op.results:
                 return [self.arithmetic(op, operands)]
         return []

@@ -8,6 +8,7 @@ graph must also give what the function gives when NumPy or JAX runs it.
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from tpusim.validator.dot_bounds import MxuModel
 from tpusim.validator.error_bounds import Arrays, Interval, Intervals, summed_bags
 from tpusim.validator.error_metrics import max_difference
 from tpusim.validator.numpy_bounds import apply_ufunc
+from tpusim.validator.table_updates import updated_tables
 from tpusim.validator.tolerances import WorstError
 from tpusim.validator.tracked_array import TrackedArray
 from tpusim.validator.user_functions import UserFunction
@@ -28,7 +30,9 @@ from tpusim.validator.verdict import Verdict, check_bounds, check_outputs, overr
 
 
 def check_op(op: Op, operands: list[HostArray], results: list[HostArray], mxu: MxuModel) -> Verdict:
-    """`op` is a lookup, or a fusion that holds one op and the data movement in front of it."""
+    """`op` is on bags, or is a fusion that holds one op and the data movement in front of it."""
+    if isinstance(op, ops.TableUpdate):
+        return check_outputs(results, partial(updated_tables, op), operands, mxu)
     if isinstance(op, ops.Lookup) and op.combiner == "mean" and len(operands) > 3:
         return check_outputs(results, _weighted_means, operands, mxu)
     body = op.regions[0] if op.regions else Region(op.operands, [op], op.results)

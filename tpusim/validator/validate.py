@@ -144,7 +144,7 @@ def validate(
             verdict, end_to_end = check_function(of_ops, test, function)
         worst_op = worst_op if verdict is of_ops else ""
     else:
-        is_unlimited = any(isinstance(op, ops.Loop | ops.Lookup) for op in region.walk())
+        is_unlimited = any(isinstance(op, ops.Loop | ops.BagOp) for op in region.walk())
         depth = math.inf if is_unlimited else sum(map(sum_depth, compiled._kernels))
         depth += sum(
             op.members for op in region.walk() if isinstance(op, ops.Collective) and op.fold
@@ -207,9 +207,7 @@ def _op_verdicts(
         depth = sum_depth(compiled._launches[op].kernel) if op in compiled._launches else math.inf
         steps.append((name, check_op(op, operands, results, _error_model(options, depth))))
 
-    execution = start(compiled, args, options)
-    for own in [execution] if isinstance(execution, Execution) else execution.executions.values():
-        own.watch = watch
+    execution = start(compiled, args, options, watch)
     with redirect_stdout(None):
         execution.run()
     unfused = flatten(fn, execution.output())[0]

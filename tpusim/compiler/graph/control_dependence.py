@@ -15,7 +15,7 @@ def control_dependent_values(region: Region, launches: Mapping[Op, Launch]) -> s
     for op in region.walk():
         if isinstance(op, ops.KernelCall):
             waiting += compress(op.operands, _controlling_inputs(op.kernel))
-        elif isinstance(op, ops.Lookup):
+        elif isinstance(op, ops.BagOp):
             waiting += op.operands[1:3]
         elif isinstance(op, ops.Fusion):
             inputs = zip(launches[op].kernel.inputs, launches[op].operands, strict=True)

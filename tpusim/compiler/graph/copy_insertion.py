@@ -27,7 +27,8 @@ class Updates(NamedTuple):
 def insert_copies(region: Region, launches: Mapping[Op, Launch], donated: Set[Value]) -> Updates:
     """In place. Run on its own output, it adds nothing."""
     insertion = _CopyInsertion(launches)
-    if any(launch.kernel.aliases for launch in launches.values()):
+    has_updates = any(isinstance(op, ops.TableUpdate) for op in region.walk())
+    if has_updates or any(launch.kernel.aliases for launch in launches.values()):
         insertion.buffers |= {x: Buffers([x]) for x in region.parameters}
         _Scope(insertion, region, set(donated)).run()
     return Updates(insertion.in_place, insertion.has_new_copies)
@@ -73,6 +74,8 @@ class _Scope:
                 self.cond(op)
             elif isinstance(op, ops.Loop):
                 self.loop(op)
+            elif isinstance(op, ops.TableUpdate):
+                self.table_update(op)
             else:
                 self.launch(op)
             self.region.ops.append(op)
@@ -127,6 +130,20 @@ class _Scope:
         for value in op.results:
             self.make(value)
 
+    def table_update(self, op: ops.TableUpdate) -> None:
+        """A copy goes ahead of the updates just before, so that all of them can be one job."""
+        body = self.region.ops
+        for place, result in zip(op.table_places, op.results, strict=True):
+            if self.take(table := op.operands[place], op.operands):
+                self.whole.in_place[result] = table
+            else:
+                op.operands = _with(op.operands, place, self.copy(table, self.region, op.source))
+                at = len(body) - 1
+                while at and _may_pass(body[at - 1], table):
+                    at -= 1
+                body.insert(at, body.pop())
+            self.make(result)
+
     def cond(self, op: ops.Cond) -> None:
         free = set(filter(self.is_free, self.writable))
         for side in op.regions:
@@ -179,6 +196,10 @@ def _in_flight_until(region: Region) -> Iterator[tuple[Value, float]]:
         if isinstance(op, ops.Collective):
             flying[op.result] = op.operands[0]
     yield from ((sent, math.inf) for sent in flying.values())
+
+
+def _may_pass(op: Op, table: Value) -> bool:
+    return isinstance(op, ops.TableUpdate) and table not in op.results
 
 
 def _identity(value: Value, source: Source | None) -> Op:

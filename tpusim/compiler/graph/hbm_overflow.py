@@ -32,7 +32,7 @@ def require_hbm(
         return
     sizes = {x.live: x.live.size_bytes for x in plan.places.values() if x.space is Space.HBM}
     # A table that only the SparseCores read is stored row by row, and not padded to tiles.
-    tables = {op.operands[0] for op in region.walk() if isinstance(op, ops.Lookup)}
+    tables = {x for op in region.walk() if isinstance(op, ops.BagOp) for x in op.tables}
     for table in tables - {x for op in launches for x in op.operands}:
         live = plan.places[table].live
         needed, sizes[live] = needed - sizes[live] + _data_bytes(table), _data_bytes(table)

@@ -74,7 +74,7 @@ def _prefetchable(
             spaces = [operand.block.space for operand in launch.kernel.inputs]
             if all(known for known, at in zip(exists, spaces, strict=True) if at is Space.SMEM):
                 yield op, tuple(n for n, at in enumerate(spaces) if at is Space.VMEM and exists[n])
-        is_offloaded = isinstance(op, ops.Lookup | ops.Collective)
+        is_offloaded = isinstance(op, ops.BagOp | ops.Collective)
         is_view = op not in launches and not op.regions and not is_offloaded
         if not is_view or not computed.isdisjoint(op.operands):
             computed.update(op.results)

@@ -14,6 +14,7 @@ from tpusim.ir.ops.convolution_forms import *
 from tpusim.ir.ops.data_movement import *
 from tpusim.ir.ops.dots import *
 from tpusim.ir.ops.elementwise import *
+from tpusim.ir.ops.embeddings import *
 from tpusim.ir.ops.indexing import *
 from tpusim.ir.ops.layouts import *
 from tpusim.ir.ops.machine import *

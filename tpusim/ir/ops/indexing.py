@@ -12,9 +12,7 @@ from tpusim.ir.ops.reductions import REDUCERS, require_function
 from tpusim.ir.source_locations import warn
 from tpusim.ir.traits import Trait
 from tpusim.ir.types import Box, Ints, Shape, permuted
-from tpusim.numerics.formats import BF16, F16, F32, INT32, HostArray
-
-TABLE_FORMATS = (F32, BF16, F16)  # of a lookup
+from tpusim.numerics.formats import INT32, HostArray
 
 _MOVES = frozenset({Trait.GRAPH_ONLY, Trait.DATA_MOVEMENT})
 _UPDATES = (*REDUCERS, "copy")
@@ -194,41 +192,6 @@ class CheckedIndex(Op):
     def evaluate(self, *operands: HostArray) -> HostArray:
         check_index(operands[0], self.length, self.source)
         return operands[0].copy()
-
-
-class Lookup(Op):
-    """Embedding bags. Takes a table, ids, offsets and perhaps weights, and gives a row a bag."""
-
-    opcode, arity, variadic = "lookup", 3, True
-    traits = frozenset({Trait.GRAPH_ONLY})
-    combiner: str
-    options: str  # as `tpusim.sparsecore.graph_op` reads them
-
-    def result_types(self) -> list[Shape]:
-        table, ids, offsets, *weights = self.operand_types
-        if self.combiner not in ("sum", "mean", "sqrtn"):
-            raise Error(f"a lookup takes sum, mean or sqrtn, not {self.combiner!r:.40}")
-        if table.ndim != 2 or table.format not in TABLE_FORMATS:
-            raise Error(f"a lookup's table is a matrix of f32, bf16 or f16, not {table}")
-        if any(x.ndim != 1 or x.format is not INT32 for x in (ids, offsets)) or offsets.size < 2:
-            raise Error(
-                f"a lookup has ids of {ids} and offsets of {offsets}; pass flat arrays of "
-                "integers, with one offset more than there are bags"
-            )
-        if weights not in ([], [Shape(ids.shape, F32)]):
-            raise Error(f"a lookup of {ids} ids takes one f32 weight for each, not {weights}")
-        return [Shape((offsets.size - 1, table.shape[1]), F32)]
-
-    def evaluate(self, *operands: HostArray) -> HostArray:
-        table, ids, offsets, *weights = operands
-        bags = np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
-        gains = weights[0] if weights else np.ones(len(ids), table.dtype)
-        if self.combiner != "sum":
-            is_mean = self.combiner == "mean"
-            totals = np.bincount(bags, gains) if is_mean else np.bincount(bags, gains**2) ** 0.5
-            gains = np.where(totals[bags] == 0, 0, gains / totals[bags]).astype(table.dtype)
-        sums = np.zeros((len(offsets) - 1, table.shape[1]), table.dtype)
-        return scatter(sums, [bags], gains[:, None] * table[ids])
 
 
 def out_of_bounds(index: int, size: int) -> str:

@@ -17,6 +17,7 @@ from tpusim.ici.links import Links
 from tpusim.numerics.formats import HostArray
 from tpusim.runtime.compiled import Compiled
 from tpusim.runtime.execution import Execution
+from tpusim.runtime.offload import Watch
 from tpusim.runtime.options import Options
 from tpusim.runtime.slices.chip_inputs import ChipInputs
 from tpusim.runtime.slices.collective_queue import CollectiveQueue
@@ -27,7 +28,9 @@ from tpusim.runtime.slices.spanning_kernels import is_at_spanning_kernel, run_to
 class SliceExecution:
     """To drive it from outside, `finish` kernels on its `executions`, and then call `advance`."""
 
-    def __init__(self, compiled: Compiled, inputs: ChipInputs, options: Options) -> None:
+    def __init__(
+        self, compiled: Compiled, inputs: ChipInputs, options: Options, watch: Watch | None = None
+    ) -> None:
         assert options.slice
         self.compiled, self.inputs, self.options = compiled, inputs, options
         self.args = inputs.whole
@@ -36,7 +39,7 @@ class SliceExecution:
         self.executions: dict[int, Execution] = {}  # of each chip that is simulated
         for chip, args in inputs.args.items():
             with self._on(chip):
-                self.executions[chip] = Execution(compiled, args, options, chip)
+                self.executions[chip] = Execution(compiled, args, options, chip, watch)
             if chip == 0:
                 needed = self.executions[0].host_bytes * len(inputs.args)
                 host.require_memory(needed, "holding every chip's arrays")

@@ -42,8 +42,8 @@ def stored_copy(region: Region) -> Region:
     if sent := {op.result: op for op in region.ops if isinstance(op, ops.Collective)}:
         waits = (at for at, op in enumerate(region.ops) if not sent.keys().isdisjoint(op.reads))
         return _with_idle_kernel(region, next(iter(sent.values())).source, next(waits, None))
-    if lookups := [op for op in region.ops if isinstance(op, ops.Lookup)]:
-        return _with_idle_kernel(region, lookups[-1].source)
+    if offloaded := [op for op in region.walk() if isinstance(op, ops.BagOp)]:
+        return _with_idle_kernel(region, offloaded[-1].source)
     if not (region.results or any(isinstance(op, ops.Expect) for op in region.ops)):
         return _with_idle_kernel(region, None)
     first = next(iter(region.results or region.ops[-1].operands))
