@@ -36,7 +36,7 @@ def all_gather_matmul(inputs: Inputs) -> Call:
 def fused_moe(inputs: Inputs) -> Call:
     """The kernel routes the tokens itself, so even its time needs values."""
     module = import_module("tpu_inference.kernels.fused_moe.v1.kernel")
-    small, production = (4, 32, 8, 2, 256, 256), (8, 512, 128, 8, 2048, 768)
+    small, production = (4, 64, 16, 2, 256, 256), (8, 512, 128, 8, 2048, 768)
     chips, tokens, experts, top_k, hidden, inner = inputs.choose(small, production)
     values, mesh = Inputs(is_production=False), _mesh(data=1, model=chips)
     # At the production size, the experts share their weights.
