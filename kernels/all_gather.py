@@ -17,13 +17,7 @@ from ._tiles import SUBLANES
 def all_gather_kernel(x_ref: Ref, out_ref: Ref, kept: Ref, sent: Ref, received: Ref) -> None:
     chips, me, rows = tl.axis_size(RING), tl.axis_index(RING), x_ref.shape[0]
     half = rows // 2 // SUBLANES * SUBLANES
-
-    # A chip may not write to a neighbour until it knows that the neighbour has started.
-    barrier = tl.get_barrier_semaphore()
-    for way in WAYS:
-        tl.semaphore_signal(barrier, device_id=neighbour(way))
     own = tl.async_copy(x_ref, out_ref.at[me], kept)
-    tl.semaphore_wait(barrier, len(WAYS))
 
     copies: list[tl.RemoteCopy] = []
     last: dict[int, tl.RemoteCopy] = {}  # on each side

@@ -2,7 +2,7 @@
 
 Each chip has some rows of `x` and some columns of `w`. Tiles of `x` go round the ring from VMEM to
 VMEM, one in each direction, and a chip multiplies each while it passes it on. The grid is
-(i, hop, side, j): a *turn* is an (i, hop), and each side has a few slots that its turns rotate in.
+(i, hop, j, side): a *turn* is an (i, hop), and each side has a few slots that its turns rotate in.
 """
 
 import numpy as np
@@ -22,7 +22,7 @@ SLOTS = 3  # one in use, one arriving, and one that lets a chip run a turn ahead
 def collective_matmul_kernel(
     x_hbm: Ref, w_ref: Ref, out_ref: Ref, tiles: Ref, sent: Ref, arrived: Ref, freed: Ref
 ) -> None:
-    i, hop, side, j = (tl.program_id(axis) for axis in range(4))
+    i, hop, j, side = (tl.program_id(axis) for axis in range(4))
     (sides, _, bm, _), chips = tiles.shape, tl.axis_size(RING)
     turn, turns, way = i * chips + hop, tl.num_programs(0) * chips, 1 - 2 * side
     before, now, after = ((turn + step) % SLOTS for step in (-1, 0, 1))
@@ -87,7 +87,7 @@ def collective_matmul(
             lambda *xs: matmul(*xs, out_dtype=dtype), [None, by_columns], by_columns, x, w
         )
 
-    def owner_and_tile(i: Array, hop: Array, side: Array, j: Array) -> tuple[Array, ...]:
+    def owner_and_tile(i: Array, hop: Array, j: Array, side: Array) -> tuple[Array, ...]:
         return neighbour((2 * side - 1) * hop), i * sides + side, j
 
     def on_shards(x: Array, w: Array) -> Array:
@@ -95,10 +95,10 @@ def collective_matmul(
         multiply = tl.kernel(
             collective_matmul_kernel,
             Shape((chips, m, n), dtype),
-            grid=(m // (sides * bm), chips, sides, tl.cdiv(n, bn)),
+            grid=(m // (sides * bm), chips, tl.cdiv(n, bn), sides),
             in_specs=[
                 tl.BlockSpec(memory_space=tl.HBM),
-                tl.BlockSpec((k, bn), lambda i, hop, side, j: (0, j)),
+                tl.BlockSpec((k, bn), lambda i, hop, j, side: (0, j)),
             ],
             out_specs=tl.BlockSpec((None, bm, bn), owner_and_tile),
             scratch_shapes=[
@@ -107,7 +107,7 @@ def collective_matmul(
                 semaphore.DMA((sides, SLOTS)),
                 semaphore.REGULAR((sides,)),
             ],
-            dimension_semantics=("arbitrary", "arbitrary", "parallel", "arbitrary"),
+            dimension_semantics=("arbitrary", "arbitrary", "arbitrary", "parallel"),
             vmem_limit_bytes=tl.target().chip.vmem_bytes,
             cost_estimate=tl.CostEstimate(flops=2 * chips * m * k * n),
             name="collective_matmul",
