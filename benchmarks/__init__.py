@@ -13,5 +13,6 @@ FAMILIES = {
     "tuning": "tile_sweep",
     **{name: name for name in ("startup", "models", "topology", "embedding", "pod", "goodput")},
     "torch": "torch_models",
+    "collective": "collective_matmul",
     **{name: name for name in ("placement", "scaling", "floors")},
 }

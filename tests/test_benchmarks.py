@@ -11,7 +11,8 @@ from benchmarks.__main__ import main
 from benchmarks.matmul import Case
 from benchmarks.rows import MILLISECONDS, Row, at_least, at_most, beside, table
 
-SLOW = ("startup", "models", "pod", "scaling", "placement", "attention", "memory", "torch")
+SLOW = {"startup", "models", "pod", "scaling", "placement", "attention", "memory", "torch"}
+SLOW |= {"collective"}
 
 
 @pytest.mark.parametrize(

@@ -95,7 +95,7 @@ def test_it_stops_at_a_deadlock():
         debugger.seek(10**9)
     assert debugger.stall.startswith("waits for semaphore received")
     debugger.chip = 2
-    assert debugger.kernel >= 1
+    assert (debugger.kernel, debugger.stall, debugger.bundle) == (1, None, ())
 
 
 def test_a_step_of_the_grid_on_the_chosen_chip():

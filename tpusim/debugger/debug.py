@@ -293,13 +293,15 @@ class Debugger:
                 if not self._machine.done:  # but other chips have not, and this one goes on
                     self._stepper.run_to(NEVER)
                 self._focus.finish(self._machine)
-            except (Error, KeyboardInterrupt):
+            except (Error, KeyboardInterrupt) as error:
                 # This cycle is half run, so make the machine again as it was before it.
                 before = self._machine.cycle - self._machine.done
                 if self._execution.options.slice:  # some chips may have gone on
                     self._focus = self._run_fast(kernel)
-                self._hand_over(before)
-                self._stepper.run_to(before)
+                self._hand_over(min(before, cycle))
+                self._stepper.run_to(min(before, cycle))
+                if before >= cycle and isinstance(error, Error):  # another chip's, yet to come
+                    return
                 raise
             self._hand_over(0)
 
