@@ -59,6 +59,19 @@ def test_an_open_axis_matches_the_closed_form(length, nbytes):
     assert seconds("all_gather", nbytes, "v5e", (length, 4), 0) == pytest.approx(expected)
 
 
+@pytest.mark.parametrize(
+    ("topology", "axes", "members"), [("2x4", None, 8), ("8x8", None, 64), ("16x16", "x:4,y:2", 8)]
+)
+def test_an_open_grid_keeps_both_links_of_its_corners_busy(topology, axes, members):
+    least = GIB * (1 - 1 / members) / (2 * V4_LINK)
+    for op, times in (("all_gather", 1), ("reduce_scatter", 1), ("all_reduce", 2)):
+        assert seconds(op, GIB, "v5e", topology, axes) == pytest.approx(times * least)
+
+
+def test_a_small_array_crosses_an_open_grid_by_the_fewest_hops():
+    assert seconds("all_gather", 64, "v5e", "8x8") == pytest.approx(14 * HOP, rel=1e-3)
+
+
 @pytest.mark.parametrize("length", [4, 8, 16])
 def test_all_to_all_on_a_ring_takes_a_quarter_of_a_gather(length):
     expected = GIB / (2 * V4_LINK) / 4
@@ -97,7 +110,8 @@ def test_all_to_all_takes_only_shortest_ways(chip, topology):
 
 
 @pytest.mark.parametrize(
-    ("chip", "topology"), [("v4", "4x4x8_twisted"), ("v4", "2x2x4"), ("v5e", "4x16")]
+    ("chip", "topology"),
+    [("v4", "4x4x8_twisted"), ("v4", "2x2x4"), ("v5e", "4x16"), ("v5e", "4x6")],
 )
 def test_a_gather_brings_each_chip_every_other_shard_once(chip, topology):
     slice_ = sliced(chip, topology)
@@ -135,7 +149,8 @@ def test_part_of_a_ring_is_a_line_and_strided_groups_share_links():
 
 @pytest.mark.parametrize("op", OPS[:4])
 @pytest.mark.parametrize(
-    ("topology", "axes"), [("4x4x8", "x:2,z"), ("4x4x8_twisted", None), ("4x4x8", "y,z:2:2")]
+    ("topology", "axes"),
+    [("4x4x8", "x:2,z"), ("4x4x8_twisted", None), ("4x4x8", "y,z:2:2"), ("4x8x8", "y:4,z:2:2")],
 )
 def test_symmetry_changes_no_result(op, topology, axes):
     slice_ = sliced("v4", topology)

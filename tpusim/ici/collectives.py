@@ -11,7 +11,7 @@ import numpy as np
 
 from tpusim.errors import Error, suggest
 from tpusim.ici import logical_mesh
-from tpusim.ici.logical_mesh import Factor, Factors, check_factors, factors_of
+from tpusim.ici.logical_mesh import Factor, Factors, check_factors, factors_of, merged
 from tpusim.ici.network import Network, Outcome, run
 from tpusim.ici.schedules import Lattice, Streams, permute, scattered
 from tpusim.ici.topology import Floats, Ints, Slice
@@ -19,6 +19,7 @@ from tpusim.numerics.integers import is_integer
 
 OPS = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all", "permute")
 MAX_BYTES = 2**60
+_RING_PASSES = {"all_gather": 1, "reduce_scatter": 1, "all_reduce": 2}
 
 Pairs = tuple[tuple[int, int], ...]
 Groups = tuple[tuple[int, ...], ...]  # of chips
@@ -33,6 +34,7 @@ class Request(NamedTuple):
     groups: Groups = ()  # in the place of factors
     pairs: Pairs = ()
     use_symmetry: bool = True
+    is_wound: bool = False  # one ring through the factors, in the place of a stream for each
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,7 +98,7 @@ def simulate(
     check_factors(slice_, factors)
     members = math.prod(factor.size for factor in factors)
     sends = _checked_pairs(pairs, members) if name == "permute" else ()
-    return _simulated(Request(name, slice_, factors, (), sends, use_symmetry), size)
+    return _fastest(Request(name, slice_, factors, (), sends, use_symmetry), size)
 
 
 def among(
@@ -119,7 +121,7 @@ def among(
         return _simulated(Request(name, slice_, groups=listed, pairs=sends), size)
     if factors is None:
         return _simulated(Request(name, slice_, groups=listed), size)
-    return _simulated(Request(name, slice_, factors), size)
+    return _fastest(Request(name, slice_, factors), size)
 
 
 def _checked(op: str, nbytes: float, pairs: object) -> tuple[str, float]:
@@ -161,11 +163,25 @@ def _lattice(slice_: Slice, groups: Groups) -> Factors | None:
     return factors_of(slice_, np.array(groups))
 
 
+def _fastest(request: Request, nbytes: float) -> Simulated:
+    """On a grid with no wraparound, a winding ring is tried if its bytes leave it a chance."""
+    done, slice_, factors = _simulated(request, nbytes), request.slice, merged(request.factors)
+    wraps = (slice_.wraps[x.axis] and x.span == slice_.shape[x.axis] for x in factors)
+    if request.op not in _RING_PASSES or len(factors) < 2 or any(wraps):
+        return done
+    sent = _RING_PASSES[request.op] * nbytes * (1 - 1 / math.prod(x.size for x in factors))
+    if done.seconds <= slice_.launch_seconds + sent / (2 * slice_.link_bandwidth):
+        return done
+    return min(done, _simulated(request._replace(is_wound=True), nbytes), key=lambda x: x.seconds)
+
+
 @lru_cache(maxsize=16)
 def _scheduled(request: Request) -> tuple[Network, Streams]:
-    op, slice_, factors, groups, pairs, use_symmetry = request
+    op, slice_, factors, groups, pairs, use_symmetry, is_wound = request
     if not groups and op != "permute":
         lattice = Lattice(slice_, factors, use_symmetry)
+        if is_wound:
+            return lattice.network, lattice.wound(op)
         return lattice.network, getattr(lattice, op)() if lattice.members > 1 else []
     network = Network(slice_, slice_.shape)
     members = np.array(groups) if groups else logical_mesh.groups(slice_, factors)

@@ -166,14 +166,17 @@ def device_chips(slice_: Slice, sizes: Mapping[str, int]) -> Ints:
     """
     places = np.zeros((1, len(slice_.shape)), np.int64)
     for factors in lay_mesh(slice_, sizes).values():
-        units = np.eye(len(slice_.shape), dtype=np.int64)
-        path = places[:1] * 0
-        for factor in factors:
-            path = _wound(
-                path, np.arange(factor.size)[:, None] * factor.stride * units[factor.axis]
-            )
-        places = (places[:, None] + path).reshape(-1, len(slice_.shape))
+        places = (places[:, None] + winding(slice_, factors)).reshape(-1, len(slice_.shape))
     return np.asarray(np.ravel_multi_index(tuple(places.T), slice_.shape))
+
+
+def winding(slice_: Slice, factors: Factors) -> Ints:
+    """A path from neighbour to neighbour through a group, as moves from its first chip."""
+    units = np.eye(len(slice_.shape), dtype=np.int64)
+    path = units[:1] * 0
+    for factor in factors:
+        path = _wound(path, np.arange(factor.size)[:, None] * factor.stride * units[factor.axis])
+    return path
 
 
 def _wound(first: Ints, second: Ints) -> Ints:

@@ -2,6 +2,7 @@
 
 A group is a product of rings and lines. To gather or scatter, the array is cut into a stream for
 each of them, and each stream visits them in another order, so that all axes' links work at once.
+A corner of a grid has few links, so one ring that winds through the whole grid may be faster.
 """
 
 import math
@@ -11,7 +12,7 @@ from itertools import permutations
 
 import numpy as np
 
-from tpusim.ici.logical_mesh import Factor, Factors, is_ring, merged
+from tpusim.ici.logical_mesh import Factor, Factors, is_ring, merged, winding
 from tpusim.ici.network import Network, Routes, Step, route
 from tpusim.ici.topology import Floats, Ints, Slice
 
@@ -73,6 +74,14 @@ class Lattice:
         routes = self._routes()
         detoured = routes.hops - self.moves.sum(axis=1)[routes.kinds // table[0, 0].size]
         return [[Step(routes._replace(hops=hops + detoured), table.ravel())]]
+
+    def wound(self, op: str) -> Streams:
+        """One ring that winds through all of a group's lines."""
+        chips = self.network.tile()
+        positions = [factor.position(self.slice.places(chips)) for factor in self.factors]
+        firsts = chips[~np.any(positions, axis=0), None]
+        members = self.slice.moved(firsts, winding(self.slice, self.factors))
+        return rings(self.network, op, members, single=False)
 
     @cached_property
     def _broadcasts(self) -> list[Floats]:
@@ -165,13 +174,19 @@ def permute(network: Network, members: Ints, pairs: Sequence[tuple[int, int]]) -
 
 
 def scattered(network: Network, op: str, members: Ints) -> Streams:
-    """Among groups that are no lattice. A ring joins the chips `members[group]`, in that order."""
+    """Among groups that are no lattice, whose chips are `members[group]`."""
     count = members.shape[1]
     if op == "all_to_all":
         return _at_once(network, members, list(permutations(range(count), 2)), 1 / count**2)
+    return rings(network, op, members, single=True)
+
+
+def rings(network: Network, op: str, members: Ints, single: bool) -> Streams:
+    """A gather, a scatter or both, each way round the members in their order."""
+    count = members.shape[1]
     sources = np.tile(members.ravel(), 2)
     targets = np.concatenate([np.roll(members, turn, axis=1).ravel() for turn in (-1, 1)])
-    kinds, sizes = np.repeat((0, 1), members.size), _ring(count, single=True)[..., 0] / count
+    kinds, sizes = np.repeat((0, 1), members.size), _ring(count, single)[..., 0] / count
     out = _shortest(network, sources, targets, kinds)
     back = _shortest(network, targets, sources, kinds)
     gather, scatter = [Step(out, x) for x in sizes], [Step(back, x) for x in sizes[::-1]]
