@@ -128,7 +128,8 @@ def _on_whole_arrays(
     params: dict[str, Any],
 ) -> Sequence[mlir.ir.Value]:
     """Along the axes that a `shard_map` leaves to XLA, every chip runs the same launch."""
-    mark = {} if launches_alone(params) else {"interpret": _REPLICATED}
+    is_refused = bool(context.module_context.axis_context.manual_axes)  # by a TPU
+    mark = {"interpret": _REPLICATED} if is_refused and not launches_alone(params) else {}
     launch = partial(context.primitive.bind, **{**params, **mark})
     whole = jax.shard_map(
         launch, in_specs=jax.P(), out_specs=jax.P(), axis_names=axes, check_vma=False

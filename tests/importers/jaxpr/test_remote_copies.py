@@ -126,6 +126,16 @@ def in_two_kernels(x):
     return pl.pallas_call(finish, like(x), **options)(x, *future)
 
 
+def with_regular_semaphores(x):
+    def body(x_ref, out_ref, sent, received):
+        pltpu.async_remote_copy(x_ref, out_ref, sent, received, ahead())
+        pl.semaphore_wait(sent)
+        pl.semaphore_wait(received)
+
+    scratch = [pltpu.SemaphoreType.REGULAR] * 2
+    return pl.pallas_call(body, like(x), in_specs=[HBM], out_specs=HBM, scratch_shapes=scratch)(x)
+
+
 @pytest.mark.parametrize(
     ("function", "options"),
     [
@@ -134,13 +144,14 @@ def in_two_kernels(x):
         pytest.param(in_a_core_map, {}, marks=slow),
         pytest.param(through_a_pipeline, {}, marks=slow),
         pytest.param(in_two_kernels, {}, marks=slow),
+        pytest.param(with_regular_semaphores, {"chip": "v6e"}, marks=slow),
         pytest.param(
             partial(shift, collective_id=0, allow_collective_id_without_custom_barrier=True),
             {},
             marks=slow,
         ),
     ],
-    ids=["barrier", "cores", "core_map", "pipeline", "two kernels", "spare id"],
+    ids=["barrier", "cores", "core_map", "pipeline", "two kernels", "regular", "spare id"],
 )
 def test_ways_to_shift(function, options):
     np.testing.assert_array_equal(run(function, **options).output, rolled(X))

@@ -53,18 +53,19 @@ def _start(source: tl.Ref, target: tl.Ref, semaphore: tl.Ref) -> None:
 def _start_remote(
     chip: DeviceId | None, core: Array | None, source: tl.Ref, target: tl.Ref, *semaphores: tl.Ref
 ) -> None:
-    """A copy whose semaphore outlives the kernel is finished at once, as is the one that it
-    describes for this chip to receive."""
-    sent, received = (_own_semaphore() if _is_passed(x) else x for x in semaphores)
+    """Only a kernel's own DMA semaphore can follow a copy here. With any other the copy is finished
+    at once, as is the one that it describes for this chip to receive."""
+    stand_in = partial(allocate, "(remote copy)", tl.SemaphoreType.DMA(()))
+    sent, received = (
+        x if x.buffer.space is Space.DMA_SEMAPHORE else stand_in() for x in semaphores
+    )
     copy = RemoteCopy(source, target, sent, received, core, chip)
     copy.start()
     for semaphore, wait in zip(semaphores, (copy.wait_send, copy.wait_recv), strict=True):
-        if _is_passed(semaphore):
+        if semaphore.buffer.space is not Space.DMA_SEMAPHORE:
             wait()
-
-
-def _own_semaphore() -> tl.Ref:
-    return allocate("(passed semaphore)", tl.SemaphoreType.DMA(()))
+        if semaphore.buffer.space is Space.SEMAPHORE:  # a regular one counts copies, not bytes
+            tl.semaphore_signal(semaphore)
 
 
 def _wait(part: tl.Ref, semaphore: tl.Ref) -> None:
