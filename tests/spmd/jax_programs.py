@@ -24,6 +24,12 @@ def numbers(*shape, dtype=np.float32, seed=0):
     return np.random.default_rng([seed, *shape]).integers(-3, 4, shape).astype(dtype)
 
 
+def assert_same(ours, theirs):
+    for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
+        assert (a.shape, a.dtype) == (b.shape, b.dtype)
+        np.testing.assert_allclose(a.astype(float), np.asarray(b, float), 1e-5, 1e-5)
+
+
 def on(*spec, mesh=GRID):
     return NamedSharding(mesh, P(*spec))
 

@@ -31,6 +31,7 @@ class LoadedProgram:
     input_types: tuple[Shape, ...]
     _trace: Callable[[Sequence[Array]], Sequence[Array]] = field(repr=False)
     for_xla: bool = field(default=False, repr=False)
+    _is_per_device: bool = field(default=False, repr=False)  # inputs may be stacked by device
 
     def __call__(self, *inputs: ArrayLike) -> Any:
         from tpusim.ir.builder import is_tracing
@@ -46,8 +47,13 @@ class LoadedProgram:
     def require_inputs(self, types: Sequence[Shape]) -> None:
         self.require_count(len(types))
         for number, (given, wanted) in enumerate(zip(types, self.input_types, strict=True), 1):
-            if given != wanted:
-                fix = "cast it" if given.shape == wanted.shape else "pass one of that shape"
+            is_stack = self._is_per_device and given.ndim and given.shape[1:] == wanted.shape
+            if given.format is not wanted.format or not (is_stack or given.shape == wanted.shape):
+                fix = (
+                    "cast it"
+                    if is_stack or given.shape == wanted.shape
+                    else "pass one of that shape"
+                )
                 raise Error(f"input {number} of {self.name} is {wanted}, not {given}; {fix}")
 
     def require_count(self, count: int) -> None:
@@ -95,7 +101,7 @@ def _replayed(region: Region, inputs: Sequence[Array]) -> list[Array]:
 
 def _load_stablehlo(path: Path, magic: bytes) -> LoadedProgram:
     # These need jaxlib, which is optional.
-    from tpusim.importers.stablehlo import entry_point, exported, module_reader
+    from tpusim.importers.stablehlo import entry_point, exported, module_reader, replicas
     from tpusim.importers.stablehlo.mlir_bindings import text_of_bytecode
 
     if magic == _BYTECODE:
@@ -107,7 +113,8 @@ def _load_stablehlo(path: Path, magic: bytes) -> LoadedProgram:
     else:
         main = module_reader.read_main(_text(path), path)
     types = tuple(entry_point.input_types(main))
-    return LoadedProgram(path.name, types, partial(entry_point.trace, main), for_xla=True)
+    trace = partial(entry_point.trace, main)
+    return LoadedProgram(path.name, types, trace, True, replicas.is_per_device(main))
 
 
 def _magic(path: Path) -> bytes:

@@ -22,7 +22,7 @@ def common_mesh(meshes: Sequence[Mesh]) -> Mesh:
             f"the meshes {' and '.join(map(str, meshes))} have no common split into axes; "
             "use one of them for the whole program"
         )
-    sizes = {}
+    sizes: dict[str, int] = {}
     for name, (start, end) in _spans(meshes[0]).items():
         parts = [b // a for a, b in pairwise(cuts) if start <= a < end] or [1]
         sizes |= {f"{name}.{at}" if parts[1:] else name: size for at, size in enumerate(parts)}

@@ -33,6 +33,11 @@ def auto_axes(mesh: Mesh) -> Axes:
     return _AUTO.get() or tuple(axis for axis, size in mesh.sizes.items() if size > 1)
 
 
+def manual_axes(mesh: Mesh) -> Axes:
+    """In per-chip code, those that it may use."""
+    return tuple(axis for axis, size in mesh.sizes.items() if size > 1 and axis not in _AUTO.get())
+
+
 def needs_slice(what: str, devices: int) -> Error:
     if SLICE.get():
         return Error(f"{what} is over {devices} devices, in code for one chip; move it outside")
@@ -82,6 +87,13 @@ def call_per_chip(
 def axis_index(mesh: Mesh, axes: Axes) -> Array:
     axes = tuple(axis for axis in axes if mesh.sizes[axis] > 1)
     return Array(emit(ops.AxisIndex(axes=axes))) if axes else as_array(np.int32(0))
+
+
+def one_term(total: Array, mesh: Mesh, unreduced: Axes) -> Array:
+    """Outside per-chip code an unreduced array is its sum, so here one chip takes all of it."""
+    if not unreduced:
+        return total
+    return as_array(np.where(axis_index(mesh, unreduced) == 0, total, np.zeros((), total.dtype)))
 
 
 def collective(

@@ -96,7 +96,7 @@ def inserting(operation, before="%scale ="):
         ("f32", "f64", "4: the type f64 is not supported"),
         (*inserting("iota dim = 0 : tensor<2xui64>", before="    return"), "16: the type ui64 is"),
         (*inserting("iota dim = 0 : tensor<2xcomplex<f32>>"), "5: .*complex"),
-        (*inserting("replica_id : tensor<ui32>"), "5: .*replica_id is not"),
+        (*inserting("custom_call @unknown() : () -> tensor<ui32>"), "5: .*@unknown is not"),
         (*inserting("constant dense<4294967296> : tensor<i64>"), "5: .*fit"),
         ("dense<[1.0, 0.5, -2.0]>", "dense_resource<__elided__>", "5: the data .* is missing"),
         ("dense<0.0>", "dense<" + "[" * 100_000, "12: brackets nest over 100 deep"),

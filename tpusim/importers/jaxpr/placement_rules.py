@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 
-import numpy as np
 from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, Jaxpr
 from jax.sharding import AbstractMesh, PartitionSpec
@@ -12,10 +11,9 @@ from tpusim.importers.jaxpr.shardings import axes_among, mesh_of, placed, spec_o
 from tpusim.importers.jaxpr.translator import Traits, Translator, rules
 from tpusim.importers.jaxpr.values import JaxValue, Key, is_empty, is_key, zeros
 from tpusim.ir.builder import active
-from tpusim.spmd.partition_specs import Axes, Mesh, Spec
-from tpusim.spmd.per_chip import auto_axes, axis_index, call_per_chip, needs_slice, sharding_slice
+from tpusim.spmd.partition_specs import Axes, Spec
+from tpusim.spmd.per_chip import auto_axes, call_per_chip, needs_slice, one_term, sharding_slice
 from tpusim.trace.context import MESH_AXES, setting
-from tpusim.trace.promotion import as_array
 from tpusim.trace.tracer import Array
 
 
@@ -67,21 +65,12 @@ def shard_map(
     ins, outs = for_each_array(in_specs, inputs), for_each_array(out_specs, outputs)
 
     def body(shards: list[Array]) -> list[Array]:
-        terms = (
-            _one_term(x, own, unreduced) for x, (_, unreduced) in zip(shards, ins, strict=True)
-        )
+        terms = (one_term(x, own, unreduced) for x, (_, unreduced) in zip(shards, ins, strict=True))
         return _arrays(translator.run(jaxpr, _values(terms, inputs)))
 
     specs = [spec for spec, _ in ins], [spec for spec, _ in outs]
     results = call_per_chip(body, _arrays(operands), own, *specs, manual, [x for _, x in outs])
     return _values(iter(results), outputs)
-
-
-def _one_term(total: Array, mesh: Mesh, unreduced: Axes) -> Array:
-    """Outside a `shard_map` an unreduced array is its sum, so here one chip takes all of it."""
-    if not unreduced:
-        return total
-    return as_array(np.where(axis_index(mesh, unreduced) == 0, total, np.zeros((), total.dtype)))
 
 
 def _arrays(values: Sequence[JaxValue]) -> list[Array]:

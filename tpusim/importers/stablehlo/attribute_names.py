@@ -9,12 +9,18 @@ from tpusim.errors import Error
 from tpusim.importers.name_tables import names_for
 
 _WINDOW = "window_dimensions window_strides padding"
+_GROUPS = "replica_groups channel_handle"
 _READ = {
+    "all_gather": f"{_GROUPS} use_global_device_ids all_gather_dim",
+    "all_reduce": f"{_GROUPS} use_global_device_ids",
+    "all_to_all": f"{_GROUPS} split_dimension concat_dimension",
     "batch_norm_grad batch_norm_inference batch_norm_training": "epsilon feature_index",
     "broadcast_in_dim dynamic_broadcast_in_dim": "broadcast_dimensions",
     "chlo.top_k @mhlo.topk": "k largest",
     "chlo.ragged_dot": "ragged_dot_dimension_numbers precision_config",
     "cholesky": "lower",
+    "collective_broadcast": _GROUPS,
+    "collective_permute": "source_target_pairs channel_handle",
     "compare": "comparison_direction compare_type",
     "concatenate get_dimension_size": "dimension",
     "constant chlo.constant": "value",
@@ -28,8 +34,10 @@ _READ = {
     "pad": "edge_padding_low edge_padding_high interior_padding",
     "reduce reverse": "dimensions",
     "reduce_precision": "exponent_bits mantissa_bits",
+    "reduce_scatter": f"{_GROUPS} use_global_device_ids scatter_dimension",
     "reduce_window": f"{_WINDOW} base_dilations window_dilations",
     "scatter": "scatter_dimension_numbers unique_indices",
+    "sdy.manual_computation": "in_shardings out_shardings manual_axes",
     "select_and_scatter": _WINDOW,
     "slice": "start_indices limit_indices strides",
     "sort": "dimension is_stable",
@@ -38,6 +46,7 @@ _READ = {
 }
 # These repeat what the types or the callee say, or they are advice to another compiler.
 _HARMLESS = {
+    "all_to_all": "split_count",
     "broadcast": "broadcast_sizes",
     "cbrt cosine exp2 exponential exponential_minus_one log log2 log_plus_one logistic rsqrt sine "
     "sqrt tan tanh": "result_accuracy",
@@ -49,7 +58,7 @@ _HARMLESS = {
     "func.call": "callee no_inline arg_attrs res_attrs",
     "gather scatter": "indices_are_sorted",
     "map": "dimensions",
-    "sdy.sharding_constraint": "sharding",
+    "sdy.sharding_constraint sdy.reshard": "sharding",  # which the reader puts on the result
 }
 _OF_A_CUSTOM_CALL = (
     "call_target_name api_version backend_config called_computations has_side_effect "
@@ -61,7 +70,7 @@ _LAYOUTS = "result_layout source_layout xla_shape layout minor_to_major"  # as X
 def names_to_read(operation: str, given: Iterable[str]) -> list[str]:
     """Those of the `given` attributes that the operation's rule reads. An unknown one is an error.
 
-    A name with a dialect's prefix, such as `mhlo.sharding`, is discardable in MLIR, so it is
+    A name with a dialect's prefix, such as `mhlo.layout_mode`, is discardable in MLIR, so it is
     ignored. So are XLA's own annotations, which start with an underscore.
     """
     read = names_for(operation, _READ)

@@ -151,6 +151,7 @@ _STRUCTURES: dict[str, Callable[[Any], object]] = {
     "ScatterDimensionNumbers": _scatter,
     "ConvDimensionNumbers": _convolution,
     "DotDimensionNumbers": _dot,
+    "ChannelHandle": lambda a: a.handle,
     "DotAlgorithm": _algorithm,
     **dict.fromkeys(
         ("ComparisonDirectionAttr", "ComparisonTypeAttr", "PrecisionAttr", "TransposeAttr"),

@@ -15,7 +15,9 @@ _CHECKS = {
     "@check.expect_close": (3, 0.0),
     "@check.expect_almost_eq": (0, 0.001),
 }
-_IDENTITIES = ("optimization_barrier", "sdy.sharding_constraint", "@Sharding", "@LayoutConstraint")
+# The translator gives their results the shardings that they state.
+CONSTRAINTS = ("sdy.sharding_constraint", "sdy.reshard", "@Sharding")
+_IDENTITIES = ("optimization_barrier", "@LayoutConstraint", *CONSTRAINTS)
 
 
 def _call(ctx: Translator, op: Operation, *operands: HloValue) -> list[HloValue]:

@@ -16,7 +16,7 @@ try:
 except ImportError:
     raise Error("reading StableHLO needs JAX; run: pip install 'jax>=0.10.2'") from None
 
-__all__ = ["chlo", "ir", "new_context", "stablehlo", "text_of_bytecode"]
+__all__ = ["chlo", "ir", "new_context", "sdy", "stablehlo", "text_of_bytecode"]
 
 BYTECODE_SECONDS = 120
 

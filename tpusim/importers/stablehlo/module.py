@@ -26,6 +26,7 @@ Type: TypeAlias = Tensor | list["Type"] | None  # a list for a tuple, and `None`
 @dataclass(frozen=True, eq=False)
 class Variable:
     type: Type
+    sharding: str = ""  # as `sharding_attributes` gives it
 
     @property
     def tensor(self) -> Tensor:
@@ -48,6 +49,19 @@ class Operation:
         return self.results[0].tensor
 
 
+@dataclass(frozen=True)
+class Devices:
+    """Those that a module is for."""
+
+    replicas: int = 1
+    partitions: int = 1
+    tilings: tuple[str, ...] = ()  # all its shardings in HLO's form, which together imply a mesh
+
+    @property
+    def count(self) -> int:
+        return self.replicas * self.partitions
+
+
 @dataclass(frozen=True, eq=False)
 class Block:
     parameters: tuple[Variable, ...]
@@ -55,6 +69,8 @@ class Block:
     results: tuple[Variable, ...]
     size: int  # its operations, with those of the regions and the functions under them
     donated: frozenset[Variable] = frozenset()  # the parameters whose memory it may reuse
+    result_shardings: tuple[str, ...] = ()  # of a function
+    devices: Devices = Devices()  # of the main function
 
 
 def tensors(kind: Type) -> Iterator[Tensor]:

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
 from tpusim.errors import Error
 from tpusim.importers.stablehlo.attribute_names import names_to_read
 from tpusim.importers.stablehlo.attributes import read_attribute, read_tensor_type, read_type
+from tpusim.importers.stablehlo.control_flow_rules import CONSTRAINTS
+from tpusim.importers.stablehlo.manual_regions import MANUAL, with_manual_regions
 from tpusim.importers.stablehlo.mlir_bindings import ir, new_context
 from tpusim.importers.stablehlo.module import Block, Operation, Variable
 from tpusim.importers.stablehlo.rule_table import RULES
+from tpusim.importers.stablehlo.sharding_attributes import Shardings
 from tpusim.ir import Source
 from tpusim.ir.source_locations import located_errors, warn
 
@@ -51,6 +55,7 @@ def read_main(text: str, path: Path) -> Block:
             raise Error(f"{path} has {others}, and no @main; give that name to the one to run")
         name = "main" if "main" in reader.functions else public[0]
         main = _with_donors(reader.function(name), reader.functions[name])
+        main = replace(main, devices=reader.shardings.devices)
     if reader.narrowed:
         warn(
             "this computes in i64, which the machine narrows to i32, so a value past 2^31 comes "
@@ -118,7 +123,7 @@ def _without_locations(text: str, path: Path) -> str:
 
 class _Reader:
     def __init__(self, module: ir.Module, text: str, path: Path) -> None:
-        self.text, self.path = text, path
+        self.text, self.path, self.shardings = text, path, Shardings(module)
         self.functions = {
             _string(op, "sym_name"): op
             for op in (each.operation for each in module.body.operations)
@@ -134,44 +139,64 @@ class _Reader:
         if name not in self.read:
             self.read[name] = None
             with located_errors(_source_of(self.functions[name].location, self.path)):
-                self.read[name] = self.block(self.functions[name].regions[0])
+                inputs, outputs = self.shardings.of_signature(self.functions[name])
+                self.read[name] = self.block(self.functions[name].regions[0], inputs, outputs)
         if (block := self.read[name]) is None:
             raise Error(f"@{name} calls itself, which is not supported; use a while loop")
         return block
 
-    def block(self, region: ir.Region) -> Block:
+    def block(
+        self, region: ir.Region, inputs: Sequence[str] = (), outputs: Sequence[str] = ()
+    ) -> Block:
+        """A function may give the shardings of its `inputs` and `outputs`."""
         if len(region.blocks) != 1:
             raise Error(f"a body of {len(region.blocks)} blocks is not supported; it needs one")
         self.depth += 1
         _require_shallow(self.depth)
         (own,) = region.blocks
-        parameters = self.defined(own.arguments)
+        parameters = self.defined(own.arguments, inputs)
         *body, last = (each.operation for each in own.operations)
-        operations = tuple(map(self.operation, body))
-        if last.name not in ("func.return", "stablehlo.return"):
+        operations = tuple(self.operation(op) for op in body if not self.is_skipped(op))
+        if last.name not in ("func.return", "stablehlo.return", "sdy.return"):
             self.operation(last)
         inner = [block for op in operations for block in op.blocks]
         size = len(operations) + sum(block.size for block in inner)
         if size > MAX_OPERATIONS:
             raise Error(f"with its calls written out, this has over {MAX_OPERATIONS:,} operations")
-        block = Block(parameters, operations, self.used(last.operands), size)
+        results = self.used(last.operands)
+        operations = with_manual_regions(operations, results)
+        block = Block(parameters, operations, results, size, result_shardings=tuple(outputs))
         self.depths[block] = 1 + max(map(self.depths.__getitem__, inner), default=0)
         _require_shallow(self.depths[block])
         self.depth -= 1
         return block
 
+    def is_skipped(self, op: ir.Operation) -> bool:
+        """A scalar's constraint says nothing, and would hide which reducer a region is."""
+        if _key(op) not in CONSTRAINTS or len(op.results) != 1:
+            return False
+        kind = op.results[0].type
+        is_scalar = isinstance(kind, ir.RankedTensorType) and not kind.rank
+        if is_skipped := is_scalar and [x.type for x in op.operands] == [kind]:
+            self.variables[op.results[0]] = self.variables[op.operands[0]]
+        return is_skipped
+
     def operation(self, op: ir.Operation) -> Operation:
         source = _source_of(op.location, self.path)
         with located_errors(source):
-            name, results = _name(op), self.defined(op.results)
+            name, shardings = _name(op), self.shardings.of(op.attributes, len(op.results))
+            results, given = self.defined(op.results, shardings), _attributes(name, op)
             if name in _ON_BITS and any("i64>" in str(x.type) for x in (*op.operands, *op.results)):
                 raise Error(f"{op.name} is not supported on i64, which narrows to 32 bits; use i32")
             if _may_outgrow_32_bits(name, op):
                 self.narrowed = self.narrowed or source
-            given = _attributes(name, op)
             attributes = {
                 x: read_attribute(given[x], self.resource) for x in names_to_read(name, given)
             }
+            if name == MANUAL:
+                attributes |= {
+                    x: self.shardings.listed(given[x]) for x in given if "shardings" in x
+                }
             if name in ("func.call", "composite"):
                 callee = _string(op, "callee" if name == "func.call" else "decomposition")
                 blocks: tuple[Block, ...] = (self.function(callee),)
@@ -179,8 +204,11 @@ class _Reader:
                 blocks = tuple(map(self.block, op.regions))
             return Operation(name, self.used(op.operands), results, attributes, blocks, source)
 
-    def defined(self, values: Iterable[ir.Value[ir.Type]]) -> tuple[Variable, ...]:
-        self.variables.update((value, Variable(read_type(value.type))) for value in values)
+    def defined(
+        self, values: Iterable[ir.Value[ir.Type]], shardings: Sequence[str]
+    ) -> tuple[Variable, ...]:
+        pairs = zip(values, shardings or repeat(""), strict=False)
+        self.variables.update((x, Variable(read_type(x.type), sharding)) for x, sharding in pairs)
         return self.used(values)
 
     def used(self, values: Iterable[ir.Value[ir.Type]]) -> tuple[Variable, ...]:
@@ -199,15 +227,19 @@ class _Reader:
         return {found[1]: found.span(2) for found in pattern.finditer(self.text, max(start, 0))}
 
 
-def _name(op: ir.Operation) -> str:
+def _key(op: ir.Operation) -> str:
     """The operation's key in the table of rules."""
-    name, shown = op.name.removeprefix("stablehlo."), op.name
+    name = op.name.removeprefix("stablehlo.")
     if name == "custom_call":
-        name = "@" + _string(op, "call_target_name")
-        shown = f"{op.name} {ir.FlatSymbolRefAttr.get(name[1:])}"
-    elif name == "composite" and _string(op, "name") in _OWN_COMPOSITES:
-        name = _string(op, "name")
-    if name not in RULES:
+        return "@" + _string(op, "call_target_name")
+    is_own = name == "composite" and _string(op, "name") in _OWN_COMPOSITES
+    return _string(op, "name") if is_own else name
+
+
+def _name(op: ir.Operation) -> str:
+    if (name := _key(op)) not in RULES:
+        is_custom = op.name == "stablehlo.custom_call"
+        shown = f"{op.name} {ir.FlatSymbolRefAttr.get(name[1:])}" if is_custom else op.name
         raise Error(f"{shown} is not supported; docs/importing.md lists the operations that are")
     return name
 

@@ -27,7 +27,7 @@ def reduce(ctx: Translator, op: Operation, *operands: Array | None) -> list[Arra
     xs, initials = _operands_and_initials(ctx, body, operands)
     if xs[0] is None:
         return [broadcast_to(initial, op.type.shape) for initial in initials]
-    if names := _ufuncs_of(body):
+    if names := ufuncs_of(body):
         apart = zip(xs, initials, names, strict=True)
         return [reduction_ops.reduce([x], [initial], name, axes)[0] for x, initial, name in apart]
     if function := _arg_extremum(body):
@@ -119,13 +119,13 @@ def _operands_and_initials(
 
 
 def _reducer_of(ctx: Translator, block: Block) -> Reducer:
-    names = set(_ufuncs_of(block) or ())
+    names = set(ufuncs_of(block) or ())
     if len(names) == 1:
         return names.pop()
     return lambda lefts, rights: ctx.run_vectorized(block, [*lefts, *rights])
 
 
-def _ufuncs_of(block: Block) -> list[str] | None:
+def ufuncs_of(block: Block) -> list[str] | None:
     """The ufunc of each result, if each depends on its own pair of operands alone."""
     count, names = len(block.results), []
     for i, expression in enumerate(_expressions(block)):

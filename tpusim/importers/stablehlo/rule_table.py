@@ -1,6 +1,7 @@
 """The rules of all the StableHLO operations that are supported."""
 
 from tpusim.importers.stablehlo import (
+    collective_rules,
     control_flow_rules,
     data_movement_rules,
     dot_rules,
@@ -14,4 +15,5 @@ RULES = {
     **reduction_rules.RULES,
     **dot_rules.RULES,
     **control_flow_rules.RULES,
+    **collective_rules.RULES,
 }

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import repeat
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from tpusim.errors import Error
-from tpusim.importers.stablehlo.module import Block, Operation, Tensor, Type, Variable
+from tpusim.importers.stablehlo.module import Block, Devices, Operation, Tensor, Type, Variable
+from tpusim.importers.stablehlo.placements import placed
 from tpusim.ir import Value
 from tpusim.ir.builder import sourced_from
 from tpusim.ir.source_locations import located_errors
@@ -31,16 +33,18 @@ class Rule(NamedTuple):
 @dataclass(frozen=True)
 class Translator:
     rules: Mapping[str, Rule]
+    devices: Devices
     values: dict[Variable, HloValue] = field(default_factory=dict)
     scalars: dict[Value, np.generic] = field(default_factory=dict)  # the scalar constants
     vectorized: bool = False  # a region of scalars is being applied to whole arrays
 
     def run(self, block: Block, arguments: Sequence[HloValue]) -> list[Any]:
-        self.values.update(zip(block.parameters, arguments, strict=True))
+        self._define(block.parameters, arguments)
         for op in block.operations:
             with sourced_from(op.source), located_errors(op.source):
-                self.values.update(zip(op.results, self._apply(op), strict=True))
-        return [self.values[result] for result in block.results]
+                self._define(op.results, self._apply(op))
+        results = [self.values[result] for result in block.results]
+        return list(map(self._placed, results, block.result_shardings or repeat("")))
 
     def run_vectorized(self, block: Block, arguments: Sequence[Array]) -> list[Array]:
         """Apply a region of scalars to arrays, elementwise."""
@@ -49,6 +53,15 @@ class Translator:
     def constant_or_traced(self, x: Array) -> ArrayLike:
         """A scalar's number if it is a constant, and otherwise the scalar itself."""
         return self.scalars.get(x.value, x)
+
+    def _define(self, variables: Sequence[Variable], values: Sequence[HloValue]) -> None:
+        for variable, x in zip(variables, values, strict=True):
+            self.values[variable] = self._placed(x, variable.sharding)
+
+    def _placed(self, x: HloValue, sharding: str) -> HloValue:
+        if sharding and isinstance(x, Array) and not self.vectorized:
+            return placed(x, sharding, self.devices)
+        return x
 
     def _apply(self, op: Operation) -> list[HloValue]:
         types, rule = [result.type for result in op.results], self.rules[op.name]
