@@ -9,6 +9,7 @@ import tpusim
 from examples import dlrm
 from tests.graphs import assert_same_bits, evaluated, listed, normal
 from tpusim import Shape, nn, pod, sparsecore
+from tpusim import lang as tl
 from tpusim.sparsecore import Job, Lookup, Update, adagrad, fast_values, lookup, sgd
 
 TABLE, WEIGHTS, SQUARES = normal(96, 24), np.abs(normal(120)), normal(96, 24, seed=1) ** 2
@@ -149,8 +150,22 @@ def test_a_loop_of_steps_with_a_schedule(chip):
     assert phases(check.result) == ["lookup", "update"] * 3 * (chip == "v5p")
 
 
-def test_a_loop_copies_no_table_and_keeps_no_old_ones(monkeypatch):
-    assert run(steps, *LARGE, donate=0).traffic["hbm_read"] < LARGE[0].size
+@pytest.mark.parametrize("width", [128, 16])
+@pytest.mark.parametrize("chip", ["v5p", FALLBACK])
+def test_a_loop_or_a_branch_copies_no_table(chip, width):
+    def maybe(table, squares, *others):
+        def step(_, state):
+            update = partial(with_adagrad, state[0], *others, state[1])
+            return nn.cond(others[0][0] >= 0, update, lambda: state)
+
+        return nn.fori_loop(0, 3, step, (table, squares))
+
+    table, gradients = Shape((10**6, width), "f32"), Shape((len(GRADIENTS), width), "f32")
+    result = tpusim.run(maybe, table, table, IDS, OFFSETS, gradients, chip=chip, donate=(0, 1))
+    assert 0 < result.traffic["hbm_read"] < table.size
+
+
+def test_a_long_loop_does_not_keep_each_steps_table(monkeypatch):
     tables, alive = [], []
 
     def recorded(update, right=fast_values._updated):
@@ -232,6 +247,7 @@ def test_bad_bags_are_named(options):
         (partial(sgd, learning_rate=np.inf), "finite number"),
         (partial(adagrad, learning_rate="fast"), "finite number"),
         (partial(sgd, sharding="replicated"), "one owner"),
+        (tl.kernel(lambda *refs: sgd(*(x[...] for x in refs[:4])), LARGE[3]), "a kernel cannot"),
         (partial(sgd, lr=1), "no option 'lr'"),
         (partial(sgd, sparse_cores=9), "use fewer"),
     ],
@@ -259,6 +275,18 @@ def test_a_sharded_table_is_updated_where_it_is(chip, spec):
     for result in (planned, check.result):
         np.testing.assert_allclose(result.output, expected, rtol=1e-4, atol=1e-5)
         assert all(x["bytes"] <= GRADIENTS.nbytes for x in result.to_dict()["collectives"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("combiner", ["mean", "sqrtn"])
+def test_any_combiner_can_be_sharded_by_rows(combiner):
+    def step(table, ids, offsets, targets):
+        errors = lookup(table, ids, offsets, WEIGHTS, combiner) - targets
+        return sgd(table, ids, offsets, errors, WEIGHTS, combiner, learning_rate=1)
+
+    result = pod.run(step, *WORK, mesh={"x": 4}, specs=["x", None, None, None], chip="v5p")
+    np.testing.assert_allclose(result.output, step(*WORK), atol=1e-5)
+    assert [x["op"] for x in result.collectives] == ["all_reduce"]
 
 
 def small_dlrm(optimizer):

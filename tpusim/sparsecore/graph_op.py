@@ -62,6 +62,8 @@ def _attributes(combiner: str, layout: Options | None) -> dict[str, Any]:
 
 
 def _table(given: ArrayLike) -> Array:
+    if active().in_kernel:
+        raise Error("a kernel cannot look bags up or update them; do it in the calling program")
     checks.checked_table((table := as_array(given)).type)
     return table
 

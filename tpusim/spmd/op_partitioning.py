@@ -1,11 +1,13 @@
 """Emits an op on one chip's shards. Most only change shape; some need the chip's index."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from tpusim.ir import Op, Value, ops
 from tpusim.ir.builder import active, emit
+from tpusim.sparsecore.traced_bags import gains
 from tpusim.spmd.partition_specs import Axes, Spec
 from tpusim.spmd.reshard import Resharder, Sharded
 from tpusim.trace.data_movement import reshape
@@ -53,17 +55,21 @@ def _gather(op: Op, operands: Sequence[Sharded], resharder: Resharder) -> Value:
 def partition_bags(
     op: ops.BagOp, operands: Sequence[Sharded], resharder: Resharder
 ) -> tuple[Value, ...]:
-    """An id of another chip's row takes one of this chip's first rows, with a weight of 0."""
+    """An id of another chip's row takes one of this chip's first rows, with a weight of 0.
+
+    Only plain sums can be put together from those over some rows, so a divisor joins the weights.
+    """
     shards = [x.value for x in operands]
-    if axes := operands[0].spec[0]:
-        rows, given = shards[0].type.shape[0], Array(shards[1])
-        own = _local_ids(given, axes, rows, resharder)
-        is_valid = (given >= 0) & (given < op.operands[0].type.shape[0])
-        is_remote = ((own < 0) | (own >= rows)) & is_valid
-        shards[1] = as_array(np.where(is_remote, given % min(rows, _STAND_IN_ROWS), own)).value
-        weights = Array(shards.pop()) if len(shards) > op.arity else np.float32(1)
-        shards.append(as_array(np.where(is_remote, 0, weights)).value)
-    return active().add(op.on(*shards))
+    if not (axes := operands[0].spec[0]):
+        return active().add(op.on(*shards))
+    table, given, offsets = map(Array, shards[:3])
+    own = _local_ids(given, axes, rows := len(table), resharder)
+    is_valid = (given >= 0) & (given < op.operands[0].type.shape[0])
+    is_remote = ((own < 0) | (own >= rows)) & is_valid
+    shards[1] = as_array(np.where(is_remote, given % min(rows, _STAND_IN_ROWS), own)).value
+    weights = gains(given, offsets, next(map(Array, shards[op.arity :]), None), op.combiner)
+    shards[op.arity :] = [as_array(np.where(is_remote, 0, weights)).value]
+    return active().add(replace(op, operands=tuple(shards), combiner="sum"))
 
 
 def _scatter(op: Op, operands: Sequence[Sharded], spec: Spec, resharder: Resharder) -> Value:

@@ -147,8 +147,8 @@ def _gather(op: Op) -> Rule:
 
 
 def _on_bags(op: ops.BagOp) -> Rule:
-    """Every chip sees every bag. Only a plain sum can be put together from sums over some rows."""
-    table, by_bag = ("rows" if op.combiner == "sum" else None, "width"), (None, "width")
+    """Every chip sees every bag."""
+    table, by_bag = ("rows", "width"), (None, "width")
     operands: list[Factors] = [
         by_bag if x.ndim == 2 else (None,) * x.ndim for x in op.operand_types
     ]

@@ -12,6 +12,7 @@ from tpusim.ir.source_locations import located_errors
 from tpusim.numerics.formats import HostArray
 from tpusim.sparsecore.checks import checked_bags
 from tpusim.sparsecore.graph_op import options_of
+from tpusim.sparsecore.traced_bags import bag_numbers, gains, group_totals
 from tpusim.trace import hlo
 from tpusim.trace.promotion import as_array
 from tpusim.trace.tracer import Array
@@ -48,12 +49,13 @@ def _expanded(op: ops.TableUpdate) -> list[Value]:
     """Each id works out its whole row, so one that repeats writes the same row again."""
     table, _, offsets, gradients, rate, *_ = map(Array, op.operands)
     ids = Array(emit(CheckedBags(op.operands[1:3], rows=len(table))))
+    weights = next(map(Array, op.operands[op.arity :]), None)
+    by_id = hlo.gather(gradients, [bag_numbers(ids, offsets)])
+    terms = as_array(gains(ids, offsets, weights, op.combiner)[:, None] * by_id)
     places = hlo.iota(ids.shape, 0)
-    bags = as_array(np.cumsum(hlo.scatter(np.zeros_like(ids), [offsets[1:]], 1)))
-    terms = _scaled(op, hlo.gather(gradients, [bags]), bags)
     # A row's terms are summed in order, at the place of its last id.
     lasts = hlo.scatter(np.zeros(len(table), np.int32, like=ids), [ids], places, "copy")
-    steps, others = _totals(terms, hlo.gather(lasts, [ids]), len(ids)), []
+    steps, others = group_totals(terms, hlo.gather(lasts, [ids]), len(ids)), []
     if isinstance(op, ops.Adagrad):
         accumulator = Array(op.operands[5])
         totals = hlo.gather(accumulator, [ids]) + steps * steps
@@ -61,20 +63,3 @@ def _expanded(op: ops.TableUpdate) -> list[Value]:
         others.append(hlo.scatter(accumulator, [ids], totals, "copy").value)
     rows = as_array(hlo.gather(table, [ids]).astype(np.float32) - rate * steps)
     return [hlo.scatter(table, [ids], rows.astype(table.dtype), "copy").value, *others]
-
-
-def _scaled(op: ops.TableUpdate, rows: Array, bags: Array) -> Array:
-    """Each id's row, times its weight over the combiner's divisor."""
-    given = op.operands[op.arity :]
-    gains = Array(given[0]) if given else as_array(np.ones_like(bags, np.float32))
-    if op.combiner != "sum":
-        is_mean, count = op.combiner == "mean", op.operands[2].type.size - 1
-        totals = _totals(gains if is_mean else as_array(gains * gains), bags, count)
-        gains = as_array(np.where(totals == 0, 0, gains / (totals if is_mean else np.sqrt(totals))))
-    return as_array(gains[:, None] * rows)
-
-
-def _totals(terms: Array, groups: Array, count: int) -> Array:
-    """For each term, the sum of its group."""
-    zeros = np.zeros((count, *terms.shape[1:]), np.float32, like=terms)
-    return hlo.gather(hlo.scatter(zeros, [groups], terms), [groups])

@@ -1,9 +1,12 @@
 """A graph as layouts see it: who makes and who reads each array, through loops and branches too."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 from tpusim.ir import Op, Region, Trait, Value, ops
+
+_SPARSE = 8  # elements of an array for each that a scatter updates
 
 
 class Carry(Op):
@@ -30,6 +33,20 @@ class Dataflow:
 
     def neighbours(self, value: Value) -> list[Op]:
         return [op for op in (self.producers.get(value), *self.readers[value]) if op]
+
+    @cached_property
+    def carried_tables(self) -> set[Op]:
+        """The carries of arrays that are touched a few rows at a time, and so as they are written.
+
+        In another layout, all of such an array would be converted in each iteration.
+        """
+        found, waiting = set[Op](), [x for op in self.producers.values() for x in _tables(op)]
+        while waiting:
+            for op in self.neighbours(waiting.pop()):
+                if isinstance(op, Carry) and op not in found:
+                    found.add(op)
+                    waiting += *op.operands, *op.results
+        return found
 
     def feeds_dot(self, value: Value, depth: int = 6) -> bool:
         """Whether a dot reads it, after at most so many casts and moves."""
@@ -65,6 +82,14 @@ class Dataflow:
         )
         readers = self.readers[first.operands[0]]
         readers[readers.index(first)] = node
+
+
+def _tables(op: Op) -> Sequence[Value]:
+    if isinstance(op, ops.BagOp):
+        return *op.tables, *(op.results if isinstance(op, ops.TableUpdate) else ())
+    if isinstance(op, ops.Scatter) and _SPARSE * op.operands[1].type.size <= op.result.type.size:
+        return op.operands[0], op.result
+    return ()
 
 
 def _nodes(op: Op) -> Iterator[Op]:

@@ -30,7 +30,8 @@ def propagate(
     while waiting:
         value, layout = waiting.popleft()
         for op in flow.neighbours(value):
-            if op in placed or op in taken or not (found := _follow(op, value, layout)):
+            is_settled = op in placed or op in taken or op in flow.carried_tables
+            if is_settled or not (found := _follow(op, value, layout)):
                 continue
             if _splits_tiles(op, found.frame) and not flow.feeds_dot(op.operands[0]):
                 continue
