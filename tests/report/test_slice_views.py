@@ -88,6 +88,17 @@ def test_the_trace_shows_every_chip_and_each_used_link(result, tmp_path):
     assert sent == {link["link"]: link["bytes"] for link in result.links}
 
 
+def test_a_kernels_copies_are_on_the_links_too(tmp_path):
+    result = tpusim.run(tpusim.kernels.all_gather, Shape((1024, 512), "f32"), topology="2x2")
+    trace = traced(result, tmp_path)
+    sent = {
+        name: sum(x["args"].get("bytes", 0) for x in own) for name, own in trace["Links"].items()
+    }
+    assert sent == {link["link"]: link["bytes"] for link in result.links}
+    assert sum(sent.values()) == 3 * (2 << 20) and result.bound == "interconnect"
+    assert pickle.loads(pickle.dumps(result)).to_dict() == result.to_dict()
+
+
 def test_the_timeline_accounts_for_the_wait(result):
     timeline, (collective,) = timeline_of(result, 10_000), result.collectives
     waits = timeline.busy[Track("Core 0", "Collective waits", "idle")]

@@ -324,3 +324,38 @@ def test_each_chip_can_be_given_its_own_arrays():
     some = joined({2: run_chip(compiled, 2, [SHARDS[2]], options)}, RING, options)
     assert some.chip_cycles == (0, 0, together.cycles, 0)
     assert np.array_equal(some.output[2], -SHARDS[2]) and some.output[0] is None
+
+
+def signal_neighbour(x):
+    def body(x_ref, o_ref, semaphore):
+        tl.semaphore_signal(semaphore, device_id=(tl.axis_index("i") + 1) % 4)
+        tl.semaphore_wait(semaphore)
+        o_ref[...] = x_ref[...]
+
+    scratch = [tl.SemaphoreType.REGULAR]
+    return tl.kernel(body, out_shape=Shape(x.shape, x.dtype), scratch_shapes=scratch)(x)
+
+
+def test_a_kernel_that_spans_chips_is_never_dropped_or_merged():
+    def program(x):
+        signal_neighbour(x)
+        signal_neighbour(x)
+        return x + 1
+
+    result = run(on_ring(program), X)
+    assert [kernel.name for kernel in result.kernels] == ["body", "body", "add"]
+
+
+def test_a_chip_that_skips_such_a_kernel_is_a_deadlock():
+    program = on_ring(lambda x: cond(axis_index() < 3, lambda: signal_neighbour(x), lambda: x))
+    with pytest.raises(tpusim.Error, match=r"0-2: .* kernel body at .*\n  chip 3: at the end"):
+        run(program, X)
+
+
+def test_a_kernels_copies_queue_behind_a_collective():
+    def program(x, y):
+        return pod.per_chip(psum, [()], [()], mesh=RING)(y), tpusim.kernels.all_gather(x)
+
+    small, large = Shape((64, 128), "f32"), Shape((1024, 1024), "f32")
+    alone, both = run(tpusim.kernels.all_gather, small), run(program, small, large)
+    assert both.kernels[0].cycles > 0.9 * both.collectives[0].end > 5 * alone.cycles

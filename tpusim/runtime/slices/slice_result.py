@@ -3,13 +3,14 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from math import fsum
 
 from tpusim.ici.topology import Ints
 from tpusim.runtime.options import Options
 from tpusim.runtime.result import Result
 from tpusim.runtime.result_builder import summarize
 from tpusim.runtime.slices.slice_execution import SliceExecution
-from tpusim.runtime.slices.slice_record import Round, SliceRecord
+from tpusim.runtime.slices.slice_record import IDLE, Round, SliceRecord
 
 
 def summarize_slice(finished: SliceExecution) -> Result:
@@ -41,12 +42,13 @@ def join(
     counted, traffic = list(record.counted()), Counter[str]()
     for own, count in counted:
         traffic.update({name: count * moved for name, moved in own.traffic.items()})
-    shares = [(own, count * own.cycles / record.cycles / len(stand_ins)) for own, count in counted]
+    working = [results[chip] for chip in stand_ins.tolist() if chip != IDLE]
+    chip_cycles = record.cycles * len(stand_ins)
     return replace(
         results[record.last_chip],
         flops=sum(count * own.flops for own, count in counted),
         traffic=dict(traffic),
-        utilization=sum(share * own.utilization for own, share in shares),
-        hbm_utilization=sum(share * own.hbm_utilization for own, share in shares),
+        utilization=fsum(own.utilization * own.cycles for own in working) / chip_cycles,
+        hbm_utilization=fsum(own.hbm_utilization * own.cycles for own in working) / chip_cycles,
         _slice=record,
     )
