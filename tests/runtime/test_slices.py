@@ -21,7 +21,7 @@ from tests.runtime.sharded_programs import (
     whole_numbers,
 )
 from tpusim import Shape, pod
-from tpusim.nn import cond, fori_loop
+from tpusim.nn import cond, fori_loop, while_loop
 from tpusim.runtime.compiled import compile_for
 from tpusim.runtime.options import check_options
 from tpusim.runtime.slices.chip_inputs import sharded_inputs
@@ -298,6 +298,13 @@ def test_too_many_chips_are_refused():
     branching = pod.per_chip(uneven, [()], [()], mesh={"i": 512})
     with pytest.raises(tpusim.Error, match="512 chips may each take their own time"):
         tpusim.run(branching, Shape((8, 128), "f32"), topology=512, chip="v5p")
+
+
+def test_a_loop_that_never_ends_is_stopped_sooner_on_more_chips(monkeypatch):
+    monkeypatch.setattr("tpusim.runtime.slices.slice_execution.MAX_SLICE_LAUNCHES", 40)
+    endless = on_ring(lambda x: while_loop(lambda y: y.min() < 9, shift, x))
+    with pytest.raises(tpusim.Error, match="the 4 chips that differ launch over 40 kernels"):
+        run(endless, X)
 
 
 def test_the_order_in_which_chips_are_simulated_changes_nothing():

@@ -92,20 +92,16 @@ def _lookups(run: Record) -> list[str]:
 def _heading(run: Record) -> list[str]:
     size = ""
     if is_graph(run):
-        others = ["embedding ops"] * bool(run["sparsecore"]) + ["collectives"] * _has_collectives(
-            run
-        )
-        size = f"{len(run['ops']):,} {' and '.join(['kernels', *others])}, "
+        present = {"embedding ops": run["sparsecore"], "collectives": run.get("collectives")}
+        others = [name for name, found in present.items() if found]
+        kinds = ", ".join(["kernels", *others[:-1]]) + "".join(f" and {x}" for x in others[-1:])
+        size = f"{len(run['ops']):,} {kinds}, "
     cores = f"{run['cores']} core{'' if run['cores'] == 1 else 's'}"
     words = (
         f"{text.title(run)} on {text.machine(run)}: {size}{cores} at "
         f"{run['clock_hz'] / 1e9:g} GHz, {run['engine']} engine, {run['precision']} precision"
     )
     return [*textwrap.wrap(words, WIDTH), *textwrap.wrap(run["accuracy"], WIDTH)]
-
-
-def _has_collectives(run: Record) -> bool:
-    return bool(run.get("collectives"))
 
 
 def _totals(run: Record) -> list[str]:
@@ -162,7 +158,7 @@ def _kernel(kernel: Record, run: Record) -> list[str]:
 
 def cause_text(run: Record, cause: str) -> str:
     if cause == "sync_wait" and run.get("chips", 1) > 1:
-        return "waiting for other chips"
+        return f"waiting for other chips{' or cores' * bool(run['sparsecore'])}"
     return CAUSES.get(cause, "")
 
 

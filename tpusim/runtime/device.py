@@ -11,7 +11,7 @@ from tpusim.engines.dma_queues import DmaQueues
 from tpusim.engines.in_place_updates import with_ordered_updates
 from tpusim.engines.kernel_launch import Arrays, KernelLaunch
 from tpusim.engines.kernel_record import Record
-from tpusim.engines.replay import make_replay
+from tpusim.engines.replay import Replay, make_replay
 from tpusim.engines.uneven_waits import with_working_waits
 from tpusim.errors import Error
 from tpusim.ir import Op, Space, Value, ops
@@ -38,7 +38,7 @@ class Device:
         self.sparsecores = SparseCoreQueue(options, self.kernels)
         self.exchanges: list[Exchange] = []  # its part in each collective that it has reached
         self.prefetcher = Prefetcher(prefetches, options.chip, options.cores)
-        self._offer: tuple[int, tuple[int, ...]] = 0, ()  # bytes prefetched, and of which inputs
+        self.offer: tuple[int, tuple[int, ...]] = 0, ()  # bytes prefetched, and of which inputs
         # By program's id and offer. The chips of a slice share one table.
         self.timings: dict[object, tuple[Program, Record]] = {}
         self._sized_programs: dict[tuple[int, tuple[int, ...]], Program] = {}  # by id and grid
@@ -54,9 +54,9 @@ class Device:
         self.prefetcher.await_whole(op, self.cycle, self.dma_queues)
         plan, ready = self.prefetcher.plan, self.prefetcher.ready_bytes(op)
         inputs = plan.inputs[op] if ready else ()
-        if ready or self._offer[1]:
+        if ready or self.offer[1]:
             self.dma_queues.offer(ready, inputs, plan.space)
-            self._offer = self.dma_queues.prefetched_bytes, inputs
+            self.offer = self.dma_queues.prefetched_bytes, inputs
 
     def launch(self, program: Program, arrays: Arrays) -> KernelLaunch:
         """A kernel that starts in this cycle, for either engine to run."""
@@ -73,7 +73,7 @@ class Device:
         One that reads no scalars, and finds and leaves the DMA queues idle, takes the same time
         whenever as much has been prefetched for it. It is simulated once.
         """
-        key = id(launch.program), self._offer
+        key = id(launch.program), self.offer
         is_repeatable = self.dma_queues.are_idle(self.cycle)
         if is_repeatable and key in self.timings:
             return self.timings[key][1]
@@ -88,11 +88,14 @@ class Device:
         program, spans = self._launched
         backlog = self.dma_queues.backlog(self.cycle, len(spans))
         replay = make_replay(program, spans, inputs, backlog, self.index)
-        record = self.prefetcher.with_whole(record)
+        self.keep(op, replay, self.prefetcher.with_whole(record))
+
+    def keep(self, op: Op, replay: Replay, record: Record) -> None:
         self.kernels.append(RetiredKernel(op, self.cycle, replay, record))
         self.dma_queues.commit()
         self.cycle += record.cycles
-        self.prefetcher.spend(self._offer[0] - record.unused_prefetch_bytes, program.kernel.name)
+        spent = self.offer[0] - record.unused_prefetch_bytes
+        self.prefetcher.spend(spent, replay.program.kernel.name)
         if self.sparsecores.are_idle(self.kernels[-1].start):  # or they take the idle cycles
             self.prefetcher.save(self.kernels[-1])
 

@@ -2,67 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING
 
-from tpusim.chips import Chip
 from tpusim.errors import Error
 from tpusim.io.outputs import atomic_write
 from tpusim.ir.source_locations import collected_warnings
 from tpusim.profiler.advice import Advice
-from tpusim.profiler.collective_runs import CollectiveRun
 from tpusim.profiler.cycle_window import CycleWindow, checked_window
-from tpusim.profiler.line_profile import Profile
 from tpusim.profiler.roofline import Roofline, make_roofline
-from tpusim.profiler.timeline import Prefetch, Timeline
-from tpusim.profiler.timeline_builder import Runs, make_timeline
+from tpusim.profiler.timeline import Timeline
+from tpusim.profiler.timeline_builder import make_timeline
 from tpusim.profiler.whole_tracks import Tracks, with_tracks
 from tpusim.report import PAGE_SUFFIXES, TRACE_SUFFIXES
-from tpusim.report.text import Record
+from tpusim.runtime.drawable import Drawable
 from tpusim.runtime.slices import slice_views
-from tpusim.runtime.slices.slice_record import SliceRecord
-from tpusim.sparsecore import Record as SparseRecord
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-
-class Drawable(Protocol):
-    """What the views read of a `Result`, whose module imports this one."""
-
-    @property
-    def chip(self) -> Chip: ...
-    @property
-    def cores(self) -> int: ...
-    @property
-    def cycles(self) -> int: ...
-    @property
-    def profile(self) -> Profile: ...
-    @property
-    def advice(self) -> tuple[Advice, ...]: ...
-    @property
-    def sparsecore(self) -> Sequence[_SparseJob]: ...
-    @property
-    def collectives(self) -> Sequence[CollectiveRun]: ...
-    @property
-    def _slice(self) -> SliceRecord[Any] | None: ...
-    @property
-    def _shared_runs(self) -> Runs: ...
-    @property
-    def _runs(self) -> Runs: ...
-    @property
-    def _starts(self) -> Sequence[int]: ...
-    @property
-    def _prefetches(self) -> Sequence[Prefetch]: ...
-    def to_dict(self) -> Record: ...
-
-
-class _SparseJob(Protocol):
-    @property
-    def start(self) -> int: ...
-    @property
-    def record(self) -> SparseRecord: ...
 
 
 def save_trace(result: Drawable, path: Path) -> None:

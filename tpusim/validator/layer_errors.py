@@ -24,7 +24,7 @@ from tpusim.numerics.formats import F32, HostArray, format_of
 from tpusim.quantizer.operands import largest
 from tpusim.quantizer.quantize_pass import Quantizer
 from tpusim.quantizer.recipe import layer_of
-from tpusim.runtime.execution import MAX_LAUNCHES
+from tpusim.runtime.graph_walk import MAX_LAUNCHES
 from tpusim.validator.float64_interpreter import Arithmetic, Float64Interpreter
 from tpusim.validator.format_rows import energy, snr_db
 

@@ -20,8 +20,9 @@ from tpusim.ir.source_locations import collected_warnings
 from tpusim.numerics.formats import BOOL, HostArray, format_of
 from tpusim.report import numerics
 from tpusim.runtime.compiled import Compiled, compile_for
-from tpusim.runtime.execution import MAX_LAUNCHES, Execution
+from tpusim.runtime.execution import Execution
 from tpusim.runtime.executions import start
+from tpusim.runtime.graph_walk import MAX_LAUNCHES
 from tpusim.runtime.options import Options, check_options
 from tpusim.runtime.result import Result
 from tpusim.runtime.run import execute, result_of

@@ -72,9 +72,8 @@ def _weights(compiled: Compiled, timing_only: bool) -> Iterator[tuple[Argument, 
     """The program's own arrays that are sharded, and so are its chips' last arguments."""
     assert compiled._partition
     weights, parameters = compiled._partition.weights, compiled._lowered.region.parameters
-    for (op, spec), value in zip(
-        weights, parameters[len(parameters) - len(weights) :], strict=True
-    ):
+    shards = parameters[len(parameters) - len(weights) :]
+    for (op, spec), value in zip(weights, shards, strict=True):
         is_needed = not timing_only or value in compiled._control_dependent
         yield op.array if is_needed and op.array is not None else op.result.type, spec
 

@@ -22,7 +22,10 @@ from tpusim.runtime.options import Options
 from tpusim.runtime.slices.chip_inputs import ChipInputs
 from tpusim.runtime.slices.collective_queue import CollectiveQueue
 from tpusim.runtime.slices.deadlock import deadlock
+from tpusim.runtime.slices.repeated_fusions import RepeatedFusions
 from tpusim.runtime.slices.spanning_kernels import is_at_spanning_kernel, run_together
+
+MAX_SLICE_LAUNCHES = 1 << 20
 
 
 class SliceExecution:
@@ -44,6 +47,7 @@ class SliceExecution:
                 needed = self.executions[0].host_bytes * len(inputs.args)
                 host.require_memory(needed, "holding every chip's arrays")
             self.executions[chip].device.timings = self.executions[0].device.timings
+        self._fusions = RepeatedFusions()
         self._announced = dict.fromkeys(self.executions, 0)  # of each chip's collectives
         self.advance()
 
@@ -85,7 +89,7 @@ class SliceExecution:
         engine, chips = engine or self.options.engine, self.runnable
         for chip in chips:
             with self._on(chip):
-                self.executions[chip].run_kernel(engine)
+                self._run_kernel(self.executions[chip], engine)
         if not chips:
             run_together(list(self.executions.values()), self.links, engine)
         self.advance()
@@ -93,8 +97,11 @@ class SliceExecution:
     def run(self) -> Self:
         for execution in self.executions.values():
             execution._launches_once = True
+        straight = sum(op in self.compiled._launches for op in self.compiled._lowered.region.ops)
+        self._require_few(straight * len(self.executions))
         while not self.done:
             self.run_kernels()
+            self._require_few(sum(len(x.device.kernels) for x in self.executions.values()))
         return self
 
     def output(self) -> object:
@@ -114,12 +121,25 @@ class SliceExecution:
             return None
         return list(map(self.compiled._rebuild, self._results()))
 
+    def _run_kernel(self, execution: Execution, engine: str) -> None:
+        if execution.timing_only and engine == "fast" and len(self.executions) > 1:
+            self._fusions.run_kernel(execution)
+        else:
+            execution.run_kernel(engine)
+
     def _results(self) -> list[list[HostArray]]:
         found = {}
         for chip, execution in self.executions.items():
             with self._on(chip):
                 found[chip] = execution.results()
         return [found[chip] for chip in self.inputs.stand_ins.tolist()]
+
+    def _require_few(self, launches: int) -> None:
+        if launches > MAX_SLICE_LAUNCHES:
+            raise Error(
+                f"the {len(self.executions):,} chips that differ launch over "
+                f"{MAX_SLICE_LAUNCHES:,} kernels in all; if every loop ends, use a smaller slice"
+            )
 
     def _resume(self, chip: int, execution: Execution) -> None:
         if execution.awaited and execution.awaited.end is not None:

@@ -1,10 +1,7 @@
 """The tracks that a run on a slice adds to its views: one for each chip, and one for each link."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,10 +9,8 @@ from tpusim.ici.topology import Ints
 from tpusim.profiler.timeline import Slice, Track
 from tpusim.profiler.whole_tracks import Tracks, collective_tracks, within
 from tpusim.report.text import chips_text
+from tpusim.runtime.drawable import Drawable
 from tpusim.runtime.slices.slice_record import IDLE, Round, SliceRecord
-
-if TYPE_CHECKING:
-    from tpusim.runtime.result_views import Drawable
 
 MAX_DETAILED_CHIPS = 16  # whose units a trace shows; past that, it shows the last chip's alone
 MAX_LISTED_CHIPS = 256  # past which a trace shows chips that are alike as one
