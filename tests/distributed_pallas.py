@@ -46,9 +46,10 @@ def exchange(body, x, **parameters):
     return pl.pallas_call(body, like(x), compiler_params=compiler_params, **options)(x)
 
 
-def shift(x, to=ahead, kind=pl.DeviceIdType.MESH, **parameters):
+def shift(x, to=ahead, kind=None, **parameters):
     def body(*refs):
-        pltpu.async_remote_copy(*refs, to(), kind).wait()
+        given = {"device_id_type": pl.DeviceIdType[kind]} if kind else {}
+        pltpu.async_remote_copy(*refs, to(), **given).wait()
 
     return exchange(body, x, **parameters)
 

@@ -9,12 +9,14 @@ import numpy as np
 import pytest
 
 import tpusim
+from tests.importers.jax_reference import core_mesh
 
 jax = pytest.importorskip("jax")
 jnp, lax = jax.numpy, jax.lax
 
 from jax.experimental import mesh_utils  # noqa: E402
 from jax.experimental import pallas as pl  # noqa: E402
+from jax.experimental.pallas import tpu as pltpu  # noqa: E402
 
 from tests.distributed_pallas import (  # noqa: E402
     blocks,
@@ -81,6 +83,16 @@ def as_often_as_the_index(x):
     return lax.fori_loop(0, lax.axis_index("x"), lambda _, x: double(x), x)
 
 
+def with_state_on_one_device(x):
+    def fill(refs):
+        @pl.core_map(core_mesh("core"))
+        def _():
+            pltpu.sync_copy(*refs)
+
+    pair = x, jnp.zeros_like(x)
+    return lax.cond(lax.axis_index("x") == 2, pl.run_state(fill), lambda _: (x, x), pair)[1]
+
+
 def on_four(function, **options):
     return lambda x: sharded(function, x=4, **options)(x)
 
@@ -104,6 +116,7 @@ GRADIENT = jax.grad(lambda x: (on_four(differentiable)(x) ** 2).sum())
         case("grad", jax.jit(GRADIENT), 2 * X, 2, slow),
         case("while", jax.jit(on_four(until_home)), X, 4, slow),
         case("trips", jax.jit(on_four(as_often_as_the_index)), X * 2**INDICES, 3, slow),
+        case("state", jax.jit(on_four(with_state_on_one_device)), X, 1, slow),
         case("two", jax.jit(on_four(lambda x: shift(x) - shift(-x))), 2 * rolled(X), 2, slow),
         case("unused", jax.jit(on_four(lambda x: (double(x), x)[1])), X, 0, slow),
         case("vmap", lambda x: jax.vmap(on_four(plus_index))(x[None])[0], X + INDICES, 1, slow),

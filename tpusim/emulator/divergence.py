@@ -15,13 +15,13 @@ from jax.interpreters import mlir
 
 from tpusim.emulator.host_calls import Arrays, HostCall, Values, automatic_axes
 from tpusim.errors import Error
-from tpusim.importers.jaxpr.jax_internals import mpmd_map_p, pallas_call_p
 from tpusim.importers.jaxpr.nested_jaxprs import walk, with_bodies
 from tpusim.importers.jaxpr.source_info import source_of
 from tpusim.ir import Source
 from tpusim.ir.source_locations import located
 
 _ALONE = "alone"  # the mark takes the place of `interpret`, which is otherwise ignored
+_KERNELS = "pallas_call", "mpmd_map", "core_map"
 _SENDERS = {"dma_start": ("tree", 4), "semaphore_signal": ("args_tree", 3)}  # and their device_id
 
 _agree_p = Primitive("agree")
@@ -34,13 +34,13 @@ def launches_alone(parameters: Mapping[str, object]) -> bool:
 
 def guarded(jaxpr: Jaxpr, axes: Collection[Hashable], may_diverge: bool = False) -> Jaxpr:
     """`axes` are the mesh's."""
-    if not any(x.primitive in (pallas_call_p, mpmd_map_p) for x in walk(jaxpr.eqns)):
+    if not any(x.primitive.name in _KERNELS for x in walk(jaxpr.eqns)):
         return jaxpr
     return jaxpr.replace(eqns=[y for x in jaxpr.eqns for y in _guarded(x, axes, may_diverge)])
 
 
 def _guarded(equation: JaxprEqn, axes: Collection[Hashable], may_diverge: bool) -> list[JaxprEqn]:
-    if equation.primitive in (pallas_call_p, mpmd_map_p):
+    if equation.primitive.name in _KERNELS:
         mark = {"interpret": _ALONE} if may_diverge else {}
         return [equation.replace(params={**equation.params, **mark})]
     branches = equation.primitive.name in ("cond", "while")

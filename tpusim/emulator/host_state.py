@@ -36,6 +36,7 @@ class HostState:
     def execution(self) -> Iterator[None]:
         """Around a run of the program, whose error it then raises. Threads take turns."""
         with self._turn:
+            self.error = None  # an execution that was interrupted may have left one
             try:
                 yield
             finally:

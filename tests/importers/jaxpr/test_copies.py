@@ -221,3 +221,19 @@ def test_an_update_in_place_may_start_during_a_fetch_with_a_warning():
 def test_a_fetch_may_not_start_during_an_update_in_place():
     with pytest.raises(tpusim.Error, match="before the wait for the DMA"):
         updating(-1)
+
+
+def test_a_copy_of_no_rows_past_the_end_keeps_its_alignment():
+    """As a kernel does that prefetches the next block, if there is one."""
+
+    def body(count_ref, x_hbm, out_ref):
+        for block in range(2):
+            start = jax.lax.mul(block, 16)  # JAX would refuse a plain number
+            rows = pl.multiple_of(jax.lax.select(start < count_ref[0], 16, 0), 16)
+            pltpu.sync_copy(x_hbm.at[pl.ds(start, rows)], out_ref.at[pl.ds(0, rows)])
+
+    x = np.arange(16 * 128).reshape(16, 128).astype(jax.numpy.bfloat16)
+    specs = [pl.BlockSpec(memory_space=space) for space in (pltpu.SMEM, pl.ANY)]
+    call = pl.pallas_call(body, jax.ShapeDtypeStruct(x.shape, x.dtype), in_specs=specs)
+    result = tpusim.run(tpusim.from_jax(call), np.int32([16]), x, strict=True)
+    assert np.array_equal(result.output, x)

@@ -44,11 +44,11 @@ def rolled(x):
 @pytest.mark.parametrize(
     ("to", "kind", "axes"),
     [
-        (lambda: (lax.axis_index("y"), ahead()), "MESH", [1]),
-        (lambda: {"y": ahead("y")}, "MESH", [0]),
-        pytest.param(lambda: {"x": ahead(), "y": ahead("y")}, "MESH", [0, 1], marks=slow),
+        (lambda: (lax.axis_index("y"), ahead()), None, [1]),
+        (lambda: {"y": ahead("y")}, None, [0]),
+        pytest.param(lambda: {"x": ahead(), "y": ahead("y")}, None, [0, 1], marks=slow),
         pytest.param(
-            lambda: {("x", "y"): 2 * ahead() + lax.axis_index("y")}, "MESH", [1], marks=slow
+            lambda: {("x", "y"): 2 * ahead() + lax.axis_index("y")}, None, [1], marks=slow
         ),
         pytest.param(lambda: 3 * ahead("y") + lax.axis_index("x"), "LOGICAL", [0], marks=slow),
     ],
@@ -56,7 +56,7 @@ def rolled(x):
 )
 def test_each_form_of_device_id(to, kind, axes):
     x = blocks(6)
-    result = run(partial(shift, to=to, kind=pl.DeviceIdType[kind]), x, y=2, x=3)
+    result = run(partial(shift, to=to, kind=kind), x, y=2, x=3)
     expected = np.roll(x.reshape(2, 3, -1), 1, axes)
     np.testing.assert_array_equal(result.output, expected.reshape(x.shape))
 
