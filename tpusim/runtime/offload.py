@@ -4,6 +4,7 @@ A job is simulated only when the TensorCores first need its result, or a later j
 kernel that can compete with it for HBM has run, since they do nothing more until it ends.
 """
 
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -79,6 +80,7 @@ class SparseCoreQueue:
         self.options, self.kernels = options, kernels
         self.jobs: list[Offload] = []
         self._waiting: dict[Offload, list[_Issued]] = {}  # the last of the jobs, in order
+        self._loads: dict[int, Ints] = {}  # on HBM, by the kernel's number
 
     def issue(
         self, op: ops.BagOp, operands: Sequence[HostArray | Future | None], now: int
@@ -130,9 +132,7 @@ class SparseCoreQueue:
         offload, chip = self.jobs[number], self.options.chip
         if number:
             offload.start = max(offload.start, self.jobs[number - 1].end)
-        kernels = (x for x in self.kernels if x.end > offload.start)
-        loads = [self._load(kernel, offload.start) for kernel in kernels]
-        offload.load = np.concatenate(loads) if loads else None
+        offload.load = self._load_from(offload.start)
         issued = self._waiting[offload]
         with located_errors(offload.ops[0].source):
             offload.job = job = _job(issued, offload.layout, has_values=True)
@@ -149,13 +149,18 @@ class SparseCoreQueue:
         if not keeps_values:
             offload.job = _job(issued, offload.layout, has_values=False)
 
-    def _load(self, kernel: RetiredKernel, start: int) -> Ints:
+    def _load_from(self, start: int) -> Ints | None:
+        """Of the kernels that end after this cycle. Jobs that queue up replay each only once."""
+        kernels, known = self.kernels, self._loads
+        later = range(bisect_right(kernels, start, key=lambda x: x.end), len(kernels))
+        self._loads = {n: known[n] if n in known else self._load(kernels[n]) for n in later}
+        return np.concatenate([*self._loads.values()]) - (0, start, start) if later else None
+
+    def _load(self, kernel: RetiredKernel) -> Ints:
         batches: list[Events] = []
         kernel.replay.play(lambda events: batches.append(events[events["kind"] == DMA]))
         cores = len(kernel.replay.spans)
-        return sparsecore.hbm_load(
-            np.concatenate(batches), self.options.chip, cores, kernel.start - start
-        )
+        return sparsecore.hbm_load(np.concatenate(batches), self.options.chip, cores, kernel.start)
 
 
 def _job(issued: Sequence[_Issued], layout: sparsecore.Options, has_values: bool) -> sparsecore.Job:
