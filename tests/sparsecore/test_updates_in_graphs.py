@@ -289,6 +289,17 @@ def test_any_combiner_can_be_sharded_by_rows(combiner):
     assert [x["op"] for x in result.collectives] == ["all_reduce"]
 
 
+@pytest.mark.slow
+def test_an_update_runs_beside_a_kernel_that_spans_chips():
+    def both(x, *work):
+        return tpusim.kernels.all_gather(x), sgd(*work)
+
+    on_slice = partial(run, both, TABLE, *WORK, topology="2x2", donate=1)
+    fast, stepped = on_slice(), on_slice(engine="stepped")
+    assert fast.cycles == stepped.cycles
+    assert_same_bits(fast.output, [TABLE, sgd(*WORK)])
+
+
 def small_dlrm(optimizer):
     shapes, (batch,) = dlrm.inputs(tables=3, rows=50, batch=16, batches=1)
     model = {"tables": [normal(50, dlrm.WIDTH, seed=n) / 20 for n in range(3)]}

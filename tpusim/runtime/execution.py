@@ -61,12 +61,15 @@ class Execution(GraphWalk):
 
     def finish(self, record: Record) -> None:
         """The kernel last launched has run: go on to the next."""
+        self.retire(record)
+        self.resume()
+
+    def retire(self, record: Record) -> None:
         assert self.op
         self._find_garbage(self.op)
         if self.watch:
             self.watch(self.op, self._read(self.op.operands), self._read(self.op.results))
         self.device.retire(self.op, self._inputs(), record)
-        self.op = next(self._ops, None)
 
     def repeat(self, earlier: RetiredKernel, results: Arrays) -> None:
         """The next kernel would only do what it has done before, on this chip or another."""

@@ -52,11 +52,13 @@ def finish_together(executions: Sequence[Execution], launch: SliceLaunch, run: R
     """`run` takes the launch to its end, which is when the links change."""
     links_before, own = deepcopy(launch.links), []
     for execution, chip, record in zip(executions, launch.chips, run(launch), strict=True):
-        execution.finish(record)
+        execution.retire(record)
         own.append(replace(execution.device.kernels[-1].replay, spans=chip.spans))
     replays = joined(own, [chip.start for chip in launch.chips], links_before)
     for kernels, replay in zip((x.device.kernels for x in executions), replays, strict=True):
         kernels[-1] = kernels[-1]._replace(replay=replay)
+    for execution in executions:  # only now, since waiting for the SparseCores replays the kernel
+        execution.resume()
 
 
 def _run_on(engine: str | Runner, executions: Sequence[Execution], links: Links) -> None:
