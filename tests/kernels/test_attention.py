@@ -40,6 +40,29 @@ def test_flash(head_counts, sizes, causal, tiles, chip):
     assert (result.output.dtype, result.flops) == (q.dtype, 4 * pairs * dim)
 
 
+@pytest.mark.parametrize(("window", "soft_cap"), [(1, None), (200, 2.0), (999, 0.5)])
+def test_a_window_a_soft_cap_and_the_log_sums(window, soft_cap):
+    q, k, v = normal((3, 1, 1, 400, 16), "f32")
+    scores, behind = f64(q) @ f64(k).mT / 4, np.subtract(*np.ogrid[:400, :400])
+    scores = soft_cap * np.tanh(scores / soft_cap) if soft_cap else scores
+    weights = np.exp(scores) * (seen := (behind >= 0) & (behind < window))
+    settings = dict(causal=True, window=window, soft_cap=soft_cap, log_sums=True, bq=128, bk=64)
+    program = partial(kernels.flash_attention, **settings)
+    verdict = tpusim.validate(program, q, k, v, precision="highest")
+    (out, logs), sums = verdict.result.output, weights.sum(axis=-1, keepdims=True)
+    np.testing.assert_allclose(out, weights @ v / sums, atol=1e-4)
+    np.testing.assert_allclose(logs, np.log(sums).mT, atol=1e-4)
+    assert verdict.ok and verdict.result.flops == 4 * 16 * seen.sum()
+
+
+def test_a_window_makes_the_time_linear_in_the_length():
+    program = partial(kernels.flash_attention, causal=True, window=256, bq=128, bk=128)
+    short, long = (tpusim.run(program, *[Shape((1, 1, n, 128), "bf16")] * 3) for n in (4096, 8192))
+    assert long.cycles / short.cycles == pytest.approx(2, rel=0.05)
+    with pytest.raises(tpusim.Error, match="a window needs causal"):
+        tpusim.run(partial(program, causal=False), *[Shape((1, 1, 8, 8), "bf16")] * 3)
+
+
 @pytest.mark.parametrize(("causal", "dim"), [(False, 64), (True, 40)])
 def test_many_narrow_keys_are_fetched_without_padding(causal, dim):
     q, (k, v) = normal((1, 16, 200, dim)), normal((2, 1, 8, 4096, dim), seed=1)
