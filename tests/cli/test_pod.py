@@ -23,8 +23,16 @@ def test_a_collective_with_faults_is_the_librarys(cli):
 
 
 def test_a_sweep_says_in_words_whether_a_step_fits(cli):
-    rows = cli(f"{STEP} --sweep batch=4,40000 --microbatch 10000").out.splitlines()
+    rows = cli(f"{STEP} --sweep batch=4,400000 --microbatch 100000").out.splitlines()
     assert [row.split()[-1] for row in rows] == ["fits", "True", "False"]
+
+
+def test_a_steps_choices_are_the_librarys(cli_json):
+    flags = "--recompute-only mlpwi,context --offload qkv_proj,optimizer --weight-dtype bf16"
+    choices = dict(recompute=["mlpwi", "context"], offload=["qkv_proj", "optimizer"])
+    expected = pod.step(SMALL, topology="2x2", weight_dtype="bf16", **choices)
+    assert cli_json(f"{STEP} {flags}") == expected.to_dict()
+    assert cli_json(f"{STEP} --recompute --keep context")["activations"]["context"] == "keep"
 
 
 def test_sweeps_plots_and_traces(cli, cli_json):
@@ -47,6 +55,8 @@ def test_sweeps_plots_and_traces(cli, cli_json):
         (f"{STEP} --slow-link 0.5", "a link and a share"),
         (f"{STEP} --slow-link 0,0+x", "a link and a share"),
         (f"{STEP} --trace t.json --sweep tensor=1,2", "one step"),
+        (f"{STEP} --offload contxt", "context"),
+        (f"{STEP} --no-recompute --recompute-only mlpwi", "contradicts"),
         ("pod step gone.json --topology 4", "gone.json"),
         ("pod plan config.json --topology 4 --by speed", "cannot rank"),
         ("pod plan config.json --topology 4 --tensor a", "whole numbers"),

@@ -23,8 +23,11 @@ COUNTS = {
     "qwen2": (32768, 12_049_846_272, 129_770_496, 66_362_496),
     "qwen3": (32768, 12_049_461_248, 173_807_104, 66_364_608),
     "gemma": (8192, 8_537_680_896, 145_921_024, 127_804_544),
+    "gemma2": (8192, 2_614_341_888, 133_342_208, 127_808_640),
+    "gemma3_text": (131072, 2_628_658_432, 133_343_232, 127_808_704),
     "phi3": (4096, 3_821_079_552, 131_863_552, 66_360_320),
     "mixtral": (131072, 46_702_792_704, 132_338_688, 70_505_472),
+    "qwen2_moe": (32768, 14_315_784_192, 681_904_128, 619_545_728),
     "qwen3_moe": (32768, 15_350_731_776, 731_583_552, 670_016_704),
     "olmoe": (4096, 13_361_612_800, 169_157_632, 103_656_640),
     "gpt2": (1024, 124_439_808, 87_683_072, 149_123_072),
@@ -33,7 +36,8 @@ COUNTS = {
 
 
 def parameters(family, **keys):
-    return Job(read_model({"model_type": family, **keys}), None, None, 1, 128, True).parameters
+    model = read_model({"model_type": family, **keys})
+    return Job(model, tpusim.chip("v5e"), None, 1, 128, True).size.parameters
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -54,6 +58,45 @@ def test_the_number_of_experts_has_two_names(family, count, active, key):
     assert read_model({"model_type": family}).active_experts == active
 
 
+@pytest.mark.parametrize(
+    ("family", "count"), [("qwen2_moe", 693_574_656), ("qwen3_moe", 741_684_416)]
+)
+def test_only_some_layers_may_have_experts(family, count):
+    keys = dict(num_hidden_layers=6, decoder_sparse_step=2, mlp_only_layers=[3], qkv_bias=False)
+    assert parameters(family, **SIZES | keys) == count
+
+
+def test_gemma3_is_its_text_model():
+    text = SIZES | dict(model_type="gemma3_text", sliding_window=1024)
+    whole = dict(model_type="gemma3", text_config=text, vision_config=dict(hidden_size=1152))
+    assert read_model(whole) == read_model(text)
+
+
+SLIDING = dict(use_sliding_window=True, sliding_window=7, max_window_layers=3)
+
+
+@pytest.mark.parametrize(
+    ("family", "keys", "windows"),
+    [
+        ("llama", dict(sliding_window=7), [None] * 6),
+        ("mistral", {}, [4096] * 6),
+        ("mistral", dict(sliding_window=None), [None] * 6),
+        ("mixtral", dict(sliding_window=7), [7] * 6),
+        ("qwen2", dict(sliding_window=7, max_window_layers=3), [None] * 6),
+        ("qwen2", SLIDING, [None, None, None, 7, 7, 7]),
+        ("qwen2_moe", SLIDING, [7, None, 7, None, None, None]),
+        ("qwen3_moe", SLIDING, [7] * 6),
+        ("gemma2", {}, [4096, None] * 3),
+        ("gemma3_text", {}, [4096] * 5 + [None]),
+        ("gemma3_text", dict(sliding_window=7, sliding_window_pattern=3), [7, 7, None] * 2),
+        ("gemma2", dict(layer_types=["full_attention", "sliding_attention"] * 3), [None, 4096] * 3),
+    ],
+)
+def test_each_family_has_its_pattern_of_windows(family, keys, windows):
+    model = read_model(dict(model_type=family, num_hidden_layers=6, **keys))
+    assert [block.window for block in model.blocks] == windows
+
+
 def test_a_null_is_not_an_absent_key():
     assert parameters("qwen2", **SIZES, num_key_value_heads=None) == 131_869_696
 
@@ -65,6 +108,11 @@ def test_a_null_is_not_an_absent_key():
         ({"model_type": "gemma", "hiden_size": 64}, "no hidden_size, but has 'hiden_size'"),
         ({"model_type": "olmoe", "num_experts": 8, "num_local_experts": 9}, "differ"),
         ({"model_type": "llama", "num_experts": 8}, "has no num_experts"),
+        ({"model_type": "mistral", "sliding_window": -1}, "sliding_window is -1"),
+        ({"model_type": "gemma2", "layer_types": ["linear_attention"] * 26}, "layer_types is"),
+        ({"model_type": "gemma2", "final_logit_softcapping": "high"}, "give a positive number"),
+        ({"model_type": "gemma3", "text_config": 3}, "text_config is 3"),
+        ({"model_type": "qwen2_moe", "mlp_only_layers": "1"}, "mlp_only_layers is"),
     ],
 )
 def test_what_would_be_a_guess_is_refused(config, message):

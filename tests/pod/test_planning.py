@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 
 import tpusim
-from tests.graphs import normal
 from tpusim import pod
-from tpusim.pod.planner import attention_backward, vector_programs, work
+from tpusim.pod.planner import segment_samples
 
 LLAMA_70B = Path(__file__).parents[2] / "examples" / "llama3_70b.json"
 SMALL = json.loads(LLAMA_70B.read_text()) | dict(
@@ -28,8 +27,9 @@ step = partial(pod.step, SMALL, topology="2x2")
 @pytest.fixture
 def even_work(monkeypatch):
     """Every program of a layer takes a millisecond, and nothing else any time."""
-    ends = ("embedding", "logits", "loss", "adamw", "accumulate")
-    monkeypatch.setattr(work, "seconds", lambda item, chip: 1e-3 * (not item.name.startswith(ends)))
+    ends = ("embedding", "logits", "loss", "optimizer")
+    seconds = lambda segment, chip: 1e-3 * (segment.ops[-1].source.scope not in ends)  # noqa: E731
+    monkeypatch.setattr(segment_samples, "seconds", seconds)
 
 
 def test_llama_has_its_published_parameters_and_six_flops_for_each(even_work):
@@ -59,6 +59,60 @@ def test_recomputing_trades_time_for_memory(even_work):
     kept, again = (step(recompute=choice, microbatch=1) for choice in (False, True))
     assert again.seconds > kept.seconds
     assert again.memory["activations"] < kept.memory["activations"] / 2
+
+
+def test_each_activation_can_be_kept_recomputed_or_offloaded(even_work):
+    whole, kept, sent = (
+        step(recompute=True, **named) for named in ({}, dict(keep="mlpwi"), dict(offload=["mlpwi"]))
+    )
+    mlpwi_bytes = 8 * 2 * 128 * 512 * 2
+    assert (
+        kept.memory["activations"] - whole.memory["activations"] == mlpwi_bytes == sent.host_bytes
+    )
+    assert sent.memory["activations"] == whole.memory["activations"]
+    assert whole.breakdown["compute"] - kept.breakdown["compute"] == pytest.approx(8 * 2e-3)
+    assert (sent.offload, kept.activations["mlpwi"], whole.offload) == (["mlpwi"], "keep", [])
+    assert "offload   mlpwi" in repr(sent) and "recompute mlpwi" in repr(step(recompute="mlpwi"))
+
+
+def test_offloading_waits_for_a_slow_host_and_needs_its_memory(even_work):
+    chip = tpusim.chip("v5e", host_bandwidth=1e6, host_memory_bytes=2**20)
+    found = step(chip=chip, recompute=False, offload=True)
+    assert found.seconds == pytest.approx(2 * found.host_bytes / 1e6, rel=0.02)
+    assert sum(found.breakdown.values()) == pytest.approx(found.seconds)
+    assert found.breakdown["host"] > 0.9 * found.seconds and not found.fits
+    assert step(chip=chip).breakdown["host"] == 0
+
+
+@pytest.mark.parametrize(
+    ("topology", "batch", "weight_dtype"),
+    [("4x8", 64, "bf16"), ("8x8", 128, "f32"), ("8x16", 512, "f32")],
+)
+def test_the_published_runs_of_llama_70b_fit_on_v6e(even_work, topology, batch, weight_dtype):
+    run = partial(pod.step, LLAMA_70B, chip="v6e", topology=topology, batch=batch, microbatch=batch)
+    recipe = dict(recompute=True, weight_dtype=weight_dtype)
+    assert run(**recipe, offload=["decoder_layer_input", "qkv_proj"]).fits
+    assert not run(**recipe, offload=False).fits
+    assert run().fits and ("optimizer" in run().offload) == (topology == "4x8")
+
+
+def test_a_window_lowers_the_flops_of_the_layers_that_have_it(even_work):
+    full, half = (
+        pod.step(SMALL | dict(model_type="gemma2", sliding_window=n), topology=1) for n in (128, 64)
+    )
+    assert full.flops - half.flops == 3 * 4 * (4 * 2 * 256 * (64 * 65 // 2))
+
+
+def test_fp8_on_a_chip_that_widens_it_draws_a_warning(even_work):
+    with pytest.warns(UserWarning, match="no faster in FP8"):
+        assert step(dtype="fp8").seconds > step().seconds
+
+
+@pytest.mark.parametrize("tensor", [2, 3])
+def test_sizes_that_the_mesh_does_not_divide_are_padded(even_work, tensor):
+    odd = dict(model_type="gpt2", n_layer=1, n_embd=42, n_head=6, n_positions=35, vocab_size=101)
+    found = pod.step(odd, topology=f"{tensor}x5", tensor=tensor)
+    assert found.fits and found.parameters == pod.step(odd, topology=1).parameters
 
 
 def test_a_microbatch_is_no_larger_than_a_replicas_share(even_work):
@@ -97,6 +151,12 @@ def test_a_plan_is_ranked_and_the_same_on_any_executor(even_work):
         (partial(step, expert=2), "has no experts"),
         (partial(step, data=2, fsdp=4), "make the sizes multiply"),
         (partial(pod.step, SMALL | {"model_type": "bert"}, topology=4), "bert"),
+        (partial(step, recompute="mlpw"), "mlpwi"),
+        (partial(step, recompute=1), "True or False, or names"),
+        (partial(step, recompute=["decoder_layer_input"]), "keep it or offload it"),
+        (partial(step, keep="context", offload="context"), "name it once"),
+        (partial(step, dtype="int8"), "give bf16 or fp8"),
+        (partial(step, dtype="fp8", chip=tpusim.chip("v5e", dtypes={"e5m2": "refused"})), "no FP8"),
         (partial(pod.plan, LLAMA_70B, topology="2x2"), "no layout fits"),
     ],
 )
@@ -115,32 +175,14 @@ def test_a_steps_programs_run_on_the_emulator(config):
     assert 0 < slow.utilization < fast.utilization < 1
 
 
-def test_the_backward_programs_are_the_gradients_of_the_forward_ones():
-    jax = pytest.importorskip("jax")
-    x, up, d_out, scale = *(normal(8, 16, seed=seed) for seed in range(3)), normal(16)
-
-    def check(ours, forward, *args):
-        for found, expected in zip(ours, jax.vjp(forward, *args)[1](d_out), strict=True):
-            np.testing.assert_allclose(found, expected, atol=1e-4)
-
-    check(vector_programs.gate_gradients(x, up, d_out), lambda x, u: jax.nn.silu(x) * u, x, up)
-    check([vector_programs.gelu_gradient(x, d_out)], jax.nn.gelu, x)
-    ours = vector_programs.norm_gradients(x, d_out, 0 * x, scale, centred=True)
-    check(ours, lambda x, scale: jax.nn.standardize(x) * scale, x, scale)
-
-
-def test_the_attention_kernels_give_its_gradients():
-    jax = pytest.importorskip("jax")
-    q, d_out, k, v = (normal(1, heads, 384, 16, seed=n) for n, heads in enumerate((2, 2, 1, 1)))
-
-    def scores(q, k):
-        return jax.numpy.where(np.tri(384, dtype=bool), q @ k.mT / 4, -np.inf)
-
-    out, backward = jax.vjp(lambda q, k, v: jax.nn.softmax(scores(q, k)) @ v, q, k, v)
-    logs = np.asarray(jax.nn.logsumexp(scores(q, k), -1, keepdims=True))
-    dots = vector_programs.row_dots(np.asarray(out), d_out)
-    run = partial(tpusim.run, precision="highest")
-    dq = run(attention_backward.query_gradients, q, k, v, d_out, logs, dots).output
-    dk, dv = run(attention_backward.key_gradients, q, k, v, d_out, logs.mT, dots.mT).output
-    for found, expected in zip((dq, dk, dv), backward(d_out), strict=True):
-        np.testing.assert_allclose(found, expected, atol=1e-4)
+@pytest.mark.slow
+def test_fp8_and_a_window_each_shorten_a_large_step():
+    config = dict(model_type="mistral", sliding_window=None)
+    run = partial(pod.step, chip="v7", topology="2x2x2", recompute=True)
+    usual, fp8, sliding = (
+        run(config),
+        run(config, dtype="fp8"),
+        run(config | {"sliding_window": 1024}),
+    )
+    assert usual.seconds / 2 < fp8.seconds < usual.seconds / 1.15
+    assert sliding.seconds < usual.seconds / 1.1 and fp8.utilization < usual.utilization

@@ -9,6 +9,10 @@ import pytest
 import tpusim
 from tests.graphs import normal
 from tpusim import Shape, kernels, nn, pod, sparsecore
+from tpusim import lang as tl
+from tpusim.ir import ops
+from tpusim.ir.builder import emit
+from tpusim.trace.tracer import Array
 
 X, W1, W2 = normal(64, 128), normal(128, 256), normal(256, 128)
 MESH = {"data": 2, "model": 2}
@@ -64,3 +68,39 @@ def test_an_output_that_is_one_per_cent_off_fails(monkeypatch):
     check = pod.validate(mlp, X, W1, W2, mesh=MESH, specs=MEGATRON)
     assert check.relative_error < check.tolerance and not check.ok
     assert check.bias == pytest.approx(0.01, abs=0.001)
+
+
+def _signals(x):
+    def body(x_ref, out_ref, sem):
+        tl.semaphore_signal(sem, device_id=1 - tl.axis_index("model"))
+        tl.semaphore_wait(sem)
+        out_ref[...] = x_ref[...]
+
+    return tl.kernel(body, x, scratch_shapes=[tl.SemaphoreType.REGULAR])(x)
+
+
+def _adds_its_index(x):
+    def body(x_ref, out_ref):
+        out_ref[...] = x_ref[...] + tl.axis_index("model")
+
+    return tl.kernel(body, x)(x)
+
+
+def _sums_in_a_loop(x):
+    def add_up(_, total):
+        return Array(emit(ops.AllReduce((total.value,), axes=("model",), members=2, fold="add")))
+
+    return nn.fori_loop(0, 3, add_up, x)
+
+
+@pytest.mark.parametrize(
+    ("fn", "cause"),
+    [
+        (_signals, "reaches other chips"),
+        (_adds_its_index, "asks which chip"),
+        (_sums_in_a_loop, "all_reduce inside a loop"),
+    ],
+)
+def test_what_needs_one_clock_is_sent_to_a_slice(fn, cause):
+    with pytest.raises(tpusim.Error, match=rf"{cause}.*tpusim.run\(..., topology=\)"):
+        pod.run(pod.per_chip(fn, ["model"], ["model"]), X, mesh={"model": 2})

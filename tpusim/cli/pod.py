@@ -35,6 +35,19 @@ Microbatch = Annotated[int | None, Option(metavar="N", help="Sequences in a pass
 Recompute = Annotated[
     bool | None, Option(help="Run each layer again in the backward pass, to save memory.")
 ]
+_NAMES = "NAME,NAME"
+Keep = Annotated[
+    str | None, Option(metavar=_NAMES, help="Activations to keep in HBM, such as context,qkv_proj.")
+]
+RecomputeOnly = Annotated[
+    str | None, Option(metavar=_NAMES, help="Recompute these, such as mlpwi, and no others.")
+]
+Offload = Annotated[
+    str | None,
+    Option(metavar=_NAMES, help="Activations to send to the host, and optimizer; or all, or none."),
+]
+Dtype = Annotated[str, Option(metavar="bf16|fp8", help="Of the layers' matmuls.")]
+WeightDtype = Annotated[str, Option(metavar="f32|bf16", help="Of the optimizer's state.")]
 Overlap = Annotated[bool, Option(help="Communicate while computing.")]
 Size = Annotated[int | None, Option(metavar="N", help="The chips along this axis of the mesh.")]
 Sizes = Annotated[str | None, Option(metavar="N,N", help="The sizes to try for this axis.")]
@@ -86,6 +99,11 @@ def step(
     expert: Size = 1,
     microbatch: Microbatch = None,
     recompute: Recompute = None,
+    recompute_only: RecomputeOnly = None,
+    keep: Keep = None,
+    offload: Offload = None,
+    dtype: Dtype = "bf16",
+    weight_dtype: WeightDtype = "f32",
     overlap: Overlap = True,
     dead_links: DeadLinks = None,
     slow_links: SlowLinks = None,
@@ -100,7 +118,8 @@ def step(
 
     settings = _slice(chip, topology, dead_links, slow_links)
     settings |= dict(data=data, fsdp=fsdp, tensor=tensor, pipeline=pipeline, expert=expert)
-    settings |= dict(microbatch=microbatch, recompute=recompute, overlap=overlap)
+    settings |= dict(microbatch=microbatch, overlap=overlap, dtype=dtype, weight_dtype=weight_dtype)
+    settings |= _activations(keep, recompute, recompute_only, offload)
     settings |= dict(config=config, batch=batch, sequence=sequence)
     space = swept_space(options.sweep)
     if trace and space:
@@ -130,6 +149,11 @@ def plan(
     expert: Sizes = None,
     microbatch: Microbatch = None,
     recompute: Recompute = None,
+    recompute_only: RecomputeOnly = None,
+    keep: Keep = None,
+    offload: Offload = None,
+    dtype: Dtype = "bf16",
+    weight_dtype: WeightDtype = "f32",
     overlap: Overlap = True,
     dead_links: DeadLinks = None,
     slow_links: SlowLinks = None,
@@ -150,8 +174,9 @@ def plan(
     pod.Plan([], []).ranked(by)  # refuses a wrong order before the search
     axes = dict(data=data, fsdp=fsdp, tensor=tensor, pipeline=pipeline, expert=expert)
     settings = {axis: _sizes(axis, text) for axis, text in axes.items() if text is not None}
-    passes = dict(microbatch=microbatch, recompute=recompute, overlap=overlap)
+    passes = dict(microbatch=microbatch, overlap=overlap, dtype=dtype, weight_dtype=weight_dtype)
     given: dict[str, Any] = _slice(chip, topology, dead_links, slow_links) | settings | passes
+    given |= _activations(keep, recompute, recompute_only, offload)
 
     def search() -> pod.Plan:
         with status("simulating layouts"), executor_for(scheduler, jobs) as executor:
@@ -173,6 +198,14 @@ def _slice(
             fix = "give a link and a share, as in 0,3+x=0.5"
             raise Error(f"--slow-link is {text!r:.40}; {fix}") from None
     return dict(chip=chip, topology=topology, dead_links=dead or (), slow_links=shares)
+
+
+def _activations(
+    keep: str | None, recompute: bool | None, only: str | None, offload: str | None
+) -> dict[str, object]:
+    if only is not None and recompute is False:
+        raise Error("--no-recompute contradicts --recompute-only; leave one out")
+    return dict(keep=keep, recompute=recompute if only is None else only, offload=offload)
 
 
 def _bytes(text: str) -> float:

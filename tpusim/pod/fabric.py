@@ -1,7 +1,7 @@
 """A logical mesh, laid out on a slice: it turns a collective over named axes into a task."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from tpusim.ici.collectives import simulate
 from tpusim.ici.logical_mesh import factor_name, lay_mesh
@@ -25,10 +25,15 @@ class Fabric:
             if factors
         }
 
-    def task(self, op: str, nbytes: float, axes: Sequence[str]) -> Task:
-        """`nbytes` is the whole array of a group. A permute moves each shard one chip on."""
+    def task(
+        self,
+        op: str,
+        nbytes: float,
+        axes: Sequence[str],
+        pairs: Iterable[tuple[int, int]] | None = None,
+    ) -> Task:
+        """`nbytes` is the whole array of a group. A permute follows `pairs` of its members."""
         factors = [factor for axis in axes for factor in self._factors[axis]]
-        pairs = [(at, at + 1) for at in range(self.chips(axes) - 1)] if op == "permute" else None
         done = simulate(op, nbytes, self.slice, factors, pairs)
         track = "+".join(axis for axis in axes if self.mesh[axis] > 1)
         return Task(op, f"links: {track}", done.seconds, loads=done.axis_loads)

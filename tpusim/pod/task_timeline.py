@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from tpusim.report.spans import Span
+from tpusim.report.spans import COMPUTE, Span
 
 
 class Task(NamedTuple):
@@ -19,8 +19,8 @@ class Task(NamedTuple):
 
 def play(tasks: Sequence[Task]) -> list[Span]:
     return [
-        Span(task.name, task.track, start, end, kind="communication" if task.loads else "compute")
-        for task, start, end in zip(tasks, *starts_and_ends(tasks), strict=True)
+        Span(name, track, start, end, kind="compute" if track == COMPUTE else "communication")
+        for (name, track, *_), start, end in zip(tasks, *starts_and_ends(tasks), strict=True)
     ]
 
 
@@ -71,7 +71,3 @@ def _slowdowns(loads: dict[int, tuple[float, ...]]) -> dict[int, float]:
 
 def length(spans: Iterable[Span]) -> float:
     return max((span.end for span in spans), default=0.0)
-
-
-def busy_seconds(spans: Iterable[Span], kind: str) -> float:
-    return sum(span.end - span.start for span in spans if span.kind == kind)

@@ -32,7 +32,7 @@ def collective_text(run: Record) -> str:
     rows += [
         ("bound by", f"{run['bound']}: the busiest link works "
                      f"{seconds_text(run['bandwidth_seconds'])}, "
-                     f"the hops alone take {seconds_text(run['latency_seconds'])}"),
+                     f"the launch and the hops take {seconds_text(run['latency_seconds'])}"),
         ("traffic", f"{format_bytes(run['link_bytes'])} on {_counted(run['links_used'], 'link')}"),
     ]  # fmt: skip
     for rank, link in enumerate(run["busiest_links"]):
@@ -52,17 +52,43 @@ def run_text(run: Record) -> str:
 def step_text(step: Record) -> str:
     title = f"{_model_text(step)} on {_slice_text(step)}: {_speed_text(step)}"
     parts = ", ".join(f"{name} {format_bytes(size)}" for name, size in step["memory"].items())
-    limit = format_bytes(step["hbm_limit_bytes"])
+    is_whole = _recomputed_text(step) == "yes"
+    choices = {"recompute": [] if is_whole else _recomputed(step), "offload": step["offload"]}
     rows = [
         *_common_rows(step),
         ("batch", f"{_batch_text(step)}, {step['tokens_per_second']:,.0f} tokens/s"),
         ("passes", f"{step['microbatches']:,} of {_counted(step['microbatch'], 'sequence')}"
-                   + ", with each layer recomputed" * step["recompute"]),
-        ("HBM", f"{format_bytes(step['hbm_bytes'])} of {limit}"
-                + ": DOES NOT FIT" * (not step["fits"])),
+                   + ", with each layer recomputed" * is_whole),
+        *((label, ", ".join(names)) for label, names in choices.items() if names),
+        ("HBM", _memory_text(step["hbm_bytes"], step["hbm_limit_bytes"])),
         ("", parts),
     ]  # fmt: skip
+    if step["host_bytes"]:
+        rows.append(("host", _memory_text(step["host_bytes"], step["host_limit_bytes"])))
     return _sheet(title, rows)
+
+
+def _memory_text(used_bytes: int, limit_bytes: int) -> str:
+    verdict = ": DOES NOT FIT" * (used_bytes > limit_bytes)
+    return f"{format_bytes(used_bytes)} of {format_bytes(limit_bytes)}{verdict}"
+
+
+def _recomputed(step: Record) -> list[str]:
+    return [name for name, place in step["activations"].items() if place == "recompute"]
+
+
+def _recomputed_text(step: Record) -> str:
+    """All that can be is everything but a layer's input."""
+    names = _recomputed(step)
+    if len(names) == len(step["activations"]) - 1:
+        return "yes"
+    return "+".join(names) if 0 < len(names) <= 2 else f"{len(names)} kinds" if names else "no"
+
+
+def _offloaded_text(step: Record) -> str:
+    activations = sum(place == "offload" for place in step["activations"].values())
+    names = ["activations"] * bool(activations) + step["offload"][activations:]
+    return "+".join(names) or "no"
 
 
 def plan_title(plan: Record) -> str:
@@ -73,12 +99,15 @@ def plan_title(plan: Record) -> str:
 def plan_text(plan: Record, most: int) -> str:
     steps, best = plan["steps"], plan["steps"][0]
     axes = [axis for axis in best["mesh"] if any(step["mesh"][axis] > 1 for step in steps)]
-    heading = [*axes, "passes", "recompute", "step", "of peak", "HBM", "links", "bubble"]
+    offloads = any(step["offload"] for step in steps[:most])
+    heading = [*axes, "passes", "recompute", *["offload"] * offloads]
+    heading += ["step", "of peak", "HBM", "links", "bubble"]
     table = [heading] + [
         [
             *(str(step["mesh"][axis]) for axis in axes),
             f"{step['microbatches']}x{step['microbatch']}",
-            "yes" if step["recompute"] else "no",
+            _recomputed_text(step),
+            *[_offloaded_text(step)] * offloads,
             seconds_text(step["seconds"]),
             f"{step['utilization']:.1%}",
             format_bytes(step["hbm_bytes"]),
@@ -109,7 +138,7 @@ def _labelled(label: str, lines: Sequence[str]) -> list[tuple[str, str]]:
 
 def _common_rows(run: Record) -> list[tuple[str, str]]:
     axes = (f"{axis} {run['mesh'][axis]} along {at}" for axis, at in run["placement"].items())
-    names = {"communication": "waiting for links"}
+    names = {"communication": "waiting for links", "host": "waiting for the host"}
     times = (
         f"{names.get(cause, cause)} {seconds_text(seconds)}"
         for cause, seconds in run["breakdown"].items()
@@ -139,7 +168,8 @@ def _speed_text(run: Record) -> str:
 
 
 def _model_text(step: Record) -> str:
-    return f"{step['model']} of {scaled(step['parameters'] / 1e6, ('M', 'B', 'T'))} parameters"
+    count, note = scaled(step["parameters"] / 1e6, ("M", "B", "T")), step["dtype"] == "fp8"
+    return f"{step['model']} of {count} parameters{' in FP8' * note}"
 
 
 def _batch_text(step: Record) -> str:

@@ -65,13 +65,15 @@ def plot_timeline(title: str, spans: Sequence[Span]) -> Figure:
 
 def plot_ranking(plan: Record, most: int) -> Figure:
     steps = plan["steps"][: max(most, 1)]
-    names = [pod.mesh_text(step["mesh"]) + ", recomputed" * step["recompute"] for step in steps]
+    notes = (", recomputed" * x["recompute"] + ", offloaded" * bool(x["offload"]) for x in steps)
+    names = [pod.mesh_text(x["mesh"]) + note for x, note in zip(steps, notes, strict=True)]
     figure = titled_figure(pod.plan_title(plan), 1.8 + 0.3 * len(steps), font_size="large")
     times, memory = figure.subplots(1, 2, sharey=True, width_ratios=(2, 1))
     places, left = np.arange(len(steps)), np.zeros(len(steps))
     kinds = ("compute", "communication", "idle")
     for kind in kinds:
-        widths = [step["breakdown"][_LABELS[kind]] for step in steps]
+        causes = [_LABELS[kind], *["host"] * (kind == "communication")]
+        widths = [sum(step["breakdown"][cause] for cause in causes) for step in steps]
         bars = times.barh(places, widths, left=left, color=COLOURS[kind])
         left += widths
     times.bar_label(bars, [f" {step['utilization']:.0%}" for step in steps])

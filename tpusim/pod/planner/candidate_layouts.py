@@ -8,6 +8,7 @@ from itertools import product
 from tpusim.errors import Error
 from tpusim.memory.layout import ceil_div
 from tpusim.pod.planner.parallelism import AXES, Job, Layout
+from tpusim.pod.planner.remat_policies import Policies, Remat
 from tpusim.pod.planner.transformer import Model
 
 # These bound the search alone: a size that is asked for may pass them.
@@ -43,8 +44,8 @@ def meshes(job: Job, fixed: FixedSizes) -> list[Layout]:
     return found
 
 
-def variants(mesh: Layout, microbatch: int | None, recompute: bool | None) -> list[Layout]:
-    """A few ways to run a mesh that fit in HBM, or else the one that comes nearest.
+def variants(mesh: Layout, microbatch: int | None, policies: Policies) -> list[Layout]:
+    """A few ways to run a mesh that fit in memory, or else the one that comes nearest.
 
     A large microbatch gathers weights least often, and a small one shortens a pipeline's bubble.
     """
@@ -54,17 +55,30 @@ def variants(mesh: Layout, microbatch: int | None, recompute: bool | None) -> li
         sizes = [min(microbatch, mesh.sequences)]
     else:
         sizes = [n for n in divisors(mesh.sequences) if n <= most]
+    small = next((n for n in sizes if n * sequence >= FEWEST_MICROBATCH_TOKENS), sizes[-1])
+    for choices in policies:
+        if not _fitting(mesh, sizes[0], choices):
+            continue
+        found: list[Layout] = []
+        for size in reversed(sizes):
+            found += _fitting(mesh, size, choices, found)
+        if mesh.mesh["pipeline"] > 1:
+            found += _fitting(mesh, small, choices)
+        return list(dict.fromkeys(found))
+    nearest = (replace(mesh, microbatch=sizes[0], remat=each) for each in policies[0])
+    return [min(nearest, key=lambda layout: layout.hbm_bytes)]
+
+
+def _fitting(
+    mesh: Layout, microbatch: int, policies: Sequence[Remat], rivals: Sequence[Layout] = ()
+) -> list[Layout]:
+    """Leaves out a policy that does more than one which fits, or than a rival's."""
     found: list[Layout] = []
-    for again in (False, True) if recompute is None else (recompute,):
-        layouts = [replace(mesh, microbatch=size, recompute=again) for size in sizes]
-        fitting = [layout for layout in layouts if layout.fits]
-        gathers = mesh.chips(("fsdp", "expert")) > 1
-        if found:  # recomputing can pay only by allowing a larger microbatch
-            found += [x for x in fitting[-1:] if gathers and x.microbatch > found[0].microbatch]
-        elif fitting:
-            small = [x for x in fitting if x.microbatch * sequence >= FEWEST_MICROBATCH_TOKENS]
-            found = [fitting[-1], *small[:-1][: mesh.mesh["pipeline"] > 1]]
-    return found or layouts[:1]
+    for policy in policies:
+        if not any(policy.does_more_than(other.remat) for other in (*rivals, *found)):
+            layout = replace(mesh, microbatch=microbatch, remat=policy)
+            found += [layout] * layout.fits
+    return found
 
 
 def divisors(count: int) -> list[int]:

@@ -1,20 +1,26 @@
-"""A training job, a way to shard it, and the HBM that each chip then needs."""
+"""A training job, a way to shard it, and the memory that each chip then needs."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 
 from tpusim.chips import Chip
 from tpusim.ici.topology import Slice
 from tpusim.memory.layout import ceil_div
-from tpusim.pod.planner.layer_shards import Layer, Layers, layers_of
+from tpusim.pod.planner.layer_phases import buffers_of, phases_of
+from tpusim.pod.planner.layer_tracer import REPLICAS, Setting, Weight
+from tpusim.pod.planner.optimizer_programs import STATE_BYTES
+from tpusim.pod.planner.remat_policies import KEEP_ALL, OPTIMIZER, Remat
+from tpusim.pod.planner.sharded_layers import Kind, Layer, Size, sharded_layer, size_of
 from tpusim.pod.planner.transformer import Model
-from tpusim.pod.planner.work import Work, size_bytes
+from tpusim.pod.sharded.step_schedule import total_bytes
+from tpusim.spmd.partition_specs import Mesh
 
 # The later an axis comes, the more it communicates, and the nearer its chips are laid.
 AXES = ("pipeline", "data", "fsdp", "expert", "tensor")
 WEIGHT_BYTES = 2  # of a weight, or of its gradient
-OPTIMIZER_BYTES = 12  # an f32 copy of a weight, and Adam's two moments
 
 
 @dataclass(frozen=True)
@@ -25,20 +31,26 @@ class Job:
     batch: int
     sequence: int
     overlap: bool
+    dtype: str = "bf16"  # of the blocks' products
+    weight_dtype: str = "f32"  # of the optimizer's state
 
-    @property
-    def parameters(self) -> int:
-        return sum(layer.weights.total() for layer in self._unsharded)
+    @cached_property
+    def kinds(self) -> list[Kind]:
+        """Of its layers, in order."""
+        return ["embedding", *(x.within(self.sequence) for x in self.model.blocks), "head"]
+
+    @cached_property
+    def size(self) -> Size:
+        """On one chip, with so many sequences that the experts share them evenly."""
+        alone = Mesh(dict.fromkeys(AXES[1:], 1))
+        given = Setting(self.model, self.chip, alone, self.sequence, self.model.experts)
+        sizes = [size_of(kind, given) for kind in self.kinds]
+        return Size(*map(sum, zip(*sizes, strict=True)))
 
     @property
     def flops(self) -> int:
         """The backward pass counts as two forward ones, and nothing recomputed counts."""
-        return 3 * self.batch * sum(layer.flops for layer in self._unsharded)
-
-    @property
-    def _unsharded(self) -> list[Layer]:
-        embedding, block, head, _ = layers_of(self.model, self.sequence, 1, 1, 1, False)
-        return [embedding, *[block] * self.model.layers, head]
+        return 3 * self.batch * self.size.flops
 
 
 @dataclass(frozen=True)
@@ -46,7 +58,7 @@ class Layout:
     job: Job
     sizes: tuple[int, ...]  # of `AXES`
     microbatch: int = 1  # sequences
-    recompute: bool = False  # keep only each layer's input, and run it again in the backward pass
+    remat: Remat = KEEP_ALL
 
     @cached_property
     def mesh(self) -> dict[str, int]:
@@ -55,32 +67,35 @@ class Layout:
     @property
     def sequences(self) -> int:
         """For each replica. If they do not share the batch evenly, all wait for the fullest."""
-        return ceil_div(self.job.batch, self.chips(("data", "fsdp", "expert")))
+        return ceil_div(self.job.batch, self.chips(REPLICAS))
 
     @property
     def microbatches(self) -> int:
         return ceil_div(self.sequences, self.microbatch)
 
-    @cached_property
-    def layers(self) -> Layers:
-        job, mesh = self.job, self.mesh
-        sharded = mesh["tensor"], mesh["expert"], mesh["pipeline"] > 1
-        return layers_of(job.model, job.sequence, self.microbatch, *sharded)
-
-    @cached_property
     def stages(self) -> list[tuple[Layer, ...]]:
-        """Spare layers go to the stages after the first, which has the most activations."""
-        count, (embedding, block, head, _) = self.mesh["pipeline"], self.layers
-        each, spare = divmod(self.job.model.layers, count)
-        stages = [(block,) * (each + (1 <= stage <= spare)) for stage in range(count)]
-        stages[0] = (embedding, *stages[0])
-        stages[-1] = (*stages[-1], head)
-        return stages
+        """Spare blocks go to the stages after the first, which has the most activations.
 
-    @cached_property
+        The sizes of `data` and `fsdp` change a chip's program only in its collectives' groups. So
+        layers are partitioned for two chips along each, and all those sizes share the result.
+        """
+        job, count = self.job, self.mesh["pipeline"]
+        mesh = Mesh({"data": 2, "fsdp": 2} | {x: self.mesh[x] for x in ("expert", "tensor")})
+        given = Setting(job.model, job.chip, mesh, job.sequence, self.microbatch, job.dtype)
+        layers = {kind: sharded_layer(kind, given) for kind in set(job.kinds)}
+        each, spare = divmod(job.model.layers, count)
+        cuts = [1 + each * stage + min(stage - 1, spare) for stage in range(1, count)]
+        spans = map(slice, [0, *cuts], [*cuts, None])
+        return [tuple(map(layers.__getitem__, job.kinds[span])) for span in spans]
+
+    @property
     def memory(self) -> dict[str, int]:
-        """Bytes by use, on the stage that needs most."""
-        return max(map(self._memory, range(len(self.stages))), key=lambda uses: sum(uses.values()))
+        """The bytes of HBM by use, on the stage that needs most."""
+        return self._needs[0]
+
+    @property
+    def host_bytes(self) -> int:
+        return self._needs[1]
 
     @property
     def hbm_bytes(self) -> int:
@@ -88,36 +103,61 @@ class Layout:
 
     @property
     def fits(self) -> bool:
-        return self.hbm_bytes <= self.job.chip.hbm_bytes
+        chip = self.job.chip
+        return self.hbm_bytes <= chip.hbm_bytes and self.host_bytes <= chip.host_memory_bytes
 
     def chips(self, axes: tuple[str, ...]) -> int:
         return math.prod(self.mesh[axis] for axis in axes)
 
+    def shard(self, weight: Weight) -> int:
+        return ceil_div(weight.value.type.size, self.chips(weight.axes))
+
     def held(self, layers: tuple[Layer, ...]) -> int:
-        """The weights of these layers that one chip owns."""
+        """The weights of these layers that one chip owns. A later stage has a tied table's copy."""
+        copies = self.mesh["pipeline"] > 1
         return sum(
-            layers.count(layer) * ceil_div(count, self.chips(axes))
-            for layer in set(layers)
-            for axes, count in layer.weights.items()
+            count * self.shard(weight)
+            for layer, count in Counter(layers).items()
+            for weight in layer.weights
+            if copies or not weight.is_borrowed
         )
 
-    def _memory(self, stage: int) -> dict[str, int]:
-        layers, block = self.stages[stage], self.layers.block
-        held, kinds = self.held(layers), set(layers)
-        in_flight = min(self.microbatches, len(self.stages) - stage)
-        kept = size_bytes(self.layers.stream) if self.recompute else block.saved_bytes
-        saved = sum(kept if layer is block else layer.saved_bytes for layer in layers)
-        # A layer's weights and gradients are whole for a while, beside the next one's in transit.
-        gathered = max(
-            sum(count for axes, count in layer.weights.items() if self.chips(axes) > 1)
-            for layer in kinds
-        )
-        items = (item for layer in kinds for item in layer.backward if isinstance(item, Work))
-        working = max(size_bytes(*item.shapes) for item in items)
-        return {
+    @cached_property
+    def _needs(self) -> tuple[dict[str, int], int]:
+        stages = self.stages()
+        first = {layers: number for number, layers in reversed(list(enumerate(stages)))}
+        needs = [
+            self._stage_needs(x, min(self.microbatches, len(stages) - n)) for x, n in first.items()
+        ]
+        uses, host_bytes = zip(*needs, strict=True)
+        return max(uses, key=lambda each: sum(each.values())), max(host_bytes)
+
+    def _stage_needs(self, layers: tuple[Layer, ...], in_flight: int) -> tuple[dict[str, int], int]:
+        held, kept, sent = self.held(layers), 0, 0
+        for layer, count in Counter(layers).items():
+            phases = phases_of(layer, self.remat)
+            kept += in_flight * count * total_bytes(phases.kept)
+            sent += in_flight * count * total_bytes(phases.forward.offloaded)
+        state = STATE_BYTES[self.job.weight_dtype] * held
+        offloaded_state = state * (OPTIMIZER in self.remat.offloaded)
+        uses = {
             "weights": WEIGHT_BYTES * held,
             "gradients": WEIGHT_BYTES * held,
-            "optimizer": OPTIMIZER_BYTES * held,
-            "activations": in_flight * saved + self.recompute * block.saved_bytes,
-            "buffers": 2 * WEIGHT_BYTES * gathered + working,
+            "optimizer": state - offloaded_state,
+            "activations": kept,
+            "buffers": self._buffer_bytes(layers),
         }
+        return uses, sent + offloaded_state
+
+    def _buffer_bytes(self, layers: tuple[Layer, ...]) -> int:
+        """A layer runs while the next one's inputs arrive, and the last one's results leave."""
+        axes = frozenset(axis for axis in AXES if self.mesh[axis] > 1)
+        buffers = {layer: buffers_of(layer, self.remat, axes) for layer in set(layers)}
+        neighbours = set(zip((None, *layers), layers, (*layers[1:], None), strict=False))
+        peaks = []
+        for three, backward in product(neighbours, (False, True)):
+            last, own, following = three[::-1] if backward else three
+            leaving = buffers[last][backward].leaving if last else 0
+            arriving = buffers[following][backward].arriving if following else 0
+            peaks.append(leaving + buffers[own][backward].peak + arriving)
+        return max(peaks)

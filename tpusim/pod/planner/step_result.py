@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from tpusim.errors import Error, suggest
-from tpusim.pod.planner.parallelism import OPTIMIZER_BYTES, Layout
+from tpusim.pod.planner.optimizer_programs import STATE_BYTES
+from tpusim.pod.planner.parallelism import WEIGHT_BYTES, Layout
+from tpusim.pod.planner.remat_policies import OPTIMIZER
 from tpusim.pod.planner.training_step import Training
 from tpusim.pod.timeline_result import TimelineResult
 from tpusim.report import pod
@@ -26,19 +28,25 @@ class Step(TimelineResult):
     def __init__(self, layout: Layout) -> None:
         training, job = Training(layout), layout.job
         self._layout = layout
-        self.model, self.parameters = job.model.family, job.parameters
+        self.model, self.parameters = job.model.family, job.size.parameters
         self.chip, self.topology, self.chips = job.chip.name, job.slice.name, job.slice.chips
         self.batch, self.sequence = job.batch, job.sequence
         self.mesh, self.placement = dict(layout.mesh), training.fabric.placement()
         self.microbatch, self.microbatches = layout.microbatch, layout.microbatches
-        self.recompute = layout.recompute
+        self.dtype, self.weight_dtype = job.dtype, job.weight_dtype
+        self.recompute, self.activations = bool(layout.remat.recomputed), layout.remat.places()
+        self.offload = [name for name, place in self.activations.items() if place == "offload"]
+        self.offload += [OPTIMIZER] * (OPTIMIZER in layout.remat.offloaded)
         self.seconds, self.breakdown = training.seconds, training.breakdown()
         self.flops = job.flops
-        self.utilization = job.flops / (self.seconds * self.chips * job.chip.peak_flops())
+        peak = job.chip.peak_flops("e4m3" if job.dtype == "fp8" else "bf16")
+        self.utilization = job.flops / (self.seconds * self.chips * peak)
         self.tokens_per_second = job.batch * job.sequence / self.seconds
         self.hbm_bytes, self.memory = layout.hbm_bytes, dict(layout.memory)
         self.hbm_limit_bytes, self.fits = job.chip.hbm_bytes, layout.fits
-        self.checkpoint_bytes = OPTIMIZER_BYTES * job.parameters
+        self.host_bytes, self.host_limit_bytes = layout.host_bytes, job.chip.host_memory_bytes
+        own_weights = WEIGHT_BYTES * (job.weight_dtype == "bf16")  # the state has no copy of them
+        self.checkpoint_bytes = (STATE_BYTES[job.weight_dtype] + own_weights) * self.parameters
 
     def spans(self) -> list[Span]:
         return Training(self._layout).spans()  # a plan has too many steps to keep them

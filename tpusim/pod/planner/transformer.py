@@ -11,34 +11,45 @@ from tpusim.errors import Error, prefixing_errors, suggest
 from tpusim.io.text_files import read_text
 from tpusim.ir.source_locations import warn
 from tpusim.pod.planner import families
-from tpusim.pod.planner.families import FAMILIES
+from tpusim.pod.planner.config_values import cap_in, flag_in, size_in
+from tpusim.pod.planner.families import FAMILIES, TEXT_MODELS
+from tpusim.pod.planner.layer_patterns import Block, blocks_of
 
 Config = str | os.PathLike[str] | Mapping[str, object]
 
 MAX_BYTES = 2**22
-MAX_LAYERS = 512
-MAX_SIZE = 2**24
 
 _SIZES = (*families.LLAMA_SIZES, *families.GPT2_SIZES, *families.MLP_SIZES)
+_BIASES = {"attention_bias": {"qkv", "out"}, "qkv_bias": {"qkv"}, "mlp_bias": {"mlp"}}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Model:
     family: str
-    layers: int
+    blocks: tuple[Block, ...]
     hidden: int
     heads: int
     kv_heads: int
     head_dim: int
-    mlp: int  # the width of the MLP, or of one expert
+    mlp: int  # the width of a dense MLP
     vocabulary: int
     positions: int
     tied: bool  # the embedding's table is also the last matrix
-    classic: bool  # GPT-2's layers: learned positions, layer norm, biases and an ungated MLP
     experts: int = 1
     active_experts: int = 1
+    expert_mlp: int = 0  # the width of one expert
+    shared_mlp: int = 0  # and of the one that takes every token
     biased: frozenset[str] = frozenset()  # of "qkv", "out" and "mlp"
-    qk_norm_scales: int = 0  # in one layer, for the norms of its queries and keys
+    attention_cap: float | None = None  # soft caps on the scores, and on the logits
+    logit_cap: float | None = None
+
+    @property
+    def layers(self) -> int:
+        return len(self.blocks)
+
+    @property
+    def traits(self) -> families.Family:
+        return FAMILIES[self.family]
 
 
 def read_model(config: Config) -> Model:
@@ -75,10 +86,11 @@ def _model(given: object) -> Model:
     if is_guessed := config.get("model_type") is None:
         family = "gpt2" if "n_embd" in config else "llama"
         family = "mixtral" if "num_local_experts" in config else family
+    if family in TEXT_MODELS:
+        return _text_model(config, TEXT_MODELS[family])
     if family not in FAMILIES:
-        raise Error(
-            f"the layers of model_type {family!r:.40} are unknown; {suggest(family, FAMILIES)}"
-        )
+        hint = suggest(family, [*FAMILIES, *TEXT_MODELS])
+        raise Error(f"the layers of model_type {family!r:.40} are unknown; {hint}")
     defaults: dict[str, object] = {**FAMILIES[family].defaults}
     if is_guessed:  # a guess is no ground for taking a model's sizes
         unknown = (*_SIZES, "num_key_value_heads")
@@ -90,8 +102,6 @@ def _model(given: object) -> Model:
             raise Error(f"the config has no {key}, but has {typed!r:.40}; correct its spelling")
     _warn_of_other_names(config, absent, defaults)
     model = (_gpt2 if FAMILIES[family].classic else _llama)(config, defaults, family)
-    if model.layers > MAX_LAYERS:
-        raise Error(f"the model has {model.layers:,} layers; keep to {MAX_LAYERS}")
     if model.heads % model.kv_heads and "num_key_value_heads" not in config:
         warn(
             f"the config has no num_key_value_heads, and {family}'s default of {model.kv_heads} "
@@ -103,6 +113,15 @@ def _model(given: object) -> Model:
     if model.active_experts > model.experts:
         raise Error(f"num_experts_per_tok is more than the {model.experts} experts; lower it")
     return model
+
+
+def _text_model(config: Mapping[str, object], family: str) -> Model:
+    """With no `text_config`, the sizes are taken to stand beside the `model_type`."""
+    text = config if config.get("text_config") is None else config["text_config"]
+    if not isinstance(text, Mapping):
+        raise Error(f"text_config is {text!r:.40}; give an object, with keys such as hidden_size")
+    tying = {key: config[key] for key in config.keys() & {"tie_word_embeddings"}}
+    return _model(_unambiguous(text.items()) | tying | {"model_type": family})
 
 
 def _warn_of_other_names(
@@ -118,38 +137,38 @@ def _warn_of_other_names(
 def _llama(given: Mapping[str, object], defaults: Mapping[str, object], family: str) -> Model:
     # A null stays, and stands for the size that follows from the others.
     config = {**defaults, **given}
-    hidden, heads = _size(config, "hidden_size"), _size(config, "num_attention_heads")
+    hidden, heads = size_in(config, "hidden_size"), size_in(config, "num_attention_heads")
     has_experts = "num_experts" in defaults
     experts = _aliased(given, defaults, *families.EXPERT_COUNTS) if has_experts else 1
     for key in (*families.EXPERT_COUNTS, "n_routed_experts"):
-        if given.get(key) not in (None, 0, 1) and _size(given, key) != experts:
+        if given.get(key) not in (None, 0, 1) and size_in(given, key) != experts:
             raise Error(f"a {family} model has no {key}; remove it, or make model_type mixtral")
-    if config.get("mlp_only_layers") or config.get("decoder_sparse_step") not in (None, 1):
-        raise Error("only some layers have experts, and the planner takes all layers to be alike")
-    kv_heads, stated = _size(config, "num_key_value_heads", heads), config.get("head_dim")
-    head_dim = _head_dim(hidden, heads) if stated is None else _size(config, "head_dim")
+    kv_heads, stated = size_in(config, "num_key_value_heads", heads), config.get("head_dim")
+    head_dim = _head_dim(hidden, heads) if stated is None else size_in(config, "head_dim")
     biased = {"qkv"} if FAMILIES[family].qkv_bias else set()
-    for key, parts in (("attention_bias", {"qkv", "out"}), ("mlp_bias", {"mlp"})):
-        if key in defaults and _flag(config, key, False):
+    for key, parts in _BIASES.items():
+        if key in defaults and flag_in(config, key, bool(defaults[key])):
             biased |= parts
-    normed_heads = {None: 0, "head": 2, "all": heads + kv_heads}[FAMILIES[family].qk_norm]
-    own_width = "moe_intermediate_size" in defaults
+    own = {key: config[key] for key in defaults}  # the others mean nothing to this family
+    mlp, shared = size_in(config, "intermediate_size"), "shared_expert_intermediate_size"
     return Model(
         family=family,
-        layers=_size(config, "num_hidden_layers"),
+        blocks=blocks_of(size_in(config, "num_hidden_layers"), config, FAMILIES[family], experts),
         hidden=hidden,
         heads=heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
-        mlp=_size(config, "moe_intermediate_size" if own_width else "intermediate_size"),
-        vocabulary=_size(config, "vocab_size"),
+        mlp=mlp,
+        vocabulary=size_in(config, "vocab_size"),
         positions=_aliased(given, defaults, "max_position_embeddings"),
-        tied=_flag(config, "tie_word_embeddings", bool(defaults.get("tie_word_embeddings"))),
-        classic=False,
+        tied=flag_in(config, "tie_word_embeddings", bool(defaults.get("tie_word_embeddings"))),
         experts=experts,
-        active_experts=_size(config, "num_experts_per_tok") if has_experts else 1,
+        active_experts=size_in(config, "num_experts_per_tok") if has_experts else 1,
         biased=frozenset(biased),
-        qk_norm_scales=normed_heads * head_dim,
+        expert_mlp=size_in(own, "moe_intermediate_size", mlp),
+        shared_mlp=size_in(own, shared, 0, least=0),
+        attention_cap=cap_in(own, "attn_logit_softcapping"),
+        logit_cap=cap_in(own, "final_logit_softcapping"),
     )
 
 
@@ -157,51 +176,33 @@ def _gpt2(given: Mapping[str, object], defaults: Mapping[str, object], family: s
     layers, hidden, heads, positions = (
         _aliased(given, defaults, *names) for names in families.GPT2_ALIASES.items()
     )
-    multi_query = "multi_query" in defaults and _flag(given, "multi_query", True)
+    multi_query = "multi_query" in defaults and flag_in(given, "multi_query", True)
     return Model(
         family=family,
-        layers=layers,
+        blocks=blocks_of(layers, given, FAMILIES[family], experts=1),
         hidden=hidden,
         heads=heads,
         kv_heads=1 if multi_query else heads,
         head_dim=_head_dim(hidden, heads),
-        mlp=_size(given, "n_inner", 4 * hidden),
+        mlp=size_in(given, "n_inner", 4 * hidden),
         vocabulary=_aliased(given, defaults, "vocab_size"),
         positions=positions,
-        tied=_flag(given, "tie_word_embeddings", True),
-        classic=True,
+        tied=flag_in(given, "tie_word_embeddings", True),
         biased=frozenset({"qkv", "out", "mlp"}),
     )
 
 
 def _aliased(given: Mapping[str, object], defaults: Mapping[str, object], *names: str) -> int:
     """A size that may go by any of `names`."""
-    sizes = {_size(given, name) for name in names if given.get(name) is not None}
+    sizes = {size_in(given, name) for name in names if given.get(name) is not None}
     if len(sizes) > 1:
         raise Error(f"{' and '.join(names)} are one size, but differ; remove one")
     if sizes:
         return sizes.pop()
-    return _size(defaults, next((name for name in names if name in defaults), names[0]))
+    return size_in(defaults, next((name for name in names if name in defaults), names[0]))
 
 
 def _head_dim(hidden: int, heads: int) -> int:
     if hidden % heads:
         raise Error(f"{heads} heads do not divide a hidden size of {hidden}; correct one of them")
     return hidden // heads
-
-
-def _size(config: Mapping[str, object], key: str, default: int | None = None) -> int:
-    value = default if config.get(key) is None else config[key]
-    if value is None:
-        raise Error(f"the config has no {key}; add it")
-    digits = str(value).strip().removesuffix(".0")
-    if not (len(digits) < 10 and digits.isdecimal() and 1 <= int(digits) <= MAX_SIZE):
-        raise Error(f"{key} is {value!r:.40}; give a whole number from 1 to {MAX_SIZE:,}")
-    return int(digits)
-
-
-def _flag(config: Mapping[str, object], key: str, default: bool) -> bool:
-    word = str(default if config.get(key) is None else config[key]).strip().lower()
-    if word not in ("true", "false", "1", "0"):
-        raise Error(f"{key} is {config[key]!r:.40}; give true or false")
-    return word in ("true", "1")

@@ -28,7 +28,7 @@ class Segment:
 Step = Segment | Collective
 
 
-def _is_rematerialized(op: Op) -> bool:
+def is_rematerialized(op: Op) -> bool:
     """Each segment computes these for itself, so that they fuse with their users."""
     if isinstance(op, ops.Convert):
         (x,) = op.operands
@@ -38,10 +38,29 @@ def _is_rematerialized(op: Op) -> bool:
 
 def steps_of(program: Region, ticks: Mapping[Op, Tick]) -> list[Step]:
     body = scheduled(live_ops(program))
-    exported = {*program.results, *(op.operands[0] for op in body if isinstance(op, Collective))}
-    steps = _divided(body, exported, ticks)
+    exported = exported_by(program, body)
+    return connected(_divided(body, exported, ticks), body, exported)
+
+
+def exported_by(program: Region, body: list[Op]) -> set[Value]:
+    return {*program.results, *(op.operands[0] for op in body if isinstance(op, Collective))}
+
+
+def with_views(op: Op, views: Mapping[Value, Op]) -> list[Op]:
+    """The op, and then the rematerialized ones that lead to it."""
+    needed, reads = [op], set[Value]()
+    for each in needed:
+        needed += [views[value] for value in {*each.reads} - reads if value in views]
+        reads.update(each.reads)
+    return needed
+
+
+def connected(steps: list[Step], body: list[Op], exported: set[Value]) -> list[Step]:
+    """Puts each segment's ops in order, and finds its parameters and its results."""
+    order = {op: number for number, op in enumerate(body)}
     regions = [step.region for step in steps if isinstance(step, Segment)]
     for region in regions:
+        region.ops = sorted(set(region.ops), key=order.__getitem__)
         region.parameters = inputs_of(*region.ops)
     wanted = exported.union(*(region.parameters for region in regions))
     for region in regions:
@@ -53,7 +72,6 @@ def steps_of(program: Region, ticks: Mapping[Op, Tick]) -> list[Step]:
 def _divided(body: list[Op], exported: set[Value], ticks: Mapping[Op, Tick]) -> list[Step]:
     """A segment ends where a collective starts or is waited for, and where a tick ends."""
     views: dict[Value, Op] = {}
-    order = {op: number for number, op in enumerate(body)}
     steps: list[Step] = []
     in_flight = set[Value]()
     for op in body:
@@ -61,19 +79,15 @@ def _divided(body: list[Op], exported: set[Value], ticks: Mapping[Op, Tick]) -> 
             steps.append(op)
             in_flight.add(op.result)
             continue
-        if _is_rematerialized(op):
+        if is_rematerialized(op):
             views[op.result] = op
             if op.result not in exported:
                 continue
-        needed, reads = [op], set[Value]()
-        for each in needed:
-            needed += [views[value] for value in {*each.reads} - reads if value in views]
-            reads.update(each.reads)
+        needed = with_views(op, views)
+        reads = {value for each in needed for value in each.reads}
         last = steps[-1] if steps else None
         if not isinstance(last, Segment) or last.tick != ticks.get(op) or reads & in_flight:
             steps.append(last := Segment(Region((), []), ticks.get(op)))
         last.region.ops += needed
         in_flight -= reads
-    for region in (step.region for step in steps if isinstance(step, Segment)):
-        region.ops = sorted(set(region.ops), key=order.__getitem__)
     return steps

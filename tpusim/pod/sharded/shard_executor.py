@@ -4,12 +4,18 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from tpusim.ir import Region, Shape, Value
+from tpusim.ir.builder import inline
 from tpusim.ir.ops import Collective
 from tpusim.ir.printer import region_text
 from tpusim.numerics.formats import HostArray
 from tpusim.pod.sharded.segments import Segment, Step
+from tpusim.runtime.compiled import compile_for
+from tpusim.runtime.options import Options
+from tpusim.runtime.run import execute
 from tpusim.runtime.timing_inputs import holds_indices
 from tpusim.spmd.partition_specs import Mesh
+from tpusim.trace.arguments import admit_arguments
+from tpusim.trace.tracer import Array
 
 MAX_COMPUTING_CHIPS = 256
 
@@ -22,6 +28,17 @@ class Cost(NamedTuple):
 
 
 Runner = Callable[[Region, Sequence[HostArray | Shape]], tuple[Sequence[HostArray], Cost]]
+
+
+def run_segment(
+    options: Options, region: Region, args: Sequence[HostArray | Shape]
+) -> tuple[list[HostArray], Cost]:
+    def program(*inputs: Array) -> list[Array]:
+        return list(map(Array, inline(region, [x.value for x in inputs])))
+
+    admitted = admit_arguments(args)
+    result = execute(compile_for(program, admitted, options), admitted, options)
+    return result.output, Cost(result.seconds, result.seconds * result.utilization)
 
 
 class ShardExecutor:

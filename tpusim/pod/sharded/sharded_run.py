@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-import tpusim
 from tpusim import host
 from tpusim.chips import ChipLike
 from tpusim.compiler.graph.flops import useful_flops
@@ -14,15 +13,21 @@ from tpusim.errors import Error, format_bytes
 from tpusim.ici.link_faults import Link, SlowLinks, with_faults
 from tpusim.ici.topology import Topology, compact_shape, make_slice
 from tpusim.ir import Op, Region, Shape, ops
-from tpusim.ir.builder import inline
 from tpusim.ir.ops import lacks_weights
 from tpusim.ir.printer import region_text
 from tpusim.numerics.formats import HostArray
 from tpusim.pod.constraints import MESH
 from tpusim.pod.fabric import Fabric
 from tpusim.pod.sharded import step_schedule
+from tpusim.pod.sharded.event_limits import require_own_mesh, require_segments
 from tpusim.pod.sharded.segments import Segment, Step, steps_of
-from tpusim.pod.sharded.shard_executor import MAX_COMPUTING_CHIPS, Cost, ShardExecutor, Shards
+from tpusim.pod.sharded.shard_executor import (
+    MAX_COMPUTING_CHIPS,
+    Cost,
+    ShardExecutor,
+    Shards,
+)
+from tpusim.pod.sharded.shard_executor import run_segment as _run_segment
 from tpusim.pod.sharded.sharded_result import Run
 from tpusim.pod.task_timeline import length
 from tpusim.runtime.options import check_options
@@ -32,7 +37,6 @@ from tpusim.spmd.partitioner import Partition, partition
 from tpusim.trace.arguments import Program, admit_arguments, flat_program
 from tpusim.trace.context import setting
 from tpusim.trace.graph_tracer import trace
-from tpusim.trace.tracer import Array
 
 
 def run(
@@ -64,6 +68,7 @@ def run(
     fabric = Fabric(with_faults(make_slice(options.chip, shape), dead_links, slow_links), mesh)
     with setting(MESH, grid):
         graph, rebuild = trace(fn, admitted, options.target)
+    require_own_mesh(graph, grid)
     timing_only = any(isinstance(arg, Shape) for arg in admitted) or lacks_weights(graph)
     if not timing_only and grid.chips > MAX_COMPUTING_CHIPS:
         raise Error(
@@ -79,6 +84,7 @@ def run(
         for n, spec in enumerate(grid.specs(out_specs, len(graph.results), "result"))
     ]
     spmd = partition(graph, grid, in_specs, wanted)
+    require_segments(spmd.region)
     steps = steps_of(spmd.region, spmd.ticks)
     hbm_bytes = step_schedule.peak_bytes(spmd.region, steps)
     if hbm_bytes > options.chip.hbm_bytes:
@@ -89,7 +95,7 @@ def run(
     if not timing_only:
         host.require_memory(hbm_bytes * grid.chips, "holding every chip's shards")
 
-    runner = partial(_run_segment, {"chip": options.chip, **run_options})
+    runner = partial(_run_segment, options)
     arguments = [_shards(*pair, grid, timing_only) for pair in zip(admitted, in_specs, strict=True)]
     arguments += [_axis_indices(grid, axes) for axes in spmd.axis_indices]
     results, costs = ShardExecutor(grid, runner, timing_only).run(spmd.region, steps, arguments)
@@ -145,16 +151,6 @@ def _shards(arg: HostArray | Shape, spec: Spec, mesh: Mesh, timing_only: bool) -
 def _axis_indices(mesh: Mesh, axes: tuple[str, ...]) -> Shards:
     scalars = [np.array(index, np.int32) for index in range(mesh.size(axes))]
     return [scalars[index] for index in mesh.axis_indices(axes)]
-
-
-def _run_segment(
-    options: dict[str, Any], region: Region, args: Sequence[HostArray | Shape]
-) -> tuple[list[HostArray], Cost]:
-    def program(*inputs: Array) -> list[Array]:
-        return list(map(Array, inline(region, [x.value for x in inputs])))
-
-    result = tpusim.run(program, *args, **options)
-    return result.output, Cost(result.seconds, result.seconds * result.utilization)
 
 
 def _useful_seconds(spmd: Partition, costs: Mapping[Step, Cost]) -> float:

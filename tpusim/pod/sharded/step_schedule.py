@@ -17,19 +17,31 @@ _MAX_NAMED = 3
 def timeline(
     steps: Sequence[Step], costs: Mapping[Step, Cost], fabric: Fabric, overlap: bool
 ) -> list[Span]:
-    """A span for each step. A chip starts a collective when it comes to it, and goes on."""
-    tasks, producers, blocking = [], dict[Value, int](), list[int]()
-    for number, step in enumerate(steps):
-        if isinstance(step, Segment):
-            task = Task(_segment_name(step.region), COMPUTE, costs[step].seconds)
-        else:
-            task = fabric.task(step.opcode, step.array_bytes, step.axes)
-        inputs = [producers[value] for value in step.operands if value in producers]
-        tasks.append(task._replace(after=(*inputs, *blocking)))
-        producers.update(dict.fromkeys(step.results, number))
-        if isinstance(step, Segment) or not overlap:
-            blocking = [number]
-    return play(tasks)
+    """A span for each step."""
+    tasks = {
+        step: Task(_segment_name(step.region), COMPUTE, costs[step].seconds)
+        if isinstance(step, Segment)
+        else fabric.task(step.opcode, step.array_bytes, step.axes, getattr(step, "pairs", None))
+        for step in steps
+    }
+    return play(chained(steps, tasks, overlap))
+
+
+def chained(steps: Sequence[Step], tasks: Mapping[Step, Task], overlap: bool = True) -> list[Task]:
+    """Each task, after those that it waits for. A step with no task takes no time.
+
+    A chip starts a collective when it comes to it, and goes on.
+    """
+    found: list[Task] = []
+    producers, blocking = dict[Value, tuple[int, ...]](), tuple[int, ...]()
+    for step in steps:
+        after = tuple(number for value in step.operands for number in producers.get(value, ()))
+        if step in tasks:
+            found.append(tasks[step]._replace(after=after + blocking))
+            after = (len(found) - 1,)
+            blocking = after if isinstance(step, Segment) or not overlap else blocking
+        producers.update(dict.fromkeys(step.results, after))
+    return found
 
 
 def by_stage(steps: Sequence[Step], spans: Sequence[Span]) -> list[Span]:
@@ -49,15 +61,15 @@ def by_stage(steps: Sequence[Step], spans: Sequence[Span]) -> list[Span]:
 
 def peak_bytes(program: Region, steps: Sequence[Step]) -> int:
     """The most that a chip holds of its inputs and of what passes from step to step."""
-    peak = live = _bytes(value for value in program.parameters if not value.is_scalar)
+    peak = live = total_bytes(value for value in program.parameters if not value.is_scalar)
     for step, dead in zip(steps, last_uses(program, steps), strict=True):
-        live += _bytes(step.results)
+        live += total_bytes(step.results)
         peak = max(peak, live)
-        live -= _bytes(dead)
+        live -= total_bytes(dead)
     return peak
 
 
-def _bytes(values: Iterable[Value]) -> int:
+def total_bytes(values: Iterable[Value]) -> int:
     return sum(hbm_bytes(value.type.shape, value.type.format) for value in values)
 
 
