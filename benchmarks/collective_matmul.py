@@ -56,6 +56,7 @@ def measure(
 
 def _host_seconds(size: Size, rounds: int) -> list[float]:
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
+    os.environ["PJRT_NPROC"] = str(4 * CHIPS)  # with few threads, the interpreter deadlocks
     import jax
     from jax.experimental.pallas import tpu as pltpu
 

@@ -91,7 +91,10 @@ class Exchange(NamedTuple):
             for copy in copies:
                 copy.start()
             for copy in copies:
-                copy.wait()
+                copy.wait_send()
+            tl.sync_copy(x_ref, source.at[core])  # which must not change what was sent
+            for copy in copies:
+                copy.wait_recv()
             for at in range(len(copies)):
                 tl.sync_copy(targets.at[core, at, : each.rows], staged.at[: each.rows])
                 out_ref[: each.rows] += staged[: each.rows]

@@ -301,6 +301,26 @@ class TestMistakes:
         with pytest.raises(tpusim.Error, match=r"outbox.* is written before the wait"):
             run(body, 2, BLOCK, DMA, DMA, engine=engine)
 
+    @pytest.mark.parametrize("has_barrier", [True, False])
+    def test_a_local_source_reused_with_no_wait(self, engine, has_barrier):
+        def body(x_hbm, out_hbm, outbox, copied):
+            tl.sync_copy(x_hbm, outbox)
+            copy = tl.async_copy(outbox, out_hbm, copied)
+            tl.delay(5000)
+            if has_barrier:
+                tl.semaphore_signal(tl.get_barrier_semaphore(), device_id=right())
+                tl.semaphore_wait(tl.get_barrier_semaphore())
+            outbox[...] = 0
+            copy.wait()
+
+        attempt = partial(run, body, 2, BLOCK, DMA, engine=engine, spec=IN_HBM)
+        if has_barrier:
+            with pytest.warns(tpusim.PortabilityWarning, match="ended by the last barrier"):
+                assert attempt().output[-1, -1] == 2047
+        else:
+            with pytest.raises(tpusim.Error, match="written before the wait"):
+                attempt()
+
     def test_garbage_crosses_the_link(self, engine):
         def body(x_hbm, out_hbm, outbox, sent, received):
             tl.when(tl.axis_index("x") != 1)(lambda: tl.sync_copy(x_hbm, outbox))

@@ -115,6 +115,8 @@ def execute(ins: isa.Instruction, core: int, now: int, control: Control) -> int:
             sregs[ins.dst, POISON] = 0
         elif op == isa.DMA_WAIT or op == isa.WAIT:
             ready = semaphores.take(core, decoded.semaphore, amount, now, control)
+            if ready == now and window.flags & layout.BARRIER:
+                control.barriers[core] = now
             if op == isa.DMA_WAIT and decoded.shortfall and not window.flags & layout.REMOTE:
                 problem, detail = faults.NOTHING_TO_AWAIT, amount - decoded.shortfall
         elif ends[ADDED] - ends[TAKEN] == shared_state.MAX_PENDING:

@@ -216,6 +216,14 @@ def check_finish(launch: AnyLaunch, control: Control) -> None:
     for number, chip in enumerate(launch.chips):
         if chip.shadows:
             chip.shadows.finished = one_chip(control, number)
+    for number in control.reused.nonzero()[0].tolist():
+        op = launch.program.symbols.ops[number]
+        warn_portability(
+            f"in {launch.program.kernel.name}, {op.windows[0].buffer.name} is written before the "
+            "wait for this copy from it. Here the copy had ended by the last barrier, but a TPU "
+            "does not promise that; wait for it first",
+            op.source,
+        )
     if not control.ends.any():  # an empty ring starts again from 0
         return
     for core, dma in pending_dmas(control):

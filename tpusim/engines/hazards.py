@@ -3,6 +3,9 @@
 A DMA owns its source and target from its start until its wait, however soon it really finishes.
 Between cores and chips, only a semaphore and the wait that takes from it order accesses, and vector
 clocks track that. So what is found depends on the program, and not on the luck of its timing.
+
+One mistake is only a warning, since kernels in use make it: the source of a local DMA is written
+before the DMA's wait, but after a barrier by which the DMA had ended.
 """
 
 from tpusim.engines import faults
@@ -12,7 +15,7 @@ from tpusim.jit import inlined, jitable
 from tpusim.memory import windows as layout
 from tpusim.memory.layout import CMEM, HBM, LANES
 from tpusim.memory.overlap import overlap
-from tpusim.memory.windows import LAST, MANUAL, WRITES, Origin, Window
+from tpusim.memory.windows import FENCE, FENCED, LAST, MANUAL, WRITES, Origin, Window
 
 _CLOCK, _ACCESS = range(2)
 
@@ -60,16 +63,20 @@ def find_hazard(
             ends = control.ends[owner, semaphore]
             for place in range(ends[TAKEN], ends[ADDED]):
                 dma = control.pending[owner, semaphore, place % MAX_PENDING]
-                is_elsewhere = not shares_memory(window, dma.sender, home, control)
-                for side in range(is_elsewhere, 2 if dma.window >= 0 else 0):
+                for side in range(2 if dma.window >= 0 else 0):
                     other = control.windows[dma.window + side]
                     either = window.flags | other.flags
                     # The pipeline's own DMAs on one core are ordered by their pipe.
                     unordered = owner != core or either & MANUAL != 0
-                    conflicts = unordered and either & WRITES != 0
-                    if conflicts and overlap(window, origin, other, dma.origins[side]):
-                        kind = faults.IN_FLIGHT if owner == core else faults.RACE
-                        return kind, dma.source * MAX_CORES + dma.sender
+                    conflicts = unordered and either & WRITES != 0 and not other.flags & FENCED
+                    if not (conflicts and overlap(window, origin, other, dma.origins[side])):
+                        continue
+                    is_local_source = side == 0 and not other.flags & FENCE
+                    if is_local_source and dma.done <= control.barriers[owner]:
+                        control.reused[dma.source] = 1
+                        continue
+                    kind = faults.IN_FLIGHT if owner == core else faults.RACE
+                    return kind, dma.source * MAX_CORES + dma.sender
     if window.cells >= 0 and len(control.clocks) > 1:
         earlier = visit_history(window, origin, core, home, -1, control)
         if earlier >= 0:

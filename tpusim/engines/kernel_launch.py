@@ -116,6 +116,8 @@ def make_control(launch: AnyLaunch) -> Control:
         Pending.empty((cores, semaphores, MAX_PENDING)),
         np.zeros((cores, semaphores, 2), np.int64),
         np.eye(cores, dtype=np.int32),
+        np.zeros(cores, np.int64),
+        np.zeros(len(symbols.ops), np.int64),
         np.zeros((chips, symbols.cell_count, chip_cores, 2, 2), np.int32),
         np.zeros((cores, symbols.output_blocks), np.int32),
         np.zeros((chips, len(TRAFFIC)), np.int64),

@@ -1,9 +1,10 @@
 """A semaphore is a ring of the DMAs and signals that have added to it and are not yet taken."""
 
 from tpusim.engines.faults import MAX_CORES
-from tpusim.engines.hazards import shares_memory, visit_history
+from tpusim.engines.hazards import visit_history
 from tpusim.engines.shared_state import ADDED, MAX_PENDING, NEVER, TAKEN, Control, Pending
 from tpusim.jit import inlined
+from tpusim.memory.windows import FENCED
 
 
 @inlined
@@ -49,7 +50,7 @@ def take(core: int, semaphore: int, amount: int, now: int, control: Control) -> 
             return now
         for side in range(2 if entry.window >= 0 else 0):
             window = control.windows[entry.window + side]
-            if window.cells >= 0 and (side or shares_memory(window, entry.sender, core, control)):
+            if window.cells >= 0 and not window.flags & FENCED:
                 access = entry.source * MAX_CORES + entry.sender
                 visit_history(window, entry.origins[side], core, core, access, control)
         ends[TAKEN] += 1

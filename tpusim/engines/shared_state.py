@@ -67,6 +67,8 @@ class Control(NamedTuple):
     pending: StructArray[Pending]  # [core, semaphore, place in its ring]
     ends: NDArray[np.int64]  # [core, semaphore, end]
     clocks: NDArray[np.int32]  # [core, core]: each core's vector clock
+    barriers: NDArray[np.int64]  # [core]: the cycle in which it last passed one
+    reused: NDArray[np.int64]  # [op]: whether that DMA's source was written before its wait
     history: NDArray[np.int32]  # [chip, cell, its core, read or write, its clock or its access]
     visits: NDArray[np.int32]  # [core, output block]: 1 + the steps left when it wrote that, or 0
     traffic: NDArray[np.int64]  # [chip, kind]

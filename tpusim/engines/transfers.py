@@ -10,9 +10,8 @@ from tpusim.engines.hazards import is_shared
 from tpusim.engines.shared_state import NEVER, Control, Pending
 from tpusim.jit import inlined, jitable, wide
 from tpusim.memory import windows as layout
-from tpusim.memory.layout import CMEM, HBM, MAX_RANK
+from tpusim.memory.layout import HBM, MAX_RANK
 from tpusim.memory.pipes import (
-    CMEM_READ_ROUTE,
     DMA_LANE,
     HBM_ROUTE,
     LOCAL_ROUTE,
@@ -21,7 +20,6 @@ from tpusim.memory.pipes import (
     Leg,
     write_latency,
 )
-from tpusim.memory.windows import Window
 
 _SIGNAL_BYTES = 1
 
@@ -47,15 +45,14 @@ def start_dma(dma: Pending, first_window: int, control: Control) -> None:
             dma.origins[side, axis] = decoded.origins[side, axis]
             dma.origins[side, MAX_RANK + axis] = layout.size(decoded.origins[side], axis)
 
-    is_fence = target.flags & layout.FENCE != 0  # which is done once the links have drained
-    decoded.leg_count = 2 if crosses and not is_fence else 1
+    decoded.leg_count = 2 if crosses else 1
     for end in range(decoded.leg_count):
         core, last_side = dma.receiver if end else dma.sender, end if crosses else 1
         _load_memory(control.legs[end], dma, core, end, last_side, control)
     if crosses:
         begins = max(dma.started, control.links_open[dma.sender // control.chip_cores])
         hops_cycles = _add_hops(dma, begins, control.legs[0].bytes, wide(DMA_LANE), control)
-        dma.earliest = begins + (0 if is_fence else hops_cycles)
+        dma.earliest = begins + (0 if target.flags & layout.FENCE else hops_cycles)
 
     if target.visits >= 0:
         mark = target.visits + layout.block_number(target, decoded.origins[1])
@@ -91,7 +88,7 @@ def _load_memory(
 ) -> None:
     """The leg on a core's own pipe, for the source, the target or both."""
     first = control.windows[dma.window + first_side]
-    route = first.route if first_side < last_side else _route_of_one_end(first, first_side)
+    route = first.route if first_side < last_side else first.end_route
     traffic = control.traffic[core // control.chip_cores]
     leg.pipe = control.routes[core, route]
     tiles = runs = written = leg.bytes = leg.first_channel = 0
@@ -118,13 +115,6 @@ def _load_memory(
     leg.tiles_each, leg.tiles_over = divmod(tiles, channels)
     leg.runs_each, leg.runs_over = divmod(runs, channels)
     leg.begins = dma.started + (write_latency(pipe, leg) if written else pipe.latency_cycles)
-
-
-@inlined
-def _route_of_one_end(window: Window, side: int) -> int:
-    if window.space == HBM:
-        return HBM_ROUTE + 0
-    return CMEM_READ_ROUTE + side if window.space == CMEM else LOCAL_ROUTE + 0
 
 
 @inlined

@@ -35,6 +35,8 @@ TIMER = 1024  # a semaphore whose signal gives a delay, not an amount
 OVERRUNS = 2048  # a load from SMEM, which out of bounds gives poison
 PADDED = 4096  # a traced size may reach to the end of the array's last tile
 UNGUARDED = 8192  # another chip may copy to it before its own has started the kernel
+FENCED = 16384  # the source of a remote copy, which the fence behind that holds in its place
+BARRIER = 32768  # the barrier semaphore
 
 PerAxis = Annotated[NDArray[np.int64], (MAX_RANK,)]
 Origin = NDArray[np.int64]
@@ -56,6 +58,7 @@ class Window(Struct):
     unit_bytes: int  # for a DMA's semaphore, or 0 if that counts copies
     tag: int  # for the poison that a load meets
     route: int  # of the DMA
+    end_route: int  # of this end of it, if it goes to another chip
     visits: int  # for an output, where the marks of its written blocks start, or -1
     cells: int  # for memory that cores could race on, where the cells of its history start, or -1
     core_cells: int  # how many each core has, if each has its own copy of the buffer

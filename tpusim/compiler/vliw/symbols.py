@@ -15,6 +15,7 @@ from tpusim.compiler.vliw.pipeline import Pipelined
 from tpusim.core import isa
 from tpusim.ir import Buffer, Kernel, Op, Shape, Source, Space, Value, View, Window, ops
 from tpusim.ir.memory_effects import replicated_outputs, spans_chips
+from tpusim.lang.copies import BARRIER
 from tpusim.memory import pipes, windows
 from tpusim.memory.layout import LANES, MAX_RANK, ceil_div, hbm_tile_rows, strip_tiles
 from tpusim.memory.poison import site_tag
@@ -96,6 +97,9 @@ class Symbols:
                 self._narrowest[buffer] = fmt
 
         remote = [op for op in self.ops if isinstance(op, ops.DmaStart) and op.is_remote]
+        fences = (op for op in self.ops if isinstance(op, ops.DmaStart) and op.fence)
+        # A fence takes the pipes of the copy before it, and so ends after that.
+        self._fenced: dict[Op, Op] = {op: self._copy_before(op) for op in fences}
         self._reached = dict.fromkeys(w.buffer for op in remote for w in op.windows[1:])
         self.spans_chips = spans_chips(kernel)
         self._skips_device_barrier = kernel.skips_device_barrier
@@ -146,7 +150,7 @@ class Symbols:
         other.moved, other.windows = moved, self.windows.copy()
         for op in (op for op in self.ops if isinstance(op, ops.DmaStart)):
             first = self.first_window[op]
-            other.windows["route"][first : first + 2] = _route(spaces_of(op, moved))
+            other.windows["route"][first : first + 2] = _route(other._spaces(op))
         return other
 
     def counting_copies(self) -> "Symbols":
@@ -162,6 +166,13 @@ class Symbols:
             return buffer.type
         *leading, rows, columns = buffer.type.shape
         return Shape((*leading, rows * buffer.type.format.bits // fmt.bits, columns), fmt)
+
+    def _copy_before(self, fence: Op) -> Op:
+        earlier = (self.ops[at] for at in reversed(range(self.sources[fence])))
+        return next(op for op in earlier if isinstance(op, ops.DmaStart))
+
+    def _spaces(self, op: Op) -> list[Space]:
+        return spaces_of(self._fenced.get(op, op), self.moved)
 
     def _is_fixed(self, buffer: Buffer) -> bool:
         return buffer.space is Space.HBM and buffer.role == "input" and buffer not in self.aliased
@@ -225,7 +236,8 @@ class Symbols:
             skipped_lanes(window) if isinstance(op, ops.Access) else 0,
             (op.unit_bytes or 0) if isinstance(op, ops.Dma) else 0,
             site_tag(site),
-            _route(spaces_of(op, self.moved)),
+            _route(spaces := self._spaces(op)),
+            _route([spaces[side], Space.VMEM][:: -1 if side else 1]) if side < 2 else 0,
             self.visits.get(buffer, isa.NONE),
             self.cells.get(memory, isa.NONE),
             self._core_cells.get(buffer, 0),
@@ -266,6 +278,8 @@ class Symbols:
             windows.FENCE: is_fence,
             windows.REMOTE: window.buffer in self._reached,
             windows.UNGUARDED: self._skips_device_barrier and copies and writes,
+            windows.FENCED: side == 0 and isinstance(op, ops.DmaStart) and op.is_remote,
+            windows.BARRIER: window.buffer.name == BARRIER,
             windows.TIMER: isinstance(op, ops.Signal) and op.timer,
         }
         return sum(flag for flag, holds in conditions.items() if holds)

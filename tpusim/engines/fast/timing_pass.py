@@ -221,13 +221,13 @@ def _log(
 @jitable
 def _log_dma(log: Events, state: _Settings, steps: int, control: Control) -> None:
     dma, decoded = instructions.newest(control), control.decoded[0]
-    ends = 1 if control.windows[dma.window].flags & layout.FENCE else 2
-    for number in range(decoded.leg_count):
+    is_fence = control.windows[dma.window].flags & layout.FENCE
+    for number in range(1 if is_fence else decoded.leg_count):
         leg, event = control.legs[number], log[state.logged]
-        if number < ends:
+        if number < 2:
             core = dma.receiver if number else dma.sender
             _log(log, state, DMA, core, dma.started, dma.done, dma.source, steps)
-        elif leg.bytes:
+        else:
             _log(log, state, HOP, dma.sender, leg.due - leg.cycles, leg.due, dma.source, steps)
         event.pipe, event.bytes, event.pipe_cycles = leg.pipe, leg.bytes, leg.cycles
 
