@@ -208,6 +208,12 @@ def test_garbage_passes_through_a_collective(collective):
     assert np.isnan(expected).any() and np.array_equal(result.output, expected, equal_nan=True)
 
 
+def test_a_warning_that_every_chip_draws_is_given_once():
+    with pytest.warns(tpusim.PortabilityWarning, match="on chip 0") as caught:
+        result = run(on_ring(half_written), X)
+    assert len(caught) == len(result.warnings) == 1
+
+
 def test_an_error_names_its_chip():
     def body(at_ref, x_ref, o_ref):
         o_ref[...] = x_ref[tl.ds(at_ref[0], 8)]

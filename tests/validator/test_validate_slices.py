@@ -76,3 +76,13 @@ def test_sharded_jax_programs_agree_with_jax():
     for name, (fn, *args) in SHARD_MAPS.items():
         found = tpusim.validate(tpusim.from_jax(fn), *args, topology="2x4")
         assert found.ok and found.end_to_end.endswith("agrees"), name
+
+
+@pytest.mark.slow
+def test_a_distributed_pallas_kernel_agrees_with_the_interpreter():
+    pytest.importorskip("jax")
+    from tests.distributed_pallas import blocks, plus_index, sharded, shift
+
+    for kernel in (shift, plus_index):
+        found = validate(tpusim.from_jax(sharded(kernel, x=4)), blocks(4))
+        assert found.ok and found.end_to_end.endswith("Pallas' interpreter, agrees")

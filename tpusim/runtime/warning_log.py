@@ -1,5 +1,6 @@
 """The portability warnings of one program: it lists and shows each once, or raises them."""
 
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -10,7 +11,7 @@ from tpusim.ir.source_locations import Finding, collected_warnings, warn_portabi
 class WarningLog:
     def __init__(self, strict: bool, reported: Iterable[Finding] = ()) -> None:
         self._strict = strict
-        self._findings = {str(finding): finding for finding in reported}
+        self._findings = {_key(finding): finding for finding in reported}
 
     @property
     def findings(self) -> tuple[Finding, ...]:
@@ -26,11 +27,17 @@ class WarningLog:
             self._show(found)  # they may explain the error
             raise
         if found and self._strict:
-            raise Error("\n".join(dict.fromkeys(map(str, found))))
+            firsts = {_key(finding): finding for finding in reversed(found)}
+            raise Error("\n".join(str(firsts[key]) for key in dict.fromkeys(map(_key, found))))
         self._show(found)
 
     def _show(self, found: Iterable[Finding]) -> None:
         for finding in found:
-            if str(finding) not in self._findings:
-                self._findings[str(finding)] = finding
+            if _key(finding) not in self._findings:
+                self._findings[_key(finding)] = finding
                 warn_portability(*finding)
+
+
+def _key(finding: Finding) -> str:
+    """On a slice, the first chip speaks for the others."""
+    return re.sub(r"\bchip \d+", "chip", str(finding))
