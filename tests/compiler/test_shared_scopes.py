@@ -1,7 +1,6 @@
 """Layers that differ only in scope share a program, and are still told apart."""
 
 import pickle
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +10,6 @@ import pytest
 import tpusim
 from tpusim import Shape, kernels
 from tpusim import lang as tl
-from tpusim.runtime.compiled import compile_for, with_own_scopes
-from tpusim.runtime.execution import Execution
-from tpusim.runtime.options import check_options
 from tpusim.runtime.result_views import timeline_of
 
 X, W = Shape((16, 128), "bf16"), Shape((128, 128), "bf16")
@@ -50,9 +46,7 @@ def test_each_layer_has_its_own_scope_in_one_program(product):
 
 
 def test_a_debugger_can_be_given_each_layers_scopes():
-    args, options = [X, W, W, W], check_options()
-    compiled = with_own_scopes(compile_for(stack(np.matmul, "step"), args, options))
-    debugger = tpusim.Debugger(partial(Execution, compiled, args, options))
+    debugger = tpusim.debug(stack(np.matmul, "step"), X, W, W, W)
     debugger.seek(debugger.result.cycles - debugger.result.kernels[-1].cycles)
     assert {instruction.scope for instruction in debugger.bundle} == {"step2"}
 
