@@ -69,6 +69,7 @@ PROGRAMS = {
     ),
     "slices": (lambda x, w: np.pad(np.concatenate([x[::-1], w[1:5]]), ((0, 0), (1, 3))), X, W),
     "dynamic": (lambda x, w, i: nn.dynamic_update_slice(x, w[i[0]][None], [i[1], 5]), X, W, IDS),
+    "one element": (lambda x, i: nn.dynamic_slice(x > 0, [i[0], i[1]], (1, 1)), X, IDS),
     "attention": (lambda q, k: nn.attention(q, k[:2], k[2:], causal=True), CUBE, CUBE[::-1]),
     "norm": (lambda x, w: nn.layer_norm(x, w[0]) * np.arange(8.0), X, W),
     "embedding": (lambda x, ids: (nn.embedding(x, ids), nn.embedding(x > 0, ids)), X, IDS),

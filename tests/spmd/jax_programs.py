@@ -63,7 +63,7 @@ COLLECTIVES = {
     "psum_scatter": lambda x: lax.psum_scatter(x, ("y", "x"), scatter_dimension=1)[None],
     "psum_scatter tiled": lambda x: lax.psum_scatter(x, "x", tiled=True, axis_index_groups=HALVES),
     "ppermute": lambda x: lax.ppermute(x, "x", [(0, 1), (1, 3), (2, 2)]),
-    "ppermute of both axes": lambda x: lax.ppermute(x, ("y", "x"), ring(8)),
+    "ppermute of both axes": lambda x: lax.ppermute(x, XY, ring(8)),
     "pshuffle": lambda x: lax.pshuffle(x, "x", [2, 0, 3, 1]),
     "all_to_all": lambda x: lax.all_to_all(x, XY, 0, 1),
     "all_to_all in place": lambda x: lax.all_to_all(x, "x", 1, 1, tiled=True),
@@ -200,6 +200,16 @@ SHARDINGS = {
         PLACED_W,
         put(numbers(32, dtype=np.int32), "x"),
     ),
+    "a cache that is sharded by position": (
+        lambda x, i: lax.dynamic_update_slice(x, lax.dynamic_slice(x, (0, i), (32, 1)), (0, i + 7)),
+        put(X, *XY),
+        np.int32(3),
+    ),
+    "a cache that is sharded by batch": (
+        lambda x, at: x.at[jnp.arange(32), at].set(x[jnp.arange(32), at - 1]),
+        put(X, "x"),
+        put(numbers(32, dtype=np.int32), "x"),
+    ),
     "three meshes": (on_three_meshes, X),
     "nested": (partly(nested, P("x"), P("x")), X),
     "partly manual": (partly(partly_manual, (P("x"), P()), P("x")), put(X, *XY), put(W, "y")),
@@ -209,3 +219,10 @@ SHARDINGS = {
     "unreduced": (with_unreduced, *TYPED),
 }
 PROGRAMS = SHARD_MAPS | SHARDINGS
+
+
+def names(*quick, without=()):
+    """Of the programs, with all but the `quick` ones among the slow tests."""
+    assert set(quick) <= PROGRAMS.keys()
+    kept = (name for name in PROGRAMS if name not in without)
+    return [pytest.param(x, marks=() if x in quick else pytest.mark.slow) for x in kept]

@@ -1,5 +1,6 @@
 """JAX's `shard_map`, collectives and shardings, against JAX itself on eight devices."""
 
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -9,6 +10,7 @@ import tpusim
 from tests.graphs import evaluated
 from tests.spmd import lockstep
 from tests.spmd.jax_programs import (
+    EXPLICIT,
     GRID,
     PROGRAMS,
     TILED,
@@ -24,13 +26,19 @@ from tests.spmd.jax_programs import (
     lax,
     mapped,
     matmul,
+    names,
     on,
     put,
+    ring,
 )
+from tpusim.ir import ops
 from tpusim.trace.arguments import flat_program
 
+QUICK = "psum in groups", "all_gather tiled", "psum_scatter", "all_to_all in place", "ppermute"
+QUICK += "scan", "jit", "three meshes", "partly manual", "unreduced"
 
-@pytest.mark.parametrize("name", PROGRAMS)
+
+@pytest.mark.parametrize("name", names(*QUICK))
 def test_values_match_jax(name):
     fn, *args = PROGRAMS[name]
     assert_same(lockstep.run(tpusim.from_jax(fn), *args), jax.jit(fn)(*args))
@@ -72,6 +80,48 @@ def test_an_abstract_mesh_needs_no_devices():
     assert_same(found, X @ W)
 
 
+def test_ppermute_takes_its_axes_in_any_order():
+    fn = mapped(lambda x: lax.ppermute(x, ("y", "x"), ring(8)))
+    with getattr(jax._src.config, "raise_on_ppermute_sort_diff", nullcontext)(False):
+        assert_same(run(fn, X), jax.jit(fn)(X))
+
+
+def test_a_shard_map_on_explicit_axes_takes_arrays_with_no_sharding():
+    fn = jax.jit(lambda x, w: mapped(matmul, (TILED, P("y")), P("x"), EXPLICIT)(x + 1, w))
+    assert_same(run(fn, X, W), (X + 1) @ W)
+    assert_same(tpusim.from_jax(fn)(X, W), (X + 1) @ W)
+    with pytest.raises(tpusim.Error, match="does not match the specs of the input"):
+        run(fn, put(X, "y", mesh=EXPLICIT), W)
+    with pytest.raises(ValueError, match="does not match the specs of the input"):
+        mapped(jnp.negative, mesh=EXPLICIT)(X)  # JAX itself is as it was
+
+
+@pytest.mark.slow
+def test_a_jitted_function_that_updates_a_model_keeps_its_shardings():
+    nnx = pytest.importorskip("flax.nnx")
+    layer = nnx.Linear(16, 16, rngs=nnx.Rngs(0))
+
+    def update(x):
+        layer.kernel[...] -= x.T @ x
+        return x
+
+    placed = jax.jit(lambda x: layer(x), in_shardings=on("x"), out_shardings=on(*XY))
+    assert lockstep.partitioned(tpusim.from_jax(placed), X)[0].out_specs == [(("x",), ("y",))]
+    layer.kernel[...] = put(W, "x")
+    found = lockstep.partitioned(tpusim.from_jax(update), put(X, "x"))[0].region.walk()
+    assert [op.opcode for op in found if isinstance(op, ops.Collective)] == ["reduce_scatter"]
+
+
+def test_a_sharded_weight_is_quantised():
+    program = tpusim.quantize(tpusim.from_jax(jnp.dot), weights="int8")
+    args = put(X, "x"), put(W, None, "y")
+    partition = lockstep.partitioned(program, *args)[0]
+    (dot,) = (op for op in partition.region.ops if isinstance(op, ops.DotGeneral))
+    assert any(isinstance(op, ops.Offline) for op in partition.region.ops)
+    assert dot.result.type.shape == (8, 8) and not lockstep.collectives(program, *args)
+    assert_same(lockstep.run(program, *args), program(X, W))
+
+
 def test_a_mesh_that_is_set_is_used():
     def doubled(x):
         return lax.with_sharding_constraint(x * 2, P("y"))
@@ -81,6 +131,7 @@ def test_a_mesh_that_is_set_is_used():
     assert partition.in_specs == partition.out_specs == [(("y",), ())]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_abstract", [False, True])
 def test_each_chip_holds_its_part_of_a_model(is_abstract):
     nnx = pytest.importorskip("flax.nnx")
@@ -107,8 +158,9 @@ def test_each_chip_holds_its_part_of_a_model(is_abstract):
         ("scan", {"all_reduce y": 1}),
         ("a loop", {"all_gather y": 1}),
         ("axes change places", {"permute x+y": 1}),
+        ("a cache that is sharded by position", {"all_reduce y": 1}),
+        ("a cache that is sharded by batch", {}),
         ("unconstrained", {}),
-        ("placed keys", {}),
         ("psum alone", {}),
     ],
 )

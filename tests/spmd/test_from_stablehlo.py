@@ -8,11 +8,11 @@ import pytest
 import tpusim
 from tests.graphs import evaluated
 from tests.spmd import lockstep, transformer
-from tests.spmd.jax_programs import MATMUL, PROGRAMS, W, X, assert_same, jax, numbers, on
+from tests.spmd.jax_programs import MATMUL, PROGRAMS, W, X, assert_same, jax, names, numbers, on
 from tpusim.spmd.partition_specs import spec_text
 
-# Random keys need ui64, and only Shardy can state an unreduced array.
-EXPORTABLE = [name for name in PROGRAMS if "keys" not in name]
+# Random keys need ui64.
+EXPORTABLE = names("psum in groups", "axis_index", "partly manual", without=("keys", "placed keys"))
 
 
 @pytest.fixture
@@ -36,7 +36,7 @@ def form(request):
 def test_what_jax_exports(name, form, loaded):
     fn, *args = PROGRAMS[name]
     if (name, form) == ("unreduced", "HLO"):
-        return
+        pytest.skip("only Shardy can state an unreduced array")
     text = jax.jit(fn, keep_unused=True).lower(*args).as_text()
     jax.config.update("jax_use_shardy_partitioner", True)
     assert_same(lockstep.run(loaded(text), *map(np.asarray, args)), jax.jit(fn)(*args))
@@ -53,6 +53,7 @@ def test_an_artefact_of_jax_export(part, loaded):
     assert_same(lockstep.run(program, X, W), X @ W)
 
 
+@pytest.mark.slow
 def test_a_module_gets_the_collectives_that_its_function_does(form, loaded):
     args = transformer.weights("data", "model"), transformer.tokens()
     program = loaded(jax.jit(transformer.loss).lower(*args).as_text())

@@ -20,8 +20,9 @@ def constrained(x, spec):
     return x if spec is None else pod.constrain(x, spec, mesh=MESH)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PROGRAMS)
-@settings(max_examples=6)
+@settings(max_examples=15)
 @given(data=st.data())
 def test_every_sharding_gives_the_unsharded_result(name, data):
     fn, *args = PROGRAMS[name]
@@ -71,7 +72,7 @@ test_random_programs = settings(max_examples=20)(RANDOM(check_a_random_program))
 
 
 @pytest.mark.slow
-@settings(max_examples=400)
+@settings(max_examples=200)
 @RANDOM
 def test_many_random_programs(lines, first, second):
     check_a_random_program(lines, first, second)

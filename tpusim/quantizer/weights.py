@@ -11,11 +11,12 @@ from typing import NamedTuple
 
 from tpusim.ir import Op, Region, Value, ops
 from tpusim.ir.builder import emit
+from tpusim.spmd.annotations import Constrain
 from tpusim.trace import hlo
 from tpusim.trace.data_movement import broadcast_to, reshape, transpose
 from tpusim.trace.tracer import Array, ArrayLike
 
-_VIEWS = (ops.Convert, ops.Transpose, ops.Reshape, ops.Slice, ops.Broadcast)
+_VIEWS = (ops.Convert, ops.Transpose, ops.Reshape, ops.Slice, ops.Broadcast, Constrain)
 _ASSEMBLIES = (ops.Concatenate, ops.Pad, ops.InteriorPad)
 
 
@@ -202,6 +203,8 @@ def _applied(op: Op, stack: Stack) -> Stack:
     old = op.operands[0].type.shape
     if isinstance(op, ops.Convert):
         return Stack(Array(emit(replace(op, operands=(stack.array.value,)))), stack.picks)
+    if isinstance(op, Constrain) and stack.array.shape == old:
+        return Stack(Array(emit(op.on(stack.array.value))))
     if isinstance(op, ops.Transpose):
         return stack.transposed(op.axes)
     if isinstance(op, ops.Slice):

@@ -16,7 +16,7 @@ class Annotation(Op):
 
 class Constrain(Annotation):
     opcode = "constrain"
-    traits = frozenset({Trait.GRAPH_ONLY})
+    traits = frozenset({Trait.GRAPH_ONLY, Trait.DATA_MOVEMENT})
     spec: Spec
     open_dims: tuple[int, ...] = ()  # which the partitioner may shard further
 

@@ -4,15 +4,17 @@ from collections.abc import Hashable, Mapping
 
 import numpy as np
 
-from tpusim.ir import Op, Value, ops
+from tpusim.ir import Op, Trait, Value, ops
 from tpusim.ir.evaluator import evaluate_op
-from tpusim.numerics.formats import HostArray
+from tpusim.numerics.formats import BOOL, INT32, HostArray
 from tpusim.spmd.sharding_rules import SHARDING_RULES, Rule
 
 Producers = Mapping[Value, Op]
 
-_DEEPEST = 12  # ops that are followed, to see whether an index is a constant
+_DEEPEST = 16  # ops that are followed, to see whether an index is a constant
 _LARGEST = 1 << 24
+_UNKNOWN = np.int32(INT32.minimum)
+_CONSTANTS = (ops.Constant, ops.Literal, ops.Iota)
 
 
 def rule_for(op: Op, producers: Producers) -> Rule:
@@ -47,22 +49,22 @@ def _counts(index: Value, rows: int, producers: Producers) -> bool:
     """Whether it names each row in turn, as often as the others. So does a batch dimension's, as in
     `take_along_axis`, and then a chip's ids are those of its own rows."""
     repeats, rest = divmod(index.type.size, rows)
-    if rows == 1 or rest or (ids := _known(index, producers, _DEEPEST, {})) is None:
+    if rows == 1 or rest or index.type.size > _LARGEST:
         return False
-    return np.array_equal(ids, np.arange(rows).repeat(repeats))
+    return np.array_equal(_known(index, producers, _DEEPEST, {}), np.arange(rows).repeat(repeats))
 
 
 def _known(
     value: Value, producers: Producers, depth: int, found: dict[Value, HostArray]
-) -> HostArray | None:
+) -> HostArray:
+    """Its elements, as far as they are constants. JAX stacks those with indices that are not."""
     if value not in found:
-        op = producers.get(value)
-        is_pure = type(op) in SHARDING_RULES and not isinstance(op, ops.Collective | ops.Empty)
-        if not op or not (is_pure or isinstance(op, ops.Constant | ops.Literal)):
-            return None
-        if not depth or value.type.size > _LARGEST or value.type.format.is_float:
-            return None
-        if any(_known(x, producers, depth - 1, found) is None for x in op.operands):
-            return None
-        found[value] = evaluate_op(op, [found[x] for x in op.operands])
+        found[value] = np.broadcast_to(_UNKNOWN, value.type.shape)
+        op, kind = producers.get(value), value.type
+        if op and depth and kind.size <= _LARGEST and kind.format in (INT32, BOOL):
+            moves = op.has(Trait.STRIDED) or isinstance(op, ops.Concatenate)
+            if moves or op.has(Trait.ELEMENTWISE) or isinstance(op, _CONSTANTS):
+                operands = [_known(x, producers, depth - 1, found) for x in op.operands]
+                if moves or all((x != _UNKNOWN).all() for x in operands):
+                    found[value] = evaluate_op(op, operands)
     return found[value]

@@ -22,6 +22,8 @@ def partition_op(op: Op, operands: Sequence[Sharded], spec: Spec, resharder: Res
     match op:
         case ops.Gather():
             return _gather(op, operands, resharder)
+        case ops.DynamicSlice() | ops.DynamicUpdateSlice():
+            return _dynamic(op, operands, spec, resharder)
         case ops.Scatter():
             return _scatter(op, operands, spec, resharder)
         case ops.Lookup():
@@ -36,15 +38,7 @@ def partition_op(op: Op, operands: Sequence[Sharded], spec: Spec, resharder: Res
 def _gather(op: Op, operands: Sequence[Sharded], resharder: Resharder) -> Value:
     """A chip gives the rows that it has, and zeros for the others."""
     table, *indices = operands
-    local, owned = [], None
-    for dim, index in enumerate(indices):
-        ids, axes, rows = Array(index.value), table.spec[dim], table.value.type.shape[dim]
-        if axes:
-            clamped = as_array(np.clip(ids, 0, op.operands[0].type.shape[dim] - 1))
-            ids = _local_ids(clamped, axes, rows, resharder)
-            inside = (ids >= 0) & (ids < rows)
-            owned = inside if owned is None else owned & inside
-        local.append(ids.value)
+    local, owned = _owned(op, table, indices, table.spec, resharder)
     picked = Array(emit(ops.Gather((table.value, *local))))
     if owned is None:
         return picked.value
@@ -70,6 +64,40 @@ def partition_bags(
     weights = gains(given, offsets, next(map(Array, shards[op.arity :]), None), op.combiner)
     shards[op.arity :] = [as_array(np.where(is_remote, 0, weights)).value]
     return active().add(replace(op, operands=tuple(shards), combiner="sum"))
+
+
+def _dynamic(op: Op, operands: Sequence[Sharded], spec: Spec, resharder: Resharder) -> Value:
+    """A slice or an update. Where it has one element of a dimension, only that chip's counts."""
+    x, is_update = operands[0], isinstance(op, ops.DynamicUpdateSlice)
+    part = operands[1].spec if is_update else spec
+    narrowed = tuple(() if kept else axes for axes, kept in zip(x.spec, part, strict=True))
+    starts, owned = _owned(op, x, operands[1 + is_update :], narrowed, resharder)
+    if not is_update:
+        kind = resharder.mesh.shard_type(op.result.type, spec)
+        found = Array(emit(op.giving(kind).on(x.value, *starts)))
+        zero = np.zeros((), found.dtype)
+        return as_array(found if owned is None else np.where(owned, found, zero)).value
+    update = Array(operands[1].value)
+    if owned is not None:
+        old = emit(ops.DynamicSlice((x.value, *starts), shape=update.shape))
+        update = as_array(np.where(owned, update, Array(old)))
+    return emit(op.on(x.value, update.value, *starts))
+
+
+def _owned(
+    op: Op, x: Sharded, indices: Sequence[Sharded], spec: Spec, resharder: Resharder
+) -> tuple[list[Value], Array | None]:
+    """Indices that are clamped, as indices into a shard; and whether they lie in it, if unsure."""
+    local, owned = [], None
+    for dim, index in enumerate(indices):
+        ids, axes, rows = Array(index.value), spec[dim], x.value.type.shape[dim]
+        if axes:
+            clamped = as_array(np.clip(ids, 0, op.operands[0].type.shape[dim] - 1))
+            ids = _local_ids(clamped, axes, rows, resharder)
+            inside = as_array((ids >= 0) & (ids < rows))
+            owned = inside if owned is None else as_array(owned & inside)
+        local.append(ids.value)
+    return local, owned
 
 
 def _scatter(op: Op, operands: Sequence[Sharded], spec: Spec, resharder: Resharder) -> Value:

@@ -115,6 +115,10 @@ class _Partitioner(ShardEmitter):
                 return self._unrolled(op, operands) if self.advice is None else self._loop(op)
             case ops.Cond() if self.advice is not None:
                 return self._cond(op)
+            case ops.Expect() if op.operands[0] is op.operands[1]:  # it only keeps a value alive
+                shard = self.resharded(op.operands[0], operands[0].spec).value
+                active().add(op.on(shard, shard))
+                return []
             case ops.Weight() | ops.Literal() if self.advice is not None:
                 self.remat_depth[op.result] = 0
         return self._replicate(op)

@@ -43,7 +43,7 @@ def needs_slice(what: str, devices: int) -> Error:
         return Error(f"{what} is over {devices} devices, in code for one chip; move it outside")
     rows = max(n for n in range(1, math.isqrt(devices) + 1) if devices % n == 0)
     return Error(
-        f"{what} is over {devices} devices, and the run has one chip; give it a slice, as with "
+        f"{what} is over {devices} devices, and the run has one chip; give tpusim.run a slice: "
         f'topology="{rows}x{devices // rows}"'
     )
 

@@ -11,7 +11,7 @@ from itertools import accumulate
 from operator import mul
 from typing import Any, NamedTuple
 
-from tpusim.ir import Op, Trait, ops
+from tpusim.ir import Op, Trait, Value, ops
 from tpusim.numerics.formats import BOOL
 from tpusim.spmd.partition_specs import Axes, Mesh, Spec
 
@@ -85,6 +85,30 @@ def _slice(op: ops.Slice) -> Rule:
     return passthrough(op, lambda dim: kept[dim] is not None and steps[dim] == 1)
 
 
+def _whole_or_one(op: Op, part: Value) -> tuple[Factors, Factors]:
+    """The factors of an array and of a part of it. One element of a dimension is on one chip."""
+    sizes = list(enumerate(zip(op.operands[0].type.shape, part.type.shape, strict=True)))
+    return (
+        tuple(dim if size in (1, length) else None for dim, (length, size) in sizes),
+        tuple(dim if size == length else None for dim, (length, size) in sizes),
+    )
+
+
+def _dynamic_slice(op: Op) -> Rule:
+    whole, part = _whole_or_one(op, op.result)
+    return Rule([whole, *[()] * len(whole)], part, _merging(op))
+
+
+def _dynamic_update_slice(op: Op) -> Rule:
+    whole, part = _whole_or_one(op, op.operands[1])
+    return Rule([whole, part, *[()] * len(whole)], whole)
+
+
+def _merging(op: Op) -> str:
+    """The reducer that merges one chip's elements with the others' zeros."""
+    return "maximum" if op.result.type.format is BOOL else "add"
+
+
 def _broadcast(op: Op) -> Rule:
     return _same_size(op)._replace(result=passthrough(op).result)
 
@@ -142,8 +166,8 @@ def _ragged_transposed_dot(op: Op) -> Rule:
 
 def _gather(op: Op) -> Rule:
     table, count = tuple(range(op.operands[0].type.ndim)), len(op.operands) - 1
-    reducer = "maximum" if op.result.type.format is BOOL else "add"
-    return Rule([table, *[("ids",)] * count], ("ids", *(table[count:] or (None,))), reducer, table)
+    result = ("ids", *(table[count:] or (None,)))
+    return Rule([table, *[("ids",)] * count], result, _merging(op), table)
 
 
 def _on_bags(op: ops.BagOp) -> Rule:
@@ -171,7 +195,8 @@ def _collective(op: ops.Collective) -> Rule:
 SHARDING_RULES: dict[type[Op], Callable[[Any], Rule]] = {
     **dict.fromkeys((*ops.having(Trait.ELEMENTWISE), ops.Iota, ops.Empty), passthrough),
     **dict.fromkeys((ops.Concatenate, ops.Pad, ops.InteriorPad), _same_size),
-    **dict.fromkeys((ops.DynamicSlice, ops.DynamicUpdateSlice), _same_size),
+    ops.DynamicSlice: _dynamic_slice,
+    ops.DynamicUpdateSlice: _dynamic_update_slice,
     ops.Slice: _slice,
     ops.Broadcast: _broadcast,
     ops.Reshape: _reshape,

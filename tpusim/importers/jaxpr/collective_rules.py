@@ -10,6 +10,7 @@ from jax.core import ShapedArray
 from tpusim.errors import Error
 from tpusim.importers.jaxpr.jax_internals import JaxprEqnContext
 from tpusim.importers.jaxpr.mesh_rules import device_mesh
+from tpusim.importers.jaxpr.releases import PERMUTES_IN_MESH_ORDER
 from tpusim.importers.jaxpr.translator import Traits, rules
 from tpusim.ir import ops
 from tpusim.ir.builder import active
@@ -103,12 +104,12 @@ def ppermute(
     context: JaxprEqnContext,
     **_: object,
 ) -> Array:
-    """JAX counts these places in the mesh's order of the axes, whatever order they are given in."""
     mesh, axes = _among(axis_name, context)
     pairs = tuple((int(a) % mesh.size(axes), int(b) % mesh.size(axes)) for a, b in perm)
     if any(len(set(side)) < len(pairs) for side in zip(*pairs, strict=True)):
         raise Error(f"ppermute's sources and destinations must be unique, not {perm!s:.80}")
-    axes = tuple(axis for axis in mesh.sizes if axis in axes)
+    if PERMUTES_IN_MESH_ORDER:
+        axes = tuple(axis for axis in mesh.sizes if axis in axes)
     return collective(ops.Permute, x, mesh, axes, None, pairs=pairs)
 
 

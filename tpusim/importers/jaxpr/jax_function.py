@@ -24,6 +24,7 @@ from tpusim.importers.jaxpr.shardings import placed
 from tpusim.importers.jaxpr.source_info import raised_at
 from tpusim.importers.jaxpr.state_rules import without_refs
 from tpusim.importers.jaxpr.tpu_device import on_chip
+from tpusim.importers.jaxpr.unplaced_arguments import placing_arguments
 from tpusim.importers.jaxpr.values import JaxValue, Key, is_empty, is_key, unpack_keys
 from tpusim.importers.xla.signed_zeros import with_ordered_zeros
 from tpusim.ir.builder import active, sourced_from
@@ -51,7 +52,7 @@ def interpret(fn: Callable[..., Any], args: tuple[object, ...], keywords: dict[s
     # On NumPy arrays, `x.sum()` and `x @ w` would be computed by NumPy.
     leaves, rebuild = split_tree(args)
     args = rebuild([jax.numpy.asarray(x) if isinstance(x, np.ndarray) else x for x in leaves])
-    with interpreting(), on_chip():
+    with interpreting(), on_chip(), placing_arguments():
         call: Any = CapturedModels(refuse).prepared(bound_call(fn, args, keywords, refuse))
         return call()
 
@@ -134,7 +135,7 @@ def _staged(
         returned.append((len(results), rebuild_results))
         return [*results, *models.updates()]
 
-    with on_chip():
+    with on_chip(), placing_arguments():
         closed = without_refs(jax.make_jaxpr(of_leaves)(*map(_type_of, inputs.values())))
     jaxpr, _ = dce_jaxpr(closed.jaxpr, True, instantiate=True)
     return _Staged(ClosedJaxpr(jaxpr, closed.consts), *returned[0], models.names)

@@ -67,6 +67,7 @@ __all__ = [
     "_einshape_kernel",
     "_lowerings",
     "_platform_specific_lowerings",
+    "after_shard_map_checks",
     "debug_checks_enabled",
     "discharge_state",
     "emit_python_callback",
@@ -92,10 +93,26 @@ __all__ = [
 tpu_info: Any = getmodule(TpuInfo)  # where it is depends on the release
 
 
+def after_shard_map_checks(hook: Callable[[Any, Any, Any], None]) -> None:
+    """`hook` gets each `shard_map`'s mesh, flat specs and list of operands, which it may change."""
+    module: Any = getmodule(jax.shard_map)
+    check = module._check_specs_vs_args
+
+    def checked(fn: object, mesh: object, *rest: object) -> None:
+        check(fn, mesh, *rest)
+        hook(mesh, *rest[-2:])
+
+    module._check_specs_vs_args = checked
+
+
 def jitted_like(jitted: object, fn: Callable[..., Any]) -> Callable[..., Any]:
-    """`fn`, with the static and donated arguments of `jitted`, if that came from `jax.jit`."""
+    """`fn`, with the shardings and static and donated arguments of `jitted`, if `jit` made that."""
     if (info := getattr(jitted, "_jit_info", None)) is None:
         return fn
     names = "static_argnums", "static_argnames", "donate_argnums", "donate_argnames"
-    new: Callable[..., Any] = jax.jit(fn, **{name: getattr(info, name) for name in names})
+    options = {name: getattr(info, name) for name in names}
+    for name in ("in_shardings", "out_shardings"):
+        tree, leaves = (getattr(info, f"{name}_{part}") for part in ("treedef", "leaves"))
+        options[name] = tree.unflatten(leaves)
+    new: Callable[..., Any] = jax.jit(fn, **options)
     return new

@@ -15,6 +15,8 @@ from tpusim.ir.source_locations import warn
 
 TESTED = ("0.10.2", "0.12.2")
 HAS_SHORT_BLOCKS = jax.__version_info__ >= (0, 12, 2)
+# Whether `ppermute` counts places in the mesh's order of the axes, whatever order it is given.
+PERMUTES_IN_MESH_ORDER = not hasattr(jax.config, "jax_raise_on_ppermute_sort_diff")
 
 Parameters = Mapping[str, Any]
 

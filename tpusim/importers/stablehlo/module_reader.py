@@ -20,6 +20,7 @@ from tpusim.importers.stablehlo.mlir_bindings import ir, new_context
 from tpusim.importers.stablehlo.module import Block, Operation, Variable
 from tpusim.importers.stablehlo.rule_table import RULES
 from tpusim.importers.stablehlo.sharding_attributes import Shardings
+from tpusim.importers.stablehlo.sharding_text import read_groups
 from tpusim.ir import Source
 from tpusim.ir.source_locations import located_errors, warn
 
@@ -193,6 +194,8 @@ class _Reader:
             attributes = {
                 x: read_attribute(given[x], self.resource) for x in names_to_read(name, given)
             }
+            if isinstance(groups := attributes.get("replica_groups"), str):
+                attributes["replica_groups"] = read_groups(self.shardings.with_meshes(groups))
             if name == MANUAL:
                 attributes |= {
                     x: self.shardings.listed(given[x]) for x in given if "shardings" in x

@@ -16,9 +16,9 @@ GROUPED = ("all_reduce", "all_gather", "reduce_scatter")  # on a channel, across
 
 def listed_ids(op: Operation) -> Rows:
     """Its groups, or its pairs of a source and a target. A group may be padded with -1."""
-    given = op.attributes.get("source_target_pairs", op.attributes.get("replica_groups"))
-    if not isinstance(given, np.ndarray):
-        raise Error(f"the groups of {op.name} must list their devices, and are {given!s:.80}")
+    given = op.attributes[
+        "source_target_pairs" if op.name == "collective_permute" else "replica_groups"
+    ]
     return [tuple(x for x in row if x >= 0) for row in given.tolist()] if given.size else []
 
 

@@ -7,7 +7,7 @@ from tpusim.importers.stablehlo.mlir_bindings import ir, sdy
 from tpusim.importers.stablehlo.module import Devices
 
 _NAMES = ("sharding", "sdy.sharding", "mhlo.sharding", "backend_config")
-_SYMBOL = re.compile(r'<@([\w.$-]+|"[^"]*")')
+_SYMBOL = re.compile(r'(?:(?<=<)|(?<=mesh = ))@([\w.$-]+|"[^"]*")')
 _OF_A_TUPLE = re.compile(r"\{(?:[^{}]|\{[^{}]*\})*\}")
 
 
@@ -54,10 +54,11 @@ class Shardings:
         return each("arg_attrs"), each("res_attrs")
 
     def listed(self, attribute: ir.Attribute) -> list[str]:
-        """Shardy's, with each mesh's definition in place of its name."""
+        """Shardy's, of several values or of one."""
         is_list = sdy.TensorShardingPerValueAttr.isinstance(attribute)
         each = sdy.TensorShardingPerValueAttr(attribute).shardings if is_list else [attribute]
-        return [
-            _SYMBOL.sub(lambda x: "<" + self._meshes.get(x[1].strip('"'), x[1]), str(y))
-            for y in each
-        ]
+        return [self.with_meshes(str(sharding)) for sharding in each]
+
+    def with_meshes(self, text: str) -> str:
+        """With the mesh's definition in place of its name."""
+        return _SYMBOL.sub(lambda x: self._meshes.get(x[1].strip('"'), x[1]), text)

@@ -45,6 +45,21 @@ def read_shardy(text: str, ndim: int) -> Placement:
     return Placement(mesh, spec, open_dims, summed, is_in_order=not order or mesh.chips == 1)
 
 
+def read_groups(text: str) -> Ints:
+    """Replica groups that are given as a mesh and some of its axes."""
+    mesh, _, axes = text.partition("#stablehlo.axis_ref")
+    sizes = {name: int(size) for name, size in re.findall(rf"{_NAME}(?:=|, size = )(\d+)", mesh)}
+    names = tuple(re.findall(_NAME, axes))
+    is_plain = (
+        "sub_axis" not in text
+        and "device_ids" not in text
+        and 0 < math.prod(sizes.values()) <= MAX_CHIPS
+    )
+    if not (is_plain and sizes and sorted(names) == sorted(sizes.keys() & names)):
+        raise Error(f"the groups {text:.120} are not supported; list their devices")
+    return Mesh(sizes).replica_groups(names)
+
+
 def axis_names(text: str, mesh: Mesh) -> Axes:
     return tuple(name for name in re.findall(_NAME, text) if mesh.sizes.get(name, 1) > 1)
 
