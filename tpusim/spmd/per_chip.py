@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tpusim.errors import Error
-from tpusim.ici.topology import Slice
+from tpusim.ici.topology import LONGEST_AXIS, Slice
 from tpusim.ir import ops
 from tpusim.ir.builder import active, emit, recording
 from tpusim.spmd.annotations import Constrain, PerChip
@@ -41,7 +41,8 @@ def manual_axes(mesh: Mesh) -> Axes:
 def needs_slice(what: str, devices: int) -> Error:
     if SLICE.get():
         return Error(f"{what} is over {devices} devices, in code for one chip; move it outside")
-    rows = max(n for n in range(1, math.isqrt(devices) + 1) if devices % n == 0)
+    sides = range(1, min(math.isqrt(devices), LONGEST_AXIS) + 1)
+    rows = max(side for side in sides if devices % side == 0)
     return Error(
         f"{what} is over {devices} devices, and the run has one chip; give tpusim.run a slice: "
         f'topology="{rows}x{devices // rows}"'

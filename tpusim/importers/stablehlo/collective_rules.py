@@ -42,8 +42,9 @@ def _manual_computation(ctx: Translator, op: Operation, *operands: HloValue) -> 
     variables = list(zip((*op.operands, *op.results), texts, strict=True))
     found = {at: _placement(ctx, *pair) for at, pair in enumerate(variables) if _has_data(pair[0])}
     mesh = next((x.mesh for x in found.values()), Mesh({}))
+    inner = replace(ctx, devices=replace(ctx.devices, replicas=1, partitions=mesh.chips))
     if mesh.chips == 1 or not any(map(_has_data, op.results)):
-        return ctx.run(body, operands) if mesh.chips == 1 else [None] * len(op.results)
+        return inner.run(body, operands) if mesh.chips == 1 else [None] * len(op.results)
     manual = tuple(axis for axis in _manual_axes(ctx, op, mesh) if axis in auto_axes(mesh))
     if not (slice_ := sharding_slice()):
         raise needs_slice("this manual computation", mesh.chips)
@@ -60,7 +61,6 @@ def _manual_computation(ctx: Translator, op: Operation, *operands: HloValue) -> 
         for x, parameter in zip(arguments, body.parameters, strict=True):
             if x is not None and x.shape != parameter.tensor.shape:
                 raise Error(f"a shard has the shape {x.shape}, not {parameter.tensor.shape}")
-        inner = replace(ctx, devices=replace(ctx.devices, replicas=1, partitions=mesh.chips))
         return [x for x in inner.run(body, arguments) if isinstance(x, Array)]
 
     arrays = [x for x in operands if isinstance(x, Array)]
