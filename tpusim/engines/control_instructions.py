@@ -93,9 +93,9 @@ def execute(ins: isa.Instruction, core: int, now: int, control: Control) -> int:
     at = max(at - 1, 0)
     if op == isa.DMA_START and not problem:
         source, target = control.windows[ins.imm], control.windows[ins.imm + 1]
-        meets = target.flags & layout.WRITES and shares_memory(target, core, home, control)
-        is_manual = source.flags & layout.MANUAL
-        if is_manual and meets and overlap(source, decoded.origins[0], target, decoded.origins[1]):
+        writes = source.flags & layout.MANUAL and target.flags & layout.WRITES
+        meets = writes and shares_memory(target, core, home, control)
+        if meets and overlap(source, decoded.origins[0], target, decoded.origins[1]):
             problem, at = faults.OVERLAPS_ITSELF, 1
         elif target.flags & layout.UNGUARDED and may_not_have_entered(core, home, control):
             problem, at = faults.NOT_ENTERED, 1

@@ -10,7 +10,7 @@ before the DMA's wait, but after a barrier by which the DMA had ended.
 
 from tpusim.engines import faults
 from tpusim.engines.faults import MAX_CORES
-from tpusim.engines.shared_state import ADDED, MAX_PENDING, TAKEN, Control
+from tpusim.engines.shared_state import ADDED, MAX_PENDING, TAKEN, Control, chip_of
 from tpusim.jit import inlined, jitable
 from tpusim.memory import windows as layout
 from tpusim.memory.layout import CMEM, HBM, LANES
@@ -29,7 +29,7 @@ def is_shared(window: Window) -> bool:
 @inlined
 def first_core(core: int, control: Control) -> int:
     """Of the same chip."""
-    return core - core % control.chip_cores
+    return chip_of(core, control) * control.chip_cores
 
 
 @inlined
@@ -94,24 +94,26 @@ def visit_history(
     chip is recorded by the core that waits for it, so a chip's history has its own cores alone.
     """
     first = first_core(home, control)
-    history, known = control.history[home // control.chip_cores], control.clocks[core, first:]
+    history, known = control.history[chip_of(home, control)], control.clocks[core, first:]
     across, writes = (window.columns - 1) // LANES + 1, window.flags & WRITES
-    first_cell = window.cells + (home - first) * window.core_cells
+    first_cell, own = window.cells + (home - first) * window.core_cells, core - first
     for row in range(layout.row_count(window, origin)):
         start = layout.row_start(window, origin, row)
         element = start + max(origin[LAST], 0)
         end = start + origin[LAST] + layout.extent(window, origin, LAST) if start >= 0 else element
         while element < end:
+            count = min(end - element, window.columns - element % window.columns)  # in one line
             for part in range(layout.part_count(window)):
                 line, column = divmod(layout.stored_part(window, element, part)[0], window.columns)
-                cell = history[first_cell + line * across + column // LANES]
-                if access >= 0:
-                    mark = cell[core - first, writes]
-                    mark[_CLOCK], mark[_ACCESS] = known[core - first], access
-                    continue
-                for other in range(control.chip_cores):
-                    for wrote in range(1 - writes, 2):
-                        if cell[other, wrote, _CLOCK] > known[other]:
-                            return int(cell[other, wrote, _ACCESS])
-            element += layout.lanes_left(window, element)
+                left = first_cell + line * across
+                for cell in range(left + column // LANES, left + (column + count - 1) // LANES + 1):
+                    if access >= 0:
+                        history[cell, own, writes, _CLOCK] = known[own]
+                        history[cell, own, writes, _ACCESS] = access
+                        continue
+                    for other in range(control.chip_cores):
+                        for wrote in range(1 - writes, 2):
+                            if history[cell, other, wrote, _CLOCK] > known[other]:
+                                return int(history[cell, other, wrote, _ACCESS])
+            element += count
     return -1

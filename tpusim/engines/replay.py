@@ -58,7 +58,8 @@ def play_launch(launch: AnyLaunch, sink: Sink) -> None:
         return
     from tpusim.engines.fast.value_pass import make_workers
 
-    run_in_lockstep(Timing(launch, lockstep=True, sink=sink), make_workers(launch), prints=False)
+    workers = make_workers(launch, is_visible=False)
+    run_in_lockstep(Timing(launch, lockstep=True, sink=sink), workers, prints=False)
 
 
 def make_replay(

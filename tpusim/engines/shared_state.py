@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tpusim.engines.faults import MAX_CORES, Fault
+from tpusim.jit import inlined
 from tpusim.memory.pipes import Leg, Pipe
 from tpusim.memory.windows import ORIGIN_LENGTH, Window
 from tpusim.structs import Struct, StructArray
@@ -77,6 +78,12 @@ class Control(NamedTuple):
     legs: StructArray[Leg]
     decoded: StructArray[Decoded]  # one record
     fault: StructArray[Fault]  # one record
+
+
+@inlined
+def chip_of(core: int, control: Control) -> int:
+    """Dividing is slow, and this is on the timing pass's hot path."""
+    return 0 if core < control.chip_cores else core // control.chip_cores
 
 
 def one_chip(control: Control, chip: int) -> Control:

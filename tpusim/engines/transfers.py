@@ -7,7 +7,7 @@ time. A signal takes one cycle of each link's lane for signals.
 """
 
 from tpusim.engines.hazards import is_shared
-from tpusim.engines.shared_state import NEVER, Control, Pending
+from tpusim.engines.shared_state import NEVER, Control, Pending, chip_of
 from tpusim.jit import inlined, jitable, wide
 from tpusim.memory import windows as layout
 from tpusim.memory.layout import HBM, MAX_RANK
@@ -39,39 +39,44 @@ def start_signal(signal: Pending, control: Control) -> None:
 def start_dma(dma: Pending, first_window: int, control: Control) -> None:
     """Describe a DMA, count its traffic, and mark the block of an output that it writes."""
     decoded, target = control.decoded[0], control.windows[first_window + 1]
-    dma.window, dma.done, crosses = first_window, NEVER, _crosses(dma, control)
+    dma.window, dma.done = first_window, NEVER
     for side in range(2):
         for axis in range(control.windows[first_window + side].first_axis, MAX_RANK):
             dma.origins[side, axis] = decoded.origins[side, axis]
             dma.origins[side, MAX_RANK + axis] = layout.size(decoded.origins[side], axis)
 
-    decoded.leg_count = 2 if crosses else 1
-    for end in range(decoded.leg_count):
-        core, last_side = dma.receiver if end else dma.sender, end if crosses else 1
-        _load_memory(control.legs[end], dma, core, end, last_side, control)
-    if crosses:
-        begins = max(dma.started, control.links_open[dma.sender // control.chip_cores])
-        hops_cycles = _add_hops(dma, begins, control.legs[0].bytes, wide(DMA_LANE), control)
-        dma.earliest = begins + (0 if target.flags & layout.FENCE else hops_cycles)
+    if _crosses(dma, control):
+        _start_crossing(dma, control)
+    else:
+        decoded.leg_count = 1
+        _load_memory(control.legs[0], dma, dma.sender, wide(0), wide(1), control)
 
     if target.visits >= 0:
         mark = target.visits + layout.block_number(target, decoded.origins[1])
         control.visits[dma.sender, mark] = dma.remaining + 1
 
 
+@jitable
+def _start_crossing(dma: Pending, control: Control) -> None:
+    control.decoded[0].leg_count = 2
+    for side in range(2):
+        core = dma.receiver if side else dma.sender
+        _load_memory(control.legs[side], dma, core, side, side, control)
+    begins = max(dma.started, control.links_open[chip_of(dma.sender, control)])
+    hops_cycles = _add_hops(dma, begins, control.legs[0].bytes, wide(DMA_LANE), control)
+    dma.earliest = begins + (0 if control.windows[dma.window].flags & layout.FENCE else hops_cycles)
+
+
 @inlined
 def _crosses(entry: Pending, control: Control) -> bool:
-    sender, receiver, cores = entry.sender, entry.receiver, control.chip_cores
-    return sender != receiver and sender // cores != receiver // cores
+    return chip_of(entry.sender, control) != chip_of(entry.receiver, control)
 
 
 @jitable
 def _add_hops(entry: Pending, begins: int, size_bytes: int, lane: int, control: Control) -> int:
     """Add a leg for each link of the path. Gives the time that its hops take."""
     decoded, cycles = control.decoded[0], 0
-    for pipe in control.paths[
-        entry.sender // control.chip_cores, entry.receiver // control.chip_cores
-    ]:
+    for pipe in control.paths[chip_of(entry.sender, control), chip_of(entry.receiver, control)]:
         if pipe >= 0:
             leg = control.legs[decoded.leg_count]
             leg.pipe, leg.begins, leg.bytes = pipe + lane, begins, size_bytes
@@ -89,7 +94,7 @@ def _load_memory(
     """The leg on a core's own pipe, for the source, the target or both."""
     first = control.windows[dma.window + first_side]
     route = first.route if first_side < last_side else first.end_route
-    traffic = control.traffic[core // control.chip_cores]
+    traffic = control.traffic[chip_of(core, control)]
     leg.pipe = control.routes[core, route]
     tiles = runs = written = leg.bytes = leg.first_channel = 0
     for side in range(first_side, last_side + 1):

@@ -31,8 +31,8 @@ def run_on_slice(launch: AnyLaunch) -> list[Record]:
     from tpusim.engines.fast import value_pass  # timing alone need not load the value pass
 
     symbols = launch.program.symbols
-    is_entangled = symbols.needs_lockstep or any(isinstance(op, ops.Print) for op in symbols.ops)
-    if isinstance(launch, KernelLaunch) and not is_entangled:
+    prints = any(isinstance(op, ops.Print) for op in symbols.ops)
+    if isinstance(launch, KernelLaunch) and not (symbols.needs_lockstep or prints):
         try:
             records = (timing := Timing(launch)).finish()
         except NeedsValues:
@@ -41,8 +41,8 @@ def run_on_slice(launch: AnyLaunch) -> list[Record]:
             value_pass.run_values(launch, timing.control)
             return records
     with value_pass.dot_helpers() as pool:
-        timing, workers = Timing(launch, lockstep=True), value_pass.make_workers(launch, pool)
-        run_in_lockstep(timing, workers)
+        workers = value_pass.make_workers(launch, pool, is_visible=prints)
+        run_in_lockstep(timing := Timing(launch, lockstep=True), workers)
         records = timing.finish()
         for worker in workers:
             worker.run()

@@ -16,7 +16,7 @@ from tpusim.engines.event_log import BASIC_BLOCK, DMA, HOP, STALL, Event, Events
 from tpusim.engines.hbm import Addresses, stored_bits
 from tpusim.engines.kernel_launch import AnyLaunch, addresses_of, cores_of, make_control
 from tpusim.engines.kernel_record import Record, make_records, scheduled_causes
-from tpusim.engines.shared_state import NEVER, POISON, WORD, Control, Scalars
+from tpusim.engines.shared_state import NEVER, POISON, WORD, Control, Scalars, chip_of
 from tpusim.ir import Op
 from tpusim.jit import inlined, jit, jitable, wide
 from tpusim.memory import windows as layout
@@ -264,7 +264,7 @@ def _take_effect(
         reserve_pipes(control.pipes, entry, control)
         entry.done = entry.due
     if op == isa.DMA_START:
-        dma, own = instructions.newest(control), addresses[number // control.chip_cores]
+        dma, own = instructions.newest(control), addresses[chip_of(number, control)]
         source, target = control.windows[ins.imm], control.windows[ins.imm + 1]
         if not target.flags & layout.OPAQUE:
             _fill_smem(source, target, dma.origins, own, control.smem[decoded.owner])

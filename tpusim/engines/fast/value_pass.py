@@ -199,9 +199,12 @@ def table_of(program: Program) -> Table:
     return _tables[program.symbols]
 
 
-def make_workers(launch: AnyLaunch, pool: Executor | None = None) -> list[Worker]:
+def make_workers(
+    launch: AnyLaunch, pool: Executor | None = None, *, is_visible: bool = True
+) -> list[Worker]:
     """One for each core."""
     arena = Arena(launch.program, cores := len(cores_of(launch)))
+    arena.is_visible = is_visible
     return [Worker(launch, core, arena, pool) for core in range(cores)]
 
 
