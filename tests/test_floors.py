@@ -14,6 +14,7 @@ pytest.importorskip("jax")
 
 # These hold other ops, or cost nothing. Physical ops are the compiler's own.
 NO_WORK = {ops.Call, ops.Fusion, ops.Empty, ops.Expect, ops.Weight, ops.Prepared}
+NO_WORK |= {ops.AxisIndex, *ops.Collective.__subclasses__()}  # on one chip
 
 
 @pytest.mark.slow
