@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tpusim.core import isa
-from tpusim.engines.diagnosis import core_name
+from tpusim.engines.ordering_faults import core_name
 from tpusim.engines.shared_state import MAX_PENDING, NEVER, WORD, Pending, pending_dmas
 from tpusim.engines.stepped.machine import Machine
 from tpusim.ir import Space, Window, ops

@@ -1,15 +1,13 @@
 """Turns a fault into an error that names the line, the buffer, the grid step and the fix."""
 
-import numpy as np
-
 from tpusim.compiler.vliw.program import Program
 from tpusim.engines import faults
 from tpusim.engines.faults import Fault
 from tpusim.engines.kernel_launch import AnyLaunch, KernelLaunch, on_its_chip
-from tpusim.engines.shared_state import ADDED, MAX_PENDING, TAKEN, Control, one_chip, pending_dmas
+from tpusim.engines.ordering_faults import core_name, ordering_problem
+from tpusim.engines.shared_state import MAX_PENDING
 from tpusim.errors import Error
 from tpusim.ir import Buffer, Op, Shape, Source, Space, Window, ops
-from tpusim.ir.source_locations import warn_portability
 from tpusim.memory.layout import LANES
 from tpusim.memory.poison import UNKNOWN, is_inherited, untagged
 from tpusim.mxu.unit import REFUSALS
@@ -31,7 +29,6 @@ _PLAIN_FAULTS = {
     faults.OVERLAPS_ITSELF: "the DMA to {place} overlaps its own source; go through scratch",
     faults.BAD_SIGNAL: "the amount for {name} is negative",
 }
-_VERBS = {ops.Load: "read", ops.Store: "written", ops.DmaStart: "copied"}
 
 
 class ScheduleFault(RuntimeError):
@@ -73,13 +70,6 @@ def describe_step(launch: KernelLaunch, core: int, remaining: int) -> str:
     return f"{where} on {name}" if (name := core_name(launch, core)) else where
 
 
-def core_name(launch: AnyLaunch, core: int) -> str:
-    """Empty for the only core of a lone chip."""
-    chip, number = on_its_chip(launch, core)
-    parts = [f"core {number}"] * (len(chip.spans) > 1)
-    return " of ".join(parts + [f"chip {chip.chip_index}"] * (chip.chip_index is not None))
-
-
 def _problem(launch: AnyLaunch, op: Op, window: Window, fault: Fault) -> str:
     program, kind, name = launch.program, int(fault["kind"]), window.buffer.name
     if isinstance(op, ops.Check) and op.problem:
@@ -91,18 +81,8 @@ def _problem(launch: AnyLaunch, op: Op, window: Window, fault: Fault) -> str:
         if isinstance(op, ops.DmaStart) and not op.manual:
             place = f"the index map of {name} gives block {block}, which"
         return f"{place} is out of bounds for {shape}"
-    if kind in (faults.IN_FLIGHT, faults.RACE):
-        return _clash(launch, op, window, place, fault)
-    if kind == faults.NOT_ENTERED:
-        chip = f"chip {on_its_chip(launch, int(fault['home']))[0].chip_index}"
-        return (
-            f"{place} of {chip} is not ready for this copy: {chip} may not have started the kernel "
-            f"at {program.kernel.source}; first wait on the barrier semaphore for a signal from it"
-        )
-    if kind == faults.DEADLOCK and len(launch.chips) > 1:
-        return f"the wait on {name} can never end: there is a deadlock.{_waits(launch, fault)}"
-    if kind == faults.NEVER_AWAITED:
-        return _never_awaited(launch, op, name, fault)
+    if problem := ordering_problem(launch, op, window, place, fault):
+        return problem
     if kind == faults.NOTHING_TO_AWAIT and fault["detail"]:
         return (
             f"the wait on {name} can never end: it is for more than the {fault['detail']:,} bytes "
@@ -117,48 +97,6 @@ def _problem(launch: AnyLaunch, op: Op, window: Window, fault: Fault) -> str:
             + "; cores run only if the chip has them and a parallel axis gives them steps"
         )
     return _PLAIN_FAULTS[kind].format(name=name, place=place)
-
-
-def _clash(launch: AnyLaunch, op: Op, window: Window, place: str, fault: Fault) -> str:
-    number, other_core = divmod(int(fault["detail"]), faults.MAX_CORES)
-    other, is_slice = launch.program.symbols.ops[number], len(launch.chips) > 1
-    who, is_target = core_name(launch, other_core), op.windows[1:2] == (window,)
-    if fault["kind"] == faults.IN_FLIGHT:
-        verb = "overwritten" if is_target else _VERBS[type(op)]
-        by = f" by {who}" if is_slice and other_core != fault["core"] else ""
-        return f"{place} is {verb} before the wait for the DMA started{by} at {other.source}"
-    if not is_slice:
-        return (
-            f"there is a race on {place} with another core's access at {other.source}; order the "
-            "two with tl.semaphore_signal and tl.semaphore_wait"
-        )
-    home = core_name(launch, int(fault["home"]))
-    race = f"there is a race on {place} of {home} with the access by {who} at {other.source}"
-    if fault["home"] == fault["core"]:
-        return f"{race}; order the two with a semaphore"
-    return f"{race}, so it is not ready for this copy; first wait for {home} to signal that it is"
-
-
-def _waits(launch: AnyLaunch, fault: Fault) -> str:
-    """What every core is doing, with those at one line together."""
-    states: dict[str, list[str]] = {}
-    for core in range(len(launch.chips) * len(launch.chips[0].spans)):
-        state = "has finished"
-        if number := int(fault["waits"][core]):
-            op = launch.program.symbols.ops[number - 1]
-            state = f"waits on {op.windows[0].buffer.name} at {op.source}"
-        states.setdefault(state, []).append(core_name(launch, core))
-    lines = "".join(f"\n  {', '.join(cores)}: {state}" for state, cores in states.items())
-    return f"{lines}\nMake every wait match a copy or a signal that some chip sends before it waits"
-
-
-def _never_awaited(launch: AnyLaunch, op: Op, name: str, fault: Fault) -> str:
-    if not (isinstance(op, ops.DmaStart) and op.across):
-        return f"the DMA to {name} is never waited for; call its .wait()"
-    if op.fence:
-        return f"the DMA from {name} is never waited for by its sender; call its .wait_send()"
-    home = core_name(launch, int(fault["home"]))
-    return f"the DMA to {name} of {home} is never waited for there; call its .wait_recv()"
 
 
 def _place(
@@ -209,43 +147,3 @@ def describe_poison(buffer: Buffer, code: int, reached: str) -> str:
     if buffer.role == "output":
         problem += " (an output's block starts uninitialised, and so does one that is revisited)"
     return problem
-
-
-def check_finish(launch: AnyLaunch, control: Control) -> None:
-    """What can only be known once every core has finished."""
-    for number, chip in enumerate(launch.chips):
-        if chip.shadows:
-            chip.shadows.finished = one_chip(control, number)
-    for number in control.reused.nonzero()[0].tolist():
-        op = launch.program.symbols.ops[number]
-        warn_portability(
-            f"in {launch.program.kernel.name}, {op.windows[0].buffer.name} is written before the "
-            "wait for this copy from it. Here the copy had ended by the last barrier, but a TPU "
-            "does not promise that; wait for it first",
-            op.source,
-        )
-    if not control.ends.any():  # an empty ring starts again from 0
-        return
-    for core, dma in pending_dmas(control):
-        fault = Fault.zeros(1)[0]
-        fault["kind"], fault["core"], fault["home"] = faults.NEVER_AWAITED, dma["sender"], core
-        fault["source"], fault["remaining"] = dma["source"], dma["remaining"]
-        fault["window"] = dma["window"] + 1
-        raise_fault(launch, fault)
-    _warn_of_signals_left(launch, control)
-
-
-def _warn_of_signals_left(launch: AnyLaunch, control: Control) -> None:
-    program, ends = launch.program, control.ends
-    for core, semaphore in np.argwhere(ends[..., TAKEN] < ends[..., ADDED]):
-        places = np.arange(*ends[core, semaphore]) % MAX_PENDING
-        left = control.pending[core, ...][semaphore, ...][places]
-        if len(signals := left[(left["window"] < 0) & (left["amount"] > 0)]):
-            op = program.symbols.ops[signals["source"][0]]
-            on_core = f" on {name}" if (name := core_name(launch, int(core))) else ""
-            warn_portability(
-                f"{program.kernel.name} ends with the semaphore {op.windows[0].buffer.name} at "
-                f"{signals['amount'].sum()}{on_core}, and a TPU needs it to be zero; wait for all "
-                "that is signalled",
-                op.source,
-            )

@@ -9,13 +9,13 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from tpusim.compiler.vliw.addresses import moving_starts, skipped_lanes
+from tpusim.compiler.vliw.addresses import skipped_lanes
 from tpusim.compiler.vliw.basic_blocks import ControlFlowGraph
 from tpusim.compiler.vliw.pipeline import Pipelined
+from tpusim.compiler.vliw.window_flags import access_flags
 from tpusim.core import isa
 from tpusim.ir import Buffer, Kernel, Op, Shape, Source, Space, Value, View, Window, ops
 from tpusim.ir.memory_effects import replicated_outputs, spans_chips
-from tpusim.lang.copies import BARRIER
 from tpusim.memory import pipes, windows
 from tpusim.memory.layout import LANES, MAX_RANK, ceil_div, hbm_tile_rows, strip_tiles
 from tpusim.memory.poison import site_tag
@@ -251,38 +251,18 @@ class Symbols:
         )
 
     def _flags(self, op: Op, side: int) -> int:
-        window, copies = op.windows[side], isinstance(op, ops.DmaStart)
-        space, manual = window.buffer.space, not isinstance(op, ops.DmaStart) or bool(op.manual)
-        is_fence = isinstance(op, ops.DmaStart) and bool(op.fence)
-        is_trusted = isinstance(op, ops.DmaStart) and bool(op.trusted)
-        writes = side == 1 and not is_fence if copies else isinstance(op, ops.Store)
-        # A DMA takes a reshaped buffer's rows as they come.
-        is_folded = window.seen.type.shape[-1] != window.buffer.type.shape[-1]
-        in_vregs = not is_folded if copies else bool(window.kept and moving_starts(window)[1])
-        shared_write = manual and writes and space in (Space.HBM, Space.CMEM) and not is_folded
+        buffer, flags = op.windows[side].buffer, access_flags(op, side)
+        copies, is_trusted = (
+            isinstance(op, ops.DmaStart),
+            isinstance(op, ops.DmaStart) and op.trusted,
+        )
         conditions = {
-            windows.WRITES: writes,
-            windows.MANUAL: manual,
-            windows.WATCHED: window.buffer in self.watched and not is_trusted,
-            windows.CLIPS: not manual and space is Space.HBM,
-            windows.PADDED: copies
-            and space is Space.HBM
-            and op.windows[1 - side].buffer.space is Space.VMEM,
-            windows.RELEASES: not manual and side == 0 and space is not Space.HBM,
-            windows.ALIGNED: shared_write or (space is Space.VMEM and in_vregs),
-            windows.WHOLE_LANES: shared_write,
-            windows.OPAQUE: space is not Space.SMEM or window.buffer in self.opaque,
-            windows.OVERRUNS: space is Space.SMEM
-            and isinstance(op, ops.Load)
-            and op.steps_ahead is None,
-            windows.FENCE: is_fence,
-            windows.REMOTE: window.buffer in self._reached,
-            windows.UNGUARDED: self._skips_device_barrier and copies and writes,
-            windows.FENCED: side == 0 and isinstance(op, ops.DmaStart) and op.is_remote,
-            windows.BARRIER: window.buffer.name == BARRIER,
-            windows.TIMER: isinstance(op, ops.Signal) and op.timer,
+            windows.WATCHED: buffer in self.watched and not is_trusted,
+            windows.OPAQUE: buffer.space is not Space.SMEM or buffer in self.opaque,
+            windows.REMOTE: buffer in self._reached,
+            windows.UNGUARDED: self._skips_device_barrier and copies and flags & windows.WRITES,
         }
-        return sum(flag for flag, holds in conditions.items() if holds)
+        return flags + sum(flag for flag, holds in conditions.items() if holds)
 
     def control_fields(self, op: Op) -> dict[str, int]:
         """The one instruction for an op that touches no vreg."""

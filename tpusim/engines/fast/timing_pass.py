@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 from tpusim.compiler.vliw.program import BlockExtent
 from tpusim.core import isa
 from tpusim.engines import control_instructions as instructions
-from tpusim.engines.diagnosis import check_finish, raise_fault
+from tpusim.engines.diagnosis import raise_fault
 from tpusim.engines.dma_queues import reserve_pipes
 from tpusim.engines.event_log import BASIC_BLOCK, DMA, HOP, STALL, Event, Events, Sink
 from tpusim.engines.hbm import Addresses, stored_bits
+from tpusim.engines.kernel_exit import check_finish
 from tpusim.engines.kernel_launch import AnyLaunch, addresses_of, cores_of, make_control
 from tpusim.engines.kernel_record import Record, make_records, scheduled_causes
 from tpusim.engines.shared_state import NEVER, POISON, WORD, Control, Scalars, chip_of

@@ -9,7 +9,8 @@ from tpusim import host
 from tpusim.core import isa
 from tpusim.core.units import CAUSES, SLOTS, units_of
 from tpusim.engines import print_output
-from tpusim.engines.diagnosis import check_finish, raise_fault
+from tpusim.engines.diagnosis import raise_fault
+from tpusim.engines.kernel_exit import check_finish
 from tpusim.engines.kernel_launch import AnyLaunch, addresses_of, cores_of, make_control
 from tpusim.engines.kernel_record import Record, make_records
 from tpusim.engines.shared_state import MAX_PENDING, NEVER, Control, Scalars
