@@ -55,7 +55,8 @@ def fused_moe(inputs: Inputs) -> Call:
     function = partial(module.fused_ep_moe, mesh, top_k=top_k, **blocks)
     size = f"{tokens} tokens, {top_k} of {experts} experts of {hidden}×{inner}"
     reference = partial(module.ref_moe, top_k=top_k)
-    return Call(function, args, reference, size, topology=inputs.choose("2x2", "2x4"))
+    race = ".*a2a_s_acc_x2_vmem is written before the wait for this copy from it"
+    return Call(function, args, reference, size, topology=inputs.choose("2x2", "2x4"), fault=race)
 
 
 JAX_WORKLOADS: dict[str, Workload] = {

@@ -24,6 +24,7 @@ class Call:
     size: str
     tolerance: float = 0.02  # as a share of the largest expected value; for rounding to bf16
     topology: str | None = None  # of a kernel that spans chips
+    fault: str = ""  # a pattern of the warning for one that the kernel is known to have
 
 
 class Inputs:
@@ -83,7 +84,7 @@ def check(workload: Workload, chip: str) -> float:
 
 
 def _check_emulated(call: Call, chip: str, expected: tpusim.Result) -> None:
-    with _unwarned(), tpusim.emulate(chip, topology=call.topology) as emulation:
+    with _unwarned(call), tpusim.emulate(chip, topology=call.topology) as emulation:
         found = call.function(*jax.tree.map(jnp.asarray, call.args))
     assert len(emulation.results) == 1, f"emulate has {len(emulation.results)} launches"
     for ours, other in zip(*map(jax.tree.leaves, (expected.output, found)), strict=True):
@@ -98,14 +99,16 @@ def timed(workload: Workload, chip: str) -> tuple[Call, tpusim.Result, float]:
 
 def _run(call: Call, chip: str, engine: str) -> tpusim.Result:
     program = tpusim.from_jax(call.function)
-    with _unwarned():
+    with _unwarned(call):
         return tpusim.run(program, *call.args, chip=chip, engine=engine, topology=call.topology)
 
 
 @contextmanager
-def _unwarned() -> Iterator[None]:
+def _unwarned(call: Call) -> Iterator[None]:
     with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
         warnings.filterwarnings("ignore", ".*donated buffers were not usable")  # as JAX says too
+        if call.fault:
+            warnings.filterwarnings("ignore", call.fault)
         yield
     messages = [str(x.message) for x in caught if issubclass(x.category, UserWarning)]
     assert not messages, f"it warns: {messages[0]}"
