@@ -96,19 +96,15 @@ def _print_errors(rows: list[Measurement], options: argparse.Namespace, run: Map
     fitted = calibration.held_out_figures(rows, folds, rows) if is_held_out else [{}] * len(rows)
     figures = [{**each, **changed} for each in fitted]
     found = dict(zip(rows, run(predict, rows, figures), strict=True))
-    timed = {row: prediction for row, prediction in found.items() if not prediction.unsupported}
     print(f"Errors {'on rows that the fit did not see' if is_held_out else 'of the presets'}:\n")
     for view in (*[tables.each_row] * options.rows, tables.by_source, tables.against_targets):
-        print(markdown(view(timed)), end="\n\n")
-    skipped = [
-        f"{row.place} is left out: {found[row].unsupported}." for row in rows if row not in timed
-    ]
-    for line in (*tables.picks(timed), *skipped):
+        print(markdown(view(found)), end="\n\n")
+    for line in tables.picks(found):
         print(line, end="\n\n")
     if folds:
         print(f"The figures that were fitted without each fold:\n{json.dumps(folds, indent=2)}\n")
     if options.publish:
-        publish(timed, folds)
+        publish(found, folds)
 
 
 if __name__ == "__main__":

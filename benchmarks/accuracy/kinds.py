@@ -9,6 +9,7 @@ from benchmarks.accuracy.replays import (
     pods,
     products,
     tiled_kernels,
+    training,
     transformers,
     vector_programs,
 )
@@ -70,7 +71,7 @@ KINDS = (
         pod_work="sharded matmuls",
     ),
     Kind(
-        "training step", f"topology {_MODEL} seq", pods.training_step,
+        "training step", f"topology {_MODEL} seq", training.training_step, 0.1,
         dtypes=("bf16", "fp8"), pod_work="training steps",
     ),
     Kind(

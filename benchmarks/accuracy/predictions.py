@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import tpusim
 from benchmarks.accuracy.measurements import Measurement
-from benchmarks.accuracy.replays.replay import Replay, Unsupported
+from benchmarks.accuracy.replays.replay import Replay
 from tpusim.runtime.compiled import compile_for
 from tpusim.runtime.execution import Execution
 from tpusim.runtime.options import check_options
@@ -22,16 +22,12 @@ class Prediction(NamedTuple):
     seconds: float
     baseline_seconds: float = nan  # the roofline, with the time to launch that we are given
     work: str = ""  # the kind of work that its result names
-    unsupported: str = ""  # why there are no seconds
 
 
 def predict(row: Measurement, figures: Figures | None = None) -> Prediction:
     """On the row's chip, with some `figures` changed."""
     with _naming(row):
-        try:
-            replay = row.replay()
-        except Unsupported as reason:
-            return Prediction(nan, unsupported=str(reason))
+        replay = row.replay()
         if not isinstance(replay, Replay):
             seconds = replay(tpusim.chip(row.chip, **(figures or {})))
             return Prediction(seconds, work=row.kind.pod_work)

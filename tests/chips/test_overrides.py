@@ -59,7 +59,7 @@ def test_push_and_pop_slots_follow_the_mxus_until_they_are_set():
     assert (fixed.push_slots, fixed.pop_slots) == (2, 8)
 
 
-SWITCHES = ("cores_share_hbm", "mxu_integer_rows", "mxu_widens_rows")
+SWITCHES = ("cores_share_hbm", "mxu_integer_rows", "mxu_widens_rows", "ici_overlaps_reduce_scatter")
 
 
 @pytest.mark.parametrize("key", SWITCHES)

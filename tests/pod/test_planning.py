@@ -55,6 +55,14 @@ def test_overlap_hides_the_gathers_and_a_slow_link_shows(even_work):
     assert step(slow_links={"0,0+x": 1e-4}).seconds > 2 * step().seconds
 
 
+def test_a_chip_may_wait_for_its_gradients_reduce_scatters(even_work):
+    hidden, shown = (
+        step(chip=tpusim.chip("v5e", ici_overlaps_reduce_scatter=x)) for x in (True, False)
+    )
+    scatters = [x.end - x.start for x in shown.spans() if "reduce_scatter" in x.name]
+    assert shown.seconds - hidden.seconds == pytest.approx(sum(scatters[:-2]))
+
+
 def test_recomputing_trades_time_for_memory(even_work):
     kept, again = (step(recompute=choice, microbatch=1) for choice in (False, True))
     assert again.seconds > kept.seconds
@@ -94,6 +102,11 @@ def test_the_published_runs_of_llama_70b_fit_on_v6e(even_work, topology, batch, 
     assert run(**recipe, offload=["decoder_layer_input", "qkv_proj"]).fits
     assert not run(**recipe, offload=False).fits
     assert run().fits and ("optimizer" in run().offload) == (topology == "4x8")
+
+
+def test_a_state_that_replicas_repeat_is_offloaded_only_if_asked(even_work):
+    run = partial(pod.step, LLAMA_70B, chip="v5p", topology=256, data=32, sequence=128)
+    assert not run().fits and run(offload="optimizer").fits
 
 
 def test_a_window_lowers_the_flops_of_the_layers_that_have_it(even_work):

@@ -130,6 +130,7 @@ class Chip:
     ici_link_bandwidth: Bandwidth
     ici_hop_seconds: Latency
     ici_launch_seconds: Latency = 4e-6
+    ici_overlaps_reduce_scatter: Annotated[bool, Field(strict=True)] = True
     ici_dimensions: Annotated[int, Field(ge=0, le=3)]
     ici_wrap_chips: Annotated[int, Field(ge=2, le=1024)]
     pod_chips: Annotated[int, Field(ge=1, le=2**20)]

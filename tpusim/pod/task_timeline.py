@@ -13,7 +13,7 @@ class Task(NamedTuple):
     name: str
     track: str
     seconds: float  # when it has the links to itself
-    after: tuple[int, ...] = ()  # the numbers of earlier tasks
+    after: tuple[int, ...] = ()  # the numbers of other tasks
     loads: tuple[float, ...] = ()  # on the links of each physical axis, from 0 to 1
 
 

@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from benchmarks.accuracy.replays.replay import Fields, PodReplay, Unsupported, bf16, named
+from benchmarks.accuracy.replays.replay import Fields, PodReplay, bf16, named
 from tpusim import Chip, Shape, nn, pod
 
 
@@ -31,17 +31,6 @@ def _seconds(row: Fields, *call: Any, **options: Any) -> float:
     *program, chip = call
     mesh = {axis: row[axis] for axis in ("data", "tensor")}
     return pod.run(*program, mesh=mesh, chip=chip, topology=row["topology"], **options).seconds
-
-
-def training_step(row: Fields) -> PodReplay:
-    if row["dtype"] != "bf16":
-        raise Unsupported(f"a training step in {row['dtype']} is not modelled")
-    names = dict(layers="num_hidden_layers", width="hidden_size", hidden="intermediate_size")
-    names |= dict(heads="num_attention_heads", kv_heads="num_key_value_heads", vocab="vocab_size")
-    config = {key: row[column] for column, key in names.items()}
-    config |= dict(model_type="llama", max_position_embeddings=row["seq"])
-    sizes = dict(topology=row["topology"], batch=row["batch"], sequence=row["seq"])
-    return lambda chip: pod.step(config, chip=chip, microbatch=1, **sizes).seconds
 
 
 def _decode_layer(x: Any, keys: Any, values: Any, *weights: Any) -> Any:

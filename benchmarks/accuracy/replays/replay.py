@@ -24,10 +24,6 @@ class Replay:
 PodReplay = Callable[[tpusim.Chip], float]  # gives the seconds
 
 
-class Unsupported(tpusim.Error):
-    """A sound measurement, of something that tpusim does not model."""
-
-
 def bf16(*shape: int) -> Shape:
     return Shape(shape, "bf16")
 

@@ -23,7 +23,6 @@ RECIPES = (
     (dict(model="mistral-7b", axes=2), _SMALL),
     (dict(model="llama3.1-70b", topology="4x8"), _LARGE | dict(weight_dtype="bf16")),
     (dict(model="llama3.1-70b", axes=2), _LARGE),
-    (dict(model="llama2-70b", axes=2), _LARGE),
     (dict(model="llama3.1-70b"), dict(keep=(_INPUT, "qkv_proj", "context"))),
     (
         dict(model="llama3.1-405b", axes=3, dtype="bf16"),

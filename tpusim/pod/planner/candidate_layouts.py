@@ -56,7 +56,8 @@ def variants(mesh: Layout, microbatch: int | None, policies: Policies) -> list[L
     else:
         sizes = [n for n in divisors(mesh.sequences) if n <= most]
     small = next((n for n in sizes if n * sequence >= FEWEST_MICROBATCH_TOKENS), sizes[-1])
-    for choices in policies:
+    # Where replicas repeat the optimizer's state, the cure is to shard it, and not to offload it.
+    for choices in policies[:1] if mesh.mesh["data"] > 1 else policies:
         if not _fitting(mesh, sizes[0], choices):
             continue
         found: list[Layout] = []

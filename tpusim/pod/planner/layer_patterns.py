@@ -36,13 +36,13 @@ PATTERNS: dict[str, Callable[[int, Keys], bool]] = {
 _LAYER_TYPES = ("full_attention", "sliding_attention")
 
 
-def blocks_of(layers: int, config: Keys, family: Family, experts: int) -> tuple[Block, ...]:
+def blocks_of(layers: int, config: Keys, family: Family) -> tuple[Block, ...]:
     if layers > MAX_LAYERS:
         raise Error(f"the model has {layers:,} layers; keep to {MAX_LAYERS}")
     if family.post_norms and flag_in(config, "use_bidirectional_attention", False):
         raise Error("use_bidirectional_attention is true, and steps are causal; remove it")
     windows, sparse = _windows(layers, config, family), _sparse(layers, config, family)
-    return tuple(Block(x, experts > 1 and n in sparse) for n, x in enumerate(windows))
+    return tuple(Block(x, n in sparse) for n, x in enumerate(windows))
 
 
 def _windows(layers: int, config: Keys, family: Family) -> list[int | None]:
@@ -62,9 +62,9 @@ def _windows(layers: int, config: Keys, family: Family) -> list[int | None]:
 
 
 def _sparse(layers: int, config: Keys, family: Family) -> list[int]:
-    """The layers that have experts, if any has."""
+    """The layers that have experts."""
     if "decoder_sparse_step" not in family.defaults:
-        return list(range(layers))
+        return list(range(layers)) if "num_experts" in family.defaults else []
     step, dense = size_in(config, "decoder_sparse_step", 1), config.get("mlp_only_layers") or []
     if not isinstance(dense, list | tuple) or not all(isinstance(x, int) for x in dense):
         raise Error(f"mlp_only_layers is {dense!r:.40}; give a list of layers' numbers")

@@ -73,6 +73,11 @@ def part(name: str) -> AbstractContextManager[None]:
     return sourced_from(Source(__file__, 1, name))
 
 
+def part_of(segment: Region) -> str:
+    source = segment.ops[-1].source
+    return source.scope if source else "layer"
+
+
 class Tracer:
     def __init__(self, given: Setting, graph: Region) -> None:
         self.model, self.mesh, self._graph = given.model, given.mesh, graph

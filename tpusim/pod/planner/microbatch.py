@@ -13,6 +13,7 @@ from tpusim.ir.ops import AllReduce, Collective
 from tpusim.pod.fabric import Fabric
 from tpusim.pod.planner import segment_samples
 from tpusim.pod.planner.layer_phases import Phase, phases_of
+from tpusim.pod.planner.layer_tracer import part_of
 from tpusim.pod.planner.optimizer_programs import accumulating_seconds
 from tpusim.pod.planner.parallelism import WEIGHT_BYTES, Layout
 from tpusim.pod.planner.sharded_layers import Layer
@@ -76,8 +77,13 @@ class Passes:
         self, last: Layer | None, own: Layer | None, following: Layer | None, way: Way
     ) -> Turn:
         tasks = list(self._body(own, way.backward)) if own else []
+        leaving = list(self._leaving(last, way)) if last else []
+        if not self._chip.ici_overlaps_reduce_scatter:
+            scatters = (len(tasks) + n for n, x in enumerate(leaving) if x.name == "reduce_scatter")
+            waits = tuple(scatters)
+            tasks = [task._replace(after=task.after + waits) for task in tasks]
+        tasks += leaving
         tasks += self._arriving(self._phase(following, way.backward)) if following else ()
-        tasks += self._leaving(last, way) if last else ()
         if last and way.accumulates:
             seconds = accumulating_seconds(self._layout.held((last,)), self._chip)
             tasks.append(Task("accumulate", COMPUTE, seconds))
@@ -106,7 +112,7 @@ class Passes:
         if isinstance(step, Collective):
             return self._collective(step, step.array_bytes, step.axes)
         seconds = segment_samples.seconds(step.region, self._chip)
-        return Task(_part(step) + note, COMPUTE, seconds)
+        return Task(part_of(step.region) + note, COMPUTE, seconds)
 
     def _arriving(self, phase: Phase) -> Iterator[Task]:
         yield from self._on_weights((op, op.array_bytes, op.axes) for op in phase.gathers)
@@ -147,8 +153,3 @@ def least_work(layer: Layer, layout: Layout) -> float:
     forward, backward, _ = phases_of(layer, layout.remat)
     segments = (x for x in (*forward.steps, *backward.steps) if isinstance(x, Segment))
     return sum(segment_samples.seconds(x.region, layout.job.chip) for x in segments)
-
-
-def _part(segment: Segment) -> str:
-    source = segment.region.ops[-1].source
-    return source.scope if source else "layer"

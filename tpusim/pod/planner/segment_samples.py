@@ -14,9 +14,11 @@ from typing import NamedTuple
 from tpusim.chips import Chip
 from tpusim.compiler.graph.flops import useful_flops
 from tpusim.compiler.graph.fusion.fusion_pass import is_view
+from tpusim.errors import prefixing_errors
 from tpusim.ir import Kernel, Op, Operand, Region, Shape, Trait, Value, ops
 from tpusim.ir.builder import active, emit, inline, recording
 from tpusim.ir.printer import region_text
+from tpusim.pod.planner.layer_tracer import part_of
 from tpusim.pod.sharded.shard_executor import run_segment
 from tpusim.pod.sharded.step_schedule import total_bytes
 from tpusim.runtime.options import check_options
@@ -44,7 +46,8 @@ def seconds(segment: Region, chip: Chip) -> float:
     while half := _halved(sample, chip):
         sample, count = half, 2 * count
     once = chip.launch_seconds + 2 * chip.dma_latency_seconds  # for its first and last blocks
-    emulated = _emulated(_Key(region_text(sample), sample), chip)
+    with prefixing_errors(f"a layer's {part_of(segment)} cannot run"):
+        emulated = _emulated(_Key(region_text(sample), sample), chip)
     return emulated + (count - 1) * max(emulated - once, 0)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from tpusim.chips.measured_errors import statement
 from tpusim.errors import Error, suggest
 from tpusim.pod.planner.optimizer_programs import STATE_BYTES
 from tpusim.pod.planner.parallelism import WEIGHT_BYTES, Layout
@@ -47,6 +48,7 @@ class Step(TimelineResult):
         self.host_bytes, self.host_limit_bytes = layout.host_bytes, job.chip.host_memory_bytes
         own_weights = WEIGHT_BYTES * (job.weight_dtype == "bf16")  # the state has no copy of them
         self.checkpoint_bytes = (STATE_BYTES[job.weight_dtype] + own_weights) * self.parameters
+        self.accuracy = statement(job.chip, "training steps", job.chip.cores, on_pod=True)
 
     def spans(self) -> list[Span]:
         return Training(self._layout).spans()  # a plan has too many steps to keep them

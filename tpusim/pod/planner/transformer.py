@@ -153,7 +153,7 @@ def _llama(given: Mapping[str, object], defaults: Mapping[str, object], family: 
     mlp, shared = size_in(config, "intermediate_size"), "shared_expert_intermediate_size"
     return Model(
         family=family,
-        blocks=blocks_of(size_in(config, "num_hidden_layers"), config, FAMILIES[family], experts),
+        blocks=blocks_of(size_in(config, "num_hidden_layers"), config, FAMILIES[family]),
         hidden=hidden,
         heads=heads,
         kv_heads=kv_heads,
@@ -179,7 +179,7 @@ def _gpt2(given: Mapping[str, object], defaults: Mapping[str, object], family: s
     multi_query = "multi_query" in defaults and flag_in(given, "multi_query", True)
     return Model(
         family=family,
-        blocks=blocks_of(layers, given, FAMILIES[family], experts=1),
+        blocks=blocks_of(layers, given, FAMILIES[family]),
         hidden=hidden,
         heads=heads,
         kv_heads=1 if multi_query else heads,
