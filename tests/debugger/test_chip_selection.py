@@ -89,6 +89,11 @@ def test_it_shows_a_copy_at_both_ends_and_why_a_chip_waits():
     assert "all_reduce" in debugger.run_until(lambda d: "all_reduce" in (d.stall or "")).stall
 
 
+def test_a_sender_waits_for_its_copy_to_leave():
+    debugger = tpusim.debug(kernels.collective_matmul, X, W, topology="3x1").seek(5000)
+    assert "of chip 0 to leave the chip, until cycle" in debugger.stall
+
+
 def test_it_stops_at_a_deadlock():
     debugger = start(partial(uneven, deadlocks=True), X)
     with pytest.raises(tpusim.Error, match="deadlock"):

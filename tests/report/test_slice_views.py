@@ -99,6 +99,26 @@ def test_a_kernels_copies_are_on_the_links_too(tmp_path):
     assert pickle.loads(pickle.dumps(result)).to_dict() == result.to_dict()
 
 
+@pytest.mark.parametrize(
+    ("kernel", "shapes"),
+    [(tpusim.kernels.all_gather, SHAPES[:1]), (tpusim.kernels.collective_matmul, SHAPES[:2])],
+)
+def test_copies_between_chips_stay_out_of_a_chips_own_queues(kernel, shapes, tmp_path):
+    result = tpusim.run(kernel, *shapes, topology="2x2")
+    tracks = traced(result, tmp_path)["Chip 0"]
+    for name, events in tracks.items():
+        assert all(("between chips" in x["name"]) == ("Remote" in name) for x in events)
+        spans = [(x["args"]["cycle"], x["args"]["cycles"]) for x in events if "DMA" in name]
+        assert all(cycles > 0 for _, cycles in spans)
+        assert all(start + cycles <= later for (start, cycles), (later, _) in pairwise(spans))
+    at_both_ends = 2 * sum(link["bytes"] for link in result.links)
+    assert 4 * sum(x["args"]["bytes"] for x in tracks["DMA queues: Remote"]) == at_both_ends
+    moved = result.traffic["hbm_read"] + result.traffic["hbm_write"]
+    assert 4 * timeline_of(result, 10_000).hbm_bytes.sum() == pytest.approx(moved)
+    longest = max(window_of(result, (0, 10_000)).cores[0].stalls, key=lambda x: x.end - x.start)
+    assert "the links" in longest.why and "queue" not in longest.why
+
+
 def test_the_timeline_accounts_for_the_wait(result):
     timeline, (collective,) = timeline_of(result, 10_000), result.collectives
     waits = timeline.busy[Track("Core 0", "Collective waits", "idle")]

@@ -119,9 +119,13 @@ def stalled_on(machine: Machine, core: int) -> Wait | None:
 
 def stall_text(machine: Machine, wait: Wait) -> str:
     if wait.ends < NEVER and wait.entries[0]["window"] >= 0:
-        last = describe(machine, max(wait.entries, key=lambda entry: int(entry["due"])))
+        entry = max(wait.entries, key=lambda entry: int(entry["due"]))
+        last, op = describe(machine, entry), machine.program.symbols.ops[entry["source"]]
         others = f" and {len(wait.entries) - 1} more" if len(wait.entries) > 1 else ""
-        return f"waits for the DMA {last}{others}, until cycle {last.done}"
+        what = f"{last}{others}"
+        if isinstance(op, ops.DmaStart) and op.across and op.fence:  # it has no target of its own
+            what = f"from {last.source}{others} to leave the chip"
+        return f"waits for the DMA {what}, until cycle {last.done}"
     text = f"waits for semaphore {wait.semaphore} to reach {wait.amount}"
     if wait.ends < NEVER:
         return f"{text}, until cycle {wait.ends}"

@@ -47,6 +47,21 @@ def copy_reason(copy: Copy, stalled: int, is_first: bool, is_last: bool) -> tupl
     return what, f"{cause} It takes {total:,} cycles ({shares}){lead}."
 
 
+def remote_copy_reason(copy: Copy, op: ops.DmaStart, stalled: int) -> tuple[str, str]:
+    """For a copy between chips. Its fence is what the sender waits for."""
+    takes = (
+        f"It takes {copy.done - copy.started:,} cycles, with any wait for the links to open after "
+        "the kernel's launch, or to carry earlier copies."
+    )
+    if op.fence:
+        what = f"the DMA from {op.windows[0].buffer.name} to leave the chip"
+        return what, f"The links have not taken all of its bytes yet. {takes}"
+    cause = "The copy is on its way."
+    if copy.started >= stalled:
+        cause = f"Its sender starts the copy only {copy.started - stalled:,} cycles into this wait."
+    return f"the DMA {copy.name} ({format_bytes(copy.size_bytes)})", f"{cause} {takes}"
+
+
 def semaphore_reason(program: Program, wait: Op) -> tuple[str, str]:
     semaphore = wait.windows[0].buffer
     adders = [

@@ -9,17 +9,16 @@ from itertools import groupby, pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from tpusim.compiler.vliw.symbols import Symbols, spaces_of
 from tpusim.engines.event_log import BASIC_BLOCK, DMA, STALL, Event, Events
 from tpusim.engines.kernel_record import Record
 from tpusim.engines.replay import Replay
-from tpusim.ir import Op, Source, Space, ops
+from tpusim.ir import Source, ops
 from tpusim.memory.layout import TILE_BYTES
-from tpusim.memory.pipes import make_pipes
 from tpusim.profiler.activity import Activity
 from tpusim.profiler.collective_runs import CollectiveRun
+from tpusim.profiler.dma_tracks import BETWEEN_CHIPS, copy_name, is_between_chips, queue_tracks
 from tpusim.profiler.timeline import Prefetch, Slice, Stage, Timeline, Track
-from tpusim.profiler.whole_tracks import collective_tracks, with_tracks
+from tpusim.profiler.whole_tracks import collective_tracks, with_tracks, within
 from tpusim.sparsecore import Record as SparseRecord
 
 _MAX_BINS = 2000
@@ -59,6 +58,8 @@ def make_timeline(
     budget = max_slices // (len(runs) + len(jobs)) - bool(prefetches)
     for start, (replay, record) in zip(starts, runs, strict=True):
         stages.append(_EventReader(replay, record, start, edges, sums, budget).read(slices))
+    if remote := slices.get(BETWEEN_CHIPS):
+        slices[BETWEEN_CHIPS] = within(remote, len(remote))
     for track, found in _sparsecore_slices(jobs, budget, stages, cycles, collectives):
         slices[track].append(found)
         sums[track] += np.diff(np.clip(edges, found.start, found.end))
@@ -130,6 +131,7 @@ class _EventReader:
         self.program, self.edges = replay.program, edges - start
         self.activity, self.queues = Activity(self.program), queue_tracks(replay)
         self.signalled = np.array([isinstance(op, ops.Wait) for op in self.program.symbols.ops])
+        self.is_remote = np.array(list(map(is_between_chips, self.program.symbols.ops)))
         self.last_done: dict[int, int] = defaultdict(int)  # by pipe
 
         # Basic blocks are sliced finely only if half of the budget then covers the whole kernel.
@@ -185,9 +187,12 @@ class _EventReader:
                 some = stalls[self.signalled[stalls["what"]] == signalled]
                 self._add_intervals(self._stalls(core, signalled), some["start"], some["end"], 1)
 
-        for pipe in np.unique(events["pipe"][kinds == DMA]).tolist():
+        is_queued = kinds == DMA
+        is_queued[is_queued] = ~self.is_remote[events["what"][is_queued]]
+        self._add_remote(events[(kinds == DMA) & ~is_queued & (events["bytes"] > 0)])
+        for pipe in np.unique(events["pipe"][is_queued]).tolist():
             # A queue's DMAs finish in order, so each is at its head once the one before is done.
-            places = np.flatnonzero((kinds == DMA) & (events["pipe"] == pipe))
+            places = np.flatnonzero(is_queued & (events["pipe"] == pipe))
             starts, ends, sizes = (events[field][places] for field in ("start", "end", "bytes"))
             heads[places] = head = np.maximum(starts, np.append(self.last_done[pipe], ends[:-1]))
             self.last_done[pipe] = ends[-1]
@@ -204,6 +209,16 @@ class _EventReader:
         self.until = int(events["start"][count:].min(initial=self.until))
         fields = (events[field][:count] for field in _KEPT)
         self.kept += zip(*(column.tolist() for column in (*fields, heads[:count])), strict=True)
+
+    def _add_remote(self, dmas: Events) -> None:
+        if not len(dmas):
+            return
+        starts, ends, sizes = (dmas[field] for field in ("start", "end", "bytes"))
+        ends = np.maximum(ends, starts + 1)  # it may have come before this chip started
+        in_hbm = np.array([_is_hbm(self.queues[pipe]) for pipe in dmas["pipe"].tolist()])
+        self._add_intervals(BETWEEN_CHIPS, starts, ends, 1)
+        self._add_intervals("in_flight", starts, ends, sizes)
+        self._add_intervals("hbm", starts, ends, in_hbm * sizes / (ends - starts))
 
     def _add_basic_blocks(self, core: int, basic_blocks: Events) -> None:
         if not len(basic_blocks):
@@ -241,7 +256,8 @@ class _EventReader:
             return spans[core].indices(kernel, spans[core].steps - remaining) if remaining else None
 
         for kind, core, start, end, what, remaining, pipe, size_bytes, head in self.kept:
-            step = indices(core, remaining)
+            is_remote = kind == DMA and self.is_remote[what]  # its step may be another chip's
+            step = None if is_remote else indices(core, remaining)
             if kind == BASIC_BLOCK:
                 steps[core].append((step, start, end))
                 length = int(self.activity.lengths[what])
@@ -257,10 +273,10 @@ class _EventReader:
                 name = f"wait for {body[what].windows[0].buffer.name}"
                 track = self._stalls(core, bool(self.signalled[what]))
                 yield track, Slice(start, end, name, location(body[what].source), step)
-            else:
+            elif size_bytes or not is_remote:
                 name, line = copy_name(body[what], self.program.symbols), body[what].source
                 dma = Slice(head, end, name, location(line), step, 1, size_bytes, head - start)
-                yield self.queues[pipe], dma
+                yield BETWEEN_CHIPS if is_remote else self.queues[pipe], dma
 
         for core, basic_blocks in steps.items():
             for step, group in groupby(basic_blocks, key=lambda basic_block: basic_block[0]):
@@ -268,22 +284,6 @@ class _EventReader:
                 name = "finish" if step is None else f"step {list(step)}" if step else "step"
                 found = Slice(run[0][1], run[-1][2], name, location(kernel.source), step)
                 yield self._steps(core), found
-
-
-def queue_tracks(replay: Replay) -> dict[int, Track]:
-    """The track of each pipe."""
-    chip = replay.program.chip
-    names: dict[int, str] = {}
-    for core, route in enumerate(make_pipes(chip, len(replay.spans))[1].tolist()):
-        hbm = "HBM" if chip.cores_share_hbm else f"HBM {core}"
-        names |= dict(zip(route, (hbm, "CMEM read", "CMEM write", f"Local {core}"), strict=True))
-    return {pipe: Track("DMA queues", name, "memory") for pipe, name in names.items()}
-
-
-def copy_name(op: Op, symbols: Symbols) -> str:
-    source, target = (window.buffer for window in op.windows[:2])
-    name = (target if source.space is Space.HBM else source).name
-    return f"{name}: {' to '.join(space.name for space in spaces_of(op, symbols.moved))}"
 
 
 def _title(source: Source | None, op_name: str, is_scalar: bool) -> str:

@@ -28,8 +28,9 @@ from tpusim.profiler.cycle_window import (
     Stall,
     Visit,
 )
+from tpusim.profiler.dma_tracks import BETWEEN_CHIPS, copy_name, is_between_chips, queue_tracks
 from tpusim.profiler.mxu_wavefronts import Wavefronts
-from tpusim.profiler.timeline_builder import Runs, copy_name, lookup_waits, queue_tracks
+from tpusim.profiler.timeline_builder import Runs, lookup_waits
 
 
 def make_window(
@@ -92,9 +93,11 @@ class _KernelReader:
     def read(self) -> None:
         low, high = self.window.cycles.start - self.start, self.window.cycles.stop - self.start
         kept: list[Event] = []
+        remote = [at for at, op in enumerate(self.program.symbols.ops) if is_between_chips(op)]
 
         def sink(events: Events) -> None:
             over = events[(events["kind"] == DMA) & (events["end"] <= low)]
+            over = over[~np.isin(over["what"], remote)]
             np.maximum.at(self.last_done, over["pipe"], over["end"])
             kept.extend(events[(events["end"] > low) & (events["start"] < high)])
 
@@ -116,12 +119,18 @@ class _KernelReader:
         fields = ("start", "end", "core", "pipe", "bytes")
         started, done, core, pipe, size_bytes = (int(event[name]) for name in fields)
         op = self.program.symbols.ops[event["what"]]
+        name = copy_name(op, self.program.symbols)
+        cycles = self.start + started, self.start + done
+        if is_between_chips(op):
+            copy = Copy(*cycles, core, name, BETWEEN_CHIPS.name, size_bytes, op.source, 0, 0)
+            self.window.copies.extend([copy] if size_bytes else [])
+            self.copies.append((op, copy))
+            return
         latency = min(int(self.pipes["latency_cycles"][pipe]), done - started)
         queued = max(int(self.last_done[pipe]) - started - latency, 0)
         self.last_done[pipe] = done
-        names = copy_name(op, self.program.symbols), queue_tracks(self.replay)[pipe].name
-        cycles = self.start + started, self.start + done
-        copy = Copy(*cycles, core, *names, size_bytes, op.source, latency, queued)
+        queue = queue_tracks(self.replay)[pipe].name
+        copy = Copy(*cycles, core, name, queue, size_bytes, op.source, latency, queued)
         if isinstance(op, ops.DmaStart) and op.fence:  # a wait for it is for the DMA before it
             copy = next((x for _, x in reversed(self.copies) if x.core == core), copy)
         else:
@@ -168,7 +177,9 @@ class _KernelReader:
             if copy.done == end and op.windows[-1].buffer is wait.windows[0].buffer
         ]
         op, copy = min(awaited, key=lambda pair: pair[1].core != core, default=(None, None))
-        if copy and isinstance(op, ops.DmaStart):
+        if copy and isinstance(op, ops.DmaStart) and op.across:
+            reason = stall_reasons.remote_copy_reason(copy, op, start)
+        elif copy and isinstance(op, ops.DmaStart):
             is_first, is_last = edges
             reason = stall_reasons.copy_reason(copy, start, is_first and not op.manual, is_last)
         else:
