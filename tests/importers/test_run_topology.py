@@ -99,6 +99,7 @@ def test_on_a_chip_the_layers_do_the_same_work_as_on_an_array(saved):
         ({"chip": SystolicArray(4, 4)}, "overlap=False"),
         ({"chip": "a.cfg", "dtype": "int8"}, "a bare array has no dtype"),
         ({"chip": "missing.cfg"}, "cannot read missing.cfg"),
+        ({"topology": "2x2"}, "run on one chip"),
         ({"core": 1}, "did you mean 'cores'"),
         ({}, r"line 2 \('huge'\): .*HBM"),
     ],

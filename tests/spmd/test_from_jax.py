@@ -187,6 +187,33 @@ def test_without_a_slice_a_shard_map_asks_for_one(name):
         tpusim.run(tpusim.from_jax(fn), *args)
 
 
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_a_mesh_of_one_device_is_for_one_chip(kind):
+    """As `jax.devices()` makes it by default. Every chip of a slice would do all of the work."""
+    mesh = jax.make_mesh((1,), ("x",), axis_types=(kind,))
+    placed, jitted = put(X, "x", mesh=mesh), jax.jit(jnp.negative, in_shardings=on("x", mesh=mesh))
+    by_hand = mapped(jnp.negative, P("x"), P("x"), mesh)
+    for fn, x in [(jnp.negative, placed), (jitted, X), (by_hand, X)]:
+        with pytest.raises(tpusim.Error, match=r"one device.*JAX_NUM_CPU_DEVICES=8"):
+            run(fn, x)
+        assert_same(run(fn, x, chips=1), -X)
+        program, leaves = flat_program(tpusim.from_jax(fn), [x])
+        assert_same(evaluated(program, *leaves), -X)
+
+
+def test_a_sum_over_chips_is_whole_before_a_division_by_zero():
+    found = run(lambda x, count: x.sum(0) / count, put(X, "x"), np.float32(0))
+    with np.errstate(all="ignore"):
+        assert_same(found, X.sum(0) / 0)
+
+
+def test_an_export_is_pointed_to_load():
+    exported = jax.export.export(jax.jit(jnp.negative))(X)
+    for fn in (exported, exported.call, jax.jit(jnp.negative).lower(X)):
+        with pytest.raises(tpusim.Error, match=r"tpusim\.load"):
+            run(fn, X)
+
+
 def on_a_mesh_of(*sizes):
     mesh = jax.sharding.AbstractMesh(sizes, XY, (AxisType.Auto,) * 2)
     return mapped(jnp.negative, P(), P(), mesh)

@@ -193,10 +193,11 @@ def test_one_replica_needs_no_slice(loaded):
         (BY_HAND["replicas"][0], STACK[0], 8, "has 4 devices.*pass topology=4"),
         (module("all_reduce", ALL, devices="", **ADD), STACK[0], 8, "hold 4 devices"),
         (module("collective_permute", PAIRS([0, 9])), STACK, 4, "names device 9"),
+        (module("all_reduce", ALL, devices=GRID, **ADD), STACK, 4, "2 replicas.*global_device_ids"),
         (module("all_reduce", groups([0, 1, 2], [3, -1, -1]), **ADD), STACK, 4, "differ in size"),
         (BY_HAND["replicas"][0], STACK, None, 'mlir:2: this all_reduce .* topology="2x2"'),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_what_does_not_fit_the_slice_is_named(text, x, chips, cause, loaded):
     with pytest.raises(tpusim.Error, match=cause):

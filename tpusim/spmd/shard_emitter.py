@@ -145,11 +145,13 @@ class ShardEmitter:
                 commutes = (x.value.type.format, op.result.type.format) == (F32, BF16)
             case ops.Add() | ops.Subtract():
                 commutes = alike and x.reducer == "add"
-            case ops.Multiply() | ops.Divide():
+            case ops.Multiply():
                 others = [value for value in op.operands if value is not partials[0][0]]
-                in_place = isinstance(op, ops.Multiply) or operands[0] is x
                 scales = all(origin(value, self.producers).type.size == 1 for value in others)
-                commutes = x.reducer == "add" and in_place and scales and len(partials) == 1
+                commutes = x.reducer == "add" and scales and len(partials) == 1
+            case ops.Divide():  # by a zero, terms of both signs would make a NaN of an infinity
+                divisor = origin(op.operands[1], self.producers).constant
+                commutes = x.reducer == "add" and bool(divisor)
             case _:
                 commutes = False
         return x if commutes else None

@@ -24,7 +24,9 @@ def from_jax(fn: Callable[..., Any]) -> Callable[..., Any]:
         name = type(owner_of(fn)).__name__
         raise Error(f"{name} is from PyTorch; pass tpusim.from_torch(model) instead")
     if not callable(fn):
-        raise Error(f"from_jax takes a function, such as jax.nn.relu, not {type(fn).__name__}")
+        kind = type(fn).__name__
+        fix = "; write its StableHLO to a file for tpusim.load" * (kind in ("Lowered", "Exported"))
+        raise Error(f"from_jax takes a function, such as jax.nn.relu, not {kind}{fix}")
     with needing_jax("from_jax"):
         from tpusim.importers.jaxpr import jax_function, pytrees
 

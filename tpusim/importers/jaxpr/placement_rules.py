@@ -7,7 +7,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr
 from jax.sharding import AbstractMesh, PartitionSpec
 
 from tpusim.importers.jaxpr.refusals import Refusals
-from tpusim.importers.jaxpr.shardings import axes_among, mesh_of, placed, spec_of
+from tpusim.importers.jaxpr.shardings import axes_among, mesh_of, placed, require_devices, spec_of
 from tpusim.importers.jaxpr.translator import Traits, Translator, rules
 from tpusim.importers.jaxpr.values import JaxValue, Key, is_empty, is_key, zeros
 from tpusim.ir.builder import active
@@ -42,7 +42,7 @@ def shard_map(
 ) -> Sequence[JaxValue | None]:
     own, slice_ = mesh_of(mesh), sharding_slice()
     if slice_:
-        own.require_slice(slice_)
+        require_devices(own, slice_)
     manual = axes_among(newly_manual_axes, auto_axes(own))
     if not slice_ and own.size(manual) > 1:  # which is all that is wrong with its body
         raise Refusals({str(needs_slice("this shard_map", own.chips)): active().pinned[-1]}, jaxpr)

@@ -17,6 +17,7 @@ _REMEDIES = {
     "psum_start psum_invariant_start all_gather_start reduce_scatter_start all_to_all_start "
     "ppermute_start pbroadcast_start": "use the plain collective, which is started early anyway",
     "pure_callback io_callback debug_callback debug_print ffi_call": _ON_THE_HOST,
+    "call_exported": "write the export's mlir_module() to a file, and read that with tpusim.load",
     "unvmap_any": "it comes from Equinox's error_if; set EQX_ON_ERROR=off in the environment",
     "dynamic_slice dynamic_update_slice": "store the value in a ref, and index that with pl.ds",
     "matmul_push_rhs matmul_acc_lhs matmul_pop": "the MXU has no accumulators here; use jnp.dot",

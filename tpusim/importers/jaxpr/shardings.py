@@ -8,6 +8,8 @@ from jax.core import AbstractValue
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 from jax.sharding import Mesh as DeviceMesh
 
+from tpusim.errors import Error
+from tpusim.ici.topology import Slice
 from tpusim.importers.jaxpr.values import JaxValue, Key
 from tpusim.spmd.partition_specs import Axes, Mesh, Spec, replicated
 from tpusim.spmd.per_chip import auto_axes, constrained, sharding_slice
@@ -24,6 +26,17 @@ def axis_label(name: Hashable) -> str:
 
 def mesh_of(mesh: DeviceMesh | AbstractMesh) -> Mesh:
     return Mesh({axis_label(name): size for name, size in mesh.shape.items()})
+
+
+def require_devices(mesh: Mesh, slice_: Slice) -> None:
+    """A mesh of `jax.devices()` has one device, unless JAX was asked for more."""
+    if mesh.chips == 1 < slice_.chips:
+        raise Error(
+            f"the mesh {mesh} has one device, and the {slice_.name} slice has {slice_.chips:,} "
+            f"chips; set JAX_NUM_CPU_DEVICES={slice_.chips} before JAX starts and make the mesh of "
+            "them all, or use an AbstractMesh"
+        )
+    mesh.require_slice(slice_)
 
 
 def axes_among(entry: object, among: Collection[str]) -> Axes:
@@ -43,12 +56,15 @@ def _entries(spec: Any) -> tuple[object, ...]:
 
 
 def spreads(sharding: object) -> TypeGuard[NamedSharding]:
-    """Whether it places an array on several devices."""
-    return isinstance(sharding, NamedSharding) and sharding.mesh.size > 1
+    """Whether it places an array on several devices, or would if its mesh had more than one."""
+    if not isinstance(sharding, NamedSharding):
+        return False
+    labels = mesh_of(sharding.mesh).sizes
+    return sharding.mesh.size > 1 or any(axes_among(x, labels) for x in _entries(sharding.spec))
 
 
 def sharding_of(array: object) -> NamedSharding | None:
-    """Of an array or a `ShapeDtypeStruct`, if it is on several devices."""
+    """Of an array or a `ShapeDtypeStruct`, if it `spreads`."""
     sharding = getattr(array, "sharding", None)
     return sharding if spreads(sharding) else None
 
@@ -61,7 +77,7 @@ def placed(x: JaxValue, sharding: object) -> JaxValue:
         return Key(*(placed(word, sharding) for word in x))  # type: ignore[arg-type]
     if not isinstance(x, Array):
         return x
-    (mesh := mesh_of(sharding.mesh)).require_slice(slice_)
+    require_devices(mesh := mesh_of(sharding.mesh), slice_)
     entries = enumerate(_entries(sharding.spec))
     open_dims = [dim for dim, entry in entries if entry is PartitionSpec.UNCONSTRAINED]
     return constrained(x, mesh, spec_of(sharding.spec, x.ndim, auto_axes(mesh)), open_dims)

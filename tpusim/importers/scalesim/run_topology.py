@@ -113,6 +113,8 @@ def run_topology(
         runs, notes = _on_array(layers, config), notes + config.notes
     else:
         options = check_options(chip, **run_options)
+        if options.slice:
+            raise Error("a SCALE-Sim topology's layers run on one chip; leave out topology=")
         operands = format_of("bf16" if dtype is None else dtype)
         setup = {"chip": options.chip.name, "accuracy": options.chip.accuracy}
         setup |= {"clock_hz": options.chip.clock_hz, "cores": options.cores, "dtype": operands.name}

@@ -36,7 +36,11 @@ def device_rows(op: Operation, devices: Devices) -> Rows:
         lines = grid if crosses_partitions(op) and op.name not in GROUPED else grid.T
     rows, count = listed_ids(op), lines.shape[1]
     if any(x >= count for row in rows for x in row):
-        raise Error(f"{op.name} names device {max(map(max, rows))}, and there are only {count}")
+        problem = f"{op.name} names device {max(map(max, rows))}, and there are only {count}"
+        if count < devices.count and lines is not grid:
+            needs = "a channel_handle" + " and use_global_device_ids" * (op.name in GROUPED)
+            problem += f" replicas; to name partitions, give it {needs}"
+        raise Error(problem)
     if not rows and op.name != "collective_permute":
         rows = [tuple(range(count))]
     if crosses_partitions(op) and op.name in GROUPED:
