@@ -207,6 +207,13 @@ def test_a_sum_over_chips_is_whole_before_a_division_by_zero():
         assert_same(found, X.sum(0) / 0)
 
 
+def test_an_unreduced_argument_is_its_sum():
+    terms = jax.NamedSharding(EXPLICIT, P("x", None, unreduced={"y"}))
+    x = jnp.dot(put(X, *XY, mesh=EXPLICIT), put(W, "y", mesh=EXPLICIT), out_sharding=terms)
+    summed = jax.shard_map(lambda z: lax.psum(z, "y"), mesh=EXPLICIT, out_specs=P("x"))
+    assert_same(run(summed, x), X @ W)
+
+
 def test_an_export_is_pointed_to_load():
     exported = jax.export.export(jax.jit(jnp.negative))(X)
     for fn in (exported, exported.call, jax.jit(jnp.negative).lower(X)):

@@ -116,6 +116,8 @@ def _to_machine(leaf: Any) -> tuple[object, _JaxType | None]:
     kind = None if is_plain else _JaxType(dtype, weak, sharding=sharding)
     if isinstance(leaf, jax.ShapeDtypeStruct):
         return Shape(leaf.shape, dtype), kind
+    if sharding and sharding.spec.unreduced:  # NumPy can read only its sum
+        leaf = jax.reshard(leaf, sharding.update(spec=jax.P()))
     return np.asarray(leaf, dtype if dtype == np.uint32 else None), kind  # JAX wraps a uint64
 
 
