@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tpusim
-from tests.graphs import evaluated
+from tests.graphs import evaluated, graph_of
 from tests.spmd import lockstep
 from tests.spmd.jax_programs import (
     EXPLICIT,
@@ -31,6 +31,7 @@ from tests.spmd.jax_programs import (
     put,
     ring,
 )
+from tpusim.importers.jaxpr.weights import stand_in
 from tpusim.ir import ops
 from tpusim.trace.arguments import flat_program
 
@@ -205,6 +206,13 @@ def test_a_sum_over_chips_is_whole_before_a_division_by_zero():
     found = run(lambda x, count: x.sum(0) / count, put(X, "x"), np.float32(0))
     with np.errstate(all="ignore"):
         assert_same(found, X.sum(0) / 0)
+
+
+def test_without_a_slice_an_abstract_weight_has_no_explicit_axes():
+    w = jax.ShapeDtypeStruct(W.shape, W.dtype, sharding=on(None, "y", mesh=EXPLICIT))
+    program = tpusim.from_jax(lambda: (x := stand_in(w, "w")) @ x.T)  # ambiguous, with its axes
+    (result,) = graph_of(program).results
+    assert result.type.shape == W.shape
 
 
 def test_an_unreduced_argument_is_its_sum():

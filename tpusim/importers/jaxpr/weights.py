@@ -21,6 +21,7 @@ from tpusim.ir.builder import active, weight
 from tpusim.ir.types import Shape
 from tpusim.numerics.formats import UINT32
 from tpusim.runtime.timing_inputs import may_affect_timing
+from tpusim.trace.context import SLICE
 from tpusim.trace.tracer import Array
 
 NAMES: ContextVar[Mapping[int, str]] = ContextVar("names")  # of the parameters' arrays, by id
@@ -32,7 +33,8 @@ ABSTRACT.def_abstract_eval(lambda name, kind: jax.typeof(kind))
 def stand_in(kind: jax.ShapeDtypeStruct, name: str) -> jax.Array:
     """While JAX traces, an array for a parameter that has no values."""
     dtype = jax.dtypes.canonicalize_dtype(kind.dtype, allow_extended_dtype=True)
-    kind = jax.ShapeDtypeStruct(kind.shape, dtype, sharding=sharding_of(kind))
+    sharding = sharding_of(kind) if SLICE.get() else None  # one chip needs no explicit axes
+    kind = jax.ShapeDtypeStruct(kind.shape, dtype, sharding=sharding)
     array: jax.Array = ABSTRACT.bind(name=name, kind=kind)
     return array
 
