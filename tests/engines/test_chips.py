@@ -1,5 +1,6 @@
 """Kernels that span chips: their values, their time on the links, and their mistakes."""
 
+import pickle
 import re
 from functools import partial
 
@@ -81,6 +82,34 @@ def test_the_engines_would_not_agree_on_links_one_cycle_slower(monkeypatch, fiel
     monkeypatch.setattr(timing_pass, "make_control", make_control)
     with pytest.raises(AssertionError, match="cycles"):
         assert_engines_agree(on_ring(shift, 2, DMA, DMA), x, chip=chip, topology="2x1")
+
+
+def test_chips_may_write_to_different_words_of_smem():
+    def body(x_ref, out_ref, words, sent, received):
+        me = tl.axis_index("x")
+        words[me] = me + 1
+        own = words.at[tl.ds(me, 1)]
+        copies = [tl.make_async_remote_copy(own, own, sent, received, (me + n) % 3) for n in (1, 2)]
+        for copy in copies:
+            copy.start()
+        for copy in copies:
+            copy.wait()
+        out_ref[...] = np.zeros_like(x_ref) + (100 * words[0] + 10 * words[1] + words[2])
+
+    for engine in ("fast", "stepped"):
+        result = run(body, 3, tl.SMEM((3,), np.int32), DMA, DMA, engine=engine)
+        assert (result.output == 123).all()
+
+
+def test_a_pickled_result_replays_each_chips_own_part(tmp_path):
+    def body(x_ref, out_ref, sent, received):
+        steered = x_ref[0, 0].astype(np.int32) // 1024 - tl.axis_index("x")  # 0 on every chip
+        shift(x_ref, out_ref, sent, received, by=steered + 1)
+
+    result = run(body, 3, DMA, DMA)
+    pickle.loads(pickle.dumps(result)).save_trace(tmp_path / "copy.json")
+    result.save_trace(tmp_path / "own.json")
+    assert (tmp_path / "copy.json").read_text() == (tmp_path / "own.json").read_text()
 
 
 class TestTime:

@@ -13,9 +13,9 @@ from tpusim.engines.faults import MAX_CORES
 from tpusim.engines.shared_state import ADDED, MAX_PENDING, TAKEN, Control, chip_of
 from tpusim.jit import inlined, jitable
 from tpusim.memory import windows as layout
-from tpusim.memory.layout import CMEM, HBM, LANES
+from tpusim.memory.layout import CMEM, HBM
 from tpusim.memory.overlap import overlap
-from tpusim.memory.windows import FENCE, FENCED, LAST, MANUAL, WRITES, Origin, Window
+from tpusim.memory.windows import FENCE, FENCED, LAST, MANUAL, WRITES, Origin, Window, cell_lanes
 
 _CLOCK, _ACCESS = range(2)
 
@@ -95,7 +95,8 @@ def visit_history(
     """
     first = first_core(home, control)
     history, known = control.history[chip_of(home, control)], control.clocks[core, first:]
-    across, writes = (window.columns - 1) // LANES + 1, window.flags & WRITES
+    lanes, writes = cell_lanes(window.space), window.flags & WRITES
+    across = (window.columns - 1) // lanes + 1
     first_cell, own = window.cells + (home - first) * window.core_cells, core - first
     for row in range(layout.row_count(window, origin)):
         start = layout.row_start(window, origin, row)
@@ -106,7 +107,7 @@ def visit_history(
             for part in range(layout.part_count(window)):
                 line, column = divmod(layout.stored_part(window, element, part)[0], window.columns)
                 left = first_cell + line * across
-                for cell in range(left + column // LANES, left + (column + count - 1) // LANES + 1):
+                for cell in range(left + column // lanes, left + (column + count - 1) // lanes + 1):
                     if access >= 0:
                         history[cell, own, writes, _CLOCK] = known[own]
                         history[cell, own, writes, _ACCESS] = access

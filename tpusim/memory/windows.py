@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tpusim.jit import inlined, jitable
-from tpusim.memory.layout import HBM, LANES, MAX_RANK, SUBLANES
+from tpusim.memory.layout import HBM, LANES, MAX_RANK, SMEM, SUBLANES
 from tpusim.structs import Struct
 
 LAST = MAX_RANK - 1
@@ -83,6 +83,12 @@ def locate(window: Window, sregs: NDArray[np.int32], origin: Origin) -> int:
         if length >= 0:
             origin[MAX_RANK + axis], worst = sregs[length, 0], max(worst, sregs[length, 1])
     return worst
+
+
+@inlined
+def cell_lanes(space: int) -> int:
+    """The elements of a line that share a cell of history. Only SMEM is copied word by word."""
+    return 1 if space == SMEM else LANES
 
 
 @inlined

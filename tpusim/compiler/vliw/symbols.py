@@ -24,7 +24,6 @@ from tpusim.numerics import alu
 from tpusim.numerics.formats import INT32, Format
 
 _COPY = alu.function("copy").code
-_CHIP_INDEX = Value(Shape((), INT32))  # its register is set before the run
 CONTROL_OPCODES = {
     ops.Branch: isa.BRANCH,
     ops.DmaStart: isa.DMA_START,
@@ -104,7 +103,8 @@ class Symbols:
         self.spans_chips = spans_chips(kernel)
         self._skips_device_barrier = kernel.skips_device_barrier
         self.reads_chip_index = any(isinstance(op, ops.ChipIndex) for op in self.ops)
-        self.chip_sreg = self.sreg(_CHIP_INDEX) if self.reads_chip_index else None
+        self._chip_index = Value(Shape((), INT32))  # its register is set before the run
+        self.chip_sreg = self.sreg(self._chip_index) if self.reads_chip_index else None
         # Whether values depend on time, or one core's values on another's.
         self.needs_lockstep = bool(remote) or any(
             isinstance(op, ops.Signal)
@@ -112,7 +112,7 @@ class Symbols:
             for op in self.ops
         )
 
-        # Memory that cores could race on has a cell of history for each 128 lanes of each row.
+        # Memory that cores could race on has a cell of history for each part of each row.
         copies = [op.windows[:2] for op in self.ops if isinstance(op, ops.DmaStart) and op.manual]
         shared = [b for b in self.buffers if b.space is Space.CMEM or b in self.aliased.values()]
         shared += [out.array for out in kernel.outputs if not out.is_tiled]
@@ -266,7 +266,7 @@ class Symbols:
 
     def control_fields(self, op: Op) -> dict[str, int]:
         """The one instruction for an op that touches no vreg."""
-        given = (_CHIP_INDEX,) if isinstance(op, ops.ChipIndex) else op.operands
+        given = (self._chip_index,) if isinstance(op, ops.ChipIndex) else op.operands
         operands = [self.sreg(operand) for operand in given]
         fields = {"op": CONTROL_OPCODES.get(type(op), isa.SCALAR), "imm": self.first_window[op]}
         if isinstance(op, ops.Branch | ops.DmaStart | ops.DmaWait):
@@ -283,7 +283,9 @@ class Symbols:
 
 
 def cell_count(buffer: Buffer) -> int:
-    return math.prod(buffer.type.shape[:-1]) * ceil_div(buffer.type.shape[-1], LANES)
+    return math.prod(buffer.type.shape[:-1]) * ceil_div(
+        buffer.type.shape[-1], windows.cell_lanes(buffer.space)
+    )
 
 
 def spaces_of(op: Op, moved: Mapping[Buffer, Space]) -> list[Space]:
