@@ -268,6 +268,23 @@ class TestMistakes:
             with pytest.raises(tpusim.Error, match=r"race on inbox.* of chip \d.*is not ready"):
                 attempt()
 
+    @pytest.mark.parametrize("read_first", [0, 1])
+    def test_one_wait_for_two_senders(self, engine, read_first):
+        def body(x_ref, out_ref, inboxes, sent, received):
+            me, copy = tl.axis_index("x"), partial(tl.make_async_remote_copy, x_ref)
+            copies = [copy(inboxes.at[n], sent, received, (me + 1 + n) % 3) for n in (0, 1)]
+            for each in copies:
+                each.start()
+            copies[0].wait()
+            out_ref[...] = inboxes[read_first]
+            copies[1].wait()
+
+        inboxes = tl.VMEM((2, 8, 128), np.float32)
+        with pytest.raises(
+            tpusim.Error, match="inboxes" if read_first else "another sender's bytes"
+        ):
+            run(body, 3, inboxes, DMA, DMA, engine=engine)
+
     def test_a_chip_that_may_not_have_started(self, engine):
         def body(x_ref, out_ref, sent, received, told):
             barrier = tl.get_barrier_semaphore()

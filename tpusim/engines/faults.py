@@ -16,11 +16,11 @@ OUT_OF_BOUNDS, MISALIGNED, TOO_MANY_PENDING, NOTHING_TO_AWAIT, DEADLOCK, NEVER_A
 POISONED_OUTPUT = 7  # the poison's code. It is no mistake yet: the value pass notes it, and goes on
 POISONED_CONTROL = 8  # the poison's code
 NOT_ENTERED = 9
-IN_FLIGHT, RACE = range(10, 12)  # the other access: its op times MAX_CORES, plus its core
-BAD_SIGNAL, OVERLAPS_ITSELF = range(12, 14)
+IN_FLIGHT, UNSURE, RACE = range(10, 13)  # the other access: its op times MAX_CORES, plus its core
+BAD_SIGNAL, OVERLAPS_ITSELF = range(13, 15)
 # The schedule's mistakes, which only the stepped engine can see.
-NOT_READY, NO_SLOT, NOT_DRAINED, QUEUE_FULL = range(14, 18)
-MXU_REFUSED = 18  # the refusal
+NOT_READY, NO_SLOT, NOT_DRAINED, QUEUE_FULL = range(15, 19)
+MXU_REFUSED = 19  # the refusal
 
 
 class Fault(Struct):

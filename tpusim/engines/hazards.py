@@ -76,6 +76,7 @@ def find_hazard(
                         control.reused[dma.source] = 1
                         continue
                     kind = faults.IN_FLIGHT if owner == core else faults.RACE
+                    kind = faults.UNSURE if owner == core and not dma.amount else kind
                     return kind, dma.source * MAX_CORES + dma.sender
     if window.cells >= 0 and len(control.clocks) > 1:
         earlier = visit_history(window, origin, core, home, -1, control)

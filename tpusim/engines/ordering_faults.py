@@ -13,7 +13,7 @@ def ordering_problem(
 ) -> str | None:
     """None for a fault of another kind. `place` is the window, as an index."""
     program, kind, name = launch.program, int(fault["kind"]), window.buffer.name
-    if kind in (faults.IN_FLIGHT, faults.RACE):
+    if kind in (faults.IN_FLIGHT, faults.UNSURE, faults.RACE):
         return _clash(launch, op, window, place, fault)
     if kind == faults.NOT_ENTERED:
         chip = f"chip {on_its_chip(launch, int(fault['home']))[0].chip_index}"
@@ -43,6 +43,12 @@ def _clash(launch: AnyLaunch, op: Op, window: Window, place: str, fault: Fault) 
         verb = "overwritten" if is_target else _VERBS[type(op)]
         by = f" by {who}" if is_slice and other_core != fault["core"] else ""
         return f"{place} is {verb} before the wait for the DMA started{by} at {other.source}"
+    if fault["kind"] == faults.UNSURE:
+        return (
+            f"there is a race on {place} with the DMA started by {who} at {other.source}: the wait "
+            f"on {other.windows[2].buffer.name} may have ended on another sender's bytes; give each "
+            "sender a semaphore, or wait for them all"
+        )
     if not is_slice:
         return (
             f"there is a race on {place} with another core's access at {other.source}; order the "

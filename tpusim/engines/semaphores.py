@@ -1,10 +1,14 @@
 """A semaphore is a ring of the DMAs and signals that have added to it and are not yet taken."""
 
+import numpy as np
+from numpy.typing import NDArray
+
 from tpusim.engines.faults import MAX_CORES
 from tpusim.engines.hazards import visit_history
 from tpusim.engines.shared_state import ADDED, MAX_PENDING, NEVER, TAKEN, Control, Pending
-from tpusim.jit import inlined
+from tpusim.jit import inlined, jitable
 from tpusim.memory.windows import FENCED
+from tpusim.structs import StructArray
 
 
 @inlined
@@ -26,11 +30,22 @@ def held(core: int, semaphore: int, now: int, control: Control) -> int:
     return total
 
 
+@jitable
+def _has_rivals(ring: StructArray[Pending], ends: NDArray[np.int64], left: int, place: int) -> bool:
+    """Whether DMAs are taken up to `place` and left from `left` on, and have several senders."""
+    first, found = ring[ends[TAKEN] % MAX_PENDING], False
+    if first.window >= 0 and place > ends[TAKEN] and left < ends[ADDED]:
+        for other in range(ends[TAKEN], ends[ADDED]):
+            found |= ring[other % MAX_PENDING].sender != first.sender
+    return found
+
+
 @inlined
 def take(core: int, semaphore: int, amount: int, now: int, control: Control) -> int:
     """Take `amount`, oldest first, if it has arrived. Gives when it has.
 
-    A DMA keeps its source and its target until the last of its bytes is taken.
+    A DMA keeps its source and its target until the last of its bytes is taken. If other senders'
+    DMAs are pending too, the bytes may have been theirs, so it keeps them until those are taken.
     """
     ends, ring = control.ends[core, semaphore], control.pending[core, semaphore]
     ready, short, place = now, amount, ends[TAKEN]
@@ -41,6 +56,12 @@ def take(core: int, semaphore: int, amount: int, now: int, control: Control) -> 
     if short > 0 or ready > now:
         return NEVER if short > 0 else ready
 
+    if control.chip_cores < len(control.clocks) and _has_rivals(
+        ring, ends, place - (short < 0), place
+    ):
+        for taken in range(ends[TAKEN], place):
+            ring[taken % MAX_PENDING].amount = -short if taken == place - 1 else 0
+        return now
     while ends[TAKEN] < place:
         entry = ring[ends[TAKEN] % MAX_PENDING]
         for other in range(len(control.clocks) if entry.sender != core else 0):
