@@ -20,6 +20,7 @@ from tpusim.trace import hlo
 LARGEST_BLOCK = 1024
 _KEYS_AT_ONCE = 512
 _VMEM_BYTES_A_SCORE = 16  # of a block: the scores, what is made of them, and the operands
+_VMEM_BYTES_A_FEATURE = 40  # of a block's row, in the gradients' buffers and totals
 
 
 class Attention(NamedTuple):
@@ -28,7 +29,7 @@ class Attention(NamedTuple):
 
     def forward(self, q: Array, k: Array, v: Array) -> Any:
         """The result, and the log-sums."""
-        block = self._block(q.shape[2])
+        block = self._block(q)
         tiles = dict(bq=block, bk=block if self.window and block < LARGEST_BLOCK else None)
         settings: dict[str, Any] = self._asdict() | tiles
         groups = _by_group(k, q, k, v)
@@ -39,7 +40,7 @@ class Attention(NamedTuple):
         self, d_out: Array, q: Array, k: Array, v: Array, out: Array, log_sums: Array
     ) -> list[Any]:
         """The gradients of `q`, `k` and `v`."""
-        seq, block = q.shape[2], self._block(q.shape[2])
+        seq, block = q.shape[2], self._block(q)
         dots = (widened(out) * widened(d_out)).sum(axis=-1).reshape(log_sums.shape)
         spare = 0, -seq % block
         blocks = [hlo.pad_axis(x, 2, 0, spare) for x in (q, k, v, d_out)]
@@ -48,11 +49,10 @@ class Attention(NamedTuple):
         dq, *by_head = (x[:, :, :seq] for x in padded)
         return [dq.reshape(q.shape), *(x.sum(axis=1).reshape(k.shape) for x in by_head)]
 
-    def _block(self, seq: int) -> int:
+    def _block(self, q: Array) -> int:
         """As large as fits, unless much of it would lie outside the window."""
-        most = LARGEST_BLOCK
-        limit_bytes = tl.target().chip.vmem_limit_bytes
-        while most > LANES and _VMEM_BYTES_A_SCORE * most**2 > limit_bytes:
+        most, (seq, dim) = LARGEST_BLOCK, q.shape[2:]
+        while most > LANES and not _fits(most, seq, dim):
             most //= 2
         most = min(most, max(self.window // 2, 2 * LANES)) if self.window else most
         return ceil_div(seq, ceil_div(seq, most) * LANES) * LANES
@@ -66,7 +66,7 @@ class Attention(NamedTuple):
         (batch, heads, seq, dim), (window, soft_cap) = q.shape, self
         count, chip = seq // block, tl.target().chip
         steps = min(count, ceil_div(window - 1, block) + 1) if window else count
-        stays = 8 * seq * max(dim, LANES) <= chip.vmem_bytes // 4
+        stays = _resident_bytes(seq, dim) > 0
 
         def queries_at(j: Array, step: Array) -> Any:
             """Idle steps come first, so that the last one hides the next keys' fetch."""
@@ -128,6 +128,21 @@ class Attention(NamedTuple):
             vmem_limit_bytes=chip.vmem_bytes,
             name="attention_gradients",
         )(q, k, *others)
+
+
+def _resident_bytes(seq: int, dim: int) -> int:
+    """Two buffers of a head's gradients of the queries stay in VMEM, if they take a quarter."""
+    needed = 8 * seq * ceil_div(dim, LANES) * LANES
+    return needed if needed <= tl.target().chip.vmem_bytes // 4 else 0
+
+
+def _fits(block: int, seq: int, dim: int) -> bool:
+    """The forward kernel has the default limit, and the gradients' has all of VMEM."""
+    chip, features = tl.target().chip, ceil_div(dim, LANES) * LANES
+    forward = _VMEM_BYTES_A_SCORE * block * max(block, 4 * features)
+    row = _VMEM_BYTES_A_SCORE * min(block, _KEYS_AT_ONCE) + _VMEM_BYTES_A_FEATURE * features
+    backward = block * row + _resident_bytes(seq, dim)
+    return forward <= chip.vmem_limit_bytes and backward <= chip.vmem_bytes
 
 
 def _by_group(k: Array, *arrays: Array) -> list[Any]:

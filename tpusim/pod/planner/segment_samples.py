@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import NamedTuple
 
+from tpusim import chips
 from tpusim.chips import Chip
 from tpusim.compiler.graph.flops import useful_flops
 from tpusim.compiler.graph.fusion.fusion_pass import is_view
@@ -36,6 +37,7 @@ _OF_A_DOT, _OF_OTHERS = _Least(400, 3072), _Least(40, 512)
 _MANY_ROWS = 8192  # a batch of more is halved, however quick it is
 _MANY_STEPS = 256  # of a kernel's grid
 _UNHALVED = 0.02  # the share of the work that may stay as it is
+_MOST_HBM_BYTES = 2**50  # that a chip may have
 
 Dimensions = set[tuple[Value, int]]  # that are sharded together
 
@@ -59,6 +61,10 @@ class _Key:
 
 @lru_cache(maxsize=4096)
 def _emulated(key: _Key, chip: Chip) -> float:
+    """A layout that does not fit is timed too, so HBM is made to hold the segment's arrays."""
+    values = (*key.region.parameters, *(x for op in key.region.ops for x in op.results))
+    if (needed_bytes := 2 * total_bytes(values)) > chip.hbm_bytes:
+        chip = chips.chip(chip, hbm_bytes=min(needed_bytes, _MOST_HBM_BYTES))
     options = replace(check_options(chip), searches_tiles=False)
     return run_segment(options, key.region, [x.type for x in key.region.parameters])[1].seconds
 
