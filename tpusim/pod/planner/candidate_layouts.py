@@ -16,7 +16,8 @@ MAX_TENSOR = 16
 MAX_STAGES = 32
 MAX_UNEVEN = 1.05  # the layers of the deepest stage over the mean
 MAX_MICROBATCH_TOKENS = 32_768
-FEWEST_MICROBATCH_TOKENS = 2048
+FEWEST_MICROBATCH_TOKENS = 2048  # unless that leaves a pipeline few microbatches
+FEW_MICROBATCHES_A_STAGE = 4
 
 FixedSizes = Mapping[str, Sequence[int]]  # the sizes to try, for the axes that are not left open
 
@@ -56,6 +57,8 @@ def variants(mesh: Layout, microbatch: int | None, policies: Policies) -> list[L
     else:
         sizes = [n for n in divisors(mesh.sequences) if n <= most]
     small = next((n for n in sizes if n * sequence >= FEWEST_MICROBATCH_TOKENS), sizes[-1])
+    few = FEW_MICROBATCHES_A_STAGE * mesh.mesh["pipeline"]
+    smaller = [n for n in sizes if n < small and mesh.sequences <= few * n]
     # Where replicas repeat the optimizer's state, the cure is to shard it, and not to offload it.
     for choices in policies[:1] if mesh.mesh["data"] > 1 else policies:
         if not _fitting(mesh, sizes[0], choices):
@@ -64,7 +67,7 @@ def variants(mesh: Layout, microbatch: int | None, policies: Policies) -> list[L
         for size in reversed(sizes):
             found += _fitting(mesh, size, choices, found)
         if mesh.mesh["pipeline"] > 1:
-            found += _fitting(mesh, small, choices)
+            found += [x for size in (small, *smaller) for x in _fitting(mesh, size, choices)]
         return list(dict.fromkeys(found))
     nearest = (replace(mesh, microbatch=sizes[0], remat=each) for each in policies[0])
     return [min(nearest, key=lambda layout: layout.hbm_bytes)]
