@@ -78,7 +78,8 @@ SLIDING = dict(use_sliding_window=True, sliding_window=7, max_window_layers=3)
 @pytest.mark.parametrize(
     ("family", "keys", "windows"),
     [
-        ("llama", dict(sliding_window=7), [None] * 6),
+        ("llama", dict(sliding_window=None), [None] * 6),
+        ("phi3", dict(sliding_window=0), [None] * 6),
         ("mistral", {}, [4096] * 6),
         ("mistral", dict(sliding_window=None), [None] * 6),
         ("mixtral", dict(sliding_window=7), [7] * 6),
@@ -97,6 +98,13 @@ def test_each_family_has_its_pattern_of_windows(family, keys, windows):
     assert [block.window for block in model.blocks] == windows
 
 
+@pytest.mark.parametrize(("family", "window"), [("llama", 7), (None, 7), ("mistral", -1)])
+def test_a_window_that_is_not_applied_draws_a_warning(family, window):
+    with pytest.warns(UserWarning, match="sliding_window is (ignored|-1)"):
+        model = read_model(SIZES | dict(model_type=family, sliding_window=window))
+    assert not any(block.window for block in model.blocks)
+
+
 def test_a_null_is_not_an_absent_key():
     assert parameters("qwen2", **SIZES, num_key_value_heads=None) == 131_869_696
 
@@ -108,7 +116,7 @@ def test_a_null_is_not_an_absent_key():
         ({"model_type": "gemma", "hiden_size": 64}, "no hidden_size, but has 'hiden_size'"),
         ({"model_type": "olmoe", "num_experts": 8, "num_local_experts": 9}, "differ"),
         ({"model_type": "llama", "num_experts": 8}, "has no num_experts"),
-        ({"model_type": "mistral", "sliding_window": -1}, "sliding_window is -1"),
+        ({"model_type": "mistral", "sliding_window": "wide"}, "sliding_window is 'wide'"),
         ({"model_type": "gemma2", "layer_types": ["linear_attention"] * 26}, "layer_types is"),
         ({"model_type": "gemma2", "final_logit_softcapping": "high"}, "give a positive number"),
         ({"model_type": "gemma3", "text_config": 3}, "text_config is 3"),

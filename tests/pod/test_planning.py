@@ -83,6 +83,12 @@ def test_each_activation_can_be_kept_recomputed_or_offloaded(even_work):
     assert "offload   mlpwi" in repr(sent) and "recompute mlpwi" in repr(step(recompute="mlpwi"))
 
 
+def test_keeping_all_leaves_out_only_what_is_named_elsewhere(even_work):
+    assert set(step(keep="all").activations.values()) == {"keep"}
+    places = step(keep=True, recompute="mlpwi", offload="context").activations
+    assert places == dict.fromkeys(places, "keep") | dict(mlpwi="recompute", context="offload")
+
+
 def test_offloading_waits_for_a_slow_host_and_needs_its_memory(even_work):
     chip = tpusim.chip("v5e", host_bandwidth=1e6, host_memory_bytes=2**20)
     found = step(chip=chip, recompute=False, offload=True)
@@ -133,6 +139,14 @@ def test_a_microbatch_is_no_larger_than_a_replicas_share(even_work):
     assert (found.microbatch, found.memory) == (2, step(batch=8, microbatch=2).memory)
 
 
+def test_a_pipeline_of_short_sequences_is_not_left_with_one_microbatch(monkeypatch):
+    seconds = lambda segment, chip: 1e-9 * sum(x.type.size for x in segment.results)  # noqa: E731
+    monkeypatch.setattr(segment_samples, "seconds", seconds)
+    run = partial(step, pipeline=4, batch=4, recompute=False)
+    *small, whole = (run(microbatch=n).seconds for n in (1, 2, 4))
+    assert run().seconds == min(small) < whole
+
+
 def test_numpys_count_of_chips_is_a_compact_slice_too(even_work):
     assert step(topology=np.int64(4)).topology == "2x2"
 
@@ -168,6 +182,7 @@ def test_a_plan_is_ranked_and_the_same_on_any_executor(even_work):
         (partial(step, recompute=1), "True or False, or names"),
         (partial(step, recompute=["decoder_layer_input"]), "keep it or offload it"),
         (partial(step, keep="context", offload="context"), "name it once"),
+        (partial(step, keep=True, recompute=True), "keep and recompute both take all"),
         (partial(step, dtype="int8"), "give bf16 or fp8"),
         (partial(step, dtype="fp8", chip=tpusim.chip("v5e", dtypes={"e5m2": "refused"})), "no FP8"),
         (partial(pod.plan, LLAMA_70B, topology="2x2"), "no layout fits"),
@@ -199,3 +214,17 @@ def test_fp8_and_a_window_each_shorten_a_large_step():
     )
     assert usual.seconds / 2 < fp8.seconds < usual.seconds / 1.15
     assert sliding.seconds < usual.seconds / 1.1 and fp8.utilization < usual.utilization
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("chip", "dim"), [("v4", 128), ("v4", 256), ("v5e", 512)])
+def test_attention_fits_in_vmem_whatever_the_size_of_a_head(chip, dim):
+    config = SMALL | dict(model_type="gemma2", num_hidden_layers=2, head_dim=dim)
+    assert pod.step(config, chip=chip, topology=1, sequence=4096, recompute=False).fits
+
+
+@pytest.mark.slow
+def test_a_step_is_timed_even_if_one_kernels_arrays_do_not_fit():
+    cramped = tpusim.chip("v5e", hbm_bytes=2**20)
+    found, roomy = (step(chip=x, batch=28, microbatch=7, recompute=False) for x in (cramped, "v5e"))
+    assert not found.fits and found.seconds == pytest.approx(roomy.seconds, rel=0.05)

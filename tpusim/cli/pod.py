@@ -37,7 +37,7 @@ Recompute = Annotated[
 ]
 _NAMES = "NAME,NAME"
 Keep = Annotated[
-    str | None, Option(metavar=_NAMES, help="Activations to keep in HBM, such as context,qkv_proj.")
+    str | None, Option(metavar=_NAMES, help="Activations to keep in HBM, such as context; or all.")
 ]
 RecomputeOnly = Annotated[
     str | None, Option(metavar=_NAMES, help="Recompute these, such as mlpwi, and no others.")

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from tpusim.errors import Error
+from tpusim.ir.source_locations import warn
 from tpusim.pod.planner.config_values import flag_in, size_in
 from tpusim.pod.planner.families import Family
 
@@ -45,13 +46,26 @@ def blocks_of(layers: int, config: Keys, family: Family) -> tuple[Block, ...]:
     return tuple(Block(x, n in sparse) for n, x in enumerate(windows))
 
 
-def _windows(layers: int, config: Keys, family: Family) -> list[int | None]:
+def _window(config: Keys, family: Family) -> int | None:
+    """transformers writes a window of 0 where there is none."""
     is_off = "use_sliding_window" in family.defaults and not flag_in(
         config, "use_sliding_window", False
     )
-    if not family.slides or is_off or config.get("sliding_window") is None:
+    if is_off or not (given := config.get("sliding_window")):
+        return None
+    if not family.slides:
+        warn("sliding_window is ignored, since this model_type has none; make it mistral for one")
+    elif isinstance(given, int) and given < 0:
+        warn(f"sliding_window is {given}, which is taken as no window; make it null")
+    else:
+        return size_in(config, "sliding_window")
+    return None
+
+
+def _windows(layers: int, config: Keys, family: Family) -> list[int | None]:
+    window, types = _window(config, family), config.get("layer_types")
+    if not (window and family.slides):
         return [None] * layers
-    window, types = size_in(config, "sliding_window"), config.get("layer_types")
     if types is None or family.slides == "all":
         return [window if PATTERNS[family.slides](n, config) else None for n in range(layers)]
     listed = types if isinstance(types, list | tuple) else []

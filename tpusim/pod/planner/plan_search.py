@@ -46,7 +46,7 @@ def step(
     pipeline: int = 1,
     expert: int = 1,
     microbatch: int | None = None,
-    keep: Names | None = None,
+    keep: bool | Names | None = None,
     recompute: bool | Names | None = None,
     offload: bool | Names | None = None,
     dtype: str = "bf16",
@@ -60,7 +60,7 @@ def step(
     `topology` may be a number of chips. `batch` is in sequences, one for each chip by default. The
     chips that the other axes leave go to `fsdp`, or to `data` if `fsdp` is given. `microbatch` is
     in sequences. `keep`, `recompute` and `offload` take names of a block's activations, such as
-    "context" and "mlpwi". The last two also take True or False, and `offload` takes "optimizer".
+    "context" and "mlpwi", or True or False for all or none. `offload` also takes "optimizer".
     Of the choices that are left open, the fastest that fits is made. A layout that cannot fit has
     `.fits` false. `dtype` is "bf16" or "fp8", for the blocks' products, and `weight_dtype` is "f32"
     or "bf16", for the optimizer's weights and moments.
@@ -87,7 +87,7 @@ def plan(
     pipeline: Sizes = None,
     expert: Sizes = None,
     microbatch: int | None = None,
-    keep: Names | None = None,
+    keep: bool | Names | None = None,
     recompute: bool | Names | None = None,
     offload: bool | Names | None = None,
     dtype: str = "bf16",
@@ -178,11 +178,8 @@ def _in_formats(job: Job, dtype: object, weight_dtype: object) -> Job:
     products = _format("dtype", dtype, {BF16: "bf16", E4M3: "fp8"})
     state = _format("weight_dtype", weight_dtype, {F32: "f32", BF16: "bf16"})
     if products == "fp8":
-        name, supports = (
-            job.chip.name,
-            {job.chip.dtypes.get(x, "refused") for x in ("e4m3", "e5m2")},
-        )
-        if "refused" in supports:
+        name = job.chip.name
+        if any(job.chip.dtypes.get(x, "refused") == "refused" for x in ("e4m3", "e5m2")):
             raise Error(f"the MXUs of {name} take no FP8; use dtype bf16, or a chip such as v7")
         if job.chip.peak_flops(E4M3) <= job.chip.peak_flops(BF16):
             warn(f"the MXUs of {name} are no faster in FP8 than in bf16, and scaling takes time")

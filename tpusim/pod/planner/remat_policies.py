@@ -1,6 +1,6 @@
 """Which of a block's activations are kept in HBM, offloaded to the host, or computed again.
 
-The names are MaxText's.
+The names are those of the tensors in MaxText's custom remat policy.
 """
 
 from collections.abc import Collection, Iterator
@@ -55,14 +55,18 @@ Policies = list[list[Remat]]  # a later list is for where nothing in an earlier 
 
 def policies(keep: object, recompute: object, offload: object) -> Policies:
     """Those that a user's choices leave open. One that does more than another comes after it."""
-    kept = _names("keep", () if keep is None else keep, ACTIVATIONS)
+    held = _flag_or_names("keep", keep, ACTIVATIONS)
     redone = _flag_or_names("recompute", recompute, ACTIVATIONS)
     sent = _flag_or_names("offload", offload, (*ACTIVATIONS, OPTIMIZER))
-    named = [x if isinstance(x, frozenset) else frozenset() for x in (kept, redone, sent)]
+    named = [x if isinstance(x, frozenset) else frozenset() for x in (held, redone, sent)]
     for name in sorted(named[0] & named[1] | (named[0] | named[1]) & named[2]):
         raise Error(f"{name} is in two of keep, recompute and offload; name it once")
     if INPUT in named[1]:
         raise Error(f"{INPUT} is what the rest is recomputed from; keep it or offload it")
+    if held is True and True in (redone, sent):
+        other = "recompute" if redone is True else "offload"
+        raise Error(f"keep and {other} both take all the activations; give names for one of them")
+    kept = frozenset(ACTIVATIONS) - named[1] - named[2] if held is True else named[0]
     if redone is False and sent is None:
         sent = False
     choices = {None: _LADDER, True: _LADDER[-1:], False: _LADDER[:1]}
@@ -103,8 +107,8 @@ def _names(what: str, given: object, known: Collection[str]) -> frozenset[str]:
     if isinstance(given, str):
         given = given.replace(",", " ").replace("+", " ").split()
     if not isinstance(given, list | tuple | set | frozenset):
-        either = "" if what == "keep" else "True or False, or "
-        raise Error(f"{what} is {given!r:.40}; give {either}names, such as ['context', 'mlpwi']")
+        fix = "give True or False, or names, such as ['context', 'mlpwi']"
+        raise Error(f"{what} is {given!r:.40}; {fix}")
     found = frozenset(x for name in map(str, given) for x in _GROUPS.get(name, [name]))
     for name in sorted(found.difference(known)):
         raise Error(f"{what} names {name!r:.40}; {suggest(name, [*known, *_GROUPS])}")
