@@ -126,7 +126,8 @@ def test_collectives_queue_only_for_the_links_that_they_share():
     first, second = two("x", "y")
     assert first.start == second.start == 0
     first, second = two("x", "x")
-    assert second.issued == 0 and second.start == first.end
+    launch_cycles = round(tpusim.chip("v5e").ici_launch_seconds * 1.5e9)  # spent in the queue
+    assert second.issued == 0 and second.start + launch_cycles == first.end
 
 
 def ring_sum(x):

@@ -46,8 +46,8 @@ def _clash(launch: AnyLaunch, op: Op, window: Window, place: str, fault: Fault) 
     if fault["kind"] == faults.UNSURE:
         return (
             f"there is a race on {place} with the DMA started by {who} at {other.source}: the wait "
-            f"on {other.windows[2].buffer.name} may have ended on another sender's bytes; give each "
-            "sender a semaphore, or wait for them all"
+            f"on {other.windows[2].buffer.name} may have ended on another sender's bytes; give "
+            "each sender a semaphore, or wait for them all"
         )
     if not is_slice:
         return (

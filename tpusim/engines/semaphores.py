@@ -1,14 +1,10 @@
 """A semaphore is a ring of the DMAs and signals that have added to it and are not yet taken."""
 
-import numpy as np
-from numpy.typing import NDArray
-
 from tpusim.engines.faults import MAX_CORES
 from tpusim.engines.hazards import visit_history
 from tpusim.engines.shared_state import ADDED, MAX_PENDING, NEVER, TAKEN, Control, Pending
-from tpusim.jit import inlined, jitable
+from tpusim.jit import inlined
 from tpusim.memory.windows import FENCED
-from tpusim.structs import StructArray
 
 
 @inlined
@@ -30,13 +26,13 @@ def held(core: int, semaphore: int, now: int, control: Control) -> int:
     return total
 
 
-@jitable
-def _has_rivals(ring: StructArray[Pending], ends: NDArray[np.int64], left: int, place: int) -> bool:
-    """Whether DMAs are taken up to `place` and left from `left` on, and have several senders."""
-    first, found = ring[ends[TAKEN] % MAX_PENDING], False
-    if first.window >= 0 and place > ends[TAKEN] and left < ends[ADDED]:
-        for other in range(ends[TAKEN], ends[ADDED]):
-            found |= ring[other % MAX_PENDING].sender != first.sender
+@inlined
+def _has_several_senders(core: int, semaphore: int, control: Control) -> bool:
+    """Of the DMAs that are pending on a semaphore."""
+    ends, found = control.ends[core, semaphore], False
+    first = control.pending[core, semaphore, ends[TAKEN] % MAX_PENDING]
+    for place in range(ends[TAKEN], ends[ADDED] if first.window >= 0 else 0):
+        found |= control.pending[core, semaphore, place % MAX_PENDING].sender != first.sender
     return found
 
 
@@ -56,11 +52,11 @@ def take(core: int, semaphore: int, amount: int, now: int, control: Control) -> 
     if short > 0 or ready > now:
         return NEVER if short > 0 else ready
 
-    if control.chip_cores < len(control.clocks) and _has_rivals(
-        ring, ends, place - (short < 0), place
-    ):
+    leaves_some, spans_chips = place < ends[ADDED] or short < 0, len(control.links_open) > 1
+    if spans_chips and leaves_some and _has_several_senders(core, semaphore, control):
         for taken in range(ends[TAKEN], place):
-            ring[taken % MAX_PENDING].amount = -short if taken == place - 1 else 0
+            entry = control.pending[core, semaphore, taken % MAX_PENDING]
+            entry.amount = -short if taken == place - 1 else 0
         return now
     while ends[TAKEN] < place:
         entry = ring[ends[TAKEN] % MAX_PENDING]

@@ -85,7 +85,8 @@ class CollectiveQueue:
         simulated = among(op.opcode, op.array_bytes, links.slice, links.chips[groups], pairs)
         ends = np.ceil(simulated.link_end_seconds * self._clock_hz).astype(np.int64)
         used = ends > 0
-        start = int(links.free[used].max(initial=ready))
+        launch_cycles = int(links.slice.launch_seconds * self._clock_hz)  # which need no link
+        start = max(ready, int(links.free[used].max(initial=0)) - launch_cycles)
         links.free[used] = start + ends[used]
         end = start + math.ceil(simulated.seconds * self._clock_hz)
         return Round(op.opcode, str(op.source or ""), start, end, simulated)
