@@ -38,7 +38,7 @@ test-slow: $(INSTALLED)
 
 test-newest-jax: $(NEWEST)/.installed
 	$(NEWEST)/bin/pytest --numprocesses auto --maxprocesses 2 \
-		tests/importers/jaxpr tests/importers/stablehlo tests/emulator tests/cli/test_jax_programs.py
+		tests/importers/jaxpr tests/importers/stablehlo tests/emulator tests/spmd tests/cli/test_jax_programs.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

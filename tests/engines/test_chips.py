@@ -63,6 +63,13 @@ def test_random_exchanges_on_sixteen_chips(examples):
     settings(max_examples=examples)(given(cases)(lambda exchange: check(exchange)))()
 
 
+@pytest.mark.parametrize("examples", [3, pytest.param(100, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("threads", ["1", "7"])
+def test_threads_change_no_bit(monkeypatch, threads, examples):
+    monkeypatch.setenv("TPUSIM_THREADS", threads)
+    settings(max_examples=examples)(given(exchanges())(lambda exchange: check(exchange)))()
+
+
 def shift(x_ref, out_ref, sent, received, by=1):
     device = (tl.axis_index("x") + by) % tl.axis_size("x")
     copy = tl.make_async_remote_copy(x_ref, out_ref, sent, received, device)

@@ -9,11 +9,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from tpusim import host
 from tpusim.engines.diagnosis import NeedsValues
 from tpusim.engines.fast.timing_pass import Timing
 from tpusim.engines.kernel_launch import AnyLaunch, KernelLaunch
 from tpusim.engines.kernel_record import Record
-from tpusim.ir import ops
+from tpusim.ir import Op, ops
 
 if TYPE_CHECKING:
     from tpusim.engines.fast.value_pass import Worker
@@ -28,7 +29,7 @@ def run_on_slice(launch: AnyLaunch) -> list[Record]:
     """The same for any number of chips, with a record for each."""
     if any(array is None for chip in launch.chips for array in chip.arrays):
         return Timing(launch).finish()
-    from tpusim.engines.fast import value_pass  # timing alone need not load the value pass
+    from tpusim.engines.fast import chip_threads, value_pass  # timing alone need not load these
 
     symbols = launch.program.symbols
     prints = any(isinstance(op, ops.Print) for op in symbols.ops)
@@ -40,6 +41,9 @@ def run_on_slice(launch: AnyLaunch) -> list[Record]:
         else:
             value_pass.run_values(launch, timing.control)
             return records
+    if len(launch.chips) > 1 and host.thread_count() > 1:
+        workers = value_pass.make_workers(launch, is_visible=prints)
+        return chip_threads.run_chips(Timing(launch, lockstep=True), workers, _exchange)
     with value_pass.dot_helpers() as pool:
         workers = value_pass.make_workers(launch, pool, is_visible=prints)
         run_in_lockstep(timing := Timing(launch, lockstep=True), workers)
@@ -53,8 +57,14 @@ def run_in_lockstep(timing: Timing, workers: list[Worker], *, prints: bool = Tru
     while (paused := timing.advance()) is not None:
         core, op = paused
         workers[core].catch_up()
-        if isinstance(op, ops.Print) and prints:
-            workers[core].show(op)
-        for register in map(timing.launch.program.symbols.sreg, op.results):
-            timed, computed = timing.control.sregs[core, register], workers[core].sregs[register]
-            timed[:] = computed[:] = timed if op.windows[0].buffer.is_semaphore else computed
+        if prints or not isinstance(op, ops.Print):
+            _exchange(timing, workers[core], op)
+
+
+def _exchange(timing: Timing, worker: Worker, op: Op) -> None:
+    """Both passes are just past `op`. Each gives the other the scalars that only it knows."""
+    if isinstance(op, ops.Print):
+        worker.show(op)
+    for register in map(timing.launch.program.symbols.sreg, op.results):
+        timed, computed = timing.control.sregs[worker.core, register], worker.sregs[register]
+        timed[:] = computed[:] = timed if op.windows[0].buffer.is_semaphore else computed

@@ -62,7 +62,7 @@ class Arena:
         self.storage = storage
         aligned = self.storage[-self.storage.ctypes.data % 64 :]
         self.words, self.poison = aligned[: 4 * size].view(np.int32), aligned[4 * size : 5 * size]
-        self.workspace = np.empty(self.table.workspace_words, np.int32)
+        self.workspaces = np.empty((workers, self.table.workspace_words), np.int32)
 
 
 @contextmanager
@@ -92,7 +92,7 @@ class Worker:
         chip_offset = (core - number) * table.arena_words
         shared = [buffer.space is Space.CMEM for buffer in table.places]
         starts = table.buffer_starts + np.where([*shared, False], chip_offset, offset)
-        memory = arena.words, arena.poison, arena.workspace
+        memory = arena.words, arena.poison, arena.workspaces[core % len(arena.workspaces)]
         self._space = AddressSpace(*memory, starts, addresses_of(launch))
         for buffer in table.places:
             words, poison = self.memory(buffer)
@@ -150,7 +150,7 @@ class Worker:
                 block["start"] += rows[0] * columns
                 block["rows"], block["size"] = len(rows), len(rows) * columns
             cursor["shared_macs"], cursor["pausing"] = 0, AT_EACH_BLOCK
-            space = self._space._replace(workspace=np.empty_like(self.arena.workspace))
+            space = self._space._replace(workspace=np.empty_like(self._space.workspace))
             state = space, blocks, self.sregs, self.requests, cursor, self.fault
             interpret(table.code, table.windows, table.strides, *state)
 

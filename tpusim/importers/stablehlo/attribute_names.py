@@ -19,7 +19,7 @@ _READ = {
     "chlo.top_k @mhlo.topk": "k largest",
     "chlo.ragged_dot": "ragged_dot_dimension_numbers precision_config",
     "cholesky": "lower",
-    "collective_broadcast": _GROUPS,
+    "collective_broadcast": f"{_GROUPS} has_dynamic_root",
     "collective_permute": "source_target_pairs channel_handle",
     "compare": "comparison_direction compare_type",
     "concatenate get_dimension_size": "dimension",

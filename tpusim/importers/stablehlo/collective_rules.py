@@ -97,6 +97,8 @@ def _mesh() -> Mesh:
 
 def _among(ctx: Translator, op: Operation) -> tuple[Mesh, Axes, Rows]:
     rows = device_rows(op, ctx.devices)
+    if "has_dynamic_root" in op.attributes:
+        raise Error(f"a {op.name} whose root is an operand is not supported; use an all_gather")
     if op.name == "collective_broadcast":
         rows = [(row[0], target) for row in rows for target in row]
     elif op.name != "collective_permute" and sum(map(len, rows)) != ctx.devices.count:
