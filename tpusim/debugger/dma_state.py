@@ -8,7 +8,7 @@ import numpy as np
 
 from tpusim.core import isa
 from tpusim.engines.ordering_faults import core_name
-from tpusim.engines.shared_state import MAX_PENDING, NEVER, WORD, Pending, pending_dmas
+from tpusim.engines.shared_state import MAX_PENDING, NEVER, WORD, Pending, chip_of, pending_dmas
 from tpusim.engines.stepped.machine import Machine
 from tpusim.ir import Space, Window, ops
 from tpusim.ir.types import Box
@@ -53,7 +53,7 @@ def of_core(machine: Machine, core: int) -> list[Pending]:
 
 
 def on_one_chip(machine: Machine, core: int, other: int) -> bool:
-    return core // machine.control.chip_cores == other // machine.control.chip_cores
+    return chip_of(core, machine.control) == chip_of(other, machine.control)
 
 
 def endpoints(machine: Machine, dma: Pending) -> list[tuple[Window, Box]]:

@@ -80,9 +80,9 @@ def execute(ins: isa.Instruction, core: int, now: int, control: Control) -> int:
     for register in (ins.s, ins.a, ins.b):
         if register != isa.NONE and op != isa.SCALAR_STORE and sregs[register, POISON]:
             problem, detail = faults.POISONED_CONTROL, sregs[register, POISON]
-    decoded.peer = decoded.owner = home = named_core(ins, core, sregs, control.chip_cores)
+    peer = decoded.owner = home = named_core(ins, core, sregs, control.chip_cores)
     decoded.shortfall = decoded.leg_count = 0
-    if not problem and not 0 <= decoded.peer < len(control.ends):
+    if not problem and not 0 <= peer < len(control.ends):
         problem, at = faults.BAD_SIGNAL, count
     elif op == isa.DMA_START and control.windows[ins.imm].flags & layout.FENCE:
         decoded.owner = core
@@ -126,7 +126,7 @@ def execute(ins: isa.Instruction, core: int, now: int, control: Control) -> int:
             entry = newest(control)
             ends[ADDED] += 1
             entry.source, entry.sender, entry.remaining = ins.source, core, sregs[ins.c, WORD]
-            entry.receiver = decoded.peer
+            entry.receiver = peer
             entry.started, entry.amount, entry.earliest = now, amount, now
             if op == isa.SIGNAL or decoded.owner != core:
                 semaphores.release(entry, core, control)

@@ -89,6 +89,11 @@ def on_its_chip(launch: AnyLaunch, core: int) -> tuple[KernelLaunch, int]:
     return launch.chips[chip], number
 
 
+def lacks_arrays(launch: AnyLaunch) -> bool:
+    """Then it can only be timed."""
+    return any(array is None for chip in launch.chips for array in chip.arrays)
+
+
 def addresses_of(launch: AnyLaunch) -> NDArray[np.int64]:
     return np.array([chip.addresses() for chip in launch.chips], np.int64)
 

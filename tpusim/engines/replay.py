@@ -11,7 +11,7 @@ from tpusim.engines.dma_queues import DmaQueues
 from tpusim.engines.event_log import Sink
 from tpusim.engines.fast import run_in_lockstep
 from tpusim.engines.fast.timing_pass import Timing
-from tpusim.engines.kernel_launch import AnyLaunch, Arrays, KernelLaunch, with_aliases
+from tpusim.engines.kernel_launch import AnyLaunch, Arrays, KernelLaunch, lacks_arrays, with_aliases
 from tpusim.ir import Op, Space, ops
 
 
@@ -53,7 +53,7 @@ class Replay:
 
 
 def play_launch(launch: AnyLaunch, sink: Sink) -> None:
-    if any(array is None for chip in launch.chips for array in chip.arrays):
+    if lacks_arrays(launch):
         Timing(launch, sink=sink).advance()
         return
     from tpusim.engines.fast.value_pass import make_workers

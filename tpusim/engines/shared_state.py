@@ -30,7 +30,7 @@ class Pending(Struct):
     window: int  # a DMA's source, which its target follows; -1 for a signal
     source: int  # the op
     sender: int  # the core that issued it
-    receiver: int
+    receiver: int  # the core that it names, though a fence waits in its sender's ring
     remaining: int  # grid steps in the core's span
     started: int
     due: int  # when it will be done
@@ -48,7 +48,6 @@ class Decoded(Struct):
     semaphore: int
     place: int  # in that semaphore's ring, of the DMA or signal that it issued
     owner: int  # the core whose ring that is
-    peer: int  # the core that it names, which differs from the owner for a fence
     leg_count: int  # of the DMA or signal, in `Control.legs`
     shortfall: int  # what a wait lacks even once all that is pending has arrived
     origins: Annotated[NDArray[np.int64], (3, ORIGIN_LENGTH)]  # of its windows

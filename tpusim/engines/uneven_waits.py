@@ -9,7 +9,7 @@ from tpusim.compiler.vliw.program import Program
 from tpusim.engines.diagnosis import NeedsValues
 from tpusim.engines.fast import run_in_lockstep
 from tpusim.engines.fast.timing_pass import Timing
-from tpusim.engines.kernel_launch import KernelLaunch
+from tpusim.engines.kernel_launch import KernelLaunch, lacks_arrays
 from tpusim.errors import Error
 from tpusim.ir import Buffer, Op, ops
 from tpusim.ir.source_locations import collected_warnings, warn_portability
@@ -57,7 +57,7 @@ def _runs(launch: KernelLaunch) -> bool:
 def _run_on_copies(launch: KernelLaunch) -> None:
     from tpusim.engines.fast.value_pass import make_workers
 
-    if any(array is None for array in launch.arrays):
+    if lacks_arrays(launch):
         return  # the run itself will ask for values
     copies = {id(array): np.array(array) for array in launch.arrays}  # aliases stay aliases
     trial = KernelLaunch(*launch[:2], [copies[id(x)] for x in launch.arrays], launch.queues)

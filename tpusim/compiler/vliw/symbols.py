@@ -237,7 +237,7 @@ class Symbols:
             (op.unit_bytes or 0) if isinstance(op, ops.Dma) else 0,
             site_tag(site),
             _route(spaces := self._spaces(op)),
-            _route([spaces[side], Space.VMEM][:: -1 if side else 1]) if side < 2 else 0,
+            _end_route(spaces, side),
             self.visits.get(buffer, isa.NONE),
             self.cells.get(memory, isa.NONE),
             self._core_cells.get(buffer, 0),
@@ -252,10 +252,8 @@ class Symbols:
 
     def _flags(self, op: Op, side: int) -> int:
         buffer, flags = op.windows[side].buffer, access_flags(op, side)
-        copies, is_trusted = (
-            isinstance(op, ops.DmaStart),
-            isinstance(op, ops.DmaStart) and op.trusted,
-        )
+        copies = isinstance(op, ops.DmaStart)
+        is_trusted = isinstance(op, ops.DmaStart) and op.trusted
         conditions = {
             windows.WATCHED: buffer in self.watched and not is_trusted,
             windows.OPAQUE: buffer.space is not Space.SMEM or buffer in self.opaque,
@@ -291,6 +289,13 @@ def cell_count(buffer: Buffer) -> int:
 def spaces_of(op: Op, moved: Mapping[Buffer, Space]) -> list[Space]:
     """The memories of a copy's source and target."""
     return [moved.get(window.buffer, window.buffer.space) for window in op.windows[:2]]
+
+
+def _end_route(spaces: list[Space], side: int) -> int:
+    """An end of a copy between chips takes the pipe that it would if the other were in VMEM."""
+    if side == 0:
+        return _route([spaces[0], Space.VMEM])
+    return _route([Space.VMEM, spaces[1]]) if side == 1 else 0
 
 
 def _route(spaces: list[Space]) -> int:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from tpusim import host
 from tpusim.engines.diagnosis import NeedsValues
 from tpusim.engines.fast.timing_pass import Timing
-from tpusim.engines.kernel_launch import AnyLaunch, KernelLaunch
+from tpusim.engines.kernel_launch import AnyLaunch, KernelLaunch, lacks_arrays
 from tpusim.engines.kernel_record import Record
 from tpusim.ir import Op, ops
 
@@ -27,7 +27,7 @@ def run(launch: KernelLaunch) -> Record:
 
 def run_on_slice(launch: AnyLaunch) -> list[Record]:
     """The same for any number of chips, with a record for each."""
-    if any(array is None for chip in launch.chips for array in chip.arrays):
+    if lacks_arrays(launch):
         return Timing(launch).finish()
     from tpusim.engines.fast import chip_threads, value_pass  # timing alone need not load these
 
@@ -46,10 +46,16 @@ def run_on_slice(launch: AnyLaunch) -> list[Record]:
         return chip_threads.run_chips(Timing(launch, lockstep=True), workers, _exchange)
     with value_pass.dot_helpers() as pool:
         workers = value_pass.make_workers(launch, pool, is_visible=prints)
-        run_in_lockstep(timing := Timing(launch, lockstep=True), workers)
-        records = timing.finish()
-        for worker in workers:
-            worker.run()
+        return finish_in_lockstep(Timing(launch, lockstep=True), workers)
+
+
+def finish_in_lockstep(
+    timing: Timing, workers: list[Worker], *, prints: bool = True
+) -> list[Record]:
+    run_in_lockstep(timing, workers, prints=prints)
+    records = timing.finish()
+    for worker in workers:
+        worker.run()
     return records
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tpusim.core import isa
-from tpusim.engines.fast import run_in_lockstep
+from tpusim.engines.fast import finish_in_lockstep
 from tpusim.engines.fast.interpreter import AT_EACH_BLOCK
 from tpusim.engines.fast.timing_pass import Timing
 from tpusim.engines.fast.value_pass import Arena, Worker
@@ -66,11 +66,7 @@ class AnomalyCounter:
         timing, arena = Timing(launch, lockstep=True), Arena(launch.program, cores)
         workers: list[Worker] = [_CountingWorker(self, launch, n, arena) for n in range(cores)]
         with np.errstate(all="ignore"):
-            run_in_lockstep(timing, workers, prints=False)
-            records = timing.finish()
-            for worker in workers:
-                worker.run()
-        return records
+            return finish_in_lockstep(timing, workers, prints=False)
 
     def add(self, masks: Masks, place: Place) -> None:
         for kind, mask in masks.items():

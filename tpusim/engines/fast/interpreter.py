@@ -136,8 +136,10 @@ def interpret(
             first, request.window = ins.imm if op == isa.DMA_START else request.window - 1, 0
             source, problem = windows[first], faults.POISONED_OUTPUT
             is_remote = op == isa.DMA_START and ins.a != isa.NONE and not source.flags & FENCE
-            peer = named_core(ins, cursor.core, sregs, cursor.chip_cores) if is_remote else -1
-            fault[0].home = peer = cursor.core if peer < 0 else peer
+            peer = (
+                named_core(ins, cursor.core, sregs, cursor.chip_cores) if is_remote else cursor.core
+            )
+            fault[0].home = peer
             worst = _copy(source, windows[first + 1], origins, space, cursor, peer)
             cursor.written_blocks += source.flags & RELEASES != 0
             work += layout.row_count(source, origins[0]) * source.sizes[LAST]

@@ -13,7 +13,7 @@ from tpusim.engines.diagnosis import raise_fault
 from tpusim.engines.kernel_exit import check_finish
 from tpusim.engines.kernel_launch import AnyLaunch, addresses_of, cores_of, make_control
 from tpusim.engines.kernel_record import Record, make_records
-from tpusim.engines.shared_state import MAX_PENDING, NEVER, Control, Scalars
+from tpusim.engines.shared_state import MAX_PENDING, NEVER, Control, Scalars, chip_of
 from tpusim.engines.stepped.clock import run_cycles
 from tpusim.engines.stepped.state import (
     BITS,
@@ -134,7 +134,7 @@ class Machine:
         pack_tiles(tiles, fmt, *padded)
 
     def _flat(self, core: int, buffer: Buffer) -> NDArray[np.int32]:
-        cmem: Scalars = self.memories.cmem[core // self.control.chip_cores]
+        cmem: Scalars = self.memories.cmem[chip_of(core, self.control)]
         memory = cmem if buffer.space is Space.CMEM else self.control.smem[core]
         return memory[self.program.symbols.bases[buffer] :][: buffer.type.size]
 
